@@ -1,0 +1,40 @@
+"""Message bodies: frozen models, written as msgpack maps and validated once, when read."""
+
+from typing import Annotated, TypeVar
+
+import msgpack
+import msgspec
+from msgspec import Meta
+
+from lidc_agent.errors import LidcError
+
+VERSION = 1
+
+Count = Annotated[int, Meta(ge=0, le=2**53)]
+Digest = Annotated[bytes, Meta(min_length=32, max_length=32)]
+Text = Annotated[str, Meta(max_length=4096)]
+Word = Annotated[str, Meta(pattern=r"\A[A-Za-z_][A-Za-z0-9_]{0,63}\Z")]
+Scalar = bool | int | float | Text
+
+
+class Model(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Readers ignore fields that they do not know, so a later release may add fields with defaults."""
+
+
+class Malformed(LidcError):
+    """Bytes that are not the message they should be."""
+
+
+M = TypeVar("M", bound=Model)
+
+
+def encode(message: Model) -> bytes:
+    packed: bytes = msgpack.packb(msgspec.to_builtins(message, builtin_types=(bytes,)))
+    return packed
+
+
+def decode(body: bytes, model: type[M]) -> M:
+    try:
+        return msgspec.convert(msgpack.unpackb(body), model, builtin_types=(bytes,))
+    except (ValueError, TypeError, msgpack.UnpackException, msgspec.ValidationError) as error:
+        raise Malformed(f"malformed {model.__name__} message: {str(error)[:200]}") from None

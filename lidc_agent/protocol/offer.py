@@ -1,0 +1,40 @@
+"""The public face of an app: what a cluster announces, and what a request is checked against."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from lidc_agent.protocol.codec import Count, Digest, Model, Text, Word
+from lidc_agent.protocol.resources import Resources
+
+AppName = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9._+-]{0,63}\Z")]
+AppVersion = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9._+-]{0,32}\Z")]
+FILE_TYPES = ("file", "files", "dir")
+
+
+class Param(Model, frozen=True):
+    # string, int, float, bool, file, files or dir. Plain text, so that a type added by a later
+    # release makes one app unusable here, and not a whole profile unreadable.
+    type: Text = "string"
+    optional: bool = False
+    default: Text | None = None
+    min: float | None = None
+    max: float | None = None
+    pattern: Text | None = None
+    choices: Annotated[tuple[Text, ...], Meta(max_length=256)] = ()
+    check: Text | None = None
+    allow_dash: bool = False
+    help: Text = ""
+
+
+class Offer(Model, frozen=True):
+    name: AppName
+    version: AppVersion
+    digest: Digest
+    params: Annotated[dict[Word, Param], Meta(max_length=64)]
+    resources: Resources
+    runtime_s: Count | None = None
+    description: Text = ""
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.version}" if self.version else self.name

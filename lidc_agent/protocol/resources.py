@@ -1,0 +1,31 @@
+"""Amounts of a cluster: what a job asks for, and what a node has."""
+
+from lidc_agent.protocol.codec import Count, Model
+from lidc_agent.units import MIB, format_size
+
+
+class Resources(Model, frozen=True):
+    cpu: Count = 0
+    memory_mib: Count = 0
+    disk_mib: Count = 0
+    gpu: Count = 0
+
+    def _amounts(self) -> tuple[int, int, int, int]:
+        return self.cpu, self.memory_mib, self.disk_mib, self.gpu
+
+    def fits(self, room: "Resources") -> bool:
+        return all(want <= have for want, have in zip(self._amounts(), room._amounts(), strict=True))
+
+    def __add__(self, other: "Resources") -> "Resources":
+        return Resources(*(a + b for a, b in zip(self._amounts(), other._amounts(), strict=True)))
+
+    def __sub__(self, other: "Resources") -> "Resources":
+        return Resources(*(max(0, a - b) for a, b in zip(self._amounts(), other._amounts(), strict=True)))
+
+    def __str__(self) -> str:
+        parts = [f"{self.cpu} CPU{'s' * (self.cpu != 1)}", f"{format_size(self.memory_mib * MIB)} memory"]
+        if self.disk_mib:
+            parts.append(f"{format_size(self.disk_mib * MIB)} disk")
+        if self.gpu:
+            parts.append(f"{self.gpu} GPU{'s' * (self.gpu != 1)}")
+        return ", ".join(parts)

@@ -1,0 +1,80 @@
+"""Sizes and durations as people type and read them."""
+
+import math
+import re
+from fractions import Fraction
+
+from lidc_agent.errors import UsageError
+
+KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
+_LARGEST = 2**60
+_NUMBER = r"(\d{1,20}(?:\.\d{1,20})?|\.\d{1,20})"
+
+# A lone letter is binary, as in Slurm and HTCondor; "GB" is decimal, as the standard has it.
+_BYTES = {"b": 1} | {
+    letter + suffix: base**power
+    for power, letter in enumerate("kmgtp", 1)
+    for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
+}
+_SECONDS = {
+    word: seconds
+    for seconds, words in (
+        (1, "s sec secs second seconds"),
+        (60, "m min mins minute minutes"),
+        (3600, "h hr hrs hour hours"),
+        (86400, "d day days"),
+    )
+    for word in words.split()
+}
+
+
+def parse_size(text: str) -> int:
+    """Return the bytes in `4GiB`, `512 MB` or `1.5g`."""
+    found = re.fullmatch(rf"{_NUMBER}\s*([a-z]*)", text.strip().lower())
+    if not found:
+        raise UsageError(f"{text!r} is not a size; write a number and a unit, such as 4GiB or 512MiB")
+    number, unit = found.groups()
+    if not unit:
+        raise UsageError(f"the size {text!r} needs a unit, such as {number}GiB or {number}MiB")
+    if unit not in _BYTES:
+        raise UsageError(f"the size {text!r} has an unknown unit; use KiB, MiB, GiB, TiB, or KB, MB, GB, TB")
+    size = math.ceil(Fraction(number) * _BYTES[unit])
+    if size > _LARGEST:
+        raise UsageError(f"the size {text!r} is too large")
+    return size
+
+
+def parse_mib(text: str) -> int:
+    """Return a size in MiB, rounded up."""
+    return -(-parse_size(text) // MIB)
+
+
+def parse_duration(text: str) -> int:
+    """Return the seconds in `90s`, `2h` or `1d12h`, rounded up."""
+    typed = text.strip().lower()
+    if re.fullmatch(_NUMBER, typed):
+        raise UsageError(f"the time {text!r} needs a unit, such as {typed}s, {typed}m or {typed}h")
+    part = rf"{_NUMBER}\s*([a-z]+)\s*"
+    parts = re.findall(part, typed) if re.fullmatch(f"(?:{part}){{1,4}}", typed) else []
+    if not parts or any(unit not in _SECONDS for _, unit in parts):
+        raise UsageError(f"{text!r} is not a time; write it like 90s, 30m, 2h or 1d12h")
+    seconds = math.ceil(sum(Fraction(number) * _SECONDS[unit] for number, unit in parts))
+    if not 0 < seconds <= 3650 * 86400:
+        raise UsageError(f"the time {text!r} must be between a second and ten years")
+    return seconds
+
+
+def format_size(size_bytes: int) -> str:
+    for unit, name in ((TIB, "TiB"), (GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")):
+        if size_bytes >= unit:
+            return f"{size_bytes / unit:.1f}".removesuffix(".0") + name
+    return f"{size_bytes}B"
+
+
+def format_duration(seconds: float) -> str:
+    left, parts = round(seconds), []
+    for unit, name in ((86400, "d"), (3600, "h"), (60, "m"), (1, "s")):
+        count, left = divmod(left, unit)
+        if count:
+            parts.append(f"{count}{name}")
+    return "".join(parts[:2]) or "0s"
