@@ -1,0 +1,64 @@
+"""From an app and a job's checked values to the argument list that starts it."""
+
+import sys
+from collections.abc import Mapping
+from pathlib import PurePath
+
+from lidc_agent.apps import placeholders
+from lidc_agent.apps.definition import App
+from lidc_agent.protocol.offer import FILE_TYPES
+from lidc_agent.protocol.resources import Resources
+
+
+def program(app: App, python: str = sys.executable) -> str:
+    """The command's first word, which no request can change."""
+    first = app.command[0]
+    assert isinstance(first, str)
+    return placeholders.fill(first, lambda _: python)
+
+
+def render(
+    app: App,
+    values: Mapping[str, tuple[str, ...]],
+    *,
+    inputs: PurePath,
+    tmp: PurePath,
+    resources: Resources,
+    python: str = sys.executable,
+) -> list[str]:
+    """`values` come from `check_request`. The folders are absolute, and as the job will see them."""
+    known: dict[str, tuple[str, ...]] = {
+        "cpus": (str(resources.cpu),),
+        "memory_mib": (str(resources.memory_mib),),
+        "tmp": (str(tmp),),
+        "python": (python,),
+    }
+    switched_off = set()
+    for name, param in app.offer.params.items():
+        given = values.get(name, ())
+        if param.type in FILE_TYPES:
+            given = tuple(str(inputs / name / base_name) for base_name in given)
+        if param.type == "bool" and given == ("false",):
+            switched_off.add(name)
+        known[name] = given
+
+    def applies(group: tuple[str, ...]) -> bool:
+        return all(
+            known[found.name] and not (found.is_switch and found.name in switched_off)
+            for argument in group
+            for found in placeholders.find(argument)
+        )
+
+    def expand(argument: str) -> tuple[str, ...]:
+        found = placeholders.find(argument)
+        if found and found[0].is_whole_argument:
+            return () if found[0].is_switch else known[found[0].name]
+        return (placeholders.fill(argument, lambda name: known[name][0]),)
+
+    arguments: list[str] = []
+    for item in app.command:
+        if isinstance(item, str):
+            arguments += expand(item)
+        elif applies(item):
+            arguments += (word for argument in item for word in expand(argument))
+    return arguments

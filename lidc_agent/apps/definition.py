@@ -1,0 +1,203 @@
+"""An app file: read, checked as a whole, and reduced to an `App`."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from lidc_agent.apps import placeholders
+from lidc_agent.apps.declaration import as_text, read_params
+from lidc_agent.errors import LidcError, suggestion
+from lidc_agent.protocol.codec import Text
+from lidc_agent.protocol.offer import AppName, AppVersion, Offer, Param
+from lidc_agent.protocol.resources import Resources
+from lidc_agent.tomlfile import Key, TomlFile
+from lidc_agent.units import parse_duration, parse_mib
+
+Command = tuple[str | tuple[str, ...], ...]
+
+
+@dataclass(frozen=True)
+class Site:
+    """What only this cluster needs to know. It is never announced, and is outside the app's digest."""
+
+    env: Mapping[str, str] = field(default_factory=dict)
+    binds: tuple[str, ...] = ()
+    partition: str | None = None
+    setup: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class App:
+    offer: Offer
+    command: Command
+    # Globs, relative to the working folder. The file that `stdout` names is among them.
+    outputs: tuple[str, ...] = ()
+    stdout: str | None = None
+    image: str | None = None
+    cache: bool = False
+    site: Site = field(default_factory=Site)
+
+
+class _ResourcesTable(Struct, frozen=True, forbid_unknown_fields=True):
+    cpu: Annotated[int, Meta(ge=1, le=2**20)] = 1
+    gpu: Annotated[int, Meta(ge=0, le=2**20)] = 0
+    # A bare number is let through, to be told that it needs a unit.
+    mem: str | int | float = "512MiB"
+    disk: str | int | float = "0B"
+    time: str | int | float | None = None
+
+
+class _SiteTable(Struct, frozen=True, forbid_unknown_fields=True):
+    env: dict[str, Any] = {}
+    binds: tuple[str, ...] = ()
+    partition: str | None = None
+    setup: tuple[str, ...] = ()
+
+
+class _AppFile(Struct, forbid_unknown_fields=True):
+    name: str
+    command: Command
+    version: str = ""
+    description: Text = ""
+    outputs: tuple[str, ...] = ()
+    stdout: str | None = None
+    image: str | None = None
+    cache: bool = False
+    params: dict[str, Any] = {}
+    resources: _ResourcesTable = _ResourcesTable()
+    site: _SiteTable = _SiteTable()
+
+
+def read_app(path: Path) -> App:
+    """Raise LidcError with the file, the line and the cause, if anything in it is wrong."""
+    file = TomlFile(path)
+    _check_common_slips(file)
+    written = file.convert(_AppFile)
+    _refuse_nul(file, file.data)
+    _check_name_and_version(file)
+    params = read_params(file)
+    _check_command(file, written.command, params)
+    outputs, stdout = _read_outputs(file, written)
+    resources, runtime_s = _read_resources(file, written.resources)
+
+    offer = Offer(written.name, written.version, b"", params, resources, runtime_s, written.description)
+    # Taken over what the file means, so that comments, key order and units make no difference.
+    meaning = (offer, written.command, outputs, stdout, written.image, written.cache)
+    digest = hashlib.sha256(msgspec.json.encode(meaning, order="sorted")).digest()
+    offer = msgspec.structs.replace(offer, digest=digest)
+    site = _read_site(file, written.site)
+    return App(offer, written.command, outputs, stdout, written.image, written.cache, site)
+
+
+def _check_common_slips(file: TomlFile) -> None:
+    if isinstance(file.data.get("version"), int | float):
+        raise file.error('put it in quotes, as in version = "2.10"; as a number, 2.10 is 2.1', "version")
+    if isinstance(file.data.get("command"), str):
+        raise file.error('write it as a list of arguments, such as ["wc", "-l", "{input}"]', "command")
+
+
+def _refuse_nul(file: TomlFile, value: object, *keys: Key) -> None:
+    if isinstance(value, str) and "\0" in value:
+        raise file.error("contains a NUL character", *keys)
+    if isinstance(value, dict | list):
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            _refuse_nul(file, inner, *keys, key)
+
+
+def _check_name_and_version(file: TomlFile) -> None:
+    for key, model, rule in (
+        ("name", AppName, "use up to 64 letters, digits and . _ + -, beginning with a letter or digit"),
+        ("version", AppVersion, "use up to 32 letters, digits and . _ + -"),
+    ):
+        try:
+            msgspec.convert(file.data.get(key, ""), model)
+        except msgspec.ValidationError:
+            raise file.error(rule, key) from None
+
+
+def _check_command(file: TomlFile, command: Command, params: Mapping[str, Param]) -> None:
+    if not command or not isinstance(command[0], str) or not command[0]:
+        raise file.error("must begin with the program to run", "command")
+    if command[0] != "{python}" and placeholders.find(command[0]):
+        raise file.error("the program cannot be a placeholder, other than {python}", "command", 0)
+    for index, item in enumerate(command):
+        with file.at("command", index):
+            for argument in (item,) if isinstance(item, str) else item:
+                for found in placeholders.find(argument):
+                    _check_placeholder(found, params, in_inner_list=not isinstance(item, str))
+
+
+def _check_placeholder(
+    found: placeholders.Placeholder, params: Mapping[str, Param], in_inner_list: bool
+) -> None:
+    name, param = found.name, params.get(found.name)
+    if param is None and name not in placeholders.BUILT_IN:
+        raise LidcError(
+            f"unknown placeholder {{{name}}}; declare it under [params], or write {{{{{name}}}}} for the "
+            f"text itself.{suggestion(name, [*params, *placeholders.BUILT_IN])}".rstrip(".")
+        )
+    if found.is_switch:
+        if param is None or not in_inner_list:
+            raise LidcError(f'{{{name}?}} needs a parameter and an inner list: ["--flag", "{{{name}?}}"]')
+    elif param is not None:
+        if param.optional and param.default is None and not in_inner_list:
+            raise LidcError(
+                f'{name} is optional, so put it in an inner list such as ["--{name}", "{{{name}}}"], '
+                "which is dropped when it is unset; or give it a default"
+            )
+        if param.type == "files" and not found.is_whole_argument:
+            raise LidcError(f"{{{name}}} stands for several files, so it must be an argument by itself")
+
+
+def _read_outputs(file: TomlFile, written: _AppFile) -> tuple[tuple[str, ...], str | None]:
+    outputs = []
+    for index, pattern in enumerate(written.outputs):
+        with file.at("outputs", index):
+            outputs.append(_output_path(pattern))
+    stdout = None
+    if written.stdout is not None:
+        with file.at("stdout"):
+            stdout = _output_path(written.stdout)
+            if re.search(r"[*?\[]", stdout):
+                raise LidcError("names one file, so it cannot have *, ? or [")
+        outputs.append(stdout)
+    return tuple(dict.fromkeys(outputs)), stdout
+
+
+def _output_path(text: str) -> str:
+    path = PurePosixPath(text)
+    if path.is_absolute() or ".." in path.parts or not path.parts:
+        raise LidcError(f"{text!r} is not inside the job's working folder; use a relative path without '..'")
+    if placeholders.find(text):
+        raise LidcError("placeholders work only in the command; use a fixed name, or a glob in outputs")
+    if any("**" in part and part != "**" for part in path.parts):
+        raise LidcError("** stands for any depth of folders, so write it by itself, as in out/**/*.txt")
+    return str(path)
+
+
+def _read_resources(file: TomlFile, table: _ResourcesTable) -> tuple[Resources, int | None]:
+    with file.at("resources", "mem"):
+        memory_mib = parse_mib(str(table.mem))
+        if not memory_mib:
+            raise LidcError("must be more than zero")
+    with file.at("resources", "disk"):
+        disk_mib = parse_mib(str(table.disk))
+    with file.at("resources", "time"):
+        runtime_s = None if table.time is None else parse_duration(str(table.time))
+    return Resources(table.cpu, memory_mib, disk_mib, table.gpu), runtime_s
+
+
+def _read_site(file: TomlFile, table: _SiteTable) -> Site:
+    for name, value in table.env.items():
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise file.error("a variable's name is letters, digits and '_'", "site", "env", name)
+        if not isinstance(value, str | int):
+            raise file.error("put the value in quotes", "site", "env", name)
+    env = {name: as_text(value) for name, value in table.env.items()}
+    return Site(env, table.binds, table.partition, table.setup)

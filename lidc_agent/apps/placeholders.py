@@ -1,0 +1,35 @@
+"""The syntax of placeholders in a command's arguments.
+
+`{name}` is a value. `{name?}` is no text at all: it only ties an inner list to a parameter, for flags
+that take no value. `{{text}}` is a literal `{text}`. Any other brace stands for itself, so most awk
+programs and JSON need no escaping.
+"""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+BUILT_IN = ("cpus", "memory_mib", "tmp", "python")
+
+_TOKEN = re.compile(r"\{(?P<literal>\{[^{}]*\})\}|\{(?P<name>[A-Za-z_][A-Za-z0-9_]*)(?P<switch>\?)?\}")
+
+
+class Placeholder(NamedTuple):
+    name: str
+    is_switch: bool
+    is_whole_argument: bool
+
+
+def find(argument: str) -> list[Placeholder]:
+    return [
+        Placeholder(token["name"], bool(token["switch"]), token[0] == argument)
+        for token in _TOKEN.finditer(argument)
+        if token["name"]
+    ]
+
+
+def fill(argument: str, value_of: Callable[[str], str]) -> str:
+    """Replace in one pass, so that braces in a value are never read as a placeholder."""
+    return _TOKEN.sub(
+        lambda token: token["literal"] or ("" if token["switch"] else value_of(token["name"])), argument
+    )

@@ -1,0 +1,1 @@
+"""What starts programs: the interface that a runner uses, and its implementations."""
