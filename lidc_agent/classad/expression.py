@@ -131,7 +131,7 @@ def _export(value: Settled) -> Value:
     if isinstance(value, tuple):
         return tuple(map(_export, value))
     if isinstance(value, dict):
-        return Ad({name: _export(item) for name, item in value.items()})
+        return Ad({decode(encode(name)): _export(item) for name, item in value.items()})
     return value
 
 
