@@ -38,3 +38,9 @@ def decode(body: bytes, model: type[M]) -> M:
         return msgspec.convert(msgpack.unpackb(body), model, builtin_types=(bytes,))
     except (ValueError, TypeError, msgpack.UnpackException, msgspec.ValidationError) as error:
         raise Malformed(f"malformed {model.__name__} message: {str(error)[:200]}") from None
+
+
+def encode_versioned(message: Model) -> bytes:
+    """For a body that travels with no envelope to carry the version."""
+    packed: bytes = msgpack.packb({"v": VERSION} | msgspec.to_builtins(message, builtin_types=(bytes,)))
+    return packed

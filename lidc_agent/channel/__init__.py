@@ -1,0 +1,1 @@
+"""End-to-end exchanges over NDN, signed and sealed: calls, transfers, and the link handshake."""

@@ -1,0 +1,166 @@
+"""Answering calls. Every one is checked for signature, chain, validity, replay and the caller's role."""
+
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from typing import Any, Generic
+
+from lidc_agent.channel import parcels
+from lidc_agent.channel.caller import Moved, call_prefix
+from lidc_agent.channel.transfers import Transfers
+from lidc_agent.errors import LidcError, Unreachable, UsageError
+from lidc_agent.host.clock import Host
+from lidc_agent.net.endpoint import Endpoint
+from lidc_agent.net.face import Face
+from lidc_agent.net.name import Name, text_of
+from lidc_agent.net.packet import Data, Interest, make_data, parse_interest
+from lidc_agent.protocol.calls import A, Call, Envelope, Parcel, Proof, Q
+from lidc_agent.protocol.codec import VERSION, decode, encode, encode_versioned
+from lidc_agent.protocol.identity import Org, Principal
+from lidc_agent.protocol.request import COMPUTE, STATUS
+from lidc_agent.trust.chain import Credential, Identity, verify_chain
+from lidc_agent.trust.keyring import Keyring, UnknownKey
+from lidc_agent.trust.keys import Untrusted, seal, unseal
+from lidc_agent.trust.replay import Replays
+
+log = logging.getLogger(__name__)
+
+MAX_FETCHING_BYTES_PER_ORG = 64 * 2**20
+MAX_PLAIN_BYTES = 6000
+_EMPTY_MAP = b"\x80"
+
+
+@dataclass(frozen=True)
+class Asked(Generic[Q]):
+    body: Q
+    signer: Identity
+    interest: Interest
+    face: Face
+    # Empty for a request that came unsealed.
+    key: bytes
+    large_body: bytes
+
+    @property
+    def by(self) -> Principal:
+        return self.signer.principal
+
+    @property
+    def proof(self) -> Proof:
+        return Proof(self.interest.wire, self.signer.certs, self.key, self.large_body)
+
+
+class Callee:
+    def __init__(
+        self, endpoint: Endpoint, transfers: Transfers, me: Credential, keyring: Keyring, host: Host
+    ) -> None:
+        self._endpoint = endpoint
+        self._transfers = transfers
+        self._me = me
+        self._keyring = keyring
+        self._host = host
+        self._replays = Replays()
+        self._fetching: Counter[Org] = Counter()
+        self._handlers: dict[tuple[str, str], tuple[Call[Any, Any], Callable[[Any], Awaitable[Any]]]] = {}
+        self._prefixes = (COMPUTE, STATUS, call_prefix(me.principal))
+        for prefix in self._prefixes:
+            endpoint.serve(prefix, self._answer)
+
+    def serve(self, call: Call[Q, A], handler: Callable[[Asked[Q]], Awaitable[A]]) -> None:
+        """The handler refuses by raising LidcError, or Unreachable to have the caller try again."""
+        self._handlers[call.verb, "user" if "user" in call.caller else "agent"] = call, handler
+
+    async def _answer(self, interest: Interest, face: Face) -> Data | None:
+        answer_key = b""
+        try:
+            envelope = decode(interest.parameters or _EMPTY_MAP, Envelope)
+            signer, call, handler = self._authenticate(interest, envelope)
+            key, parcel = b"", Parcel(interest.parameters or _EMPTY_MAP)
+            if envelope.sealed is not None:
+                key = self._me.key.message_key(signer.key, envelope.salt, b"request")
+                parcel = decode(unseal(key, envelope.sealed), Parcel)
+                answer_key = self._me.key.message_key(signer.key, envelope.salt, b"answer")
+            body = await self._fetch(parcel, signer.principal, call, face)
+            large_body = body if parcel.ticket else b""
+            reply = await handler(Asked(decode(body, call.request), signer, interest, face, key, large_body))
+            if not answer_key:
+                content = encode_versioned(reply)
+                parcels.check_size(len(content), MAX_PLAIN_BYTES)
+                return make_data(interest.name, content, self._me)
+            answer = parcels.pack(encode(reply), signer.principal, self._transfers)
+        except Moved as moved:
+            if not answer_key:
+                return await self._pass_on(interest, verify_chain(moved.certs).principal)
+            answer = Parcel(moved=moved.certs)
+        except LidcError as error:
+            codes = {UsageError: "usage", Unreachable: "again", UnknownKey: "unknown-key"}
+            code = next((code for kind, code in codes.items() if isinstance(error, kind)), "refused")
+            answer = Parcel(error=str(error).encode()[:4000].decode(errors="ignore"), code=code)
+        except Exception:
+            log.exception("a request could not be handled")
+            answer = Parcel(error=f"{self._me.principal} had an internal error; see its log", code="again")
+        if answer_key:
+            envelope = Envelope(VERSION, sealed=seal(answer_key, encode(answer), self._host))
+        else:
+            envelope = Envelope(VERSION, error=answer.error, code=answer.code)
+        return make_data(interest.name, encode(envelope), self._me)
+
+    def _authenticate(
+        self, interest: Interest, envelope: Envelope
+    ) -> tuple[Identity, Call[Any, Any], Callable[[Any], Awaitable[Any]]]:
+        signature, now = interest.signature, self._host.now()
+        if signature is None:
+            raise Untrusted("the request is not signed")
+        if envelope.v > VERSION:
+            raise LidcError(f"{self._me.principal} speaks protocol {VERSION}, not {envelope.v}; it needs an upgrade")
+        prefix = next(prefix for prefix in self._prefixes if interest.name[: len(prefix)] == prefix)
+        signer = self._keyring.signer(prefix, signature, envelope.certs, now)
+        by = signer.principal
+        verb = text_of(prefix[-1] if prefix in (COMPUTE, STATUS) else interest.name[len(prefix)])
+        if (verb, by.role) not in self._handlers:
+            raise LidcError(f"{self._me.principal} takes no {verb[:40]!r} request from this {by.role}")
+        call, handler = self._handlers[verb, by.role]
+        if call.caller == "own user" and by.org != self._me.principal.org:
+            raise Untrusted(f"{self._me.principal} takes this request only from its own org's users")
+        if call.caller == "admin" and signer.key.der != self._me.key.public.der:
+            raise Untrusted(f"only the admin of {self._me.principal} may ask that")
+        if envelope.sealed is None and (by.role != "user" or prefix not in (COMPUTE, STATUS)):
+            raise Untrusted("this request must be sealed")
+        if call.replay == "window":
+            self._replays.check(signature, by.org, now)
+        return signer, call, handler
+
+    async def _fetch(self, parcel: Parcel, sender: Principal, call: Call[Any, Any], face: Face) -> bytes:
+        if parcel.ticket is None:
+            return parcel.body
+        size = parcel.ticket.size_bytes
+        parcels.check_size(size, call.request_bytes)
+        if self._fetching[sender.org] + size > MAX_FETCHING_BYTES_PER_ORG:
+            raise Unreachable(f"{self._me.principal} is busy with other large requests from {sender.org.name}")
+        self._fetching[sender.org] += size
+        try:
+            return await parcels.unpack(parcel, sender, self._transfers, size, face)
+        finally:
+            self._fetching[sender.org] -= size
+
+    async def _pass_on(self, interest: Interest, agent: Principal) -> Data | None:
+        """A stock client cannot follow a redirection, but its unsealed Interest can be sent on as it is."""
+        hops = self._endpoint.forwarder.fib.lookup(agent.prefix)
+        try:
+            return await self._endpoint.express(replace(interest, hint=agent.prefix), hops[0].face) if hops else None
+        except Unreachable:
+            return None
+
+
+def open_proof(proof: Proof, call: Call[Q, Any], scope: Name, keyring: Keyring, now: float) -> tuple[Identity, Interest, Q]:
+    """Check a call that was made to someone else, and return its signer, its Interest and its body."""
+    interest = parse_interest(proof.interest)
+    signature = interest.signature
+    if signature is None or interest.name[: len(scope)] != scope:
+        raise Untrusted("the request is not a signed request of the right kind")
+    signer = keyring.signer(scope, signature, proof.certs, now)
+    body = interest.parameters or _EMPTY_MAP
+    if (sealed := decode(body, Envelope).sealed) is not None:
+        parcel = decode(unseal(proof.key, sealed), Parcel)
+        body = parcels.checked(parcel, proof.large_body) if parcel.ticket else parcel.body
+    return signer, interest, decode(body, call.request)

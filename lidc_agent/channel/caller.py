@@ -1,0 +1,88 @@
+"""Making a call: sign and seal the request, then check and open the answer."""
+
+from dataclasses import replace
+
+from lidc_agent.channel import parcels
+from lidc_agent.channel.transfers import Transfers
+from lidc_agent.errors import LidcError, Unreachable, UsageError
+from lidc_agent.host.clock import Host
+from lidc_agent.net.endpoint import Endpoint
+from lidc_agent.net.name import Name, generic
+from lidc_agent.net.packet import signed_interest
+from lidc_agent.protocol.calls import A, Call, Envelope, Parcel, Q
+from lidc_agent.protocol.codec import VERSION, decode, encode
+from lidc_agent.protocol.identity import Chain, Principal
+from lidc_agent.trust.chain import Credential, Identity
+from lidc_agent.trust.keys import seal, unseal
+
+TIMEOUT_S = 4.0
+# The slowest path, in bytes a second, over which the callee is given time to fetch a large request.
+SLOWEST_PATH = 2**19
+
+
+class Refused(LidcError):
+    """The callee itself said no."""
+
+
+class Moved(LidcError):
+    """Another agent has the answer."""
+
+    def __init__(self, certs: Chain) -> None:
+        super().__init__("the request must go to another agent")
+        self.certs = certs
+
+
+def call_prefix(agent: Principal) -> Name:
+    return agent.prefix + generic("call")
+
+
+class Caller:
+    def __init__(self, endpoint: Endpoint, transfers: Transfers, me: Credential, host: Host) -> None:
+        self._endpoint = endpoint
+        self._transfers = transfers
+        self._me = me
+        self._host = host
+        self._knows_us: set[Principal] = set()
+
+    async def call(
+        self, to: Identity, call: Call[Q, A], request: Q, name: Name = (), timeout_s: float = TIMEOUT_S
+    ) -> A:
+        """Ask once. With `name`, the Interest has that name, and the callee's as its forwarding hint."""
+        body = encode(request)
+        parcels.check_size(len(body), call.request_bytes)
+        timeout_s += len(body) / SLOWEST_PATH
+        parcel = parcels.pack(body, to.principal, self._transfers)
+        answer = await self._exchange(to, call.verb, parcel, name, timeout_s)
+        if answer.code == "unknown-key":
+            self._knows_us.discard(to.principal)
+            answer = await self._exchange(to, call.verb, parcel, name, timeout_s)
+        if answer.moved:
+            raise Moved(answer.moved)
+        if answer.error:
+            raise {"usage": UsageError, "again": Unreachable}.get(answer.code, Refused)(answer.error)
+        self._knows_us.add(to.principal)
+        return decode(await parcels.unpack(answer, to.principal, self._transfers, call.reply_bytes), call.reply)
+
+    async def _exchange(self, to: Identity, verb: str, parcel: Parcel, name: Name, timeout_s: float) -> Parcel:
+        me, host = self._me, self._host
+        salt = host.secret(16)
+        certs = () if to.principal in self._knows_us else me.identity.certs
+        sealed = seal(me.key.message_key(to.key, salt, b"request"), encode(parcel), host)
+        interest = signed_interest(
+            name or call_prefix(to.principal) + generic(verb),
+            encode(Envelope(VERSION, certs, salt, sealed)),
+            me,
+            host.now(),
+            host.secret(8),
+        )
+        hint = to.principal.prefix if name else ()
+        try:
+            data = await self._endpoint.express(replace(interest, hint=hint, lifetime_ms=int(timeout_s * 1000)))
+            to.verify(data.signature)
+            envelope = decode(data.content, Envelope)
+            if envelope.sealed is None:
+                return Parcel(error=envelope.error or "the answer was not sealed", code=envelope.code)
+            return decode(unseal(me.key.message_key(to.key, salt, b"answer"), envelope.sealed), Parcel)
+        except LidcError as error:
+            # Anyone on the path can send a false answer, so one tells no more than silence does.
+            raise Unreachable(f"cannot reach {to.principal}: {error}") from None

@@ -1,0 +1,58 @@
+"""The dialler's side of a link: learn who listens, then prove who we are."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+from lidc_agent.channel.caller import Refused
+from lidc_agent.host.clock import Host
+from lidc_agent.net.endpoint import Endpoint
+from lidc_agent.net.face import Face, Network
+from lidc_agent.net.name import Name
+from lidc_agent.net.packet import unsigned_interest
+from lidc_agent.protocol.codec import VERSION, Model, decode, encode
+from lidc_agent.protocol.links import HELLO, LINK, Hello, Lane, Link, Welcome, challenge_text
+from lidc_agent.trust.chain import Credential, Identity, verify_chain
+from lidc_agent.trust.keys import PrivateKey, Untrusted
+
+M = TypeVar("M", bound=Model)
+
+
+@dataclass(frozen=True)
+class Greeted:
+    """A connection whose far end has proven its identity. The caller decides whether it wants that one."""
+
+    endpoint: Endpoint
+    face: Face
+    listener: Identity
+    challenge: bytes
+
+    def proof(self, key: PrivateKey) -> bytes:
+        return key.sign(challenge_text(self.challenge, self.listener.key.der))
+
+    async def ask(self, name: Name, message: Model) -> Welcome:
+        welcome = await _ask(self.endpoint, self.face, name, message, Welcome)
+        if welcome.error:
+            raise Refused(f"{self.listener.principal} refused: {welcome.error}")
+        return welcome
+
+    async def link(self, me: Credential, lane: Lane, introductions: tuple[bytes, ...] = ()) -> None:
+        await self.ask(LINK, Link(VERSION, lane, me.identity.certs, self.proof(me.key), introductions))
+
+
+async def greet(network: Network, endpoint: Endpoint, address: str, host: Host) -> Greeted:
+    face = await network.dial(address)
+    endpoint.forwarder.attach(face)
+    try:
+        hello = await _ask(endpoint, face, HELLO, Hello(VERSION, host.secret(16)), Hello)
+        listener = verify_chain(hello.certs)
+        listener.check_valid(host.now())
+        if listener.principal.role != "agent" or listener.key.der != face.tls_key:
+            raise Untrusted(f"{address} claims to be {listener.principal}, but does not hold its key")
+    except BaseException:
+        face.close()
+        raise
+    return Greeted(endpoint, face, listener, hello.challenge)
+
+
+async def _ask(endpoint: Endpoint, face: Face, name: Name, message: Model, reply: type[M]) -> M:
+    return decode((await endpoint.express(unsigned_interest(name, encode(message)), face)).content, reply)

@@ -1,0 +1,42 @@
+"""Bodies of any size in a packet of 8,800 bytes: a large one travels as a segmented object."""
+
+from contextlib import aclosing
+from hashlib import sha256
+
+from lidc_agent.channel.transfers import Transfers
+from lidc_agent.errors import LidcError
+from lidc_agent.net.face import Face
+from lidc_agent.protocol.calls import Parcel
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.trust.keys import Untrusted
+from lidc_agent.units import format_size
+
+# Leaves room for the longest names, a chain of certificates and a signature.
+INLINE_BYTES = 5000
+
+
+def check_size(size_bytes: int, limit_bytes: int) -> None:
+    if size_bytes > limit_bytes:
+        raise LidcError(f"the message has {format_size(size_bytes)}, over the limit of {format_size(limit_bytes)}")
+
+
+def pack(body: bytes, reader: Principal, transfers: Transfers) -> Parcel:
+    if len(body) <= INLINE_BYTES:
+        return Parcel(body)
+    return Parcel(ticket=transfers.offer_bytes(reader, body), digest=sha256(body).digest())
+
+
+async def unpack(
+    parcel: Parcel, sender: Principal, transfers: Transfers, limit_bytes: int, via: Face | None = None
+) -> bytes:
+    if parcel.ticket is None:
+        return parcel.body
+    check_size(parcel.ticket.size_bytes, limit_bytes)
+    async with aclosing(transfers.fetch(sender, parcel.ticket, via)) as segments:
+        return checked(parcel, b"".join([segment async for segment in segments]))
+
+
+def checked(parcel: Parcel, large_body: bytes) -> bytes:
+    if sha256(large_body).digest() != parcel.digest:
+        raise Untrusted("a large message is not the one that was signed")
+    return large_body

@@ -1,0 +1,117 @@
+"""Writes that survive a crash: whole files, and the agent's database."""
+
+import os
+import sqlite3
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from lidc_agent.errors import LidcError
+
+# Step N takes the database from format N to N + 1. A released step is never edited.
+MIGRATIONS = (
+    """
+    CREATE TABLE counters (name TEXT PRIMARY KEY, value INTEGER NOT NULL);
+    CREATE TABLE invitations (digest BLOB PRIMARY KEY, body BLOB NOT NULL, used_by BLOB);
+    CREATE TABLE chains (key_name BLOB PRIMARY KEY, body BLOB NOT NULL);
+    CREATE TABLE records (key TEXT PRIMARY KEY, wire BLOB NOT NULL);
+    CREATE TABLE jobs (
+        number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, owner TEXT NOT NULL,
+        settled INTEGER NOT NULL, body BLOB NOT NULL);
+    CREATE INDEX jobs_by_owner ON jobs (owner, number);
+    CREATE INDEX jobs_unsettled ON jobs (number) WHERE NOT settled;
+    CREATE TABLE attempts (
+        home TEXT NOT NULL, job TEXT NOT NULL, attempt INTEGER NOT NULL,
+        settled INTEGER NOT NULL, body BLOB NOT NULL, PRIMARY KEY (job, home, attempt));
+    CREATE INDEX attempts_unsettled ON attempts (job) WHERE NOT settled;
+    CREATE TABLE datasets (
+        path TEXT NOT NULL, version INTEGER NOT NULL, owner TEXT NOT NULL,
+        manifest BLOB NOT NULL, listing BLOB NOT NULL, PRIMARY KEY (path, version));
+    CREATE INDEX datasets_by_owner ON datasets (owner, path);
+    CREATE TABLE blob_uses (blob TEXT NOT NULL, path TEXT NOT NULL, PRIMARY KEY (blob, path));
+    CREATE INDEX blob_uses_by_path ON blob_uses (path);
+    CREATE TABLE pins (job TEXT NOT NULL, path TEXT NOT NULL, PRIMARY KEY (job, path));
+    CREATE INDEX pins_by_path ON pins (path)
+    """,
+)
+
+
+class Database:
+    """SQLite in WAL mode. A statement outside `transaction` commits by itself."""
+
+    def __init__(self, path: Path, synchronous: str) -> None:
+        try:
+            self._connection = sqlite3.connect(path, isolation_level=None, timeout=10)
+            self.execute("PRAGMA journal_mode = WAL")
+            self.execute(f"PRAGMA synchronous = {synchronous}")
+            with self.transaction():
+                self._migrate(path)
+        except sqlite3.DatabaseError as error:
+            raise LidcError(f"cannot open the agent's database {path}: {error}") from None
+
+    def execute(self, statement: str, *values: object) -> sqlite3.Cursor:
+        return self._connection.execute(statement, values)
+
+    def value(self, statement: str, *values: object) -> Any:
+        """The first column of the first row, or None."""
+        row = self.execute(statement, *values).fetchone()
+        return row[0] if row else None
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Nests. Never await inside: another task's statements would join the transaction."""
+        if self._connection.in_transaction:
+            yield
+            return
+        self.execute("BEGIN IMMEDIATE")
+        with self._connection:
+            yield
+
+    def counter(self, name: str) -> int:
+        return int(self.value("SELECT value FROM counters WHERE name = ?", name) or 0)
+
+    def set_counter(self, name: str, value: int) -> None:
+        self.execute("REPLACE INTO counters VALUES (?, ?)", name, value)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _migrate(self, path: Path) -> None:
+        found = self.value("PRAGMA user_version")
+        if found > len(MIGRATIONS):
+            raise LidcError(f"{path} has format {found}, from a newer lidc-agent; upgrade this one")
+        for number, step in enumerate(MIGRATIONS[found:], found + 1):
+            for statement in step.split(";"):
+                self.execute(statement)
+            self.execute(f"PRAGMA user_version = {number}")
+
+
+class Storage:
+    synchronous = "FULL"
+
+    def database(self, path: Path) -> Database:
+        return Database(path, self.synchronous)
+
+    def sync(self, path: Path) -> None:
+        """Flush a file, or a folder's list of names, to the disk."""
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def write(self, path: Path, content: bytes, mode: int = 0o600) -> None:
+        """Replace a file whole. It is never readable beyond `mode`, even for an instant."""
+        descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".")
+        draft = Path(name)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(content)
+            draft.chmod(mode)
+            self.sync(draft)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        self.sync(path.parent)

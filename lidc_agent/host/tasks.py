@@ -1,0 +1,79 @@
+"""Background work that is owned, and waiting for a change without polling."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Hashable
+from contextlib import suppress
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+
+class Tasks:
+    """Unlike in a TaskGroup, one task's failure is logged and ends no other."""
+
+    def __init__(self) -> None:
+        self._running: dict[Hashable, asyncio.Task[Any]] = {}
+        self._closed = False
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._running and not self._running[key].done()
+
+    def start(self, work: Coroutine[Any, Any, Any], key: Hashable = None) -> None:
+        """Run `work`, unless a task with this key is still running."""
+        if self._closed or key in self:
+            work.close()
+            return
+        task = asyncio.create_task(work)
+        slot = task if key is None else key
+        self._running[slot] = task
+        task.add_done_callback(lambda _: self._finished(slot, task))
+
+    async def join(self, key: Hashable, timeout_s: float | None = None) -> None:
+        if key in self:
+            await asyncio.wait([self._running[key]], timeout=timeout_s)
+
+    def cancel(self, key: Hashable) -> None:
+        if key in self:
+            self._running[key].cancel()
+
+    async def close(self) -> None:
+        self._closed = True
+        running = list(self._running.values())
+        for task in running:
+            task.cancel()
+        await asyncio.gather(*running, return_exceptions=True)
+
+    def _finished(self, slot: Hashable, task: asyncio.Task[Any]) -> None:
+        if self._running.get(slot) is task:
+            del self._running[slot]
+        if not task.cancelled() and (error := task.exception()):
+            log.error("background work failed", exc_info=error)
+
+
+class Changes:
+    """Wakes those who wait for news of a subject."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[Hashable, list[asyncio.Event]] = {}
+
+    def notify(self, subject: Hashable = None) -> None:
+        for event in self._waiting.get(subject, ()):
+            event.set()
+
+    async def until(self, ready: Callable[[], object], timeout_s: float, subject: Hashable = None) -> None:
+        """Return when `ready()` holds or the time is up."""
+        if ready():
+            return
+        event = asyncio.Event()
+        self._waiting.setdefault(subject, []).append(event)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout_s):
+                    while not ready():
+                        await event.wait()
+                        event.clear()
+        finally:
+            self._waiting[subject].remove(event)
+            if not self._waiting[subject]:
+                del self._waiting[subject]

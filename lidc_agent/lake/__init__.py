@@ -1,0 +1,1 @@
+"""Named bytes: datasets and results, stored by content and verified as they move."""

@@ -1,0 +1,110 @@
+"""The symmetric match, and the order of preference among clusters that pass it."""
+
+import random
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from lidc_agent.apps.catalog import select
+from lidc_agent.apps.params import check_request
+from lidc_agent.classad import Ad, as_rank, parse
+from lidc_agent.errors import UsageError
+from lidc_agent.matching.ads import JobAd
+from lidc_agent.matching.policy import Accept, Send
+from lidc_agent.matching.rules import Rule
+from lidc_agent.protocol.gossip import Capacity, Profile
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.offer import Offer
+from lidc_agent.protocol.request import Request
+from lidc_agent.protocol.resources import Resources
+from lidc_agent.units import format_duration
+
+# RTTs this close to the nearest are a tie: the difference is noise beside a job's run time.
+TIE_MS, TIE_FACTOR = 2.0, 1.25
+
+
+def choose_offer(
+    offers: Iterable[Offer], request: Request, values: Mapping[str, tuple[str, ...]], kinds: Mapping[str, str]
+) -> tuple[Offer, dict[str, tuple[str, ...]]]:
+    """The newest offer that takes these values, and the values as it reads them.
+
+    `kinds` says which parameters carry a "file" or a "dir". An offer must agree, so that text never
+    passes for a file's name.
+    """
+    errors = []
+    for offer in select(offers, request.app, request.version):
+        try:
+            checked = check_request(offer, values)
+            for name, param in offer.params.items():
+                wanted = {"file": "file", "files": "file", "dir": "dir"}.get(param.type, "text")
+                given = next((kinds.get(typed, "text") for typed in values if typed.lower() == name.lower()), wanted)
+                if given != wanted:
+                    words = {"file": "a file", "dir": "a folder", "text": "text"}
+                    raise UsageError(f"parameter {name!r} of {offer} takes {words[wanted]}, not {words[given]}")
+            return offer, checked
+        except UsageError as error:
+            errors.append(error)
+    raise errors[0] if errors else UsageError(f"it does not offer {request.app_label}")
+
+
+def size_objection(wanted: Resources, runtime_s: int | None, profile: Profile, capacity: Capacity) -> str | None:
+    """Why the job could not run there even if the cluster were empty."""
+    if not capacity.could_fit(wanted):
+        if not capacity.shapes:
+            return "it has no usable node"
+        largest = max((shape.size for shape in capacity.shapes), key=lambda size: (size.cpu, size.memory_mib))
+        return f"the job needs {wanted}, and its largest node has {largest}"
+    if runtime_s and profile.max_runtime_s and runtime_s > profile.max_runtime_s:
+        limit = format_duration(profile.max_runtime_s)
+        return f"the job asks for {format_duration(runtime_s)}, and it allows {limit}"
+    return None
+
+
+def job_objection(job: JobAd, cluster: Ad) -> str | None:
+    if job.request.require and (found := Rule(parse(job.request.require)).objection(job.ad, cluster)):
+        return f"the job's --require {found}"
+    return None
+
+
+def send_objection(job: JobAd, to: Principal, cluster: Ad, send: Send | None) -> str | None:
+    if send is None:
+        return f"{job.owner.org.name} does not send jobs to {to.org.name}; our admin can run `lidc allow {to.org.name}`"
+    found = next(filter(None, (rule.objection(job.ad, cluster) for rule in send.rules)), None)
+    return found and f"our [send] rule {found}"
+
+
+def accept_objection(job: JobAd, cluster: Ad, accept: Accept) -> str | None:
+    found = next(filter(None, (rule.objection(cluster, job.ad) for rule in accept.rules)), None)
+    return found and f"its [accept] rule {found}"
+
+
+def rank_of(expression: str, my: Ad, target: Ad) -> float:
+    try:
+        return as_rank(parse(expression).evaluate(my, target)) if expression else 0.0
+    except UsageError:
+        return 0.0
+
+
+@dataclass(frozen=True)
+class Candidate:
+    cluster: Principal
+    free: bool
+    rank: float
+    rtt_ms: float | None
+    own: bool = False
+
+
+def best(candidates: list[Candidate], rng: random.Random) -> tuple[Candidate, str]:
+    """Choose one that can start the job now, then by rank, then the nearest; and say why."""
+    left = [c for c in candidates if c.free] or candidates
+    why = "the only cluster that matches" if len(candidates) == 1 else "the only match with room now"
+    top = max(c.rank for c in left)
+    if len(left) > 1:
+        left, why = [c for c in left if c.rank == top], f"the best by the job's rank ({top:g})"
+    if len(left) > 1:
+        nearest = min((c.rtt_ms for c in left if c.rtt_ms is not None), default=None)
+        if own := [c for c in left if c.own]:
+            left = own
+        elif nearest is not None:
+            left = [c for c in left if c.rtt_ms is not None and c.rtt_ms <= nearest * TIE_FACTOR + TIE_MS]
+        why = "the nearest match" if len(left) == 1 else f"one of {len(left)} equally near matches"
+    return rng.choice(left), why

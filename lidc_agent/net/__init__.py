@@ -1,0 +1,1 @@
+"""NDN packets, faces and the forwarder. Nothing here knows of jobs or of trust."""

@@ -1,0 +1,53 @@
+"""A face: one end of something that carries packets to and from a forwarder."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Protocol
+
+from lidc_agent.net.packet import Packet
+
+
+class Scope(IntEnum):
+    """How far a face's Interests may go."""
+
+    STRANGER = 0  # Not proven yet: only the handshake, under /localhop.
+    PEER = 1  # Another agent: to us, and on to our direct links.
+    USER = 2  # A user's program, over TLS: also by way of relays.
+    LOCAL = 3  # A program on the Unix socket.
+    SELF = 4
+
+
+class Face(ABC):
+    scope = Scope.STRANGER
+    # The key that the other end proved in the TLS handshake, as DER, on faces that we dialled.
+    tls_key: bytes | None = None
+
+    def __init__(self) -> None:
+        self.closed = False
+        self.used_at = 0.0
+        self.on_packet: Callable[[Face, Packet, bytes], None] = lambda *_: None
+        self.on_close: list[Callable[[Face], None]] = []
+
+    @abstractmethod
+    def send(self, packet: Packet, token: bytes = b"") -> None: ...
+
+    @property
+    def congested(self) -> bool:
+        return False
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            for callback in self.on_close:
+                callback(self)
+
+
+class Network(Protocol):
+    """How a process reaches others: TLS over TCP, or the simulator's links."""
+
+    async def dial(self, address: str) -> Face:
+        """Raises Unreachable. The face delivers nothing until the caller next awaits."""
+
+    async def listen(self, address: str, accept: Callable[[Face], None]) -> Callable[[], None]:
+        """Return the function that stops listening."""

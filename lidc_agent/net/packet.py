@@ -1,0 +1,233 @@
+"""Interests and Data in NDN packet format 0.3, and their NDNLPv2 link wrapping.
+
+python-ndn's parser lets overrunning lengths and wrong parameter digests through, and is slow for a
+forwarder, so packets are read and written here; the tests hold both directions against python-ndn.
+"""
+
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from hashlib import sha256
+from typing import Protocol
+
+from lidc_agent.net import name as names
+from lidc_agent.net.name import Name
+from lidc_agent.net.tlv import BadPacket, element, elements, fields, header, natural, read_natural
+
+MAX_PACKET_BYTES = 8800
+
+INTEREST, DATA, LP_PACKET = 5, 6, 100
+CAN_BE_PREFIX, MUST_BE_FRESH, HINT, NONCE, LIFETIME, HOP_LIMIT = 33, 18, 30, 10, 12, 34
+PARAMETERS, INTEREST_SIGNATURE_INFO, INTEREST_SIGNATURE_VALUE = 36, 44, 46
+META_INFO, CONTENT, SIGNATURE_INFO, SIGNATURE_VALUE, FINAL_BLOCK = 20, 21, 22, 23, 26
+SIGNATURE_TYPE, KEY_LOCATOR, SIGNATURE_NONCE, SIGNATURE_TIME = 27, 28, 38, 40
+FRAGMENT, FRAGMENT_COUNT, PIT_TOKEN, NACK, NACK_REASON = 80, 83, 98, 800, 801
+DIGEST_SHA256, SHA256_WITH_ECDSA = 0, 3
+
+_INTEREST_FIELDS = {names.NAME, CAN_BE_PREFIX, MUST_BE_FRESH, HINT, NONCE, LIFETIME, HOP_LIMIT}
+_INTEREST_FIELDS |= {PARAMETERS, INTEREST_SIGNATURE_INFO, INTEREST_SIGNATURE_VALUE}
+_DATA_FIELDS = {names.NAME, META_INFO, CONTENT, SIGNATURE_INFO, SIGNATURE_VALUE}
+
+
+class Reason(IntEnum):
+    CONGESTION = 50
+    DUPLICATE = 100
+    NO_ROUTE = 150
+
+
+class Signer(Protocol):
+    @property
+    def key_locator(self) -> Name: ...
+
+    def sign(self, covered: bytes) -> bytes: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    info: dict[int, bytes]
+    covered: bytes
+    value: bytes
+
+    @property
+    def key_locator(self) -> Name:
+        located = fields(self.info.get(KEY_LOCATOR, b""))
+        if self.info.get(SIGNATURE_TYPE) != bytes((SHA256_WITH_ECDSA,)) or names.NAME not in located:
+            raise BadPacket("the packet is not signed with a named ECDSA key")
+        return names.decode(located[names.NAME])
+
+    @property
+    def time_s(self) -> float | None:
+        return read_natural(self.info[SIGNATURE_TIME]) / 1000 if SIGNATURE_TIME in self.info else None
+
+
+@dataclass(frozen=True, slots=True)
+class Interest:
+    name: Name
+    nonce: bytes = b""
+    lifetime_ms: int = 4000
+    hint: Name = ()
+    hop_limit: int | None = None
+    can_be_prefix: bool = False
+    must_be_fresh: bool = False
+    # ApplicationParameters and all that follows, as sent: the name's digest covers it.
+    tail: bytes = b""
+
+    @property
+    def parameters(self) -> bytes:
+        return fields(self.tail).get(PARAMETERS, b"")
+
+    @property
+    def signature(self) -> Signature | None:
+        parts = list(elements(self.tail, 0, len(self.tail)))
+        if len(parts) < 3 or (parts[-2][0], parts[-1][0]) != (INTEREST_SIGNATURE_INFO, INTEREST_SIGNATURE_VALUE):
+            return None
+        (_, _, info, info_end), (_, _, value, _) = parts[-2:]
+        covered = b"".join(self.name[:-1]) + self.tail[:info_end]
+        return Signature(fields(self.tail[info:info_end]), covered, self.tail[value:])
+
+    @property
+    def wire(self) -> bytes:
+        parts = (
+            names.encode(self.name),
+            element(CAN_BE_PREFIX, b"") if self.can_be_prefix else b"",
+            element(MUST_BE_FRESH, b"") if self.must_be_fresh else b"",
+            element(HINT, names.encode(self.hint)) if self.hint else b"",
+            element(NONCE, self.nonce) if self.nonce else b"",
+            element(LIFETIME, natural(self.lifetime_ms)),
+            b"" if self.hop_limit is None else element(HOP_LIMIT, bytes((self.hop_limit,))),
+            self.tail,
+        )
+        return element(INTEREST, b"".join(parts))
+
+    def with_nonce(self, nonce: bytes) -> "Interest":
+        return replace(self, nonce=nonce)
+
+
+@dataclass(frozen=True, slots=True)
+class Data:
+    name: Name
+    wire: bytes
+    spans: dict[int, tuple[int, int, int]]
+
+    def field(self, kind: int) -> bytes:
+        _, value, end = self.spans.get(kind, (0, 0, 0))
+        return self.wire[value:end]
+
+    @property
+    def content(self) -> bytes:
+        return self.field(CONTENT)
+
+    @property
+    def signature(self) -> Signature:
+        covered = self.wire[self.spans[names.NAME][0] : self.spans[SIGNATURE_INFO][2]]
+        return Signature(fields(self.field(SIGNATURE_INFO)), covered, self.field(SIGNATURE_VALUE))
+
+
+@dataclass(frozen=True, slots=True)
+class Nack:
+    interest: Interest
+    reason: int
+
+
+Packet = Interest | Data | Nack
+
+
+def unsigned_interest(name: Name, parameters: bytes) -> Interest:
+    tail = element(PARAMETERS, parameters)
+    return Interest((*name, _digest_component(tail)), must_be_fresh=True, tail=tail)
+
+
+def signed_interest(name: Name, parameters: bytes, signer: Signer, time_s: float, nonce: bytes) -> Interest:
+    info = _key_info(signer) + element(SIGNATURE_NONCE, nonce)
+    info += element(SIGNATURE_TIME, natural(int(time_s * 1000)))
+    tail = element(PARAMETERS, parameters) + element(INTEREST_SIGNATURE_INFO, info)
+    tail += element(INTEREST_SIGNATURE_VALUE, signer.sign(b"".join(name) + tail))
+    return Interest((*name, _digest_component(tail)), must_be_fresh=True, tail=tail)
+
+
+def make_data(name: Name, content: bytes, signer: Signer | None = None, final_block: Name = ()) -> Data:
+    """With no signer the packet carries a plain digest. It has no freshness, so no cache reuses it."""
+    info = _key_info(signer) if signer else element(SIGNATURE_TYPE, bytes((DIGEST_SHA256,)))
+    meta = element(META_INFO, element(FINAL_BLOCK, final_block[0])) if final_block else b""
+    covered = names.encode(name) + meta + element(CONTENT, content) + element(SIGNATURE_INFO, info)
+    value = signer.sign(covered) if signer else sha256(covered).digest()
+    return parse_data(element(DATA, covered + element(SIGNATURE_VALUE, value)))
+
+
+def parse_data(wire: bytes) -> Data:
+    spans = _spans(wire, DATA, _DATA_FIELDS)
+    if list(spans)[-2:] != [SIGNATURE_INFO, SIGNATURE_VALUE]:
+        raise BadPacket("a Data packet must end with its signature")
+    return Data(names.decode(wire[slice(*spans[names.NAME][1:])]), wire, spans)
+
+
+def parse_interest(wire: bytes) -> Interest:
+    spans = _spans(wire, INTEREST, _INTEREST_FIELDS)
+    found = {kind: wire[value:end] for kind, (_, value, end) in spans.items()}
+    name = names.decode(found[names.NAME])
+    tail = wire[spans[PARAMETERS][0] :] if PARAMETERS in spans else b""
+    digests = [index for index, part in enumerate(name) if part[0] == names.PARAMETERS_DIGEST]
+    if digests != ([len(name) - 1] if tail else []) or (tail and name[-1] != _digest_component(tail)):
+        raise BadPacket("an Interest's parameters do not match the digest in its name")
+    if len(found.get(NONCE, b"1234")) != 4 or len(found.get(HOP_LIMIT, b"1")) != 1:
+        raise BadPacket("an Interest's nonce or hop limit has the wrong length")
+    hints = [(value, end) for kind, _, value, end in elements(wire, *spans.get(HINT, (0, 0, 0))[1:])]
+    return Interest(
+        name,
+        found.get(NONCE, b""),
+        read_natural(found[LIFETIME]) if LIFETIME in found else 4000,
+        names.decode(wire[slice(*hints[0])]) if hints else (),
+        found[HOP_LIMIT][0] if HOP_LIMIT in found else None,
+        CAN_BE_PREFIX in found,
+        MUST_BE_FRESH in found,
+        tail,
+    )
+
+
+def unwrap(wire: bytes) -> tuple[Packet | None, bytes]:
+    """Read what came off a link: the packet (None for an idle frame) and its PIT token."""
+    kind, value, _ = header(wire, 0, len(wire))
+    if kind != LP_PACKET:
+        return parse_data(wire) if kind == DATA else parse_interest(wire), b""
+    link = fields(wire[value:])
+    token, inner = link.get(PIT_TOKEN, b""), link.get(FRAGMENT)
+    if len(token) > 32 or read_natural(link.get(FRAGMENT_COUNT, b"\1")) != 1:
+        raise BadPacket("a link frame is fragmented or has an overlong PIT token")
+    if not inner:
+        return None, b""
+    if NACK in link:
+        reason = fields(link[NACK]).get(NACK_REASON)
+        return Nack(parse_interest(inner), read_natural(reason) if reason else Reason.NO_ROUTE), token
+    return parse_data(inner) if inner[0] == DATA else parse_interest(inner), token
+
+
+def wrap(packet: Packet, token: bytes = b"") -> bytes:
+    link = element(PIT_TOKEN, token) if token else b""
+    if isinstance(packet, Nack):
+        link += element(NACK, element(NACK_REASON, natural(packet.reason)))
+        packet = packet.interest
+    return element(LP_PACKET, link + element(FRAGMENT, packet.wire)) if link else packet.wire
+
+
+def _spans(wire: bytes, expected: int, known: set[int]) -> dict[int, tuple[int, int, int]]:
+    kind, start, limit = header(wire, 0, len(wire))
+    if kind != expected or limit != len(wire):
+        raise BadPacket("not the expected kind of NDN packet, or of the wrong length")
+    spans: dict[int, tuple[int, int, int]] = {}
+    for kind, first, value, end in elements(wire, start, limit):
+        critical = kind < 32 or kind % 2
+        if kind in spans or (critical and kind not in known):
+            raise BadPacket(f"a packet has a repeated or unknown field of type {kind}")
+        if kind in known:
+            spans[kind] = first, value, end
+    if next(iter(spans), None) != names.NAME:
+        raise BadPacket("a packet must begin with its name")
+    return spans
+
+
+def _key_info(signer: Signer) -> bytes:
+    kind = element(SIGNATURE_TYPE, bytes((SHA256_WITH_ECDSA,)))
+    return kind + element(KEY_LOCATOR, names.encode(signer.key_locator))
+
+
+def _digest_component(tail: bytes) -> bytes:
+    return element(names.PARAMETERS_DIGEST, sha256(tail).digest())

@@ -1,0 +1,1 @@
+"""Who is there and how far: members, announcements, links and liveness."""

@@ -1,0 +1,160 @@
+"""Links to other agents, and the routes over them.
+
+An agent keeps a few standing links, dials others when it has something to say, and asks its
+neighbours to relay when it cannot dial.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from hashlib import sha256
+from itertools import islice
+
+from lidc_agent.channel.handshake import greet
+from lidc_agent.channel.transfers import sealed_prefix
+from lidc_agent.errors import LidcError
+from lidc_agent.host.clock import Host, monotonic
+from lidc_agent.host.tasks import Changes, Tasks
+from lidc_agent.net.endpoint import Endpoint
+from lidc_agent.net.face import Face, Network, Scope
+from lidc_agent.overlay.view import View
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.links import Lane
+from lidc_agent.trust.chain import Credential
+from lidc_agent.trust.keys import Untrusted
+
+log = logging.getLogger(__name__)
+
+STANDING_LINKS = 8
+MAX_FACES_PER_LANE = 3
+IDLE_S = 30.0
+REDIAL_S = 1.0
+# A firewall that drops packets makes a dial take seconds; after this long, relays are tried meanwhile.
+DIAL_WAIT_S = 1.5
+
+
+class Links:
+    def __init__(self, endpoint: Endpoint, network: Network, view: View, me: Credential, host: Host) -> None:
+        self.on_change: Callable[[Principal], None] = lambda peer: None
+        self._endpoint = endpoint
+        self._fib = endpoint.forwarder.fib
+        self._network = network
+        self._view = view
+        self._me = me
+        self._host = host
+        self._tasks = Tasks()
+        self._changes = Changes()
+        self._faces: dict[tuple[Principal, Lane], list[Face]] = {}
+        self._dialled: dict[Face, tuple[Principal, Lane]] = {}
+        self._failed: dict[tuple[Principal, Lane], tuple[float, str]] = {}
+
+    def start(self) -> None:
+        self._tasks.start(self._close_idle())
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    def standing(self) -> list[Principal]:
+        """Our successor on a ring, which keeps gossip connected, and others by a hash of the pair."""
+        me = self._me.principal
+        peers = [peer for peer, cluster in self._view.clusters.items() if cluster.usable and peer != me]
+        if len(peers) <= STANDING_LINKS:
+            return peers
+        successor = min(peers, key=lambda peer: (peer.uid < me.uid, peer.uid))
+        peers.remove(successor)
+        peers.sort(key=lambda peer: sha256((me.uid + peer.uid).encode()).digest())
+        return [successor, *peers[: STANDING_LINKS - 1]]
+
+    def add(self, peer: Principal, lane: Lane, face: Face) -> None:
+        """Route over a face whose far end has proven itself."""
+        if face.closed:
+            return
+        face.scope = Scope.PEER
+        faces = self._faces.setdefault((peer, lane), [])
+        faces.append(face)
+        face.on_close.append(lambda _: self._closed(peer, lane, face))
+        self._fib.add(sealed_prefix(peer) if lane == "bulk" else peer.prefix, face)
+        self._failed.pop((peer, lane), None)
+        if len(faces) > MAX_FACES_PER_LANE:
+            faces[0].close()
+        self._changes.notify(peer)
+        if lane == "control" and len(faces) == 1:
+            self.on_change(peer)
+
+    def drop(self, peer: Principal | None = None) -> None:
+        for (other, _), faces in list(self._faces.items()):
+            if peer in (None, other):
+                for face in list(faces):
+                    face.close()
+
+    def failure(self, peer: Principal) -> str:
+        """Why the last dial failed, if it did."""
+        return self._failed.get((peer, "control"), (0, ""))[1]
+
+    def missed(self, peer: Principal) -> None:
+        """A relay that lets a probe vanish goes to the back."""
+        if hops := self._fib.lookup(peer.prefix):
+            self._fib.demote(peer.prefix, hops[0].face)
+
+    async def reach(self, peer: Principal, lane: Lane = "control") -> None:
+        """Have a route to the peer if one can be had. Whether it works shows when it is used."""
+        key = peer, lane
+        if peer == self._me.principal or key in self._faces or peer not in self._view.clusters:
+            return
+        failed = self._failed.get(key)
+        if failed is None or monotonic() - failed[0] >= REDIAL_S:
+            self._tasks.start(self._dial(peer, lane), key)
+        if failed is None:
+            await self._changes.until(lambda: key in self._faces or key in self._failed, DIAL_WAIT_S, peer)
+        if lane == "control" and key not in self._faces:
+            self._failed.setdefault(key, (monotonic(), "its address does not answer"))
+            routed = [hop.face for hop in self._fib.lookup(peer.prefix)]
+            neighbours = (faces[-1] for (_, kind), faces in self._faces.items() if kind == "control")
+            for face in islice(neighbours, 2 * STANDING_LINKS):
+                if face not in routed:
+                    self._fib.add(peer.prefix, face, relayed=True)
+
+    async def _dial(self, peer: Principal, lane: Lane) -> None:
+        causes = []
+        cluster = self._view.clusters.get(peer)
+        for address in cluster.profile.addresses if cluster else ():
+            try:
+                await self._dial_address(peer, lane, address)
+                return
+            except LidcError as error:
+                causes.append(str(error))
+        cause = "; ".join(causes) or "it announces no address"
+        log.debug("cannot dial %s: %s", peer, cause)
+        if (peer, lane) not in self._faces:
+            self._failed[peer, lane] = monotonic(), cause
+        self._changes.notify(peer)
+
+    async def _dial_address(self, peer: Principal, lane: Lane, address: str) -> None:
+        greeted = await greet(self._network, self._endpoint, address, self._host)
+        try:
+            if greeted.listener.principal != peer:
+                raise Untrusted(f"{address} is {greeted.listener.principal}, not {peer}")
+            greeted.face.scope = Scope.PEER  # Its first Interest may overtake its answer.
+            await greeted.link(self._me, lane, tuple(islice(self._view.introductions_of(self._view.org), 2)))
+        except BaseException:
+            greeted.face.close()
+            raise
+        if not greeted.face.closed:
+            self._dialled[greeted.face] = peer, lane
+        self.add(peer, lane, greeted.face)
+
+    def _closed(self, peer: Principal, lane: Lane, face: Face) -> None:
+        ours = self._dialled.pop(face, None)
+        self._faces[peer, lane].remove(face)
+        if not self._faces[peer, lane]:
+            del self._faces[peer, lane]
+            if lane == "control" and (ours or peer in self.standing()) and monotonic() - face.used_at < IDLE_S:
+                self.on_change(peer)
+
+    async def _close_idle(self) -> None:
+        while True:
+            await asyncio.sleep(IDLE_S / 3)
+            standing = self.standing()
+            for face, (peer, lane) in list(self._dialled.items()):
+                if monotonic() - face.used_at > IDLE_S and (lane == "bulk" or peer not in standing):
+                    face.close()

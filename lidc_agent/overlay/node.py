@@ -1,0 +1,120 @@
+"""One agent's part in the overlay, as the home and the runner use it."""
+
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+
+from msgspec import structs
+
+from lidc_agent.channel.callee import Callee
+from lidc_agent.channel.caller import TIMEOUT_S, Caller
+from lidc_agent.channel.transfers import Transfers
+from lidc_agent.errors import Unreachable
+from lidc_agent.host.clock import Host
+from lidc_agent.host.storage import Database
+from lidc_agent.net.endpoint import Endpoint
+from lidc_agent.net.face import Network
+from lidc_agent.net.name import Name
+from lidc_agent.overlay.archive import Archive
+from lidc_agent.overlay.door import Door
+from lidc_agent.overlay.gossip import Gossip
+from lidc_agent.overlay.links import Links
+from lidc_agent.overlay.prober import Prober
+from lidc_agent.overlay.view import Cluster, Record, View
+from lidc_agent.protocol.calls import A, Call, Q, Ticket
+from lidc_agent.protocol.gossip import Capacity, Introduction, Profile
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.trust.invitations import Invitations
+from lidc_agent.trust.keystore import Keystore
+
+# A transfer of this size gets a connection of its own, so that probes and grants do not queue behind it.
+BULK_BYTES = 2**20
+FAREWELL_S = 2.0
+
+
+class Node:
+    def __init__(self, keystore: Keystore, database: Database, network: Network, host: Host) -> None:
+        self.credential = me = keystore.credential("agent")
+        self.me = me.principal
+        self.host = host
+        # Called with a cluster whose announcements or liveness have changed.
+        self.on_change: list[Callable[[Cluster], None]] = []
+        invitations = Invitations(database, host)
+        if keystore.has("user"):
+            invitations.remember(keystore.identity("user"))
+        self.view = View(self.me.org, invitations.issued)
+        self.endpoint = Endpoint(host, self.me.prefix)
+        self.transfers = Transfers(self.endpoint, self.me, host)
+        self.callee = Callee(self.endpoint, self.transfers, me, self.view.keyring, host)
+        self._caller = Caller(self.endpoint, self.transfers, me, host)
+        self._archive = Archive(database)
+        self._links = Links(self.endpoint, network, self.view, me, host)
+        self._gossip = Gossip(self.view, self._archive, self._links, self._caller, self.callee, me, host)
+        self._prober = Prober(self.view, self._links, self._gossip, self._caller, self.callee, host)
+        self.door = Door(self.endpoint, self.view, self._links, self._gossip, me, keystore, invitations, host)
+        self._profile = Profile()
+        self._links.on_change = self._prober.probe_soon
+        self._gossip.on_news = self._learnt
+        self._prober.on_change = self._changed
+
+    def start(self, profile: Profile) -> None:
+        self._links.start()
+        self._profile = profile
+        self.restore()
+
+    async def close(self) -> None:
+        for part in (self._prober, self._gossip, self._links, self.endpoint):
+            await part.close()
+
+    def restore(self) -> None:
+        self._gossip.restore()
+        self.announce(self._profile)
+
+    def announce(self, body: Profile | Capacity) -> None:
+        if isinstance(body, Profile):
+            self._gossip.announce(structs.replace(body, left=self._gossip.left and len(self.view.clusters) > 1))
+            self._profile = body
+        else:
+            self._gossip.announce(body)
+
+    async def leave(self) -> None:
+        """Say goodbye, and forget the overlay. Our own users and jobs are not affected."""
+        self._gossip.left = True
+        self.announce(self._profile)
+        await self._gossip.flush(FAREWELL_S)
+        self._archive.set_left(True)
+        self.view.forget()
+        self._links.drop()
+        self._gossip.announce_again()
+        self.announce(self._profile)
+
+    async def reach(self, peer: Principal) -> None:
+        await self._links.reach(peer)
+
+    async def call(
+        self, peer: Principal, call: Call[Q, A], request: Q, name: Name = (), timeout_s: float = TIMEOUT_S
+    ) -> A:
+        await self._links.reach(peer)
+        if peer not in self.view.clusters:
+            raise Unreachable(f"{peer} is not in the overlay")
+        return await self._caller.call(self.view.clusters[peer].identity, call, request, name, timeout_s)
+
+    async def fetch(self, holder: Principal, ticket: Ticket) -> AsyncGenerator[bytes, None]:
+        if ticket.size_bytes >= BULK_BYTES:
+            await self._links.reach(holder, "bulk")
+        async with aclosing(self.transfers.fetch(holder, ticket)) as segments:
+            async for segment in segments:
+                yield segment
+
+    def _learnt(self, record: Record) -> None:
+        if isinstance(record.body, Introduction):
+            return
+        cluster = self.view.clusters[record.origin]
+        if record.origin == self.me:
+            cluster.liveness.answered(0)
+        elif isinstance(record.body, Profile):
+            self._prober.probe_soon(record.origin)
+        self._changed(cluster)
+
+    def _changed(self, cluster: Cluster) -> None:
+        for callback in self.on_change:
+            callback(cluster)

@@ -1,0 +1,85 @@
+"""The shape of every exchange: a signed Interest with a sealed body, and its signed, sealed answer."""
+
+from dataclasses import dataclass
+from typing import Annotated, Generic, Literal, TypeVar
+
+from msgspec import Meta
+
+from lidc_agent.protocol.codec import Count, Digest, Model, Text
+from lidc_agent.protocol.identity import Chain
+
+Q = TypeVar("Q", bound=Model)
+A = TypeVar("A", bound=Model)
+
+# An Interest that waits for news is answered by then, so that none waits for work.
+HOLD_S = 0.8
+SMALL_BYTES, MEDIUM_BYTES, LARGE_BYTES = 16 * 2**10, 2 * 2**20, 32 * 2**20
+
+Nonce = Annotated[bytes, Meta(min_length=16, max_length=16)]
+
+
+@dataclass(frozen=True)
+class Call(Generic[Q, A]):
+    verb: str
+    # "agent": of any member. "user": of any member. "own user": of the callee's org. "admin": the
+    # holder of the callee's own key.
+    caller: Literal["agent", "user", "own user", "admin"]
+    request: type[Q]
+    reply: type[A]
+    request_bytes: int = SMALL_BYTES
+    reply_bytes: int = SMALL_BYTES
+    # "window": signed within minutes, and seen once. "own": the handler has its own rule, which holds
+    # across restarts and whatever the clocks say.
+    replay: Literal["window", "own"] = "window"
+
+
+class Nothing(Model, frozen=True):
+    pass
+
+
+class Ticket(Model, frozen=True):
+    """Opens one sealed, segmented object at the party that issued it."""
+
+    id: Nonce
+    key: Digest
+    size_bytes: Count
+    segment_bytes: Annotated[int, Meta(ge=1024, le=2**20)]
+
+
+class Envelope(Model, frozen=True):
+    """The parameters of a call, or the content of its answer. Without `sealed`, it is the body itself."""
+
+    v: Count = 0
+    certs: Chain = ()
+    salt: bytes = b""
+    sealed: bytes | None = None
+    error: Text = ""
+    code: Text = ""
+
+
+class Parcel(Model, frozen=True):
+    """What an envelope seals: a body, the ticket for a large one, a refusal, or whom to ask instead."""
+
+    body: bytes = b""
+    ticket: Ticket | None = None
+    digest: bytes = b""
+    error: Text = ""
+    code: Text = ""
+    moved: Chain = ()
+
+
+class Proof(Model, frozen=True):
+    """A call as its signer sent it, with what a third party needs to open it and check it."""
+
+    interest: bytes
+    certs: Chain
+    key: bytes = b""
+    large_body: bytes = b""
+
+
+class Signed(Model, frozen=True):
+    """The content of a signed Data object that is passed on or stored."""
+
+    v: Count
+    body: bytes
+    certs: Chain = ()

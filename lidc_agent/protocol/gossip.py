@@ -1,0 +1,77 @@
+"""The signed records that every member may see, and the calls that spread them."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from lidc_agent.protocol.calls import MEDIUM_BYTES, Call, Nothing
+from lidc_agent.protocol.codec import Count, Model, Scalar, Word
+from lidc_agent.protocol.identity import Org
+from lidc_agent.protocol.offer import Offer
+from lidc_agent.protocol.resources import Resources
+
+MAX_RECORD_BYTES = 256 * 2**10
+MAX_APPS = 256
+
+Address = Annotated[str, Meta(max_length=260)]
+Addresses = Annotated[tuple[Address, ...], Meta(max_length=8)]
+Attributes = Annotated[
+    dict[Word, Scalar | Annotated[tuple[Scalar, ...], Meta(max_length=256)]], Meta(max_length=128)
+]
+# (boot counter, sequence)
+Version = tuple[Count, Count]
+
+
+class Introduction(Model, frozen=True):
+    org: Org
+    # The signer's certificate must have been valid then: a member stays one after its introducer has gone.
+    issued_at: Count
+
+
+class Profile(Model, frozen=True):
+    addresses: Addresses = ()
+    apps: Annotated[tuple[Offer, ...], Meta(max_length=MAX_APPS)] = ()
+    attributes: Attributes = {}
+    max_runtime_s: Count | None = None
+    utc_offset_s: Annotated[int, Meta(ge=-86400, le=86400)] = 0
+    left: bool = False
+
+
+class Shape(Model, frozen=True):
+    """Nodes of one size, and what is free on the emptiest of them."""
+
+    size: Resources
+    nodes: Count
+    free: Annotated[tuple[Resources, ...], Meta(max_length=8)]
+
+
+class Capacity(Model, frozen=True):
+    shapes: Annotated[tuple[Shape, ...], Meta(max_length=32)] = ()
+    # Counts changes of policy, so that homes that were refused know to ask again.
+    terms: Count = 0
+
+    def could_fit(self, wanted: Resources) -> bool:
+        return any(wanted.fits(shape.size) for shape in self.shapes)
+
+    def fits_now(self, wanted: Resources) -> bool:
+        return any(wanted.fits(free) for shape in self.shapes for free in shape.free)
+
+
+class Probed(Model, frozen=True):
+    # Equal on two agents that hold the same records.
+    summary: Annotated[bytes, Meta(max_length=32)]
+
+
+class Known(Model, frozen=True):
+    versions: dict[bytes, Version] = {}
+
+
+class Records(Model, frozen=True):
+    records: Annotated[tuple[Annotated[bytes, Meta(max_length=MAX_RECORD_BYTES)], ...], Meta(max_length=256)]
+    more: bool = False
+
+
+# None of these depends on a clock: an answer is bound to its question, and records have versions.
+PROBE = Call("probe", "agent", Nothing, Probed, replay="own")
+SYNC = Call("sync", "agent", Known, Records, MEDIUM_BYTES, MEDIUM_BYTES, replay="own")
+PUSH = Call("push", "agent", Records, Nothing, MEDIUM_BYTES, replay="own")

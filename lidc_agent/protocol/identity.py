@@ -1,0 +1,55 @@
+"""Who is who: orgs, and the agents and users that they certify."""
+
+import re
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from lidc_agent.errors import UsageError
+from lidc_agent.net.name import Name, generic
+from lidc_agent.protocol.codec import Model
+
+ORGS = generic("ndn", "k8s", "org")
+LABEL = r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}"
+
+Label = Annotated[str, Meta(pattern=rf"\A{LABEL}\Z")]
+Fingerprint = Annotated[str, Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
+Role = Literal["root", "issuer", "agent", "user"]
+# Certificates from the holder's own up to the root.
+Chain = Annotated[tuple[Annotated[bytes, Meta(max_length=1024)], ...], Meta(max_length=8)]
+
+
+class Org(Model, frozen=True, cache_hash=True):
+    name: Label
+    key: Fingerprint
+
+    @property
+    def prefix(self) -> Name:
+        """Two orgs may take the same name, so the fingerprint is part of every prefix."""
+        return ORGS + generic(self.name, self.key.removeprefix("sha256:"))
+
+
+class Principal(Model, frozen=True, cache_hash=True):
+    org: Org
+    role: Role
+    name: Label
+
+    @property
+    def prefix(self) -> Name:
+        return self.org.prefix + (() if self.role == "root" else generic(self.role, self.name))
+
+    @property
+    def uid(self) -> str:
+        return f"{self.org.name}/{self.org.key.removeprefix('sha256:')}/{self.role}/{self.name}"
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.org.name}" if self.role == "user" else f"{self.org.name}/{self.name}"
+
+
+def check_label(text: str, what: str) -> str:
+    if not re.fullmatch(LABEL, text):
+        raise UsageError(
+            f"{text!r} cannot be the name of {what}: use up to 63 letters, digits, '.', '_' and '-', "
+            "beginning with a letter or digit"
+        )
+    return text

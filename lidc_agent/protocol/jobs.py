@@ -1,0 +1,126 @@
+"""Between a user and an agent: jobs, and the overlay as the agent sees it."""
+
+from typing import Literal
+
+from lidc_agent.protocol.calls import LARGE_BYTES, MEDIUM_BYTES, Call, Nothing
+from lidc_agent.protocol.codec import Count, Model, Text
+from lidc_agent.protocol.identity import Org, Principal
+from lidc_agent.protocol.offer import AppName, AppVersion, Offer
+from lidc_agent.protocol.request import MAX_REQUEST_BYTES, JobId, Submission
+from lidc_agent.protocol.resources import Resources
+
+State = Literal["Pending", "Running", "Completed", "Failed", "Cancelled"]
+FINAL: tuple[State, ...] = ("Completed", "Failed", "Cancelled")
+LOG_PAGE_BYTES = 256 * 2**10
+MAX_OUTPUT_NAMES = 1000
+
+
+class Status(Model, frozen=True):
+    id: JobId
+    app: Text
+    state: State
+    reason: Text
+    cluster: Text | None = None
+    exit_code: int | None = None
+    attempts: Count = 0
+    # The folder that holds the outputs, and the names of the first MAX_OUTPUT_NAMES files in it.
+    result: Text | None = None
+    outputs: tuple[Text, ...] = ()
+    # Told by the runner because the home is out of touch.
+    provisional: bool = False
+    submitted_at: float = 0.0
+
+
+class Watch(Model, frozen=True):
+    """Asks for a status. With `state` and `reason`, the answer is held a moment for them to change."""
+
+    state: State | None = None
+    reason: Text = ""
+
+
+class OfJob(Model, frozen=True):
+    job: JobId
+
+
+class Page(Model, frozen=True):
+    after: Count = 0
+
+
+class Statuses(Model, frozen=True):
+    jobs: tuple[Status, ...]
+    next: Count | None = None
+
+
+class LogPosition(Model, frozen=True):
+    job: JobId
+    attempt: Count = 0
+    offset: Count = 0
+
+
+class LogPage(Model, frozen=True):
+    """Begins at the offset asked for, or at 0 if `attempt` is not the one asked for."""
+
+    attempt: Count
+    content: bytes = b""
+    final: bool = False
+
+
+class Note(Model, frozen=True):
+    at: float
+    text: Text
+
+
+class Verdict(Model, frozen=True):
+    cluster: Text
+    text: Text
+
+
+class Explanation(Model, frozen=True):
+    job: Status
+    history: tuple[Note, ...]
+    # For a waiting job: what stands in its way at each cluster that has its app.
+    clusters: tuple[Verdict, ...] = ()
+
+
+class AppQuery(Model, frozen=True):
+    app: AppName
+    version: AppVersion = ""
+
+
+class Offers(Model, frozen=True):
+    offers: tuple[Offer, ...]
+
+
+class ClusterView(Model, frozen=True):
+    cluster: Principal
+    state: Literal["alive", "suspect", "dead", "left"]
+    apps: tuple[Offer, ...]
+    rtt_ms: float | None = None
+    size: Resources = Resources()
+    free: Resources = Resources()
+    send: bool = False
+    accept: bool = False
+
+
+class Member(Model, frozen=True):
+    org: Org
+    introduced_by: tuple[Org, ...]
+
+
+class Overview(Model, frozen=True):
+    agent: Principal
+    clusters: tuple[ClusterView, ...]
+    # Files in apps/ and policies/ that are not in force, and why.
+    problems: tuple[Text, ...] = ()
+
+
+SUBMIT = Call("compute", "own user", Submission, Status, MAX_REQUEST_BYTES, MEDIUM_BYTES, replay="own")
+WATCH = Call("status", "user", Watch, Status, reply_bytes=LARGE_BYTES)
+CANCEL = Call("cancel", "user", OfJob, Status, reply_bytes=LARGE_BYTES)
+LOGS = Call("logs", "user", LogPosition, LogPage, reply_bytes=MEDIUM_BYTES)
+WHY = Call("why", "user", OfJob, Explanation, reply_bytes=LARGE_BYTES)
+JOBS = Call("jobs", "own user", Page, Statuses, reply_bytes=LARGE_BYTES)
+OFFERS = Call("offers", "own user", AppQuery, Offers, reply_bytes=LARGE_BYTES)
+OVERVIEW = Call("overview", "own user", Nothing, Overview, reply_bytes=LARGE_BYTES)
+RELOAD = Call("reload", "admin", Nothing, Nothing)
+LEAVE = Call("leave", "admin", Nothing, Nothing)

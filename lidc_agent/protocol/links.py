@@ -1,0 +1,59 @@
+"""The handshake that turns a connection into a link, and an invitation into membership."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from lidc_agent.net.name import generic
+from lidc_agent.protocol.calls import Nonce
+from lidc_agent.protocol.codec import Count, Model, Text
+from lidc_agent.protocol.identity import Chain, Label
+
+HELLO = generic("localhop", "lidc", "hello")
+LINK = generic("localhop", "lidc", "link")
+JOIN = generic("localhop", "lidc", "join")
+
+# "control" and "bulk" links carry an agent's routes. A "command" link is a program's, and has none.
+Lane = Literal["control", "bulk", "command"]
+
+
+class Hello(Model, frozen=True):
+    v: Count
+    challenge: Nonce
+    certs: Chain = ()
+
+
+class Link(Model, frozen=True):
+    v: Count
+    lane: Lane
+    certs: Chain
+    proof: bytes
+    # Of the dialler's org, for a listener that gossip has not reached yet.
+    introductions: Annotated[tuple[bytes, ...], Meta(max_length=2)] = ()
+
+
+class Join(Model, frozen=True):
+    v: Count
+    secret: Nonce
+    # The newcomer's agent key, or user key if a user joins, and its signature over the challenge.
+    key: bytes
+    proof: bytes
+    # From an org.
+    certs: Chain = ()
+    # From a cluster: its first user, and the key with which it will certify others.
+    user: Label | None = None
+    user_key: bytes = b""
+    issuer_key: bytes = b""
+
+
+class Welcome(Model, frozen=True):
+    v: Count
+    error: Text = ""
+    agent: Chain = ()
+    user: Chain = ()
+    issuer: Chain = ()
+
+
+def challenge_text(challenge: bytes, listener_key: bytes) -> bytes:
+    """What a dialler signs. It names the listener's key, so a listener cannot pass the proof on."""
+    return b"lidc link\0" + challenge + listener_key

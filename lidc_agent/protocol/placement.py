@@ -1,0 +1,141 @@
+"""Between a home and a runner: reserve, grant, and the news of an attempt."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from lidc_agent.protocol.calls import LARGE_BYTES, MEDIUM_BYTES, Call, Nonce, Nothing, Proof, Ticket
+from lidc_agent.protocol.codec import Count, Model, Text
+from lidc_agent.protocol.data import Listing, Opened
+from lidc_agent.protocol.offer import AppName, AppVersion
+from lidc_agent.protocol.request import JobId
+from lidc_agent.protocol.resources import Resources
+
+RESERVATION_S = 5.0
+DEMAND_S = 60.0
+MAX_HOPS = 2
+MAX_ASKED = 64
+
+Outcome = Literal["succeeded", "failed", "cancelled", "lost"]
+ExitCode = Annotated[int, Meta(ge=-(2**31), le=2**32)]
+
+
+class Demand(Model, frozen=True):
+    """Signed by the home, so that it can be forwarded. It says nothing of the user or the inputs."""
+
+    nonce: Nonce
+    expires_at: Count
+    app: AppName
+    version: AppVersion
+    resources: Resources
+    runtime_s: Count | None = None
+
+
+class Reserve(Model, frozen=True):
+    demand: bytes
+    hops: Count
+    # The home tags of clusters not to forward to.
+    asked: Annotated[tuple[Text, ...], Meta(max_length=MAX_ASKED)] = ()
+
+
+class Reservation(Model, frozen=True):
+    """Signed by the runner. It holds room for RESERVATION_S, and starts nothing."""
+
+    nonce: Nonce
+
+
+class Refusal(Model, frozen=True):
+    reason: Text
+    # The cluster would take the job if it had room, and will call the home back when it has.
+    busy: bool = False
+    # With `busy`: the cluster's rank, by which it wants this org's waiting jobs ordered.
+    rank: Text = ""
+
+
+class Reserved(Model, frozen=True):
+    reservation: bytes | None = None
+    refusal: Refusal | None = None
+
+
+class Room(Model, frozen=True):
+    app: AppName
+    resources: Resources
+
+
+class Wanted(Model, frozen=True):
+    wanted: bool
+
+
+class AttemptId(Model, frozen=True):
+    job: JobId
+    number: Count
+
+
+class Grant(Model, frozen=True):
+    attempt: AttemptId
+    reservation: Nonce
+    request: Proof
+    resources: Resources
+    runtime_s: Count | None = None
+    # For each file parameter, the home's signed manifests, in the order of the request's values.
+    inputs: dict[Text, tuple[bytes, ...]] = {}
+
+
+class Decision(Model, frozen=True):
+    """Accepted, unless it has a refusal."""
+
+    refusal: Refusal | None = None
+
+
+class Ending(Model, frozen=True):
+    outcome: Outcome
+    reason: Text
+    exit_code: ExitCode | None = None
+    outputs: Listing | None = None
+    log: Listing | None = None
+
+
+class Report(Model, frozen=True):
+    """Started, unless it has an ending."""
+
+    attempt: AttemptId
+    ending: Ending | None = None
+    started: bool = True
+
+
+class Noted(Model, frozen=True):
+    # The home wants nothing more of this attempt: it has the results, or no use for them.
+    done: bool = False
+
+
+class InputId(Model, frozen=True):
+    attempt: AttemptId
+    param: Text
+    index: Count
+
+
+class Collect(Model, frozen=True):
+    attempt: AttemptId
+    part: Literal["outputs", "log"]
+
+
+class LogRange(Model, frozen=True):
+    attempt: AttemptId
+    offset: Count
+
+
+class LogBytes(Model, frozen=True):
+    content: bytes
+
+
+# Home to runner.
+RESERVE = Call("compute", "agent", Reserve, Reserved)
+RELEASE = Call("release", "agent", Reservation, Nothing)
+GRANT = Call("grant", "agent", Grant, Decision, MEDIUM_BYTES)
+STOP = Call("stop", "agent", AttemptId, Nothing)
+COLLECT = Call("collect", "agent", Collect, Ticket)
+TAIL = Call("tail", "agent", LogRange, LogBytes, reply_bytes=MEDIUM_BYTES)
+# Runner to home.
+CALL_BACK = Call("call-back", "agent", Room, Wanted)
+INPUT = Call("input", "agent", InputId, Opened, reply_bytes=LARGE_BYTES)
+REPORT = Call("report", "agent", Report, Noted, LARGE_BYTES)

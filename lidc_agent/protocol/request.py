@@ -1,0 +1,196 @@
+"""A request to compute: its name in both forms, its parameters, and the job id that follows from it."""
+
+import re
+from base64 import b32encode
+from collections.abc import Iterable
+from hashlib import sha256
+from typing import Annotated
+from urllib.parse import quote, unquote
+
+from msgspec import Meta, structs
+
+from lidc_agent.errors import UsageError
+from lidc_agent.net.name import PARAMETERS_DIGEST, Name, generic, text_of
+from lidc_agent.protocol.codec import Count, Model, Scalar, Text, Word
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.offer import AppName, AppVersion, Offer
+from lidc_agent.protocol.resources import Resources
+from lidc_agent.units import parse_duration, parse_mib
+
+COMPUTE = generic("ndn", "k8s", "compute")
+COMPUTE_URI = "/ndn/k8s/compute/"
+STATUS = generic("ndn", "k8s", "status")
+DEFAULT_RETRIES = 3
+MAX_RETRIES = 100
+MAX_REQUEST_BYTES = 256 * 2**10
+JOB_ID = r"[a-z2-7]{6}-[a-z2-7]{16}"
+SETTINGS = ("cpu", "mem", "disk", "gpu", "time", "retries")
+
+JobId = Annotated[str, Meta(pattern=rf"\A{JOB_ID}\Z")]
+Values = Annotated[dict[Text, Annotated[tuple[Text, ...], Meta(max_length=1000)]], Meta(max_length=64)]
+JobAttributes = Annotated[dict[Word, Scalar], Meta(max_length=64)]
+
+
+class Submission(Model, frozen=True):
+    """The parameters of a user's compute Interest."""
+
+    id: Annotated[bytes, Meta(max_length=32)] = b""
+    expires_at: Count | None = None
+    home: Text = ""
+    params: Values = {}
+    runtime_s: Annotated[int, Meta(ge=1, le=2**32)] | None = None
+    retries: Annotated[int, Meta(ge=0, le=MAX_RETRIES)] | None = None
+    require: Text = ""
+    rank: Text = ""
+    attrs: JobAttributes = {}
+
+
+class Request(Model, frozen=True):
+    """All that a user asked for. None leaves a choice to the app's defaults."""
+
+    app: AppName
+    version: AppVersion = ""
+    params: Values = {}
+    cpu: Count | None = None
+    memory_mib: Count | None = None
+    disk_mib: Count | None = None
+    gpu: Count | None = None
+    runtime_s: Count | None = None
+    retries: Count | None = None
+    require: Text = ""
+    rank: Text = ""
+    attrs: JobAttributes = {}
+
+    @property
+    def app_label(self) -> str:
+        return f"{self.app}@{self.version}" if self.version else self.app
+
+    def resources(self, defaults: Resources) -> Resources:
+        asked = {field: getattr(self, field) for field in Resources.__struct_fields__}
+        return structs.replace(defaults, **{key: n for key, n in asked.items() if n is not None})
+
+    def runtime(self, offer: Offer) -> int | None:
+        return self.runtime_s or offer.runtime_s
+
+
+def app_request(app: str) -> Request:
+    """Read `BLAST` or `BLAST@2.12`."""
+    found = re.fullmatch(r"([A-Za-z0-9][A-Za-z0-9._+-]{0,63})(?:@([A-Za-z0-9._+-]{1,32}))?", app)
+    if not found:
+        raise UsageError(f"{app[:100]!r} is not the name of an app; `lidc apps` lists them")
+    return Request(found[1], found[2] or "")
+
+
+def with_setting(request: Request, key: str, text: str) -> Request:
+    """Set one of SETTINGS from what was typed."""
+    field = {"mem": "memory_mib", "disk": "disk_mib", "time": "runtime_s"}.get(key, key)
+    try:
+        if getattr(request, field) is not None:
+            raise UsageError("it is given twice")
+        if key in ("mem", "disk"):
+            value = parse_mib(text)
+        elif key == "time":
+            value = parse_duration(text)
+        elif re.fullmatch(r"[0-9]{1,9}", text.strip()):
+            value = int(text)
+        else:
+            raise UsageError(f"{text[:100]!r} is not a whole number")
+        if value == 0 and key in ("cpu", "mem"):
+            raise UsageError("it cannot be zero")
+        if key == "retries" and value > MAX_RETRIES:
+            raise UsageError(f"the most is {MAX_RETRIES}")
+    except UsageError as error:
+        raise UsageError(f"{key}: {error}") from None
+    return structs.replace(request, **{field: value})
+
+
+def with_params(request: Request, pairs: Iterable[tuple[str, str]]) -> Request:
+    params = dict(request.params)
+    for key, value in pairs:
+        params[key] = (*params.get(key, ()), value)
+    return structs.replace(request, params=params)
+
+
+def parse_components(components: Iterable[str]) -> Request:
+    """Read what follows /ndn/k8s/compute, in the canonical form or the flat one."""
+    pairs = []
+    for item in filter(None, "&".join(components).split("&")):
+        key, equals, value = item.partition("=")
+        if not equals or not key:
+            raise UsageError(
+                f"{item[:100]!r} in the name is not KEY=VALUE; in a value, write '/' as %2F and '&' as %26"
+            )
+        pairs.append((unquote(key), unquote(value)))
+    apps = [value for key, value in pairs if key.lower() == "app"]
+    if len(apps) != 1:
+        raise UsageError(f"the name must give app=NAME once, as in {COMPUTE_URI}mem=4&cpu=2&app=BLAST")
+    request = app_request(apps[0])
+    for key, value in pairs:
+        if key.lower() in SETTINGS:
+            in_gib = key.lower() == "mem" and re.fullmatch(r"[0-9.]+", value)
+            request = with_setting(request, key.lower(), value + "GiB" if in_gib else value)
+    return with_params(request, (pair for pair in pairs if pair[0].lower() not in ("app", *SETTINGS)))
+
+
+def parse_uri(uri: str) -> Request:
+    """Read a typed name. Other NDN tools write a whole component encoded: `app%3DBLAST`."""
+    components: list[str] = []
+    for part in uri.removeprefix(COMPUTE_URI).split("/"):
+        if re.match(r"\w+=", part) or not components:
+            components.append(part if "=" in part else unquote(part))
+        elif re.match(r"\w+%3[dD]", part):
+            components.append(unquote(part))
+        elif part or components[-1].endswith("="):
+            components[-1] += "/" + part  # A path that was typed with its slashes as they are.
+    return parse_components(components)
+
+
+def request_name(request: Request) -> Name:
+    """The canonical name, which shows a relay the app and the size and no more."""
+    memory = request.memory_mib
+    size = {
+        "cpu": request.cpu,
+        "disk": None if request.disk_mib is None else f"{request.disk_mib}MiB",
+        "gpu": request.gpu,
+        "mem": memory and (f"{memory}MiB" if memory % 1024 else memory // 1024),
+    }
+    sized = "&".join(f"{key}={value}" for key, value in size.items() if value is not None)
+    return COMPUTE + generic(f"app={quote(request.app_label, safe='@')}", *filter(None, [sized]))
+
+
+def capability(app: str) -> Name:
+    """The prefix that a cluster with this app advertises. Apps match without regard to case."""
+    return COMPUTE + generic(f"app={app.upper()}")
+
+
+def read_request(name: Name, body: Submission) -> Request:
+    request = parse_components(text_of(part) for part in name[len(COMPUTE) :] if part[0] != PARAMETERS_DIGEST)
+    if body.runtime_s is not None:
+        request = with_setting(request, "time", f"{body.runtime_s}s")
+    if body.retries is not None:
+        request = with_setting(request, "retries", str(body.retries))
+    request = with_params(request, ((key, v) for key, values in body.params.items() for v in values))
+    if len(request.params) > 64 or any(
+        len(values) > 1000 or max(map(len, (key, *values))) > 4096 for key, values in request.params.items()
+    ):
+        raise UsageError("a request may have 64 parameters, each of 1,000 values of 4,096 characters")
+    return structs.replace(request, require=body.require, rank=body.rank, attrs=body.attrs)
+
+
+def home_tag(home: Principal) -> str:
+    """How a job id begins, so that any agent can tell which agent to ask."""
+    return _base32(home.uid.encode())[:6]
+
+
+def job_id(home: Principal, user_key: bytes, request_id: bytes) -> str:
+    return f"{home_tag(home)}-{_base32(home.uid.encode() + sha256(user_key).digest() + request_id)[:16]}"
+
+
+def check_job_id(text: str) -> str:
+    if not re.fullmatch(JOB_ID, text.strip().lower()):
+        raise UsageError(f"{text[:100]!r} is not a job id; `lidc jobs` lists yours")
+    return text.strip().lower()
+
+
+def _base32(content: bytes) -> str:
+    return b32encode(sha256(content).digest()).decode().lower()

@@ -1,0 +1,95 @@
+"""A chain of certificates from a key to its org's root, and what it proves.
+
+An org's fingerprint is in every one of its names, so a chain proves its org with no anchor stored.
+Whether that org is a member or a partner is another question, and not this module's.
+"""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import lru_cache
+from itertools import pairwise
+
+from lidc_agent.net.name import Name, to_uri
+from lidc_agent.net.packet import Signature
+from lidc_agent.protocol.identity import Chain, Principal
+from lidc_agent.trust.certificate import Certificate
+from lidc_agent.trust.keys import PrivateKey, PublicKey, Untrusted
+from lidc_agent.trust.schema import may_sign
+
+
+@dataclass(frozen=True, eq=False)
+class Identity:
+    principal: Principal
+    key: PublicKey
+    certificate: Name
+    certs: Chain
+    not_before: float
+    not_after: float
+
+    @staticmethod
+    def claimed(certs: Chain) -> "Identity":
+        """Take a chain at its word. Only for those in our own folder."""
+        chain = [Certificate.parse(wire) for wire in certs]
+        if not chain:
+            raise Untrusted("no certificate was given")
+        period = max(c.not_before for c in chain), min(c.not_after for c in chain)
+        return Identity(chain[0].subject, chain[0].key, chain[0].name, certs, *period)
+
+    @property
+    def key_name(self) -> Name:
+        return self.certificate[:-2]
+
+    def check_valid(self, now: float) -> None:
+        if not self.not_before <= now <= self.not_after:
+            raise Untrusted(
+                f"the certificate of {self.principal} is valid from {format_time(self.not_before)} to "
+                f"{format_time(self.not_after)}, and the clock here says {format_time(now)}"
+            )
+
+    def verify(self, signature: Signature) -> None:
+        if signature.key_locator not in (self.certificate, self.key_name):
+            raise Untrusted(f"the message is not signed by {self.principal}")
+        self.key.verify(signature.value, signature.covered)
+
+    def check_may_sign(self, name: Name) -> None:
+        if not may_sign(name, self.certificate):
+            raise Untrusted(f"{self.principal} may not sign {to_uri(name)[:200]}")
+
+
+@dataclass(frozen=True, eq=False)
+class Credential:
+    """An identity whose private key we hold."""
+
+    identity: Identity
+    key: PrivateKey
+
+    @property
+    def principal(self) -> Principal:
+        return self.identity.principal
+
+    @property
+    def key_locator(self) -> Name:
+        return self.identity.certificate
+
+    def sign(self, covered: bytes) -> bytes:
+        return self.key.sign(covered)
+
+
+@lru_cache(maxsize=4096)
+def verify_chain(certs: Chain) -> Identity:
+    """Check every signature and the schema. Validity depends on the time: see `check_valid`."""
+    identity = Identity.claimed(certs)
+    chain = [Certificate.parse(wire) for wire in certs]
+    root = chain[-1]
+    if root.subject.role != "root" or root.key.fingerprint != root.subject.org.key:
+        raise Untrusted(f"the certificates of {identity.principal} do not lead to its org's root key")
+    for certificate, signer in pairwise(chain):
+        if not may_sign(certificate.name, signer.name):
+            raise Untrusted(f"the {signer.subject.role} key of {signer.subject} may not certify that key")
+        signer.key.verify(certificate.signature.value, certificate.signature.covered)
+    root.key.verify(root.signature.value, root.signature.covered)
+    return identity
+
+
+def format_time(seconds: float) -> str:
+    return datetime.fromtimestamp(min(max(seconds, 0), 2**37), UTC).strftime("%Y-%m-%d %H:%M:%S UTC")

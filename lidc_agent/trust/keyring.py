@@ -1,0 +1,60 @@
+"""Finds the identity behind a signature, and checks it: chain, validity, schema and signature."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+from lidc_agent.net.name import Name
+from lidc_agent.net.packet import Signature
+from lidc_agent.protocol.identity import Chain, Org
+from lidc_agent.trust.chain import Identity, verify_chain
+from lidc_agent.trust.keys import Untrusted
+
+MAX_IDENTITIES = 8192
+
+
+class UnknownKey(Untrusted):
+    """The signer should send its certificates."""
+
+
+class NotMember(Untrusted):
+    def __init__(self, org: Org) -> None:
+        super().__init__(f"{org.name} ({org.key[:23]}…) is not a member of this overlay; it needs an invitation")
+
+
+class Keyring:
+    def __init__(self, is_member: Callable[[Org], bool], stored: Callable[[Name], Chain]) -> None:
+        """`stored` gives the chain that this agent issued for a key name, if it did."""
+        self._is_member = is_member
+        self._stored = stored
+        self._known: OrderedDict[Name, Identity] = OrderedDict()
+
+    def member(self, certs: Chain, now: float) -> Identity:
+        identity = verify_chain(certs)
+        self._admit(identity, now)
+        return identity
+
+    def signer(self, name: Name, signature: Signature, certs: Chain, now: float) -> Identity:
+        """Return the member that signed, given the part of the name that the schema covers."""
+        identity = verify_chain(certs) if certs else self._find(signature.key_locator)
+        self._admit(identity, now)
+        identity.check_may_sign(name)
+        identity.verify(signature)
+        return identity
+
+    def _admit(self, identity: Identity, now: float) -> None:
+        if not self._is_member(identity.principal.org):
+            raise NotMember(identity.principal.org)
+        identity.check_valid(now)
+        self._known[identity.key_name] = identity
+        self._known.move_to_end(identity.key_name)
+        if len(self._known) > MAX_IDENTITIES:
+            self._known.popitem(last=False)
+
+    def _find(self, locator: Name) -> Identity:
+        """A key locator names a certificate or, two components shorter, a key."""
+        for key_name in (locator[:-2], locator):
+            if key_name in self._known:
+                return self._known[key_name]
+            if certs := self._stored(key_name):
+                return verify_chain(certs)
+        raise UnknownKey("the signing key is not known here; send its certificates with the request")

@@ -1,0 +1,85 @@
+"""The keys/ folder: `<role>.key`, mode 0600, beside `<role>.cert`. See keys/README.md."""
+
+from base64 import b64decode, b64encode
+from datetime import UTC, datetime
+from pathlib import Path
+
+from lidc_agent.errors import LidcError
+from lidc_agent.host.clock import Host
+from lidc_agent.host.storage import Storage
+from lidc_agent.protocol.identity import Chain, Org, Principal, Role
+from lidc_agent.trust.certificate import Certificate, issue
+from lidc_agent.trust.chain import Credential, Identity
+from lidc_agent.trust.keys import PrivateKey, PublicKey, Untrusted
+
+
+class Keystore:
+    def __init__(self, folder: Path, storage: Storage) -> None:
+        self.folder = folder
+        self._storage = storage
+
+    def has(self, role: Role) -> bool:
+        return self.key_path(role).exists() and self._chain_path(role).exists()
+
+    def key_path(self, role: Role) -> Path:
+        return self.folder / f"{role}.key"
+
+    def identity(self, role: Role) -> Identity:
+        path = self._chain_path(role)
+        try:
+            return Identity.claimed(tuple(b64decode(line) for line in path.read_bytes().split()))
+        except (OSError, ValueError, Untrusted) as error:
+            raise LidcError(f"{path}: {getattr(error, 'strerror', error)}") from None
+
+    def key(self, role: Role) -> PrivateKey:
+        path = self.key_path(role)
+        try:
+            if path.stat().st_mode & 0o077:
+                raise Untrusted("other accounts can read this private key; run `chmod 600` on it")
+            return PrivateKey.from_pem(path.read_bytes())
+        except (OSError, Untrusted) as error:
+            raise LidcError(f"{path}: {getattr(error, 'strerror', error)}") from None
+
+    def credential(self, role: Role) -> Credential:
+        credential = Credential(self.identity(role), self.key(role))
+        if credential.key.public.der != credential.identity.key.der:
+            raise LidcError(f"{self._chain_path(role)} certifies another key than {self.key_path(role)}")
+        return credential
+
+    def ensure_key(self, role: Role, host: Host) -> PrivateKey:
+        """A key is kept from its making, so that a join that was cut off can be run again."""
+        if not self.key_path(role).exists():
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._storage.write(self.key_path(role), PrivateKey.generate(host).to_pem())
+        return self.key(role)
+
+    def save_chain(self, role: Role, certs: Chain) -> None:
+        self._storage.write(self._chain_path(role), b"".join(b64encode(c) + b"\n" for c in certs), 0o644)
+
+    def found_org(self, org: str, cluster: str, user: str, host: Host) -> None:
+        """Make a new org's root, and under it this cluster's issuer, agent and first user."""
+        root = self.ensure_key("root", host)
+        founder = Principal(Org(org, root.public.fingerprint), "root", "root")
+        self.save_chain("root", (issue(founder, root.public, root, None, host.now()),))
+        holders: tuple[tuple[Role, str], ...] = (("issuer", cluster), ("agent", cluster), ("user", user))
+        for role, name in holders:
+            self.save_chain(role, self.certify(role, name, self.ensure_key(role, host).public, host.now()))
+
+    def certify(self, role: Role, name: str, key: PublicKey, now: float) -> Chain:
+        by = self.credential("root" if role == "issuer" else "issuer")
+        subject = Principal(by.principal.org, role, name)
+        return issue(subject, key, by.key, Certificate.parse(by.identity.certs[0]), now), *by.identity.certs
+
+    def write_tls_certificate(self, path: Path) -> None:
+        """TLS wants the agent's key in X.509. Diallers read the key from it, and nothing else."""
+        from cryptography import x509
+        from cryptography.hazmat.primitives import hashes, serialization
+
+        key = self.key("agent").curve_key
+        name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "lidc-agent")])
+        period = datetime(2020, 1, 1, tzinfo=UTC), datetime(9999, 12, 31, tzinfo=UTC)
+        certificate = x509.CertificateBuilder(name, name, key.public_key(), 1, *period).sign(key, hashes.SHA256())
+        self._storage.write(path, certificate.public_bytes(serialization.Encoding.PEM))
+
+    def _chain_path(self, role: Role) -> Path:
+        return self.folder / f"{role}.cert"

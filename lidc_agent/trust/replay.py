@@ -1,0 +1,38 @@
+"""Refuses a signed request that is stale, or that has been seen before."""
+
+from collections import Counter
+from hashlib import sha256
+
+from lidc_agent.net.packet import Signature
+from lidc_agent.protocol.identity import Org
+from lidc_agent.trust.chain import format_time
+from lidc_agent.trust.keys import Untrusted
+
+WINDOW_S = 300
+MAX_PER_MINUTE = 120_000
+
+
+class Replays:
+    def __init__(self) -> None:
+        self._minutes: dict[int, tuple[set[int], Counter[Org]]] = {}
+
+    def check(self, signature: Signature, org: Org, now: float) -> None:
+        signed_at = signature.time_s
+        if signed_at is None:
+            raise Untrusted("the request has no SignatureTime")
+        if abs(signed_at - now) > WINDOW_S:
+            raise Untrusted(
+                f"the request was signed at {format_time(signed_at)}, and the clock here says "
+                f"{format_time(now)}; if it is not an old request, one of the two clocks is wrong"
+            )
+        for minute in [minute for minute in self._minutes if (minute + 1) * 60 < now - WINDOW_S]:
+            del self._minutes[minute]
+        seen, counts = self._minutes.setdefault(int(signed_at // 60), (set(), Counter()))
+        # Of what is signed, not of the signature: anyone can turn an ECDSA signature into a second one.
+        mark = int.from_bytes(sha256(signature.covered).digest()[:8])
+        if mark in seen:
+            raise Untrusted("the request is a replay; sign it anew")
+        if counts[org] >= MAX_PER_MINUTE:
+            raise Untrusted(f"{org.name} has made more than {MAX_PER_MINUTE:,} requests in a minute")
+        seen.add(mark)
+        counts[org] += 1
