@@ -1,0 +1,157 @@
+"""The agent's side of the local backend. It keeps nothing that a restart would need: see `records`."""
+
+import asyncio
+import os
+import platform
+import shutil
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+
+from lidc_agent.apps.command import program, render
+from lidc_agent.apps.definition import App
+from lidc_agent.backends.interface import Exit, Task, Workspace
+from lidc_agent.backends.local import environment, probe, reasons, records, tree
+from lidc_agent.backends.local.launcher import Launcher
+from lidc_agent.backends.local.records import Ending, Leader, Plan
+from lidc_agent.protocol.resources import Resources
+from lidc_agent.units import MIB
+
+_ARCH = {"x86_64": "X86_64", "amd64": "X86_64", "arm64": "aarch64", "i686": "INTEL"}
+
+
+def machine_size(work: Path) -> Resources:
+    """The CPUs that this process may use, all the memory, and the free disk where `work` is or will be."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    existing = next(folder for folder in (work, *work.absolute().parents) if folder.exists())
+    return Resources(cpus, psutil.virtual_memory().total // MIB, shutil.disk_usage(existing).free // MIB)
+
+
+class LocalBackend:
+    def __init__(self, size: Resources) -> None:
+        self._size = size
+        self._launcher = Launcher()
+        # Not on disk, since a full or broken disk is the likeliest cause.
+        self._launch_errors: dict[Workspace, str] = {}
+
+    def attributes(self) -> Mapping[str, str]:
+        machine, system = platform.machine(), platform.system()
+        return {
+            "Arch": _ARCH.get(machine, machine),
+            "OpSys": "MACOS" if system == "Darwin" else system.upper(),
+        }
+
+    def nodes(self) -> tuple[Resources, ...]:
+        return (self._size,)
+
+    def why_not(self, app: App) -> str | None:
+        return probe.why_not(app)
+
+    async def open(self) -> None:
+        self._launcher.start()
+
+    async def close(self) -> None:
+        await self._launcher.stop()
+
+    async def launch(self, task: Task) -> None:
+        root = task.workspace.root
+        try:
+            with ExitStack() as ours:
+
+                def held(fd: int) -> int:
+                    ours.callback(os.close, fd)
+                    return fd
+
+                # All before the first await, so that a `wait` or `cancel` can never come too early.
+                events = held(records.make_fifo(str(root / records.EVENTS)))
+                cancel = held(records.make_fifo(str(root / records.CANCEL)))
+                records.write(str(root / records.PLAN), _plan(task))
+                await self._launcher.hand_over([held(os.open(root, os.O_RDONLY)), events, cancel])
+        except OSError as error:
+            self._launch_errors[task.workspace] = error.strerror or str(error)
+
+    async def wait(self, workspace: Workspace, started: Callable[[], None]) -> Exit:
+        root = workspace.root
+        has_started = False
+
+        def look() -> None:
+            nonlocal has_started
+            if not has_started and (root / records.STARTED).exists():
+                has_started = True
+                started()
+
+        await _follow(root / records.EVENTS, look)
+        plan = records.read(str(root / records.PLAN), Plan)
+        ending = records.read(str(root / records.ENDING), Ending)
+        if plan and ending:
+            return reasons.explain(plan, ending)
+        if error := self._launch_errors.pop(workspace, None):
+            return Exit("lost", f"the job could not be launched: {error}; tell the cluster's admin")
+        if plan:
+            leader = records.read(str(root / records.LEADER), Leader)
+            await asyncio.to_thread(tree.end, lambda: tree.marked(plan.tmp, leader))
+        if has_started:
+            return Exit("lost", "the job's supervisor was killed, or its machine restarted, while it ran")
+        return Exit("lost", "the job was interrupted while being launched, and left no result")
+
+    async def cancel(self, workspace: Workspace) -> None:
+        try:
+            # Opened both ways, so that it is no error if the supervisor has gone.
+            fd = os.open(workspace.root / records.CANCEL, os.O_RDWR | os.O_NONBLOCK)
+        except FileNotFoundError:
+            return
+        with suppress(BlockingIOError):
+            os.write(fd, b"c")
+        os.close(fd)
+
+
+def _plan(task: Task) -> Plan:
+    space, app = Workspace(task.workspace.root.absolute()), task.app
+    argv = render(app, task.values, inputs=space.inputs, tmp=space.tmp, resources=task.resources)
+    env = environment.variables(app.site, space.tmp, task.resources.cpu)
+    stdout = space.work / app.stdout if app.stdout else None
+    if app.site.setup:
+        progress = space.root / records.SETUP
+        argv = environment.after_setup(
+            argv, app.site.setup, env, work=space.work, progress=progress, stdout=stdout
+        )
+    return Plan(
+        program=program(app),
+        argv=argv,
+        env=env,
+        work=str(space.work),
+        tmp=str(space.tmp),
+        log=str(space.log),
+        stdout=str(stdout) if stdout else None,
+        has_setup=bool(app.site.setup),
+        memory_mib=task.resources.memory_mib,
+        runtime_s=task.runtime_s,
+    )
+
+
+async def _follow(events: Path, look: Callable[[], None]) -> None:
+    """Call `look` at every event, until no supervisor is left or still to come."""
+    try:
+        fd = os.open(events, os.O_RDONLY | os.O_NONBLOCK)
+    except FileNotFoundError:
+        return
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    try:
+        loop.add_reader(fd, readable.set)
+        while True:
+            try:
+                # To the end before waiting: if the last writer left before we opened, no event will come.
+                while os.read(fd, 64):
+                    pass
+            except BlockingIOError:
+                look()
+                readable.clear()
+                await readable.wait()
+            else:
+                look()
+                return
+    finally:
+        loop.remove_reader(fd)
+        os.close(fd)

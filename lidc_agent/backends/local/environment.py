@@ -1,0 +1,81 @@
+"""What a job's program finds around it: its variables, and the site's `setup` lines."""
+
+import os
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from shlex import quote
+
+from lidc_agent.apps.definition import Site
+from lidc_agent.backends.local.records import SETUP_NO_PROGRAM, SETUP_READY
+
+# Left alone, these libraries start a thread for every CPU of the machine.
+_THREAD_COUNTS = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "JULIA_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+    "GOMAXPROCS",
+)
+
+
+def variables(site: Site, tmp: Path, cpus: int) -> dict[str, str]:
+    return {
+        # A relative entry would otherwise mean the job's own folder.
+        "PATH": os.pathsep.join(os.path.abspath(entry) for entry in os.get_exec_path() if entry),
+        "HOME": str(tmp),
+        "TMPDIR": str(tmp),
+        "LANG": "en_US.UTF-8" if sys.platform == "darwin" else "C.UTF-8",
+        # For every app, since many call BLAST+, which otherwise reports each run to NCBI.
+        "BLAST_USAGE_REPORT": "false",
+        **dict.fromkeys(_THREAD_COUNTS, str(max(1, cpus))),
+        **site.env,
+    }
+
+
+def after_setup(
+    argv: Sequence[str],
+    setup: Sequence[str],
+    env: Mapping[str, str],
+    *,
+    work: Path,
+    progress: Path,
+    stdout: Path | None = None,
+    dry_run: bool = False,
+) -> list[str]:
+    """Wrap a command in a login shell that runs `setup` first, and writes each step to `progress`.
+
+    The command stays in the shell's positional parameters, so it is never parsed. The lines run in a
+    function, which hides those parameters from them and from any script that they source.
+    """
+
+    def tell(step: object) -> str:
+        return f"echo {step} >>{quote(str(progress))}"
+
+    script = [
+        # The login profile may have replaced these. Keep what it added to PATH, behind ours.
+        f'export PATH={quote(env["PATH"])}"${{PATH:+:$PATH}}"',
+        *(f"export {name}={quote(value)}" for name, value in env.items() if name != "PATH"),
+        f"cd {quote(str(work))} || exit",
+        "lidc_setup() {",
+        *(f"{tell(number)}; eval {quote(line)} || exit" for number, line in enumerate(setup, 1)),
+        # Marks a run to the last line: one of them may `return`.
+        "lidc_setup_done=1",
+        "}",
+        "lidc_setup",
+        '[ "${lidc_setup_done-}" ] || exit',
+        f"cd {quote(str(work))} || exit",
+        # Without any function of that name, which `exec` could not run.
+        'if (unset -f -- "$1" 2>/dev/null; command -v -- "$1") >/dev/null; then',
+        tell(SETUP_READY),
+        # So that bash goes on to report an `exec` that fails.
+        "set +e; shopt -s execfail 2>/dev/null",
+        "exit 0" if dry_run else 'exec "$@"' + (f" >|{quote(str(stdout))}" if stdout else ""),
+        "fi",
+        tell(SETUP_NO_PROGRAM),
+    ]
+    return [shutil.which("bash") or "/bin/sh", "-l", "-c", "\n".join(script), "lidc-setup", *argv]

@@ -1,0 +1,89 @@
+"""The files in a workspace through which an agent and a supervisor talk, across restarts of the agent.
+
+The agent opens both FIFOs and sends the open ends to the forker, whose child keeps them. So `events`
+has a writer from before the launch until the supervisor is gone, even while the ends are on their way
+through the socket. End of file on it proves that nothing more can start, and needs no process id.
+"""
+
+import json
+import os
+from typing import Literal, NamedTuple, TypeVar
+
+PLAN = "plan.json"
+EVENTS = "events.fifo"  # A byte when the program has started; end of file when the supervisor is gone.
+CANCEL = "cancel.fifo"  # Any byte cancels.
+SETUP = "setup.fifo"  # The login shell tells the supervisor how far it has come.
+LEADER = "leader.json"
+STARTED = "started"
+ENDING = "exit.json"
+
+# What the login shell says, besides the number of each setup line as it begins it.
+SETUP_READY = "ready"
+SETUP_NO_PROGRAM = "no-program"
+
+Cause = Literal["exited", "cancelled", "memory", "time", "stopped", "setup", "unstartable"]
+
+
+class Plan(NamedTuple):
+    program: str
+    argv: list[str]
+    env: dict[str, str]
+    work: str
+    tmp: str
+    log: str
+    stdout: str | None
+    has_setup: bool
+    memory_mib: int
+    runtime_s: int | None
+
+
+class Leader(NamedTuple):
+    """The job's first process. An id alone could by now be someone else's."""
+
+    pid: int
+    create_time: float
+
+
+class Ending(NamedTuple):
+    cause: Cause
+    status: int = 0  # Negative for a signal.
+    detail: str = ""
+
+
+Record = TypeVar("Record", Plan, Leader, Ending)
+
+
+def write(path: str, record: Record, *, durable: bool = False) -> None:
+    draft = f"{path}.new"
+    # Private, since a plan holds the site's environment.
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        file.write(json.dumps(record._asdict()).encode())
+    if durable:
+        sync(draft)
+    os.replace(draft, path)
+    if durable:
+        sync(os.path.dirname(path) or ".")
+
+
+def read(path: str, model: type[Record]) -> Record | None:
+    """Ignores unknown fields: the agent may have been upgraded or downgraded while the job ran."""
+    try:
+        with open(path, "rb") as file:
+            fields = json.load(file)
+        return model(**{name: fields[name] for name in model._fields if name in fields})
+    except (FileNotFoundError, ValueError, TypeError):
+        return None
+
+
+def sync(path: str) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def make_fifo(path: str) -> int:
+    """Opened both ways, so that it neither waits for the other side nor breaks without it."""
+    os.mkfifo(path, 0o600)
+    return os.open(path, os.O_RDWR | os.O_NONBLOCK)

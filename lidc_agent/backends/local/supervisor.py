@@ -1,0 +1,193 @@
+"""One attempt's supervisor: starts the program, holds it to its limits, and writes down how it ended.
+
+It is a process of its own, forked by the forker, and needs nothing of the agent once it runs.
+"""
+
+import ctypes
+import math
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+
+from . import records, tree
+from .records import Cause, Ending, Leader, Plan
+
+_PR_SET_CHILD_SUBREAPER = 36
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+# Most runaways show at once, so memory is sampled often at first, and then at a cost that stays small.
+_FIRST_SAMPLE_S = 0.02
+_USUAL_SAMPLE_S = 0.25
+_SAMPLING_SHARE = 0.02
+# A program that is over its memory goes on growing while it is waited for.
+_MEMORY_GRACE_S = 0.2
+
+
+def supervise(root: int, events: int, cancel: int) -> None:
+    """`root` is the open workspace, which becomes this process's working folder."""
+    os.setsid()
+    os.fchdir(root)
+    plan = records.read(records.PLAN, Plan)
+    if plan is None:
+        return
+    log = os.open(plan.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    ending = _Supervisor(plan, events, cancel).run()
+    if ending == Ending("exited", 0):
+        _sync_results(plan.work)
+    records.write(records.ENDING, ending, durable=True)
+    os.close(events)  # Sooner than exiting would.
+
+
+class _Supervisor:
+    def __init__(self, plan: Plan, events: int, cancel: int) -> None:
+        self._plan = plan
+        self._events = events
+        self._cancel = cancel
+        self._signals = _catch_signals()
+        # Orphans then become our children, so no double fork or setsid leaves the tree.
+        self._adopts = _prctl is not None and _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0) == 0
+        self._setup = records.make_fifo(records.SETUP) if plan.has_setup else None
+        self._setup_step = ""
+        self._leader: Leader | None = None
+        self._status: int | None = None
+
+    def run(self) -> Ending:
+        if _drain(self._cancel):
+            return Ending("cancelled")
+        try:
+            self._program = self._spawn()
+        except OSError as error:
+            where = "" if error.filename in (None, self._plan.argv[0]) else f" ({error.filename})"
+            return Ending("unstartable", detail=f"{error.strerror}{where}")
+        cause = None
+        try:
+            self._leader = tree.leader_of(self._program.pid)
+            records.write(records.LEADER, self._leader)
+            if self._setup is None:
+                self._announce_start()
+            cause = self._watch()
+        finally:
+            tree.end(self._processes, _MEMORY_GRACE_S if cause == "memory" else tree.GRACE_S)
+        self._follow_setup()
+        if cause != "exited":
+            return Ending(cause)
+        assert self._status is not None
+        if self._setup is not None and self._setup_step != records.SETUP_READY:
+            return Ending("setup", self._status, self._setup_step)
+        return Ending("exited", self._status)
+
+    def _spawn(self) -> subprocess.Popen[bytes]:
+        stdout = None
+        if self._plan.stdout is not None:
+            os.makedirs(os.path.dirname(self._plan.stdout), exist_ok=True)
+            stdout = os.open(self._plan.stdout, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        return subprocess.Popen(
+            self._plan.argv,
+            env=self._plan.env,
+            cwd=self._plan.work,
+            # What a login shell prints is no part of the result, so it redirects for itself, last.
+            stdout=stdout if self._setup is None else None,
+            start_new_session=True,  # Or a script's `kill 0` would reach us.
+            # Ours all close on exec. Closed any sooner, `events` could end before the program shows.
+            close_fds=False,
+        )
+
+    def _watch(self) -> Cause:
+        began = time.monotonic()
+        deadline = began + (self._plan.runtime_s or math.inf)
+        next_sample = began + _FIRST_SAMPLE_S
+        watched = [fd for fd in (self._signals, self._cancel, self._setup) if fd is not None]
+        while True:
+            select.select(watched, [], [], max(0, min(deadline, next_sample) - time.monotonic()))
+            self._follow_setup()
+            stopped = any(number in _STOP_SIGNALS for number in _drain(self._signals))
+            self._reap()
+            now = time.monotonic()
+            # A machine that shuts down signals the program too, and that is not the program's failure.
+            if stopped and self._status != 0:
+                return "stopped"
+            if self._status is not None:
+                return "exited"
+            if _drain(self._cancel):
+                return "cancelled"
+            if now >= deadline:
+                return "time"
+            if now >= next_sample:
+                cpu_s = time.process_time()
+                limit_bytes = self._plan.memory_mib * 2**20
+                if limit_bytes and tree.uses_more_than(self._processes(), limit_bytes):
+                    return "memory"
+                cost_s = time.process_time() - cpu_s
+                pause_s = max(_USUAL_SAMPLE_S, cost_s / _SAMPLING_SHARE)
+                next_sample = time.monotonic() + min(pause_s, (now - began) / 2)
+
+    def _follow_setup(self) -> None:
+        if self._setup is not None and (steps := _drain(self._setup).decode().split()):
+            self._setup_step = steps[-1]
+            if self._setup_step == records.SETUP_READY:
+                self._announce_start()
+
+    def _announce_start(self) -> None:
+        os.close(os.open(records.STARTED, os.O_WRONLY | os.O_CREAT, 0o600))
+        os.write(self._events, b"s")
+
+    def _reap(self) -> bool:
+        """Collect the children that have ended, and say whether any is left."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            if pid == self._program.pid and self._status is None:
+                self._status = self._program.returncode = os.waitstatus_to_exitcode(status)
+
+    def _processes(self) -> list[psutil.Process]:
+        if not self._adopts:
+            self._reap()
+            return tree.marked(self._plan.tmp, self._leader)
+        # The kernel knows whether any is left; a listing can miss one that forks and exits meanwhile.
+        while self._reap():
+            if found := psutil.Process().children(recursive=True):
+                return found
+            time.sleep(0.01)
+        return []
+
+
+def _catch_signals() -> int:
+    """Return a pipe that gets the number of each signal."""
+    reader, writer = os.pipe()
+    os.set_blocking(reader, False)
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    for number in (signal.SIGCHLD, *_STOP_SIGNALS):
+        signal.signal(number, lambda *_: None)
+    return reader
+
+
+def _drain(fd: int) -> bytes:
+    try:
+        return os.read(fd, 65536)
+    except BlockingIOError:
+        return b""
+
+
+def _sync_results(work: str) -> None:
+    """Or a power cut could leave a record of success beside outputs that are cut short."""
+    for folder, _, names in os.walk(work):
+        files = (os.path.join(folder, name) for name in names)
+        for path in [path for path in files if os.path.isfile(path) and not os.path.islink(path)]:
+            with suppress(PermissionError):
+                records.sync(path)
+        if names:
+            records.sync(folder)

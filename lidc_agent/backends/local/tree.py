@@ -1,0 +1,112 @@
+"""A job's processes: finding them, weighing them and ending them.
+
+Signals go through psutil, which makes sure that an id still belongs to the process that was found.
+"""
+
+import os
+import signal
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+import psutil
+
+from .records import Leader
+
+GRACE_S = 2.0
+
+
+def leader_of(child_pid: int) -> Leader:
+    """For a child that has not been waited for, and whose id therefore cannot have been reused."""
+    return Leader(child_pid, psutil.Process(child_pid).create_time())
+
+
+def marked(tmp: str, leader: Leader | None) -> list[psutil.Process]:
+    """Find a job's processes when no supervisor holds them together.
+
+    They are its first process, whatever inherited its HOME or TMPDIR, and their children and sessions.
+    """
+    everyone: dict[int, tuple[psutil.Process, int, int]] = {}
+    found = set()
+    for pid in psutil.pids():
+        with suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            if process.status() == psutil.STATUS_ZOMBIE:
+                continue
+            everyone[pid] = process, process.ppid(), os.getsid(pid)
+            if (pid, process.create_time()) == leader or _inherited(process, tmp):
+                found.add(pid)
+    while True:
+        # A session led by a living stranger is not the job's, whatever runs in it.
+        sessions = {everyone[pid][2] for pid in found} - (everyone.keys() - found) - {0, os.getsid(0)}
+        kin = {
+            pid for pid, (_, parent, session) in everyone.items() if parent in found or session in sessions
+        }
+        if kin <= found:
+            return [everyone[pid][0] for pid in found]
+        found |= kin
+
+
+def uses_more_than(processes: list[psutil.Process], limit_bytes: int) -> bool:
+    # Resident sizes are cheap to read, but count shared pages many times over.
+    return _total(_resident_bytes, processes) > limit_bytes and _total(_own_bytes, processes) > limit_bytes
+
+
+def end(find: Callable[[], list[psutil.Process]], grace_s: float = GRACE_S) -> None:
+    """Ask, then force, until `find` has nothing left. Blocks."""
+    deadline = time.monotonic() + grace_s
+    asked: set[psutil.Process] = set()
+    pause_s = 0.001
+    while True:
+        # One that was found before may since have lost the parent through which it was found.
+        left = {*find(), *filter(_is_alive, asked)}
+        if not left:
+            return
+        # SIGCONT, because a stopped process would not see the request.
+        _send(left - asked, signal.SIGTERM, signal.SIGCONT)
+        asked |= left
+        if time.monotonic() >= deadline:
+            _send(left, signal.SIGKILL)
+        time.sleep(pause_s)
+        pause_s = min(2 * pause_s, 0.05)
+
+
+def _inherited(process: psutil.Process, tmp: str) -> bool:
+    env = process.environ()
+    return tmp in (env.get("HOME"), env.get("TMPDIR"))
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def _send(processes: Iterable[psutil.Process], *signals: int) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            for number in signals:
+                process.send_signal(number)
+
+
+def _total(measure: Callable[[psutil.Process], int], processes: list[psutil.Process]) -> int:
+    total = 0
+    for process in processes:
+        with suppress(psutil.Error):
+            total += measure(process)
+    return total
+
+
+def _resident_bytes(process: psutil.Process) -> int:
+    return process.memory_info().rss
+
+
+def _own_bytes(process: psutil.Process) -> int:
+    """Its share of the memory that the system cannot take back, so not a database mapped from a file."""
+    try:
+        with open(f"/proc/{process.pid}/smaps_rollup", "rb") as file:
+            kib = {fields[0]: fields[1] for fields in map(bytes.split, file)}
+        return (int(kib[b"Pss:"]) - int(kib.get(b"Pss_File:", 0))) * 1024
+    except (OSError, KeyError):
+        return _resident_bytes(process)
