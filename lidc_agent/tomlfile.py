@@ -24,8 +24,8 @@ class TomlFile:
         try:
             if path.stat().st_size > MAX_BYTES:
                 raise LidcError(f"{path}: larger than the limit of {MAX_BYTES // 1024} KiB")
-            self._text = path.read_text(encoding="utf-8-sig")
-            self.data = tomllib.loads(self._text)
+            self.text = path.read_text(encoding="utf-8-sig")
+            self.data = tomllib.loads(self.text)
         except OSError as error:
             raise LidcError(f"{path}: {error.strerror}") from None
         except UnicodeDecodeError:
@@ -34,6 +34,8 @@ class TomlFile:
             raise LidcError(f"{path}: nested too deeply") from None
         except tomllib.TOMLDecodeError as error:
             raise self._syntax_error(str(error)) from None
+        except ValueError:
+            raise LidcError(f"{path}: not valid TOML (a number is too long)") from None
 
     def convert(self, model: type[Model], *keys: Key) -> Model:
         """Check the file, or the value under `keys`, against a model.
@@ -67,17 +69,19 @@ class TomlFile:
             raise self.error(str(error), *keys) from None
 
     def _syntax_error(self, message: str) -> LidcError:
-        lines = self._text.split("\n")
+        lines = self.text.split("\n")
         cause, _, where = message.partition(" (at ")
         found = re.match(r"line (\d+)", where)
-        number = int(found[1]) if found else len(self._text.rstrip().split("\n"))
+        number = int(found[1]) if found else len(self.text.rstrip().split("\n"))
         line = lines[number - 1].strip()
         hint = "; use straight quotes" if re.search("[\u2018\u2019\u201c\u201d]", line) else ""
+        if "\xa0" in lines[number - 1]:
+            hint += "; retype the non-breaking space"
         return LidcError(f"{self.path}:{number}: not valid TOML ({cause}{hint}): {line[:120]}")
 
     def _line_of(self, keys: tuple[Key, ...]) -> int:
         """tomllib keeps no positions, so find the shortest start of the file that holds the key."""
-        lines = self._text.split("\n")
+        lines = self.text.split("\n")
 
         def defined_by(count: int) -> bool:
             for end in range(count, len(lines) + 1):

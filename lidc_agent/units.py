@@ -72,7 +72,7 @@ def format_size(size_bytes: int) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    left, parts = round(seconds), []
+    left, parts = max(0, round(seconds)), []
     for unit, name in ((86400, "d"), (3600, "h"), (60, "m"), (1, "s")):
         count, left = divmod(left, unit)
         if count:
