@@ -22,7 +22,7 @@ from lidc_agent.protocol.request import COMPUTE, STATUS
 from lidc_agent.trust.chain import Credential, Identity, verify_chain
 from lidc_agent.trust.keyring import Keyring, UnknownKey
 from lidc_agent.trust.keys import Untrusted, seal, unseal
-from lidc_agent.trust.replay import Replays
+from lidc_agent.trust.replay import Replayed, Replays
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ class Callee:
                 return await self._pass_on(interest, verify_chain(moved.certs).principal)
             answer = Parcel(moved=moved.certs)
         except LidcError as error:
-            codes = {UsageError: "usage", Unreachable: "again", UnknownKey: "unknown-key"}
+            codes = {UsageError: "usage", Unreachable: "again", Replayed: "again", UnknownKey: "unknown-key"}
             code = next((code for kind, code in codes.items() if isinstance(error, kind)), "refused")
             answer = Parcel(error=str(error).encode()[:4000].decode(errors="ignore"), code=code)
         except Exception:
@@ -112,7 +112,9 @@ class Callee:
         if signature is None:
             raise Untrusted("the request is not signed")
         if envelope.v > VERSION:
-            raise LidcError(f"{self._me.principal} speaks protocol {VERSION}, not {envelope.v}; it needs an upgrade")
+            raise LidcError(
+                f"{self._me.principal} speaks protocol {VERSION}, not {envelope.v}; it needs an upgrade"
+            )
         prefix = next(prefix for prefix in self._prefixes if interest.name[: len(prefix)] == prefix)
         signer = self._keyring.signer(prefix, signature, envelope.certs, now)
         by = signer.principal
@@ -136,7 +138,9 @@ class Callee:
         size = parcel.ticket.size_bytes
         parcels.check_size(size, call.request_bytes)
         if self._fetching[sender.org] + size > MAX_FETCHING_BYTES_PER_ORG:
-            raise Unreachable(f"{self._me.principal} is busy with other large requests from {sender.org.name}")
+            raise Unreachable(
+                f"{self._me.principal} is busy with other large requests from {sender.org.name}"
+            )
         self._fetching[sender.org] += size
         try:
             return await parcels.unpack(parcel, sender, self._transfers, size, face)
@@ -147,12 +151,18 @@ class Callee:
         """A stock client cannot follow a redirection, but its unsealed Interest can be sent on as it is."""
         hops = self._endpoint.forwarder.fib.lookup(agent.prefix)
         try:
-            return await self._endpoint.express(replace(interest, hint=agent.prefix), hops[0].face) if hops else None
+            return (
+                await self._endpoint.express(replace(interest, hint=agent.prefix), hops[0].face)
+                if hops
+                else None
+            )
         except Unreachable:
             return None
 
 
-def open_proof(proof: Proof, call: Call[Q, Any], scope: Name, keyring: Keyring, now: float) -> tuple[Identity, Interest, Q]:
+def open_proof(
+    proof: Proof, call: Call[Q, Any], scope: Name, keyring: Keyring, now: float
+) -> tuple[Identity, Interest, Q]:
     """Check a call that was made to someone else, and return its signer, its Interest and its body."""
     interest = parse_interest(proof.interest)
     signature = interest.signature

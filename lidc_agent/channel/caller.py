@@ -61,9 +61,13 @@ class Caller:
         if answer.error:
             raise {"usage": UsageError, "again": Unreachable}.get(answer.code, Refused)(answer.error)
         self._knows_us.add(to.principal)
-        return decode(await parcels.unpack(answer, to.principal, self._transfers, call.reply_bytes), call.reply)
+        return decode(
+            await parcels.unpack(answer, to.principal, self._transfers, call.reply_bytes), call.reply
+        )
 
-    async def _exchange(self, to: Identity, verb: str, parcel: Parcel, name: Name, timeout_s: float) -> Parcel:
+    async def _exchange(
+        self, to: Identity, verb: str, parcel: Parcel, name: Name, timeout_s: float
+    ) -> Parcel:
         me, host = self._me, self._host
         salt = host.secret(16)
         certs = () if to.principal in self._knows_us else me.identity.certs
@@ -77,7 +81,9 @@ class Caller:
         )
         hint = to.principal.prefix if name else ()
         try:
-            data = await self._endpoint.express(replace(interest, hint=hint, lifetime_ms=int(timeout_s * 1000)))
+            data = await self._endpoint.express(
+                replace(interest, hint=hint, lifetime_ms=int(timeout_s * 1000))
+            )
             to.verify(data.signature)
             envelope = decode(data.content, Envelope)
             if envelope.sealed is None:

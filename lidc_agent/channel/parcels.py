@@ -17,7 +17,9 @@ INLINE_BYTES = 5000
 
 def check_size(size_bytes: int, limit_bytes: int) -> None:
     if size_bytes > limit_bytes:
-        raise LidcError(f"the message has {format_size(size_bytes)}, over the limit of {format_size(limit_bytes)}")
+        raise LidcError(
+            f"the message has {format_size(size_bytes)}, over the limit of {format_size(limit_bytes)}"
+        )
 
 
 def pack(body: bytes, reader: Principal, transfers: Transfers) -> Parcel:

@@ -99,7 +99,9 @@ class Transfers:
                     content = cipher.decrypt(sealed[:12], sealed[12:], number.to_bytes(8))
                 except (InvalidTag, ValueError):
                     raise Untrusted(f"data from {holder} was altered on the way") from None
-                if len(content) != min(ticket.segment_bytes, ticket.size_bytes - number * ticket.segment_bytes):
+                if len(content) != min(
+                    ticket.segment_bytes, ticket.size_bytes - number * ticket.segment_bytes
+                ):
                     raise Untrusted(f"data from {holder} does not have the promised size")
                 yield content
         finally:

@@ -61,6 +61,10 @@ class Changes:
         for event in self._waiting.get(subject, ()):
             event.set()
 
+    def notify_where(self, concerned: Callable[[Hashable], bool]) -> None:
+        for subject in filter(concerned, self._waiting):
+            self.notify(subject)
+
     async def until(self, ready: Callable[[], object], timeout_s: float, subject: Hashable = None) -> None:
         """Return when `ready()` holds or the time is up."""
         if ready():

@@ -26,7 +26,7 @@ def list_path(path: Path) -> Listing:
 
 
 def list_files(root: Path, files: Iterable[Path]) -> Listing:
-    entries = []
+    entries: list[Entry] = []
     for file in sorted(set(files)):
         relative = file.relative_to(root).as_posix()
         if problem := path_problem(relative):
@@ -83,7 +83,9 @@ def _write(batch: Sequence[tuple[Entry, int, bytes]], locate: Callable[[Entry], 
     for entry, offset, chunk in batch:
         index = offset // CHUNK_BYTES * 32
         if chunk and sha256(chunk).digest() != entry.chunks[index : index + 32]:
-            raise Untrusted(f"{entry.path or 'the file'} does not match its hash; it changed while it was sent")
+            raise Untrusted(
+                f"{entry.path or 'the file'} does not match its hash; it changed while it was sent"
+            )
         path = locate(entry)
         if offset == 0:
             path.parent.mkdir(parents=True, exist_ok=True)

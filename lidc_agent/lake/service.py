@@ -78,7 +78,9 @@ class Lake:
         await self._tasks.join(key, HOLD_S)
         if key in self._tasks:
             return Stored()
-        outcome = self._outcomes.get(key, LidcError("the upload was cut off by a restart of the agent; try again"))
+        outcome = self._outcomes.get(
+            key, LidcError("the upload was cut off by a restart of the agent; try again")
+        )
         if isinstance(outcome, LidcError):
             raise LidcError(str(outcome))
         return Stored(outcome)

@@ -101,7 +101,9 @@ class Store:
         """Store a new version. The bytes always have to come: knowing their hashes proves nothing."""
         try:
             if listing.size_bytes + HEADROOM_BYTES > shutil.disk_usage(self._blobs).free:
-                raise LidcError(f"the lake of {self._me.principal} has no room for {format_size(listing.size_bytes)}")
+                raise LidcError(
+                    f"the lake of {self._me.principal} has no room for {format_size(listing.size_bytes)}"
+                )
             draft = Path(tempfile.mkdtemp(dir=self._incoming))
             try:
                 await write_verified(listing, segments, lambda entry: draft / _blob(entry))
@@ -114,7 +116,9 @@ class Store:
             finally:
                 await asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True)
         except OSError as error:
-            raise LidcError(f"the lake of {self._me.principal} cannot store {path}: {error.strerror}") from None
+            raise LidcError(
+                f"the lake of {self._me.principal} cannot store {path}: {error.strerror}"
+            ) from None
 
     def pin(self, job: str, dataset: Dataset) -> None:
         self._database.execute("INSERT OR IGNORE INTO pins VALUES (?, ?)", job, dataset.stored_path)
@@ -127,17 +131,27 @@ class Store:
         async with self._changing:
             path = self.find(name, owner).stored_path
             if path != name.path or name.version is not None:
-                raise LidcError(f"only a whole dataset can be removed, with all its versions: {name.org}/{path}")
+                raise LidcError(
+                    f"only a whole dataset can be removed, with all its versions: {name.org}/{path}"
+                )
             if job := self._database.value("SELECT job FROM pins WHERE path = ?", path):
                 raise LidcError(f"{name} is an input of job {job}, which has not ended")
             with self._database.transaction():
-                used = self._database.execute("DELETE FROM blob_uses WHERE path = ? RETURNING blob", path).fetchall()
+                used = self._database.execute(
+                    "DELETE FROM blob_uses WHERE path = ? RETURNING blob", path
+                ).fetchall()
                 self._database.execute("DELETE FROM datasets WHERE path = ?", path)
-            unused = [blob for (blob,) in used if not self._database.value("SELECT 1 FROM blob_uses WHERE blob = ?", blob)]
+            unused = [
+                blob
+                for (blob,) in used
+                if not self._database.value("SELECT 1 FROM blob_uses WHERE blob = ?", blob)
+            ]
             await asyncio.to_thread(self._delete, unused)
 
     def _newest(self, path: str) -> Manifest | None:
-        wire = self._database.value("SELECT manifest FROM datasets WHERE path = ? ORDER BY version DESC LIMIT 1", path)
+        wire = self._database.value(
+            "SELECT manifest FROM datasets WHERE path = ? ORDER BY version DESC LIMIT 1", path
+        )
         return unverified(wire, Manifest) if wire else None
 
     def _record(self, path: str, owner: Principal, listing: Listing) -> Manifest:

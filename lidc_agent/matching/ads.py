@@ -57,7 +57,12 @@ class JobAd:
 
 
 def cluster_ad(
-    cluster: Principal, profile: Profile, capacity: Capacity, wanted: Resources, rtt_ms: float | None, now: float
+    cluster: Principal,
+    profile: Profile,
+    capacity: Capacity,
+    wanted: Resources,
+    rtt_ms: float | None,
+    now: float,
 ) -> Ad:
     """`Cpus` and its kin describe the largest node that the job fits on."""
     sizes = [shape.size for shape in capacity.shapes if wanted.fits(shape.size)]

@@ -1,16 +1,17 @@
 """The symmetric match, and the order of preference among clusters that pass it."""
 
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from lidc_agent.apps.catalog import select
-from lidc_agent.apps.params import check_request
+from lidc_agent.apps.params import check_request, find_param
 from lidc_agent.classad import Ad, as_rank, parse
 from lidc_agent.errors import UsageError
 from lidc_agent.matching.ads import JobAd
 from lidc_agent.matching.policy import Accept, Send
 from lidc_agent.matching.rules import Rule
+from lidc_agent.protocol.data import Manifest
 from lidc_agent.protocol.gossip import Capacity, Profile
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.offer import Offer
@@ -20,33 +21,38 @@ from lidc_agent.units import format_duration
 
 # RTTs this close to the nearest are a tie: the difference is noise beside a job's run time.
 TIE_MS, TIE_FACTOR = 2.0, 1.25
+_KINDS = {"file": "a file", "files": "a file", "dir": "a folder"}
 
 
 def choose_offer(
-    offers: Iterable[Offer], request: Request, values: Mapping[str, tuple[str, ...]], kinds: Mapping[str, str]
+    offers: Iterable[Offer], request: Request, inputs: Mapping[str, Sequence[Manifest]]
 ) -> tuple[Offer, dict[str, tuple[str, ...]]]:
-    """The newest offer that takes these values, and the values as it reads them.
+    """The newest offer that takes the request, and the values as it reads them.
 
-    `kinds` says which parameters carry a "file" or a "dir". An offer must agree, so that text never
-    passes for a file's name.
+    `inputs` has the datasets behind the file parameters. An offer must agree on which parameters those
+    are, so that text never passes for a file's name.
     """
+    values = request.params | {param: tuple(m.name.base for m in found) for param, found in inputs.items()}
     errors = []
     for offer in select(offers, request.app, request.version):
         try:
             checked = check_request(offer, values)
-            for name, param in offer.params.items():
-                wanted = {"file": "file", "files": "file", "dir": "dir"}.get(param.type, "text")
-                given = next((kinds.get(typed, "text") for typed in values if typed.lower() == name.lower()), wanted)
-                if given != wanted:
-                    words = {"file": "a file", "dir": "a folder", "text": "text"}
-                    raise UsageError(f"parameter {name!r} of {offer} takes {words[wanted]}, not {words[given]}")
+            for typed in values:
+                wanted = _KINDS.get(offer.params[find_param(offer, typed) or typed].type, "text")
+                for given in ["a folder" if m.folder else "a file" for m in inputs.get(typed, ())] or [
+                    "text"
+                ]:
+                    if given != wanted:
+                        raise UsageError(f"parameter {typed!r} of {offer} takes {wanted}, not {given}")
             return offer, checked
         except UsageError as error:
             errors.append(error)
     raise errors[0] if errors else UsageError(f"it does not offer {request.app_label}")
 
 
-def size_objection(wanted: Resources, runtime_s: int | None, profile: Profile, capacity: Capacity) -> str | None:
+def size_objection(
+    wanted: Resources, runtime_s: int | None, profile: Profile, capacity: Capacity
+) -> str | None:
     """Why the job could not run there even if the cluster were empty."""
     if not capacity.could_fit(wanted):
         if not capacity.shapes:

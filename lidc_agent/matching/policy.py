@@ -1,7 +1,7 @@
 """A policy file: which org it pins, and on what terms our jobs go there and theirs run here."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,8 +15,6 @@ from lidc_agent.protocol.identity import Org, check_label
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.tomlfile import Key, TomlFile
 from lidc_agent.units import MIB, format_size, parse_mib
-
-
 
 
 @dataclass(frozen=True)
@@ -61,6 +59,9 @@ class Policy:
     org: Org
     send: Send | None = None
     accept: Accept | None = None
+
+
+Policies = Callable[[Org], Policy]
 
 
 def policy_for(org: Org, own: Org, policies: Mapping[str, Policy | None]) -> Policy:
@@ -111,17 +112,19 @@ def read_policy(path: Path) -> Policy:
     file = TomlFile(path)
     written = file.convert(_File)
     with file.at():
-        name = check_label(path.stem, "an org")
+        name = check_label(path.name.removesuffix(".denied")[: -len(".toml")], "an org")
     with file.at("key"):
         org = Org(name, read_fingerprint(written.key))
-    send = written.send and Send(_rules(file, "send", written.send.require))
-    return Policy(org, send, written.accept and _accept(file, written.accept))
+    send = Send(_rules(file, "send", written.send.require)) if written.send else None
+    return Policy(org, send, _accept(file, written.accept) if written.accept else None)
 
 
 def read_fingerprint(text: str) -> str:
     digits = text.strip().lower().removeprefix("sha256:")
     if not re.fullmatch("[0-9a-f]{64}", digits):
-        raise UsageError("not an org's key: that is `sha256:` and 64 hex digits, as its `lidc info` prints it")
+        raise UsageError(
+            "not an org's key: that is `sha256:` and 64 hex digits, as its `lidc info` prints it"
+        )
     return f"sha256:{digits}"
 
 

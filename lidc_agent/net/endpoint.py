@@ -48,7 +48,8 @@ class Endpoint:
     def serve(self, prefix: Name, handler: Handler) -> None:
         def deliver(face: Face, packet: Packet) -> None:
             if isinstance(packet, Interest) and (source := self.forwarder.source_of(packet)):
-                self._tasks.start(self._produce(face, handler, packet, source))
+                # A retransmission of what is being answered needs no answer of its own.
+                self._tasks.start(self._produce(face, handler, packet, source), packet.name)
 
         face = _InnerFace(deliver)
         self.forwarder.attach(face)
@@ -62,7 +63,9 @@ class Endpoint:
         waiting.append(answer)
         try:
             async with asyncio.timeout(interest.lifetime_ms / 1000):
-                self.forwarder.express(self._consumer, interest.with_nonce(self._host.random.randbytes(4)), via)
+                self.forwarder.express(
+                    self._consumer, interest.with_nonce(self._host.random.randbytes(4)), via
+                )
                 packet = await answer
         except TimeoutError:
             raise Unreachable("it did not answer in time") from None

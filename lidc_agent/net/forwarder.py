@@ -113,8 +113,9 @@ class Forwarder:
             self.express(face, packet, token=token)
         elif isinstance(packet, Data):
             self._satisfy(face, packet)
-        elif pending := self._pit.get((packet.interest.name, packet.interest.can_be_prefix)):
-            if pending.tried[-1:] == [face] and packet.interest.nonce == pending.interest.nonce:
+        else:
+            pending = self._pit.get((packet.interest.name, packet.interest.can_be_prefix))
+            if pending and pending.tried[-1:] == [face] and packet.interest.nonce == pending.interest.nonce:
                 self.fib.demote(self._routing_name(pending.interest), face)
                 self._forward(pending, packet.reason)
 

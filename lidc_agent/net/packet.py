@@ -78,7 +78,10 @@ class Interest:
     @property
     def signature(self) -> Signature | None:
         parts = list(elements(self.tail, 0, len(self.tail)))
-        if len(parts) < 3 or (parts[-2][0], parts[-1][0]) != (INTEREST_SIGNATURE_INFO, INTEREST_SIGNATURE_VALUE):
+        if len(parts) < 3 or (parts[-2][0], parts[-1][0]) != (
+            INTEREST_SIGNATURE_INFO,
+            INTEREST_SIGNATURE_VALUE,
+        ):
             return None
         (_, _, info, info_end), (_, _, value, _) = parts[-2:]
         covered = b"".join(self.name[:-1]) + self.tail[:info_end]

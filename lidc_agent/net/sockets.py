@@ -100,5 +100,5 @@ def _cause(error: Exception) -> str:
         return "it does not speak TLS 1.3, so it is not a lidc agent"
     if isinstance(error, socket.gaierror | UnicodeError):
         return "the host name is not known"
-    number = getattr(error, "errno", None)
+    number = getattr(error, "errno", 0)
     return os.strerror(number).lower() if number in errno.errorcode else "the connection failed"

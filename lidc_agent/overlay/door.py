@@ -61,7 +61,11 @@ class Door:
         self._endpoint.forwarder.attach(face)
         self._challenges[face] = self._host.secret(16)
         face.on_close.append(self._forget)
-        asyncio.get_running_loop().call_later(HANDSHAKE_S, lambda: face in self._challenges and face.close())
+        asyncio.get_running_loop().call_later(HANDSHAKE_S, self._turn_away, face)
+
+    def _turn_away(self, face: Face) -> None:
+        if face in self._challenges:
+            face.close()
 
     def _forget(self, face: Face) -> None:
         self._challenges.pop(face, None)
@@ -126,7 +130,9 @@ class Door:
         if newcomer.key.der != join.key or newcomer.principal.role != "agent":
             raise Untrusted("only an org's agent can join it to an overlay")
         if org == self._view.org:
-            raise LidcError("the token is for another org; for one of our own clusters, use `lidc invite --cluster`")
+            raise LidcError(
+                "the token is for another org; for one of our own clusters, use `lidc invite --cluster`"
+            )
         if org.name.lower() == self._view.org.name.lower():
             raise LidcError(f"the inviting org is also called {org.name}; run `lidc init` under another name")
         self._gossip.learn([introduce(self._me, org, self._host.now())])
@@ -147,7 +153,9 @@ class Door:
                 VERSION,
                 agent=certify("agent", name, PublicKey(join.key), now),
                 user=certify("user", join.user, PublicKey(join.user_key), now),
-                issuer=certify("issuer", name, PublicKey(join.issuer_key), now) if self._keystore.has("root") else (),
+                issuer=certify("issuer", name, PublicKey(join.issuer_key), now)
+                if self._keystore.has("root")
+                else (),
             )
         self._invitations.remember(Identity.claimed(welcome.user))
         log.info("the %s %s joined by invitation", invitation.kind, name)

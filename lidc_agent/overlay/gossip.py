@@ -41,7 +41,14 @@ def known_to(view: View) -> Known:
 
 class Gossip:
     def __init__(
-        self, view: View, archive: Archive, links: Links, caller: Caller, callee: Callee, me: Credential, host: Host
+        self,
+        view: View,
+        archive: Archive,
+        links: Links,
+        caller: Caller,
+        callee: Callee,
+        me: Credential,
+        host: Host,
     ) -> None:
         self.on_news: Callable[[Record], None] = lambda record: None
         self.left = archive.left
@@ -95,7 +102,9 @@ class Gossip:
         self._sequence += 1
         wire = announce(self._me, body, (self._boot, self._sequence))
         if len(wire) > MAX_RECORD_BYTES:
-            raise LidcError(f"this cluster's apps and attributes take over {MAX_RECORD_BYTES // 1024} KiB to announce")
+            raise LidcError(
+                f"this cluster's apps and attributes take over {MAX_RECORD_BYTES // 1024} KiB to announce"
+            )
         self._own[type(body)] = body
         if record := self._view.accept(wire, self._host.now(), monotonic()):
             self._archive.save([record])
@@ -149,4 +158,6 @@ class Gossip:
 
     async def _synced(self, asked: Asked[Known]) -> Records:
         theirs = asked.body.versions
-        return batch(r for key, r in self._view.records.items() if key not in theirs or theirs[key] < r.version)
+        return batch(
+            r for key, r in self._view.records.items() if key not in theirs or theirs[key] < r.version
+        )

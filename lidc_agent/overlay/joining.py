@@ -68,7 +68,10 @@ async def redeem(token: Token, greeted: Greeted, keystore: Keystore, user: str, 
     for role in roles if token.kind != "org" else ():
         if certs := getattr(welcome, role):
             issued = verify_chain(certs)
-            if issued.principal.org != greeted.listener.principal.org or issued.key.der != keystore.key(role).public.der:
+            if (
+                issued.principal.org != greeted.listener.principal.org
+                or issued.key.der != keystore.key(role).public.der
+            ):
                 raise Untrusted(f"{greeted.listener.principal} certified another key than ours")
             keystore.save_chain(role, certs)
 

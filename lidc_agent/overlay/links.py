@@ -148,7 +148,11 @@ class Links:
         self._faces[peer, lane].remove(face)
         if not self._faces[peer, lane]:
             del self._faces[peer, lane]
-            if lane == "control" and (ours or peer in self.standing()) and monotonic() - face.used_at < IDLE_S:
+            if (
+                lane == "control"
+                and (ours or peer in self.standing())
+                and monotonic() - face.used_at < IDLE_S
+            ):
                 self.on_change(peer)
 
     async def _close_idle(self) -> None:

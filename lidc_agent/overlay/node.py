@@ -1,6 +1,7 @@
 """One agent's part in the overlay, as the home and the runner use it."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections import Counter
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 
 from msgspec import structs
@@ -11,6 +12,7 @@ from lidc_agent.channel.transfers import Transfers
 from lidc_agent.errors import Unreachable
 from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database
+from lidc_agent.host.tasks import Changes
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Network
 from lidc_agent.net.name import Name
@@ -29,6 +31,7 @@ from lidc_agent.trust.keystore import Keystore
 # A transfer of this size gets a connection of its own, so that probes and grants do not queue behind it.
 BULK_BYTES = 2**20
 FAREWELL_S = 2.0
+FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 15.0
 
 
 class Node:
@@ -51,14 +54,16 @@ class Node:
         self._gossip = Gossip(self.view, self._archive, self._links, self._caller, self.callee, me, host)
         self._prober = Prober(self.view, self._links, self._gossip, self._caller, self.callee, host)
         self.door = Door(self.endpoint, self.view, self._links, self._gossip, me, keystore, invitations, host)
-        self._profile = Profile()
+        self.profile = Profile()
+        self._returns: Counter[Principal] = Counter()
+        self._returned = Changes()
         self._links.on_change = self._prober.probe_soon
         self._gossip.on_news = self._learnt
-        self._prober.on_change = self._changed
+        self._prober.on_change = self._liveness_changed
 
     def start(self, profile: Profile) -> None:
         self._links.start()
-        self._profile = profile
+        self.profile = profile
         self.restore()
 
     async def close(self) -> None:
@@ -67,25 +72,27 @@ class Node:
 
     def restore(self) -> None:
         self._gossip.restore()
-        self.announce(self._profile)
+        self.announce(self.profile)
 
     def announce(self, body: Profile | Capacity) -> None:
         if isinstance(body, Profile):
-            self._gossip.announce(structs.replace(body, left=self._gossip.left and len(self.view.clusters) > 1))
-            self._profile = body
+            self._gossip.announce(
+                structs.replace(body, left=self._gossip.left and len(self.view.clusters) > 1)
+            )
+            self.profile = body
         else:
             self._gossip.announce(body)
 
     async def leave(self) -> None:
         """Say goodbye, and forget the overlay. Our own users and jobs are not affected."""
         self._gossip.left = True
-        self.announce(self._profile)
+        self.announce(self.profile)
         await self._gossip.flush(FAREWELL_S)
         self._archive.set_left(True)
         self.view.forget()
         self._links.drop()
         self._gossip.announce_again()
-        self.announce(self._profile)
+        self.announce(self.profile)
 
     async def reach(self, peer: Principal) -> None:
         await self._links.reach(peer)
@@ -97,6 +104,18 @@ class Node:
         if peer not in self.view.clusters:
             raise Unreachable(f"{peer} is not in the overlay")
         return await self._caller.call(self.view.clusters[peer].identity, call, request, name, timeout_s)
+
+    def backoff(self, peer: Principal) -> Callable[[], Awaitable[None]]:
+        """Pauses that grow, for a call that must be repeated. One is cut short when the peer comes back."""
+        pause_s = FIRST_PAUSE_S
+
+        async def pause() -> None:
+            nonlocal pause_s
+            returns = self._returns[peer]
+            await self._returned.until(lambda: self._returns[peer] != returns, pause_s, peer)
+            pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
+
+        return pause
 
     async def fetch(self, holder: Principal, ticket: Ticket) -> AsyncGenerator[bytes, None]:
         if ticket.size_bytes >= BULK_BYTES:
@@ -113,6 +132,12 @@ class Node:
             cluster.liveness.answered(0)
         elif isinstance(record.body, Profile):
             self._prober.probe_soon(record.origin)
+        self._changed(cluster)
+
+    def _liveness_changed(self, cluster: Cluster) -> None:
+        if cluster.liveness.state == "alive":
+            self._returns[cluster.principal] += 1
+            self._returned.notify(cluster.principal)
         self._changed(cluster)
 
     def _changed(self, cluster: Cluster) -> None:

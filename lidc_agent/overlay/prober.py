@@ -23,7 +23,9 @@ SOON_S = 0.02
 
 
 class Prober:
-    def __init__(self, view: View, links: Links, gossip: Gossip, caller: Caller, callee: Callee, host: Host) -> None:
+    def __init__(
+        self, view: View, links: Links, gossip: Gossip, caller: Caller, callee: Callee, host: Host
+    ) -> None:
         self.on_change: Callable[[Cluster], None] = lambda cluster: None
         self._view = view
         self._links = links

@@ -98,7 +98,9 @@ class View:
         return next((c for p, c in self.clusters.items() if p.org == org and home_tag(p) == tag), None)
 
     def introductions_of(self, org: Org) -> Iterator[bytes]:
-        return (r.wire for r in self.records.values() if isinstance(r.body, Introduction) and r.body.org == org)
+        return (
+            r.wire for r in self.records.values() if isinstance(r.body, Introduction) and r.body.org == org
+        )
 
     def accept_all(self, wires: Iterable[bytes], now: float, monotonic: float = 0) -> list[Record]:
         """Return the records that were news. One that is not valid is dropped alone."""
@@ -155,7 +157,9 @@ class View:
         cluster = self.clusters.get(principal)
         if cluster is None:
             if self._cluster_count[principal.org] >= MAX_CLUSTERS_PER_ORG:
-                raise LidcError(f"{principal.org.name} has {MAX_CLUSTERS_PER_ORG} clusters, which is the limit")
+                raise LidcError(
+                    f"{principal.org.name} has {MAX_CLUSTERS_PER_ORG} clusters, which is the limit"
+                )
             self._cluster_count[principal.org] += 1
             cluster = Cluster(signer, profile, version, Liveness(monotonic))
             self.clusters[principal] = self._by_prefix[principal.prefix] = cluster
@@ -169,13 +173,19 @@ class View:
 
     def _keep(self, record: Record) -> Record:
         for changed in filter(None, (self.records.get(record.key), record)):
-            self._summary ^= int.from_bytes(sha256(changed.key + repr(changed.version).encode()).digest()[:16])
+            self._summary ^= int.from_bytes(
+                sha256(changed.key + repr(changed.version).encode()).digest()[:16]
+            )
         self.records[record.key] = record
         return record
 
     def _certs_of(self, key_name: names.Name) -> Chain:
         cluster = self._by_prefix.get(key_name[:_AGENT_PREFIX])
-        return cluster.identity.certs if cluster and cluster.identity.key_name == key_name else self._issued(key_name)
+        return (
+            cluster.identity.certs
+            if cluster and cluster.identity.key_name == key_name
+            else self._issued(key_name)
+        )
 
 
 def _key(subject: names.Name) -> bytes:

@@ -23,6 +23,7 @@ class Status(Model, frozen=True):
     cluster: Text | None = None
     exit_code: int | None = None
     attempts: Count = 0
+    cached: bool = False
     # The folder that holds the outputs, and the names of the first MAX_OUTPUT_NAMES files in it.
     result: Text | None = None
     outputs: tuple[Text, ...] = ()

@@ -158,6 +158,11 @@ def request_name(request: Request) -> Name:
     return COMPUTE + generic(f"app={quote(request.app_label, safe='@')}", *filter(None, [sized]))
 
 
+def demand_name(app: str, wanted: Resources) -> Name:
+    sized = Request(app, "", {}, wanted.cpu, wanted.memory_mib, wanted.disk_mib or None, wanted.gpu or None)
+    return request_name(sized)
+
+
 def capability(app: str) -> Name:
     """The prefix that a cluster with this app advertises. Apps match without regard to case."""
     return COMPUTE + generic(f"app={app.upper()}")
@@ -194,3 +199,8 @@ def check_job_id(text: str) -> str:
 
 def _base32(content: bytes) -> str:
     return b32encode(sha256(content).digest()).decode().lower()
+
+
+def request_id(submission: Submission, signed_bytes: bytes) -> bytes:
+    """A stock client may leave the id out; then the same signed bytes are the same request."""
+    return submission.id or sha256(signed_bytes).digest()

@@ -52,7 +52,9 @@ def key_name(subject: Principal, key: PublicKey) -> names.Name:
     return subject.prefix + _KEY + names.generic(sha256(key.der).hexdigest()[:16])
 
 
-def issue(subject: Principal, key: PublicKey, by: PrivateKey, issuer: Certificate | None, now: float) -> bytes:
+def issue(
+    subject: Principal, key: PublicKey, by: PrivateKey, issuer: Certificate | None, now: float
+) -> bytes:
     """Certify a key, or with no issuer sign a root. Backdated a day, so that a slow clock accepts it."""
     from ndn.app_support.security_v2 import new_cert
 

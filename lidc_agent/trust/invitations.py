@@ -82,7 +82,9 @@ class Invitations:
     def redeeming(self, secret: bytes, key: bytes) -> Iterator[Invitation]:
         """Spend an invitation on a key, unless the block fails. That key may come again, for a lost answer."""
         digest = sha256(secret).digest()
-        row = self._database.execute("SELECT body, used_by FROM invitations WHERE digest = ?", digest).fetchone()
+        row = self._database.execute(
+            "SELECT body, used_by FROM invitations WHERE digest = ?", digest
+        ).fetchone()
         if row is None:
             raise LidcError("this agent does not know the token; ask for a new one")
         invitation = decode(row[0], Invitation)
@@ -97,7 +99,9 @@ class Invitations:
     def remember(self, identity: Identity) -> None:
         """Keep a chain that we issued, for stock NDN clients, which sign without sending theirs."""
         self._database.execute(
-            "REPLACE INTO chains VALUES (?, ?)", names.encode(identity.key_name), encode(_Issued(identity.certs))
+            "REPLACE INTO chains VALUES (?, ?)",
+            names.encode(identity.key_name),
+            encode(_Issued(identity.certs)),
         )
 
     def issued(self, key_name: names.Name) -> Chain:

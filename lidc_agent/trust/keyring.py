@@ -18,7 +18,9 @@ class UnknownKey(Untrusted):
 
 class NotMember(Untrusted):
     def __init__(self, org: Org) -> None:
-        super().__init__(f"{org.name} ({org.key[:23]}…) is not a member of this overlay; it needs an invitation")
+        super().__init__(
+            f"{org.name} ({org.key[:23]}…) is not a member of this overlay; it needs an invitation"
+        )
 
 
 class Keyring:

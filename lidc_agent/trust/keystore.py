@@ -78,7 +78,9 @@ class Keystore:
         key = self.key("agent").curve_key
         name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "lidc-agent")])
         period = datetime(2020, 1, 1, tzinfo=UTC), datetime(9999, 12, 31, tzinfo=UTC)
-        certificate = x509.CertificateBuilder(name, name, key.public_key(), 1, *period).sign(key, hashes.SHA256())
+        certificate = x509.CertificateBuilder(name, name, key.public_key(), 1, *period).sign(
+            key, hashes.SHA256()
+        )
         self._storage.write(path, certificate.public_bytes(serialization.Encoding.PEM))
 
     def _chain_path(self, role: Role) -> Path:

@@ -12,6 +12,10 @@ WINDOW_S = 300
 MAX_PER_MINUTE = 120_000
 
 
+class Replayed(Untrusted):
+    pass
+
+
 class Replays:
     def __init__(self) -> None:
         self._minutes: dict[int, tuple[set[int], Counter[Org]]] = {}
@@ -31,7 +35,7 @@ class Replays:
         # Of what is signed, not of the signature: anyone can turn an ECDSA signature into a second one.
         mark = int.from_bytes(sha256(signature.covered).digest()[:8])
         if mark in seen:
-            raise Untrusted("the request is a replay; sign it anew")
+            raise Replayed("the request is a replay; sign it anew")
         if counts[org] >= MAX_PER_MINUTE:
             raise Untrusted(f"{org.name} has made more than {MAX_PER_MINUTE:,} requests in a minute")
         seen.add(mark)

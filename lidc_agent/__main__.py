@@ -1,0 +1,3 @@
+from lidc_agent.cli import main
+
+main()

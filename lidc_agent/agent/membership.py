@@ -1,0 +1,83 @@
+"""Inviting and joining. Both work on the folder, whether or not its agent is running."""
+
+from contextlib import closing
+
+from lidc_agent.agent import founding
+from lidc_agent.agent.profile import addresses_of
+from lidc_agent.errors import LidcError
+from lidc_agent.folder.layout import Folder
+from lidc_agent.host.clock import Host
+from lidc_agent.net.face import Network
+from lidc_agent.overlay import joining
+from lidc_agent.overlay.archive import Archive
+from lidc_agent.overlay.view import View
+from lidc_agent.protocol.identity import Principal, check_label
+from lidc_agent.trust.invitations import Invitation, Invitations, Kind, Token
+
+
+def stored_view(folder: Folder, host: Host) -> View:
+    with closing(folder.database()) as database:
+        view = View(folder.keystore.identity("agent").principal.org)
+        Archive(database).load(view, host.now())
+        return view
+
+
+def invite(folder: Folder, kind: Kind, name: str | None, valid_s: int, host: Host) -> Token:
+    folder.require_agent()
+    me, addresses = folder.keystore.identity("agent"), addresses_of(folder.settings)
+    if not addresses:
+        raise LidcError(
+            f"{me.principal} only dials out, so nobody could reach it to join; invite from another agent"
+        )
+    if name is not None:
+        check_label(name, f"a {kind}")
+        if not folder.keystore.has("issuer"):
+            raise LidcError(
+                f"{me.principal} has no issuing key; invite from another of {me.principal.org.name}'s agents"
+            )
+    if kind == "cluster" and name:
+        wanted = Principal(me.principal.org, "agent", name)
+        known = stored_view(folder, host).clusters.get(wanted)
+        if wanted == me.principal or (known and not known.profile.left):
+            raise LidcError(f"{wanted} exists already; choose another name for the new cluster")
+    with closing(folder.database()) as database:
+        if kind != "user" and Archive(database).left:
+            Archive(database).set_left(False)
+        return Invitations(database, host).create(
+            Invitation(kind, int(host.now()) + valid_s, name), me, addresses
+        )
+
+
+async def join(
+    folder: Folder, token: Token, user: str, choices: founding.Choices, network: Network, host: Host
+) -> Principal:
+    """Return the agent that invited us. If this is cut off, it can be run again with the same token."""
+    if token.kind == "org":
+        folder.require_agent()
+        folder.database().close()  # Refused now, and not after the token is spent.
+    resumed = token.kind == "cluster" and folder.settings_path.exists() and folder.keystore.has("agent")
+    if token.kind != "org" and not resumed:
+        founding.check_unused(folder)
+    settings = choices.settings_text()
+    async with joining.inviter(token, network, host) as greeted:
+        inviter = greeted.listener.principal
+        if resumed and (
+            folder.keystore.identity("agent").principal.org != inviter.org or not _unlinked(folder, host)
+        ):
+            founding.check_unused(folder)
+        await joining.redeem(token, greeted, folder.keystore, user, host)
+        if token.kind == "user":
+            founding.write_user_settings(folder, token.addresses)
+            return inviter
+        if not folder.settings_path.exists():
+            founding.write_cluster_settings(folder, settings)
+        with closing(folder.database()) as database:
+            await joining.exchange_records(
+                greeted, folder.keystore.credential("agent"), Archive(database), host
+            )
+        return inviter
+
+
+def _unlinked(folder: Folder, host: Host) -> bool:
+    """A cluster of the inviter's org that knows no other: its join was cut off, or it has left."""
+    return len(stored_view(folder, host).clusters) <= 1

@@ -1,0 +1,116 @@
+"""`lidc allow` and `lidc deny`: edits to policies/ that keep what the admin has written there."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from lidc_agent.agent.watched import toml_files
+from lidc_agent.errors import LidcError, suggestion
+from lidc_agent.folder.layout import Folder
+from lidc_agent.matching.policy import Policy, read_policy
+from lidc_agent.overlay.view import View
+from lidc_agent.protocol.identity import Org, check_label
+from lidc_agent.tomlfile import TomlFile
+
+_NEW = """\
+# Terms with {org}. Edits take effect within two seconds; `lidc policy check` finds mistakes.
+# Our jobs go there only if there is a [send] table; theirs run here only if there is an [accept] table.
+key = "{key}"
+"""
+
+
+class UnknownOrg(LidcError):
+    pass
+
+
+@dataclass(frozen=True)
+class Opening:
+    send: bool = True
+    accept: bool = True
+    apps: tuple[str, ...] | None = None
+    cpu: int | None = None
+
+
+def policy_path(folder: Folder, org: str) -> Path:
+    return folder.policies / f"{check_label(org, 'an org')}.toml"
+
+
+def _set_aside(path: Path) -> Path:
+    return path.with_name(f"{path.name}.denied")
+
+
+def _pinned_key(folder: Folder, name: str) -> str | None:
+    path = policy_path(folder, name)
+    for candidate in (path, _set_aside(path)):
+        if candidate.exists():
+            return read_policy(candidate).org.key
+    return None
+
+
+def find_org(folder: Folder, view: View, name: str, key: str | None) -> Org:
+    """A name is only a label, so where it could mean two keys, the admin must say which."""
+    if name.lower() == view.org.name.lower():
+        raise LidcError(f"{view.org.name} is our own org, whose users may run here without being allowed")
+    named = [org for org in view.members if org.name.lower() == name.lower()]
+    if not named:
+        others = sorted({org.name for org in view.members} - {view.org.name})
+        known = (
+            f"the members are {', '.join(others[:50])}"
+            if others
+            else "use `lidc invite` or `lidc join` first"
+        )
+        raise UnknownOrg(f"no org named {name!r} has joined this overlay; {known}.{suggestion(name, others)}")
+    pinned = None if key else _pinned_key(folder, named[0].name)
+    matching = [org for org in named if (key or pinned) in (None, org.key)]
+    if len(matching) == 1:
+        return matching[0]
+    listed = "; ".join(f"{org.key}, introduced by {view.members[org][0].name}" for org in named)
+    if matching:
+        raise LidcError(
+            f"{len(named)} orgs call themselves {name}: {listed}. Ask its admin which, and give --key"
+        )
+    expected = f"the key that you gave is {key}" if key else f"its policy pins {pinned}"
+    raise LidcError(
+        f"{name} in this overlay has the key {listed}, but {expected}; ask its admin, and give --key"
+    )
+
+
+def allow(folder: Folder, org: Org, opening: Opening) -> Policy:
+    """Rules already written for the org stay, and those that `deny` set aside come back."""
+    path = policy_path(folder, org.name)
+    source = next((found for found in (path, _set_aside(path)) if found.exists()), None)
+    if source:
+        read_policy(source)
+    text = TomlFile(source).text if source else _NEW.format(org=org.name, key=org.key)
+    document = tomlkit.parse(text)
+    document["key"] = org.key
+    for table, wanted in (("send", opening.send), ("accept", opening.accept)):
+        if wanted and table not in document:
+            document.add(tomlkit.nl()).add(table, tomlkit.table())
+        elif not wanted and document.pop(table, None):
+            folder.storage.write(path.with_name(f"{path.name}.before"), text.encode(), 0o644)
+    accept: Any = document.get("accept")
+    if opening.apps is not None:
+        accept["apps"] = list(opening.apps)
+    if opening.cpu is not None:
+        accept.setdefault("quota", tomlkit.inline_table())["cpu"] = opening.cpu
+    folder.policies.mkdir(exist_ok=True)
+    folder.storage.write(path, document.as_string().encode(), 0o644)
+    if source == _set_aside(path):
+        source.unlink()
+    return read_policy(path)
+
+
+def deny(folder: Folder, name: str) -> Path | None:
+    """Return where the org's policy was set aside, or None if it had none."""
+    check_label(name, "an org")
+    if name.lower() == folder.keystore.identity("agent").principal.org.name.lower():
+        raise LidcError(f"{name} is our own org; to limit its users, write {policy_path(folder, name)}")
+    aside = None
+    for path in toml_files(folder.policies):
+        if path.stem.lower() == name.lower():
+            aside = path.replace(_set_aside(path.with_suffix(".toml")))
+            folder.storage.sync(folder.policies)
+    return aside

@@ -1,0 +1,37 @@
+"""An agent as a process on a real machine: its sockets, its signals and its log."""
+
+import asyncio
+import logging
+import signal
+
+from lidc_agent.agent.backend import make_backend
+from lidc_agent.agent.profile import addresses_of
+from lidc_agent.agent.wiring import Agent
+from lidc_agent.folder.layout import Folder, make_private
+from lidc_agent.host.clock import Host
+from lidc_agent.net.sockets import TlsNetwork, listen_unix
+
+log = logging.getLogger(__name__)
+
+
+async def serve(folder: Folder) -> None:
+    """Run until SIGTERM or SIGINT. The caller holds the folder's lock."""
+    stopping = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    certificate = folder.state / "tls.pem"
+    folder.keystore.write_tls_certificate(certificate)
+    network = TlsNetwork(certificate, folder.keystore.key_path("agent"))
+    agent = Agent(folder, Host(), network, make_backend(folder))
+    await agent.start()
+    try:
+        make_private(folder.socket.parent)
+        stop_listening = await listen_unix(folder.socket, agent.node.endpoint.forwarder.attach)
+        apps = ", ".join(map(str, agent.node.profile.apps)) or "no apps"
+        where = ", ".join(addresses_of(folder.settings)) or "no address (it only dials out)"
+        log.info("%s is running at %s, and offers %s", agent.node.me, where, apps)
+        await stopping.wait()
+        stop_listening()
+    finally:
+        await agent.stop()
+    log.info("stopped; running jobs go on, and the next start takes them up")

@@ -1,0 +1,167 @@
+"""The agent itself. Its host, network, storage and backend are handed in, so that `sim` can run it too."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from itertools import count
+
+from msgspec.structs import replace
+
+from lidc_agent.agent.catalog import Catalog
+from lidc_agent.agent.profile import base_profile
+from lidc_agent.agent.watched import Watched
+from lidc_agent.backends.interface import Backend
+from lidc_agent.channel.callee import Asked
+from lidc_agent.errors import LidcError
+from lidc_agent.folder.layout import Folder
+from lidc_agent.home.service import Home
+from lidc_agent.host.clock import Host
+from lidc_agent.host.tasks import Tasks
+from lidc_agent.lake.service import Lake
+from lidc_agent.lake.store import Store
+from lidc_agent.matching.policy import Policy, policy_for, read_policy
+from lidc_agent.net.face import Network
+from lidc_agent.overlay.node import Node
+from lidc_agent.overlay.view import Cluster
+from lidc_agent.protocol import jobs
+from lidc_agent.protocol.calls import Nothing
+from lidc_agent.protocol.gossip import Profile
+from lidc_agent.protocol.identity import Org
+from lidc_agent.protocol.jobs import ClusterView, Overview
+from lidc_agent.protocol.resources import Resources
+from lidc_agent.runner.service import Runner
+
+log = logging.getLogger(__name__)
+
+WATCH_EVERY_S = 1.0
+CHECK_PROGRAMS_EVERY = 60
+
+
+class Agent:
+    def __init__(self, folder: Folder, host: Host, network: Network, backend: Backend) -> None:
+        self._folder = folder
+        self._host = host
+        self._network = network
+        self._backend = backend
+        self._base = base_profile(folder)
+        self._catalog = Catalog(folder.apps, backend)
+        self._policy_files = Watched(folder.policies, read_policy)
+        self._policies: dict[str, Policy | None] = {}
+        self._reading_apps, self._reading_policies = asyncio.Lock(), asyncio.Lock()
+        self._tasks = Tasks()
+        self._running = AsyncExitStack()
+
+    async def start(self) -> None:
+        folder, backend = self._folder, self._backend
+        async with AsyncExitStack() as running:
+            database = folder.database()
+            running.callback(database.close)
+            self.node = node = Node(folder.keystore, database, self._network, self._host)
+            node.credential.identity.check_valid(self._host.now())
+            running.push_async_callback(node.close)
+            await backend.open()
+            running.push_async_callback(backend.close)
+            await asyncio.to_thread(self._catalog.refresh)
+            lake = Lake(
+                Store(folder.lake, database, folder.storage, node.credential), node.transfers, node.callee
+            )
+            self._runner = Runner(
+                node, database, backend, folder.work, self._policy, lambda: self._catalog.apps
+            )
+            self._home = Home(node, database, lake, self._policy, self._runner.provisional)
+            for part in (lake, self._runner, self._home, self._tasks):
+                running.push_async_callback(part.close)
+            node.callee.serve(jobs.OVERVIEW, self._overview)
+            node.callee.serve(jobs.RELOAD, self._reload)
+            node.callee.serve(jobs.LEAVE, self._leave)
+            await asyncio.to_thread(self._policy_files.refresh)
+            self._index_policies()
+            if folder.settings.listen:
+                running.callback(await self._network.listen(folder.settings.listen, node.door.accept))
+            node.start(self._profile())
+            self._runner.start()
+            self._home.start()
+            self._tasks.start(self._watch(lambda turn: self._read_apps(turn % CHECK_PROGRAMS_EVERY == 0)))
+            self._tasks.start(self._watch(lambda turn: self._read_policies()))
+            self._running = running.pop_all()
+
+    async def stop(self) -> None:
+        """Jobs go on running, and the next start takes them up again."""
+        await self._running.aclose()
+
+    def _policy(self, org: Org) -> Policy:
+        return policy_for(org, self.node.me.org, self._policies)
+
+    def _index_policies(self) -> None:
+        self._policies = {path.stem: policy for path, policy in self._policy_files.files.items()}
+
+    def _profile(self) -> Profile:
+        return replace(
+            self._base,
+            apps=tuple(app.offer for app in self._catalog.apps),
+            attributes=dict(self._backend.attributes()) | self._base.attributes,
+            utc_offset_s=self._host.utc_offset_s(),
+        )
+
+    async def _watch(self, read: Callable[[int], Awaitable[None]]) -> None:
+        last_problem = ""
+        for turn in count(1):
+            await asyncio.sleep(WATCH_EVERY_S)
+            try:
+                await read(turn)
+            except (LidcError, OSError) as error:
+                if str(error) != last_problem:
+                    log.warning("%s", last_problem := str(error))
+
+    async def _read_apps(self, check_all: bool) -> None:
+        async with self._reading_apps:
+            await asyncio.to_thread(self._catalog.refresh, check_all)
+            self.node.announce(self._profile())
+
+    async def _read_policies(self) -> None:
+        async with self._reading_policies:
+            if await asyncio.to_thread(self._policy_files.refresh):
+                self._index_policies()
+                self._runner.policies_changed()
+                self._home.policies_changed()
+
+    async def _reload(self, asked: Asked[Nothing]) -> Nothing:
+        """Spares `lidc join` and `lidc allow` the wait for the next look at the folder."""
+        self.node.restore()
+        await self._read_policies()
+        return Nothing()
+
+    async def _leave(self, asked: Asked[Nothing]) -> Nothing:
+        if unfinished := self._home.jobs_away() + self._runner.guest_jobs():
+            raise LidcError(
+                f"{self.node.me} shares unfinished jobs with other clusters ({', '.join(unfinished[:5])}); "
+                "stop new ones with `lidc deny ORG`, and leave when these have ended"
+            )
+        await self.node.leave()
+        return Nothing()
+
+    async def _overview(self, asked: Asked[Nothing]) -> Overview:
+        problems = [*self._catalog.problems, *self._policy_files.problems.values()]
+        clusters = tuple(self._describe(cluster) for cluster in self.node.view.clusters.values())
+        return Overview(self.node.me, clusters, tuple(problem[:4000] for problem in problems))
+
+    def _describe(self, cluster: Cluster) -> ClusterView:
+        policy, shapes = (
+            self._policy(cluster.principal.org),
+            cluster.capacity.shapes if cluster.capacity else (),
+        )
+        return ClusterView(
+            cluster.principal,
+            "left" if cluster.profile.left else cluster.liveness.state,
+            cluster.profile.apps,
+            cluster.liveness.rtt_ms,
+            max((shape.size for shape in shapes), key=lambda size: size.cpu, default=Resources()),
+            max(
+                (free for shape in shapes for free in shape.free),
+                key=lambda free: free.cpu,
+                default=Resources(),
+            ),
+            policy.send is not None,
+            policy.accept is not None,
+        )

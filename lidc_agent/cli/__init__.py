@@ -1,0 +1,78 @@
+"""The `lidc` command. A command's module is imported only when it is run, so start-up stays quick."""
+
+import sys
+from importlib import import_module
+
+import click
+
+from lidc_agent.cli.output import dir_option, tell
+from lidc_agent.errors import LidcError, UsageError, suggestion
+
+# Section, module, and each command's line in `lidc --help`.
+_SECTIONS = {
+    "Jobs": {
+        "run": ("submit", "Submit a job, follow it, and fetch its outputs."),
+        "submit": ("submit", "Submit a job, and print its id."),
+        "status": ("jobs", "Show a job."),
+        "wait": ("jobs", "Wait until a job has ended."),
+        "logs": ("jobs", "Print what a job's program has printed."),
+        "fetch": ("jobs", "Fetch a completed job's outputs."),
+        "cancel": ("jobs", "Cancel a job."),
+        "why": ("jobs", "Explain why a job waits, or where it ran."),
+        "jobs": ("jobs", "List your jobs."),
+        "data": ("data", "Put, get, list and remove your datasets."),
+    },
+    "The overlay": {
+        "apps": ("overview", "List the apps on offer."),
+        "peers": ("overview", "List the other clusters."),
+        "info": ("overview", "Show who and where this agent is."),
+        "demo": ("demo", "Run a job across three orgs on this machine."),
+    },
+    "Running a cluster": {
+        "init": ("setup", "Set up a new org and its first cluster."),
+        "agent": ("setup", "Run the agent."),
+        "invite": ("membership", "Print a one-time token for an org, a cluster or a user."),
+        "join": ("membership", "Accept an invitation."),
+        "leave": ("membership", "Leave the overlay."),
+        "allow": ("policy", "Share jobs with another org."),
+        "deny": ("policy", "Stop sharing jobs with an org."),
+        "policy": ("policy", "Check policies, and try expressions."),
+    },
+}
+_MODULES = {name: module for section in _SECTIONS.values() for name, (module, _) in section.items()}
+
+
+class _Lidc(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            if ctx.resilient_parsing:
+                return None
+            ctx.fail(f"there is no command {cmd_name!r}.{suggestion(cmd_name, _MODULES)}")
+        command: click.Command = getattr(import_module(f"lidc_agent.cli.{_MODULES[cmd_name]}"), cmd_name)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, commands in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(6), line) for name, (_, line) in commands.items()])
+
+
+@click.group(cls=_Lidc, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="lidc-agent")
+@dir_option
+def lidc() -> None:
+    """Run named computations on any partner's cluster, with no central controller."""
+
+
+def main() -> None:
+    try:
+        lidc(prog_name="lidc")
+    except LidcError as error:
+        tell(f"lidc: {error}")
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except OSError as error:
+        tell(f"lidc: {error.filename}: {error.strerror}" if error.filename else f"lidc: {error}")
+        sys.exit(1)

@@ -1,0 +1,37 @@
+"""The folder and the session that the command line names."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import click
+
+from lidc_agent.client.session import Session
+from lidc_agent.folder.layout import Folder
+from lidc_agent.protocol.calls import Nothing
+from lidc_agent.protocol.identity import Role
+from lidc_agent.protocol.jobs import RELOAD
+
+T = TypeVar("T")
+
+
+def chosen_folder() -> Folder:
+    return Folder(click.get_current_context().meta.get("dir"))
+
+
+def in_session(work: Callable[[Session], Awaitable[T]], role: Role = "user") -> T:
+    async def run() -> T:
+        session = Session.of(chosen_folder(), role, click.get_current_context().meta.get("via"))
+        try:
+            return await work(session)
+        finally:
+            await session.close()
+
+    return asyncio.run(run())
+
+
+def reload_agent(folder: Folder) -> bool:
+    """Have the agent take in a change to its folder now. Returns whether one is running."""
+    if running := folder.agent_is_running():
+        in_session(lambda session: session.call(RELOAD, Nothing()), "agent")
+    return running

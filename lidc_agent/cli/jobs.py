@@ -1,0 +1,163 @@
+"""Commands on jobs that have been submitted."""
+
+import codecs
+import sys
+from dataclasses import asdict
+from datetime import datetime
+from pathlib import Path
+
+import click
+
+from lidc_agent.cli.connect import in_session
+from lidc_agent.cli.output import (
+    dir_option,
+    json_option,
+    plain,
+    show,
+    show_json,
+    show_table,
+    tell,
+    via_option,
+)
+from lidc_agent.client import following
+from lidc_agent.client.job import job_of
+from lidc_agent.client.session import Session
+from lidc_agent.protocol.jobs import CANCEL, FINAL, WHY, OfJob, Status
+from lidc_agent.protocol.request import check_job_id
+
+id_argument = click.argument("job_id", metavar="ID", callback=lambda context, param, text: check_job_id(text))
+
+
+def show_job(found: Status, as_json: bool) -> None:
+    if as_json:
+        show_json(asdict(job_of(found)))
+        return
+    state = f"{found.state} (provisional)" if found.provisional else found.state
+    rows = [("job", found.id), ("app", found.app), ("state", state), ("cluster", found.cluster)]
+    details = [("reason", found.reason), ("exit code", found.exit_code), ("attempts", found.attempts)]
+    show_table(
+        [
+            row
+            for row in (*rows, *details, *(("output", name) for name in found.outputs))
+            if row[1] is not None
+        ]
+    )
+
+
+async def follow(session: Session, job_id: str) -> Status:
+    async for found in following.changes(session, job_id, lambda error: tell(f"{error}; trying again")):
+        if found.state not in FINAL or found.provisional:
+            tell(f"{found.state}: {found.reason}")
+    return found
+
+
+@click.command()
+@id_argument
+@json_option
+@via_option
+@dir_option
+def status(job_id: str, as_json: bool) -> None:
+    """Show a job's state, with the reason for it."""
+    show_job(in_session(lambda session: following.status(session, job_id)), as_json)
+
+
+@click.command()
+@id_argument
+@json_option
+@via_option
+@dir_option
+def wait(job_id: str, as_json: bool) -> None:
+    """Wait until a job has ended. Exits 0 if it completed, and 1 if not."""
+    found = in_session(lambda session: follow(session, job_id))
+    show_job(found, as_json)
+    sys.exit(found.state != "Completed")
+
+
+@click.command()
+@id_argument
+@json_option
+@via_option
+@dir_option
+def cancel(job_id: str, as_json: bool) -> None:
+    """Cancel a job, and end its processes. Exits 1 if it had already completed or failed."""
+    found = in_session(lambda session: session.call_home(job_id, CANCEL, OfJob(job_id)))
+    show_job(found, as_json)
+    if found.state != "Cancelled":
+        tell("lidc: the job had already ended")
+        sys.exit(1)
+
+
+@click.command()
+@id_argument
+@click.option("-f", "--follow", "live", is_flag=True, help="Go on until the job ends.")
+@via_option
+@dir_option
+def logs(job_id: str, live: bool) -> None:
+    """Print what a job's program has printed. On a terminal, control codes are shown as text."""
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    async def copy(session: Session) -> None:
+        async for page in following.logs(session, job_id, live):
+            if sys.stdout.isatty():
+                page = "".join(c if c in "\n\r\t" else plain(c) for c in decoder.decode(page)).encode()
+            click.echo(page, nl=False)
+
+    in_session(copy)
+
+
+@click.command()
+@id_argument
+@click.option("--out", type=click.Path(file_okay=False, path_type=Path), default=".", help="Default: here.")
+@json_option
+@via_option
+@dir_option
+def fetch(job_id: str, out: Path, as_json: bool) -> None:
+    """Fetch a completed job's outputs into a folder, and print their paths."""
+    paths = in_session(lambda session: following.fetch(session, job_id, out))
+    if as_json:
+        show_json([str(path) for path in paths])
+        return
+    for path in paths:
+        show(path)
+    if not paths:
+        tell("The job has no outputs.")
+
+
+@click.command()
+@id_argument
+@json_option
+@via_option
+@dir_option
+def why(job_id: str, as_json: bool) -> None:
+    """Tell a job's history and, if it waits, what stands in its way at each cluster."""
+    told = in_session(lambda session: session.call_home(job_id, WHY, OfJob(job_id)))
+    if as_json:
+        history = [{"at": note.at, "text": note.text} for note in told.history]
+        clusters = [{"cluster": verdict.cluster, "reason": verdict.text} for verdict in told.clusters]
+        show_json(asdict(job_of(told.job)) | {"history": history, "clusters": clusters})
+        return
+    show(f"Job {job_id} is {told.job.state}" + ("." if told.clusters else f": {told.job.reason}"))
+    show()
+    show_table([(_time(note.at), note.text) for note in told.history])
+    if told.clusters:
+        show()
+        show_table([("CLUSTER", "WHY NOT"), *((verdict.cluster, verdict.text) for verdict in told.clusters)])
+
+
+@click.command()
+@json_option
+@dir_option
+def jobs(as_json: bool) -> None:
+    """List the jobs that you have submitted at this agent, the newest last."""
+    found = in_session(following.all_jobs)
+    if as_json:
+        show_json([asdict(job_of(job)) for job in found])
+    elif found:
+        rows = [(job.id, job.app, job.state, job.cluster, _time(job.submitted_at)) for job in found]
+        show_table([("ID", "APP", "STATE", "CLUSTER", "SUBMITTED"), *rows])
+    else:
+        tell("You have no jobs yet; `lidc apps` lists what you can run.")
+
+
+def _time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds).strftime("%Y-%m-%d %H:%M:%S")

@@ -1,0 +1,98 @@
+"""`lidc invite`, `lidc join` and `lidc leave`."""
+
+import asyncio
+import sys
+import time
+
+import click
+
+from lidc_agent.agent import founding, membership
+from lidc_agent.cli import setup
+from lidc_agent.cli.connect import chosen_folder, in_session, reload_agent
+from lidc_agent.cli.output import dir_option, show, tell
+from lidc_agent.errors import Unreachable, UsageError
+from lidc_agent.host.clock import Host
+from lidc_agent.net.sockets import TlsNetwork
+from lidc_agent.protocol.calls import Nothing
+from lidc_agent.protocol.jobs import LEAVE
+from lidc_agent.trust.invitations import Kind, Token
+from lidc_agent.units import format_duration, parse_duration
+
+# The inviting agent may have been started a moment ago.
+JOIN_PATIENCE_S = 4.0
+
+
+@click.command()
+@click.option("--cluster", metavar="NAME", help="Invite a new cluster of our own org.")
+@click.option("--user", metavar="NAME", help="Invite a user of our own org.")
+@click.option(
+    "--expires", metavar="TIME", default="24h", show_default=True, help="How long the token is good."
+)
+@dir_option
+def invite(cluster: str | None, user: str | None, expires: str) -> None:
+    """Print a one-time token for another org, or for one of our own clusters or users.
+
+    Whoever has the token can use it, so send it privately.
+    """
+    if cluster is not None and user is not None:
+        raise UsageError("a token is for a cluster or for a user; give one of --cluster and --user")
+    kind: Kind = "cluster" if cluster is not None else "user" if user is not None else "org"
+    folder, valid_s = chosen_folder(), parse_duration(expires)
+    token = membership.invite(folder, kind, user if cluster is None else cluster, valid_s, Host())
+    reload_agent(folder)
+    show(token.to_text())
+    tell(
+        f"Good once, for {format_duration(valid_s)}: they run `lidc join TOKEN`, while this agent is running "
+        f"and reachable at {', '.join(token.addresses)}."
+    )
+
+
+@click.command()
+@click.argument("token")
+@setup.listen_option
+@setup.cpu_option
+@setup.mem_option
+@setup.backend_option
+@dir_option
+def join(token: str, listen: str | None, cpu: int | None, mem: str | None, backend: str) -> None:
+    """Accept an invitation. With - as TOKEN, it is read from stdin.
+
+    A token for an org needs `lidc init` first. One for a cluster or a user sets the folder up; a cluster takes
+    the options of `lidc init`.
+    """
+    parsed, folder = Token.parse(sys.stdin.read(4096) if token == "-" else token), chosen_folder()
+    choices = founding.Choices(listen, cpu, mem, backend)
+    if parsed.kind != "cluster" and choices != founding.Choices():
+        raise UsageError("those options are for a token that invites a cluster; edit lidc.toml instead")
+    fresh, began = not folder.settings_path.exists(), time.monotonic()
+    while True:
+        try:
+            inviter = asyncio.run(
+                membership.join(folder, parsed, founding.account_name(), choices, TlsNetwork(), Host())
+            )
+            break
+        except Unreachable:
+            if time.monotonic() - began > JOIN_PATIENCE_S:
+                raise
+            time.sleep(0.2)
+    if parsed.kind == "user":
+        tell(f"You are {folder.keystore.identity('user').principal}. `lidc apps` lists what you can run.")
+    elif fresh:
+        setup.finish_cluster(folder)
+    else:
+        running = reload_agent(folder)
+        tell(f"Joined the overlay through {inviter}, whose org's key is {inviter.org.key}.")
+        steps = ["`lidc agent`"] * (not running) + [f"`lidc allow {inviter.org.name}`"] * (
+            parsed.kind == "org"
+        )
+        if steps:
+            tell(f"Next: {', then '.join(steps)}. No job passes between two orgs until both allow it.")
+
+
+@click.command()
+@dir_option
+def leave() -> None:
+    """Leave the overlay. The agent goes on serving our own users; coming back takes a new invitation."""
+    chosen_folder().require_agent()
+    in_session(lambda session: session.call(LEAVE, Nothing()), "agent")
+    tell("Left the overlay.")

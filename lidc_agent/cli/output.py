@@ -1,0 +1,54 @@
+"""Results go to stdout, and progress and hints to stderr. Peers' text never reaches a terminal as control codes."""
+
+import json
+import re
+from collections.abc import Sequence
+
+import click
+
+_CONTROLS = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def _remember(context: click.Context, option: click.Parameter, value: str | None) -> None:
+    if value is not None:
+        context.meta[str(option.name)] = value
+
+
+dir_option = click.option(
+    "--dir",
+    metavar="DIR",
+    expose_value=False,
+    callback=_remember,
+    help="The agent's or user's folder. Default: $LIDC_DIR, else the platform's usual place.",
+)
+via_option = click.option(
+    "--via",
+    metavar="HOST:PORT",
+    expose_value=False,
+    callback=_remember,
+    help="Ask through this agent, of any org in the overlay, and not through your own.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def plain(text: object) -> str:
+    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), str(text))
+
+
+def show(text: object = "") -> None:
+    click.echo(plain(text))
+
+
+def tell(text: object = "") -> None:
+    click.echo(plain(text), err=True)
+
+
+def show_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def show_table(rows: Sequence[Sequence[object]]) -> None:
+    cells = [[plain("-" if cell is None else cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

@@ -1,0 +1,77 @@
+"""`lidc init` and `lidc agent`."""
+
+import asyncio
+import logging
+
+import click
+
+from lidc_agent.cli.connect import chosen_folder
+from lidc_agent.cli.output import dir_option, plain, tell
+from lidc_agent.folder.layout import Folder
+from lidc_agent.host.clock import Host
+
+listen_option = click.option("--listen", metavar="HOST:PORT", help="Default: every address, on a free port.")
+cpu_option = click.option(
+    "--cpu", type=click.IntRange(0, 2**20), metavar="N", help="CPUs to offer. Default: all."
+)
+mem_option = click.option("--mem", metavar="SIZE", help="Memory to offer, such as 64GiB. Default: all.")
+backend_option = click.option(
+    "--backend", type=click.Choice(["local"]), default="local", help="What runs the jobs."
+)
+
+
+@click.command()
+@click.option("--org", required=True, help="The organization's name, such as uni-a.")
+@click.option("--cluster", required=True, help="This cluster's name, such as hpc.")
+@listen_option
+@cpu_option
+@mem_option
+@backend_option
+@dir_option
+def init(org: str, cluster: str, listen: str | None, cpu: int | None, mem: str | None, backend: str) -> None:
+    """Set up a new org: its keys, its first cluster, and you as its first user.
+
+    For a further cluster of the same org, use `lidc invite --cluster` and `lidc join`.
+    """
+    from lidc_agent.agent.founding import Choices, account_name, found_org
+
+    folder = chosen_folder()
+    found_org(folder, org, cluster, account_name(), Choices(listen, cpu, mem, backend), Host())
+    finish_cluster(folder)
+
+
+def finish_cluster(folder: Folder) -> None:
+    from lidc_agent.agent.backend import make_backend
+    from lidc_agent.agent.founding import enable_shipped_apps
+
+    me = folder.keystore.identity("agent").principal
+    enabled = enable_shipped_apps(folder, make_backend(folder).why_not)
+    tell(f"Set up {me} in {folder.root}, with the user {folder.keystore.identity('user').principal}.")
+    tell(f"Key of {me.org.name}: {me.org.key}")
+    tell(f"Apps: {', '.join(name for name, cause in enabled.items() if not cause) or 'none'}.")
+    for name, cause in enabled.items():
+        if cause:
+            tell(f"Not enabled: {name} ({cause}).")
+    tell(f"Next: `lidc agent`, which will listen on {folder.settings.listen}.")
+
+
+class _PlainLog(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return plain(super().formatMessage(record))
+
+
+@click.command()
+@click.option("-v", "--verbose", is_flag=True, help="Also log failed dials and dropped records.")
+@dir_option
+def agent(verbose: bool) -> None:
+    """Run the agent in the foreground. SIGTERM or Ctrl-C stops it, and leaves its jobs running."""
+    folder = chosen_folder()
+    folder.require_agent()
+    with folder.lock():
+        from lidc_agent.agent.process import serve
+
+        handler = logging.StreamHandler()
+        handler.setFormatter(_PlainLog("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        logging.basicConfig(handlers=[handler])
+        logging.getLogger("lidc_agent").setLevel(logging.DEBUG if verbose else logging.INFO)
+        asyncio.run(serve(folder))

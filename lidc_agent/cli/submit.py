@@ -1,0 +1,142 @@
+"""`lidc submit` and `lidc run`."""
+
+import re
+import sys
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from lidc_agent.cli.connect import in_session
+from lidc_agent.cli.jobs import follow, show_job
+from lidc_agent.cli.output import dir_option, json_option, show, tell
+from lidc_agent.client import following, submitting
+from lidc_agent.client.session import Session
+from lidc_agent.client.typed import typed_request
+from lidc_agent.errors import LidcError, UsageError
+from lidc_agent.protocol.jobs import Status
+from lidc_agent.protocol.request import Request
+
+LOG_TAIL_LINES = 10
+_OPTIONS = (
+    click.argument("app"),
+    click.argument("params", nargs=-1, metavar="[KEY=VALUE]..."),
+    click.option("--cpu", metavar="N", help="CPUs. Default: the app's."),
+    click.option("--mem", metavar="SIZE", help="Memory, such as 4GiB. Default: the app's."),
+    click.option("--disk", metavar="SIZE", help="Scratch disk."),
+    click.option("--gpu", metavar="N", help="GPUs."),
+    click.option("--time", metavar="TIME", help="The limit on run time, such as 90m."),
+    click.option("--retries", metavar="N", help="Further attempts after a cluster fails. Default: 3."),
+    click.option("--require", metavar="EXPR", multiple=True, help="Such as 'TARGET.Region == \"EU\"'."),
+    click.option("--rank", metavar="EXPR", help="Prefer the cluster for which this is highest."),
+    click.option("--attr", metavar="KEY=VALUE", multiple=True, help="An attribute of the job, for policies."),
+    json_option,
+    dir_option,
+)
+
+
+def _request_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+def _request(
+    app: str,
+    params: tuple[str, ...],
+    require: tuple[str, ...],
+    rank: str | None,
+    attr: tuple[str, ...],
+    **settings: str | None,
+) -> Request:
+    values: dict[str, list[str]] = {}
+    for key, value in map(split_pair, params):
+        values.setdefault(key, []).append(value)
+    attrs = {key: _attribute(value) for key, value in map(split_pair, attr)}
+    required = require[0] if len(require) == 1 else " && ".join(f"({text})" for text in require)
+    return typed_request(app, values, settings, required, rank, attrs)
+
+
+def split_pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise UsageError(f"{text!r} is not KEY=VALUE; for several files, repeat the key")
+    return key, value
+
+
+def _attribute(text: str) -> str | int | float | bool:
+    """A bare word is a string; quotes make one of a number."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if re.fullmatch(r"-?(0|[1-9][0-9]{0,17})", text):
+        return int(text)
+    if re.fullmatch(r"-?[0-9]*\.[0-9]+([eE][-+]?[0-9]{1,2})?", text):
+        return float(text)
+    return text[1:-1] if re.fullmatch('".*"', text) else text
+
+
+@click.command()
+@_request_options
+def submit(as_json: bool, **typed: Any) -> None:
+    """Submit a job, and print its id.
+
+    APP is a name such as BLAST or BLAST@2.12, or a compute name such as
+    '/ndn/k8s/compute/mem=4&cpu=2&app=BLAST&query=q.fa&reference=r.fa'. A file is lake:ORG/PATH[@VERSION], a full
+    NDN name, job:ID/FILE, or else a local path.
+    """
+    request = _request(**typed)
+    found = in_session(lambda session: submitting.submit(session, request))
+    if as_json:
+        show_job(found, as_json)
+    else:
+        show(found.id)
+
+
+@click.command()
+@_request_options
+@click.option("--out", type=click.Path(file_okay=False, path_type=Path), default=".", help="Default: here.")
+def run(as_json: bool, out: Path, **typed: Any) -> None:
+    """Submit a job, follow it, fetch its outputs into a folder, and print their paths.
+
+    Takes what `lidc submit` takes. After Ctrl-C the job goes on.
+    """
+    request, job_id = _request(**typed), ""
+
+    async def work(session: Session) -> tuple[Status, list[Path]]:
+        nonlocal job_id
+        job_id = (await submitting.submit(session, request)).id
+        tell(f"Submitted job {job_id}")
+        found = await follow(session, job_id)
+        if found.state == "Completed":
+            tell(f"Completed on {found.cluster}")
+            return found, await following.fetch(session, job_id, out)
+        await _tell_log_tail(session, job_id)
+        return found, []
+
+    try:
+        found, paths = in_session(work)
+    except (KeyboardInterrupt, LidcError):
+        if job_id:
+            tell(
+                f"The job is kept: `lidc wait {job_id}`, then `lidc fetch {job_id}`; or `lidc cancel {job_id}`."
+            )
+        raise
+    if as_json:
+        show_job(found, as_json)
+    for path in () if as_json else paths:
+        show(path)
+    if found.state != "Completed":
+        tell(f"lidc: job {job_id} {'failed' if found.state == 'Failed' else 'ended'}: {found.reason}")
+        sys.exit(1)
+
+
+async def _tell_log_tail(session: Session, job_id: str) -> None:
+    pages: deque[bytes] = deque(maxlen=2)
+    with suppress(LidcError):
+        async for page in following.logs(session, job_id, follow=False):
+            pages.append(page)
+    for line in b"".join(pages).decode(errors="replace").splitlines()[-LOG_TAIL_LINES:]:
+        tell(f"  | {line[:300]}")

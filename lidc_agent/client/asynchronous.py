@@ -1,0 +1,87 @@
+"""The Python client for asyncio programs."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from lidc_agent.client import following, submitting
+from lidc_agent.client.job import Job, job_of
+from lidc_agent.client.session import Session
+from lidc_agent.client.typed import Attrs, Params, typed_request
+from lidc_agent.folder.layout import Folder
+from lidc_agent.protocol.jobs import CANCEL, OfJob
+from lidc_agent.protocol.request import check_job_id
+
+
+class AsyncClient:
+    """Submits and follows jobs as the user of a folder: `dir`, else LIDC_DIR, else the usual place.
+
+    Every method raises LidcError for an expected failure. A job that fails is no error: see `Job.state`.
+    """
+
+    def __init__(self, dir: str | os.PathLike[str] | None = None) -> None:
+        self._folder = Folder(dir)
+
+    @cached_property
+    def _session(self) -> Session:
+        return Session.of(self._folder)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        if session := vars(self).pop("_session", None):
+            await session.close()
+
+    async def submit(
+        self,
+        app: str,
+        params: Params | None = None,
+        *,
+        cpu: int | None = None,
+        mem: str | None = None,
+        disk: str | None = None,
+        gpu: int | None = None,
+        time: str | None = None,
+        retries: int | None = None,
+        require: str | None = None,
+        rank: str | None = None,
+        attrs: Attrs | None = None,
+    ) -> Job:
+        """Return once the job is written down at its home. The options are those of `lidc submit`."""
+        settings = {"cpu": cpu, "mem": mem, "disk": disk, "gpu": gpu, "time": time, "retries": retries}
+        request = typed_request(app, params, settings, require, rank, attrs)
+        return job_of(await submitting.submit(self._session, request))
+
+    async def status(self, job: Job | str) -> Job:
+        return job_of(await following.status(self._session, _id_of(job)))
+
+    async def wait(self, job: Job | str, timeout: float | None = None) -> Job:
+        """Return the job once it has ended, or raise TimeoutError after `timeout` seconds."""
+        async with asyncio.timeout(timeout):
+            async for status in following.changes(self._session, _id_of(job)):
+                last = status
+        return job_of(last)
+
+    async def cancel(self, job: Job | str) -> Job:
+        """A job that has already ended stays as it is."""
+        job_id = _id_of(job)
+        return job_of(await self._session.call_home(job_id, CANCEL, OfJob(job_id)))
+
+    def logs(self, job: Job | str, *, follow: bool = False) -> AsyncIterator[bytes]:
+        """Yield what the program has printed so far or, with `follow`, until the job ends."""
+        return following.logs(self._session, _id_of(job), follow)
+
+    async def fetch(self, job: Job | str, out: str | os.PathLike[str]) -> list[Path]:
+        """Write a completed job's outputs into the folder `out`, and return their paths."""
+        return await following.fetch(self._session, _id_of(job), Path(out))
+
+
+def _id_of(job: Job | str) -> str:
+    return check_job_id(job if isinstance(job, str) else job.id)

@@ -1,0 +1,77 @@
+"""The Python client for ordinary programs: AsyncClient on a thread of its own, so notebooks can use it too."""
+
+import asyncio
+import os
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from lidc_agent.client.asynchronous import AsyncClient
+from lidc_agent.client.job import Job
+from lidc_agent.errors import LidcError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _blocking(
+    method: Callable[Concatenate[AsyncClient, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["Client", P], T]:
+    @wraps(method)
+    def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._run(method(self._client, *args, **kwargs))
+
+    return call
+
+
+class Client:
+    """AsyncClient's methods, blocking. Threads may share one."""
+
+    def __init__(self, dir: str | os.PathLike[str] | None = None) -> None:
+        self._client = AsyncClient(dir)
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="lidc-client", daemon=True)
+        self._thread.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if not self._loop.is_closed():
+            self._run(self._client.close())
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    submit = _blocking(AsyncClient.submit)
+    status = _blocking(AsyncClient.status)
+    wait = _blocking(AsyncClient.wait)
+    cancel = _blocking(AsyncClient.cancel)
+    fetch = _blocking(AsyncClient.fetch)
+
+    def logs(self, job: Job | str, *, follow: bool = False) -> Iterator[bytes]:
+        """Yield what the program has printed so far or, with `follow`, until the job ends."""
+
+        async def begin() -> AsyncIterator[bytes]:
+            return self._client.logs(job, follow=follow)
+
+        async def advance() -> bytes | None:
+            return await anext(pages, None)
+
+        pages = self._run(begin())
+        while (page := self._run(advance())) is not None:
+            yield page
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        if self._loop.is_closed():
+            work.close()
+            raise LidcError("the client is closed")
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # After Ctrl-C.

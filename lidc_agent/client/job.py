@@ -1,0 +1,28 @@
+"""A job, as programs and `--json` see it."""
+
+from dataclasses import dataclass
+
+from lidc_agent.protocol.jobs import Status
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """A job at one moment. Ask the client again for a later one."""
+
+    id: str
+    app: str
+    state: str
+    """Pending, Running, Completed, Failed or Cancelled."""
+    cluster: str | None
+    reason: str
+    exit_code: int | None
+    attempts: int
+    cached: bool
+    outputs: tuple[str, ...]
+    """The NDN names of the output files, up to the first 1,000."""
+    provisional: bool
+    """True if the job's home was out of touch, and this is the runner's word."""
+
+
+def job_of(status: Status) -> Job:
+    return Job(**{field: getattr(status, field) for field in Job.__dataclass_fields__})

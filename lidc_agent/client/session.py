@@ -1,0 +1,130 @@
+"""A connection to an agent, over which one credential makes calls."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+
+from lidc_agent.channel.caller import Caller, Moved
+from lidc_agent.channel.handshake import greet
+from lidc_agent.channel.transfers import Transfers
+from lidc_agent.errors import LidcError, Unreachable
+from lidc_agent.folder.layout import Folder
+from lidc_agent.host.clock import Host, monotonic
+from lidc_agent.net.endpoint import Endpoint
+from lidc_agent.net.face import Face, Network, Scope
+from lidc_agent.net.name import Name
+from lidc_agent.net.sockets import TlsNetwork, dial_unix
+from lidc_agent.protocol.calls import A, Call, Q
+from lidc_agent.protocol.identity import Role
+from lidc_agent.protocol.request import home_tag
+from lidc_agent.trust.chain import Credential, Identity, verify_chain
+from lidc_agent.trust.keys import Untrusted
+
+# `lidc agent &` may be the line before ours: it gets this long to take its lock, and then to answer.
+LOCK_WAIT_S, START_WAIT_S = 1.5, 30.0
+
+Dial = Callable[[Endpoint], Awaitable[tuple[Face, Identity]]]
+
+
+class Session:
+    def __init__(self, me: Credential, dial: Dial, host: Host) -> None:
+        self.me = me
+        self.host = host
+        self._dial = dial
+        self._endpoint = Endpoint(host)
+        self.transfers = Transfers(self._endpoint, me.principal, host)
+        self._caller = Caller(self._endpoint, self.transfers, me, host)
+        self._connecting = asyncio.Lock()
+        self._link: tuple[Face, Identity] | None = None
+        self._homes: dict[str, Identity] = {}
+
+    @staticmethod
+    def of(folder: Folder, role: Role = "user", via: str | None = None) -> "Session":
+        """To the folder's own agent, or else to the agents that a user's folder lists."""
+        host, addresses = Host(), (via,) if via else folder.settings.agents
+        me = folder.keystore.credential(role)
+        dial = over_network(addresses, me, TlsNetwork(), host) if addresses else _over_socket(folder)
+        return Session(me, dial, host)
+
+    async def close(self) -> None:
+        await self._endpoint.close()
+
+    async def agent(self) -> Identity:
+        """Connect, unless still connected."""
+        async with self._connecting:
+            if self._link is None or self._link[0].closed:
+                self._link = face, _ = await self._dial(self._endpoint)
+                face.scope = Scope.PEER
+                self._endpoint.forwarder.fib.add((), face)
+            return self._link[1]
+
+    async def call(self, call: Call[Q, A], request: Q, name: Name = ()) -> A:
+        agent = await self.agent()
+        if agent.principal.org != self.me.principal.org:
+            raise LidcError(
+                f"{agent.principal} is another org's agent, which can only pass on questions about a job"
+            )
+        return await self._caller.call(agent, call, request, name)
+
+    async def call_home(self, job_id: str, call: Call[Q, A], request: Q, name: Name = ()) -> A:
+        """Ask about a job, following our agent's word on which of our org's agents is its home."""
+        agent = await self.agent()
+        try:
+            return await self._caller.call(agent, call, request, name)
+        except Moved as moved:
+            home = verify_chain(moved.certs)
+        home.check_valid(self.host.now())
+        found = home.principal
+        if (found.org, found.role) != (self.me.principal.org, "agent") or not job_id.startswith(
+            home_tag(found)
+        ):
+            raise Untrusted(f"{agent.principal} pointed to {found}, which is not this job's home")
+        self._homes[home_tag(found)] = home
+        return await self._caller.call(home, call, request, name)
+
+    async def holder(self, job_id: str | None) -> Identity:
+        """The agent that has a job's results, once the job has been asked about; else our own."""
+        return self._homes.get((job_id or "").partition("-")[0]) or await self.agent()
+
+    async def call_at(self, agent: Identity, call: Call[Q, A], request: Q) -> A:
+        if agent.principal.org != self.me.principal.org:
+            return await self.call(call, request)
+        return await self._caller.call(agent, call, request)
+
+
+def over_network(addresses: Sequence[str], me: Credential, network: Network, host: Host) -> Dial:
+    async def dial(endpoint: Endpoint) -> tuple[Face, Identity]:
+        causes = []
+        for address in addresses:
+            try:
+                greeted = await greet(network, endpoint, address, host)
+            except LidcError as error:
+                causes.append(str(error))
+                continue
+            try:
+                await greeted.link(me, "command")
+            except BaseException:
+                greeted.face.close()
+                raise
+            return greeted.face, greeted.listener
+        raise Unreachable(f"cannot reach an agent ({'; '.join(causes)})")
+
+    return dial
+
+
+def _over_socket(folder: Folder) -> Dial:
+    async def dial(endpoint: Endpoint) -> tuple[Face, Identity]:
+        began = monotonic()
+        while True:
+            try:
+                face = await dial_unix(folder.socket)
+            except Unreachable:
+                if monotonic() - began > (START_WAIT_S if folder.agent_is_running() else LOCK_WAIT_S):
+                    raise Unreachable(
+                        f"no agent is running on {folder.root}; start one with `lidc agent`"
+                    ) from None
+                await asyncio.sleep(0.02)
+            else:
+                endpoint.forwarder.attach(face)
+                return face, folder.keystore.identity("agent")
+
+    return dial

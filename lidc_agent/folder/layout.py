@@ -1,0 +1,133 @@
+"""Where things are in a folder, and the lock that keeps a second agent out of it."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from hashlib import sha256
+from pathlib import Path
+
+from lidc_agent.errors import LidcError
+from lidc_agent.folder.settings import Settings, read_settings
+from lidc_agent.host.storage import Database, Storage
+from lidc_agent.tomlfile import TomlFile
+from lidc_agent.trust.keystore import Keystore
+
+# A Unix socket's path may have 107 bytes on Linux, and 103 on macOS.
+_LONGEST_SOCKET = 100
+_NETWORK_FILESYSTEMS = (
+    "nfs",
+    "cifs",
+    "smb",
+    "lustre",
+    "gpfs",
+    "beegfs",
+    "ceph",
+    "afs",
+    "fuse.sshfs",
+    "fuse.gluster",
+)
+
+
+class Folder:
+    def __init__(self, root: str | os.PathLike[str] | None = None, storage: Storage | None = None) -> None:
+        if not (root := root or os.environ.get("LIDC_DIR")):
+            from platformdirs import user_data_dir
+
+            root = user_data_dir("lidc")
+        self.root = Path(root).expanduser().resolve()
+        self.storage = storage or Storage()
+        self.settings_path = self.root / "lidc.toml"
+        self.apps = self.root / "apps"
+        self.policies = self.root / "policies"
+        self.keystore = Keystore(self.root / "keys", self.storage)
+
+    @cached_property
+    def settings_file(self) -> TomlFile:
+        if not self.settings_path.exists():
+            raise LidcError(
+                f"{self.root} is not set up; run `lidc init` or `lidc join TOKEN`, or name another folder with --dir"
+            )
+        return TomlFile(self.settings_path)
+
+    @cached_property
+    def settings(self) -> Settings:
+        return read_settings(self.settings_file)
+
+    @property
+    def state(self) -> Path:
+        return self._placed(self.settings.folders.state)
+
+    @property
+    def lake(self) -> Path:
+        return self._placed(self.settings.folders.lake)
+
+    @property
+    def work(self) -> Path:
+        return self._placed(self.settings.folders.work)
+
+    @property
+    def socket(self) -> Path:
+        """Always in a folder that only this account can enter."""
+        path = self.state / "agent.sock"
+        if len(bytes(path)) <= _LONGEST_SOCKET:
+            return path
+        return Path(f"/tmp/lidc-{os.getuid()}/{sha256(bytes(path)).hexdigest()[:24]}.sock")
+
+    def require_agent(self) -> None:
+        if self.settings and not self.keystore.has("agent"):
+            raise LidcError(f"{self.root} is a user's folder; this command is for an agent's, on its machine")
+
+    def database(self) -> Database:
+        self.require_agent()
+        make_private(self.state)
+        if kind := _network_filesystem(self.state):
+            raise LidcError(
+                f"{self.state} is on {kind}, where the agent's database is not safe; "
+                f"in {self.settings_path}, set `state` under [folders] to a place on a local disk"
+            )
+        return self.storage.database(self.state / "agent.db")
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        make_private(self.state)
+        with open(self.state / "agent.lock", "w") as file:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError:
+                raise LidcError(f"an agent is already running on {self.root}") from None
+            yield
+
+    def agent_is_running(self) -> bool:
+        """True from an agent's first moment, before it answers. Asking does not take the lock."""
+        try:
+            with open(self.state / "agent.lock", "r+") as file:
+                os.lockf(file.fileno(), os.F_TEST, 0)
+        except FileNotFoundError:
+            return False
+        except OSError:
+            return True
+        return False
+
+    def _placed(self, setting: str) -> Path:
+        return self.root / Path(setting).expanduser()
+
+
+def make_private(folder: Path) -> None:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    found = folder.stat()
+    if found.st_uid != os.getuid():
+        raise LidcError(f"{folder} belongs to another account; run the agent as its owner")
+    if found.st_mode & 0o077:
+        folder.chmod(0o700)
+
+
+def _network_filesystem(path: Path) -> str | None:
+    import psutil
+
+    mounts = [
+        mount for mount in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(mount.mountpoint)
+    ]
+    kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+    return kind if kind.startswith(_NETWORK_FILESYSTEMS) else None

@@ -1,0 +1,81 @@
+"""lidc.toml. Every key is optional; docs/admins.md explains them."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from lidc_agent.net.address import split_address
+from lidc_agent.protocol.codec import Count
+from lidc_agent.protocol.gossip import Addresses
+from lidc_agent.tomlfile import TomlFile
+from lidc_agent.units import parse_duration, parse_mib
+
+FORMAT = 1
+
+
+class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Offered(_Table, frozen=True):
+    """What the cluster offers to the overlay. What is left out is taken from the backend."""
+
+    cpu: Count | None = None
+    mem: str | None = None
+    disk: str | None = None
+    gpu: Count | None = None
+    time: str | None = None
+
+    @property
+    def amounts(self) -> dict[str, int]:
+        """By the field names of Resources."""
+        sizes = {
+            "memory_mib": self.mem and parse_mib(self.mem),
+            "disk_mib": self.disk and parse_mib(self.disk),
+        }
+        return {
+            key: n for key, n in (sizes | {"cpu": self.cpu, "gpu": self.gpu}).items() if isinstance(n, int)
+        }
+
+    @property
+    def max_runtime_s(self) -> int | None:
+        return parse_duration(self.time) if self.time else None
+
+
+class Folders(_Table, frozen=True):
+    state: str = "state"
+    lake: str = "lake"
+    work: str = "work"
+
+
+class Settings(_Table, frozen=True):
+    format: Annotated[int, Meta(ge=1)] = FORMAT
+    # Without it, the agent only dials out.
+    listen: str | None = None
+    # Where peers can reach `listen`. By default, this machine's own addresses.
+    addresses: Addresses | None = None
+    # In a user's folder: the agents to try, in order.
+    agents: tuple[str, ...] = ()
+    backend: Literal["local"] = "local"
+    resources: Offered = Offered()
+    folders: Folders = Folders()
+    attributes: dict[str, Any] = {}
+
+
+def read_settings(file: TomlFile) -> Settings:
+    if isinstance(written := file.data.get("format"), int) and written > FORMAT:
+        raise file.error("this file is from a newer lidc-agent; upgrade this one", "format")
+    settings = file.convert(Settings)
+    if settings.listen is not None:
+        with file.at("listen"):
+            split_address(settings.listen)
+    for key in ("addresses", "agents"):
+        for index, address in enumerate(getattr(settings, key) or ()):
+            with file.at(key, index):
+                split_address(address)
+    for key, parse in (("mem", parse_mib), ("disk", parse_mib), ("time", parse_duration)):
+        if (text := getattr(settings.resources, key)) is not None:
+            with file.at("resources", key):
+                parse(text)
+    return settings

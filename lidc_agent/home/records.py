@@ -1,0 +1,66 @@
+"""The durable record of each job. Every change goes through here, and is on disk before anyone hears of it."""
+
+import logging
+from collections.abc import Callable, Iterator
+
+from lidc_agent.home.lifecycle import Event, Job, step
+from lidc_agent.host.clock import Host
+from lidc_agent.host.storage import Database
+from lidc_agent.host.tasks import Changes
+from lidc_agent.lake.store import Dataset, Store
+from lidc_agent.protocol.codec import decode, encode
+from lidc_agent.protocol.identity import Principal
+
+log = logging.getLogger(__name__)
+
+
+class Records:
+    def __init__(self, database: Database, lake: Store, host: Host) -> None:
+        self.on_change: Callable[[Job], None] = lambda job: None
+        self.changes = Changes()
+        self._database = database
+        self._lake = lake
+        self._host = host
+
+    def get(self, job_id: str) -> Job | None:
+        body = self._database.value("SELECT body FROM jobs WHERE id = ?", job_id)
+        return decode(body, Job) if body else None
+
+    def unsettled(self) -> Iterator[Job]:
+        rows = self._database.execute("SELECT id FROM jobs WHERE NOT settled ORDER BY number").fetchall()
+        return filter(None, (self.get(job_id) for (job_id,) in rows))
+
+    def owned_by(self, owner: Principal, after: int, limit: int) -> list[tuple[int, Job]]:
+        rows = self._database.execute(
+            "SELECT number, body FROM jobs WHERE owner = ? AND number > ? ORDER BY number LIMIT ?",
+            owner.uid,
+            after,
+            limit,
+        )
+        return [(number, decode(body, Job)) for number, body in rows]
+
+    def add(self, job: Job, inputs: list[Dataset]) -> None:
+        with self._database.transaction():
+            self._database.execute(
+                "INSERT INTO jobs VALUES (NULL, ?, ?, 0, ?)", job.id, job.owner.uid, encode(job)
+            )
+            for dataset in inputs:
+                self._lake.pin(job.id, dataset)
+        self.on_change(job)
+
+    def apply(self, job_id: str, event: Event) -> Job:
+        before = self.get(job_id)
+        assert before
+        job = step(before, event, self._host.now())
+        if job is not before:
+            with self._database.transaction():
+                self._database.execute(
+                    "UPDATE jobs SET settled = ?, body = ? WHERE id = ?", job.settled, encode(job), job.id
+                )
+                if job.final and job.inputs:
+                    self._lake.unpin(job.id)
+            if job.final and not before.final:
+                log.info("job %s of %s: %s", job.id, job.owner, job.reason)
+            self.changes.notify(job.id)
+            self.on_change(job)
+        return job

@@ -1,0 +1,1 @@
+"""The agent as a runner: it reserves room, decides on grants, and sees attempts through."""

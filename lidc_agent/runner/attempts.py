@@ -1,0 +1,76 @@
+"""The runner's durable record of each attempt that it was granted.
+
+    (grant) ─▶ accepted ─▶ launched ─▶ ended ─▶ settled
+    (grant, or a stop that came first) ─▶ settled, with a refusal
+
+`launched` is written before the launch, so an attempt is never launched twice. A settled record stays,
+so that a grant which comes again gets the same answer.
+"""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from lidc_agent.host.storage import Database
+from lidc_agent.protocol.codec import Model, decode, encode
+from lidc_agent.protocol.data import Manifest
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.placement import AttemptId, Ending, Refusal
+from lidc_agent.protocol.resources import Resources
+
+
+class Work(Model, frozen=True):
+    owner: Principal
+    app: str
+    digest: bytes
+    outputs: tuple[str, ...]
+    values: dict[str, tuple[str, ...]]
+    # By the request's spelling of each parameter.
+    inputs: dict[str, tuple[Manifest, ...]]
+    resources: Resources
+    runtime_s: int | None
+
+
+class Attempt(Model, frozen=True):
+    id: AttemptId
+    home: Principal
+    phase: Literal["accepted", "launched", "ended", "settled"]
+    work: Work | None = None
+    refusal: Refusal | None = None
+    stopping: bool = False
+    started: bool = False
+    ending: Ending | None = None
+
+
+class Attempts:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def get(self, home: Principal, attempt: AttemptId) -> Attempt | None:
+        body = self._database.value(
+            "SELECT body FROM attempts WHERE job = ? AND home = ? AND attempt = ?",
+            attempt.job,
+            home.uid,
+            attempt.number,
+        )
+        return decode(body, Attempt) if body else None
+
+    def save(self, attempt: Attempt) -> None:
+        self._database.execute(
+            "REPLACE INTO attempts VALUES (?, ?, ?, ?, ?)",
+            attempt.home.uid,
+            attempt.id.job,
+            attempt.id.number,
+            attempt.phase == "settled",
+            encode(attempt),
+        )
+
+    def unsettled(self) -> list[Attempt]:
+        return [
+            decode(body, Attempt)
+            for (body,) in self._database.execute("SELECT body FROM attempts WHERE NOT settled")
+        ]
+
+    def of_job(self, job: str) -> Iterator[Attempt]:
+        """The newest first."""
+        rows = self._database.execute("SELECT body FROM attempts WHERE job = ? ORDER BY attempt DESC", job)
+        return (decode(body, Attempt) for (body,) in rows.fetchall())

@@ -1,0 +1,173 @@
+"""Sees each accepted attempt through: stage, launch, follow, and report until the home has everything."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from lidc_agent.apps.definition import App
+from lidc_agent.apps.params import check_file, find_param
+from lidc_agent.backends.interface import Backend, Exit, Task, Workspace
+from lidc_agent.errors import LidcError, Unreachable, UsageError
+from lidc_agent.host.clock import monotonic
+from lidc_agent.host.tasks import Tasks
+from lidc_agent.lake.files import write_verified
+from lidc_agent.overlay.node import Node
+from lidc_agent.protocol import placement
+from lidc_agent.protocol.data import Manifest
+from lidc_agent.protocol.placement import AttemptId, InputId, Report
+from lidc_agent.runner import workspace as folders
+from lidc_agent.runner.attempts import Attempt, Attempts, Work
+from lidc_agent.trust.keys import Untrusted
+
+log = logging.getLogger(__name__)
+
+# How long an attempt holds its room while its home, which has the inputs, does not answer.
+STAGING_PATIENCE_S = 600.0
+_STOPPED = Exit("cancelled", "stopped at its home's request")
+
+
+class Execution:
+    def __init__(
+        self,
+        node: Node,
+        attempts: Attempts,
+        backend: Backend,
+        work: Path,
+        apps: Callable[[], Sequence[App]],
+        release: Callable[[AttemptId], None],
+    ) -> None:
+        self._node = node
+        self._attempts = attempts
+        self._backend = backend
+        self._work = work
+        self._apps = apps
+        self._release = release
+        self._tasks = Tasks()
+        self.live: dict[AttemptId, Attempt] = {}
+        self._following: set[AttemptId] = set()
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    def workspace(self, attempt: AttemptId) -> Workspace:
+        return Workspace(self._work / f"{attempt.job}-{attempt.number}")
+
+    def start(self, attempt: Attempt) -> None:
+        self.live[attempt.id] = attempt
+        self._tasks.start(self._run(attempt.id))
+
+    async def stop(self, attempt: AttemptId) -> None:
+        if attempt in self.live and self.live[attempt].phase in ("accepted", "launched"):
+            self._update(attempt, stopping=True)
+            self._tasks.cancel(("stage", attempt))
+            if attempt in self._following:
+                await self._backend.cancel(self.workspace(attempt))
+
+    def _update(self, attempt: AttemptId, **changes: object) -> None:
+        changed = replace(self.live[attempt], **changes)
+        self._attempts.save(changed)
+        self.live[attempt] = changed
+
+    async def _run(self, key: AttemptId) -> None:
+        work, workspace = self.live[key].work, self.workspace(key)
+        assert work
+        if self.live[key].phase != "ended":
+            ended = await self._launch(key, work) if self.live[key].phase == "accepted" else None
+            ended = ended or await self._follow(key)
+            self._release(key)
+            ending = await asyncio.to_thread(folders.describe, workspace, work.outputs, ended)
+            self._update(key, phase="ended", ending=ending)
+            log.info("job %s of %s ended here: %s", key.job, work.owner, ending.reason)
+        self._tasks.cancel(("started", key))
+        await self._report(key)
+        await asyncio.to_thread(folders.remove, workspace)
+        told = self.live[key].ending
+        outcome = told and replace(told, outputs=None, log=None)
+        self._update(key, phase="settled", work=replace(work, values={}, inputs={}), ending=outcome)
+        del self.live[key]
+
+    async def _launch(self, key: AttemptId, work: Work) -> Exit | None:
+        """Return how the attempt ended, if that was before it could be launched."""
+        app = next((app for app in self._apps() if app.offer.digest == work.digest), None)
+        if app is None:
+            return Exit("lost", f"its owner changed or withdrew {work.app} before the job started")
+        failures: list[Exit] = []
+
+        async def stage() -> None:
+            try:
+                await self._stage(key, work, app)
+            except UsageError as error:
+                failures.append(Exit("failed", str(error)))
+            except (LidcError, OSError) as error:
+                failures.append(Exit("lost", f"the inputs could not be staged: {error}"))
+
+        if not self.live[key].stopping:
+            self._tasks.start(stage(), ("stage", key))
+            await self._tasks.join(("stage", key))
+        if self.live[key].stopping or failures:
+            return failures[0] if failures else _STOPPED
+        self._update(key, phase="launched")
+        await self._backend.launch(
+            Task(self.workspace(key), app, work.values, work.resources, work.runtime_s)
+        )
+        return None
+
+    async def _stage(self, key: AttemptId, work: Work, app: App) -> None:
+        workspace = self.workspace(key)
+        await asyncio.to_thread(folders.create, workspace)
+        for typed, manifests in work.inputs.items():
+            param = find_param(app.offer, typed) or typed
+            for index, manifest in enumerate(manifests):
+                target = workspace.inputs / param / manifest.name.base
+                await self._fetch(InputId(key, typed, index), manifest, target)
+                await asyncio.to_thread(check_file, app.offer, param, target.name, target)
+
+    async def _fetch(self, wanted: InputId, manifest: Manifest, target: Path) -> None:
+        home = self.live[wanted.attempt].home
+        pause, failing_since = self._node.backoff(home), None
+        while True:
+            try:
+                opened = await self._node.call(home, placement.INPUT, wanted)
+                if (opened.listing.digest, opened.listing.folder) != (manifest.digest, manifest.folder):
+                    raise Untrusted(f"{manifest.name} is not what its manifest says")
+                await asyncio.to_thread(folders.prepare, target, opened.listing)
+                segments = self._node.fetch(home, opened.ticket)
+                return await write_verified(opened.listing, segments, lambda entry: target / entry.path)
+            except Unreachable:
+                failing_since = failing_since or monotonic()
+                if monotonic() - failing_since > STAGING_PATIENCE_S:
+                    raise
+                await pause()
+
+    async def _follow(self, key: AttemptId) -> Exit:
+        def started() -> None:
+            self.live[key] = replace(self.live[key], started=True)
+            self._tasks.start(self._report(key), ("started", key))
+
+        self._following.add(key)
+        try:
+            if self.live[key].stopping:
+                await self._backend.cancel(self.workspace(key))
+            return await self._backend.wait(self.workspace(key), started)
+        finally:
+            self._following.discard(key)
+
+    async def _report(self, key: AttemptId) -> None:
+        attempt = self.live[key]
+        pause = self._node.backoff(attempt.home)
+        while not ((home := self._node.view.clusters.get(attempt.home)) and home.profile.left):
+            try:
+                noted = await self._node.call(
+                    attempt.home, placement.REPORT, Report(key, attempt.ending, attempt.started)
+                )
+            except LidcError as error:
+                log.debug("could not report on job %s: %s", key.job, error)
+            else:
+                if noted.done and attempt.ending is None:
+                    await self.stop(key)
+                if noted.done or attempt.ending is None:
+                    return
+            await pause()

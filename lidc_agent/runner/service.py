@@ -1,0 +1,167 @@
+"""What homes ask of a runner after a reservation: take a grant, stop an attempt, hand over its files."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from lidc_agent.apps.definition import App
+from lidc_agent.backends.interface import Backend
+from lidc_agent.channel.callee import Asked
+from lidc_agent.errors import LidcError
+from lidc_agent.host.storage import Database
+from lidc_agent.lake.files import reader
+from lidc_agent.matching.policy import Policies
+from lidc_agent.overlay.node import Node
+from lidc_agent.protocol import placement
+from lidc_agent.protocol.calls import Nothing, Ticket
+from lidc_agent.protocol.identity import Org, Principal
+from lidc_agent.protocol.jobs import LOG_PAGE_BYTES, State, Status
+from lidc_agent.protocol.placement import (
+    AttemptId,
+    Collect,
+    Decision,
+    Grant,
+    LogBytes,
+    LogRange,
+    Refusal,
+    Room,
+)
+from lidc_agent.runner.attempts import Attempt, Attempts
+from lidc_agent.runner.execution import Execution
+from lidc_agent.runner.grants import examine
+from lidc_agent.runner.ledger import Ledger, Waiter
+from lidc_agent.runner.reservations import Reservations
+from lidc_agent.runner.workspace import read_log
+
+log = logging.getLogger(__name__)
+
+# A decline is a promise, so it is written down; this bounds what an org that we do not accept can write.
+MAX_DECLINES_OF_OUTSIDERS = 1000
+
+
+class Runner:
+    def __init__(
+        self,
+        node: Node,
+        database: Database,
+        backend: Backend,
+        work: Path,
+        policies: Policies,
+        apps: Callable[[], Sequence[App]],
+    ) -> None:
+        self._node = node
+        self._policies = policies
+        self._apps = apps
+        self._attempts = Attempts(database)
+        self._ledger = Ledger(backend.nodes())
+        self._reservations = Reservations(node, self._ledger, policies)
+        self._execution = Execution(node, self._attempts, backend, work, apps, self._reservations.release)
+        self._outsiders: Counter[Org] = Counter()
+        node.callee.serve(placement.GRANT, self._grant)
+        node.callee.serve(placement.STOP, self._stop)
+        node.callee.serve(placement.COLLECT, self._collect)
+        node.callee.serve(placement.TAIL, self._tail)
+
+    def start(self) -> None:
+        for attempt in self._attempts.unsettled():
+            if attempt.work and attempt.phase != "ended":
+                self._ledger.claim(attempt.id, attempt.home.org, attempt.work.resources)
+            self._execution.start(attempt)
+        self._reservations.settle()
+
+    async def close(self) -> None:
+        await self._execution.close()
+        await self._reservations.close()
+
+    def policies_changed(self) -> None:
+        self._reservations.terms_changed()
+
+    def guest_jobs(self) -> list[str]:
+        """Other homes' jobs that are here and not yet delivered."""
+        return [key.job for key, attempt in self._execution.live.items() if attempt.home != self._node.me]
+
+    def provisional(self, job: str, user: Principal) -> Status | None:
+        for stored in self._attempts.of_job(job):
+            attempt = self._execution.live.get(stored.id, stored)
+            if attempt.work and attempt.work.owner == user:
+                states: dict[str, State] = {
+                    "succeeded": "Completed",
+                    "failed": "Failed",
+                    "cancelled": "Cancelled",
+                }
+                ending = attempt.ending
+                state = (
+                    states.get(ending.outcome, "Pending")
+                    if ending
+                    else "Running"
+                    if attempt.started
+                    else "Pending"
+                )
+                told = f"according to {self._node.me}, as its home {attempt.home} is out of touch"
+                reason = f"{ending.reason[:2000]}, {told}" if ending else told
+                exit_code = ending.exit_code if ending else None
+                return Status(
+                    job, attempt.work.app, state, reason, str(self._node.me), exit_code, 1, provisional=True
+                )
+        return None
+
+    async def _grant(self, asked: Asked[Grant]) -> Decision:
+        grant, home = asked.body, asked.by
+        if known := self._attempts.get(home, grant.attempt):
+            return Decision(known.refusal)
+        try:
+            work, terms = examine(grant, asked.signer, self._node, self._reservations, self._apps())
+        except LidcError as error:
+            self._reservations.release((home, grant.reservation))
+            return self._decline(home, grant.attempt, Refusal(str(error)[:4000]))
+        waiter = Waiter(home, Room(work.app.lower(), work.resources))
+        if refusal := self._reservations.take(waiter, terms, grant.reservation, grant.attempt):
+            return self._decline(home, grant.attempt, refusal)
+        attempt = Attempt(grant.attempt, home, "accepted", work)
+        try:
+            self._attempts.save(attempt)
+        except BaseException:
+            self._reservations.release(grant.attempt)
+            raise
+        log.info("accepted job %s of %s: %s, %s", attempt.id.job, work.owner, work.app, work.resources)
+        self._execution.start(attempt)
+        return Decision()
+
+    def _decline(self, home: Principal, attempt: AttemptId, refusal: Refusal) -> Decision:
+        if self._policies(home.org).accept is None:
+            self._outsiders[home.org] += 1
+            if self._outsiders[home.org] > MAX_DECLINES_OF_OUTSIDERS:
+                raise LidcError(refusal.reason)
+        self._attempts.save(Attempt(attempt, home, "settled", refusal=refusal))
+        return Decision(refusal)
+
+    def _live(self, home: Principal, key: AttemptId) -> Attempt:
+        attempt = self._execution.live.get(key)
+        if attempt is None or attempt.home != home:
+            raise LidcError(f"{self._node.me} holds no such attempt for {home}")
+        return attempt
+
+    async def _stop(self, asked: Asked[AttemptId]) -> Nothing:
+        known = self._attempts.get(asked.by, asked.body)
+        if known is None:
+            self._decline(asked.by, asked.body, Refusal("it was stopped before its grant came"))
+        elif known.phase != "settled":
+            await self._execution.stop(asked.body)
+        return Nothing()
+
+    async def _collect(self, asked: Asked[Collect]) -> Ticket:
+        ending = self._live(asked.by, asked.body.attempt).ending
+        workspace = self._execution.workspace(asked.body.attempt)
+        listing = None if ending is None else ending.log if asked.body.part == "log" else ending.outputs
+        if listing is None:
+            raise LidcError(f"the attempt has no {asked.body.part} to collect")
+        root = workspace.log if asked.body.part == "log" else workspace.work
+        return self._node.transfers.offer(
+            asked.by, listing.size_bytes, reader(listing, lambda entry: root / entry.path)
+        )
+
+    async def _tail(self, asked: Asked[LogRange]) -> LogBytes:
+        workspace = self._execution.workspace(self._live(asked.by, asked.body.attempt).id)
+        return LogBytes(await asyncio.to_thread(read_log, workspace, asked.body.offset, LOG_PAGE_BYTES))

@@ -1,0 +1,80 @@
+"""Filling an attempt's folder, reading what the program left in it, and clearing it away. All of it blocks."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from lidc_agent.backends.interface import Exit, Workspace
+from lidc_agent.errors import LidcError
+from lidc_agent.lake.files import list_files, list_path
+from lidc_agent.lake.store import HEADROOM_BYTES
+from lidc_agent.protocol.data import Listing
+from lidc_agent.protocol.placement import Ending
+from lidc_agent.units import format_size
+
+
+def create(workspace: Workspace) -> None:
+    remove(workspace)
+    workspace.root.mkdir(mode=0o700, parents=True)
+    for folder in (workspace.inputs, workspace.work, workspace.tmp):
+        folder.mkdir()
+
+
+def prepare(target: Path, listing: Listing) -> None:
+    """Make the place for an input, if the disk can take it."""
+    (target if listing.folder else target.parent).mkdir(parents=True, exist_ok=True)
+    if listing.size_bytes + HEADROOM_BYTES > shutil.disk_usage(target.parent).free:
+        raise LidcError(f"its disk has no room for {format_size(listing.size_bytes)}")
+
+
+def remove(workspace: Workspace) -> None:
+    if not workspace.root.exists():
+        return
+    for parent, folders, _ in os.walk(workspace.root):
+        for folder in (Path(parent, name) for name in folders):
+            if not folder.is_symlink():
+                with suppress(OSError):
+                    folder.chmod(0o700)  # A program may have left it read-only.
+    shutil.rmtree(workspace.root, ignore_errors=True)
+
+
+def read_log(workspace: Workspace, offset: int, size: int) -> bytes:
+    try:
+        with open(os.open(workspace.log, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            return os.pread(file.fileno(), size, offset)
+    except OSError:
+        return b""
+
+
+def describe(workspace: Workspace, patterns: Iterable[str], ended: Exit) -> Ending:
+    """Hash the log and, after a success, the outputs. A success without its outputs is a failure."""
+    log = None
+    with suppress(OSError, LidcError):
+        if not workspace.log.is_symlink() and workspace.log.stat().st_size:
+            log = list_path(workspace.log)
+    if ended.outcome != "succeeded":
+        return Ending(ended.outcome, ended.reason[:4000], ended.exit_code, log=log)
+    try:
+        outputs = list_files(workspace.work, _outputs(workspace, patterns))
+    except (OSError, LidcError) as error:
+        return Ending("failed", f"the program succeeded, but {error}"[:4000], ended.exit_code, log=log)
+    return Ending("succeeded", ended.reason, ended.exit_code, outputs, log)
+
+
+def _outputs(workspace: Workspace, patterns: Iterable[str]) -> Iterator[Path]:
+    real_work = workspace.root.resolve() / workspace.work.name
+    for pattern in patterns:
+        found = list(workspace.work.glob(pattern))
+        if not found and not set(pattern) & set("*?["):
+            raise LidcError(f"it did not write the output {pattern}; see `lidc logs`")
+        while found:
+            path = found.pop()
+            relative = path.relative_to(workspace.work)
+            if path.is_symlink() or path.resolve() != real_work / relative:
+                raise LidcError(f"the output {relative} is a link, and only real files are returned")
+            if path.is_dir():
+                found.extend(path.iterdir())
+            else:
+                yield path

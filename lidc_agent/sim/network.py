@@ -1,0 +1,106 @@
+"""Links in memory, with delay and partitions. Packets cross them as the bytes that a socket would carry."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from lidc_agent.errors import Unreachable
+from lidc_agent.net.face import Face
+from lidc_agent.net.packet import MAX_PACKET_BYTES, Packet, unwrap, wrap
+from lidc_agent.net.sockets import HANDSHAKE_S
+
+# Sees (sender, receiver, packet) as a relay would, and returns what is delivered in its place.
+Tap = Callable[[str, str, Packet], list[Packet]]
+
+
+class Wires:
+    """All the links of one simulation. Machines are known by the host part of their addresses."""
+
+    def __init__(self) -> None:
+        self.rtt_ms: Callable[[str, str], float] = lambda one, other: 10.0
+        self.tap: Tap = lambda sender, receiver, packet: [packet]
+        self.listeners: dict[str, tuple[bytes, Callable[[Face], None]]] = {}
+        self.faces: dict[SimFace, None] = {}
+        self._cut: set[frozenset[str]] = set()
+
+    def cut(self, one: str, other: str) -> None:
+        """Packets between the two vanish, with no word to either."""
+        self._cut.add(frozenset((one, other)))
+
+    def heal(self) -> None:
+        self._cut.clear()
+
+    def is_cut(self, one: str, other: str) -> bool:
+        return frozenset((one, other)) in self._cut
+
+    def connect(self, one: str, other: str) -> tuple["SimFace", "SimFace"]:
+        near, far = SimFace(self, one, other), SimFace(self, other, one)
+        near.other, far.other = far, near
+        return near, far
+
+
+class SimFace(Face):
+    other: "SimFace"
+
+    def __init__(self, wires: Wires, machine: str, remote: str) -> None:
+        super().__init__()
+        self.machine, self.remote = machine, remote
+        self._wires = wires
+        # None is the closing of the connection.
+        self._flying: deque[bytes | None] = deque()
+        wires.faces[self] = None
+
+    def send(self, packet: Packet, token: bytes = b"") -> None:
+        for passed in () if self.closed else self._wires.tap(self.machine, self.remote, packet):
+            wire = wrap(passed, token)
+            assert len(wire) <= MAX_PACKET_BYTES, f"a packet of {len(wire)} bytes"
+            self._transmit(wire)
+
+    def close(self) -> None:
+        if not self.closed:
+            del self._wires.faces[self]
+            self._transmit(None)
+            super().close()
+
+    def _transmit(self, wire: bytes | None) -> None:
+        if not self._wires.is_cut(self.machine, self.remote):
+            self._flying.append(wire)
+            delay_ms = 0 if self.machine == self.remote else self._wires.rtt_ms(self.machine, self.remote) / 2
+            asyncio.get_running_loop().call_later(delay_ms / 1000, self._arrive)
+
+    def _arrive(self) -> None:
+        wire = self._flying.popleft()
+        if wire is None:
+            self.other.close()
+        elif not self.other.closed and (unwrapped := unwrap(wire))[0]:
+            self.other.on_packet(self.other, unwrapped[0], unwrapped[1])
+
+
+class SimNetwork:
+    """One machine's way onto the wires. `key` stands in for the one that TLS would prove."""
+
+    def __init__(self, wires: Wires, machine: str, key: bytes = b"") -> None:
+        self._wires = wires
+        self._machine = machine
+        self._key = key
+
+    async def dial(self, address: str) -> Face:
+        remote = address.rpartition(":")[0]
+        if self._wires.is_cut(self._machine, remote):
+            await asyncio.sleep(HANDSHAKE_S)
+            raise Unreachable(f"{address}: no answer")
+        await asyncio.sleep(2 * self._wires.rtt_ms(self._machine, remote) / 1000)
+        if address not in self._wires.listeners:
+            raise Unreachable(f"{address}: connection refused")
+        near, far = self._wires.connect(self._machine, remote)
+        near.tls_key, accept = self._wires.listeners[address]
+        accept(far)
+        return near
+
+    async def listen(self, address: str, accept: Callable[[Face], None]) -> Callable[[], None]:
+        self._wires.listeners[address] = self._key, accept
+
+        def stop() -> None:
+            del self._wires.listeners[address]
+
+        return stop

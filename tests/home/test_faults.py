@@ -1,0 +1,162 @@
+import asyncio
+
+import pytest
+
+from lidc_agent.home.liaison import LOST_AFTER_S
+from lidc_agent.net.packet import Data, Interest
+from lidc_agent.sim.world import until
+from tests.scenes import ONE_SLOT, drop, history, is_call, pair, pass_all, settled
+
+
+@pytest.mark.parametrize("victim", ["a", "b"])
+@pytest.mark.parametrize("after_ms", range(0, 100, 6))
+async def test_a_crash_at_any_step_loses_no_job_and_starts_none_twice(world, tmp_path, victim, after_ms):
+    a, b = await pair(world)
+    (tmp_path / "in").write_bytes(b"x" * 20_000)
+    client = a.client()
+    job = await client.submit("work", {"input": tmp_path / "in", "seconds": 0.02}, retries=0)
+    await asyncio.sleep(after_ms / 1000)
+    await world.machines[victim].kill()
+    await asyncio.sleep(3)
+    await world.machines[victim].start()
+
+    job = await client.wait(job, timeout=30)
+
+    assert (job.state, job.attempts, len(b.backend.launches)) == ("Completed", 1, 1)
+    assert [path.read_bytes() for path in await client.fetch(job, tmp_path / "out")] == [b"x" * 20_000]
+
+
+async def test_the_waiting_queue_survives_a_restart_of_the_home(world):
+    a, b = await pair(world, nodes=ONE_SLOT)
+    client = a.client()
+    jobs = [await client.submit("work", {"seconds": 5}) for _ in range(3)]
+    await a.kill()
+    await a.start()
+    assert [(await client.wait(job, timeout=30)).state for job in jobs] == ["Completed"] * 3
+    assert len(b.backend.launches) == 3
+
+
+async def test_a_restarted_runner_counts_the_jobs_that_still_run(world):
+    a, b = await pair(world, nodes=ONE_SLOT)
+    client = a.client()
+    await settled(client, await client.submit("work", {"seconds": 100}))
+    await b.kill()
+    await b.start()
+    assert "waiting for room" in (await settled(client, await client.submit("work"), 10)).reason
+
+
+async def test_duplicated_packets_start_no_second_job(world):
+    a, b = await pair(world)
+
+    def duplicate(sender, receiver, packet):
+        again = packet.with_nonce(a.host.secret(4)) if isinstance(packet, Interest) else packet
+        return [packet, again]
+
+    world.wires.tap = duplicate
+    client = a.client()
+    assert (await client.wait(await client.submit("work", retries=0))).state == "Completed"
+    assert len(b.backend.launches) == 1
+
+
+async def test_a_grant_that_gets_no_answer_is_never_given_to_another_cluster(world):
+    a, b, c = await world.org("a", offers=False), await world.org("b"), await world.org("c")
+    await world.connect(a, b, c)
+
+    def silence(sender, receiver, packet):
+        return [] if is_call(packet, "grant", Data) or is_call(packet, "report") else [packet]
+
+    world.wires.tap = silence
+    client = a.client()
+    job = await settled(client, await client.submit("work", retries=0), 120)
+    assert "has not confirmed it" in job.reason
+    pass_all(world)
+    assert (await client.wait(job)).state == "Completed"
+    assert len(b.backend.launches) + len(c.backend.launches) == 1
+
+
+async def test_a_cancel_that_overtakes_its_grant_keeps_the_job_from_starting(world):
+    a, b = await pair(world)
+    delayed = []
+
+    def delay_grants(sender, receiver, packet):
+        if sender == "a" and is_call(packet, "grant"):
+            delayed.append(packet)
+            return []
+        return [packet]
+
+    world.wires.tap = delay_grants
+    client = a.client()
+    job = await client.cancel(await settled(client, await client.submit("work")))
+    pass_all(world)
+    next(face for face in world.wires.faces if (face.machine, face.remote) == ("a", "b")).send(delayed[0])
+    assert ((await settled(client, job, 10)).state, b.backend.launches) == ("Cancelled", [])
+
+
+async def test_a_short_break_in_the_network_restarts_nothing(world):
+    a, b = await pair(world)
+    client = a.client()
+    job = await settled(client, await client.submit("work", {"seconds": 100}))
+    world.wires.cut("a", "b")
+    assert "out of touch" in (await settled(client, job, 30)).reason
+    world.wires.heal()
+    job = await client.wait(job)
+    assert (job.state, job.attempts, len(b.backend.launches)) == ("Completed", 1, 1)
+
+
+@pytest.mark.parametrize("seconds", [10, 1000])
+async def test_a_cancel_during_a_partition_holds_after_it(world, seconds):
+    a, b = await pair(world)
+    client = a.client()
+    job = await settled(client, await client.submit("work", {"seconds": seconds}))
+    world.wires.cut("a", "b")
+    await client.cancel(job)
+    await a.kill()
+    await a.start()
+    await asyncio.sleep(30)
+    world.wires.heal()
+    await until(lambda: not b.backend.running and not list(b.folder.work.iterdir()))
+    job = await client.status(job)
+    assert (job.state, job.outputs) == ("Cancelled", ())
+
+
+async def test_a_failure_of_the_program_is_not_retried(world):
+    a, b = await pair(world)
+    job = await a.client().wait(await a.client().submit("work", {"exit": 3}))
+    assert (job.state, job.exit_code, len(b.backend.launches)) == ("Failed", 3, 1)
+
+
+@pytest.mark.parametrize(("retries", "state"), [(0, "Failed"), (1, "Completed")])
+async def test_a_failure_of_the_cluster_is_retried_while_retries_last(world, retries, state):
+    a, b = await pair(world)
+    client = a.client()
+    job = await settled(client, await client.submit("work", {"seconds": 10}, retries=retries))
+    b.backend.lose_all()
+    job = await client.wait(job)
+    assert (job.state, job.attempts, len(b.backend.launches)) == (state, retries + 1, retries + 1)
+    assert any("its node went down" in line for line in await history(a, job))
+
+
+async def test_a_runner_silent_for_an_hour_is_given_up_and_stopped_when_it_returns(world):
+    a, b = await world.org("a", nodes=ONE_SLOT), await world.org("b")
+    await world.connect(a, b)
+    client = a.client()
+    await settled(client, await client.submit("work", {"seconds": 5}))
+    job = await settled(client, await client.submit("work", {"seconds": 2 * LOST_AFTER_S}))
+    await b.kill()
+    assert (await settled(client, job, LOST_AFTER_S - 60)).cluster == "b/main"
+    job = await settled(client, job, 120)
+    assert (job.cluster, job.attempts) == ("a/main", 2)
+    await b.start()
+    await until(lambda: not b.backend.running)
+
+
+async def test_a_job_is_not_completed_until_its_results_are_home(world, tmp_path):
+    a, b = await pair(world)
+    drop(world, "sealed")
+    client = a.client()
+    job = await settled(client, await client.submit("work", {"text": "result"}), 60)
+    assert (job.state, "not home yet" in job.reason) == ("Running", True)
+    pass_all(world)
+    await client.wait(job)
+    await b.kill()
+    assert [path.read_text() for path in await client.fetch(job, tmp_path / "out")] == ["result"]

@@ -1,0 +1,18 @@
+"""Keys for tests that need no agent."""
+
+from lidc_agent.sim.host import EPOCH, SimHost, SimStorage
+from lidc_agent.trust.keystore import Keystore
+
+NOW = EPOCH
+
+
+class StillHost(SimHost):
+    def now(self):
+        return NOW
+
+
+def make_org(root, name, label=None):
+    keystore = Keystore(root / name, SimStorage())
+    if not keystore.has("agent"):
+        keystore.found_org(label or name, "main", "ada", StillHost(name))
+    return keystore

@@ -1,0 +1,71 @@
+"""Set-ups and observations that many simulated tests share."""
+
+import asyncio
+
+from lidc_agent.net.name import generic
+from lidc_agent.net.packet import Data, Interest
+from lidc_agent.protocol.jobs import WHY, OfJob
+from lidc_agent.protocol.resources import Resources
+from lidc_agent.sim.world import Machine
+
+ONE_SLOT = (Resources(1, 4096),)
+
+
+async def pair(world, **runner):
+    """Org `a`, which offers nothing, and its partner `b`."""
+    a, b = await world.org("a", offers=False), await world.org("b", **runner)
+    await world.connect(a, b)
+    return a, b
+
+
+async def invited(world, by, kind, name):
+    machine = Machine(world, name)
+    await machine.join(by.invite(kind, name))
+    return machine
+
+
+async def settled(client, job, after_s=1):
+    await asyncio.sleep(after_s)
+    return await client.status(job)
+
+
+async def history(machine, job):
+    told = await machine.session().call_home(job.id, WHY, OfJob(job.id))
+    return [note.text for note in told.history]
+
+
+def texts(machine):
+    return [task.values["text"][0] for _, task in machine.backend.launches]
+
+
+def is_call(packet, verb, kind=Interest):
+    return isinstance(packet, kind) and generic(verb)[0] in packet.name
+
+
+def record(world, verb):
+    """The Interests of this verb that cross between machines from now on."""
+    seen = []
+
+    def tap(sender, receiver, packet):
+        if sender != receiver and is_call(packet, verb):
+            seen.append(packet)
+        return [packet]
+
+    world.wires.tap = tap
+    return seen
+
+
+def drop(world, verb, kind=Interest):
+    world.wires.tap = lambda sender, receiver, packet: [] if is_call(packet, verb, kind) else [packet]
+
+
+def pass_all(world):
+    world.wires.tap = lambda sender, receiver, packet: [packet]
+
+
+def hold_back_gossip(world, machine):
+    def tap(sender, receiver, packet):
+        news = is_call(packet, "push") or is_call(packet, "sync", Data)
+        return [] if receiver == machine and news else [packet]
+
+    world.wires.tap = tap
