@@ -17,6 +17,7 @@ lint: .venv/installed-lint
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.start_latency
+	$(BIN)/python -m benchmarks.transfer
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'

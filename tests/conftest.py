@@ -5,7 +5,9 @@ import os
 import pytest
 from hypothesis import settings
 
+from lidc_agent.apps.catalog import shipped
 from lidc_agent.sim.world import simulate
+from tests.processes import SHELL_APP, Sites, eventually
 
 os.environ["BLAST_USAGE_REPORT"] = "false"
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
@@ -36,3 +38,21 @@ def no_unexpected_errors(caplog, tmp_path):
     yield
     errors = [record for record in caplog.get_records("call") if record.levelno >= logging.ERROR]
     assert not errors, caplog.text
+
+
+@pytest.fixture
+def sites(tmp_path):
+    with Sites(tmp_path) as sites:
+        yield sites
+
+
+@pytest.fixture(scope="session")
+def partners(tmp_path_factory):
+    """Two running orgs, shared by the tests that change neither: `a` offers nothing, `b` sh and compress."""
+    [compress] = [path for path in shipped() if path.stem == "compress"]
+    with Sites(tmp_path_factory.mktemp("partners")) as sites:
+        a = sites.org("a", apps={})
+        b = sites.org("b", apps={"sh.toml": SHELL_APP, "compress.toml": compress.read_text()})
+        sites.connect(a, b)
+        eventually(lambda: a.sees(b) == "alive")
+        yield a, b

@@ -1,0 +1,144 @@
+"""Real agents as processes on loopback, driven through the command line."""
+
+import gzip
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from itertools import pairwise, permutations
+from pathlib import Path
+
+from tests.requirements import missing, need_program
+
+LIDC = [sys.executable, "-m", "lidc_agent"]
+GENOMES = {
+    "ecoli.fa": "/usr/share/doc/bowtie/examples/genomes/NC_008253.fna.gz",
+    "lambda.fa": "/usr/share/doc/bowtie2/examples/reference/lambda_virus.fa.gz",
+}
+SHELL_APP = """\
+name = "sh"
+command = ["sh", "-c", "{script}"]
+outputs = ["*.out"]
+[params]
+script = { type = "string" }
+[resources]
+mem = "64MiB"
+"""
+
+
+def eventually(condition, within_s=60):
+    deadline = time.monotonic() + within_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came to hold"
+        time.sleep(0.05)
+    return result
+
+
+def unpack_genomes(folder):
+    """Write lambda.fa and ecoli.fa, and return the hits that blastn itself finds."""
+    need_program("blastn")
+    for name, source in GENOMES.items():
+        if not Path(source).exists():
+            missing(f"{source} (from Debian's bowtie-examples and bowtie2-examples)")
+        (folder / name).write_bytes(gzip.decompress(Path(source).read_bytes()))
+    command = ["blastn", "-query", "lambda.fa", "-subject", "ecoli.fa", "-outfmt", "6"]
+    return subprocess.run(command, cwd=folder, check=True, capture_output=True).stdout
+
+
+class Site:
+    """One folder, and its agent if it runs one."""
+
+    def __init__(self, root, name):
+        self.name, self.cwd, self.dir = name, root, root / name
+        self.log = root / f"{name}.log"
+        self.process = None
+        self.prefix = []
+        self.env = os.environ | {"LIDC_DIR": str(self.dir)}
+
+    def popen(self, *words, **options):
+        command = [*self.prefix, *LIDC, *map(str, words)]
+        return subprocess.Popen(
+            command, env=self.env, cwd=self.cwd, stdin=subprocess.DEVNULL, text=True, **options
+        )
+
+    def lidc(self, *words, status=0):
+        with self.popen(*words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+            try:
+                out, err = process.communicate(timeout=200)
+            finally:
+                process.kill()
+        assert (process.returncode, "Traceback" in err) == (status, False), f"{words}: {out}{err}"
+        return subprocess.CompletedProcess(words, status, out, err)
+
+    def json(self, *words, status=0):
+        return json.loads(self.lidc(*words, "--json", status=status).stdout)
+
+    def start(self):
+        with open(self.log, "ab") as log:
+            self.process = self.popen("agent", stdout=log, stderr=log)
+        return self
+
+    def stop(self, kill=False):
+        process, self.process = self.process, None
+        if process is None:
+            return None
+        process.kill() if kill else process.terminate()
+        return process.wait(timeout=30)
+
+    def sees(self, other):
+        return {peer["cluster"].split("/")[0]: peer["state"] for peer in self.json("peers")}.get(other.name)
+
+
+class Sites:
+    def __init__(self, root):
+        self.root, self.all = root, []
+        self._ports = []
+
+    def folder(self, name):
+        self.all.append(Site(self.root, name))
+        return self.all[-1]
+
+    def address(self):
+        """A port that stays ours while its agent is down: a bound socket that never listens holds it."""
+        holder = socket.socket()
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        self._ports.append(holder)
+        address = f"127.0.0.1:{holder.getsockname()[1]}"
+        if sys.platform != "linux":
+            holder.close()  # Elsewhere the agent could not bind beside it.
+        return address
+
+    def org(self, name, apps=None, start=True):
+        """`apps` maps file names to contents, in place of the shipped apps."""
+        site = self.folder(name)
+        site.address = self.address()
+        site.lidc(
+            "init", "--org", name, "--cluster", "main", "--listen", site.address, "--cpu", 4, "--mem", "8GiB"
+        )
+        if apps is not None:
+            for path in (site.dir / "apps").iterdir():
+                path.unlink()
+            for file, text in apps.items():
+                (site.dir / "apps" / file).write_text(text)
+        return site.start() if start else site
+
+    def connect(self, *sites):
+        for inviter, guest in pairwise(sites):
+            guest.lidc("join", inviter.lidc("invite").stdout.strip())
+        for one, other in permutations(sites, 2):
+            one.lidc("allow", other.name)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for site in self.all:
+            site.stop()
+        for holder in self._ports:
+            holder.close()
+        for site in self.all:
+            if site.log.exists():
+                assert " ERROR " not in site.log.read_text(), site.log.read_text()
