@@ -1,11 +1,43 @@
-"""Builds the backend that the settings name."""
+"""Builds the backend that the settings name. Only that one is imported: Kubernetes' client is large."""
+
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from lidc_agent.backends.interface import Backend
-from lidc_agent.backends.local.backend import LocalBackend, machine_size
+from lidc_agent.backends.machine import free_disk_mib
+from lidc_agent.backends.wrapping import Wrapping
 from lidc_agent.folder.layout import Folder
+from lidc_agent.protocol.request import home_tag
+from lidc_agent.protocol.resources import UNLIMITED
 
 
 def make_backend(folder: Folder) -> Backend:
-    return LocalBackend(replace(machine_size(folder.work), **folder.settings.resources.amounts))
+    settings = folder.settings
+    most = replace(UNLIMITED, **{"disk_mib": free_disk_mib(folder.work)} | settings.resources.amounts)
+    hidden = (folder.root, folder.keystore.folder, folder.state, folder.lake, folder.work)
+    if settings.backend == "kubernetes":
+        from lidc_agent.backends.kubernetes.backend import KubernetesBackend
+
+        agent = home_tag(folder.keystore.identity("agent").principal)
+        return KubernetesBackend(settings.kubernetes, most, agent, _volume(folder))
+    if settings.backend == "slurm":
+        from lidc_agent.backends.slurm.backend import SlurmBackend
+
+        slurm = settings.slurm
+        return SlurmBackend(slurm, most, Wrapping(slurm.setup, settings.sandbox, hidden, slurm.apptainer))
+    from lidc_agent.backends.local.backend import LocalBackend, machine_size
+
+    size = replace(machine_size(folder.work), **settings.resources.amounts)
+    return LocalBackend(size, Wrapping(sandbox=settings.sandbox, hidden=hidden))
+
+
+def _volume(folder: Folder) -> Path:
+    mounted_at = folder.settings.kubernetes.mounted_at
+    volume = folder.root / Path(mounted_at).expanduser() if mounted_at else folder.work
+    if not folder.work.is_relative_to(volume):
+        cause = (
+            f"pods get their files from the claim, so set `work` under [folders] to a place inside {volume}"
+        )
+        raise folder.settings_file.error(cause, "kubernetes", "mounted_at")
+    return volume

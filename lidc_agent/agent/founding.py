@@ -23,7 +23,7 @@ from lidc_agent.units import parse_mib
 _CLUSTER_SETTINGS = """\
 format = {format}
 backend = {backend}
-
+{sandbox}
 # Without `listen`, the agent only dials out. Behind NAT, say where peers can reach it:
 # addresses = ["hpc.example.org:{port}"]
 listen = {listen}
@@ -37,7 +37,23 @@ listen = {listen}
 # Public facts for constraints, as in TARGET.Region == "EU".
 [attributes]
 # Region = "EU"
-"""
+{table}"""
+_SANDBOX = "# With bubblewrap, keeps jobs from the agent's keys, each other and the network.\nsandbox = {}\n"
+_TABLES = {
+    "slurm": """
+[slurm]
+# partition = "compute"
+# account = "overlay"
+# qos = "normal"
+# setup = ["module load blast"]
+""",
+    "kubernetes": """
+[kubernetes]
+# namespace = "lidc"
+# Pods get their files through this claim, so its volume must be mounted here too, at the work folder.
+claim = "lidc-lake"
+""",
+}
 
 
 @dataclass(frozen=True)
@@ -48,6 +64,7 @@ class Choices:
     cpu: int | None = None
     mem: str | None = None
     backend: str = "local"
+    sandbox: bool = False
 
     def settings_text(self) -> str:
         host, port = split_address(self.listen or "0.0.0.0:0")
@@ -57,6 +74,8 @@ class Choices:
         return _CLUSTER_SETTINGS.format(
             format=FORMAT,
             backend=_toml(self.backend),
+            sandbox="" if self.backend == "kubernetes" else _SANDBOX.format(str(self.sandbox).lower()),
+            table=_TABLES.get(self.backend, ""),
             port=port,
             listen=_toml(join_address(host, port)),
             cpu="# cpu = 16" if self.cpu is None else f"cpu = {self.cpu}",
@@ -110,6 +129,8 @@ def enable_shipped_apps(folder: Folder, why_not: Callable[[App], str | None]) ->
     found = {}
     for path in shipped():
         app = read_app(path)
+        if app.offer.user_code:
+            continue
         found[app.offer.name] = why_not(app)
         if found[app.offer.name] is None and not (folder.apps / path.name).exists():
             folder.storage.write(folder.apps / path.name, path.read_bytes(), 0o644)

@@ -51,6 +51,7 @@ class Agent:
         self._reading_apps, self._reading_policies = asyncio.Lock(), asyncio.Lock()
         self._tasks = Tasks()
         self._running = AsyncExitStack()
+        self._serving = False
 
     async def start(self) -> None:
         folder, backend = self._folder, self._backend
@@ -60,7 +61,7 @@ class Agent:
             self.node = node = Node(folder.keystore, database, self._network, self._host)
             node.credential.identity.check_valid(self._host.now())
             running.push_async_callback(node.close)
-            await backend.open()
+            await backend.open(self._supply_changed)
             running.push_async_callback(backend.close)
             await asyncio.to_thread(self._catalog.refresh)
             lake = Lake(
@@ -81,6 +82,7 @@ class Agent:
                 running.callback(await self._network.listen(folder.settings.listen, node.door.accept))
             node.start(self._profile())
             self._runner.start()
+            self._serving = True
             self._home.start()
             self._tasks.start(self._watch(lambda turn: self._read_apps(turn % CHECK_PROGRAMS_EVERY == 0)))
             self._tasks.start(self._watch(lambda turn: self._read_policies()))
@@ -88,7 +90,12 @@ class Agent:
 
     async def stop(self) -> None:
         """Jobs go on running, and the next start takes them up again."""
+        self._serving = False
         await self._running.aclose()
+
+    def _supply_changed(self) -> None:
+        if self._serving:
+            self._runner.supply_changed()
 
     def _policy(self, org: Org) -> Policy:
         return policy_for(org, self.node.me.org, self._policies)
@@ -97,8 +104,10 @@ class Agent:
         self._policies = {path.stem: policy for path, policy in self._policy_files.files.items()}
 
     def _profile(self) -> Profile:
+        limits_s = self._base.max_runtime_s, self._backend.supply().max_runtime_s
         return replace(
             self._base,
+            max_runtime_s=min(filter(None, limits_s), default=None),
             apps=tuple(app.offer for app in self._catalog.apps),
             attributes=dict(self._backend.attributes()) | self._base.attributes,
             utc_offset_s=self._host.utc_offset_s(),
@@ -143,6 +152,7 @@ class Agent:
 
     async def _overview(self, asked: Asked[Nothing]) -> Overview:
         problems = [*self._catalog.problems, *self._policy_files.problems.values()]
+        problems += filter(None, [self._backend.supply().problem])
         clusters = tuple(self._describe(cluster) for cluster in self.node.view.clusters.values())
         return Overview(self.node.me, clusters, tuple(problem[:4000] for problem in problems))
 

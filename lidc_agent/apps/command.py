@@ -1,11 +1,13 @@
 """From an app and a job's checked values to the argument list that starts it."""
 
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import PurePath
 
 from lidc_agent.apps import placeholders
 from lidc_agent.apps.definition import App
+from lidc_agent.errors import UsageError
 from lidc_agent.protocol.offer import FILE_TYPES
 from lidc_agent.protocol.resources import Resources
 
@@ -15,6 +17,16 @@ def program(app: App, python: str = sys.executable) -> str:
     first = app.command[0]
     assert isinstance(first, str)
     return placeholders.fill(first, lambda _: python)
+
+
+def image_of(app: App, values: Mapping[str, tuple[str, ...]]) -> str | None:
+    """A user's choice can only be a registry's image, never a path or another kind of source."""
+    if app.image_param is None:
+        return app.site.image or app.image
+    [image] = values[app.image_param]
+    if not re.fullmatch(r"[A-Za-z0-9][\w.:@-]*(/[\w.:@-]+)*", image, re.ASCII) or len(image) > 512:
+        raise UsageError(f"{image[:100]!r} is not the name of an image, such as python:3.12-slim")
+    return image
 
 
 def render(

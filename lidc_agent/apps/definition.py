@@ -20,6 +20,7 @@ from lidc_agent.tomlfile import Key, TomlFile
 from lidc_agent.units import parse_duration, parse_mib
 
 Command = tuple[str | tuple[str, ...], ...]
+_DnsLabel = Annotated[str, Meta(pattern=r"\A[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?\Z")]
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,23 @@ class Site:
     binds: tuple[str, ...] = ()
     partition: str | None = None
     setup: tuple[str, ...] = ()
+    # In place of the app's own, as for a mirror or a file on disk.
+    image: str | None = None
+
+
+class Service(Struct, frozen=True, forbid_unknown_fields=True):
+    """A Kubernetes Service that answers requests, in place of a command."""
+
+    name: _DnsLabel
+    namespace: _DnsLabel | None = None
+    port: Annotated[int, Meta(ge=1, le=65535)] = 80
+    path: Annotated[str, Meta(pattern=r"\A/[!-~]*\Z")] = "/"
 
 
 @dataclass(frozen=True)
 class App:
     offer: Offer
+    # Empty for a service.
     command: Command
     # Globs, relative to the working folder. The file that `stdout` names is among them.
     outputs: tuple[str, ...] = ()
@@ -42,6 +55,16 @@ class App:
     image: str | None = None
     cache: bool = False
     site: Site = field(default_factory=Site)
+    network: bool = False
+    service: Service | None = None
+    # The file's tables but for [site]: what a partner may copy.
+    shared: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def image_param(self) -> str | None:
+        """The parameter by which the user names the image, if the app lets them."""
+        found = placeholders.find(self.image or "")
+        return found[0].name if found else None
 
 
 class _ResourcesTable(Struct, frozen=True, forbid_unknown_fields=True):
@@ -58,17 +81,21 @@ class _SiteTable(Struct, frozen=True, forbid_unknown_fields=True):
     binds: tuple[str, ...] = ()
     partition: str | None = None
     setup: tuple[str, ...] = ()
+    image: str | None = None
 
 
 class _AppFile(Struct, forbid_unknown_fields=True):
     name: str
-    command: Command
+    command: Command | None = None
+    service: Service | None = None
     version: str = ""
     description: Text = ""
     outputs: tuple[str, ...] = ()
     stdout: str | None = None
     image: str | None = None
     cache: bool = False
+    network: bool = False
+    user_code: bool = False
     params: dict[str, Any] = {}
     resources: _ResourcesTable = _ResourcesTable()
     site: _SiteTable = _SiteTable()
@@ -82,17 +109,51 @@ def read_app(path: Path) -> App:
     _refuse_nul(file, file.data)
     _check_name_and_version(file)
     params = read_params(file)
-    _check_command(file, written.command, params)
     outputs, stdout = _read_outputs(file, written)
+    if written.service:
+        _check_service(file, written, outputs)
+    else:
+        _check_command(file, written.command, params)
+    _check_image(file, written, params)
     resources, runtime_s = _read_resources(file, written.resources)
 
-    offer = Offer(written.name, written.version, b"", params, resources, runtime_s, written.description)
+    offer = Offer(
+        written.name,
+        written.version,
+        b"",
+        params,
+        resources,
+        runtime_s,
+        written.description,
+        written.user_code,
+    )
     # Taken over what the file means, so that comments, key order and units make no difference.
-    meaning = (offer, written.command, outputs, stdout, written.image, written.cache)
+    meaning = (
+        offer,
+        written.command,
+        outputs,
+        stdout,
+        written.image,
+        written.cache,
+        written.network,
+        written.service,
+    )
     digest = hashlib.sha256(msgspec.json.encode(meaning, order="sorted")).digest()
     offer = msgspec.structs.replace(offer, digest=digest)
     site = _read_site(file, written.site)
-    return App(offer, written.command, outputs, stdout, written.image, written.cache, site)
+    shared = {key: value for key, value in file.data.items() if key != "site"}
+    return App(
+        offer,
+        written.command or (),
+        outputs,
+        stdout,
+        written.image,
+        written.cache,
+        site,
+        written.network,
+        written.service,
+        shared,
+    )
 
 
 def _check_common_slips(file: TomlFile) -> None:
@@ -121,7 +182,29 @@ def _check_name_and_version(file: TomlFile) -> None:
             raise file.error(rule, key) from None
 
 
-def _check_command(file: TomlFile, command: Command, params: Mapping[str, Param]) -> None:
+def _check_service(file: TomlFile, written: _AppFile, outputs: tuple[str, ...]) -> None:
+    if written.command is not None:
+        raise file.error("an app has a command or a service, not both", "service")
+    if len(outputs) != 1 or re.search(r"[*?\[]", outputs[0]):
+        raise file.error(
+            'name the one file that the reply becomes, as in outputs = ["reply.json"]', "service"
+        )
+
+
+def _check_image(file: TomlFile, written: _AppFile, params: Mapping[str, Param]) -> None:
+    for found in placeholders.find(written.image or ""):
+        param = params.get(found.name)
+        if not (found.is_whole_argument and param and param.type == "string") or found.is_switch:
+            raise file.error('write a fixed image, or one string parameter alone, as in "{image}"', "image")
+        if param.optional and param.default is None:
+            raise file.error(f"{found.name} names the image, so give it a default, or require it", "image")
+        if not written.user_code:
+            raise file.error("the user chooses this image, so the app needs user_code = true", "image")
+
+
+def _check_command(file: TomlFile, command: Command | None, params: Mapping[str, Param]) -> None:
+    if command is None:
+        raise file.error("the key 'command' is missing")
     if not command or not isinstance(command[0], str) or not command[0]:
         raise file.error("must begin with the program to run", "command")
     if command[0] != "{python}" and placeholders.find(command[0]):
@@ -199,5 +282,8 @@ def _read_site(file: TomlFile, table: _SiteTable) -> Site:
             raise file.error("a variable's name is letters, digits and '_'", "site", "env", name)
         if not isinstance(value, str | int):
             raise file.error("put the value in quotes", "site", "env", name)
+    for index, bind in enumerate(table.binds):
+        if not re.fullmatch(r"/[^:]*|[^:]+:/[^:]*", bind):
+            raise file.error("write a full path, or SOURCE:/PATH", "site", "binds", index)
     env = {name: as_text(value) for name, value in table.env.items()}
-    return Site(env, table.binds, table.partition, table.setup)
+    return Site(env, table.binds, table.partition, table.setup, table.image)

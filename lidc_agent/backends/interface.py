@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 from lidc_agent.apps.definition import App
+from lidc_agent.protocol.placement import Outcome
 from lidc_agent.protocol.resources import Resources
 
 
@@ -14,6 +15,11 @@ class Workspace:
     """One attempt's folder. A backend may keep files of its own directly under `root`."""
 
     root: Path
+
+    @property
+    def name(self) -> str:
+        """Unique to the attempt: lower-case letters, digits and '-'."""
+        return self.root.name
 
     @property
     def inputs(self) -> Path:
@@ -45,41 +51,91 @@ class Task:
     values: Mapping[str, tuple[str, ...]]
     resources: Resources
     runtime_s: int | None
+    # Such as ada@uni-a, for the cluster's own records.
+    owner: str = ""
 
 
 @dataclass(frozen=True)
 class Exit:
-    """How an attempt ended. Only `lost`, a failure of the cluster, is worth a retry elsewhere."""
+    """How an attempt ended.
 
-    outcome: Literal["succeeded", "failed", "cancelled", "lost"]
+    `lost` is a failure of the cluster, and worth a retry. `withdrawn` is a promise that the program never
+    started, and costs none.
+    """
+
+    outcome: Outcome
     reason: str
     exit_code: int | None = None
+
+
+@dataclass(frozen=True)
+class Node:
+    size: Resources
+    free: Resources
+
+
+@dataclass(frozen=True)
+class Supply:
+    """What the cluster has for the overlay now."""
+
+    nodes: tuple[Node, ...] = ()
+    # The attempts, by workspace name, that the nodes' `free` already leaves out.
+    placed: frozenset[str] = frozenset()
+    # Bounds on all our attempts together. Its `free` leaves none of them out.
+    total: Node | None = None
+    most_attempts: int | None = None
+    # How many attempts may wait in the cluster's own queue, when no node has room.
+    queue_places: int = 0
+    max_runtime_s: int | None = None
+    # For the admin: why there is less than there should be.
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One line of `lidc doctor`. Unless it is `ok`, the text says what to do."""
+
+    subject: str
+    level: Literal["ok", "warning", "problem"]
+    text: str
 
 
 class Backend(Protocol):
     def attributes(self) -> Mapping[str, str]:
         """`Arch` and `OpSys`, spelt as HTCondor does."""
 
-    def nodes(self) -> tuple[Resources, ...]:
-        """What each node offers to the overlay, before any of our jobs is counted."""
+    def supply(self) -> Supply: ...
 
     def why_not(self, app: App) -> str | None:
-        """Why this backend cannot run the app, or None if it can. May block."""
+        """Why this backend cannot run the app, or None if it can. May block, and needs no `open`."""
 
-    async def open(self) -> None: ...
+    async def open(self, changed: Callable[[], None]) -> None:
+        """From now on, call `changed` when the supply has. A cluster that is down is a problem of the supply."""
 
     async def close(self) -> None:
         """Let go of running attempts, and leave them running."""
 
+    async def examine(self) -> list[Finding]:
+        """Check the rights and settings that this backend needs."""
+
     async def launch(self, task: Task) -> None:
         """Start an attempt. Called at most once for it; a failure to start is told by `wait`."""
 
-    async def wait(self, workspace: Workspace, started: Callable[[], None]) -> Exit:
+    async def wait(
+        self, workspace: Workspace, started: Callable[[], None], queued: Callable[[str], None]
+    ) -> Exit:
         """Follow an attempt to its end, also one launched before a restart of the agent.
 
-        Calls `started` once the program is known to have started. When this returns, nothing of the
-        attempt still runs, and nothing of it can start. One that left no trace is `lost`.
+        Calls `queued` with each new reason for which the cluster keeps it waiting, and `started` once the
+        program is known to have started. When this returns, nothing of the attempt still runs, and nothing
+        of it can start. One that left no trace is `lost`.
         """
 
-    async def cancel(self, workspace: Workspace) -> None:
-        """Have a launched attempt ended, with all its processes. Harmless if it has ended."""
+    async def cancel(self, workspace: Workspace, unless_started: bool = False) -> None:
+        """Have a launched attempt ended, with all its processes, by the time that `wait` returns.
+
+        With `unless_started`, it is either withdrawn or left alone. Harmless if it has ended.
+        """
+
+    async def forget(self, workspace: Workspace) -> None:
+        """The attempt's result is safe, so remove what the cluster still keeps of it."""

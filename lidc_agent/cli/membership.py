@@ -53,15 +53,18 @@ def invite(cluster: str | None, user: str | None, expires: str) -> None:
 @setup.cpu_option
 @setup.mem_option
 @setup.backend_option
+@setup.sandbox_option
 @dir_option
-def join(token: str, listen: str | None, cpu: int | None, mem: str | None, backend: str) -> None:
+def join(
+    token: str, listen: str | None, cpu: int | None, mem: str | None, backend: str, sandbox: bool
+) -> None:
     """Accept an invitation. With - as TOKEN, it is read from stdin.
 
     A token for an org needs `lidc init` first. One for a cluster or a user sets the folder up; a cluster takes
     the options of `lidc init`.
     """
     parsed, folder = Token.parse(sys.stdin.read(4096) if token == "-" else token), chosen_folder()
-    choices = founding.Choices(listen, cpu, mem, backend)
+    choices = founding.Choices(listen, cpu, mem, backend, sandbox)
     if parsed.kind != "cluster" and choices != founding.Choices():
         raise UsageError("those options are for a token that invites a cluster; edit lidc.toml instead")
     fresh, began = not folder.settings_path.exists(), time.monotonic()

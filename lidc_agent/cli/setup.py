@@ -16,7 +16,13 @@ cpu_option = click.option(
 )
 mem_option = click.option("--mem", metavar="SIZE", help="Memory to offer, such as 64GiB. Default: all.")
 backend_option = click.option(
-    "--backend", type=click.Choice(["local"]), default="local", help="What runs the jobs."
+    "--backend",
+    type=click.Choice(["local", "kubernetes", "slurm"], case_sensitive=False),
+    default="local",
+    help="What runs the jobs.",
+)
+sandbox_option = click.option(
+    "--sandbox", is_flag=True, help="Run each job in bubblewrap, away from the keys."
 )
 
 
@@ -27,8 +33,11 @@ backend_option = click.option(
 @cpu_option
 @mem_option
 @backend_option
+@sandbox_option
 @dir_option
-def init(org: str, cluster: str, listen: str | None, cpu: int | None, mem: str | None, backend: str) -> None:
+def init(
+    org: str, cluster: str, listen: str | None, cpu: int | None, mem: str | None, backend: str, sandbox: bool
+) -> None:
     """Set up a new org: its keys, its first cluster, and you as its first user.
 
     For a further cluster of the same org, use `lidc invite --cluster` and `lidc join`.
@@ -36,7 +45,7 @@ def init(org: str, cluster: str, listen: str | None, cpu: int | None, mem: str |
     from lidc_agent.agent.founding import Choices, account_name, found_org
 
     folder = chosen_folder()
-    found_org(folder, org, cluster, account_name(), Choices(listen, cpu, mem, backend), Host())
+    found_org(folder, org, cluster, account_name(), Choices(listen, cpu, mem, backend, sandbox), Host())
     finish_cluster(folder)
 
 
@@ -52,7 +61,7 @@ def finish_cluster(folder: Folder) -> None:
     for name, cause in enabled.items():
         if cause:
             tell(f"Not enabled: {name} ({cause}).")
-    tell(f"Next: `lidc agent`, which will listen on {folder.settings.listen}.")
+    tell(f"Next: `lidc doctor` checks the set-up, and `lidc agent` will listen on {folder.settings.listen}.")
 
 
 class _PlainLog(logging.Formatter):

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta
 
+from lidc_agent.backends.options import KubernetesOptions, SlurmOptions, Table
 from lidc_agent.net.address import split_address
 from lidc_agent.protocol.codec import Count
 from lidc_agent.protocol.gossip import Addresses
@@ -12,13 +12,15 @@ from lidc_agent.tomlfile import TomlFile
 from lidc_agent.units import parse_duration, parse_mib
 
 FORMAT = 1
+_WITH_UNITS = (
+    *(("resources", key, parse_mib) for key in ("mem", "disk")),
+    ("resources", "time", parse_duration),
+    ("slurm", "poll", parse_duration),
+    *(("kubernetes", f"{step}_timeout", parse_duration) for step in ("schedule", "pull", "start")),
+)
 
 
-class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    pass
-
-
-class Offered(_Table, frozen=True):
+class Offered(Table, frozen=True):
     """What the cluster offers to the overlay. What is left out is taken from the backend."""
 
     cpu: Count | None = None
@@ -43,13 +45,13 @@ class Offered(_Table, frozen=True):
         return parse_duration(self.time) if self.time else None
 
 
-class Folders(_Table, frozen=True):
+class Folders(Table, frozen=True):
     state: str = "state"
     lake: str = "lake"
     work: str = "work"
 
 
-class Settings(_Table, frozen=True):
+class Settings(Table, frozen=True):
     format: Annotated[int, Meta(ge=1)] = FORMAT
     # Without it, the agent only dials out.
     listen: str | None = None
@@ -57,7 +59,10 @@ class Settings(_Table, frozen=True):
     addresses: Addresses | None = None
     # In a user's folder: the agents to try, in order.
     agents: tuple[str, ...] = ()
-    backend: Literal["local"] = "local"
+    backend: Literal["local", "kubernetes", "slurm"] = "local"
+    sandbox: bool = False
+    kubernetes: KubernetesOptions = KubernetesOptions()
+    slurm: SlurmOptions = SlurmOptions()
     resources: Offered = Offered()
     folders: Folders = Folders()
     attributes: dict[str, Any] = {}
@@ -74,8 +79,15 @@ def read_settings(file: TomlFile) -> Settings:
         for index, address in enumerate(getattr(settings, key) or ()):
             with file.at(key, index):
                 split_address(address)
-    for key, parse in (("mem", parse_mib), ("disk", parse_mib), ("time", parse_duration)):
-        if (text := getattr(settings.resources, key)) is not None:
-            with file.at("resources", key):
+    for table, key, parse in _WITH_UNITS:
+        if (text := getattr(getattr(settings, table), key)) is not None:
+            with file.at(table, key):
                 parse(text)
+    for index, size in enumerate(settings.kubernetes.scales_to):
+        with file.at("kubernetes", "scales_to", index, "mem"):
+            parse_mib(size.mem)
+    if settings.kubernetes.scales_to and not settings.kubernetes.queue:
+        raise file.error(
+            "a node comes only for a pod that waits, so set `queue` too", "kubernetes", "scales_to"
+        )
     return settings

@@ -58,7 +58,7 @@ class Desk:
 
     def _status(self, job: Job) -> Status:
         reason = self._liaison.holdups.get(job.id, job.reason)
-        if line := self._placer.line_of(job.id):
+        if job.waiting and (line := self._placer.line_of(job.id)):
             reason = line.reason
         elif job.attempt and not job.final:
             runner = self._node.view.clusters.get(job.attempt.runner)
@@ -132,7 +132,7 @@ class Desk:
     async def _logs(self, asked: Asked[LogPosition]) -> LogPage:
         job, position = await self._owned(asked.body.job, asked.by), asked.body
         attempt = job.attempt
-        if attempt and attempt.phase in ("accepted", "started"):
+        if attempt and attempt.phase in ("accepted", "queued", "started"):
             number = attempt.id.number
             wanted = placement.LogRange(attempt.id, position.offset if position.attempt == number else 0)
             try:

@@ -117,6 +117,8 @@ class Liaison:
             return Noted(done=True)
         if report.started:
             self._records.apply(job.id, lifecycle.Started(report.attempt.number))
+        elif report.queued and report.ending is None:
+            self._records.apply(job.id, lifecycle.Queued(report.attempt.number, report.queued[:1000]))
         if report.ending is None:
             return Noted()
         key = "collect", report.attempt
@@ -155,9 +157,8 @@ class Liaison:
                 attempt.number, ending.outcome, ending.reason, ending.exit_code, result, names, log
             )
         self._records.apply(job.id, ended)
-        self._placer.avoid(
-            job.id, runner, Refusal(f"it has just failed this job: {ended.reason[:1000]}"), AFTER_FAILURE_S
-        )
+        refusal = Refusal(f"it has just given this job up: {ended.reason[:1000]}")
+        self._placer.avoid(job.id, runner, refusal, AFTER_FAILURE_S)
 
     async def _give_up_on_the_silent(self) -> None:
         began = monotonic()

@@ -3,7 +3,9 @@
 A job has at most one current attempt, and only that attempt's news counts. A final state never changes.
 
     waiting   ─Granted──▶ granted ─Accepted─▶ accepted ─Started─▶ started
+    accepted  ─Queued───▶ queued  ─Started─▶ started       in the runner's own queue, from which it may move
     granted   ─Declined─▶ waiting                  costs no retry: the runner promises not to start it
+    unstarted ─Ended(withdrawn)─▶ waiting          likewise
     any phase ─Ended────▶ Completed or Failed      by the program's own outcome
     any phase ─Ended(lost), Silent─▶ waiting       while retries last, else Failed
     not final ─Cancelled─▶ Cancelled               and the runner is told until it acknowledges
@@ -26,13 +28,15 @@ from lidc_agent.protocol.request import DEFAULT_RETRIES, Request
 from lidc_agent.protocol.resources import Resources
 
 MAX_HISTORY = 40
+# A job that has been handed back this often stays in the queue that it is in, and loses its turn at home.
+MAX_RETURNS = 3
 
 
 class Attempt(Model, frozen=True):
     id: AttemptId
     runner: Principal
     reservation: bytes
-    phase: Literal["granted", "accepted", "started", "ended"] = "granted"
+    phase: Literal["granted", "accepted", "queued", "started", "ended"] = "granted"
 
 
 class Job(Model, frozen=True):
@@ -47,7 +51,7 @@ class Job(Model, frozen=True):
     state: State = "Pending"
     reason: str = ""
     attempt: Attempt | None = None
-    # Every grant has a number of its own; only those that were not declined count as attempts.
+    # Every grant has a number of its own; only those not declined or withdrawn count as attempts.
     grants: int = 0
     attempts: int = 0
     exit_code: int | None = None
@@ -65,6 +69,15 @@ class Job(Model, frozen=True):
     @property
     def waiting(self) -> bool:
         return self.attempt is None and not self.final
+
+    @property
+    def returns(self) -> int:
+        """How often it has been declined or withdrawn."""
+        return self.grants - self.attempts
+
+    @property
+    def queued(self) -> bool:
+        return self.attempt is not None and self.attempt.phase == "queued" and not self.final
 
     @property
     def settled(self) -> bool:
@@ -85,6 +98,12 @@ class Accepted:
 
 @dataclass(frozen=True)
 class Declined:
+    number: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Queued:
     number: int
     reason: str
 
@@ -123,7 +142,7 @@ class Stopped:
     number: int
 
 
-Event = Granted | Accepted | Declined | Started | Ended | Silent | Cancelled | Stopped
+Event = Granted | Accepted | Declined | Queued | Started | Ended | Silent | Cancelled | Stopped
 
 
 class Action(Enum):
@@ -144,7 +163,7 @@ def step(job: Job, event: Event, now: float) -> Job:
             return _finish(job, now, "Cancelled", "cancelled by its owner")
         case Stopped(number) if any(attempt.id.number == number for attempt in job.to_stop):
             return replace(job, to_stop=tuple(a for a in job.to_stop if a.id.number != number))
-        case Accepted() | Declined() | Started() | Ended() | Silent():
+        case Accepted() | Declined() | Queued() | Started() | Ended() | Silent():
             current = job.attempt
             if current and current.id.number == event.number and current.phase != "ended":
                 return _step_attempt(job, current, event, now)
@@ -154,7 +173,8 @@ def step(job: Job, event: Event, now: float) -> Job:
 def actions(job: Job) -> list[Action]:
     """What the record calls for. It is the same after a restart, and each action is safe to repeat."""
     granting = not job.final and job.attempt is not None and job.attempt.phase == "granted"
-    due = {Action.PLACE: job.waiting, Action.SEND_GRANT: granting, Action.SEND_STOP: bool(job.to_stop)}
+    placing = job.waiting or (job.queued and job.returns < MAX_RETURNS)
+    due = {Action.PLACE: placing, Action.SEND_GRANT: granting, Action.SEND_STOP: bool(job.to_stop)}
     return [action for action, wanted in due.items() if wanted]
 
 
@@ -170,6 +190,14 @@ def _step_attempt(job: Job, attempt: Attempt, event: Event, now: float) -> Job:
         case Declined(reason=reason) if attempt.phase == "granted":
             job = replace(job, attempt=None, attempts=job.attempts - 1)
             return _note(job, now, f"{runner} declined: {reason}")
+        case Queued(reason=reason) if attempt.phase != "started":
+            told = f"in the queue of {runner}: {reason}"
+            if attempt.phase == "queued":
+                return job if job.reason == told else replace(job, reason=told)
+            return _note(replace(job, attempt=replace(attempt, phase="queued"), reason=told), now, told)
+        case Ended(outcome="withdrawn", reason=reason) if attempt.phase != "started":
+            job = replace(job, attempt=None, attempts=job.attempts - 1)
+            return _note(job, now, f"{runner} handed it back unstarted: {reason}")
         case Started() if attempt.phase != "started":
             job = replace(job, attempt=replace(attempt, phase="started"), state="Running")
             return _note(replace(job, reason=f"running on {runner}"), now, f"started on {runner}")

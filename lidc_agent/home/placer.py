@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError, Unreachable
-from lidc_agent.home.lifecycle import Granted, Job
-from lidc_agent.home.queue import MAX_BUSY, Line, Remembered, line_key, stamp
+from lidc_agent.home.lifecycle import MAX_RETURNS, Granted, Job
+from lidc_agent.home.queue import MAX_BUSY, Line, LineKey, Remembered, kind_of, stamp
 from lidc_agent.home.records import Records
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Changes, Tasks
@@ -36,7 +36,7 @@ class Placer:
         self._policies = policies
         self._tasks = Tasks()
         self._wakes = Changes()
-        self._lines: dict[bytes, Line] = {}
+        self._lines: dict[LineKey, Line] = {}
         self._line_of: dict[str, Line] = {}
         node.callee.serve(placement.CALL_BACK, self._called_back)
         node.on_change.append(self._cluster_changed)
@@ -48,17 +48,19 @@ class Placer:
         return self._line_of.get(job_id)
 
     def add(self, job: Job) -> None:
-        if job.id in self._line_of:
+        queued_at = job.attempt.runner if job.attempt else None
+        if job.id in self._line_of and self._line_of[job.id].queued_at == queued_at:
             return
-        key = line_key(job, self._node.view.offering(job.request.app))
+        self.remove(job.id)
+        key = kind_of(job, self._node.view.offering(job.request.app)), queued_at
         if key not in self._lines:
             self._lines[key] = Line(
-                key, JobAd(job.owner, self._node.me, job.request, job.resources, job.runtime_s)
+                *key, JobAd(job.owner, self._node.me, job.request, job.resources, job.runtime_s)
             )
         line = self._line_of[job.id] = self._lines[key]
         line.jobs[job.id] = job.submitted_at
         # A job that comes back keeps its turn, unless it is so often declined that it would block the rest.
-        if job.grants and job.grants - job.attempts < 3:
+        if job.grants and job.returns < MAX_RETURNS:
             line.jobs.move_to_end(job.id, last=False)
         self._tasks.start(self._work(line), key)
 
@@ -108,8 +110,19 @@ class Placer:
                 lambda: line.stirred, min(expiries, default=ASK_AGAIN_S) + 0.001, line.key
             )
         del self._lines[line.key]
+        for other in self._lines.values():
+            if other.kind == line.kind:
+                self._stir(other)
+
+    def _yields(self, line: Line) -> bool:
+        """Free room is better spent on a job that waits at home than on moving its like out of a queue."""
+        at_home = self._lines.get((line.kind, None))
+        return bool(line.queued_at and at_home and at_home.jobs)
 
     def _candidates(self, line: Line, job: Job) -> list[Candidate]:
+        if self._yields(line):
+            line.refusals, line.verdicts = {}, {}
+            return []
         clusters = self._node.view.offering(job.request.app)
         standing = [
             cluster.principal for cluster in clusters if cluster.usable and line.refusal(cluster, monotonic())
@@ -125,7 +138,7 @@ class Placer:
                 line.refusals.pop(peer, None)
             elif peer in line.refusals:
                 line.verdicts[peer] = line.refusals[peer].refusal.reason
-            elif enough_demand and not judged.free:
+            elif enough_demand and not judged.free and judged.queue_wait_s is None:
                 line.verdicts[peer] = "it is full"
             else:
                 candidates.append(judged)
@@ -138,7 +151,13 @@ class Placer:
         line.called_by.discard(peer)
         expires_at = int(node.host.now()) + WINDOW_S
         demand = Demand(
-            node.host.secret(16), expires_at, request.app, request.version, job.resources, job.runtime_s
+            node.host.secret(16),
+            expires_at,
+            request.app,
+            request.version,
+            job.resources,
+            job.runtime_s,
+            at_once=line.queued_at is not None,
         )
         asked = tuple(home_tag(other) for other in line.refusals)[: placement.MAX_ASKED - placement.MAX_HOPS]
         # A peer that forwarded to a cluster which we cannot use is asked to answer for itself.
@@ -169,16 +188,34 @@ class Placer:
         runner = signer.principal
         if runner != peer:
             why = f"{peer} could not take it, and forwarded it"
-        if (
-            job.id in line.jobs
-            and (runner == peer or runner not in line.refusals)
-            and self._suits(line, job, runner)
-        ):
-            self._records.apply(job.id, Granted(runner, demand.nonce, why))
-            return
+        if not ((runner == peer or runner not in line.refusals) and self._suits(line, job, runner)):
+            if runner != peer:
+                line.misled_by.add(peer)
+        elif job.id in line.jobs:
+            if line.queued_at is None:
+                self._records.apply(job.id, Granted(runner, demand.nonce, why))
+                return
+            if await self._withdrawn(job) and self._suits(line, job, runner):
+                self._records.apply(job.id, Granted(runner, demand.nonce, "it can start the job at once"))
+                return
+            if job.id in line.jobs:
+                refusal = Refusal(f"{line.queued_at} has not confirmed the job's withdrawal")
+                self._remember(line, peer, refusal, ASK_AGAIN_S)
         self._tasks.start(self._release(runner, reservation))
-        if runner != peer:
-            line.misled_by.add(peer)
+
+    async def _withdrawn(self, job: Job) -> bool:
+        """Ask for a job back from its runner's queue. Only the runner's report makes it ours again."""
+        assert job.attempt
+
+        def now() -> Job:
+            return self._records.get(job.id) or job
+
+        with suppress(LidcError):
+            await self._node.call(
+                job.attempt.runner, placement.WITHDRAW, job.attempt.id, (), RESERVE_TIMEOUT_S
+            )
+            await self._records.changes.until(lambda: not now().queued, placement.RESERVATION_S, job.id)
+        return now().waiting
 
     def _suits(self, line: Line, job: Job, runner: Principal) -> bool:
         """Checked against whoever reserved, and by the policy in force now."""
@@ -198,6 +235,8 @@ class Placer:
             line
             for line in self._lines.values()
             if line.jobs
+            and (line.queued_at is not None) == room.at_once
+            and not self._yields(line)
             and (line.ad.request.app.lower(), line.ad.resources) == (room.app.lower(), room.resources)
         ]
         parked = [

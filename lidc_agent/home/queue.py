@@ -2,6 +2,8 @@
 
 Jobs that every cluster would treat alike share a line, so a thousand of them cost one match and one
 refusal. Lines are placed independently: one that is stuck blocks no other.
+
+Jobs in a runner's own queue have a line too, which looks for a cluster that can start them at once.
 """
 
 from collections import OrderedDict
@@ -35,6 +37,8 @@ from lidc_agent.trust.signed import unverified
 MAX_BUSY = 8
 _SHOWN = 3
 
+LineKey = tuple[bytes, Principal | None]
+
 
 @dataclass(frozen=True)
 class Remembered:
@@ -51,7 +55,9 @@ def stamp(cluster: Cluster) -> object:
 
 @dataclass
 class Line:
-    key: bytes
+    kind: bytes
+    # The runner in whose queue these jobs are.
+    queued_at: Principal | None
     ad: JobAd
     # By id, with the time of submission.
     jobs: OrderedDict[str, float] = field(default_factory=OrderedDict)
@@ -62,6 +68,10 @@ class Line:
     verdicts: dict[Principal, str] = field(default_factory=dict)
     reason: str = "looking for a cluster"
     stirred: bool = False
+
+    @property
+    def key(self) -> LineKey:
+        return self.kind, self.queued_at
 
     def refusal(self, cluster: Cluster, monotonic: float) -> Refusal | None:
         found = self.refusals.get(cluster.principal)
@@ -78,6 +88,8 @@ class Line:
         """Our side of the match: the cluster as a candidate, or why it is none."""
         if not cluster.usable or cluster.capacity is None:
             return "it has left" if cluster.profile.left else "it is not answering"
+        if cluster.principal == self.queued_at:
+            return "the job is in its queue"
         ad = self.ad_of(cluster, now)
         objection = (
             send_objection(self.ad, cluster.principal, ad, policy.send)
@@ -86,12 +98,14 @@ class Line:
             or job_objection(self.ad, ad)
         )
         has_room = cluster.principal in self.called_by or cluster.capacity.fits_now(job.resources)
+        may_queue = cluster.capacity.queue_places and self.queued_at is None
         return objection or Candidate(
             cluster.principal,
             has_room and cluster.liveness.state == "alive",
             rank_of(job.request.rank, self.ad.ad, ad),
             cluster.liveness.rtt_ms,
             own=cluster.principal == self.ad.home,
+            queue_wait_s=cluster.capacity.queue_wait_s if may_queue else None,
         )
 
     def summary(self) -> str:
@@ -105,7 +119,7 @@ class Line:
         return f"{'waiting for room' if busy else 'waiting for a cluster that will take it'}. {shown}{more}"
 
 
-def line_key(job: Job, clusters: Iterable[Cluster]) -> bytes:
+def kind_of(job: Job, clusters: Iterable[Cluster]) -> bytes:
     """Parameters matter only in which clusters' definitions of the app refuse them."""
     refusing = sorted(cluster.principal.uid for cluster in clusters if _app_objection(job, cluster))
     alike = replace(job.request, params={}, retries=None)

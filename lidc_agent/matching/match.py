@@ -97,15 +97,23 @@ class Candidate:
     rank: float
     rtt_ms: float | None
     own: bool = False
+    # The expected wait, if it has a place in its own queue.
+    queue_wait_s: int | None = None
 
 
 def best(candidates: list[Candidate], rng: random.Random) -> tuple[Candidate, str]:
-    """Choose one that can start the job now, then by rank, then the nearest; and say why."""
-    left = [c for c in candidates if c.free] or candidates
-    why = "the only cluster that matches" if len(candidates) == 1 else "the only match with room now"
+    """Choose one that can start the job now or else queue it, then by rank, then the nearest; and say why."""
+    free = [c for c in candidates if c.free]
+    left = free or [c for c in candidates if c.queue_wait_s is not None] or candidates
+    why = "the only match with room now" if free else "the only match with a place in its queue"
+    if len(candidates) == 1:
+        why = "the only cluster that matches"
     top = max(c.rank for c in left)
     if len(left) > 1:
         left, why = [c for c in left if c.rank == top], f"the best by the job's rank ({top:g})"
+    if len(left) > 1 and not free:
+        shortest = min(c.queue_wait_s or 0 for c in left)
+        left, why = [c for c in left if (c.queue_wait_s or 0) == shortest], "the shortest expected wait"
     if len(left) > 1:
         nearest = min((c.rtt_ms for c in left if c.rtt_ms is not None), default=None)
         if own := [c for c in left if c.own]:

@@ -49,9 +49,13 @@ class Accept:
     apps: tuple[str, ...] | None = None
     quota: Quota = Quota()
     rank: Expression | None = None
+    # Otherwise an app that runs the user's own code is allowed only by name.
+    any_code: bool = False
 
-    def allows_app(self, app: str) -> bool:
-        return self.apps is None or app.lower() in (name.lower() for name in self.apps)
+    def allows_app(self, app: str, user_code: bool = False) -> bool:
+        if self.apps is None:
+            return self.any_code or not user_code
+        return app.lower() in (name.lower() for name in self.apps)
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,7 @@ Policies = Callable[[Org], Policy]
 def policy_for(org: Org, own: Org, policies: Mapping[str, Policy | None]) -> Policy:
     """Between orgs the default is no. Our own is open, unless it has a file; None marks a broken one."""
     if org == own and org.name not in policies:
-        return Policy(org, Send(), Accept())
+        return Policy(org, Send(), Accept(any_code=True))
     policy = policies.get(org.name)
     return policy if policy and policy.org == org else Policy(org)
 

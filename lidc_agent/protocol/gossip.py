@@ -12,6 +12,7 @@ from lidc_agent.protocol.resources import Resources
 
 MAX_RECORD_BYTES = 256 * 2**10
 MAX_APPS = 256
+MAX_SHAPES, MAX_FREE_PER_SHAPE = 32, 8
 
 Address = Annotated[str, Meta(max_length=260)]
 Addresses = Annotated[tuple[Address, ...], Meta(max_length=8)]
@@ -42,13 +43,16 @@ class Shape(Model, frozen=True):
 
     size: Resources
     nodes: Count
-    free: Annotated[tuple[Resources, ...], Meta(max_length=8)]
+    free: Annotated[tuple[Resources, ...], Meta(max_length=MAX_FREE_PER_SHAPE)]
 
 
 class Capacity(Model, frozen=True):
-    shapes: Annotated[tuple[Shape, ...], Meta(max_length=32)] = ()
+    shapes: Annotated[tuple[Shape, ...], Meta(max_length=MAX_SHAPES)] = ()
     # Counts changes of policy, so that homes that were refused know to ask again.
     terms: Count = 0
+    # Places left in the cluster's own queue, and how long our jobs have lately waited there.
+    queue_places: Count = 0
+    queue_wait_s: Count = 0
 
     def could_fit(self, wanted: Resources) -> bool:
         return any(wanted.fits(shape.size) for shape in self.shapes)

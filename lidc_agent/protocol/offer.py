@@ -35,6 +35,8 @@ class Offer(Model, frozen=True):
     resources: Resources
     runtime_s: Count | None = None
     description: Text = ""
+    # It runs code or an image that the user supplies.
+    user_code: bool = False
 
     def __str__(self) -> str:
         return f"{self.name}@{self.version}" if self.version else self.name

@@ -16,7 +16,7 @@ DEMAND_S = 60.0
 MAX_HOPS = 2
 MAX_ASKED = 64
 
-Outcome = Literal["succeeded", "failed", "cancelled", "lost"]
+Outcome = Literal["succeeded", "failed", "cancelled", "lost", "withdrawn"]
 ExitCode = Annotated[int, Meta(ge=-(2**31), le=2**32)]
 
 
@@ -29,6 +29,8 @@ class Demand(Model, frozen=True):
     version: AppVersion
     resources: Resources
     runtime_s: Count | None = None
+    # A place in the cluster's own queue will not do.
+    at_once: bool = False
 
 
 class Reserve(Model, frozen=True):
@@ -60,6 +62,7 @@ class Reserved(Model, frozen=True):
 class Room(Model, frozen=True):
     app: AppName
     resources: Resources
+    at_once: bool = False
 
 
 class Wanted(Model, frozen=True):
@@ -96,11 +99,11 @@ class Ending(Model, frozen=True):
 
 
 class Report(Model, frozen=True):
-    """Started, unless it has an ending."""
-
     attempt: AttemptId
     ending: Ending | None = None
-    started: bool = True
+    started: bool = False
+    # Why it waits in the cluster's own queue.
+    queued: Text = ""
 
 
 class Noted(Model, frozen=True):
@@ -133,6 +136,8 @@ RESERVE = Call("compute", "agent", Reserve, Reserved)
 RELEASE = Call("release", "agent", Reservation, Nothing)
 GRANT = Call("grant", "agent", Grant, Decision, MEDIUM_BYTES)
 STOP = Call("stop", "agent", AttemptId, Nothing)
+# If the attempt has not started, it ends as withdrawn, and a report confirms that.
+WITHDRAW = Call("withdraw", "agent", AttemptId, Nothing)
 COLLECT = Call("collect", "agent", Collect, Ticket)
 TAIL = Call("tail", "agent", LogRange, LogBytes, reply_bytes=MEDIUM_BYTES)
 # Runner to home.

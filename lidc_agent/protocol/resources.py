@@ -10,17 +10,20 @@ class Resources(Model, frozen=True):
     disk_mib: Count = 0
     gpu: Count = 0
 
-    def _amounts(self) -> tuple[int, int, int, int]:
+    def amounts(self) -> tuple[int, int, int, int]:
         return self.cpu, self.memory_mib, self.disk_mib, self.gpu
 
     def fits(self, room: "Resources") -> bool:
-        return all(want <= have for want, have in zip(self._amounts(), room._amounts(), strict=True))
+        return all(want <= have for want, have in zip(self.amounts(), room.amounts(), strict=True))
+
+    def capped(self, most: "Resources") -> "Resources":
+        return Resources(*map(min, self.amounts(), most.amounts()))
 
     def __add__(self, other: "Resources") -> "Resources":
-        return Resources(*(a + b for a, b in zip(self._amounts(), other._amounts(), strict=True)))
+        return Resources(*(a + b for a, b in zip(self.amounts(), other.amounts(), strict=True)))
 
     def __sub__(self, other: "Resources") -> "Resources":
-        return Resources(*(max(0, a - b) for a, b in zip(self._amounts(), other._amounts(), strict=True)))
+        return Resources(*(max(0, a - b) for a, b in zip(self.amounts(), other.amounts(), strict=True)))
 
     def __str__(self) -> str:
         parts = [f"{self.cpu} CPU{'s' * (self.cpu != 1)}", f"{format_size(self.memory_mib * MIB)} memory"]
@@ -29,3 +32,7 @@ class Resources(Model, frozen=True):
         if self.gpu:
             parts.append(f"{self.gpu} GPU{'s' * (self.gpu != 1)}")
         return ", ".join(parts)
+
+
+# More than any cluster has, for an amount that has no bound.
+UNLIMITED = Resources(2**48, 2**48, 2**48, 2**48)

@@ -38,6 +38,7 @@ class Attempt(Model, frozen=True):
     refusal: Refusal | None = None
     stopping: bool = False
     started: bool = False
+    queued: str = ""
     ending: Ending | None = None
 
 

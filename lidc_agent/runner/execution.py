@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from lidc_agent.apps.command import image_of
 from lidc_agent.apps.definition import App
 from lidc_agent.apps.params import check_file, find_param
 from lidc_agent.backends.interface import Backend, Exit, Task, Workspace
@@ -20,6 +21,7 @@ from lidc_agent.protocol.data import Manifest
 from lidc_agent.protocol.placement import AttemptId, InputId, Report
 from lidc_agent.runner import workspace as folders
 from lidc_agent.runner.attempts import Attempt, Attempts, Work
+from lidc_agent.runner.reservations import Reservations
 from lidc_agent.trust.keys import Untrusted
 
 log = logging.getLogger(__name__)
@@ -37,14 +39,14 @@ class Execution:
         backend: Backend,
         work: Path,
         apps: Callable[[], Sequence[App]],
-        release: Callable[[AttemptId], None],
+        reservations: Reservations,
     ) -> None:
         self._node = node
         self._attempts = attempts
         self._backend = backend
         self._work = work
         self._apps = apps
-        self._release = release
+        self._reservations = reservations
         self._tasks = Tasks()
         self.live: dict[AttemptId, Attempt] = {}
         self._following: set[AttemptId] = set()
@@ -66,6 +68,10 @@ class Execution:
             if attempt in self._following:
                 await self._backend.cancel(self.workspace(attempt))
 
+    async def withdraw(self, attempt: AttemptId) -> None:
+        if attempt in self._following:
+            await self._backend.cancel(self.workspace(attempt), unless_started=True)
+
     def _update(self, attempt: AttemptId, **changes: object) -> None:
         changed = replace(self.live[attempt], **changes)
         self._attempts.save(changed)
@@ -77,12 +83,13 @@ class Execution:
         if self.live[key].phase != "ended":
             ended = await self._launch(key, work) if self.live[key].phase == "accepted" else None
             ended = ended or await self._follow(key)
-            self._release(key)
+            self._reservations.release(key)
             ending = await asyncio.to_thread(folders.describe, workspace, work.outputs, ended)
             self._update(key, phase="ended", ending=ending)
             log.info("job %s of %s ended here: %s", key.job, work.owner, ending.reason)
-        self._tasks.cancel(("started", key))
+        self._tasks.cancel(("news", key))
         await self._report(key)
+        await self._backend.forget(workspace)
         await asyncio.to_thread(folders.remove, workspace)
         told = self.live[key].ending
         outcome = told and replace(told, outputs=None, log=None)
@@ -111,12 +118,13 @@ class Execution:
             return failures[0] if failures else _STOPPED
         self._update(key, phase="launched")
         await self._backend.launch(
-            Task(self.workspace(key), app, work.values, work.resources, work.runtime_s)
+            Task(self.workspace(key), app, work.values, work.resources, work.runtime_s, str(work.owner))
         )
         return None
 
     async def _stage(self, key: AttemptId, work: Work, app: App) -> None:
         workspace = self.workspace(key)
+        image_of(app, work.values)
         await asyncio.to_thread(folders.create, workspace)
         for typed, manifests in work.inputs.items():
             param = find_param(app.offer, typed) or typed
@@ -143,31 +151,40 @@ class Execution:
                 await pause()
 
     async def _follow(self, key: AttemptId) -> Exit:
+        began = monotonic()
+
+        def tell(**news: object) -> None:
+            self.live[key] = replace(self.live[key], **news)
+            self._tasks.start(self._report(key), ("news", key))
+
         def started() -> None:
-            self.live[key] = replace(self.live[key], started=True)
-            self._tasks.start(self._report(key), ("started", key))
+            if self.live[key].queued:
+                self._reservations.waited(monotonic() - began)
+            tell(started=True, queued="")
 
         self._following.add(key)
         try:
             if self.live[key].stopping:
                 await self._backend.cancel(self.workspace(key))
-            return await self._backend.wait(self.workspace(key), started)
+            return await self._backend.wait(self.workspace(key), started, lambda why: tell(queued=why[:1000]))
         finally:
             self._following.discard(key)
 
     async def _report(self, key: AttemptId) -> None:
-        attempt = self.live[key]
-        pause = self._node.backoff(attempt.home)
-        while not ((home := self._node.view.clusters.get(attempt.home)) and home.profile.left):
+        """Tell the home the latest news, until it has heard that; of an ending, until it has the results."""
+        home = self.live[key].home
+        pause = self._node.backoff(home)
+        while not ((cluster := self._node.view.clusters.get(home)) and cluster.profile.left):
+            attempt = self.live[key]
             try:
                 noted = await self._node.call(
-                    attempt.home, placement.REPORT, Report(key, attempt.ending, attempt.started)
+                    home, placement.REPORT, Report(key, attempt.ending, attempt.started, attempt.queued)
                 )
             except LidcError as error:
                 log.debug("could not report on job %s: %s", key.job, error)
             else:
                 if noted.done and attempt.ending is None:
                     await self.stop(key)
-                if noted.done or attempt.ending is None:
+                if noted.done or (attempt.ending is None and self.live[key] == attempt):
                     return
             await pause()

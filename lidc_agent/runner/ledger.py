@@ -1,18 +1,20 @@
 """Who holds how much of this cluster, and who waits for it. No I/O and no clock.
 
 A claim is a reservation, room kept for a home that has been called back, or an attempt. All three count
-alike against the nodes and against their org's quota.
+alike against the cluster and against their org's quota.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass
 
+from lidc_agent.backends.interface import Supply
 from lidc_agent.matching.policy import Quota
-from lidc_agent.protocol.gossip import Shape
+from lidc_agent.protocol.gossip import Capacity
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.placement import Room
 from lidc_agent.protocol.resources import Resources
+from lidc_agent.runner.seating import Seating
 
 MAX_DEMANDS_PER_ORG = 1024
 
@@ -23,18 +25,10 @@ class Waiter:
     room: Room
 
 
-@dataclass
-class _Claim:
-    org: Org
-    resources: Resources
-    node: int
-
-
 class Ledger:
-    def __init__(self, nodes: tuple[Resources, ...]) -> None:
-        self._nodes = nodes
-        self._used = [Resources()] * len(nodes)
-        self._claims: dict[Hashable, _Claim] = {}
+    def __init__(self) -> None:
+        self._seating = Seating(Supply())
+        self._claims: dict[Hashable, tuple[Org, Resources]] = {}
         self._org_use: defaultdict[Org, Resources] = defaultdict(Resources)
         self._org_claims: Counter[Org] = Counter()
         # With the time at which each expires; the longest unserved first.
@@ -43,34 +37,34 @@ class Ledger:
     def __contains__(self, key: Hashable) -> bool:
         return key in self._claims
 
-    def shapes(self) -> tuple[Shape, ...]:
-        free: dict[Resources, list[Resources]] = {}
-        for size, used in zip(self._nodes, self._used, strict=True):
-            free.setdefault(size, []).append(size - used)
-        return tuple(
-            Shape(size, len(rooms), tuple(sorted(set(rooms), key=_bulk, reverse=True)[:8]))
-            for size, rooms in free.items()
-        )
+    def resupply(self, supply: Supply, placed: Container[Hashable]) -> None:
+        """`placed` has the claims that the supply's nodes already count."""
+        self._seating = Seating(supply)
+        for key, (_, wanted) in self._claims.items():
+            self._seating.add(key, wanted, key in placed)
 
-    def obstacle(self, org: Org, wanted: Resources, quota: Quota) -> str | None:
+    def capacity(self) -> Capacity:
+        return self._seating.capacity()
+
+    def obstacle(self, org: Org, room: Room, quota: Quota) -> str | None:
         """What keeps this from being claimed now."""
-        if limit := quota.exceeded_by(self._org_use[org] + wanted, self._org_claims[org] + 1):
+        if limit := quota.exceeded_by(self._org_use[org] + room.resources, self._org_claims[org] + 1):
             return f"{org.name} is using its quota of {limit}"
-        return None if self._node_for(wanted) is not None else f"it is busy, with no room for {wanted}"
+        return self._seating.obstacle(room.resources, may_queue=not room.at_once)
 
     def claim(self, key: Hashable, org: Org, wanted: Resources) -> None:
         """Count it, even with no room: an attempt from before a restart runs whether or not it fits."""
-        node = self._node_for(wanted) or 0
-        self._claims[key] = _Claim(org, wanted, node)
-        self._used[node] += wanted
+        self._claims[key] = org, wanted
+        self._seating.add(key, wanted)
         self._org_use[org] += wanted
         self._org_claims[org] += 1
 
     def release(self, key: Hashable) -> None:
-        if claim := self._claims.pop(key, None):
-            self._used[claim.node] -= claim.resources
-            self._org_use[claim.org] -= claim.resources
-            self._org_claims[claim.org] -= 1
+        if key in self._claims:
+            org, wanted = self._claims.pop(key)
+            self._seating.remove(key, wanted)
+            self._org_use[org] -= wanted
+            self._org_claims[org] -= 1
 
     def wait(self, waiter: Waiter, until: float) -> None:
         waiters = self._waiters.setdefault(waiter.home.org, {})
@@ -87,20 +81,10 @@ class Ledger:
             for waiter, until in list(waiters.items()):
                 if quota is None or until < now:
                     del waiters[waiter]
-                elif waiter not in self._claims and not self.obstacle(org, waiter.room.resources, quota):
+                elif waiter not in self._claims and not self.obstacle(org, waiter.room, quota):
                     waiters[waiter] = waiters.pop(waiter)
                     self._waiters[org] = self._waiters.pop(org)
                     return waiter
             if not waiters:
                 del self._waiters[org]
         return None
-
-    def _node_for(self, wanted: Resources) -> int | None:
-        """The fullest node that has room, which keeps others whole for large jobs."""
-        rooms = [size - used for size, used in zip(self._nodes, self._used, strict=True)]
-        fitting = [index for index, room in enumerate(rooms) if wanted.fits(room)]
-        return min(fitting, key=lambda index: _bulk(rooms[index]), default=None)
-
-
-def _bulk(room: Resources) -> tuple[int, int, int, int]:
-    return room.gpu, room.cpu, room.memory_mib, room.disk_mib

@@ -1,8 +1,11 @@
 """Answers compute Interests from homes: reserve, refuse with a reason, or forward to a better peer."""
 
 import asyncio
-from collections import OrderedDict
+import statistics
+from collections import OrderedDict, deque
 from collections.abc import Hashable
+
+from msgspec.structs import replace
 
 from lidc_agent.apps.catalog import select
 from lidc_agent.channel.callee import Asked
@@ -27,6 +30,7 @@ from lidc_agent.trust.replay import WINDOW_S
 
 CALL_BACK_S = 2.0
 REMEMBERED_DEMANDS = 65536
+REMEMBERED_WAITS = 9
 
 
 class Reservations:
@@ -36,6 +40,7 @@ class Reservations:
         self._policies = policies
         self._tasks = Tasks()
         self._terms = 0
+        self._waits_s: deque[float] = deque(maxlen=REMEMBERED_WAITS)
         self._expiries: dict[Hashable, asyncio.TimerHandle] = {}
         self._seen: OrderedDict[bytes, None] = OrderedDict()
         node.callee.serve(placement.RESERVE, self._reserve)
@@ -48,7 +53,13 @@ class Reservations:
 
     @property
     def capacity(self) -> Capacity:
-        return Capacity(self._ledger.shapes(), self._terms)
+        wait_s = round(statistics.median(self._waits_s or [0]))
+        return replace(self._ledger.capacity(), terms=self._terms, queue_wait_s=wait_s)
+
+    def waited(self, wait_s: float) -> None:
+        """An attempt has left the cluster's own queue after this long."""
+        self._waits_s.append(wait_s)
+        self.settle()
 
     def terms_changed(self) -> None:
         self._terms += 1
@@ -76,8 +87,12 @@ class Reservations:
             )
         if not accept.allows_app(app):
             return Refusal(f"it lets {org.name} run only {', '.join(accept.apps or ())[:1000] or 'no app'}")
-        if not select(profile.apps, app, version):
+        if not (offers := select(profile.apps, app, version)):
             return Refusal(f"it does not offer {app}{'@' if version else ''}{version}")
+        if not accept.allows_app(app, any(offer.user_code for offer in offers)):
+            return Refusal(
+                f"{app} runs the user's own code, and its terms with {org.name} do not name it in `apps`"
+            )
         if not (wanted.cpu and wanted.memory_mib):
             return Refusal("a job must ask for a CPU and some memory")
         if limit := accept.quota.exceeded_by(wanted, 1):
@@ -97,7 +112,7 @@ class Reservations:
         return refusal
 
     def _busy(self, waiter: Waiter, accept: Accept) -> Refusal | None:
-        obstacle = self._ledger.obstacle(waiter.home.org, waiter.room.resources, accept.quota)
+        obstacle = self._ledger.obstacle(waiter.home.org, waiter.room, accept.quota)
         return (
             Refusal(obstacle, busy=True, rank=accept.rank.text if accept.rank else "") if obstacle else None
         )
@@ -136,7 +151,7 @@ class Reservations:
         home = signer.principal
         self._check_fresh(demand)
         terms = self.terms_for(home.org, demand.app, demand.version, demand.resources, demand.runtime_s)
-        waiter = Waiter(home, Room(demand.app.lower(), demand.resources))
+        waiter = Waiter(home, Room(demand.app.lower(), demand.resources, demand.at_once))
         if isinstance(terms, Refusal):
             refusal = terms
         else:

@@ -54,13 +54,15 @@ class Runner:
         self._node = node
         self._policies = policies
         self._apps = apps
+        self._backend = backend
         self._attempts = Attempts(database)
-        self._ledger = Ledger(backend.nodes())
+        self._ledger = Ledger()
         self._reservations = Reservations(node, self._ledger, policies)
-        self._execution = Execution(node, self._attempts, backend, work, apps, self._reservations.release)
+        self._execution = Execution(node, self._attempts, backend, work, apps, self._reservations)
         self._outsiders: Counter[Org] = Counter()
         node.callee.serve(placement.GRANT, self._grant)
         node.callee.serve(placement.STOP, self._stop)
+        node.callee.serve(placement.WITHDRAW, self._withdraw)
         node.callee.serve(placement.COLLECT, self._collect)
         node.callee.serve(placement.TAIL, self._tail)
 
@@ -69,6 +71,12 @@ class Runner:
             if attempt.work and attempt.phase != "ended":
                 self._ledger.claim(attempt.id, attempt.home.org, attempt.work.resources)
             self._execution.start(attempt)
+        self.supply_changed()
+
+    def supply_changed(self) -> None:
+        supply, execution = self._backend.supply(), self._execution
+        placed = {key for key in execution.live if execution.workspace(key).name in supply.placed}
+        self._ledger.resupply(supply, placed)
         self._reservations.settle()
 
     async def close(self) -> None:
@@ -149,6 +157,10 @@ class Runner:
             self._decline(asked.by, asked.body, Refusal("it was stopped before its grant came"))
         elif known.phase != "settled":
             await self._execution.stop(asked.body)
+        return Nothing()
+
+    async def _withdraw(self, asked: Asked[AttemptId]) -> Nothing:
+        await self._execution.withdraw(self._live(asked.by, asked.body).id)
         return Nothing()
 
     async def _collect(self, asked: Asked[Collect]) -> Ticket:

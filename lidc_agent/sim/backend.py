@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Mapping
 
 from lidc_agent.apps.definition import App
-from lidc_agent.backends.interface import Exit, Task, Workspace
+from lidc_agent.backends.interface import Exit, Finding, Node, Supply, Task, Workspace
 from lidc_agent.host.clock import monotonic
 from lidc_agent.protocol.resources import Resources
 
@@ -26,12 +26,30 @@ class SimBackend:
     def __init__(self, nodes: tuple[Resources, ...]) -> None:
         self._nodes = nodes
         self._ends: dict[Workspace, asyncio.Future[Exit]] = {}
-        # Every launch, counted from outside the agent: (time, task).
+        # While `held`, the nodes are full of other people's work, and attempts wait in `queue`.
+        self._held, self._queue_places = False, 0
+        self._queue: dict[Workspace, tuple[Task, asyncio.Event]] = {}
+        self._changed: Callable[[], None] = lambda: None
+        # Every start of the program, counted from outside the agent: (time, task).
         self.launches: list[tuple[float, Task]] = []
 
     @property
     def running(self) -> list[Workspace]:
-        return [workspace for workspace, end in self._ends.items() if not end.done()]
+        return [
+            workspace for workspace, end in self._ends.items() if not (end.done() or workspace in self._queue)
+        ]
+
+    def hold(self, queue_places: int) -> None:
+        self._held, self._queue_places = True, queue_places
+        self._changed()
+
+    def let_go(self) -> None:
+        self._held = False
+        for task, left in self._queue.values():
+            self._start(task)
+            left.set()
+        self._queue.clear()
+        self._changed()
 
     def lose_all(self) -> None:
         for workspace in self.running:
@@ -40,34 +58,59 @@ class SimBackend:
     def attributes(self) -> Mapping[str, str]:
         return {"Arch": "X86_64", "OpSys": "LINUX"}
 
-    def nodes(self) -> tuple[Resources, ...]:
-        return self._nodes
+    def supply(self) -> Supply:
+        nodes = tuple(Node(size, Resources() if self._held else size) for size in self._nodes)
+        return Supply(nodes, queue_places=self._queue_places)
 
     def why_not(self, app: App) -> str | None:
         return None if app.command[0] == "work" else "the simulator has only the program `work`"
 
-    async def open(self) -> None:
-        pass
+    async def open(self, changed: Callable[[], None]) -> None:
+        self._changed = changed
 
     async def close(self) -> None:
         pass
 
-    async def launch(self, task: Task) -> None:
-        loop = asyncio.get_running_loop()
-        self.launches.append((monotonic(), task))
-        self._ends[task.workspace] = loop.create_future()
-        task.workspace.log.write_text("started\n")
-        loop.call_later(float(task.values.get("seconds", ("0",))[0]), self._finish, task)
+    async def examine(self) -> list[Finding]:
+        return []
 
-    async def wait(self, workspace: Workspace, started: Callable[[], None]) -> Exit:
+    async def launch(self, task: Task) -> None:
+        self._ends[task.workspace] = asyncio.get_running_loop().create_future()
+        if self._held:
+            self._queue[task.workspace] = task, asyncio.Event()
+        else:
+            self._start(task)
+
+    async def wait(
+        self, workspace: Workspace, started: Callable[[], None], queued: Callable[[str], None]
+    ) -> Exit:
         if workspace not in self._ends:
             return Exit("lost", "it left no trace")
-        started()
+        if workspace in self._queue:
+            queued("its nodes are full")
+            await self._queue[workspace][1].wait()
+        if workspace.log.exists():
+            started()
         return await asyncio.shield(self._ends[workspace])
 
-    async def cancel(self, workspace: Workspace) -> None:
-        if workspace in self.running:
+    async def cancel(self, workspace: Workspace, unless_started: bool = False) -> None:
+        if workspace in self._queue:
+            self._queue.pop(workspace)[1].set()
+            self._ends[workspace].set_result(
+                Exit("withdrawn" if unless_started else "cancelled", "on request")
+            )
+        elif workspace in self.running and not unless_started:
             self._ends[workspace].set_result(Exit("cancelled", "cancelled"))
+
+    async def forget(self, workspace: Workspace) -> None:
+        pass
+
+    def _start(self, task: Task) -> None:
+        self.launches.append((monotonic(), task))
+        task.workspace.log.write_text("started\n")
+        asyncio.get_running_loop().call_later(
+            float(task.values.get("seconds", ("0",))[0]), self._finish, task
+        )
 
     def _finish(self, task: Task) -> None:
         space = task.workspace

@@ -9,6 +9,7 @@ from lidc_agent.apps.catalog import select, shipped
 from lidc_agent.apps.definition import read_app
 from lidc_agent.apps.params import check_file, check_request
 from lidc_agent.backends.local.backend import LocalBackend
+from lidc_agent.backends.wrapping import Wrapping
 from lidc_agent.errors import UsageError
 from lidc_agent.protocol.offer import Offer
 from lidc_agent.protocol.resources import Resources
@@ -44,7 +45,9 @@ def test_no_shipped_app_claims_a_version():
 
 def test_only_compress_runs_with_no_programs_installed(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert [name for name, app in APPS.items() if LocalBackend(SIZE).why_not(app) is None] == ["compress"]
+    assert [name for name, app in APPS.items() if LocalBackend(SIZE, Wrapping()).why_not(app) is None] == [
+        "compress"
+    ]
 
 
 @pytest.mark.parametrize("evalue", [None, "1e-300"])

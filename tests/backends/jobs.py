@@ -12,6 +12,7 @@ from lidc_agent.apps.definition import read_app
 from lidc_agent.apps.params import check_request
 from lidc_agent.backends.interface import Task, Workspace
 from lidc_agent.backends.local.backend import LocalBackend
+from lidc_agent.backends.wrapping import Wrapping
 from lidc_agent.protocol.resources import Resources
 
 SIZE = Resources(cpu=4, memory_mib=4096)
@@ -42,8 +43,8 @@ def make_task(folder, command, more="", **details):
 
 @asynccontextmanager
 async def opened():
-    backend = LocalBackend(SIZE)
-    await backend.open()
+    backend = LocalBackend(SIZE, Wrapping())
+    await backend.open(lambda: None)
     try:
         yield backend
     finally:
@@ -51,14 +52,14 @@ async def opened():
 
 
 async def finish(backend, task):
-    return await backend.wait(task.workspace, lambda: None)
+    return await backend.wait(task.workspace, lambda: None, print)
 
 
 def run(task, started=lambda: None):
     async def scenario():
         async with opened() as backend:
             await backend.launch(task)
-            return await backend.wait(task.workspace, started)
+            return await backend.wait(task.workspace, started, print)
 
     return asyncio.run(scenario())
 

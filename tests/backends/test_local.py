@@ -9,6 +9,7 @@ import pytest
 
 from lidc_agent.backends.interface import Workspace
 from lidc_agent.backends.local.backend import LocalBackend, machine_size
+from lidc_agent.backends.wrapping import Wrapping
 from tests.backends.jobs import SIZE, finish, is_gone, make_task, noted, opened, run, until
 
 # Three children that try to get away, and a main program that ends when told to.
@@ -178,7 +179,7 @@ def test_started_is_told_while_the_program_runs(tmp_path):
         async with opened() as backend:
             starts = []
             await backend.launch(task)
-            waiting = asyncio.create_task(backend.wait(task.workspace, lambda: starts.append(1)))
+            waiting = asyncio.create_task(backend.wait(task.workspace, lambda: starts.append(1), print))
             await until(lambda: starts)
             assert not waiting.done()
             await backend.cancel(task.workspace)
@@ -204,7 +205,7 @@ def test_a_recorded_id_that_now_belongs_to_another_process_is_left_alone(tmp_pat
     try:
         leader = {"pid": bystander.pid, "create_time": bystander.create_time() - 100}
         (task.workspace.root / "leader.json").write_text(json.dumps(leader))
-        assert asyncio.run(finish(LocalBackend(SIZE), task)).outcome == "lost"
+        assert asyncio.run(finish(LocalBackend(SIZE, Wrapping()), task)).outcome == "lost"
         assert bystander.poll() is None
     finally:
         bystander.kill()
@@ -214,5 +215,5 @@ def test_a_recorded_id_that_now_belongs_to_another_process_is_left_alone(tmp_pat
 def test_the_machine_is_one_node(tmp_path):
     size = machine_size(tmp_path / "not" / "made")
     assert size.cpu and size.memory_mib and size.disk_mib and not size.gpu
-    assert LocalBackend(size).nodes() == (size,)
-    assert set(LocalBackend(size).attributes()) == {"Arch", "OpSys"}
+    assert LocalBackend(size, Wrapping()).supply().total.size == size
+    assert set(LocalBackend(size, Wrapping()).attributes()) == {"Arch", "OpSys"}

@@ -12,6 +12,7 @@ import pytest
 
 from lidc_agent.backends.interface import Workspace
 from lidc_agent.backends.local.backend import LocalBackend
+from lidc_agent.backends.wrapping import Wrapping
 from tests.backends.jobs import SIZE, finish, is_gone, make_task, noted, opened, until
 
 GATED = "echo $$ >main; until [ -e release ]; do sleep 0.02; done; "
@@ -74,7 +75,7 @@ def test_a_job_outlives_the_agent_with_its_exit_code(tmp_path, blow):
         await until(lambda: is_gone(forker))
         assert not is_gone(main)
         async with opened() as backend:
-            return await backend.wait(task.workspace, (task.workspace.work / "release").touch)
+            return await backend.wait(task.workspace, (task.workspace.work / "release").touch, print)
 
     ended = asyncio.run(scenario())
     assert (ended.outcome, ended.exit_code) == ("failed", 7)
@@ -90,7 +91,7 @@ def test_limits_hold_while_no_agent_runs(tmp_path):
             supervisor = (await noted(task, "main")).parent()
         (task.workspace.work / "release").touch()
         await until(lambda: is_gone(supervisor))
-        return await finish(LocalBackend(SIZE), task)
+        return await finish(LocalBackend(SIZE, Wrapping()), task)
 
     assert "64MiB" in asyncio.run(scenario()).reason
 
@@ -138,7 +139,9 @@ def test_a_launch_still_on_its_way_at_a_crash_is_waited_for(tmp_path, then, outc
 
 
 def test_an_attempt_that_left_no_trace_is_lost(tmp_path):
-    waiting = LocalBackend(SIZE).wait(Workspace(tmp_path / "nothing"), lambda: pytest.fail("started"))
+    waiting = LocalBackend(SIZE, Wrapping()).wait(
+        Workspace(tmp_path / "nothing"), lambda: pytest.fail("started"), print
+    )
     assert asyncio.run(waiting).outcome == "lost"
 
 

@@ -2,11 +2,12 @@ import json
 
 import pytest
 
-from lidc_agent.backends.local import probe
+from lidc_agent.backends import probe
 from lidc_agent.backends.local.backend import LocalBackend
+from lidc_agent.backends.wrapping import Wrapping
 from tests.backends.jobs import SIZE, make_app, make_task, run, stage
 
-why_not = LocalBackend(SIZE).why_not
+why_not = LocalBackend(SIZE, Wrapping()).why_not
 
 
 def site(*setup):

@@ -2,8 +2,6 @@
 
 import asyncio
 import os
-import platform
-import shutil
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -12,48 +10,47 @@ import psutil
 
 from lidc_agent.apps.command import program, render
 from lidc_agent.apps.definition import App
-from lidc_agent.backends.interface import Exit, Task, Workspace
-from lidc_agent.backends.local import environment, probe, reasons, records, tree
+from lidc_agent.backends import environment, machine, probe
+from lidc_agent.backends.interface import Exit, Finding, Node, Supply, Task, Workspace
+from lidc_agent.backends.local import reasons, records, tree
 from lidc_agent.backends.local.launcher import Launcher
 from lidc_agent.backends.local.records import Ending, Leader, Plan
+from lidc_agent.backends.wrapping import Wrapping
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.units import MIB
-
-_ARCH = {"x86_64": "X86_64", "amd64": "X86_64", "arm64": "aarch64", "i686": "INTEL"}
 
 
 def machine_size(work: Path) -> Resources:
     """The CPUs that this process may use, all the memory, and the free disk where `work` is or will be."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    existing = next(folder for folder in (work, *work.absolute().parents) if folder.exists())
-    return Resources(cpus, psutil.virtual_memory().total // MIB, shutil.disk_usage(existing).free // MIB)
+    return Resources(cpus, psutil.virtual_memory().total // MIB, machine.free_disk_mib(work))
 
 
 class LocalBackend:
-    def __init__(self, size: Resources) -> None:
-        self._size = size
+    def __init__(self, size: Resources, wrapping: Wrapping) -> None:
+        self._node = Node(size, size)
+        self._wrapping = wrapping
         self._launcher = Launcher()
         # Not on disk, since a full or broken disk is the likeliest cause.
         self._launch_errors: dict[Workspace, str] = {}
 
     def attributes(self) -> Mapping[str, str]:
-        machine, system = platform.machine(), platform.system()
-        return {
-            "Arch": _ARCH.get(machine, machine),
-            "OpSys": "MACOS" if system == "Darwin" else system.upper(),
-        }
+        return machine.attributes()
 
-    def nodes(self) -> tuple[Resources, ...]:
-        return (self._size,)
+    def supply(self) -> Supply:
+        return Supply((self._node,), total=self._node)
 
     def why_not(self, app: App) -> str | None:
-        return probe.why_not(app)
+        return probe.why_not(app, self._wrapping)
 
-    async def open(self) -> None:
+    async def open(self, changed: Callable[[], None]) -> None:
         self._launcher.start()
 
     async def close(self) -> None:
         await self._launcher.stop()
+
+    async def examine(self) -> list[Finding]:
+        return [Finding("backend", "ok", f"local, offering {self._node.size}")]
 
     async def launch(self, task: Task) -> None:
         root = task.workspace.root
@@ -67,12 +64,14 @@ class LocalBackend:
                 # All before the first await, so that a `wait` or `cancel` can never come too early.
                 events = held(records.make_fifo(str(root / records.EVENTS)))
                 cancel = held(records.make_fifo(str(root / records.CANCEL)))
-                records.write(str(root / records.PLAN), _plan(task))
+                records.write(str(root / records.PLAN), _plan(task, self._wrapping))
                 await self._launcher.hand_over([held(os.open(root, os.O_RDONLY)), events, cancel])
         except OSError as error:
             self._launch_errors[task.workspace] = error.strerror or str(error)
 
-    async def wait(self, workspace: Workspace, started: Callable[[], None]) -> Exit:
+    async def wait(
+        self, workspace: Workspace, started: Callable[[], None], queued: Callable[[str], None]
+    ) -> Exit:
         root = workspace.root
         has_started = False
 
@@ -96,7 +95,9 @@ class LocalBackend:
             return Exit("lost", "the job's supervisor was killed, or its machine restarted, while it ran")
         return Exit("lost", "the job was interrupted while being launched, and left no result")
 
-    async def cancel(self, workspace: Workspace) -> None:
+    async def cancel(self, workspace: Workspace, unless_started: bool = False) -> None:
+        if unless_started:
+            return  # Nothing ever waits here.
         try:
             # Opened both ways, so that it is no error if the supervisor has gone.
             fd = os.open(workspace.root / records.CANCEL, os.O_RDWR | os.O_NONBLOCK)
@@ -106,26 +107,24 @@ class LocalBackend:
             os.write(fd, b"c")
         os.close(fd)
 
+    async def forget(self, workspace: Workspace) -> None:
+        """Nothing is kept outside the workspace."""
 
-def _plan(task: Task) -> Plan:
+
+def _plan(task: Task, wrapping: Wrapping) -> Plan:
     space, app = Workspace(task.workspace.root.absolute()), task.app
-    argv = render(app, task.values, inputs=space.inputs, tmp=space.tmp, resources=task.resources)
-    env = environment.variables(app.site, space.tmp, task.resources.cpu)
-    stdout = space.work / app.stdout if app.stdout else None
-    if app.site.setup:
-        progress = space.root / records.SETUP
-        argv = environment.after_setup(
-            argv, app.site.setup, env, work=space.work, progress=progress, stdout=stdout
-        )
+    wrapped = wrapping.is_needed(app)
     return Plan(
         program=program(app),
-        argv=argv,
-        env=env,
+        argv=wrapping.command(task, space.root / records.SETUP)
+        if wrapped
+        else render(app, task.values, inputs=space.inputs, tmp=space.tmp, resources=task.resources),
+        env=environment.agents_path() | environment.variables(app.site, space.tmp, task.resources.cpu),
         work=str(space.work),
         tmp=str(space.tmp),
         log=str(space.log),
-        stdout=str(stdout) if stdout else None,
-        has_setup=bool(app.site.setup),
+        stdout=str(space.work / app.stdout) if app.stdout else None,
+        has_setup=wrapped,
         memory_mib=task.resources.memory_mib,
         runtime_s=task.runtime_s,
     )

@@ -12,12 +12,12 @@ from typing import Literal, NamedTuple, TypeVar
 PLAN = "plan.json"
 EVENTS = "events.fifo"  # A byte when the program has started; end of file when the supervisor is gone.
 CANCEL = "cancel.fifo"  # Any byte cancels.
-SETUP = "setup.fifo"  # The login shell tells the supervisor how far it has come.
+SETUP = "setup.fifo"  # The wrapping shell tells the supervisor how far it has come.
 LEADER = "leader.json"
 STARTED = "started"
 ENDING = "exit.json"
 
-# What the login shell says, besides the number of each setup line as it begins it.
+# What that shell says, besides the number of each setup line as it begins it.
 SETUP_READY = "ready"
 SETUP_NO_PROGRAM = "no-program"
 

@@ -131,7 +131,7 @@ class _Supervisor:
                 next_sample = time.monotonic() + min(pause_s, (now - began) / 2)
 
     def _follow_setup(self) -> None:
-        if self._setup is not None and (steps := _drain(self._setup).decode().split()):
+        if self._setup is not None and (steps := _drain(self._setup).decode(errors="replace").split()):
             self._setup_step = steps[-1]
             if self._setup_step == records.SETUP_READY:
                 self._announce_start()

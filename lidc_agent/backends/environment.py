@@ -1,7 +1,6 @@
 """What a job's program finds around it: its variables, and the site's `setup` lines."""
 
 import os
-import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -23,10 +22,14 @@ _THREAD_COUNTS = (
 )
 
 
+def agents_path() -> dict[str, str]:
+    # A relative entry would otherwise mean the job's own folder.
+    return {"PATH": os.pathsep.join(os.path.abspath(entry) for entry in os.get_exec_path() if entry)}
+
+
 def variables(site: Site, tmp: Path, cpus: int) -> dict[str, str]:
+    """All but PATH, which an image has of its own."""
     return {
-        # A relative entry would otherwise mean the job's own folder.
-        "PATH": os.pathsep.join(os.path.abspath(entry) for entry in os.get_exec_path() if entry),
         "HOME": str(tmp),
         "TMPDIR": str(tmp),
         "LANG": "en_US.UTF-8" if sys.platform == "darwin" else "C.UTF-8",
@@ -47,7 +50,7 @@ def after_setup(
     stdout: Path | None = None,
     dry_run: bool = False,
 ) -> list[str]:
-    """Wrap a command in a login shell that runs `setup` first, and writes each step to `progress`.
+    """Wrap a command in a shell that runs `setup` first, as a login shell, and writes each step to `progress`.
 
     The command stays in the shell's positional parameters, so it is never parsed. The lines run in a
     function, which hides those parameters from them and from any script that they source.
@@ -78,4 +81,5 @@ def after_setup(
         "fi",
         tell(SETUP_NO_PROGRAM),
     ]
-    return [shutil.which("bash") or "/bin/sh", "-l", "-c", "\n".join(script), "lidc-setup", *argv]
+    shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
+    return [shell, *["-l"] * bool(setup), "-c", "\n".join(script), "lidc-setup", *argv]

@@ -1,0 +1,53 @@
+"""How an attempt ended, in words that a scientist can act on, and the same on every backend."""
+
+import os
+import signal
+
+from lidc_agent.backends.interface import Exit
+from lidc_agent.backends.local.records import SETUP_NO_PROGRAM
+from lidc_agent.units import MIB, format_duration, format_size
+
+CANCELLED = Exit("cancelled", "cancelled on request")
+WITHDRAWN = Exit("withdrawn", "withdrawn from the queue on request")
+NO_TRACE = Exit("lost", "the job was interrupted while being launched, and left no result")
+
+
+def out_of_memory(memory_mib: int) -> Exit:
+    limit = format_size(memory_mib * MIB)
+    return Exit("failed", f"killed for using more than its {limit} of memory; ask for more with --mem")
+
+
+def out_of_time(runtime_s: int | None) -> Exit:
+    limit = (
+        f"its time limit of {format_duration(runtime_s)}" if runtime_s else "the cluster's default time limit"
+    )
+    return Exit("failed", f"killed for running past {limit}; ask for more with --time")
+
+
+def for_the_admin(cause: str) -> Exit:
+    return Exit("lost", f"{cause}; tell the cluster's admin")
+
+
+def exited(program: str, status: int) -> Exit:
+    """A negative status is a signal."""
+    name = os.path.basename(program)
+    if status == 0:
+        return Exit("succeeded", f"{name} finished", 0)
+    if status > 0:
+        return Exit("failed", f"{name} exited with status {status}; its log may say why", status)
+    known = {number.value: number.name for number in signal.Signals}
+    reason = f"{name} was killed by {known.get(-status, f'signal {-status}')}"
+    if -status == signal.SIGKILL:
+        reason += ", perhaps because the machine ran out of memory"
+    else:
+        reason += f" ({signal.strsignal(-status)})"
+    return Exit("failed", reason, 128 - status)
+
+
+def setup_failure(program: str, step: str, status: int) -> str:
+    """The line itself is left out: it is the site's own, and users read this."""
+    if step == SETUP_NO_PROGRAM:
+        return f"the program {os.path.basename(program)!r} was not found, or could not be started"
+    if step:
+        return f"the app's setup line {step[:20]} ended with status {status}"
+    return f"the sandbox or the login shell ended with status {status} before the program could start"

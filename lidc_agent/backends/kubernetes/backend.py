@@ -1,0 +1,192 @@
+"""The agent's side of the Kubernetes backend. A Job's name follows from its attempt, so a restart finds it."""
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Literal
+
+from lidc_agent.apps.command import image_of, program
+from lidc_agent.apps.definition import App
+from lidc_agent.backends import containers, endings
+from lidc_agent.backends.interface import Exit, Finding, Supply, Task, Workspace
+from lidc_agent.backends.kubernetes import checkup, manifest, service
+from lidc_agent.backends.kubernetes.api import Api, ApiError
+from lidc_agent.backends.kubernetes.cluster import Cluster
+from lidc_agent.backends.kubernetes.following import Following, Patience, delete
+from lidc_agent.backends.kubernetes.objects import Page, Part, Pod
+from lidc_agent.backends.kubernetes.pods import Plan
+from lidc_agent.backends.options import KubernetesOptions
+from lidc_agent.protocol.codec import decode, encode
+from lidc_agent.protocol.resources import Resources
+from lidc_agent.units import parse_duration
+
+log = logging.getLogger(__name__)
+
+FIRST_ANSWER_S = 5.0
+CREATE_TRIES = 6
+_PLAN = "plan"
+
+
+class KubernetesBackend:
+    def __init__(self, options: KubernetesOptions, most: Resources, agent: str, volume: Path) -> None:
+        """`agent` labels our Jobs, and `volume` is where the claim's root is on this machine."""
+        self._options = options
+        self._agent = agent
+        self._volume = volume
+        self._api = Api(options)
+        self._cluster = Cluster(self._api, options, most, agent)
+        # A cluster that scales up needs minutes to bring a node.
+        schedule = options.schedule_timeout or ("20m" if options.queue else "1m")
+        self._patience = Patience(
+            *map(parse_duration, (schedule, options.pull_timeout, options.start_timeout))
+        )
+        self._following: dict[str, Following] = {}
+        self._wishes: dict[Workspace, Literal["cancel", "withdraw"]] = {}
+        self._refusals: dict[Workspace, Exit] = {}
+        self._requests: dict[Workspace, asyncio.Task[Exit]] = {}
+
+    def attributes(self) -> Mapping[str, str]:
+        return self._cluster.attributes
+
+    def supply(self) -> Supply:
+        return self._cluster.supply
+
+    def why_not(self, app: App) -> str | None:
+        if app.service:
+            host = service.host_of(app.service, self._api.namespace, self._options.cluster_domain)
+            try:
+                socket.getaddrinfo(host, app.service.port)
+            except OSError:
+                return f"the name {host} is not known here; the Service must exist, and the agent run in its cluster"
+            return None
+        if not (app.site.image or app.image):
+            return "it has no `image`, which Kubernetes needs"
+        for claim, _ in containers.binds(app):
+            if claim.startswith("/") or claim == self._options.claim:
+                return "on Kubernetes, each of `binds` is CLAIM:/PATH, with a claim other than the lake's"
+        return None
+
+    async def open(self, changed: Callable[[], None]) -> None:
+        await self._cluster.start(self._pod_changed, changed, FIRST_ANSWER_S)
+
+    async def close(self) -> None:
+        for request in self._requests.values():
+            request.cancel()
+        await asyncio.gather(*self._requests.values(), return_exceptions=True)
+        await self._cluster.close()
+        await self._api.close()
+
+    async def examine(self) -> list[Finding]:
+        return [found async for found in checkup.findings(self._api, self._cluster, self._options)]
+
+    async def launch(self, task: Task) -> None:
+        try:
+            await asyncio.to_thread(_prepare, task)
+            if wanted := task.app.service:
+                host = service.host_of(wanted, self._api.namespace, self._options.cluster_domain)
+                self._requests[task.workspace] = asyncio.create_task(service.ask(task, wanted, host))
+            else:
+                await self._create(manifest.job(task, self._options, self._agent, self._volume))
+        except (ApiError, OSError) as error:
+            self._refusals[task.workspace] = (
+                Exit("withdrawn", f"the namespace's quota is used up ({error})")
+                if "exceeded quota" in str(error)
+                else endings.for_the_admin(f"its Job could not be created: {error}")
+            )
+
+    async def wait(
+        self, workspace: Workspace, started: Callable[[], None], queued: Callable[[str], None]
+    ) -> Exit:
+        if refusal := self._refusals.pop(workspace, None):
+            return refusal
+        if request := self._requests.get(workspace):
+            started()
+            await asyncio.wait([request])
+            del self._requests[workspace]
+            return endings.CANCELLED if request.cancelled() else request.result()
+        try:
+            plan = decode(await asyncio.to_thread((workspace.root / _PLAN).read_bytes), Plan)
+        except OSError:
+            return endings.NO_TRACE
+        if plan.service:
+            return Exit("lost", "the agent restarted while the service was working on it")
+        following = self._following[workspace.name] = Following(self._api, workspace, plan, self._patience)
+        if wish := self._wishes.pop(workspace, None):
+            following.wish(wish)
+        try:
+            return await following.run(started, queued)
+        finally:
+            del self._following[workspace.name]
+
+    async def cancel(self, workspace: Workspace, unless_started: bool = False) -> None:
+        wish: Literal["cancel", "withdraw"] = "withdraw" if unless_started else "cancel"
+        if workspace in self._requests and not unless_started:
+            self._requests[workspace].cancel()
+        elif following := self._following.get(workspace.name):
+            following.wish(wish)
+        elif self._wishes.get(workspace) != "cancel":
+            self._wishes[workspace] = wish
+
+    async def forget(self, workspace: Workspace) -> None:
+        self._wishes.pop(workspace, None)
+        selector = f"{manifest.ATTEMPT_LABEL}={workspace.name}"
+        while True:
+            try:
+                if not await delete(self._api, "jobs", manifest.job_name(workspace)):
+                    # A pod may have been left when its Job went.
+                    left = await self._api.call(
+                        "GET", self._api.path("pods"), Page[Pod], labelSelector=selector
+                    )
+                    for pod in left.items:
+                        await delete(self._api, "pods", pod.metadata.name)
+                return
+            except ApiError as error:
+                if not error.passing:
+                    log.warning("the Job %s is left behind: %s", manifest.job_name(workspace), error)
+                    return
+            await asyncio.sleep(5)
+
+    async def _create(self, job: object) -> None:
+        """A second request for the same name makes no second Job, so one that got no answer is sent again."""
+        for tries in range(1, CREATE_TRIES + 1):
+            try:
+                await self._api.call("POST", self._api.path("jobs"), Part, job)
+                return
+            except ApiError as error:
+                if error.code == 409 and "already exists" in str(error):
+                    return
+                if not (error.passing or error.code == 409):
+                    raise
+                if tries == CREATE_TRIES:
+                    return  # It may be there all the same, and `wait` finds out.
+            await asyncio.sleep(0.1 * 2**tries)
+
+    def _pod_changed(self, pod: Pod | None) -> None:
+        if pod is None:
+            for each in self._following.values():
+                each.tell(None)
+        elif following := self._following.get(pod.metadata.labels.get(manifest.ATTEMPT_LABEL, "")):
+            following.tell(pod)
+
+
+def _prepare(task: Task) -> None:
+    space, app = task.workspace, task.app
+    name = app.service.name if app.service else program(app, "python3")
+    plan = Plan(
+        name, image_of(app, task.values) or "", task.resources.memory_mib, task.runtime_s, bool(app.service)
+    )
+    draft = space.root / f"{_PLAN}.new"
+    draft.write_bytes(encode(plan))
+    draft.replace(space.root / _PLAN)
+    if app.stdout:
+        (space.work / app.stdout).parent.mkdir(parents=True, exist_ok=True)
+    space.root.chmod(
+        0o711
+    )  # On NFS, the node's root is nobody, and must get through to mount what is inside.
+    if os.getuid() == 0:
+        for folder in (space.inputs, space.work, space.tmp):
+            for path in (folder, *folder.rglob("*")):
+                os.chown(path, *manifest.account())

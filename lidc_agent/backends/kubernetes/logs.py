@@ -1,0 +1,76 @@
+"""Copies a pod's log into its workspace as it comes, so that the log outlasts the pod.
+
+Each line comes with a time stamp. The last stamp copied, with the log's size then, is kept beside the log,
+so that a broken connection or a restart neither repeats nor drops a line.
+"""
+
+import asyncio
+from contextlib import suppress
+
+from lidc_agent.backends.interface import Workspace
+from lidc_agent.backends.kubernetes.api import Api
+from lidc_agent.backends.kubernetes.manifest import CONTAINER
+
+# A program may be quiet for days, so silence only means connecting again.
+SILENCE_S = 300.0
+# Such as 2030-01-01T12:00:00.000000000Z and a space.
+_LONGEST_STAMP = 40
+
+
+async def copy(api: Api, pod: str, workspace: Workspace, follow: bool) -> None:
+    copier = await asyncio.to_thread(Copier, workspace)
+    query = {"container": CONTAINER, "timestamps": "true", "follow": str(follow).lower()}
+    if copier.since:
+        query["sinceTime"] = copier.since[:19].decode() + "Z"
+    async with api.stream(
+        "GET", api.path("pods", f"{pod}/log"), query, SILENCE_S if follow else 30
+    ) as response:
+        async for chunk in response.content.iter_any():
+            writing = asyncio.ensure_future(asyncio.to_thread(copier.write, chunk))
+            try:
+                await asyncio.shield(writing)
+            finally:
+                await writing  # Also when cancelled, or it could write after the next copier has begun.
+
+
+class Copier:
+    def __init__(self, workspace: Workspace) -> None:
+        self._log, self._mark = workspace.log, workspace.root / "log.mark"
+        self.since, self._size = b"", 0
+        with suppress(OSError, ValueError):
+            stamp, size = self._mark.read_bytes().split()
+            self.since, self._size = stamp, int(size)
+        self._log.touch()
+        # Of the line that is coming; None while its stamp is.
+        self._stamp: bytes | None = None
+        self._head = b""
+        self._caught_up = not self.since
+
+    def write(self, chunk: bytes) -> None:
+        """What follows the mark is written over with the same bytes, so a reader never sees the log shrink."""
+        kept, mark = bytearray(), b""
+        *ended, rest = (self._head + chunk).split(b"\n")
+        self._head = b""
+        for piece in [*(line + b"\n" for line in ended), rest]:
+            if self._stamp is None:
+                stamp, space, text = piece.partition(b" ")
+                if not space and len(piece) < _LONGEST_STAMP and not piece.endswith(b"\n"):
+                    self._head = piece
+                    break
+                self._stamp, piece = (stamp, text) if space and stamp[:1].isdigit() else (b"", piece)
+                self._caught_up = self._caught_up or self._stamp > self.since
+            if self._caught_up:
+                kept += piece
+            if piece.endswith(b"\n"):
+                if self._caught_up and self._stamp > self.since:
+                    self.since = self._stamp
+                if self._caught_up:
+                    mark = b"%s %d" % (self.since, self._size + len(kept))
+                self._stamp = None
+        with self._log.open("r+b") as file:
+            file.seek(self._size)
+            self._size += file.write(kept)
+        if mark:
+            draft = self._mark.with_suffix(".new")
+            draft.write_bytes(mark)
+            draft.replace(self._mark)

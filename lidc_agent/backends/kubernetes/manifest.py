@@ -1,0 +1,136 @@
+"""An attempt as a batch/v1 Job that passes the `restricted` Pod Security level. No I/O."""
+
+import os
+from pathlib import Path
+from shlex import quote
+from typing import Any
+
+import msgspec
+
+from lidc_agent.apps.command import image_of, render
+from lidc_agent.backends import containers, environment
+from lidc_agent.backends.containers import INSIDE
+from lidc_agent.backends.interface import Task, Workspace
+from lidc_agent.backends.options import KubernetesOptions
+
+AGENT_LABEL, ATTEMPT_LABEL, NETWORK_LABEL = "lidc-agent/agent", "lidc-agent/attempt", "lidc-agent/network"
+CONTAINER = "job"
+GRACE_S = 2
+_NOBODY = 65532
+
+
+def job_name(workspace: Workspace) -> str:
+    return f"lidc-{workspace.name}"
+
+
+def account() -> tuple[int, int]:
+    """The agent's own user and group, so that each can read what the other writes; but never root."""
+    return os.getuid() or _NOBODY, os.getgid() or _NOBODY
+
+
+def job(task: Task, options: KubernetesOptions, agent: str, volume: Path) -> dict[str, Any]:
+    """`volume` is where the claim's root is on this machine."""
+    app, (user, group) = task.app, account()
+    labels = {
+        "app.kubernetes.io/managed-by": "lidc-agent",
+        AGENT_LABEL: agent,
+        ATTEMPT_LABEL: task.workspace.name,
+        NETWORK_LABEL: str(app.network).lower(),
+    }
+    annotations = {"lidc-agent/owner": task.owner, "lidc-agent/app": str(app.offer)}
+    claims = list(dict.fromkeys([options.claim, *(claim for claim, _ in containers.binds(app))]))
+    mounts = [
+        {
+            "name": "v0",
+            "subPath": str(folder.relative_to(volume)),
+            "mountPath": str(inside),
+            "readOnly": not writable,
+        }
+        for folder, inside, writable in containers.own_folders(task.workspace)
+    ] + [
+        {"name": f"v{claims.index(claim)}", "mountPath": inside, "readOnly": True}
+        for claim, inside in containers.binds(app)
+    ]
+    on_node = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [options.node]}]}
+    pod = {
+        "restartPolicy": "Never",
+        # The pod's deadline, not the Job's: it leaves out the wait in the queue, and keeps the pod and its log.
+        "activeDeadlineSeconds": task.runtime_s,
+        "terminationGracePeriodSeconds": GRACE_S,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": user,
+            "runAsGroup": group,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "nodeSelector": {"kubernetes.io/os": "linux"} | options.node_selector,
+        "affinity": options.node
+        and {
+            "nodeAffinity": {
+                "requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [on_node]}
+            }
+        },
+        "tolerations": msgspec.to_builtins(list(options.tolerations)),
+        "priorityClassName": options.priority_class,
+        # A user who names the image must not get at the owner's private ones.
+        "imagePullSecrets": [{"name": name} for name in options.pull_secrets if not app.image_param],
+        "volumes": [
+            {"name": f"v{n}", "persistentVolumeClaim": {"claimName": c}} for n, c in enumerate(claims)
+        ],
+        "containers": [_container(task, options) | {"volumeMounts": mounts}],
+    }
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {"name": job_name(task.workspace), "labels": labels, "annotations": annotations},
+        "spec": {
+            "backoffLimit": 0,
+            "template": {
+                "metadata": {
+                    "labels": labels,
+                    "annotations": annotations | {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"},
+                },
+                "spec": pod,
+            },
+        },
+    }
+
+
+def _container(task: Task, options: KubernetesOptions) -> dict[str, Any]:
+    app, wanted = task.app, task.resources
+    argv = render(app, task.values, inputs=INSIDE.inputs, tmp=INSIDE.tmp, resources=wanted, python="python3")
+    if app.stdout or app.site.setup:
+        # A pod's log mixes both streams, so only the image's own shell can take stdout apart.
+        lines = "".join(f"eval {quote(line)} || exit\n" for line in app.site.setup)
+        redirect = f" >{quote(str(INSIDE.work / app.stdout))}" if app.stdout else ""
+        script = f'lidc_setup() {{\n{lines}:\n}}\nlidc_setup && cd {INSIDE.work} && exec "$@"{redirect}'
+        argv = ["/bin/sh", "-c", script, "lidc-setup", *argv]
+    amounts = {"cpu": str(wanted.cpu), "memory": f"{wanted.memory_mib}Mi"}
+    if wanted.gpu:
+        amounts[options.gpu_resource] = str(wanted.gpu)
+    env = environment.variables(app.site, INSIDE.tmp, wanted.cpu) | {
+        "LANG": app.site.env.get("LANG", "C.UTF-8")
+    }
+    return {
+        "name": CONTAINER,
+        "image": image_of(app, task.values),
+        "imagePullPolicy": "Always"
+        if app.image_param and options.pull_policy != "Never"
+        else options.pull_policy,
+        "command": list(map(_literal, argv)),
+        "workingDir": str(INSIDE.work),
+        "env": [{"name": name, "value": _literal(value)} for name, value in env.items()],
+        "resources": {"requests": amounts, "limits": amounts},
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    }
+
+
+def _literal(text: str) -> str:
+    """Kubernetes would replace $(NAME) by a variable's value, and $$ by $."""
+    return text.replace("$", "$$")

@@ -1,0 +1,73 @@
+"""What a pod's status means for its attempt. No I/O."""
+
+from lidc_agent.backends import endings
+from lidc_agent.backends.interface import Exit
+from lidc_agent.backends.kubernetes.manifest import CONTAINER
+from lidc_agent.backends.kubernetes.objects import ContainerState, Pod
+from lidc_agent.protocol.codec import Model
+
+DELETED = Exit("lost", "someone at the cluster deleted its Job or its pod")
+NO_PULL = ("ErrImageNeverPull", "InvalidImageName")
+FAILING = ("ErrImagePull", "ImagePullBackOff", "CreateContainerConfigError", "CreateContainerError")
+_NEVER_RAN = ("StartError", "ContainerCannotRun", "ContainerStatusUnknown")
+
+
+class Plan(Model, frozen=True):
+    """Kept in the workspace, for the words of an ending after a restart."""
+
+    program: str
+    image: str
+    memory_mib: int
+    runtime_s: int | None
+    service: bool = False
+
+
+def state_of(pod: Pod) -> ContainerState:
+    """An admission webhook may have added other containers."""
+    return next((c.state for c in pod.status.container_statuses if c.name == CONTAINER), ContainerState())
+
+
+def has_started(pod: Pod) -> bool:
+    state = state_of(pod)
+    return bool(state.running or (state.terminated and state.terminated.reason not in _NEVER_RAN))
+
+
+def interference(pod: Pod) -> Exit | None:
+    """Known before the pod ends. A program that is told to stop may exit 0, and has not succeeded."""
+    if pod.status.reason == "Evicted":
+        return Exit("lost", f"its node evicted it: {pod.status.message}")
+    if disruption := pod.status.condition("DisruptionTarget"):
+        verb = "preempted for a pod of higher priority" if "Preemption" in disruption.reason else "evicted"
+        return Exit("lost", f"it was {verb}, which is no fault of the job ({disruption.message})")
+    return DELETED if pod.metadata.deletion_timestamp else None
+
+
+def ending(pod: Pod, plan: Plan) -> Exit | None:
+    """None while the program runs, or has yet to."""
+    ended = state_of(pod).terminated
+    if not (pod.ended or ended):
+        return None
+    if lost := interference(pod):
+        return lost
+    if pod.status.reason == "DeadlineExceeded":
+        return endings.out_of_time(plan.runtime_s)
+    if ended is None or ended.reason == "ContainerStatusUnknown":
+        cause = f"{pod.status.reason}: {pod.status.message}" if pod.status.reason else "its container is gone"
+        return Exit("lost", f"its node gave it up ({cause})")
+    if ended.reason == "OOMKilled":
+        return endings.out_of_memory(plan.memory_mib)
+    if ended.reason in _NEVER_RAN:
+        return endings.for_the_admin(f"{plan.program} could not be started in {plan.image}: {ended.message}")
+    if ended.reason == "Unknown":
+        return Exit("lost", "its node restarted while it ran")
+    return endings.exited(plan.program, ended.exit_code)
+
+
+def unstartable(pod: Pod, plan: Plan, warning: str) -> Exit:
+    waiting = state_of(pod).waiting
+    cause = warning or (waiting and (waiting.message or waiting.reason)) or "its node does not say why"
+    if waiting and "Image" in waiting.reason:
+        return endings.for_the_admin(
+            f"the image {plan.image} could not be pulled: {waiting.message or cause}"
+        )
+    return endings.for_the_admin(f"its container did not start: {cause}")

@@ -1,0 +1,89 @@
+"""Whether an app can run on this machine, with its program looked for as a job of it would look."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from lidc_agent.apps.command import program
+from lidc_agent.apps.definition import App
+from lidc_agent.backends import endings, environment
+from lidc_agent.backends.interface import Task, Workspace
+from lidc_agent.backends.local import records, tree
+from lidc_agent.backends.wrapping import Wrapping
+from lidc_agent.units import format_duration
+
+SETUP_TIMEOUT_S = 30.0
+
+
+def why_not(app: App, wrapping: Wrapping) -> str | None:
+    if app.service:
+        return "it names a Kubernetes Service, which takes the kubernetes backend"
+    if app.image_param and not wrapping.uses_image(app):
+        return "it runs the user's image, which takes Kubernetes, or Slurm with Apptainer"
+    if app.offer.user_code and not wrapping.isolates(app):
+        return (
+            "it runs the user's own code, which could read the agent's keys; set sandbox = true in lidc.toml"
+        )
+    name = "apptainer" if wrapping.uses_image(app) else program(app)
+    path = (environment.agents_path() | dict(app.site.env))["PATH"]
+    if wrapping.sandbox and not wrapping.uses_image(app) and not shutil.which("bwrap", path=path):
+        return "the sandbox needs bubblewrap; install it, or remove `sandbox` from lidc.toml"
+    if wrapping.is_needed(app):
+        with tempfile.TemporaryDirectory(prefix="lidc-probe-", ignore_cleanup_errors=True) as folder:
+            return _why_not_wrapped(
+                name, Task(Workspace(Path(folder)), app, {}, app.offer.resources, None), wrapping
+            )
+    if os.sep in name and not os.path.isabs(name):
+        return f"the program {name!r} is relative to the job's empty working folder; give its full path"
+    if shutil.which(name, path=path):
+        return None
+    if os.path.isabs(name):
+        return f"the program {name!r} {'is not executable' if os.path.exists(name) else 'was not found'}"
+    return f"the program {name!r} was not found on PATH; install it, or add `setup` lines under [site]"
+
+
+def _why_not_wrapped(name: str, task: Task, wrapping: Wrapping) -> str | None:
+    space, app = task.workspace, task.app
+    progress = space.root / "progress"
+    progress.touch()
+    for folder in (space.inputs, space.work, space.tmp):
+        folder.mkdir()
+    try:
+        # A file and not a pipe, which anything left in the background would hold open.
+        with space.log.open("wb") as out:
+            shell = subprocess.Popen(
+                wrapping.around([name], task, progress, dry_run=True),
+                env=environment.agents_path() | environment.variables(app.site, space.tmp, 1),
+                cwd=space.work,
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=out,
+                start_new_session=True,
+            )
+    except OSError as error:
+        return f"the shell for its setup lines could not be started: {error.strerror}"
+    leader = tree.leader_of(shell.pid)
+    try:
+        status = shell.wait(SETUP_TIMEOUT_S)
+    except subprocess.TimeoutExpired:
+        return f"its setup lines did not finish within {format_duration(SETUP_TIMEOUT_S)}"
+    finally:
+        tree.end(lambda: tree.marked(str(space.tmp), leader), grace_s=0)
+        shell.wait()
+    step = "".join(progress.read_text().split()[-1:])
+    if step == records.SETUP_READY:
+        return None
+    cause = endings.setup_failure(name, step, status)
+    if step == records.SETUP_NO_PROGRAM:
+        sandboxed = wrapping.sandbox and not wrapping.uses_image(app)
+        return (
+            f"{cause}, in the sandbox; if it is installed, add its folder to `binds` under [site]"
+            if sandboxed
+            else f"{cause}, after the setup lines"
+        )
+    if step.isdigit():
+        cause += f" ({wrapping.setup_of(app)[int(step) - 1]})"
+    said = space.log.read_text(errors="replace").strip().splitlines()
+    return f"{cause}: {said[-1][:200]}" if said else cause

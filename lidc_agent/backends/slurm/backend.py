@@ -1,0 +1,170 @@
+"""The agent's side of the Slurm backend. A job is known by its name, so a restart needs nothing kept."""
+
+import asyncio
+import logging
+import shutil
+from collections.abc import Callable, Mapping
+from typing import Literal
+
+from lidc_agent.apps.definition import App
+from lidc_agent.backends import endings, machine, probe
+from lidc_agent.backends.interface import Exit, Finding, Node, Supply, Task, Workspace
+from lidc_agent.backends.options import SlurmOptions
+from lidc_agent.backends.slurm import batch, commands
+from lidc_agent.backends.slurm.commands import Listed
+from lidc_agent.backends.slurm.poller import Poller
+from lidc_agent.backends.wrapping import Wrapping
+from lidc_agent.errors import LidcError
+from lidc_agent.host.clock import monotonic
+from lidc_agent.host.tasks import Tasks
+from lidc_agent.protocol.resources import Resources
+from lidc_agent.units import parse_duration
+
+log = logging.getLogger(__name__)
+
+FIRST_ANSWER_S = 5.0
+# NFS can hide a file that another machine has written for a minute.
+RECORD_PATIENCE_S = 120.0
+_WAITS = {"Resources": "its nodes are busy", "Priority": "other jobs come first"}
+# No turn in the queue will end these.
+_HOPELESS = (
+    *("PartitionConfig", "PartitionNodeLimit", "PartitionTimeLimit", "BadConstraints"),
+    *("InvalidAccount", "InvalidQOS", "launch failed requeued held"),
+)
+
+
+class SlurmBackend:
+    def __init__(self, options: SlurmOptions, most: Resources, wrapping: Wrapping) -> None:
+        self._options = options
+        self._total = Node(most, most)
+        self._wrapping = wrapping
+        self._partitions = tuple((options.partition or "").replace(",", " ").split())
+        self._poller = Poller(self._partitions, parse_duration(options.poll))
+        self._tasks = Tasks()
+        self._wishes: dict[Workspace, Literal["cancel", "withdraw"]] = {}
+        self._refusals: dict[Workspace, Exit] = {}
+
+    def attributes(self) -> Mapping[str, str]:
+        return machine.attributes()
+
+    def supply(self) -> Supply:
+        poller = self._poller
+        return Supply(
+            () if poller.problem else poller.partitions.nodes,
+            frozenset(name for name, job in poller.jobs.items() if job.state != "PENDING"),
+            self._total,
+            queue_places=self._options.queue,
+            max_runtime_s=poller.partitions.max_runtime_s,
+            problem=poller.problem,
+        )
+
+    def why_not(self, app: App) -> str | None:
+        if not shutil.which("sbatch"):
+            return "sbatch was not found on PATH; run the agent on a login node"
+        if app.site.partition and app.site.partition not in self._partitions:
+            return (
+                f"add its partition {app.site.partition} to `partition` under [slurm], so that it is counted"
+            )
+        return probe.why_not(app, self._wrapping)
+
+    async def open(self, changed: Callable[[], None]) -> None:
+        self._tasks.start(self._poller.run(changed))
+        await self._poller.first_answer(FIRST_ANSWER_S)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    async def examine(self) -> list[Finding]:
+        if problem := self._poller.problem:
+            return [Finding("backend", "problem", problem)]
+        found = self._poller.partitions
+        level: Literal["ok", "problem"] = "ok" if found.nodes else "problem"
+        return [
+            Finding(
+                "backend", level, f"Slurm, with {len(found.nodes)} usable nodes in {', '.join(found.names)}"
+            )
+        ]
+
+    async def launch(self, task: Task) -> None:
+        partition = task.app.site.partition or ",".join(self._partitions)
+        try:
+            await commands.run(
+                *await asyncio.to_thread(batch.prepare, task, self._options, partition, self._wrapping)
+            )
+        except (LidcError, OSError) as error:
+            # It may have been taken all the same, as after a time-out; `wait` settles that.
+            passing = any(words in str(error) for words in ("SubmitJob", "MaxSubmit", "temporarily"))
+            self._refusals[task.workspace] = (
+                Exit("withdrawn", f"Slurm takes no more jobs from the agent's account now ({error})")
+                if passing
+                else endings.for_the_admin(f"the job could not be submitted ({error})")
+            )
+            self._wishes.setdefault(task.workspace, "withdraw")
+
+    async def wait(
+        self, workspace: Workspace, started: Callable[[], None], queued: Callable[[str], None]
+    ) -> Exit:
+        self._poller.followers += 1
+        self._poller.nudge()
+        try:
+            return await self._follow(workspace, started, queued)
+        finally:
+            self._poller.followers -= 1
+            self._wishes.pop(workspace, None)
+            self._refusals.pop(workspace, None)
+
+    async def cancel(self, workspace: Workspace, unless_started: bool = False) -> None:
+        if self._wishes.get(workspace) != "cancel":
+            self._wishes[workspace] = "withdraw" if unless_started else "cancel"
+            self._poller.nudge()
+
+    async def forget(self, workspace: Workspace) -> None:
+        self._wishes.pop(workspace, None)
+
+    async def _follow(
+        self, workspace: Workspace, started: Callable[[], None], queued: Callable[[str], None]
+    ) -> Exit:
+        seen_at, has_started, reason = monotonic(), False, "None"
+        verdict: Exit | None = None
+        ended_at: float | None = None
+        while True:
+            await self._poller.next_after(seen_at)
+            seen_at, job = self._poller.jobs_at, self._poller.jobs.get(workspace.name)
+            waiting = job is not None and job.state == "PENDING"
+            if not (has_started or waiting) and await asyncio.to_thread(batch.has_started, workspace):
+                has_started = True
+                started()
+            verdict = verdict or await self._verdict(workspace, job)
+            if job is None or job.final:
+                ended_at = ended_at or seen_at
+                if ended := verdict or await asyncio.to_thread(batch.ending, workspace, job):
+                    return ended
+                if seen_at - ended_at > RECORD_PATIENCE_S:
+                    return Exit("lost", "its batch job ended and left no result, as when its node fails")
+            elif verdict:
+                await self._scancel(job)
+            elif waiting and job.reason != reason:
+                reason = job.reason
+                queued(f"{_WAITS.get(reason, 'Slurm keeps it waiting')} ({reason})")
+
+    async def _verdict(self, workspace: Workspace, job: Listed | None) -> Exit | None:
+        """The outcome, if it is we who end the job."""
+        wish = self._wishes.pop(workspace, None)
+        hopeless = job and job.state == "PENDING" and (job.reason in _HOPELESS or "PerJob" in job.reason)
+        if not (wish or hopeless):
+            return None
+        unstarted = await asyncio.to_thread(batch.forestall, workspace)
+        if wish == "cancel" and (unstarted or (job and not job.final)):
+            return endings.CANCELLED
+        if job and hopeless:
+            return endings.for_the_admin(f"Slurm will never start the job as it was submitted ({job.reason})")
+        return self._refusals.get(workspace, endings.WITHDRAWN) if unstarted else None
+
+    async def _scancel(self, job: Listed) -> None:
+        if job.state != "COMPLETING":
+            try:
+                await commands.run("scancel", job.id)
+            except LidcError as error:
+                log.warning("%s", error)  # The next poll tries again.
+            else:
+                self._poller.nudge()

@@ -1,0 +1,140 @@
+"""An attempt as a batch job: its files in the workspace, its sbatch command, and what its remains say.
+
+The script is the same for every job, and reads the command from a file. Before anything else it makes the
+link `claim`. The agent withdraws an attempt by making that link first. Only one of them can, even over NFS,
+so a program never starts twice or after a withdrawal, whatever Slurm does with the job.
+"""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from lidc_agent.apps.command import program
+from lidc_agent.backends import endings
+from lidc_agent.backends.interface import Exit, Task, Workspace
+from lidc_agent.backends.local.records import SETUP_READY
+from lidc_agent.backends.options import SlurmOptions
+from lidc_agent.backends.slurm.commands import JOB_PREFIX, Listed
+from lidc_agent.backends.wrapping import Wrapping
+from lidc_agent.protocol.codec import Model, decode, encode
+
+SCRIPT = """\
+#!/bin/bash
+[ -e command ] && ln -s job claim || exit
+command=()
+while IFS= read -r -d '' word; do command+=("$word"); done <command
+HOME=$PWD/tmp "${command[@]}" >>log 2>&1 </dev/null
+status=$?
+echo $status >exit.new && mv exit.new exit
+exit $status
+"""
+# Slurm's own words in slurm.out, for when it no longer lists the job.
+_TOLD = (
+    ("oom.kill|Exceeded job memory limit", "OUT_OF_MEMORY"),
+    ("DUE TO TIME LIMIT", "TIMEOUT"),
+    ("DUE TO PREEMPTION", "PREEMPTED"),
+    ("DUE TO NODE FAILURE", "NODE_FAIL"),
+    (r"\*\*\* JOB .* CANCELLED", "CANCELLED"),
+)
+_LOSSES = {
+    "PREEMPTED": "Slurm preempted it for another job",
+    "NODE_FAIL": "its node failed",
+    "BOOT_FAIL": "its node did not boot",
+    "CANCELLED": "someone at the cluster cancelled it in Slurm",
+}
+
+
+class _Plan(Model, frozen=True):
+    program: str
+    memory_mib: int
+    runtime_s: int | None
+    in_apptainer: bool
+
+
+def prepare(task: Task, options: SlurmOptions, partition: str | None, wrapping: Wrapping) -> list[str]:
+    """Write the attempt's files, and return the command that submits it. Blocks."""
+    root, app, wanted = task.workspace.root.absolute(), task.app, task.resources
+    plan = _Plan(program(app), wanted.memory_mib, task.runtime_s, wrapping.uses_image(app))
+    (root / "plan").write_bytes(encode(plan))
+    (root / "progress").touch()
+    (root / "job.sh").write_text(SCRIPT)
+    (root / "command").write_bytes(
+        b"".join(os.fsencode(word) + b"\0" for word in wrapping.command(task, root / "progress"))
+    )
+    if app.stdout:
+        (task.workspace.work / app.stdout).parent.mkdir(parents=True, exist_ok=True)
+    flags = {
+        "job-name": JOB_PREFIX + task.workspace.name,
+        "comment": task.owner,
+        "chdir": root,
+        "output": "slurm.out",
+        "export": "ALL",
+        "nodes": 1,
+        "ntasks": 1,
+        "cpus-per-task": wanted.cpu,
+        "mem": f"{wanted.memory_mib}M",
+        "gres": wanted.gpu and f"gpu:{wanted.gpu}",
+        "time": task.runtime_s and -(-task.runtime_s // 60),
+        "partition": partition,
+        "account": options.account,
+        "qos": options.qos,
+    }
+    given = [f"--{flag}={value}" for flag, value in flags.items() if value]
+    return ["sbatch", "--parsable", "--no-requeue", "--open-mode=append", *given, str(root / "job.sh")]
+
+
+def forestall(workspace: Workspace) -> bool:
+    """Make sure that the script has not begun and never will. False if it is too late."""
+    claim = workspace.root / "claim"
+    with suppress(FileExistsError, FileNotFoundError):
+        claim.symlink_to("agent")
+    return not claim.is_symlink() or os.readlink(claim) == "agent"
+
+
+def has_started(workspace: Workspace) -> bool:
+    return SETUP_READY in _read(workspace.root / "progress").split()
+
+
+def ending(workspace: Workspace, job: Listed | None) -> Exit | None:
+    """How a job that Slurm has done with ended, or None if it began but no record says how it ended."""
+    root = workspace.root
+    with suppress(OSError):
+        os.listdir(root)  # Makes NFS forget that `exit` was not there.
+    if not (root / "plan").exists():
+        return endings.NO_TRACE
+    plan, told = decode((root / "plan").read_bytes(), _Plan), _read(root / "slurm.out")
+    state = next((state for words, state in _TOLD if re.search(words, told)), "")
+    state = state if state == "OUT_OF_MEMORY" or job is None else job.state
+    if state in _LOSSES:
+        return Exit("lost", _LOSSES[state])
+    if forestall(workspace):
+        if job is None:
+            return endings.NO_TRACE
+        cause = "".join(told.splitlines()[-1:])[:300] or job.reason
+        return endings.for_the_admin(
+            f"Slurm could not start it, or its node cannot see the work folder ({cause})"
+        )
+    if state == "OUT_OF_MEMORY":
+        return endings.out_of_memory(plan.memory_mib)
+    if state == "TIMEOUT":
+        return endings.out_of_time(plan.runtime_s)
+    if not (written := _read(root / "exit").strip()).isdigit():
+        return None
+    status, step = int(written), "".join(_read(root / "progress").split()[-1:])
+    if step != SETUP_READY:
+        name = "apptainer" if plan.in_apptainer else plan.program
+        return endings.for_the_admin(endings.setup_failure(name, step, status))
+    if plan.in_apptainer and status == 255 and (fatal := re.search("FATAL:(.*)", _read(workspace.log))):
+        return endings.for_the_admin(f"Apptainer could not start {plan.program}: {fatal[1].strip()[:500]}")
+    return endings.exited(plan.program, status)
+
+
+def _read(path: Path) -> str:
+    """The file's end, or nothing."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - 8192))
+            return file.read(8192).decode(errors="replace")
+    except OSError:
+        return ""

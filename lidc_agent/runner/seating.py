@@ -1,0 +1,92 @@
+"""Where claims would go among a backend's nodes or in its queue, and what is then left. No I/O.
+
+The backend's own scheduler decides in the end, so this is only a forecast.
+"""
+
+from collections import Counter
+from collections.abc import Hashable
+
+from lidc_agent.backends.interface import Node, Supply
+from lidc_agent.protocol.gossip import MAX_FREE_PER_SHAPE, MAX_SHAPES, Capacity, Shape
+from lidc_agent.protocol.resources import UNLIMITED, Resources
+
+# Only the emptiest nodes are followed, so that a decision costs no more on a cluster of thousands.
+FOLLOWED_PER_SHAPE = 32
+
+
+class Seating:
+    def __init__(self, supply: Supply) -> None:
+        self._supply = supply
+        self._total = supply.total or Node(UNLIMITED, UNLIMITED)
+        self._counts: Counter[Resources] = Counter()
+        self._sizes: list[Resources] = []
+        self._free: list[Resources] = []
+        for node in sorted(supply.nodes, key=lambda node: _bulk(node.free), reverse=True):
+            size = node.size.capped(self._total.size)
+            self._counts[size] += 1
+            if self._counts[size] <= FOLLOWED_PER_SHAPE:
+                self._sizes.append(size)
+                self._free.append(node.free)
+        self._seats: dict[Hashable, int] = {}
+        self._queued: dict[Hashable, Resources] = {}
+        self._used, self._claims = Resources(), 0
+
+    def add(self, key: Hashable, wanted: Resources, placed: bool = False) -> None:
+        self._used += wanted
+        self._claims += 1
+        if not placed and not self._seat(key, wanted):
+            self._queued[key] = wanted
+
+    def remove(self, key: Hashable, wanted: Resources) -> None:
+        self._used -= wanted
+        self._claims -= 1
+        self._queued.pop(key, None)
+        if key in self._seats:
+            self._free[self._seats.pop(key)] += wanted
+            self._queued = {key: size for key, size in self._queued.items() if not self._seat(key, size)}
+
+    def obstacle(self, wanted: Resources, may_queue: bool) -> str | None:
+        if wanted.fits(self._left()):
+            if self._node_for(wanted) is not None or (may_queue and self._places()):
+                return None
+            if may_queue and self._supply.queue_places:
+                return f"it is busy, and all {self._supply.queue_places} places in its queue are taken"
+        return f"it is busy, with no room for {wanted}"
+
+    def capacity(self) -> Capacity:
+        left = self._left()
+        rooms: dict[Resources, set[Resources]] = {}
+        for size, free in zip(self._sizes, self._free, strict=True):
+            rooms.setdefault(size, set()).add(free.capped(left))
+        shapes = [
+            Shape(size, self._counts[size], tuple(sorted(free, key=_bulk, reverse=True)[:MAX_FREE_PER_SHAPE]))
+            for size, free in rooms.items()
+        ]
+        if len(shapes) > MAX_SHAPES:
+            # First those that can take a job which no other can; then, as they are, the emptiest.
+            shapes.sort(key=lambda shape: any(shape.size.fits(size) for size in rooms.keys() - {shape.size}))
+        shapes = sorted(shapes[:MAX_SHAPES], key=lambda shape: _bulk(shape.size))
+        return Capacity(tuple(shapes), queue_places=self._places() if left.cpu else 0)
+
+    def _left(self) -> Resources:
+        most = self._supply.most_attempts
+        return Resources() if most is not None and self._claims >= most else self._total.free - self._used
+
+    def _places(self) -> int:
+        return max(0, self._supply.queue_places - len(self._queued))
+
+    def _seat(self, key: Hashable, wanted: Resources) -> bool:
+        node = self._node_for(wanted)
+        if node is not None:
+            self._seats[key] = node
+            self._free[node] -= wanted
+        return node is not None
+
+    def _node_for(self, wanted: Resources) -> int | None:
+        """The fullest node that has room, which keeps others whole for large jobs."""
+        fitting = [index for index, room in enumerate(self._free) if wanted.fits(room)]
+        return min(fitting, key=lambda index: _bulk(self._free[index]), default=None)
+
+
+def _bulk(room: Resources) -> tuple[int, int, int, int]:
+    return room.gpu, room.cpu, room.memory_mib, room.disk_mib
