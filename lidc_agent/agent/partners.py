@@ -66,7 +66,7 @@ def find_org(folder: Folder, view: View, name: str, key: str | None) -> Org:
     matching = [org for org in named if (key or pinned) in (None, org.key)]
     if len(matching) == 1:
         return matching[0]
-    listed = "; ".join(f"{org.key}, introduced by {view.members[org][0].name}" for org in named)
+    listed = "; ".join(f"{org.key}, {view.standing_of(org)}" for org in named)
     if matching:
         raise LidcError(
             f"{len(named)} orgs call themselves {name}: {listed}. Ask its admin which, and give --key"
@@ -77,9 +77,12 @@ def find_org(folder: Folder, view: View, name: str, key: str | None) -> Org:
     )
 
 
-def allow(folder: Folder, org: Org, opening: Opening) -> Policy:
-    """Rules already written for the org stay, and those that `deny` set aside come back."""
-    path = policy_path(folder, org.name)
+def allow(folder: Folder, org: Org, opening: Opening) -> tuple[Policy, Path | None]:
+    """Rules already written stay, and those set aside come back. Also returns where any are set aside now."""
+    path, kept_in = policy_path(folder, org.name), None
+    _check_ours(path)
+    before = path.with_name(f"{path.name}.before")
+    closed = tomlkit.parse(TomlFile(before).text if before.exists() else "")
     source = next((found for found in (path, _set_aside(path)) if found.exists()), None)
     if source:
         read_policy(source)
@@ -88,9 +91,10 @@ def allow(folder: Folder, org: Org, opening: Opening) -> Policy:
     document["key"] = org.key
     for table, wanted in (("send", opening.send), ("accept", opening.accept)):
         if wanted and table not in document:
-            document.add(tomlkit.nl()).add(table, tomlkit.table())
+            document.add(tomlkit.nl()).add(table, closed.get(table, tomlkit.table()))
         elif not wanted and document.pop(table, None):
-            folder.storage.write(path.with_name(f"{path.name}.before"), text.encode(), 0o644)
+            kept_in = before
+            folder.storage.write(before, text.encode(), 0o644)
     accept: Any = document.get("accept")
     if opening.apps is not None:
         accept["apps"] = list(opening.apps)
@@ -100,7 +104,14 @@ def allow(folder: Folder, org: Org, opening: Opening) -> Policy:
     folder.storage.write(path, document.as_string().encode(), 0o644)
     if source == _set_aside(path):
         source.unlink()
-    return read_policy(path)
+    return read_policy(path), kept_in
+
+
+def _check_ours(path: Path) -> None:
+    if path.is_symlink():
+        raise LidcError(
+            f"{path} is a link, so it is kept elsewhere, such as in Helm's values; change it there"
+        )
 
 
 def deny(folder: Folder, name: str) -> Path | None:
@@ -111,6 +122,7 @@ def deny(folder: Folder, name: str) -> Path | None:
     aside = None
     for path in toml_files(folder.policies):
         if path.stem.lower() == name.lower():
+            _check_ours(path)
             aside = path.replace(_set_aside(path.with_suffix(".toml")))
             folder.storage.sync(folder.policies)
     return aside

@@ -26,6 +26,10 @@ from lidc_agent.protocol.jobs import CANCEL, FINAL, WHY, OfJob, Status
 from lidc_agent.protocol.request import check_job_id
 
 id_argument = click.argument("job_id", metavar="ID", callback=lambda context, param, text: check_job_id(text))
+# Not the current folder: the cluster chooses the outputs' names, and one could be `.profile`.
+out_option = click.option(
+    "--out", type=click.Path(file_okay=False, path_type=Path), help="Default: a folder named by the job's id."
+)
 
 
 def show_job(found: Status, as_json: bool) -> None:
@@ -107,13 +111,13 @@ def logs(job_id: str, live: bool) -> None:
 
 @click.command()
 @id_argument
-@click.option("--out", type=click.Path(file_okay=False, path_type=Path), default=".", help="Default: here.")
+@out_option
 @json_option
 @via_option
 @dir_option
-def fetch(job_id: str, out: Path, as_json: bool) -> None:
+def fetch(job_id: str, out: Path | None, as_json: bool) -> None:
     """Fetch a completed job's outputs into a folder, and print their paths."""
-    paths = in_session(lambda session: following.fetch(session, job_id, out))
+    paths = in_session(lambda session: following.fetch(session, job_id, out or Path(job_id)))
     if as_json:
         show_json([str(path) for path in paths])
         return

@@ -16,6 +16,7 @@ from lidc_agent.errors import LidcError, UsageError
 from lidc_agent.folder.layout import Folder
 from lidc_agent.host.clock import Host
 from lidc_agent.matching.policy import read_fingerprint, read_policy
+from lidc_agent.overlay.view import View
 from lidc_agent.protocol.identity import Org
 
 # News of an org that joined a moment ago may still be on its way.
@@ -43,32 +44,39 @@ def allow(
     if not opening.accept and (apps or cpu):
         raise UsageError("--apps and --cpu limit what we accept, so they cannot go with --send alone")
     folder = chosen_folder()
-    found, introducers = _member(folder, org, key and read_fingerprint(key))
-    opened = partners.allow(folder, found, opening)
+    found, view = _member(folder, org, key and read_fingerprint(key))
+    opened, kept_in = partners.allow(folder, found, opening)
     reload_agent(folder)
     show(f"{found.name} has the key {found.key}")
-    show(f"It was introduced by {', '.join(by.name for by in introducers)}.")
+    show(f"It was {view.standing_of(found)}.")
     show(f"Our jobs {'may' if opened.send else 'may not'} go to {found.name}.")
     if opened.accept:
         limit = opened.accept.quota.cpu
-        which = "any app" if opened.accept.apps is None else ", ".join(opened.accept.apps) or "no app"
+        which = (
+            "any app that does not run their own code"
+            if opened.accept.apps is None
+            else ", ".join(opened.accept.apps) or "no app"
+        )
         show(
             f"Its users may run {which} here, on {'any number of' if limit is None else f'up to {limit}'} CPUs."
         )
     else:
         show("Its users may run nothing here.")
     tell(f"The terms are in {partners.policy_path(folder, found.name)}.")
-    if not key and folder.keystore.identity("agent").principal.org not in introducers:
+    if kept_in:
+        tell(
+            f"The rules of the closed direction are kept in {kept_in}, and come back when it is opened again."
+        )
+    if not key and view.org not in view.members[found]:
         tell(f"We did not introduce {found.name} ourselves: check that key with its admin.")
 
 
-def _member(folder: Folder, name: str, key: str | None) -> tuple[Org, list[Org]]:
+def _member(folder: Folder, name: str, key: str | None) -> tuple[Org, View]:
     began = time.monotonic()
     while True:
         view = stored_view(folder, Host())
         try:
-            found = partners.find_org(folder, view, name, key)
-            return found, view.members[found]
+            return partners.find_org(folder, view, name, key), view
         except partners.UnknownOrg:
             if not folder.agent_is_running() or time.monotonic() - began > NEWS_PATIENCE_S:
                 raise

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from lidc_agent.cli.connect import in_session
-from lidc_agent.cli.jobs import follow, show_job
+from lidc_agent.cli.jobs import follow, out_option, show_job
 from lidc_agent.cli.output import dir_option, json_option, show, tell
 from lidc_agent.client import following, submitting
 from lidc_agent.client.session import Session
@@ -97,8 +97,8 @@ def submit(as_json: bool, **typed: Any) -> None:
 
 @click.command()
 @_request_options
-@click.option("--out", type=click.Path(file_okay=False, path_type=Path), default=".", help="Default: here.")
-def run(as_json: bool, out: Path, **typed: Any) -> None:
+@out_option
+def run(as_json: bool, out: Path | None, **typed: Any) -> None:
     """Submit a job, follow it, fetch its outputs into a folder, and print their paths.
 
     Takes what `lidc submit` takes. After Ctrl-C the job goes on.
@@ -112,7 +112,7 @@ def run(as_json: bool, out: Path, **typed: Any) -> None:
         found = await follow(session, job_id)
         if found.state == "Completed":
             tell(f"Completed on {found.cluster}")
-            return found, await following.fetch(session, job_id, out)
+            return found, await following.fetch(session, job_id, out or Path(job_id))
         await _tell_log_tail(session, job_id)
         return found, []
 

@@ -20,12 +20,13 @@ async def put(session: Session, path: Path, name: DataName, listing: Listing | N
     """The agent fetches the bytes from us, unless that name already has them."""
     listing = listing or await asyncio.to_thread(list_path, path)
     agent = await session.agent()
-    ticket = session.transfers.offer(
-        agent.principal, listing.size_bytes, reader(listing, lambda e: path / e.path)
-    )
-    stored = await session.call(data.PUT, data.Put(str(name), listing, ticket))
-    while stored.manifest is None:
-        stored = await session.call(data.AWAIT_PUT, data.Upload(ticket.id))
+    async with session.uploads:
+        ticket = session.transfers.offer(
+            agent.principal, listing.size_bytes, reader(listing, lambda e: path / e.path)
+        )
+        stored = await session.call(data.PUT, data.Put(str(name), listing, ticket))
+        while stored.manifest is None:
+            stored = await session.call(data.AWAIT_PUT, data.Upload(ticket.id))
     return stored.manifest
 
 

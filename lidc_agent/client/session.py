@@ -33,6 +33,8 @@ class Session:
         self._endpoint = Endpoint(host)
         self.transfers = Transfers(self._endpoint, me.principal, host)
         self._caller = Caller(self._endpoint, self.transfers, me, host)
+        # Well under what an agent takes from one user at once.
+        self.uploads = asyncio.Semaphore(16)
         self._connecting = asyncio.Lock()
         self._link: tuple[Face, Identity] | None = None
         self._homes: dict[str, Identity] = {}

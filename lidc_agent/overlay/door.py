@@ -77,7 +77,7 @@ class Door:
             try:
                 reply = handler(interest.parameters, face)
             except LidcError as error:
-                log.info("refused a connection: %s", error)
+                log.debug("refused a connection: %s", error)
                 reply = Welcome(VERSION, str(error)[:1000])
             return make_data(interest.name, encode(reply))
 
@@ -149,13 +149,19 @@ class Door:
         elif join.user is None:
             raise LidcError("a cluster must name its first user")
         else:
+            admin = self._keystore.has("root")
+            # A user is known by name, so a newcomer that could choose its own could read another's data.
+            same = (
+                admin
+                and self._keystore.has("user")
+                and self._keystore.identity("user").principal.name == join.user
+            )
+            user = join.user if same else f"{join.user[:30]}.{name[:32]}"
             welcome = Welcome(
                 VERSION,
                 agent=certify("agent", name, PublicKey(join.key), now),
-                user=certify("user", join.user, PublicKey(join.user_key), now),
-                issuer=certify("issuer", name, PublicKey(join.issuer_key), now)
-                if self._keystore.has("root")
-                else (),
+                user=certify("user", user, PublicKey(join.user_key), now),
+                issuer=certify("issuer", name, PublicKey(join.issuer_key), now) if admin else (),
             )
         self._invitations.remember(Identity.claimed(welcome.user))
         log.info("the %s %s joined by invitation", invitation.kind, name)

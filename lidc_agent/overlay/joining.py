@@ -82,7 +82,9 @@ async def exchange_records(greeted: Greeted, me: Credential, archive: Archive, h
     archive.set_left(False)
     ours = archive.load(view, host.now())
     if greeted.listener.principal.org != view.org:
-        ours += view.accept_all([introduce(me, greeted.listener.principal.org, host.now())], host.now())
+        ours += view.accept_all(
+            [introduce(me, greeted.listener.principal.org, host.now(), in_return=True)], host.now()
+        )
         archive.save(ours)
     await greeted.link(me, "command")
     greeted.face.scope = Scope.PEER

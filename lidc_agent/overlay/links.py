@@ -7,10 +7,12 @@ neighbours to relay when it cannot dial.
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from hashlib import sha256
 from itertools import islice
 
-from lidc_agent.channel.handshake import greet
+from lidc_agent.channel.caller import Refused
+from lidc_agent.channel.handshake import Greeted, greet
 from lidc_agent.channel.transfers import sealed_prefix
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import Host, monotonic
@@ -135,13 +137,25 @@ class Links:
             if greeted.listener.principal != peer:
                 raise Untrusted(f"{address} is {greeted.listener.principal}, not {peer}")
             greeted.face.scope = Scope.PEER  # Its first Interest may overtake its answer.
-            await greeted.link(self._me, lane, tuple(islice(self._view.introductions_of(self._view.org), 2)))
+            await self._prove(greeted, lane)
         except BaseException:
             greeted.face.close()
             raise
         if not greeted.face.closed:
             self._dialled[greeted.face] = peer, lane
         self.add(peer, lane, greeted.face)
+
+    async def _prove(self, greeted: Greeted, lane: Lane) -> None:
+        """A listener that was away when we joined is shown the way to us, as much at a time as a packet holds."""
+        try:
+            await greeted.link(self._me, lane)
+        except Refused:
+            path = self._view.path_from(greeted.listener.principal.org)
+            for start in range(0, len(path), 2):
+                with suppress(Refused):
+                    await greeted.link(self._me, lane, tuple(path[start : start + 2]))
+                    return
+            raise
 
     def _closed(self, peer: Principal, lane: Lane, face: Face) -> None:
         ours = self._dialled.pop(face, None)

@@ -4,8 +4,8 @@ A member is our own org, or an org that a member has introduced. Only members' r
 """
 
 import logging
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from hashlib import sha256
 
@@ -56,8 +56,8 @@ class Cluster:
         return not self.profile.left and self.liveness.state != "dead"
 
 
-def introduce(by: Credential, org: Org, now: float) -> bytes:
-    return signed.sign(by, Introduction(org, int(now)), names.generic(org.name))
+def introduce(by: Credential, org: Org, now: float, in_return: bool = False) -> bytes:
+    return signed.sign(by, Introduction(org, int(now), in_return), names.generic(org.name))
 
 
 def announce(by: Credential, body: Profile | Capacity, version: Version) -> bytes:
@@ -97,10 +97,29 @@ class View:
         tag = job_id.partition("-")[0]
         return next((c for p, c in self.clusters.items() if p.org == org and home_tag(p) == tag), None)
 
-    def introductions_of(self, org: Org) -> Iterator[bytes]:
-        return (
-            r.wire for r in self.records.values() if isinstance(r.body, Introduction) and r.body.org == org
-        )
+    def path_from(self, org: Org) -> list[bytes]:
+        """The fewest introductions that lead from an org to ours, in that order; none if there is no way."""
+        introductions: defaultdict[Org, list[Record]] = defaultdict(list)
+        for record in self.records.values():
+            if isinstance(record.body, Introduction):
+                introductions[record.body.org].append(record)
+        paths: dict[Org, list[bytes]] = {self.org: []}
+        reached = [self.org]
+        for guest in reached:
+            for record in introductions[guest]:
+                if record.origin.org not in paths:
+                    paths[record.origin.org] = [record.wire, *paths[guest]]
+                    reached.append(record.origin.org)
+        return paths.get(org, [])
+
+    def standing_of(self, org: Org) -> str:
+        """How an org came to be a member, for an admin to judge its key by."""
+        found = [
+            (r.origin.org.name, r.body) for r in self.records.values() if isinstance(r.body, Introduction)
+        ]
+        inviters = [by for by, body in found if body.org == org and not body.in_return]
+        guests = [by for by, body in found if body.org == org and body.in_return]
+        return f"introduced by {', '.join(inviters)}" if inviters else f"the inviter of {', '.join(guests)}"
 
     def accept_all(self, wires: Iterable[bytes], now: float, monotonic: float = 0) -> list[Record]:
         """Return the records that were news. One that is not valid is dropped alone."""

@@ -27,6 +27,8 @@ class Introduction(Model, frozen=True):
     org: Org
     # The signer's certificate must have been valid then: a member stays one after its introducer has gone.
     issued_at: Count
+    # Signed by a newcomer, of the org that invited it.
+    in_return: bool = False
 
 
 class Profile(Model, frozen=True):

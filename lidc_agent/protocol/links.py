@@ -28,7 +28,7 @@ class Link(Model, frozen=True):
     lane: Lane
     certs: Chain
     proof: bytes
-    # Of the dialler's org, for a listener that gossip has not reached yet.
+    # Steps from the listener's org to the dialler's, for a listener that gossip has not reached.
     introductions: Annotated[tuple[bytes, ...], Meta(max_length=2)] = ()
 
 

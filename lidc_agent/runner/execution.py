@@ -188,3 +188,7 @@ class Execution:
                 if noted.done or (attempt.ending is None and self.live[key] == attempt):
                     return
             await pause()
+            if ending := attempt.ending:
+                left = await asyncio.to_thread(folders.still_there, self.workspace(key), ending)
+                if left != ending:
+                    self._update(key, ending=left)

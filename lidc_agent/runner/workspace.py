@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from lidc_agent.backends.interface import Exit, Workspace
 from lidc_agent.errors import LidcError
 from lidc_agent.lake.files import list_files, list_path
@@ -61,6 +63,23 @@ def describe(workspace: Workspace, patterns: Iterable[str], ended: Exit) -> Endi
     except (OSError, LidcError) as error:
         return Ending("failed", f"the program succeeded, but {error}"[:4000], ended.exit_code, log=log)
     return Ending("succeeded", ended.reason, ended.exit_code, outputs, log)
+
+
+def still_there(workspace: Workspace, ending: Ending) -> Ending:
+    """The ending, less what has gone since it was described, as when a scratch disk is purged."""
+
+    def intact(root: Path, listing: Listing | None) -> bool:
+        try:
+            return all(
+                (root / e.path).stat().st_size >= e.size_bytes for e in (listing.entries if listing else ())
+            )
+        except OSError:
+            return False
+
+    log = ending.log if intact(workspace.log, ending.log) else None
+    if intact(workspace.work, ending.outputs):
+        return replace(ending, log=log)
+    return Ending("lost", "its outputs were removed from the cluster before they were collected", log=log)
 
 
 def _outputs(workspace: Workspace, patterns: Iterable[str]) -> Iterator[Path]:

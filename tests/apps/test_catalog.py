@@ -40,7 +40,13 @@ def test_a_version_picks_itself_or_else_its_releases():
 
 
 def test_no_shipped_app_claims_a_version():
-    assert {str(app.offer) for app in APPS.values()} == {"BLAST", "Magic-BLAST", "compress"}
+    assert {str(app.offer) for app in APPS.values()} == {
+        "BLAST",
+        "Magic-BLAST",
+        "compress",
+        "container",
+        "script",
+    }
 
 
 def test_only_compress_runs_with_no_programs_installed(tmp_path, monkeypatch):

@@ -132,3 +132,10 @@ def test_the_demo_runs_across_orgs_and_cleans_up(tmp_path, app):
     assert f"lidc submit {app}" in shown
     assert "granted to inst-c/bio: the only cluster that matches" in shown
     assert list((tmp_path / "tmp").iterdir()) == []
+
+
+def test_without_out_the_outputs_go_to_a_new_folder_and_replace_nothing(partners):
+    a, _ = partners
+    (a.cwd / "mine.out").write_text("mine")
+    job = a.json("run", "sh", "script=printf theirs >mine.out")
+    assert [(a.cwd / folder / "mine.out").read_text() for folder in (".", job["id"])] == ["mine", "theirs"]

@@ -1,4 +1,5 @@
 import asyncio
+import shutil
 
 import pytest
 
@@ -160,3 +161,15 @@ async def test_a_job_is_not_completed_until_its_results_are_home(world, tmp_path
     await client.wait(job)
     await b.kill()
     assert [path.read_text() for path in await client.fetch(job, tmp_path / "out")] == ["result"]
+
+
+async def test_outputs_that_vanish_at_the_runner_are_made_again(world):
+    a, b = await pair(world)
+    job = await settled(a.client(), await a.client().submit("work", {"text": "x", "seconds": 10}))
+    await a.kill()
+    await asyncio.sleep(20)
+    shutil.rmtree(b.folder.work)
+    await a.start()
+    job = await a.client().wait(job, timeout=120)
+    assert (job.state, job.attempts) == ("Completed", 2)
+    assert any("outputs were removed" in note for note in await history(a, job))

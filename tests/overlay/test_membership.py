@@ -5,11 +5,13 @@ import pytest
 from msgspec.structs import replace
 
 from lidc_agent import LidcError
-from lidc_agent.agent import membership
+from lidc_agent.agent import membership, partners
+from lidc_agent.agent.founding import Choices
 from lidc_agent.overlay.links import STANDING_LINKS
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.jobs import LEAVE
 from lidc_agent.sim.backend import APP
+from lidc_agent.sim.network import SimNetwork
 from lidc_agent.sim.world import Machine, sees, until
 from tests.scenes import invited, pair, settled
 
@@ -237,7 +239,7 @@ async def test_allow_refuses_a_name_that_two_orgs_claim_and_a_policy_covers_only
     await until(lambda: sees(namesake, b) == "alive")
     assert len(membership.stored_view(c.folder, c.host).members) == 4
     with pytest.raises(
-        LidcError, match=r"2 orgs call themselves a: .*introduced by b.*introduced by c.*--key"
+        LidcError, match=r"2 orgs call themselves a: .*the inviter of b.*introduced by c.*--key"
     ):
         await c.allow("a")
     await namesake.allow("b")
@@ -246,3 +248,43 @@ async def test_allow_refuses_a_name_that_two_orgs_claim_and_a_policy_covers_only
     assert (
         await a.client().wait(await a.client().submit("work", require='TARGET.Org == "b"'))
     ).state == "Completed"
+
+
+async def test_a_member_that_was_away_learns_of_a_newcomer_whose_introducers_have_gone(world):
+    chain = [await world.org(name) for name in "pqrstu"]
+    first, last = chain[0], chain[-1]
+    await world.connect(*chain[:2], allow=False)
+    await first.kill()
+    await world.connect(*chain[1:], allow=False)
+    for machine in chain[1:-1]:
+        await machine.kill()
+    await first.start()
+    await until(lambda: sees(first, last) == sees(last, first) == "alive")
+    view = first.agent.node.view
+    assert [view.standing_of(m.folder.keystore.identity("agent").principal.org) for m in chain[:3]] == [
+        "the inviter of q",
+        "introduced by p",
+        "introduced by q",
+    ]
+
+
+async def test_a_new_cluster_cannot_take_the_name_of_another_user(world):
+    a, gpu = await world.org("a"), Machine(world, "gpu")
+    token, choices = a.invite("cluster", "gpu"), Choices(gpu.address)
+    await membership.join(gpu.folder, token, "bob", choices, SimNetwork(world.wires, "gpu"), gpu.host)
+    assert str(gpu.folder.keystore.identity("user").principal) == "bob.gpu@a"
+
+
+async def test_rules_of_a_closed_direction_come_back_with_it(world):
+    a, b = await world.org("a"), await world.org("b")
+    await world.connect(a, b)
+    await a.allow("b", '[[send.require]]\nexpr = "false"\n[accept]\napps = ["work"]')
+    org = b.agent.node.me.org
+    for narrow in (partners.Opening(send=False), partners.Opening(accept=False)):
+        assert partners.allow(a.folder, org, narrow)[1].name == "b.toml.before"
+    policy, kept_in = partners.allow(a.folder, org, partners.Opening())
+    assert ([rule.expr.text for rule in policy.send.rules], policy.accept.apps, kept_in) == (
+        ["false"],
+        ("work",),
+        None,
+    )
