@@ -24,8 +24,8 @@ from lidc_agent.matching.policy import Policy, policy_for, read_policy
 from lidc_agent.net.face import Network
 from lidc_agent.overlay.node import Node
 from lidc_agent.overlay.view import Cluster
-from lidc_agent.protocol import jobs
-from lidc_agent.protocol.calls import Nothing
+from lidc_agent.protocol import admin, jobs
+from lidc_agent.protocol.calls import HOLD_S, Nothing
 from lidc_agent.protocol.gossip import Profile
 from lidc_agent.protocol.identity import Org
 from lidc_agent.protocol.jobs import ClusterView, Overview
@@ -74,8 +74,9 @@ class Agent:
             for part in (lake, self._runner, self._home, self._tasks):
                 running.push_async_callback(part.close)
             node.callee.serve(jobs.OVERVIEW, self._overview)
-            node.callee.serve(jobs.RELOAD, self._reload)
-            node.callee.serve(jobs.LEAVE, self._leave)
+            node.callee.serve(admin.RELOAD, self._reload)
+            node.callee.serve(admin.LEAVE, self._leave)
+            node.callee.serve(admin.DEFINE, self._define)
             await asyncio.to_thread(self._policy_files.refresh)
             self._index_policies()
             if folder.settings.listen:
@@ -136,10 +137,23 @@ class Agent:
                 self._home.policies_changed()
 
     async def _reload(self, asked: Asked[Nothing]) -> Nothing:
-        """Spares `lidc join` and `lidc allow` the wait for the next look at the folder."""
+        """Spares the admin's commands the wait for the next look at the folder."""
         self.node.restore()
         await self._read_policies()
+        self._tasks.start(self._read_apps(False), "apps")
+        await self._tasks.join("apps", HOLD_S)  # An app's setup lines may take long.
         return Nothing()
+
+    async def _define(self, asked: Asked[admin.OfApp]) -> admin.Definition:
+        policy = self._policy(asked.by.org)
+        if not (policy.send or policy.accept):
+            raise LidcError(
+                f"{self.node.me} shows its apps' commands only to orgs that its admin has allowed"
+            )
+        for app in self._catalog.apps:
+            if app.offer.digest == asked.body.digest:
+                return admin.Definition(app.definition())
+        raise LidcError(f"{self.node.me} no longer offers that app")
 
     async def _leave(self, asked: Asked[Nothing]) -> Nothing:
         if unfinished := self._home.jobs_away() + self._runner.guest_jobs():

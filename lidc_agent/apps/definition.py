@@ -57,8 +57,13 @@ class App:
     site: Site = field(default_factory=Site)
     network: bool = False
     service: Service | None = None
-    # The file's tables but for [site]: what a partner may copy.
     shared: Mapping[str, Any] = field(default_factory=dict)
+
+    def definition(self) -> str:
+        """The app as a file, without this site's table and comments."""
+        import tomlkit
+
+        return tomlkit.dumps(self.shared)
 
     @property
     def image_param(self) -> str | None:

@@ -7,6 +7,7 @@ from lidc_agent.backends.interface import Exit
 from lidc_agent.backends.local.records import SETUP_NO_PROGRAM
 from lidc_agent.units import MIB, format_duration, format_size
 
+TELL_THE_ADMIN = "; tell the cluster's admin"
 CANCELLED = Exit("cancelled", "cancelled on request")
 WITHDRAWN = Exit("withdrawn", "withdrawn from the queue on request")
 NO_TRACE = Exit("lost", "the job was interrupted while being launched, and left no result")
@@ -25,7 +26,7 @@ def out_of_time(runtime_s: int | None) -> Exit:
 
 
 def for_the_admin(cause: str) -> Exit:
-    return Exit("lost", f"{cause}; tell the cluster's admin")
+    return Exit("lost", cause + TELL_THE_ADMIN)
 
 
 def exited(program: str, status: int) -> Exit:

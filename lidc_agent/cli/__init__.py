@@ -23,7 +23,7 @@ _SECTIONS = {
         "data": ("data", "Put, get, list and remove your datasets."),
     },
     "The overlay": {
-        "apps": ("overview", "List the apps on offer."),
+        "apps": ("apps", "List the apps on offer, or add one."),
         "peers": ("overview", "List the other clusters."),
         "info": ("overview", "Show who and where this agent is."),
         "demo": ("demo", "Run a job across three orgs on this machine."),
@@ -31,6 +31,7 @@ _SECTIONS = {
     "Running a cluster": {
         "init": ("setup", "Set up a new org and its first cluster."),
         "agent": ("setup", "Run the agent."),
+        "doctor": ("doctor", "Check this set-up, and say what to fix."),
         "invite": ("membership", "Print a one-time token for an org, a cluster or a user."),
         "join": ("membership", "Accept an invitation."),
         "leave": ("membership", "Leave the overlay."),

@@ -8,9 +8,9 @@ import click
 
 from lidc_agent.client.session import Session
 from lidc_agent.folder.layout import Folder
+from lidc_agent.protocol.admin import RELOAD
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.identity import Role
-from lidc_agent.protocol.jobs import RELOAD
 
 T = TypeVar("T")
 

@@ -13,8 +13,8 @@ from lidc_agent.cli.output import dir_option, show, tell
 from lidc_agent.errors import Unreachable, UsageError
 from lidc_agent.host.clock import Host
 from lidc_agent.net.sockets import TlsNetwork
+from lidc_agent.protocol.admin import LEAVE
 from lidc_agent.protocol.calls import Nothing
-from lidc_agent.protocol.jobs import LEAVE
 from lidc_agent.trust.invitations import Kind, Token
 from lidc_agent.units import format_duration, parse_duration
 

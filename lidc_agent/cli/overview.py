@@ -1,4 +1,4 @@
-"""`lidc info`, `lidc peers` and `lidc apps`: the overlay as this agent sees it."""
+"""`lidc info` and `lidc peers`: the overlay as this agent sees it."""
 
 import click
 
@@ -6,11 +6,10 @@ from lidc_agent.cli.connect import chosen_folder, in_session
 from lidc_agent.cli.output import dir_option, json_option, show_json, show_table, tell
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.jobs import OVERVIEW, ClusterView, Overview
-from lidc_agent.protocol.offer import Offer
 from lidc_agent.trust.chain import format_time
 
 
-def _overview() -> Overview:
+def overview() -> Overview:
     found = in_session(lambda session: session.call(OVERVIEW, Nothing()))
     for problem in found.problems:
         tell(f"warning: {problem}")
@@ -54,7 +53,7 @@ def _words(value: object) -> object:
 @dir_option
 def peers(as_json: bool) -> None:
     """List the other clusters. JOBS says whether we send jobs there, and accept theirs."""
-    seen = _overview()
+    seen = overview()
     others = sorted((c for c in seen.clusters if c.cluster != seen.agent), key=lambda c: str(c.cluster))
     if as_json:
         show_json([_peer_json(cluster) for cluster in others])
@@ -87,54 +86,3 @@ def _peer_row(view: ClusterView) -> tuple[object, ...]:
         ", ".join(["send"] * view.send + ["accept"] * view.accept) or "not allowed",
         ", ".join(map(str, view.apps)) or None,
     )
-
-
-@click.command()
-@json_option
-@dir_option
-def apps(as_json: bool) -> None:
-    """List the apps on offer, with their parameters and the clusters that have them."""
-    offered: dict[tuple[str, bytes], tuple[Offer, list[ClusterView]]] = {}
-    for cluster in _overview().clusters:
-        for offer in cluster.apps if cluster.state != "left" else ():
-            offered.setdefault((str(offer).lower(), offer.digest), (offer, []))[1].append(cluster)
-    found = [offered[key] for key in sorted(offered)]
-    if as_json:
-        show_json([_app_json(offer, clusters) for offer, clusters in found])
-    elif found:
-        rows = [(offer, _usage(offer), ", ".join(map(_where, clusters))) for offer, clusters in found]
-        show_table([("APP", "PARAMETERS", "CLUSTERS"), *rows])
-    else:
-        tell("No cluster offers an app yet; an admin adds one as a file in the agent's apps/ folder.")
-
-
-def _app_json(offer: Offer, clusters: list[ClusterView]) -> dict[str, object]:
-    return {
-        "name": offer.name,
-        "version": offer.version or None,
-        "description": offer.description,
-        "params": {
-            name: {
-                "type": param.type,
-                "optional": param.optional,
-                "default": param.default,
-                "help": param.help,
-            }
-            for name, param in offer.params.items()
-        },
-        "clusters": [str(view.cluster) for view in clusters],
-    }
-
-
-def _usage(offer: Offer) -> str | None:
-    words = [
-        f"[{name}={param.type.upper()}]"
-        if param.optional or param.default is not None
-        else f"{name}={param.type.upper()}"
-        for name, param in offer.params.items()
-    ]
-    return " ".join(words) or None
-
-
-def _where(view: ClusterView) -> str:
-    return f"{view.cluster}{' (dead)' if view.state == 'dead' else '' if view.send else ' (not allowed)'}"

@@ -53,7 +53,7 @@ def allow(
     if opened.accept:
         limit = opened.accept.quota.cpu
         which = (
-            "any app that does not run their own code"
+            "any app but their own code"
             if opened.accept.apps is None
             else ", ".join(opened.accept.apps) or "no app"
         )

@@ -13,8 +13,9 @@ from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Face, Network, Scope
 from lidc_agent.net.name import Name
 from lidc_agent.net.sockets import TlsNetwork, dial_unix
+from lidc_agent.protocol.admin import ROUTE
 from lidc_agent.protocol.calls import A, Call, Q
-from lidc_agent.protocol.identity import Role
+from lidc_agent.protocol.identity import Principal, Role
 from lidc_agent.protocol.request import home_tag
 from lidc_agent.trust.chain import Credential, Identity, verify_chain
 from lidc_agent.trust.keys import Untrusted
@@ -86,6 +87,10 @@ class Session:
     async def holder(self, job_id: str | None) -> Identity:
         """The agent that has a job's results, once the job has been asked about; else our own."""
         return self._homes.get((job_id or "").partition("-")[0]) or await self.agent()
+
+    async def call_peer(self, peer: Principal, call: Call[Q, A], request: Q) -> A:
+        """For an admin, who holds the agent's key: ask another agent in its name."""
+        return await self._caller.call(verify_chain((await self.call(ROUTE, peer)).certs), call, request)
 
     async def call_at(self, agent: Identity, call: Call[Q, A], request: Q) -> A:
         if agent.principal.org != self.me.principal.org:

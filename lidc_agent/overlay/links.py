@@ -20,6 +20,7 @@ from lidc_agent.host.tasks import Changes, Tasks
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Face, Network, Scope
 from lidc_agent.overlay.view import View
+from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.links import Lane
 from lidc_agent.trust.chain import Credential
@@ -31,6 +32,7 @@ STANDING_LINKS = 8
 MAX_FACES_PER_LANE = 3
 IDLE_S = 30.0
 REDIAL_S = 1.0
+TRIAL_STANDS_S = 3.0
 # A firewall that drops packets makes a dial take seconds; after this long, relays are tried meanwhile.
 DIAL_WAIT_S = 1.5
 
@@ -49,6 +51,7 @@ class Links:
         self._faces: dict[tuple[Principal, Lane], list[Face]] = {}
         self._dialled: dict[Face, tuple[Principal, Lane]] = {}
         self._failed: dict[tuple[Principal, Lane], tuple[float, str]] = {}
+        self._trials: dict[Principal, tuple[float, bool | None]] = {}
 
     def start(self) -> None:
         self._tasks.start(self._close_idle())
@@ -115,6 +118,28 @@ class Links:
             for face in islice(neighbours, 2 * STANDING_LINKS):
                 if face not in routed:
                     self._fib.add(peer.prefix, face, relayed=True)
+
+    async def can_dial(self, peer: Principal) -> bool | None:
+        """Whether a new connection to the peer's announced addresses finds it. None if that is not known yet."""
+        tried_at, reached = self._trials.get(peer, (-TRIAL_STANDS_S, None))
+        if monotonic() - tried_at < TRIAL_STANDS_S:
+            return reached
+        self._trials.pop(peer, None)
+        self._tasks.start(self._try(peer), ("trial", peer))
+        await self._tasks.join(("trial", peer), HOLD_S)
+        return self._trials.get(peer, (0, None))[1]
+
+    async def _try(self, peer: Principal) -> None:
+        async def finds(address: str) -> bool:
+            with suppress(LidcError):
+                greeted = await greet(self._network, self._endpoint, address, self._host)
+                greeted.face.close()
+                return greeted.listener.principal == peer
+            return False
+
+        cluster = self._view.clusters.get(peer)
+        reached = any(await asyncio.gather(*map(finds, cluster.profile.addresses if cluster else ())))
+        self._trials[peer] = monotonic(), reached
 
     async def _dial(self, peer: Principal, lane: Lane) -> None:
         causes = []

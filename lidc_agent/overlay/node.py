@@ -6,7 +6,7 @@ from contextlib import aclosing
 
 from msgspec import structs
 
-from lidc_agent.channel.callee import Callee
+from lidc_agent.channel.callee import Asked, Callee
 from lidc_agent.channel.caller import TIMEOUT_S, Caller
 from lidc_agent.channel.transfers import Transfers
 from lidc_agent.errors import Unreachable
@@ -22,7 +22,8 @@ from lidc_agent.overlay.gossip import Gossip
 from lidc_agent.overlay.links import Links
 from lidc_agent.overlay.prober import Prober
 from lidc_agent.overlay.view import Cluster, Record, View
-from lidc_agent.protocol.calls import A, Call, Q, Ticket
+from lidc_agent.protocol import admin
+from lidc_agent.protocol.calls import A, Call, Nothing, Q, Ticket
 from lidc_agent.protocol.gossip import Capacity, Introduction, Profile
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.trust.invitations import Invitations
@@ -60,6 +61,8 @@ class Node:
         self._links.on_change = self._prober.probe_soon
         self._gossip.on_news = self._learnt
         self._prober.on_change = self._liveness_changed
+        self.callee.serve(admin.ROUTE, self._route)
+        self.callee.serve(admin.DIAL_BACK, self._dial_back)
 
     def start(self, profile: Profile) -> None:
         self._links.start()
@@ -123,6 +126,16 @@ class Node:
         async with aclosing(self.transfers.fetch(holder, ticket)) as segments:
             async for segment in segments:
                 yield segment
+
+    async def _route(self, asked: Asked[Principal]) -> admin.Certified:
+        await self._links.reach(asked.body)
+        if asked.body not in self.view.clusters:
+            raise Unreachable(f"{asked.body} is not in the overlay")
+        return admin.Certified(self.view.clusters[asked.body].identity.certs)
+
+    async def _dial_back(self, asked: Asked[Nothing]) -> admin.DialledBack:
+        reached = await self._links.can_dial(asked.by)
+        return admin.DialledBack(self.host.now(), reached)
 
     def _learnt(self, record: Record) -> None:
         if isinstance(record.body, Introduction):

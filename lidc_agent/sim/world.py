@@ -17,9 +17,9 @@ from lidc_agent.folder.layout import Folder
 from lidc_agent.host.clock import monotonic
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Face, Scope
+from lidc_agent.protocol.admin import RELOAD
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.identity import Role
-from lidc_agent.protocol.jobs import RELOAD
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.sim.backend import APP, SimBackend
 from lidc_agent.sim.host import SimHost, SimStorage

@@ -8,8 +8,8 @@ from lidc_agent import LidcError
 from lidc_agent.agent import membership, partners
 from lidc_agent.agent.founding import Choices
 from lidc_agent.overlay.links import STANDING_LINKS
+from lidc_agent.protocol.admin import LEAVE
 from lidc_agent.protocol.calls import Nothing
-from lidc_agent.protocol.jobs import LEAVE
 from lidc_agent.sim.backend import APP
 from lidc_agent.sim.network import SimNetwork
 from lidc_agent.sim.world import Machine, sees, until

@@ -171,3 +171,35 @@ class Verdict(Part, frozen=True):
 
 class AccessReview(Part, frozen=True):
     status: Verdict = Verdict()
+
+
+class Secret(Part, frozen=True):
+    data: dict[str, str] = {}
+
+
+class Port(Part, frozen=True):
+    port: int
+    node_port: int = 0
+
+
+class ServiceSpec(Part, frozen=True):
+    type: str
+    ports: list[Port]
+
+
+class Ingress(Part, frozen=True):
+    ip: str = ""
+    hostname: str = ""
+
+
+class Balancer(Part, frozen=True):
+    ingress: list[Ingress] = []
+
+
+class ServiceStatus(Part, frozen=True):
+    load_balancer: Balancer = Balancer()
+
+
+class Service(Part, frozen=True):
+    spec: ServiceSpec
+    status: ServiceStatus = ServiceStatus()

@@ -1,0 +1,108 @@
+"""`lidc apps` and `lidc apps add`."""
+
+import sys
+
+import click
+
+from lidc_agent.cli.connect import chosen_folder, in_session, reload_agent
+from lidc_agent.cli.output import dir_option, json_option, show, show_json, show_table, tell
+from lidc_agent.cli.overview import overview
+from lidc_agent.errors import LidcError
+from lidc_agent.protocol.jobs import ClusterView
+from lidc_agent.protocol.offer import Offer
+
+
+@click.group(invoke_without_command=True)
+@json_option
+@dir_option
+def apps(as_json: bool) -> None:
+    """List the apps on offer, with their parameters and the clusters that have them."""
+    if click.get_current_context().invoked_subcommand:
+        return
+    offered: dict[tuple[str, bytes], tuple[Offer, list[ClusterView]]] = {}
+    for cluster in overview().clusters:
+        for offer in cluster.apps if cluster.state != "left" else ():
+            offered.setdefault((str(offer).lower(), offer.digest), (offer, []))[1].append(cluster)
+    found = [offered[key] for key in sorted(offered)]
+    if as_json:
+        show_json([_app_json(offer, clusters) for offer, clusters in found])
+    elif found:
+        rows = [(offer, _usage(offer), ", ".join(map(_where, clusters))) for offer, clusters in found]
+        show_table([("APP", "PARAMETERS", "CLUSTERS"), *rows])
+    else:
+        tell("No cluster offers an app yet; an admin adds one with `lidc apps add`.")
+
+
+def _app_json(offer: Offer, clusters: list[ClusterView]) -> dict[str, object]:
+    return {
+        "name": offer.name,
+        "version": offer.version or None,
+        "description": offer.description,
+        "params": {
+            name: {
+                "type": param.type,
+                "optional": param.optional,
+                "default": param.default,
+                "help": param.help,
+            }
+            for name, param in offer.params.items()
+        },
+        "clusters": [str(view.cluster) for view in clusters],
+    }
+
+
+def _usage(offer: Offer) -> str | None:
+    words = [
+        f"[{name}={param.type.upper()}]"
+        if param.optional or param.default is not None
+        else f"{name}={param.type.upper()}"
+        for name, param in offer.params.items()
+    ]
+    return " ".join(words) or None
+
+
+def _where(view: ClusterView) -> str:
+    return f"{view.cluster}{' (dead)' if view.state == 'dead' else '' if view.send else ' (not allowed)'}"
+
+
+@apps.command()
+@click.argument("app")
+@click.option(
+    "--from", "source", metavar="ORG[/CLUSTER]", help="Default: a partner that has it, else the package."
+)
+@click.option("-y", "--yes", is_flag=True, help="Add it without asking.")
+@dir_option
+def add(app: str, source: str | None, yes: bool) -> None:
+    """Show a peer's or a shipped definition of APP, and offer the same app here."""
+    from lidc_agent.agent import adding
+    from lidc_agent.agent.backend import make_backend
+
+    folder = chosen_folder()
+    folder.require_agent()
+    found = adding.offered(overview(), app, source) if source or folder.agent_is_running() else None
+    copy = (
+        in_session(lambda session: adding.from_peer(session, *found), "agent")
+        if found
+        else adding.from_package(app)
+    )
+    offer, path = copy.app.offer, adding.place_for(folder, copy.app)
+    if path is None:
+        tell(f"This cluster already has the same {offer} as {copy.source}.")
+        return
+    obstacle = make_backend(folder).why_not(copy.app)
+    if obstacle and offer.user_code:
+        raise LidcError(f"{offer} cannot be enabled here: {obstacle}")
+    tell(f"{offer}, from {copy.source}:")
+    for line in copy.text.removesuffix("\n").split("\n"):
+        show(line)
+    if not yes and not sys.stdin.isatty():
+        raise LidcError(
+            "nothing was added; read the command above, which this cluster would run, and then give --yes"
+        )
+    if not yes and not click.confirm("This cluster would run that command. Add it?", err=True):
+        raise LidcError("nothing was added")
+    folder.storage.write(path, copy.text.encode(), 0o644)
+    reload_agent(folder)
+    tell(f"Added {path}." + (f" It is not offered yet: {obstacle}." if obstacle else ""))
+    if offer.user_code:
+        tell(f"Another org may use it only if its policy names it: `lidc allow ORG --apps {offer.name}`.")

@@ -1,0 +1,54 @@
+"""Every check, in order. One that cannot be made is a finding too, and stops no other."""
+
+import time
+from collections.abc import AsyncIterator
+
+from lidc_agent.agent.profile import addresses_of
+from lidc_agent.backends.interface import Finding
+from lidc_agent.client.session import Session
+from lidc_agent.doctor import folder as own
+from lidc_agent.doctor import peers, trial
+from lidc_agent.errors import LidcError
+from lidc_agent.folder.layout import Folder
+from lidc_agent.protocol.calls import Nothing
+from lidc_agent.protocol.jobs import OVERVIEW
+
+
+async def findings(folder: Folder) -> AsyncIterator[Finding]:
+    try:
+        is_agent = not folder.settings.agents
+        for finding in own.settings(folder):
+            yield finding
+    except LidcError as error:
+        yield Finding("settings", "problem", str(error))
+        return
+    for finding in (*own.certificates(folder, time.time()), *(own.storage(folder) if is_agent else ())):
+        yield finding
+    for subject, check in ([("backend", trial.backend)] if is_agent else []) + [("agent", _running)]:
+        try:
+            async for finding in check(folder):
+                yield finding
+        except (LidcError, OSError) as error:
+            yield Finding(subject, "problem", str(error))
+
+
+async def _running(folder: Folder) -> AsyncIterator[Finding]:
+    is_agent = not folder.settings.agents
+    if is_agent and not folder.agent_is_running():
+        yield Finding(
+            "agent", "warning", "not running, so peers and the clock are unchecked; start `lidc agent`"
+        )
+        return
+    user = Session.of(folder)
+    try:
+        seen = await user.call(OVERVIEW, Nothing())
+    finally:
+        await user.close()
+    yield Finding("agent", "ok", f"{seen.agent} answers")
+    if is_agent:
+        admin = Session.of(folder, "agent")
+        try:
+            for finding in await peers.findings(admin, seen, addresses_of(folder.settings)):
+                yield finding
+        finally:
+            await admin.close()

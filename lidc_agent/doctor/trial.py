@@ -1,0 +1,115 @@
+"""Checks of the backend and the apps, with a real job that reads an input, writes an output and tries the keys."""
+
+import asyncio
+import dataclasses
+import secrets
+from collections.abc import AsyncIterator, Sequence
+
+from lidc_agent.agent.backend import make_backend
+from lidc_agent.agent.catalog import Catalog
+from lidc_agent.apps import placeholders
+from lidc_agent.apps.definition import App
+from lidc_agent.backends.endings import TELL_THE_ADMIN
+from lidc_agent.backends.interface import Backend, Finding, Task, Workspace
+from lidc_agent.folder.layout import Folder
+from lidc_agent.protocol.offer import Offer, Param
+from lidc_agent.protocol.resources import Resources
+from lidc_agent.runner import workspace as folders
+
+PATIENCE_S = 30.0
+_SIZE = Resources(1, 128)
+_SCRIPT = 'cat "$1" >copy; if [ -r "$2" ]; then : >saw-keys; fi'
+_INTERPRETERS = ("sh", "bash", "python", "python3", "{python}", "perl", "Rscript", "node", "ruby")
+
+
+async def backend(folder: Folder) -> AsyncIterator[Finding]:
+    runs = make_backend(folder)
+    await runs.open(lambda: None)
+    try:
+        examined = await runs.examine()
+        catalog = Catalog(folder.apps, runs)
+        await asyncio.to_thread(catalog.refresh)
+        for finding in (*examined, *_apps(catalog)):
+            yield finding
+        if not any(finding.level == "problem" for finding in examined):
+            for finding in await _try(folder, runs, catalog.apps):
+                yield finding
+    finally:
+        await runs.close()
+
+
+def _apps(catalog: Catalog) -> list[Finding]:
+    found = [Finding("apps", "problem", problem) for problem in catalog.problems]
+    for app in filter(_runs_a_parameter, catalog.apps):
+        advice = "if so, add user_code = true to it"
+        found.append(Finding("apps", "warning", f"{app.offer} seems to run a parameter as code; {advice}"))
+    offered = ", ".join(str(app.offer) for app in catalog.apps)
+    return found or [Finding("apps", "ok", offered or "none, so this cluster only sends jobs")]
+
+
+def _runs_a_parameter(app: App) -> bool:
+    words = [word for word in app.command if isinstance(word, str)]
+    if app.offer.user_code or not words or words[0].rpartition("/")[2] not in _INTERPRETERS:
+        return False
+    program = next((word for word in words[1:] if not word.startswith("-")), "")
+    return any(found.name in app.offer.params for found in placeholders.find(program))
+
+
+async def _try(folder: Folder, runs: Backend, apps: Sequence[App]) -> list[Finding]:
+    """The trial is wrapped as an app of this cluster is: if there is one without an image, as that."""
+    models = sorted(
+        (app for app in apps if app.command and not app.image_param),
+        key=lambda app: bool(app.site.image or app.image),
+    )
+    offer = Offer("doctor", "", b"", {"input": Param("file"), "key": Param()}, _SIZE)
+    command = ("sh", "-c", _SCRIPT, "sh", "{input}", "{key}")
+    app = (
+        dataclasses.replace(models[0], offer=offer, command=command, stdout=None)
+        if models
+        else App(offer, command)
+    )
+    if obstacle := await asyncio.to_thread(runs.why_not, app):
+        return [
+            Finding(
+                "trial job", "warning", f"none could be run, for want of an app to borrow from: {obstacle}"
+            )
+        ]
+    space, token = Workspace(folder.work / f"doctor-{secrets.token_hex(8)}"), secrets.token_hex(8)
+    values = {"input": ("token",), "key": (str(folder.keystore.key_path("agent").resolve()),)}
+    waits = ["it did not say why"]
+    try:
+        folders.create(space)
+        (space.inputs / "input").mkdir()
+        (space.inputs / "input/token").write_text(token)
+        await runs.launch(Task(space, app, values, _SIZE, 60, "doctor"))
+        ending = asyncio.create_task(runs.wait(space, lambda: None, waits.append))
+        if not (await asyncio.wait([ending], timeout=PATIENCE_S))[0]:
+            await runs.cancel(space)
+            await asyncio.wait([ending], timeout=PATIENCE_S)
+            ending.cancel()
+            return [
+                Finding(
+                    "trial job", "warning", f"it did not end in {PATIENCE_S:.0f} s ({waits[-1]}); try later"
+                )
+            ]
+        ended, copy = ending.result(), space.work / "copy"
+        if ended.outcome != "succeeded":
+            said = "".join(folders.read_log(space, 0, 2000).decode(errors="replace").splitlines()[-1:])
+            return [
+                Finding("trial job", "problem", f"{ended.reason.removesuffix(TELL_THE_ADMIN)} {said}".strip())
+            ]
+        if not copy.exists() or copy.read_text() != token:
+            advice = "check `claim` and `mounted_at` under [kubernetes], and `work` under [folders]"
+            return [
+                Finding("trial job", "problem", f"it ran, but did not share {folder.work} with us; {advice}")
+            ]
+        advice = "set sandbox = true in lidc.toml, or offer only programs that you trust with any parameter"
+        keys = Finding("isolation", "ok", "jobs cannot read the agent's keys")
+        if (space.work / "saw-keys").exists():
+            keys = Finding("isolation", "warning", f"jobs can read the agent's keys; {advice}")
+        return [Finding("trial job", "ok", "it read its input and wrote its output"), keys]
+    except OSError as error:
+        return [Finding("trial job", "problem", f"cannot use {folder.work}: {error.strerror}")]
+    finally:
+        await asyncio.wait([asyncio.create_task(runs.forget(space))], timeout=PATIENCE_S)
+        folders.remove(space)

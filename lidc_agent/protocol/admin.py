@@ -1,0 +1,38 @@
+"""What an admin asks of their own agent, and of its peers in its name."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from lidc_agent.protocol.calls import MEDIUM_BYTES, Call, Nothing
+from lidc_agent.protocol.codec import Digest, Model
+from lidc_agent.protocol.identity import Chain, Principal
+
+
+class Certified(Model, frozen=True):
+    certs: Chain
+
+
+class OfApp(Model, frozen=True):
+    digest: Digest
+
+
+class Definition(Model, frozen=True):
+    # An app file, without its [site] table.
+    text: Annotated[str, Meta(max_length=2**18)]
+
+
+class DialledBack(Model, frozen=True):
+    # The peer's clock.
+    now: float
+    # Whether one of the caller's announced addresses led to it. None while they are being tried.
+    reached: bool | None = None
+
+
+RELOAD = Call("reload", "admin", Nothing, Nothing)
+LEAVE = Call("leave", "admin", Nothing, Nothing)
+# Has the agent open a route to a peer, over which the admin then calls it.
+ROUTE = Call("route", "admin", Principal, Certified)
+DEFINE = Call("define", "agent", OfApp, Definition, reply_bytes=MEDIUM_BYTES)
+# Uses no clock, since one of its uses is to find that the clocks differ.
+DIAL_BACK = Call("dial-back", "agent", Nothing, DialledBack, replay="own")
