@@ -7,6 +7,8 @@ from hypothesis import settings
 
 from lidc_agent.apps.catalog import shipped
 from lidc_agent.sim.world import simulate
+from tests.lab.clusters import Kubernetes, Slurm
+from tests.lab.namespaces import Lab
 from tests.processes import SHELL_APP, Sites, eventually
 
 os.environ["BLAST_USAGE_REPORT"] = "false"
@@ -56,3 +58,39 @@ def partners(tmp_path_factory):
         sites.connect(a, b)
         eventually(lambda: a.sees(b) == "alive")
         yield a, b
+
+
+@pytest.fixture(scope="session")
+def lab():
+    with Lab() as lab:
+        yield lab
+
+
+@pytest.fixture
+def in_lab(lab):
+    with lab.inside():
+        yield lab
+
+
+@pytest.fixture(scope="session")
+def running_slurm(lab):
+    return Slurm(lab)
+
+
+@pytest.fixture
+def slurm(running_slurm, in_lab, monkeypatch):
+    monkeypatch.setenv("SLURM_CONF", running_slurm.env["SLURM_CONF"])
+    yield running_slurm
+    running_slurm.clear()
+
+
+@pytest.fixture(scope="session")
+def running_kubernetes(lab):
+    return Kubernetes(lab)
+
+
+@pytest.fixture
+def space(running_kubernetes, in_lab):
+    space = running_kubernetes.space()
+    yield space
+    space.clear()

@@ -111,12 +111,23 @@ class Sites:
             holder.close()  # Elsewhere the agent could not bind beside it.
         return address
 
-    def org(self, name, apps=None, start=True):
+    def org(self, name, *options, apps=None, start=True):
         """`apps` maps file names to contents, in place of the shipped apps."""
         site = self.folder(name)
         site.address = self.address()
         site.lidc(
-            "init", "--org", name, "--cluster", "main", "--listen", site.address, "--cpu", 4, "--mem", "8GiB"
+            "init",
+            "--org",
+            name,
+            "--cluster",
+            "main",
+            "--listen",
+            site.address,
+            "--cpu",
+            4,
+            "--mem",
+            "8GiB",
+            *options,
         )
         if apps is not None:
             for path in (site.dir / "apps").iterdir():

@@ -84,7 +84,8 @@ def _private_settings() -> list[Path]:
 
 
 def apptainer(app: App, image: str, outside: Workspace, gpus: int) -> list[str]:
-    argv = ["apptainer", "--silent", "exec", "--containall", "--no-eval", "--pwd", str(INSIDE.work)]
+    argv = ["apptainer", "--silent", "exec", "--containall", "--no-privs", "--no-eval"]
+    argv += ["--pwd", str(INSIDE.work)]
     # Without this, the folders that a site binds for everyone would come along, and /home is often one.
     argv += ["--no-mount", "bind-paths,hostfs,home,cwd,tmp"]
     argv += [] if app.network else ["--net", "--network", "none"]

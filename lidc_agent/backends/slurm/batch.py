@@ -37,6 +37,8 @@ _TOLD = (
     ("DUE TO NODE FAILURE", "NODE_FAIL"),
     (r"\*\*\* JOB .* CANCELLED", "CANCELLED"),
 )
+# By exit status: Apptainer's own failure, and that of its starter.
+_APPTAINERS_WORDS = {255: "FATAL:(.*)", 1: r"\A(?:\x1b\[\d+m)?ERROR  :(.*)"}
 _LOSSES = {
     "PREEMPTED": "Slurm preempted it for another job",
     "NODE_FAIL": "its node failed",
@@ -125,7 +127,8 @@ def ending(workspace: Workspace, job: Listed | None) -> Exit | None:
     if step != SETUP_READY:
         name = "apptainer" if plan.in_apptainer else plan.program
         return endings.for_the_admin(endings.setup_failure(name, step, status))
-    if plan.in_apptainer and status == 255 and (fatal := re.search("FATAL:(.*)", _read(workspace.log))):
+    words = _APPTAINERS_WORDS.get(status) if plan.in_apptainer else None
+    if words and (fatal := re.search(words, _read(workspace.log))):
         return endings.for_the_admin(f"Apptainer could not start {plan.program}: {fatal[1].strip()[:500]}")
     return endings.exited(plan.program, status)
 

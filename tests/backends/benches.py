@@ -1,0 +1,107 @@
+"""Each backend on the real thing, behind one face for the tests that all must pass."""
+
+import asyncio
+import dataclasses
+import secrets
+import shutil
+from contextlib import asynccontextmanager
+
+import pytest
+
+from lidc_agent.backends.interface import Workspace
+from lidc_agent.backends.kubernetes.backend import KubernetesBackend
+from lidc_agent.backends.local.backend import LocalBackend
+from lidc_agent.backends.options import KubernetesOptions, SlurmOptions
+from lidc_agent.backends.slurm.backend import SlurmBackend
+from lidc_agent.backends.wrapping import Wrapping
+from lidc_agent.protocol.resources import UNLIMITED
+from tests.backends.jobs import SIZE, make_app, stage
+from tests.lab import images
+from tests.lab.clusters import BUSYBOX
+from tests.requirements import need_program
+
+# Tests of one cluster share it, and so run in one process, one after another.
+on_kubernetes, on_slurm = pytest.mark.xdist_group("kubernetes"), pytest.mark.xdist_group("slurm")
+UNTIL_RELEASED = "until [ -e release ]; do sleep 0.1; done"
+
+
+def logged(task):
+    return task.workspace.log.read_text() if task.workspace.log.exists() else ""
+
+
+class Bench:
+    def __init__(self, folder, make, image=None):
+        self.folder, self.make, self.image = folder, make, image
+
+    def task(self, command, more="", gpu=0, image=None, **details):
+        """A string is a script for sh."""
+        folder, image = self.folder / secrets.token_hex(4), image or self.image
+        command = ["sh", "-c", command] if isinstance(command, str) else command
+        app = make_app(folder, command, (f'image = "{image}"\n' if image else "") + more)
+        task = stage(folder, app, **{"memory_mib": 128} | details)
+        root = task.workspace.root.rename(folder / f"job-{folder.name}-1")
+        wanted = type(task.resources)(task.resources.cpu, task.resources.memory_mib, 0, gpu)
+        return dataclasses.replace(task, workspace=Workspace(root), resources=wanted, owner="ada@uni-a")
+
+    @asynccontextmanager
+    async def opened(self, **options):
+        backend = self.make(**options)
+        await backend.open(lambda: None)
+        try:
+            yield backend
+        finally:
+            await backend.close()
+
+    @asynccontextmanager
+    async def following(self, task, launch=True, **options):
+        async with self.opened(**options) as backend:
+            if launch:
+                await backend.launch(task)
+            follower = Follower(backend, task)
+            try:
+                yield follower
+            finally:
+                follower.end.cancel()
+                await asyncio.wait([follower.end])
+
+    def run(self, task, **options):
+        async def scenario():
+            async with self.following(task, **options) as follower:
+                follower.exit = await follower.end
+                return follower
+
+        return asyncio.run(scenario())
+
+
+class Follower:
+    def __init__(self, backend, task):
+        self.backend, self.starts, self.waits = backend, [], []
+        self.end = asyncio.create_task(
+            backend.wait(task.workspace, lambda: self.starts.append(1), self.waits.append)
+        )
+
+
+def local_bench(folder, sandbox=False):
+    if sandbox:
+        need_program("bwrap")
+    return Bench(folder, lambda: LocalBackend(SIZE, Wrapping(sandbox=sandbox, hidden=(folder,))))
+
+
+def slurm_bench(folder, apptainer=False):
+    def make(most=UNLIMITED, **options):
+        options = SlurmOptions(**{"poll": "1s"} | options)
+        return SlurmBackend(options, most, Wrapping(options.setup, apptainer=apptainer))
+
+    if not apptainer:
+        return Bench(folder, make)
+    need_program("apptainer")
+    shutil.rmtree(folder / "image", ignore_errors=True)
+    return Bench(folder, make, images.busybox(folder / "image"))
+
+
+def kubernetes_bench(space):
+    def make(most=UNLIMITED, **options):
+        given = {"kubeconfig": str(space.cluster.kubeconfig), "namespace": space.name} | options
+        return KubernetesBackend(KubernetesOptions(**given), most, "tested", space.lake)
+
+    return Bench(space.lake, make, BUSYBOX)

@@ -1,0 +1,342 @@
+"""What is particular to Kubernetes, on a real one."""
+
+import asyncio
+import json
+import os
+from contextlib import contextmanager
+
+import pytest
+
+from lidc_agent.backends.kubernetes import mirror
+from lidc_agent.backends.kubernetes.api import Api
+from lidc_agent.backends.kubernetes.objects import Pod
+from lidc_agent.backends.options import KubernetesOptions, NodeSize, Toleration
+from lidc_agent.protocol.resources import UNLIMITED, Resources
+from tests.backends.benches import UNTIL_RELEASED, kubernetes_bench, logged, on_kubernetes
+from tests.backends.jobs import until
+from tests.lab.clusters import BUSYBOX, NODE_IP
+
+pytestmark = on_kubernetes
+GPU = "example.org/gpu"
+
+
+@pytest.fixture
+def bench(space):
+    return kubernetes_bench(space)
+
+
+@contextmanager
+def node_changed(space, change, undo):
+    space.kubectl(*change.split())
+    try:
+        yield
+    finally:
+        space.kubectl(*undo.split())
+
+
+def cordoned(space):
+    return node_changed(space, "cordon node", "uncordon node")
+
+
+def quota(space, **hard):
+    space.create("ResourceQuota", "quota", {"hard": hard})
+    space.kubectl("wait", "quota/quota", "--for=jsonpath={.status.used}", "--timeout=100s")
+
+
+def account(space, name, server=None):
+    """A kubeconfig with rights in this namespace alone. Each call makes the account anew, with another token."""
+    space.kubectl("delete", "serviceaccount", name, "--ignore-not-found")
+    space.kubectl("create", "serviceaccount", name)
+    space.kubectl("delete", "rolebinding", name, "--ignore-not-found")
+    space.kubectl(
+        "create", "rolebinding", name, "--clusterrole=admin", f"--serviceaccount={space.name}:{name}"
+    )
+    config = json.loads(space.cluster.kubeconfig.read_text())
+    config["users"][0]["user"]["token"] = space.kubectl("create", "token", name).strip()
+    config["clusters"][0]["cluster"] |= {"server": server} if server else {}
+    path = space.cluster.folder / f"{space.name}-{name}.conf"
+    path.write_text(json.dumps(config))
+    return str(path)
+
+
+def test_the_owners_choices_reach_the_pod_and_the_job_stays_until_it_is_forgotten(space, bench):
+    patch = json.dumps({"status": {"capacity": {GPU: "2"}}})
+    space.kubectl("patch", "node", "node", "--subresource=status", "-p", patch)
+    space.kubectl("create", "priorityclass", "guests", "--value=-5")
+    options = {
+        "gpu_resource": GPU,
+        "node_selector": {"kubernetes.io/hostname": "node"},
+        "tolerations": (Toleration("guests", "Exists"),),
+        "priority_class": "guests",
+        "pull_secrets": ("registry",),
+    }
+    task = bench.task("id -u; ls /var/run/secrets 2>/dev/null; echo x >/x || true", gpu=1, runtime_s=500)
+
+    async def scenario():
+        async with bench.opened(**options) as backend:
+            await until(lambda: [node.free.gpu for node in backend.supply().nodes] == [2])
+            await backend.launch(task)
+            await backend.launch(task)
+            assert (await backend.wait(task.workspace, lambda: None, print)).outcome == "succeeded"
+            [job], [pod] = space.items("jobs"), space.items("pods")
+            await backend.forget(task.workspace)
+            await until(lambda: not space.items("jobs,pods"))
+            return job, pod["spec"]
+
+    with node_changed(space, "taint node node guests:NoSchedule", "taint node node guests-"):
+        job, pod = asyncio.run(scenario())
+    amounts = {"cpu": "1", "memory": "128Mi", GPU: "1"}
+    assert pod["containers"][0]["resources"] == {"requests": amounts, "limits": amounts}
+    assert (pod["priority"], pod["activeDeadlineSeconds"], job["spec"]["backoffLimit"]) == (-5, 500, 0)
+    assert (pod["imagePullSecrets"], pod["nodeSelector"]["kubernetes.io/hostname"]) == (
+        [{"name": "registry"}],
+        "node",
+    )
+    assert job["metadata"]["annotations"]["lidc-agent/owner"] == "ada@uni-a"
+    assert logged(task) == "65532\nsh: can't create /x: Read-only file system\n"
+
+
+def test_a_users_image_gets_no_pull_secret_and_a_bound_claim_is_read_only(space, bench):
+    (space.claim("genomes") / "ecoli").write_text("ACGT\n")
+    more = 'user_code = true\nparams.image = {}\nsite.binds = ["genomes:/db"]'
+    task = bench.task("cat /db/ecoli; touch /db/new", more, image="{image}", values={"image": (BUSYBOX,)})
+    bench.run(task, pull_policy="Never", pull_secrets=("registry",))
+    assert logged(task) == "ACGT\ntouch: /db/new: Read-only file system\n"
+    assert "imagePullSecrets" not in space.items("pods")[0]["spec"]
+    assert "other than the lake's" in bench.make().why_not(
+        bench.task("true", 'site.binds = ["lidc-lake:/l"]').app
+    )
+
+
+def test_capacity_leaves_out_other_pods_and_nodes_that_we_cannot_use(space, bench):
+    async def scenario():
+        async with bench.opened() as backend:
+
+            def free():
+                return [
+                    (n.size.cpu - n.free.cpu, n.size.memory_mib - n.free.memory_mib)
+                    for n in backend.supply().nodes
+                ]
+
+            await until(lambda: free() == [(0, 0)])
+            space.pod("theirs", ["sleep", "600"], resources={"cpu": "500m", "memory": "300Mi"})
+            await until(lambda: free() == [(1, 300)])
+            for change in (
+                cordoned(space),
+                node_changed(space, "taint node node a:NoSchedule", "taint node node a-"),
+            ):
+                with change:
+                    await until(lambda: free() == [])
+                    assert "no node is ready" in backend.supply().problem
+                await until(lambda: free() == [(1, 300)])
+            task = bench.task(UNTIL_RELEASED)
+            await backend.launch(task)
+            await until(lambda: backend.supply().placed == {task.workspace.name})
+            assert free() == [(2, 428)]
+        async with bench.opened(node_selector={"disk": "fast"}) as backend:
+            assert backend.supply().nodes == ()
+
+    asyncio.run(scenario())
+
+
+def test_with_namespace_rights_the_size_is_the_setting_or_the_quota(space, bench):
+    kubeconfig = account(space, "guest")
+
+    async def scenario():
+        async with bench.opened(kubeconfig=kubeconfig, most=Resources(6, 900, 10**6)) as backend:
+            await until(lambda: [node.size.cpu for node in backend.supply().nodes] == [6])
+        async with bench.opened(kubeconfig=kubeconfig) as backend:
+            await until(lambda: "set `cpu` and `mem`" in (backend.supply().problem or ""))
+            quota(space, cpu="3", pods="5", **{"limits.memory": "1Gi"})
+            space.pod("theirs", ["sleep", "600"], resources={"cpu": "1", "memory": "24Mi"})
+            await until(lambda: backend.supply().most_attempts == 4)
+            [node], total = backend.supply().nodes, backend.supply().total
+            assert node.size == Resources(3, 1024, UNLIMITED.disk_mib, 0)
+            assert (total.free.cpu, total.free.memory_mib) == (2, 1000)
+            assert {finding.level for finding in await backend.examine()} == {"ok"}
+
+    asyncio.run(scenario())
+    assert bench.run(bench.task("true"), kubeconfig=kubeconfig).exit.outcome == "succeeded"
+
+
+def test_the_checkup_names_missing_rights_and_a_missing_claim(space, bench):
+    kubeconfig = account(space, "viewer")
+    space.kubectl("delete", "rolebinding", "viewer")
+    space.kubectl(
+        "create", "rolebinding", "viewer", "--clusterrole=view", f"--serviceaccount={space.name}:viewer"
+    )
+
+    async def scenario():
+        async with bench.opened(kubeconfig=kubeconfig, claim="typo") as backend:
+            return {finding.subject: finding.text for finding in await backend.examine()}
+
+    found = asyncio.run(scenario())
+    assert found["rights"].endswith(": create jobs, delete jobs, delete pods")
+    assert '"typo" not found' in found["storage"]
+    ended = bench.run(bench.task("true"), kubeconfig=kubeconfig).exit
+    assert (ended.outcome, "could not be created" in ended.reason) == ("lost", True)
+
+
+@pytest.mark.parametrize("policy", ["Never", "IfNotPresent"])
+def test_an_image_that_cannot_be_pulled_ends_the_attempt(space, bench, policy):
+    ran = bench.run(bench.task("true", image="localhost/absent:1"), pull_policy=policy, pull_timeout="1s")
+    assert (ran.exit.outcome, ran.starts, space.items("pods")) == ("lost", [], [])
+    assert "the image localhost/absent:1 could not be pulled" in ran.exit.reason
+
+
+def test_a_pod_that_no_node_can_take_ends_with_the_schedulers_words(space, bench):
+    ran = bench.run(bench.task("true", cpu=4000), schedule_timeout="3s")
+    assert (ran.exit.outcome, "Insufficient cpu" in ran.exit.reason) == ("lost", True), ran.exit
+    assert space.items("pods") == []
+
+
+@pytest.mark.parametrize(
+    ("act", "words"),
+    [
+        ("evict", "it was evicted"),
+        ("job", "deleted its Job"),
+        ("pod", "deleted its Job"),
+        ("force", "deleted its Job"),
+    ],
+)
+def test_interference_is_the_clusters_failure_even_if_the_program_exits_cleanly(space, bench, act, words):
+    task = bench.task("trap 'exit 0' TERM; echo once >>starts; echo begun; sleep 600 & wait")
+
+    async def scenario():
+        async with bench.following(task) as job:
+            await until(lambda: logged(task))
+            name = space.items("pods")[0]["metadata"]["name"]
+            if act == "evict":
+                eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+                path = f"/api/v1/namespaces/{space.name}/pods/{name}/eviction"
+                space.kubectl("create", "--raw", path, "-f", "-", input=json.dumps(eviction))
+            else:
+                space.kubectl(
+                    "delete",
+                    "jobs" if act == "job" else "pods",
+                    "--all",
+                    "--wait=false",
+                    *["--force"] * (act == "force"),
+                )
+            return await job.end
+
+    ended = asyncio.run(scenario())
+    assert (ended.outcome, words in ended.reason) == ("lost", True), ended
+    assert (logged(task), (task.workspace.work / "starts").read_text()) == ("begun\n", "once\n")
+
+
+def test_a_job_deleted_while_the_agent_is_down_is_lost(space, bench):
+    task = bench.task("echo begun; sleep 600")
+
+    async def scenario():
+        async with bench.following(task):
+            await until(lambda: logged(task))
+
+    asyncio.run(scenario())
+    space.kubectl("delete", "jobs", "--all", "--cascade=foreground")
+    assert "deleted its Job" in bench.run(task, launch=False).exit.reason
+    assert logged(task) == "begun\n"
+
+
+@pytest.mark.parametrize("limit", ["pods", "count/jobs.batch"])
+def test_a_used_up_quota_hands_the_attempt_back_unstarted(space, bench, limit):
+    quota(space, **{limit: "0"})
+    ran = bench.run(bench.task("true"), schedule_timeout="3s")
+    assert (ran.exit.outcome, "quota is used up" in ran.exit.reason) == ("withdrawn", True), ran.exit
+    assert space.items("jobs,pods") == []
+
+
+def test_a_pod_waits_for_a_node_to_come_and_one_that_is_withdrawn_never_starts(space, bench):
+    options = {"queue": 2, "scales_to": (NodeSize(16, "64GiB"),)}
+    kept, moved = bench.task("touch ran"), bench.task("touch ran")
+
+    async def scenario():
+        space.kubectl("cordon", "node")
+        async with bench.following(kept, **options) as waiting, bench.following(moved, **options) as leaving:
+            try:
+                await until(lambda: waiting.waits and leaving.waits)
+                supply = waiting.backend.supply()
+                assert (supply.queue_places, [(n.size.cpu, n.free.cpu) for n in supply.nodes]) == (
+                    2,
+                    [(16, 0)],
+                )
+                await leaving.backend.cancel(moved.workspace, unless_started=True)
+                assert (await leaving.end).outcome == "withdrawn"
+            finally:
+                space.kubectl("uncordon", "node")
+            assert (await waiting.end).outcome == "succeeded"
+            assert "no node can take it now" in waiting.waits[0]
+
+    asyncio.run(scenario())
+    assert [os.listdir(task.workspace.work) for task in (kept, moved)] == [["ran"], []]
+    assert len(space.items("pods")) == 1
+
+
+class Proxy:
+    """Passes bytes to the API server. After `stall`, the connections that it has then stay open and silent."""
+
+    def __init__(self):
+        self.open, self.stalled = [], []
+
+    async def serve(self, reader, writer):
+        far_reader, far_writer = await asyncio.open_connection(NODE_IP, 6443)
+        self.open.append(writer)
+
+        async def pump(source, sink):
+            while data := await source.read(65536):
+                if writer not in self.stalled:
+                    sink.write(data)
+            sink.close()
+
+        await asyncio.gather(pump(reader, far_writer), pump(far_reader, writer), return_exceptions=True)
+
+    def stall(self):
+        self.stalled = list(self.open)
+
+
+@pytest.mark.parametrize("fault", ["silence", "rotated token"])
+def test_an_ending_is_noticed_through(space, bench, monkeypatch, fault):
+    monkeypatch.setattr(mirror, "WATCH_S", 2)
+    monkeypatch.setattr(mirror, "GRACE_S", 1)
+    monkeypatch.setattr("lidc_agent.backends.kubernetes.api.TIMEOUT_S", 3)
+    task, proxy = bench.task(f"echo before; {UNTIL_RELEASED}; echo after; exit 5"), Proxy()
+
+    def refused(config):
+        return not space.cluster.succeeds(
+            "--kubeconfig", config, "--server", f"https://{NODE_IP}:6443", "-n", space.name, "get", "pods"
+        )
+
+    async def scenario():
+        server = await asyncio.start_server(proxy.serve, "127.0.0.1", 0)
+        address = f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        kubeconfig = account(space, "agent", address)
+        async with bench.following(task, kubeconfig=kubeconfig, most=Resources(1, 128)) as job:
+            await until(lambda: logged(task))
+            if fault == "silence":
+                proxy.stall()
+            else:
+                os.rename(kubeconfig, f"{kubeconfig}.old")
+                account(space, "agent", address)
+                await until(lambda: refused(f"{kubeconfig}.old"))
+                for connection in proxy.open:
+                    connection.close()
+            (task.workspace.work / "release").touch()
+            return await job.end
+
+    assert (asyncio.run(scenario()).exit_code, logged(task)) == (5, "before\nafter\n")
+
+
+def test_a_watch_from_a_version_that_is_gone_lists_again(space):
+    space.pod("theirs", ["sleep", "600"])
+
+    async def scenario():
+        api = Api(KubernetesOptions(str(space.cluster.kubeconfig), namespace=space.name))
+        pods, told = mirror.Mirror(api, api.path("pods"), Pod), []
+        pods.version = "1"
+        running = asyncio.create_task(pods.run(told.append))
+        await until(lambda: told)
+        running.cancel()
+        await api.close()
+        return told[0], [pod.metadata.name for pod in pods.items.values()], pods.error
+
+    assert asyncio.run(scenario()) == (None, ["theirs"], None)

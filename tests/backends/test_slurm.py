@@ -1,0 +1,198 @@
+"""What is particular to Slurm, on a real one."""
+
+import asyncio
+import os
+import shutil
+
+import pytest
+
+from lidc_agent.backends.slurm import batch, commands
+from lidc_agent.errors import LidcError
+from tests.backends.benches import UNTIL_RELEASED, logged, on_slurm, slurm_bench
+from tests.backends.jobs import until
+from tests.processes import SHELL_APP, eventually
+
+pytestmark = on_slurm
+
+
+@pytest.fixture
+def bench(slurm, tmp_path):
+    return slurm_bench(tmp_path)
+
+
+def listed(slurm, task, form):
+    return slurm.run(
+        "squeue", "--noheader", "--states=all", f"--name=lidc-{task.workspace.name}", f"--format={form}"
+    ).strip()
+
+
+def test_the_owners_choices_reach_slurm_and_no_parameter_reaches_its_script(slurm, bench, monkeypatch):
+    monkeypatch.setenv("SBATCH_PARTITION", "main")
+    monkeypatch.setenv("A_TOKEN", "of the agent")
+    command = ["sh", "-c", f'echo "$SITE $CUDA_VISIBLE_DEVICES $A_TOKEN"; {UNTIL_RELEASED}', "{text}"]
+    task = bench.task(command, "params.text = {}", gpu=2, cpu=3, runtime_s=61, values={"text": ("needle",)})
+
+    async def scenario():
+        async with bench.following(
+            task, partition="short", account="guests", setup=("export SITE=ours",)
+        ) as job:
+            await until(lambda: logged(task))
+            assert listed(slurm, task, "%P %a %k %C %m %l") == "short guests ada@uni-a 3 128M 2:00"
+            number = listed(slurm, task, "%i")
+            assert "Requeue=0" in slurm.run("scontrol", "show", "job", number)
+            assert slurm.run("scontrol", "write", "batch_script", number, "-").strip() == batch.SCRIPT.strip()
+            await until(lambda: [node.free.gpu for node in job.backend.supply().nodes] == [0])
+            supply = job.backend.supply()
+            assert (supply.nodes[0].free.amounts()[:2], supply.max_runtime_s) == ((1, 8064), 1800)
+            assert supply.placed >= {task.workspace.name}
+
+    asyncio.run(scenario())
+    assert logged(task) == "ours 0,1 \n"
+
+
+def test_the_qos_is_asked_for(bench):
+    """A Slurm with no accounting database takes any QOS and shows none."""
+    backend = bench.make(qos="low")
+    assert "--qos=low" in batch.prepare(bench.task("true"), backend._options, None, backend._wrapping)
+
+
+def test_in_a_full_partition_a_job_waits_and_one_that_is_withdrawn_never_starts(slurm, bench):
+    [theirs] = slurm.fill()
+    kept, moved = bench.task("touch ran"), bench.task("touch ran")
+
+    async def scenario():
+        async with bench.following(moved) as leaving, bench.following(kept) as waiting:
+            await until(lambda: waiting.waits and leaving.waits)
+            supply = waiting.backend.supply()
+            assert (supply.queue_places, [node.free.cpu for node in supply.nodes]) == (32, [0])
+            assert leaving.waits == ["its nodes are busy (Resources)"]
+            await leaving.backend.cancel(moved.workspace, unless_started=True)
+            assert ((await leaving.end).outcome, listed(slurm, moved, "%T")) == ("withdrawn", "CANCELLED")
+            slurm.run("scancel", theirs)
+            assert (await waiting.end).outcome == "succeeded"
+
+    asyncio.run(scenario())
+    assert [os.listdir(task.workspace.work) for task in (kept, moved)] == [["ran"], []]
+
+
+def test_a_batch_job_that_slurm_starts_a_second_time_runs_nothing(slurm, bench):
+    task = bench.task("echo once >>starts")
+    bench.run(task)
+    with pytest.raises(AssertionError):
+        slurm.run(
+            "sbatch", "--wait", f"--chdir={task.workspace.root}", "--mem=64M", task.workspace.root / "job.sh"
+        )
+    assert (task.workspace.work / "starts").read_text() == "once\n"
+
+
+def test_one_poll_serves_every_job(slurm, bench, tmp_path, monkeypatch):
+    slurm.fill()
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/squeue").write_text(
+        f'#!/bin/sh\necho >>{tmp_path}/polls\nexec {shutil.which("squeue")} "$@"\n'
+    )
+    (tmp_path / "bin/squeue").chmod(0o755)
+    tasks, waits = [bench.task("true") for _ in range(30)], set()
+
+    async def scenario():
+        async with bench.opened() as backend:
+            for task in tasks:
+                await backend.launch(task)
+            await until(lambda: "None" not in slurm.run("squeue", "--states=pending", "--format=%r"))
+            monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+            for task in tasks:
+                follow = backend.wait(
+                    task.workspace, lambda: None, lambda why, task=task: waits.add(task.workspace)
+                )
+                followers.append(asyncio.create_task(follow))
+            await until(lambda: len(waits) == len(tasks))
+
+    followers = []
+    asyncio.run(scenario())
+    assert len((tmp_path / "polls").read_text()) <= 2
+
+
+def test_a_job_cancelled_by_hand_is_lost_also_when_slurm_has_forgotten_it(slurm, bench):
+    task = bench.task("echo begun; sleep 600")
+
+    async def scenario():
+        async with bench.following(task) as job:
+            await until(lambda: job.starts)
+            slurm.run("scancel", listed(slurm, task, "%i"))
+            return await job.end
+
+    ended = asyncio.run(scenario())
+    assert (ended.outcome, ended.reason) == ("lost", "someone at the cluster cancelled it in Slurm")
+    assert batch.ending(task.workspace, None) == ended
+
+
+@pytest.mark.parametrize(
+    ("script", "words"), [("exit 9", "status 9"), ("head -c 300m /dev/zero | tail", "128MiB")]
+)
+def test_an_ending_is_known_when_slurm_has_forgotten_the_job(bench, script, words):
+    task = bench.task(script)
+    ended = bench.run(task).exit
+    assert (batch.ending(task.workspace, None), words in ended.reason) == (ended, True)
+
+
+def test_what_slurm_refuses_or_will_never_start_is_for_the_admin(slurm, bench):
+    async def problem():
+        async with bench.opened(partition="main,gpu") as backend:
+            return backend.supply().problem
+
+    assert "Slurm has no partition gpu" in asyncio.run(problem())
+    for task, words in (
+        (bench.task("true", gpu=3), "could not be submitted"),
+        (bench.task("true", runtime_s=3600), "PartitionTimeLimit"),
+    ):
+        ended = bench.run(task, partition="short").exit
+        assert (ended.outcome, words in ended.reason) == ("lost", True), ended
+    assert slurm.run("squeue", "--noheader") == ""
+
+
+def test_a_drained_node_is_no_capacity(slurm, bench):
+    slurm.run("scontrol", "update", "nodename=node", "state=drain", "reason=test")
+    try:
+        assert asyncio.run(commands.partitions(())).nodes == ()
+    finally:
+        slurm.run("scontrol", "update", "nodename=node", "state=resume")
+    eventually(lambda: asyncio.run(commands.partitions(())).nodes)
+
+
+def test_sinfo_of_a_larger_cluster_is_read():
+    found = commands.read_partitions(
+        "a1|cpu*|up|1-00:00:00|mixed|8/24/0/32|1000|400|(null)|(null)|\n"
+        "a1|gpu|up|infinite|mixed|8/24/0/32|1000|400|(null)|(null)|\n"
+        "a2|cpu*|up|1-00:00:00|idle*|0/32/0/32|1000|0|(null)|(null)|\n"
+        "a3|cpu*|up|1-00:00:00|planned|0/32/0/32|1000|0|(null)|(null)|\n"
+        "g1|gpu|up|infinite|idle~|0/8/0/8|500|0|gpu:a100:2(S:0-1),gpu:v100:1|gpu:a100:1(IDX:0,2),gpu:v100:0|\n",
+        ("cpu", "gpu"),
+    )
+    free = [(node.free.cpu, node.free.memory_mib, node.free.gpu) for node in found.nodes]
+    assert (free, found.max_runtime_s) == ([(24, 600, 0), (0, 0, 0), (8, 500, 2)], None)
+    with pytest.raises(LidcError, match=r"20\.11 or newer"):
+        commands.read_partitions("a1 cpu up\n", ())
+
+
+def test_agents_queue_in_a_partition_that_is_never_idle_and_move_a_job_to_room_elsewhere(slurm, sites):
+    theirs = slurm.fill(jobs=1)
+    home, other = sites.org("home", apps={}), sites.org("other", apps={})
+    hpc = sites.org("hpc", "--backend", "slurm", apps={"sh.toml": SHELL_APP})
+    sites.connect(home, hpc, other)
+    script = "script=echo ${SLURM_JOB_ID:+in slurm} ran"
+    stays = home.lidc("submit", "sh", script, "--require", 'TARGET.Org == "hpc"').stdout.strip()
+    moves = home.lidc("submit", "sh", script, "--retries", 0).stdout.strip()
+    for job in (stays, moves):
+        eventually(lambda job=job: "in the queue of hpc/main" in home.json("status", job)["reason"])
+    theirs += slurm.run("sbatch", "--parsable", "-c4", "--mem=64M", "-o/dev/null", "--wrap=sleep 600").split()
+
+    (other.dir / "apps/sh.toml").write_text(SHELL_APP)
+    assert (home.json("wait", moves)["cluster"], home.lidc("logs", moves).stdout) == ("other/main", "ran\n")
+    assert "hpc/main handed it back unstarted" in home.lidc("why", moves).stdout
+    assert len(slurm.run("squeue", "--noheader").splitlines()) == 3
+
+    hpc.stop(kill=True)
+    slurm.run("scancel", theirs[0])
+    eventually(lambda: slurm.run("squeue", "--noheader", "--format=%i %T").split() == [theirs[1], "RUNNING"])
+    hpc.start()
+    assert (home.json("wait", stays)["attempts"], home.lidc("logs", stays).stdout) == (1, "in slurm ran\n")

@@ -1,0 +1,204 @@
+"""A real Kubernetes and a real Slurm, each of one node, inside a Lab."""
+
+import itertools
+import json
+import os
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.lab import images
+from tests.lab.namespaces import HERE, sh
+from tests.processes import eventually
+from tests.requirements import need_program
+
+# Where .ci/run installs the programs that Debian lacks.
+os.environ["PATH"] += (
+    f":{HERE.parents[1]}/.tools/kubernetes/bin:{HERE.parents[1]}/.tools/apptainer/bin:/usr/sbin"
+)
+
+LAB_IP, NODE_IP = "10.200.0.1", "10.200.0.2"
+BUSYBOX = "localhost/busybox:1"
+NOBODY = 65534
+
+
+class Slurm:
+    def __init__(self, lab):
+        for program in ("slurmctld", "slurmd", "munged", "sbatch"):
+            need_program(program)
+        folder = lab.root / "slurm"
+        folder.mkdir()
+        self.env = {"SLURM_CONF": str(folder / "slurm.conf")}
+        self.init = lab.machine("slurm.sh", lab.network, folder)
+        eventually((folder / "slurmd.pid").exists)
+        with lab.inside():
+            eventually(lambda: self.run("sinfo", "--noheader", "--format=%T").strip() == "idle")
+
+    def run(self, *argv):
+        return sh(*argv, env=os.environ | self.env, cwd="/tmp")
+
+    def fill(self, jobs=1):
+        """Other people's work, on every CPU. Returns the jobs' ids."""
+        sbatch = ["sbatch", "--parsable", "--cpus-per-task=4", "--mem=64M", "--output=/dev/null"]
+        ids = [self.run(*sbatch, "--wrap=sleep 600").strip() for _ in range(jobs)]
+        eventually(
+            lambda: self.run("squeue", "--noheader", "--states=running", "--format=%i").split() == ids[:1]
+        )
+        return ids
+
+    def clear(self):
+        for job in self.run("squeue", "--noheader", "--format=%i").split():
+            self.run("scancel", job)
+        eventually(lambda: not self.run("squeue", "--noheader"))
+
+
+class Kubernetes:
+    def __init__(self, lab):
+        for program in (
+            "kubelet",
+            "kube-apiserver",
+            "etcd",
+            "coredns",
+            "helm",
+            "containerd",
+            "iptables",
+            "openssl",
+        ):
+            need_program(program)
+        self.folder, self._numbers, self._loaded = lab.root / "kubernetes", itertools.count(), set()
+        self.folder.mkdir()
+        self.kubeconfig = self.folder / "admin.conf"
+        self.env = os.environ | {"KUBECONFIG": str(self.kubeconfig), "HOME": str(self.folder)}
+        node = lab.new_network()
+        sh(
+            "nsenter",
+            f"--net={lab.network}",
+            *f"ip link add lab type veth peer name eth0 netns {node}".split(),
+        )
+        for network, device, address in ((lab.network, "lab", LAB_IP), (node, "eth0", NODE_IP)):
+            sh(
+                "nsenter",
+                f"--net={network}",
+                "sh",
+                "-ec",
+                f"ip address add {address}/24 dev {device}; ip link set {device} up",
+            )
+        sh("nsenter", f"--net={lab.network}", "ip", "route", "add", "10.244.0.0/24", "via", NODE_IP)
+        self.init = lab.machine("kubernetes.sh", node, self.folder, IP=NODE_IP)
+        with lab.inside():
+            eventually(
+                lambda: self.kubeconfig.exists() and self.succeeds("get", "serviceaccount", "default"), 200
+            )
+            self.load("localhost/pause:1", images.busybox, ["sleep", "2147483647"])
+            self.load(BUSYBOX, images.busybox)
+            eventually(
+                lambda: (
+                    self.succeeds("get", "node", "node")
+                    and not self.get("node", "node")["spec"].get("taints")
+                ),
+                200,
+            )
+
+    def kubectl(self, *words, **options):
+        return sh("kubectl", *words, env=self.env, **options)
+
+    def get(self, *words):
+        return json.loads(self.kubectl("get", *words, "-o", "json"))
+
+    def apply(self, *objects):
+        self.kubectl(
+            "apply", "-f", "-", input=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
+        )
+
+    def load(self, tag, build, command=()):
+        if tag not in self._loaded:
+            archive = images.pack(build(self.folder / f"image-{next(self._numbers)}"), tag, command)
+            sh(
+                "nsenter",
+                "-t",
+                self.init.pid,
+                "-m",
+                "-n",
+                "-p",
+                "ctr",
+                "-n",
+                "k8s.io",
+                "images",
+                "import",
+                archive,
+            )
+            self._loaded.add(tag)
+        return tag
+
+    def volume(self, namespace, claim):
+        """A folder as the volume for a claim, which need not exist yet."""
+        folder = self.folder / f"{namespace}-{claim}"
+        folder.mkdir()
+        os.chown(folder, 65532, 65532)  # fsGroup does this for real volumes, and not for hostPath.
+        spec = {
+            "capacity": {"storage": "1Ti"},
+            "accessModes": ["ReadWriteOnce"],
+            "hostPath": {"path": str(folder)},
+            "claimRef": {"namespace": namespace, "name": claim},
+        }
+        self.apply(
+            {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": folder.name}, "spec": spec}
+        )
+        return folder
+
+    def space(self):
+        """A new namespace that admits only `restricted` pods, with the claim lidc-lake."""
+        name = f"test-{next(self._numbers)}"
+        labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+        self.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
+        space = Space(self, name)
+        space.lake = space.claim("lidc-lake")
+        return space
+
+    def succeeds(self, *words):
+        assert self.init.is_running(), (self.folder / "init.log").read_text()
+        return subprocess.run(["kubectl", *words], env=self.env, capture_output=True).returncode == 0
+
+
+@dataclass
+class Space:
+    cluster: Kubernetes
+    name: str
+    lake: Path = None
+
+    def kubectl(self, *words, **options):
+        return self.cluster.kubectl("--namespace", self.name, *words, **options)
+
+    def items(self, kind):
+        return self.cluster.get(kind, "--namespace", self.name)["items"]
+
+    def create(self, kind, name, spec, api="v1", **metadata):
+        metadata |= {"name": name, "namespace": self.name}
+        self.cluster.apply({"apiVersion": api, "kind": kind, "metadata": metadata, "spec": spec})
+
+    def claim(self, name):
+        folder = self.cluster.volume(self.name, name)
+        spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
+        self.create("PersistentVolumeClaim", name, spec)
+        self.kubectl("wait", f"pvc/{name}", "--for=jsonpath={.status.phase}=Bound", "--timeout=100s")
+        return folder
+
+    def pod(self, name, command, image=BUSYBOX, resources=None):
+        """Someone else's."""
+        guarded = {
+            "runAsNonRoot": True,
+            "runAsUser": 1000,
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+        }
+        container = {"name": name, "image": image, "command": command, "securityContext": guarded}
+        spec = {
+            "terminationGracePeriodSeconds": 0,
+            "containers": [container | {"resources": {"limits": resources}}],
+        }
+        self.create("Pod", name, spec, labels={"name": name})
+        self.kubectl("wait", f"pod/{name}", "--for=condition=Ready", "--timeout=100s")
+
+    def clear(self):
+        self.kubectl("delete", "jobs,statefulsets,pods", "--all", "--now")

@@ -1,0 +1,101 @@
+"""Container images made of this machine's own programs, since no registry is in reach of the test cluster."""
+
+import hashlib
+import json
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+import lidc_agent
+from tests.lab.namespaces import sh
+from tests.requirements import need_program
+
+
+def busybox(root):
+    for folder in ("bin", "etc", "tmp", "proc", "dev", "sys"):
+        (root / folder).mkdir(parents=True)
+    add_program(root, need_program("busybox"), "bin/busybox")
+    for applet in set(sh("busybox", "--list").split()) - {"busybox"}:
+        (root / "bin" / applet).symlink_to("busybox")
+    return root
+
+
+def blast(root):
+    """No shell, and nothing of ours."""
+    add_program(root, need_program("blastn"), "bin/blastn")
+    return root
+
+
+def agent(root):
+    """This Python, this source, and only the packages that pyproject.toml asks for."""
+    python, library = Path(sys.executable).resolve(), Path(sysconfig.get_path("stdlib"))
+    inside = busybox(root) / "usr/local/lib" / library.name
+    skipped = shutil.ignore_patterns(
+        "test", "site-packages", "config-*", "*.opt-?.pyc", "idlelib", "ensurepip"
+    )
+    shutil.copytree(library, inside, ignore=skipped)
+    add_program(root, python, "usr/local/bin/python3")
+    packages = inside / "site-packages"
+    shutil.copytree(Path(lidc_agent.__file__).parent, packages / "lidc_agent")
+    for found in _needed("lidc-agent", {}).values():
+        for file in (file for file in found.files if ".." not in file.parts and file.locate().is_file()):
+            (packages / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(file.locate(), packages / file)
+    for extension in list(inside.rglob("*.so")):
+        add_libraries(root, extension)
+    sh(sys.executable, "-m", "compileall", "-q", packages / "lidc_agent")
+    (root / "bin/lidc").write_text("#!/usr/local/bin/python3\nfrom lidc_agent.cli import main\nmain()\n")
+    (root / "bin/lidc").chmod(0o755)
+    return root
+
+
+def add_program(root, source, target):
+    (root / target).parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(source, root / target)
+    add_libraries(root, source)
+
+
+def add_libraries(root, binary):
+    listed = subprocess.run(["ldd", binary], capture_output=True, text=True).stdout
+    for named, path in re.findall(r"^\s*(\S+ => )?(/\S+) \(", listed, re.MULTILINE):
+        target = root / "usr/lib" / Path(path).name if named else root / path.lstrip("/")
+        if not (target.exists() or Path(path).is_relative_to(root)):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, target)
+
+
+def pack(root, tag, command=()):
+    """As `docker save` would."""
+    folder = root.with_name(f"{root.name}.image")
+    folder.mkdir()
+    sh("tar", "--numeric-owner", "-C", root, "-cf", folder / "layer.tar", ".")
+    with open(folder / "layer.tar", "rb") as layer:
+        digest = hashlib.file_digest(layer, "sha256").hexdigest()
+    config = {
+        "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
+        "os": "linux",
+        "config": {"Cmd": command, "Env": ["PATH=/usr/local/bin:/bin"]},
+        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{digest}"]},
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "manifest.json").write_text(
+        json.dumps([{"Config": "config.json", "RepoTags": [tag], "Layers": ["layer.tar"]}])
+    )
+    sh("tar", "-C", folder, "-cf", root.with_suffix(".tar"), "config.json", "manifest.json", "layer.tar")
+    shutil.rmtree(folder)
+    return root.with_suffix(".tar")
+
+
+def _needed(name, found):
+    for wanted in map(Requirement, metadata.requires(name) or ()):
+        if wanted.name not in found and (not wanted.marker or wanted.marker.evaluate({"extra": ""})):
+            found[wanted.name] = metadata.distribution(wanted.name)
+            _needed(wanted.name, found)
+    return found
