@@ -111,10 +111,10 @@ class Sites:
             holder.close()  # Elsewhere the agent could not bind beside it.
         return address
 
-    def org(self, name, *options, apps=None, start=True):
+    def org(self, name, *options, apps=None, start=True, prefix=()):
         """`apps` maps file names to contents, in place of the shipped apps."""
         site = self.folder(name)
-        site.address = self.address()
+        site.address, site.prefix = self.address(), prefix
         site.lidc(
             "init",
             "--org",

@@ -152,3 +152,27 @@ def test_a_command_that_could_not_be_rendered_is_refused(read, command, cause):
     with pytest.raises(LidcError, match=r"x\.toml:2: command") as caught:
         read(f'name = "x"\ncommand = {command}\n{params}')
     assert cause in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (START + 'service = { name = "s" }\noutputs = ["a"]', "not both"),
+        ('name = "x"\nservice = { name = "s" }\noutputs = ["*.txt"]', "the one file"),
+        ('name = "x"\nservice = { name = "example.org/x" }\noutputs = ["a"]', "service.name"),
+        (START + 'image = "{image}"\nparams.image = {}', "user_code = true"),
+        (START + 'image = "hub/{image}"\nuser_code = true\nparams.image = {}', "parameter alone"),
+        (START + 'site.binds = ["db"]', "a full path"),
+    ],
+)
+def test_a_wrong_service_image_or_bind_is_named(read, text, words):
+    with pytest.raises(LidcError, match=words):
+        read(text)
+
+
+def test_what_a_job_may_reach_is_part_of_the_digest_and_the_sites_image_is_not(read):
+    digests = [
+        read(START + more).offer.digest
+        for more in ("", 'site.image = "a"', "network = true", "user_code = true")
+    ]
+    assert (digests[0] == digests[1], len(set(digests))) == (True, 3)

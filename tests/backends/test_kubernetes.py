@@ -3,18 +3,19 @@
 import asyncio
 import json
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 
 from lidc_agent.backends.kubernetes import mirror
 from lidc_agent.backends.kubernetes.api import Api
-from lidc_agent.backends.kubernetes.objects import Pod
+from lidc_agent.backends.kubernetes.objects import Object
 from lidc_agent.backends.options import KubernetesOptions, NodeSize, Toleration
 from lidc_agent.protocol.resources import UNLIMITED, Resources
 from tests.backends.benches import UNTIL_RELEASED, kubernetes_bench, logged, on_kubernetes
 from tests.backends.jobs import until
 from tests.lab.clusters import BUSYBOX, NODE_IP
+from tests.processes import eventually
 
 pytestmark = on_kubernetes
 GPU = "example.org/gpu"
@@ -180,14 +181,15 @@ def test_the_checkup_names_missing_rights_and_a_missing_claim(space, bench):
 @pytest.mark.parametrize("policy", ["Never", "IfNotPresent"])
 def test_an_image_that_cannot_be_pulled_ends_the_attempt(space, bench, policy):
     ran = bench.run(bench.task("true", image="localhost/absent:1"), pull_policy=policy, pull_timeout="1s")
-    assert (ran.exit.outcome, ran.starts, space.items("pods")) == ("lost", [], [])
+    assert (ran.exit.outcome, ran.starts) == ("lost", [])
+    eventually(lambda: not space.items("pods"))
     assert "the image localhost/absent:1 could not be pulled" in ran.exit.reason
 
 
 def test_a_pod_that_no_node_can_take_ends_with_the_schedulers_words(space, bench):
     ran = bench.run(bench.task("true", cpu=4000), schedule_timeout="3s")
     assert (ran.exit.outcome, "Insufficient cpu" in ran.exit.reason) == ("lost", True), ran.exit
-    assert space.items("pods") == []
+    eventually(lambda: not space.items("pods"))
 
 
 @pytest.mark.parametrize(
@@ -269,7 +271,7 @@ def test_a_pod_waits_for_a_node_to_come_and_one_that_is_withdrawn_never_starts(s
 
     asyncio.run(scenario())
     assert [os.listdir(task.workspace.work) for task in (kept, moved)] == [["ran"], []]
-    assert len(space.items("pods")) == 1
+    eventually(lambda: len(space.items("pods")) == 1)
 
 
 class Proxy:
@@ -288,7 +290,8 @@ class Proxy:
                     sink.write(data)
             sink.close()
 
-        await asyncio.gather(pump(reader, far_writer), pump(far_reader, writer), return_exceptions=True)
+        with suppress(asyncio.CancelledError):
+            await asyncio.gather(pump(reader, far_writer), pump(far_reader, writer), return_exceptions=True)
 
     def stall(self):
         self.stalled = list(self.open)
@@ -327,16 +330,30 @@ def test_an_ending_is_noticed_through(space, bench, monkeypatch, fault):
 
 
 def test_a_watch_from_a_version_that_is_gone_lists_again(space):
-    space.pod("theirs", ["sleep", "600"])
+    """The server remembers a new kind only from its making, so for that any earlier version is gone."""
+    version = {
+        "name": "v1",
+        "served": True,
+        "storage": True,
+        "schema": {"openAPIV3Schema": {"type": "object"}},
+    }
+    names = {"kind": "Thing", "plural": "things"}
+    spec = {"group": "example.org", "scope": "Cluster", "names": names, "versions": [version]}
+    space.create("CustomResourceDefinition", "things.example.org", spec, "apiextensions.k8s.io/v1")
+    space.kubectl("wait", "crd/things.example.org", "--for=condition=Established", "--timeout=100s")
+    space.cluster.apply({"apiVersion": "example.org/v1", "kind": "Thing", "metadata": {"name": "one"}})
 
     async def scenario():
-        api = Api(KubernetesOptions(str(space.cluster.kubeconfig), namespace=space.name))
-        pods, told = mirror.Mirror(api, api.path("pods"), Pod), []
-        pods.version = "1"
-        running = asyncio.create_task(pods.run(told.append))
+        api, path = Api(KubernetesOptions(str(space.cluster.kubeconfig))), "/apis/example.org/v1/things"
+        await api.call("GET", path, Object, resourceVersion="0")
+        async with api.stream("GET", path, {"watch": "true", "resourceVersion": "1"}, 60) as answer:
+            assert json.loads(await answer.content.readline())["object"]["code"] == 410
+        things, told = mirror.Mirror(api, path, Object), []
+        things.version = "1"
+        running = asyncio.create_task(things.run(told.append))
         await until(lambda: told)
         running.cancel()
         await api.close()
-        return told[0], [pod.metadata.name for pod in pods.items.values()], pods.error
+        return told[0], [thing.metadata.name for thing in things.items.values()], things.error
 
-    assert asyncio.run(scenario()) == (None, ["theirs"], None)
+    assert asyncio.run(scenario()) == (None, ["one"], None)

@@ -143,7 +143,7 @@ def test_what_slurm_refuses_or_will_never_start_is_for_the_admin(slurm, bench):
     assert "Slurm has no partition gpu" in asyncio.run(problem())
     for task, words in (
         (bench.task("true", gpu=3), "could not be submitted"),
-        (bench.task("true", runtime_s=3600), "PartitionTimeLimit"),
+        (bench.task("true", runtime_s=3600), "will never start the job"),
     ):
         ended = bench.run(task, partition="short").exit
         assert (ended.outcome, words in ended.reason) == ("lost", True), ended

@@ -1,0 +1,20 @@
+import pytest
+
+from lidc_agent.backends.interface import Workspace
+from lidc_agent.backends.kubernetes.logs import Copier
+
+LINES = [b"one\n", b"\n", b"2030-01-01T00:00:00Z looks stamped\n", b"\xff no end"]
+STREAM = b"".join(b"2030-01-01T12:00:00.%09dZ %s" % pair for pair in enumerate(LINES))
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 1000])
+def test_a_log_that_breaks_off_anywhere_and_comes_again_is_whole_and_never_shrinks(tmp_path, chunk):
+    for cut in range(len(STREAM) + 1):
+        workspace, sizes = Workspace(tmp_path / str(cut)), []
+        workspace.root.mkdir()
+        for stream in (STREAM[:cut], STREAM):
+            copier = Copier(workspace)
+            for start in range(0, len(stream), chunk):
+                copier.write(stream[start : start + chunk])
+                sizes.append(workspace.log.stat().st_size)
+        assert (workspace.log.read_bytes(), sizes) == (b"".join(LINES), sorted(sizes)), cut
