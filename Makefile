@@ -15,9 +15,11 @@ lint: .venv/installed-lint
 	$(BIN)/mypy --strict lidc_agent
 	$(BIN)/lint-imports
 
-bench: .venv/installed
+bench: .venv/installed-test
 	$(BIN)/python -m benchmarks.start_latency
 	$(BIN)/python -m benchmarks.transfer
+	$(BIN)/python -m benchmarks.backend_overhead slurm
+	$(BIN)/python -m benchmarks.backend_overhead kubernetes
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'

@@ -6,6 +6,9 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
+
+import tomlkit
 
 LIDC = (sys.executable, "-m", "lidc_agent")
 
@@ -17,8 +20,11 @@ def lidc(folder: Path, *words: str) -> str:
 
 
 @contextmanager
-def two_orgs(app: str) -> Iterator[tuple[Path, list[int]]]:
-    """Yield the folder of a home that offers nothing, and the agents' process ids. Its partner offers `app`."""
+def two_orgs(app: str, settings: dict[str, Any] | None = None) -> Iterator[tuple[Path, list[int]]]:
+    """Yield the folder of a home that offers nothing, and the agents' process ids.
+
+    Its partner offers `app`, and has these `settings`.
+    """
     with ExitStack() as cleanup:
         root = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="lidc-bench-")))
         home, runner, pids = root / "home", root / "runner", []
@@ -38,6 +44,8 @@ def two_orgs(app: str) -> Iterator[tuple[Path, list[int]]]:
             for shipped in (folder / "apps").iterdir():
                 shipped.unlink()
         (runner / "apps" / "bench.toml").write_text(app)
+        path = runner / "lidc.toml"
+        path.write_text(tomlkit.dumps(tomlkit.parse(path.read_text()).unwrap() | (settings or {})))
         for folder in (home, runner):
             agent = subprocess.Popen([*LIDC, "--dir", folder, "agent"], stderr=subprocess.DEVNULL)
             cleanup.callback(agent.wait)

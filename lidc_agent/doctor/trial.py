@@ -56,18 +56,26 @@ def _runs_a_parameter(app: App) -> bool:
 
 
 async def _try(folder: Folder, runs: Backend, apps: Sequence[App]) -> list[Finding]:
-    """The trial is wrapped as an app of this cluster is: if there is one without an image, as that."""
-    models = sorted(
-        (app for app in apps if app.command and not app.image_param),
-        key=lambda app: bool(app.site.image or app.image),
-    )
+    """The trial is wrapped as an app of this cluster is: one without an image, or else one whose image has sh."""
     offer = Offer("doctor", "", b"", {"input": Param("file"), "key": Param()}, _SIZE)
     command = ("sh", "-c", _SCRIPT, "sh", "{input}", "{key}")
-    app = (
-        dataclasses.replace(models[0], offer=offer, command=command, stdout=None)
-        if models
-        else App(offer, command)
-    )
+    models = {
+        app.site.image or app.image or "": dataclasses.replace(app, offer=offer, command=command, stdout=None)
+        for app in apps
+        if app.command and not app.image_param
+    }
+    for image in sorted(models, key=bool) or [""]:
+        if found := await _run(folder, runs, models.get(image, App(offer, command))):
+            return found
+    return [
+        Finding(
+            "trial job", "warning", "containers start, but no app's image has the sh that the trial needs"
+        )
+    ]
+
+
+async def _run(folder: Folder, runs: Backend, app: App) -> list[Finding]:
+    """Finds nothing if the image has no sh."""
     if obstacle := await asyncio.to_thread(runs.why_not, app):
         return [
             Finding(
@@ -93,6 +101,8 @@ async def _try(folder: Folder, runs: Backend, apps: Sequence[App]) -> list[Findi
                 )
             ]
         ended, copy = ending.result(), space.work / "copy"
+        if '"sh": executable file not found' in ended.reason:
+            return []
         if ended.outcome != "succeeded":
             said = "".join(folders.read_log(space, 0, 2000).decode(errors="replace").splitlines()[-1:])
             return [

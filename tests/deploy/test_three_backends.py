@@ -94,7 +94,12 @@ def test_blast_gives_the_same_hits_on_all_three_and_a_job_outlives_the_agents_po
     policy = f'key = "{home.json("info")["key"]}"\n[accept]'
     token = home.lidc("invite").stdout.strip()
     cloud.install(
-        org="cloud", cluster="k8s", joinToken=token, apps={"held": HELD_APP}, policies={"home": policy}
+        org="cloud",
+        cluster="k8s",
+        shippedApps=["BLAST"],
+        joinToken=token,
+        apps={"held": HELD_APP},
+        policies={"home": policy},
     )
     hpc = sites.org("hpc", "--backend", "slurm", prefix=AS_NOBODY)
     sites.connect(home, hpc)
