@@ -2,15 +2,18 @@
 
 Ours goes from `Client.submit` at one org to another org's cluster. The bare one is the very same Job, posted
 over an open connection, or `sbatch --wrap`. They take turns, and the program prints the instant at which it ran.
+Slurm's scheduler runs once a second, so the wait for it, which its log gives, is taken out of both.
 """
 
 import argparse
 import asyncio
 import os
 import random
+import re
 import statistics
 import time
 from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +36,13 @@ IMAGE = "localhost/date:1"
 APP = f'name = "now"\ncommand = {COMMAND}\nimage = "{IMAGE}"\nresources.mem = "128MiB"\n'
 
 
-def compare(name: str, runs: int, settings: dict[str, Any], bare: Callable[[], float]) -> None:
+def compare(
+    name: str,
+    runs: int,
+    settings: dict[str, Any],
+    bare: Callable[[], float],
+    idle: Callable[[], float] = float,
+) -> None:
     with two_orgs(APP, settings) as (home, _), Client(home) as client:
 
         def ours() -> float:
@@ -47,7 +56,7 @@ def compare(name: str, runs: int, settings: dict[str, Any], bare: Callable[[], f
             for measure, taken in samples.items():
                 # Lets the last job's remains go, and falls at any point of the cluster's one-second cycles.
                 time.sleep(random.uniform(2, 3))
-                taken.append(measure())
+                taken.append(measure() - idle())
     mine, theirs = (taken[WARM_UP:] for taken in samples.values())
     gaps_ms = sorted(
         1000
@@ -74,8 +83,16 @@ def on_slurm(lab: Lab, runs: int) -> None:
         slurm.run("sbatch", "--mem=128M", f"--output={out}", f"--wrap={' '.join(COMMAND)}")
         return float(eventually(out.read_text)) - began
 
+    def in_queue() -> float:
+        log = (lab.root / "slurm/slurmctld.log").read_text()
+        taken, placed = (
+            datetime.fromisoformat(re.findall(rf"^\[(\S+)\] {words}", log, re.MULTILINE)[-1])
+            for words in ("_slurm_rpc_submit_batch_job", "(?:sched: Allocate|sched/backfill: _start_job)")
+        )
+        return (placed - taken).total_seconds()
+
     with lab.inside():
-        compare("Slurm", runs, {"backend": "slurm"}, bare)
+        compare("Slurm", runs, {"backend": "slurm"}, bare, in_queue)
 
 
 def on_kubernetes(lab: Lab, runs: int) -> None:
