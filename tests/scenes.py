@@ -4,7 +4,9 @@ import asyncio
 
 from lidc_agent.net.name import generic
 from lidc_agent.net.packet import Data, Interest
+from lidc_agent.protocol import placement
 from lidc_agent.protocol.jobs import WHY, OfJob
+from lidc_agent.protocol.placement import AttemptId, Grant
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.sim.world import Machine
 
@@ -69,3 +71,17 @@ def hold_back_gossip(world, machine):
         return [] if receiver == machine and news else [packet]
 
     world.wires.tap = tap
+
+
+async def unsent_grant(a, params=None, **options):
+    """The grant that `a` would send for a job, which it holds back because it may not send."""
+    await a.allow("b", "")
+    submitted = await a.client().submit("work", params, **options)
+    job = a.agent._home.records.get(submitted.id)
+    [size] = job.sizes
+    return Grant(AttemptId(job.id, 1), bytes(16), job.proof, size.resources, size.runtime_s, job.inputs)
+
+
+async def decline(home, runner, grant):
+    decision = await home.agent.node.call(runner.agent.node.me, placement.GRANT, grant)
+    return decision.refusal and decision.refusal.reason

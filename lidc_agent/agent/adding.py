@@ -32,6 +32,7 @@ def offered(seen: Overview, name: str, source: str | None) -> tuple[Principal, O
         (view.cluster, offers[0])
         for view in seen.clusters
         if view.cluster != seen.agent and view.state in ("alive", "suspect")
+        if not view.caution
         if (source in (str(view.cluster), view.cluster.org.name) if source else view.send or view.accept)
         if (offers := select(view.apps, wanted.app, wanted.version))
     ]

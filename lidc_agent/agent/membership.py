@@ -6,6 +6,7 @@ from lidc_agent.agent import founding
 from lidc_agent.agent.profile import addresses_of
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
+from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host
 from lidc_agent.net.face import Network
 from lidc_agent.overlay import joining
@@ -18,7 +19,7 @@ from lidc_agent.trust.invitations import Invitation, Invitations, Kind, Token
 def stored_view(folder: Folder, host: Host) -> View:
     with closing(folder.database()) as database:
         view = View(folder.keystore.identity("agent").principal.org)
-        Archive(database).load(view, host.now())
+        Archive(database, host).load(view, host.now())
         return view
 
 
@@ -38,11 +39,14 @@ def invite(folder: Folder, kind: Kind, name: str | None, valid_s: int, host: Hos
     if kind == "cluster" and name:
         wanted = Principal(me.principal.org, "agent", name)
         known = stored_view(folder, host).clusters.get(wanted)
-        if wanted == me.principal or (known and not known.profile.left):
+        if wanted == me.principal or (known and not (known.profile.left or known.barred)):
             raise LidcError(f"{wanted} exists already; choose another name for the new cluster")
     with closing(folder.database()) as database:
-        if kind != "user" and Archive(database).left:
-            Archive(database).set_left(False)
+        if kind != "user" and Archive(database, host).left:
+            Archive(database, host).set_left(False)
+        Audit(database, host).record(
+            "invited", name or "an org", f"as {'an' if kind == 'org' else 'a'} {kind}"
+        )
         return Invitations(database, host).create(
             Invitation(kind, int(host.now()) + valid_s, name), me, addresses
         )
@@ -73,7 +77,7 @@ async def join(
             founding.write_cluster_settings(folder, settings)
         with closing(folder.database()) as database:
             await joining.exchange_records(
-                greeted, folder.keystore.credential("agent"), Archive(database), host
+                greeted, folder.keystore.credential("agent"), Archive(database, host), host
             )
         return inviter
 

@@ -9,7 +9,8 @@ import tomlkit
 from lidc_agent.agent.watched import toml_files
 from lidc_agent.errors import LidcError, suggestion
 from lidc_agent.folder.layout import Folder
-from lidc_agent.matching.policy import Policy, read_policy
+from lidc_agent.matching.policy import ALL
+from lidc_agent.matching.policyfile import read_policy
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.identity import Org, check_label
 from lidc_agent.tomlfile import TomlFile
@@ -37,6 +38,10 @@ def policy_path(folder: Folder, org: str) -> Path:
     return folder.policies / f"{check_label(org, 'an org')}.toml"
 
 
+def _own(folder: Folder) -> Org:
+    return folder.keystore.identity("agent").principal.org
+
+
 def _set_aside(path: Path) -> Path:
     return path.with_name(f"{path.name}.denied")
 
@@ -45,13 +50,13 @@ def _pinned_key(folder: Folder, name: str) -> str | None:
     path = policy_path(folder, name)
     for candidate in (path, _set_aside(path)):
         if candidate.exists():
-            return read_policy(candidate).org.key
+            return org.key if (org := read_policy(candidate, _own(folder)).org) else None
     return None
 
 
 def find_org(folder: Folder, view: View, name: str, key: str | None) -> Org:
     """A name is only a label, so where it could mean two keys, the admin must say which."""
-    if name.lower() == view.org.name.lower():
+    if name.lower() == view.org.name.lower() and key in (None, view.org.key):
         raise LidcError(f"{view.org.name} is our own org, whose users may run here without being allowed")
     named = [org for org in view.members if org.name.lower() == name.lower()]
     if not named:
@@ -77,15 +82,15 @@ def find_org(folder: Folder, view: View, name: str, key: str | None) -> Org:
     )
 
 
-def allow(folder: Folder, org: Org, opening: Opening) -> tuple[Policy, Path | None]:
-    """Rules already written stay, and those set aside come back. Also returns where any are set aside now."""
+def allow(folder: Folder, org: Org, opening: Opening) -> Path | None:
+    """Rules already written stay, and those set aside come back. Returns where any are set aside now."""
     path, kept_in = policy_path(folder, org.name), None
     _check_ours(path)
     before = path.with_name(f"{path.name}.before")
     closed = tomlkit.parse(TomlFile(before).text if before.exists() else "")
     source = next((found for found in (path, _set_aside(path)) if found.exists()), None)
     if source:
-        read_policy(source)
+        read_policy(source, _own(folder))
     text = TomlFile(source).text if source else _NEW.format(org=org.name, key=org.key)
     document = tomlkit.parse(text)
     document["key"] = org.key
@@ -104,7 +109,25 @@ def allow(folder: Folder, org: Org, opening: Opening) -> tuple[Policy, Path | No
     folder.storage.write(path, document.as_string().encode(), 0o644)
     if source == _set_aside(path):
         source.unlink()
-    return read_policy(path), kept_in
+    set_blocked(folder, org, False)
+    return kept_in
+
+
+def set_blocked(folder: Folder, org: Org, blocked: bool) -> None:
+    path = next(
+        (p for p in toml_files(folder.policies) if p.stem.lower() == ALL), folder.policies / f"{ALL}.toml"
+    )
+    keys = read_policy(path, _own(folder)).blocked if path.exists() else ()
+    if (org.key in keys) != blocked:
+        _check_ours(path)
+        document: Any = tomlkit.parse(TomlFile(path).text if path.exists() else "")
+        if blocked:
+            document.setdefault("blocked", tomlkit.array().multiline(True)).add_line(
+                org.key, comment=org.name
+            )
+        for index in reversed([index for index, key in enumerate(keys) if key == org.key]):
+            del document["blocked"][index]
+        folder.storage.write(path, document.as_string().encode(), 0o644)
 
 
 def _check_ours(path: Path) -> None:
@@ -117,7 +140,7 @@ def _check_ours(path: Path) -> None:
 def deny(folder: Folder, name: str) -> Path | None:
     """Return where the org's policy was set aside, or None if it had none."""
     check_label(name, "an org")
-    if name.lower() == folder.keystore.identity("agent").principal.org.name.lower():
+    if name.lower() == _own(folder).name.lower():
         raise LidcError(f"{name} is our own org; to limit its users, write {policy_path(folder, name)}")
     aside = None
     for path in toml_files(folder.policies):

@@ -3,7 +3,10 @@
 import asyncio
 import logging
 import signal
+from contextlib import AsyncExitStack
+from functools import partial
 
+from lidc_agent.agent import login
 from lidc_agent.agent.backend import make_backend
 from lidc_agent.agent.profile import addresses_of
 from lidc_agent.agent.wiring import Agent
@@ -24,14 +27,15 @@ async def serve(folder: Folder) -> None:
     network = TlsNetwork(certificate, folder.keystore.key_path("agent"))
     agent = Agent(folder, Host(), network, make_backend(folder))
     await agent.start()
-    try:
+    async with AsyncExitStack() as running:
+        running.push_async_callback(agent.stop)
         make_private(folder.socket.parent)
-        stop_listening = await listen_unix(folder.socket, agent.node.endpoint.forwarder.attach)
+        running.callback(await listen_unix(folder.socket, agent.node.endpoint.forwarder.attach))
+        if folder.settings.login:
+            agent.node.door.account_of = partial(login.account_of, groups=folder.settings.login.groups)
+            running.callback(await login.listen(folder, agent.node.door.accept))
         apps = ", ".join(map(str, agent.node.profile.apps)) or "no apps"
         where = ", ".join(addresses_of(folder.settings)) or "no address (it only dials out)"
         log.info("%s is running at %s, and offers %s", agent.node.me, where, apps)
         await stopping.wait()
-        stop_listening()
-    finally:
-        await agent.stop()
     log.info("stopped; running jobs go on, and the next start takes them up")

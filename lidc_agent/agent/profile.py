@@ -1,13 +1,18 @@
 """What an agent says of itself, from its settings."""
 
 import socket
+from datetime import datetime
+from zoneinfo import ZoneInfo, available_timezones
 
-import msgspec
+from msgspec.structs import replace
 
-from lidc_agent.errors import LidcError
+from lidc_agent.backends.interface import Backend
+from lidc_agent.errors import suggestion
 from lidc_agent.folder.layout import Folder
 from lidc_agent.folder.settings import Settings
-from lidc_agent.matching.ads import CLUSTER_ATTRIBUTES, check_not_built_in
+from lidc_agent.host.clock import Host
+from lidc_agent.matching.policyfile import read_attribute
+from lidc_agent.matching.showing import overlaid
 from lidc_agent.net.address import WILDCARDS, join_address, split_address
 from lidc_agent.protocol.gossip import Attributes, Profile
 
@@ -39,12 +44,27 @@ def base_profile(folder: Folder) -> Profile:
     attributes: Attributes = {}
     for name, value in settings.attributes.items():
         with file.at("attributes", name):
-            check_not_built_in([name], CLUSTER_ATTRIBUTES)
-            try:
-                attributes |= msgspec.convert({name: value}, Attributes)
-            except msgspec.ValidationError:
-                raise LidcError(
-                    "an attribute has a name of letters, digits and '_', and is a string, a number, "
-                    "a boolean or a list of those"
-                ) from None
+            attributes |= read_attribute(name, value)
+    zone_of(folder)
     return Profile(addresses_of(settings), (), attributes, settings.resources.max_runtime_s)
+
+
+def zone_of(folder: Folder) -> ZoneInfo | None:
+    if (typed := folder.settings.timezone) is None:
+        return None
+    zones = {name.lower(): name for name in available_timezones()}
+    if (name := zones.get(typed.strip().lower().replace(" ", "_"))) is None:
+        hint = suggestion(typed, zones.values()) or ' Write it like "Europe/Berlin".'
+        raise folder.settings_file.error(f"there is no such time zone.{hint}", "timezone")
+    return ZoneInfo(name)
+
+
+def completed(base: Profile, backend: Backend, zone: ZoneInfo | None, host: Host) -> Profile:
+    """With what the backend and the clock say now."""
+    offset = datetime.fromtimestamp(host.now(), zone).utcoffset() if zone else None
+    return replace(
+        base,
+        max_runtime_s=min(filter(None, (base.max_runtime_s, backend.supply().max_runtime_s)), default=None),
+        attributes=overlaid(dict(backend.attributes()), base.attributes),
+        utc_offset_s=host.utc_offset_s() if offset is None else int(offset.total_seconds()),
+    )

@@ -25,7 +25,7 @@ class Watched(Generic[T]):
         self.files: dict[Path, T | None] = {}
         self.problems: dict[Path, str] = {}
 
-    def refresh(self) -> bool:
+    def refresh(self, strict: bool = False) -> bool:
         """Read what has changed, and tell whether anything has. Blocks; readers meanwhile see the old state."""
         stamps = {path: _stamp(path) for path in toml_files(self._folder)}
         if stamps == self._stamps:
@@ -37,6 +37,8 @@ class Watched(Generic[T]):
                 files[path] = self._read(path)
                 problems.pop(path, None)
             except LidcError as error:
+                if strict:
+                    raise
                 meanwhile = (
                     "its last good version stays in force" if files[path] else "the file is not in force"
                 )

@@ -9,8 +9,8 @@ from itertools import count
 from msgspec.structs import replace
 
 from lidc_agent.agent.catalog import Catalog
-from lidc_agent.agent.profile import base_profile
-from lidc_agent.agent.watched import Watched
+from lidc_agent.agent.policies import Policies
+from lidc_agent.agent.profile import base_profile, completed, zone_of
 from lidc_agent.backends.interface import Backend
 from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
@@ -20,14 +20,13 @@ from lidc_agent.host.clock import Host
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.lake.service import Lake
 from lidc_agent.lake.store import Store
-from lidc_agent.matching.policy import Policy, policy_for, read_policy
+from lidc_agent.matching.showing import public_profile
 from lidc_agent.net.face import Network
 from lidc_agent.overlay.node import Node
 from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol import admin, jobs
 from lidc_agent.protocol.calls import HOLD_S, Nothing
 from lidc_agent.protocol.gossip import Profile
-from lidc_agent.protocol.identity import Org
 from lidc_agent.protocol.jobs import ClusterView, Overview
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.runner.service import Runner
@@ -46,9 +45,9 @@ class Agent:
         self._backend = backend
         self._base = base_profile(folder)
         self._catalog = Catalog(folder.apps, backend)
-        self._policy_files = Watched(folder.policies, read_policy)
-        self._policies: dict[str, Policy | None] = {}
-        self._reading_apps, self._reading_policies = asyncio.Lock(), asyncio.Lock()
+        self._zone = zone_of(folder)
+        self._profile = self._base
+        self._reading_apps = asyncio.Lock()
         self._tasks = Tasks()
         self._running = AsyncExitStack()
         self._serving = False
@@ -67,26 +66,35 @@ class Agent:
             lake = Lake(
                 Store(folder.lake, database, folder.storage, node.credential), node.transfers, node.callee
             )
+            self._policies = policies = Policies(folder, node, database)
             self._runner = Runner(
-                node, database, backend, folder.work, self._policy, lambda: self._catalog.apps
+                node,
+                database,
+                backend,
+                folder.work,
+                policies,
+                lambda: self._profile,
+                lambda: self._catalog.apps,
             )
-            self._home = Home(node, database, lake, self._policy, self._runner.provisional)
-            for part in (lake, self._runner, self._home, self._tasks):
+            self._home = Home(node, database, lake, policies, self._runner.provisional)
+            for part in (policies, lake, self._runner, self._home, self._tasks):
                 running.push_async_callback(part.close)
             node.callee.serve(jobs.OVERVIEW, self._overview)
             node.callee.serve(admin.RELOAD, self._reload)
             node.callee.serve(admin.LEAVE, self._leave)
             node.callee.serve(admin.DEFINE, self._define)
-            await asyncio.to_thread(self._policy_files.refresh)
-            self._index_policies()
+            await policies.refresh()
+            policies.on_change = self._policies_changed
+            self._issuer = node.renewal.issuer
             if folder.settings.listen:
                 running.callback(await self._network.listen(folder.settings.listen, node.door.accept))
-            node.start(self._profile())
+            node.start(self._public_profile())
             self._runner.start()
             self._serving = True
             self._home.start()
+            node.review_trust()
             self._tasks.start(self._watch(lambda turn: self._read_apps(turn % CHECK_PROGRAMS_EVERY == 0)))
-            self._tasks.start(self._watch(lambda turn: self._read_policies()))
+            self._tasks.start(self._watch(lambda turn: policies.refresh()))
             self._running = running.pop_all()
 
     async def stop(self) -> None:
@@ -98,21 +106,22 @@ class Agent:
         if self._serving:
             self._runner.supply_changed()
 
-    def _policy(self, org: Org) -> Policy:
-        return policy_for(org, self.node.me.org, self._policies)
+    def _policies_changed(self) -> None:
+        self._announce()
+        self._home.policies_changed()
 
-    def _index_policies(self) -> None:
-        self._policies = {path.stem: policy for path, policy in self._policy_files.files.items()}
-
-    def _profile(self) -> Profile:
-        limits_s = self._base.max_runtime_s, self._backend.supply().max_runtime_s
+    def _public_profile(self) -> Profile:
+        apps = tuple(app.offer for app in self._catalog.apps)
+        self._profile = replace(completed(self._base, self._backend, self._zone, self._host), apps=apps)
         return replace(
-            self._base,
-            max_runtime_s=min(filter(None, limits_s), default=None),
-            apps=tuple(app.offer for app in self._catalog.apps),
-            attributes=dict(self._backend.attributes()) | self._base.attributes,
-            utc_offset_s=self._host.utc_offset_s(),
+            public_profile(self._profile, self._policies().public),
+            issuer=self._issuer and self._issuer.key.fingerprint,
+            charter=self._policies.charters.version,
         )
+
+    def _announce(self) -> None:
+        self.node.announce(self._public_profile())
+        self._runner.terms_changed()
 
     async def _watch(self, read: Callable[[int], Awaitable[None]]) -> None:
         last_problem = ""
@@ -127,25 +136,19 @@ class Agent:
     async def _read_apps(self, check_all: bool) -> None:
         async with self._reading_apps:
             await asyncio.to_thread(self._catalog.refresh, check_all)
-            self.node.announce(self._profile())
-
-    async def _read_policies(self) -> None:
-        async with self._reading_policies:
-            if await asyncio.to_thread(self._policy_files.refresh):
-                self._index_policies()
-                self._runner.policies_changed()
-                self._home.policies_changed()
+            self._announce()
 
     async def _reload(self, asked: Asked[Nothing]) -> Nothing:
         """Spares the admin's commands the wait for the next look at the folder."""
         self.node.restore()
-        await self._read_policies()
+        self._issuer = self.node.renewal.issuer
+        await self._policies.refresh()
         self._tasks.start(self._read_apps(False), "apps")
         await self._tasks.join("apps", HOLD_S)  # An app's setup lines may take long.
         return Nothing()
 
     async def _define(self, asked: Asked[admin.OfApp]) -> admin.Definition:
-        policy = self._policy(asked.by.org)
+        policy = self._policies()(asked.by.org)
         if not (policy.send or policy.accept):
             raise LidcError(
                 f"{self.node.me} shows its apps' commands only to orgs that its admin has allowed"
@@ -165,27 +168,32 @@ class Agent:
         return Nothing()
 
     async def _overview(self, asked: Asked[Nothing]) -> Overview:
-        problems = [*self._catalog.problems, *self._policy_files.problems.values()]
-        problems += filter(None, [self._backend.supply().problem])
-        clusters = tuple(self._describe(cluster) for cluster in self.node.view.clusters.values())
+        view = self.node.view
+        problems = [*self._catalog.problems, *self._policies.problems]
+        problems += filter(
+            None, [self._backend.supply().problem, view.revocations.against(self.node.credential.identity)]
+        )
+        await self._home.descriptions.refresh(list(view.clusters.values()))
+        clusters = tuple(self._describe(cluster) for cluster in view.clusters.values())
         return Overview(self.node.me, clusters, tuple(problem[:4000] for problem in problems))
 
     def _describe(self, cluster: Cluster) -> ClusterView:
-        policy, shapes = (
-            self._policy(cluster.principal.org),
-            cluster.capacity.shapes if cluster.capacity else (),
+        peer, seen = cluster.principal, self._home.descriptions.of(cluster)
+        policy, shapes = self._policies()(peer.org), cluster.capacity.shapes if cluster.capacity else ()
+        shown = [] if isinstance(seen, str) else [node.size for nodes in seen.alternatives for node in nodes]
+        size = max(shown or (shape.size for shape in shapes), key=Resources.amounts, default=Resources())
+        free = max(
+            (free for shape in shapes for free in shape.free), key=Resources.amounts, default=Resources()
         )
         return ClusterView(
-            cluster.principal,
-            "left" if cluster.profile.left else cluster.liveness.state,
+            peer,
+            "left" if self.node.view.has_gone(peer) else cluster.liveness.state,
             cluster.profile.apps,
             cluster.liveness.rtt_ms,
-            max((shape.size for shape in shapes), key=lambda size: size.cpu, default=Resources()),
-            max(
-                (free for shape in shapes for free in shape.free),
-                key=lambda free: free.cpu,
-                default=Resources(),
-            ),
-            policy.send is not None,
+            size,
+            free.capped(size),
+            bool(policy.send),
             policy.accept is not None,
+            cluster.barred
+            or (f"not the {peer.org.name} that we know" if peer.org in self._policies.conflicts else ""),
         )

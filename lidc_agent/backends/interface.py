@@ -1,7 +1,7 @@
 """What a runner needs from whatever starts programs."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -66,6 +66,8 @@ class Exit:
     outcome: Outcome
     reason: str
     exit_code: int | None = None
+    # How long the program ran, by the cluster's own records, which also cover a time when the agent was down.
+    ran_s: float = field(default=0.0, compare=False)
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,9 @@ class Callee:
     def __init__(
         self, endpoint: Endpoint, transfers: Transfers, me: Credential, keyring: Keyring, host: Host
     ) -> None:
+        # Raises for a member that may not call at all.
+        self.check_caller: Callable[[Principal], None] = lambda caller: None
+        self.on_refusal: Callable[[object, str], None] = lambda subject, reason: None
         self._endpoint = endpoint
         self._transfers = transfers
         self._me = me
@@ -71,7 +74,7 @@ class Callee:
         self._handlers[call.verb, "user" if "user" in call.caller else "agent"] = call, handler
 
     async def _answer(self, interest: Interest, face: Face) -> Data | None:
-        answer_key = b""
+        answer_key, signer = b"", None
         try:
             envelope = decode(interest.parameters or _EMPTY_MAP, Envelope)
             signer, call, handler = self._authenticate(interest, envelope)
@@ -95,6 +98,8 @@ class Callee:
         except LidcError as error:
             codes = {UsageError: "usage", Unreachable: "again", Replayed: "again", UnknownKey: "unknown-key"}
             code = next((code for kind, code in codes.items() if isinstance(error, kind)), "refused")
+            if isinstance(error, Untrusted) and code == "refused":
+                self.on_refusal(signer.principal if signer else "a caller", str(error))
             answer = Parcel(error=str(error).encode()[:4000].decode(errors="ignore"), code=code)
         except Exception:
             log.exception("a request could not be handled")
@@ -118,12 +123,13 @@ class Callee:
         prefix = next(prefix for prefix in self._prefixes if interest.name[: len(prefix)] == prefix)
         signer = self._keyring.signer(prefix, signature, envelope.certs, now)
         by = signer.principal
+        self.check_caller(by)
         verb = text_of(prefix[-1] if prefix in (COMPUTE, STATUS) else interest.name[len(prefix)])
         if (verb, by.role) not in self._handlers:
             raise LidcError(f"{self._me.principal} takes no {verb[:40]!r} request from this {by.role}")
         call, handler = self._handlers[verb, by.role]
-        if call.caller == "own user" and by.org != self._me.principal.org:
-            raise Untrusted(f"{self._me.principal} takes this request only from its own org's users")
+        if call.caller.startswith("own") and by.org != self._me.principal.org:
+            raise Untrusted(f"{self._me.principal} takes this request only from its own org's {by.role}s")
         if call.caller == "admin" and signer.key.der != self._me.key.public.der:
             raise Untrusted(f"only the admin of {self._me.principal} may ask that")
         if envelope.sealed is None and (by.role != "user" or prefix not in (COMPUTE, STATUS)):

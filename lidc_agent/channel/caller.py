@@ -42,7 +42,8 @@ class Caller:
         self._transfers = transfers
         self._me = me
         self._host = host
-        self._knows_us: set[Principal] = set()
+        # By callee: the certificate of ours that it has seen.
+        self._knows_us: dict[Principal, Name] = {}
 
     async def call(
         self, to: Identity, call: Call[Q, A], request: Q, name: Name = (), timeout_s: float = TIMEOUT_S
@@ -52,15 +53,16 @@ class Caller:
         parcels.check_size(len(body), call.request_bytes)
         timeout_s += len(body) / SLOWEST_PATH
         parcel = parcels.pack(body, to.principal, self._transfers)
+        shown = self._me.key_locator
         answer = await self._exchange(to, call.verb, parcel, name, timeout_s)
         if answer.code == "unknown-key":
-            self._knows_us.discard(to.principal)
+            self._knows_us.pop(to.principal, None)
             answer = await self._exchange(to, call.verb, parcel, name, timeout_s)
         if answer.moved:
             raise Moved(answer.moved)
         if answer.error:
             raise {"usage": UsageError, "again": Unreachable}.get(answer.code, Refused)(answer.error)
-        self._knows_us.add(to.principal)
+        self._knows_us[to.principal] = shown
         return decode(
             await parcels.unpack(answer, to.principal, self._transfers, call.reply_bytes), call.reply
         )
@@ -70,7 +72,7 @@ class Caller:
     ) -> Parcel:
         me, host = self._me, self._host
         salt = host.secret(16)
-        certs = () if to.principal in self._knows_us else me.identity.certs
+        certs = () if self._knows_us.get(to.principal) == me.key_locator else me.identity.certs
         sealed = seal(me.key.message_key(to.key, salt, b"request"), encode(parcel), host)
         interest = signed_interest(
             name or call_prefix(to.principal) + generic(verb),

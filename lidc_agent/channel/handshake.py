@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from lidc_agent.channel.caller import Refused
 from lidc_agent.host.clock import Host
+from lidc_agent.net.address import is_path
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Face, Network
 from lidc_agent.net.name import Name
@@ -35,8 +36,8 @@ class Greeted:
             raise Refused(f"{self.listener.principal} refused: {welcome.error}")
         return welcome
 
-    async def link(self, me: Credential, lane: Lane, introductions: tuple[bytes, ...] = ()) -> None:
-        await self.ask(LINK, Link(VERSION, lane, me.identity.certs, self.proof(me.key), introductions))
+    async def link(self, me: Credential, lane: Lane, introductions: tuple[bytes, ...] = ()) -> Welcome:
+        return await self.ask(LINK, Link(VERSION, lane, me.identity.certs, self.proof(me.key), introductions))
 
 
 async def greet(network: Network, endpoint: Endpoint, address: str, host: Host) -> Greeted:
@@ -46,7 +47,8 @@ async def greet(network: Network, endpoint: Endpoint, address: str, host: Host) 
         hello = await _ask(endpoint, face, HELLO, Hello(VERSION, host.secret(16)), Hello)
         listener = verify_chain(hello.certs)
         listener.check_valid(host.now())
-        if listener.principal.role != "agent" or listener.key.der != face.tls_key:
+        # A socket on this machine has no TLS. Its folder's owner says who listens, and answers are signed.
+        if listener.principal.role != "agent" or not (is_path(address) or listener.key.der == face.tls_key):
             raise Untrusted(f"{address} claims to be {listener.principal}, but does not hold its key")
     except BaseException:
         face.close()

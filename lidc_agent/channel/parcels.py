@@ -12,7 +12,7 @@ from lidc_agent.trust.keys import Untrusted
 from lidc_agent.units import format_size
 
 # Leaves room for the longest names, a chain of certificates and a signature.
-INLINE_BYTES = 5000
+INLINE_BYTES = 3500
 
 
 def check_size(size_bytes: int, limit_bytes: int) -> None:

@@ -35,9 +35,13 @@ _SECTIONS = {
         "invite": ("membership", "Print a one-time token for an org, a cluster or a user."),
         "join": ("membership", "Accept an invitation."),
         "leave": ("membership", "Leave the overlay."),
-        "allow": ("policy", "Share jobs with another org."),
-        "deny": ("policy", "Stop sharing jobs with an org."),
-        "policy": ("policy", "Check policies, and try expressions."),
+        "allow": ("partners", "Share jobs with another org."),
+        "deny": ("partners", "Stop sharing jobs with an org, or block it."),
+        "policy": ("policy", "Check, try and publish policies."),
+        "revoke": ("keys", "Take back a user's or a cluster's certificates."),
+        "keys": ("keys", "Rotate the root key, or make this agent an issuer."),
+        "usage": ("accounts", "Hours given and received, by org, user and app."),
+        "audit": ("accounts", "List accepts, refusals, grants and changes of trust."),
     },
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, (module, _) in section.items()}

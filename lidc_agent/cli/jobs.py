@@ -3,7 +3,6 @@
 import codecs
 import sys
 from dataclasses import asdict
-from datetime import datetime
 from pathlib import Path
 
 import click
@@ -12,6 +11,7 @@ from lidc_agent.cli.connect import in_session
 from lidc_agent.cli.output import (
     dir_option,
     json_option,
+    local_time,
     plain,
     show,
     show_json,
@@ -19,6 +19,7 @@ from lidc_agent.cli.output import (
     tell,
     via_option,
 )
+from lidc_agent.cli.verdicts import show_verdicts, verdict_json
 from lidc_agent.client import following
 from lidc_agent.client.job import job_of
 from lidc_agent.client.session import Session
@@ -137,15 +138,15 @@ def why(job_id: str, as_json: bool) -> None:
     told = in_session(lambda session: session.call_home(job_id, WHY, OfJob(job_id)))
     if as_json:
         history = [{"at": note.at, "text": note.text} for note in told.history]
-        clusters = [{"cluster": verdict.cluster, "reason": verdict.text} for verdict in told.clusters]
+        clusters = list(map(verdict_json, told.clusters))
         show_json(asdict(job_of(told.job)) | {"history": history, "clusters": clusters})
         return
     show(f"Job {job_id} is {told.job.state}" + ("." if told.clusters else f": {told.job.reason}"))
     show()
-    show_table([(_time(note.at), note.text) for note in told.history])
+    show_table([(local_time(note.at), note.text) for note in told.history])
     if told.clusters:
         show()
-        show_table([("CLUSTER", "WHY NOT"), *((verdict.cluster, verdict.text) for verdict in told.clusters)])
+        show_verdicts(told.clusters)
 
 
 @click.command()
@@ -157,11 +158,7 @@ def jobs(as_json: bool) -> None:
     if as_json:
         show_json([asdict(job_of(job)) for job in found])
     elif found:
-        rows = [(job.id, job.app, job.state, job.cluster, _time(job.submitted_at)) for job in found]
+        rows = [(job.id, job.app, job.state, job.cluster, local_time(job.submitted_at)) for job in found]
         show_table([("ID", "APP", "STATE", "CLUSTER", "SUBMITTED"), *rows])
     else:
         tell("You have no jobs yet; `lidc apps` lists what you can run.")
-
-
-def _time(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds).strftime("%Y-%m-%d %H:%M:%S")

@@ -12,7 +12,8 @@ from lidc_agent.cli.connect import chosen_folder, in_session, reload_agent
 from lidc_agent.cli.output import dir_option, show, tell
 from lidc_agent.errors import Unreachable, UsageError
 from lidc_agent.host.clock import Host
-from lidc_agent.net.sockets import TlsNetwork
+from lidc_agent.net.address import is_path
+from lidc_agent.net.sockets import LoginNetwork, TlsNetwork
 from lidc_agent.protocol.admin import LEAVE
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.trust.invitations import Kind, Token
@@ -60,18 +61,21 @@ def join(
 ) -> None:
     """Accept an invitation. With - as TOKEN, it is read from stdin.
 
+    On a login node whose admin has enrolled your Unix group, TOKEN is the full path of the agent's socket.
+
     A token for an org needs `lidc init` first. One for a cluster or a user sets the folder up; a cluster takes
     the options of `lidc init`.
     """
-    parsed, folder = Token.parse(sys.stdin.read(4096) if token == "-" else token), chosen_folder()
+    parsed, folder = _read_token(token), chosen_folder()
     choices = founding.Choices(listen, cpu, mem, backend, sandbox)
     if parsed.kind != "cluster" and choices != founding.Choices():
         raise UsageError("those options are for a token that invites a cluster; edit lidc.toml instead")
     fresh, began = not folder.settings_path.exists(), time.monotonic()
     while True:
         try:
+            network = LoginNetwork() if is_path(token) else TlsNetwork()
             inviter = asyncio.run(
-                membership.join(folder, parsed, founding.account_name(), choices, TlsNetwork(), Host())
+                membership.join(folder, parsed, founding.account_name(), choices, network, Host())
             )
             break
         except Unreachable:
@@ -90,6 +94,12 @@ def join(
         )
         if steps:
             tell(f"Next: {', then '.join(steps)}. No job passes between two orgs until both allow it.")
+
+
+def _read_token(text: str) -> Token:
+    if is_path(text):
+        return Token.of_socket(text)
+    return Token.parse(sys.stdin.read(4096) if text == "-" else text)
 
 
 @click.command()

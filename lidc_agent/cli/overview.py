@@ -30,7 +30,7 @@ def info(as_json: bool) -> None:
         "cluster": str(me.principal) if is_agent else None,
         "user": str(folder.keystore.identity("user").principal) if folder.keystore.has("user") else None,
         "key": me.principal.org.key,
-        "addresses": list(addresses_of(settings) if is_agent else settings.agents),
+        "addresses": list(addresses_of(settings) if is_agent else folder.agents),
         "socket": str(folder.socket) if is_agent else None,
         "dir": str(folder.root),
         "running": folder.agent_is_running() if is_agent else None,
@@ -73,6 +73,7 @@ def _peer_json(view: ClusterView) -> dict[str, object]:
         "apps": sorted({offer.name for offer in view.apps}),
         "send": view.send,
         "accept": view.accept,
+        "caution": view.caution or None,
     }
 
 
@@ -83,6 +84,6 @@ def _peer_row(view: ClusterView) -> tuple[object, ...]:
         view.state,
         f"{view.rtt_ms:.1f} ms" if up and view.rtt_ms is not None else None,
         f"{view.free.cpu} of {view.size.cpu}" if up else None,
-        ", ".join(["send"] * view.send + ["accept"] * view.accept) or "not allowed",
+        view.caution or ", ".join(["send"] * view.send + ["accept"] * view.accept) or "not allowed",
         ", ".join(map(str, view.apps)) or None,
     )

@@ -1,131 +1,137 @@
-"""`lidc allow`, `lidc deny` and `lidc policy`."""
+"""`lidc policy`."""
 
+import asyncio
 import sys
-import time
+from contextlib import closing
+from pathlib import Path
+from typing import Any
 
 import click
 
 from lidc_agent import classad
-from lidc_agent.agent import partners
-from lidc_agent.agent.membership import stored_view
-from lidc_agent.agent.watched import toml_files
-from lidc_agent.cli.connect import chosen_folder, reload_agent
-from lidc_agent.cli.output import dir_option, json_option, show, show_json, tell
-from lidc_agent.cli.submit import split_pair
+from lidc_agent.cli.connect import chosen_folder, in_session, reload_agent
+from lidc_agent.cli.output import dir_option, json_option, show, show_json, show_table, tell
+from lidc_agent.cli.submit import job_options, read_job, split_pair
+from lidc_agent.cli.verdicts import show_verdicts, verdict_json
 from lidc_agent.errors import LidcError, UsageError
-from lidc_agent.folder.layout import Folder
 from lidc_agent.host.clock import Host
-from lidc_agent.matching.policy import read_fingerprint, read_policy
-from lidc_agent.overlay.view import View
-from lidc_agent.protocol.identity import Org
-
-# News of an org that joined a moment ago may still be on its way.
-NEWS_PATIENCE_S = 2.0
-
-
-@click.command()
-@click.argument("org")
-@click.option(
-    "--key", metavar="FINGERPRINT", help="Its key as its own `lidc info` prints it, to check against."
-)
-@click.option("--send", is_flag=True, help="Only send our jobs there.")
-@click.option("--accept", is_flag=True, help="Only accept their jobs here.")
-@click.option("--apps", metavar="A,B", multiple=True, help="Accept only these apps.")
-@click.option(
-    "--cpu", type=click.IntRange(1, 2**31), metavar="N", help="Let their jobs hold this many CPUs at once."
-)
-@dir_option
-def allow(
-    org: str, key: str | None, send: bool, accept: bool, apps: tuple[str, ...], cpu: int | None
-) -> None:
-    """Pin a member's key, and let jobs go both ways. Its admin must allow our org too."""
-    names = tuple(name for listed in apps for name in listed.replace(",", " ").split())
-    opening = partners.Opening(send or not accept, accept or not send, names if apps else None, cpu)
-    if not opening.accept and (apps or cpu):
-        raise UsageError("--apps and --cpu limit what we accept, so they cannot go with --send alone")
-    folder = chosen_folder()
-    found, view = _member(folder, org, key and read_fingerprint(key))
-    opened, kept_in = partners.allow(folder, found, opening)
-    reload_agent(folder)
-    show(f"{found.name} has the key {found.key}")
-    show(f"It was {view.standing_of(found)}.")
-    show(f"Our jobs {'may' if opened.send else 'may not'} go to {found.name}.")
-    if opened.accept:
-        limit = opened.accept.quota.cpu
-        which = (
-            "any app but their own code"
-            if opened.accept.apps is None
-            else ", ".join(opened.accept.apps) or "no app"
-        )
-        show(
-            f"Its users may run {which} here, on {'any number of' if limit is None else f'up to {limit}'} CPUs."
-        )
-    else:
-        show("Its users may run nothing here.")
-    tell(f"The terms are in {partners.policy_path(folder, found.name)}.")
-    if kept_in:
-        tell(
-            f"The rules of the closed direction are kept in {kept_in}, and come back when it is opened again."
-        )
-    if not key and view.org not in view.members[found]:
-        tell(f"We did not introduce {found.name} ourselves: check that key with its admin.")
-
-
-def _member(folder: Folder, name: str, key: str | None) -> tuple[Org, View]:
-    began = time.monotonic()
-    while True:
-        view = stored_view(folder, Host())
-        try:
-            return partners.find_org(folder, view, name, key), view
-        except partners.UnknownOrg:
-            if not folder.agent_is_running() or time.monotonic() - began > NEWS_PATIENCE_S:
-                raise
-            time.sleep(0.1)
-
-
-@click.command()
-@click.argument("org")
-@dir_option
-def deny(org: str) -> None:
-    """Stop jobs in both directions with an org. Those already running go on to their end."""
-    folder = chosen_folder()
-    folder.require_agent()
-    aside = partners.deny(folder, org)
-    if aside is None:
-        known = ", ".join(path.stem for path in toml_files(folder.policies)) or "none"
-        if not any(member.name.lower() == org.lower() for member in stored_view(folder, Host()).members):
-            raise LidcError(f"there is no org named {org!r}; the orgs that are allowed are: {known}")
-        show(f"{org} was not allowed, and is not now.")
-        return
-    reload_agent(folder)
-    show(f"No new job goes to {org}, or comes from it.")
-    tell(f"Its terms are kept in {aside}; `lidc allow {org}` brings them back.")
+from lidc_agent.protocol.calls import Nothing
+from lidc_agent.protocol.jobs import DECLARED
 
 
 @click.group()
 def policy() -> None:
-    """Check policies, and try expressions."""
+    """Check, try and publish policies."""
 
 
 @policy.command()
 @json_option
 @dir_option
 def check(as_json: bool) -> None:
-    """Read every file in policies/, and name each mistake by file and line."""
+    """Name each mistake in policies/ by file and line.
+
+    Besides wrong syntax and keys, it finds attributes that no cluster declares, or that are of another type.
+    """
+    from lidc_agent.agent.membership import stored_view
+    from lidc_agent.agent.rehearsal import attribute_slips, own_vocabulary
+    from lidc_agent.agent.watched import toml_files
+    from lidc_agent.matching.policy import Written
+    from lidc_agent.matching.policyfile import read_policy
+    from lidc_agent.matching.vocabulary import vocabulary
+
     folder, problems = chosen_folder(), []
-    folder.require_agent()
-    paths = toml_files(folder.policies)
+    view, paths, files = stored_view(folder, Host()), toml_files(folder.policies), dict[Path, Written]()
     for path in paths:
         try:
-            read_policy(path)
+            files[path] = read_policy(path, view.org)
         except LidcError as error:
             problems.append(str(error))
+    own = own_vocabulary(folder, list(files.values()))
+    anywhere = own | vocabulary(cluster.profile.attributes for cluster in view.clusters.values())
+    if folder.agent_is_running():  # It also knows what partners show to us alone.
+        anywhere |= in_session(lambda session: session.call(DECLARED, Nothing())).kinds
+    for path, file in files.items():
+        problems += attribute_slips(path, own, anywhere)
+        if file.org and file.org not in view.members:
+            named = [org.name for org in view.members if org.key == file.org.key]
+            advice = (
+                f"that key is of {named[0]}, so call it {named[0]}.toml"
+                if named
+                else "no member has that key"
+            )
+            tell(f"warning: {path} has no effect now: {advice}")
     if as_json:
         show_json({"files": [str(path) for path in paths], "problems": problems})
     else:
         for line in problems or [f"No mistakes in {len(paths)} polic{'y' if len(paths) == 1 else 'ies'}."]:
             show(line)
     sys.exit(bool(problems))
+
+
+@policy.command()
+@click.argument("user", metavar="USER[@ORG]")
+@job_options
+@click.option(
+    "--group", metavar="NAME", multiple=True, help="A group that the other org has put the user in."
+)
+@click.option(
+    "--at", metavar="'DAY HH:MM'", help="A time of the week here, such as 'Sat 14:30'. Default: now."
+)
+def test(user: str, group: tuple[str, ...], at: str | None, as_json: bool, **typed: Any) -> None:
+    """Say what a user's request would get at this cluster if it were idle. Needs no running agent.
+
+    For one of our own users, it also says where [send] lets the job go. Exits 1 if everything says no.
+    """
+    from lidc_agent.agent.rehearsal import rehearse
+    from lidc_agent.matching.hours import read_moment
+    from lidc_agent.matching.quotas import bounds
+
+    folder, minute = chosen_folder(), None if at is None else read_moment(at)
+    found = asyncio.run(rehearse(folder, user, group, read_job(**typed), minute, Host()))
+    accept = found.accept
+    terms = accept and {"quota": bounds(accept.quota), "user_quota": bounds(accept.user_quota)}
+    if as_json:
+        share = {"share": accept.share or 1} if accept else {}
+        show_json({"clusters": list(map(verdict_json, found.verdicts))} | (terms or {}) | share)
+    else:
+        show_verdicts(found.verdicts)
+        if accept and terms:
+            show()
+            rows = [(key, ", ".join(words) or "none") for key, words in terms.items()]
+            show_table([*rows, ("share", f"{accept.share or 1:g}")])
+    sys.exit(all(verdict.side for verdict in found.verdicts))
+
+
+@policy.command()
+@dir_option
+def publish() -> None:
+    """Make this folder's partners, [send] terms, groups and blocks bind all our org's agents.
+
+    From then on, this agent publishes each edit by itself, until another takes over with this command.
+    """
+    from lidc_agent.agent.charter import Charters
+    from lidc_agent.agent.keys import issuer_of
+    from lidc_agent.agent.membership import stored_view
+    from lidc_agent.agent.policies import stored_book
+
+    folder, host = chosen_folder(), Host()
+    issuer, book = issuer_of(folder, stored_view(folder, host)), stored_book(folder, host, chartered=False)
+    with closing(folder.database()) as database:
+        charters = Charters(database, host)
+        before = {partner.org for partner in charters.held.charter.partners} if charters.held else set()
+        charters.publish(book, issuer)
+    running = reload_agent(folder)
+    show(
+        f"Published for all agents of {book.own.name}. Partners: {', '.join(o.name for o in book.partners) or 'none'}."
+    )
+    if dropped := before - {*book.partners, book.own}:
+        tell(
+            f"No longer partners, since this folder has no file for them: {', '.join(o.name for o in dropped)}."
+        )
+    tell(
+        "[accept] stays with each cluster."
+        + ("" if running else " The others hear of it once this agent runs.")
+    )
 
 
 @policy.command("eval", context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})

@@ -12,12 +12,14 @@ import click
 
 from lidc_agent.cli.connect import in_session
 from lidc_agent.cli.jobs import follow, out_option, show_job
-from lidc_agent.cli.output import dir_option, json_option, show, tell
+from lidc_agent.cli.output import dir_option, json_option, show, show_json, tell
+from lidc_agent.cli.verdicts import show_verdicts, verdict_json
 from lidc_agent.client import following, submitting
 from lidc_agent.client.session import Session
 from lidc_agent.client.typed import typed_request
 from lidc_agent.errors import LidcError, UsageError
-from lidc_agent.protocol.jobs import Status
+from lidc_agent.protocol.calls import Nothing
+from lidc_agent.protocol.jobs import DECLARED, Status, Verdicts
 from lidc_agent.protocol.request import Request
 
 LOG_TAIL_LINES = 10
@@ -29,6 +31,9 @@ _OPTIONS = (
     click.option("--disk", metavar="SIZE", help="Scratch disk."),
     click.option("--gpu", metavar="N", help="GPUs."),
     click.option("--time", metavar="TIME", help="The limit on run time, such as 90m."),
+    click.option(
+        "--or", "others", metavar="SIZE", multiple=True, help="Another size that will do: cpu=4,mem=32GiB."
+    ),
     click.option("--retries", metavar="N", help="Further attempts after a cluster fails. Default: 3."),
     click.option("--require", metavar="EXPR", multiple=True, help="Such as 'TARGET.Region == \"EU\"'."),
     click.option("--rank", metavar="EXPR", help="Prefer the cluster for which this is highest."),
@@ -38,18 +43,19 @@ _OPTIONS = (
 )
 
 
-def _request_options(command: Callable[..., None]) -> Callable[..., None]:
+def job_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in reversed(_OPTIONS):
         command = option(command)
     return command
 
 
-def _request(
+def read_job(
     app: str,
     params: tuple[str, ...],
     require: tuple[str, ...],
     rank: str | None,
     attr: tuple[str, ...],
+    others: tuple[str, ...],
     **settings: str | None,
 ) -> Request:
     values: dict[str, list[str]] = {}
@@ -57,7 +63,26 @@ def _request(
         values.setdefault(key, []).append(value)
     attrs = {key: _attribute(value) for key, value in map(split_pair, attr)}
     required = require[0] if len(require) == 1 else " && ".join(f"({text})" for text in require)
-    return typed_request(app, values, settings, required, rank, attrs)
+    return typed_request(app, values, settings, required, rank, attrs, map(_alternative, others))
+
+
+def _alternative(text: str) -> dict[str, str]:
+    words = re.split(r"[,;&\s]+(?=[A-Za-z]+\s*=)", text.strip(",; "))
+    if not all("=" in word for word in words):
+        raise UsageError(f"--or {text[:100]!r} is not a size; write it like cpu=4,mem=32GiB")
+    return {key.strip(): value for key, value in map(split_pair, words)}
+
+
+async def _warn_of_slips(session: Session, request: Request) -> None:
+    if request.require or request.rank:
+        from lidc_agent.matching.rules import expression
+        from lidc_agent.matching.vocabulary import slips, vocabulary
+
+        declared = (await session.call(DECLARED, Nothing())).kinds
+        for flag, text in (("--require", request.require), ("--rank", request.rank)):
+            checked = expression(text or "true", flag).text
+            for slip in slips(checked, "MY", declared, vocabulary([request.attrs]), "no cluster declares"):
+                tell(f"warning: {flag}: {slip}")
 
 
 def split_pair(text: str) -> tuple[str, str]:
@@ -79,16 +104,32 @@ def _attribute(text: str) -> str | int | float | bool:
 
 
 @click.command()
-@_request_options
-def submit(as_json: bool, **typed: Any) -> None:
+@job_options
+@click.option(
+    "--dry-run", is_flag=True, help="Only show what each cluster would say. Exits 1 if none matches."
+)
+def submit(as_json: bool, dry_run: bool, **typed: Any) -> None:
     """Submit a job, and print its id.
 
     APP is a name such as BLAST or BLAST@2.12, or a compute name such as
     '/ndn/k8s/compute/mem=4&cpu=2&app=BLAST&query=q.fa&reference=r.fa'. A file is lake:ORG/PATH[@VERSION], a full
     NDN name, job:ID/FILE, or else a local path.
     """
-    request = _request(**typed)
-    found = in_session(lambda session: submitting.submit(session, request))
+    request = read_job(**typed)
+
+    async def work(session: Session) -> Status | Verdicts:
+        await _warn_of_slips(session, request)
+        return await (
+            submitting.dry_run(session, request) if dry_run else submitting.submit(session, request)
+        )
+
+    found = in_session(work)
+    if isinstance(found, Verdicts):
+        if as_json:
+            show_json({"clusters": list(map(verdict_json, found.clusters))})
+        else:
+            show_verdicts(found.clusters)
+        sys.exit(all(verdict.side for verdict in found.clusters))
     if as_json:
         show_job(found, as_json)
     else:
@@ -96,17 +137,18 @@ def submit(as_json: bool, **typed: Any) -> None:
 
 
 @click.command()
-@_request_options
+@job_options
 @out_option
 def run(as_json: bool, out: Path | None, **typed: Any) -> None:
     """Submit a job, follow it, fetch its outputs into a folder, and print their paths.
 
     Takes what `lidc submit` takes. After Ctrl-C the job goes on.
     """
-    request, job_id = _request(**typed), ""
+    request, job_id = read_job(**typed), ""
 
     async def work(session: Session) -> tuple[Status, list[Path]]:
         nonlocal job_id
+        await _warn_of_slips(session, request)
         job_id = (await submitting.submit(session, request)).id
         tell(f"Submitted job {job_id}")
         found = await follow(session, job_id)

@@ -10,7 +10,7 @@ from typing import Self
 from lidc_agent.client import following, submitting
 from lidc_agent.client.job import Job, job_of
 from lidc_agent.client.session import Session
-from lidc_agent.client.typed import Attrs, Params, typed_request
+from lidc_agent.client.typed import Attrs, Params, Sizes, typed_request
 from lidc_agent.folder.layout import Folder
 from lidc_agent.protocol.jobs import CANCEL, OfJob
 from lidc_agent.protocol.request import check_job_id
@@ -53,10 +53,11 @@ class AsyncClient:
         require: str | None = None,
         rank: str | None = None,
         attrs: Attrs | None = None,
+        alternatives: Sizes = (),
     ) -> Job:
         """Return once the job is written down at its home. The options are those of `lidc submit`."""
         settings = {"cpu": cpu, "mem": mem, "disk": disk, "gpu": gpu, "time": time, "retries": retries}
-        request = typed_request(app, params, settings, require, rank, attrs)
+        request = typed_request(app, params, settings, require, rank, attrs, alternatives)
         return job_of(await submitting.submit(self._session, request))
 
     async def status(self, job: Job | str) -> Job:

@@ -1,9 +1,10 @@
 """A connection to an agent, over which one credential makes calls."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
-from lidc_agent.channel.caller import Caller, Moved
+from lidc_agent.channel.caller import Caller, Moved, Refused
 from lidc_agent.channel.handshake import greet
 from lidc_agent.channel.transfers import Transfers
 from lidc_agent.errors import LidcError, Unreachable
@@ -12,13 +13,14 @@ from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Face, Network, Scope
 from lidc_agent.net.name import Name
-from lidc_agent.net.sockets import TlsNetwork, dial_unix
-from lidc_agent.protocol.admin import ROUTE
+from lidc_agent.net.sockets import LoginNetwork, dial_unix
+from lidc_agent.protocol.admin import RENEW, ROUTE, Certified
 from lidc_agent.protocol.calls import A, Call, Q
 from lidc_agent.protocol.identity import Principal, Role
 from lidc_agent.protocol.request import home_tag
 from lidc_agent.trust.chain import Credential, Identity, verify_chain
 from lidc_agent.trust.keys import Untrusted
+from lidc_agent.trust.keystore import Keystore
 
 # `lidc agent &` may be the line before ours: it gets this long to take its lock, and then to answer.
 LOCK_WAIT_S, START_WAIT_S = 1.5, 30.0
@@ -27,7 +29,9 @@ Dial = Callable[[Endpoint], Awaitable[tuple[Face, Identity]]]
 
 
 class Session:
-    def __init__(self, me: Credential, dial: Dial, host: Host) -> None:
+    def __init__(self, me: Credential, dial: Dial, host: Host, keystore: Keystore | None = None) -> None:
+        """With a `keystore`, a user's certificate is renewed when it is due."""
+        self._keystore = keystore
         self.me = me
         self.host = host
         self._dial = dial
@@ -43,10 +47,11 @@ class Session:
     @staticmethod
     def of(folder: Folder, role: Role = "user", via: str | None = None) -> "Session":
         """To the folder's own agent, or else to the agents that a user's folder lists."""
-        host, addresses = Host(), (via,) if via else folder.settings.agents
-        me = folder.keystore.credential(role)
-        dial = over_network(addresses, me, TlsNetwork(), host) if addresses else _over_socket(folder)
-        return Session(me, dial, host)
+        remote = via or folder.agents  # First, so that a folder which is not set up says so.
+        host, me = Host(), folder.keystore.credential(role)
+        if remote:
+            return Session(me, over_network(folder, via, me, LoginNetwork(), host), host, folder.keystore)
+        return Session(me, _over_socket(folder), host)
 
     async def close(self) -> None:
         await self._endpoint.close()
@@ -58,7 +63,15 @@ class Session:
                 self._link = face, _ = await self._dial(self._endpoint)
                 face.scope = Scope.PEER
                 self._endpoint.forwarder.fib.add((), face)
+                await self._renew(self._link[1])
             return self._link[1]
+
+    async def _renew(self, agent: Identity) -> None:
+        held = self.me.identity
+        if self._keystore and held.is_due(self.host.now()) and agent.principal.org == held.principal.org:
+            with suppress(LidcError, OSError):  # There are months left to try again.
+                renewed = await self._caller.call(agent, RENEW, Certified(held.certs))
+                self.me.identity = self._keystore.take_renewal("user", renewed.certs)
 
     async def call(self, call: Call[Q, A], request: Q, name: Name = ()) -> A:
         agent = await self.agent()
@@ -98,21 +111,30 @@ class Session:
         return await self._caller.call(agent, call, request)
 
 
-def over_network(addresses: Sequence[str], me: Credential, network: Network, host: Host) -> Dial:
+def over_network(folder: Folder, via: str | None, me: Credential, network: Network, host: Host) -> Dial:
+    async def connect(endpoint: Endpoint, address: str) -> tuple[Face, Identity]:
+        greeted = await greet(network, endpoint, address, host)
+        try:
+            ours = greeted.listener.principal.org == me.principal.org
+            if not (via or ours):
+                raise Unreachable(f"{address} is {greeted.listener.principal}, which is not of our org")
+            welcome = await greeted.link(me, "command")
+        except BaseException:
+            greeted.face.close()
+            raise
+        if ours and folder.agents:
+            folder.learn_agents(welcome.addresses)
+        return greeted.face, greeted.listener
+
     async def dial(endpoint: Endpoint) -> tuple[Face, Identity]:
         causes = []
-        for address in addresses:
+        for address in (via,) if via else folder.agents:
             try:
-                greeted = await greet(network, endpoint, address, host)
+                return await connect(endpoint, address)
+            except Refused:
+                raise
             except LidcError as error:
                 causes.append(str(error))
-                continue
-            try:
-                await greeted.link(me, "command")
-            except BaseException:
-                greeted.face.close()
-                raise
-            return greeted.face, greeted.listener
         raise Unreachable(f"cannot reach an agent ({'; '.join(causes)})")
 
     return dial

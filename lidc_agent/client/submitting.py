@@ -14,7 +14,7 @@ from lidc_agent.errors import LidcError, Unreachable, UsageError
 from lidc_agent.protocol import jobs
 from lidc_agent.protocol.codec import Malformed, decode, encode
 from lidc_agent.protocol.data import DataName
-from lidc_agent.protocol.jobs import Status
+from lidc_agent.protocol.jobs import Status, Verdicts
 from lidc_agent.protocol.offer import FILE_TYPES, Offer
 from lidc_agent.protocol.request import Request, Submission, check_job_id, job_id, request_name
 from lidc_agent.trust.replay import WINDOW_S
@@ -25,8 +25,10 @@ TRIES = 4
 async def submit(session: Session, request: Request) -> Status:
     _check_limits(request)
     if request.params:
-        offers = await session.call(jobs.OFFERS, jobs.AppQuery(request.app, request.version))
-        request = await _with_files_in_lake(session, request, offers.offers)
+        params = dict(request.params)
+        for param in await _checked_files(session, request):
+            params[param] = tuple([await _reference(session, value) for value in params[param]])
+        request = replace(request, params=params)
     home, request_id = (await session.agent()).principal, session.host.secret(16)
     submission = Submission(
         request_id,
@@ -38,6 +40,7 @@ async def submit(session: Session, request: Request) -> Status:
         request.require,
         request.rank,
         request.attrs,
+        request.alternatives,
     )
     tries = 0
     while True:
@@ -49,6 +52,14 @@ async def submit(session: Session, request: Request) -> Status:
                 maybe = job_id(home, session.me.key.public.der, request_id)
                 raise Unreachable(f"{error}; if the job was taken, its id is {maybe}") from None
             await asyncio.sleep(0.25 * tries)
+
+
+async def dry_run(session: Session, request: Request) -> Verdicts:
+    """Uploads nothing."""
+    _check_limits(request)
+    files = await _checked_files(session, request)
+    names = {param: tuple(_base_name(param, value) for value in request.params[param]) for param in files}
+    return await session.call(jobs.DRY_RUN, replace(request, params=request.params | names))
 
 
 def _check_limits(request: Request) -> None:
@@ -68,20 +79,14 @@ def _check_limits(request: Request) -> None:
         ) from None
 
 
-async def _with_files_in_lake(session: Session, request: Request, offers: tuple[Offer, ...]) -> Request:
+async def _checked_files(session: Session, request: Request) -> list[str]:
     errors = []
-    for offer in offers:
+    for offer in (await session.call(jobs.OFFERS, jobs.AppQuery(request.app, request.version))).offers:
         try:
-            files = await asyncio.to_thread(_check_locally, offer, request)
-            break
+            return await asyncio.to_thread(_check_locally, offer, request)
         except LidcError as error:
             errors.append(error)
-    else:
-        raise errors[0]
-    params = dict(request.params)
-    for param in files:
-        params[param] = tuple([await _reference(session, value) for value in params[param]])
-    return replace(request, params=params)
+    raise errors[0]
 
 
 def _check_locally(offer: Offer, request: Request) -> list[str]:

@@ -8,6 +8,8 @@ from msgspec.structs import replace
 from lidc_agent.errors import UsageError
 from lidc_agent.protocol.request import (
     COMPUTE_URI,
+    MAX_ALTERNATIVES,
+    Alternative,
     Request,
     app_request,
     parse_uri,
@@ -17,6 +19,7 @@ from lidc_agent.protocol.request import (
 
 Value = str | int | float | bool | os.PathLike[str]
 Params = Mapping[str, Value | Iterable[Value]]
+Sizes = Iterable[Mapping[str, str | int]]
 Attrs = Mapping[str, str | int | float | bool]
 
 
@@ -27,6 +30,7 @@ def typed_request(
     require: str | None,
     rank: str | None,
     attrs: Attrs | None,
+    alternatives: Sizes = (),
 ) -> Request:
     """`app` is `BLAST`, `BLAST@2.12` or a compute name; `settings` has cpu, mem and the like, or None."""
     name = app.removeprefix("ndn:")
@@ -43,9 +47,22 @@ def typed_request(
         for key, given in (params or {}).items()
         for value in (given if isinstance(given, Iterable) and not isinstance(given, str) else [given])
     )
+    others = tuple(map(_alternative, alternatives))
+    if len(others) > MAX_ALTERNATIVES:
+        raise UsageError(f"a job may have {MAX_ALTERNATIVES} sizes besides its first")
+    request = replace(request, alternatives=others)
     return replace(
         with_params(request, pairs), require=require or "", rank=rank or "", attrs=dict(attrs or {})
     )
+
+
+def _alternative(settings: Mapping[str, str | int]) -> Alternative:
+    sized = Request("")
+    for key, value in settings.items():
+        if key.lower() not in ("cpu", "mem", "disk", "gpu", "time"):
+            raise UsageError(f"another size is made of cpu, mem, disk, gpu and time, and not of {key[:40]!r}")
+        sized = with_setting(sized, key.lower(), str(value))
+    return Alternative(sized.cpu, sized.memory_mib, sized.disk_mib, sized.gpu, sized.runtime_s)
 
 
 def _text(value: Value) -> str:

@@ -11,7 +11,7 @@ from lidc_agent.backends.interface import Finding
 from lidc_agent.backends.machine import free_disk_mib
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
-from lidc_agent.matching.policy import read_policy
+from lidc_agent.matching.policyfile import read_policy
 from lidc_agent.protocol.identity import Role
 from lidc_agent.trust.chain import format_time, verify_chain
 from lidc_agent.units import MIB, format_size
@@ -26,7 +26,7 @@ def settings(folder: Folder) -> Iterator[Finding]:
     problems = []
     for path in toml_files(folder.policies):
         try:
-            read_policy(path)
+            read_policy(path, folder.keystore.identity("agent").principal.org)
         except LidcError as error:
             problems.append(Finding("policies", "problem", str(error)))
     yield from problems or [Finding("settings", "ok", "lidc.toml and the policies have no mistakes")]
@@ -50,7 +50,9 @@ def certificates(folder: Folder, now: float) -> Iterator[Finding]:
     end, role = min(ends)
     if end - now < EXPIRY_WARNING_S:
         yield Finding(
-            "certificates", "warning", f"the {role}'s ends at {format_time(end)}; it needs a new one"
+            "certificates",
+            "warning",
+            f"the {role}'s ends at {format_time(end)}; renewal is not working: see keys/README.md",
         )
     else:
         yield Finding("certificates", "ok", f"valid until {format_time(end)}, and the keys are private")

@@ -3,7 +3,7 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
@@ -11,6 +11,7 @@ from pathlib import Path
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.settings import Settings, read_settings
 from lidc_agent.host.storage import Database, Storage
+from lidc_agent.net.address import is_address
 from lidc_agent.tomlfile import TomlFile
 from lidc_agent.trust.keystore import Keystore
 
@@ -41,6 +42,7 @@ class Folder:
         self.settings_path = self.root / "lidc.toml"
         self.apps = self.root / "apps"
         self.policies = self.root / "policies"
+        self._learnt = self.root / "known-agents"
         self.keystore = Keystore(self.root / "keys", self.storage)
 
     @cached_property
@@ -74,6 +76,18 @@ class Folder:
         if len(bytes(path)) <= _LONGEST_SOCKET:
             return path
         return Path(f"/tmp/lidc-{os.getuid()}/{sha256(bytes(path)).hexdigest()[:24]}.sock")
+
+    @property
+    def agents(self) -> tuple[str, ...]:
+        """For a user: the addresses in the settings, then those of the org's other agents."""
+        learnt = self._learnt.read_text().split() if self.settings.agents and self._learnt.exists() else []
+        return tuple(dict.fromkeys((*self.settings.agents, *learnt)))
+
+    def learn_agents(self, addresses: tuple[str, ...]) -> None:
+        text = "".join(f"{address}\n" for address in sorted(addresses) if is_address(address))
+        with suppress(OSError):  # A folder that cannot be written still works.
+            if text and not (self._learnt.exists() and self._learnt.read_text() == text):
+                self.storage.write(self._learnt, text.encode())
 
     def require_agent(self) -> None:
         if self.settings and not self.keystore.has("agent"):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from lidc_agent.backends.options import KubernetesOptions, SlurmOptions, Table
-from lidc_agent.net.address import split_address
+from lidc_agent.net.address import is_path, split_address
 from lidc_agent.protocol.codec import Count
 from lidc_agent.protocol.gossip import Addresses
 from lidc_agent.tomlfile import TomlFile
@@ -51,6 +51,13 @@ class Folders(Table, frozen=True):
     work: str = "work"
 
 
+class Login(Table, frozen=True):
+    """Accounts in these Unix groups may use the agent through this socket, each as a user of its own."""
+
+    socket: Annotated[str, Meta(max_length=100)]
+    groups: Annotated[tuple[str, ...], Meta(min_length=1)]
+
+
 class Settings(Table, frozen=True):
     format: Annotated[int, Meta(ge=1)] = FORMAT
     # Without it, the agent only dials out.
@@ -66,6 +73,9 @@ class Settings(Table, frozen=True):
     resources: Offered = Offered()
     folders: Folders = Folders()
     attributes: dict[str, Any] = {}
+    # Such as Europe/Berlin. By default, the machine's.
+    timezone: str | None = None
+    login: Login | None = None
 
 
 def read_settings(file: TomlFile) -> Settings:
@@ -78,7 +88,10 @@ def read_settings(file: TomlFile) -> Settings:
     for key in ("addresses", "agents"):
         for index, address in enumerate(getattr(settings, key) or ()):
             with file.at(key, index):
-                split_address(address)
+                if not (key == "agents" and is_path(address)):
+                    split_address(address)
+    if settings.login and not is_path(settings.login.socket):
+        raise file.error("give its full path", "login", "socket")
     for table, key, parse in _WITH_UNITS:
         if (text := getattr(getattr(settings, table), key)) is not None:
             with file.at(table, key):

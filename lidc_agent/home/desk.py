@@ -6,6 +6,7 @@ from lidc_agent.channel.callee import Asked
 from lidc_agent.channel.caller import Moved
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.home import lifecycle
+from lidc_agent.home.explainer import Explainer
 from lidc_agent.home.intake import Intake
 from lidc_agent.home.liaison import Liaison
 from lidc_agent.home.lifecycle import Job
@@ -20,7 +21,7 @@ from lidc_agent.protocol import jobs, placement
 from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.data import DataName
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.jobs import Explanation, LogPage, LogPosition, OfJob, Status, Statuses, Verdict
+from lidc_agent.protocol.jobs import Explanation, LogPage, LogPosition, OfJob, Status, Statuses
 from lidc_agent.protocol.request import STATUS, Submission, check_job_id, home_tag
 
 PAGE = 200
@@ -35,6 +36,7 @@ class Desk:
         records: Records,
         intake: Intake,
         placer: Placer,
+        explainer: Explainer,
         liaison: Liaison,
         lake: Store,
         provisional: Provisional,
@@ -43,6 +45,7 @@ class Desk:
         self._records = records
         self._intake = intake
         self._placer = placer
+        self._explainer = explainer
         self._liaison = liaison
         self._lake = lake
         self._provisional = provisional
@@ -154,10 +157,9 @@ class Desk:
     async def _why(self, asked: Asked[OfJob]) -> Explanation:
         job = await self._owned(asked.body.job, asked.by)
         line = self._placer.line_of(job.id)
-        verdicts = (
-            [Verdict(str(cluster), text[:4000]) for cluster, text in line.verdicts.items()] if line else []
+        return Explanation(
+            self._status(job), job.history, await self._explainer.of_line(line) if line else ()
         )
-        return Explanation(self._status(job), job.history, tuple(verdicts))
 
     async def _jobs(self, asked: Asked[jobs.Page]) -> Statuses:
         page = self._records.owned_by(asked.by, asked.body.after, PAGE)

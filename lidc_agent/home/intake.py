@@ -1,18 +1,18 @@
 """Takes a user's compute Interest, and turns it into a job or says what is wrong with it."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from lidc_agent.apps.catalog import select
 from lidc_agent.apps.params import check_file, find_param
 from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError, UsageError, suggestion
-from lidc_agent.home.lifecycle import Job
+from lidc_agent.home.lifecycle import Job, Size
 from lidc_agent.home.records import Records
 from lidc_agent.lake.store import Dataset, Store
 from lidc_agent.matching.ads import JOB_ATTRIBUTES, check_not_built_in
-from lidc_agent.matching.match import choose_offer
-from lidc_agent.matching.policy import Policies
+from lidc_agent.matching.offers import choose_offer
+from lidc_agent.matching.policy import Book
 from lidc_agent.matching.rules import expression
 from lidc_agent.net.face import Scope
 from lidc_agent.overlay.node import Node
@@ -29,7 +29,7 @@ MAX_INPUT_FILES = 2000
 
 
 class Intake:
-    def __init__(self, node: Node, records: Records, lake: Store, policies: Policies) -> None:
+    def __init__(self, node: Node, records: Records, lake: Store, policies: Callable[[], Book]) -> None:
         self._node = node
         self._records = records
         self._lake = lake
@@ -38,7 +38,7 @@ class Intake:
     def offers(self, app: str, version: str) -> list[Offer]:
         """The definitions of an app, newest first. Where a partner has it, other members' do not count."""
         clusters = self._node.view.offering(app)
-        partners = [cluster for cluster in clusters if self._policies(cluster.principal.org).send]
+        partners = [cluster for cluster in clusters if self._policies()(cluster.principal.org).send]
         for group in (partners, clusters):
             if found := _distinct(o for c in group for o in select(c.profile.apps, app, version)):
                 return select(found, app, None)
@@ -62,27 +62,23 @@ class Intake:
             return job  # A retransmission or a replay.
         _check_fresh(body.expires_at, signature.time_s, now)
         request = read_request(asked.interest.name, body)
-        check_not_built_in(request.attrs, JOB_ATTRIBUTES)
-        for flag, text in (("--require", request.require), ("--rank", request.rank)):
-            if text:
-                expression(text, flag)
+        check_constraints(request)
         offer, inputs = self._validate(request, asked.by)
         if inputs:
             await asyncio.to_thread(self._check_files, offer, inputs)
             offer, inputs = self._validate(request, asked.by)  # A dataset may have been removed meanwhile.
             if job := self._records.get(new_id):
                 return job
-        resources = request.resources(offer.resources)
+        sizes = sizes_of(request, offer)
         job = Job(
             new_id,
             asked.by,
             request,
             asked.proof,
-            resources,
-            request.runtime(offer),
+            sizes,
             {param: tuple(dataset.signed for dataset in found) for param, found in inputs.items()},
             now,
-            history=(Note(now, f"submitted by {asked.by} at {me}, for {resources}"),),
+            history=(Note(now, f"submitted by {asked.by} at {me}, for {'; or '.join(map(str, sizes))}"),),
         )
         self._records.add(job, [dataset for found in inputs.values() for dataset in found])
         return job
@@ -125,6 +121,19 @@ class Intake:
                 if not dataset.listing.folder:
                     path = self._lake.locate(dataset.listing.entries[0])
                     check_file(offer, param, dataset.manifest.name.base, path)
+
+
+def check_constraints(request: Request) -> None:
+    check_not_built_in(request.attrs, JOB_ATTRIBUTES)
+    for flag, text in (("--require", request.require), ("--rank", request.rank)):
+        if text:
+            expression(text, flag)
+
+
+def sizes_of(request: Request, offer: Offer) -> tuple[Size, ...]:
+    return tuple(
+        dict.fromkeys(Size(one.resources(offer.resources), one.runtime(offer)) for one in request.options)
+    )
 
 
 def _check_fresh(expires_at: int | None, signed_at: float | None, now: float) -> None:

@@ -1,6 +1,7 @@
 """The home's dealings with a runner once a job is granted: the grant, the inputs, the news and the results."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Literal
 
 from lidc_agent.channel.callee import Asked
@@ -12,6 +13,8 @@ from lidc_agent.home.records import Records
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.lake.service import Lake
+from lidc_agent.matching.policy import Book
+from lidc_agent.matching.usage import Usage
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.calls import HOLD_S
@@ -28,11 +31,21 @@ AFTER_FAILURE_S = 5.0
 
 
 class Liaison:
-    def __init__(self, node: Node, records: Records, placer: Placer, lake: Lake) -> None:
+    def __init__(
+        self,
+        node: Node,
+        records: Records,
+        placer: Placer,
+        lake: Lake,
+        usage: Usage,
+        policies: Callable[[], Book],
+    ) -> None:
         self._node = node
         self._records = records
         self._placer = placer
         self._lake = lake
+        self._usage = usage
+        self._policies = policies
         self._tasks = Tasks()
         self._out: dict[str, Attempt] = {}
         # By job: what holds up an attempt that has been granted, for its status.
@@ -66,7 +79,10 @@ class Liaison:
 
     async def _grant(self, job: Job, attempt: Attempt) -> None:
         """Anything but a signed decline means "may have started", so the same grant is sent until answered."""
-        grant = Grant(attempt.id, attempt.reservation, job.proof, job.resources, job.runtime_s, job.inputs)
+        size, groups = attempt.size, self._policies().groups_of(job.owner.name)
+        grant = Grant(
+            attempt.id, attempt.reservation, job.proof, size.resources, size.runtime_s, job.inputs, groups
+        )
         pause = self._node.backoff(attempt.runner)
         while self._out.get(job.id) == attempt:
             try:
@@ -79,12 +95,12 @@ class Liaison:
                 self._records.apply(job.id, lifecycle.Accepted(attempt.id.number))
             else:
                 self._records.apply(job.id, lifecycle.Declined(attempt.id.number, decision.refusal.reason))
-                self._placer.avoid(job.id, attempt.runner, decision.refusal)
+                self._placer.avoid(job.id, attempt, decision.refusal)
             return
 
     async def _stop(self, attempt: Attempt) -> None:
         pause = self._node.backoff(attempt.runner)
-        while (cluster := self._node.view.clusters.get(attempt.runner)) and not cluster.profile.left:
+        while attempt.runner in self._node.view.clusters and not self._node.view.has_gone(attempt.runner):
             try:
                 await self._node.call(attempt.runner, placement.STOP, attempt.id)
                 break
@@ -156,9 +172,14 @@ class Liaison:
             ended = lifecycle.Ended(
                 attempt.number, ending.outcome, ending.reason, ending.exit_code, result, names, log
             )
+        assert job.attempt
+        if ran_s := min(ending.ran_s, max(0, self._node.host.now() - job.submitted_at)):
+            self._usage.add(
+                "received", attempt, runner, job.owner, job.request.app, job.attempt.size.resources, ran_s
+            )
         self._records.apply(job.id, ended)
         refusal = Refusal(f"it has just given this job up: {ended.reason[:1000]}")
-        self._placer.avoid(job.id, runner, refusal, AFTER_FAILURE_S)
+        self._placer.avoid(job.id, job.attempt, refusal, AFTER_FAILURE_S)
 
     async def _give_up_on_the_silent(self) -> None:
         began = monotonic()
@@ -167,8 +188,8 @@ class Liaison:
             for job_id, attempt in list(self._out.items()):
                 cluster = self._node.view.clusters.get(attempt.runner)
                 since = cluster.liveness.silent_since if cluster else began
-                if cluster and cluster.profile.left:
-                    self._records.apply(job_id, lifecycle.Silent(attempt.id.number, "it left the overlay"))
+                if gone := self._node.view.has_gone(attempt.runner):
+                    self._records.apply(job_id, lifecycle.Silent(attempt.id.number, gone))
                 elif since is not None and monotonic() - since >= LOST_AFTER_S:
                     reason = f"it was out of touch for {format_duration(LOST_AFTER_S)}"
                     self._records.apply(job_id, lifecycle.Silent(attempt.id.number, reason))

@@ -26,16 +26,26 @@ from lidc_agent.protocol.jobs import FINAL, Note, State
 from lidc_agent.protocol.placement import AttemptId, Outcome
 from lidc_agent.protocol.request import DEFAULT_RETRIES, Request
 from lidc_agent.protocol.resources import Resources
+from lidc_agent.units import format_duration
 
 MAX_HISTORY = 40
 # A job that has been handed back this often stays in the queue that it is in, and loses its turn at home.
 MAX_RETURNS = 3
 
 
+class Size(Model, frozen=True):
+    resources: Resources
+    runtime_s: int | None
+
+    def __str__(self) -> str:
+        return str(self.resources) + (f", {format_duration(self.runtime_s)}" if self.runtime_s else "")
+
+
 class Attempt(Model, frozen=True):
     id: AttemptId
     runner: Principal
     reservation: bytes
+    size: Size
     phase: Literal["granted", "accepted", "queued", "started", "ended"] = "granted"
 
 
@@ -44,8 +54,8 @@ class Job(Model, frozen=True):
     owner: Principal
     request: Request
     proof: Proof
-    resources: Resources
-    runtime_s: int | None
+    # Any one will do; the first is the most wanted.
+    sizes: tuple[Size, ...]
     inputs: dict[str, tuple[bytes, ...]]
     submitted_at: float
     state: State = "Pending"
@@ -88,6 +98,7 @@ class Job(Model, frozen=True):
 class Granted:
     runner: Principal
     reservation: bytes
+    size: Size
     why: str
 
 
@@ -134,7 +145,7 @@ class Silent:
 
 @dataclass(frozen=True)
 class Cancelled:
-    pass
+    reason: str = "cancelled by its owner"
 
 
 @dataclass(frozen=True)
@@ -154,13 +165,14 @@ class Action(Enum):
 def step(job: Job, event: Event, now: float) -> Job:
     """Return the job after the event: the very same object if the event is stale or repeated."""
     match event:
-        case Granted(runner, reservation, why) if job.waiting:
-            attempt = Attempt(AttemptId(job.id, job.grants + 1), runner, reservation)
+        case Granted(runner, reservation, size, why) if job.waiting:
+            attempt = Attempt(AttemptId(job.id, job.grants + 1), runner, reservation, size)
             job = replace(job, attempt=attempt, grants=job.grants + 1, attempts=job.attempts + 1)
-            return _note(replace(job, reason=f"granted to {runner}"), now, f"granted to {runner}: {why}")
-        case Cancelled() if not job.final:
+            told = f"granted to {runner}{f', for {size}' * (len(job.sizes) > 1)}: {why}"
+            return _note(replace(job, reason=f"granted to {runner}"), now, told)
+        case Cancelled(reason) if not job.final:
             job = replace(job, to_stop=(*job.to_stop, job.attempt)) if job.attempt else job
-            return _finish(job, now, "Cancelled", "cancelled by its owner")
+            return _finish(job, now, "Cancelled", reason)
         case Stopped(number) if any(attempt.id.number == number for attempt in job.to_stop):
             return replace(job, to_stop=tuple(a for a in job.to_stop if a.id.number != number))
         case Accepted() | Declined() | Queued() | Started() | Ended() | Silent():

@@ -1,51 +1,73 @@
 """Finds a reservation for the job at the head of each line, and grants it. Nobody polls: a line sleeps
 until a cluster changes or calls back, and wakes by itself only to renew its demand."""
 
+from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 
 from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError, Unreachable
-from lidc_agent.home.lifecycle import MAX_RETURNS, Granted, Job
-from lidc_agent.home.queue import MAX_BUSY, Line, LineKey, Remembered, kind_of, stamp
+from lidc_agent.home.descriptions import AFTER_FAILURE_S, Descriptions, stamp
+from lidc_agent.home.lifecycle import MAX_RETURNS, Attempt, Granted, Job
+from lidc_agent.home.queue import MAX_BUSY, Line, LineKey, Remembered, Spot, ads_of, app_objections, kind_of
 from lidc_agent.home.records import Records
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Changes, Tasks
-from lidc_agent.matching.ads import JobAd
-from lidc_agent.matching.match import Candidate, best, rank_of
-from lidc_agent.matching.policy import Policies
+from lidc_agent.matching.match import Objection
+from lidc_agent.matching.policy import Book
+from lidc_agent.matching.preference import Candidate, best
+from lidc_agent.matching.quotas import NO_QUOTA
+from lidc_agent.matching.shares import Shares
 from lidc_agent.net.name import generic
 from lidc_agent.overlay.node import Node
 from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol import placement
+from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.placement import Demand, Refusal, Reservation, Reserve, Room, Wanted
+from lidc_agent.protocol.placement import Demand, Refusal, Reservation, Reserve, Room, Rooms, Wanted
 from lidc_agent.protocol.request import demand_name, home_tag
+from lidc_agent.protocol.resources import Resources
 from lidc_agent.trust import signed
 from lidc_agent.trust.replay import WINDOW_S
 
 # Refusals are tried again this often: it renews demand, and notices rules that turn with the hour.
 ASK_AGAIN_S = placement.DEMAND_S * 0.75
-AFTER_SILENCE_S = 2.0
 RESERVE_TIMEOUT_S = 2.5
+_IN_TURN = Refusal("it is busy, and calls jobs in turn", busy=True)
 
 
 class Placer:
-    def __init__(self, node: Node, records: Records, policies: Policies) -> None:
+    def __init__(
+        self, node: Node, records: Records, descriptions: Descriptions, policies: Callable[[], Book]
+    ) -> None:
         self._node = node
         self._records = records
+        self._descriptions = descriptions
         self._policies = policies
         self._tasks = Tasks()
-        self._wakes = Changes()
+        self._wakes, self._answers = Changes(), Changes()
         self._lines: dict[LineKey, Line] = {}
         self._line_of: dict[str, Line] = {}
+        self._asking: Counter[Principal] = Counter()
+        # Users' shares are of the clusters that have called back, since only there do they contend.
+        self._shares: Shares[Principal] = Shares()
+        self._contended: dict[Principal, Resources] = {}
         node.callee.serve(placement.CALL_BACK, self._called_back)
         node.on_change.append(self._cluster_changed)
+        descriptions.on_fetched = self._cluster_changed
 
     async def close(self) -> None:
         await self._tasks.close()
 
     def line_of(self, job_id: str) -> Line | None:
         return self._line_of.get(job_id)
+
+    def count(self, job: Job) -> None:
+        """Towards its owner's share."""
+        if job.attempt and not job.final:
+            self._shares.hold(job.id, job.owner, job.attempt.size.resources, monotonic())
+        else:
+            self._shares.release(job.id, monotonic())
 
     def add(self, job: Job) -> None:
         queued_at = job.attempt.runner if job.attempt else None
@@ -54,9 +76,8 @@ class Placer:
         self.remove(job.id)
         key = kind_of(job, self._node.view.offering(job.request.app)), queued_at
         if key not in self._lines:
-            self._lines[key] = Line(
-                *key, JobAd(job.owner, self._node.me, job.request, job.resources, job.runtime_s)
-            )
+            ads = ads_of(job.owner, self._node.me, job.request, job.sizes, self._policies())
+            self._lines[key] = Line(*key, job.sizes, ads)
         line = self._line_of[job.id] = self._lines[key]
         line.jobs[job.id] = job.submitted_at
         # A job that comes back keeps its turn, unless it is so often declined that it would block the rest.
@@ -70,13 +91,16 @@ class Placer:
             if not line.jobs:
                 self._stir(line)
 
-    def avoid(self, job_id: str, peer: Principal, refusal: Refusal, for_s: float = ASK_AGAIN_S) -> None:
+    def avoid(self, job_id: str, attempt: Attempt, refusal: Refusal, for_s: float = ASK_AGAIN_S) -> None:
         if line := self._line_of.get(job_id):
-            self._remember(line, peer, refusal, for_s)
+            self._remember(line, (attempt.runner, line.sizes.index(attempt.size)), refusal, for_s)
 
     def reconsider(self) -> None:
         """Our own policies have changed."""
         for line in self._lines.values():
+            ads = ads_of(line.owner, self._node.me, line.ads[0].request, line.sizes, self._policies())
+            if ads != line.ads:
+                line.ads, line.refusals = ads, {}
             self._stir(line)
 
     def _stir(self, line: Line) -> None:
@@ -86,29 +110,34 @@ class Placer:
     def _cluster_changed(self, cluster: Cluster) -> None:
         offered = {offer.name.lower() for offer in cluster.profile.apps}
         for line in self._lines.values():
-            concerned = line.ad.request.app.lower() in offered or cluster.principal in line.verdicts
-            if concerned and not (cluster.usable and line.refusal(cluster, monotonic())):
+            concerned = line.ads[0].app in offered or (cluster.principal, 0) in line.verdicts
+            refused = all(line.refusal(cluster, option, monotonic()) for option in range(len(line.sizes)))
+            if concerned and not (cluster.usable and refused):
                 self._stir(line)
 
-    def _remember(self, line: Line, peer: Principal, refusal: Refusal, for_s: float) -> None:
-        if cluster := self._node.view.clusters.get(peer):
-            line.refusals[peer] = Remembered(refusal, monotonic() + for_s, stamp(cluster))
+    def _remember(self, line: Line, spot: Spot, refusal: Refusal, for_s: float) -> None:
+        if cluster := self._node.view.clusters.get(spot[0]):
+            line.refusals[spot] = Remembered(refusal, monotonic() + for_s, stamp(cluster))
 
     async def _work(self, line: Line) -> None:
         while line.jobs:
+            line.stirred = False
+            await self._descriptions.refresh(self._node.view.offering(line.ads[0].app))
+            if not line.jobs:
+                break
             job = self._records.get(next(iter(line.jobs)))
             assert job
-            line.stirred = False
             if candidates := self._candidates(line, job):
                 await self._try(line, job, candidates)
                 continue
             if (reason := line.summary()) != line.reason:
                 line.reason = reason
                 self._records.changes.notify_where(lambda job_id: job_id in line.jobs)
-            expiries = [found.until - monotonic() for found in line.refusals.values()]
-            await self._wakes.until(
-                lambda: line.stirred, min(expiries, default=ASK_AGAIN_S) + 0.001, line.key
+            pauses_s = [ASK_AGAIN_S, *(found.until - monotonic() for found in line.refusals.values())]
+            pauses_s += [AFTER_FAILURE_S] * self._descriptions.is_any_missing(
+                peer for peer, _ in line.verdicts
             )
+            await self._wakes.until(lambda: line.stirred, min(pauses_s) + 0.001, line.key)
         del self._lines[line.key]
         for other in self._lines.values():
             if other.kind == line.kind:
@@ -119,61 +148,79 @@ class Placer:
         at_home = self._lines.get((line.kind, None))
         return bool(line.queued_at and at_home and at_home.jobs)
 
+    def _judge(self, line: Line, cluster: Cluster, option: int) -> Candidate | Objection | str:
+        return line.judge(
+            cluster, option, self._descriptions.of(cluster), self._policies()(cluster.principal.org)
+        )
+
     def _candidates(self, line: Line, job: Job) -> list[Candidate]:
         if self._yields(line):
             line.refusals, line.verdicts = {}, {}
             return []
         clusters = self._node.view.offering(job.request.app)
-        standing = [
-            cluster.principal for cluster in clusters if cluster.usable and line.refusal(cluster, monotonic())
-        ]
-        line.refusals = {peer: line.refusals[peer] for peer in standing}
-        enough_demand = sum(found.refusal.busy for found in line.refusals.values()) >= MAX_BUSY
-        line.verdicts, candidates = {}, []
-        for cluster in clusters:
-            peer = cluster.principal
-            judged = line.judge(job, cluster, self._policies(peer.org), self._node.host.now())
-            if isinstance(judged, str):
-                line.verdicts[peer] = judged
-                line.refusals.pop(peer, None)
-            elif peer in line.refusals:
-                line.verdicts[peer] = line.refusals[peer].refusal.reason
-            elif enough_demand and not judged.free and judged.queue_wait_s is None:
-                line.verdicts[peer] = "it is full"
+        spots = {(c.principal, option): c for c in clusters for option in range(len(line.sizes))}
+        line.refusals = {
+            spot: found
+            for spot, found in line.refusals.items()
+            if spot in spots and spots[spot].usable and line.refusal(spots[spot], spot[1], monotonic())
+        }
+        enough_demand = (
+            len({peer for (peer, _), found in line.refusals.items() if found.refusal.busy}) >= MAX_BUSY
+        )
+        unfit = app_objections(job, clusters)
+        line.verdicts, line.fits, candidates = {}, {}, []
+        for spot, cluster in spots.items():
+            judged = unfit.get(spot[0]) or self._judge(line, cluster, spot[1])
+            if not isinstance(judged, Candidate):
+                line.verdicts[spot] = judged
+                line.refusals.pop(spot, None)
+            elif spot in line.refusals:
+                line.verdicts[spot] = line.refusals[spot].refusal.reason
+            elif enough_demand and not judged.free and judged.queue_wait_s is None and spot != line.called_to:
+                line.verdicts[spot] = "it is full"
             else:
                 candidates.append(judged)
         return candidates
 
     async def _try(self, line: Line, job: Job, candidates: list[Candidate]) -> None:
-        node, request = self._node, job.request
-        chosen, why = best(candidates, node.host.random)
-        peer = chosen.cluster
-        line.called_by.discard(peer)
+        called = [(c, "its turn came there") for c in candidates if (c.cluster, c.option) == line.called_to]
+        chosen, why = called[0] if called else best(candidates, self._node.host.random)
+        peer, option, line.called_to = chosen.cluster, chosen.option, None
+        self._asking[peer] += 1
+        try:
+            reserved = await self._reserve(line, (peer, option))
+            if reserved and await self._grant(line, job, (peer, option), *reserved, why):
+                return
+        finally:
+            self._asking[peer] -= 1
+            self._answers.notify(peer)
+        if reserved:
+            self._tasks.start(self._release(*reserved))
+
+    async def _reserve(self, line: Line, spot: Spot) -> tuple[Principal, Reservation] | None:
+        node, peer, size, request = self._node, spot[0], line.sizes[spot[1]], line.ads[0].request
         expires_at = int(node.host.now()) + WINDOW_S
         demand = Demand(
             node.host.secret(16),
             expires_at,
             request.app,
             request.version,
-            job.resources,
-            job.runtime_s,
+            size.resources,
+            size.runtime_s,
             at_once=line.queued_at is not None,
         )
-        asked = tuple(home_tag(other) for other in line.refusals)[: placement.MAX_ASKED - placement.MAX_HOPS]
+        asked = tuple({home_tag(other): None for other, option in line.refusals if option == spot[1]})
         # A peer that forwarded to a cluster which we cannot use is asked to answer for itself.
         hops = 0 if peer in line.misled_by else placement.MAX_HOPS
         wire = signed.sign(node.credential, demand, generic(demand.nonce.hex()), with_certs=False)
+        user = None if line.fits[spot][0].terms.user_quota == NO_QUOTA else line.owner.name
+        reserve = Reserve(wire, hops, asked[: placement.MAX_ASKED - placement.MAX_HOPS], user)
         try:
-            answer = await node.call(
-                peer,
-                placement.RESERVE,
-                Reserve(wire, hops, asked),
-                demand_name(demand.app, demand.resources),
-                RESERVE_TIMEOUT_S,
-            )
+            name = demand_name(demand.app, demand.resources)
+            answer = await node.call(peer, placement.RESERVE, reserve, name, RESERVE_TIMEOUT_S)
             if answer.reservation is None:
-                self._remember(line, peer, answer.refusal or Refusal("it gave no reason"), ASK_AGAIN_S)
-                return
+                self._remember(line, spot, answer.refusal or Refusal("it gave no reason"), ASK_AGAIN_S)
+                return None
             signer, reservation = signed.verify(
                 answer.reservation, Reservation, node.view.keyring, node.host.now()
             )
@@ -182,26 +229,39 @@ class Placer:
             if not hops and signer.principal != peer:
                 raise LidcError("it forwarded a request that had no hops left")
         except LidcError as error:
-            pause_s = AFTER_SILENCE_S if isinstance(error, Unreachable) else ASK_AGAIN_S / 4
-            self._remember(line, peer, Refusal(str(error)[:1000]), pause_s)
-            return
-        runner = signer.principal
+            pause_s = AFTER_FAILURE_S if isinstance(error, Unreachable) else ASK_AGAIN_S / 4
+            self._remember(line, spot, Refusal(str(error)[:1000]), pause_s)
+            return None
+        if answer.calls_back:
+            self._remember(line, spot, _IN_TURN, ASK_AGAIN_S)
+        return signer.principal, reservation
+
+    async def _grant(
+        self, line: Line, job: Job, spot: Spot, runner: Principal, reservation: Reservation, why: str
+    ) -> bool:
+        peer, option = spot
         if runner != peer:
             why = f"{peer} could not take it, and forwarded it"
-        if not ((runner == peer or runner not in line.refusals) and self._suits(line, job, runner)):
+        if not (
+            (runner == peer or (runner, option) not in line.refusals)
+            and await self._suits(line, job, runner, option)
+        ):
             if runner != peer:
                 line.misled_by.add(peer)
-        elif job.id in line.jobs:
-            if line.queued_at is None:
-                self._records.apply(job.id, Granted(runner, demand.nonce, why))
-                return
-            if await self._withdrawn(job) and self._suits(line, job, runner):
-                self._records.apply(job.id, Granted(runner, demand.nonce, "it can start the job at once"))
-                return
-            if job.id in line.jobs:
-                refusal = Refusal(f"{line.queued_at} has not confirmed the job's withdrawal")
-                self._remember(line, peer, refusal, ASK_AGAIN_S)
-        self._tasks.start(self._release(runner, reservation))
+            return False
+        if job.id not in line.jobs:
+            return False
+        if line.queued_at is not None:
+            why = "it can start the job at once"
+            if not (await self._withdrawn(job) and await self._suits(line, job, runner, option)):
+                if job.id in line.jobs:
+                    refusal = Refusal(f"{line.queued_at} has not confirmed the job's withdrawal")
+                    self._remember(line, spot, refusal, ASK_AGAIN_S)
+                return False
+        granted = self._records.apply(
+            job.id, Granted(runner, reservation.nonce, line.sizes[option], why)
+        ).attempt
+        return granted is not None and granted.reservation == reservation.nonce
 
     async def _withdrawn(self, job: Job) -> bool:
         """Ask for a job back from its runner's queue. Only the runner's report makes it ours again."""
@@ -217,44 +277,50 @@ class Placer:
             await self._records.changes.until(lambda: not now().queued, placement.RESERVATION_S, job.id)
         return now().waiting
 
-    def _suits(self, line: Line, job: Job, runner: Principal) -> bool:
+    async def _suits(self, line: Line, job: Job, runner: Principal, option: int) -> bool:
         """Checked against whoever reserved, and by the policy in force now."""
         cluster = self._node.view.clusters.get(runner)
-        judged = cluster and line.judge(job, cluster, self._policies(runner.org), self._node.host.now())
-        return isinstance(judged, Candidate)
+        if cluster is None or app_objections(job, [cluster]):
+            return False
+        await self._descriptions.refresh([cluster])
+        return isinstance(self._judge(line, cluster, option), Candidate)
 
     async def _release(self, runner: Principal, reservation: Reservation) -> None:
         with suppress(LidcError):  # It expires by itself.
             await self._node.call(runner, placement.RELEASE, reservation)
 
-    async def _called_back(self, asked: Asked[Room]) -> Wanted:
-        cluster, room = self._node.view.clusters.get(asked.by), asked.body
-        if cluster is None or cluster.capacity is None:
-            return Wanted(False)
-        lines = [
-            line
+    async def _called_back(self, asked: Asked[Rooms]) -> Wanted:
+        """Chooses by the cluster's rank, then by the users' shares, then the job that was submitted first."""
+        peer, rooms = asked.by, asked.body
+        # The call may have overtaken its answer to us.
+        await self._answers.until(lambda: not self._asking[peer], HOLD_S, peer)
+        choices = [
+            (line, spot, room)
             for line in self._lines.values()
-            if line.jobs
-            and (line.queued_at is not None) == room.at_once
-            and not self._yields(line)
-            and (line.ad.request.app.lower(), line.ad.resources) == (room.app.lower(), room.resources)
+            if line.jobs and not self._yields(line)
+            for spot in ((peer, option) for option in range(len(line.sizes)))
+            if spot in line.fits and (spot not in line.refusals or line.refusals[spot].refusal.busy)
+            for room in (*rooms.now, *rooms.later)
+            if line.is_for(spot, room)
         ]
-        parked = [
-            line for line in lines if asked.by in line.refusals and line.refusals[asked.by].refusal.busy
-        ]
-        if not parked:
-            # A line that is neither parked nor barred there is about to ask anyway.
-            return Wanted(any(asked.by not in line.verdicts for line in lines))
+        cluster = self._node.view.clusters.get(peer)
+        if not (choices and cluster and cluster.capacity):
+            return Wanted()
+        self._contended[peer] = sum(
+            (shape.size * shape.nodes for shape in cluster.capacity.shapes), Resources()
+        )
+        self._shares.total = sum(self._contended.values(), Resources())
+        waiting = (line for line in self._lines.values() if line.jobs and line.fits and not line.queued_at)
+        self._shares.contend(dict.fromkeys((line.owner for line in waiting), 1.0), monotonic())
 
-        def turn(line: Line) -> tuple[float, float]:
-            its_ad = line.ad_of(cluster, self._node.host.now())
-            return -rank_of(line.refusals[asked.by].refusal.rank, its_ad, line.ad.ad), next(
-                iter(line.jobs.values())
-            )
+        def turn(choice: tuple[Line, Spot, Room]) -> tuple[float, ...]:
+            line, spot, room = choice
+            first = next(iter(line.jobs.values()))
+            return -line.its_rank(spot), self._shares.turn(line.owner), first, room not in rooms.now, spot[1]
 
-        line = min(parked, key=turn)
-        del line.refusals[asked.by]
-        line.verdicts.pop(asked.by, None)
-        line.called_by.add(asked.by)
-        self._stir(line)
-        return Wanted(True)
+        line, spot, room = min(choices, key=turn)
+        if room in rooms.now:
+            line.refusals.pop(spot, None)
+            line.called_to = spot
+            self._stir(line)
+        return Wanted(room)

@@ -7,30 +7,27 @@ Jobs in a runner's own queue have a line too, which looks for a cluster that can
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
 
 from msgspec.structs import replace
 
-from lidc_agent.classad import Ad
 from lidc_agent.errors import UsageError
-from lidc_agent.home.lifecycle import Job
-from lidc_agent.matching.ads import JobAd, cluster_ad
-from lidc_agent.matching.match import (
-    Candidate,
-    choose_offer,
-    job_objection,
-    rank_of,
-    send_objection,
-    size_objection,
-)
-from lidc_agent.matching.policy import Policy
+from lidc_agent.home.descriptions import stamp
+from lidc_agent.home.lifecycle import Job, Size
+from lidc_agent.matching.ads import Description, JobAd, NodeAd
+from lidc_agent.matching.explaining import explain, sentence
+from lidc_agent.matching.match import Objection, match
+from lidc_agent.matching.offers import choose_offer
+from lidc_agent.matching.policy import Book, Policy
+from lidc_agent.matching.preference import Candidate, rank_of
 from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol.codec import encode
 from lidc_agent.protocol.data import Manifest
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.placement import Refusal
+from lidc_agent.protocol.placement import Refusal, Room
+from lidc_agent.protocol.request import Request
 from lidc_agent.trust.signed import unverified
 
 # A waiting line leaves its demand at this many full clusters; others are asked when they announce room.
@@ -38,6 +35,8 @@ MAX_BUSY = 8
 _SHOWN = 3
 
 LineKey = tuple[bytes, Principal | None]
+# A cluster, and which of the job's sizes.
+Spot = tuple[Principal, int]
 
 
 @dataclass(frozen=True)
@@ -49,23 +48,22 @@ class Remembered:
     stamp: object
 
 
-def stamp(cluster: Cluster) -> object:
-    return cluster.version, cluster.capacity and cluster.capacity.terms
-
-
-@dataclass
+@dataclass(eq=False)
 class Line:
     kind: bytes
     # The runner in whose queue these jobs are.
     queued_at: Principal | None
-    ad: JobAd
+    sizes: tuple[Size, ...]
+    ads: tuple[JobAd, ...]
     # By id, with the time of submission.
     jobs: OrderedDict[str, float] = field(default_factory=OrderedDict)
-    refusals: dict[Principal, Remembered] = field(default_factory=dict)
-    # Clusters that have called back, and hold room for us whatever their announcements say.
-    called_by: set[Principal] = field(default_factory=set)
+    refusals: dict[Spot, Remembered] = field(default_factory=dict)
+    # Where it has been called back, and room is kept for it whatever the announcements say.
+    called_to: Spot | None = None
     misled_by: set[Principal] = field(default_factory=set)
-    verdicts: dict[Principal, str] = field(default_factory=dict)
+    verdicts: dict[Spot, Objection | str] = field(default_factory=dict)
+    # Where it last matched, and how.
+    fits: dict[Spot, tuple[Description, NodeAd]] = field(default_factory=dict)
     reason: str = "looking for a cluster"
     stirred: bool = False
 
@@ -73,65 +71,88 @@ class Line:
     def key(self) -> LineKey:
         return self.kind, self.queued_at
 
-    def refusal(self, cluster: Cluster, monotonic: float) -> Refusal | None:
-        found = self.refusals.get(cluster.principal)
+    @property
+    def owner(self) -> Principal:
+        return self.ads[0].owner
+
+    def refusal(self, cluster: Cluster, option: int, monotonic: float) -> Refusal | None:
+        found = self.refusals.get((cluster.principal, option))
         return found.refusal if found and found.until > monotonic and found.stamp == stamp(cluster) else None
 
-    def ad_of(self, cluster: Cluster, now: float) -> Ad:
-        assert cluster.capacity
-        rtt_ms = cluster.liveness.rtt_ms
-        return cluster_ad(
-            cluster.principal, cluster.profile, cluster.capacity, self.ad.resources, rtt_ms, now
+    def judge(
+        self, cluster: Cluster, option: int, seen: Description | str, policy: Policy
+    ) -> Candidate | Objection | str:
+        """The match, but for the cluster's private rules: it as a candidate, or why it is none."""
+        job, peer, capacity = self.ads[option], cluster.principal, cluster.capacity
+        if isinstance(seen, str):
+            return seen
+        if peer == self.queued_at:
+            return "the job is in its queue"
+        node = match(job, seen, policy.guards)
+        if isinstance(node, Objection):
+            return node
+        assert capacity
+        self.fits[peer, option] = seen, node
+        return Candidate(
+            peer,
+            capacity.fits_now(job.resources) and cluster.liveness.state == "alive",
+            rank_of(job.request.rank, job.ad, node.ad),
+            cluster.liveness.rtt_ms,
+            peer == job.home,
+            capacity.queue_wait_s if capacity.queue_places and self.queued_at is None else None,
+            option,
         )
 
-    def judge(self, job: Job, cluster: Cluster, policy: Policy, now: float) -> Candidate | str:
-        """Our side of the match: the cluster as a candidate, or why it is none."""
-        if not cluster.usable or cluster.capacity is None:
-            return "it has left" if cluster.profile.left else "it is not answering"
-        if cluster.principal == self.queued_at:
-            return "the job is in its queue"
-        ad = self.ad_of(cluster, now)
-        objection = (
-            send_objection(self.ad, cluster.principal, ad, policy.send)
-            or _app_objection(job, cluster)
-            or size_objection(job.resources, job.runtime_s, cluster.profile, cluster.capacity)
-            or job_objection(self.ad, ad)
+    def is_for(self, spot: Spot, room: Room) -> bool:
+        """Whether that is the demand which it would leave there."""
+        job, (_, node) = self.ads[spot[1]], self.fits[spot]
+        mine = job.app, job.resources, job.runtime_s or node.max_runtime_s, self.queued_at is not None
+        return mine == (room.app, room.resources, room.runtime_s, room.at_once) and room.user in (
+            "",
+            job.owner.name,
         )
-        has_room = cluster.principal in self.called_by or cluster.capacity.fits_now(job.resources)
-        may_queue = cluster.capacity.queue_places and self.queued_at is None
-        return objection or Candidate(
-            cluster.principal,
-            has_room and cluster.liveness.state == "alive",
-            rank_of(job.request.rank, self.ad.ad, ad),
-            cluster.liveness.rtt_ms,
-            own=cluster.principal == self.ad.home,
-            queue_wait_s=cluster.capacity.queue_wait_s if may_queue else None,
-        )
+
+    def its_rank(self, spot: Spot) -> float:
+        seen, node = self.fits[spot]
+        return rank_of(seen.terms.rank, node.ad, self.ads[spot[1]].ad)
 
     def summary(self) -> str:
-        app = self.ad.request.app_label
         if not self.verdicts:
-            return f"waiting: no cluster offers {app} now"
-        busy = [p for p in self.verdicts if p in self.refusals and self.refusals[p].refusal.busy]
-        ordered = [*busy, *(p for p in self.verdicts if p not in busy)]
-        shown = "; ".join(f"{cluster}: {self.verdicts[cluster][:1000]}" for cluster in ordered[:_SHOWN])
-        more = f"; and {len(ordered) - _SHOWN} more, see `lidc why`" if len(ordered) > _SHOWN else ""
+            return f"waiting: no cluster offers {self.ads[0].request.app_label} now"
+        busy = {
+            spot: None for spot in self.verdicts if spot in self.refusals and self.refusals[spot].refusal.busy
+        }
+        first: dict[Principal, Objection | str] = {}
+        for spot in (*busy, *self.verdicts):
+            first.setdefault(spot[0], self.verdicts[spot])
+        shown = "; ".join(
+            f"{peer}: {(told if isinstance(told, str) else sentence(explain(told)))[:1000]}"
+            for peer, told in list(first.items())[:_SHOWN]
+        )
+        more = f"; and {len(first) - _SHOWN} more, see `lidc why`" if len(first) > _SHOWN else ""
         return f"{'waiting for room' if busy else 'waiting for a cluster that will take it'}. {shown}{more}"
+
+
+def ads_of(
+    owner: Principal, home: Principal, request: Request, sizes: Sequence[Size], book: Book
+) -> tuple[JobAd, ...]:
+    groups = book.groups_of(owner.name)
+    return tuple(JobAd(owner, home, request, size.resources, size.runtime_s, groups) for size in sizes)
 
 
 def kind_of(job: Job, clusters: Iterable[Cluster]) -> bytes:
     """Parameters matter only in which clusters' definitions of the app refuse them."""
-    refusing = sorted(cluster.principal.uid for cluster in clusters if _app_objection(job, cluster))
+    refusing = sorted(peer.uid for peer in app_objections(job, clusters))
     alike = replace(job.request, params={}, retries=None)
-    return sha256(
-        encode(alike) + encode(job.resources) + repr((job.owner.uid, job.runtime_s, refusing)).encode()
-    ).digest()
+    return sha256(encode(alike) + repr((job.owner.uid, job.sizes, refusing)).encode()).digest()
 
 
-def _app_objection(job: Job, cluster: Cluster) -> str | None:
+def app_objections(job: Job, clusters: Iterable[Cluster]) -> dict[Principal, str]:
     inputs = {param: [unverified(wire, Manifest) for wire in wires] for param, wires in job.inputs.items()}
-    try:
-        choose_offer(cluster.profile.apps, job.request, inputs)
-    except UsageError as error:
-        return str(error)
-    return None
+    objections = {}
+    for cluster in clusters:
+        try:
+            choose_offer(cluster.profile.apps, job.request, inputs)
+        except UsageError as error:
+            objections[cluster.principal] = str(error)
+    return objections

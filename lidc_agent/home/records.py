@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Callable, Iterator
 
-from lidc_agent.home.lifecycle import Event, Job, step
+from lidc_agent.home.lifecycle import Event, Granted, Job, step
+from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import Changes
@@ -15,11 +16,12 @@ log = logging.getLogger(__name__)
 
 
 class Records:
-    def __init__(self, database: Database, lake: Store, host: Host) -> None:
+    def __init__(self, database: Database, lake: Store, audit: Audit, host: Host) -> None:
         self.on_change: Callable[[Job], None] = lambda job: None
         self.changes = Changes()
         self._database = database
         self._lake = lake
+        self._audit = audit
         self._host = host
 
     def get(self, job_id: str) -> Job | None:
@@ -57,6 +59,9 @@ class Records:
                 self._database.execute(
                     "UPDATE jobs SET settled = ?, body = ? WHERE id = ?", job.settled, encode(job), job.id
                 )
+                if isinstance(event, Granted):
+                    told = f"job {job.id} to {event.runner}: {job.request.app_label}, {event.size.resources}"
+                    self._audit.record("granted", job.owner, told)
                 if job.final and job.inputs:
                     self._lake.unpin(job.id)
             if job.final and not before.final:

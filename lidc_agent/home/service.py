@@ -1,28 +1,41 @@
 """The parts of a home, put together."""
 
+from collections.abc import Callable
+
+from lidc_agent.home.descriptions import Descriptions
 from lidc_agent.home.desk import Desk, Provisional
+from lidc_agent.home.explainer import Explainer
 from lidc_agent.home.intake import Intake
 from lidc_agent.home.liaison import Liaison
-from lidc_agent.home.lifecycle import Action, Job, actions
+from lidc_agent.home.lifecycle import Action, Cancelled, Job, actions
 from lidc_agent.home.placer import Placer
 from lidc_agent.home.records import Records
 from lidc_agent.host.storage import Database
 from lidc_agent.lake.service import Lake
-from lidc_agent.matching.policy import Policies
+from lidc_agent.matching.policy import Book
+from lidc_agent.matching.usage import Usage
 from lidc_agent.overlay.node import Node
 
 
 class Home:
     def __init__(
-        self, node: Node, database: Database, lake: Lake, policies: Policies, provisional: Provisional
+        self,
+        node: Node,
+        database: Database,
+        lake: Lake,
+        policies: Callable[[], Book],
+        provisional: Provisional,
     ) -> None:
-        self._me = node.me
-        self.records = Records(database, lake.store, node.host)
-        self._placer = Placer(node, self.records, policies)
-        self._liaison = Liaison(node, self.records, self._placer, lake)
+        self._node = node
+        self.records = Records(database, lake.store, node.audit, node.host)
+        self.descriptions = Descriptions(node, policies)
+        self._placer = Placer(node, self.records, self.descriptions, policies)
+        self._liaison = Liaison(node, self.records, self._placer, lake, Usage(database, node.host), policies)
         intake = Intake(node, self.records, lake.store, policies)
-        Desk(node, self.records, intake, self._placer, self._liaison, lake.store, provisional)
+        explainer = Explainer(node, intake, self.descriptions, policies)
+        Desk(node, self.records, intake, self._placer, explainer, self._liaison, lake.store, provisional)
         self.records.on_change = self._follow
+        node.on_distrust.append(self._cancel_revoked)
 
     def start(self) -> None:
         self._liaison.start()
@@ -32,6 +45,7 @@ class Home:
     async def close(self) -> None:
         await self._placer.close()
         await self._liaison.close()
+        await self.descriptions.close()
 
     def policies_changed(self) -> None:
         self._placer.reconsider()
@@ -41,10 +55,16 @@ class Home:
         return [
             j.id
             for j in self.records.unsettled()
-            if not j.final and j.attempt and j.attempt.runner != self._me
+            if not j.final and j.attempt and j.attempt.runner != self._node.me
         ]
 
+    def _cancel_revoked(self, orgs: set[str]) -> None:
+        for job in self.records.unsettled() if self._node.me.org.key in orgs else ():
+            if cause := self._node.view.revocations.covers(job.proof.certs):
+                self.records.apply(job.id, Cancelled(f"cancelled, because {cause}"))
+
     def _follow(self, job: Job) -> None:
+        self._placer.count(job)
         if Action.PLACE in actions(job):
             self._placer.add(job)
         else:

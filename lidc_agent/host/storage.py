@@ -33,7 +33,19 @@ MIGRATIONS = (
     CREATE TABLE blob_uses (blob TEXT NOT NULL, path TEXT NOT NULL, PRIMARY KEY (blob, path));
     CREATE INDEX blob_uses_by_path ON blob_uses (path);
     CREATE TABLE pins (job TEXT NOT NULL, path TEXT NOT NULL, PRIMARY KEY (job, path));
-    CREATE INDEX pins_by_path ON pins (path)
+    CREATE INDEX pins_by_path ON pins (path);
+    CREATE TABLE usage (
+        direction TEXT NOT NULL, job TEXT NOT NULL, attempt INTEGER NOT NULL,
+        key TEXT NOT NULL, org TEXT NOT NULL, cluster TEXT NOT NULL, user TEXT NOT NULL, app TEXT NOT NULL,
+        ended_at REAL NOT NULL, cpu_s REAL NOT NULL, memory_mib_s REAL NOT NULL, gpu_s REAL NOT NULL,
+        PRIMARY KEY (job, attempt, direction, key));
+    CREATE INDEX usage_by_org ON usage (direction, key, ended_at);
+    CREATE TABLE audit (
+        number INTEGER PRIMARY KEY, at REAL NOT NULL, event TEXT NOT NULL, subject TEXT NOT NULL,
+        detail TEXT NOT NULL, times INTEGER NOT NULL);
+    CREATE INDEX audit_by_event ON audit (event, number);
+    CREATE INDEX audit_refusals ON audit (subject, at) WHERE event = 'refused';
+    CREATE TABLE charter (only INTEGER PRIMARY KEY CHECK (only = 0), wire BLOB NOT NULL)
     """,
 )
 

@@ -6,21 +6,33 @@ from functools import cached_property
 
 from lidc_agent.classad import Ad
 from lidc_agent.errors import UsageError
-from lidc_agent.protocol.gossip import Capacity, Profile
+from lidc_agent.matching.hours import DAY
+from lidc_agent.matching.quotas import NO_QUOTA
+from lidc_agent.matching.rules import Check, guard_of
 from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.offer import Offer
 from lidc_agent.protocol.request import Request
 from lidc_agent.protocol.resources import Resources
+from lidc_agent.protocol.terms import Alternative, Rule, Terms
 
-JOB_ATTRIBUTES = (
-    *("Owner", "Org", "Cluster", "App"),
-    *("RequestCpus", "RequestMemory", "RequestDisk", "RequestGpus", "RequestRuntime"),
-)
-CLUSTER_ATTRIBUTES = (
-    *("Owner", "Org", "Cluster", "Group", "RttMs", "LocalHour"),
-    *("Cpus", "Memory", "Disk", "Gpus", "MaxRuntime"),
-)
+# By name, with the kind of value.
+JOB_ATTRIBUTES = {
+    **dict.fromkeys(("Owner", "Org", "Cluster", "App"), "string"),
+    **dict.fromkeys(
+        ("RequestCpus", "RequestMemory", "RequestDisk", "RequestGpus", "RequestRuntime"), "number"
+    ),
+    "OwnerGroups": "list",
+}
+CLUSTER_ATTRIBUTES = {
+    **dict.fromkeys(("Org", "Cluster", "Group"), "string"),
+    **dict.fromkeys(
+        ("RttMs", "LocalHour", "LocalWeekday", "Cpus", "Memory", "Disk", "Gpus", "MaxRuntime"), "number"
+    ),
+}
+# What a cluster cannot declare. With an `Owner` of its own, a rule's bare Owner would not be the job's.
+CLUSTER_RESERVED = (*CLUSTER_ATTRIBUTES, "Owner", "OwnerGroups")
 _JOB_FIXED = frozenset(name.lower() for name in JOB_ATTRIBUTES)
-_CLUSTER_FIXED = frozenset(name.lower() for name in CLUSTER_ATTRIBUTES)
+_CLUSTER_FIXED = frozenset(name.lower() for name in CLUSTER_RESERVED)
 
 
 def check_not_built_in(names: Iterable[str], built_in: Iterable[str]) -> None:
@@ -32,11 +44,22 @@ def check_not_built_in(names: Iterable[str], built_in: Iterable[str]) -> None:
 
 @dataclass(frozen=True)
 class JobAd:
+    """A job in one of its sizes."""
+
     owner: Principal
     home: Principal
     request: Request
     resources: Resources
     runtime_s: int | None
+    groups: tuple[str, ...] = ()
+
+    @cached_property
+    def app(self) -> str:
+        return self.request.app.lower()
+
+    @cached_property
+    def require(self) -> Check | None:
+        return Check(Rule(self.request.require)) if self.request.require else None
 
     @cached_property
     def ad(self) -> Ad:
@@ -45,6 +68,7 @@ class JobAd:
             | ({"RequestRuntime": self.runtime_s} if self.runtime_s else {})
             | {
                 "Owner": self.owner.name,
+                "OwnerGroups": self.groups,
                 "Org": self.owner.org.name,
                 "Cluster": str(self.home),
                 "App": self.request.app,
@@ -56,28 +80,48 @@ class JobAd:
         )
 
 
-def cluster_ad(
-    cluster: Principal,
-    profile: Profile,
-    capacity: Capacity,
-    wanted: Resources,
-    rtt_ms: float | None,
-    now: float,
-) -> Ad:
-    """`Cpus` and its kin describe the largest node that the job fits on."""
-    sizes = [shape.size for shape in capacity.shapes if wanted.fits(shape.size)]
-    size = max(sizes, key=lambda size: (size.cpu, size.memory_mib), default=Resources())
-    return Ad(
-        {name: value for name, value in profile.attributes.items() if name.lower() not in _CLUSTER_FIXED}
-        | ({} if rtt_ms is None else {"RttMs": rtt_ms})
-        | ({"MaxRuntime": profile.max_runtime_s} if profile.max_runtime_s else {})
-        | {
-            "Org": cluster.org.name,
-            "Cluster": str(cluster),
-            "LocalHour": int((now + profile.utc_offset_s) // 3600 % 24),
-            "Cpus": size.cpu,
-            "Memory": size.memory_mib,
-            "Disk": size.disk_mib * 1024,
-            "Gpus": size.gpu,
-        }
-    )
+class Description:
+    """A cluster as one org sees it, in one minute of the cluster's week. Made once, for any number of jobs."""
+
+    def __init__(
+        self, cluster: Principal, terms: Terms, apps: Iterable[Offer], minute: int, rtt_ms: float | None
+    ) -> None:
+        self.cluster, self.terms, self.minute, self.rtt_ms = cluster, terms, minute, rtt_ms
+        self.guard = guard_of(terms.gate) if terms.gate else None
+        self.code_apps = frozenset(
+            offer.name.lower() for offer in apps if offer.user_code and not terms.any_code
+        )
+        self.quotas = tuple(quota for quota in (terms.quota, terms.user_quota) if quota != NO_QUOTA)
+        self.alternatives = tuple(
+            tuple(
+                NodeAd(self, shown, size) for size in sorted(shown.nodes, key=Resources.amounts, reverse=True)
+            )
+            for shown in terms.alternatives
+        )
+
+
+class NodeAd:
+    """The cluster with one size of node. A job sees the largest that it fits on."""
+
+    def __init__(self, seen: Description, shown: Alternative, size: Resources) -> None:
+        self.size, self.max_runtime_s = size, shown.max_runtime_s
+        self._facts = seen.cluster, seen.minute, seen.rtt_ms, shown.attributes
+
+    @cached_property
+    def ad(self) -> Ad:
+        cluster, minute, rtt_ms, attributes = self._facts
+        return Ad(
+            {name: value for name, value in attributes.items() if name.lower() not in _CLUSTER_FIXED}
+            | ({} if rtt_ms is None else {"RttMs": rtt_ms})
+            | ({"MaxRuntime": self.max_runtime_s} if self.max_runtime_s else {})
+            | {
+                "Org": cluster.org.name,
+                "Cluster": str(cluster),
+                "LocalHour": minute % DAY // 60,
+                "LocalWeekday": minute // DAY + 1,
+                "Cpus": self.size.cpu,
+                "Memory": self.size.memory_mib,
+                "Disk": self.size.disk_mib * 1024,
+                "Gpus": self.size.gpu,
+            }
+        )

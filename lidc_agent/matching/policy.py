@@ -1,161 +1,141 @@
-"""A policy file: which org it pins, and on what terms our jobs go there and theirs run here."""
+"""The terms in force with each org: its own file over _all.toml, within the charter if there is one."""
 
-import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeVar
 
-import msgspec
+from msgspec import Struct
+from msgspec.structs import asdict, replace
 
-from lidc_agent.classad import Expression
-from lidc_agent.errors import UsageError
-from lidc_agent.matching.rules import Rule, expression
-from lidc_agent.protocol.codec import Count
-from lidc_agent.protocol.identity import Org, check_label
-from lidc_agent.protocol.resources import Resources
-from lidc_agent.tomlfile import Key, TomlFile
-from lidc_agent.units import MIB, format_size, parse_mib
+from lidc_agent.matching.rules import Guard, guard_of
+from lidc_agent.protocol.gossip import Attributes
+from lidc_agent.protocol.identity import Org
+from lidc_agent.protocol.terms import Charter, Gate, Partner, Quota
+
+# No org can have this name.
+ALL = "_all"
+S = TypeVar("S", bound=Struct)
 
 
-@dataclass(frozen=True)
-class Quota:
-    """The most that an org's jobs may hold at once."""
+class Show(Struct, frozen=True):
+    """Attributes that an org sees, and the most that it sees of any node."""
 
+    attributes: Attributes = {}
     cpu: int | None = None
     memory_mib: int | None = None
+    disk_mib: int | None = None
     gpu: int | None = None
-    jobs: int | None = None
-
-    def exceeded_by(self, total: Resources, jobs: int) -> str | None:
-        if self.cpu is not None and total.cpu > self.cpu:
-            return f"{self.cpu} CPU{'s' * (self.cpu != 1)}"
-        if self.memory_mib is not None and total.memory_mib > self.memory_mib:
-            return f"{format_size(self.memory_mib * MIB)} of memory"
-        if self.gpu is not None and total.gpu > self.gpu:
-            return f"{self.gpu} GPU{'s' * (self.gpu != 1)}"
-        if self.jobs is not None and jobs > self.jobs:
-            return f"{self.jobs} job{'s' * (self.jobs != 1)}"
-        return None
+    max_runtime_s: int | None = None
 
 
-@dataclass(frozen=True)
-class Send:
-    rules: tuple[Rule, ...] = ()
-
-
-@dataclass(frozen=True)
-class Accept:
-    rules: tuple[Rule, ...] = ()
-    apps: tuple[str, ...] | None = None
+class Accept(Struct, frozen=True):
+    gate: Gate = Gate()
     quota: Quota = Quota()
-    rank: Expression | None = None
-    # Otherwise an app that runs the user's own code is allowed only by name.
+    user_quota: Quota = Quota()
+    share: float | None = None
+    rank: str | None = None
+    # Alternatives, of which a job must suit one.
+    show: tuple[Show, ...] = (Show(),)
     any_code: bool = False
 
-    def allows_app(self, app: str, user_code: bool = False) -> bool:
-        if self.apps is None:
-            return self.any_code or not user_code
-        return app.lower() in (name.lower() for name in self.apps)
+
+@dataclass(frozen=True)
+class Written:
+    """One file. `org` is None for _all.toml."""
+
+    org: Org | None
+    send: Gate | None = None
+    accept: Accept | None = None
+    # The tables that take nothing from _all.toml.
+    exempt: tuple[str, ...] = ()
+    groups: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    blocked: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Policy:
-    org: Org
-    send: Send | None = None
+    # A job must pass each. With none, no job goes.
+    send: tuple[Gate, ...] = ()
     accept: Accept | None = None
 
-
-Policies = Callable[[Org], Policy]
-
-
-def policy_for(org: Org, own: Org, policies: Mapping[str, Policy | None]) -> Policy:
-    """Between orgs the default is no. Our own is open, unless it has a file; None marks a broken one."""
-    if org == own and org.name not in policies:
-        return Policy(org, Send(), Accept(any_code=True))
-    policy = policies.get(org.name)
-    return policy if policy and policy.org == org else Policy(org)
+    @cached_property
+    def guards(self) -> tuple[Guard, ...]:
+        return tuple(map(guard_of, self.send))
 
 
-class _Table(msgspec.Struct, forbid_unknown_fields=True):
-    pass
+_CLOSED = Policy()
 
 
-class _Rule(_Table):
-    expr: str
-    name: str = ""
-    when: str | None = None
-    message: str = ""
+class Book:
+    def __init__(self, own: Org, files: Mapping[str, Written | None], charter: Charter | None = None) -> None:
+        """`files` is by name, with None for one that is broken. `charter` is another agent's."""
+        self.own, self.charter = own, charter
+        named = {name.lower(): file for name, file in files.items()}
+        common, ours = named.get(ALL, Written(None)), named.get(own.name.lower(), Written(own))
+        self.public = common.accept.show if common and common.accept else (Show(),)
+        self.blocked = frozenset((*(common.blocked if common else ()), *(charter.blocked if charter else ())))
+        self.groups = dict(charter.groups if charter else ours.groups if ours else {})
+        self._policies: dict[Org, Policy] = {}
+        written = {file.org: file for file in (*files.values(), ours) if file and file.org}
+        published = {partner.org: partner.send for partner in charter.partners} if charter else None
+        for org in (written if published is None else published) if common else ():
+            file = written.get(org, Written(org))
+            if common and org.key not in self.blocked and named.get(org.name.lower(), file):
+                self._policies[org] = self._merged(file, common, published)
+        self._members: dict[str, list[str]] = {}
+        for group, users in self.groups.items():
+            for user in set(map(str.lower, users)):
+                self._members.setdefault(user, []).append(group)
+
+    def __call__(self, org: Org) -> Policy:
+        """Between orgs the default is no. Our own is open, as far as its file and _all.toml leave it."""
+        return self._policies.get(org, _CLOSED)
+
+    @property
+    def partners(self) -> list[Org]:
+        return [org for org in self._policies if org != self.own]
+
+    def groups_of(self, user: str) -> tuple[str, ...]:
+        return tuple(self._members.get(user.lower(), ()))
+
+    def as_charter(self, version: int) -> Charter:
+        partners = (Partner(org, next(iter(policy.send), None)) for org, policy in self._policies.items())
+        return Charter(version, tuple(partners), self.groups, tuple(sorted(self.blocked)))
+
+    def _merged(self, file: Written, common: Written, published: Mapping[Org, Gate | None] | None) -> Policy:
+        assert file.org
+        own = file.org == self.own
+        under_send = (None if "send" in file.exempt else common.send) or Gate()
+        under_accept = (None if "accept" in file.exempt else common.accept) or Accept()
+        local = _gate_over(under_send, file.send or Gate())
+        send: tuple[Gate, ...] = (local,) if own or file.send else ()
+        if published is not None:
+            send = (bound, local) if (bound := published[file.org]) else ()
+        accept = _accept_over(under_accept, file.accept or Accept()) if own or file.accept else None
+        return Policy(send, accept and replace(accept, any_code=own))
 
 
-class _Send(_Table):
-    require: list[_Rule] = []
+def _over(under: S, over: S) -> S:
+    return replace(under, **{key: value for key, value in asdict(over).items() if value is not None})
 
 
-class _Quota(_Table):
-    cpu: Count | None = None
-    mem: str | None = None
-    gpu: Count | None = None
-    jobs: Count | None = None
-
-
-class _Accept(_Table):
-    require: list[_Rule] = []
-    apps: list[str] | None = None
-    quota: _Quota = msgspec.field(default_factory=_Quota)
-    rank: str | None = None
-
-
-class _File(_Table):
-    key: str
-    send: _Send | None = None
-    accept: _Accept | None = None
-
-
-def read_policy(path: Path) -> Policy:
-    """The file's name is the org's."""
-    file = TomlFile(path)
-    written = file.convert(_File)
-    with file.at():
-        name = check_label(path.name.removesuffix(".denied")[: -len(".toml")], "an org")
-    with file.at("key"):
-        org = Org(name, read_fingerprint(written.key))
-    send = Send(_rules(file, "send", written.send.require)) if written.send else None
-    return Policy(org, send, _accept(file, written.accept) if written.accept else None)
-
-
-def read_fingerprint(text: str) -> str:
-    digits = text.strip().lower().removeprefix("sha256:")
-    if not re.fullmatch("[0-9a-f]{64}", digits):
-        raise UsageError(
-            "not an org's key: that is `sha256:` and 64 hex digits, as its `lidc info` prints it"
-        )
-    return f"sha256:{digits}"
-
-
-def _accept(file: TomlFile, written: _Accept) -> Accept:
-    quota = written.quota
-    with file.at("accept", "quota", "mem"):
-        memory_mib = None if quota.mem is None else parse_mib(quota.mem)
-    return Accept(
-        _rules(file, "accept", written.require),
-        None if written.apps is None else tuple(written.apps),
-        Quota(quota.cpu, memory_mib, quota.gpu, quota.jobs),
-        None if written.rank is None else _expression(file, written.rank, "accept", "rank"),
+def _gate_over(under: Gate, over: Gate) -> Gate:
+    people = under if over.users is None and over.groups is None else over
+    return replace(
+        _over(under, over), users=people.users, groups=people.groups, rules=under.rules + over.rules
     )
 
 
-def _rules(file: TomlFile, table: str, written: list[_Rule]) -> tuple[Rule, ...]:
-    return tuple(
-        Rule(
-            _expression(file, rule.expr, table, "require", index, "expr"),
-            rule.name,
-            None if rule.when is None else _expression(file, rule.when, table, "require", index, "when"),
-            rule.message,
-        )
-        for index, rule in enumerate(written)
+def _accept_over(under: Accept, over: Accept) -> Accept:
+    return replace(
+        _over(under, over),
+        gate=_gate_over(under.gate, over.gate),
+        quota=_over(under.quota, over.quota),
+        user_quota=_over(under.user_quota, over.user_quota),
+        show=tuple(
+            replace(_over(low, high), attributes=low.attributes | high.attributes)
+            for low in under.show
+            for high in over.show
+        ),
     )
-
-
-def _expression(file: TomlFile, text: str, *keys: Key) -> Expression:
-    with file.at(*keys):
-        return expression(text)

@@ -1,11 +1,11 @@
-"""A named constraint, and the sentence that says why it does not hold."""
+"""Rules, compiled for matching."""
 
-from dataclasses import dataclass
+from functools import lru_cache
 
-from lidc_agent.classad import Ad, Expression, is_true, parse, unparse
+from lidc_agent.classad import Ad, Expression, is_true, parse
 from lidc_agent.errors import UsageError
-
-_SHOWN_VALUES = 6
+from lidc_agent.matching.hours import minutes_until_open, read_windows
+from lidc_agent.protocol.terms import Gate, Rule
 
 
 def expression(text: str, where: str = "") -> Expression:
@@ -19,24 +19,43 @@ def expression(text: str, where: str = "") -> Expression:
     return parsed
 
 
-@dataclass(frozen=True)
-class Rule:
-    expr: Expression
-    name: str = ""
-    when: Expression | None = None
-    message: str = ""
+class Check:
+    __slots__ = ("expr", "rule", "when", "windows")
 
-    def objection(self, my: Ad, target: Ad) -> str | None:
+    def __init__(self, rule: Rule) -> None:
+        self.rule = rule
+        self.windows = read_windows(rule.hours)
+        self.expr = None if self.windows else parse(rule.expr)
+        self.when = parse(rule.when) if rule.when else None
+
+    def holds(self, my: Ad, target: Ad, minute: int) -> bool:
         """A rule is skipped only when `when` is plainly false: leaving an attribute out evades nothing."""
-        if self.when and self.when.evaluate(my, target) in (False, 0):
-            return None
-        if is_true(self.expr.evaluate(my, target)):
-            return None
-        values = []
-        for scope, name in list(dict.fromkeys(self.expr.references))[:_SHOWN_VALUES]:
-            reference = f"{scope}.{name}" if scope else name
-            if name.isidentifier() and name.isascii():
-                values.append(f"{reference} is {unparse(parse(reference).evaluate(my, target))[:60]}")
-        shown = f"{self.name!r} " if self.name else ""
-        detail = self.message or f"{self.expr.text[:300]} does not hold"
-        return f"{shown}says no: {detail[:500]}" + (f" ({', '.join(values)})" if values else "")
+        if self.when is not None and self.when.evaluate(my, target) in (False, 0):
+            return True
+        if self.expr is None:
+            return not minutes_until_open(self.windows, minute)
+        value = self.expr.evaluate(my, target)
+        return value is True or (value is not False and is_true(value))
+
+
+class Guard:
+    """A gate, compiled. Names are compared without regard to case."""
+
+    __slots__ = ("apps", "checks", "gate", "groups", "personal", "users")
+
+    def __init__(self, gate: Gate) -> None:
+        self.gate = gate
+        self.apps = None if gate.apps is None else frozenset(map(str.lower, gate.apps))
+        self.personal = gate.users is not None or gate.groups is not None
+        self.users, self.groups = (
+            frozenset(map(str.lower, names or ())) for names in (gate.users, gate.groups)
+        )
+        self.checks = tuple(map(Check, gate.rules))
+
+    def admits(self, user: str, groups: tuple[str, ...]) -> bool:
+        return user.lower() in self.users or not self.groups.isdisjoint(map(str.lower, groups))
+
+
+@lru_cache(maxsize=256)
+def guard_of(gate: Gate) -> Guard:
+    return Guard(gate)

@@ -22,6 +22,9 @@ class Face(ABC):
     scope = Scope.STRANGER
     # The key that the other end proved in the TLS handshake, as DER, on faces that we dialled.
     tls_key: bytes | None = None
+    # On a login node's socket: who the kernel says has connected, and that account's name once it is let in.
+    uid: int | None = None
+    account: str | None = None
 
     def __init__(self) -> None:
         self.closed = False

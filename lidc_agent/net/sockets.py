@@ -7,9 +7,10 @@ import socket
 import ssl
 from collections.abc import Callable
 from pathlib import Path
+from typing import cast
 
 from lidc_agent.errors import LidcError, Unreachable
-from lidc_agent.net.address import split_address
+from lidc_agent.net.address import is_path, split_address
 from lidc_agent.net.face import Face, Scope
 from lidc_agent.net.stream import StreamFace
 
@@ -70,6 +71,13 @@ class TlsNetwork:
         return server.close
 
 
+class LoginNetwork(TlsNetwork):
+    """For a user, whose agent may also be a socket's path. An agent never dials one, whatever a peer announces."""
+
+    async def dial(self, address: str) -> Face:
+        return await (dial_unix(Path(address)) if is_path(address) else super().dial(address))
+
+
 async def dial_unix(path: Path) -> Face:
     try:
         _, face = await asyncio.get_running_loop().create_unix_connection(
@@ -80,11 +88,18 @@ async def dial_unix(path: Path) -> Face:
     return face
 
 
-async def listen_unix(path: Path, accept: Callable[[Face], None]) -> Callable[[], None]:
-    """The socket's folder decides who may connect. The caller has made sure that no agent is using it."""
+async def listen_unix(path: Path, accept: Callable[[Face], None], shared: bool = False) -> Callable[[], None]:
+    """Unless `shared`, the socket's folder decides who may connect. No other agent may be using it."""
+
+    def connected(face: Face) -> None:
+        face.uid = cast(StreamFace, face).peer_uid() if shared else None
+        accept(face)
+
     server = await asyncio.get_running_loop().create_unix_server(
-        lambda: StreamFace(Scope.LOCAL, accept), str(path)
+        lambda: StreamFace(Scope.STRANGER if shared else Scope.LOCAL, connected), str(path)
     )
+    if shared:
+        path.chmod(0o666)
 
     def stop() -> None:
         server.close()

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import socket
+import struct
 from collections.abc import Callable
 from typing import cast
 
@@ -29,6 +31,13 @@ class StreamFace(Face, asyncio.Protocol):
     @property
     def congested(self) -> bool:
         return self._congested
+
+    def peer_uid(self) -> int:
+        """Of a Unix socket, on Linux."""
+        credentials = self._transport.get_extra_info("socket").getsockopt(
+            socket.SOL_SOCKET, socket.SO_PEERCRED, 12
+        )
+        return int(struct.unpack("3I", credentials)[1])
 
     def send(self, packet: Packet, token: bytes = b"") -> None:
         wire = wrap(packet, token)

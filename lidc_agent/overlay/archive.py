@@ -1,12 +1,18 @@
-"""The records that outlast a restart: introductions and profiles. Capacity is too fleeting to keep."""
+"""The records that outlast a restart: all but capacity, which is too fleeting to keep."""
 
+from collections.abc import Iterable
+
+from lidc_agent.host.audit import Audit
+from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database
 from lidc_agent.overlay.view import Record, View
-from lidc_agent.protocol.gossip import Capacity
+from lidc_agent.protocol.gossip import Capacity, Introduction, Revocation, Rotation
+from lidc_agent.protocol.identity import Principal
 
 
 class Archive:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, host: Host) -> None:
+        self._audit = Audit(database, host)
         self._database = database
 
     @property
@@ -14,11 +20,14 @@ class Archive:
         """Whether this agent has left the overlay, and has not since joined or invited."""
         return bool(self._database.counter("left"))
 
-    def set_left(self, left: bool) -> None:
+    def set_left(self, left: bool, kept: Iterable[Record] = ()) -> None:
         with self._database.transaction():
             self._database.set_counter("left", left)
             if left:
                 self._database.execute("DELETE FROM records")
+                self._audit.record("left", "the overlay")
+                for record in kept:
+                    self._store(record)
 
     def next_boot(self, above: int = 0) -> int:
         boot = max(self._database.counter("boot"), above) + 1
@@ -29,11 +38,26 @@ class Archive:
         if lasting := [record for record in records if not isinstance(record.body, Capacity)]:
             with self._database.transaction():
                 for record in lasting:
-                    self._database.execute(
-                        "INSERT INTO records VALUES (?, ?) ON CONFLICT DO UPDATE SET wire = excluded.wire",
-                        record.key.hex(),
-                        record.wire,
-                    )
+                    self._store(record)
+                    self._note(record)
+
+    def _store(self, record: Record) -> None:
+        self._database.execute(
+            "INSERT INTO records VALUES (?, ?) ON CONFLICT DO UPDATE SET wire = excluded.wire",
+            record.key.hex(),
+            record.wire,
+        )
+
+    def _note(self, record: Record) -> None:
+        match record.body:
+            case Introduction(org):
+                self._audit.record("introduced", org.name, f"with the key {org.key}, by {record.origin}")
+            case Revocation(role, name):
+                self._audit.record("revoked", Principal(record.origin.org, role, name), f"by {record.origin}")
+            case Rotation():
+                self._audit.record(
+                    "rotated", record.origin.org.name, f"its root was replaced, by {record.origin}"
+                )
 
     def load(self, view: View, now: float, monotonic: float = 0) -> list[Record]:
         """Put the stored records in a view, and return those that were news to it."""

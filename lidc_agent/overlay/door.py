@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
-from collections import Counter
 from collections.abc import Callable
+from itertools import islice
 
 from lidc_agent.errors import LidcError
+from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Face, Scope
@@ -15,8 +16,18 @@ from lidc_agent.overlay.gossip import Gossip
 from lidc_agent.overlay.links import Links
 from lidc_agent.overlay.view import View, introduce
 from lidc_agent.protocol.codec import VERSION, Model, decode, encode
-from lidc_agent.protocol.identity import Org, Principal
-from lidc_agent.protocol.links import HELLO, JOIN, LINK, Hello, Join, Link, Welcome, challenge_text
+from lidc_agent.protocol.identity import Chain, Org, Principal, Role
+from lidc_agent.protocol.links import (
+    HELLO,
+    JOIN,
+    LINK,
+    MAX_TOLD_ADDRESSES,
+    Hello,
+    Join,
+    Link,
+    Welcome,
+    challenge_text,
+)
 from lidc_agent.trust.chain import Credential, Identity, verify_chain
 from lidc_agent.trust.invitations import Invitation, Invitations
 from lidc_agent.trust.keys import PublicKey, Untrusted
@@ -39,8 +50,12 @@ class Door:
         me: Credential,
         keystore: Keystore,
         invitations: Invitations,
+        audit: Audit,
         host: Host,
     ) -> None:
+        # The name of a login node's account, if it may use the agent. May block.
+        self.account_of: Callable[[int], str] = str
+        self._audit = audit
         self._endpoint = endpoint
         self._view = view
         self._links = links
@@ -50,7 +65,7 @@ class Door:
         self._invitations = invitations
         self._host = host
         self._challenges: dict[Face, bytes] = {}
-        self._command_links: Counter[Org] = Counter()
+        self._command_links: dict[Org, dict[Face, Identity]] = {}
         self._serve(HELLO, self._hello)
         self._serve(LINK, self._link)
         self._serve(JOIN, self._join)
@@ -62,6 +77,13 @@ class Door:
         self._challenges[face] = self._host.secret(16)
         face.on_close.append(self._forget)
         asyncio.get_running_loop().call_later(HANDSHAKE_S, self._turn_away, face)
+
+    def expel(self) -> None:
+        """Close the connections of those who have been revoked or blocked."""
+        for org, faces in self._command_links.items():
+            for face, who in list(faces.items()):
+                if org.key in self._view.blocked or self._view.revocations.against(who):
+                    face.close()
 
     def _turn_away(self, face: Face) -> None:
         if face in self._challenges:
@@ -75,9 +97,13 @@ class Door:
             if face not in self._challenges:
                 return None
             try:
+                if face.uid is not None and name != HELLO:
+                    face.account = await asyncio.to_thread(self.account_of, face.uid)
+                    if face not in self._challenges:
+                        return None
                 reply = handler(interest.parameters, face)
             except LidcError as error:
-                log.debug("refused a connection: %s", error)
+                self._audit.refusal("a connection", str(error))
                 reply = Welcome(VERSION, str(error)[:1000])
             return make_data(interest.name, encode(reply))
 
@@ -92,11 +118,13 @@ class Door:
     def _link(self, parameters: bytes, face: Face) -> Welcome:
         link = decode(parameters, Link)
         self._check_proof(verify_chain(link.certs).key, link.proof, face)
+        self._view.check_not_blocked(verify_chain(link.certs).principal.org)
         if not self._gossip.left:
             self._gossip.learn(link.introductions)
-        peer = self._view.keyring.member(link.certs, self._host.now()).principal
+        who = self._view.keyring.member(link.certs, self._host.now())
+        peer = who.principal
         if link.lane == "command" and peer.role in ("agent", "user"):
-            self._add_command_link(peer, face)
+            self._add_command_link(who, face)
         elif peer.role != "agent" or peer == self._me.principal:
             raise Untrusted(f"{peer} cannot hold a link to this agent")
         elif self._gossip.left:
@@ -105,18 +133,30 @@ class Door:
             self._links.add(peer, link.lane, face)
             self._gossip.sync_with(verify_chain(link.certs))
         self._forget(face)
-        return Welcome(VERSION)
+        told = peer.role == "user" and peer.org == self._view.org and face.uid is None
+        ours = (
+            c
+            for other, c in self._view.clusters.items()
+            if other.org == peer.org and not self._view.has_gone(other)
+        )
+        addresses = (address for cluster in ours for address in cluster.profile.addresses[:2]) if told else ()
+        return Welcome(VERSION, addresses=tuple(islice(addresses, MAX_TOLD_ADDRESSES)))
 
-    def _add_command_link(self, peer: Principal, face: Face) -> None:
-        if self._command_links[peer.org] >= MAX_COMMAND_LINKS_PER_ORG:
-            raise LidcError(f"{peer.org.name} already has {MAX_COMMAND_LINKS_PER_ORG} programs connected")
-        self._command_links[peer.org] += 1
-        face.on_close.append(lambda _: self._command_links.subtract([peer.org]))
+    def _add_command_link(self, who: Identity, face: Face) -> None:
+        faces = self._command_links.setdefault(who.principal.org, {})
+        if len(faces) >= MAX_COMMAND_LINKS_PER_ORG:
+            raise LidcError(
+                f"{who.principal.org.name} already has {MAX_COMMAND_LINKS_PER_ORG} programs connected"
+            )
+        faces[face] = who
+        face.on_close.append(lambda _: faces.__delitem__(face))
         face.scope = Scope.USER
 
     def _join(self, parameters: bytes, face: Face) -> Welcome:
         join = decode(parameters, Join)
         self._check_proof(PublicKey(join.key), join.proof, face)
+        if face.account:
+            return self._enrol(join, face.account)
         # A join that is refused does not spend the invitation.
         with self._invitations.redeeming(join.secret, join.key) as invitation:
             if invitation.kind == "org":
@@ -127,6 +167,7 @@ class Door:
         newcomer = verify_chain(join.certs)
         newcomer.check_valid(self._host.now())
         org = newcomer.principal.org
+        self._view.check_not_blocked(org)
         if newcomer.key.der != join.key or newcomer.principal.role != "agent":
             raise Untrusted("only an org's agent can join it to an overlay")
         if org == self._view.org:
@@ -141,28 +182,47 @@ class Door:
         log.info("%s joined by invitation; its key is %s", org.name, org.key)
         return Welcome(VERSION)
 
+    def _enrol(self, join: Join, account: str) -> Welcome:
+        if self._view.revocations.has_revoked(user := Principal(self._view.org, "user", account)):
+            raise LidcError(f"{user} has been revoked, and can come back only by an invitation")
+        mark = f"unix={self._me.principal.name}"
+        return Welcome(VERSION, user=self._issue("user", account, join.key, mark), above=self._above())
+
     def _certify(self, join: Join, invitation: Invitation) -> Welcome:
-        assert invitation.name
-        certify, now, name = self._keystore.certify, self._host.now(), invitation.name
+        name, keystore = invitation.name, self._keystore
+        assert name
         if invitation.kind == "user":
-            welcome = Welcome(VERSION, user=certify("user", name, PublicKey(join.key), now))
-        elif join.user is None:
+            return Welcome(VERSION, user=self._issue("user", name, join.key), above=self._above())
+        if join.user is None:
             raise LidcError("a cluster must name its first user")
-        else:
-            admin = self._keystore.has("root")
-            # A user is known by name, so a newcomer that could choose its own could read another's data.
-            same = (
-                admin
-                and self._keystore.has("user")
-                and self._keystore.identity("user").principal.name == join.user
-            )
-            user = join.user if same else f"{join.user[:30]}.{name[:32]}"
-            welcome = Welcome(
-                VERSION,
-                agent=certify("agent", name, PublicKey(join.key), now),
-                user=certify("user", user, PublicKey(join.user_key), now),
-                issuer=certify("issuer", name, PublicKey(join.issuer_key), now) if admin else (),
-            )
-        self._invitations.remember(Identity.claimed(welcome.user))
-        log.info("the %s %s joined by invitation", invitation.kind, name)
-        return welcome
+        root = keystore.identity("root") if keystore.has("root") else None
+        admin = root and root.certs == self._above()[1:] and not self._view.revocations.against(root)
+        # A user is known by name, so a newcomer that could choose its own could read another's data.
+        same = admin and keystore.has("user") and keystore.identity("user").principal.name == join.user
+        user = join.user if same else f"{join.user[:30]}.{name[:32]}"
+        return Welcome(
+            VERSION,
+            agent=self._issue("agent", name, join.key),
+            user=self._issue("user", user, join.user_key, f"on={name}"),
+            issuer=self._issue("issuer", name, join.issuer_key) if admin else b"",
+            above=self._above(),
+        )
+
+    def _above(self) -> Chain:
+        return self._keystore.identity("issuer").certs
+
+    def _issue(self, role: Role, name: str, key: bytes, mark: str = "") -> bytes:
+        org, now, revocations = self._view.org, self._host.now(), self._view.revocations
+        if not self._keystore.has("issuer"):
+            raise LidcError("it has no issuing key; its admin can run `lidc keys issue`")
+        subjects = [Principal(org, "user" if role == "user" else "agent", name)]
+        subjects += [Principal(org, "agent", mark.partition("=")[2])] * bool(mark)
+        start = max(revocations.earliest_start(subject, now) for subject in subjects)
+        issued = Identity.claimed(self._keystore.certify(role, name, PublicKey(key), now, start, mark))
+        self._invitations.remember(issued)
+        how = "by its Unix account" if issued.chain[0].enrolled else "by invitation"
+        self._audit.record(
+            "certified", issued.principal, f"as {'a' if role == 'user' else 'an'} {role}, {how}"
+        )
+        log.info("the %s %s joined %s", role, name, how)
+        return issued.certs[0]

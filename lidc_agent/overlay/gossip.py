@@ -72,7 +72,7 @@ class Gossip:
     def restore(self) -> None:
         """Take in what the last run, or `lidc join`, has stored."""
         self.left = self._archive.left
-        self._spread(self._archive.load(self._view, self._host.now(), monotonic()), None)
+        self.spread(self._archive.load(self._view, self._host.now(), monotonic()))
 
     def announce(self, body: Profile | Capacity) -> None:
         if isinstance(body, Capacity):
@@ -89,7 +89,7 @@ class Gossip:
         """Take in records, and tell whether any was news."""
         records = self._view.accept_all(wires, self._host.now(), monotonic())
         self._archive.save(records)
-        self._spread(records, source)
+        self.spread(records, source)
         return bool(records)
 
     def sync_with(self, peer: Identity) -> None:
@@ -108,14 +108,14 @@ class Gossip:
         self._own[type(body)] = body
         if record := self._view.accept(wire, self._host.now(), monotonic()):
             self._archive.save([record])
-            self._spread([record], None)
+            self.spread([record])
 
     async def _announce_capacity(self) -> None:
         while self._capacity != self._own.get(Capacity):
             self._publish(self._capacity)
             await asyncio.sleep(CAPACITY_EVERY_S)
 
-    def _spread(self, records: list[Record], source: Principal | None) -> None:
+    def spread(self, records: list[Record], source: Principal | None = None) -> None:
         standing = self._links.standing() if records else []
         for record in records:
             if record.origin == self._me.principal and record.version > (self._boot, self._sequence):

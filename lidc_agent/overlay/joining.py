@@ -35,7 +35,7 @@ async def inviter(token: Token, network: Network, host: Host) -> AsyncIterator[G
             except LidcError as error:
                 causes.append(str(error))
                 continue
-            if sha256(greeted.listener.key.der).digest() == token.agent_key:
+            if not token.agent_key or sha256(greeted.listener.key.der).digest() == token.agent_key:
                 yield greeted
                 return
             causes.append(f"{address} is {greeted.listener.principal}, which did not make this token")
@@ -66,7 +66,8 @@ async def redeem(token: Token, greeted: Greeted, keystore: Keystore, user: str, 
     )
     roles: tuple[Role, ...] = ("issuer", "user", "agent")
     for role in roles if token.kind != "org" else ():
-        if certs := getattr(welcome, role):
+        if certificate := getattr(welcome, role):
+            certs = certificate, *welcome.above[role == "issuer" :]
             issued = verify_chain(certs)
             if (
                 issued.principal.org != greeted.listener.principal.org

@@ -106,6 +106,8 @@ class Links:
         key = peer, lane
         if peer == self._me.principal or key in self._faces or peer not in self._view.clusters:
             return
+        if self._view.has_barred(peer):
+            return
         failed = self._failed.get(key)
         if failed is None or monotonic() - failed[0] >= REDIAL_S:
             self._tasks.start(self._dial(peer, lane), key)
@@ -161,6 +163,7 @@ class Links:
         try:
             if greeted.listener.principal != peer:
                 raise Untrusted(f"{address} is {greeted.listener.principal}, not {peer}")
+            self._view.keyring.member(greeted.listener.certs, self._host.now())
             greeted.face.scope = Scope.PEER  # Its first Interest may overtake its answer.
             await self._prove(greeted, lane)
         except BaseException:
@@ -171,14 +174,14 @@ class Links:
         self.add(peer, lane, greeted.face)
 
     async def _prove(self, greeted: Greeted, lane: Lane) -> None:
-        """A listener that was away when we joined is shown the way to us, as much at a time as a packet holds."""
+        """A listener that was away when we joined is shown the way to us, a step at a time."""
         try:
             await greeted.link(self._me, lane)
         except Refused:
             path = self._view.path_from(greeted.listener.principal.org)
-            for start in range(0, len(path), 2):
+            for step in path:
                 with suppress(Refused):
-                    await greeted.link(self._me, lane, tuple(path[start : start + 2]))
+                    await greeted.link(self._me, lane, (step,))
                     return
             raise
 

@@ -1,7 +1,7 @@
 """One agent's part in the overlay, as the home and the runner use it."""
 
 from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing
 
 from msgspec import structs
@@ -10,9 +10,10 @@ from lidc_agent.channel.callee import Asked, Callee
 from lidc_agent.channel.caller import TIMEOUT_S, Caller
 from lidc_agent.channel.transfers import Transfers
 from lidc_agent.errors import Unreachable
-from lidc_agent.host.clock import Host
+from lidc_agent.host.audit import Audit
+from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.host.storage import Database
-from lidc_agent.host.tasks import Changes
+from lidc_agent.host.tasks import Changes, Tasks
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Network
 from lidc_agent.net.name import Name
@@ -21,10 +22,11 @@ from lidc_agent.overlay.door import Door
 from lidc_agent.overlay.gossip import Gossip
 from lidc_agent.overlay.links import Links
 from lidc_agent.overlay.prober import Prober
+from lidc_agent.overlay.renewal import Renewal
 from lidc_agent.overlay.view import Cluster, Record, View
 from lidc_agent.protocol import admin
 from lidc_agent.protocol.calls import A, Call, Nothing, Q, Ticket
-from lidc_agent.protocol.gossip import Capacity, Introduction, Profile
+from lidc_agent.protocol.gossip import Capacity, Introduction, Profile, Revocation, Rotation
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.trust.invitations import Invitations
 from lidc_agent.trust.keystore import Keystore
@@ -37,45 +39,93 @@ FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 15.0
 
 class Node:
     def __init__(self, keystore: Keystore, database: Database, network: Network, host: Host) -> None:
-        self.credential = me = keystore.credential("agent")
-        self.me = me.principal
+        self.me = keystore.identity("agent").principal
+        self.audit = Audit(database, host)
+        self._keystore = keystore
+        self._tasks = Tasks()
         self.host = host
         # Called with a cluster whose announcements or liveness have changed.
         self.on_change: list[Callable[[Cluster], None]] = []
+        # Called when someone has been revoked or blocked, with the keys of their orgs.
+        self.on_distrust: list[Callable[[set[str]], None]] = []
+        self._distrusted: set[str] = set()
         invitations = Invitations(database, host)
-        if keystore.has("user"):
-            invitations.remember(keystore.identity("user"))
         self.view = View(self.me.org, invitations.issued)
+        self._archive = Archive(database, host)
+        # Before anything is served or signed, so that what was revoked stays so.
+        self._stored = self._archive.load(self.view, host.now(), monotonic())
+        self.renewal = Renewal(keystore, self.view, invitations, self.audit, host)
+        self.renewal.renew_here()
+        self.credential = me = keystore.credential("agent")
         self.endpoint = Endpoint(host, self.me.prefix)
         self.transfers = Transfers(self.endpoint, self.me, host)
         self.callee = Callee(self.endpoint, self.transfers, me, self.view.keyring, host)
         self._caller = Caller(self.endpoint, self.transfers, me, host)
-        self._archive = Archive(database)
         self._links = Links(self.endpoint, network, self.view, me, host)
         self._gossip = Gossip(self.view, self._archive, self._links, self._caller, self.callee, me, host)
         self._prober = Prober(self.view, self._links, self._gossip, self._caller, self.callee, host)
-        self.door = Door(self.endpoint, self.view, self._links, self._gossip, me, keystore, invitations, host)
+        self.door = Door(
+            self.endpoint, self.view, self._links, self._gossip, me, keystore, invitations, self.audit, host
+        )
         self.profile = Profile()
         self._returns: Counter[Principal] = Counter()
         self._returned = Changes()
         self._links.on_change = self._prober.probe_soon
         self._gossip.on_news = self._learnt
         self._prober.on_change = self._liveness_changed
+        self.callee.check_caller = lambda caller: self.view.check_not_blocked(caller.org)
+        self.callee.on_refusal = self.audit.refusal
+        self.renewal.serve(self.callee, lambda peer, held: self.call(peer, admin.RENEW_FOR, held))
         self.callee.serve(admin.ROUTE, self._route)
         self.callee.serve(admin.DIAL_BACK, self._dial_back)
 
     def start(self, profile: Profile) -> None:
         self._links.start()
         self.profile = profile
+        self._gossip.spread(self._stored)
+        self._stored = []
         self.restore()
+        self._tasks.start(self.renewal.keep_renewing(self._take_certificate))
 
     async def close(self) -> None:
-        for part in (self._prober, self._gossip, self._links, self.endpoint):
+        for part in (self._tasks, self._prober, self._gossip, self._links, self.endpoint):
             await part.close()
+        self.audit.flush()
 
     def restore(self) -> None:
         self._gossip.restore()
         self.announce(self.profile)
+
+    def block(self, keys: frozenset[str]) -> None:
+        if before := keys ^ self.view.blocked:
+            self.view.block(keys)
+            self._distrust(before)
+
+    def review_trust(self) -> None:
+        """For jobs that were taken up after a start."""
+        self._distrust(self.view.blocked)
+
+    def _distrust(self, keys: Iterable[str]) -> None:
+        """Our trust in these orgs has changed. What follows is done once for a batch of records."""
+        self._distrusted.update(keys)
+        self._tasks.start(self._shut_out(), "shut out")
+
+    async def _shut_out(self) -> None:
+        keys, self._distrusted = self._distrusted, set()
+        for peer, cluster in self.view.clusters.items():
+            if peer.org.key in keys and peer != self.me:
+                if cluster.barred:
+                    self._links.drop(peer)
+                self._prober.probe_soon(peer)
+                self._changed(cluster)
+        self.door.expel()
+        for callback in self.on_distrust:
+            callback(keys)
+
+    def _take_certificate(self) -> None:
+        if (held := self._keystore.identity("agent")).certs != self.credential.identity.certs:
+            self.credential.identity = held
+            self._gossip.announce_again()
 
     def announce(self, body: Profile | Capacity) -> None:
         if isinstance(body, Profile):
@@ -91,8 +141,11 @@ class Node:
         self._gossip.left = True
         self.announce(self.profile)
         await self._gossip.flush(FAREWELL_S)
-        self._archive.set_left(True)
+        ours = (r for r in self.view.records.values() if r.origin.org == self.me.org)
+        kept = [record for record in ours if isinstance(record.body, Revocation | Rotation)]
+        self._archive.set_left(True, kept)
         self.view.forget()
+        self.view.accept_all((record.wire for record in kept), self.host.now())
         self._links.drop()
         self._gossip.announce_again()
         self.announce(self.profile)
@@ -104,7 +157,7 @@ class Node:
         self, peer: Principal, call: Call[Q, A], request: Q, name: Name = (), timeout_s: float = TIMEOUT_S
     ) -> A:
         await self._links.reach(peer)
-        if peer not in self.view.clusters:
+        if peer not in self.view.clusters or self.view.has_barred(peer):
             raise Unreachable(f"{peer} is not in the overlay")
         return await self._caller.call(self.view.clusters[peer].identity, call, request, name, timeout_s)
 
@@ -139,6 +192,9 @@ class Node:
 
     def _learnt(self, record: Record) -> None:
         if isinstance(record.body, Introduction):
+            return
+        if isinstance(record.body, Revocation | Rotation):
+            self._distrust([record.origin.org.key])
             return
         cluster = self.view.clusters[record.origin]
         if record.origin == self.me:

@@ -54,7 +54,7 @@ class Prober:
     def _due(self, peer: Principal) -> None:
         del self._timers[peer]
         cluster = self._view.clusters.get(peer)
-        if cluster and not cluster.profile.left:
+        if cluster and not self._view.has_gone(peer):
             self._tasks.start(self._probe(cluster), peer)
 
     async def _probe(self, cluster: Cluster) -> None:
@@ -69,7 +69,7 @@ class Prober:
             self._links.missed(peer)
             if liveness.state == "dead":
                 self._links.drop(peer)  # Half-open, if it is there at all.
-                if before != "dead" and not cluster.profile.left:
+                if before != "dead" and not self._view.has_gone(peer):
                     log.warning("%s is not answering (%s)", peer, self._links.failure(peer) or error)
         else:
             liveness.answered((monotonic() - began) * 1000)

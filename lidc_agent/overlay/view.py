@@ -13,19 +13,21 @@ from lidc_agent.errors import LidcError
 from lidc_agent.net import name as names
 from lidc_agent.net.packet import parse_data
 from lidc_agent.overlay.liveness import Liveness
-from lidc_agent.protocol.gossip import Capacity, Introduction, Profile, Version
+from lidc_agent.protocol.gossip import Capacity, Introduction, Profile, Revocation, Rotation, Version
 from lidc_agent.protocol.identity import ORGS, Chain, Org, Principal
 from lidc_agent.protocol.request import capability, home_tag
 from lidc_agent.trust import signed
 from lidc_agent.trust.chain import Credential, Identity
 from lidc_agent.trust.keyring import Keyring
 from lidc_agent.trust.keys import Untrusted
+from lidc_agent.trust.revocations import Revocations
 
 log = logging.getLogger(__name__)
 
 MAX_MEMBERS = 4096
 MAX_INTRODUCED_PER_ORG = 1024
 MAX_CLUSTERS_PER_ORG = 256
+MAX_REVOKED_PER_ORG = 10_000
 _AGENT_PREFIX = len(ORGS) + 4
 
 
@@ -36,7 +38,7 @@ class Record:
     version: Version
     wire: bytes
     origin: Principal
-    body: Introduction | Profile | Capacity
+    body: Introduction | Profile | Capacity | Revocation | Rotation
 
 
 @dataclass
@@ -46,6 +48,8 @@ class Cluster:
     version: Version
     liveness: Liveness
     capacity: Capacity | None = None
+    # Why we have no dealings with it: it is revoked, or its org is blocked.
+    barred: str = ""
 
     @property
     def principal(self) -> Principal:
@@ -53,7 +57,7 @@ class Cluster:
 
     @property
     def usable(self) -> bool:
-        return not self.profile.left and self.liveness.state != "dead"
+        return not (self.profile.left or self.barred) and self.liveness.state != "dead"
 
 
 def introduce(by: Credential, org: Org, now: float, in_return: bool = False) -> bytes:
@@ -65,11 +69,22 @@ def announce(by: Credential, body: Profile | Capacity, version: Version) -> byte
     return signed.sign(by, body, suffix, with_certs=isinstance(body, Profile))
 
 
+def declare(issuer: Credential, body: Revocation | Rotation) -> bytes:
+    suffix = (
+        (body.role, body.name) if isinstance(body, Revocation) else (str(len(issuer.identity.certs) - 1),)
+    )
+    return signed.sign(issuer, body, names.generic(*suffix))
+
+
 class View:
     def __init__(self, org: Org, issued: Callable[[names.Name], Chain] = lambda name: ()) -> None:
         self.org = org
         self._issued = issued
-        self.keyring = Keyring(lambda org: org in self.members, self._certs_of)
+        self.keyring = Keyring(
+            lambda org: org in self.members, self._certs_of, lambda who: self.revocations.against(who)
+        )
+        # Keys of orgs. Their records are still kept and passed on: others may be members through them.
+        self.blocked: frozenset[str] = frozenset()
         self.forget()
 
     def forget(self) -> None:
@@ -83,6 +98,8 @@ class View:
         self._introduced: Counter[Org] = Counter()
         self._cluster_count: Counter[Org] = Counter()
         self._summary = 0
+        self.revocations = Revocations()
+        self._revoked: Counter[Org] = Counter()
 
     @property
     def summary(self) -> bytes:
@@ -90,7 +107,24 @@ class View:
 
     def offering(self, app: str) -> list[Cluster]:
         """The next hops of /ndn/k8s/compute/app=<app>, dead ones included."""
-        return list(self._routes.get(capability(app), {}).values())
+        return [cluster for cluster in self._routes.get(capability(app), {}).values() if not cluster.barred]
+
+    def has_barred(self, peer: Principal) -> str:
+        return self.clusters[peer].barred if peer in self.clusters else ""
+
+    def has_gone(self, peer: Principal) -> str:
+        """Why it is gone for good, if it is."""
+        left = peer in self.clusters and self.clusters[peer].profile.left
+        return self.has_barred(peer) or ("it left the overlay" if left else "")
+
+    def check_not_blocked(self, org: Org) -> None:
+        if org.key in self.blocked:
+            raise Untrusted(f"the admin of {self.org.name} has blocked {org.name}")
+
+    def block(self, keys: frozenset[str]) -> None:
+        self.blocked = keys
+        for cluster in self.clusters.values():
+            self._judge(cluster)
 
     def home_of(self, job_id: str, org: Org) -> Cluster | None:
         """A job's home is always of its owner's org, so no other org can claim its tag."""
@@ -137,6 +171,8 @@ class View:
         kind, *rest = name[_AGENT_PREFIX:] or (b"\x08\x00",)
         if names.text_of(kind) == "introduction":
             return self._accept_introduction(wire, name)
+        if names.text_of(kind) in ("revocation", "rotation"):
+            return self._accept_declaration(wire, name, now)
         if len(rest) != 2:
             raise Untrusted("a record's name has no version")
         version = names.number_of(rest[0], names.VERSION), names.number_of(rest[1], names.SEQUENCE)
@@ -171,6 +207,39 @@ class View:
         self.members.setdefault(body.org, []).append(by)
         return self._keep(Record(key, (0, 0), wire, signer.principal, body))
 
+    def _accept_declaration(self, wire: bytes, name: names.Name, now: float) -> Record | None:
+        key, body = _key(name[: len(ORGS) + 2] + name[_AGENT_PREFIX : _AGENT_PREFIX + 1]), None
+        if names.text_of(name[_AGENT_PREFIX]) == "revocation":
+            body = signed.unverified(wire, Revocation)
+            key = _key((key, *names.generic(body.role, body.name)))
+        version = body.through if body else len(signed.claimed_signer(wire).certs) - 2, 0
+        if version <= (self.records[key].version if key in self.records else (0, 0)):
+            return None
+        declared: Revocation | Rotation
+        if body:
+            signer, declared = signed.verify(wire, Revocation, self.keyring, now)
+            org = signer.principal.org
+            if body.through > now:
+                raise Untrusted("a revocation cannot cover certificates that are yet to be made")
+            if key not in self.records and self._revoked[org] >= MAX_REVOKED_PER_ORG:
+                raise LidcError(f"{org.name} has revoked {MAX_REVOKED_PER_ORG:,} names, which is the limit")
+            self._revoked[org] += key not in self.records
+            self.revocations.add(org, body)
+        else:
+            signer, declared = signed.verify(wire, Rotation, self.keyring, now)
+            self.revocations.rotate(signer, declared.kept)
+        for cluster in (c for peer, c in self.clusters.items() if peer.org == signer.principal.org):
+            self._judge(cluster)
+        return self._keep(Record(key, version, wire, signer.principal, declared))
+
+    def _judge(self, cluster: Cluster) -> None:
+        """A revoked cluster's announcements go, so that one which later takes its name starts afresh."""
+        revoked, peer = self.revocations.against(cluster.identity), cluster.principal
+        cluster.barred = revoked or ("our admin has blocked its org" if peer.org.key in self.blocked else "")
+        for kind in ("profile", "capacity") if revoked else ():
+            if record := self.records.pop(_key(peer.prefix + names.generic(kind)), None):
+                self._summarize(record)
+
     def _set_profile(self, signer: Identity, profile: Profile, version: Version, monotonic: float) -> None:
         principal = signer.principal
         cluster = self.clusters.get(principal)
@@ -187,16 +256,19 @@ class View:
             if not self._routes[prefix]:
                 del self._routes[prefix]
         cluster.identity, cluster.profile, cluster.version = signer, profile, version
+        self._judge(cluster)
         for offer in () if profile.left else profile.apps:
             self._routes.setdefault(capability(offer.name), {})[principal] = cluster
 
     def _keep(self, record: Record) -> Record:
         for changed in filter(None, (self.records.get(record.key), record)):
-            self._summary ^= int.from_bytes(
-                sha256(changed.key + repr(changed.version).encode()).digest()[:16]
-            )
+            self._summarize(changed)
         self.records[record.key] = record
         return record
+
+    def _summarize(self, record: Record) -> None:
+        """Puts a record into the summary, or takes it out."""
+        self._summary ^= int.from_bytes(sha256(record.key + repr(record.version).encode()).digest()[:16])
 
     def _certs_of(self, key_name: names.Name) -> Chain:
         cluster = self._by_prefix.get(key_name[:_AGENT_PREFIX])

@@ -33,6 +33,8 @@ RELOAD = Call("reload", "admin", Nothing, Nothing)
 LEAVE = Call("leave", "admin", Nothing, Nothing)
 # Has the agent open a route to a peer, over which the admin then calls it.
 ROUTE = Call("route", "admin", Principal, Certified)
+RENEW = Call("renew", "own user", Certified, Certified)
+RENEW_FOR = Call("renew", "own agent", Certified, Certified)
 DEFINE = Call("define", "agent", OfApp, Definition, reply_bytes=MEDIUM_BYTES)
 # Uses no clock, since one of its uses is to find that the clocks differ.
 DIAL_BACK = Call("dial-back", "agent", Nothing, DialledBack, replay="own")

@@ -21,9 +21,8 @@ Nonce = Annotated[bytes, Meta(min_length=16, max_length=16)]
 @dataclass(frozen=True)
 class Call(Generic[Q, A]):
     verb: str
-    # "agent": of any member. "user": of any member. "own user": of the callee's org. "admin": the
-    # holder of the callee's own key.
-    caller: Literal["agent", "user", "own user", "admin"]
+    # An agent or user of any member or, with "own", of the callee's org. "admin" holds the callee's own key.
+    caller: Literal["agent", "user", "own agent", "own user", "admin"]
     request: type[Q]
     reply: type[A]
     request_bytes: int = SMALL_BYTES

@@ -1,12 +1,12 @@
 """The signed records that every member may see, and the calls that spread them."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
 from lidc_agent.protocol.calls import MEDIUM_BYTES, Call, Nothing
 from lidc_agent.protocol.codec import Count, Model, Scalar, Word
-from lidc_agent.protocol.identity import Org
+from lidc_agent.protocol.identity import Fingerprint, Label, Org
 from lidc_agent.protocol.offer import Offer
 from lidc_agent.protocol.resources import Resources
 
@@ -31,6 +31,20 @@ class Introduction(Model, frozen=True):
     in_return: bool = False
 
 
+class Revocation(Model, frozen=True):
+    """Signed by an issuer of the org. It covers the certificates that began no later than `through`."""
+
+    role: Literal["agent", "user"]
+    name: Label
+    through: Count
+
+
+class Rotation(Model, frozen=True):
+    """Signed by an issuer under a new root. Of the earlier roots' issuers, only these keys stay good."""
+
+    kept: Annotated[tuple[Fingerprint, ...], Meta(max_length=2048)]
+
+
 class Profile(Model, frozen=True):
     addresses: Addresses = ()
     apps: Annotated[tuple[Offer, ...], Meta(max_length=MAX_APPS)] = ()
@@ -38,6 +52,10 @@ class Profile(Model, frozen=True):
     max_runtime_s: Count | None = None
     utc_offset_s: Annotated[int, Meta(ge=-86400, le=86400)] = 0
     left: bool = False
+    # The issuing key that it holds.
+    issuer: Fingerprint | None = None
+    # The version of its org's charter that it holds.
+    charter: Count = 0
 
 
 class Shape(Model, frozen=True):
@@ -50,7 +68,7 @@ class Shape(Model, frozen=True):
 
 class Capacity(Model, frozen=True):
     shapes: Annotated[tuple[Shape, ...], Meta(max_length=MAX_SHAPES)] = ()
-    # Counts changes of policy, so that homes that were refused know to ask again.
+    # Counts changes to what it shows any org, so that homes know to ask for its terms again.
     terms: Count = 0
     # Places left in the cluster's own queue, and how long our jobs have lately waited there.
     queue_places: Count = 0

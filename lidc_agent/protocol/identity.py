@@ -15,8 +15,10 @@ LABEL = r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}"
 Label = Annotated[str, Meta(pattern=rf"\A{LABEL}\Z")]
 Fingerprint = Annotated[str, Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
 Role = Literal["root", "issuer", "agent", "user"]
-# Certificates from the holder's own up to the root.
-Chain = Annotated[tuple[Annotated[bytes, Meta(max_length=1024)], ...], Meta(max_length=8)]
+# A holder, an issuer, and the roots. Two chains must fit in one packet.
+MAX_CHAIN = 7
+# Certificates from the holder's own up to the org's first root.
+Chain = Annotated[tuple[Annotated[bytes, Meta(max_length=1024)], ...], Meta(max_length=MAX_CHAIN)]
 
 
 class Org(Model, frozen=True, cache_hash=True):

@@ -6,7 +6,7 @@ from lidc_agent.protocol.calls import LARGE_BYTES, MEDIUM_BYTES, Call, Nothing
 from lidc_agent.protocol.codec import Count, Model, Text
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.offer import AppName, AppVersion, Offer
-from lidc_agent.protocol.request import MAX_REQUEST_BYTES, JobId, Submission
+from lidc_agent.protocol.request import MAX_REQUEST_BYTES, JobId, Request, Submission
 from lidc_agent.protocol.resources import Resources
 
 State = Literal["Pending", "Running", "Completed", "Failed", "Cancelled"]
@@ -74,6 +74,26 @@ class Note(Model, frozen=True):
 class Verdict(Model, frozen=True):
     cluster: Text
     text: Text
+    # Who says no: the "job", our "send" terms, its "accept" terms, or the "cluster" itself. Empty for a match.
+    side: Text = ""
+    rule: Text = ""
+    clause: Text = ""
+    when: Text = ""
+    values: dict[Text, Text] = {}
+    message: Text = ""
+    change: Text = ""
+    # For a job with several sizes.
+    size: Text = ""
+
+
+class Verdicts(Model, frozen=True):
+    clusters: tuple[Verdict, ...]
+
+
+class Declared(Model, frozen=True):
+    """The attributes that clusters show our org, each with the kinds of value that it has."""
+
+    kinds: dict[Text, tuple[Text, ...]]
 
 
 class Explanation(Model, frozen=True):
@@ -101,6 +121,8 @@ class ClusterView(Model, frozen=True):
     free: Resources = Resources()
     send: bool = False
     accept: bool = False
+    # Why it is not what it seems, or is shut out.
+    caution: Text = ""
 
 
 class Member(Model, frozen=True):
@@ -120,6 +142,9 @@ WATCH = Call("status", "user", Watch, Status, reply_bytes=LARGE_BYTES)
 CANCEL = Call("cancel", "user", OfJob, Status, reply_bytes=LARGE_BYTES)
 LOGS = Call("logs", "user", LogPosition, LogPage, reply_bytes=MEDIUM_BYTES)
 WHY = Call("why", "user", OfJob, Explanation, reply_bytes=LARGE_BYTES)
+# The request's file parameters are base names.
+DRY_RUN = Call("dry-run", "own user", Request, Verdicts, MAX_REQUEST_BYTES, LARGE_BYTES)
+DECLARED = Call("declared", "own user", Nothing, Declared, reply_bytes=LARGE_BYTES)
 JOBS = Call("jobs", "own user", Page, Statuses, reply_bytes=LARGE_BYTES)
 OFFERS = Call("offers", "own user", AppQuery, Offers, reply_bytes=LARGE_BYTES)
 OVERVIEW = Call("overview", "own user", Nothing, Overview, reply_bytes=LARGE_BYTES)

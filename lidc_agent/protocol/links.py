@@ -7,11 +7,13 @@ from msgspec import Meta
 from lidc_agent.net.name import generic
 from lidc_agent.protocol.calls import Nonce
 from lidc_agent.protocol.codec import Count, Model, Text
+from lidc_agent.protocol.gossip import Address
 from lidc_agent.protocol.identity import Chain, Label
 
 HELLO = generic("localhop", "lidc", "hello")
 LINK = generic("localhop", "lidc", "link")
 JOIN = generic("localhop", "lidc", "join")
+MAX_TOLD_ADDRESSES = 24
 
 # "control" and "bulk" links carry an agent's routes. A "command" link is a program's, and has none.
 Lane = Literal["control", "bulk", "command"]
@@ -28,8 +30,8 @@ class Link(Model, frozen=True):
     lane: Lane
     certs: Chain
     proof: bytes
-    # Steps from the listener's org to the dialler's, for a listener that gossip has not reached.
-    introductions: Annotated[tuple[bytes, ...], Meta(max_length=2)] = ()
+    # A step from the listener's org to the dialler's, for a listener that gossip has not reached.
+    introductions: Annotated[tuple[bytes, ...], Meta(max_length=1)] = ()
 
 
 class Join(Model, frozen=True):
@@ -49,9 +51,13 @@ class Join(Model, frozen=True):
 class Welcome(Model, frozen=True):
     v: Count
     error: Text = ""
-    agent: Chain = ()
-    user: Chain = ()
-    issuer: Chain = ()
+    # New certificates. The agent's and the user's are by the first of `above`, and the issuer's by the second.
+    agent: bytes = b""
+    user: bytes = b""
+    issuer: bytes = b""
+    above: Chain = ()
+    # For a user: where their org's agents listen.
+    addresses: Annotated[tuple[Address, ...], Meta(max_length=MAX_TOLD_ADDRESSES)] = ()
 
 
 def challenge_text(challenge: bytes, listener_key: bytes) -> bytes:

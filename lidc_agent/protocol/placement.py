@@ -7,6 +7,7 @@ from msgspec import Meta
 from lidc_agent.protocol.calls import LARGE_BYTES, MEDIUM_BYTES, Call, Nonce, Nothing, Proof, Ticket
 from lidc_agent.protocol.codec import Count, Model, Text
 from lidc_agent.protocol.data import Listing, Opened
+from lidc_agent.protocol.identity import Label
 from lidc_agent.protocol.offer import AppName, AppVersion
 from lidc_agent.protocol.request import JobId
 from lidc_agent.protocol.resources import Resources
@@ -15,6 +16,7 @@ RESERVATION_S = 5.0
 DEMAND_S = 60.0
 MAX_HOPS = 2
 MAX_ASKED = 64
+MAX_ROOMS = 256
 
 Outcome = Literal["succeeded", "failed", "cancelled", "lost", "withdrawn"]
 ExitCode = Annotated[int, Meta(ge=-(2**31), le=2**32)]
@@ -38,6 +40,8 @@ class Reserve(Model, frozen=True):
     hops: Count
     # The home tags of clusters not to forward to.
     asked: Annotated[tuple[Text, ...], Meta(max_length=MAX_ASKED)] = ()
+    # Told only to a cluster that has a quota for each user, and never forwarded.
+    user: Label | None = None
 
 
 class Reservation(Model, frozen=True):
@@ -50,23 +54,33 @@ class Refusal(Model, frozen=True):
     reason: Text
     # The cluster would take the job if it had room, and will call the home back when it has.
     busy: bool = False
-    # With `busy`: the cluster's rank, by which it wants this org's waiting jobs ordered.
-    rank: Text = ""
 
 
 class Reserved(Model, frozen=True):
     reservation: bytes | None = None
     refusal: Refusal | None = None
+    # With a reservation: there is contention, so the home's next such job should wait to be called back.
+    calls_back: bool = False
 
 
 class Room(Model, frozen=True):
     app: AppName
     resources: Resources
+    runtime_s: Count | None = None
     at_once: bool = False
+    user: Text = ""
+
+
+class Rooms(Model, frozen=True):
+    """Of a home's demands, those that fit now, and those that the cluster would keep room for until they do."""
+
+    now: Annotated[tuple[Room, ...], Meta(max_length=MAX_ROOMS)]
+    later: Annotated[tuple[Room, ...], Meta(max_length=MAX_ROOMS)] = ()
 
 
 class Wanted(Model, frozen=True):
-    wanted: bool
+    # None if the home wants none of them any more.
+    room: Room | None = None
 
 
 class AttemptId(Model, frozen=True):
@@ -82,6 +96,8 @@ class Grant(Model, frozen=True):
     runtime_s: Count | None = None
     # For each file parameter, the home's signed manifests, in the order of the request's values.
     inputs: dict[Text, tuple[bytes, ...]] = {}
+    # The groups that the user's org has put them in.
+    groups: Annotated[tuple[Label, ...], Meta(max_length=256)] = ()
 
 
 class Decision(Model, frozen=True):
@@ -96,6 +112,7 @@ class Ending(Model, frozen=True):
     exit_code: ExitCode | None = None
     outputs: Listing | None = None
     log: Listing | None = None
+    ran_s: Annotated[float, Meta(ge=0, le=2**32)] = 0.0
 
 
 class Report(Model, frozen=True):
@@ -141,6 +158,6 @@ WITHDRAW = Call("withdraw", "agent", AttemptId, Nothing)
 COLLECT = Call("collect", "agent", Collect, Ticket)
 TAIL = Call("tail", "agent", LogRange, LogBytes, reply_bytes=MEDIUM_BYTES)
 # Runner to home.
-CALL_BACK = Call("call-back", "agent", Room, Wanted)
+CALL_BACK = Call("call-back", "agent", Rooms, Wanted, MEDIUM_BYTES)
 INPUT = Call("input", "agent", InputId, Opened, reply_bytes=LARGE_BYTES)
 REPORT = Call("report", "agent", Report, Noted, LARGE_BYTES)

@@ -22,6 +22,7 @@ COMPUTE_URI = "/ndn/k8s/compute/"
 STATUS = generic("ndn", "k8s", "status")
 DEFAULT_RETRIES = 3
 MAX_RETRIES = 100
+MAX_ALTERNATIVES = 7
 MAX_REQUEST_BYTES = 256 * 2**10
 JOB_ID = r"[a-z2-7]{6}-[a-z2-7]{16}"
 SETTINGS = ("cpu", "mem", "disk", "gpu", "time", "retries")
@@ -29,6 +30,19 @@ SETTINGS = ("cpu", "mem", "disk", "gpu", "time", "retries")
 JobId = Annotated[str, Meta(pattern=rf"\A{JOB_ID}\Z")]
 Values = Annotated[dict[Text, Annotated[tuple[Text, ...], Meta(max_length=1000)]], Meta(max_length=64)]
 JobAttributes = Annotated[dict[Word, Scalar], Meta(max_length=64)]
+
+
+class Alternative(Model, frozen=True):
+    """Another size that would do. What it leaves out is as in the request."""
+
+    cpu: Annotated[int, Meta(ge=1, le=2**53)] | None = None
+    memory_mib: Annotated[int, Meta(ge=1, le=2**53)] | None = None
+    disk_mib: Count | None = None
+    gpu: Count | None = None
+    runtime_s: Annotated[int, Meta(ge=1, le=2**32)] | None = None
+
+
+Alternatives = Annotated[tuple[Alternative, ...], Meta(max_length=MAX_ALTERNATIVES)]
 
 
 class Submission(Model, frozen=True):
@@ -43,6 +57,7 @@ class Submission(Model, frozen=True):
     require: Text = ""
     rank: Text = ""
     attrs: JobAttributes = {}
+    alternatives: Alternatives = ()
 
 
 class Request(Model, frozen=True):
@@ -60,6 +75,13 @@ class Request(Model, frozen=True):
     require: Text = ""
     rank: Text = ""
     attrs: JobAttributes = {}
+    alternatives: Alternatives = ()
+
+    @property
+    def options(self) -> list["Request"]:
+        """The request in each of its sizes, the most wanted first."""
+        given = (structs.asdict(other).items() for other in (Alternative(), *self.alternatives))
+        return [structs.replace(self, **{key: n for key, n in items if n is not None}) for items in given]
 
     @property
     def app_label(self) -> str:
@@ -179,7 +201,9 @@ def read_request(name: Name, body: Submission) -> Request:
         len(values) > 1000 or max(map(len, (key, *values))) > 4096 for key, values in request.params.items()
     ):
         raise UsageError("a request may have 64 parameters, each of 1,000 values of 4,096 characters")
-    return structs.replace(request, require=body.require, rank=body.rank, attrs=body.attrs)
+    return structs.replace(
+        request, require=body.require, rank=body.rank, attrs=body.attrs, alternatives=body.alternatives
+    )
 
 
 def home_tag(home: Principal) -> str:

@@ -22,6 +22,9 @@ class Resources(Model, frozen=True):
     def __add__(self, other: "Resources") -> "Resources":
         return Resources(*(a + b for a, b in zip(self.amounts(), other.amounts(), strict=True)))
 
+    def __mul__(self, times: int) -> "Resources":
+        return Resources(*(amount * times for amount in self.amounts()))
+
     def __sub__(self, other: "Resources") -> "Resources":
         return Resources(*(max(0, a - b) for a, b in zip(self.amounts(), other.amounts(), strict=True)))
 

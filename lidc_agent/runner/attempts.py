@@ -13,8 +13,8 @@ from typing import Literal
 from lidc_agent.host.storage import Database
 from lidc_agent.protocol.codec import Model, decode, encode
 from lidc_agent.protocol.data import Manifest
-from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.placement import AttemptId, Ending, Refusal
+from lidc_agent.protocol.identity import Chain, Principal
+from lidc_agent.protocol.placement import AttemptId, Ending, Refusal, Room
 from lidc_agent.protocol.resources import Resources
 
 
@@ -28,6 +28,12 @@ class Work(Model, frozen=True):
     inputs: dict[str, tuple[Manifest, ...]]
     resources: Resources
     runtime_s: int | None
+    # The owner's, by which a revocation is known to cover the attempt.
+    certs: Chain = ()
+
+    @property
+    def room(self) -> Room:
+        return Room(self.app.lower(), self.resources, self.runtime_s, user=self.owner.name)
 
 
 class Attempt(Model, frozen=True):

@@ -1,6 +1,7 @@
 """Sees each accepted attempt through: stage, launch, follow, and report until the home has everything."""
 
 import asyncio
+import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from lidc_agent.errors import LidcError, Unreachable, UsageError
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.lake.files import write_verified
+from lidc_agent.matching.usage import Usage
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.data import Manifest
@@ -40,6 +42,7 @@ class Execution:
         work: Path,
         apps: Callable[[], Sequence[App]],
         reservations: Reservations,
+        usage: Usage,
     ) -> None:
         self._node = node
         self._attempts = attempts
@@ -47,6 +50,7 @@ class Execution:
         self._work = work
         self._apps = apps
         self._reservations = reservations
+        self._usage = usage
         self._tasks = Tasks()
         self.live: dict[AttemptId, Attempt] = {}
         self._following: set[AttemptId] = set()
@@ -83,9 +87,14 @@ class Execution:
         if self.live[key].phase != "ended":
             ended = await self._launch(key, work) if self.live[key].phase == "accepted" else None
             ended = ended or await self._follow(key)
-            self._reservations.release(key)
+            ran_s = min(max(ended.ran_s, 0), work.runtime_s or 2**32)
+            if ran_s:
+                self._usage.add(
+                    "given", key, self.live[key].home, work.owner, work.app, work.resources, ran_s
+                )
+            self._reservations.release(key, ran=True)
             ending = await asyncio.to_thread(folders.describe, workspace, work.outputs, ended)
-            self._update(key, phase="ended", ending=ending)
+            self._update(key, phase="ended", ending=replace(ending, ran_s=ran_s))
             log.info("job %s of %s ended here: %s", key.job, work.owner, ending.reason)
         self._tasks.cancel(("news", key))
         await self._report(key)
@@ -93,7 +102,7 @@ class Execution:
         await asyncio.to_thread(folders.remove, workspace)
         told = self.live[key].ending
         outcome = told and replace(told, outputs=None, log=None)
-        self._update(key, phase="settled", work=replace(work, values={}, inputs={}), ending=outcome)
+        self._update(key, phase="settled", work=replace(work, values={}, inputs={}, certs=()), ending=outcome)
         del self.live[key]
 
     async def _launch(self, key: AttemptId, work: Work) -> Exit | None:
@@ -152,6 +161,7 @@ class Execution:
 
     async def _follow(self, key: AttemptId) -> Exit:
         began = monotonic()
+        started_at: list[float] = []
 
         def tell(**news: object) -> None:
             self.live[key] = replace(self.live[key], **news)
@@ -160,13 +170,18 @@ class Execution:
         def started() -> None:
             if self.live[key].queued:
                 self._reservations.waited(monotonic() - began)
+            started_at.append(monotonic())
             tell(started=True, queued="")
 
         self._following.add(key)
         try:
             if self.live[key].stopping:
                 await self._backend.cancel(self.workspace(key))
-            return await self._backend.wait(self.workspace(key), started, lambda why: tell(queued=why[:1000]))
+            ended = await self._backend.wait(
+                self.workspace(key), started, lambda why: tell(queued=why[:1000])
+            )
+            seen_s = monotonic() - started_at[0] if started_at else 0
+            return ended if ended.ran_s else dataclasses.replace(ended, ran_s=seen_s)
         finally:
             self._following.discard(key)
 
@@ -174,7 +189,7 @@ class Execution:
         """Tell the home the latest news, until it has heard that; of an ending, until it has the results."""
         home = self.live[key].home
         pause = self._node.backoff(home)
-        while not ((cluster := self._node.view.clusters.get(home)) and cluster.profile.left):
+        while not self._node.view.has_gone(home):
             attempt = self.live[key]
             try:
                 noted = await self._node.call(

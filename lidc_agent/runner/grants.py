@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from lidc_agent.apps.definition import App
 from lidc_agent.channel.callee import open_proof
 from lidc_agent.errors import LidcError
-from lidc_agent.matching.ads import JobAd, cluster_ad
-from lidc_agent.matching.match import accept_objection, choose_offer, job_objection
-from lidc_agent.matching.policy import Accept
+from lidc_agent.matching.ads import JobAd
+from lidc_agent.matching.offers import choose_offer
 from lidc_agent.matching.rules import expression
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol.data import DataName, Manifest
@@ -16,40 +15,35 @@ from lidc_agent.protocol.jobs import SUBMIT
 from lidc_agent.protocol.placement import Grant, Refusal
 from lidc_agent.protocol.request import COMPUTE, Request, job_id, read_request, request_id
 from lidc_agent.runner.attempts import Work
-from lidc_agent.runner.reservations import Reservations
+from lidc_agent.runner.offering import Offering
 from lidc_agent.trust.chain import Identity
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.trust.signed import dataset_scope, verify_manifest
 
 
-def examine(
-    grant: Grant, home: Identity, node: Node, reservations: Reservations, apps: Sequence[App]
-) -> tuple[Work, Accept]:
-    """Return the work to do and the terms that cover it, or raise the reason to decline."""
-    now = node.host.now()
-    owner, request = _users_request(grant, home.principal, node)
-    terms = reservations.terms_for(owner.org, request.app, request.version, grant.resources, grant.runtime_s)
-    if isinstance(terms, Refusal):
-        raise LidcError(terms.reason)
+def examine(grant: Grant, home: Identity, node: Node, offering: Offering, apps: Sequence[App]) -> Work:
+    """Return the work to do, or raise the reason to decline."""
+    user, request = _users_request(grant, home.principal, node)
+    owner = user.principal
+    if request.require:
+        expression(request.require, "--require")
+    job = JobAd(owner, home.principal, request, grant.resources, grant.runtime_s, grant.groups)
+    fit = offering.judge(job, whole=True)
+    if isinstance(fit, Refusal):
+        raise LidcError(fit.reason)
     inputs = {
         param: _inputs(wires, request.params.get(param, ()), home, owner)
         for param, wires in grant.inputs.items()
     }
     offer, values = choose_offer([app.offer for app in apps], request, inputs)
-    if request.require:
-        expression(request.require, "--require")
-    job = JobAd(owner, home.principal, request, grant.resources, grant.runtime_s)
-    cluster = node.view.clusters.get(home.principal)
-    rtt_ms = cluster.liveness.rtt_ms if cluster else None
-    ad = cluster_ad(node.me, node.profile, reservations.capacity, grant.resources, rtt_ms, now)
-    if objection := accept_objection(job, ad, terms) or job_objection(job, ad):
-        raise LidcError(objection)
     outputs = next(app.outputs for app in apps if app.offer == offer)
-    runtime_s = grant.runtime_s or node.profile.max_runtime_s
-    return Work(owner, offer.name, offer.digest, outputs, values, inputs, grant.resources, runtime_s), terms
+    runtime_s = grant.runtime_s or fit.max_runtime_s
+    return Work(
+        owner, offer.name, offer.digest, outputs, values, inputs, grant.resources, runtime_s, user.certs
+    )
 
 
-def _users_request(grant: Grant, home: Principal, node: Node) -> tuple[Principal, Request]:
+def _users_request(grant: Grant, home: Principal, node: Node) -> tuple[Identity, Request]:
     user, interest, submission = open_proof(
         grant.request, SUBMIT, COMPUTE, node.view.keyring, node.host.now()
     )
@@ -63,12 +57,12 @@ def _users_request(grant: Grant, home: Principal, node: Node) -> tuple[Principal
     if grant.attempt.job != job_id(home, user.key.der, request_id(submission, interest.signature.covered)):
         raise Untrusted("the job's id does not follow from the request")
     request = read_request(interest.name, submission)
-    if request.resources(grant.resources) != grant.resources or request.runtime_s not in (
-        None,
-        grant.runtime_s,
+    if not any(
+        option.resources(grant.resources) == grant.resources and option.runtime_s in (None, grant.runtime_s)
+        for option in request.options
     ):
         raise Untrusted("the grant is for another size than the user asked for")
-    return user.principal, request
+    return user, request
 
 
 def _inputs(

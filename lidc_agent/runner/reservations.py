@@ -3,27 +3,28 @@
 import asyncio
 import statistics
 from collections import OrderedDict, deque
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 
 from msgspec.structs import replace
 
 from lidc_agent.apps.catalog import select
+from lidc_agent.backends.interface import Supply
 from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Tasks
-from lidc_agent.matching.match import Candidate, best, size_objection
-from lidc_agent.matching.policy import Accept, Policies, Quota
+from lidc_agent.matching.ads import JobAd
+from lidc_agent.matching.preference import Candidate, best
 from lidc_agent.net.name import generic
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.calls import HOLD_S, Nothing
-from lidc_agent.protocol.gossip import Capacity
-from lidc_agent.protocol.identity import Org
-from lidc_agent.protocol.placement import Demand, Refusal, Reservation, Reserve, Reserved, Room
-from lidc_agent.protocol.request import demand_name, home_tag
-from lidc_agent.protocol.resources import Resources
-from lidc_agent.runner.ledger import Ledger, Waiter
+from lidc_agent.protocol.identity import Org, Principal
+from lidc_agent.protocol.placement import Demand, Refusal, Reservation, Reserve, Reserved, Room, Rooms
+from lidc_agent.protocol.request import Request, demand_name, home_tag
+from lidc_agent.runner.ledger import Ledger
+from lidc_agent.runner.offering import Offering
+from lidc_agent.runner.turns import Turns
 from lidc_agent.trust import signed
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.trust.replay import WINDOW_S
@@ -34,12 +35,13 @@ REMEMBERED_WAITS = 9
 
 
 class Reservations:
-    def __init__(self, node: Node, ledger: Ledger, policies: Policies) -> None:
+    def __init__(self, node: Node, ledger: Ledger, offering: Offering) -> None:
         self._node = node
         self._ledger = ledger
-        self._policies = policies
+        self._offering = offering
+        self._turns = Turns(ledger, offering.limits)
         self._tasks = Tasks()
-        self._terms = 0
+        self._calls = 0
         self._waits_s: deque[float] = deque(maxlen=REMEMBERED_WAITS)
         self._expiries: dict[Hashable, asyncio.TimerHandle] = {}
         self._seen: OrderedDict[bytes, None] = OrderedDict()
@@ -51,127 +53,118 @@ class Reservations:
         for timer in self._expiries.values():
             timer.cancel()
 
-    @property
-    def capacity(self) -> Capacity:
-        wait_s = round(statistics.median(self._waits_s or [0]))
-        return replace(self._ledger.capacity(), terms=self._terms, queue_wait_s=wait_s)
-
     def waited(self, wait_s: float) -> None:
         """An attempt has left the cluster's own queue after this long."""
         self._waits_s.append(wait_s)
         self.settle()
 
-    def terms_changed(self) -> None:
-        self._terms += 1
+    def resupply(self, supply: Supply, placed: Container[Hashable]) -> None:
+        self._ledger.resupply(supply, placed)
+        self._turns.shares.total = self._ledger.seating.size
         self.settle()
 
-    def release(self, key: Hashable) -> None:
-        self._drop(key)
+    def claim(self, key: Hashable, org: Org, room: Room) -> None:
+        self._turns.claim(key, org, room, monotonic())
+
+    def release(self, key: Hashable, ran: bool = False) -> None:
+        self._drop(key, ran)
         self.settle()
 
     def settle(self) -> None:
-        """Keep any free room for the homes that wait, call them back, and announce what is left."""
-        while waiter := self._ledger.next_waiter(monotonic(), self._quota_of):
-            self._hold(waiter, waiter.home.org, waiter.room.resources, CALL_BACK_S)
-            self._tasks.start(self._call_back(waiter))
-        self._node.announce(self.capacity)
+        """Announce what is free, and call back the home whose turn it is."""
+        wait_s = round(statistics.median(self._waits_s or [0]))
+        self._offering.announce(replace(self._ledger.seating.capacity(), queue_wait_s=wait_s))
+        if call := self._turns.next_call(monotonic()):
+            self._calls += 1
+            self._tasks.start(self._call_back(*call, self._calls))
 
-    def terms_for(
-        self, org: Org, app: str, version: str, wanted: Resources, runtime_s: int | None
-    ) -> Accept | Refusal:
-        """The terms on which such a job could run here if the cluster were empty."""
-        accept, profile = self._policies(org).accept, self._node.profile
-        if accept is None:
-            return Refusal(
-                f"it does not accept jobs from {org.name}; its admin can run `lidc allow {org.name}`"
-            )
-        if not accept.allows_app(app):
-            return Refusal(f"it lets {org.name} run only {', '.join(accept.apps or ())[:1000] or 'no app'}")
-        if not (offers := select(profile.apps, app, version)):
-            return Refusal(f"it does not offer {app}{'@' if version else ''}{version}")
-        if not accept.allows_app(app, any(offer.user_code for offer in offers)):
-            return Refusal(
-                f"{app} runs the user's own code, and its terms with {org.name} do not name it in `apps`"
-            )
-        if not (wanted.cpu and wanted.memory_mib):
-            return Refusal("a job must ask for a CPU and some memory")
-        if limit := accept.quota.exceeded_by(wanted, 1):
-            return Refusal(f"the job alone is over {org.name}'s quota of {limit}")
-        objection = size_objection(wanted, runtime_s, profile, self.capacity)
-        return Refusal(objection) if objection else accept
-
-    def take(self, waiter: Waiter, accept: Accept, reservation: bytes, key: Hashable) -> Refusal | None:
+    def take(self, home: Principal, room: Room, reservation: bytes, key: Hashable) -> Refusal | None:
         """Claim room for an attempt in place of its reservation, which may have lapsed."""
-        self._drop((waiter.home, reservation))
-        refusal = self._busy(waiter, accept)
+        reserved = self._ledger.claims.get((home, reservation))
+        self._drop((home, reservation))
+        refusal = self._busy(
+            home, room, reserved is not None and room.resources.fits(reserved.room.resources)
+        )
         if refusal:
-            self._ledger.wait(waiter, monotonic() + placement.DEMAND_S)
+            self._wait(home, room)
         else:
-            self._ledger.claim(key, waiter.home.org, waiter.room.resources)
+            self.claim(key, home.org, room)
         self.settle()
         return refusal
 
-    def _busy(self, waiter: Waiter, accept: Accept) -> Refusal | None:
-        obstacle = self._ledger.obstacle(waiter.home.org, waiter.room, accept.quota)
-        return (
-            Refusal(obstacle, busy=True, rank=accept.rank.text if accept.rank else "") if obstacle else None
+    def _busy(self, home: Principal, room: Room, had_turn: bool = False) -> Refusal | None:
+        limits = self._offering.limits(home.org)
+        assert limits
+        obstacle = (
+            self._ledger.over_quota(home.org, room, limits)
+            or self._ledger.no_room(room)
+            or (None if had_turn else self._turns.obstacle(home, room, monotonic()))
         )
+        return Refusal(obstacle, busy=True) if obstacle else None
 
-    def _quota_of(self, org: Org) -> Quota | None:
-        accept = self._policies(org).accept
-        return accept.quota if accept else None
+    def _wait(self, home: Principal, room: Room) -> None:
+        self._turns.wait(home, room, monotonic(), monotonic() + placement.DEMAND_S)
 
-    def _hold(self, key: Hashable, org: Org, wanted: Resources, for_s: float) -> None:
-        self._ledger.claim(key, org, wanted)
-        self._expiries[key] = asyncio.get_running_loop().call_later(for_s, self._lapse, key)
-
-    def _lapse(self, key: Hashable) -> None:
-        if isinstance(key, Waiter):
-            self._ledger.stop_waiting(key)
-        self.release(key)
-
-    def _drop(self, key: Hashable) -> None:
-        self._ledger.release(key)
+    def _drop(self, key: Hashable, ran: bool = False) -> None:
+        self._turns.release(key, monotonic(), ran)
         if timer := self._expiries.pop(key, None):
             timer.cancel()
 
-    async def _call_back(self, waiter: Waiter) -> None:
+    async def _call_back(self, home: Principal, rooms: Rooms, number: int) -> None:
+        """The turn ends when the home asks for room, or here, if it wants none or does not come."""
         try:
-            wanted = (
-                await self._node.call(waiter.home, placement.CALL_BACK, waiter.room, (), CALL_BACK_S)
-            ).wanted
+            wanted = (await self._node.call(home, placement.CALL_BACK, rooms, (), CALL_BACK_S)).room
         except LidcError:
-            return  # The room lapses.
-        if not wanted and waiter in self._ledger:
-            self._lapse(waiter)
+            wanted = None
+        if wanted in rooms.now:
+            await asyncio.sleep(CALL_BACK_S)
+        if self._calls == number and self._turns.called:
+            if wanted in rooms.later:
+                self._turns.await_room(home, wanted)
+            else:
+                self._turns.stop_waiting(home, (wanted,) if wanted in rooms.now else rooms.now + rooms.later)
+            self._turns.pass_turn(home)
+            self.settle()
 
     async def _reserve(self, asked: Asked[Reserve]) -> Reserved:
         node = self._node
         signer, demand = signed.verify(asked.body.demand, Demand, node.view.keyring, node.host.now())
         home = signer.principal
         self._check_fresh(demand)
-        terms = self.terms_for(home.org, demand.app, demand.version, demand.resources, demand.runtime_s)
-        waiter = Waiter(home, Room(demand.app.lower(), demand.resources, demand.at_once))
-        if isinstance(terms, Refusal):
-            refusal = terms
-        else:
-            self._drop(waiter)
-            if not (busy := self._busy(waiter, terms)):
-                self._hold((home, demand.nonce), home.org, demand.resources, placement.RESERVATION_S)
-                self.settle()
-                suffix = generic(demand.nonce.hex())
-                return Reserved(
-                    signed.sign(node.credential, Reservation(demand.nonce), suffix, with_certs=False)
-                )
-            refusal = busy
-        if self._policies(home.org).accept and (found := await self._forward(asked.body, demand)):
+        user = (asked.by == home and asked.body.user) or ""
+        fit = self._offering.judge(
+            JobAd(home, home, Request(demand.app), demand.resources, demand.runtime_s), whole=False
+        )
+        limit_s = demand.runtime_s or (None if isinstance(fit, Refusal) else fit.max_runtime_s)
+        room = Room(demand.app.lower(), demand.resources, limit_s, demand.at_once, user)
+        if isinstance(fit, Refusal):
+            refusal: Refusal | None = fit
+        elif not select(node.profile.apps, demand.app, demand.version):
+            refusal = Refusal(f"it does not offer {Request(demand.app, demand.version).app_label}")
+        elif not (refusal := self._busy(home, room)):
+            key = home, demand.nonce
+            self.claim(key, home.org, room)
+            self._expiries[key] = asyncio.get_running_loop().call_later(
+                placement.RESERVATION_S, self.release, key
+            )
+        self._turns.pass_turn(home)
+        if refusal is None:
+            if calls_back := self._turns.waits(home, room):
+                self._wait(home, room)
+            self.settle()
+            wire = signed.sign(
+                node.credential, Reservation(demand.nonce), generic(demand.nonce.hex()), with_certs=False
+            )
+            return Reserved(wire, calls_back=calls_back)
+        node.audit.refusal(home, f"room for {demand.app}: {refusal.reason}")
+        self.settle()
+        if self._offering.limits(home.org) and (found := await self._forward(asked.body, demand)):
             return Reserved(found)
         if asked.by != home:
             return Reserved(refusal=Refusal("it cannot take the job"))  # Our terms are for that org's ears.
         if refusal.busy:
-            self._ledger.wait(waiter, monotonic() + placement.DEMAND_S)
-            # Room may have come free while we were forwarding. The refusal must reach the home first.
-            asyncio.get_running_loop().call_later(0.01, self.settle)
+            self._wait(home, room)
+            self.settle()
         return Reserved(refusal=refusal)
 
     def _check_fresh(self, demand: Demand) -> None:

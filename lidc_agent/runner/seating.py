@@ -31,6 +31,32 @@ class Seating:
         self._queued: dict[Hashable, Resources] = {}
         self._used, self._claims = Resources(), 0
 
+    @property
+    def size(self) -> Resources:
+        """Of the whole cluster, as far as the overlay may use it."""
+        return sum((size * count for size, count in self._counts.items()), Resources()).capped(
+            self._total.size
+        )
+
+    def closest(self, wanted: Resources) -> Resources:
+        """What is free on the node that is nearest to having room for it."""
+        rooms = (
+            free.capped(self._left())
+            for size, free in zip(self._sizes, self._free, strict=True)
+            if wanted.fits(size)
+        )
+        return min(rooms, key=lambda room: _bulk(wanted - room), default=Resources())
+
+    def competes(self, wanted: Resources, awaited: Resources) -> bool:
+        """Whether it would take any of what another job needs. The backend may put it on any node that has room."""
+        spare = self.closest(awaited) - awaited
+        elsewhere = not any(
+            wanted.fits(free)
+            for size, free in zip(self._sizes, self._free, strict=True)
+            if awaited.fits(size)
+        )
+        return not (wanted.fits(spare) or (elsewhere and (wanted + awaited).fits(self._left())))
+
     def add(self, key: Hashable, wanted: Resources, placed: bool = False) -> None:
         self._used += wanted
         self._claims += 1

@@ -11,11 +11,14 @@ from lidc_agent.backends.interface import Backend
 from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
 from lidc_agent.host.storage import Database
+from lidc_agent.host.tasks import Tasks
 from lidc_agent.lake.files import reader
-from lidc_agent.matching.policy import Policies
+from lidc_agent.matching.policy import Book
+from lidc_agent.matching.usage import Usage
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.calls import Nothing, Ticket
+from lidc_agent.protocol.gossip import Profile
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.jobs import LOG_PAGE_BYTES, State, Status
 from lidc_agent.protocol.placement import (
@@ -26,12 +29,12 @@ from lidc_agent.protocol.placement import (
     LogBytes,
     LogRange,
     Refusal,
-    Room,
 )
 from lidc_agent.runner.attempts import Attempt, Attempts
 from lidc_agent.runner.execution import Execution
 from lidc_agent.runner.grants import examine
-from lidc_agent.runner.ledger import Ledger, Waiter
+from lidc_agent.runner.ledger import Ledger
+from lidc_agent.runner.offering import Offering
 from lidc_agent.runner.reservations import Reservations
 from lidc_agent.runner.workspace import read_log
 
@@ -48,17 +51,20 @@ class Runner:
         database: Database,
         backend: Backend,
         work: Path,
-        policies: Policies,
+        policies: Callable[[], Book],
+        profile: Callable[[], Profile],
         apps: Callable[[], Sequence[App]],
     ) -> None:
         self._node = node
-        self._policies = policies
+        self._database = database
+        self._tasks = Tasks()
         self._apps = apps
         self._backend = backend
         self._attempts = Attempts(database)
-        self._ledger = Ledger()
-        self._reservations = Reservations(node, self._ledger, policies)
-        self._execution = Execution(node, self._attempts, backend, work, apps, self._reservations)
+        usage, self._offering = Usage(database, node.host), Offering(node, policies, profile)
+        self._reservations = Reservations(node, Ledger(usage.spent_cpu_s), self._offering)
+        self._execution = Execution(node, self._attempts, backend, work, apps, self._reservations, usage)
+        node.on_distrust.append(self._stop_distrusted)
         self._outsiders: Counter[Org] = Counter()
         node.callee.serve(placement.GRANT, self._grant)
         node.callee.serve(placement.STOP, self._stop)
@@ -69,22 +75,31 @@ class Runner:
     def start(self) -> None:
         for attempt in self._attempts.unsettled():
             if attempt.work and attempt.phase != "ended":
-                self._ledger.claim(attempt.id, attempt.home.org, attempt.work.resources)
+                self._reservations.claim(attempt.id, attempt.home.org, attempt.work.room)
             self._execution.start(attempt)
         self.supply_changed()
 
     def supply_changed(self) -> None:
         supply, execution = self._backend.supply(), self._execution
         placed = {key for key in execution.live if execution.workspace(key).name in supply.placed}
-        self._ledger.resupply(supply, placed)
-        self._reservations.settle()
+        self._reservations.resupply(supply, placed)
 
     async def close(self) -> None:
+        await self._tasks.close()
         await self._execution.close()
         await self._reservations.close()
 
-    def policies_changed(self) -> None:
-        self._reservations.terms_changed()
+    def terms_changed(self) -> None:
+        self._reservations.settle()
+
+    def _stop_distrusted(self, orgs: set[str]) -> None:
+        for key, attempt in self._execution.live.items():
+            if attempt.home.org.key not in orgs:
+                continue
+            if self._node.view.has_barred(attempt.home) or (
+                attempt.work and self._node.view.revocations.covers(attempt.work.certs)
+            ):
+                self._tasks.start(self._execution.stop(key))
 
     def guest_jobs(self) -> list[str]:
         """Other homes' jobs that are here and not yet delivered."""
@@ -120,16 +135,18 @@ class Runner:
         if known := self._attempts.get(home, grant.attempt):
             return Decision(known.refusal)
         try:
-            work, terms = examine(grant, asked.signer, self._node, self._reservations, self._apps())
+            work = examine(grant, asked.signer, self._node, self._offering, self._apps())
         except LidcError as error:
             self._reservations.release((home, grant.reservation))
             return self._decline(home, grant.attempt, Refusal(str(error)[:4000]))
-        waiter = Waiter(home, Room(work.app.lower(), work.resources))
-        if refusal := self._reservations.take(waiter, terms, grant.reservation, grant.attempt):
+        if refusal := self._reservations.take(home, work.room, grant.reservation, grant.attempt):
             return self._decline(home, grant.attempt, refusal)
         attempt = Attempt(grant.attempt, home, "accepted", work)
         try:
-            self._attempts.save(attempt)
+            with self._database.transaction():
+                self._attempts.save(attempt)
+                told = f"job {attempt.id.job} from {home}: {work.app}, {work.resources}"
+                self._node.audit.record("accepted", work.owner, told)
         except BaseException:
             self._reservations.release(grant.attempt)
             raise
@@ -138,7 +155,8 @@ class Runner:
         return Decision()
 
     def _decline(self, home: Principal, attempt: AttemptId, refusal: Refusal) -> Decision:
-        if self._policies(home.org).accept is None:
+        self._node.audit.refusal(home, f"job {attempt.job}: {refusal.reason}")
+        if self._offering.limits(home.org) is None:
             self._outsiders[home.org] += 1
             if self._outsiders[home.org] > MAX_DECLINES_OF_OUTSIDERS:
                 raise LidcError(refusal.reason)

@@ -79,7 +79,12 @@ def still_there(workspace: Workspace, ending: Ending) -> Ending:
     log = ending.log if intact(workspace.log, ending.log) else None
     if intact(workspace.work, ending.outputs):
         return replace(ending, log=log)
-    return Ending("lost", "its outputs were removed from the cluster before they were collected", log=log)
+    return Ending(
+        "lost",
+        "its outputs were removed from the cluster before they were collected",
+        log=log,
+        ran_s=ending.ran_s,
+    )
 
 
 def _outputs(workspace: Workspace, patterns: Iterable[str]) -> Iterator[Path]:

@@ -85,11 +85,12 @@ class Machine:
 
     def session(self, role: Role = "user", via: "Machine | None" = None) -> Session:
         me, wires = self.folder.keystore.credential(role), self._world.wires
-        addresses = (via.address,) if via else self.folder.settings.agents
-        dial = (
-            over_network(addresses, me, SimNetwork(wires, self.name), self.host) if addresses else self._local
-        )
-        self._world.sessions.append(Session(me, dial, self.host))
+        folder, network = self.folder, SimNetwork(wires, self.name)
+        if via or folder.agents:
+            dial = over_network(folder, via.address if via else None, me, network, self.host)
+            self._world.sessions.append(Session(me, dial, self.host, folder.keystore))
+        else:
+            self._world.sessions.append(Session(me, self._local, self.host))
         return self._world.sessions[-1]
 
     def client(self, via: "Machine | None" = None) -> AsyncClient:

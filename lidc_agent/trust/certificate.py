@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cached_property
 from hashlib import sha256
 from typing import Any
 
@@ -47,24 +48,48 @@ class Certificate:
             raise Untrusted("a certificate's name does not match its key")
         return Certificate(wire, data.name, subject, key, data.signature, *period)
 
+    @property
+    def mark(self) -> str:
+        """`on=CLUSTER` for a cluster's first user, `unix=CLUSTER` for an account that it enrolled, else nothing."""
+        text = self.name[-2][2:].decode(errors="replace")
+        return text if self.subject.role == "user" and text.startswith(("on=", "unix=")) else ""
+
+    @property
+    def enrolled(self) -> bool:
+        return self.mark.startswith("unix=")
+
+    @cached_property
+    def revocable_as(self) -> tuple[Principal, ...]:
+        """A cluster's revocation covers every key that is kept on its machine."""
+        subject = self.subject
+        if subject.role == "user":
+            return subject, *[Principal(subject.org, "agent", self.mark.partition("=")[2])] * bool(self.mark)
+        return () if subject.role == "root" else (Principal(subject.org, "agent", subject.name),)
+
 
 def key_name(subject: Principal, key: PublicKey) -> names.Name:
     return subject.prefix + _KEY + names.generic(sha256(key.der).hexdigest()[:16])
 
 
 def issue(
-    subject: Principal, key: PublicKey, by: PrivateKey, issuer: Certificate | None, now: float
+    subject: Principal,
+    key: PublicKey,
+    by: PrivateKey,
+    issuer: Certificate | None,
+    now: float,
+    start: float | None = None,
+    mark: str = "",
 ) -> bytes:
-    """Certify a key, or with no issuer sign a root. Backdated a day, so that a slow clock accepts it."""
+    """Certify a key, or with no issuer sign a root. By default backdated a day, so that a slow clock accepts it."""
     from ndn.app_support.security_v2 import new_cert
 
     name = key_name(subject, key)
     _, wire = new_cert(
         list(name),
-        names.generic(issuer.subject.name if issuer else "self")[0],
+        names.generic(mark or (issuer.subject.name if issuer else "self"))[0],
         key.der,
         _Signer(by, issuer.name if issuer else name),
-        datetime.fromtimestamp(now - DAY_S, UTC),
+        datetime.fromtimestamp(now - DAY_S if start is None else start, UTC),
         datetime.fromtimestamp(now + LIFETIME_S[subject.role], UTC),
     )
     return bytes(wire)

@@ -12,7 +12,7 @@ from itertools import pairwise
 from lidc_agent.net.name import Name, to_uri
 from lidc_agent.net.packet import Signature
 from lidc_agent.protocol.identity import Chain, Principal
-from lidc_agent.trust.certificate import Certificate
+from lidc_agent.trust.certificate import LIFETIME_S, Certificate
 from lidc_agent.trust.keys import PrivateKey, PublicKey, Untrusted
 from lidc_agent.trust.schema import may_sign
 
@@ -25,6 +25,7 @@ class Identity:
     certs: Chain
     not_before: float
     not_after: float
+    chain: tuple[Certificate, ...]
 
     @staticmethod
     def claimed(certs: Chain) -> "Identity":
@@ -33,7 +34,7 @@ class Identity:
         if not chain:
             raise Untrusted("no certificate was given")
         period = max(c.not_before for c in chain), min(c.not_after for c in chain)
-        return Identity(chain[0].subject, chain[0].key, chain[0].name, certs, *period)
+        return Identity(chain[0].subject, chain[0].key, chain[0].name, certs, *period, tuple(chain))
 
     @property
     def key_name(self) -> Name:
@@ -46,8 +47,12 @@ class Identity:
                 f"{format_time(self.not_after)}, and the clock here says {format_time(now)}"
             )
 
+    def is_due(self, now: float) -> bool:
+        """For renewal."""
+        return self.chain[0].not_after - now < LIFETIME_S[self.principal.role] / 2
+
     def verify(self, signature: Signature) -> None:
-        if signature.key_locator not in (self.certificate, self.key_name):
+        if self.key_name not in (signature.key_locator, signature.key_locator[:-2]):
             raise Untrusted(f"the message is not signed by {self.principal}")
         self.key.verify(signature.value, signature.covered)
 
@@ -56,9 +61,9 @@ class Identity:
             raise Untrusted(f"{self.principal} may not sign {to_uri(name)[:200]}")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Credential:
-    """An identity whose private key we hold."""
+    """An identity whose private key we hold. A renewal replaces the identity, and keeps the key."""
 
     identity: Identity
     key: PrivateKey
@@ -79,12 +84,14 @@ class Credential:
 def verify_chain(certs: Chain) -> Identity:
     """Check every signature and the schema. Validity depends on the time: see `check_valid`."""
     identity = Identity.claimed(certs)
-    chain = [Certificate.parse(wire) for wire in certs]
+    chain = identity.chain
     root = chain[-1]
     if root.subject.role != "root" or root.key.fingerprint != root.subject.org.key:
         raise Untrusted(f"the certificates of {identity.principal} do not lead to its org's root key")
     for certificate, signer in pairwise(chain):
-        if not may_sign(certificate.name, signer.name):
+        # A root certifies its successor, which Light VerSec cannot say: it allows no cycle.
+        succeeds = certificate.subject == signer.subject == root.subject
+        if not (succeeds or may_sign(certificate.name, signer.name)):
             raise Untrusted(f"the {signer.subject.role} key of {signer.subject} may not certify that key")
         signer.key.verify(certificate.signature.value, certificate.signature.covered)
     root.key.verify(root.signature.value, root.signature.covered)

@@ -39,6 +39,11 @@ class Token(Model, frozen=True, array_like=True):
     def __repr__(self) -> str:
         return "Token(…)"
 
+    @staticmethod
+    def of_socket(path: str) -> "Token":
+        """On a login node the kernel vouches for the user, so there is no secret, and no key to expect."""
+        return Token("user", b"", (path,), bytes(16))
+
     def to_text(self) -> str:
         body = encode(self)
         return PREFIX + b32encode(body + sha256(body).digest()[:_CHECK_BYTES]).decode().rstrip("=").lower()
@@ -103,6 +108,16 @@ class Invitations:
             names.encode(identity.key_name),
             encode(_Issued(identity.certs)),
         )
+
+    def withdraw(self, kind: Kind, name: str) -> None:
+        """Also those that are spent, since the key that spent one may come again."""
+        for digest, body in self._database.execute("SELECT digest, body FROM invitations").fetchall():
+            if (invitation := decode(body, Invitation)).kind == kind and invitation.name == name:
+                self._database.execute("DELETE FROM invitations WHERE digest = ?", digest)
+
+    def all_issued(self) -> list[Identity]:
+        rows = self._database.execute("SELECT body FROM chains")
+        return [Identity.claimed(decode(body, _Issued).certs) for (body,) in rows]
 
     def issued(self, key_name: names.Name) -> Chain:
         body = self._database.value("SELECT body FROM chains WHERE key_name = ?", names.encode(key_name))

@@ -24,10 +24,16 @@ class NotMember(Untrusted):
 
 
 class Keyring:
-    def __init__(self, is_member: Callable[[Org], bool], stored: Callable[[Name], Chain]) -> None:
+    def __init__(
+        self,
+        is_member: Callable[[Org], bool],
+        stored: Callable[[Name], Chain],
+        revoked: Callable[[Identity], str | None] = lambda identity: None,
+    ) -> None:
         """`stored` gives the chain that this agent issued for a key name, if it did."""
         self._is_member = is_member
         self._stored = stored
+        self._revoked = revoked
         self._known: OrderedDict[Name, Identity] = OrderedDict()
 
     def member(self, certs: Chain, now: float) -> Identity:
@@ -47,7 +53,10 @@ class Keyring:
         if not self._is_member(identity.principal.org):
             raise NotMember(identity.principal.org)
         identity.check_valid(now)
-        self._known[identity.key_name] = identity
+        if cause := self._revoked(identity):
+            raise Untrusted(f"{cause}; ask the admin of {identity.principal.org.name} for a new invitation")
+        if identity.not_after >= self._known.get(identity.key_name, identity).not_after:
+            self._known[identity.key_name] = identity
         self._known.move_to_end(identity.key_name)
         if len(self._known) > MAX_IDENTITIES:
             self._known.popitem(last=False)
@@ -55,7 +64,8 @@ class Keyring:
     def _find(self, locator: Name) -> Identity:
         """A key locator names a certificate or, two components shorter, a key."""
         for key_name in (locator[:-2], locator):
-            if key_name in self._known:
+            # One that has been revoked may since have been certified anew, which the signer can show.
+            if key_name in self._known and not self._revoked(self._known[key_name]):
                 return self._known[key_name]
             if certs := self._stored(key_name):
                 return verify_chain(certs)

@@ -8,9 +8,18 @@ from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Storage
 from lidc_agent.protocol.identity import Chain, Org, Principal, Role
-from lidc_agent.trust.certificate import Certificate, issue
-from lidc_agent.trust.chain import Credential, Identity
+from lidc_agent.trust.certificate import issue
+from lidc_agent.trust.chain import Credential, Identity, verify_chain
 from lidc_agent.trust.keys import PrivateKey, PublicKey, Untrusted
+
+
+def read_key(path: Path) -> PrivateKey:
+    try:
+        if path.stat().st_mode & 0o077:
+            raise Untrusted("other accounts can read this private key; run `chmod 600` on it")
+        return PrivateKey.from_pem(path.read_bytes())
+    except (OSError, Untrusted) as error:
+        raise LidcError(f"{path}: {getattr(error, 'strerror', error)}") from None
 
 
 class Keystore:
@@ -32,13 +41,7 @@ class Keystore:
             raise LidcError(f"{path}: {getattr(error, 'strerror', error)}") from None
 
     def key(self, role: Role) -> PrivateKey:
-        path = self.key_path(role)
-        try:
-            if path.stat().st_mode & 0o077:
-                raise Untrusted("other accounts can read this private key; run `chmod 600` on it")
-            return PrivateKey.from_pem(path.read_bytes())
-        except (OSError, Untrusted) as error:
-            raise LidcError(f"{path}: {getattr(error, 'strerror', error)}") from None
+        return read_key(self.key_path(role))
 
     def credential(self, role: Role) -> Credential:
         credential = Credential(self.identity(role), self.key(role))
@@ -63,12 +66,26 @@ class Keystore:
         self.save_chain("root", (issue(founder, root.public, root, None, host.now()),))
         holders: tuple[tuple[Role, str], ...] = (("issuer", cluster), ("agent", cluster), ("user", user))
         for role, name in holders:
-            self.save_chain(role, self.certify(role, name, self.ensure_key(role, host).public, host.now()))
+            key, mark = self.ensure_key(role, host).public, f"on={cluster}" * (role == "user")
+            self.save_chain(role, self.certify(role, name, key, host.now(), mark=mark))
 
-    def certify(self, role: Role, name: str, key: PublicKey, now: float) -> Chain:
+    def certify(
+        self, role: Role, name: str, key: PublicKey, now: float, start: float | None = None, mark: str = ""
+    ) -> Chain:
         by = self.credential("root" if role == "issuer" else "issuer")
         subject = Principal(by.principal.org, role, name)
-        return issue(subject, key, by.key, Certificate.parse(by.identity.certs[0]), now), *by.identity.certs
+        return issue(subject, key, by.key, by.identity.chain[0], now, start, mark), *by.identity.certs
+
+    def renew(self, held: Identity, now: float) -> Chain:
+        who, first = held.principal, held.chain[0]
+        return self.certify(who.role, who.name, held.key, now, first.not_before, first.mark)
+
+    def take_renewal(self, role: Role, certs: Chain) -> Identity:
+        held, renewed = self.identity(role), verify_chain(certs)
+        if renewed.key_name != held.key_name or renewed.key.der != held.key.der:
+            raise Untrusted("the renewed certificate is for another key than ours")
+        self.save_chain(role, certs)
+        return renewed
 
     def write_tls_certificate(self, path: Path) -> None:
         """TLS wants the agent's key in X.509. Diallers read the key from it, and nothing else."""

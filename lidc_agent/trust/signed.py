@@ -34,6 +34,10 @@ def unverified(wire: bytes, model: type[M]) -> M:
     return decode(decode(parse_data(wire).content, Signed).body, model)
 
 
+def claimed_signer(wire: bytes) -> Identity:
+    return Identity.claimed(decode(parse_data(wire).content, Signed).certs)
+
+
 def sign_manifest(by: Credential, manifest: Manifest) -> bytes:
     return make_data(manifest.name.name, encode(Signed(VERSION, encode(manifest))), by).wire
 

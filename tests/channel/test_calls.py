@@ -14,7 +14,7 @@ from lidc_agent.errors import Unreachable
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.name import generic
 from lidc_agent.net.packet import Data, Interest, make_data, signed_interest, unsigned_interest
-from lidc_agent.protocol import data, gossip, jobs
+from lidc_agent.protocol import admin, data, gossip
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.codec import VERSION
 from lidc_agent.protocol.links import LINK, Link
@@ -135,8 +135,8 @@ async def test_each_call_is_for_its_own_kind_of_caller(world):
     foreign = stock.signed(COMPUTE + generic("app=work"), certs=stock.user.identity.certs)
     assert "only from its own org's users" in (await stock.ask(foreign))["error"]
     with pytest.raises(LidcError, match="only the admin"):
-        await b.agent.node.call(a.agent.node.me, jobs.LEAVE, Nothing())
-    for call in (jobs.LEAVE, gossip.PROBE):
+        await b.agent.node.call(a.agent.node.me, admin.LEAVE, Nothing())
+    for call in (admin.LEAVE, gossip.PROBE):
         with pytest.raises(LidcError, match="request from this user"):
             await a.session().call(call, Nothing())
 

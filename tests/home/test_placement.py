@@ -47,7 +47,7 @@ async def test_a_job_runs_at_the_only_org_that_offers_its_app_after_their_introd
         (
             "[send]",
             "[[accept.require]]\nexpr = 'TARGET.RequestCpus < 2'\nmessage = 'Small jobs only'",
-            "its [accept] rule says no: Small jobs only (TARGET.RequestCpus is 2)",
+            "its [accept] rule says no: Small jobs only (the job's RequestCpus is 2)",
         ),
     ],
 )
@@ -181,7 +181,7 @@ async def test_two_homes_that_want_the_last_slot_take_turns(world):
     while len(c.backend.launches) < 8:
         assert len(c.backend.running) <= 1
         await asyncio.sleep(0.5)
-    assert "".join(texts(c)[1:7]) in ("ababab", "bababa")
+    assert [sorted(texts(c)[n : n + 2]) for n in (0, 2, 4, 6)] == [["a", "b"]] * 4
 
 
 async def test_the_clusters_rank_orders_the_jobs_that_wait_for_it(world):

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from lidc_agent import LidcError
 from lidc_agent.agent import membership, partners
 from lidc_agent.agent.founding import Choices
+from lidc_agent.agent.policies import stored_book
 from lidc_agent.overlay.links import STANDING_LINKS
 from lidc_agent.protocol.admin import LEAVE
 from lidc_agent.protocol.calls import Nothing
@@ -281,10 +282,7 @@ async def test_rules_of_a_closed_direction_come_back_with_it(world):
     await a.allow("b", '[[send.require]]\nexpr = "false"\n[accept]\napps = ["work"]')
     org = b.agent.node.me.org
     for narrow in (partners.Opening(send=False), partners.Opening(accept=False)):
-        assert partners.allow(a.folder, org, narrow)[1].name == "b.toml.before"
-    policy, kept_in = partners.allow(a.folder, org, partners.Opening())
-    assert ([rule.expr.text for rule in policy.send.rules], policy.accept.apps, kept_in) == (
-        ["false"],
-        ("work",),
-        None,
-    )
+        assert partners.allow(a.folder, org, narrow).name == "b.toml.before"
+    assert partners.allow(a.folder, org, partners.Opening()) is None
+    policy = stored_book(a.folder, a.host)(org)
+    assert ([rule.expr for rule in policy.send[0].rules], policy.accept.gate.apps) == (["false"], ("work",))

@@ -15,7 +15,6 @@ from lidc_agent.protocol.placement import (
     Collect,
     Demand,
     Ending,
-    Grant,
     InputId,
     LogRange,
     Report,
@@ -25,20 +24,7 @@ from lidc_agent.protocol.request import demand_name
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.sim.backend import APP
 from lidc_agent.trust import signed
-from tests.scenes import ONE_SLOT, invited, pair, settled
-
-
-async def unsent_grant(a, params=None, **options):
-    """The grant that `a` would send for a job, which it holds back because it may not send."""
-    await a.allow("b", "")
-    submitted = await a.client().submit("work", params, **options)
-    job = a.agent._home.records.get(submitted.id)
-    return Grant(AttemptId(job.id, 1), bytes(16), job.proof, job.resources, job.runtime_s, job.inputs)
-
-
-async def decline(home, runner, grant):
-    decision = await home.agent.node.call(runner.agent.node.me, placement.GRANT, grant)
-    return decision.refusal and decision.refusal.reason
+from tests.scenes import ONE_SLOT, decline, invited, pair, settled, unsent_grant
 
 
 def demand_of(machine):

@@ -1,0 +1,84 @@
+"""The charter: an org's partners, [send] terms and groups, signed at one agent and binding on all."""
+
+import logging
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from lidc_agent.errors import LidcError
+from lidc_agent.host.audit import Audit
+from lidc_agent.host.clock import Host
+from lidc_agent.host.storage import Database
+from lidc_agent.matching.policy import Book
+from lidc_agent.matching.rules import guard_of
+from lidc_agent.net.name import VERSION, numbered
+from lidc_agent.protocol.calls import MEDIUM_BYTES
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.terms import Charter, Partner
+from lidc_agent.trust import signed
+from lidc_agent.trust.chain import Credential
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Held:
+    wire: bytes
+    charter: Charter
+    # The cluster that published it, and that publishes each later edit.
+    publisher: Principal
+
+
+class Charters:
+    """The one that is held stays in force even if its publisher is revoked, until another is published."""
+
+    def __init__(self, database: Database, host: Host) -> None:
+        self._database = database
+        self._host = host
+        self._held: Held | None = None
+
+    @property
+    def held(self) -> Held | None:
+        wire = self._database.value("SELECT wire FROM charter")
+        if wire and not (self._held and self._held.wire == wire):
+            charter, signer = signed.unverified(wire, Charter), signed.claimed_signer(wire).principal
+            usable = replace(charter, partners=tuple(map(_usable, charter.partners)))
+            self._held = Held(wire, usable, Principal(signer.org, "agent", signer.name))
+        return self._held
+
+    @property
+    def version(self) -> int:
+        return held.charter.version if (held := self.held) else 0
+
+    def binding(self, me: Principal) -> Charter | None:
+        """At its publisher, the files themselves are in force."""
+        return held.charter if (held := self.held) and held.publisher != me else None
+
+    def publish(self, book: Book, issuer: Credential) -> None:
+        # In milliseconds, so that two agents which publish unaware of each other do not tie.
+        version = max(self.version + 1, int(1000 * self._host.now()))
+        wire = signed.sign(issuer, book.as_charter(version), numbered(VERSION, version))
+        if len(wire) > MEDIUM_BYTES - 1024:
+            raise LidcError("the partners, their [send] terms and the groups take over 2 MiB to publish")
+        self.keep(wire)
+
+    def keep(self, wire: bytes) -> None:
+        with self._database.transaction():
+            self._database.execute("REPLACE INTO charter VALUES (0, ?)", wire)
+            held = self.held
+            assert held
+            names = ", ".join(p.org.name for p in held.charter.partners if p.org != held.publisher.org)
+            Audit(self._database, self._host).record(
+                "published", held.publisher, f"partners: {names or 'none'}"
+            )
+
+
+def _usable(partner: Partner) -> Partner:
+    """Terms that this release cannot read let no job go."""
+    try:
+        if partner.send:
+            guard_of(partner.send)
+    except LidcError as error:
+        log.warning("the published [send] terms for %s cannot be read: %s", partner.org.name, error)
+        return Partner(partner.org)
+    return partner

@@ -1,0 +1,142 @@
+"""The policies in force at an agent: its files as they are saved, and its org's charter as it is published."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
+from hashlib import sha256
+
+from lidc_agent.agent.charter import Charters
+from lidc_agent.agent.keys import issuer_of
+from lidc_agent.agent.watched import Watched
+from lidc_agent.channel.callee import Asked
+from lidc_agent.errors import LidcError
+from lidc_agent.folder.layout import Folder
+from lidc_agent.host.clock import Host
+from lidc_agent.host.storage import Database
+from lidc_agent.host.tasks import Tasks
+from lidc_agent.matching.policy import Book, Written
+from lidc_agent.matching.policyfile import read_policy
+from lidc_agent.overlay.node import Node
+from lidc_agent.overlay.view import View
+from lidc_agent.protocol.calls import Nothing
+from lidc_agent.protocol.identity import Org, Principal
+from lidc_agent.protocol.terms import CHARTER, Charter, Published
+from lidc_agent.trust import signed
+
+log = logging.getLogger(__name__)
+
+_GONE = "removed"
+
+
+def policy_files(folder: Folder) -> Watched[Written]:
+    return Watched(folder.policies, partial(read_policy, own=folder.keystore.identity("agent").principal.org))
+
+
+def book_of(own: Org, files: Watched[Written], charter: Charter | None) -> Book:
+    return Book(own, {path.stem: file for path, file in files.files.items()}, charter)
+
+
+def stored_book(folder: Folder, host: Host, chartered: bool = True) -> Book:
+    """As an agent that started now would have it. Raises for a file with a mistake."""
+    files, me = policy_files(folder), folder.keystore.identity("agent").principal
+    files.refresh(strict=True)
+    with closing(folder.database()) as database:
+        return book_of(me.org, files, Charters(database, host).binding(me) if chartered else None)
+
+
+def conflicts(view: View, book: Book) -> dict[Org, str]:
+    """Members that bear the name of our org or a partner, and not its key."""
+    real = {org.name.lower(): org for org in (*book.partners, view.org)}
+    return {
+        org: f"an org that calls itself {org.name}, with the key {org.key}, was {view.standing_of(org)}. It is not "
+        f"the {org.name} that we know, and gets nothing; to shut it out, run `lidc deny {org.name} --block --key KEY`"
+        for org in view.members
+        if org.name.lower() in real and org not in (*book.partners, view.org) and org.key not in book.blocked
+    }
+
+
+class Policies:
+    def __init__(self, folder: Folder, node: Node, database: Database) -> None:
+        self.on_change: Callable[[], None] = lambda: None
+        self.charters = Charters(database, node.host)
+        self._folder = folder
+        self._node = node
+        self._files = policy_files(folder)
+        self._reading = asyncio.Lock()
+        self._tasks = Tasks()
+        self._book = Book(node.me.org, {})
+        self._version = -1
+        self._compared: object = None
+        self.conflicts: dict[Org, str] = {}
+        node.callee.serve(CHARTER, self._asked)
+
+    def __call__(self) -> Book:
+        return self._book
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    @property
+    def problems(self) -> list[str]:
+        idle = [
+            f"{path} has no effect: {file.org.name} is not among the partners that {held.publisher} has published"
+            for path, file in self._files.files.items()
+            if (held := self.charters.held) and self._book.charter and file and file.org
+            if file.org not in (partner.org for partner in held.charter.partners)
+        ]
+        return [*self._files.problems.values(), *idle, *self.conflicts.values()]
+
+    async def refresh(self) -> None:
+        node = self._node
+        async with self._reading:
+            edited = await asyncio.to_thread(self._files.refresh)
+            if edited or self._version != self.charters.version:
+                self._book = book_of(node.me.org, self._files, self.charters.binding(node.me))
+                self._version = self.charters.version
+                self._audit_files()
+                node.block(self._book.blocked)
+                self.on_change()
+                self._publish_edits()
+        if self._compared != (compared := (self._book, len(node.view.members))):
+            self._compared, self.conflicts = compared, conflicts(node.view, self._book)
+            for org, text in self.conflicts.items():
+                if node.audit.record_change("conflict", f"{org.name} {org.key}", text):
+                    log.warning("%s", text)
+        for peer, cluster in node.view.clusters.items():
+            if cluster.profile.charter > self._version and peer.org == node.me.org and cluster.usable:
+                self._tasks.start(self._fetch(peer), peer)
+
+    def _publish_edits(self) -> None:
+        held = self.charters.held
+        mine = held and held.publisher == self._node.me and all(self._files.files.values())
+        if held and mine and self._book.as_charter(held.charter.version) != held.charter:
+            self.charters.publish(self._book, issuer_of(self._folder, self._node.view))
+
+    def _audit_files(self) -> None:
+        audit, before = self._node.audit, self._node.audit.latest("policy")
+        now = {path.name: _described(file) for path, file in self._files.files.items()}
+        for name, detail in (dict.fromkeys(before, _GONE) | now).items():
+            if before.get(name) != detail:
+                audit.record("policy", name, detail)
+
+    async def _fetch(self, peer: Principal) -> None:
+        node = self._node
+        with suppress(LidcError):  # The next look tries again.
+            wire = (await node.call(peer, CHARTER, Nothing())).charter
+            signer, charter = signed.verify(wire, Charter, node.view.keyring, node.host.now())
+            if signer.principal.org == node.me.org and charter.version > self.charters.version:
+                self.charters.keep(wire)
+                await self.refresh()
+
+    async def _asked(self, asked: Asked[Nothing]) -> Published:
+        return Published(held.wire if (held := self.charters.held) else b"")
+
+
+def _described(file: Written | None) -> str:
+    if file is None:
+        return "has a mistake, so it lets nothing pass"
+    facts = ["[send]"] * bool(file.send) + ["[accept]"] * bool(file.accept)
+    facts += [f"for {file.org.key}"] if file.org else [f"blocks {key}" for key in file.blocked[:20]]
+    return " ".join([*facts, f"(terms {sha256(repr(file).encode()).hexdigest()[:12]})"])

@@ -1,0 +1,77 @@
+"""`lidc revoke` and `lidc keys`."""
+
+from pathlib import Path
+
+import click
+
+from lidc_agent.agent import keys as folder_keys
+from lidc_agent.cli.connect import chosen_folder, reload_agent
+from lidc_agent.cli.output import dir_option, show, tell
+from lidc_agent.errors import UsageError
+from lidc_agent.folder.layout import Folder
+from lidc_agent.host.clock import Host
+from lidc_agent.trust.chain import format_time
+
+_root_option = click.option(
+    "--root", type=click.Path(dir_okay=False, path_type=Path), help="The root key, if it is kept elsewhere."
+)
+
+
+@click.command()
+@click.option("--user", metavar="NAME", help="One of our users. Their unfinished jobs are cancelled.")
+@click.option("--cluster", metavar="NAME", help="One of our clusters, with the users that it has certified.")
+@dir_option
+def revoke(user: str | None, cluster: str | None) -> None:
+    """Take back every certificate of a user or cluster of our org, throughout the overlay.
+
+    Only a new invitation lets that name back in. To shut out another org, use `lidc deny ORG --block`.
+    """
+    folder = chosen_folder()
+    if user is not None and cluster is None:
+        known = folder_keys.revoke_user(folder, user, Host())
+        show(f"Revoked the user {user}.")
+        if not known:
+            tell("This agent has never certified that name; unless another of ours has, check its spelling.")
+    elif cluster is not None and user is None:
+        dependants = folder_keys.revoke_cluster(folder, cluster, Host())
+        show(f"Revoked the cluster {cluster}. Users whom it has certified need new invitations.")
+        if dependants:
+            tell(f"It had certified {', '.join(map(str, dependants))}, which must be invited anew.")
+    else:
+        raise UsageError("give one of --user and --cluster")
+    _spread(folder)
+
+
+@click.group()
+def keys() -> None:
+    """What takes the org's root key."""
+
+
+@keys.command()
+@_root_option
+@dir_option
+def rotate(root: Path | None) -> None:
+    """Replace the root key by a new one, in the same file. The org's fingerprint stays, and so do its certificates."""
+    folder = chosen_folder()
+    kept = folder_keys.rotate(folder, root, Host())
+    show(
+        f"The new root key is in {root or folder.keystore.key_path('root')}. The old one can certify nothing more."
+    )
+    tell(f"Still trusted: {', '.join(kept)}. If one of these is not ours, run `lidc revoke --cluster NAME`.")
+    _spread(folder)
+
+
+@keys.command()
+@_root_option
+@dir_option
+def issue(root: Path | None) -> None:
+    """Give this agent an issuing key, or renew it. With one, it can invite, renew, revoke and publish."""
+    folder = chosen_folder()
+    issuer = folder_keys.make_issuer(folder, root, Host())
+    reload_agent(folder)
+    show(f"{issuer.principal} can certify users and clusters until {format_time(issuer.not_after)}.")
+
+
+def _spread(folder: Folder) -> None:
+    if not reload_agent(folder):
+        tell("The agent is not running, so the overlay hears of this only when you start it.")

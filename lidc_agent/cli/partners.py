@@ -1,0 +1,135 @@
+"""`lidc allow` and `lidc deny`."""
+
+import time
+from contextlib import closing
+
+import click
+
+from lidc_agent.agent import partners
+from lidc_agent.agent.charter import Charters
+from lidc_agent.agent.membership import stored_view
+from lidc_agent.agent.policies import book_of, policy_files
+from lidc_agent.agent.watched import toml_files
+from lidc_agent.cli.connect import chosen_folder, reload_agent
+from lidc_agent.cli.output import dir_option, show, tell
+from lidc_agent.errors import LidcError, UsageError
+from lidc_agent.folder.layout import Folder
+from lidc_agent.host.clock import Host
+from lidc_agent.matching.policy import Policy
+from lidc_agent.matching.policyfile import read_fingerprint
+from lidc_agent.overlay.view import View
+from lidc_agent.protocol.identity import Org, Principal
+
+# News of an org that joined a moment ago may still be on its way.
+NEWS_PATIENCE_S = 2.0
+
+
+@click.command()
+@click.argument("org")
+@click.option(
+    "--key", metavar="FINGERPRINT", help="Its key as its own `lidc info` prints it, to check against."
+)
+@click.option("--send", is_flag=True, help="Only send our jobs there.")
+@click.option("--accept", is_flag=True, help="Only accept their jobs here.")
+@click.option("--apps", metavar="A,B", multiple=True, help="Accept only these apps.")
+@click.option(
+    "--cpu", type=click.IntRange(1, 2**31), metavar="N", help="Let their jobs hold this many CPUs at once."
+)
+@dir_option
+def allow(
+    org: str, key: str | None, send: bool, accept: bool, apps: tuple[str, ...], cpu: int | None
+) -> None:
+    """Pin a member's key, and let jobs go both ways. Its admin must allow our org too."""
+    names = tuple(name for listed in apps for name in listed.replace(",", " ").split())
+    opening = partners.Opening(send or not accept, accept or not send, names if apps else None, cpu)
+    if not opening.accept and (apps or cpu):
+        raise UsageError("--apps and --cpu limit what we accept, so they cannot go with --send alone")
+    folder = chosen_folder()
+    found, view = _member(folder, org, key and read_fingerprint(key))
+    kept_in = partners.allow(folder, found, opening)
+    reload_agent(folder)
+    opened, publisher = _in_force(folder, found)
+    show(f"{found.name} has the key {found.key}")
+    show(f"It was {view.standing_of(found)}.")
+    show(f"Our jobs {'may' if opened.send else 'may not'} go to {found.name}.")
+    if opened.accept:
+        limit = opened.accept.quota.cpu
+        which = (
+            "any app but their own code"
+            if opened.accept.gate.apps is None
+            else ", ".join(opened.accept.gate.apps) or "no app"
+        )
+        show(
+            f"Its users may run {which} here, on {'any number of' if limit is None else f'up to {limit}'} CPUs."
+        )
+    else:
+        show("Its users may run nothing here.")
+    tell(f"The terms are in {partners.policy_path(folder, found.name)}.")
+    if publisher:
+        tell(f"Our partners, and whether jobs go to them, are published by {publisher}; change those there.")
+    if kept_in:
+        tell(
+            f"The rules of the closed direction are kept in {kept_in}, and come back when it is opened again."
+        )
+    if not key and view.org not in view.members[found]:
+        tell(f"We did not introduce {found.name} ourselves: check that key with its admin.")
+
+
+def _in_force(folder: Folder, org: Org) -> tuple[Policy, Principal | None]:
+    """With the other agent whose charter binds this one, if there is one."""
+    files, me = policy_files(folder), folder.keystore.identity("agent").principal
+    files.refresh()
+    with closing(folder.database()) as database:
+        charters = Charters(database, Host())
+        charter, held = charters.binding(me), charters.held
+    return book_of(me.org, files, charter)(org), held.publisher if held and charter else None
+
+
+def _member(folder: Folder, name: str, key: str | None) -> tuple[Org, View]:
+    began = time.monotonic()
+    while True:
+        view = stored_view(folder, Host())
+        try:
+            return partners.find_org(folder, view, name, key), view
+        except partners.UnknownOrg:
+            if not folder.agent_is_running() or time.monotonic() - began > NEWS_PATIENCE_S:
+                raise
+            time.sleep(0.1)
+
+
+@click.command()
+@click.argument("org")
+@click.option("--block", is_flag=True, help="Also stop its running jobs, and refuse its links and calls.")
+@click.option("--key", metavar="FINGERPRINT", help="With --block: which, if two orgs have that name.")
+@dir_option
+def deny(org: str, block: bool, key: str | None) -> None:
+    """Stop new jobs in both directions with an org. `lidc allow` undoes it."""
+    folder = chosen_folder()
+    folder.require_agent()
+    if key and not block:
+        raise UsageError("--key goes with --block; only the org whose key is pinned has terms to take away")
+    if block:
+        found, _ = _member(folder, org, key and read_fingerprint(key))
+        partners.set_blocked(folder, found, True)
+        reload_agent(folder)
+        show(f"Blocked {found.name}, whose key is {found.key}.")
+        return
+    aside = partners.deny(folder, org)
+    for found in (
+        found for found in stored_view(folder, Host()).members if found.name.lower() == org.lower()
+    ):
+        still, publisher = _in_force(folder, found)
+        if still.send:
+            reload_agent(folder)
+            raise LidcError(
+                f"no job of {org} is accepted here now, but ours still go there; deny it at {publisher}"
+            )
+    if aside is None:
+        known = ", ".join(path.stem for path in toml_files(folder.policies)) or "none"
+        if not any(member.name.lower() == org.lower() for member in stored_view(folder, Host()).members):
+            raise LidcError(f"there is no org named {org!r}; the orgs that are allowed are: {known}")
+        show(f"{org} was not allowed, and is not now.")
+        return
+    reload_agent(folder)
+    show(f"No new job goes to {org}, or comes from it.")
+    tell(f"Its terms are kept in {aside}; `lidc allow {org}` brings them back.")

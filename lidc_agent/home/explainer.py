@@ -1,0 +1,116 @@
+"""What each cluster says to a job: to one that waits, and to one that is only tried."""
+
+import asyncio
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from lidc_agent.apps.catalog import select
+from lidc_agent.apps.params import check_request
+from lidc_agent.channel.callee import Asked
+from lidc_agent.errors import UsageError
+from lidc_agent.home.descriptions import Descriptions
+from lidc_agent.home.intake import Intake, check_constraints, sizes_of
+from lidc_agent.home.queue import Line, Spot, ads_of
+from lidc_agent.matching.changes import smallest_change
+from lidc_agent.matching.explaining import explain
+from lidc_agent.matching.match import Objection
+from lidc_agent.matching.policy import Book
+from lidc_agent.matching.preference import Candidate
+from lidc_agent.matching.vocabulary import vocabulary
+from lidc_agent.overlay.node import Node
+from lidc_agent.overlay.view import Cluster
+from lidc_agent.protocol import jobs
+from lidc_agent.protocol.calls import Nothing
+from lidc_agent.protocol.jobs import Declared, Verdict, Verdicts
+from lidc_agent.protocol.offer import Offer
+from lidc_agent.protocol.request import Request
+
+# Finding a change takes up to some hundred matches.
+MAX_CHANGES = 50
+
+
+class Explainer:
+    def __init__(
+        self, node: Node, intake: Intake, descriptions: Descriptions, policies: Callable[[], Book]
+    ) -> None:
+        self._node = node
+        self._intake = intake
+        self._descriptions = descriptions
+        self._policies = policies
+        node.callee.serve(jobs.DRY_RUN, self._dry_run)
+        node.callee.serve(jobs.DECLARED, self._declared)
+
+    async def of_line(self, line: Line) -> tuple[Verdict, ...]:
+        """Objections are made anew, so that their values are of this minute."""
+        told: dict[Spot, Objection | Candidate | str] = dict(line.verdicts)
+        for (peer, option), verdict in line.verdicts.items():
+            if isinstance(verdict, Objection) and (cluster := self._node.view.clusters.get(peer)):
+                told[peer, option] = self._judge(line, cluster, option)
+        return await asyncio.to_thread(self._worded, line, told)
+
+    def _judge(self, line: Line, cluster: Cluster, option: int) -> Objection | Candidate | str:
+        return line.judge(
+            cluster, option, self._descriptions.of(cluster), self._policies()(cluster.principal.org)
+        )
+
+    def _worded(self, line: Line, told: dict[Spot, Objection | Candidate | str]) -> tuple[Verdict, ...]:
+        verdicts, changes = [], 0
+        for (peer, option), found in sorted(told.items(), key=lambda item: (str(item[0][0]), item[0][1])):
+            if isinstance(found, Objection):
+                verdict, guards = explain(found), self._policies()(peer.org).guards
+                if changes < MAX_CHANGES and (change := smallest_change(found, guards)):
+                    verdict, changes = replace(verdict, change=change), changes + 1
+            elif isinstance(found, Candidate):
+                verdict = Verdict(str(peer), _outlook(found, line.fits[peer, option][0].terms.has_private))
+            else:
+                verdict = Verdict(str(peer), found[:4000], "cluster")
+            verdicts.append(replace(verdict, size=str(line.sizes[option]) if len(line.sizes) > 1 else ""))
+        return tuple(verdicts)
+
+    async def _dry_run(self, asked: Asked[Request]) -> Verdicts:
+        request = asked.body
+        check_constraints(request)
+        offers = self._intake.offers(request.app, request.version)
+        sizes = sizes_of(request, next((o for o in offers if not _refusal([o], request)), offers[0]))
+        ads = ads_of(asked.by, self._node.me, request, sizes, self._policies())
+        line, clusters = Line(b"", None, sizes, ads), self._node.view.offering(request.app)
+        await self._descriptions.refresh(clusters)
+        told = {
+            (cluster.principal, option): _refusal(
+                select(cluster.profile.apps, request.app, request.version), request
+            )
+            or self._judge(line, cluster, option)
+            for cluster in clusters
+            for option in range(len(sizes))
+        }
+        return Verdicts(await asyncio.to_thread(self._worded, line, told))
+
+    async def _declared(self, asked: Asked[Nothing]) -> Declared:
+        clusters = [cluster for cluster in self._node.view.clusters.values() if not cluster.profile.left]
+        await self._descriptions.refresh(clusters)
+        seen = (found for found in map(self._descriptions.of, clusters) if not isinstance(found, str))
+        shown = [alternative.attributes for one in seen for alternative in one.terms.alternatives]
+        return Declared(vocabulary([*(cluster.profile.attributes for cluster in clusters), *shown]))
+
+
+def _refusal(offers: list[Offer], request: Request) -> str | None:
+    errors = []
+    for offer in offers:
+        try:
+            check_request(offer, request.params)
+            return None
+        except UsageError as error:
+            errors.append(str(error))
+    return errors[0] if errors else f"it does not offer {request.app_label}"
+
+
+def _outlook(candidate: Candidate, has_private: bool) -> str:
+    room = (
+        "has room now"
+        if candidate.free
+        else "is full now"
+        if candidate.queue_wait_s is None
+        else "can queue it"
+    )
+    return f"matches, and {room}" + "; it also has private rules, which only it can check" * has_private

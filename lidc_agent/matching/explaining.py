@@ -1,0 +1,136 @@
+"""An objection in words: which side said no, by which clause, and with what values."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from lidc_agent.classad import Ad, is_true, parse, unparse
+from lidc_agent.classad.outline import clauses
+from lidc_agent.matching.ads import CLUSTER_ATTRIBUTES, JOB_ATTRIBUTES, NodeAd
+from lidc_agent.matching.hours import format_minute
+from lidc_agent.matching.match import Objection
+from lidc_agent.matching.quotas import exceeded
+from lidc_agent.matching.rules import Check
+from lidc_agent.protocol.jobs import Verdict
+from lidc_agent.protocol.resources import UNLIMITED, Resources
+from lidc_agent.units import MIB, format_duration, format_size
+
+_SHOWN_VALUES = 8
+_WHOSE = {"job": "the job's --require", "send": "our [send] rule", "accept": "its [accept] rule"}
+_JOBS_OWN = {name.lower() for name in JOB_ATTRIBUTES.keys() - CLUSTER_ATTRIBUTES.keys()}
+
+
+def explain(objection: Objection, show_private: bool = False) -> Verdict:
+    verdict = Verdict(str(objection.seen.cluster), "", side=objection.side)
+    if objection.check and objection.node:
+        return _of_rule(verdict, objection, objection.check, objection.node, show_private)
+    return replace(verdict, text=_sentence(objection)[:3000])
+
+
+def sentence(verdict: Verdict) -> str:
+    """The verdict on one line."""
+    detail = verdict.message or (verdict.clause and f"{verdict.clause} does not hold")
+    values = ", ".join(f"{name} is {value}" for name, value in verdict.values.items())
+    return (verdict.text + (f": {detail}" if detail else "") + (f" ({values})" if values else ""))[:4000]
+
+
+def failing_clause(text: str, my: Ad, target: Ad) -> str:
+    return next((part for part in clauses(text) if not is_true(parse(part).evaluate(my, target))), text)
+
+
+def _of_rule(
+    verdict: Verdict, objection: Objection, check: Check, node: NodeAd, show_private: bool
+) -> Verdict:
+    rule, whose = check.rule, _WHOSE[objection.side]
+    if rule.private and not show_private:
+        return replace(
+            verdict, text=f"{whose.replace(' [', ' private [')} says no", message=rule.message[:500]
+        )
+    ads = {"the job's": objection.job.ad, "the cluster's": node.ad}
+    (me, my), (other, target) = reversed(ads.items()) if objection.side == "accept" else ads.items()
+    values = {}
+    if check.expr is None:
+        clause = f"hours = {', '.join(rule.hours)}"
+        values["the cluster's time"] = format_minute(objection.seen.minute)
+    else:
+        clause = failing_clause(rule.expr, my, target)
+    for text in filter(None, (clause if check.expr else "", rule.when)):
+        for scope, name in parse(text).references:
+            if name.isidentifier() and name.isascii() and len(values) < _SHOWN_VALUES:
+                # A bare name that neither side has is told as the other side's, unless only a job could have it.
+                mine = name in my or (me == "the job's" and name.lower() in _JOBS_OWN)
+                owner, ad = (me, my) if scope == "MY" or (not scope and mine) else (other, target)
+                values[f"{owner} {name[:64]}"] = unparse(parse(f"MY.{name}").evaluate(ad))[:60]
+    return replace(
+        verdict,
+        text=f"{whose} {rule.name[:200]!r} says no" if rule.name else f"{whose} says no",
+        rule=rule.name[:200],
+        clause=" ".join(clause.split())[:300],
+        when=" ".join(rule.when.split())[:300],
+        values=values,
+        message=rule.message[:500],
+    )
+
+
+def _sentence(objection: Objection) -> str:
+    job, seen, guard, ours = objection.job, objection.seen, objection.guard, objection.side == "send"
+    org, there = job.owner.org.name, seen.cluster.org.name
+    limit_s = objection.node.max_runtime_s if objection.node else None
+    match objection.cause:
+        case "closed" if ours:
+            return f"{org} does not send jobs to {there}; our admin can run `lidc allow {there}`"
+        case "closed":
+            return f"it does not accept jobs from {org}; its admin can run `lidc allow {org}`"
+        case "app" if guard:
+            apps = _listed(guard.gate.apps or ()) or "no app"
+            return (
+                f"our [send] terms let only {apps} go to {there}"
+                if ours
+                else f"it lets {org} run only {apps}"
+            )
+        case "user" if guard:
+            named = ["some users by name"] * bool(guard.users) + [
+                f"the group {g}" for g in guard.gate.groups or ()
+            ]
+            return (
+                f"{'our [send]' if ours else 'its [accept]'} terms are for {_listed(named) or 'no user'}, "
+                f"and not for {job.owner} (groups: {_listed(job.groups) or 'none'})"
+            )
+        case "code":
+            return f"{job.request.app} runs the user's own code, and its terms with {org} do not name it in `apps`"
+        case "time":
+            asked, allowed = format_duration(job.runtime_s or 0), format_duration(limit_s or 0)
+            return f"the job asks for {asked}, and it allows {allowed}"
+        case "untimed":
+            return "it has a quota of CPU-hours, so the job needs a limit on its time; give --time"
+        case "quota":
+            cpu_s = job.resources.cpu * (job.runtime_s or limit_s or 0)
+            whole, each = (
+                exceeded(q, job.resources, 1, cpu_s) for q in (seen.terms.quota, seen.terms.user_quota)
+            )
+            return "the job alone is over " + (
+                f"{org}'s quota of {whole}" if whole else f"a user's quota of {each}"
+            )
+    return _too_large(job.resources, [node.size for nodes in seen.alternatives for node in nodes])
+
+
+def _too_large(wanted: Resources, sizes: list[Resources]) -> str:
+    largest = [size for size in dict.fromkeys(sizes) if not any(size.fits(s) and s != size for s in sizes)]
+    if not largest:
+        return "it has no usable node"
+
+    def has(size: Resources) -> str:
+        no_gpu = ", no GPU" if wanted.gpu and not size.gpu else ""
+        disk = wanted.disk_mib and size.disk_mib < UNLIMITED.disk_mib
+        return (
+            str(replace(size, disk_mib=0))
+            + no_gpu
+            + (f", {format_size(size.disk_mib * MIB)} disk" if disk else "")
+        )
+
+    nodes = "node has" if len(largest) == 1 else "nodes have"
+    return f"the job needs {wanted}, and its largest {nodes} {'; or '.join(map(has, largest[:4]))}"
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(names)[:1000]

@@ -1,0 +1,69 @@
+"""What ended attempts have used: given, if they ran here, and received, if they were our users'."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from lidc_agent.host.clock import Host
+from lidc_agent.host.storage import Database
+from lidc_agent.protocol.identity import Org, Principal
+from lidc_agent.protocol.placement import AttemptId
+from lidc_agent.protocol.resources import Resources
+
+GROUPINGS = ("org", "user", "app", "cluster")
+AMOUNTS = ("jobs", "cpu_hours", "memory_gib_hours", "gpu_hours")
+# Use only ever slides out of a period, so a sum this old errs on the safe side.
+_SUM_STANDS_S = 60
+
+
+class Usage:
+    def __init__(self, database: Database, host: Host) -> None:
+        self._database = database
+        self._host = host
+        self._sums: dict[tuple[Org, str, int], float] = {}
+        self._summed_at = 0.0
+
+    def add(
+        self,
+        direction: Literal["given", "received"],
+        attempt: AttemptId,
+        peer: Principal,
+        owner: Principal,
+        app: str,
+        held: Resources,
+        ran_s: float,
+    ) -> None:
+        """`peer` is the attempt's home if given, and its runner if received. Harmless to repeat."""
+        who = peer.org.key, peer.org.name, str(peer), str(owner), app
+        amounts = self._host.now(), held.cpu * ran_s, held.memory_mib * ran_s, held.gpu * ran_s
+        added = self._database.execute(
+            f"INSERT OR IGNORE INTO usage VALUES ({', '.join('?' * 12)})",
+            *(direction, attempt.job, attempt.number, *who, *amounts),
+        )
+        for key in self._sums if added.rowcount and direction == "given" else ():
+            if key[0] == owner.org and key[1] in ("", owner.name):
+                self._sums[key] += held.cpu * ran_s
+
+    def spent_cpu_s(self, org: Org, user: str, period_s: int) -> float:
+        """By the attempts that ended here within the period: of one user, or with "" of all."""
+        now = self._host.now()
+        if not 0 <= now - self._summed_at < _SUM_STANDS_S:
+            self._sums, self._summed_at = {}, now
+        if (org, user, period_s) not in self._sums:
+            self._sums[org, user, period_s] = self._database.value(
+                "SELECT total(cpu_s) FROM usage WHERE direction = 'given' AND key = ? AND ended_at > ? "
+                "AND (? OR user = ?)",
+                *(org.key, now - period_s, not user, f"{user}@{org.name}"),
+            )
+        return self._sums[org, user, period_s]
+
+    def report(self, by: Sequence[str], since: float, until: float) -> list[dict[str, str | int | float]]:
+        columns = ["direction", *(column for column in by if column in GROUPINGS)]
+        listed = ", ".join(f"{column} COLLATE NOCASE" if column == "app" else column for column in columns)
+        rows = self._database.execute(
+            f"SELECT {', '.join(columns)}, count(DISTINCT job), "
+            "total(cpu_s) / 3600, total(memory_mib_s) / 1024 / 3600, total(gpu_s) / 3600 "
+            f"FROM usage WHERE ended_at >= ? AND ended_at < ? GROUP BY {listed} ORDER BY {listed}",
+            *(since, until),
+        )
+        names = [*columns, *AMOUNTS]
+        return [dict(zip(names, row, strict=True)) for row in rows]

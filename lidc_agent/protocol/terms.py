@@ -1,0 +1,94 @@
+"""Policies as they pass between agents: a cluster's terms for one partner, and an org's charter for its own."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from lidc_agent.protocol.calls import MEDIUM_BYTES, Call, Nothing
+from lidc_agent.protocol.codec import Count, Model, Text
+from lidc_agent.protocol.gossip import MAX_SHAPES, Attributes
+from lidc_agent.protocol.identity import Fingerprint, Label, Org
+from lidc_agent.protocol.resources import Resources
+
+# In one table of one file. Those of _all.toml come on top.
+MAX_RULES, MAX_ALTERNATIVES = 64, 4
+DEFAULT_PERIOD_S = 30 * 86400
+
+Names = Annotated[tuple[Text, ...], Meta(max_length=10_000)]
+
+
+class Rule(Model, frozen=True):
+    """It holds if `expr` does, or else if the cluster's clock is within `hours`."""
+
+    expr: Text = ""
+    hours: Annotated[tuple[Text, ...], Meta(max_length=32)] = ()
+    name: Text = ""
+    when: Text = ""
+    message: Text = ""
+    private: bool = False
+
+
+class Gate(Model, frozen=True, cache_hash=True):
+    """Which jobs pass. None sets no bound; a user passes by name or by group."""
+
+    apps: Names | None = None
+    users: Names | None = None
+    groups: Names | None = None
+    rules: Annotated[tuple[Rule, ...], Meta(max_length=2 * MAX_RULES)] = ()
+
+
+class Quota(Model, frozen=True):
+    """The most that jobs may hold at once, and the CPU time that they may use in any one period."""
+
+    cpu: Count | None = None
+    memory_mib: Count | None = None
+    gpu: Count | None = None
+    jobs: Count | None = None
+    cpu_s: Count | None = None
+    period_s: Count | None = None
+
+
+class Alternative(Model, frozen=True):
+    """One way in which a cluster presents itself."""
+
+    attributes: Attributes = {}
+    nodes: Annotated[tuple[Resources, ...], Meta(max_length=MAX_SHAPES)] = ()
+    max_runtime_s: Count | None = None
+
+
+class Terms(Model, frozen=True):
+    """What a cluster shows one org. Without a gate, it accepts none of that org's jobs."""
+
+    gate: Gate | None = None
+    alternatives: Annotated[tuple[Alternative, ...], Meta(max_length=MAX_ALTERNATIVES**2)] = ()
+    quota: Quota = Quota()
+    user_quota: Quota = Quota()
+    # By which the cluster wants the org's waiting jobs ordered.
+    rank: Text = ""
+    # Otherwise an app that runs the user's own code is allowed only by name.
+    any_code: bool = False
+    # The gate's private rules have been left out.
+    has_private: bool = False
+
+
+class Partner(Model, frozen=True):
+    org: Org
+    send: Gate | None = None
+
+
+class Charter(Model, frozen=True):
+    """Signed by an issuer of the org, and shown only to its agents."""
+
+    version: Count
+    # The org itself is among them.
+    partners: tuple[Partner, ...] = ()
+    groups: dict[Label, Names] = {}
+    blocked: tuple[Fingerprint, ...] = ()
+
+
+class Published(Model, frozen=True):
+    charter: bytes = b""
+
+
+TERMS = Call("terms", "agent", Nothing, Terms, reply_bytes=MEDIUM_BYTES)
+CHARTER = Call("charter", "own agent", Nothing, Published, reply_bytes=MEDIUM_BYTES)

@@ -1,0 +1,73 @@
+"""What this cluster offers each org: the terms that it shows, and the limits that enforce them."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from lidc_agent.channel.callee import Asked
+from lidc_agent.matching import showing
+from lidc_agent.matching.ads import Description, JobAd, NodeAd
+from lidc_agent.matching.explaining import explain, sentence
+from lidc_agent.matching.hours import minute_of_week
+from lidc_agent.matching.match import Objection, match
+from lidc_agent.matching.policy import Book
+from lidc_agent.matching.rules import guard_of
+from lidc_agent.overlay.node import Node
+from lidc_agent.protocol.calls import Nothing
+from lidc_agent.protocol.gossip import Capacity, Profile, Shape
+from lidc_agent.protocol.identity import Org
+from lidc_agent.protocol.placement import Refusal
+from lidc_agent.protocol.terms import TERMS, Gate, Terms
+from lidc_agent.runner.ledger import Limits
+
+# Whether a job may leave its org is for its home to say.
+_SENT = (guard_of(Gate()),)
+
+
+class Offering:
+    def __init__(self, node: Node, policies: Callable[[], Book], profile: Callable[[], Profile]) -> None:
+        """`profile` is the cluster as it is, whatever is shown."""
+        self._node = node
+        self._policies = policies
+        self._profile = profile
+        self._shapes: tuple[Shape, ...] = ()
+        self._basis: object = None
+        self._edition = 0
+        node.callee.serve(TERMS, self._asked)
+
+    def announce(self, capacity: Capacity) -> None:
+        book, profile, self._shapes = self._policies(), self._profile(), capacity.shapes
+        basis = book, profile.attributes, profile.max_runtime_s, {shape.size for shape in capacity.shapes}
+        if basis != self._basis:
+            self._basis, self._edition = basis, self._edition + 1
+        self._node.announce(replace(showing.public_capacity(capacity, book.public), terms=self._edition))
+
+    def limits(self, org: Org) -> Limits | None:
+        accept = self._policies()(org).accept
+        if accept is None:
+            return None
+        return Limits(
+            accept.quota, accept.user_quota, accept.share or 1, showing.totals(accept, self._shapes)
+        )
+
+    def judge(self, job: JobAd, whole: bool) -> NodeAd | Refusal:
+        """Whether the job could run here if the cluster were empty. Unless `whole`, by its app and size alone."""
+        if not (job.resources.cpu and job.resources.memory_mib):
+            return Refusal("a job must ask for a CPU and some memory")
+        node, profile, terms = self._node, self._profile(), self._terms(job.home.org)
+        if terms.gate and not whole:
+            terms = replace(terms, gate=Gate(terms.gate.apps))
+        home = node.view.clusters.get(job.home)
+        minute = minute_of_week(node.host.now(), profile.utc_offset_s)
+        found = match(
+            job,
+            Description(node.me, terms, profile.apps, minute, home.liveness.rtt_ms if home else None),
+            _SENT,
+        )
+        return Refusal(sentence(explain(found))) if isinstance(found, Objection) else found
+
+    def _terms(self, org: Org) -> Terms:
+        return showing.terms_of(self._policies()(org).accept, self._profile(), self._shapes)
+
+    async def _asked(self, asked: Asked[Nothing]) -> Terms:
+        return showing.announced(self._terms(asked.by.org))

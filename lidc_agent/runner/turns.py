@@ -1,0 +1,162 @@
+"""Whose turn it is for free room. No I/O and no clock.
+
+Orgs go by fair share, and an org's homes in rotation. One home is called back at a time, and chooses among its
+own jobs. If the job whose turn it is does not fit, smaller ones go past it; but once one of those has come and
+gone, room is kept for it. That is done only while it would fit after the end of jobs that are about as short as
+those, so a large job that waits for a week-long one blocks nobody meanwhile.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from lidc_agent.matching.shares import Shares
+from lidc_agent.protocol.identity import Org, Principal
+from lidc_agent.protocol.placement import MAX_ROOMS, Room, Rooms
+from lidc_agent.protocol.resources import Resources
+from lidc_agent.runner.ledger import Claim, Ledger, Limits
+
+MAX_DEMANDS_PER_ORG = 1024
+
+
+@dataclass(eq=False)
+class _Demand:
+    home: Principal
+    room: Room
+    since: float
+    until: float
+    # The longest attempt that has begun and ended while this waited.
+    overtaken_s: float = 0.0
+    # After room was kept for it in vain, none is until then.
+    rests_until: float = 0.0
+
+
+class Turns:
+    def __init__(self, ledger: Ledger, limits_of: Callable[[Org], Limits | None]) -> None:
+        self.shares: Shares[Org] = Shares()
+        # Free room is this home's, until it asks for some or `pass_turn` is called.
+        self.called: Principal | None = None
+        self._ledger = ledger
+        self._limits_of = limits_of
+        # The longest unserved home first.
+        self._demands: dict[Principal, dict[Room, _Demand]] = {}
+        self._awaited: _Demand | None = None
+
+    def claim(self, key: Hashable, org: Org, room: Room, now: float) -> None:
+        self._ledger.claim(key, Claim(org, room, now))
+        self.shares.hold(key, org, room.resources, now)
+
+    def release(self, key: Hashable, now: float, ran: bool) -> None:
+        claim = self._ledger.release(key)
+        self.shares.release(key, now)
+        for demands in self._demands.values() if claim and ran else ():
+            for demand in demands.values():
+                if claim and claim.since >= demand.since:
+                    demand.overtaken_s = max(demand.overtaken_s, now - claim.since)
+
+    def waits(self, home: Principal, room: Room) -> bool:
+        return room in self._demands.get(home, ())
+
+    def wait(self, home: Principal, room: Room, now: float, until: float) -> None:
+        if self.waits(home, room):
+            self._demands[home][room].until = until
+        elif (
+            sum(len(rooms) for other, rooms in self._demands.items() if other.org == home.org)
+            < MAX_DEMANDS_PER_ORG
+        ):
+            self._demands.setdefault(home, {})[room] = _Demand(home, room, now, until)
+
+    def stop_waiting(self, home: Principal, rooms: tuple[Room, ...]) -> None:
+        for room in rooms:
+            self._demands.get(home, {}).pop(room, None)
+
+    def await_room(self, home: Principal, room: Room) -> None:
+        self._awaited = self._demands.get(home, {}).get(room)
+
+    def pass_turn(self, home: Principal) -> None:
+        if self.called == home:
+            self.called = None
+
+    def obstacle(self, home: Principal, room: Room, now: float) -> str | None:
+        """Why it may not have room that is free."""
+        if self._is_kept_back(home, room):
+            return "it is busy, and keeps its free room for a larger job whose turn it is"
+        others = (
+            d
+            for demands in self._demands.values()
+            for d in demands.values()
+            if (d.home, d.room) != (home, room)
+        )
+        contested = self.called or any(self._is_worth_awaiting(demand, now) for demand in others)
+        return "it is busy, and others wait for their turn" if contested and self.called != home else None
+
+    def next_call(self, now: float) -> tuple[Principal, Rooms] | None:
+        if self.called:
+            return None
+        contending = self._contending(now)
+        if awaited := self._awaited:
+            listed = awaited in contending.get(awaited.home, ())
+            if listed and not self._ledger.no_room(awaited.room):
+                self._awaited = None
+                return self._call(awaited.home, contending[awaited.home], now)
+            if not (listed and self._is_worth_awaiting(awaited, now)):
+                awaited.rests_until, self._awaited = now + (now - awaited.since), None
+        passed: list[_Demand] = []
+        for home in sorted(contending, key=lambda home: self.shares.turn(home.org)):
+            if self._awaited is None and any(map(self._fits, contending[home])):
+                self._awaited = next(
+                    (demand for demand in passed if self._is_worth_awaiting(demand, now)), None
+                )
+            if any(map(self._fits, contending[home])):
+                return self._call(home, contending[home], now)
+            passed += contending[home]
+        return None
+
+    def _contending(self, now: float) -> dict[Principal, list[_Demand]]:
+        """The demands that only want for room."""
+        contending, weights = {}, {}
+        for home, demands in list(self._demands.items()):
+            limits = self._limits_of(home.org)
+            self.stop_waiting(
+                home, tuple(room for room, d in demands.items() if limits is None or d.until < now)
+            )
+            if limits is None or not demands:
+                del self._demands[home]
+            elif found := [
+                d for d in demands.values() if not self._ledger.over_quota(home.org, d.room, limits)
+            ]:
+                contending[home], weights[home.org] = found, limits.share
+        self.shares.contend(weights, now)
+        return contending
+
+    def _call(self, home: Principal, demands: list[_Demand], now: float) -> tuple[Principal, Rooms]:
+        self.called = home
+        self._demands[home] = self._demands.pop(home)
+        later = [] if self._awaited else [d.room for d in demands if self._is_worth_awaiting(d, now)]
+        return home, Rooms(
+            tuple(d.room for d in demands if self._fits(d))[:MAX_ROOMS], tuple(later[:MAX_ROOMS])
+        )
+
+    def _fits(self, demand: _Demand) -> bool:
+        return not (self._ledger.no_room(demand.room) or self._is_kept_back(demand.home, demand.room))
+
+    def _is_kept_back(self, home: Principal, room: Room) -> bool:
+        awaited = self._awaited
+        if awaited is None or (awaited.home, awaited.room) == (home, room):
+            return False
+        return self._ledger.seating.competes(room.resources, awaited.room.resources)
+
+    def _is_worth_awaiting(self, demand: _Demand, now: float) -> bool:
+        room, limits = demand.room, self._limits_of(demand.home.org)
+        if (
+            not demand.overtaken_s
+            or room.at_once
+            or now < demand.rests_until
+            or not self._ledger.no_room(room)
+        ):
+            return False
+        if limits is None or self._ledger.over_quota(demand.home.org, room, limits):
+            return False
+        short = (
+            c.room.resources for c in self._ledger.claims.values() if now - c.since <= 2 * demand.overtaken_s
+        )
+        return room.resources.fits(sum(short, Resources()) + self._ledger.seating.closest(room.resources))

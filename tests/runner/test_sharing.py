@@ -1,0 +1,227 @@
+"""Quotas, what is shown, and fair turns, with real agents on virtual time."""
+
+import asyncio
+from collections import Counter
+from contextlib import closing
+
+import pytest
+
+from lidc_agent.matching.usage import Usage
+from lidc_agent.protocol.calls import Nothing
+from lidc_agent.protocol.jobs import OVERVIEW
+from lidc_agent.protocol.resources import Resources
+from lidc_agent.sim.world import until
+from tests.scenes import ONE_SLOT, decline, invited, pair, record, settled, texts, unsent_grant
+
+
+async def second_home(world, first):
+    other = await invited(world, first, "cluster", f"{first.name}2")
+    await other.start()
+    return other
+
+
+async def flood(machine, count, text, seconds, **options):
+    client = machine.client()
+    return [await client.submit("work", {"seconds": seconds, "text": text}, **options) for _ in range(count)]
+
+
+def served(machine, until_s, amount=lambda task: task.resources.cpu):
+    """Amount times seconds, by the jobs' text, counted from outside the agents."""
+    found = Counter()
+    for at, task in machine.backend.launches:
+        found[task.values["text"][0]] += amount(task) * min(
+            float(task.values["seconds"][0]), max(0, until_s - at)
+        )
+    return found
+
+
+async def peak(machine, seconds, amount=lambda task: 1):
+    most = 0
+    for _ in range(seconds * 5):
+        running = [task for _, task in machine.backend.launches if task.workspace in machine.backend.running]
+        most = max(most, sum(map(amount, running)))
+        await asyncio.sleep(0.2)
+    return most
+
+
+@pytest.mark.parametrize(
+    ("cpus", "first", "second"),
+    [
+        (1, (1, 20), (1, 20)),
+        (2, (1, 20), (1, 20)),
+        (16, (1, 100), (1, 100)),
+        (8, (1, 30), (1, 110)),
+        (8, (4, 40), (1, 50)),
+        (8, (1, 50), (3, 40)),
+    ],
+)
+async def test_two_saturating_orgs_split_by_their_shares_also_from_several_homes(world, cpus, first, second):
+    a, b = await world.org("a", offers=False), await world.org("b", offers=False)
+    c = await world.org("c", nodes=(Resources(cpus, 65536),))
+    await world.connect(a, b, c)
+    b2 = await second_home(world, b)
+    await b2.allow("c")
+    await c.allow("a", "[accept]\nshare = 3")
+    span_s = 1200
+    for machine, text, (cpu, seconds), part in (
+        (b, "b", second, 0.2),
+        (b2, "b", second, 0.2),
+        (a, "a", first, 0.9),
+    ):
+        await flood(machine, int(part * cpus * span_s / cpu / seconds) + 8, text, seconds, cpu=cpu)
+    await asyncio.sleep(span_s)
+    used = served(c, asyncio.get_running_loop().time())
+    print(f"ratio {used['a'] / used['b']:.2f}, utilisation {used.total() / cpus / span_s:.2f}")
+    assert used["a"] / used["b"] == pytest.approx(3, rel=0.1)
+    assert used.total() > 0.8 * cpus * span_s
+
+
+async def test_shares_are_of_the_dominant_resource(world):
+    a, b = await world.org("a", offers=False), await world.org("b", offers=False)
+    c = await world.org("c", nodes=(Resources(9, 18 * 1024),))
+    await world.connect(a, b, c)
+    await asyncio.gather(flood(a, 70, "a", 50, cpu=1, mem="4GiB"), flood(b, 70, "b", 50, cpu=3, mem="1GiB"))
+    await asyncio.sleep(1000)
+    used = served(
+        c,
+        asyncio.get_running_loop().time(),
+        lambda t: max(t.resources.cpu / 9, t.resources.memory_mib / 18432),
+    )
+    assert [used[org] / 1000 for org in "ab"] == pytest.approx([2 / 3, 2 / 3], rel=0.1)
+
+
+async def test_use_of_an_idle_cluster_is_not_held_against_an_org(world):
+    a, b, c = await world.org("a", offers=False), await world.org("b", offers=False), await world.org("c")
+    await world.connect(a, b, c)
+    await flood(a, 200, "a", 20)
+    await asyncio.sleep(610)
+    before = len(c.backend.launches)
+    await flood(b, 40, "b", 20)
+    await asyncio.sleep(200)
+    assert texts(c)[before:].count("a") == pytest.approx(20, abs=4)
+
+
+@pytest.mark.parametrize("cpu", [1, 2])
+async def test_users_of_one_home_share_equally_whoever_came_first(world, cpu):
+    a, b = await pair(world)
+    bo = await invited(world, a, "user", "bo")
+    await flood(a, 120, "ada", 20)
+    await flood(bo, 80, "bo", 30, cpu=cpu)
+    await asyncio.sleep(900)
+    used = served(b, asyncio.get_running_loop().time())
+    assert used["bo"] / used["ada"] == pytest.approx(1, rel=0.15)
+
+
+@pytest.mark.parametrize("same_home", [True, False])
+async def test_a_large_job_is_not_starved_by_a_stream_of_small_ones(world, same_home):
+    a, b, c = await world.org("a", offers=False), await world.org("b", offers=False), await world.org("c")
+    await world.connect(a, b, c)
+
+    async def stream():
+        for _ in range(200):
+            await flood(a, 1, "small", 10)
+            await asyncio.sleep(3)
+
+    small = asyncio.create_task(stream())
+    await asyncio.sleep(20)
+    await flood(a if same_home else b, 1, "large", 10, cpu=4)
+    await until(lambda: "large" in texts(c), 40)
+    small.cancel()
+
+
+async def test_a_large_job_that_waits_for_a_long_one_blocks_nobody_and_then_runs(world):
+    a, b = await pair(world)
+    await flood(a, 1, "long", 1000)
+    await flood(a, 1, "large", 10, cpu=4)
+    await flood(a, 400, "small", 10)
+    await asyncio.sleep(900)
+    assert texts(b).count("small") > 0.9 * 3 * 90
+    await until(lambda: "large" in texts(b), 130)
+
+
+async def test_quotas_hold_for_two_homes_at_once_and_across_a_restart(world):
+    a, b = await pair(world, nodes=(Resources(16, 65536),))
+    a2, bo = await second_home(world, a), await invited(world, a, "user", "bo")
+    await a2.allow("b")
+    await b.allow("a", "[accept]\nquota.cpu = 5\nuser_quota.jobs = 3")
+    grants = record(world, "grant")
+    jobs = await asyncio.gather(flood(a, 6, "ada", 20), flood(a2, 6, "ada", 20))
+    assert await peak(b, 5) == 3
+    assert "ada@a is using a user's quota of 3 jobs" in (await a.client().status(jobs[0][-1])).reason
+    assert len(grants) == 3
+    await flood(bo, 6, "bo", 20)
+    await b.kill()
+    await b.start()
+    assert (await peak(b, 60), await peak(b, 60, lambda task: task.owner == "ada@a")) == (5, 3)
+    await until(lambda: len(texts(b)) == 18)
+
+
+async def test_cpu_hours_count_running_jobs_to_their_limit_survive_a_restart_and_come_back(world):
+    a, b = await pair(world)
+    await b.allow("a", "[accept]\nquota = { cpu_hours = 0.1, per = '30m' }")
+    assert "give --time" in (await settled(a.client(), await a.client().submit("work"))).reason
+    jobs = await flood(a, 5, "x", 100, time="150s")
+    assert await peak(b, 50) == 2
+    await asyncio.sleep(300)
+    await b.kill()
+    await b.start()
+    assert "quota of 0.1 CPU-hours in 30m" in (await settled(a.client(), jobs[-1], 1000)).reason
+    assert len(texts(b)) == 3
+    await until(lambda: len(texts(b)) == 5, 700)
+
+
+async def test_an_org_sees_and_gets_only_what_it_is_shown(world):
+    a, b = await world.org("a", offers=False), await world.org("b", offers=False)
+    c = await world.org("c", nodes=(Resources(8, 8192, 0, 4),), settings={"attributes": {"Tier": "gold"}})
+    await world.connect(a, b, c)
+    (c.folder.policies / "_all.toml").write_text("[accept]\nshow = { Cpus = 2, Gpus = 0, Tier = 'tin' }")
+    await c.allow("b", "[accept]\nshow = { Gpus = 1, Licence = 'matlab' }")
+    await asyncio.sleep(2)
+    gossiped = a.agent.node.view.clusters[c.agent.node.me]
+    assert (gossiped.profile.attributes["Tier"], gossiped.capacity.shapes[0].size) == (
+        "tin",
+        Resources(2, 8192),
+    )
+    assert b"matlab" not in b"".join(found.wire for found in a.agent.node.view.records.values())
+    seen = await b.session().call(OVERVIEW, Nothing())
+    assert [view.size for view in seen.clusters if view.apps] == [Resources(2, 8192, 0, 1)]
+
+    special = {"gpu": 1, "require": 'TARGET.Licence == "matlab"'}
+    assert "no GPU" in (await settled(a.client(), await a.client().submit("work", **special))).reason
+    await flood(b, 2, "b", 5, **special)
+    await flood(a, 5, "a", 5)
+    assert await peak(c, 20) == 3
+    assert Counter(texts(c)) == {"a": 5, "b": 2}
+
+
+async def test_a_home_that_ignores_what_it_was_shown_is_declined(world):
+    a, b = await pair(world)
+    await b.allow("a", "[accept]\nshow.Cpus = 2")
+    assert "largest node has 2 CPUs" in await decline(a, b, await unsent_grant(a, cpu=3))
+
+
+async def test_a_job_takes_the_first_of_its_sizes_that_has_room(world):
+    a, b = await pair(world, nodes=(Resources(12, 65536),))
+    options = {"cpu": 8, "mem": "16GiB", "alternatives": [{"cpu": 4, "mem": "32GiB"}]}
+    await flood(a, 3, "x", 50, **options)
+    await until(lambda: len(texts(b)) == 3)
+    sizes = [(task.resources.cpu, task.resources.memory_mib // 1024) for _, task in b.backend.launches]
+    assert (sizes, b.backend.launches[1][0] - b.backend.launches[0][0] < 1) == (
+        [(8, 16), (4, 32), (8, 16)],
+        True,
+    )
+    await b.allow("a", "[accept]\nshow = [{ Cpus = 8, Memory = '8GiB' }, { Cpus = 4 }]")
+    await a.client().wait(*await flood(a, 1, "x", 0, **options))
+    assert b.backend.launches[-1][1].resources.cpu == 4
+
+
+async def test_usage_agrees_on_both_sides_and_counts_failed_and_cancelled_jobs(world):
+    a, b = await pair(world, nodes=ONE_SLOT)
+    client = a.client()
+    await client.wait(await client.submit("WORK", {"seconds": 360, "exit": 1}, mem="2GiB"))
+    await client.cancel(await settled(client, await client.submit("work", {"seconds": 999}, mem="1GiB"), 180))
+    for machine, direction, org in ((a, "received", "b"), (b, "given", "a")):
+        with closing(machine.folder.database()) as database:
+            [row] = Usage(database, machine.host).report(["org", "user", "app"], 0, 2**40)
+        assert (row["direction"], row["org"], row["user"], row["jobs"]) == (direction, org, "ada@a", 2)
+        assert (row["cpu_hours"], row["memory_gib_hours"]) == pytest.approx((0.15, 0.25), rel=0.01)

@@ -1,0 +1,285 @@
+"""Keys over the life of a collaboration: renewal, revocation, rotation, blocking, and the charter."""
+
+import asyncio
+import shutil
+from contextlib import closing
+
+import pytest
+
+from lidc_agent import LidcError
+from lidc_agent.agent import keys, partners
+from lidc_agent.agent.charter import Charters
+from lidc_agent.agent.membership import stored_view
+from lidc_agent.agent.policies import stored_book
+from lidc_agent.host.audit import Audit
+from lidc_agent.overlay import renewal
+from lidc_agent.protocol.calls import Nothing
+from lidc_agent.protocol.jobs import OVERVIEW
+from lidc_agent.protocol.terms import CHARTER
+from lidc_agent.sim.backend import APP
+from lidc_agent.sim.world import Machine, sees, until
+from tests.scenes import decline, invited, pair, settled, texts, unsent_grant
+
+DAY_S = 86400
+
+
+async def cluster(world, by, name, *partner_names):
+    machine = await invited(world, by, "cluster", name)
+    await machine.start()
+    await until(lambda: sees(by, machine) == "alive")
+    for org in partner_names:
+        await machine.allow(org)
+    return machine
+
+
+async def runs(machine, **options):
+    client = machine.client()
+    return (await client.wait(await client.submit("work", **options), timeout=30)).state == "Completed"
+
+
+async def refusal(machine, via=None):
+    with pytest.raises(LidcError) as caught:
+        await machine.session(via=via).call(OVERVIEW, Nothing())
+    return str(caught.value)
+
+
+async def restart(machine):
+    await machine.kill()
+    await machine.start()
+
+
+def audited(machine):
+    with closing(machine.folder.database()) as database:
+        return [(entry.event, entry.subject) for entry in Audit(database, machine.host).entries()]
+
+
+async def test_a_laptop_reaches_any_agent_of_its_org(world):
+    a, _ = await pair(world)
+    laptop, _ = await invited(world, a, "user", "bo"), await cluster(world, a, "gpu", "b")
+    assert await runs(laptop)
+    await a.kill()
+    assert await runs(laptop)
+
+
+async def test_certificates_renew_themselves_for_years_with_the_root_offline(world, monkeypatch):
+    monkeypatch.setattr(renewal, "LOOK_EVERY_S", 5)
+    a, b = await pair(world)
+    (a.root / "keys/root.key").unlink()
+    plain, laptop = await cluster(world, a, "plain", "b"), await invited(world, a, "user", "bo")
+    assert not plain.folder.keystore.has("issuer")
+    (laptop.root / "lidc.toml").write_text(f'agents = ["{plain.address}"]')
+    for _ in range(4):
+        for machine in world.machines.values():
+            machine.host.skew_s += 200 * DAY_S
+        await asyncio.sleep(15)
+        assert [await runs(machine) for machine in (a, plain, laptop)] == [True] * 3
+    await restart(b)
+    assert await runs(plain)
+    assert ("renewed", "bo@a") in audited(a)
+
+
+async def test_a_revoked_user_is_out_everywhere_also_on_open_links_after_restarts_and_at_an_absent_agent(
+    world,
+):
+    a, b = await pair(world)
+    gpu, away = await cluster(world, a, "gpu", "b"), await cluster(world, a, "away")
+    bo, cy = await invited(world, gpu, "user", "bo"), await invited(world, gpu, "user", "cy")
+    session, client = bo.session(), bo.client()
+    await session.call(OVERVIEW, Nothing())
+    job = await settled(client, await client.submit("work", {"seconds": 999}))
+    await away.kill()
+
+    keys.revoke_user(a.folder, "bo", a.host)
+    await a.reload()
+    await asyncio.sleep(1)
+    with pytest.raises(LidcError, match="bo@a was revoked"):
+        await session.call(OVERVIEW, Nothing())
+    assert (b.backend.running, gpu.agent._home.records.get(job.id).state) == ([], "Cancelled")
+    await a.kill()
+    await restart(gpu)
+    assert "bo@a was revoked" in await refusal(bo)
+    await away.start()
+    await asyncio.sleep(1)
+    assert ["bo@a was revoked" in await refusal(bo, via) for via in (away, b)] == [True, True]
+    assert ("revoked", "bo@a") in audited(b)
+    assert await runs(cy)
+
+    again = Machine(world, "new-laptop")
+    await again.join(gpu.invite("user", "bo"))
+    assert await runs(again)
+    assert "was revoked" in await refusal(bo)
+
+
+async def test_a_runner_declines_a_revoked_user_whatever_the_home_says_also_after_a_renewal(world):
+    a, b = await pair(world)
+    grant, keystore = await unsent_grant(a), a.folder.keystore
+    before = keystore.identity("user")
+    keys.revoke_user(a.folder, "ada", a.host)
+    await a.reload()
+    await asyncio.sleep(1)
+    assert "ada@a was revoked" in await decline(a, b, grant)
+    assert b.agent.node.view.revocations.covers(keystore.renew(before, a.host.now() + 30 * DAY_S))
+    await a.allow("b", "[send]")
+    assert await runs(a)
+
+
+async def test_a_revoked_cluster_loses_its_links_jobs_users_and_powers_and_spares_those_it_invited(world):
+    a, b = await pair(world)
+    gpu = await cluster(world, a, "gpu", "b")
+    bo = await invited(world, a, "user", "bo")
+    await settled(a.client(), await a.client().submit("work", {"seconds": 999}))
+    assert keys.revoke_cluster(gpu.folder, "main", gpu.host) == []
+    await gpu.reload()
+    await asyncio.sleep(1)
+    assert b.backend.running == []
+    assert not [
+        face for face in world.wires.faces if {face.machine, face.remote} in ({"a", "b"}, {"a", "gpu"})
+    ]
+    assert ["a/main was revoked" in await refusal(who, gpu) for who in (a, bo)] == [True, True]
+
+    await a.kill()
+    keys.revoke_user(a.folder, "cy", a.host)
+    wires = [record.wire for record in stored_view(a.folder, a.host).records.values()]
+    await restart(b)
+    assert b.agent.node.view.accept_all(wires, b.host.now()) == []
+    assert await runs(gpu)
+    anew = Machine(world, "anew")
+    await anew.join(gpu.invite("cluster", "main"))
+    await anew.start()
+    await anew.allow("b")
+    assert await runs(anew)
+
+
+async def test_a_job_at_a_revoked_runner_is_placed_again(world):
+    a, b = await pair(world)
+    gpu = await cluster(world, b, "gpu", "a")
+    (gpu.folder.apps / "work.toml").write_text(APP)
+    await asyncio.sleep(2)
+    job = await a.client().submit("work", {"seconds": 50}, rank='TARGET.Cluster == "b/gpu"')
+    assert (await settled(a.client(), job)).cluster == "b/gpu"
+    keys.revoke_cluster(b.folder, "gpu", b.host)
+    await b.reload()
+    assert (await a.client().wait(job, timeout=70)).cluster == "b/main"
+
+
+async def test_leaving_the_overlay_forgets_no_revocation_of_our_own(world):
+    a, _ = await pair(world)
+    bo = await invited(world, a, "user", "bo")
+    keys.revoke_user(a.folder, "bo", a.host)
+    await a.reload()
+    await a.agent.node.leave()
+    assert "was revoked" in await refusal(bo)
+    await restart(a)
+    assert "was revoked" in await refusal(bo)
+
+
+async def test_a_rotated_root_keeps_everyone_in_and_makes_the_old_key_worthless(world, tmp_path):
+    a, b = await pair(world)
+    gpu, bo = await cluster(world, a, "gpu", "b"), await invited(world, a, "user", "bo")
+    thief = Machine(world, "thief")
+    shutil.copytree(a.root / "keys", thief.root / "keys")
+    offline = (a.root / "keys/root.key").rename(tmp_path / "root.key")
+    assert keys.rotate(gpu.folder, offline, gpu.host) == ["gpu", "main"]
+    await gpu.reload()
+    await asyncio.sleep(1)
+    assert [await runs(machine) for machine in (a, gpu, bo)] == [True] * 3
+
+    stolen, now = thief.folder.keystore, a.host.now()
+    with pytest.raises(LidcError, match="not the present root key"):
+        keys.make_issuer(a.folder, stolen.key_path("root"), a.host)
+    stolen.key_path("issuer").unlink()
+    stolen.save_chain(
+        "issuer", stolen.certify("issuer", "main", stolen.ensure_key("issuer", thief.host).public, now)
+    )
+    await restart(b)
+    with pytest.raises(LidcError, match="under a root that a has replaced"):
+        b.agent.node.view.keyring.member(stolen.certify("user", "eve", stolen.key("user").public, now), now)
+
+
+async def test_an_org_with_the_longest_names_and_chains_can_still_do_everything(world, tmp_path):
+    a, b = await world.org("a", offers=False, org="a" * 63), await world.org("b", org="b" * 63)
+    for machine in (a, b):
+        for _ in range(4):
+            keys.rotate(machine.folder, None, machine.host)
+        await restart(machine)
+    with pytest.raises(LidcError, match="replaced 4 times"):
+        keys.rotate(a.folder, None, a.host)
+    await world.connect(a, b)
+    await b.kill()
+    late = await world.org("late", offers=False)
+    await late.join(a.invite())
+    gpu = await cluster(world, a, "g" * 63, "b" * 63)
+    await b.start()
+    assert await runs(await invited(world, gpu, "user", "u" * 63), attrs={"Padding": "x" * 3200})
+
+
+async def test_a_blocked_org_loses_links_and_jobs_and_the_orgs_that_it_introduced_stay(world):
+    a, b, c = await world.org("a"), await world.org("b", offers=False), await world.org("c", offers=False)
+    await world.connect(a, b, c)
+    await settled(b.client(), await b.client().submit("work", {"seconds": 999}))
+    partners.set_blocked(a.folder, b.agent.node.me.org, True)
+    await a.reload()
+    await asyncio.sleep(1)
+    assert a.backend.running == []
+    await restart(a)
+    assert "has blocked b" in await refusal(b, a)
+    await until(lambda: sees(b, a) == "dead")
+    assert await runs(c)
+    await a.allow("b")
+    await until(lambda: sees(b, a) == "alive")
+    assert await runs(b)
+
+
+async def test_an_org_under_a_partners_name_gains_nothing_and_is_reported(world):
+    a, b, c = await world.org("a"), await world.org("b", offers=False), await world.org("c", offers=False)
+    await world.connect(a, b, c)
+    fake = await world.org("fake", org="b")
+    await fake.join(c.invite())
+    await fake.allow("a")
+    await asyncio.sleep(3)
+    there = 'TARGET.Org == "{}"'.format
+    assert (
+        "does not accept jobs from b"
+        in (await settled(fake.client(), await fake.client().submit("work", require=there("a")))).reason
+    )
+    await settled(a.client(), await a.client().submit("work", require=there("b")))
+    assert a.backend.launches == fake.backend.launches == []
+    [problem] = (await a.session().call(OVERVIEW, Nothing())).problems
+    assert f"calls itself b, with the key {fake.agent.node.me.org.key}, was introduced by c" in problem
+    await restart(a)
+    assert [event for event, _ in audited(a)].count("conflict") == 1
+
+
+async def test_the_charter_binds_every_agent_of_the_org_and_is_shown_to_no_other(world):
+    a, b, c = await world.org("a", offers=False), await world.org("b"), await world.org("c")
+    await world.connect(a, b, c)
+    gpu = await cluster(world, a, "gpu", "c")
+    bo = await invited(world, gpu, "user", "bo")
+    partners.deny(a.folder, "c")
+    (a.folder.policies / "a.toml").write_text("[groups]\nlab = ['bo']")
+    await a.allow("b", "[send]\nrequire = [{ expr = 'RequestCpus < 3', message = 'hush' }]\n[accept]")
+    await b.allow("a", "[accept]\ngroups = ['lab']")
+    with closing(a.folder.database()) as database:
+        issuer = a.folder.keystore.credential("issuer")
+        Charters(database, a.host).publish(stored_book(a.folder, a.host, chartered=False), issuer)
+    await asyncio.sleep(3)
+
+    assert await runs(bo)
+    assert "not for ada@a" in (await settled(gpu.client(), await gpu.client().submit("work"))).reason
+    await a.kill()
+    await restart(gpu)
+    large = await settled(bo.client(), await bo.client().submit("work", {"text": "large"}, cpu=3), 5)
+    assert "hush" in large.reason and "a does not send jobs to c" in large.reason
+    assert [
+        (v.send, v.accept)
+        for v in (await gpu.session().call(OVERVIEW, Nothing())).clusters
+        if v.cluster.org.name == "b"
+    ] == [(True, False)]
+    assert b"hush" not in b"".join(record.wire for record in b.agent.node.view.records.values())
+    with pytest.raises(LidcError, match="only from its own org's agents"):
+        await b.agent.node.call(gpu.agent.node.me, CHARTER, Nothing())
+
+    await a.start()
+    await a.allow("c")
+    await until(lambda: c.backend.launches, 10)
+    assert "large" in texts(c)
