@@ -18,6 +18,8 @@ lint: .venv/installed-lint
 bench: .venv/installed-test
 	$(BIN)/python -m benchmarks.start_latency
 	$(BIN)/python -m benchmarks.transfer
+	$(BIN)/python -m benchmarks.matching
+	$(BIN)/python -m benchmarks.fair_share
 	$(BIN)/python -m benchmarks.backend_overhead slurm
 	$(BIN)/python -m benchmarks.backend_overhead kubernetes
 

@@ -13,6 +13,7 @@ from lidc_agent.home.queue import MAX_BUSY, Line, LineKey, Remembered, Spot, ads
 from lidc_agent.home.records import Records
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Changes, Tasks
+from lidc_agent.matching.explaining import explain
 from lidc_agent.matching.match import Objection
 from lidc_agent.matching.policy import Book
 from lidc_agent.matching.preference import Candidate, best
@@ -130,6 +131,7 @@ class Placer:
             if candidates := self._candidates(line, job):
                 await self._try(line, job, candidates)
                 continue
+            self._audit(line)
             if (reason := line.summary()) != line.reason:
                 line.reason = reason
                 self._records.changes.notify_where(lambda job_id: job_id in line.jobs)
@@ -142,6 +144,15 @@ class Placer:
         for other in self._lines.values():
             if other.kind == line.kind:
                 self._stir(other)
+
+    def _audit(self, line: Line) -> None:
+        """A cluster never hears of a job that its terms or ours turn down, so that refusal is on record only here."""
+        objections = {spot: found for spot, found in line.verdicts.items() if isinstance(found, Objection)}
+        causes: set[tuple[Spot, str, str, object]] = {(spot, found.side, found.cause, found.check and found.check.rule) for spot, found in objections.items()}
+        for spot, *_ in causes - line.audited:
+            told = f"{line.ads[0].request.app_label}, {line.sizes[spot[1]]}, at {spot[0]}"
+            self._node.audit.refusal(line.owner, f"{told}: {explain(objections[spot]).text}")
+        line.audited = causes
 
     def _yields(self, line: Line) -> bool:
         """Free room is better spent on a job that waits at home than on moving its like out of a queue."""

@@ -64,6 +64,7 @@ class Line:
     verdicts: dict[Spot, Objection | str] = field(default_factory=dict)
     # Where it last matched, and how.
     fits: dict[Spot, tuple[Description, NodeAd]] = field(default_factory=dict)
+    audited: set[tuple[Spot, str, str, object]] = field(default_factory=set)
     reason: str = "looking for a cluster"
     stirred: bool = False
 

@@ -18,7 +18,7 @@ from lidc_agent.protocol.jobs import OVERVIEW
 from lidc_agent.protocol.terms import CHARTER
 from lidc_agent.sim.backend import APP
 from lidc_agent.sim.world import Machine, sees, until
-from tests.scenes import decline, invited, pair, settled, texts, unsent_grant
+from tests.scenes import decline, invited, pair, settled, unsent_grant
 
 DAY_S = 86400
 
@@ -281,5 +281,4 @@ async def test_the_charter_binds_every_agent_of_the_org_and_is_shown_to_no_other
 
     await a.start()
     await a.allow("c")
-    await until(lambda: c.backend.launches, 10)
-    assert "large" in texts(c)
+    assert (await bo.client().wait(large, timeout=10)).cluster == "c/main"
