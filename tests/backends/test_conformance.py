@@ -54,7 +54,7 @@ def test_inputs_and_parameters_arrive_unchanged_and_outputs_and_log_come_back(be
     )
     more = """stdout = "sub/copy"
     params = { input = { type = "file" }, text = {} }
-    site = { env = { DB = "$(x) y" }, setup = ["export READY=yes"] }"""
+    site = { env = { DB = "$(x) y" }, setup = ["export READY=yes APPTAINERENV_READY=yes"] }"""
     command = ["sh", "-ec", script, "sh", "{input}", "{text}"]
     task = bench.task(command, more, values={"text": (AWKWARD,)}, files={"input": tmp_path / "my génome"})
     ran, work = bench.run(task), task.workspace.work
