@@ -47,12 +47,15 @@ async def set_up(folder: Folder, values: Values, api: Api) -> None:
     make_private(KEYS)
     if not folder.keystore.folder.is_symlink():
         folder.keystore.folder.symlink_to(KEYS)
-    secret = api.path("secrets", values.secret)
-    for name, content in (await api.call("GET", secret, Secret)).data.items():
+    saved = (await api.call("GET", api.path("secrets", values.secret), Secret)).data
+    for name, content in saved.items():
         folder.storage.write(KEYS / name, b64decode(content))
     token = Token.parse(TOKEN.read_text()) if TOKEN.exists() else None
     if not folder.keystore.has("agent"):
         await _make_keys(folder, values, token, api)
+    # The pod's memory outlasts a failed run of this program, and may hold keys that it did not get to save.
+    if {path.name for path in KEYS.glob("[!.]*")} - set(saved):
+        await _save_keys(values, api)
     _link(folder.apps, [*(p for p in shipped() if p.stem in values.shipped_apps), *CHART.glob("apps/*.toml")])
     _link(folder.policies, list(CHART.glob("policies/*.toml")))
     settings = values.settings
@@ -65,11 +68,12 @@ async def set_up(folder: Folder, values: Values, api: Api) -> None:
         await _join(Folder(folder.root), token)
 
 
-async def _make_keys(folder: Folder, values: Values, token: Token | None, api: Api) -> None:
-    async def save() -> None:
-        data = {path.name: b64encode(path.read_bytes()).decode() for path in KEYS.glob("[!.]*")}
-        await api.call("PATCH", api.path("secrets", values.secret), Part, {"data": data})
+async def _save_keys(values: Values, api: Api) -> None:
+    data = {path.name: b64encode(path.read_bytes()).decode() for path in KEYS.glob("[!.]*")}
+    await api.call("PATCH", api.path("secrets", values.secret), Part, {"data": data})
 
+
+async def _make_keys(folder: Folder, values: Values, token: Token | None, api: Api) -> None:
     if (folder.root / "state/agent.db").exists() and not folder.keystore.key_path("agent").exists():
         raise LidcError(
             f"the state volume is an earlier agent's, but the Secret {values.secret} has no keys; "
@@ -79,13 +83,12 @@ async def _make_keys(folder: Folder, values: Values, token: Token | None, api: A
     if token and token.kind == "cluster":
         for role in ("agent", "user", "issuer"):
             folder.keystore.ensure_key(role, Host())
-        await save()  # The token is about to be spent on these keys.
+        await _save_keys(values, api)  # The token is about to be spent on these keys.
         await _join(folder, token)
     elif values.org and values.cluster:
         founding.found_org(folder, values.org, values.cluster, USER, founding.Choices(), Host())
     else:
         raise LidcError("set the values `org` and `cluster`, or a `joinToken` from `lidc invite --cluster`")
-    await save()
 
 
 async def _join(folder: Folder, token: Token) -> None:

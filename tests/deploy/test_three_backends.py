@@ -56,9 +56,12 @@ class Release:
     def helm(self, *words, **options):
         return sh("helm", "--namespace", self.space.name, *words, env=self.space.cluster.env, **options)
 
-    def install(self, **values):
+    def apply(self, **values):
         values |= {"image": {"repository": "localhost/lidc-agent"}}
         self.helm("upgrade", "--install", self.name, CHART, "-f", "-", input=json.dumps(values))
+
+    def install(self, **values):
+        self.apply(**values)
         self.wait()
 
     def wait(self):
@@ -163,3 +166,28 @@ def test_our_own_cluster_dials_out_with_namespace_rights_serves_a_service_and_ou
     assert "answered 422" in refused and "ACGT" in refused
     broken = home.json("run", "upper", "input=words", "status=503", "--retries", 1, status=1)
     assert (broken["attempts"], "answered 503" in broken["reason"]) == (2, True)
+
+
+def test_keys_reach_the_secret_after_a_failed_write_and_outlast_an_upgrade(space):
+    cloud = Release(space, "agent")
+
+    def set_up_restarts():
+        statuses = [s for pod in space.items("pods") for s in pod["status"].get("initContainerStatuses", ())]
+        return sum(status["restartCount"] for status in statuses)
+
+    def keys():
+        return space.cluster.get("secret", "agent-keys", "--namespace", space.name).get("data", {})
+
+    space.kubectl("create", "quota", "held", "--hard=pods=0")
+    cloud.apply(org="cloud", cluster="k8s")
+    space.kubectl("patch", "secret", "agent-keys", "-p", '{"immutable": true}')
+    space.kubectl("delete", "quota", "held")
+    eventually(set_up_restarts, 200)
+    secret = space.cluster.get("secret", "agent-keys", "--namespace", space.name) | {"immutable": False}
+    space.kubectl("replace", "--force", "-f", "-", input=json.dumps(secret))
+    cloud.wait()
+    before, saved = cloud.info(), keys()
+    assert {"root.key", "agent.key", "agent.cert"} <= set(saved)
+
+    cloud.install(org="cloud", cluster="k8s", attributes={"Region": "EU"})
+    assert (cloud.info(), keys()) == (before, saved)
