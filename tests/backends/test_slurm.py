@@ -150,6 +150,20 @@ def test_what_slurm_refuses_or_will_never_start_is_for_the_admin(slurm, bench):
     assert slurm.run("squeue", "--noheader") == ""
 
 
+def test_a_job_too_long_for_one_of_its_partitions_waits_for_the_other(slurm, bench):
+    [theirs] = slurm.fill()
+    task = bench.task("true", runtime_s=3600)
+
+    async def scenario():
+        async with bench.following(task, partition="main,short") as job:
+            await until(lambda: "PartitionTimeLimit" in "".join(job.waits) or job.end.done())
+            slurm.run("scancel", theirs)
+            return await job.end
+
+    ended = asyncio.run(scenario())
+    assert ended.outcome == "succeeded", ended
+
+
 def test_a_drained_node_is_no_capacity(slurm, bench):
     slurm.run("scontrol", "update", "nodename=node", "state=drain", "reason=test")
     try:

@@ -150,7 +150,7 @@ class SlurmBackend:
     async def _verdict(self, workspace: Workspace, job: Listed | None) -> Exit | None:
         """The outcome, if it is we who end the job."""
         wish = self._wishes.pop(workspace, None)
-        hopeless = job and job.state == "PENDING" and (job.reason in _HOPELESS or "PerJob" in job.reason)
+        hopeless = job and _is_hopeless(job)
         if not (wish or hopeless):
             return None
         unstarted = await asyncio.to_thread(batch.forestall, workspace)
@@ -168,3 +168,11 @@ class SlurmBackend:
                 log.warning("%s", error)  # The next poll tries again.
             else:
                 self._poller.nudge()
+
+
+def _is_hopeless(job: Listed) -> bool:
+    if "," in job.partition and job.reason.startswith("Partition"):
+        return (
+            False  # Slurm gives the reason of the last partition that it tried, and another may take the job.
+        )
+    return job.state == "PENDING" and (job.reason in _HOPELESS or "PerJob" in job.reason)

@@ -27,6 +27,8 @@ class Listed:
 
     id: str
     state: str
+    # While it waits, all that it was submitted to, with commas.
+    partition: str
     reason: str
 
     @property
@@ -68,12 +70,12 @@ async def run(*argv: str) -> str:
 async def our_jobs() -> dict[str, Listed]:
     """By workspace name. Slurm goes on listing an ended job for some minutes."""
     out = await run(
-        "squeue", "--noheader", "--all", f"--user={os.getuid()}", "--states=all", "--format=%i|%T|%j|%r"
+        "squeue", "--noheader", "--all", f"--user={os.getuid()}", "--states=all", "--format=%j|%i|%T|%P|%r"
     )
     jobs: dict[str, Listed] = {}
-    for fields in (line.split("|", 3) for line in out.splitlines()):
-        if len(fields) == 4 and fields[2].startswith(JOB_PREFIX):
-            name, job = fields[2].removeprefix(JOB_PREFIX), Listed(fields[0], fields[1], fields[3])
+    for fields in (line.split("|", 4) for line in out.splitlines()):
+        if len(fields) == 5 and fields[0].startswith(JOB_PREFIX):
+            name, job = fields[0].removeprefix(JOB_PREFIX), Listed(*fields[1:])
             if name not in jobs or jobs[name].final:
                 jobs[name] = job
     return jobs
