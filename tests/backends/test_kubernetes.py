@@ -186,6 +186,13 @@ def test_an_image_that_cannot_be_pulled_ends_the_attempt(space, bench, policy):
     assert "the image localhost/absent:1 could not be pulled" in ran.exit.reason
 
 
+def test_a_deadline_that_passes_before_the_start_is_not_the_programs_failure(bench):
+    ran = bench.run(bench.task("true", image="localhost/absent:1", runtime_s=3), pull_policy="IfNotPresent")
+    assert (ran.exit.outcome, ran.starts, "localhost/absent:1" in ran.exit.reason) == ("lost", [], True), (
+        ran.exit
+    )
+
+
 def test_a_pod_that_no_node_can_take_ends_with_the_schedulers_words(space, bench):
     ran = bench.run(bench.task("true", cpu=4000), schedule_timeout="3s")
     assert (ran.exit.outcome, "Insufficient cpu" in ran.exit.reason) == ("lost", True), ran.exit

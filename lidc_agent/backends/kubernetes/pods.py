@@ -50,7 +50,10 @@ def ending(pod: Pod, plan: Plan) -> Exit | None:
     if lost := interference(pod):
         return lost
     if pod.status.reason == "DeadlineExceeded":
-        return endings.out_of_time(plan.runtime_s)
+        if has_started(pod):
+            return endings.out_of_time(plan.runtime_s)
+        cause = f"the image {plan.image} is slow to pull, or cannot be"
+        return Exit("lost", f"its time limit passed before its container started, as when {cause}")
     if ended is None or ended.reason == "ContainerStatusUnknown":
         cause = f"{pod.status.reason}: {pod.status.message}" if pod.status.reason else "its container is gone"
         return Exit("lost", f"its node gave it up ({cause})")
