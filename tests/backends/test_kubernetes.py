@@ -193,6 +193,18 @@ def test_a_deadline_that_passes_before_the_start_is_not_the_programs_failure(ben
     )
 
 
+@pytest.mark.parametrize(
+    ("command", "more", "words"),
+    [
+        (["true"], 'site.setup = ["true", "(exit 4)"]', "setup line 2 ended with status 4"),
+        (["no-such-program"], 'stdout = "out"', "'no-such-program' was not found"),
+    ],
+)
+def test_what_fails_before_the_program_is_the_clusters_failure(bench, command, more, words):
+    ended = bench.run(bench.task(command, more)).exit
+    assert (ended.outcome, words in ended.reason) == ("lost", True), ended
+
+
 def test_a_pod_that_no_node_can_take_ends_with_the_schedulers_words(space, bench):
     ran = bench.run(bench.task("true", cpu=4000), schedule_timeout="3s")
     assert (ran.exit.outcome, "Insufficient cpu" in ran.exit.reason) == ("lost", True), ran.exit

@@ -8,14 +8,17 @@ from typing import Any
 import msgspec
 
 from lidc_agent.apps.command import image_of, render
+from lidc_agent.apps.definition import App
 from lidc_agent.backends import containers, environment
 from lidc_agent.backends.containers import INSIDE
 from lidc_agent.backends.interface import Task, Workspace
+from lidc_agent.backends.local.records import SETUP_NO_PROGRAM
 from lidc_agent.backends.options import KubernetesOptions
 
 AGENT_LABEL, ATTEMPT_LABEL, NETWORK_LABEL = "lidc-agent/agent", "lidc-agent/attempt", "lidc-agent/network"
 CONTAINER = "job"
 GRACE_S = 2
+STEP_PREFIX, _MESSAGE = "lidc-step-", "/dev/termination-log"
 _NOBODY = 65532
 
 
@@ -103,10 +106,7 @@ def _container(task: Task, options: KubernetesOptions) -> dict[str, Any]:
     argv = render(app, task.values, inputs=INSIDE.inputs, tmp=INSIDE.tmp, resources=wanted, python="python3")
     if app.stdout or app.site.setup:
         # A pod's log mixes both streams, so only the image's own shell can take stdout apart.
-        lines = "".join(f"eval {quote(line)} || exit\n" for line in app.site.setup)
-        redirect = f" >{quote(str(INSIDE.work / app.stdout))}" if app.stdout else ""
-        script = f'lidc_setup() {{\n{lines}:\n}}\nlidc_setup && cd {INSIDE.work} && exec "$@"{redirect}'
-        argv = ["/bin/sh", "-c", script, "lidc-setup", *argv]
+        argv = ["/bin/sh", "-c", _script(app), "lidc-setup", *argv]
     amounts = {"cpu": str(wanted.cpu), "memory": f"{wanted.memory_mib}Mi"}
     if wanted.gpu:
         amounts[options.gpu_resource] = str(wanted.gpu)
@@ -129,6 +129,26 @@ def _container(task: Task, options: KubernetesOptions) -> dict[str, Any]:
             "capabilities": {"drop": ["ALL"]},
         },
     }
+
+
+def _script(app: App) -> str:
+    """Until the program starts, the container's termination message names the step that it has come to."""
+
+    def tell(step: object) -> str:
+        return f"echo {STEP_PREFIX}{step} >{_MESSAGE}"
+
+    lines = [
+        "lidc_setup() {",
+        *(f"{tell(number)}; eval {quote(line)} || exit" for number, line in enumerate(app.site.setup, 1)),
+        ":",
+        "}",
+        f"lidc_setup && cd {INSIDE.work} || exit",
+        tell(SETUP_NO_PROGRAM),
+        'command -v -- "$1" >/dev/null || exit',
+        f": >{_MESSAGE}",
+        'exec "$@"' + (f" >{quote(str(INSIDE.work / app.stdout))}" if app.stdout else ""),
+    ]
+    return "\n".join(lines)
 
 
 def _literal(text: str) -> str:

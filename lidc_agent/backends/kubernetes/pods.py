@@ -2,7 +2,7 @@
 
 from lidc_agent.backends import endings
 from lidc_agent.backends.interface import Exit
-from lidc_agent.backends.kubernetes.manifest import CONTAINER
+from lidc_agent.backends.kubernetes.manifest import CONTAINER, STEP_PREFIX
 from lidc_agent.backends.kubernetes.objects import ContainerState, Pod
 from lidc_agent.protocol.codec import Model
 
@@ -63,6 +63,9 @@ def ending(pod: Pod, plan: Plan) -> Exit | None:
         return endings.for_the_admin(f"{plan.program} could not be started in {plan.image}: {ended.message}")
     if ended.reason == "Unknown":
         return Exit("lost", "its node restarted while it ran")
+    if ended.message.startswith(STEP_PREFIX):
+        step = ended.message.removeprefix(STEP_PREFIX).strip()
+        return endings.for_the_admin(endings.setup_failure(plan.program, step, ended.exit_code))
     return endings.exited(plan.program, ended.exit_code)
 
 
