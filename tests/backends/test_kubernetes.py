@@ -205,6 +205,25 @@ def test_what_fails_before_the_program_is_the_clusters_failure(bench, command, m
     assert (ended.outcome, words in ended.reason) == ("lost", True), ended
 
 
+def test_a_job_that_the_server_keeps_failing_to_create_ends_with_the_servers_words(space, bench):
+    hook = {
+        "name": "absent.example.org",
+        "admissionReviewVersions": ["v1"],
+        "sideEffects": "None",
+        "clientConfig": {"service": {"namespace": space.name, "name": "absent"}},
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": space.name}},
+        "rules": [
+            {"apiGroups": ["batch"], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["jobs"]}
+        ],
+    }
+    kind = {"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingWebhookConfiguration"}
+    space.cluster.apply(kind | {"metadata": {"name": space.name}, "webhooks": [hook]})
+    trial = ("-n", space.name, "create", "job", "trial", f"--image={BUSYBOX}", "--dry-run=server")
+    eventually(lambda: not space.cluster.succeeds(*trial))
+    ended = bench.run(bench.task("true")).exit
+    assert (ended.outcome, "failed calling webhook" in ended.reason) == ("lost", True), ended
+
+
 def test_a_pod_that_no_node_can_take_ends_with_the_schedulers_words(space, bench):
     ran = bench.run(bench.task("true", cpu=4000), schedule_timeout="3s")
     assert (ran.exit.outcome, "Insufficient cpu" in ran.exit.reason) == ("lost", True), ran.exit

@@ -17,7 +17,7 @@ from lidc_agent.backends.kubernetes.api import Api, ApiError
 from lidc_agent.backends.kubernetes.cluster import Cluster
 from lidc_agent.backends.kubernetes.following import Following, Patience, delete
 from lidc_agent.backends.kubernetes.objects import Page, Part, Pod
-from lidc_agent.backends.kubernetes.pods import Plan
+from lidc_agent.backends.kubernetes.pods import DELETED, Plan
 from lidc_agent.backends.options import KubernetesOptions
 from lidc_agent.protocol.codec import decode, encode
 from lidc_agent.protocol.resources import Resources
@@ -46,6 +46,8 @@ class KubernetesBackend:
         self._following: dict[str, Following] = {}
         self._wishes: dict[Workspace, Literal["cancel", "withdraw"]] = {}
         self._refusals: dict[Workspace, Exit] = {}
+        # How an attempt ended if it turns out to have no Job, after a request that may have made one.
+        self._doubts: dict[Workspace, Exit] = {}
         self._requests: dict[Workspace, asyncio.Task[Exit]] = {}
 
     def attributes(self) -> Mapping[str, str]:
@@ -91,7 +93,8 @@ class KubernetesBackend:
             else:
                 await self._create(manifest.job(task, self._options, self._agent, self._volume))
         except (ApiError, OSError) as error:
-            self._refusals[task.workspace] = (
+            unsure = isinstance(error, ApiError) and (error.passing or error.code == 409)
+            (self._doubts if unsure else self._refusals)[task.workspace] = (
                 Exit("withdrawn", f"the namespace's quota is used up ({error})")
                 if "exceeded quota" in str(error)
                 else endings.for_the_admin(f"its Job could not be created: {error}")
@@ -113,7 +116,10 @@ class KubernetesBackend:
             return endings.NO_TRACE
         if plan.service:
             return Exit("lost", "the agent restarted while the service was working on it")
-        following = self._following[workspace.name] = Following(self._api, workspace, plan, self._patience)
+        following = Following(
+            self._api, workspace, plan, self._patience, self._doubts.pop(workspace, DELETED)
+        )
+        self._following[workspace.name] = following
         if wish := self._wishes.pop(workspace, None):
             following.wish(wish)
         try:
@@ -158,10 +164,8 @@ class KubernetesBackend:
             except ApiError as error:
                 if error.code == 409 and "already exists" in str(error):
                     return
-                if not (error.passing or error.code == 409):
+                if tries == CREATE_TRIES or not (error.passing or error.code == 409):
                     raise
-                if tries == CREATE_TRIES:
-                    return  # It may be there all the same, and `wait` finds out.
             await asyncio.sleep(0.1 * 2**tries)
 
     def _pod_changed(self, pod: Pod | None) -> None:

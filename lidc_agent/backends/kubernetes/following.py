@@ -33,12 +33,13 @@ class Patience:
 
 
 class Following:
-    def __init__(self, api: Api, workspace: Workspace, plan: Plan, patience: Patience) -> None:
+    def __init__(self, api: Api, workspace: Workspace, plan: Plan, patience: Patience, no_job: Exit) -> None:
         self._api = api
         self._workspace = workspace
         self._name = job_name(workspace)
         self._plan = plan
         self._patience = patience
+        self._no_job = no_job
         self._tasks = Tasks()
         self._news = asyncio.Event()
         self._pod: Pod | None = None
@@ -155,7 +156,7 @@ class Following:
             if error.code != 404:
                 raise
             # The pod is looked for once more: the Job may have made it just before it went.
-            return None if await self._find_pod() else self._verdict or pods.DELETED
+            return None if await self._find_pod() else self._verdict or self._no_job
         if job.status.condition("Failed") or job.status.condition("Complete"):
             return None if await self._find_pod() else pods.DELETED
         refusal = await self._warning(job) if self._lasted("podless") >= LOOK_EVERY_S else ""
