@@ -19,6 +19,7 @@ CHART = Path(__file__).parents[2] / "deploy/helm/lidc-agent"
 AS_NOBODY = f"setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups".split() + [
     f"--{kind}-caps=+dac_read_search" for kind in ("inh", "ambient")
 ]
+OF_A_RELEASE = "statefulsets,serviceaccounts,roles,rolebindings,configmaps"
 HELD_APP = f"""
 name = "held"
 command = ["sh", "-c", "echo once >>starts; echo before; until [ -e release ]; do sleep 0.1; done; echo after"]
@@ -156,7 +157,8 @@ def test_our_own_cluster_dials_out_with_namespace_rights_serves_a_service_and_ou
         home.json("info")["key"],
     )
 
-    cloud.helm("uninstall", "agent", "--wait", "--cascade=foreground")
+    cloud.helm("uninstall", "agent", "--cascade=foreground")
+    eventually(lambda: not space.kubectl("get", OF_A_RELEASE, "--field-selector=metadata.name=agent"))
     cloud.install(**values | {"attributes": {"Region": "EU"}})
     assert cloud.info() == before
     (sites.root / "words").write_text("acgt")
