@@ -14,6 +14,7 @@ from lidc_agent.overlay.archive import Archive
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.identity import Principal, check_label
 from lidc_agent.trust.invitations import Invitation, Invitations, Kind, Token
+from lidc_agent.units import format_duration
 
 
 def stored_view(folder: Folder, host: Host) -> View:
@@ -45,7 +46,7 @@ def invite(folder: Folder, kind: Kind, name: str | None, valid_s: int, host: Hos
         if kind != "user" and Archive(database, host).left:
             Archive(database, host).set_left(False)
         Audit(database, host).record(
-            "invited", name or "an org", f"as {'an' if kind == 'org' else 'a'} {kind}"
+            "invited", f"{kind} {name}" if name else "an org", f"for {format_duration(valid_s)}"
         )
         return Invitations(database, host).create(
             Invitation(kind, int(host.now()) + valid_s, name), me, addresses

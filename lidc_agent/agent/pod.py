@@ -65,7 +65,12 @@ async def set_up(folder: Folder, values: Values, api: Api) -> None:
         settings["addresses"] = await _addresses(api, values.service)
     founding.write_cluster_settings(folder, tomlkit.dumps(settings))
     if token:
-        await _join(Folder(folder.root), token)
+        try:
+            await _join(Folder(folder.root), token)
+        except LidcError as error:
+            if not (folder.root / "state/tls.pem").exists():
+                raise
+            print(f"the agent has run before, so it starts without joining: {error}")
 
 
 async def _save_keys(values: Values, api: Api) -> None:

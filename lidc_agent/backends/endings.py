@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 from lidc_agent.backends.interface import Exit
 from lidc_agent.backends.local.records import SETUP_NO_PROGRAM
@@ -29,14 +30,24 @@ def for_the_admin(cause: str) -> Exit:
     return Exit("lost", cause + TELL_THE_ADMIN)
 
 
+def between(first: Path, second: Path) -> float:
+    """The seconds from the writing of one file to that of another, or 0 if either is missing."""
+    try:
+        return max(0.0, second.stat().st_mtime - first.stat().st_mtime)
+    except OSError:
+        return 0.0
+
+
 def exited(program: str, status: int) -> Exit:
     """A negative status is a signal."""
     name = os.path.basename(program)
     if status == 0:
         return Exit("succeeded", f"{name} finished", 0)
-    if status > 0:
-        return Exit("failed", f"{name} exited with status {status}; its log may say why", status)
     known = {number.value: number.name for number in signal.Signals}
+    if status > 0:
+        # A shell, a sandbox and a container all pass a signal on as 128 and its number.
+        like = f", as when killed by {known[status - 128]}" if status - 128 in known else ""
+        return Exit("failed", f"{name} exited with status {status}{like}; its log may say why", status)
     reason = f"{name} was killed by {known.get(-status, f'signal {-status}')}"
     if -status == signal.SIGKILL:
         reason += ", perhaps because the machine ran out of memory"

@@ -148,7 +148,10 @@ class Placer:
     def _audit(self, line: Line) -> None:
         """A cluster never hears of a job that its terms or ours turn down, so that refusal is on record only here."""
         objections = {spot: found for spot, found in line.verdicts.items() if isinstance(found, Objection)}
-        causes: set[tuple[Spot, str, str, object]] = {(spot, found.side, found.cause, found.check and found.check.rule) for spot, found in objections.items()}
+        causes: set[tuple[Spot, str, str, object]] = {
+            (spot, found.side, found.cause, found.check and found.check.rule)
+            for spot, found in objections.items()
+        }
         for spot, *_ in causes - line.audited:
             told = f"{line.ads[0].request.app_label}, {line.sizes[spot[1]]}, at {spot[0]}"
             self._node.audit.refusal(line.owner, f"{told}: {explain(objections[spot]).text}")

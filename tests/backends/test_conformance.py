@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import time
 
 import psutil
 import pytest
@@ -117,6 +118,14 @@ def test_a_restarted_agent_adopts_the_attempt_and_cannot_withdraw_it(bench):
     assert (logged(task), (task.workspace.work / "starts").read_text()) == ("before\nafter\n", "once\n")
     assert bench.run(task, launch=False).exit.exit_code == 7
     assert logged(task) == "before\nafter\n"
+
+
+@only("local", "slurm", "kubernetes")
+def test_the_run_time_comes_from_the_clusters_records(bench):
+    task, began = bench.task("sleep 3"), time.time()
+    first = bench.run(task).exit.ran_s
+    assert 1 <= first <= time.time() - began + 1
+    assert bench.run(task, launch=False).exit.ran_s == first
 
 
 @only("local", "slurm", "kubernetes")

@@ -42,18 +42,40 @@ def test_dry_run_and_why_give_the_change_that_then_works_and_only_the_owner_chec
     b.lidc("allow", "a")
     eventually(lambda: "private rules" in a.lidc("submit", "sh", "script=true", "--dry-run").stdout)
     [tried] = a.json("submit", "sh", "script=true", "--mem", "6GiB", "--dry-run", status=1)["clusters"]
-    assert (tried["side"], tried["change"], a.json("jobs")) == ("cluster", "mem 6GiB to 4GiB would fit b/main", [])
+    assert (tried["side"], tried["change"], a.json("jobs")) == (
+        "cluster",
+        "mem 6GiB to 4GiB would fit b/main",
+        [],
+    )
     stuck = a.lidc("submit", "sh", "script=true", "--mem", "6GiB").stdout.strip()
     assert eventually(lambda: a.json("why", stuck)["clusters"]) == [tried]
-    ran = a.lidc("run", "sh", "script=true", "--mem", "6GiB", "--or", "CPU=2, mem = 4 GiB", "--require", 'TARGET.Licence != "x"')
+    ran = a.lidc(
+        "run",
+        "sh",
+        "script=true",
+        "--mem",
+        "6GiB",
+        "--or",
+        "CPU=2, mem = 4 GiB",
+        "--require",
+        'TARGET.Licence != "x"',
+    )
     assert "warning" not in ran.stderr
 
     secret = a.lidc("submit", "sh", "script=true", "--attr", "Project=secret").stdout.strip()
-    assert "Project" not in eventually(lambda: "private [accept] rule" in (told := a.lidc("why", secret).stdout) and told)
-    warned = a.lidc("submit", "sh", "script=true", "--require", "TARGET.Licnce == 1", "--dry-run", status=1).stderr
+    assert "Project" not in eventually(
+        lambda: "private [accept] rule" in (told := a.lidc("why", secret).stdout) and told
+    )
+    warned = a.lidc(
+        "submit", "sh", "script=true", "--require", "TARGET.Licnce == 1", "--dry-run", status=1
+    ).stderr
     assert "no cluster declares the attribute Licnce. Did you mean 'Licence'?" in warned
     for site, words in ((a, "largest node has"), (b, "private [accept] rule")):
-        eventually(lambda site=site, words=words: any(words in e["detail"] for e in site.json("audit") if e["event"] == "refused"))
+        eventually(
+            lambda site=site, words=words: any(
+                words in e["detail"] for e in site.json("audit") if e["event"] == "refused"
+            )
+        )
     assert {"policy", "introduced", "accepted"} <= {entry["event"] for entry in b.json("audit")}
     assert {"invited", "granted"} <= {entry["event"] for entry in a.json("audit", "--since", "1h")}
 
@@ -64,8 +86,13 @@ def test_policy_test_and_check_need_no_agent(pair):
     add_terms(b, "a", NIGHTS)
     b.lidc("policy", "check")
     [told] = b.json("policy", "test", "bo@a", "sh", "--cpu", 3, "--at", "fri 23:00", status=1)["clusters"]
-    assert (told["rule"], told["change"]) == ("weekends", "cpu 3 to 2 would fit b/main; its hours begin in 1h, at Sat 00:00")
-    assert "b/main: accepts it" in b.lidc("policy", "test", "bo@a", "sh", "--cpu", 3, "--at", "Sat 0:00").stdout
+    assert (told["rule"], told["change"]) == (
+        "weekends",
+        "cpu 3 to 2 would fit b/main; its hours begin in 1h, at Sat 00:00",
+    )
+    assert (
+        "b/main: accepts it" in b.lidc("policy", "test", "bo@a", "sh", "--cpu", 3, "--at", "Sat 0:00").stdout
+    )
     assert "Project" in b.lidc("policy", "test", "bo@a", "sh", "--attr", "Project=secret", status=1).stdout
 
     (a.dir / "policies/_all.toml").write_text("\n[[send.require]]\nexpr = 'TARGET.Region == \"EU\"'")
@@ -80,7 +107,9 @@ def test_the_sites_time_zone_is_its_setting(sites):
     settings, hours = (site.dir / "lidc.toml").read_text(), []
     for zone in ("Etc/GMT-5", "etc/gmt+1", "Etc/GMT-5"):
         (site.dir / "lidc.toml").write_text(f'timezone = "{zone}"\n{settings}')
-        hours += map(int, site.json("policy", "test", "ada", "sh", status=1)["clusters"][0]["values"].values())
+        hours += map(
+            int, site.json("policy", "test", "ada", "sh", status=1)["clusters"][0]["values"].values()
+        )
     assert 6 in ((hours[0] - hours[1]) % 24, (hours[2] - hours[1]) % 24)
     (site.dir / "lidc.toml").write_text(f'timezone = "Europe/Berln"\n{settings}')
     assert "Did you mean 'Europe/Berlin'?" in site.lidc("agent", status=1).stderr
@@ -88,18 +117,30 @@ def test_the_sites_time_zone_is_its_setting(sites):
 
 def test_usage_leaves_out_the_time_that_the_agent_was_down_and_names_stay_text(sites, tmp_path):
     site = sites.org("1e5", apps={"sh.toml": SHELL_APP})
-    job = site.lidc("submit", "sh", f"script=cd {tmp_path}; date +%s.%N >began; until [ -e go ]; do sleep 0.05; done; date +%s.%N >ended", "--cpu", 2).stdout.strip()
+    job = site.lidc(
+        "submit",
+        "sh",
+        f"script=cd {tmp_path}; date +%s.%N >began; until [ -e go ]; do sleep 0.05; done; date +%s.%N >ended",
+        "--cpu",
+        2,
+    ).stdout.strip()
     eventually((tmp_path / "began").exists)
     site.stop(kill=True)
     site.lidc("audit")
     (tmp_path / "go").touch()
     eventually(lambda: (site.dir / f"work/{job}-1/exit.json").exists())
-    most_s = (site.dir / f"work/{job}-1/exit.json").stat().st_mtime - (site.dir / f"work/{job}-1/plan.json").stat().st_mtime
+    most_s = (site.dir / f"work/{job}-1/exit.json").stat().st_mtime - (
+        site.dir / f"work/{job}-1/plan.json"
+    ).stat().st_mtime
     site.start().lidc("wait", job)
     least_s = float((tmp_path / "ended").read_text()) - float((tmp_path / "began").read_text())
     rows = site.json("usage")
     assert [row["direction"] for row in rows] == ["given", "received"]
-    assert all(least_s / 2 <= row["cpu_hours"] * 3600 / 2 <= most_s + 1e-6 for row in rows), (least_s, most_s, rows)
+    assert all(least_s / 2 <= row["cpu_hours"] * 3600 / 2 <= most_s + 1e-6 for row in rows), (
+        least_s,
+        most_s,
+        rows,
+    )
     cells = list(csv.DictReader(io.StringIO(site.lidc("usage", "--csv", "--by", "Org, app").stdout)))
     assert [(row["org"], row["app"], row["jobs"]) for row in cells] == [("'1e5", "sh", "1")] * 2
     assert site.json("usage", "--until", "2020-01-01") == []

@@ -11,15 +11,10 @@ from tests.backends.benches import on_kubernetes
 from tests.lab import images
 from tests.lab.clusters import BUSYBOX, LAB_IP, NOBODY, NODE_IP
 from tests.lab.namespaces import sh
-from tests.processes import Sites, eventually, unpack_genomes
+from tests.processes import AS_NOBODY, Sites, eventually, unpack_genomes
 
 pytestmark = [on_kubernetes, pytest.mark.timeout(900)]
 CHART = Path(__file__).parents[2] / "deploy/helm/lidc-agent"
-# The right to read lets it reach a Python that is installed in root's own folders. Its jobs do not get it.
-AS_NOBODY = f"setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups".split() + [
-    f"--{kind}-caps=+dac_read_search" for kind in ("inh", "ambient")
-]
-OF_A_RELEASE = "statefulsets,serviceaccounts,roles,rolebindings,configmaps"
 HELD_APP = f"""
 name = "held"
 command = ["sh", "-c", "echo once >>starts; echo before; until [ -e release ]; do sleep 0.1; done; echo after"]

@@ -24,6 +24,8 @@ offer: {}  # cpu: 64, mem: 256GiB, time: 48h
 attributes: {}  # Region: EU
 jobs: {}  # node_selector, tolerations, priority_class, pull_secrets, queue, scales_to
 
+# For the hours in policies, such as Europe/Berlin.
+timezone: UTC
 shippedApps: [BLAST, compress]
 # The text of each file, by app and by org: --set-file policies.lab-b=lab-b.toml
 apps: {}

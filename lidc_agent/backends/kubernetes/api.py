@@ -44,6 +44,10 @@ def _kubeconfig(options: KubernetesOptions) -> str:
     return os.path.expanduser(options.kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config")
 
 
+def _has_kubeconfig(options: KubernetesOptions) -> bool:
+    return any(map(os.path.exists, _kubeconfig(options).split(os.pathsep)))
+
+
 def namespace_of(options: KubernetesOptions) -> str:
     """As kubectl would choose it."""
     if options.namespace:
@@ -51,6 +55,8 @@ def namespace_of(options: KubernetesOptions) -> str:
     with suppress(Exception):  # The first request says what is wrong with the credentials.
         if _in_cluster(options):
             return _OWN_NAMESPACE.read_text().strip()
+        if not _has_kubeconfig(options):
+            return "default"
         contexts, current = config.list_kube_config_contexts(_kubeconfig(options))  # type: ignore[no-untyped-call]
         chosen = next((context for context in contexts if context["name"] == options.context), current)
         return str(chosen["context"]["namespace"])
@@ -138,6 +144,8 @@ class Api:
         try:
             if _in_cluster(options):
                 loader.load_incluster_config(fresh)
+            elif not _has_kubeconfig(options):
+                raise loader.ConfigException("there is no such file")
             else:
                 await loader.load_kube_config(
                     _kubeconfig(options), options.context, fresh, persist_config=False

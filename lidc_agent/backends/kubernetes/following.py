@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from lidc_agent.backends import endings
@@ -86,6 +86,7 @@ class Following:
             await self._tasks.close()
         if last and has_started:
             await self._finish_log(last)
+            return replace(ended, ran_s=pods.ran_s(last))
         return ended
 
     def _lasted(self, what: str) -> float:

@@ -1,5 +1,6 @@
 """The fields of Kubernetes' objects that the backend reads."""
 
+from datetime import datetime
 from typing import Generic, TypeVar
 
 from msgspec import Raw, Struct, field
@@ -82,6 +83,8 @@ class Phase(Part, frozen=True):
     reason: str = ""
     message: str = ""
     exit_code: int = 0
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
 
 
 class ContainerState(Part, frozen=True):

@@ -32,6 +32,14 @@ def has_started(pod: Pod) -> bool:
     return bool(state.running or (state.terminated and state.terminated.reason not in _NEVER_RAN))
 
 
+def ran_s(pod: Pod) -> float:
+    """To the second, or 0 if its node has not said."""
+    ended = state_of(pod).terminated
+    if not (ended and ended.started_at and ended.finished_at):
+        return 0.0
+    return (ended.finished_at - ended.started_at).total_seconds()
+
+
 def interference(pod: Pod) -> Exit | None:
     """Known before the pod ends. A program that is told to stop may exit 0, and has not succeeded."""
     if pod.status.reason == "Evicted":

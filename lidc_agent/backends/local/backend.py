@@ -4,13 +4,14 @@ import asyncio
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
 from lidc_agent.apps.command import program, render
 from lidc_agent.apps.definition import App
-from lidc_agent.backends import environment, machine, probe
+from lidc_agent.backends import endings, environment, machine, probe
 from lidc_agent.backends.interface import Exit, Finding, Node, Supply, Task, Workspace
 from lidc_agent.backends.local import reasons, records, tree
 from lidc_agent.backends.local.launcher import Launcher
@@ -85,7 +86,8 @@ class LocalBackend:
         plan = records.read(str(root / records.PLAN), Plan)
         ending = records.read(str(root / records.ENDING), Ending)
         if plan and ending:
-            return reasons.explain(plan, ending)
+            ran_s = endings.between(root / records.STARTED, root / records.ENDING)
+            return replace(reasons.explain(plan, ending), ran_s=ran_s)
         if error := self._launch_errors.pop(workspace, None):
             return Exit("lost", f"the job could not be launched: {error}; tell the cluster's admin")
         if plan:

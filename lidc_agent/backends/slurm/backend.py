@@ -4,6 +4,7 @@ import asyncio
 import logging
 import shutil
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Literal
 
 from lidc_agent.apps.definition import App
@@ -138,7 +139,7 @@ class SlurmBackend:
             if job is None or job.final:
                 ended_at = ended_at or seen_at
                 if ended := verdict or await asyncio.to_thread(batch.ending, workspace, job):
-                    return ended
+                    return replace(ended, ran_s=await asyncio.to_thread(batch.ran_s, workspace))
                 if seen_at - ended_at > RECORD_PATIENCE_S:
                     return Exit("lost", "its batch job ended and left no result, as when its node fails")
             elif verdict:
@@ -171,8 +172,7 @@ class SlurmBackend:
 
 
 def _is_hopeless(job: Listed) -> bool:
+    # Slurm gives the reason of the last partition that it tried, and another may take the job.
     if "," in job.partition and job.reason.startswith("Partition"):
-        return (
-            False  # Slurm gives the reason of the last partition that it tried, and another may take the job.
-        )
+        return False
     return job.state == "PENDING" and (job.reason in _HOPELESS or "PerJob" in job.reason)

@@ -98,6 +98,14 @@ def has_started(workspace: Workspace) -> bool:
     return SETUP_READY in _read(workspace.root / "progress").split()
 
 
+def ran_s(workspace: Workspace) -> float:
+    """Slurm writes to slurm.out when it ends a job itself."""
+    if not has_started(workspace):
+        return 0.0
+    ends = (workspace.root / name for name in ("exit", "slurm.out"))
+    return max(endings.between(workspace.root / "progress", end) for end in ends)
+
+
 def ending(workspace: Workspace, job: Listed | None) -> Exit | None:
     """How a job that Slurm has done with ended, or None if it began but no record says how it ended."""
     root = workspace.root
