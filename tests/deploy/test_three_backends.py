@@ -15,6 +15,7 @@ from tests.processes import AS_NOBODY, Sites, eventually, unpack_genomes
 
 pytestmark = [on_kubernetes, pytest.mark.timeout(900)]
 CHART = Path(__file__).parents[2] / "deploy/helm/lidc-agent"
+OF_A_RELEASE = "statefulsets,serviceaccounts,roles,rolebindings,configmaps"
 HELD_APP = f"""
 name = "held"
 command = ["sh", "-c", "echo once >>starts; echo before; until [ -e release ]; do sleep 0.1; done; echo after"]
