@@ -29,9 +29,12 @@ class Shares(Generic[Party]):
         # Lengths are weighted by themselves, so that a reservation of milliseconds counts for nothing.
         self._lengths_s, self._squares = 1.0, 1.0
 
-    def hold(self, claim: Hashable, party: Party, resources: Resources, now: float) -> None:
+    def hold(
+        self, claim: Hashable, party: Party, resources: Resources, now: float, weight: float = 1
+    ) -> None:
         if claim not in self._claims:
             self._advance(now)
+            self._weights[party] = weight
             self._claims[claim] = party, resources, now
             self._held[party] = self._held.get(party, Resources()) + resources
 

@@ -43,7 +43,8 @@ class Turns:
 
     def claim(self, key: Hashable, org: Org, room: Room, now: float) -> None:
         self._ledger.claim(key, Claim(org, room, now))
-        self.shares.hold(key, org, room.resources, now)
+        limits = self._limits_of(org)
+        self.shares.hold(key, org, room.resources, now, limits.share if limits else 1)
 
     def release(self, key: Hashable, now: float, ran: bool) -> None:
         claim = self._ledger.release(key)

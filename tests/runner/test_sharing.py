@@ -76,6 +76,20 @@ async def test_use_of_an_idle_cluster_is_not_held_against_an_org(world):
     assert texts(c)[before:].count("a") == pytest.approx(20, abs=4)
 
 
+async def test_an_org_that_has_never_waited_is_charged_by_its_own_share(world):
+    a, b, c = await world.org("a", offers=False), await world.org("b", offers=False), await world.org("c")
+    await world.connect(a, b, c)
+    await c.allow("a", "[accept]\nshare = 20")
+    for _ in range(4):
+        await flood(a, 1, "first", 400)
+        await asyncio.sleep(1)
+    await flood(b, 60, "b", 20)
+    await asyncio.sleep(390)
+    await flood(a, 60, "a", 20)
+    await asyncio.sleep(300)
+    assert texts(c).count("a") > 4 * texts(c).count("b")
+
+
 @pytest.mark.parametrize("cpu", [1, 2])
 async def test_users_of_one_home_share_equally_whoever_came_first(world, cpu):
     a, b = await pair(world)
