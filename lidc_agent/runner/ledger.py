@@ -5,7 +5,7 @@ CPU-hours, a claim counts as if it ran to its time limit.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Hashable
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass
 
 from lidc_agent.backends.interface import Supply
@@ -51,19 +51,24 @@ class Ledger:
         for key, claim in self.claims.items():
             self.seating.add(key, claim.room.resources, key in placed)
 
-    def over_quota(self, org: Org, room: Room, limits: Limits) -> str | None:
+    def over_quota(self, org: Org, room: Room, limits: Limits, ended: Sequence[Claim] = ()) -> str | None:
+        """As if the claims in `ended` had, after running to their time limits."""
+
+        def then_held(user: str) -> tuple[Resources, int]:
+            gone = [c.room.resources for c in ended if c.org == org and user in ("", c.room.user)]
+            held = self._held.get((org, user), Resources()) - sum(gone, Resources())
+            return held + room.resources, self._jobs[org, user] - len(gone) + 1
+
         for user, quota in {room.user: limits.user_quota, "": limits.quota}.items():
             holder = org, user
             cpu_s: float = self._cpu_s[holder] + _most_cpu_s(room)
             cpu_s += 0 if quota.cpu_s is None else self._spent_cpu_s(org, user, period_s(quota))
-            if limit := exceeded(
-                quota, self._held.get(holder, Resources()) + room.resources, self._jobs[holder] + 1, cpu_s
-            ):
+            if limit := exceeded(quota, *then_held(user), cpu_s):
                 who = f"{user}@{org.name} is using a user's" if user else f"{org.name} is using its"
                 return f"{who} quota of {limit}" + ", counting each job up to its time limit" * (
                     "hours" in limit
                 )
-        if not any((self._held[org, ""] + room.resources).fits(total) for total in limits.totals):
+        if not any(then_held("")[0].fits(total) for total in limits.totals):
             return f"it is busy, with no room for {room.resources}"
         return None
 

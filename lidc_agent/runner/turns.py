@@ -3,11 +3,15 @@
 Orgs go by fair share, and an org's homes in rotation. One home is called back at a time, and chooses among its
 own jobs. If the job whose turn it is does not fit, smaller ones go past it; but once one of those has come and
 gone, room is kept for it. That is done only while it would fit after the end of jobs that are about as short as
-those, so a large job that waits for a week-long one blocks nobody meanwhile.
+those, so a large job that waits for a week-long one blocks nobody meanwhile. A quota is kept for a large
+job in the same way, from the jobs that count against it.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+
+from msgspec.structs import replace
 
 from lidc_agent.matching.shares import Shares
 from lidc_agent.protocol.identity import Org, Principal
@@ -40,6 +44,7 @@ class Turns:
         # The longest unserved home first.
         self._demands: dict[Principal, dict[Room, _Demand]] = {}
         self._awaited: _Demand | None = None
+        self._quota_kept_for: list[_Demand] = []
 
     def claim(self, key: Hashable, org: Org, room: Room, now: float) -> None:
         self._ledger.claim(key, Claim(org, room, now))
@@ -71,7 +76,11 @@ class Turns:
             self._demands.get(home, {}).pop(room, None)
 
     def await_room(self, home: Principal, room: Room) -> None:
-        self._awaited = self._demands.get(home, {}).get(room)
+        demand = self._demands.get(home, {}).get(room)
+        if demand and self._is_over_quota(home.org, room):
+            self._quota_kept_for.append(demand)
+        else:
+            self._awaited = demand
 
     def pass_turn(self, home: Principal) -> None:
         if self.called == home:
@@ -87,13 +96,17 @@ class Turns:
             for d in demands.values()
             if (d.home, d.room) != (home, room)
         )
-        contested = self.called or any(self._is_worth_awaiting(demand, now) for demand in others)
+        contested = self.called or any(
+            self._is_worth_awaiting(demand, now) or self._deserves_quota(demand, home, [room], now)
+            for demand in others
+        )
         return "it is busy, and others wait for their turn" if contested and self.called != home else None
 
     def next_call(self, now: float) -> tuple[Principal, Rooms] | None:
         if self.called:
             return None
         contending = self._contending(now)
+        self._review_kept_quotas(now)
         if awaited := self._awaited:
             listed = awaited in contending.get(awaited.home, ())
             if listed and not self._ledger.no_room(awaited.room):
@@ -103,6 +116,7 @@ class Turns:
                 awaited.rests_until, self._awaited = now + (now - awaited.since), None
         passed: list[_Demand] = []
         for home in sorted(contending, key=lambda home: self.shares.turn(home.org)):
+            self._keep_quota_for_earlier_homes(home, contending[home], now)
             if self._awaited is None and any(map(self._fits, contending[home])):
                 self._awaited = next(
                     (demand for demand in passed if self._is_worth_awaiting(demand, now)), None
@@ -133,14 +147,20 @@ class Turns:
         self.called = home
         self._demands[home] = self._demands.pop(home)
         later = [] if self._awaited else [d.room for d in demands if self._is_worth_awaiting(d, now)]
-        return home, Rooms(
-            tuple(d.room for d in demands if self._fits(d))[:MAX_ROOMS], tuple(later[:MAX_ROOMS])
-        )
+        fitting = [d.room for d in demands if self._fits(d)]
+        later += [d.room for d in self._demands[home].values() if self._deserves_quota(d, home, fitting, now)]
+        self._quota_kept_for = [d for d in self._quota_kept_for if d.home != home or d.room not in fitting]
+        return home, Rooms(tuple(fitting[:MAX_ROOMS]), tuple(later[:MAX_ROOMS]))
 
     def _fits(self, demand: _Demand) -> bool:
         return not (self._ledger.no_room(demand.room) or self._is_kept_back(demand.home, demand.room))
 
     def _is_kept_back(self, home: Principal, room: Room) -> bool:
+        for demand in self._quota_kept_for:  # The first goes first, so that two never hold each other back.
+            if (demand.home, demand.room) == (home, room):
+                break
+            if self._takes_quota(home, room, demand):
+                return True
         awaited = self._awaited
         if awaited is None or (awaited.home, awaited.room) == (home, room):
             return False
@@ -157,7 +177,51 @@ class Turns:
             return False
         if limits is None or self._ledger.over_quota(demand.home.org, room, limits):
             return False
-        short = (
-            c.room.resources for c in self._ledger.claims.values() if now - c.since <= 2 * demand.overtaken_s
-        )
+        short = (claim.room.resources for claim in self._short_claims(demand, now))
         return room.resources.fits(sum(short, Resources()) + self._ledger.seating.closest(room.resources))
+
+    def _short_claims(self, demand: _Demand, now: float) -> list[Claim]:
+        return [c for c in self._ledger.claims.values() if now - c.since <= 2 * demand.overtaken_s]
+
+    def _is_over_quota(self, org: Org, room: Room, ended: Sequence[Claim] = ()) -> bool:
+        limits = self._limits_of(org)
+        return limits is None or bool(self._ledger.over_quota(org, room, limits, ended))
+
+    def _takes_quota(self, home: Principal, room: Room, demand: _Demand) -> bool:
+        """Whether it would count against a quota that has too little left for both."""
+        if home.org != demand.home.org or (home, room) == (demand.home, demand.room):
+            return False
+        both = room.resources + demand.room.resources
+        both = both if room.resources.gpu else replace(both, gpu=0)
+        user = room.user if room.user == demand.room.user else ""
+        return self._is_over_quota(home.org, replace(room, resources=both, runtime_s=None, user=user))
+
+    def _deserves_quota(self, demand: _Demand, home: Principal, rooms: Sequence[Room], now: float) -> bool:
+        """Whether a quota should be kept for it, from one of these that would go past it."""
+        org, room = demand.home.org, demand.room
+        return (
+            bool(demand.overtaken_s and not room.at_once and now >= demand.rests_until)
+            and demand not in self._quota_kept_for
+            and self._is_over_quota(org, room)
+            and any(self._takes_quota(home, other, demand) for other in rooms)
+            and not self._is_over_quota(org, room, self._short_claims(demand, now))
+        )
+
+    def _keep_quota_for_earlier_homes(self, home: Principal, demands: list[_Demand], now: float) -> None:
+        earlier = takewhile(lambda other: other != home, self._demands)
+        for demand in (
+            d for other in earlier if other.org == home.org for d in self._demands[other].values()
+        ):
+            if self._deserves_quota(demand, home, [d.room for d in demands if self._fits(d)], now):
+                self._quota_kept_for.append(demand)
+
+    def _review_kept_quotas(self, now: float) -> None:
+        for demand in list(self._quota_kept_for):
+            org, room = demand.home.org, demand.room
+            if self._is_over_quota(org, room):
+                hopeful = not self._is_over_quota(org, room, self._short_claims(demand, now))
+            else:
+                hopeful = not self._ledger.no_room(room) or self._is_worth_awaiting(demand, now)
+            if not (hopeful and self._demands.get(demand.home, {}).get(room) is demand):
+                demand.rests_until = now + (now - demand.since)
+                self._quota_kept_for.remove(demand)

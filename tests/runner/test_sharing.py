@@ -118,8 +118,42 @@ async def test_a_large_job_is_not_starved_by_a_stream_of_small_ones(world, same_
     small.cancel()
 
 
-async def test_a_large_job_that_waits_for_a_long_one_blocks_nobody_and_then_runs(world):
-    a, b = await pair(world)
+@pytest.mark.parametrize("same_home", [True, False])
+@pytest.mark.parametrize("terms", ["quota.cpu = 4", "user_quota.cpu = 4", "show.Cpus = 4"])
+async def test_small_jobs_that_keep_a_quota_full_do_not_starve_a_large_one(world, terms, same_home):
+    a, b = await pair(world, nodes=(Resources(16, 65536),))
+    a2 = await second_home(world, a)
+    await a2.allow("b")
+    await b.allow("a", f"[accept]\n{terms}")
+
+    async def stream():
+        for _ in range(200):
+            await flood(a, 1, "small", 10)
+            await asyncio.sleep(3)
+
+    small = asyncio.create_task(stream())
+    await asyncio.sleep(20)
+    await flood(a if same_home else a2, 1, "large", 10, cpu=4)
+    await until(lambda: "large" in texts(b), 40)
+    await until(lambda: texts(b)[-1] == "small", 15)
+    small.cancel()
+
+
+@pytest.mark.parametrize("terms", ["quota.gpu = 1", "user_quota.gpu = 1"])
+async def test_a_full_quota_holds_back_no_job_that_does_not_count_against_it(world, terms):
+    a, b = await pair(world, nodes=(Resources(4, 65536, 0, 4),))
+    await b.allow("a", f"[accept]\n{terms}")
+    await flood(a, 20, "gpu", 15, gpu=1)
+    await flood(a, 70, "cpu", 10)
+    await asyncio.sleep(200)
+    assert texts(b).count("cpu") > 0.9 * 3 * 20
+
+
+@pytest.mark.parametrize("cpus", [4, 16])
+async def test_a_large_job_that_waits_for_a_long_one_blocks_nobody_and_then_runs(world, cpus):
+    a, b = await pair(world, nodes=(Resources(cpus, 65536),))
+    if cpus > 4:
+        await b.allow("a", "[accept]\nquota.cpu = 4")
     await flood(a, 1, "long", 1000)
     await flood(a, 1, "large", 10, cpu=4)
     await asyncio.sleep(1)
