@@ -43,6 +43,8 @@ def _resized(job: JobAd, seen: Description, send: Sequence[Guard]) -> str:
     asked["time"] = job.runtime_s or _NO_LIMIT_S
 
     def matches(amounts: _Amounts) -> bool:
+        if not (amounts["cpu"] and amounts["mem"]):
+            return False
         resources = Resources(amounts["cpu"], amounts["mem"], amounts["disk"], amounts["gpu"])
         runtime_s = job.runtime_s if amounts["time"] == asked["time"] else amounts["time"]
         tried = dataclasses.replace(job, resources=resources, runtime_s=runtime_s)

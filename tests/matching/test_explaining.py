@@ -63,6 +63,7 @@ def test_closed_hours_say_when_they_open_and_nothing_is_suggested_that_would_not
         == "cpu 8 to 4 would fit lab-b/k8s; its hours begin in 1h30m, at Sat 00:00"
     )
     assert Pair(tmp_path, "[[accept.require]]\nexpr = 'Owner == \"bo\"'").change(job(99)) == ""
+    assert Pair(tmp_path, "[accept]\nshow.Cpus = 0").change(job()) == ""
 
 
 @pytest.mark.parametrize(
