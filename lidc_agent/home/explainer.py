@@ -62,11 +62,29 @@ class Explainer:
                 if changes < MAX_CHANGES and (change := smallest_change(found, guards)):
                     verdict, changes = replace(verdict, change=change), changes + 1
             elif isinstance(found, Candidate):
-                verdict = Verdict(str(peer), _outlook(found, line.fits[peer, option][0].terms.has_private))
+                verdict = Verdict(str(peer), self._outlook(line, found))
             else:
                 verdict = Verdict(str(peer), found[:4000], "cluster")
             verdicts.append(replace(verdict, size=str(line.sizes[option]) if len(line.sizes) > 1 else ""))
         return tuple(verdicts)
+
+    def _outlook(self, line: Line, candidate: Candidate) -> str:
+        cluster, wanted = (
+            self._node.view.clusters.get(candidate.cluster),
+            line.sizes[candidate.option].resources,
+        )
+        # What it shows to us alone is left out of the capacity that it gossips.
+        shapes = cluster.capacity.shapes if cluster and cluster.capacity else ()
+        if candidate.free:
+            room = "has room now"
+        elif candidate.queue_wait_s is not None:
+            room = "can queue it"
+        elif any(wanted.fits(shape.size) for shape in shapes):
+            room = "is full now"
+        else:
+            room = "tells whether it has room only when asked for it"
+        has_private = line.fits[candidate.cluster, candidate.option][0].terms.has_private
+        return f"matches, and {room}" + "; it also has private rules, which only it can check" * has_private
 
     async def _dry_run(self, asked: Asked[Request]) -> Verdicts:
         request = asked.body
@@ -103,14 +121,3 @@ def _refusal(offers: list[Offer], request: Request) -> str | None:
         except UsageError as error:
             errors.append(str(error))
     return errors[0] if errors else f"it does not offer {request.app_label}"
-
-
-def _outlook(candidate: Candidate, has_private: bool) -> str:
-    room = (
-        "has room now"
-        if candidate.free
-        else "is full now"
-        if candidate.queue_wait_s is None
-        else "can queue it"
-    )
-    return f"matches, and {room}" + "; it also has private rules, which only it can check" * has_private
