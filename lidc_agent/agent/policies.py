@@ -24,6 +24,7 @@ from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.terms import CHARTER, Charter, Published
 from lidc_agent.trust import signed
+from lidc_agent.trust.keys import Untrusted
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +70,8 @@ class Policies:
         self._book = Book(node.me.org, {})
         self._version = -1
         self._compared: object = None
+        # The version of a charter that another of our agents holds and whose signer no longer counts.
+        self._untrusted = 0
         self.conflicts: dict[Org, str] = {}
         node.callee.serve(CHARTER, self._asked)
 
@@ -86,7 +89,15 @@ class Policies:
             if (held := self.charters.held) and self._book.charter and file and file.org
             if file.org not in (partner.org for partner in held.charter.partners)
         ]
-        return [*self._files.problems.values(), *idle, *self.conflicts.values()]
+        return [*self._files.problems.values(), *idle, *self._orphaned(), *self.conflicts.values()]
+
+    def _orphaned(self) -> list[str]:
+        held, advice = self.charters.held, "run `lidc policy publish` at the agent that is to take over"
+        if self._untrusted > self.charters.version:
+            return [f"our org's charter does not bind this agent, as its signer no longer counts; {advice}"]
+        if held and (cause := self._node.view.has_barred(held.publisher)):
+            return [f"our org's charter binds no cluster that joins from now on, as {cause}; {advice}"]
+        return []
 
     async def refresh(self) -> None:
         node = self._node
@@ -125,7 +136,11 @@ class Policies:
         node = self._node
         with suppress(LidcError):  # The next look tries again.
             wire = (await node.call(peer, CHARTER, Nothing())).charter
-            signer, charter = signed.verify(wire, Charter, node.view.keyring, node.host.now())
+            try:
+                signer, charter = signed.verify(wire, Charter, node.view.keyring, node.host.now())
+            except Untrusted:
+                self._untrusted = signed.unverified(wire, Charter).version
+                return
             if signer.principal.org == node.me.org and charter.version > self.charters.version:
                 self.charters.keep(wire)
                 await self.refresh()

@@ -282,3 +282,25 @@ async def test_the_charter_binds_every_agent_of_the_org_and_is_shown_to_no_other
     await a.start()
     await a.allow("c")
     assert (await bo.client().wait(large, timeout=10)).cluster == "c/main"
+
+
+async def test_a_charter_whose_publisher_is_revoked_is_reported_until_another_agent_takes_over(world):
+    def publish(machine):
+        with closing(machine.folder.database()) as database:
+            book = stored_book(machine.folder, machine.host, chartered=False)
+            Charters(database, machine.host).publish(book, machine.folder.keystore.credential("issuer"))
+
+    async def problems(machine):
+        await asyncio.sleep(5)
+        return " ".join((await machine.session().call(OVERVIEW, Nothing())).problems)
+
+    a = await world.org("a")
+    publish(await cluster(world, a, "gpu"))
+    assert await problems(a) == ""
+    keys.revoke_cluster(a.folder, "gpu", a.host)
+    await a.reload()
+    new = await cluster(world, a, "new")
+    assert "binds no cluster that joins from now on, as a/gpu was revoked" in await problems(a)
+    assert "does not bind this agent" in await problems(new)
+    publish(a)
+    assert [await problems(machine) for machine in (a, new)] == ["", ""]
