@@ -97,9 +97,10 @@ def allow(folder: Folder, org: Org, opening: Opening) -> Path | None:
     for table, wanted in (("send", opening.send), ("accept", opening.accept)):
         if wanted and table not in document:
             document.add(tomlkit.nl()).add(table, closed.get(table, tomlkit.table()))
-        elif not wanted and document.pop(table, None):
-            kept_in = before
-            folder.storage.write(before, text.encode(), 0o644)
+        elif not wanted and table in document:
+            kept_in = before if document.pop(table) else None
+            if kept_in or table in closed:  # Or rules that have since been deleted would come back.
+                folder.storage.write(before, text.encode(), 0o644)
     accept: Any = document.get("accept")
     if opening.apps is not None:
         accept["apps"] = list(opening.apps)
