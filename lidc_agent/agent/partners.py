@@ -57,7 +57,9 @@ def _pinned_key(folder: Folder, name: str) -> str | None:
 def find_org(folder: Folder, view: View, name: str, key: str | None) -> Org:
     """A name is only a label, so where it could mean two keys, the admin must say which."""
     if name.lower() == view.org.name.lower() and key in (None, view.org.key):
-        raise LidcError(f"{view.org.name} is our own org, whose users may run here without being allowed")
+        raise LidcError(
+            f"{view.org.name} is our own org; to limit its users, write {view.org.name}.toml in policies/"
+        )
     named = [org for org in view.members if org.name.lower() == name.lower()]
     if not named:
         others = sorted({org.name for org in view.members} - {view.org.name})

@@ -22,7 +22,7 @@ from lidc_agent.overlay.node import Node
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.identity import Org, Principal
-from lidc_agent.protocol.terms import CHARTER, Charter, Published
+from lidc_agent.protocol.terms import CHARTER, Charter, Gate, Partner, Published
 from lidc_agent.trust import signed
 from lidc_agent.trust.keys import Untrusted
 
@@ -72,6 +72,7 @@ class Policies:
         self._compared: object = None
         # The version of a charter that another of our agents holds and whose signer no longer counts.
         self._untrusted = 0
+        self._no_partners = Charter(0, (Partner(node.me.org, Gate()),))
         self.conflicts: dict[Org, str] = {}
         node.callee.serve(CHARTER, self._asked)
 
@@ -83,28 +84,38 @@ class Policies:
 
     @property
     def problems(self) -> list[str]:
+        return list(self._files.problems.values())
+
+    @property
+    def warnings(self) -> list[str]:
         idle = [
             f"{path} has no effect: {file.org.name} is not among the partners that {held.publisher} has published"
             for path, file in self._files.files.items()
             if (held := self.charters.held) and self._book.charter and file and file.org
             if file.org not in (partner.org for partner in held.charter.partners)
         ]
-        return [*self._files.problems.values(), *idle, *self._orphaned(), *self.conflicts.values()]
+        return [*idle, *self._orphaned(), *self.conflicts.values()]
 
     def _orphaned(self) -> list[str]:
         held, advice = self.charters.held, "run `lidc policy publish` at the agent that is to take over"
         if self._untrusted > self.charters.version:
-            return [f"our org's charter does not bind this agent, as its signer no longer counts; {advice}"]
+            return [f"no job passes between orgs here, as the charter's signer no longer counts; {advice}"]
         if held and (cause := self._node.view.has_barred(held.publisher)):
-            return [f"our org's charter binds no cluster that joins from now on, as {cause}; {advice}"]
+            return [f"no cluster that joins from now on will take our charter, as {cause}; {advice}"]
         return []
 
     async def refresh(self) -> None:
         node = self._node
         async with self._reading:
             edited = await asyncio.to_thread(self._files.refresh)
-            if edited or self._version != self.charters.version:
-                self._book = book_of(node.me.org, self._files, self.charters.binding(node.me))
+            unbound = self._untrusted > self.charters.version
+            if (
+                edited
+                or self._version != self.charters.version
+                or unbound != (self._book.charter is self._no_partners)
+            ):
+                charter = self._no_partners if unbound else self.charters.binding(node.me)
+                self._book = book_of(node.me.org, self._files, charter)
                 self._version = self.charters.version
                 self._audit_files()
                 node.block(self._book.blocked)
@@ -116,7 +127,11 @@ class Policies:
                 if node.audit.record_change("conflict", f"{org.name} {org.key}", text):
                     log.warning("%s", text)
         for peer, cluster in node.view.clusters.items():
-            if cluster.profile.charter > self._version and peer.org == node.me.org and cluster.usable:
+            if (
+                cluster.profile.charter > max(self._version, self._untrusted)
+                and peer.org == node.me.org
+                and cluster.usable
+            ):
                 self._tasks.start(self._fetch(peer), peer)
 
     def _publish_edits(self) -> None:

@@ -12,7 +12,9 @@ from lidc_agent.agent.catalog import Catalog
 from lidc_agent.agent.membership import stored_view
 from lidc_agent.agent.policies import stored_book
 from lidc_agent.agent.profile import base_profile, completed, zone_of
+from lidc_agent.agent.watched import Watched
 from lidc_agent.apps.catalog import select
+from lidc_agent.apps.definition import read_app
 from lidc_agent.errors import LidcError, UsageError, suggestion
 from lidc_agent.folder.layout import Folder
 from lidc_agent.home.intake import check_constraints, sizes_of
@@ -133,6 +135,21 @@ def attribute_slips(path: Path, own: Vocabulary, anywhere: Vocabulary) -> Iterat
         else:
             found = slips(text, "TARGET", own, None, "this cluster does not declare")
         yield from (str(file.error(slip.rstrip("."), *place)) for slip in found)
+
+
+def unknown_names(folder: Folder, files: dict[Path, Written]) -> Iterator[str]:
+    """A misspelt name shuts users out with no other sign."""
+    apps = Watched(folder.apps, read_app)
+    apps.refresh()
+    offered = [app.offer.name for app in apps.files.values() if app]
+    groups = [group for file in files.values() for group in file.groups]
+    for path, file in files.items():
+        for name in (file.accept.gate.apps if file.accept else None) or ():
+            if name.lower() not in map(str.lower, offered):
+                yield f"{path} names the app {name}, which is not in apps/.{suggestion(name, offered)}"
+        for name in (file.send.groups if file.send else None) or ():
+            if name.lower() not in map(str.lower, groups):
+                yield f"{path} names the group {name}, which is under no [groups] here.{suggestion(name, groups)}"
 
 
 def own_vocabulary(folder: Folder, files: list[Written]) -> Vocabulary:

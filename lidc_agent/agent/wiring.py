@@ -169,13 +169,15 @@ class Agent:
 
     async def _overview(self, asked: Asked[Nothing]) -> Overview:
         view = self.node.view
-        problems = [*self._catalog.problems, *self._policies.problems]
-        problems += filter(
-            None, [self._backend.supply().problem, view.revocations.against(self.node.credential.identity)]
-        )
+        problems = [*self._catalog.problems, *self._policies.problems, self._backend.supply().problem]
+        warnings = [*self._policies.warnings, view.revocations.against(self.node.credential.identity)]
         await self._home.descriptions.refresh(list(view.clusters.values()))
         clusters = tuple(self._describe(cluster) for cluster in view.clusters.values())
-        return Overview(self.node.me, clusters, tuple(problem[:4000] for problem in problems))
+        return Overview(
+            self.node.me,
+            clusters,
+            *(tuple(text[:4000] for text in texts if text) for texts in (problems, warnings)),
+        )
 
     def _describe(self, cluster: Cluster) -> ClusterView:
         peer, seen = cluster.principal, self._home.descriptions.of(cluster)

@@ -11,7 +11,7 @@ from lidc_agent.trust.chain import format_time
 
 def overview() -> Overview:
     found = in_session(lambda session: session.call(OVERVIEW, Nothing()))
-    for problem in found.problems:
+    for problem in (*found.problems, *found.warnings):
         tell(f"warning: {problem}")
     return found
 

@@ -33,7 +33,7 @@ def check(as_json: bool) -> None:
     Besides wrong syntax and keys, it finds attributes that no cluster declares, or that are of another type.
     """
     from lidc_agent.agent.membership import stored_view
-    from lidc_agent.agent.rehearsal import attribute_slips, own_vocabulary
+    from lidc_agent.agent.rehearsal import attribute_slips, own_vocabulary, unknown_names
     from lidc_agent.agent.watched import toml_files
     from lidc_agent.matching.policy import Written
     from lidc_agent.matching.policyfile import read_policy
@@ -50,6 +50,8 @@ def check(as_json: bool) -> None:
     anywhere = own | vocabulary(cluster.profile.attributes for cluster in view.clusters.values())
     if folder.agent_is_running():  # It also knows what partners show to us alone.
         anywhere |= in_session(lambda session: session.call(DECLARED, Nothing())).kinds
+    for warning in unknown_names(folder, files):
+        tell(f"warning: {warning}")
     for path, file in files.items():
         problems += attribute_slips(path, own, anywhere)
         if file.org and file.org not in view.members:

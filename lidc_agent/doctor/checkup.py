@@ -45,8 +45,8 @@ async def _running(folder: Folder) -> AsyncIterator[Finding]:
     finally:
         await user.close()
     yield Finding("agent", "ok", f"{seen.agent} answers")
-    for view in (view for view in seen.clusters if view.caution and view.state != "left"):
-        yield Finding("peers", "warning", f"{view.cluster} is {view.caution}; `lidc peers` says what to do")
+    for warning in seen.warnings:
+        yield Finding("trust", "warning", warning)
     if is_agent:
         admin = Session.of(folder, "agent")
         try:

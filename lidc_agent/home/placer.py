@@ -220,7 +220,7 @@ class Placer:
             request.app,
             request.version,
             size.resources,
-            size.runtime_s,
+            size.runtime_s or line.fits[spot][1].max_runtime_s,
             at_once=line.queued_at is not None,
         )
         asked = tuple({home_tag(other): None for other, option in line.refusals if option == spot[1]})

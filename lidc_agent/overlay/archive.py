@@ -42,6 +42,8 @@ class Archive:
                     self._note(record)
 
     def _store(self, record: Record) -> None:
+        if isinstance(record.body, Revocation | Rotation):  # To the end, as in the view.
+            self._database.execute("DELETE FROM records WHERE key = ?", record.key.hex())
         self._database.execute(
             "INSERT INTO records VALUES (?, ?) ON CONFLICT DO UPDATE SET wire = excluded.wire",
             record.key.hex(),

@@ -230,6 +230,9 @@ class View:
             self.revocations.rotate(signer, declared.kept)
         for cluster in (c for peer, c in self.clusters.items() if peer.org == signer.principal.org):
             self._judge(cluster)
+        # It goes to the end: what its subject had signed until now must still be read before it.
+        if replaced := self.records.pop(key, None):
+            self._summarize(replaced)
         return self._keep(Record(key, version, wire, signer.principal, declared))
 
     def _judge(self, cluster: Cluster) -> None:

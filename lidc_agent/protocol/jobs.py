@@ -135,6 +135,8 @@ class Overview(Model, frozen=True):
     clusters: tuple[ClusterView, ...]
     # Files in apps/ and policies/ that are not in force, and why.
     problems: tuple[Text, ...] = ()
+    # What only the running agent can know of: namesakes, the charter, its own revocation.
+    warnings: tuple[Text, ...] = ()
 
 
 SUBMIT = Call("compute", "own user", Submission, Status, MAX_REQUEST_BYTES, MEDIUM_BYTES, replay="own")

@@ -96,6 +96,8 @@ def test_policy_test_and_check_need_no_agent(pair):
     assert "Project" in b.lidc("policy", "test", "bo@a", "sh", "--attr", "Project=secret", status=1).stdout
 
     (a.dir / "policies/_all.toml").write_text("\n[[send.require]]\nexpr = 'TARGET.Region == \"EU\"'")
+    (b.dir / "policies/_all.toml").write_text("accept.apps = ['shh']")
+    assert "the app shh, which is not in apps/. Did you mean 'sh'?" in b.lidc("policy", "check").stderr
     [problem] = a.json("policy", "check", status=1)["problems"]
     assert problem.endswith("_all.toml:3: send.require[0].expr: no cluster declares the attribute Region")
     assert "our [send] rule says no" in a.lidc("policy", "test", "ada", "sh", status=1).stdout

@@ -253,3 +253,10 @@ async def test_usage_agrees_on_both_sides_and_counts_failed_and_cancelled_jobs(w
             [row] = Usage(database, machine.host).report(["org", "user", "app"], 0, 2**40)
         assert (row["direction"], row["org"], row["user"], row["jobs"]) == (direction, org, "ada@a", 2)
         assert (row["cpu_hours"], row["memory_gib_hours"]) == pytest.approx((0.15, 0.25), rel=0.01)
+
+
+async def test_a_job_that_suits_a_later_alternative_is_called_back(world):
+    a, b = await pair(world, nodes=ONE_SLOT)
+    await b.allow("a", "[accept]\nshow = [{ Tier = 1, MaxRuntime = '1h' }, { Tier = 2, MaxRuntime = '2h' }]")
+    await flood(a, 5, "x", 5, require="TARGET.Tier == 2")
+    await until(lambda: len(texts(b)) == 5, 25)

@@ -244,7 +244,7 @@ async def test_an_org_under_a_partners_name_gains_nothing_and_is_reported(world)
     )
     await settled(a.client(), await a.client().submit("work", require=there("b")))
     assert a.backend.launches == fake.backend.launches == []
-    [problem] = (await a.session().call(OVERVIEW, Nothing())).problems
+    [problem] = (await a.session().call(OVERVIEW, Nothing())).warnings
     assert f"calls itself b, with the key {fake.agent.node.me.org.key}, was introduced by c" in problem
     await restart(a)
     assert [event for event, _ in audited(a)].count("conflict") == 1
@@ -292,7 +292,7 @@ async def test_a_charter_whose_publisher_is_revoked_is_reported_until_another_ag
 
     async def problems(machine):
         await asyncio.sleep(5)
-        return " ".join((await machine.session().call(OVERVIEW, Nothing())).problems)
+        return " ".join((await machine.session().call(OVERVIEW, Nothing())).warnings)
 
     a = await world.org("a")
     publish(await cluster(world, a, "gpu"))
@@ -300,7 +300,31 @@ async def test_a_charter_whose_publisher_is_revoked_is_reported_until_another_ag
     keys.revoke_cluster(a.folder, "gpu", a.host)
     await a.reload()
     new = await cluster(world, a, "new")
-    assert "binds no cluster that joins from now on, as a/gpu was revoked" in await problems(a)
-    assert "does not bind this agent" in await problems(new)
+    assert "will take our charter, as a/gpu was revoked" in await problems(a)
+    assert "no job passes between orgs here" in await problems(new)
     publish(a)
     assert [await problems(machine) for machine in (a, new)] == ["", ""]
+
+
+@pytest.mark.parametrize("rotated", [False, True])
+async def test_a_revocation_outlasts_that_of_its_signer_and_a_restart(world, rotated):
+    a, _ = await pair(world)
+    bo, gpu = await invited(world, a, "user", "bo"), await cluster(world, a, "gpu")
+    if rotated:
+        keys.rotate(a.folder, None, a.host)
+    else:
+        keys.revoke_cluster(a.folder, "gpu", a.host)
+        await a.reload()
+        gpu = Machine(world, "anew")
+        await gpu.join(a.invite("cluster", "gpu"))
+        await gpu.start()
+    await a.reload()
+    await asyncio.sleep(3)
+    keys.revoke_user(gpu.folder, "bo", gpu.host)
+    await gpu.reload()
+    await asyncio.sleep(3)
+    keys.revoke_cluster(a.folder, "gpu", a.host)
+    if rotated:
+        keys.rotate(a.folder, None, a.host)
+    await restart(a)
+    assert "bo@a was revoked" in await refusal(bo)
