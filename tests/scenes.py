@@ -85,3 +85,19 @@ async def unsent_grant(a, params=None, **options):
 async def decline(home, runner, grant):
     decision = await home.agent.node.call(runner.agent.node.me, placement.GRANT, grant)
     return decision.refusal and decision.refusal.reason
+
+
+def deaths(machines):
+    """Grows by a cluster whenever one of these machines takes it for dead."""
+    found, known = [], set()
+
+    def note(machine, cluster):
+        if cluster.usable:
+            known.discard((machine, cluster.principal))
+        elif (machine, cluster.principal) not in known:
+            known.add((machine, cluster.principal))
+            found.append(cluster.principal)
+
+    for machine in machines:
+        machine.agent.node.on_change.append(lambda cluster, machine=machine: note(machine, cluster))
+    return found

@@ -9,7 +9,8 @@ from lidc_agent.folder.layout import Folder
 from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host
 from lidc_agent.overlay.archive import Archive
-from lidc_agent.overlay.view import View, declare
+from lidc_agent.overlay.records import declare
+from lidc_agent.overlay.view import View
 from lidc_agent.protocol.gossip import Revocation, Rotation
 from lidc_agent.protocol.identity import MAX_CHAIN, Principal, check_label
 from lidc_agent.trust.certificate import issue
@@ -143,7 +144,7 @@ def _issuer_under(root: Credential, folder: Folder, view: View, host: Host) -> C
 
 
 def _declare(folder: Folder, view: View, issuer: Credential, body: Revocation | Rotation, host: Host) -> None:
-    record = view.accept(declare(issuer, body), host.now(), 0)
+    record = view.accept(declare(issuer, body), host.now())
     assert record
     with closing(folder.database()) as database:
         Archive(database, host).save([record])

@@ -19,7 +19,7 @@ from lidc_agent.units import format_duration
 
 def stored_view(folder: Folder, host: Host) -> View:
     with closing(folder.database()) as database:
-        view = View(folder.keystore.identity("agent").principal.org)
+        view = View(folder.keystore.identity("agent").principal, host)
         Archive(database, host).load(view, host.now())
         return view
 

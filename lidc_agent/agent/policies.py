@@ -19,7 +19,7 @@ from lidc_agent.host.tasks import Tasks
 from lidc_agent.matching.policy import Book, Written
 from lidc_agent.matching.policyfile import read_policy
 from lidc_agent.overlay.node import Node
-from lidc_agent.overlay.view import View
+from lidc_agent.overlay.view import Cluster, View
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.terms import CHARTER, Charter, Gate, Partner, Published
@@ -69,6 +69,7 @@ class Policies:
         self._tasks = Tasks()
         self._book = Book(node.me.org, {})
         self._version = -1
+        self._siblings: tuple[int, list[Cluster]] = -1, []
         self._compared: object = None
         # The version of a charter that another of our agents holds and whose signer no longer counts.
         self._untrusted = 0
@@ -126,12 +127,15 @@ class Policies:
             for org, text in self.conflicts.items():
                 if node.audit.record_change("conflict", f"{org.name} {org.key}", text):
                     log.warning("%s", text)
-        for peer, cluster in node.view.clusters.items():
-            if (
-                cluster.profile.charter > max(self._version, self._untrusted)
-                and peer.org == node.me.org
-                and cluster.usable
-            ):
+        ours = self._siblings
+        if ours[0] != node.view.profiles_taken:
+            found = [
+                c for peer, c in node.view.clusters.items() if peer.org == node.me.org and c.profile.charter
+            ]
+            ours = self._siblings = node.view.profiles_taken, found
+        for cluster in ours[1]:
+            peer = cluster.principal
+            if cluster.profile.charter > max(self._version, self._untrusted) and cluster.usable:
                 self._tasks.start(self._fetch(peer), peer)
 
     def _publish_edits(self) -> None:

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import resource
 import signal
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 
 from lidc_agent.agent import login
@@ -19,6 +20,11 @@ log = logging.getLogger(__name__)
 
 async def serve(folder: Folder) -> None:
     """Run until SIGTERM or SIGINT. The caller holds the folder's lock."""
+    with suppress(
+        ValueError, OSError
+    ):  # A landmark or a super-peer has a connection from each of many peers.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)

@@ -9,6 +9,8 @@ from itertools import count
 from msgspec.structs import replace
 
 from lidc_agent.agent.catalog import Catalog
+from lidc_agent.agent.leaving import Leaving
+from lidc_agent.agent.overview import Overviews
 from lidc_agent.agent.policies import Policies
 from lidc_agent.agent.profile import base_profile, completed, zone_of
 from lidc_agent.backends.interface import Backend
@@ -23,12 +25,9 @@ from lidc_agent.lake.store import Store
 from lidc_agent.matching.showing import public_profile
 from lidc_agent.net.face import Network
 from lidc_agent.overlay.node import Node
-from lidc_agent.overlay.view import Cluster
-from lidc_agent.protocol import admin, jobs
+from lidc_agent.protocol import admin
 from lidc_agent.protocol.calls import HOLD_S, Nothing
 from lidc_agent.protocol.gossip import Profile
-from lidc_agent.protocol.jobs import ClusterView, Overview
-from lidc_agent.protocol.resources import Resources
 from lidc_agent.runner.service import Runner
 
 log = logging.getLogger(__name__)
@@ -77,21 +76,29 @@ class Agent:
                 lambda: self._catalog.apps,
             )
             self._home = Home(node, database, lake, policies, self._runner.provisional)
-            for part in (policies, lake, self._runner, self._home, self._tasks):
+            self._leaving = Leaving(node, database, self._home, self._runner, self._announce)
+            Overviews(
+                node,
+                policies,
+                self._home.descriptions,
+                lambda: [*self._catalog.problems, backend.supply().problem],
+            )
+            node.need(self._home.runners)
+            for part in (policies, lake, self._runner, self._home, self._leaving, self._tasks):
                 running.push_async_callback(part.close)
-            node.callee.serve(jobs.OVERVIEW, self._overview)
             node.callee.serve(admin.RELOAD, self._reload)
-            node.callee.serve(admin.LEAVE, self._leave)
             node.callee.serve(admin.DEFINE, self._define)
             await policies.refresh()
             policies.on_change = self._policies_changed
             self._issuer = node.renewal.issuer
+            await node.lay_out()
             if folder.settings.listen:
                 running.callback(await self._network.listen(folder.settings.listen, node.door.accept))
             node.start(self._public_profile())
             self._runner.start()
             self._serving = True
             self._home.start()
+            self._leaving.start()
             node.review_trust()
             self._tasks.start(self._watch(lambda turn: self._read_apps(turn % CHECK_PROGRAMS_EVERY == 0)))
             self._tasks.start(self._watch(lambda turn: policies.refresh()))
@@ -116,6 +123,7 @@ class Agent:
         return replace(
             public_profile(self._profile, self._policies().public),
             issuer=self._issuer and self._issuer.key.fingerprint,
+            leaving=self._leaving.under_way,
             charter=self._policies.charters.version,
         )
 
@@ -136,6 +144,8 @@ class Agent:
     async def _read_apps(self, check_all: bool) -> None:
         async with self._reading_apps:
             await asyncio.to_thread(self._catalog.refresh, check_all)
+            if check_all:  # The machine's addresses may have changed.
+                self._base = await asyncio.to_thread(base_profile, self._folder)
             self._announce()
 
     async def _reload(self, asked: Asked[Nothing]) -> Nothing:
@@ -157,45 +167,3 @@ class Agent:
             if app.offer.digest == asked.body.digest:
                 return admin.Definition(app.definition())
         raise LidcError(f"{self.node.me} no longer offers that app")
-
-    async def _leave(self, asked: Asked[Nothing]) -> Nothing:
-        if unfinished := self._home.jobs_away() + self._runner.guest_jobs():
-            raise LidcError(
-                f"{self.node.me} shares unfinished jobs with other clusters ({', '.join(unfinished[:5])}); "
-                "stop new ones with `lidc deny ORG`, and leave when these have ended"
-            )
-        await self.node.leave()
-        return Nothing()
-
-    async def _overview(self, asked: Asked[Nothing]) -> Overview:
-        view = self.node.view
-        problems = [*self._catalog.problems, *self._policies.problems, self._backend.supply().problem]
-        warnings = [*self._policies.warnings, view.revocations.against(self.node.credential.identity)]
-        await self._home.descriptions.refresh(list(view.clusters.values()))
-        clusters = tuple(self._describe(cluster) for cluster in view.clusters.values())
-        return Overview(
-            self.node.me,
-            clusters,
-            *(tuple(text[:4000] for text in texts if text) for texts in (problems, warnings)),
-        )
-
-    def _describe(self, cluster: Cluster) -> ClusterView:
-        peer, seen = cluster.principal, self._home.descriptions.of(cluster)
-        policy, shapes = self._policies()(peer.org), cluster.capacity.shapes if cluster.capacity else ()
-        shown = [] if isinstance(seen, str) else [node.size for nodes in seen.alternatives for node in nodes]
-        size = max(shown or (shape.size for shape in shapes), key=Resources.amounts, default=Resources())
-        free = max(
-            (free for shape in shapes for free in shape.free), key=Resources.amounts, default=Resources()
-        )
-        return ClusterView(
-            peer,
-            "left" if self.node.view.has_gone(peer) else cluster.liveness.state,
-            cluster.profile.apps,
-            cluster.liveness.rtt_ms,
-            size,
-            free.capped(size),
-            bool(policy.send),
-            policy.accept is not None,
-            cluster.barred
-            or (f"not the {peer.org.name} that we know" if peer.org in self._policies.conflicts else ""),
-        )

@@ -25,6 +25,7 @@ _SECTIONS = {
     "The overlay": {
         "apps": ("apps", "List the apps on offer, or add one."),
         "peers": ("overview", "List the other clusters."),
+        "groups": ("groups", "Draw who is near whom, live or from a matrix."),
         "info": ("overview", "Show who and where this agent is."),
         "demo": ("demo", "Run a job across three orgs on this machine."),
     },
@@ -34,7 +35,7 @@ _SECTIONS = {
         "doctor": ("doctor", "Check this set-up, and say what to fix."),
         "invite": ("membership", "Print a one-time token for an org, a cluster or a user."),
         "join": ("membership", "Accept an invitation."),
-        "leave": ("membership", "Leave the overlay."),
+        "leave": ("membership", "Finish the jobs here, and leave the overlay."),
         "allow": ("partners", "Share jobs with another org."),
         "deny": ("partners", "Stop sharing jobs with an org, or block it."),
         "policy": ("policy", "Check, try and publish policies."),

@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import time
+from contextlib import closing
 
 import click
 
@@ -10,12 +11,13 @@ from lidc_agent.agent import founding, membership
 from lidc_agent.cli import setup
 from lidc_agent.cli.connect import chosen_folder, in_session, reload_agent
 from lidc_agent.cli.output import dir_option, show, tell
+from lidc_agent.client.session import Session
 from lidc_agent.errors import Unreachable, UsageError
 from lidc_agent.host.clock import Host
 from lidc_agent.net.address import is_path
 from lidc_agent.net.sockets import LoginNetwork, TlsNetwork
-from lidc_agent.protocol.admin import LEAVE
-from lidc_agent.protocol.calls import Nothing
+from lidc_agent.overlay.archive import Archive
+from lidc_agent.protocol.admin import LEAVE, Leave
 from lidc_agent.trust.invitations import Kind, Token
 from lidc_agent.units import format_duration, parse_duration
 
@@ -103,9 +105,35 @@ def _read_token(text: str) -> Token:
 
 
 @click.command()
+@click.option(
+    "--now", is_flag=True, help="Cancel our unfinished jobs, and give the others back to their homes."
+)
+@click.option("--stay", is_flag=True, help="Call off a leave that is under way.")
 @dir_option
-def leave() -> None:
-    """Leave the overlay. The agent goes on serving our own users; coming back takes a new invitation."""
+def leave(now: bool, stay: bool) -> None:
+    """Take no new job, wait until those that run or were submitted here have ended, and leave the overlay.
+
+    It goes on after Ctrl-C. Afterwards the agent serves our own users alone; coming back takes a new invitation.
+    """
+    if now and stay:
+        raise UsageError("give one of --now and --stay")
     chosen_folder().require_agent()
-    in_session(lambda session: session.call(LEAVE, Nothing()), "agent")
-    tell("Left the overlay.")
+
+    async def see_through(session: Session) -> None:
+        found, told = await session.call(LEAVE, Leave("stay" if stay else "now" if now else "drain")), 0
+        while found.leaving:
+            if found.jobs not in (0, told):
+                tell(
+                    f"Waiting for {found.jobs} job{'s' * (found.jobs != 1)}, such as {', '.join(found.first)}."
+                )
+            found, told = await session.call(LEAVE, Leave("watch")), found.jobs
+
+    try:
+        in_session(see_through, "agent")
+    except KeyboardInterrupt:
+        tell("The agent goes on leaving; `lidc leave --stay` calls that off.")
+        raise
+    with closing(chosen_folder().database()) as database:
+        left = Archive(database, Host()).left
+    tell("Left the overlay." if left else "This cluster stays in the overlay.")
+    sys.exit(not (left or stay))

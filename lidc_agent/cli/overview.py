@@ -58,7 +58,9 @@ def peers(as_json: bool) -> None:
     if as_json:
         show_json([_peer_json(cluster) for cluster in others])
     elif others:
-        show_table([("CLUSTER", "STATE", "RTT", "FREE CPUS", "JOBS", "APPS"), *map(_peer_row, others)])
+        show_table(
+            [("CLUSTER", "STATE", "RTT", "GROUP", "FREE CPUS", "JOBS", "APPS"), *map(_peer_row, others)]
+        )
     else:
         tell("This agent has no peers yet; use `lidc invite` or `lidc join TOKEN`.")
 
@@ -69,7 +71,7 @@ def _peer_json(view: ClusterView) -> dict[str, object]:
         "key": view.cluster.org.key,
         "state": view.state,
         "rtt_ms": None if view.rtt_ms is None else round(view.rtt_ms, 3),
-        "group": None,
+        "group": view.group,
         "apps": sorted({offer.name for offer in view.apps}),
         "send": view.send,
         "accept": view.accept,
@@ -82,8 +84,9 @@ def _peer_row(view: ClusterView) -> tuple[object, ...]:
     return (
         view.cluster,
         view.state,
-        f"{view.rtt_ms:.1f} ms" if up and view.rtt_ms is not None else None,
-        f"{view.free.cpu} of {view.size.cpu}" if up else None,
+        f"{'~' * view.estimated}{view.rtt_ms:.1f} ms" if up and view.rtt_ms is not None else None,
+        view.group,
+        f"{view.free.cpu} of {view.size.cpu}" if up and view.size.cpu else None,
         view.caution or ", ".join(["send"] * view.send + ["accept"] * view.accept) or "not allowed",
         ", ".join(map(str, view.apps)) or None,
     )

@@ -1,6 +1,7 @@
 """Clusters as our org sees them. Their terms are fetched when first needed, and again when they have changed."""
 
 import asyncio
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -14,15 +15,19 @@ from lidc_agent.overlay.node import Node
 from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol.calls import HOLD_S, Nothing
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.terms import TERMS, Terms
+from lidc_agent.protocol.resources import UNLIMITED
+from lidc_agent.protocol.terms import TERMS, Alternative, Gate, Terms
 
 AFTER_FAILURE_S = 2.0
 AT_ONCE = 32
+# No announcement tells of a change to the terms of a cluster in another zone.
+FAR_TERMS_STAND_S = 120.0
+_ANY_JOB = Gate()
 
 
 def stamp(cluster: Cluster) -> object:
     """Changes when the cluster restarts, or changes its apps or terms."""
-    return cluster.version, cluster.capacity and cluster.capacity.terms
+    return cluster.version, cluster.capacity and (cluster.boot, cluster.capacity.terms)
 
 
 @dataclass
@@ -47,18 +52,42 @@ class Descriptions:
 
     def of(self, cluster: Cluster) -> Description | str:
         """Or why there is none."""
-        peer, rtt_ms = cluster.principal, cluster.liveness.rtt_ms
-        if not cluster.usable or cluster.capacity is None:
+        view, peer = self._node.view, cluster.principal
+        rtt_ms, group = view.rtt_ms(cluster), view.layout.groups.get(peer)
+        if not self._is_up(cluster):
             return self._node.view.has_gone(peer) or "it is not answering"
+        if cluster.profile.leaving and peer != view.me:
+            return "it is leaving the overlay"
         if not self._policies()(peer.org).send:
             return Description(peer, Terms(), (), 0, rtt_ms)
         known = self._known.get(peer)
         if known is None or known.stamp != stamp(cluster):
             return "its terms have not come yet"
         minute, seen = minute_of_week(self._node.host.now(), cluster.profile.utc_offset_s), known.seen
-        if isinstance(seen, Description) and (seen.minute, seen.rtt_ms) != (minute, rtt_ms):
-            known.seen = Description(peer, seen.terms, cluster.profile.apps, minute, rtt_ms)
+        if isinstance(seen, Description) and (seen.minute, seen.rtt_ms, seen.group) != (
+            minute,
+            rtt_ms,
+            group,
+        ):
+            known.seen = Description(peer, seen.terms, cluster.profile.apps, minute, rtt_ms, group)
         return known.seen
+
+    def public(self, cluster: Cluster) -> Description:
+        """By its profile alone, as if it took any job."""
+        view, profile = self._node.view, cluster.profile
+        terms = Terms(_ANY_JOB, (Alternative(profile.attributes, (UNLIMITED,), profile.max_runtime_s),))
+        minute = minute_of_week(self._node.host.now(), profile.utc_offset_s)
+        return Description(
+            cluster.principal,
+            terms,
+            (),
+            minute,
+            view.rtt_ms(cluster),
+            view.layout.groups.get(cluster.principal),
+        )
+
+    def _is_up(self, cluster: Cluster) -> bool:
+        return cluster.usable and (cluster.capacity is not None or not self._node.view.layout.flat)
 
     def is_any_missing(self, peers: Iterable[Principal]) -> bool:
         """Whether one that should have told its terms has failed to."""
@@ -67,6 +96,10 @@ class Descriptions:
             self._node.view.clusters[peer].usable for peer in failed if peer in self._node.view.clusters
         )
 
+    def fetch_ahead(self, clusters: list[Cluster]) -> None:
+        if clusters:
+            self._tasks.start(self.refresh(clusters))
+
     async def refresh(self, clusters: Iterable[Cluster]) -> None:
         """Waits a moment for answers, but never twice for one slow cluster."""
         begun = []
@@ -74,9 +107,10 @@ class Descriptions:
             peer, known = cluster.principal, self._known.get(cluster.principal)
             current = known is not None and known.stamp == stamp(cluster)
             failed = known is not None and isinstance(known.seen, str)
-            if known and current and not (failed and monotonic() - known.at >= AFTER_FAILURE_S):
+            stands_s = AFTER_FAILURE_S if failed else math.inf if cluster.capacity else FAR_TERMS_STAND_S
+            if known and current and monotonic() - known.at < stands_s:
                 continue
-            if cluster.usable and cluster.capacity and self._policies()(peer.org).send:
+            if self._is_up(cluster) and self._policies()(peer.org).send:
                 self._tasks.start(self._fetch(cluster), peer)
                 begun += [] if failed else [peer]
         if begun:

@@ -12,12 +12,15 @@ from lidc_agent.errors import UsageError
 from lidc_agent.home.descriptions import Descriptions
 from lidc_agent.home.intake import Intake, check_constraints, sizes_of
 from lidc_agent.home.queue import Line, Spot, ads_of
+from lidc_agent.home.search import Search
+from lidc_agent.home.shortlist import Shortlist
 from lidc_agent.matching.changes import smallest_change
 from lidc_agent.matching.explaining import explain
 from lidc_agent.matching.match import Objection
 from lidc_agent.matching.policy import Book
 from lidc_agent.matching.preference import Candidate
 from lidc_agent.matching.vocabulary import vocabulary
+from lidc_agent.overlay.layout import FLAT_UP_TO
 from lidc_agent.overlay.node import Node
 from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol import jobs
@@ -91,8 +94,9 @@ class Explainer:
         check_constraints(request)
         offers = self._intake.offers(request.app, request.version)
         sizes = sizes_of(request, next((o for o in offers if not _refusal([o], request)), offers[0]))
-        ads = ads_of(asked.by, self._node.me, request, sizes, self._policies())
-        line, clusters = Line(b"", None, sizes, ads), self._node.view.offering(request.app)
+        ads = ads_of(asked.by, self._node.me, request, sizes, self._policies(), self._node.view.layout)
+        line = Line(b"", None, sizes, ads, shortlist=Shortlist(width=FLAT_UP_TO))
+        clusters = Search(self._node, self._descriptions, self._policies).clusters(line)
         await self._descriptions.refresh(clusters)
         told = {
             (cluster.principal, option): _refusal(
@@ -106,7 +110,7 @@ class Explainer:
 
     async def _declared(self, asked: Asked[Nothing]) -> Declared:
         clusters = [cluster for cluster in self._node.view.clusters.values() if not cluster.profile.left]
-        await self._descriptions.refresh(clusters)
+        await self._descriptions.refresh(c for c in clusters if self._node.view.is_near(c.principal))
         seen = (found for found in map(self._descriptions.of, clusters) if not isinstance(found, str))
         shown = [alternative.attributes for one in seen for alternative in one.terms.alternatives]
         return Declared(vocabulary([*(cluster.profile.attributes for cluster in clusters), *shown]))

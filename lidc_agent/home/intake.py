@@ -34,6 +34,7 @@ class Intake:
         self._records = records
         self._lake = lake
         self._policies = policies
+        self.closed = False
 
     def offers(self, app: str, version: str) -> list[Offer]:
         """The definitions of an app, newest first. Where a partner has it, other members' do not count."""
@@ -60,6 +61,8 @@ class Intake:
         new_id = job_id(me, asked.signer.key.der, request_id(body, signature.covered))
         if job := self._records.get(new_id):
             return job  # A retransmission or a replay.
+        if self.closed:
+            raise LidcError(f"{me} is leaving the overlay, and takes no new job until it has")
         _check_fresh(body.expires_at, signature.time_s, now)
         request = read_request(asked.interest.name, body)
         check_constraints(request)

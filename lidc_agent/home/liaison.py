@@ -59,6 +59,9 @@ class Liaison:
     async def close(self) -> None:
         await self._tasks.close()
 
+    def runners(self) -> set[Principal]:
+        return {attempt.runner for attempt in self._out.values()}
+
     def follow(self, job: Job) -> None:
         """Do what a job's record calls for."""
         self.holdups.pop(job.id, None)

@@ -7,10 +7,12 @@ from contextlib import suppress
 
 from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError, Unreachable
+from lidc_agent.home.demands import open_reservation, sign_demand
 from lidc_agent.home.descriptions import AFTER_FAILURE_S, Descriptions, stamp
 from lidc_agent.home.lifecycle import MAX_RETURNS, Attempt, Granted, Job
 from lidc_agent.home.queue import MAX_BUSY, Line, LineKey, Remembered, Spot, ads_of, app_objections, kind_of
 from lidc_agent.home.records import Records
+from lidc_agent.home.search import Search
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Changes, Tasks
 from lidc_agent.matching.explaining import explain
@@ -19,17 +21,14 @@ from lidc_agent.matching.policy import Book
 from lidc_agent.matching.preference import Candidate, best
 from lidc_agent.matching.quotas import NO_QUOTA
 from lidc_agent.matching.shares import Shares
-from lidc_agent.net.name import generic
 from lidc_agent.overlay.node import Node
 from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.placement import Demand, Refusal, Reservation, Reserve, Room, Rooms, Wanted
+from lidc_agent.protocol.placement import Refusal, Reservation, Reserve, Room, Rooms, Wanted
 from lidc_agent.protocol.request import demand_name, home_tag
 from lidc_agent.protocol.resources import Resources
-from lidc_agent.trust import signed
-from lidc_agent.trust.replay import WINDOW_S
 
 # Refusals are tried again this often: it renews demand, and notices rules that turn with the hour.
 ASK_AGAIN_S = placement.DEMAND_S * 0.75
@@ -45,6 +44,7 @@ class Placer:
         self._records = records
         self._descriptions = descriptions
         self._policies = policies
+        self._search = Search(node, descriptions, policies)
         self._tasks = Tasks()
         self._wakes, self._answers = Changes(), Changes()
         self._lines: dict[LineKey, Line] = {}
@@ -77,7 +77,9 @@ class Placer:
         self.remove(job.id)
         key = kind_of(job, self._node.view.offering(job.request.app)), queued_at
         if key not in self._lines:
-            ads = ads_of(job.owner, self._node.me, job.request, job.sizes, self._policies())
+            ads = ads_of(
+                job.owner, self._node.me, job.request, job.sizes, self._policies(), self._node.view.layout
+            )
             self._lines[key] = Line(*key, job.sizes, ads)
         line = self._line_of[job.id] = self._lines[key]
         line.jobs[job.id] = job.submitted_at
@@ -99,9 +101,6 @@ class Placer:
     def reconsider(self) -> None:
         """Our own policies have changed."""
         for line in self._lines.values():
-            ads = ads_of(line.owner, self._node.me, line.ads[0].request, line.sizes, self._policies())
-            if ads != line.ads:
-                line.ads, line.refusals = ads, {}
             self._stir(line)
 
     def _stir(self, line: Line) -> None:
@@ -123,19 +122,35 @@ class Placer:
     async def _work(self, line: Line) -> None:
         while line.jobs:
             line.stirred = False
-            await self._descriptions.refresh(self._node.view.offering(line.ads[0].app))
+            ads = ads_of(
+                line.owner,
+                self._node.me,
+                line.ads[0].request,
+                line.sizes,
+                self._policies(),
+                self._node.view.layout,
+            )
+            if ads != line.ads:
+                line.ads, line.refusals = ads, {}
+            await self._descriptions.refresh(clusters := self._search.clusters(line))
             if not line.jobs:
                 break
             job = self._records.get(next(iter(line.jobs)))
             assert job
-            if candidates := self._candidates(line, job):
-                await self._try(line, job, candidates)
-                continue
+            candidates, pause_s = self._candidates(line, job, clusters), ASK_AGAIN_S
+            if not self._yields(line):
+                if self._search.goes_on(line, candidates) or await self._try_far(line, job, candidates):
+                    continue
+                if candidates:
+                    await self._try(line, job, candidates)
+                    continue
+                if not (pause_s := min(pause_s, self._search.widen(line))):
+                    continue
             self._audit(line)
             if (reason := line.summary()) != line.reason:
                 line.reason = reason
                 self._records.changes.notify_where(lambda job_id: job_id in line.jobs)
-            pauses_s = [ASK_AGAIN_S, *(found.until - monotonic() for found in line.refusals.values())]
+            pauses_s = [pause_s, *(found.until - monotonic() for found in line.refusals.values())]
             pauses_s += [AFTER_FAILURE_S] * self._descriptions.is_any_missing(
                 peer for peer, _ in line.verdicts
             )
@@ -167,11 +182,10 @@ class Placer:
             cluster, option, self._descriptions.of(cluster), self._policies()(cluster.principal.org)
         )
 
-    def _candidates(self, line: Line, job: Job) -> list[Candidate]:
+    def _candidates(self, line: Line, job: Job, clusters: list[Cluster]) -> list[Candidate]:
         if self._yields(line):
             line.refusals, line.verdicts = {}, {}
             return []
-        clusters = self._node.view.offering(job.request.app)
         spots = {(c.principal, option): c for c in clusters for option in range(len(line.sizes))}
         line.refusals = {
             spot: found
@@ -196,6 +210,17 @@ class Placer:
                 candidates.append(judged)
         return candidates
 
+    async def _try_far(self, line: Line, job: Job, candidates: list[Candidate]) -> bool:
+        if not (found := await self._search.refer(line, candidates)):
+            return False
+        option, runner, reservation = found
+        if not await self._grant(
+            line, job, (runner, option), runner, reservation, "its zone's super-peer found room there"
+        ):
+            line.misled_by.add(runner)
+            self._tasks.start(self._release(runner, reservation))
+        return True
+
     async def _try(self, line: Line, job: Job, candidates: list[Candidate]) -> None:
         called = [(c, "its turn came there") for c in candidates if (c.cluster, c.option) == line.called_to]
         chosen, why = called[0] if called else best(candidates, self._node.host.random)
@@ -212,21 +237,11 @@ class Placer:
             self._tasks.start(self._release(*reserved))
 
     async def _reserve(self, line: Line, spot: Spot) -> tuple[Principal, Reservation] | None:
-        node, peer, size, request = self._node, spot[0], line.sizes[spot[1]], line.ads[0].request
-        expires_at = int(node.host.now()) + WINDOW_S
-        demand = Demand(
-            node.host.secret(16),
-            expires_at,
-            request.app,
-            request.version,
-            size.resources,
-            size.runtime_s or line.fits[spot][1].max_runtime_s,
-            at_once=line.queued_at is not None,
-        )
+        node, peer = self._node, spot[0]
+        demand, wire = sign_demand(node, line, spot[1], line.fits[spot][1].max_runtime_s)
         asked = tuple({home_tag(other): None for other, option in line.refusals if option == spot[1]})
         # A peer that forwarded to a cluster which we cannot use is asked to answer for itself.
         hops = 0 if peer in line.misled_by else placement.MAX_HOPS
-        wire = signed.sign(node.credential, demand, generic(demand.nonce.hex()), with_certs=False)
         user = None if line.fits[spot][0].terms.user_quota == NO_QUOTA else line.owner.name
         reserve = Reserve(wire, hops, asked[: placement.MAX_ASKED - placement.MAX_HOPS], user)
         try:
@@ -235,12 +250,8 @@ class Placer:
             if answer.reservation is None:
                 self._remember(line, spot, answer.refusal or Refusal("it gave no reason"), ASK_AGAIN_S)
                 return None
-            signer, reservation = signed.verify(
-                answer.reservation, Reservation, node.view.keyring, node.host.now()
-            )
-            if reservation.nonce != demand.nonce:
-                raise LidcError("it answered with a reservation for another request")
-            if not hops and signer.principal != peer:
+            runner, reservation = open_reservation(node, answer.reservation, demand)
+            if not hops and runner != peer:
                 raise LidcError("it forwarded a request that had no hops left")
         except LidcError as error:
             pause_s = AFTER_FAILURE_S if isinstance(error, Unreachable) else ASK_AGAIN_S / 4
@@ -248,7 +259,7 @@ class Placer:
             return None
         if answer.calls_back:
             self._remember(line, spot, _IN_TURN, ASK_AGAIN_S)
-        return signer.principal, reservation
+        return runner, reservation
 
     async def _grant(
         self, line: Line, job: Job, spot: Spot, runner: Principal, reservation: Reservation, why: str
@@ -318,10 +329,12 @@ class Placer:
             if line.is_for(spot, room)
         ]
         cluster = self._node.view.clusters.get(peer)
-        if not (choices and cluster and cluster.capacity):
+        if not (choices and cluster):
             return Wanted()
-        self._contended[peer] = sum(
-            (shape.size * shape.nodes for shape in cluster.capacity.shapes), Resources()
+        shapes = cluster.capacity.shapes if cluster.capacity else ()
+        seen = choices[0][0].fits[choices[0][1]][1].size
+        self._contended[peer] = (
+            sum((shape.size * shape.nodes for shape in shapes), Resources()) if shapes else seen
         )
         self._shares.total = sum(self._contended.values(), Resources())
         waiting = (line for line in self._lines.values() if line.jobs and line.fits and not line.queued_at)

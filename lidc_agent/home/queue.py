@@ -6,6 +6,7 @@ refusal. Lines are placed independently: one that is stuck blocks no other.
 Jobs in a runner's own queue have a line too, which looks for a cluster that can start them at once.
 """
 
+import math
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -16,15 +17,18 @@ from msgspec.structs import replace
 from lidc_agent.errors import UsageError
 from lidc_agent.home.descriptions import stamp
 from lidc_agent.home.lifecycle import Job, Size
+from lidc_agent.home.shortlist import Shortlist
 from lidc_agent.matching.ads import Description, JobAd, NodeAd
 from lidc_agent.matching.explaining import explain, sentence
 from lidc_agent.matching.match import Objection, match
 from lidc_agent.matching.offers import choose_offer
 from lidc_agent.matching.policy import Book, Policy
 from lidc_agent.matching.preference import Candidate, rank_of
+from lidc_agent.overlay.layout import Layout
 from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol.codec import encode
 from lidc_agent.protocol.data import Manifest
+from lidc_agent.protocol.gossip import Capacity
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.placement import Refusal, Room
 from lidc_agent.protocol.request import Request
@@ -65,6 +69,10 @@ class Line:
     # Where it last matched, and how.
     fits: dict[Spot, tuple[Description, NodeAd]] = field(default_factory=dict)
     audited: set[tuple[Spot, str, str, object]] = field(default_factory=set)
+    shortlist: Shortlist = field(default_factory=Shortlist)
+    # When super-peers last found no room for it.
+    referred_at: float = -math.inf
+    widened_at: float = -math.inf
     reason: str = "looking for a cluster"
     stirred: bool = False
 
@@ -92,16 +100,17 @@ class Line:
         node = match(job, seen, policy.guards)
         if isinstance(node, Objection):
             return node
-        assert capacity
+        capacity = capacity or Capacity()
         self.fits[peer, option] = seen, node
         return Candidate(
             peer,
             capacity.fits_now(job.resources) and cluster.liveness.state == "alive",
             rank_of(job.request.rank, job.ad, node.ad),
-            cluster.liveness.rtt_ms,
+            seen.rtt_ms,
             peer == job.home,
             capacity.queue_wait_s if capacity.queue_places and self.queued_at is None else None,
             option,
+            seen.group is not None and seen.group == job.group,
         )
 
     def is_for(self, spot: Spot, room: Room) -> bool:
@@ -135,10 +144,13 @@ class Line:
 
 
 def ads_of(
-    owner: Principal, home: Principal, request: Request, sizes: Sequence[Size], book: Book
+    owner: Principal, home: Principal, request: Request, sizes: Sequence[Size], book: Book, layout: Layout
 ) -> tuple[JobAd, ...]:
     groups = book.groups_of(owner.name)
-    return tuple(JobAd(owner, home, request, size.resources, size.runtime_s, groups) for size in sizes)
+    return tuple(
+        JobAd(owner, home, request, size.resources, size.runtime_s, groups, layout.groups.get(home))
+        for size in sizes
+    )
 
 
 def kind_of(job: Job, clusters: Iterable[Cluster]) -> bytes:
@@ -150,10 +162,15 @@ def kind_of(job: Job, clusters: Iterable[Cluster]) -> bytes:
 
 def app_objections(job: Job, clusters: Iterable[Cluster]) -> dict[Principal, str]:
     inputs = {param: [unverified(wire, Manifest) for wire in wires] for param, wires in job.inputs.items()}
-    objections = {}
+    objections, judged = {}, dict[tuple[bytes, ...], str]()
     for cluster in clusters:
-        try:
-            choose_offer(cluster.profile.apps, job.request, inputs)
-        except UsageError as error:
-            objections[cluster.principal] = str(error)
+        digests = tuple(offer.digest for offer in cluster.profile.apps)
+        if digests not in judged:
+            try:
+                choose_offer(cluster.profile.apps, job.request, inputs)
+                judged[digests] = ""
+            except UsageError as error:
+                judged[digests] = str(error)
+        if judged[digests]:
+            objections[cluster.principal] = judged[digests]
     return objections

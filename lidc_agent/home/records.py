@@ -28,9 +28,13 @@ class Records:
         body = self._database.value("SELECT body FROM jobs WHERE id = ?", job_id)
         return decode(body, Job) if body else None
 
+    def unsettled_ids(self) -> list[str]:
+        return [
+            row[0] for row in self._database.execute("SELECT id FROM jobs WHERE NOT settled ORDER BY number")
+        ]
+
     def unsettled(self) -> Iterator[Job]:
-        rows = self._database.execute("SELECT id FROM jobs WHERE NOT settled ORDER BY number").fetchall()
-        return filter(None, (self.get(job_id) for (job_id,) in rows))
+        return filter(None, map(self.get, self.unsettled_ids()))
 
     def owned_by(self, owner: Principal, after: int, limit: int) -> list[tuple[int, Job]]:
         rows = self._database.execute(

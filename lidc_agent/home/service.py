@@ -15,6 +15,7 @@ from lidc_agent.lake.service import Lake
 from lidc_agent.matching.policy import Book
 from lidc_agent.matching.usage import Usage
 from lidc_agent.overlay.node import Node
+from lidc_agent.protocol.identity import Principal
 
 
 class Home:
@@ -31,7 +32,7 @@ class Home:
         self.descriptions = Descriptions(node, policies)
         self._placer = Placer(node, self.records, self.descriptions, policies)
         self._liaison = Liaison(node, self.records, self._placer, lake, Usage(database, node.host), policies)
-        intake = Intake(node, self.records, lake.store, policies)
+        self.intake = intake = Intake(node, self.records, lake.store, policies)
         explainer = Explainer(node, intake, self.descriptions, policies)
         Desk(node, self.records, intake, self._placer, explainer, self._liaison, lake.store, provisional)
         self.records.on_change = self._follow
@@ -50,13 +51,12 @@ class Home:
     def policies_changed(self) -> None:
         self._placer.reconsider()
 
-    def jobs_away(self) -> list[str]:
-        """Our unfinished jobs that are at other clusters."""
-        return [
-            j.id
-            for j in self.records.unsettled()
-            if not j.final and j.attempt and j.attempt.runner != self._node.me
-        ]
+    def runners(self) -> set[Principal]:
+        return self._liaison.runners()
+
+    def cancel_all(self, reason: str) -> None:
+        for job_id in self.records.unsettled_ids():
+            self.records.apply(job_id, Cancelled(reason))
 
     def _cancel_revoked(self, orgs: set[str]) -> None:
         for job in self.records.unsettled() if self._node.me.org.key in orgs else ():

@@ -4,6 +4,10 @@ import asyncio
 import os
 import random
 import time
+from collections.abc import Callable, Hashable
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class Host:
@@ -16,6 +20,10 @@ class Host:
 
     def utc_offset_s(self) -> int:
         return time.localtime().tm_gmtoff
+
+    def once(self, key: Hashable, work: Callable[[], T]) -> T:
+        """For a result that follows from `key` alone, and is never changed. Simulated machines share these."""
+        return work()
 
     def secret(self, size: int) -> bytes:
         return os.urandom(size)

@@ -17,7 +17,7 @@ from lidc_agent.protocol.terms import Alternative, Rule, Terms
 
 # By name, with the kind of value.
 JOB_ATTRIBUTES = {
-    **dict.fromkeys(("Owner", "Org", "Cluster", "App"), "string"),
+    **dict.fromkeys(("Owner", "Org", "Cluster", "Group", "App"), "string"),
     **dict.fromkeys(
         ("RequestCpus", "RequestMemory", "RequestDisk", "RequestGpus", "RequestRuntime"), "number"
     ),
@@ -52,6 +52,8 @@ class JobAd:
     resources: Resources
     runtime_s: int | None
     groups: tuple[str, ...] = ()
+    # The home's group of clusters.
+    group: str | None = None
 
     @cached_property
     def app(self) -> str:
@@ -65,6 +67,7 @@ class JobAd:
     def ad(self) -> Ad:
         return Ad(
             {name: value for name, value in self.request.attrs.items() if name.lower() not in _JOB_FIXED}
+            | ({"Group": self.group} if self.group else {})
             | ({"RequestRuntime": self.runtime_s} if self.runtime_s else {})
             | {
                 "Owner": self.owner.name,
@@ -84,8 +87,15 @@ class Description:
     """A cluster as one org sees it, in one minute of the cluster's week. Made once, for any number of jobs."""
 
     def __init__(
-        self, cluster: Principal, terms: Terms, apps: Iterable[Offer], minute: int, rtt_ms: float | None
+        self,
+        cluster: Principal,
+        terms: Terms,
+        apps: Iterable[Offer],
+        minute: int,
+        rtt_ms: float | None,
+        group: str | None = None,
     ) -> None:
+        self.group = group
         self.cluster, self.terms, self.minute, self.rtt_ms = cluster, terms, minute, rtt_ms
         self.guard = guard_of(terms.gate) if terms.gate else None
         self.code_apps = frozenset(
@@ -105,13 +115,14 @@ class NodeAd:
 
     def __init__(self, seen: Description, shown: Alternative, size: Resources) -> None:
         self.size, self.max_runtime_s = size, shown.max_runtime_s
-        self._facts = seen.cluster, seen.minute, seen.rtt_ms, shown.attributes
+        self._facts = seen.cluster, seen.minute, seen.rtt_ms, seen.group, shown.attributes
 
     @cached_property
     def ad(self) -> Ad:
-        cluster, minute, rtt_ms, attributes = self._facts
+        cluster, minute, rtt_ms, group, attributes = self._facts
         return Ad(
             {name: value for name, value in attributes.items() if name.lower() not in _CLUSTER_FIXED}
+            | ({"Group": group} if group else {})
             | ({} if rtt_ms is None else {"RttMs": rtt_ms})
             | ({"MaxRuntime": self.max_runtime_s} if self.max_runtime_s else {})
             | {

@@ -29,6 +29,7 @@ class Candidate:
     queue_wait_s: int | None = None
     # Which of the job's sizes.
     option: int = 0
+    in_our_group: bool = False
 
 
 def best(candidates: list[Candidate], rng: random.Random) -> tuple[Candidate, str]:
@@ -49,6 +50,7 @@ def best(candidates: list[Candidate], rng: random.Random) -> tuple[Candidate, st
         shortest = min(c.queue_wait_s or 0 for c in left)
         left, why = [c for c in left if (c.queue_wait_s or 0) == shortest], "the shortest expected wait"
     if len(left) > 1:
+        left = [c for c in left if c.own or c.in_our_group] or left
         nearest = min((c.rtt_ms for c in left if c.rtt_ms is not None), default=None)
         if own := [c for c in left if c.own]:
             left = own

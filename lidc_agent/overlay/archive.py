@@ -1,12 +1,13 @@
-"""The records that outlast a restart: all but capacity, which is too fleeting to keep."""
+"""The records that outlast a restart: all but capacities and absences, which are too fleeting to keep."""
 
 from collections.abc import Iterable
 
 from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database
-from lidc_agent.overlay.view import Record, View
-from lidc_agent.protocol.gossip import Capacity, Introduction, Revocation, Rotation
+from lidc_agent.overlay.records import Record
+from lidc_agent.overlay.view import View
+from lidc_agent.protocol.gossip import Absence, Capacity, Introduction, Revocation, Rotation
 from lidc_agent.protocol.identity import Principal
 
 
@@ -35,7 +36,7 @@ class Archive:
         return boot
 
     def save(self, records: list[Record]) -> None:
-        if lasting := [record for record in records if not isinstance(record.body, Capacity)]:
+        if lasting := [record for record in records if not isinstance(record.body, Capacity | Absence)]:
             with self._database.transaction():
                 for record in lasting:
                     self._store(record)
@@ -61,7 +62,7 @@ class Archive:
                     "rotated", record.origin.org.name, f"its root was replaced, by {record.origin}"
                 )
 
-    def load(self, view: View, now: float, monotonic: float = 0) -> list[Record]:
+    def load(self, view: View, now: float) -> list[Record]:
         """Put the stored records in a view, and return those that were news to it."""
         rows = self._database.execute("SELECT wire FROM records ORDER BY rowid").fetchall()
-        return view.accept_all((wire for (wire,) in rows), now, monotonic)
+        return view.accept_all((wire for (wire,) in rows), now)

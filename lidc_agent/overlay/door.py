@@ -14,7 +14,8 @@ from lidc_agent.net.name import Name
 from lidc_agent.net.packet import Data, Interest, make_data
 from lidc_agent.overlay.gossip import Gossip
 from lidc_agent.overlay.links import Links
-from lidc_agent.overlay.view import View, introduce
+from lidc_agent.overlay.records import introduce
+from lidc_agent.overlay.view import View
 from lidc_agent.protocol.codec import VERSION, Model, decode, encode
 from lidc_agent.protocol.identity import Chain, Org, Principal, Role
 from lidc_agent.protocol.links import (
@@ -131,7 +132,8 @@ class Door:
             raise LidcError("it has left the overlay")
         else:
             self._links.add(peer, link.lane, face)
-            self._gossip.sync_with(verify_chain(link.certs))
+            if self._view.layout.flat or peer not in self._view.clusters:
+                self._gossip.sync_with(who)
         self._forget(face)
         told = peer.role == "user" and peer.org == self._view.org and face.uid is None
         ours = (

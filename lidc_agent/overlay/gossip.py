@@ -1,7 +1,12 @@
-"""Spreads records: news is pushed along standing links, and probes reveal what a push has missed."""
+"""Spreads records: news is pushed, and probes reveal what a push has missed.
+
+A small overlay floods along a few standing links. In a large one, an agent tells its zone's super-peer, which tells
+the zone; what is for everyone it also tells the other super-peers. So news takes three hops over open links, and
+capacity never leaves its zone.
+"""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from itertools import islice
 
@@ -12,15 +17,37 @@ from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.overlay.archive import Archive
 from lidc_agent.overlay.links import Links
-from lidc_agent.overlay.view import Record, View, announce
+from lidc_agent.overlay.records import Announcement, Record, announce, key_of, report_absence
+from lidc_agent.overlay.view import View
 from lidc_agent.protocol.calls import MEDIUM_BYTES, Nothing
-from lidc_agent.protocol.gossip import MAX_RECORD_BYTES, PUSH, SYNC, Capacity, Known, Profile, Records
+from lidc_agent.protocol.gossip import (
+    COMPARE,
+    MAX_RECORD_BYTES,
+    PUSH,
+    SHELVES,
+    SYNC,
+    Absence,
+    Capacity,
+    Known,
+    Probed,
+    Profile,
+    Records,
+    Revocation,
+    Rotation,
+    Shelves,
+)
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.trust.chain import Credential, Identity
 
 # Capacity is only a hint, so a stream of short jobs is announced a few times a second and no more.
 CAPACITY_EVERY_S = 0.25
+# A super-peer gathers its zone's for this long, or each change would cost it a call to every member.
+GATHER_S = 1.0
 MAX_SYNC_ROUNDS = 64
+# With no more records than this, listing them all is cheaper than first asking which shelves differ.
+LISTED_WHOLE = 128
+# In a large overlay some news is always on its way, so a difference must last before it is looked into.
+DIFFERS_FOR_S = 4.0
 
 
 def batch(records: Iterable[Record]) -> Records:
@@ -35,8 +62,12 @@ def batch(records: Iterable[Record]) -> Records:
     return Records(tuple(wires))
 
 
-def known_to(view: View) -> Known:
-    return Known({key: record.version for key, record in view.records.items()})
+def known_to(view: View, shelves: Collection[int]) -> Known:
+    wanted = set(shelves)
+    return Known(
+        {key: record.version for key, record in view.records.items() if record.shelf in wanted},
+        tuple(shelves),
+    )
 
 
 class Gossip:
@@ -51,6 +82,7 @@ class Gossip:
         host: Host,
     ) -> None:
         self.on_news: Callable[[Record], None] = lambda record: None
+        self.on_silence: Callable[[Principal], None] = lambda peer: None
         self.left = archive.left
         self._view = view
         self._archive = archive
@@ -60,37 +92,63 @@ class Gossip:
         self._host = host
         self._tasks = Tasks()
         self._boot, self._sequence = archive.next_boot(), 0
-        self._own: dict[type, Profile | Capacity] = {}
+        # What an earlier run announced stands, so a restart by itself is no news outside the zone.
+        earlier = (r for r in view.records.values() if r.signer and r.signer.certs == me.identity.certs)
+        self._own: dict[type, Announcement] = {
+            type(r.body): r.body for r in earlier if isinstance(r.body, Announcement)
+        }
         self._capacity = Capacity()
         self._outgoing: dict[Principal, dict[bytes, Record]] = {}
+        self._gathered: dict[bytes, Record] = {}
+        self._differs_since: float | None = None
         callee.serve(PUSH, self._pushed)
+        callee.serve(COMPARE, self._compared)
         callee.serve(SYNC, self._synced)
 
     async def close(self) -> None:
         await self._tasks.close()
 
     def restore(self) -> None:
-        """Take in what the last run, or `lidc join`, has stored."""
+        """Take in what a command such as `lidc join` has stored."""
         self.left = self._archive.left
-        self.spread(self._archive.load(self._view, self._host.now(), monotonic()))
+        self.spread(self._archive.load(self._view, self._host.now()))
 
-    def announce(self, body: Profile | Capacity) -> None:
+    def announce(self, body: Announcement) -> None:
         if isinstance(body, Capacity):
             self._capacity = body
             self._tasks.start(self._announce_capacity(), "capacity")
-        elif body != self._own.get(Profile):
+        elif body != self._own.get(type(body)):
             self._publish(body)
 
-    def announce_again(self) -> None:
-        for body in list(self._own.values()):
-            self._publish(body)
+    def announce_again(self, kind: type[Announcement] | None = None) -> None:
+        for body in sorted(self._own.values(), key=lambda body: not isinstance(body, Profile)):
+            if kind in (None, type(body)):
+                self._publish(body)
+
+    def report_absence(self, peer: Principal) -> None:
+        if capacity := self._view.records.get(key_of(peer, Capacity)):
+            self.learn([report_absence(self._me, capacity)])
 
     def learn(self, wires: Iterable[bytes], source: Principal | None = None) -> bool:
         """Take in records, and tell whether any was news."""
-        records = self._view.accept_all(wires, self._host.now(), monotonic())
+        records = self._view.accept_all(wires, self._host.now())
         self._archive.save(records)
         self.spread(records, source)
         return bool(records)
+
+    def compare(self, peer: Identity, theirs: Probed) -> None:
+        ours, near = self._view.summary, self._view.is_near(peer.principal)
+        if ours.everyone == theirs.everyone and (ours.zone == theirs.zone or not near):
+            self._differs_since = None if near else self._differs_since
+        elif (
+            self._view.layout.flat
+            or monotonic() - (self._differs_since or monotonic()) > DIFFERS_FOR_S
+            or not near
+        ):
+            self._differs_since = None
+            self.sync_with(peer)
+        else:
+            self._differs_since = self._differs_since or monotonic()
 
     def sync_with(self, peer: Identity) -> None:
         self._tasks.start(self._sync(peer), ("sync", peer.principal))
@@ -98,7 +156,7 @@ class Gossip:
     async def flush(self, timeout_s: float) -> None:
         await asyncio.gather(*(self._tasks.join(("push", peer), timeout_s) for peer in list(self._outgoing)))
 
-    def _publish(self, body: Profile | Capacity) -> None:
+    def _publish(self, body: Announcement) -> None:
         self._sequence += 1
         wire = announce(self._me, body, (self._boot, self._sequence))
         if len(wire) > MAX_RECORD_BYTES:
@@ -106,9 +164,7 @@ class Gossip:
                 f"this cluster's apps and attributes take over {MAX_RECORD_BYTES // 1024} KiB to announce"
             )
         self._own[type(body)] = body
-        if record := self._view.accept(wire, self._host.now(), monotonic()):
-            self._archive.save([record])
-            self.spread([record])
+        self.learn([wire])
 
     async def _announce_capacity(self) -> None:
         while self._capacity != self._own.get(Capacity):
@@ -116,38 +172,98 @@ class Gossip:
             await asyncio.sleep(CAPACITY_EVERY_S)
 
     def spread(self, records: list[Record], source: Principal | None = None) -> None:
-        standing = self._links.standing() if records else []
+        me = self._me.principal
         for record in records:
-            if record.origin == self._me.principal and record.version > (self._boot, self._sequence):
+            if (
+                isinstance(record.body, Announcement)
+                and record.origin == me
+                and record.version > (self._boot, self._sequence)
+            ):
                 # From before our state was lost or restored: outbid it, or peers would ignore us.
                 self._boot = self._archive.next_boot(above=record.version[0])
-                self._tasks.start(self._outbid(), "outbid")
+                self._tasks.start(self._soon_again(None), "outbid")
+            elif isinstance(record.body, Absence) and self._view.is_absent(me):
+                self._boot = (
+                    self._archive.next_boot(record.version[0])
+                    if record.version[0] > self._boot
+                    else self._boot
+                )
+                self._tasks.start(self._soon_again(Capacity), "refute")
             self.on_news(record)
-            for peer in standing:
-                if peer not in (source, record.origin):
-                    self._outgoing.setdefault(peer, {})[record.key] = record
-                    self._tasks.start(self._push(peer), ("push", peer))
+        standing = self._links.standing() if records else []
+        for record in records:
+            for peer in self._targets(record, source, standing):
+                if peer not in (source, me) and (peer != record.origin or isinstance(record.body, Absence)):
+                    self._send(peer, record)
 
-    async def _outbid(self) -> None:
+    def _targets(
+        self, record: Record, source: Principal | None, standing: list[Principal]
+    ) -> list[Principal]:
+        view, me, body = self._view, self._me.principal, record.body
+        own = view.layout.scope(me)
+        # One that is reported absent is told, so that it can refute that.
+        subject = [view.subject_of(record).principal] if isinstance(body, Absence) else []
+        head = view.super_peer(own)
+        if view.layout.flat:
+            return standing + subject
+        # A revocation does not wait on a super-peer that may be down.
+        ring = standing if head is None or isinstance(body, Revocation | Rotation) else []
+        if head != me:
+            return [*ring, *([head] if head else [])]
+        if isinstance(body, Capacity):
+            self._gathered[record.key] = record
+            self._tasks.start(self._pass_on_gathered(), "gather")
+            return []
+        members = [peer for peer in own.ring if view.is_usable(peer)]
+        from_afar = (
+            source is not None
+            and not view.is_near(source)
+            and source == view.super_peer(view.layout.scope(source))
+        )
+        others = () if isinstance(body, Absence) or from_afar else view.layout.scopes
+        return [*members, *subject, *filter(None, map(view.super_peer, others))]
+
+    async def _pass_on_gathered(self) -> None:
+        while self._gathered:
+            gathered, self._gathered = self._gathered, {}
+            for peer in filter(self._view.is_usable, self._view.layout.scope(self._me.principal).ring):
+                for record in gathered.values():
+                    if peer not in (record.origin, self._me.principal):
+                        self._send(peer, record)
+            await asyncio.sleep(GATHER_S)
+
+    def _send(self, peer: Principal, record: Record) -> None:
+        self._outgoing.setdefault(peer, {})[record.key] = record
+        if ("push", peer) not in self._tasks:
+            self._tasks.start(self._push(peer), ("push", peer))
+
+    async def _soon_again(self, kind: type[Announcement] | None) -> None:
         await asyncio.sleep(CAPACITY_EVERY_S)
-        self.announce_again()
+        self.announce_again(kind)
 
     async def _push(self, peer: Principal) -> None:
         try:
-            with suppress(LidcError):
-                await self._links.reach(peer)
-                while (waiting := self._outgoing[peer]) and peer in self._view.clusters:
-                    records = batch(waiting.values())
-                    for key in list(islice(waiting, len(records.records))):
-                        del waiting[key]
-                    await self._caller.call(self._view.clusters[peer].identity, PUSH, records)
+            await self._links.reach(peer)
+            while (waiting := self._outgoing[peer]) and peer in self._view.clusters:
+                records = batch(waiting.values())
+                for key in list(islice(waiting, len(records.records))):
+                    del waiting[key]
+                await self._caller.call(self._view.clusters[peer].identity, PUSH, records)
+        except LidcError:
+            self.on_silence(peer)
         finally:
             del self._outgoing[peer]
 
     async def _sync(self, peer: Identity) -> None:
+        view = self._view
         with suppress(LidcError):
-            for _ in range(MAX_SYNC_ROUNDS):
-                answer = await self._caller.call(peer, SYNC, known_to(self._view))
+            await self._links.reach(peer.principal)
+            shelves = list(range(SHELVES - (not view.is_near(peer.principal))))
+            if len(view.records) > LISTED_WHOLE:
+                theirs = (await self._caller.call(peer, COMPARE, Nothing())).digests
+                shelves = [shelf for shelf in shelves if theirs[shelf] != view.shelves[shelf]]
+            for _ in range(MAX_SYNC_ROUNDS if shelves else 0):
+                answer = await self._caller.call(peer, SYNC, known_to(view, shelves))
                 if self.left or not (self.learn(answer.records, peer.principal) and answer.more):
                     return
 
@@ -156,8 +272,12 @@ class Gossip:
             self.learn(asked.body.records, asked.by)
         return Nothing()
 
+    async def _compared(self, asked: Asked[Nothing]) -> Shelves:
+        return Shelves(tuple(self._view.shelves))
+
     async def _synced(self, asked: Asked[Known]) -> Records:
-        theirs = asked.body.versions
+        theirs, shelves = asked.body.versions, set(asked.body.shelves or range(SHELVES))
+        wanted = (record for record in self._view.records.values() if record.shelf in shelves)
         return batch(
-            r for key, r in self._view.records.items() if key not in theirs or theirs[key] < r.version
+            record for record in wanted if record.key not in theirs or theirs[record.key] < record.version
         )

@@ -13,9 +13,10 @@ from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Network, Scope
 from lidc_agent.overlay.archive import Archive
 from lidc_agent.overlay.gossip import MAX_SYNC_ROUNDS, batch, known_to
-from lidc_agent.overlay.view import View, introduce
+from lidc_agent.overlay.records import introduce
+from lidc_agent.overlay.view import View
 from lidc_agent.protocol.codec import VERSION
-from lidc_agent.protocol.gossip import PUSH, SYNC
+from lidc_agent.protocol.gossip import PUSH, SHELVES, SYNC
 from lidc_agent.protocol.identity import Role
 from lidc_agent.protocol.links import JOIN, Join
 from lidc_agent.trust.chain import Credential, verify_chain
@@ -79,7 +80,7 @@ async def redeem(token: Token, greeted: Greeted, keystore: Keystore, user: str, 
 
 async def exchange_records(greeted: Greeted, me: Credential, archive: Archive, host: Host) -> None:
     """Introduce the inviter's org in turn, and trade all that the two sides know."""
-    view = View(me.principal.org)
+    view = View(me.principal, host)
     archive.set_left(False)
     ours = archive.load(view, host.now())
     if greeted.listener.principal.org != view.org:
@@ -92,7 +93,7 @@ async def exchange_records(greeted: Greeted, me: Credential, archive: Archive, h
     greeted.endpoint.forwarder.fib.add((), greeted.face)
     caller = Caller(greeted.endpoint, Transfers(greeted.endpoint, me.principal, host), me, host)
     for _ in range(MAX_SYNC_ROUNDS):
-        answer = await caller.call(greeted.listener, SYNC, known_to(view))
+        answer = await caller.call(greeted.listener, SYNC, known_to(view, range(SHELVES - 1)))
         news = view.accept_all(answer.records, host.now())
         archive.save(news)
         if not (answer.more and news):

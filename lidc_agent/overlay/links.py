@@ -29,6 +29,8 @@ from lidc_agent.trust.keys import Untrusted
 log = logging.getLogger(__name__)
 
 STANDING_LINKS = 8
+# One that cannot be dialled keeps links to two of this many dialable agents that follow it on its zone's ring.
+RELAYS = 4
 MAX_FACES_PER_LANE = 3
 IDLE_S = 30.0
 REDIAL_S = 1.0
@@ -60,8 +62,10 @@ class Links:
         await self._tasks.close()
 
     def standing(self) -> list[Principal]:
-        """Our successor on a ring, which keeps gossip connected, and others by a hash of the pair."""
-        me = self._me.principal
+        """Our successors on a ring, which keep gossip connected; in a small overlay, others by a hash too."""
+        me, layout = self._me.principal, self._view.layout
+        if not layout.flat:
+            return list(islice(filter(self._view.is_usable, layout.scope(me).after(me)), 2))
         peers = [peer for peer, cluster in self._view.clusters.items() if cluster.usable and peer != me]
         if len(peers) <= STANDING_LINKS:
             return peers
@@ -96,6 +100,16 @@ class Links:
         """Why the last dial failed, if it did."""
         return self._failed.get((peer, "control"), (0, ""))[1]
 
+    def is_direct(self, peer: Principal) -> bool:
+        return (peer, "control") in self._faces
+
+    def detour(self, peer: Principal, helper: Principal) -> None:
+        """Our own way to the peer does not work, and the helper's does."""
+        self._failed[peer, "control"] = monotonic(), "the link to it stopped working"
+        self.drop(peer)
+        for face in self._faces.get((helper, "control"), [])[-1:]:
+            self._fib.add(peer.prefix, face, relayed=True)
+
     def missed(self, peer: Principal) -> None:
         """A relay that lets a probe vanish goes to the back."""
         if hops := self._fib.lookup(peer.prefix):
@@ -103,23 +117,40 @@ class Links:
 
     async def reach(self, peer: Principal, lane: Lane = "control") -> None:
         """Have a route to the peer if one can be had. Whether it works shows when it is used."""
+        if await self._link(peer, lane, DIAL_WAIT_S) or lane != "control":
+            return
+        self._failed.setdefault((peer, lane), (monotonic(), "its address does not answer"))
+        relays = list(islice(self._view.layout.scope(peer).after(peer, dialable=True), RELAYS))
+        wait_s = 0 if self._view.clusters[peer].profile.addresses else DIAL_WAIT_S
+        if not any(map(self.is_direct, relays[:2])):
+            await asyncio.gather(
+                *(self._link(relay, lane, wait_s) for relay in filter(self._view.is_usable, relays))
+            )
+        routed = [hop.face for hop in self._fib.lookup(peer.prefix)]
+        others = (other for other, kind in self._faces if kind == lane and self._view.is_near(peer))
+        # The last that is added is tried first.
+        for relay in filter(self.is_direct, (*islice(others, STANDING_LINKS), *reversed(relays))):
+            if (face := self._faces[relay, lane][-1]) not in routed:
+                self._fib.add(peer.prefix, face, relayed=True)
+
+    async def _link(self, peer: Principal, lane: Lane, wait_s: float) -> bool:
+        """False if a link is wanted, and there is none."""
         key = peer, lane
-        if peer == self._me.principal or key in self._faces or peer not in self._view.clusters:
-            return
-        if self._view.has_barred(peer):
-            return
+        if (
+            key in self._faces
+            or peer == self._me.principal
+            or peer not in self._view.clusters
+            or self._view.has_barred(peer)
+        ):
+            return True
         failed = self._failed.get(key)
         if failed is None or monotonic() - failed[0] >= REDIAL_S:
             self._tasks.start(self._dial(peer, lane), key)
-        if failed is None:
-            await self._changes.until(lambda: key in self._faces or key in self._failed, DIAL_WAIT_S, peer)
-        if lane == "control" and key not in self._faces:
-            self._failed.setdefault(key, (monotonic(), "its address does not answer"))
-            routed = [hop.face for hop in self._fib.lookup(peer.prefix)]
-            neighbours = (faces[-1] for (_, kind), faces in self._faces.items() if kind == "control")
-            for face in islice(neighbours, 2 * STANDING_LINKS):
-                if face not in routed:
-                    self._fib.add(peer.prefix, face, relayed=True)
+        if failed is None or monotonic() - failed[0] >= IDLE_S:
+            await self._changes.until(
+                lambda: key in self._faces or self._failed.get(key) is not failed, wait_s, peer
+            )
+        return key in self._faces or peer not in self._view.clusters
 
     async def can_dial(self, peer: Principal) -> bool | None:
         """Whether a new connection to the peer's announced addresses finds it. None if that is not known yet."""
@@ -192,6 +223,7 @@ class Links:
             del self._faces[peer, lane]
             if (
                 lane == "control"
+                and self._view.is_near(peer)
                 and (ours or peer in self.standing())
                 and monotonic() - face.used_at < IDLE_S
             ):

@@ -1,50 +1,77 @@
-"""Failure detection for one peer, from our own probes alone. No I/O and no clock.
+"""Failure detection for one peer. No I/O and no clock.
 
-    suspect ──answer──▶ alive ──miss──▶ suspect ──misses for DEAD_AFTER_S──▶ dead ──answer──▶ alive
+    suspect ──answer──▶ alive ──miss──▶ suspect ──misses, and others cannot reach it either──▶ dead ──answer──▶ alive
 
-Only an answer to our own signed probe counts as life, so replaying a peer's packets keeps nothing alive.
+Most peers are known by hearsay: alive by their announcements, and dead by a report of their absence. Hearsay never
+outweighs our own probes, and only an answer to us ends `silent_since`, by which jobs are given up.
 """
 
-from collections import deque
 from typing import Literal
 
-PROBE_EVERY_S = 2.0
-# With many peers the period stretches, so that an idle agent's cost stays level.
-PROBES_PER_S = 3.0
-RETRY_S = 0.5
-DEAD_AFTER_S = 3.0
-DEAD_AFTER_MISSES = 3
+PROBE_EVERY_S = 1.5
+RETRY_S = 0.1
+DEAD_AFTER_S, DEAD_AFTER_MISSES = 3.0, 3
+# If no helper answers either, the fault may be ours. If helpers keep reaching it and we cannot, it is no use to us.
+ALONE_AFTER_S, USELESS_AFTER_S = 8.0, 15.0
 LONGEST_BACKOFF_S = 30.0
 RTT_SAMPLES = 8
 
 
 class Liveness:
-    def __init__(self, now: float) -> None:
+    __slots__ = ("_doubted_since", "_rtts_ms", "answered_at", "denials", "misses", "silent_since", "state")
+
+    def __init__(self) -> None:
         self.state: Literal["alive", "suspect", "dead"] = "suspect"
-        self.silent_since: float | None = now
-        self._misses = 0
-        self._rtts_ms: deque[float] = deque(maxlen=RTT_SAMPLES)
+        self.silent_since: float | None = None
+        self.answered_at: float | None = None
+        # Our own misses in a row, and the helpers that have since failed to reach it.
+        self.misses = self.denials = 0
+        self._doubted_since = 0.0
+        self._rtts_ms: tuple[float, ...] = ()
 
     @property
     def rtt_ms(self) -> float | None:
         """The least of the recent samples: queues and busy processors only ever add to the path's time."""
         return min(self._rtts_ms, default=None)
 
-    def answered(self, rtt_ms: float) -> None:
-        self.state, self.silent_since, self._misses = "alive", None, 0
-        self._rtts_ms.append(rtt_ms)
+    @property
+    def timeout_s(self) -> float:
+        return 1.5 if not self._rtts_ms else min(1.5, 0.5 + 2 * max(self._rtts_ms) / 1000)
 
-    def missed(self, now: float) -> None:
-        self._misses += 1
-        if self.silent_since is None:
-            self.silent_since = now
-        gone = self._misses >= DEAD_AFTER_MISSES and now - self.silent_since >= DEAD_AFTER_S
-        self.state = "dead" if gone else "suspect"
+    def answered(self, now: float, rtt_ms: float | None = None) -> None:
+        self.state, self.silent_since, self.answered_at, self.misses, self.denials = "alive", None, now, 0, 0
+        if rtt_ms is not None:
+            self._rtts_ms = (*self._rtts_ms[1 - RTT_SAMPLES :], rtt_ms)
 
-    def next_probe_s(self, now: float, peers: int) -> float:
-        period = max(PROBE_EVERY_S, peers / PROBES_PER_S)
+    def rerouted(self, rtt_ms: float) -> None:
+        self._rtts_ms = (rtt_ms,)
+
+    def missed(self, sent_at: float, now: float, helpers: int) -> None:
+        self.misses += 1
         if self.silent_since is None:
-            return period
-        if self.state == "suspect":
-            return RETRY_S
-        return max(period, min((now - self.silent_since) / 2, LONGEST_BACKOFF_S))
+            self.silent_since = self._doubted_since = sent_at
+        doubted_s = now - self._doubted_since
+        confirmed = self.denials >= min(helpers, 2) or doubted_s >= ALONE_AFTER_S
+        gone = (confirmed and doubted_s >= DEAD_AFTER_S) or now - self.silent_since >= USELESS_AFTER_S
+        self.state = (
+            "dead" if self.state == "dead" or (gone and self.misses >= DEAD_AFTER_MISSES) else "suspect"
+        )
+
+    def checked(self, now: float, reached: bool) -> None:
+        """By a helper."""
+        if self.misses:
+            self.denials = 0 if reached else self.denials + 1
+            self._doubted_since = now if reached else self._doubted_since
+
+    def heard(self, now: float, alive: bool) -> None:
+        if alive and not self.misses:
+            self.state = "alive"
+        elif not alive and (
+            self.answered_at is None or self.misses or now - self.answered_at > PROBE_EVERY_S
+        ):
+            self.state = "dead"
+
+    def next_probe_s(self, now: float) -> float:
+        if self.state != "dead":
+            return RETRY_S if self.misses else PROBE_EVERY_S
+        return max(PROBE_EVERY_S, min((now - (self.silent_since or now)) / 2, LONGEST_BACKOFF_S))

@@ -1,5 +1,6 @@
 """One agent's part in the overlay, as the home and the runner use it."""
 
+import asyncio
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing
@@ -22,11 +23,22 @@ from lidc_agent.overlay.door import Door
 from lidc_agent.overlay.gossip import Gossip
 from lidc_agent.overlay.links import Links
 from lidc_agent.overlay.prober import Prober
+from lidc_agent.overlay.records import Record
 from lidc_agent.overlay.renewal import Renewal
-from lidc_agent.overlay.view import Cluster, Record, View
+from lidc_agent.overlay.superpeer import SuperPeer
+from lidc_agent.overlay.surveyor import Surveyor
+from lidc_agent.overlay.view import Cluster, View
 from lidc_agent.protocol import admin
 from lidc_agent.protocol.calls import A, Call, Nothing, Q, Ticket
-from lidc_agent.protocol.gossip import Capacity, Introduction, Profile, Revocation, Rotation
+from lidc_agent.protocol.gossip import (
+    Absence,
+    Capacity,
+    Introduction,
+    Position,
+    Profile,
+    Revocation,
+    Rotation,
+)
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.trust.invitations import Invitations
 from lidc_agent.trust.keystore import Keystore
@@ -34,6 +46,8 @@ from lidc_agent.trust.keystore import Keystore
 # A transfer of this size gets a connection of its own, so that probes and grants do not queue behind it.
 BULK_BYTES = 2**20
 FAREWELL_S = 2.0
+# A large overlay's layout is worked out at multiples of this by the clock, so that agents change over together.
+LAYOUT_EVERY_S = 5.0
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 15.0
 
 
@@ -50,10 +64,10 @@ class Node:
         self.on_distrust: list[Callable[[set[str]], None]] = []
         self._distrusted: set[str] = set()
         invitations = Invitations(database, host)
-        self.view = View(self.me.org, invitations.issued)
+        self.view = View(self.me, host, invitations.issued)
         self._archive = Archive(database, host)
         # Before anything is served or signed, so that what was revoked stays so.
-        self._stored = self._archive.load(self.view, host.now(), monotonic())
+        self._stored = self._archive.load(self.view, host.now())
         self.renewal = Renewal(keystore, self.view, invitations, self.audit, host)
         self.renewal.renew_here()
         self.credential = me = keystore.credential("agent")
@@ -63,7 +77,11 @@ class Node:
         self._caller = Caller(self.endpoint, self.transfers, me, host)
         self._links = Links(self.endpoint, network, self.view, me, host)
         self._gossip = Gossip(self.view, self._archive, self._links, self._caller, self.callee, me, host)
-        self._prober = Prober(self.view, self._links, self._gossip, self._caller, self.callee, host)
+        self._prober = Prober(self.view, self._links, self._gossip, self._caller, self.callee, self.me, host)
+        self.super_peer = SuperPeer(self.view, self.call, self.callee, self.me, self._prober.probe_soon)
+        self._surveyor = Surveyor(self.view, self._links, self._gossip, self._prober, self.me, host)
+        self._laid_out: object = None
+        self._head: Principal | None = None
         self.door = Door(
             self.endpoint, self.view, self._links, self._gossip, me, keystore, invitations, self.audit, host
         )
@@ -72,6 +90,7 @@ class Node:
         self._returned = Changes()
         self._links.on_change = self._prober.probe_soon
         self._gossip.on_news = self._learnt
+        self._gossip.on_silence = self._prober.probe_soon
         self._prober.on_change = self._liveness_changed
         self.callee.check_caller = lambda caller: self.view.check_not_blocked(caller.org)
         self.callee.on_refusal = self.audit.refusal
@@ -79,16 +98,28 @@ class Node:
         self.callee.serve(admin.ROUTE, self._route)
         self.callee.serve(admin.DIAL_BACK, self._dial_back)
 
+    async def lay_out(self) -> None:
+        self._laid_out = self.view.summary.everyone
+        self.view.set_layout(await asyncio.to_thread(self.view.next_layout()))
+
     def start(self, profile: Profile) -> None:
-        self._links.start()
-        self.profile = profile
-        self._gossip.spread(self._stored)
-        self._stored = []
-        self.restore()
+        stored, self._stored = self._stored, []
+        for part in (self._links, self._prober, self.super_peer):
+            part.start()
+        if self.me in self.view.clusters:
+            self.view.clusters[self.me].liveness.answered(monotonic(), 0)
+        # Our admin may have declared something while we were down. The rest, peers have or will fetch.
+        ours = (
+            r for r in stored if r.origin.org == self.me.org and not isinstance(r.body, Profile | Position)
+        )
+        self._gossip.spread(stored if self.view.layout.flat else list(ours))
+        self.announce(profile)
+        self._follow_super_peer()
+        self._tasks.start(self._surveyor.run())
         self._tasks.start(self.renewal.keep_renewing(self._take_certificate))
 
     async def close(self) -> None:
-        for part in (self._tasks, self._prober, self._gossip, self._links, self.endpoint):
+        for part in (self._tasks, self.super_peer, self._prober, self._gossip, self._links, self.endpoint):
             await part.close()
         self.audit.flush()
 
@@ -116,7 +147,8 @@ class Node:
             if peer.org.key in keys and peer != self.me:
                 if cluster.barred:
                     self._links.drop(peer)
-                self._prober.probe_soon(peer)
+                elif self.view.layout.flat:
+                    self._prober.probe_soon(peer)
                 self._changed(cluster)
         self.door.expel()
         for callback in self.on_distrust:
@@ -150,6 +182,10 @@ class Node:
         self._gossip.announce_again()
         self.announce(self.profile)
 
+    def need(self, peers: Callable[[], Iterable[Principal]]) -> None:
+        """These are watched, so that their silence is known first hand."""
+        self._prober.needed = peers
+
     async def reach(self, peer: Principal) -> None:
         await self._links.reach(peer)
 
@@ -159,7 +195,10 @@ class Node:
         await self._links.reach(peer)
         if peer not in self.view.clusters or self.view.has_barred(peer):
             raise Unreachable(f"{peer} is not in the overlay")
-        return await self._caller.call(self.view.clusters[peer].identity, call, request, name, timeout_s)
+        cluster = self.view.clusters[peer]
+        answer = await self._caller.call(cluster.identity, call, request, name, timeout_s)
+        self._prober.answered(cluster)
+        return answer
 
     def backoff(self, peer: Principal) -> Callable[[], Awaitable[None]]:
         """Pauses that grow, for a call that must be repeated. One is cut short when the peer comes back."""
@@ -191,22 +230,47 @@ class Node:
         return admin.DialledBack(self.host.now(), reached)
 
     def _learnt(self, record: Record) -> None:
-        if isinstance(record.body, Introduction):
-            return
-        if isinstance(record.body, Revocation | Rotation):
+        body = record.body
+        if not isinstance(body, Capacity | Absence | Introduction):
+            self._tasks.start(self._follow_layout(), "layout")
+        if isinstance(body, Revocation | Rotation):
             self._distrust([record.origin.org.key])
+        if isinstance(body, Revocation | Rotation | Introduction | Position):
             return
-        cluster = self.view.clusters[record.origin]
-        if record.origin == self.me:
-            cluster.liveness.answered(0)
-        elif isinstance(record.body, Profile):
-            self._prober.probe_soon(record.origin)
+        cluster = self.view.subject_of(record)
+        if cluster.principal == self.me:
+            cluster.liveness.answered(monotonic(), 0)
+        elif not isinstance(body, Profile):
+            self._prober.heard(cluster, alive=not self.view.is_absent(cluster.principal))
+        elif self.view.layout.flat or cluster.liveness.state == "dead":
+            self._prober.probe_soon(cluster.principal)
         self._changed(cluster)
+
+    async def _follow_layout(self) -> None:
+        view = self.view
+        while self._laid_out != view.summary.everyone:
+            await asyncio.sleep(
+                0.05 if view.layout.flat else LAYOUT_EVERY_S - self.host.now() % LAYOUT_EVERY_S
+            )
+            before = view.layout.scope(self.me).name
+            await self.lay_out()
+            self._prober.review()
+            if view.layout.scope(self.me).name != before:
+                self._gossip.announce_again(Capacity)
+            self._follow_super_peer()
+
+    def _follow_super_peer(self) -> None:
+        """A new one may have news that its predecessor never passed on."""
+        head, before = self.view.super_peer(self.view.layout.scope(self.me)), self._head
+        self._head = head
+        if head and head not in (before, self.me):
+            self._gossip.sync_with(self.view.clusters[head].identity)
 
     def _liveness_changed(self, cluster: Cluster) -> None:
         if cluster.liveness.state == "alive":
             self._returns[cluster.principal] += 1
             self._returned.notify(cluster.principal)
+        self._follow_super_peer()
         self._changed(cluster)
 
     def _changed(self, cluster: Cluster) -> None:

@@ -1,8 +1,14 @@
-"""Probes each peer on its own timer, for liveness, RTT, and records that we lack."""
+"""Probes a few peers, for liveness, RTT, and records that we lack.
+
+Each agent watches the next two on its zone's ring, and those that it shares jobs with. When a probe is missed, others
+are asked to try, and only if they fail too is the absence reported to the zone.
+"""
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import count, islice
 
 from lidc_agent.channel.callee import Asked, Callee
 from lidc_agent.channel.caller import Caller
@@ -10,31 +16,55 @@ from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.overlay.gossip import Gossip
-from lidc_agent.overlay.links import Links
+from lidc_agent.overlay.links import RELAYS, Links
+from lidc_agent.overlay.liveness import DEAD_AFTER_MISSES, PROBE_EVERY_S, Liveness
 from lidc_agent.overlay.view import Cluster, View
-from lidc_agent.protocol.calls import Nothing
-from lidc_agent.protocol.gossip import PROBE, Probed
+from lidc_agent.protocol.calls import HOLD_S, Nothing
+from lidc_agent.protocol.gossip import CHECK, PROBE, Checked, Probed
 from lidc_agent.protocol.identity import Principal
 
 log = logging.getLogger(__name__)
 
-TIMEOUT_S = 1.5
 SOON_S = 0.02
+WATCHED, HELPERS = 2, 3
+# With no more peers than this, all are watched.
+FEW = 4
+MOST_PASSED = 12
+# In turns of PROBE_EVERY_S. Any peer at all is probed this often, which finds the far side of a healed partition.
+ANYONE_EVERY, SUPER_PEER_EVERY = 8, 12
+# Nobody tells us when a peer in another zone is back, so after this long it is given another chance.
+FORGET_AFTER_S = 30.0
 
 
 class Prober:
     def __init__(
-        self, view: View, links: Links, gossip: Gossip, caller: Caller, callee: Callee, host: Host
+        self,
+        view: View,
+        links: Links,
+        gossip: Gossip,
+        caller: Caller,
+        callee: Callee,
+        me: Principal,
+        host: Host,
     ) -> None:
         self.on_change: Callable[[Cluster], None] = lambda cluster: None
+        # Peers whose loss we must notice for ourselves.
+        self.needed: Callable[[], Iterable[Principal]] = tuple
         self._view = view
         self._links = links
         self._gossip = gossip
         self._caller = caller
+        self._me = me
         self._host = host
         self._tasks = Tasks()
         self._timers: dict[Principal, asyncio.TimerHandle] = {}
+        self._watched: set[Principal] = set()
+        self._dead_since: dict[Principal, float] = {}
         callee.serve(PROBE, self._probed)
+        callee.serve(CHECK, self._asked_to_check)
+
+    def start(self) -> None:
+        self._tasks.start(self._keep_watch())
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -43,6 +73,76 @@ class Prober:
 
     def probe_soon(self, peer: Principal) -> None:
         self._schedule(peer, SOON_S)
+
+    def answered(self, cluster: Cluster, rtt_ms: float | None = None) -> None:
+        before = cluster.liveness.state
+        cluster.liveness.answered(monotonic(), rtt_ms)
+        self._after(cluster, before)
+
+    def heard(self, cluster: Cluster, alive: bool) -> None:
+        before = cluster.liveness.state
+        cluster.liveness.heard(monotonic(), alive)
+        if alive and cluster.liveness.misses:
+            self.probe_soon(cluster.principal)
+        self._after(cluster, before)
+
+    async def ping(self, cluster: Cluster) -> float | None:
+        """One probe, over whatever route there is. Its loss counts for nothing."""
+        began = monotonic()
+        try:
+            answer = await self._caller.call(
+                cluster.identity, PROBE, Nothing(), timeout_s=cluster.liveness.timeout_s
+            )
+        except LidcError:
+            return None
+        rtt_ms = (monotonic() - began) * 1000
+        self.answered(cluster, rtt_ms)
+        self._gossip.compare(cluster.identity, answer)
+        return rtt_ms
+
+    def review(self) -> None:
+        """Choose whom to watch. One that cannot be dialled also goes on to those that will relay to it."""
+        view, scope = self._view, self._view.layout.scope(self._me)
+        watched, up = set[Principal](), 0
+        for peer in islice(scope.after(self._me), MOST_PASSED):
+            if up < WATCHED or len(scope.ring) <= FEW + 1:
+                watched.add(peer)
+                up += view.is_usable(peer)
+        linked = 0
+        for peer in islice(scope.after(self._me, dialable=True), RELAYS):
+            if linked < WATCHED:
+                watched.add(peer)
+                linked += view.is_usable(peer) and not self._links.failure(peer)
+        fresh, self._watched = watched - self._watched, watched
+        for peer in sorted(fresh, key=str):
+            self.probe_soon(peer)
+
+    async def _keep_watch(self) -> None:
+        view, choose = self._view, self._host.random.choice
+        for turn in count(self._host.random.randrange(ANYONE_EVERY * SUPER_PEER_EVERY)):
+            self.review()
+            await asyncio.sleep(PROBE_EVERY_S)
+            needed = sorted(set(self.needed()) - self._watched, key=str)
+            extra = needed[turn % len(needed) :][:1] if needed else []
+            if turn % ANYONE_EVERY == 0 and view.layout.dialable:
+                extra.append(view.layout.by_tag[choose(view.layout.dialable)])
+            if turn % SUPER_PEER_EVERY == 0 and (head := view.super_peer(view.layout.scope(self._me))):
+                extra.append(head)  # Keeps its link to us open.
+            # One that is reported absent speaks up when it is back. One that only we took for dead does not know to.
+            doubted = [
+                p
+                for p in self._dead_since
+                if view.is_near(p) and not view.is_absent(p) and p not in self._watched
+            ]
+            extra += [choose(doubted)] if doubted and turn % 2 else []
+            for peer in extra:
+                self.probe_soon(peer)
+            for peer, since in list(self._dead_since.items()):
+                if monotonic() - since > FORGET_AFTER_S and peer not in needed and not view.is_near(peer):
+                    del self._dead_since[peer]
+                    if cluster := view.clusters.get(peer):
+                        cluster.liveness = Liveness()
+                        self.on_change(cluster)
 
     def _schedule(self, peer: Principal, delay_s: float) -> None:
         if timer := self._timers.get(peer):
@@ -54,36 +154,85 @@ class Prober:
     def _due(self, peer: Principal) -> None:
         del self._timers[peer]
         cluster = self._view.clusters.get(peer)
-        if cluster and not self._view.has_gone(peer):
+        if cluster and peer != self._me and not self._view.has_gone(peer):
             self._tasks.start(self._probe(cluster), peer)
 
     async def _probe(self, cluster: Cluster) -> None:
-        peer, liveness = cluster.principal, cluster.liveness
-        before = liveness.state
+        peer, began = cluster.principal, monotonic()
         await self._links.reach(peer)
-        began = monotonic()
-        try:
-            answer = await self._caller.call(cluster.identity, PROBE, Nothing(), timeout_s=TIMEOUT_S)
-        except LidcError as error:
-            liveness.missed(monotonic())
-            self._links.missed(peer)
-            if liveness.state == "dead":
-                self._links.drop(peer)  # Half-open, if it is there at all.
-                if before != "dead" and not self._view.has_gone(peer):
-                    log.warning("%s is not answering (%s)", peer, self._links.failure(peer) or error)
+        allowed_until = monotonic() + 2 * cluster.liveness.timeout_s
+        # An answer that we were too slow to read in time is no miss of the peer's.
+        if await self.ping(cluster) is None and monotonic() < allowed_until:
+            self._missed(cluster, began)
+        liveness = cluster.liveness
+        if (
+            peer in self._watched
+            or (liveness.misses and liveness.state != "dead")
+            or monotonic() >= allowed_until
+        ):
+            self._schedule(peer, liveness.next_probe_s(monotonic()) * self._host.random.uniform(0.9, 1.0))
+
+    def _missed(self, cluster: Cluster, sent_at: float) -> None:
+        peer, liveness, before = cluster.principal, cluster.liveness, cluster.liveness.state
+        helpers = [] if before == "dead" else self._helpers(peer)
+        liveness.missed(sent_at, monotonic(), len(helpers))
+        self._links.missed(peer)
+        if liveness.state != "dead":
+            for helper in helpers:
+                self._tasks.start(self._ask_to_check(helper, cluster), ("check", peer, helper.principal))
         else:
-            liveness.answered((monotonic() - began) * 1000)
-            if answer.summary != self._view.summary:
-                self._gossip.sync_with(cluster.identity)
-            if before == "dead":
-                log.info("%s is back", peer)
-        delay_s = liveness.next_probe_s(monotonic(), len(self._view.clusters))
-        self._schedule(peer, delay_s * self._host.random.uniform(0.9, 1.1))
-        if liveness.state != before:
-            self.on_change(cluster)
+            self._links.drop(peer)  # Half-open, if it is there at all.
+            if before != "dead" and liveness.denials:
+                self._gossip.report_absence(peer)
+        self._after(cluster, before)
+
+    def _after(self, cluster: Cluster, before: str) -> None:
+        peer, state = cluster.principal, cluster.liveness.state
+        if state == before:
+            return
+        if state == "dead":
+            self._dead_since[peer] = monotonic()
+            if not self._view.has_gone(peer):
+                log.warning("%s is not answering (%s)", peer, self._links.failure(peer) or "it has stopped")
+        elif self._dead_since.pop(peer, None) is not None:
+            log.info("%s is back", peer)
+        if "dead" in (state, before):
+            self.review()
+        self.on_change(cluster)
+
+    def _helpers(self, peer: Principal) -> list[Cluster]:
+        """Two that we have links to, if we can, and any other."""
+        known = (self._view.clusters.get(other) for other in self._view.layout.scope(self._me).ring)
+        up = [
+            c
+            for c in known
+            if c and c.usable and c.liveness.state == "alive" and c.principal not in (peer, self._me)
+        ]
+        self._host.random.shuffle(up)
+        linked = [cluster for cluster in up if self._links.is_direct(cluster.principal)][: HELPERS - 1]
+        return [*linked, *(cluster for cluster in up if cluster not in linked)][:HELPERS]
+
+    async def _ask_to_check(self, helper: Cluster, cluster: Cluster) -> None:
+        with suppress(LidcError):
+            await self._links.reach(helper.principal)
+            timeout_s = HOLD_S + helper.liveness.timeout_s
+            reached = (
+                await self._caller.call(helper.identity, CHECK, cluster.principal, timeout_s=timeout_s)
+            ).reached
+            cluster.liveness.checked(monotonic(), reached)
+            if reached and cluster.liveness.misses >= DEAD_AFTER_MISSES:
+                self._links.detour(cluster.principal, helper.principal)
+
+    async def _asked_to_check(self, asked: Asked[Principal]) -> Checked:
+        cluster = self._view.clusters.get(asked.body)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(HOLD_S):
+                await self._links.reach(asked.body)
+                return Checked(bool(cluster and await self.ping(cluster) is not None))
+        return Checked(False)
 
     async def _probed(self, asked: Asked[Nothing]) -> Probed:
         cluster = self._view.clusters.get(asked.by)
         if cluster and cluster.liveness.state == "dead":
             self.probe_soon(asked.by)
-        return Probed(self._view.summary)
+        return self._view.summary

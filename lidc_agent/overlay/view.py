@@ -6,18 +6,32 @@ A member is our own org, or an org that a member has introduced. Only members' r
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from hashlib import sha256
+from dataclasses import dataclass, field
+from functools import partial, reduce
+from operator import xor
 
 from lidc_agent.errors import LidcError
+from lidc_agent.grouping.survey import Place, estimate
+from lidc_agent.host.clock import Host
 from lidc_agent.net import name as names
-from lidc_agent.net.packet import parse_data
+from lidc_agent.overlay.layout import Layout, Member, Scope, tag
 from lidc_agent.overlay.liveness import Liveness
-from lidc_agent.protocol.gossip import Capacity, Introduction, Profile, Revocation, Rotation, Version
-from lidc_agent.protocol.identity import ORGS, Chain, Org, Principal
-from lidc_agent.protocol.request import capability, home_tag
-from lidc_agent.trust import signed
-from lidc_agent.trust.chain import Credential, Identity
+from lidc_agent.overlay.records import AGENT_PREFIX, Record, key_of
+from lidc_agent.protocol.gossip import (
+    SHELVES,
+    Absence,
+    Capacity,
+    Introduction,
+    Position,
+    Probed,
+    Profile,
+    Revocation,
+    Rotation,
+    Version,
+)
+from lidc_agent.protocol.identity import Chain, Org, Principal
+from lidc_agent.protocol.request import home_tag
+from lidc_agent.trust.chain import Identity
 from lidc_agent.trust.keyring import Keyring
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.trust.revocations import Revocations
@@ -28,26 +42,18 @@ MAX_MEMBERS = 4096
 MAX_INTRODUCED_PER_ORG = 1024
 MAX_CLUSTERS_PER_ORG = 256
 MAX_REVOKED_PER_ORG = 10_000
-_AGENT_PREFIX = len(ORGS) + 4
 
 
-@dataclass(frozen=True)
-class Record:
-    # Names the record's subject: a newer version replaces the older one with the same key.
-    key: bytes
-    version: Version
-    wire: bytes
-    origin: Principal
-    body: Introduction | Profile | Capacity | Revocation | Rotation
-
-
-@dataclass
+@dataclass(eq=False, slots=True)
 class Cluster:
     identity: Identity
     profile: Profile
     version: Version
-    liveness: Liveness
+    liveness: Liveness = field(default_factory=Liveness)
+    # Only of a cluster in our own zone, with the number of its start.
     capacity: Capacity | None = None
+    boot: int = 0
+    position: Position | None = None
     # Why we have no dealings with it: it is revoked, or its org is blocked.
     barred: str = ""
 
@@ -59,32 +65,24 @@ class Cluster:
     def usable(self) -> bool:
         return not (self.profile.left or self.barred) and self.liveness.state != "dead"
 
-
-def introduce(by: Credential, org: Org, now: float, in_return: bool = False) -> bytes:
-    return signed.sign(by, Introduction(org, int(now), in_return), names.generic(org.name))
-
-
-def announce(by: Credential, body: Profile | Capacity, version: Version) -> bytes:
-    suffix = names.numbered(names.VERSION, version[0]) + names.numbered(names.SEQUENCE, version[1])
-    return signed.sign(by, body, suffix, with_certs=isinstance(body, Profile))
-
-
-def declare(issuer: Credential, body: Revocation | Rotation) -> bytes:
-    suffix = (
-        (body.role, body.name) if isinstance(body, Revocation) else (str(len(issuer.identity.certs) - 1),)
-    )
-    return signed.sign(issuer, body, names.generic(*suffix))
+    @property
+    def place(self) -> Place | None:
+        return Place(self.position.landmarks, self.position.others) if self.position else None
 
 
 class View:
-    def __init__(self, org: Org, issued: Callable[[names.Name], Chain] = lambda name: ()) -> None:
-        self.org = org
+    def __init__(
+        self, me: Principal, host: Host, issued: Callable[[names.Name], Chain] = lambda name: ()
+    ) -> None:
+        self.me, self.org = me, me.org
+        self._host = host
         self._issued = issued
         self.keyring = Keyring(
             lambda org: org in self.members, self._certs_of, lambda who: self.revocations.against(who)
         )
         # Keys of orgs. Their records are still kept and passed on: others may be members through them.
         self.blocked: frozenset[str] = frozenset()
+        self.profiles_taken = 0
         self.forget()
 
     def forget(self) -> None:
@@ -93,21 +91,77 @@ class View:
         self.clusters: dict[Principal, Cluster] = {}
         # In the order first learnt, so every record comes after those that it needs.
         self.records: dict[bytes, Record] = {}
-        self._routes: dict[names.Name, dict[Principal, Cluster]] = {}
+        self.shelves = [0] * SHELVES
+        self.layout = Layout([])
+        # By zone: the super-peer that it last said it has.
+        self.acting: dict[str, Principal] = {}
+        self.revocations = Revocations()
+        self._routes: dict[str, dict[Principal, Cluster]] = {}
         self._by_prefix: dict[names.Name, Cluster] = {}
         self._introduced: Counter[Org] = Counter()
         self._cluster_count: Counter[Org] = Counter()
-        self._summary = 0
-        self.revocations = Revocations()
         self._revoked: Counter[Org] = Counter()
 
     @property
-    def summary(self) -> bytes:
-        return self._summary.to_bytes(16)
+    def summary(self) -> Probed:
+        return Probed(reduce(xor, self.shelves[:-1]), self.shelves[-1])
 
     def offering(self, app: str) -> list[Cluster]:
         """The next hops of /ndn/k8s/compute/app=<app>, dead ones included."""
-        return [cluster for cluster in self._routes.get(capability(app), {}).values() if not cluster.barred]
+        return [cluster for cluster in self._routes.get(app.lower(), {}).values() if not cluster.barred]
+
+    def is_usable(self, peer: Principal) -> bool:
+        return peer in self.clusters and self.clusters[peer].usable
+
+    def is_near(self, peer: Principal) -> bool:
+        """Whether we hear its capacity."""
+        return self.layout.flat or self.layout.scope(peer) is self.layout.scope(self.me)
+
+    def super_peer(self, scope: Scope) -> Principal | None:
+        if self.layout.flat:
+            return None
+        acting = self.acting.get(scope.name)
+        told = acting in scope.heads and scope is not self.layout.scope(self.me)
+        return next(filter(self.is_usable, scope.heads[scope.heads.index(acting) if told else 0 :]), None)
+
+    def rtt_ms(self, cluster: Cluster) -> float | None:
+        """As measured from here, or else as the two positions suggest."""
+        if (measured := cluster.liveness.rtt_ms) is not None or self.me not in self.clusters:
+            return measured
+        mine, its = self.clusters[self.me].place, cluster.place
+        return estimate((tag(self.me), tag(cluster.principal)), mine, its) if mine and its else None
+
+    def next_layout(self) -> Callable[[], Layout]:
+        """The work, which may be done in a thread. What is blocked here is left in, so that all agents agree."""
+        present = [
+            c
+            for c in self.clusters.values()
+            if not c.profile.left and not self.revocations.against(c.identity)
+        ]
+
+        def work() -> Layout:
+            members: list[Member] = [(c.principal, bool(c.profile.addresses), c.place) for c in present]
+            return Layout(members)
+
+        return partial(self._host.once, ("layout", self.summary.everyone), work)
+
+    def set_layout(self, layout: Layout) -> None:
+        self.layout = layout
+        for record in [record for record in self.records.values() if record.shelf == SHELVES - 1]:
+            cluster = self._by_prefix[record.prefix]
+            if not self.is_near(cluster.principal):
+                self._drop(record.key)
+                cluster.capacity = None
+                if cluster.liveness.state == "alive" and cluster.liveness.answered_at is None:
+                    cluster.liveness = Liveness()
+
+    def subject_of(self, record: Record) -> Cluster:
+        """Of an announcement or an absence."""
+        return self._by_prefix[record.prefix]
+
+    def is_absent(self, peer: Principal) -> bool:
+        absence, capacity = (self.records.get(key_of(peer, kind)) for kind in (Absence, Capacity))
+        return bool(absence and capacity and absence.version >= capacity.version)
 
     def has_barred(self, peer: Principal) -> str:
         return self.clusters[peer].barred if peer in self.clusters else ""
@@ -155,95 +209,89 @@ class View:
         guests = [by for by, body in found if body.org == org and body.in_return]
         return f"introduced by {', '.join(inviters)}" if inviters else f"the inviter of {', '.join(guests)}"
 
-    def accept_all(self, wires: Iterable[bytes], now: float, monotonic: float = 0) -> list[Record]:
+    def accept_all(self, wires: Iterable[bytes], now: float) -> list[Record]:
         """Return the records that were news. One that is not valid is dropped alone."""
         news = []
         for wire in wires:
             try:
-                news.append(self.accept(wire, now, monotonic))
+                news.append(self.accept(wire, now))
             except LidcError as error:
                 log.debug("dropped a record: %s", error)
         return [record for record in news if record]
 
-    def accept(self, wire: bytes, now: float, monotonic: float) -> Record | None:
+    def accept(self, wire: bytes, now: float) -> Record | None:
         """Take a record in. Returns None for one that is not news, and raises for one that is not valid."""
-        name = parse_data(wire).name
-        kind, *rest = name[_AGENT_PREFIX:] or (b"\x08\x00",)
-        if names.text_of(kind) == "introduction":
-            return self._accept_introduction(wire, name)
-        if names.text_of(kind) in ("revocation", "rotation"):
-            return self._accept_declaration(wire, name, now)
-        if len(rest) != 2:
-            raise Untrusted("a record's name has no version")
-        version = names.number_of(rest[0], names.VERSION), names.number_of(rest[1], names.SEQUENCE)
-        key = _key(name[: _AGENT_PREFIX + 1])
-        if key in self.records and self.records[key].version >= version:
-            return None
-        if max(version) > 2**52:
-            raise Untrusted("a record's version is out of range")
-        body: Profile | Capacity
-        if names.text_of(kind) == "profile":
-            signer, body = signed.verify(wire, Profile, self.keyring, now)
-            self._set_profile(signer, body, version, monotonic)
-        else:
-            signer, body = signed.verify(wire, Capacity, self.keyring, now)
-            if signer.principal not in self.clusters:
-                raise Untrusted(f"{signer.principal} has announced no profile")
-            self.clusters[signer.principal].capacity = body
-        return self._keep(Record(key, version, wire, signer.principal, body))
+        record = self._host.once(wire, partial(Record, wire))
+        return record if self._take(record, now) else None
 
-    def _accept_introduction(self, wire: bytes, name: names.Name) -> Record | None:
-        claimed = signed.unverified(wire, Introduction)
-        key = _key(name[: len(ORGS) + 2] + claimed.org.prefix)
-        if key in self.records:
-            return None
-        signer, body = signed.verify(wire, Introduction, self.keyring, claimed.issued_at)
-        by = signer.principal.org
+    def _take(self, record: Record, now: float) -> bool:
+        held, body = self.records.get(record.key), record.body
+        if held and held.version >= record.version:
+            return False
+        if isinstance(body, Capacity | Position | Absence):
+            cluster = self._by_prefix.get(record.prefix)
+            if cluster is None:
+                raise Untrusted("a record is about a cluster that has announced no profile")
+            if not (isinstance(body, Position) or self.is_near(cluster.principal)):
+                return False
+        signer = record.verify(self.keyring, body.issued_at if isinstance(body, Introduction) else now)
+        match body:
+            case Introduction():
+                self._introduce(signer.principal.org, body.org)
+            case Revocation() | Rotation():
+                self._declare(signer, body, held is None, now)
+                self._drop(
+                    record.key
+                )  # To the end: what its subject had signed until now must be read before it.
+            case Profile():
+                self._set_profile(signer, body, record)
+            case Position():
+                self.subject_of(record).position = body
+            case Capacity():
+                cluster = self.subject_of(record)
+                cluster.capacity, cluster.boot = body, record.version[0]
+            case Absence() if record.inner:
+                self._take(record.inner, now)
+        if replaced := self.records.get(record.key):
+            self.shelves[record.shelf] ^= replaced.mark
+        self.shelves[record.shelf] ^= record.mark
+        self.records[record.key] = record
+        return True
+
+    def _drop(self, key: bytes) -> None:
+        if record := self.records.pop(key, None):
+            self.shelves[record.shelf] ^= record.mark
+
+    def _introduce(self, by: Org, org: Org) -> None:
         if self._introduced[by] >= MAX_INTRODUCED_PER_ORG:
             raise LidcError(f"{by.name} has introduced {MAX_INTRODUCED_PER_ORG:,} orgs, which is the limit")
-        if body.org not in self.members and len(self.members) >= MAX_MEMBERS:
+        if org not in self.members and len(self.members) >= MAX_MEMBERS:
             raise LidcError(f"the overlay has {MAX_MEMBERS:,} members, which is the limit")
         self._introduced[by] += 1
-        self.members.setdefault(body.org, []).append(by)
-        return self._keep(Record(key, (0, 0), wire, signer.principal, body))
+        self.members.setdefault(org, []).append(by)
 
-    def _accept_declaration(self, wire: bytes, name: names.Name, now: float) -> Record | None:
-        key, body = _key(name[: len(ORGS) + 2] + name[_AGENT_PREFIX : _AGENT_PREFIX + 1]), None
-        if names.text_of(name[_AGENT_PREFIX]) == "revocation":
-            body = signed.unverified(wire, Revocation)
-            key = _key((key, *names.generic(body.role, body.name)))
-        version = body.through if body else len(signed.claimed_signer(wire).certs) - 2, 0
-        if version <= (self.records[key].version if key in self.records else (0, 0)):
-            return None
-        declared: Revocation | Rotation
-        if body:
-            signer, declared = signed.verify(wire, Revocation, self.keyring, now)
-            org = signer.principal.org
-            if body.through > now:
-                raise Untrusted("a revocation cannot cover certificates that are yet to be made")
-            if key not in self.records and self._revoked[org] >= MAX_REVOKED_PER_ORG:
-                raise LidcError(f"{org.name} has revoked {MAX_REVOKED_PER_ORG:,} names, which is the limit")
-            self._revoked[org] += key not in self.records
-            self.revocations.add(org, body)
+    def _declare(self, signer: Identity, body: Revocation | Rotation, first: bool, now: float) -> None:
+        org = signer.principal.org
+        if isinstance(body, Rotation):
+            self.revocations.rotate(signer, body.kept)
+        elif body.through > now:
+            raise Untrusted("a revocation cannot cover certificates that are yet to be made")
+        elif first and self._revoked[org] >= MAX_REVOKED_PER_ORG:
+            raise LidcError(f"{org.name} has revoked {MAX_REVOKED_PER_ORG:,} names, which is the limit")
         else:
-            signer, declared = signed.verify(wire, Rotation, self.keyring, now)
-            self.revocations.rotate(signer, declared.kept)
-        for cluster in (c for peer, c in self.clusters.items() if peer.org == signer.principal.org):
+            self._revoked[org] += first
+            self.revocations.add(org, body)
+        for cluster in (c for peer, c in self.clusters.items() if peer.org == org):
             self._judge(cluster)
-        # It goes to the end: what its subject had signed until now must still be read before it.
-        if replaced := self.records.pop(key, None):
-            self._summarize(replaced)
-        return self._keep(Record(key, version, wire, signer.principal, declared))
 
     def _judge(self, cluster: Cluster) -> None:
         """A revoked cluster's announcements go, so that one which later takes its name starts afresh."""
         revoked, peer = self.revocations.against(cluster.identity), cluster.principal
         cluster.barred = revoked or ("our admin has blocked its org" if peer.org.key in self.blocked else "")
-        for kind in ("profile", "capacity") if revoked else ():
-            if record := self.records.pop(_key(peer.prefix + names.generic(kind)), None):
-                self._summarize(record)
+        for kind in (Profile, Position, Capacity, Absence) if revoked else ():
+            self._drop(key_of(peer, kind))
 
-    def _set_profile(self, signer: Identity, profile: Profile, version: Version, monotonic: float) -> None:
+    def _set_profile(self, signer: Identity, profile: Profile, record: Record) -> None:
         principal = signer.principal
         cluster = self.clusters.get(principal)
         if cluster is None:
@@ -252,35 +300,23 @@ class View:
                     f"{principal.org.name} has {MAX_CLUSTERS_PER_ORG} clusters, which is the limit"
                 )
             self._cluster_count[principal.org] += 1
-            cluster = Cluster(signer, profile, version, Liveness(monotonic))
-            self.clusters[principal] = self._by_prefix[principal.prefix] = cluster
-        for prefix in {capability(offer.name) for offer in cluster.profile.apps} & self._routes.keys():
-            self._routes[prefix].pop(principal, None)
-            if not self._routes[prefix]:
-                del self._routes[prefix]
-        cluster.identity, cluster.profile, cluster.version = signer, profile, version
+            cluster = self.clusters[principal] = self._by_prefix[record.prefix] = Cluster(
+                signer, profile, record.version
+            )
+        for app in {offer.name.lower() for offer in cluster.profile.apps} & self._routes.keys():
+            self._routes[app].pop(principal, None)
+            if not self._routes[app]:
+                del self._routes[app]
+        cluster.identity, cluster.profile, cluster.version = signer, profile, record.version
+        self.profiles_taken += 1
         self._judge(cluster)
         for offer in () if profile.left else profile.apps:
-            self._routes.setdefault(capability(offer.name), {})[principal] = cluster
-
-    def _keep(self, record: Record) -> Record:
-        for changed in filter(None, (self.records.get(record.key), record)):
-            self._summarize(changed)
-        self.records[record.key] = record
-        return record
-
-    def _summarize(self, record: Record) -> None:
-        """Puts a record into the summary, or takes it out."""
-        self._summary ^= int.from_bytes(sha256(record.key + repr(record.version).encode()).digest()[:16])
+            self._routes.setdefault(offer.name.lower(), {})[principal] = cluster
 
     def _certs_of(self, key_name: names.Name) -> Chain:
-        cluster = self._by_prefix.get(key_name[:_AGENT_PREFIX])
+        cluster = self._by_prefix.get(key_name[:AGENT_PREFIX])
         return (
             cluster.identity.certs
             if cluster and cluster.identity.key_name == key_name
             else self._issued(key_name)
         )
-
-
-def _key(subject: names.Name) -> bytes:
-    return sha256(b"".join(subject)).digest()[:12]

@@ -1,12 +1,24 @@
 """What an admin asks of their own agent, and of its peers in its name."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
 from lidc_agent.protocol.calls import MEDIUM_BYTES, Call, Nothing
-from lidc_agent.protocol.codec import Digest, Model
+from lidc_agent.protocol.codec import Count, Digest, Model, Text
 from lidc_agent.protocol.identity import Chain, Principal
+
+MAX_LISTED = 5
+
+
+class Leave(Model, frozen=True):
+    how: Literal["drain", "now", "watch", "stay"] = "drain"
+
+
+class Remaining(Model, frozen=True):
+    leaving: bool
+    jobs: Count = 0
+    first: tuple[Text, ...] = ()
 
 
 class Certified(Model, frozen=True):
@@ -30,7 +42,7 @@ class DialledBack(Model, frozen=True):
 
 
 RELOAD = Call("reload", "admin", Nothing, Nothing)
-LEAVE = Call("leave", "admin", Nothing, Nothing)
+LEAVE = Call("leave", "admin", Leave, Remaining)
 # Has the agent open a route to a peer, over which the admin then calls it.
 ROUTE = Call("route", "admin", Principal, Certified)
 RENEW = Call("renew", "own user", Certified, Certified)

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from lidc_agent.protocol.calls import MEDIUM_BYTES, Call, Nothing
-from lidc_agent.protocol.codec import Count, Model, Scalar, Word
-from lidc_agent.protocol.identity import Fingerprint, Label, Org
+from lidc_agent.protocol.codec import Count, Model, Scalar, Text, Word
+from lidc_agent.protocol.identity import Fingerprint, Label, Org, Principal
 from lidc_agent.protocol.offer import Offer
 from lidc_agent.protocol.resources import Resources
 
@@ -14,6 +14,11 @@ MAX_RECORD_BYTES = 256 * 2**10
 MAX_APPS = 256
 MAX_SHAPES, MAX_FREE_PER_SHAPE = 32, 8
 
+SHELVES = 65
+
+Tag = Annotated[str, Meta(max_length=16)]
+Tags = Annotated[tuple[Tag, ...], Meta(max_length=8192)]
+Milliseconds = Annotated[float, Meta(ge=0, le=60_000)]
 Address = Annotated[str, Meta(max_length=260)]
 Addresses = Annotated[tuple[Address, ...], Meta(max_length=8)]
 Attributes = Annotated[
@@ -52,6 +57,8 @@ class Profile(Model, frozen=True):
     max_runtime_s: Count | None = None
     utc_offset_s: Annotated[int, Meta(ge=-86400, le=86400)] = 0
     left: bool = False
+    # It finishes the jobs that it has, and takes no other.
+    leaving: bool = False
     # The issuing key that it holds.
     issuer: Fingerprint | None = None
     # The version of its org's charter that it holds.
@@ -81,13 +88,55 @@ class Capacity(Model, frozen=True):
         return any(wanted.fits(free) for shape in self.shapes for free in shape.free)
 
 
+class Position(Model, frozen=True):
+    """The round-trip times that a cluster has measured, by the other end's tag."""
+
+    landmarks: Annotated[dict[Tag, Milliseconds], Meta(max_length=16)] = {}
+    others: Annotated[dict[Tag, Milliseconds], Meta(max_length=64)] = {}
+
+
+class Absence(Model, frozen=True):
+    """Signed by an agent that could not reach another, nor could its helpers. Any newer capacity refutes it."""
+
+    # The other's last, as it signed it.
+    capacity: bytes
+
+
+class Summary(Model, frozen=True):
+    """A zone, as its super-peer sees it."""
+
+    up: Tags = ()
+    down: Tags = ()
+    # By app, the largest rooms that are free.
+    free: Annotated[
+        dict[Text, Annotated[tuple[Resources, ...], Meta(max_length=8)]], Meta(max_length=4 * MAX_APPS)
+    ] = {}
+
+
+class Summaries(Model, frozen=True):
+    zones: tuple[Summary, ...] = ()
+
+
+class Checked(Model, frozen=True):
+    reached: bool
+
+
 class Probed(Model, frozen=True):
-    # Equal on two agents that hold the same records.
-    summary: Annotated[bytes, Meta(max_length=32)]
+    # Each is equal on two agents that hold the same records: those for everyone, and those for one zone.
+    everyone: int
+    zone: int
+
+
+class Shelves(Model, frozen=True):
+    """Records are kept on shelves by their keys, each with a digest, so two agents compare only those that differ."""
+
+    digests: Annotated[tuple[int, ...], Meta(min_length=SHELVES, max_length=SHELVES)]
 
 
 class Known(Model, frozen=True):
     versions: dict[bytes, Version] = {}
+    # If any are named, only these.
+    shelves: Annotated[tuple[int, ...], Meta(max_length=SHELVES)] = ()
 
 
 class Records(Model, frozen=True):
@@ -97,5 +146,9 @@ class Records(Model, frozen=True):
 
 # None of these depends on a clock: an answer is bound to its question, and records have versions.
 PROBE = Call("probe", "agent", Nothing, Probed, replay="own")
+CHECK = Call("check", "agent", Principal, Checked, replay="own")
+COMPARE = Call("shelves", "agent", Nothing, Shelves, replay="own")
+SUMMARY = Call("summary", "agent", Summary, Nothing, MEDIUM_BYTES, replay="own")
+SUMMARIES = Call("summaries", "agent", Nothing, Summaries, reply_bytes=MEDIUM_BYTES, replay="own")
 SYNC = Call("sync", "agent", Known, Records, MEDIUM_BYTES, MEDIUM_BYTES, replay="own")
 PUSH = Call("push", "agent", Records, Nothing, MEDIUM_BYTES, replay="own")

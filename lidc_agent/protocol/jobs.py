@@ -123,6 +123,21 @@ class ClusterView(Model, frozen=True):
     accept: bool = False
     # Why it is not what it seems, or is shut out.
     caution: Text = ""
+    group: Text | None = None
+    # `rtt_ms` is worked out from positions, and not measured from here.
+    estimated: bool = False
+
+
+class Within(Model, frozen=True):
+    # By default, what the agents themselves use.
+    ms: float | None = None
+
+
+class Groups(Model, frozen=True):
+    # Of groups of sites of clusters.
+    zones: tuple[tuple[tuple[tuple[Text, ...], ...], ...], ...]
+    super_peers: tuple[Text, ...] = ()
+    unplaced: tuple[Text, ...] = ()
 
 
 class Member(Model, frozen=True):
@@ -147,6 +162,7 @@ WHY = Call("why", "user", OfJob, Explanation, reply_bytes=LARGE_BYTES)
 # The request's file parameters are base names.
 DRY_RUN = Call("dry-run", "own user", Request, Verdicts, MAX_REQUEST_BYTES, LARGE_BYTES)
 DECLARED = Call("declared", "own user", Nothing, Declared, reply_bytes=LARGE_BYTES)
+GROUPS = Call("groups", "own user", Within, Groups, reply_bytes=LARGE_BYTES)
 JOBS = Call("jobs", "own user", Page, Statuses, reply_bytes=LARGE_BYTES)
 OFFERS = Call("offers", "own user", AppQuery, Offers, reply_bytes=LARGE_BYTES)
 OVERVIEW = Call("overview", "own user", Nothing, Overview, reply_bytes=LARGE_BYTES)

@@ -7,6 +7,7 @@ from msgspec import Meta
 from lidc_agent.protocol.calls import LARGE_BYTES, MEDIUM_BYTES, Call, Nonce, Nothing, Proof, Ticket
 from lidc_agent.protocol.codec import Count, Model, Text
 from lidc_agent.protocol.data import Listing, Opened
+from lidc_agent.protocol.gossip import Tag
 from lidc_agent.protocol.identity import Label
 from lidc_agent.protocol.offer import AppName, AppVersion
 from lidc_agent.protocol.request import JobId
@@ -17,6 +18,8 @@ DEMAND_S = 60.0
 MAX_HOPS = 2
 MAX_ASKED = 64
 MAX_ROOMS = 256
+MAX_AMONG = 128
+REFER_S = 1.5
 
 Outcome = Literal["succeeded", "failed", "cancelled", "lost", "withdrawn"]
 ExitCode = Annotated[int, Meta(ge=-(2**31), le=2**32)]
@@ -42,6 +45,15 @@ class Reserve(Model, frozen=True):
     asked: Annotated[tuple[Text, ...], Meta(max_length=MAX_ASKED)] = ()
     # Told only to a cluster that has a quota for each user, and never forwarded.
     user: Label | None = None
+
+
+class Refer(Model, frozen=True):
+    """Asks a super-peer to have one of these clusters reserve, the first for choice."""
+
+    demand: bytes
+    among: Annotated[tuple[Tag, ...], Meta(max_length=MAX_AMONG)]
+    # It may pass the demand on to other zones' super-peers.
+    onward: bool = False
 
 
 class Reservation(Model, frozen=True):
@@ -150,6 +162,7 @@ class LogBytes(Model, frozen=True):
 
 # Home to runner.
 RESERVE = Call("compute", "agent", Reserve, Reserved)
+REFER = Call("refer", "agent", Refer, Reserved)
 RELEASE = Call("release", "agent", Reservation, Nothing)
 GRANT = Call("grant", "agent", Grant, Decision, MEDIUM_BYTES)
 STOP = Call("stop", "agent", AttemptId, Nothing)

@@ -43,6 +43,8 @@ class Attempt(Model, frozen=True):
     work: Work | None = None
     refusal: Refusal | None = None
     stopping: bool = False
+    # It is stopped because this cluster leaves, and not at its home's wish.
+    handed_back: bool = False
     started: bool = False
     queued: str = ""
     ending: Ending | None = None

@@ -20,7 +20,7 @@ from lidc_agent.matching.usage import Usage
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.data import Manifest
-from lidc_agent.protocol.placement import AttemptId, InputId, Report
+from lidc_agent.protocol.placement import AttemptId, InputId, Outcome, Report
 from lidc_agent.runner import workspace as folders
 from lidc_agent.runner.attempts import Attempt, Attempts, Work
 from lidc_agent.runner.reservations import Reservations
@@ -65,9 +65,9 @@ class Execution:
         self.live[attempt.id] = attempt
         self._tasks.start(self._run(attempt.id))
 
-    async def stop(self, attempt: AttemptId) -> None:
+    async def stop(self, attempt: AttemptId, handed_back: bool = False) -> None:
         if attempt in self.live and self.live[attempt].phase in ("accepted", "launched"):
-            self._update(attempt, stopping=True)
+            self._update(attempt, stopping=True, handed_back=handed_back)
             self._tasks.cancel(("stage", attempt))
             if attempt in self._following:
                 await self._backend.cancel(self.workspace(attempt))
@@ -87,6 +87,10 @@ class Execution:
         if self.live[key].phase != "ended":
             ended = await self._launch(key, work) if self.live[key].phase == "accepted" else None
             ended = ended or await self._follow(key)
+            if self.live[key].handed_back and ended.outcome == "cancelled":
+                # Only one that was never launched is sure not to have started, and so costs no retry.
+                verdict: Outcome = "withdrawn" if self.live[key].phase == "accepted" else "lost"
+                ended = dataclasses.replace(ended, outcome=verdict, reason="it is leaving the overlay")
             ran_s = min(max(ended.ran_s, 0), work.runtime_s or 2**32)
             if ran_s:
                 self._usage.add(

@@ -1,5 +1,6 @@
 """What this cluster offers each org: the terms that it shows, and the limits that enforce them."""
 
+import dataclasses
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -52,16 +53,28 @@ class Offering:
 
     def judge(self, job: JobAd, whole: bool) -> NodeAd | Refusal:
         """Whether the job could run here if the cluster were empty. Unless `whole`, by its app and size alone."""
+        if self._node.profile.leaving and job.home != self._node.me:
+            return Refusal("it is leaving the overlay")
         if not (job.resources.cpu and job.resources.memory_mib):
             return Refusal("a job must ask for a CPU and some memory")
         node, profile, terms = self._node, self._profile(), self._terms(job.home.org)
         if terms.gate and not whole:
             terms = replace(terms, gate=Gate(terms.gate.apps))
-        home = node.view.clusters.get(job.home)
+        home, job = (
+            node.view.clusters.get(job.home),
+            dataclasses.replace(job, group=node.view.layout.groups.get(job.home)),
+        )
         minute = minute_of_week(node.host.now(), profile.utc_offset_s)
         found = match(
             job,
-            Description(node.me, terms, profile.apps, minute, home.liveness.rtt_ms if home else None),
+            Description(
+                node.me,
+                terms,
+                profile.apps,
+                minute,
+                node.view.rtt_ms(home) if home else None,
+                node.view.layout.groups.get(node.me),
+            ),
             _SENT,
         )
         return Refusal(sentence(explain(found))) if isinstance(found, Objection) else found

@@ -180,7 +180,7 @@ class Reservations:
         node, hops = self._node, min(reserve.hops, placement.MAX_HOPS)
         asked = (*reserve.asked[: placement.MAX_ASKED - 1], home_tag(node.me))
         candidates = [
-            Candidate(cluster.principal, True, 0, cluster.liveness.rtt_ms)
+            Candidate(cluster.principal, True, 0, node.view.rtt_ms(cluster))
             for cluster in (node.view.offering(demand.app) if hops else ())
             if cluster.liveness.state == "alive"
             and cluster.capacity

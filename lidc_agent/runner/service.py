@@ -101,9 +101,14 @@ class Runner:
             ):
                 self._tasks.start(self._execution.stop(key))
 
-    def guest_jobs(self) -> list[str]:
-        """Other homes' jobs that are here and not yet delivered."""
-        return [key.job for key, attempt in self._execution.live.items() if attempt.home != self._node.me]
+    def jobs(self) -> list[str]:
+        """Those that are here and not yet delivered."""
+        return [key.job for key in self._execution.live]
+
+    def hand_back(self) -> None:
+        for key, attempt in self._execution.live.items():
+            if attempt.home != self._node.me:
+                self._tasks.start(self._execution.stop(key, handed_back=True))
 
     def provisional(self, job: str, user: Principal) -> Status | None:
         for stored in self._attempts.of_job(job):

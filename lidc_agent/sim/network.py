@@ -1,7 +1,7 @@
 """Links in memory, with delay and partitions. Packets cross them as the bytes that a socket would carry."""
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 
 from lidc_agent.errors import Unreachable
@@ -9,6 +9,8 @@ from lidc_agent.net.face import Face
 from lidc_agent.net.packet import MAX_PACKET_BYTES, Packet, unwrap, wrap
 from lidc_agent.net.sockets import HANDSHAKE_S
 
+# Bytes that a real link would add: TLS, TCP and IP for each packet, and each end's part of the handshakes.
+PACKET_OVERHEAD, DIAL_OVERHEAD = 74, 1500
 # Sees (sender, receiver, packet) as a relay would, and returns what is delivered in its place.
 Tap = Callable[[str, str, Packet], list[Packet]]
 
@@ -20,8 +22,11 @@ class Wires:
         self.rtt_ms: Callable[[str, str], float] = lambda one, other: 10.0
         self.tap: Tap = lambda sender, receiver, packet: [packet]
         self.listeners: dict[str, tuple[bytes, Callable[[Face], None]]] = {}
+        self.sent: Counter[str] = Counter()
         self.faces: dict[SimFace, None] = {}
         self._cut: set[frozenset[str]] = set()
+        # Machines that have lost power: nothing reaches or leaves them, not even the closing of a connection.
+        self.dark: set[str] = set()
 
     def cut(self, one: str, other: str) -> None:
         """Packets between the two vanish, with no word to either."""
@@ -31,7 +36,9 @@ class Wires:
         self._cut.clear()
 
     def is_cut(self, one: str, other: str) -> bool:
-        return frozenset((one, other)) in self._cut
+        return (
+            one in self.dark or other in self.dark or bool(self._cut and frozenset((one, other)) in self._cut)
+        )
 
     def connect(self, one: str, other: str) -> tuple["SimFace", "SimFace"]:
         near, far = SimFace(self, one, other), SimFace(self, other, one)
@@ -63,6 +70,8 @@ class SimFace(Face):
             super().close()
 
     def _transmit(self, wire: bytes | None) -> None:
+        if wire and self.machine != self.remote:
+            self._wires.sent[self.machine] += len(wire) + PACKET_OVERHEAD
         if not self._wires.is_cut(self.machine, self.remote):
             self._flying.append(wire)
             delay_ms = 0 if self.machine == self.remote else self._wires.rtt_ms(self.machine, self.remote) / 2
@@ -93,6 +102,7 @@ class SimNetwork:
         if address not in self._wires.listeners:
             raise Unreachable(f"{address}: connection refused")
         near, far = self._wires.connect(self._machine, remote)
+        self._wires.sent.update(dict.fromkeys((self._machine, remote), DIAL_OVERHEAD))
         near.tls_key, accept = self._wires.listeners[address]
         accept(far)
         return near

@@ -1,10 +1,10 @@
 """A simulated overlay: clusters that are set up, joined and allowed by the same code as real ones."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 from itertools import pairwise, permutations
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import tomlkit
 
@@ -38,7 +38,7 @@ class Machine:
     def __init__(self, world: "World", name: str, nodes: tuple[Resources, ...] = (NODE,)) -> None:
         self.name = name
         self.address = f"{name}:1"
-        self.host = SimHost(f"{world.seed}/{name}")
+        self.host = SimHost(f"{world.seed}/{name}", world.shared)
         self.backend = SimBackend(nodes)
         self.root = world.root / name
         self.agent: Agent | None = None
@@ -114,6 +114,8 @@ class World:
         self.wires = Wires()
         self.machines: dict[str, Machine] = {}
         self.sessions: list[Session] = []
+        # Records that have been parsed and whose signatures hold, and layouts.
+        self.shared: dict[Hashable, Any] = {}
 
     async def org(
         self,

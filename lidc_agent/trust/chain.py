@@ -6,7 +6,7 @@ Whether that org is a member or a partner is another question, and not this modu
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 
 from lidc_agent.net.name import Name, to_uri
@@ -36,7 +36,7 @@ class Identity:
         period = max(c.not_before for c in chain), min(c.not_after for c in chain)
         return Identity(chain[0].subject, chain[0].key, chain[0].name, certs, *period, tuple(chain))
 
-    @property
+    @cached_property
     def key_name(self) -> Name:
         return self.certificate[:-2]
 

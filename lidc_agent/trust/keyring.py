@@ -38,18 +38,18 @@ class Keyring:
 
     def member(self, certs: Chain, now: float) -> Identity:
         identity = verify_chain(certs)
-        self._admit(identity, now)
+        self.admit(identity, now)
         return identity
 
     def signer(self, name: Name, signature: Signature, certs: Chain, now: float) -> Identity:
         """Return the member that signed, given the part of the name that the schema covers."""
         identity = verify_chain(certs) if certs else self._find(signature.key_locator)
-        self._admit(identity, now)
+        self.admit(identity, now)
         identity.check_may_sign(name)
         identity.verify(signature)
         return identity
 
-    def _admit(self, identity: Identity, now: float) -> None:
+    def admit(self, identity: Identity, now: float) -> None:
         if not self._is_member(identity.principal.org):
             raise NotMember(identity.principal.org)
         identity.check_valid(now)

@@ -9,8 +9,7 @@ from lidc_agent.agent import membership, partners
 from lidc_agent.agent.founding import Choices
 from lidc_agent.agent.policies import stored_book
 from lidc_agent.overlay.links import STANDING_LINKS
-from lidc_agent.protocol.admin import LEAVE
-from lidc_agent.protocol.calls import Nothing
+from lidc_agent.protocol.admin import LEAVE, Leave
 from lidc_agent.sim.backend import APP
 from lidc_agent.sim.network import SimNetwork
 from lidc_agent.sim.world import Machine, sees, until
@@ -206,13 +205,7 @@ async def test_two_clusters_that_only_dial_out_work_through_a_relay_that_reads_n
 
 async def test_a_cluster_that_leaves_is_shown_as_left_and_can_be_invited_again(world):
     a, b = await pair(world)
-    job = await settled(a.client(), await a.client().submit("work", {"seconds": 5}))
-    for machine in (a, b):
-        with pytest.raises(LidcError, match=job.id):
-            await machine.session("agent").call(LEAVE, Nothing())
-    await settled(a.client(), job, 10)
-
-    await b.session("agent").call(LEAVE, Nothing())
+    await b.session("agent").call(LEAVE, Leave())
 
     assert (sees(a, b), members(b), a.agent.node.view.offering("work")) == ("left", ["b"], [])
     await b.kill()

@@ -1,0 +1,76 @@
+"""Leaving the overlay: take no new job, see the others through, and then say goodbye."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from lidc_agent.channel.callee import Asked
+from lidc_agent.home.service import Home
+from lidc_agent.host.clock import monotonic
+from lidc_agent.host.storage import Database
+from lidc_agent.host.tasks import Tasks
+from lidc_agent.overlay.node import Node
+from lidc_agent.protocol.admin import LEAVE, MAX_LISTED, Leave, Remaining
+from lidc_agent.protocol.calls import HOLD_S
+from lidc_agent.runner.service import Runner
+
+log = logging.getLogger(__name__)
+
+# With `now`, how long homes and runners get to hear of their jobs. The goodbye tells those that miss it.
+NOW_WITHIN_S = 10.0
+
+
+class Leaving:
+    """It goes on after a restart, and whether or not the admin's command still waits."""
+
+    def __init__(
+        self, node: Node, database: Database, home: Home, runner: Runner, changed: Callable[[], None]
+    ) -> None:
+        self._node = node
+        self._database = database
+        self._home = home
+        self._runner = runner
+        self._changed = changed
+        self._tasks = Tasks()
+        self._deadline: float | None = None
+        self.under_way = home.intake.closed = bool(database.counter("leaving"))
+        node.callee.serve(LEAVE, self._asked)
+
+    def start(self) -> None:
+        if self.under_way:
+            self._tasks.start(self._drain(), "drain")
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    def _set(self, under_way: bool) -> None:
+        self._database.set_counter("leaving", under_way)
+        self.under_way = self._home.intake.closed = under_way
+        self._changed()
+
+    def _unfinished(self) -> list[str]:
+        return list(dict.fromkeys(self._home.records.unsettled_ids() + self._runner.jobs()))
+
+    async def _drain(self) -> None:
+        while self._unfinished() and not (self._deadline and monotonic() > self._deadline):
+            await asyncio.sleep(0.25)
+        await self._node.leave()
+        self._deadline = None
+        self._set(False)
+        log.info("left the overlay")
+
+    async def _asked(self, asked: Asked[Leave]) -> Remaining:
+        if asked.body.how == "stay":
+            self._tasks.cancel("drain")
+            self._deadline = None
+            self._set(False)
+        elif asked.body.how != "watch":
+            self._set(True)
+            if asked.body.how == "now":
+                self._deadline = monotonic() + NOW_WITHIN_S
+                self._home.cancel_all(f"cancelled, because {self._node.me} left the overlay")
+                self._runner.hand_back()
+            self.start()
+        await self._tasks.join("drain", HOLD_S)
+        jobs = self._unfinished() if self.under_way else []
+        return Remaining(self.under_way, len(jobs), tuple(jobs[:MAX_LISTED]))

@@ -1,0 +1,117 @@
+"""`lidc groups`."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from lidc_agent.cli.output import dir_option, json_option, show, show_json, tell
+from lidc_agent.errors import UsageError
+from lidc_agent.grouping.matrix import UNITS_MS
+
+# Zones of groups of sites of names.
+Tree = Sequence[Sequence[Sequence[Sequence[str]]]]
+
+
+@click.command()
+@click.option(
+    "--matrix", type=click.Path(dir_okay=False, path_type=Path), help="A table of RTTs; needs no agent."
+)
+@click.option(
+    "--unit", type=click.Choice(list(UNITS_MS), case_sensitive=False), help="Of its numbers. Default: ms."
+)
+@click.option("--within", metavar="TIME", help="How close a group's members are. Default: 10ms.")
+@click.option(
+    "--method",
+    type=click.Choice(["auto", "landmark", "relative", "markov"], case_sensitive=False),
+    default="auto",
+    help="Default: auto, which is what agents do.",
+)
+@click.option("--beta", type=click.FloatRange(1, 1000), help="The factor of --method relative. Default: 2.")
+@json_option
+@dir_option
+def groups(
+    matrix: Path | None, unit: str | None, within: str | None, method: str, beta: float | None, as_json: bool
+) -> None:
+    """Draw the overlay's zones, groups and sites, or those of a matrix of round-trip times."""
+    if beta and method != "relative":
+        raise UsageError("--beta goes with --method relative")
+    if matrix is None and (unit or method != "auto"):
+        raise UsageError(
+            "--unit and --method go with --matrix; live agents measure too few pairs for the others"
+        )
+    within_ms = None if within is None else _milliseconds(within)
+    tree, roles = (_of_matrix(matrix, unit, within_ms, method, beta), {}) if matrix else _live(within_ms)
+    if as_json:
+        flat = {"groups": [_members(group) for zone in tree for group in zone]}
+        sites = [site for zone in tree for group in zone for site in group]
+        zones = [[name for group in zone for name in _members(group)] for zone in tree]
+        show_json(flat | ({"zones": zones, "sites": sites} if method == "auto" else {}))
+    elif method == "auto":
+        _draw(tree, roles)
+    else:
+        for group in tree[0]:
+            show(", ".join(_members(group)))
+
+
+def _milliseconds(text: str) -> float:
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?|\.\d+)\s*(us|ms|s)", text.strip().lower())
+    if not (found and float(found[1])):
+        raise UsageError(f"--within {text[:40]!r} is not a time above zero with a unit, such as 10ms")
+    return float(found[1]) * UNITS_MS[found[2]]
+
+
+def _members(group: Sequence[Sequence[str]]) -> list[str]:
+    return [name for site in group for name in site]
+
+
+def _of_matrix(
+    path: Path, unit: str | None, within_ms: float | None, method: str, beta: float | None
+) -> Tree:
+    from lidc_agent.grouping import methods
+    from lidc_agent.grouping.hierarchy import WITHIN_MS
+    from lidc_agent.grouping.matrix import read_matrix
+    from lidc_agent.grouping.relative import BETA
+
+    matrix, within_ms = read_matrix(path, unit or "ms"), within_ms or WITHIN_MS
+    if not unit and len(matrix.names) > 20 and max(map(max, matrix.times_ms)) < WITHIN_MS:
+        tell("warning: every time in it is under 10 ms; if they are in seconds, give --unit s")
+    if method == "auto":
+        rows = methods.auto(matrix, within_ms)
+    elif method == "relative":
+        rows = [[[group] for group in methods.by_relative(matrix, within_ms, beta or BETA)]]
+    else:
+        rows = [
+            [
+                [group]
+                for group in (methods.by_markov if method == "markov" else methods.by_landmarks)(
+                    matrix, within_ms
+                )
+            ]
+        ]
+    ordered = sorted(sorted(sorted(map(sorted, group)) for group in zone) for zone in rows)
+    return [[[[matrix.names[row] for row in site] for site in group] for group in zone] for zone in ordered]
+
+
+def _live(within_ms: float | None) -> tuple[Tree, dict[str, str]]:
+    from lidc_agent.cli.connect import in_session
+    from lidc_agent.protocol.jobs import GROUPS, Within
+
+    found = in_session(lambda session: session.call(GROUPS, Within(within_ms)))
+    if found.unplaced:
+        tell(f"No position yet: {', '.join(found.unplaced[:20])}.")
+    return found.zones, dict.fromkeys(found.super_peers, " (super-peer)")
+
+
+def _draw(tree: Tree, roles: dict[str, str]) -> None:
+    for zone in tree:
+        show(f"zone {zone[0][0][0]}")
+        for group in zone:
+            last = group is zone[-1]
+            show(f"{'└' if last else '├'}── group {group[0][0]}")
+            for site in group:
+                names = ", ".join(name + roles.get(name, "") for name in site)
+                show(
+                    f"{' ' if last else '│'}   {'└' if site is group[-1] else '├'}── {'site ' * (len(site) > 1)}{names}"
+                )

@@ -1,0 +1,180 @@
+"""The role of super-peer: tell the other zones' what ours has free, and refer demand to a cluster that has room.
+
+It decides nothing. A home checks whoever reserves, and asks clusters itself if a referral brings nothing.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Protocol
+
+from lidc_agent.channel.callee import Asked, Callee
+from lidc_agent.errors import LidcError
+from lidc_agent.host.clock import monotonic
+from lidc_agent.host.tasks import Tasks
+from lidc_agent.net.name import Name
+from lidc_agent.overlay.layout import Scope, tag
+from lidc_agent.overlay.view import Cluster, View
+from lidc_agent.protocol import placement
+from lidc_agent.protocol.calls import A, Call, Nothing, Q
+from lidc_agent.protocol.gossip import MAX_APPS, SUMMARIES, SUMMARY, Summaries, Summary
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.placement import Demand, Refer, Reserve, Reserved
+from lidc_agent.protocol.request import demand_name
+from lidc_agent.protocol.resources import Resources
+from lidc_agent.trust import signed
+
+LOOK_EVERY_S = 3.0
+# Also keeps the links between super-peers open.
+REPEAT_EVERY_S = 20.0
+SUMMARY_STANDS_S = 3 * REPEAT_EVERY_S
+TRIES, ROOMS_PER_APP = 3, 4
+
+
+class Calling(Protocol):
+    def __call__(
+        self, peer: Principal, call: Call[Q, A], request: Q, name: Name = (), timeout_s: float = ...
+    ) -> Awaitable[A]: ...
+
+
+class SuperPeer:
+    def __init__(
+        self, view: View, call: Calling, callee: Callee, me: Principal, doubt: Callable[[Principal], None]
+    ) -> None:
+        self._view = view
+        self._call = call
+        self._me = me
+        self._doubt = doubt
+        self._tasks = Tasks()
+        # By the zone's name, with when it came.
+        self._summaries: dict[str, tuple[Summary, float]] = {}
+        callee.serve(SUMMARY, self._told)
+        callee.serve(SUMMARIES, self._asked)
+        callee.serve(placement.REFER, self._refer)
+
+    def start(self) -> None:
+        self._tasks.start(self._keep_telling())
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    async def hearsay(self) -> dict[str, bool]:
+        """By tag, whether each cluster of the other zones is up."""
+        head = self._view.super_peer(self._view.layout.scope(self._me))
+        with suppress(LidcError):
+            zones = (await self._call(head, SUMMARIES, Nothing())).zones if head else ()
+            return {key: key not in zone.down for zone in zones for key in (*zone.up, *zone.down)}
+        return {}
+
+    def _summary(self) -> Summary:
+        known = (self._view.clusters.get(peer) for peer in self._view.layout.scope(self._me).ring)
+        up, down, free = list[str](), list[str](), dict[str, set[Resources]]()
+        for cluster in filter(None, known):
+            (up if cluster.usable else down).append(tag(cluster.principal))
+            for offer in cluster.profile.apps if cluster.usable and cluster.capacity else ():
+                assert cluster.capacity
+                free.setdefault(offer.name.lower(), set()).update(
+                    r for s in cluster.capacity.shapes for r in s.free
+                )
+        largest = {app: _largest(free[app]) for app in sorted(free)[: 4 * MAX_APPS]}
+        return Summary(tuple(up), tuple(down), largest)
+
+    async def _keep_telling(self) -> None:
+        view, told = self._view, dict[Principal, tuple[Summary, float]]()
+        while True:
+            await asyncio.sleep(LOOK_EVERY_S)
+            own = view.layout.scope(self._me)
+            if view.super_peer(own) != self._me:
+                told.clear()
+                continue
+            summary = self._summary()
+            for head in filter(
+                None, (view.super_peer(scope) for scope in view.layout.scopes if scope is not own)
+            ):
+                last, at = told.get(head, (None, 0))
+                if last != summary or monotonic() - at > REPEAT_EVERY_S:
+                    told[head] = summary, monotonic()
+                    self._tasks.start(self._tell(head, summary), head)
+
+    async def _tell(self, head: Principal, summary: Summary) -> None:
+        try:
+            await self._call(head, SUMMARY, summary)
+        except LidcError:
+            self._doubt(head)
+
+    async def _told(self, asked: Asked[Summary]) -> Nothing:
+        """The sender counts as its zone's super-peer if it says that all before it on the list are down."""
+        scope = self._view.layout.scope(asked.by)
+        if asked.by in scope.heads and all(
+            tag(p) in asked.body.down for p in scope.heads[: scope.heads.index(asked.by)]
+        ):
+            current = {scope.name for scope in self._view.layout.scopes}
+            self._summaries = {name: found for name, found in self._summaries.items() if name in current}
+            self._summaries[scope.name] = asked.body, monotonic()
+            self._view.acting[scope.name] = asked.by
+        return Nothing()
+
+    def _fresh(self, scope: Scope) -> Summary | None:
+        summary, at = self._summaries.get(scope.name, (None, 0))
+        return summary if monotonic() - at < SUMMARY_STANDS_S else None
+
+    async def _asked(self, asked: Asked[Nothing]) -> Summaries:
+        found = filter(None, map(self._fresh, self._view.layout.scopes))
+        return Summaries(tuple(Summary(summary.up, summary.down) for summary in found))
+
+    async def _refer(self, asked: Asked[Refer]) -> Reserved:
+        """Goes through the home's choices in order. The cluster that reserves checks the demand's signature."""
+        view, refer = self._view, asked.body
+        demand, own = signed.unverified(refer.demand, Demand), view.layout.scope(self._me)
+        choices = [peer for key in refer.among if (peer := view.layout.by_tag.get(key))]
+        tried: set[object] = set()
+        for peer in choices:
+            scope = view.layout.scope(peer)
+            if len(tried) == TRIES or scope in tried:
+                continue
+            try:
+                if scope is own and _has_room(view.clusters.get(peer), demand):
+                    tried.add(target := peer)
+                    name = demand_name(demand.app, demand.resources)
+                    answer = await self._call(
+                        peer, placement.RESERVE, Reserve(refer.demand, 0), name, placement.REFER_S / 3
+                    )
+                elif scope is not own and refer.onward and self._may_have_room(scope, peer, demand):
+                    tried.add(scope)
+                    there = tuple(tag(other) for other in choices if view.layout.scope(other) is scope)
+                    target = view.super_peer(scope) or peer
+                    answer = await self._call(
+                        target, placement.REFER, Refer(refer.demand, there), (), placement.REFER_S * 2 / 3
+                    )
+                else:
+                    continue
+            except LidcError:
+                self._doubt(target)
+                continue
+            if answer.reservation:
+                return Reserved(answer.reservation)
+        return Reserved()
+
+    def _may_have_room(self, scope: Scope, peer: Principal, demand: Demand) -> bool:
+        summary = self._fresh(scope)
+        if summary is None:
+            return True
+        return tag(peer) not in summary.down and any(
+            map(demand.resources.fits, summary.free.get(demand.app.lower(), ()))
+        )
+
+
+def _has_room(cluster: Cluster | None, demand: Demand) -> bool:
+    if not (cluster and cluster.capacity and cluster.usable and cluster.liveness.state == "alive"):
+        return False
+    return cluster.capacity.fits_now(demand.resources)
+
+
+def _largest(rooms: set[Resources]) -> tuple[Resources, ...]:
+    """The most of each resource, with what goes with it."""
+    by_each = (
+        max(rooms, key=lambda room: (room.amounts()[n], room.amounts()))
+        for n in range(ROOMS_PER_APP)
+        if rooms
+    )
+    return tuple(dict.fromkeys(by_each))

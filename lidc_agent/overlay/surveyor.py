@@ -1,0 +1,132 @@
+"""Finds this agent's position among the others, announces it, and keeps it true."""
+
+import asyncio
+from itertools import count
+
+from lidc_agent.grouping.hierarchy import WITHIN_MS
+from lidc_agent.grouping.survey import BUDGET, LANDMARKS, Place, survey, tag_of
+from lidc_agent.host.clock import Host, monotonic
+from lidc_agent.overlay.gossip import Gossip
+from lidc_agent.overlay.layout import tag
+from lidc_agent.overlay.links import Links
+from lidc_agent.overlay.prober import Prober
+from lidc_agent.overlay.view import View
+from lidc_agent.protocol.gossip import Position
+from lidc_agent.protocol.identity import Principal
+
+# One time is checked in each step. All of a round must fit well within the time that an idle link stays open.
+STEP_S, ROUND, LANDMARKS_IN_ROUND = 2.0, 12, 3
+# A time that is announced stands until a new one differs by both of these, so jitter changes nothing.
+CHANGE_MS, CHANGE_PART = 2.0, 0.3
+SAMPLES = 3
+FULL_SURVEY_EVERY_S = 3600.0
+
+
+def has_changed(old_ms: float, new_ms: float) -> bool:
+    return abs(new_ms - old_ms) > max(CHANGE_MS, CHANGE_PART * min(old_ms, new_ms))
+
+
+class Surveyor:
+    def __init__(
+        self, view: View, links: Links, gossip: Gossip, prober: Prober, me: Principal, host: Host
+    ) -> None:
+        self._view = view
+        self._links = links
+        self._gossip = gossip
+        self._prober = prober
+        self._me = me
+        self._host = host
+        self._tried: set[str] = set()
+
+    async def run(self) -> None:
+        surveyed_at = monotonic() - self._host.random.uniform(0, FULL_SURVEY_EVERY_S / 2)
+        await asyncio.sleep(STEP_S / 4)
+        for turn in count(self._host.random.randrange(ROUND)):
+            place, due = self._view.clusters[self._me].place, monotonic() - surveyed_at > FULL_SURVEY_EVERY_S
+            if place is None or due or self._is_lacking(place) or await self._has_moved(place, turn):
+                await self._survey(place, keep_silent=not due)
+                surveyed_at = monotonic()
+            await asyncio.sleep(STEP_S)
+
+    def _is_lacking(self, place: Place) -> bool:
+        """Whether landmarks have left or been outranked or, in a small overlay, a peer is still unmeasured."""
+        layout, me = self._view.layout, tag(self._me)
+        if any(key not in layout.by_tag for key in place.landmarks):
+            return True
+        if len(layout.dialable) <= BUDGET:
+            unmeasured = (key for key in layout.dialable if key != me and place.rtt_ms(key) is None)
+            return any(key not in self._tried and self._is_alive(key) for key in unmeasured)
+        return len(set(layout.dialable[:LANDMARKS]) - {*place.landmarks, *self._tried}) > 2
+
+    def _is_alive(self, key: str) -> bool:
+        cluster = self._view.clusters.get(self._view.layout.by_tag[key])
+        return cluster is not None and cluster.liveness.state == "alive"
+
+    async def _has_moved(self, place: Place, turn: int) -> bool:
+        me = tag(self._me)
+        times = {key: ms for key, ms in {**place.landmarks, **place.others}.items() if key != me}
+        marks = sorted(times.keys() & place.landmarks.keys(), key=lambda key: tag_of(me + key))[
+            :LANDMARKS_IN_ROUND
+        ]
+        checked = list(dict.fromkeys([*marks, *sorted(times, key=times.__getitem__)]))[:ROUND]
+        if not checked:
+            return False
+        key = checked[turn % len(checked)]
+        return await self._confirmed(key, times[key], await self._measure(key, 1)) is not None
+
+    async def _survey(self, old: Place | None, keep_silent: bool) -> None:
+        layout = self._view.layout
+        plan, self._tried = survey(tag(self._me), layout.dialable, layout.places, WITHIN_MS), set()
+        try:
+            batch = next(plan)
+            while True:
+                found = await asyncio.gather(*(self._settled(key, old, keep_silent) for key in batch))
+                self._tried.update(key for key in batch if key in layout.by_tag and self._was_tried(key))
+                batch = plan.send({key: ms for key, ms in zip(batch, found, strict=True) if ms is not None})
+        except StopIteration as done:
+            place: Place = done.value
+        if old is None or self._differs(old, place):
+            self._gossip.announce(Position(dict(place.landmarks), dict(place.others)))
+
+    def _was_tried(self, key: str) -> bool:
+        """In a small overlay, one that is down is measured when it is back."""
+        return not self._view.layout.flat or (key in self._view.layout.by_tag and self._is_alive(key))
+
+    def _differs(self, old: Place, new: Place) -> bool:
+        """An announcement goes to everyone, so another choice among far hosts is not worth one."""
+        news = {key: ms for key, ms in new.others.items() if old.rtt_ms(key) != ms}
+        told = (key in old.others or ms <= WITHIN_MS or self._view.layout.flat for key, ms in news.items())
+        return old.landmarks != new.landmarks or any(told)
+
+    async def _settled(self, key: str, old: Place | None, keep_silent: bool) -> float | None:
+        """A landmark that is only down keeps its time for a while, or each restart would have everyone announce."""
+        before, times = old.rtt_ms(key) if old else None, await self._measure(key, SAMPLES)
+        if not times:
+            return before if keep_silent else None
+        if before is None:
+            return round(min(times), 1)
+        return await self._confirmed(key, before, times) or before
+
+    async def _confirmed(self, key: str, before: float, times: list[float]) -> float | None:
+        """The new time, if it has changed. Jitter only ever adds, so a rise must also stand out from that."""
+        if not (times and has_changed(before, min(times))):
+            return None
+        times = sorted(times + await self._measure(key, 2 * SAMPLES))
+        jitter_ms = 2 * (times[len(times) // 2] - times[0])
+        if len(times) <= SAMPLES or not has_changed(
+            before, times[0] if times[0] < before else max(before, times[0] - jitter_ms)
+        ):
+            return None
+        if cluster := self._view.clusters.get(self._view.layout.by_tag.get(key, self._me)):
+            cluster.liveness.rerouted(times[0])
+        return max(round(times[0], 1), 0.1)
+
+    async def _measure(self, key: str, samples: int) -> list[float]:
+        peer, times = self._view.layout.by_tag.get(key), list[float]()
+        if peer and self._view.is_usable(peer):
+            await self._links.reach(peer)
+        while peer and len(times) < samples and self._links.is_direct(peer) and peer in self._view.clusters:
+            if (ms := await self._prober.ping(self._view.clusters[peer])) is None:
+                break
+            times.append(ms)
+        return times

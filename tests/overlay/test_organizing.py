@@ -1,0 +1,153 @@
+"""Groups, suspicion, relays and leaving, in overlays of a few agents."""
+
+import asyncio
+import random
+from itertools import permutations
+
+import pytest
+
+from lidc_agent import LidcError
+from lidc_agent.protocol.admin import LEAVE, Leave
+from lidc_agent.protocol.jobs import GROUPS, Within
+from lidc_agent.sim.crowd import crowd
+from lidc_agent.sim.world import sees, until
+from tests.scenes import deaths, history, pair, settled, texts
+
+
+async def groups_of(machine):
+    zones = (await machine.session().call(GROUPS, Within())).zones
+    return sorted(sorted(name[0] for site in group for name in site) for zone in zones for group in zone)
+
+
+async def two_cities(world, **options):
+    cities = dict(zip("abcdef", (0, 0, 0, 60, 60, 60), strict=True))
+    world.wires.rtt_ms = lambda one, other: 4 + abs(cities[one] - cities[other])
+    machines = [await world.org(name, offers=name != "a") for name in cities]
+    await world.connect(*machines, **options)
+    await asyncio.sleep(10)
+    return machines, cities
+
+
+async def test_all_name_the_same_groups_which_rules_and_placement_use(world):
+    machines, _ = await two_cities(world)
+    assert [await groups_of(machine) for machine in machines] == [[list("abc"), list("def")]] * 6
+    assert len({tuple(sorted(map(str, m.agent.node.view.layout.groups.items()))) for m in machines}) == 1
+    client = machines[0].client()
+
+    async def org(**options):
+        return (await client.wait(await client.submit("work", **options))).cluster[0]
+
+    assert [
+        await org() in "bc",
+        await org(require="TARGET.Group != MY.Group") in "def",
+        await org(rank="RttMs") in "def",
+    ] == [True] * 3
+
+
+async def test_jitter_changes_no_announcement_and_a_new_route_regroups_within_a_minute(world):
+    machines, cities = await two_cities(world, allow=False)
+    steady, rng = world.wires.rtt_ms, random.Random(0)
+    world.wires.rtt_ms = lambda one, other: steady(one, other) + rng.expovariate(1 / 4)
+    before = machines[0].agent.node.view.summary.everyone
+    await asyncio.sleep(600)
+    assert machines[0].agent.node.view.summary.everyone == before
+    cities["c"] = 60
+    await asyncio.sleep(60)
+    assert [await groups_of(machine) for machine in machines] == [[list("ab"), list("cdef")]] * 6
+
+
+async def test_one_bad_link_evicts_nobody_and_jobs_go_around_it(world):
+    machines = a, b, *_ = [await world.org(name, offers=name == "b") for name in "abcd"]
+    await world.connect(*machines)
+    dead = deaths(machines)
+    world.wires.cut("a", "b")
+    await asyncio.sleep(120)
+    assert (await a.client().wait(await a.client().submit("work"), timeout=5)).state == "Completed"
+    assert (dead, sees(a, b)) == ([], "alive")
+
+
+async def test_an_agent_that_is_cut_off_evicts_nobody_else_and_refutes_its_absence(world):
+    machines = await crowd(world, 12, 2)
+    await asyncio.sleep(10)
+    lonely, dead = machines[3], deaths(machines[:3] + machines[4:])
+    world.wires.dark.add(lonely.name)
+    await until(lambda: len(dead) == 11, 6)
+    await asyncio.sleep(60)
+    world.wires.dark.clear()
+    await until(lambda: all(sees(*two) == "alive" for two in permutations(machines, 2)), 45)
+    assert set(dead) == {lonely.agent.node.me}
+
+
+async def test_loss_evicts_nobody(world):
+    machines, rng = await crowd(world, 12, 2), random.Random(0)
+    await asyncio.sleep(10)
+    dead = deaths(machines)
+    world.wires.tap = lambda one, other, packet: [packet] * (one == other or rng.random() > 0.05)
+    await asyncio.sleep(240)
+    assert dead == []
+
+
+async def test_an_agent_is_found_at_a_new_address(world):
+    a, b = await pair(world)
+    await b.kill()
+    (b.root / "lidc.toml").write_text('listen = "b:2"')
+    await b.start()
+    await until(lambda: a.agent.node.view.clusters[b.agent.node.me].profile.addresses == ("b:2",), 5)
+    await a.kill()
+    await a.start()
+    assert (await a.client().wait(await a.client().submit("work"), timeout=5)).state == "Completed"
+
+
+async def leave(machine, how):
+    return await machine.session("agent").call(LEAVE, Leave(how))
+
+
+async def test_leaving_drains_also_across_a_restart(world):
+    a, b = await world.org("a"), await world.org("b")
+    await world.connect(a, b)
+    there = {"require": "TARGET.Org != MY.Org"}
+    guest, own = [
+        await settled(m.client(), await m.client().submit("work", {"seconds": s, "text": "x"}, **there))
+        for m, s in ((a, 50), (b, 100))
+    ]
+    assert sorted((await leave(b, "drain")).first) == sorted([guest.id, own.id])
+    await b.kill()
+    await b.start()
+    with pytest.raises(LidcError, match="is leaving the overlay"):
+        await b.client().submit("work")
+    assert (
+        "b/main: it is leaving"
+        in (await settled(a.client(), await a.client().submit("work", **there), 70)).reason
+    )
+    assert ((await a.client().status(guest)).state, sees(a, b)) == ("Completed", "alive")
+    await until(lambda: sees(a, b) == "left", 35)
+    assert ((await b.client().status(own)).state, texts(b)) == ("Completed", ["x"])
+
+
+async def test_a_leave_can_be_called_off(world):
+    a, b = await pair(world)
+    await settled(a.client(), await a.client().submit("work", {"seconds": 5}))
+    await leave(b, "drain")
+    await leave(b, "stay")
+    assert (await a.client().wait(await a.client().submit("work", {"seconds": 20}))).cluster == "b/main"
+    assert sees(a, b) == "alive"
+
+
+async def test_leaving_now_cancels_its_own_jobs_and_gives_the_others_back(world):
+    a, b, c = await world.org("a", offers=False), await world.org("b"), await world.org("c")
+    await world.connect(a, b, c)
+    guest = await settled(
+        a.client(), await a.client().submit("work", {"seconds": 500}, rank='TARGET.Org == "b"')
+    )
+    own = await settled(
+        b.client(), await b.client().submit("work", {"seconds": 999}, require='TARGET.Org == "c"')
+    )
+    await leave(b, "now")
+    await until(lambda: sees(a, b) == "left", 3)
+    assert (await b.client().status(own)).state == "Cancelled"
+    assert ((await settled(a.client(), guest)).cluster, b.backend.running, len(c.backend.running)) == (
+        "c/main",
+        [],
+        1,
+    )
+    assert "b/main failed: it is leaving the overlay; trying again" in await history(a, guest)

@@ -1,0 +1,182 @@
+"""An overlay with zones and super-peers: three regions of eight agents, with the size of a flat one lowered."""
+
+import asyncio
+from itertools import permutations
+
+import pytest
+
+from lidc_agent.agent import keys
+from lidc_agent.overlay import layout
+from lidc_agent.protocol import placement
+from lidc_agent.protocol.calls import Nothing
+from lidc_agent.protocol.gossip import Capacity
+from lidc_agent.protocol.jobs import OVERVIEW
+from lidc_agent.protocol.placement import Reserve, Reserved
+from lidc_agent.protocol.request import demand_name
+from lidc_agent.protocol.resources import Resources
+from lidc_agent.sim.backend import APP
+from lidc_agent.sim.crowd import allow_all, crowd
+from lidc_agent.sim.world import Machine, until
+from tests.scenes import history, record, settled
+
+
+@pytest.fixture(autouse=True)
+def small_zones(monkeypatch):
+    monkeypatch.setattr(layout, "FLAT_UP_TO", 12)
+
+
+def region(name):
+    return int(name[1:]) % 3
+
+
+async def regions(world):
+    """Only m2 and m5, in the third region, offer `rare`. m0 is in the first."""
+    world.wires.rtt_ms = lambda one, other: 4 if region(one) == region(other) else 150
+    machines = await crowd(world, 24, 2, lambda n: ["work", *["rare"] * (n in (2, 5))])
+    await asyncio.sleep(10)
+    return machines
+
+
+def me(machine):
+    return machine.folder.keystore.identity("agent").principal
+
+
+def head_of(machine, machines):
+    view = machine.agent.node.view
+    return next(m for m in machines if me(m) == view.super_peer(view.layout.scope(view.me)))
+
+
+async def crash(world, machine):
+    world.wires.dark.add(machine.name)
+    await machine.kill()
+
+
+async def runs_at(machine, app="rare", within_s=3, **options):
+    client = machine.client()
+    return (await client.wait(await client.submit(app, **options), timeout=within_s)).cluster.partition("/")[
+        2
+    ]
+
+
+async def test_capacity_stays_in_its_zone_and_a_job_is_referred_to_the_far_cluster_with_room(world):
+    machines = await regions(world)
+    for machine in machines:
+        held = {
+            r.origin.name for r in machine.agent.node.view.records.values() if isinstance(r.body, Capacity)
+        }
+        assert held == {m.name for m in machines if region(m.name) == region(machine.name)}
+    for full, other in ((machines[2], "m5"), (machines[5], "m2")):
+        own = await settled(full.client(), await full.client().submit("rare", {"seconds": 20}, cpu=4), 5)
+        job = await machines[0].client().wait(await machines[0].client().submit("rare"), timeout=3)
+        assert f"/{other}: its zone's super-peer found room there" in (await history(machines[0], job))[1]
+        await full.client().wait(own)
+    assert region(await runs_at(machines[0], "work", rank="TARGET.RttMs")) != 0
+    seen = await machines[0].session().call(OVERVIEW, Nothing())
+    assert {(view.state, 100 < view.rtt_ms < 200) for view in seen.clusters if region(view.cluster.name)} == {
+        ("alive", True)
+    }
+
+
+async def test_a_far_cluster_that_is_full_calls_back(world):
+    machines = await regions(world)
+    for full in (machines[2], machines[5]):
+        await settled(full.client(), await full.client().submit("rare", {"seconds": 12}, cpu=4))
+    job = await settled(machines[0].client(), await machines[0].client().submit("rare"), 5)
+    assert "waiting for room" in job.reason
+    await machines[0].client().wait(job, timeout=8)
+
+
+@pytest.mark.parametrize("whose", [0, 2])
+async def test_a_backup_takes_over_from_a_super_peer_that_dies_and_no_job_is_lost_meanwhile(world, whose):
+    machines = await regions(world)
+    head = head_of(machines[whose], machines)
+    home = next(m for m in machines if region(m.name) == 0 and m is not head)
+    zone = [m for m in machines if region(m.name) == whose and m is not head]
+    await crash(world, head)
+    job = asyncio.create_task(runs_at(home, within_s=10))
+    await until(lambda: all(head_of(m, machines) is not head for m in zone), 6)
+    assert (len({head_of(m, machines) for m in zone}), await job in ("m2", "m5")) == (1, True)
+    await asyncio.sleep(10)
+    (zone[0].folder.apps / "new.toml").write_text(APP.replace('"work"\n', '"new"\n', 1))
+    await until(lambda: all(m.agent.node.view.offering("new") for m in machines if m.agent), 3)
+
+
+async def test_a_super_peer_that_lies_only_delays_a_job(world):
+    machines = await regions(world)
+    liar = head_of(machines[0], machines)
+    home = next(m for m in machines if region(m.name) == 0 and m is not liar)
+
+    async def nothing(asked):
+        return Reserved()
+
+    async def itself(asked):
+        name = demand_name("work", Resources(1, 512))
+        return await liar.agent.node.call(me(liar), placement.RESERVE, Reserve(asked.body.demand, 0), name)
+
+    for lie in (nothing, itself):
+        liar.agent.node.callee.serve(placement.REFER, lie)
+        assert region(await runs_at(home, "work", 15, require="TARGET.RttMs > 100")) != 0
+    assert liar.backend.launches == []
+
+
+async def test_two_clusters_that_only_dial_out_work_together_across_zones(world):
+    machines, hidden = await regions(world), []
+    for name in ("m24", "m26"):
+        machine = Machine(world, name)
+        await machine.join(machines[0].invite("cluster", name))
+        (machine.root / "lidc.toml").write_text("")
+        (machine.folder.apps / "own.toml").write_text(APP.replace('"work"\n', f'"{name}"\n', 1))
+        allow_all(machine, [me(machines[1])])
+        await machine.start()
+        hidden.append(machine)
+    await asyncio.sleep(100)
+    assert [await runs_at(one, other.name, 5) for one, other in permutations(hidden)] == ["m26", "m24"]
+    view = hidden[1].agent.node.view
+    assert view.layout.groups[view.me] == view.layout.groups[me(machines[2])]
+    first_relay = next(view.layout.scope(view.me).after(view.me, dialable=True))
+    await crash(world, world.machines[first_relay.name])
+    await asyncio.sleep(6)
+    assert await runs_at(hidden[0], "m26", 15) == "m26"
+
+
+async def test_halves_merge_unaided_and_learn_what_each_missed(world):
+    machines = await regions(world)
+    left, right = machines[:12], machines[12:]
+    for one in left:
+        for other in right:
+            world.wires.cut(one.name, other.name)
+    await asyncio.sleep(60)
+    for machine in (left[1], right[1]):
+        (machine.folder.apps / "new.toml").write_text(APP.replace('"work"\n', '"new"\n', 1))
+    await asyncio.sleep(60)
+    assert await runs_at(right[0], "new", 10) == right[1].name
+    world.wires.heal()
+    views = [machine.agent.node.view for machine in machines]
+    await until(
+        lambda: all(len(v.offering("new")) == 2 and all(map(v.is_usable, v.clusters)) for v in views), 90
+    )
+
+
+async def test_a_restart_is_no_news_outside_its_zone_and_a_revocation_is_everywhere_at_once(world):
+    machines = await regions(world)
+    quiet = next(m for m in machines[3::3] if m is not head_of(m, machines))
+    before = machines[1].agent.node.view.summary.everyone
+    await quiet.kill()
+    await quiet.start()
+    await asyncio.sleep(20)
+    assert machines[1].agent.node.view.summary.everyone == before
+    pushes = record(world, "push")
+    keys.revoke_user(machines[0].folder, "bo", machines[0].host)
+    await machines[0].reload()
+    await until(lambda: all(machine.agent.node.view.revocations for machine in machines), 1)
+    assert len(pushes) < 4 * len(machines)
+
+
+async def test_a_landmark_that_leaves_is_replaced(world):
+    machines = await regions(world)
+    view = machines[0].agent.node.view
+    key = next(key for key in view.layout.dialable if view.layout.by_tag[key] != view.me)
+    gone = world.machines[view.layout.by_tag[key].name]
+    assert all(key in place.landmarks for place in view.layout.places.values())
+    await gone.agent.node.leave()
+    await until(lambda: all(len(p.landmarks.keys() - {key}) == 7 for p in view.layout.places.values()), 30)
