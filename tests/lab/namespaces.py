@@ -52,7 +52,7 @@ class Lab(ExitStack):
         self.network = self.new_network()
 
     def new_network(self):
-        holder = self._start(*TIED, "unshare", "--net", "sleep", "infinity")
+        holder = self.start(*TIED, "unshare", "--net", "sleep", "infinity")
         eventually(lambda: psutil.Process(holder.pid).name() == "sleep")
         sh("nsenter", f"--net=/proc/{holder.pid}/ns/net", "ip", "link", "set", "lo", "up")
         return f"/proc/{holder.pid}/ns/net"
@@ -77,7 +77,7 @@ class Lab(ExitStack):
         join = "".join(f"echo $$ >{group}/cgroup.procs; " for group in groups)
         isolate = "unshare --mount --pid --uts --ipc --cgroup --fork --kill-child --mount-proc"
         with open(folder / "init.log", "w") as log:
-            outer = self._start(
+            outer = self.start(
                 *(
                     *TIED,
                     "nsenter",
@@ -94,8 +94,8 @@ class Lab(ExitStack):
         [init] = eventually(psutil.Process(outer.pid).children)
         return init
 
-    def _start(self, *argv, **options):
-        process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, **options)
+    def start(self, *argv, **options):
+        process = subprocess.Popen(argv, **{"stdin": subprocess.DEVNULL} | options)
         self.callback(process.wait)
         self.callback(process.kill)
         return process
