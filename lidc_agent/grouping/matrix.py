@@ -44,7 +44,7 @@ def read_matrix(path: Path, unit: str = "ms") -> Matrix:
 def _rows(lines: list[str]) -> list[_Row]:
     """The separator is the first of these that most lines have; a comma comes late, since it may be a decimal one."""
     kept = [
-        (number, line) for number, line in enumerate(lines, 1) if line.strip() and line.lstrip()[0] != "#"
+        (number, line) for number, line in enumerate(lines, 1) if line.strip(" ") and line.lstrip()[:1] != "#"
     ]
     separator = next((s for s in "\t;|," if 2 * sum(s in line for _, line in kept) > len(kept)), " ")
     cells = csv.reader(
@@ -53,14 +53,26 @@ def _rows(lines: list[str]) -> list[_Row]:
         skipinitialspace=True,
     )
     rows = [(number, [cell.strip() for cell in row]) for (number, _), row in zip(kept, cells, strict=False)]
+    grid = [row for _, row in rows]
+    if _is_bare_square(grid[1:] if grid and any(grid[0]) and not _has_times(grid[0]) else grid):
+        return rows
     rows = [(number, row) for number, row in rows if any(row)]
     while rows and not any(row[0] for _, row in rows) and _width(rows) > len(rows):
         rows = [(number, row[1:]) for number, row in rows]
     return rows
 
 
+def _is_bare_square(grid: list[list[str]]) -> bool:
+    """Times alone, with no margin. An empty row or column of it is a host's, as at the tip of a triangle."""
+    return (
+        len(grid) > 1
+        and all(len(row) == len(grid) and all(map(_is_time, row)) for row in grid)
+        and all(any(grid[edge]) or any(row[edge] for row in grid) for edge in (0, -1))
+    )
+
+
 def _width(rows: list[_Row]) -> int:
-    return max(max(index for index, cell in enumerate(row, 1) if cell) for _, row in rows)
+    return max(index for _, row in rows for index, cell in enumerate(row, 1) if cell)
 
 
 def _is_time(cell: str) -> bool:
@@ -75,11 +87,15 @@ def _matrix(rows: list[_Row], unit: str) -> Matrix:
     first = next((index for index, (_, row) in enumerate(rows) if _has_times(row)), None)
     if first is None:
         raise LidcError("it has no times; it should be a square table, with a row and a column for each host")
+    while first and _is_unmeasured_host(rows, first - 1):
+        first -= 1
     above, body = [row for _, row in rows[:first]], rows[first:]
-    if _is_numbering(body):
+    if _is_numbering(body, above[-1] if above else []):
         above, body = [body[0][1]], body[1:]
     header = [cell for cell in above[-1] if cell] if above else []
-    while not _has_times(body[-1][1]) and body[-1][1][0] not in header and (header or len(body[-1][1]) == 1):
+    while (
+        any(last := body[-1][1]) and not _has_times(last) and last[0] not in header and (header or len(last) == 1)
+    ):
         body.pop()  # A note below the table.
     count = len(body)
     if count > MAX_HOSTS:
@@ -91,21 +107,47 @@ def _matrix(rows: list[_Row], unit: str) -> Matrix:
     names = [row[0] for _, row in body] if labelled else columns or [str(number) for number in range(count)]
     if twice := [name for name, times in Counter(names).items() if times > 1 or not name]:
         raise LidcError(f"two rows have the name {twice[0]!r}" if twice[0] else "a row has no name")
-    if (width := _width(body) - labelled) > count or max(len(row) for _, row in body) - labelled < count - 1:
+    # A triangle may stop short of the diagonal.
+    lengths = {len(row) - labelled for _, row in body}
+    if (width := _width(body) - labelled) > count or max(lengths) < count - (len(lengths) > 1):
         raise LidcError(
             f"it has {count} rows and {width} columns of times; it needs a row and a column for each host"
         )
+    if columns and len(header) > count and not (labelled and above[-1][0]):
+        raise LidcError(f"it names {len(header)} columns and has {count} rows; it needs a row for each host")
     times = [_times(number, row[labelled:], count, unit) for number, row in body]
     order = _column_order(names, columns) if labelled and columns else range(count)
     return Matrix(names, [[row[column] for column in order] for row in times])
 
 
-def _is_numbering(rows: list[_Row]) -> bool:
-    """Whether the first row names the hosts by numbers, as a data frame's does."""
-    head = [cell for cell in rows[0][1] if cell]
-    named_rows = len(rows) > 2 and head[1 - len(rows) :] == [row[0] for _, row in rows[1:]]
-    counted = head in ([str(n + start) for n in range(len(rows) - 1)] for start in (0, 1))
-    return counted or (named_rows and not (rows[0][1][0] and _is_time(rows[0][1][0])))
+def _is_unmeasured_host(rows: list[_Row], index: int) -> bool:
+    """Whether a row above the first times is the table's all the same, as the first of a lower triangle is."""
+    name, *cells = rows[index][1]
+    if any(cells):
+        return False
+    if not name or any(name in row[1:] or (row[0] == name and any(row[1:])) for _, row in rows[:index]):
+        return True
+    # With no header, it is told from a title by the square that it completes.
+    return len(cells) == len(rows) - index
+
+
+def _is_numbering(rows: list[_Row], above: list[str]) -> bool:
+    """Whether the first row names the hosts by numbers, as a data frame's does.
+
+    In a symmetric table of times the first row repeats the first column too, so that alone proves nothing.
+    """
+    corner, head = rows[0][1][0], [cell for cell in rows[0][1] if cell]
+    if sum(map(bool, above)) == len(rows) > 2:
+        return False
+    if head in ([str(n + start) for n in range(len(rows) - 1)] for start in (0, 1)):
+        return True
+    names = [row[0] for _, row in rows[1:]]
+    if len(rows) <= 2 or head[-len(names) :] != names:
+        return False
+    if not all(map(_is_time, names)):
+        return not (corner and _is_time(corner))
+    diagonal = any(any(row[index : index + 1]) for index, (_, row) in enumerate(rows))
+    return all(map(str.isdigit, names)) and (not _is_time(corner) if corner else diagonal)
 
 
 def _column_order(names: list[str], columns: list[str]) -> list[int]:

@@ -1,7 +1,7 @@
 import pytest
 
 from lidc_agent import LidcError
-from lidc_agent.grouping.matrix import read_matrix
+from lidc_agent.grouping.matrix import Matrix, read_matrix
 
 NAMED = "host,a,b,c\na,0,1.5,30\nb,1.5,0,\nc,30,,0\n"
 TIMES = [[0, 1.5, 30], [1.5, 0, 0], [30, 0, 0]]
@@ -45,6 +45,35 @@ def test_hosts_without_names_are_numbered_from_0(read, text):
     assert read(text) == (["0", "1", "2"], TIMES)
 
 
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("table", [",12,30\n12,,4\n30,4,", ",12,30\n,,4\n,,", ",,\n12,,\n30,4,"])
+@pytest.mark.parametrize("corner", [None, "", "host"])
+@pytest.mark.parametrize("header", [False, True])
+def test_an_empty_diagonal_loses_no_host(read, header, corner, table, separator):
+    lines = table.split("\n")
+    if corner is not None:
+        lines = [f"{name},{line}" for name, line in zip("abc", lines, strict=True)]
+    lines = ["a,b,c" if corner is None else f"{corner},a,b,c"] * header + lines
+    matrix = Matrix(*read("\n".join(lines).replace(",", separator)))
+    assert matrix.names == list("abc" if header or corner is not None else "012")
+    assert [matrix.rtt_ms(0, 1), matrix.rtt_ms(0, 2), matrix.rtt_ms(1, 2)] == [12, 30, 4]
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        (",a,b,c\na\nb,1\nc,2,3", "a b c"),
+        ("Pings,,,\na,0,1,2\nb,1,0,3\nc,2,3,0", "a b c"),
+        (",,,\n,0,1,2\n,1,0,3\n,2,3,0", "0 1 2"),
+        (",1.5,30\n1.5,0,4\n30,4,0", "0 1 2"),
+        (",101,102\n101,0,4\n102,4,0", "101 102"),
+        ("host,101,102\n101,,4\n102,4,", "101 102"),
+    ],
+)
+def test_names_times_titles_and_margins_are_told_apart(read, text, names):
+    assert read(text)[0] == names.split()
+
+
 def test_a_triangle_and_a_unit(read):
     assert read("0\n0.5\t0\n1\t2\t0", "s")[1] == [[0, 0, 0], [500, 0, 0], [1000, 2000, 0]]
 
@@ -55,6 +84,9 @@ def test_a_triangle_and_a_unit(read):
         ("", "it has no times"),
         ("a,b\nx,y", "it has no times"),
         ("0,1,5\n1,0,6", "2 rows and 3 columns"),
+        ("0,2\n2,0\n5,6", "3 rows and 2 columns"),
+        (",a,b,c\nb,1\nc,2,3", "names 3 columns and has 2 rows"),
+        ("about 0,1.5,30\n1.5,0,4\n30,4,0", "line 1: 'about 0' is not a time"),
         ("a,b,10\na,c,20\nb,c,5\nc,d,1", "two rows have the name 'a'"),
         (NAMED.replace("1.5,30", "fast,30"), "line 2: 'fast' is not a time"),
         (NAMED.replace("1.5,30", "-2,30"), "line 2: '-2' is not a time"),
