@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 
 from lidc_agent.channel.callee import Asked
+from lidc_agent.errors import LidcError
 from lidc_agent.home.service import Home
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.storage import Database
@@ -33,6 +34,7 @@ class Leaving:
         self._changed = changed
         self._tasks = Tasks()
         self._deadline: float | None = None
+        self._saying_goodbye = False
         self.under_way = home.intake.closed = bool(database.counter("leaving"))
         node.callee.serve(LEAVE, self._asked)
 
@@ -54,13 +56,18 @@ class Leaving:
     async def _drain(self) -> None:
         while self._unfinished() and not (self._deadline and monotonic() > self._deadline):
             await asyncio.sleep(0.25)
+        self._saying_goodbye = True
         await self._node.leave()
-        self._deadline = None
+        self._deadline, self._saying_goodbye = None, False
         self._set(False)
         log.info("left the overlay")
 
     async def _asked(self, asked: Asked[Leave]) -> Remaining:
         if asked.body.how == "stay":
+            if self._saying_goodbye:
+                raise LidcError(
+                    "it is too late to stay: the agent has said goodbye; ask for a new invitation"
+                )
             self._tasks.cancel("drain")
             self._deadline = None
             self._set(False)

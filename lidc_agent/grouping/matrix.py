@@ -94,7 +94,10 @@ def _matrix(rows: list[_Row], unit: str) -> Matrix:
         above, body = [body[0][1]], body[1:]
     header = [cell for cell in above[-1] if cell] if above else []
     while (
-        any(last := body[-1][1]) and not _has_times(last) and last[0] not in header and (header or len(last) == 1)
+        any(last := body[-1][1])
+        and not _has_times(last)
+        and last[0] not in header
+        and (header or len(last) == 1)
     ):
         body.pop()  # A note below the table.
     count = len(body)

@@ -4,7 +4,7 @@ It decides nothing. A home checks whoever reserves, and asks clusters itself if 
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Protocol
 
@@ -86,6 +86,7 @@ class SuperPeer:
             own = view.layout.scope(self._me)
             if view.super_peer(own) != self._me:
                 told.clear()
+                self._keep_summaries(filter(self._fresh, view.layout.scopes))
                 continue
             summary = self._summary()
             for head in filter(
@@ -108,18 +109,22 @@ class SuperPeer:
         if asked.by in scope.heads and all(
             tag(p) in asked.body.down for p in scope.heads[: scope.heads.index(asked.by)]
         ):
-            current = {scope.name for scope in self._view.layout.scopes}
-            self._summaries = {name: found for name, found in self._summaries.items() if name in current}
+            self._keep_summaries(self._view.layout.scopes)
             self._summaries[scope.name] = asked.body, monotonic()
             self._view.acting[scope.name] = asked.by
         return Nothing()
+
+    def _keep_summaries(self, scopes: Iterable[Scope]) -> None:
+        self._summaries = {s.name: self._summaries[s.name] for s in scopes if s.name in self._summaries}
 
     def _fresh(self, scope: Scope) -> Summary | None:
         summary, at = self._summaries.get(scope.name, (None, 0))
         return summary if monotonic() - at < SUMMARY_STANDS_S else None
 
     async def _asked(self, asked: Asked[Nothing]) -> Summaries:
-        found = filter(None, map(self._fresh, self._view.layout.scopes))
+        """A zone that has fallen silent has nobody up who could take over."""
+        heard = (scope for scope in self._view.layout.scopes if scope.name in self._summaries)
+        found = (self._fresh(scope) or Summary((), tuple(map(tag, scope.ring))) for scope in heard)
         return Summaries(tuple(Summary(summary.up, summary.down) for summary in found))
 
     async def _refer(self, asked: Asked[Refer]) -> Reserved:

@@ -185,11 +185,6 @@ def demand_name(app: str, wanted: Resources) -> Name:
     return request_name(sized)
 
 
-def capability(app: str) -> Name:
-    """The prefix that a cluster with this app advertises. Apps match without regard to case."""
-    return COMPUTE + generic(f"app={app.upper()}")
-
-
 def read_request(name: Name, body: Submission) -> Request:
     request = parse_components(text_of(part) for part in name[len(COMPUTE) :] if part[0] != PARAMETERS_DIGEST)
     if body.runtime_s is not None:

@@ -16,6 +16,7 @@ from lidc_agent.lake.files import reader
 from lidc_agent.matching.policy import Book
 from lidc_agent.matching.usage import Usage
 from lidc_agent.overlay.node import Node
+from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.calls import Nothing, Ticket
 from lidc_agent.protocol.gossip import Profile
@@ -65,6 +66,7 @@ class Runner:
         self._reservations = Reservations(node, Ledger(usage.spent_cpu_s), self._offering)
         self._execution = Execution(node, self._attempts, backend, work, apps, self._reservations, usage)
         node.on_distrust.append(self._stop_distrusted)
+        node.on_change.append(self._stop_orphans)
         self._outsiders: Counter[Org] = Counter()
         node.callee.serve(placement.GRANT, self._grant)
         node.callee.serve(placement.STOP, self._stop)
@@ -77,6 +79,8 @@ class Runner:
             if attempt.work and attempt.phase != "ended":
                 self._reservations.claim(attempt.id, attempt.home.org, attempt.work.room)
             self._execution.start(attempt)
+        for cluster in self._node.view.clusters.values():
+            self._stop_orphans(cluster)
         self.supply_changed()
 
     def supply_changed(self) -> None:
@@ -100,6 +104,13 @@ class Runner:
                 attempt.work and self._node.view.revocations.covers(attempt.work.certs)
             ):
                 self._tasks.start(self._execution.stop(key))
+
+    def _stop_orphans(self, home: Cluster) -> None:
+        """A home that has left cancelled its jobs, whether or not we heard that."""
+        if home.profile.left:
+            for key, attempt in self._execution.live.items():
+                if attempt.home == home.principal:
+                    self._tasks.start(self._execution.stop(key))
 
     def jobs(self) -> list[str]:
         """Those that are here and not yet delivered."""

@@ -133,6 +133,29 @@ async def test_a_leave_can_be_called_off(world):
     assert sees(a, b) == "alive"
 
 
+async def test_a_goodbye_cannot_be_called_off_halfway(world):
+    a, b, c = [await world.org(name) for name in "abc"]
+    await world.connect(a, b, c)
+    world.wires.dark.add("c")
+    await leave(b, "drain")
+    with pytest.raises(LidcError, match="too late to stay"):
+        await leave(b, "stay")
+    await until(lambda: len(b.agent.node.view.clusters) == 1, 5)
+    assert sees(a, b) == "left"
+
+
+async def test_a_runner_that_was_away_stops_the_jobs_of_a_home_that_left(world):
+    a, b, c = [await world.org(name, offers=name == "b") for name in "abc"]
+    await world.connect(a, b, c)
+    await settled(a.client(), await a.client().submit("work", {"seconds": 9999}))
+    world.wires.dark.add("b")
+    await leave(a, "now")
+    await asyncio.sleep(30)
+    assert len(b.backend.running) == 1
+    world.wires.dark.clear()
+    await until(lambda: not b.backend.running, 60)
+
+
 async def test_leaving_now_cancels_its_own_jobs_and_gives_the_others_back(world):
     a, b, c = await world.org("a", offers=False), await world.org("b"), await world.org("c")
     await world.connect(a, b, c)

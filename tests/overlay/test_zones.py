@@ -172,6 +172,40 @@ async def test_a_restart_is_no_news_outside_its_zone_and_a_revocation_is_everywh
     assert len(pushes) < 4 * len(machines)
 
 
+async def test_a_goodbye_is_heard_although_the_super_peer_has_just_died(world):
+    machines = await regions(world)
+    head = head_of(machines[0], machines)
+    leaver = next(m for m in machines[3::3] if m is not head)
+    await crash(world, head)
+    await leaver.agent.node.leave()
+    others = [m for m in machines if m not in (head, leaver)]
+    await until(lambda: all(m.agent.node.view.has_gone(me(leaver)) for m in others), 60)
+
+
+async def test_a_far_zone_that_is_wholly_down_is_shown_so(world):
+    machines = await regions(world)
+    for machine in machines[2::3]:
+        await crash(world, machine)
+    await asyncio.sleep(70)
+    seen = await machines[0].session().call(OVERVIEW, Nothing())
+    assert {(region(view.cluster.name), view.state) for view in seen.clusters} == {
+        (0, "alive"),
+        (1, "alive"),
+        (2, "dead"),
+    }
+
+
+async def test_a_super_peer_that_cannot_be_dialled_still_serves(world):
+    machines = await regions(world)
+    head = head_of(machines[2], machines)
+    await head.kill()
+    (head.root / "lidc.toml").write_text(f'listen = "{head.name}:9"\naddresses = ["{head.name}:8"]')
+    await head.start()
+    await asyncio.sleep(60)
+    assert head_of(machines[2], machines) is head
+    assert await runs_at(machines[0]) in ("m2", "m5")
+
+
 async def test_a_landmark_that_leaves_is_replaced(world):
     machines = await regions(world)
     view = machines[0].agent.node.view
