@@ -22,6 +22,7 @@ bench: .venv/installed-test
 	$(BIN)/python -m benchmarks.fair_share
 	$(BIN)/python -m benchmarks.backend_overhead slurm
 	$(BIN)/python -m benchmarks.backend_overhead kubernetes
+	$(BIN)/python -m benchmarks.real_network
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'

@@ -113,9 +113,8 @@ def main() -> None:
         found = {"simulated": simulate(simulated, Path(folder, "world")), "real": Real(lab, sites).measure()}
     for name, figures in found.items():
         print(f"{name}: groups {figures.groups}; {figures.far_rtt_ms:.1f} ms between the sites;")
-        print(
-            f"    a crash is known to all in {figures.crash_s:.1f} s; a healed partition merges in {figures.merge_s:.1f} s"
-        )
+        print(f"    a crash is known to all in {figures.crash_s:.1f} s;")
+        print(f"    a healed partition merges in {figures.merge_s:.1f} s")
 
 
 if __name__ == "__main__":

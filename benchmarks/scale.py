@@ -2,7 +2,8 @@
 
 Agent n sits at host n of the shuffled matrix, modulo its size, half a millisecond behind that host. There are up to
 20 orgs, all partners. Every cluster offers `work`, and one in a hundred also `rare`. A crash is a power cut: no
-connection is closed. Jobs of `work` require another org. Agents look at their folders once a minute here, and not once a second.
+connection is closed. Jobs of `work` require another org. Agents look at their folders once a minute here, and
+not once a second.
 """
 
 import argparse
@@ -78,7 +79,8 @@ class Bench:
         )
         print(
             f"idle: an ordinary agent sends a median of {statistics.median(ordinary):.1f} KB/s, and at most "
-            f"{ordinary[-1]:.1f}; the busiest of all {max(rates.values()):.1f}"
+            f"{ordinary[-1]:.1f}; {sum(rate < 5 for rate in ordinary) / len(ordinary):.1%} send under 5; "
+            f"the busiest of all {max(rates.values()):.1f}"
         )
 
     async def crashes(self) -> None:
@@ -172,9 +174,9 @@ class Bench:
             ("all jobs", times["work"] + times["rare"]),
             ("jobs of the rare app", times["rare"]),
         ):
-            print(
-                f"churn, {label}: {sum(t <= 2 for t in samples) / len(samples):.1%} granted within 2 s; {spread(samples)}"
-            )
+            if samples:
+                quick = sum(t <= 2 for t in samples) / len(samples)
+                print(f"churn, {label}: {quick:.1%} granted within 2 s; {spread(samples)}")
 
     async def loss(self, seconds: int) -> None:
         evicted = set()
