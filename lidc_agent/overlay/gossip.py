@@ -182,7 +182,7 @@ class Gossip:
                 # From before our state was lost or restored: outbid it, or peers would ignore us.
                 self._boot = self._archive.next_boot(above=record.version[0])
                 self._tasks.start(self._soon_again(None), "outbid")
-            elif isinstance(record.body, Absence) and self._view.is_absent(me):
+            elif isinstance(record.body, Absence) and record.prefix == me.prefix and self._view.is_absent(me):
                 self._boot = (
                     self._archive.next_boot(record.version[0])
                     if record.version[0] > self._boot

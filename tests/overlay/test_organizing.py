@@ -7,7 +7,9 @@ from itertools import permutations
 import pytest
 
 from lidc_agent import LidcError
+from lidc_agent.overlay.records import Record, announce, key_of, report_absence
 from lidc_agent.protocol.admin import LEAVE, Leave
+from lidc_agent.protocol.gossip import PUSH, Capacity, Records
 from lidc_agent.protocol.jobs import GROUPS, Within
 from lidc_agent.sim.crowd import crowd
 from lidc_agent.sim.world import sees, until
@@ -76,6 +78,18 @@ async def test_an_agent_that_is_cut_off_evicts_nobody_else_and_refutes_its_absen
     world.wires.dark.clear()
     await until(lambda: all(sees(*two) == "alive" for two in permutations(machines, 2)), 45)
     assert set(dead) == {lonely.agent.node.me}
+
+
+async def test_an_agent_that_refutes_its_absence_takes_no_boot_counter_from_anothers(world):
+    machines = [await world.org(name) for name in "abc"]
+    await world.connect(*machines)
+    await asyncio.sleep(5)
+    a, b, liar = (machine.agent.node for machine in machines)
+    highest = Record(announce(liar.credential, Capacity(), (2**52, 1)))
+    capacities = liar.view.records[key_of(a.me, Capacity)], highest
+    await liar.call(a.me, PUSH, Records(tuple(report_absence(liar.credential, c) for c in capacities)))
+    await asyncio.sleep(5)
+    assert not b.view.is_absent(a.me)
 
 
 async def test_loss_evicts_nobody(world):
