@@ -48,14 +48,22 @@ def _measured(places: Mapping[str, Place], within_ms: float) -> Edges:
         for other, ms in (*place.landmarks.items(), *place.others.items()):
             if other in places and other != tag:
                 pair = (tag, other) if tag < other else (other, tag)
-                moved = ms <= within_ms and 3 * within_ms < apart(place, places[other]) < math.inf
+                moved = ms <= within_ms and _are_far(place, places[other], within_ms)
                 confirmed = places[other].rtt_ms(tag) is not None
                 edges[pair] = max(edges.get(pair, 0), math.inf if moved and not confirmed else ms)
     return edges
 
 
+def _are_far(one: Place, other: Place, within_ms: float) -> bool:
+    """By their own coordinates."""
+    return 3 * within_ms < apart(one, other) < math.inf
+
+
 def _votes(places: Mapping[str, Place], measured: Edges, within_ms: float) -> Votes:
-    """A pair that nobody has measured is judged by the shortest way through a neighbour that it shares."""
+    """A pair that nobody has measured is judged by the shortest way through a neighbour that it shares.
+
+    The pair's own coordinates overrule that, or one host that claims to be next to all would gather them in a group.
+    """
     close: dict[str, list[tuple[float, str]]] = {tag: [] for tag in places}
     votes: Votes = {tag: {} for tag in places}
     for (one, other), ms in measured.items():
@@ -63,11 +71,15 @@ def _votes(places: Mapping[str, Place], measured: Edges, within_ms: float) -> Vo
             votes[one][other] = votes[other][one] = _SURE
             close[one].append((ms, other))
             close[other].append((ms, one))
+    far: set[tuple[str, str]] = set()
     for near in close.values():
         for (first, one), (second, other) in combinations(sorted(near)[:64], 2):
-            if ((one, other) if one < other else (other, one)) not in measured:
+            pair = (one, other) if one < other else (other, one)
+            if pair not in measured and pair not in far:
                 vote = min(_SURE, int(_SURE * (1.2 - 0.7 * (first + second) / within_ms)))
-                if vote > votes[one].get(other, 0):
+                if vote > 0 and other not in votes[one] and _are_far(places[one], places[other], within_ms):
+                    far.add(pair)
+                elif vote > votes[one].get(other, 0):
                     votes[one][other] = votes[other][one] = vote
     return votes
 

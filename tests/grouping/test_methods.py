@@ -8,7 +8,7 @@ from benchmarks.grouping import flat_auto, score
 from lidc_agent.grouping import methods
 from lidc_agent.grouping.hierarchy import hierarchy
 from lidc_agent.grouping.matrix import Matrix
-from lidc_agent.grouping.survey import BUDGET, estimate
+from lidc_agent.grouping.survey import BUDGET, Place, estimate
 
 
 def cities(count, size, seed=0):
@@ -41,6 +41,18 @@ def test_auto_reads_few_entries_and_estimates_the_rest():
         for tags in combinations(found.places, 2)
     )
     assert 0.7 < ratios[len(ratios) // 20] <= ratios[-len(ratios) // 20] < 1.5
+
+
+def test_a_host_that_claims_to_be_next_to_all_gathers_no_others_in_a_group():
+    matrix = cities(30, 5)
+    found = methods.surveyed(matrix.names, matrix.rtt_ms, 10)
+    liar = Place({}, dict.fromkeys([*found.places][-64:], 0.0))
+    groups = [
+        [found.rows[tag] for site in group for tag in site if tag != "liar"]
+        for zone in hierarchy(found.places | {"liar": liar})
+        for group in zone
+    ]
+    assert score(matrix, groups, 10) == (1, 1, 1)
 
 
 def test_the_same_places_in_any_order_give_the_same_hierarchy():
