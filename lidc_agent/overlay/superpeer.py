@@ -63,7 +63,9 @@ class SuperPeer:
         head = self._view.super_peer(self._view.layout.scope(self._me))
         with suppress(LidcError):
             zones = (await self._call(head, SUMMARIES, Nothing())).zones if head else ()
-            return {key: key not in zone.down for zone in zones for key in (*zone.up, *zone.down)}
+            return {key: True for zone in zones for key in zone.up} | {
+                key: False for zone in zones for key in zone.down
+            }
         return {}
 
     def _summary(self) -> Summary:
@@ -105,12 +107,17 @@ class SuperPeer:
 
     async def _told(self, asked: Asked[Summary]) -> Nothing:
         """The sender counts as its zone's super-peer if it says that all before it on the list are down."""
-        scope = self._view.layout.scope(asked.by)
-        if asked.by in scope.heads and all(
-            tag(p) in asked.body.down for p in scope.heads[: scope.heads.index(asked.by)]
-        ):
+        scope, up, down = self._view.layout.scope(asked.by), set(asked.body.up), set(asked.body.down)
+        if asked.by in scope.heads and down.issuperset(map(tag, scope.heads[: scope.heads.index(asked.by)])):
             self._keep_summaries(self._view.layout.scopes)
-            self._summaries[scope.name] = asked.body, monotonic()
+            # It speaks for its own zone alone, which also bounds what we pass on.
+            ring = [*map(tag, scope.ring)]
+            summary = Summary(
+                tuple(key for key in ring if key in up),
+                tuple(key for key in ring if key in down),
+                asked.body.free,
+            )
+            self._summaries[scope.name] = summary, monotonic()
             self._view.acting[scope.name] = asked.by
         return Nothing()
 

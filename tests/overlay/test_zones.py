@@ -1,6 +1,7 @@
 """An overlay with zones and super-peers: three regions of eight agents, with the size of a flat one lowered."""
 
 import asyncio
+import time
 from itertools import permutations
 
 import pytest
@@ -9,7 +10,7 @@ from lidc_agent.agent import keys
 from lidc_agent.overlay import layout
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.calls import Nothing
-from lidc_agent.protocol.gossip import Capacity
+from lidc_agent.protocol.gossip import SUMMARIES, SUMMARY, Capacity, Summaries, Summary
 from lidc_agent.protocol.jobs import OVERVIEW
 from lidc_agent.protocol.placement import Reserve, Reserved
 from lidc_agent.protocol.request import demand_name
@@ -117,6 +118,32 @@ async def test_a_super_peer_that_lies_only_delays_a_job(world):
         liar.agent.node.callee.serve(placement.REFER, lie)
         assert region(await runs_at(home, "work", 15, require="TARGET.RttMs > 100")) != 0
     assert liar.backend.launches == []
+
+
+async def test_a_summary_counts_only_for_its_senders_zone(world):
+    machines = await regions(world)
+    ours, liar = head_of(machines[0], machines), head_of(machines[1], machines)
+    view = ours.agent.node.view
+    for head in (liar, head_of(machines[2], machines)):
+        others = tuple(
+            key for key, peer in view.layout.by_tag.items() if region(peer.name) != region(head.name)
+        )
+        await head.agent.node.call(me(ours), SUMMARY, Summary(down=others))
+    assert await machines[0].agent.node.super_peer.hearsay() == {}
+
+
+async def test_the_longest_summaries_do_not_stall_an_agent(world):
+    machines = await regions(world)
+    liar, tags = head_of(machines[0], machines), tuple(f"{n:016x}" for n in range(2 * 8192))
+    home = next(m for m in machines[::3] if m is not liar)
+
+    async def longest(asked):
+        return Summaries((Summary(tags[::2], tags[1::2]),) * 6)
+
+    liar.agent.node.callee.serve(SUMMARIES, longest)
+    began = time.process_time()
+    assert len(await home.agent.node.super_peer.hearsay()) == len(tags)
+    assert time.process_time() - began < 3
 
 
 async def test_two_clusters_that_only_dial_out_work_together_across_zones(world):
