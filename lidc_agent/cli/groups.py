@@ -1,5 +1,6 @@
 """`lidc groups`."""
 
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,6 +36,8 @@ def groups(
     matrix: Path | None, unit: str | None, within: str | None, method: str, beta: float | None, as_json: bool
 ) -> None:
     """Draw the overlay's zones, groups and sites, or those of a matrix of round-trip times."""
+    if beta and math.isnan(beta):
+        raise UsageError("--beta must be a number from 1 to 1000")
     if beta and method != "relative":
         raise UsageError("--beta goes with --method relative")
     if matrix is None and (unit or method != "auto"):
