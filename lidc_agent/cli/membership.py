@@ -12,7 +12,7 @@ from lidc_agent.cli import setup
 from lidc_agent.cli.connect import chosen_folder, in_session, reload_agent
 from lidc_agent.cli.output import dir_option, show, tell
 from lidc_agent.client.session import Session
-from lidc_agent.errors import Unreachable, UsageError
+from lidc_agent.errors import LidcError, Unreachable, UsageError
 from lidc_agent.host.clock import Host
 from lidc_agent.net.address import is_path
 from lidc_agent.net.sockets import LoginNetwork, TlsNetwork
@@ -135,5 +135,7 @@ def leave(now: bool, stay: bool) -> None:
         raise
     with closing(chosen_folder().database()) as database:
         left = Archive(database, Host()).left
+    if left and stay:
+        raise LidcError("it is too late to stay: this cluster has left the overlay; ask for a new invitation")
     tell("Left the overlay." if left else "This cluster stays in the overlay.")
     sys.exit(not (left or stay))

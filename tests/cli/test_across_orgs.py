@@ -117,6 +117,7 @@ def test_invited_users_and_clusters_need_no_init(sites):
     assert second.json("info")["key"] == a.json("info")["key"]
     assert second.json("run", "sh", "script=true")["cluster"] == "a/main"
     second.lidc("leave")
+    assert "too late to stay" in second.lidc("leave", "--stay", status=1).stderr
     assert [(peer["cluster"], peer["state"]) for peer in a.json("peers")] == [("a/gpu", "left")]
     assert token not in a.log.read_text()
 
