@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from itertools import combinations, count
 
 from lidc_agent.grouping.relative import relative
-from lidc_agent.grouping.survey import Place, apart, estimate
+from lidc_agent.grouping.survey import Place, apart, estimate, landmark_gaps
 
 WITHIN_MS = 10.0
 # Between agents, a probe's own work takes about as long as a trip across a building.
@@ -48,10 +48,16 @@ def _measured(places: Mapping[str, Place], within_ms: float) -> Edges:
         for other, ms in (*place.landmarks.items(), *place.others.items()):
             if other in places and other != tag:
                 pair = (tag, other) if tag < other else (other, tag)
-                moved = ms <= within_ms and _are_far(place, places[other], within_ms)
+                moved = ms <= within_ms and _have_parted(place, places[other], within_ms)
                 confirmed = places[other].rtt_ms(tag) is not None
                 edges[pair] = max(edges.get(pair, 0), math.inf if moved and not confirmed else ms)
     return edges
+
+
+def _have_parted(one: Place, other: Place, within_ms: float) -> bool:
+    """A move shows at nearly every landmark. Congestion shows at some, and must not outweigh a measured time."""
+    gaps = landmark_gaps(one, other)
+    return bool(gaps) and gaps[1 if len(gaps) > 3 else 0] > 2 * within_ms
 
 
 def _are_far(one: Place, other: Place, within_ms: float) -> bool:

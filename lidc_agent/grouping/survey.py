@@ -31,11 +31,16 @@ class Place:
         return self.others.get(tag, self.landmarks.get(tag))
 
 
-def apart(one: Place, other: Place) -> float:
-    """How unlike their coordinates are. The worst landmark is left out, since one detour is common."""
-    gaps = sorted(
+def landmark_gaps(one: Place, other: Place) -> list[float]:
+    """How much their times differ to each landmark that they share, the least first."""
+    return sorted(
         abs(ms - other.landmarks[tag]) for tag, ms in one.landmarks.items() if tag in other.landmarks
     )
+
+
+def apart(one: Place, other: Place) -> float:
+    """How unlike their coordinates are. The worst landmark is left out, since one detour is common."""
+    gaps = landmark_gaps(one, other)
     gaps = gaps[:-1] if len(gaps) > 3 else gaps
     return sum(gaps) / len(gaps) if gaps else math.inf
 

@@ -55,6 +55,13 @@ def test_a_host_that_claims_to_be_next_to_all_gathers_no_others_in_a_group():
     assert score(matrix, groups, 10) == (1, 1, 1)
 
 
+@pytest.mark.parametrize(("delayed", "groups"), [(4, 1), (6, 2), (7, 2)])
+def test_a_measured_time_yields_to_a_move_but_not_to_some_congested_landmarks(delayed, groups):
+    one = Place({str(n): 50 for n in range(7)}, {"other": 3})
+    other = Place({str(n): 50 + 200 * (n < delayed) for n in range(7)}, {})
+    assert sum(map(len, hierarchy({"one": one, "other": other}))) == groups
+
+
 def test_the_same_places_in_any_order_give_the_same_hierarchy():
     rng = random.Random(1)
     points = [(rng.uniform(0, 100), rng.uniform(0, 100)) for _ in range(150)]
