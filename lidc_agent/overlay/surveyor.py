@@ -37,6 +37,8 @@ class Surveyor:
         self._me = me
         self._host = host
         self._tried: set[str] = set()
+        # Peers' times to us that differ from ours, and for which we have measured again.
+        self._looked_into: dict[str, float] = {}
 
     async def run(self) -> None:
         surveyed_at = monotonic() - self._host.random.uniform(0, FULL_SURVEY_EVERY_S / 2)
@@ -71,8 +73,26 @@ class Surveyor:
         checked = list(dict.fromkeys([*marks, *sorted(times, key=times.__getitem__)]))[:ROUND]
         if not checked:
             return False
-        key = checked[turn % len(checked)]
-        return await self._confirmed(key, times[key], await self._measure(key, 1)) is not None
+        for key in (*self._disputed(times), checked[turn % len(checked)]):
+            if await self._confirmed(key, times[key], await self._measure(key, 1)) is not None:
+                return True
+        return False
+
+    def _disputed(self, times: dict[str, float]) -> list[str]:
+        """At most one peer that newly says it is nearer than we do.
+
+        The longer time counts and a round skips far peers, so ours would keep it out of the group that it has come to.
+        """
+        places, me = self._view.layout.places, tag(self._me)
+        theirs = {key: places[key].rtt_ms(me) for key in times if key in places}
+        nearer = {
+            key: ms
+            for key, ms in theirs.items()
+            if ms is not None and ms < times[key] and has_changed(ms, times[key])
+        }
+        fresh = [key for key, ms in nearer.items() if self._looked_into.get(key) != ms]
+        self._looked_into = {key: ms for key, ms in nearer.items() if key not in fresh[1:]}
+        return fresh[:1]
 
     async def _survey(self, old: Place | None, keep_silent: bool) -> None:
         layout = self._view.layout

@@ -233,6 +233,17 @@ async def test_a_super_peer_that_cannot_be_dialled_still_serves(world):
     assert await runs_at(machines[0]) in ("m2", "m5")
 
 
+async def test_a_cluster_that_moves_is_taken_into_a_group_that_had_measured_it_as_far(world):
+    machines = await regions(world)
+    views = [machine.agent.node.view for machine in machines]
+    mover = next(m for m in machines[3::3] if layout.tag(me(m)) not in views[0].layout.dialable[:7])
+    regions_now = {m.name: 1 if m is mover else region(m.name) for m in machines}
+    world.wires.rtt_ms = lambda one, other: 4 if regions_now[one] == regions_now[other] else 150
+    await until(
+        lambda: all(v.layout.groups[me(mover)] == v.layout.groups[me(machines[1])] for v in views), 60
+    )
+
+
 async def test_a_landmark_that_leaves_is_replaced(world):
     machines = await regions(world)
     view = machines[0].agent.node.view
