@@ -14,6 +14,8 @@ from itertools import islice
 LANDMARKS = 7
 BUDGET = 40
 _ROUNDS = 4
+# Hosts that crashed for good keep their rank. Trying more than this many would leave no probes for neighbours.
+_CANDIDATES = 4 * LANDMARKS
 
 
 def tag_of(name: str) -> str:
@@ -71,7 +73,7 @@ def survey(
     the nearest of those have measured leads on to the rest of that group, and to its own site.
     """
     order, asked, landmarks = [*ranked], {me}, dict[str, float]()
-    candidates = iter(order[: 2 * LANDMARKS])
+    candidates = iter(order[:_CANDIDATES])
     while batch := list(islice(candidates, LANDMARKS - len(landmarks))):
         asked.update(batch)
         landmarks |= {me: 0.0} if me in batch else {}

@@ -8,7 +8,7 @@ from benchmarks.grouping import flat_auto, score
 from lidc_agent.grouping import methods
 from lidc_agent.grouping.hierarchy import hierarchy
 from lidc_agent.grouping.matrix import Matrix
-from lidc_agent.grouping.survey import BUDGET, Place, estimate
+from lidc_agent.grouping.survey import BUDGET, Place, estimate, tag_of
 
 
 def cities(count, size, seed=0):
@@ -41,6 +41,14 @@ def test_auto_reads_few_entries_and_estimates_the_rest():
         for tags in combinations(found.places, 2)
     )
     assert 0.7 < ratios[len(ratios) // 20] <= ratios[-len(ratios) // 20] < 1.5
+
+
+def test_landmarks_are_found_past_many_hosts_that_never_answer():
+    matrix = cities(12, 8)
+    silent = set(sorted(range(96), key=lambda row: tag_of(matrix.names[row]))[:20])
+    found = methods.surveyed(matrix.names, lambda a, b: None if silent & {a, b} else matrix.rtt_ms(a, b), 10)
+    marks = {frozenset(p.landmarks) for tag, p in found.places.items() if found.rows[tag] not in silent}
+    assert ([len(chosen) for chosen in marks], found.most_probes) == ([7], BUDGET)
 
 
 def test_a_host_that_claims_to_be_next_to_all_gathers_no_others_in_a_group():
