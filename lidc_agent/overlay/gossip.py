@@ -206,8 +206,9 @@ class Gossip:
         head = view.super_peer(own)
         if view.layout.flat:
             return standing + subject
-        # A revocation cannot wait on a super-peer that may be down, and a goodbye is said only once.
-        urgent = isinstance(body, Revocation | Rotation) or (isinstance(body, Profile) and body.left)
+        # These cannot wait on a super-peer that may be down too, and a goodbye is said only once.
+        goodbye = isinstance(body, Profile) and body.left
+        urgent = goodbye or isinstance(body, Revocation | Rotation | Absence)
         ring = standing if head is None or urgent else []
         if head != me:
             return [*ring, *([head] if head else [])]

@@ -209,6 +209,16 @@ async def test_a_goodbye_is_heard_although_the_super_peer_has_just_died(world):
     await until(lambda: all(m.agent.node.view.has_gone(me(leaver)) for m in others), 60)
 
 
+async def test_a_crash_is_known_as_soon_when_the_super_peer_crashes_too(world):
+    machines = await regions(world)
+    head = head_of(machines[0], machines)
+    zone = [m for m in machines[::3] if m is not head]
+    victim = zone.pop(2)
+    for machine in (head, victim):
+        await crash(world, machine)
+    await until(lambda: not any(m.agent.node.view.is_usable(me(victim)) for m in zone), 6)
+
+
 async def test_a_far_zone_that_is_wholly_down_is_shown_so(world):
     machines = await regions(world)
     for machine in machines[2::3]:
