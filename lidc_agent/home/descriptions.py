@@ -118,6 +118,11 @@ class Descriptions:
         for peer in (peer for peer in begun if peer in self._tasks):
             self._known[peer] = _Known(None, "it is slow to tell its terms", monotonic())
 
+    async def wait_for(self, cluster: Cluster, timeout_s: float) -> None:
+        """For one that has reserved, and so is up however long it takes to dial."""
+        await self.refresh([cluster])
+        await self._tasks.join(cluster.principal, timeout_s)
+
     async def _fetch(self, cluster: Cluster) -> None:
         seen: Description | str
         asked_at = None

@@ -307,7 +307,7 @@ class Placer:
         cluster = self._node.view.clusters.get(runner)
         if cluster is None or app_objections(job, [cluster]):
             return False
-        await self._descriptions.refresh([cluster])
+        await self._descriptions.wait_for(cluster, RESERVE_TIMEOUT_S)
         return isinstance(self._judge(line, cluster, option), Candidate)
 
     async def _release(self, runner: Principal, reservation: Reservation) -> None:

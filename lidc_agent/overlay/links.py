@@ -37,6 +37,8 @@ REDIAL_S = 1.0
 TRIAL_STANDS_S = 3.0
 # A firewall that drops packets makes a dial take seconds; after this long, relays are tried meanwhile.
 DIAL_WAIT_S = 1.5
+# A dial is four round trips, so a distant peer is waited for longer.
+DIAL_WAIT_RTTS, LONGEST_DIAL_WAIT_S = 6, 4.0
 
 
 class Links:
@@ -117,12 +119,16 @@ class Links:
 
     async def reach(self, peer: Principal, lane: Lane = "control") -> None:
         """Have a route to the peer if one can be had. Whether it works shows when it is used."""
-        if await self._link(peer, lane, DIAL_WAIT_S) or lane != "control":
+        if self.is_direct(peer) and lane == "control":
+            return
+        if await self._link(peer, lane, self._dial_wait_s(peer)) or lane != "control":
             return
         self._failed.setdefault((peer, lane), (monotonic(), "its address does not answer"))
         relays = list(islice(self._view.layout.scope(peer).after(peer, dialable=True), RELAYS))
-        wait_s = 0 if self._view.clusters[peer].profile.addresses else DIAL_WAIT_S
-        if not any(map(self.is_direct, relays[:2])):
+        cluster = self._view.clusters[peer]
+        wait_s = 0 if cluster.profile.addresses else DIAL_WAIT_S
+        # After a miss, the relay that we have a link to may be the one that is down.
+        if cluster.liveness.misses or not any(map(self.is_direct, relays[:2])):
             await asyncio.gather(
                 *(self._link(relay, lane, wait_s) for relay in filter(self._view.is_usable, relays))
             )
@@ -132,6 +138,11 @@ class Links:
         for relay in filter(self.is_direct, (*islice(others, STANDING_LINKS), *reversed(relays))):
             if (face := self._faces[relay, lane][-1]) not in routed:
                 self._fib.add(peer.prefix, face, relayed=True)
+
+    def _dial_wait_s(self, peer: Principal) -> float:
+        cluster = self._view.clusters.get(peer)
+        rtt_ms = (self._view.rtt_ms(cluster) if cluster else None) or 0
+        return max(DIAL_WAIT_S, min(DIAL_WAIT_RTTS * rtt_ms / 1000, LONGEST_DIAL_WAIT_S))
 
     async def _link(self, peer: Principal, lane: Lane, wait_s: float) -> bool:
         """False if a link is wanted, and there is none."""

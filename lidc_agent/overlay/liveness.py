@@ -46,13 +46,16 @@ class Liveness:
     def rerouted(self, rtt_ms: float) -> None:
         self._rtts_ms = (rtt_ms,)
 
-    def missed(self, sent_at: float, now: float, helpers: int) -> None:
+    def missed(self, sent_at: float, now: float, helpers: int, near: bool = True) -> None:
+        """One that is not near gets the most time: its own zone watches it, and we often have to dial it first."""
         self.misses += 1
         if self.silent_since is None:
             self.silent_since = self._doubted_since = sent_at
         doubted_s = now - self._doubted_since
         confirmed = self.denials >= min(helpers, 2) or doubted_s >= ALONE_AFTER_S
-        gone = (confirmed and doubted_s >= DEAD_AFTER_S) or now - self.silent_since >= USELESS_AFTER_S
+        gone = (
+            near and confirmed and doubted_s >= DEAD_AFTER_S
+        ) or now - self.silent_since >= USELESS_AFTER_S
         self.state = (
             "dead" if self.state == "dead" or (gone and self.misses >= DEAD_AFTER_MISSES) else "suspect"
         )

@@ -78,7 +78,7 @@ class Node:
         self._links = Links(self.endpoint, network, self.view, me, host)
         self._gossip = Gossip(self.view, self._archive, self._links, self._caller, self.callee, me, host)
         self._prober = Prober(self.view, self._links, self._gossip, self._caller, self.callee, self.me, host)
-        self.super_peer = SuperPeer(self.view, self.call, self.callee, self.me, self._prober.probe_soon)
+        self.super_peer = SuperPeer(self.view, self.call, self.callee, self.me)
         self._surveyor = Surveyor(self.view, self._links, self._gossip, self._prober, self.me, host)
         self._laid_out: object = None
         self._head: Principal | None = None
@@ -196,7 +196,11 @@ class Node:
         if peer not in self.view.clusters or self.view.has_barred(peer):
             raise Unreachable(f"{peer} is not in the overlay")
         cluster = self.view.clusters[peer]
-        answer = await self._caller.call(cluster.identity, call, request, name, timeout_s)
+        try:
+            answer = await self._caller.call(cluster.identity, call, request, name, timeout_s)
+        except Unreachable:
+            self._prober.probe_soon(peer)  # The link may be half-open, and only missed probes replace it.
+            raise
         self._prober.answered(cluster)
         return answer
 

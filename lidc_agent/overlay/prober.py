@@ -174,9 +174,13 @@ class Prober:
 
     def _missed(self, cluster: Cluster, sent_at: float) -> None:
         peer, liveness, before = cluster.principal, cluster.liveness, cluster.liveness.state
-        helpers = [] if before == "dead" else self._helpers(peer)
-        liveness.missed(sent_at, monotonic(), len(helpers))
+        # Helpers could not dial another zone in time, and would deny a peer that is up.
+        near = self._view.is_near(peer)
+        helpers = self._helpers(peer) if near and before != "dead" else []
+        liveness.missed(sent_at, monotonic(), len(helpers), near)
         self._links.missed(peer)
+        if not near and liveness.misses == DEAD_AFTER_MISSES:
+            self._links.drop(peer)  # The next probe dials again, and then tries its relays.
         if liveness.state != "dead":
             for helper in helpers:
                 self._tasks.start(self._ask_to_check(helper, cluster), ("check", peer, helper.principal))

@@ -4,7 +4,7 @@ It decides nothing. A home checks whoever reserves, and asks clusters itself if 
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Iterable
 from contextlib import suppress
 from typing import Protocol
 
@@ -38,13 +38,10 @@ class Calling(Protocol):
 
 
 class SuperPeer:
-    def __init__(
-        self, view: View, call: Calling, callee: Callee, me: Principal, doubt: Callable[[Principal], None]
-    ) -> None:
+    def __init__(self, view: View, call: Calling, callee: Callee, me: Principal) -> None:
         self._view = view
         self._call = call
         self._me = me
-        self._doubt = doubt
         self._tasks = Tasks()
         # By the zone's name, with when it came.
         self._summaries: dict[str, tuple[Summary, float]] = {}
@@ -100,10 +97,8 @@ class SuperPeer:
                     self._tasks.start(self._tell(head, summary), head)
 
     async def _tell(self, head: Principal, summary: Summary) -> None:
-        try:
+        with suppress(LidcError):
             await self._call(head, SUMMARY, summary)
-        except LidcError:
-            self._doubt(head)
 
     async def _told(self, asked: Asked[Summary]) -> Nothing:
         """The sender counts as its zone's super-peer if it says that all before it on the list are down."""
@@ -146,7 +141,7 @@ class SuperPeer:
                 continue
             try:
                 if scope is own and _has_room(view.clusters.get(peer), demand):
-                    tried.add(target := peer)
+                    tried.add(peer)
                     name = demand_name(demand.app, demand.resources)
                     answer = await self._call(
                         peer, placement.RESERVE, Reserve(refer.demand, 0), name, placement.REFER_S / 3
@@ -161,7 +156,6 @@ class SuperPeer:
                 else:
                     continue
             except LidcError:
-                self._doubt(target)
                 continue
             if answer.reservation:
                 return Reserved(answer.reservation)

@@ -17,8 +17,8 @@ from lidc_agent.protocol.request import demand_name
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.sim.backend import APP
 from lidc_agent.sim.crowd import allow_all, crowd
-from lidc_agent.sim.world import Machine, until
-from tests.scenes import history, record, settled
+from lidc_agent.sim.world import Machine, sees, until
+from tests.scenes import deaths, history, record, settled
 
 
 @pytest.fixture(autouse=True)
@@ -30,9 +30,9 @@ def region(name):
     return int(name[1:]) % 3
 
 
-async def regions(world):
+async def regions(world, far_ms=150):
     """Only m2 and m5, in the third region, offer `rare`. m0 is in the first."""
-    world.wires.rtt_ms = lambda one, other: 4 if region(one) == region(other) else 150
+    world.wires.rtt_ms = lambda one, other: 4 if region(one) == region(other) else far_ms
     machines = await crowd(world, 24, 2, lambda n: ["work", *["rare"] * (n in (2, 5))])
     await asyncio.sleep(10)
     return machines
@@ -217,6 +217,43 @@ async def test_a_crash_is_known_as_soon_when_the_super_peer_crashes_too(world):
     for machine in (head, victim):
         await crash(world, machine)
     await until(lambda: not any(m.agent.node.view.is_usable(me(victim)) for m in zone), 6)
+
+
+async def test_a_far_cluster_is_not_taken_for_dead_while_dials_to_it_fail_for_a_few_seconds(world):
+    machines = await regions(world)
+    one, far = machines[0], machines[5]
+    dead = deaths([one])
+    for other in machines[::3]:
+        for there in machines[2::3]:
+            world.wires.cut(other.name, there.name)
+    one.agent.node.need(lambda: [me(far)])
+    await asyncio.sleep(7)
+    assert sees(one, far) == "suspect"
+    world.wires.heal()
+    await until(lambda: sees(one, far) == "alive", 10)
+    assert dead == []
+
+
+async def test_a_far_cluster_is_reached_through_its_relays_when_our_link_to_it_fails(world):
+    machines = await regions(world)
+    one, far = machines[0], machines[5]
+    one.agent.node.need(lambda: [me(far)])
+    await asyncio.sleep(5)
+    dead = deaths([one])
+    world.wires.cut(one.name, far.name)
+    await asyncio.sleep(40)
+    assert (dead, await runs_at(one, within_s=15, require='TARGET.Cluster == "org1/m5"')) == ([], "m5")
+
+
+async def test_the_first_reservation_of_a_very_distant_cluster_is_used(world):
+    machines = await regions(world, far_ms=450)
+    await asyncio.sleep(30)
+    home = next(m for m in machines[::3] if m is not head_of(m, machines))
+    for runner in (machines[2], machines[5]):
+        home.agent.node._links.drop(me(runner))
+    releases = record(world, "release")
+    job = await home.client().wait(await home.client().submit("rare"), timeout=6)
+    assert ("super-peer found room there" in (await history(home, job))[1], releases) == (True, [])
 
 
 async def test_a_far_zone_that_is_wholly_down_is_shown_so(world):
