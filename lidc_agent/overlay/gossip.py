@@ -13,6 +13,7 @@ from itertools import islice
 from lidc_agent.channel.callee import Asked, Callee
 from lidc_agent.channel.caller import Caller
 from lidc_agent.errors import LidcError
+from lidc_agent.grouping.survey import LANDMARKS
 from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.overlay.archive import Archive
@@ -211,7 +212,10 @@ class Gossip:
         urgent = goodbye or isinstance(body, Revocation | Rotation | Absence)
         ring = standing if head is None or urgent else []
         if head != me:
-            return [*ring, *([head] if head else [])]
+            # A newcomer's zone is a guess, and may be far away. It is about to dial the landmarks anyway.
+            new = isinstance(body, Profile) and record.origin == me and me not in view.layout.groups
+            marks = [view.layout.by_tag[key] for key in view.layout.dialable[: LANDMARKS * new]]
+            return [*ring, *marks, *([head] if head else [])]
         if isinstance(body, Capacity):
             self._gathered[record.key] = record
             self._tasks.start(self._pass_on_gathered(), "gather")

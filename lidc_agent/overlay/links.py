@@ -38,7 +38,7 @@ TRIAL_STANDS_S = 3.0
 # A firewall that drops packets makes a dial take seconds; after this long, relays are tried meanwhile.
 DIAL_WAIT_S = 1.5
 # A dial is four round trips, so a distant peer is waited for longer.
-DIAL_WAIT_RTTS, LONGEST_DIAL_WAIT_S = 6, 4.0
+DIAL_WAIT_RTTS, LONGEST_DIAL_WAIT_S, UNKNOWN_RTT_MS = 6, 4.0, 400.0
 
 
 class Links:
@@ -141,7 +141,7 @@ class Links:
 
     def _dial_wait_s(self, peer: Principal) -> float:
         cluster = self._view.clusters.get(peer)
-        rtt_ms = (self._view.rtt_ms(cluster) if cluster else None) or 0
+        rtt_ms = (self._view.rtt_ms(cluster) if cluster else None) or UNKNOWN_RTT_MS
         return max(DIAL_WAIT_S, min(DIAL_WAIT_RTTS * rtt_ms / 1000, LONGEST_DIAL_WAIT_S))
 
     async def _link(self, peer: Principal, lane: Lane, wait_s: float) -> bool:

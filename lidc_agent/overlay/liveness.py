@@ -13,6 +13,8 @@ RETRY_S = 0.1
 DEAD_AFTER_S, DEAD_AFTER_MISSES = 3.0, 3
 # If no helper answers either, the fault may be ours. If helpers keep reaching it and we cannot, it is no use to us.
 ALONE_AFTER_S, USELESS_AFTER_S = 8.0, 15.0
+# A peer in another zone has its own to watch it, and we often have to dial it first. This is time for several dials.
+FAR_AFTER_S = 30.0
 LONGEST_BACKOFF_S = 30.0
 RTT_SAMPLES = 8
 
@@ -47,15 +49,12 @@ class Liveness:
         self._rtts_ms = (rtt_ms,)
 
     def missed(self, sent_at: float, now: float, helpers: int, near: bool = True) -> None:
-        """One that is not near gets the most time: its own zone watches it, and we often have to dial it first."""
         self.misses += 1
         if self.silent_since is None:
             self.silent_since = self._doubted_since = sent_at
-        doubted_s = now - self._doubted_since
+        doubted_s, patience_s = now - self._doubted_since, USELESS_AFTER_S if near else FAR_AFTER_S
         confirmed = self.denials >= min(helpers, 2) or doubted_s >= ALONE_AFTER_S
-        gone = (
-            near and confirmed and doubted_s >= DEAD_AFTER_S
-        ) or now - self.silent_since >= USELESS_AFTER_S
+        gone = (near and confirmed and doubted_s >= DEAD_AFTER_S) or now - self.silent_since >= patience_s
         self.state = (
             "dead" if self.state == "dead" or (gone and self.misses >= DEAD_AFTER_MISSES) else "suspect"
         )
@@ -74,7 +73,8 @@ class Liveness:
         ):
             self.state = "dead"
 
-    def next_probe_s(self, now: float) -> float:
+    def next_probe_s(self, now: float, near: bool = True) -> float:
         if self.state != "dead":
-            return RETRY_S if self.misses else PROBE_EVERY_S
+            hurried = self.misses and (near or self.misses < DEAD_AFTER_MISSES)
+            return RETRY_S if hurried else PROBE_EVERY_S
         return max(PROBE_EVERY_S, min((now - (self.silent_since or now)) / 2, LONGEST_BACKOFF_S))

@@ -170,7 +170,8 @@ class Prober:
             or (liveness.misses and liveness.state != "dead")
             or monotonic() >= allowed_until
         ):
-            self._schedule(peer, liveness.next_probe_s(monotonic()) * self._host.random.uniform(0.9, 1.0))
+            delay_s = liveness.next_probe_s(monotonic(), self._view.is_near(peer))
+            self._schedule(peer, delay_s * self._host.random.uniform(0.9, 1.0))
 
     def _missed(self, cluster: Cluster, sent_at: float) -> None:
         peer, liveness, before = cluster.principal, cluster.liveness, cluster.liveness.state
