@@ -53,7 +53,8 @@ class Liveness:
         if self.silent_since is None:
             self.silent_since = self._doubted_since = sent_at
         doubted_s, patience_s = now - self._doubted_since, USELESS_AFTER_S if near else FAR_AFTER_S
-        confirmed = self.denials >= min(helpers, 2) or doubted_s >= ALONE_AFTER_S
+        # A lone helper must fail twice, since one lost packet makes it fail once.
+        confirmed = self.denials >= (2 if helpers else 0) or doubted_s >= ALONE_AFTER_S
         gone = (near and confirmed and doubted_s >= DEAD_AFTER_S) or now - self.silent_since >= patience_s
         self.state = (
             "dead" if self.state == "dead" or (gone and self.misses >= DEAD_AFTER_MISSES) else "suspect"

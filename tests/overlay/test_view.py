@@ -122,3 +122,14 @@ def test_an_absence_needs_the_subjects_own_signature_and_ends_with_its_next_anno
     assert (bool(view.accept(absence, NOW)), view.is_absent(b.principal)) == (True, True)
     view.accept_all([announce(b, Capacity(), (1, 3)), absence], NOW)
     assert not view.is_absent(b.principal)
+
+
+def test_a_lone_helper_must_fail_twice():
+    liveness, states = Liveness(), []
+    for sent_at in (0, 1.3):
+        liveness.missed(sent_at, sent_at + 1.2, helpers=1)
+    for sent_at in (2.6, 3.9):
+        liveness.checked(sent_at, reached=False)
+        liveness.missed(sent_at, sent_at + 1.2, helpers=1)
+        states.append(liveness.state)
+    assert states == ["suspect", "dead"]
