@@ -1,0 +1,52 @@
+"""One job of many: its values, and what may name its folder."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from unicodedata import normalize
+
+from lidc_agent.apps.values import MAX_NAME_BYTES, quote
+from lidc_agent.errors import UsageError
+
+MAX_SAMPLES, MAX_NAMED = 10_000, 10
+_EXTENSIONS = re.compile(r"(?<=.)(\.(?!r\d+\b)[a-z][a-z0-9]{0,7})?(\.(gz|bgz|bz2|xz|zst|zip))?\Z", re.I)
+
+
+@dataclass(frozen=True)
+class Sample:
+    # Its folder.
+    name: str
+    # For messages: "samples.csv, line 7 (rice-3)" or "sample rice-3".
+    place: str
+    params: dict[str, tuple[str, ...]]
+    settings: dict[str, str]
+
+
+def stem(path: str) -> str:
+    """Only the format and the compression go, since other dots tell samples apart: `rice.v2.fq.gz`."""
+    return _EXTENSIONS.sub("", os.path.basename(path.rstrip("/")), count=1)
+
+
+def name_problem(name: str, where: str, taken: dict[str, str]) -> str | None:
+    """Say why a name cannot be a folder, or else add it to those taken."""
+    if name in ("", ".", "..") or re.search(r"[/\\]", name):
+        cause = "is not a plain folder name"
+    elif re.search(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", name):
+        cause = "has a control character or is not UTF-8"
+    elif len(name.encode()) > MAX_NAME_BYTES:
+        cause = f"is longer than {MAX_NAME_BYTES} bytes"
+    elif name.lower().startswith(".lidc-"):
+        cause = "begins with '.lidc-', as lidc's own files do"
+    # On a Mac, names that differ only in case or in how an accent is coded are one folder.
+    elif (first := taken.setdefault(normalize("NFC", name).casefold(), where)) != where:
+        cause = f"is also that of {first}"
+    else:
+        return None
+    return f"the sample name {quote(name)} {cause}"
+
+
+def refuse(problems: Sequence[str]) -> None:
+    if problems:
+        rest = [f"and {len(problems) - MAX_NAMED:,} more"] * (len(problems) > MAX_NAMED)
+        raise UsageError("\n".join([*problems[:MAX_NAMED], *rest]))
