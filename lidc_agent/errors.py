@@ -11,8 +11,20 @@ class UsageError(LidcError):
     """What was typed cannot be understood."""
 
 
+class Mistakes(UsageError):
+    """Several at once, a line for each."""
+
+    def __init__(self, lines: list[str]) -> None:
+        super().__init__("\n".join(lines))
+        self.lines = lines
+
+
 class Unreachable(LidcError):
     """No answer came. The other side may or may not have acted."""
+
+
+class NoRoom(LidcError):
+    """A disk or a storage quota is full. Nothing was damaged."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -1,6 +1,8 @@
 import inspect
 import logging
 import os
+import signal
+import sys
 
 import pytest
 from hypothesis import settings
@@ -30,6 +32,8 @@ def pytest_pyfunc_call(pyfuncitem):
     def scenario(world):
         return pyfuncitem.obj(**(arguments | {"world": world} if "world" in arguments else arguments))
 
+    # pytest-timeout's own exception would end only the task that it strikes in, and the simulation would go on.
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit("the simulation took too long"))
     simulate(scenario, pyfuncitem.funcargs["tmp_path"] / "world")
     return True
 

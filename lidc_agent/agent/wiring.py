@@ -21,7 +21,6 @@ from lidc_agent.home.service import Home
 from lidc_agent.host.clock import Host
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.lake.service import Lake
-from lidc_agent.lake.store import Store
 from lidc_agent.matching.showing import public_profile
 from lidc_agent.net.face import Network
 from lidc_agent.overlay.node import Node
@@ -62,20 +61,19 @@ class Agent:
             await backend.open(self._supply_changed)
             running.push_async_callback(backend.close)
             await asyncio.to_thread(self._catalog.refresh)
-            lake = Lake(
-                Store(folder.lake, database, folder.storage, node.credential), node.transfers, node.callee
-            )
             self._policies = policies = Policies(folder, node, database)
+            lake = Lake(node, database, folder, policies)
             self._runner = Runner(
                 node,
                 database,
                 backend,
+                lake,
                 folder.work,
                 policies,
                 lambda: self._profile,
                 lambda: self._catalog.apps,
             )
-            self._home = Home(node, database, lake, policies, self._runner.provisional)
+            self._home = Home(node, database, folder, lake, policies, self._runner.provisional)
             self._leaving = Leaving(node, database, self._home, self._runner, self._announce)
             Overviews(
                 node,
@@ -95,6 +93,7 @@ class Agent:
             if folder.settings.listen:
                 running.callback(await self._network.listen(folder.settings.listen, node.door.accept))
             node.start(self._public_profile())
+            lake.start()
             self._runner.start()
             self._serving = True
             self._home.start()

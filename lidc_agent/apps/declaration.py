@@ -8,9 +8,10 @@ from msgspec import Meta, Struct
 
 from lidc_agent.apps import checks, placeholders
 from lidc_agent.apps.values import TYPES, check_value, compile_pattern, normalise
-from lidc_agent.errors import suggestion
+from lidc_agent.errors import LidcError, suggestion
 from lidc_agent.protocol.codec import Scalar, Text
-from lidc_agent.protocol.offer import FILE_TYPES, Param
+from lidc_agent.protocol.data import DataName
+from lidc_agent.protocol.offer import ACCESSION, FILE_TYPES, Param
 from lidc_agent.tomlfile import TomlFile
 
 MAX_PARAMS = 64
@@ -18,7 +19,7 @@ MAX_PARAMS = 64
 REQUEST_KEYS = ("app", "cpu", "mem", "disk", "gpu", "time", "retries")
 
 _TYPES_WITH_KEY = {
-    "default": ("string", "int", "float", "bool"),
+    "accession": FILE_TYPES,
     "min": ("int", "float"),
     "max": ("int", "float"),
     "pattern": ("string", *FILE_TYPES),
@@ -38,6 +39,7 @@ class _Declaration(Struct, forbid_unknown_fields=True):
     check: Text | None = None
     allow_dash: bool = False
     help: Text = ""
+    accession: Text | Annotated[tuple[Text, ...], Meta(min_length=1, max_length=8)] = ()
 
 
 def read_params(file: TomlFile) -> dict[str, Param]:
@@ -78,7 +80,11 @@ def _read_param(file: TomlFile, name: str) -> Param:
     with file.at(*at, "choices"):
         choices = tuple(normalise(declared.type, as_text(choice)) for choice in declared.choices)
     with file.at(*at, "default"):
-        default = None if declared.default is None else normalise(declared.type, as_text(declared.default))
+        default = None if declared.default is None else as_text(declared.default)
+        if default is not None:
+            default = _dataset(default) if declared.type in FILE_TYPES else normalise(declared.type, default)
+    with file.at(*at, "accession"):
+        accession = _accession(declared)
     param = Param(
         type=declared.type,
         optional=declared.optional,
@@ -90,12 +96,31 @@ def _read_param(file: TomlFile, name: str) -> Param:
         check=declared.check,
         allow_dash=declared.allow_dash,
         help=declared.help,
+        accession=accession,
     )
+    if default is not None and declared.type in FILE_TYPES:
+        default = DataName.parse(default).base
     for key, texts in (("choices", choices), ("default", () if default is None else (default,))):
         with file.at(*at, key):
             for text in texts:
                 check_value(param, text)
     return param
+
+
+def _dataset(text: str) -> str:
+    if not DataName.is_reference(text):
+        raise LidcError('name a dataset, as in "lake:ORG/PATH"; `lidc data put` makes one')
+    DataName.parse(text)
+    return text
+
+
+def _accession(declared: _Declaration) -> tuple[str, ...]:
+    templates = (declared.accession,) if isinstance(declared.accession, str) else declared.accession
+    if len(templates) > 1 and declared.type != "files":
+        raise LidcError('several names need type = "files"')
+    if not all(ACCESSION in _dataset(template) for template in templates):
+        raise LidcError(f'write where the accession goes, as in "lake:ORG/sra/{ACCESSION}.fa"')
+    return templates
 
 
 def _check_keys(file: TomlFile, name: str, declared: _Declaration) -> None:

@@ -53,7 +53,6 @@ class App:
     outputs: tuple[str, ...] = ()
     stdout: str | None = None
     image: str | None = None
-    cache: bool = False
     site: Site = field(default_factory=Site)
     network: bool = False
     service: Service | None = None
@@ -131,6 +130,7 @@ def read_app(path: Path) -> App:
         runtime_s,
         written.description,
         written.user_code,
+        written.cache,
     )
     # Taken over what the file means, so that comments, key order and units make no difference.
     meaning = (
@@ -139,7 +139,6 @@ def read_app(path: Path) -> App:
         outputs,
         stdout,
         written.image,
-        written.cache,
         written.network,
         written.service,
     )
@@ -153,7 +152,6 @@ def read_app(path: Path) -> App:
         outputs,
         stdout,
         written.image,
-        written.cache,
         site,
         written.network,
         written.service,

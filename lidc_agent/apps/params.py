@@ -7,6 +7,7 @@ from pathlib import Path
 from lidc_agent.apps import checks
 from lidc_agent.apps.values import check_value, quote
 from lidc_agent.errors import UsageError, suggestion
+from lidc_agent.protocol.data import DataName
 from lidc_agent.protocol.offer import FILE_TYPES, Offer, Param
 
 
@@ -30,9 +31,8 @@ def check_request(offer: Offer, values: Mapping[str, tuple[str, ...]]) -> dict[s
     checked = {}
     for name, param in offer.params.items():
         texts = given.get(name, ())
-        # A file comes only from the request, which has to prove that its user may read it.
-        if not texts and param.default is not None and param.type not in FILE_TYPES:
-            texts = (param.default,)
+        if not texts and param.default is not None:
+            texts = (DataName.parse(param.default).base if param.type in FILE_TYPES else param.default,)
         if texts:
             try:
                 checked[name] = _check_values(param, texts)

@@ -111,6 +111,9 @@ class Backend(Protocol):
     def why_not(self, app: App) -> str | None:
         """Why this backend cannot run the app, or None if it can. May block, and needs no `open`."""
 
+    def protects_inputs(self, app: App) -> bool:
+        """Whether the program cannot write to its inputs, which may then be links to the lake's own files."""
+
     async def open(self, changed: Callable[[], None]) -> None:
         """From now on, call `changed` when the supply has. A cluster that is down is a problem of the supply."""
 

@@ -85,7 +85,8 @@ class Callee:
                 answer_key = self._me.key.message_key(signer.key, envelope.salt, b"answer")
             body = await self._fetch(parcel, signer.principal, call, face)
             large_body = body if parcel.ticket else b""
-            reply = await handler(Asked(decode(body, call.request), signer, interest, face, key, large_body))
+            request = await parcels.read(body, call.request)
+            reply = await handler(Asked(request, signer, interest, face, key, large_body))
             if not answer_key:
                 content = encode_versioned(reply)
                 parcels.check_size(len(content), MAX_PLAIN_BYTES)

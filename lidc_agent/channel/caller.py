@@ -63,7 +63,7 @@ class Caller:
         if answer.error:
             raise {"usage": UsageError, "again": Unreachable}.get(answer.code, Refused)(answer.error)
         self._knows_us[to.principal] = shown
-        return decode(
+        return await parcels.read(
             await parcels.unpack(answer, to.principal, self._transfers, call.reply_bytes), call.reply
         )
 

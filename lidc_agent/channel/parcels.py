@@ -1,5 +1,6 @@
-"""Bodies of any size in a packet of 8,800 bytes: a large one travels as a segmented object."""
+"""Bodies of any size in a packet of 8,800 bytes: a large one travels as a sealed object."""
 
+import asyncio
 from contextlib import aclosing
 from hashlib import sha256
 
@@ -7,12 +8,14 @@ from lidc_agent.channel.transfers import Transfers
 from lidc_agent.errors import LidcError
 from lidc_agent.net.face import Face
 from lidc_agent.protocol.calls import Parcel
+from lidc_agent.protocol.codec import M, decode
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.units import format_size
 
 # Leaves room for the longest names, a chain of certificates and a signature.
 INLINE_BYTES = 3500
+SLOW_TO_READ_BYTES = 2**18
 
 
 def check_size(size_bytes: int, limit_bytes: int) -> None:
@@ -34,8 +37,16 @@ async def unpack(
     if parcel.ticket is None:
         return parcel.body
     check_size(parcel.ticket.size_bytes, limit_bytes)
-    async with aclosing(transfers.fetch(sender, parcel.ticket, via)) as segments:
-        return checked(parcel, b"".join([segment async for segment in segments]))
+    async with aclosing(transfers.fetch(sender, parcel.ticket, via=via)) as pieces:
+        return checked(parcel, b"".join([piece async for piece in pieces]))
+
+
+async def read(body: bytes, model: type[M]) -> M:
+    return (
+        decode(body, model)
+        if len(body) < SLOW_TO_READ_BYTES
+        else await asyncio.to_thread(decode, body, model)
+    )
 
 
 def checked(parcel: Parcel, large_body: bytes) -> bytes:

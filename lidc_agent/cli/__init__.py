@@ -6,12 +6,12 @@ from importlib import import_module
 import click
 
 from lidc_agent.cli.output import dir_option, tell
-from lidc_agent.errors import LidcError, UsageError, suggestion
+from lidc_agent.errors import LidcError, Mistakes, UsageError, suggestion
 
 # Section, module, and each command's line in `lidc --help`.
 _SECTIONS = {
     "Jobs": {
-        "run": ("submit", "Submit a job, follow it, and fetch its outputs."),
+        "run": ("submit", "Submit a job or a sample sheet, follow it, and fetch the outputs."),
         "submit": ("submit", "Submit a job, and print its id."),
         "status": ("jobs", "Show a job."),
         "wait": ("jobs", "Wait until a job has ended."),
@@ -20,7 +20,7 @@ _SECTIONS = {
         "cancel": ("jobs", "Cancel a job."),
         "why": ("jobs", "Explain why a job waits, or where it ran."),
         "jobs": ("jobs", "List your jobs."),
-        "data": ("data", "Put, get, list and remove your datasets."),
+        "data": ("data", "Put, get, share, list and remove datasets."),
     },
     "The overlay": {
         "apps": ("apps", "List the apps on offer, or add one."),
@@ -77,7 +77,8 @@ def main() -> None:
     try:
         lidc(prog_name="lidc")
     except LidcError as error:
-        tell(f"lidc: {error}")
+        for line in error.lines if isinstance(error, Mistakes) else [str(error)]:
+            tell(f"lidc: {line}")
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except OSError as error:
         tell(f"lidc: {error.filename}: {error.strerror}" if error.filename else f"lidc: {error}")

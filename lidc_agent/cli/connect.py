@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import click
 
+from lidc_agent.cli.progress import Terminal
 from lidc_agent.client.session import Session
 from lidc_agent.folder.layout import Folder
 from lidc_agent.protocol.admin import RELOAD
@@ -22,6 +23,7 @@ def chosen_folder() -> Folder:
 def in_session(work: Callable[[Session], Awaitable[T]], role: Role = "user") -> T:
     async def run() -> T:
         session = Session.of(chosen_folder(), role, click.get_current_context().meta.get("via"))
+        session.display = Terminal()
         try:
             return await work(session)
         finally:

@@ -1,24 +1,34 @@
 """`lidc data`."""
 
+import tempfile
 from pathlib import Path
 
 import click
 
 from lidc_agent.cli.connect import in_session
 from lidc_agent.cli.output import dir_option, json_option, show, show_json, show_table, tell
-from lidc_agent.client import datasets
-from lidc_agent.protocol.data import REMOVE, DataName, Manifest, Named
+from lidc_agent.client import datasets, submitting
+from lidc_agent.client.session import Session
+from lidc_agent.errors import UsageError
+from lidc_agent.lake.steps import stepwise
+from lidc_agent.protocol.data import DataName, Manifest
+from lidc_agent.protocol.lake import REMOVE, SHARE, Access, Change, Described, Named
 from lidc_agent.units import format_size
 
 _name = click.argument("name", callback=lambda context, param, text: DataName.parse(text))
+_require = click.option(
+    "--require",
+    metavar="EXPR",
+    help="Jobs that read it run only where this holds: 'TARGET.Region == \"EU\"'.",
+)
 
 
 @click.group()
 def data() -> None:
-    """Your datasets in the lake. NAME is ORG/PATH[@VERSION] or the full NDN name."""
+    """Datasets in the lake. NAME is ORG/PATH[@VERSION] or the full NDN name."""
 
 
-def _describe(manifest: Manifest) -> dict[str, object]:
+def _manifest_json(manifest: Manifest) -> dict[str, object]:
     return {
         "name": str(manifest.name),
         "version": manifest.version,
@@ -27,18 +37,74 @@ def _describe(manifest: Manifest) -> dict[str, object]:
     }
 
 
+def _json(found: Described) -> dict[str, object]:
+    access = found.access
+    return _manifest_json(found.manifest) | {
+        "public": access.public,
+        "shared_with": _readers(access),
+        "require": access.require or None,
+        "pinned": access.pinned,
+        "in_place": found.root or None,
+        "copy": found.copy,
+    }
+
+
+def _readers(access: Access) -> list[str]:
+    return [*(org.name for org in access.orgs), *map(str, access.users)]
+
+
+def _notes(found: Described) -> str:
+    access = found.access
+    notes = {
+        "public": access.public,
+        f"shared with {', '.join(_readers(access))}": _readers(access),
+        f"requires {access.require}": access.require,
+        "a pinned copy" if found.copy else "pinned": access.pinned,
+        f"in place at {found.root}": found.root,
+    }
+    return "; ".join(note for note, holds in notes.items() if holds)
+
+
+async def _check_constraint(session: Session, require: str | None) -> None:
+    if require and len(require) > 4096:
+        raise UsageError("--require is longer than 4,096 characters")
+    await submitting.warn_of_slips(session, require or "", "", None)
+
+
 @data.command()
-@click.argument("path", type=click.Path(path_type=Path))
+@click.argument("source", metavar="PATH")
 @_name
+@click.option("--checksum", metavar="SUM", help="Needed with a URL: sha256:HEX, or md5, sha1 or sha512.")
+@click.option("--in-place", is_flag=True, help="Leave the files where they are, on the agent's disk.")
+@_require
 @json_option
 @dir_option
-def put(path: Path, name: DataName, as_json: bool) -> None:
-    """Store a file or folder, for you alone to read. Changed content makes a new version."""
-    manifest = in_session(lambda session: datasets.put(session, path, name))
-    if as_json:
-        show_json(_describe(manifest))
-    else:
-        show(manifest.name)
+def put(
+    source: str, name: DataName, checksum: str | None, in_place: bool, require: str | None, as_json: bool
+) -> None:
+    """Store a file, a folder or what a URL has, for you alone to read. Changed content makes a new version."""
+    from lidc_agent.client.downloads import download, is_url
+
+    if in_place and is_url(source):
+        raise UsageError("--in-place is for files that are on the agent's disk, and not for a URL")
+    if checksum is not None and not is_url(source):
+        raise UsageError("--checksum is for a URL; a file on your disk is checked as it is sent")
+
+    async def work(session: Session) -> Manifest:
+        await _check_constraint(session, require)
+        if in_place:
+            return await datasets.publish(session, Path(source), name, require)
+        if not is_url(source):
+            return await datasets.put(session, Path(source), name, require=require)
+        name.check_fit_for(session.me.principal)
+        await session.agent()
+        with tempfile.TemporaryDirectory(prefix="lidc-") as folder:
+            with session.display.bar(f"downloading {name.base}") as bar:
+                await stepwise(download(source, checksum, Path(folder, name.base), bar))
+            return await datasets.put(session, Path(folder, name.base), name, require=require)
+
+    manifest = in_session(work)
+    show_json(_manifest_json(manifest)) if as_json else show(manifest.name)
 
 
 @data.command()
@@ -46,7 +112,7 @@ def put(path: Path, name: DataName, as_json: bool) -> None:
 @click.argument("path", type=click.Path(path_type=Path))
 @dir_option
 def get(name: DataName, path: Path) -> None:
-    """Write a dataset, or one file of it, to PATH."""
+    """Write a dataset, or one file or folder of it, to PATH. After a break, the same command goes on."""
     for written in in_session(lambda session: datasets.get(session, name, path)):
         show(written)
 
@@ -58,19 +124,76 @@ def ls(as_json: bool) -> None:
     """List your datasets, with your jobs' inputs, outputs and logs."""
     found = in_session(datasets.listed)
     if as_json:
-        show_json([_describe(manifest) for manifest in found])
+        show_json(list(map(_json, found)))
     elif found:
         rows = [
-            (f"{m.name.org}/{m.path}{'/' * m.folder}", m.version, format_size(m.size_bytes)) for m in found
+            (
+                f"{m.name.org}/{m.path}{'/' * m.folder}",
+                m.version,
+                format_size(m.size_bytes),
+                _notes(described),
+            )
+            for described in found
+            for m in [described.manifest]
         ]
-        show_table([("NAME", "VERSION", "SIZE"), *rows])
+        show_table([("NAME", "VERSION", "SIZE", "NOTES"), *rows])
     else:
         tell("You have no datasets; store one with `lidc data put PATH ORG/NAME`.")
 
 
 @data.command()
 @_name
+@click.option("--with", "add", metavar="WHO", multiple=True, help="A partner org, our own, or USER@ORG.")
+@click.option("--public", is_flag=True, help="Everyone in the overlay.")
+@click.option("--without", "remove", metavar="WHO", multiple=True, help="Take it back from this one.")
+@click.option("--private", is_flag=True, help="Take it back from everyone.")
+@_require
+@json_option
+@dir_option
+def share(
+    name: DataName,
+    add: tuple[str, ...],
+    public: bool,
+    remove: tuple[str, ...],
+    private: bool,
+    require: str | None,
+    as_json: bool,
+) -> None:
+    """Say who may read a dataset, and where it may go. It holds for all versions; --require '' lifts a constraint."""
+    if not (add or remove or public or private or require is not None):
+        raise UsageError("give --with ORG, --with USER@ORG, --public, --without, --private or --require")
+    if public and private:
+        raise UsageError("give --public or --private, not both")
+    readers = (tuple(one for text in texts for one in text.split(",")) for texts in (add, remove))
+    change = Change(str(name), next(readers), next(readers), public or None, private, require)
+
+    async def work(session: Session) -> Described:
+        await _check_constraint(session, require)
+        return await session.call(SHARE, change)
+
+    found = in_session(work)
+    show_json(_json(found)) if as_json else show(f"{name.short}: {_notes(found) or 'private'}")
+
+
+@data.command()
+@_name
+@dir_option
+def pin(name: DataName) -> None:
+    """Keep a result from expiring, or keep a copy of another agent's dataset at ours."""
+    show(in_session(lambda session: datasets.pin(session, name)).name)
+
+
+@data.command()
+@_name
+@dir_option
+def unpin(name: DataName) -> None:
+    """Undo `pin`."""
+    in_session(lambda session: datasets.pin(session, name, pinned=False))
+
+
+@data.command()
+@_name
 @dir_option
 def rm(name: DataName) -> None:
-    """Remove a dataset with all its versions."""
+    """Remove a dataset with all its versions. Files that were published in place stay on their disk."""
     in_session(lambda session: session.call(REMOVE, Named(str(name))))

@@ -1,9 +1,12 @@
 """Commands on jobs that have been submitted."""
 
 import codecs
+import re
 import sys
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
+from time import monotonic
 
 import click
 
@@ -33,13 +36,25 @@ out_option = click.option(
 )
 
 
+def _outlook(found: Status) -> list[tuple[str, str | None]]:
+    finish = "" if found.expected_at is None else f"to finish at {local_time(found.expected_at)} "
+    return [("expected", finish + found.estimate or None), ("hint", found.advice or None)]
+
+
 def show_job(found: Status, as_json: bool) -> None:
+    if found.samples:
+        from lidc_agent.cli.batch import show_batch
+
+        show_batch(*in_session(lambda session: following.batch(session, found.id)), as_json)
+        return
     if as_json:
         show_json(asdict(job_of(found)))
         return
     state = f"{found.state} (provisional)" if found.provisional else found.state
     rows = [("job", found.id), ("app", found.app), ("state", state), ("cluster", found.cluster)]
     details = [("reason", found.reason), ("exit code", found.exit_code), ("attempts", found.attempts)]
+    details += [("cached", "yes" if found.cached else None), ("batch", found.batch), ("sample", found.sample)]
+    details += _outlook(found)
     show_table(
         [
             row
@@ -50,9 +65,23 @@ def show_job(found: Status, as_json: bool) -> None:
 
 
 async def follow(session: Session, job_id: str) -> Status:
-    async for found in following.changes(session, job_id, lambda error: tell(f"{error}; trying again")):
-        if found.state not in FINAL or found.provisional:
-            tell(f"{found.state}: {found.reason}")
+    """Lines that differ only in their numbers take one bar, or with no terminal, come at most every 10 seconds."""
+    shape, told_at = "", 0.0
+    with ExitStack() as showing:
+        bar = None
+        async for found in following.changes(session, job_id):
+            line = f"{found.state}: {found.reason}"
+            if found.state in FINAL and not found.provisional:
+                continue
+            if shape != (shape := re.sub(r"[\d,]+", "", line)):
+                showing.close()
+                bar, told_at = None, 0.0
+            if percent := re.search(r"(\d{1,3}) % of", line):
+                bar = bar or showing.enter_context(session.display.bar(found.state, 100))
+                bar.count(int(percent[1]), found.reason)
+            if not (bar and sys.stderr.isatty()) and (not told_at or monotonic() - told_at >= 10):
+                tell(line)
+                told_at = monotonic()
     return found
 
 
@@ -62,7 +91,7 @@ async def follow(session: Session, job_id: str) -> Status:
 @via_option
 @dir_option
 def status(job_id: str, as_json: bool) -> None:
-    """Show a job's state, with the reason for it."""
+    """Show a job's state, with the reason for it; or a batch's, with the samples that have not completed."""
     show_job(in_session(lambda session: following.status(session, job_id)), as_json)
 
 
@@ -84,7 +113,7 @@ def wait(job_id: str, as_json: bool) -> None:
 @via_option
 @dir_option
 def cancel(job_id: str, as_json: bool) -> None:
-    """Cancel a job, and end its processes. Exits 1 if it had already completed or failed."""
+    """Cancel a job or a batch, and end its processes. Exits 1 if it had already completed or failed."""
     found = in_session(lambda session: session.call_home(job_id, CANCEL, OfJob(job_id)))
     show_job(found, as_json)
     if found.state != "Cancelled":
@@ -117,7 +146,7 @@ def logs(job_id: str, live: bool) -> None:
 @via_option
 @dir_option
 def fetch(job_id: str, out: Path | None, as_json: bool) -> None:
-    """Fetch a completed job's outputs into a folder, and print their paths."""
+    """Fetch a completed job's outputs into a folder, or a batch's into a folder for each sample."""
     paths = in_session(lambda session: following.fetch(session, job_id, out or Path(job_id)))
     if as_json:
         show_json([str(path) for path in paths])
@@ -141,9 +170,18 @@ def why(job_id: str, as_json: bool) -> None:
         clusters = list(map(verdict_json, told.clusters))
         show_json(asdict(job_of(told.job)) | {"history": history, "clusters": clusters})
         return
-    show(f"Job {job_id} is {told.job.state}" + ("." if told.clusters else f": {told.job.reason}"))
-    show()
-    show_table([(local_time(note.at), note.text) for note in told.history])
+    found = told.job
+    brief = told.clusters and not found.samples
+    show(
+        f"{'Batch' if found.samples else 'Job'} {job_id} is {found.state}"
+        + ("." if brief else f": {found.reason}")
+    )
+    for label, text in _outlook(found):
+        if text:
+            show(f"{label.capitalize()}: {text}")
+    if told.history:
+        show()
+        show_table([(local_time(note.at), note.text) for note in told.history])
     if told.clusters:
         show()
         show_verdicts(told.clusters)
@@ -159,6 +197,12 @@ def jobs(as_json: bool) -> None:
         show_json([asdict(job_of(job)) for job in found])
     elif found:
         rows = [(job.id, job.app, job.state, job.cluster, local_time(job.submitted_at)) for job in found]
-        show_table([("ID", "APP", "STATE", "CLUSTER", "SUBMITTED"), *rows])
+        table = zip(
+            [("ID", "APP", "STATE", "CLUSTER", "SUBMITTED"), *rows],
+            [("BATCH", "SAMPLE"), *((job.batch, job.sample) for job in found)],
+            strict=True,
+        )
+        in_batches = any(job.batch for job in found)
+        show_table([(*row, *more) if in_batches else row for row, more in table])
     else:
         tell("You have no jobs yet; `lidc apps` lists what you can run.")

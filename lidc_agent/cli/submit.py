@@ -18,8 +18,7 @@ from lidc_agent.client import following, submitting
 from lidc_agent.client.session import Session
 from lidc_agent.client.typed import typed_request
 from lidc_agent.errors import LidcError, UsageError
-from lidc_agent.protocol.calls import Nothing
-from lidc_agent.protocol.jobs import DECLARED, Status, Verdicts
+from lidc_agent.protocol.jobs import Status, Verdicts
 from lidc_agent.protocol.request import Request
 
 LOG_TAIL_LINES = 10
@@ -41,6 +40,13 @@ _OPTIONS = (
     json_option,
     dir_option,
 )
+_each_option = click.option(
+    "--each",
+    metavar="SHEET",
+    multiple=True,
+    help="A job for each row of a sample sheet, or each sample of a pattern: 'query=reads/*.fa'.",
+)
+_cache_option = click.option("--no-cache", is_flag=True, help="Run it even if its result is already known.")
 
 
 def job_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -56,6 +62,7 @@ def read_job(
     rank: str | None,
     attr: tuple[str, ...],
     others: tuple[str, ...],
+    no_cache: bool = False,
     **settings: str | None,
 ) -> Request:
     values: dict[str, list[str]] = {}
@@ -63,7 +70,9 @@ def read_job(
         values.setdefault(key, []).append(value)
     attrs = {key: _attribute(value) for key, value in map(split_pair, attr)}
     required = require[0] if len(require) == 1 else " && ".join(f"({text})" for text in require)
-    return typed_request(app, values, settings, required, rank, attrs, map(_alternative, others))
+    return typed_request(
+        app, values, settings, required, rank, attrs, map(_alternative, others), not no_cache
+    )
 
 
 def _alternative(text: str) -> dict[str, str]:
@@ -73,22 +82,12 @@ def _alternative(text: str) -> dict[str, str]:
     return {key.strip(): value for key, value in map(split_pair, words)}
 
 
-async def _warn_of_slips(session: Session, request: Request) -> None:
-    if request.require or request.rank:
-        from lidc_agent.matching.rules import expression
-        from lidc_agent.matching.vocabulary import slips, vocabulary
-
-        declared = (await session.call(DECLARED, Nothing())).kinds
-        for flag, text in (("--require", request.require), ("--rank", request.rank)):
-            checked = expression(text or "true", flag).text
-            for slip in slips(checked, "MY", declared, vocabulary([request.attrs]), "no cluster declares"):
-                tell(f"warning: {flag}: {slip}")
-
-
 def split_pair(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not (key and equals):
-        raise UsageError(f"{text!r} is not KEY=VALUE; for several files, repeat the key")
+        raise UsageError(
+            f"{text!r} is not KEY=VALUE; for several files, repeat the key, and put a pattern in quotes"
+        )
     return key, value
 
 
@@ -105,10 +104,12 @@ def _attribute(text: str) -> str | int | float | bool:
 
 @click.command()
 @job_options
+@_each_option
+@_cache_option
 @click.option(
     "--dry-run", is_flag=True, help="Only show what each cluster would say. Exits 1 if none matches."
 )
-def submit(as_json: bool, dry_run: bool, **typed: Any) -> None:
+def submit(as_json: bool, dry_run: bool, each: tuple[str, ...], **typed: Any) -> None:
     """Submit a job, and print its id.
 
     APP is a name such as BLAST or BLAST@2.12, or a compute name such as
@@ -116,9 +117,20 @@ def submit(as_json: bool, dry_run: bool, **typed: Any) -> None:
     NDN name, job:ID/FILE, or else a local path.
     """
     request = read_job(**typed)
+    if each and not dry_run:
+        from lidc_agent.cli.batch import submit_batch
+
+        submit_batch(request, each, as_json)
+        return
 
     async def work(session: Session) -> Status | Verdicts:
-        await _warn_of_slips(session, request)
+        await submitting.warn_of_slips(session, request.require, request.rank, request.attrs)
+        if each:
+            from lidc_agent.client.planning import plan
+
+            rows = (await plan(session, request, each)).requests
+            tell(f"All {len(rows):,} samples are in order. For the first:")
+            return await submitting.dry_run(session, next(iter(rows.values())))
         return await (
             submitting.dry_run(session, request) if dry_run else submitting.submit(session, request)
         )
@@ -134,26 +146,35 @@ def submit(as_json: bool, dry_run: bool, **typed: Any) -> None:
         show_job(found, as_json)
     else:
         show(found.id)
+    _tell_advice(found)
 
 
 @click.command()
 @job_options
+@_each_option
+@_cache_option
 @out_option
-def run(as_json: bool, out: Path | None, **typed: Any) -> None:
+def run(as_json: bool, out: Path | None, each: tuple[str, ...], **typed: Any) -> None:
     """Submit a job, follow it, fetch its outputs into a folder, and print their paths.
 
     Takes what `lidc submit` takes. After Ctrl-C the job goes on.
     """
     request, job_id = read_job(**typed), ""
+    if each:
+        from lidc_agent.cli.batch import run_batch
+
+        run_batch(request, each, out, as_json)
+        return
 
     async def work(session: Session) -> tuple[Status, list[Path]]:
         nonlocal job_id
-        await _warn_of_slips(session, request)
-        job_id = (await submitting.submit(session, request)).id
-        tell(f"Submitted job {job_id}")
+        await submitting.warn_of_slips(session, request.require, request.rank, request.attrs)
+        submitted = await submitting.submit(session, request)
+        tell(f"Submitted job {(job_id := submitted.id)}")
+        _tell_advice(submitted)
         found = await follow(session, job_id)
         if found.state == "Completed":
-            tell(f"Completed on {found.cluster}")
+            tell(f"Completed: {found.reason}" if found.cached else f"Completed on {found.cluster}")
             return found, await following.fetch(session, job_id, out or Path(job_id))
         await _tell_log_tail(session, job_id)
         return found, []
@@ -173,6 +194,11 @@ def run(as_json: bool, out: Path | None, **typed: Any) -> None:
     if found.state != "Completed":
         tell(f"lidc: job {job_id} {'failed' if found.state == 'Failed' else 'ended'}: {found.reason}")
         sys.exit(1)
+
+
+def _tell_advice(found: Status) -> None:
+    if found.advice:
+        tell(f"hint: {found.advice}")
 
 
 async def _tell_log_tail(session: Session, job_id: str) -> None:

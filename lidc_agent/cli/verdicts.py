@@ -7,7 +7,7 @@ from lidc_agent.protocol.jobs import Verdict
 
 
 def verdict_json(verdict: Verdict) -> dict[str, object]:
-    fields = ("size", "side", "rule", "clause", "when", "message", "change")
+    fields = ("size", "side", "rule", "clause", "when", "message", "change", "estimate")
     told = {field: getattr(verdict, field) or None for field in fields}
     return {"cluster": verdict.cluster, "reason": verdict.text} | told | {"values": verdict.values}
 
@@ -21,6 +21,7 @@ def show_verdicts(verdicts: Sequence[Verdict]) -> None:
             "values": "; ".join(f"{name} is {value}" for name, value in verdict.values.items()),
             "message": verdict.message,
             "try": verdict.change,
+            "estimate": verdict.estimate,
         }
         for label, text in details.items():
             if text:

@@ -54,10 +54,11 @@ class AsyncClient:
         rank: str | None = None,
         attrs: Attrs | None = None,
         alternatives: Sizes = (),
+        cache: bool = True,
     ) -> Job:
         """Return once the job is written down at its home. The options are those of `lidc submit`."""
         settings = {"cpu": cpu, "mem": mem, "disk": disk, "gpu": gpu, "time": time, "retries": retries}
-        request = typed_request(app, params, settings, require, rank, attrs, alternatives)
+        request = typed_request(app, params, settings, require, rank, attrs, alternatives, cache)
         return job_of(await submitting.submit(self._session, request))
 
     async def status(self, job: Job | str) -> Job:

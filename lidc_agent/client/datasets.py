@@ -1,79 +1,169 @@
-"""Moving files between the user's disk and the lake."""
+"""Moving files between the user's disk and the lake. A transfer that breaks off goes on from where it was."""
 
 import asyncio
 import os
-import shutil
-import tempfile
+from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
-from lidc_agent.client.session import Session
-from lidc_agent.errors import LidcError
-from lidc_agent.lake.files import list_path, reader, write_verified
-from lidc_agent.protocol import data
-from lidc_agent.protocol.data import DataName, Listing, Manifest, path_problem
-from lidc_agent.trust.chain import Identity
+from lidc_agent.client.display import Bar
+from lidc_agent.client.landing import Landing
+from lidc_agent.client.session import PATIENCE_S, Session
+from lidc_agent.errors import LidcError, Unreachable
+from lidc_agent.host.clock import monotonic
+from lidc_agent.lake import files
+from lidc_agent.lake.drafts import fill, from_any, read_from
+from lidc_agent.lake.permits import Right, right_of
+from lidc_agent.lake.steps import stepwise
+from lidc_agent.protocol import lake
+from lidc_agent.protocol.calls import Call, Ticket
+from lidc_agent.protocol.data import UPLOADS, DataName, Listing, Manifest, path_problem
+from lidc_agent.protocol.identity import Chain
+from lidc_agent.protocol.lake import After, Awaited, Described, Located, Named, Opened, Pin, Put, Stored
+from lidc_agent.trust.chain import Identity, verify_chain
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.trust.signed import verify_manifest
 
+T = TypeVar("T")
+Work = TypeVar("Work", Put, Pin)
 
-async def put(session: Session, path: Path, name: DataName, listing: Listing | None = None) -> Manifest:
-    """The agent fetches the bytes from us, unless that name already has them."""
-    listing = listing or await asyncio.to_thread(list_path, path)
+
+async def read_listing(session: Session, path: Path) -> Listing:
+    with session.display.bar(f"reading {path.name}") as bar:
+        return await stepwise(files.list_path(path, sized=bar.size), bar.add)
+
+
+async def put(
+    session: Session, path: Path, name: DataName, listing: Listing | None = None, require: str | None = None
+) -> Manifest:
+    """The agent fetches from us what it does not yet have from this user."""
+    name.check_fit_for(session.me.principal)
     agent = await session.agent()
+    listing = listing or await read_listing(session, path)
+    read = files.reader(listing, files.by_path(files.following(path)))
+
+    async def attempt(bar: Bar) -> Manifest:
+        ticket = session.transfers.offer(agent.principal, listing.size_bytes, read)
+        request = Put(session.host.secret(16), str(name), Opened(listing, ticket), require=require)
+        try:
+            return await _stored(session, lake.PUT, request, bar, ticket)
+        except Unreachable:
+            if gone := await asyncio.to_thread(
+                files.first_missing, listing, files.by_path(files.following(path))
+            ):
+                raise LidcError(f"{files.joined(path, gone.path)} changed while it was sent") from None
+            raise
+
     async with session.uploads:
-        ticket = session.transfers.offer(
-            agent.principal, listing.size_bytes, reader(listing, lambda e: path / e.path)
-        )
-        stored = await session.call(data.PUT, data.Put(str(name), listing, ticket))
-        while stored.manifest is None:
-            stored = await session.call(data.AWAIT_PUT, data.Upload(ticket.id))
-    return stored.manifest
+        return await _persist(session, f"sending {path.name}", attempt)
 
 
-async def upload(session: Session, path: Path) -> Manifest:
-    """Put a job's input under a name that follows from its content, so that it is sent only once."""
+async def publish(session: Session, path: Path, name: DataName, require: str | None = None) -> Manifest:
+    """The agent reads the files where they are, on its own disk."""
+    request = Put(session.host.secret(16), str(name), None, os.path.abspath(path), require)
+    return await _persist(session, f"reading {path.name}", partial(_stored, session, lake.PUT, request))
+
+
+async def pin(session: Session, name: DataName, pinned: bool = True) -> Manifest:
+    async def attempt(bar: Bar) -> Manifest:
+        return await _stored(session, lake.PIN, Pin(session.host.secret(16), str(name), pinned), bar)
+
+    return await _persist(session, f"copying {name.base}", attempt)
+
+
+def upload_name(session: Session, path: Path, listing: Listing) -> DataName:
+    """It follows from the content, so that a job's input is sent only once."""
     base, user = Path(os.path.abspath(path)).name, session.me.principal
     if problem := path_problem(base):
         raise LidcError(f"cannot send {str(path)!r} under its name: {problem}")
-    listing = await asyncio.to_thread(list_path, path)
-    name = DataName(user.org.name, f"uploads/{user.name}/{listing.digest.hex()[:16]}/{base}")
-    return await put(session, path, name, listing)
+    return DataName(user.org.name, f"{UPLOADS}/{user.name}/{listing.digest.hex()[:16]}/{base}")
 
 
-async def get(session: Session, name: DataName, target: Path, holder: Identity | None = None) -> list[Path]:
-    """Write a file to `target`, or a folder's files into it. Nothing appears there until all is verified."""
-    holder = holder or await session.agent()
-    opened = await session.call_at(holder, data.OPEN, data.Named(str(name)))
-    manifest, listing = verify_manifest(opened.manifest, holder), opened.listing
-    if manifest.path != name.path or manifest.digest != listing.digest:
+async def upload(session: Session, path: Path) -> Manifest:
+    listing = await read_listing(session, path)
+    return await put(session, path, upload_name(session, path, listing), listing)
+
+
+async def locate(session: Session, name: DataName, agent: Identity | None = None) -> tuple[Right, Located]:
+    located = await session.call_at(agent or await session.agent(), lake.OPEN, Named(str(name)))
+    right = right_of(located.read.permit)
+    if not name.covers(verify_manifest(right.permit.manifest, _agent(session, located.keeper)).name):
         raise Untrusted(f"what came for {name} is not what its manifest says")
-    if not listing.folder and target.is_dir():
-        target /= name.base
-    try:
-        beside = target if listing.folder else target.parent
-        beside.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(prefix=".lidc-", dir=beside))
+    return right, located
+
+
+async def get(session: Session, name: DataName, target: Path, agent: Identity | None = None) -> list[Path]:
+    """Write a file to `target`, or a folder's files into it. Nothing appears there until all is verified."""
+
+    async def attempt(bar: Bar) -> list[Path]:
+        nonlocal name
+        right, located = await locate(session, name, agent)
+        manifest = right.manifest
+        name, bar.total = (
+            manifest.name,
+            manifest.size_bytes,
+        )  # A newer version must not take its place halfway.
+        path = target / name.base if not manifest.folder and target.is_dir() else target
+
+        async def fetch(certs: Chain) -> list[Path]:
+            holder = _agent(session, certs)
+            ask = partial(session.call_holder, holder, lake.USER_READ, located.read)
+            listing, pull = await read_from(manifest, holder.principal, ask, session.transfers.fetch)
+            draft = await stepwise(landing.survey(listing))
+            bar.done = bar.total - draft.missing_bytes
+            await fill(draft, pull, bar.add)
+            return await asyncio.to_thread(landing.finish, listing, draft)
+
         try:
-            segments = session.transfers.fetch(holder.principal, opened.ticket)
-            await write_verified(listing, segments, lambda entry: draft / "new" / entry.path)
-            return await asyncio.to_thread(_move_in, listing, draft / "new", target)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-    except OSError as error:
-        raise LidcError(f"cannot write to {target}: {error.strerror}") from None
+            with Landing(path, manifest) as landing:
+                return await from_any(located.holders, fetch)
+        except OSError as error:
+            raise LidcError(f"cannot write to {path}: {error.strerror}") from None
+
+    return await _persist(session, f"fetching {target.name or name.base}", attempt)
 
 
-async def listed(session: Session) -> list[Manifest]:
-    found: list[Manifest] = []
-    while True:
-        page = await session.call(data.LIST, data.After(found[-1].path if found else ""))
-        found += page.manifests
-        if not page.more:
-            return found
+async def listed(session: Session) -> list[Described]:
+    page = await session.call(lake.LIST, After())
+    found = list(page.datasets)
+    while page.next:
+        page = await session.call(lake.LIST, After(page.next))
+        found += page.datasets
+    return found
 
 
-def _move_in(listing: Listing, draft: Path, target: Path) -> list[Path]:
-    for entry in listing.entries:
-        (target / entry.path).parent.mkdir(parents=True, exist_ok=True)
-        (draft / entry.path).replace(target / entry.path)
-    return [target / entry.path for entry in listing.entries]
+def _agent(session: Session, certs: Chain) -> Identity:
+    identity = verify_chain(certs)
+    identity.check_valid(session.host.now())
+    if identity.principal.role != "agent":
+        raise Untrusted(f"{identity.principal} is not an agent")
+    return identity
+
+
+async def _stored(
+    session: Session, call: Call[Work, Stored], request: Work, bar: Bar, ticket: Ticket | None = None
+) -> Manifest:
+    stored = await session.call(call, request)
+    while stored.manifest is None:
+        bar.done, bar.total = max(bar.done, stored.done_bytes), stored.total_bytes
+        if ticket:
+            session.transfers.keep(ticket)
+        stored = await session.call(lake.AWAIT_PUT, Awaited(request.id))
+    return stored.manifest
+
+
+async def _persist(session: Session, label: str, attempt: Callable[[Bar], Awaitable[T]]) -> T:
+    """Once it has begun, a transfer outlasts a restart of the other end."""
+    with session.display.bar(label) as bar:
+        best, moved_at = 0, monotonic()
+        while True:
+            try:
+                return await attempt(bar)
+            except Unreachable as error:
+                if bar.done > best:
+                    best, moved_at = bar.done, monotonic()
+                    session.display.note(f"{error}; trying again")
+                if not best or monotonic() - moved_at > PATIENCE_S:
+                    raise
+            await asyncio.sleep(0.5)

@@ -1,10 +1,9 @@
-"""Following a job: its status, its log and its results."""
+"""Following a job or a batch: its status, its log and its results."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from lidc_agent.client import datasets
 from lidc_agent.client.session import Session
@@ -12,14 +11,12 @@ from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.host.clock import monotonic
 from lidc_agent.net.name import generic
 from lidc_agent.protocol import jobs
-from lidc_agent.protocol.data import DataName
+from lidc_agent.protocol.batches import MEMBERS, Member, Since
+from lidc_agent.protocol.data import DataName, path_problem
 from lidc_agent.protocol.jobs import FINAL, LogPosition, Status, Watch
 from lidc_agent.protocol.request import STATUS
+from lidc_agent.trust.keys import Untrusted
 
-T = TypeVar("T")
-
-# A follower outlasts a restart of its agent, or a break in the network, of up to this long.
-PATIENCE_S = 600.0
 LOG_EVERY_S = 0.2
 # After a minute with no news, a follower asks less often.
 QUIET_AFTER_S, QUIET_PAUSE_S = 60.0, 2.0
@@ -30,14 +27,12 @@ async def status(session: Session, job_id: str, seen: Status | None = None) -> S
     return await session.call_home(job_id, jobs.WATCH, watch, STATUS + generic(job_id))
 
 
-async def changes(
-    session: Session, job_id: str, trouble: Callable[[Unreachable], None] = lambda error: None
-) -> AsyncIterator[Status]:
+async def changes(session: Session, job_id: str) -> AsyncIterator[Status]:
     """Yield the job's status, and each change of it, up to the home's final word."""
     await session.agent()
     seen, changed_at = None, monotonic()
     while True:
-        found = await _patiently(partial(status, session, job_id, seen), trouble)
+        found = await session.patiently(partial(status, session, job_id, seen))
         if seen is None or (found.state, found.reason) != (seen.state, seen.reason):
             seen, changed_at = found, monotonic()
             yield found
@@ -53,7 +48,7 @@ async def logs(session: Session, job_id: str, follow: bool) -> AsyncIterator[byt
     position = LogPosition(job_id)
     while True:
         ask = partial(session.call_home, job_id, jobs.LOGS, position)
-        page = await (_patiently(ask, lambda error: None) if follow else ask())
+        page = await (session.patiently(ask) if follow else ask())
         offset = position.offset if page.attempt == position.attempt else 0
         position = LogPosition(job_id, page.attempt, offset + len(page.content))
         if page.content:
@@ -66,7 +61,15 @@ async def logs(session: Session, job_id: str, follow: bool) -> AsyncIterator[byt
 
 
 async def fetch(session: Session, job_id: str, out: Path) -> list[Path]:
+    """Of a batch: the results of the samples that have completed, each in its folder."""
     found = await status(session, job_id)
+    if found.samples:
+        done = [m for m in (await batch(session, job_id))[1] if m.job and m.job.state == "Completed"]
+        if not done:
+            raise LidcError(f"batch {job_id} has no results: {found.reason}")
+        if len(done) < found.samples:
+            session.display.note(f"Not all have results; {found.reason}")
+        return [path for member in done for path in await fetch_sample(session, member, out)]
     if found.provisional:
         raise Unreachable(
             f"the results come from the job's home; job {job_id} is {found.state}, {found.reason}"
@@ -88,15 +91,35 @@ async def all_jobs(session: Session) -> list[Status]:
     return found
 
 
-async def _patiently(ask: Callable[[], Awaitable[T]], trouble: Callable[[Unreachable], None]) -> T:
-    began, told = monotonic(), False
-    while True:
-        try:
-            return await ask()
-        except Unreachable as error:
-            if monotonic() - began > PATIENCE_S:
-                raise
-            if not told:
-                trouble(error)
-            told = True
-            await asyncio.sleep(0.5)
+class Roster:
+    """A batch's samples, kept up to date."""
+
+    def __init__(self, session: Session, batch: str) -> None:
+        self.batch = batch
+        self.members: dict[str, Member] = {}
+        self._session = session
+        self._turn = 0
+
+    async def update(self, wait: bool = False) -> bool:
+        """Returns whether any has changed."""
+        before, more = self._turn, True
+        while more:
+            page = await self._session.call_home(self.batch, MEMBERS, Since(self.batch, self._turn, wait))
+            self.members |= {member.sample: member for member in page.members}
+            self._turn, more, wait = page.turn, page.more, False
+        return self._turn != before
+
+
+async def batch(session: Session, batch_id: str) -> tuple[Status, list[Member]]:
+    await (roster := Roster(session, batch_id)).update()
+    return await status(session, batch_id), sorted(roster.members.values(), key=lambda member: member.place)
+
+
+async def fetch_sample(session: Session, member: Member, out: Path) -> list[Path]:
+    if "/" in member.sample or path_problem(member.sample):
+        raise Untrusted(f"the sample {member.sample!r} cannot have a folder")
+    if not (member.job and member.job.result):
+        return []
+    return await datasets.get(
+        session, DataName.parse(member.job.result), out / member.sample, await session.holder(member.job.id)
+    )

@@ -22,6 +22,12 @@ class Job:
     """The NDN names of the output files, up to the first 1,000."""
     provisional: bool
     """True if the job's home was out of touch, and this is the runner's word."""
+    expected_at: float | None
+    """When it is expected to finish, in seconds since 1970, once its home has seen the app run."""
+    estimate: str
+    advice: str
+    batch: str | None
+    sample: str | None
 
 
 def job_of(status: Status) -> Job:

@@ -8,8 +8,9 @@ from lidc_agent.apps.params import find_param
 from lidc_agent.apps.values import quote
 from lidc_agent.client.globs import MAGIC, Globs, natural
 from lidc_agent.client.mates import Mate, are_paired, check_partners, find_mates
-from lidc_agent.client.sample import MAX_SAMPLES, Sample, name_problem, refuse, stem
+from lidc_agent.client.sample import Sample, name_problem, refuse, stem
 from lidc_agent.errors import UsageError, suggestion
+from lidc_agent.protocol.batches import MAX_SAMPLES
 from lidc_agent.protocol.offer import FILE_TYPES, Offer
 
 # One parameter's files, by sample.

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from unicodedata import normalize
 
 from lidc_agent.apps.values import MAX_NAME_BYTES, quote
-from lidc_agent.errors import UsageError
+from lidc_agent.errors import Mistakes
 
-MAX_SAMPLES, MAX_NAMED = 10_000, 10
+MAX_NAMED = 10
 _EXTENSIONS = re.compile(r"(?<=.)(\.(?!r\d+\b)[a-z][a-z0-9]{0,7})?(\.(gz|bgz|bz2|xz|zst|zip))?\Z", re.I)
 
 
@@ -49,4 +49,4 @@ def name_problem(name: str, where: str, taken: dict[str, str]) -> str | None:
 def refuse(problems: Sequence[str]) -> None:
     if problems:
         rest = [f"and {len(problems) - MAX_NAMED:,} more"] * (len(problems) > MAX_NAMED)
-        raise UsageError("\n".join([*problems[:MAX_NAMED], *rest]))
+        raise Mistakes([*problems[:MAX_NAMED], *rest])

@@ -3,10 +3,12 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import TypeVar
 
 from lidc_agent.channel.caller import Caller, Moved, Refused
 from lidc_agent.channel.handshake import greet
 from lidc_agent.channel.transfers import Transfers
+from lidc_agent.client.display import Display
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.folder.layout import Folder
 from lidc_agent.host.clock import Host, monotonic
@@ -24,7 +26,10 @@ from lidc_agent.trust.keystore import Keystore
 
 # `lidc agent &` may be the line before ours: it gets this long to take its lock, and then to answer.
 LOCK_WAIT_S, START_WAIT_S = 1.5, 30.0
+# A follower or a transfer outlasts a restart of its agent, or a break in the network, of up to this long.
+PATIENCE_S = 600.0
 
+T = TypeVar("T")
 Dial = Callable[[Endpoint], Awaitable[tuple[Face, Identity]]]
 
 
@@ -34,6 +39,7 @@ class Session:
         self._keystore = keystore
         self.me = me
         self.host = host
+        self.display = Display()
         self._dial = dial
         self._endpoint = Endpoint(host)
         self.transfers = Transfers(self._endpoint, me.principal, host)
@@ -61,7 +67,7 @@ class Session:
         async with self._connecting:
             if self._link is None or self._link[0].closed:
                 self._link = face, _ = await self._dial(self._endpoint)
-                face.scope = Scope.PEER
+                face.scope, face.wide = Scope.PEER, True
                 self._endpoint.forwarder.fib.add((), face)
                 await self._renew(self._link[1])
             return self._link[1]
@@ -105,10 +111,28 @@ class Session:
         """For an admin, who holds the agent's key: ask another agent in its name."""
         return await self._caller.call(verify_chain((await self.call(ROUTE, peer)).certs), call, request)
 
+    async def call_holder(self, holder: Identity, call: Call[Q, A], request: Q) -> A:
+        """Of any org, by way of our agent."""
+        await self.agent()
+        return await self._caller.call(holder, call, request)
+
+    async def patiently(self, ask: Callable[[], Awaitable[T]]) -> T:
+        began, told = monotonic(), False
+        while True:
+            try:
+                return await ask()
+            except Unreachable as error:
+                if monotonic() - began > PATIENCE_S:
+                    raise
+                if not told:
+                    self.display.note(f"{error}; trying again")
+                told = True
+                await asyncio.sleep(0.5)
+
     async def call_at(self, agent: Identity, call: Call[Q, A], request: Q) -> A:
         if agent.principal.org != self.me.principal.org:
             return await self.call(call, request)
-        return await self._caller.call(agent, call, request)
+        return await self.call_holder(agent, call, request)
 
 
 def over_network(folder: Folder, via: str | None, me: Credential, network: Network, host: Host) -> Dial:

@@ -8,10 +8,12 @@ from difflib import SequenceMatcher
 from pathlib import Path
 
 from lidc_agent.apps.params import find_param
+from lidc_agent.apps.references import is_accession
 from lidc_agent.apps.values import quote
 from lidc_agent.client.globs import MAGIC, Globs
-from lidc_agent.client.sample import MAX_SAMPLES, Sample, name_problem, refuse, stem
+from lidc_agent.client.sample import Sample, name_problem, refuse, stem
 from lidc_agent.errors import UsageError, suggestion
+from lidc_agent.protocol.batches import MAX_SAMPLES
 from lidc_agent.protocol.data import DataName
 from lidc_agent.protocol.offer import FILE_TYPES, Offer, Param
 
@@ -191,7 +193,7 @@ def _files(cell: str, param: Param, globs: Globs) -> list[str]:
     cell = cell.replace("\\", "/")
     if param.type == "files" and MAGIC.search(cell):
         return globs.matches(cell)
-    return [cell if getattr(param, "accession", None) and "/" not in cell else globs.absolute(cell)]
+    return [cell if is_accession(param, cell) else globs.absolute(cell)]
 
 
 def _name(pairs: list[tuple[str, str]], params: dict[str, tuple[str, ...]], offer: Offer) -> str:

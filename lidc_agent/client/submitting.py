@@ -2,33 +2,53 @@
 
 import asyncio
 import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from lidc_agent.apps.params import check_file, check_request, find_param
+from lidc_agent.apps.params import check_file, check_request
+from lidc_agent.apps.references import base_name, expand, is_accession, output_of
 from lidc_agent.client import datasets
 from lidc_agent.client.following import status
 from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError, Unreachable, UsageError
+from lidc_agent.lake.permits import checked_rules
+from lidc_agent.matching.offers import offers_for
+from lidc_agent.matching.rules import expression
+from lidc_agent.matching.vocabulary import slips, vocabulary
 from lidc_agent.protocol import jobs
+from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.codec import Malformed, decode, encode
 from lidc_agent.protocol.data import DataName
-from lidc_agent.protocol.jobs import Status, Verdicts
-from lidc_agent.protocol.offer import FILE_TYPES, Offer
-from lidc_agent.protocol.request import Request, Submission, check_job_id, job_id, request_name
+from lidc_agent.protocol.jobs import Status, Trial, Verdicts
+from lidc_agent.protocol.offer import FILE_TYPES, Offer, Param
+from lidc_agent.protocol.request import (
+    Request,
+    Sample,
+    Submission,
+    home_tag,
+    job_id,
+    request_name,
+)
 from lidc_agent.trust.replay import WINDOW_S
 
 TRIES = 4
 
 
 async def submit(session: Session, request: Request) -> Status:
-    _check_limits(request)
+    check_limits(request)
     if request.params:
-        params = dict(request.params)
-        for param in await _checked_files(session, request):
-            params[param] = tuple([await _reference(session, value) for value in params[param]])
-        request = replace(request, params=params)
+        params: dict[str, tuple[str, ...]] = {}
+        for param, declared, value in file_values(await _checked_offer(session, request), request):
+            if param in request.params:
+                params[param] = (*params.get(param, ()), await reference(session, declared, value))
+        request = replace(request, params=request.params | params)
+    return await send(session, request)
+
+
+async def send(session: Session, request: Request, sample: Sample | None = None) -> Status:
+    """Its files are in the lake by now."""
     home, request_id = (await session.agent()).principal, session.host.secret(16)
     submission = Submission(
         request_id,
@@ -41,6 +61,9 @@ async def submit(session: Session, request: Request) -> Status:
         request.rank,
         request.attrs,
         request.alternatives,
+        request.no_cache,
+        request.edition,
+        sample,
     )
     tries = 0
     while True:
@@ -56,13 +79,34 @@ async def submit(session: Session, request: Request) -> Status:
 
 async def dry_run(session: Session, request: Request) -> Verdicts:
     """Uploads nothing."""
-    _check_limits(request)
-    files = await _checked_files(session, request)
-    names = {param: tuple(_base_name(param, value) for value in request.params[param]) for param in files}
-    return await session.call(jobs.DRY_RUN, replace(request, params=request.params | names))
+    check_limits(request)
+    offer, rights = await _checked_offer(session, request), []
+    for _, declared, value in file_values(offer, request):
+        for named in [] if is_local(declared, value) or output_of(value) else expand(declared, value):
+            rights.append((await datasets.locate(session, DataName.parse(named.name)))[0])
+    trial = Trial(
+        replace(request, params=request.params | _base_names(offer, request)), checked_rules(rights)
+    )
+    return await session.call(jobs.DRY_RUN, trial)
 
 
-def _check_limits(request: Request) -> None:
+async def warn_of_slips(
+    session: Session, require: str, rank: str, attrs: Mapping[str, object] | None
+) -> None:
+    """`attrs` is None for a dataset's constraint, which is for jobs with any."""
+    if require or rank:
+        declared, own = (
+            (await session.call(jobs.DECLARED, Nothing())).kinds,
+            None if attrs is None else vocabulary([attrs]),
+        )
+        for flag, text in (("--require", require), ("--rank", rank)):
+            for slip in slips(
+                expression(text or "true", flag).text, "MY", declared, own, "no cluster declares"
+            ):
+                session.display.note(f"warning: {flag}: {slip}")
+
+
+def check_limits(request: Request) -> None:
     for what, text in (("--require", request.require), ("--rank", request.rank)):
         if len(text) > 4096:
             raise UsageError(f"{what} is longer than 4,096 characters")
@@ -79,56 +123,79 @@ def _check_limits(request: Request) -> None:
         ) from None
 
 
-async def _checked_files(session: Session, request: Request) -> list[str]:
-    errors = []
-    for offer in (await session.call(jobs.OFFERS, jobs.AppQuery(request.app, request.version))).offers:
-        try:
-            return await asyncio.to_thread(_check_locally, offer, request)
-        except LidcError as error:
-            errors.append(error)
-    raise errors[0]
+def file_values(offer: Offer, request: Request) -> Iterator[tuple[str, Param, str]]:
+    """Each value of each file parameter, with the app's defaults for those that are not given."""
+    for name, declared in offer.params.items():
+        if declared.type in FILE_TYPES:
+            given = [
+                (typed, v)
+                for typed, values in request.params.items()
+                if typed.lower() == name.lower()
+                for v in values
+            ]
+            for typed, value in given or ([] if declared.default is None else [(name, declared.default)]):
+                yield typed, declared, value
 
 
-def _check_locally(offer: Offer, request: Request) -> list[str]:
-    """Refuse what the home would, before any upload. Returns the parameters that are files."""
-    types = {typed: offer.params[name].type for typed in request.params if (name := find_param(offer, typed))}
-    files = [typed for typed, kind in types.items() if kind in FILE_TYPES]
-    names = {param: tuple(_base_name(param, value) for value in request.params[param]) for param in files}
-    check_request(offer, request.params | names)
-    for param in files:
-        for value in filter(_is_local, request.params[param]):
-            path, wants_folder = Path(value).expanduser(), types[param] == "dir"
+def is_local(declared: Param, value: str) -> bool:
+    """A file of that name comes before an accession."""
+    return not expand(declared, value) or (is_accession(declared, value) and os.path.lexists(value))
+
+
+def check_locally(offer: Offer, request: Request, checked: set[tuple[str, str]]) -> None:
+    """Refuse what the home would, before any upload. `checked` has the files that have passed. Blocks."""
+    check_request(offer, request.params | _base_names(offer, request))
+    for param, declared, value in file_values(offer, request):
+        if is_local(declared, value) and (param, value) not in checked:
+            path, wants_folder = Path(value).expanduser(), declared.type == "dir"
             if not path.exists():
+                hint = ", and that is not an accession" * bool(declared.accession)
                 raise LidcError(
-                    f"parameter {param!r}: there is no {'folder' if wants_folder else 'file'} {value!r}"
+                    f"parameter {param!r}: there is no {'folder' if wants_folder else 'file'} {value!r}{hint}"
                 )
             if path.is_dir() != wants_folder:
                 kinds = "a folder, and {} is a file" if wants_folder else "a file, and {} is a folder"
                 raise UsageError(f"parameter {param!r} of {offer} takes {kinds.format(repr(value))}")
             check_file(offer, param, value, path)
-    return files
+            checked.add((param, value))
 
 
-def _is_local(value: str) -> bool:
-    return not (DataName.is_reference(value) or value.startswith("job:"))
-
-
-def _base_name(param: str, value: str) -> str:
-    if not value:
-        raise UsageError(f"parameter {param!r} is empty; it needs a file's name")
-    if DataName.is_reference(value):
-        return DataName.parse(value).base
-    return Path(os.path.abspath(Path(value).expanduser())).name
-
-
-async def _reference(session: Session, value: str) -> str:
-    if DataName.is_reference(value):
-        return value
-    if _is_local(value):
+async def reference(session: Session, declared: Param, value: str) -> str:
+    """What stands for a file in the request. Only a job's own home can wait for its outputs."""
+    if is_local(declared, value):
         return str((await datasets.upload(session, Path(value).expanduser())).name)
-    earlier, _, file = value.removeprefix("job:").partition("/")
-    found = await status(session, check_job_id(earlier))
+    if not (output := output_of(value)) or output[0].startswith(home_tag((await session.agent()).principal)):
+        return value
+    found = await status(session, output[0])
     if found.result is None:
-        raise LidcError(f"job {found.id} is {found.state}, and has no outputs to read")
+        raise LidcError(
+            f"job {found.id} is {found.state} at another agent; only there can a job wait for its outputs"
+        )
     result = DataName.parse(found.result)
-    return str(DataName(result.org, f"{result.path}/{file}".rstrip("/")))
+    return str(DataName(result.org, f"{result.path}/{output[1]}".rstrip("/")))
+
+
+async def _checked_offer(session: Session, request: Request) -> Offer:
+    errors = []
+    for offer in offers_for(
+        (await session.call(jobs.OFFERS, jobs.AppQuery(request.app, request.version))).offers, request
+    ):
+        try:
+            await asyncio.to_thread(check_locally, offer, request, set())
+            return offer
+        except LidcError as error:
+            errors.append(error)
+    raise errors[0] if errors else LidcError(f"no cluster offers {request.app_label}")
+
+
+def _base_names(offer: Offer, request: Request) -> dict[str, tuple[str, ...]]:
+    names: dict[str, tuple[str, ...]] = {}
+    for param, declared, value in file_values(offer, request):
+        if not value:
+            raise UsageError(f"parameter {param!r} is empty; it needs a file's name")
+        if param in request.params:
+            local = (
+                [Path(os.path.abspath(Path(value).expanduser())).name] if is_local(declared, value) else []
+            )
+            names[param] = (*names.get(param, ()), *(local or map(base_name, expand(declared, value))))
+    return names

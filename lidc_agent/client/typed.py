@@ -31,6 +31,7 @@ def typed_request(
     rank: str | None,
     attrs: Attrs | None,
     alternatives: Sizes = (),
+    cache: bool = True,
 ) -> Request:
     """`app` is `BLAST`, `BLAST@2.12` or a compute name; `settings` has cpu, mem and the like, or None."""
     name = app.removeprefix("ndn:")
@@ -50,7 +51,7 @@ def typed_request(
     others = tuple(map(_alternative, alternatives))
     if len(others) > MAX_ALTERNATIVES:
         raise UsageError(f"a job may have {MAX_ALTERNATIVES} sizes besides its first")
-    request = replace(request, alternatives=others)
+    request = replace(request, alternatives=others, no_cache=not cache)
     return replace(
         with_params(request, pairs), require=require or "", rank=rank or "", attrs=dict(attrs or {})
     )

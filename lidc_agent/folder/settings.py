@@ -15,6 +15,8 @@ FORMAT = 1
 _WITH_UNITS = (
     *(("resources", key, parse_mib) for key in ("mem", "disk")),
     ("resources", "time", parse_duration),
+    ("lake", "cache", parse_mib),
+    ("lake", "keep_results", parse_duration),
     ("slurm", "poll", parse_duration),
     *(("kubernetes", f"{step}_timeout", parse_duration) for step in ("schedule", "pull", "start")),
 )
@@ -51,6 +53,17 @@ class Folders(Table, frozen=True):
     work: str = "work"
 
 
+class LakeOptions(Table, frozen=True):
+    # For copies of other agents' data. By default, a quarter of the lake's disk.
+    cache: str | None = None
+    # How long jobs' uploads, outputs and logs stay after their last use. By default, until they are removed.
+    keep_results: str | None = None
+    # A job may be answered with the cached result of another user of this agent.
+    share_results: bool = False
+    # Any of our users may publish what lies under these, and so read it.
+    in_place: tuple[str, ...] = ()
+
+
 class Login(Table, frozen=True):
     """Accounts in these Unix groups may use the agent through this socket, each as a user of its own."""
 
@@ -72,6 +85,7 @@ class Settings(Table, frozen=True):
     slurm: SlurmOptions = SlurmOptions()
     resources: Offered = Offered()
     folders: Folders = Folders()
+    lake: LakeOptions = LakeOptions()
     attributes: dict[str, Any] = {}
     # Such as Europe/Berlin. By default, the machine's.
     timezone: str | None = None
@@ -92,6 +106,9 @@ def read_settings(file: TomlFile) -> Settings:
                     split_address(address)
     if settings.login and not is_path(settings.login.socket):
         raise file.error("give its full path", "login", "socket")
+    for index, root in enumerate(settings.lake.in_place):
+        if not is_path(root):
+            raise file.error("give its full path", "lake", "in_place", index)
     for table, key, parse in _WITH_UNITS:
         if (text := getattr(getattr(settings, table), key)) is not None:
             with file.at(table, key):

@@ -86,6 +86,15 @@ class Descriptions:
             view.layout.groups.get(cluster.principal),
         )
 
+    def last_known(self, cluster: Cluster) -> Description:
+        """For one that need not be up."""
+        known, public = self._known.get(cluster.principal), self.public(cluster)
+        if known is None or isinstance(known.seen, str):
+            return public
+        return Description(
+            cluster.principal, known.seen.terms, (), public.minute, public.rtt_ms, public.group
+        )
+
     def _is_up(self, cluster: Cluster) -> bool:
         return cluster.usable and (cluster.capacity is not None or not self._node.view.layout.flat)
 

@@ -2,26 +2,29 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from lidc_agent.channel.callee import Asked
 from lidc_agent.channel.caller import Moved
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.home import lifecycle
+from lidc_agent.home.batches import Batches
 from lidc_agent.home.explainer import Explainer
+from lidc_agent.home.inputs import Inputs
 from lidc_agent.home.intake import Intake
-from lidc_agent.home.liaison import Liaison
 from lidc_agent.home.lifecycle import Job
 from lidc_agent.home.placer import Placer
 from lidc_agent.home.records import Records
+from lidc_agent.home.statuses import Statuses
 from lidc_agent.host.tasks import Changes
-from lidc_agent.lake.files import reader
-from lidc_agent.lake.store import Store
+from lidc_agent.lake.service import Lake
 from lidc_agent.net.name import text_of
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import jobs, placement
+from lidc_agent.protocol.batches import MEMBERS, Member, Members, Since
 from lidc_agent.protocol.calls import HOLD_S
-from lidc_agent.protocol.data import DataName
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.jobs import Explanation, LogPage, LogPosition, OfJob, Status, Statuses
+from lidc_agent.protocol.jobs import Explanation, LogPage, LogPosition, OfJob, Status
 from lidc_agent.protocol.request import STATUS, Submission, check_job_id, home_tag
 
 PAGE = 200
@@ -34,19 +37,23 @@ class Desk:
         self,
         node: Node,
         records: Records,
+        batches: Batches,
         intake: Intake,
+        inputs: Inputs,
         placer: Placer,
         explainer: Explainer,
-        liaison: Liaison,
-        lake: Store,
+        statuses: Statuses,
+        lake: Lake,
         provisional: Provisional,
     ) -> None:
         self._node = node
         self._records = records
+        self._batches = batches
         self._intake = intake
+        self._inputs = inputs
         self._placer = placer
         self._explainer = explainer
-        self._liaison = liaison
+        self._statuses = statuses
         self._lake = lake
         self._provisional = provisional
         self._announcements = Changes()
@@ -58,34 +65,14 @@ class Desk:
         node.callee.serve(jobs.LOGS, self._logs)
         node.callee.serve(jobs.WHY, self._why)
         node.callee.serve(jobs.JOBS, self._jobs)
+        node.callee.serve(MEMBERS, self._members)
 
-    def _status(self, job: Job) -> Status:
-        reason = self._liaison.holdups.get(job.id, job.reason)
-        if job.waiting and (line := self._placer.line_of(job.id)):
-            reason = line.reason
-        elif job.attempt and not job.final:
-            runner = self._node.view.clusters.get(job.attempt.runner)
-            if runner is None or not runner.usable:
-                reason = f"{job.reason}, which is out of touch; after an hour it counts as lost"
-        org = job.owner.org.name
-        return Status(
-            job.id,
-            job.request.app_label,
-            job.state,
-            reason[:4000],
-            str(job.attempt.runner) if job.attempt else None,
-            job.exit_code,
-            job.attempts,
-            result=job.result and str(DataName(org, job.result)),
-            outputs=tuple(str(DataName(org, f"{job.result}/{path}"))[:4096] for path in job.outputs),
-            submitted_at=job.submitted_at,
-        )
-
-    async def _owned(self, job_id: str, user: Principal) -> Job:
+    async def _owned(self, job_id: str, user: Principal) -> Job | None:
+        """None for a batch."""
         me = self._node.me
         if user.org == me.org and job_id.startswith(home_tag(me)):
             job = self._records.get(job_id)
-            if job and job.owner == user:
+            if (job and job.owner == user) or (not job and self._batches.get(job_id, user)):
                 return job
         elif home := self._node.view.home_of(job_id, user.org):
             if not home.usable:
@@ -94,8 +81,13 @@ class Desk:
             raise Moved(home.identity.certs)
         raise LidcError(f"{user} has no job {job_id}; `lidc jobs` lists yours")
 
+    def _status(self, job_id: str, told: Callable[[Job], Status]) -> Status:
+        job = self._records.get(job_id)
+        return told(job) if job else self._batches.status(job_id)
+
     async def _submit(self, asked: Asked[Submission]) -> Status:
-        return self._status(await self._intake.submit(asked))
+        job = await self._intake.submit(asked)
+        return replace(self._statuses.brief(job), advice=self._statuses.advice(job))
 
     async def _offers(self, asked: Asked[jobs.AppQuery]) -> jobs.Offers:
         app = asked.body.app
@@ -108,25 +100,25 @@ class Desk:
         home = self._node.view.home_of(job_id, asked.by.org)
         if home and home.liveness.state != "alive" and (status := self._provisional(job_id, asked.by)):
             return status
-        job, seen = await self._owned(job_id, asked.by), asked.body
-
-        def current() -> Status:
-            return self._status(self._records.get(job_id) or job)
+        await self._owned(job_id, asked.by)
+        seen = asked.body
 
         def changed() -> bool:
-            status = current()
+            status = self._status(job_id, self._statuses.brief)
             return status.state in jobs.FINAL or (status.state, status.reason) != (seen.state, seen.reason)
 
         await self._records.changes.until(changed, HOLD_S, job_id)
-        return current()
+        return self._status(job_id, self._statuses.full)
 
     async def _cancel(self, asked: Asked[OfJob]) -> Status:
-        job = await self._owned(asked.body.job, asked.by)
-        job = self._records.apply(job.id, lifecycle.Cancelled())
-        if job.to_stop:
+        job_id = asked.body.job
+        if await self._owned(job_id, asked.by) is None:
+            self._batches.cancel(job_id, asked.by)
+            self._inputs.ended(job_id)
+        elif self._records.apply(job_id, lifecycle.Cancelled()).to_stop:
             # Usually the processes are gone by the time that this is answered.
-            await self._records.changes.until(lambda: not self._may_run(job.id), HOLD_S, job.id)
-        return self._status(job)
+            await self._records.changes.until(lambda: not self._may_run(job_id), HOLD_S, job_id)
+        return self._status(job_id, self._statuses.brief)
 
     def _may_run(self, job_id: str) -> bool:
         job = self._records.get(job_id)
@@ -134,6 +126,8 @@ class Desk:
 
     async def _logs(self, asked: Asked[LogPosition]) -> LogPage:
         job, position = await self._owned(asked.body.job, asked.by), asked.body
+        if job is None:
+            raise LidcError(f"{position.job} is a batch; `lidc jobs` lists the id of each sample's job")
         attempt = job.attempt
         if attempt and attempt.phase in ("accepted", "queued", "started"):
             number = attempt.id.number
@@ -149,20 +143,47 @@ class Desk:
             return LogPage(position.attempt, final=job.final)
         number = int(job.log.rpartition("/")[2].removesuffix(".log"))
         offset = position.offset if position.attempt == number else 0
-        listing = self._lake.find(DataName(job.owner.org.name, job.log), job.owner).listing
-        size = max(0, min(jobs.LOG_PAGE_BYTES, listing.size_bytes - offset))
-        content = await reader(listing, self._lake.locate)(offset, size)
-        return LogPage(number, content, job.final and offset + size >= listing.size_bytes)
+        if (stored := self._lake.store.version(job.log)) is None:
+            raise LidcError(f"the log of job {job.id} has been removed")
+        whole, read = (
+            stored.manifest.size_bytes,
+            self._lake.contents.reader(await self._lake.contents.load(stored.content)),
+        )
+        size = max(0, min(jobs.LOG_PAGE_BYTES, whole - offset))
+        return LogPage(number, await read(offset, size), job.final and offset + size >= whole)
 
     async def _why(self, asked: Asked[OfJob]) -> Explanation:
-        job = await self._owned(asked.body.job, asked.by)
-        line = self._placer.line_of(job.id)
-        return Explanation(
-            self._status(job), job.history, await self._explainer.of_line(line) if line else ()
+        """A batch is explained by the first of its jobs that waits."""
+        job_id = asked.body.job
+        own = await self._owned(job_id, asked.by)
+        job = own or next(map(self._records.get, self._batches.jobs(job_id, "Pending")), None)
+        line = job and self._placer.line_of(job.id)
+        clusters = (
+            await self._explainer.of_line(line, self._statuses.in_line(job, line)) if job and line else ()
         )
+        return Explanation(self._status(job_id, self._statuses.full), own.history if own else (), clusters)
 
-    async def _jobs(self, asked: Asked[jobs.Page]) -> Statuses:
+    async def _jobs(self, asked: Asked[jobs.Page]) -> jobs.Statuses:
         page = self._records.owned_by(asked.by, asked.body.after, PAGE)
-        return Statuses(
-            tuple(self._status(job) for _, job in page), page[-1][0] if len(page) == PAGE else None
-        )
+        found = tuple(self._statuses.brief(job) for _, job in page)
+        return jobs.Statuses(found, page[-1][0] if len(page) == PAGE else None)
+
+    async def _members(self, asked: Asked[Since]) -> Members:
+        batch, turn = asked.body.batch, asked.body.turn
+        if await self._owned(batch, asked.by):
+            raise LidcError(f"{batch} is a job, and not a batch")
+        if asked.body.wait:
+            await self._records.changes.until(lambda: self._batches.since(batch, turn, 1), HOLD_S, batch)
+        rows, members = self._batches.since(batch, turn, PAGE), []
+        for _, name, place, job_id, mark in rows:
+            job = self._records.get(job_id or "")
+            gone = job and job.result and not self._lake.store.version(job.result)
+            members.append(
+                Member(
+                    name,
+                    place,
+                    self._statuses.brief(replace(job, outputs=())) if job else None,
+                    b"" if gone else mark or b"",
+                )
+            )
+        return Members(tuple(members), rows[-1][0] if rows else turn, len(rows) == PAGE)

@@ -1,7 +1,7 @@
 """What each cluster says to a job: to one that waits, and to one that is only tried."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
@@ -11,6 +11,7 @@ from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import UsageError
 from lidc_agent.home.descriptions import Descriptions
 from lidc_agent.home.intake import Intake, check_constraints, sizes_of
+from lidc_agent.home.lifecycle import Estimate
 from lidc_agent.home.queue import Line, Spot, ads_of
 from lidc_agent.home.search import Search
 from lidc_agent.home.shortlist import Shortlist
@@ -19,13 +20,14 @@ from lidc_agent.matching.explaining import explain
 from lidc_agent.matching.match import Objection
 from lidc_agent.matching.policy import Book
 from lidc_agent.matching.preference import Candidate
+from lidc_agent.matching.rules import expression
 from lidc_agent.matching.vocabulary import vocabulary
 from lidc_agent.overlay.layout import FLAT_UP_TO
 from lidc_agent.overlay.node import Node
 from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol import jobs
 from lidc_agent.protocol.calls import Nothing
-from lidc_agent.protocol.jobs import Declared, Verdict, Verdicts
+from lidc_agent.protocol.jobs import Declared, Trial, Verdict, Verdicts
 from lidc_agent.protocol.offer import Offer
 from lidc_agent.protocol.request import Request
 
@@ -44,20 +46,22 @@ class Explainer:
         node.callee.serve(jobs.DRY_RUN, self._dry_run)
         node.callee.serve(jobs.DECLARED, self._declared)
 
-    async def of_line(self, line: Line) -> tuple[Verdict, ...]:
+    async def of_line(self, line: Line, estimates: Mapping[Spot, Estimate]) -> tuple[Verdict, ...]:
         """Objections are made anew, so that their values are of this minute."""
         told: dict[Spot, Objection | Candidate | str] = dict(line.verdicts)
         for (peer, option), verdict in line.verdicts.items():
             if isinstance(verdict, Objection) and (cluster := self._node.view.clusters.get(peer)):
                 told[peer, option] = self._judge(line, cluster, option)
-        return await asyncio.to_thread(self._worded, line, told)
+        return await asyncio.to_thread(self._worded, line, told, estimates)
 
     def _judge(self, line: Line, cluster: Cluster, option: int) -> Objection | Candidate | str:
         return line.judge(
             cluster, option, self._descriptions.of(cluster), self._policies()(cluster.principal.org)
         )
 
-    def _worded(self, line: Line, told: dict[Spot, Objection | Candidate | str]) -> tuple[Verdict, ...]:
+    def _worded(
+        self, line: Line, told: dict[Spot, Objection | Candidate | str], estimates: Mapping[Spot, Estimate]
+    ) -> tuple[Verdict, ...]:
         verdicts, changes = [], 0
         for (peer, option), found in sorted(told.items(), key=lambda item: (str(item[0][0]), item[0][1])):
             if isinstance(found, Objection):
@@ -68,7 +72,8 @@ class Explainer:
                 verdict = Verdict(str(peer), self._outlook(line, found))
             else:
                 verdict = Verdict(str(peer), found[:4000], "cluster")
-            verdicts.append(replace(verdict, size=str(line.sizes[option]) if len(line.sizes) > 1 else ""))
+            size = str(line.sizes[option]) if len(line.sizes) > 1 else ""
+            verdicts.append(replace(verdict, size=size, estimate=str(estimates.get((peer, option), ""))))
         return tuple(verdicts)
 
     def _outlook(self, line: Line, candidate: Candidate) -> str:
@@ -89,12 +94,14 @@ class Explainer:
         has_private = line.fits[candidate.cluster, candidate.option][0].terms.has_private
         return f"matches, and {room}" + "; it also has private rules, which only it can check" * has_private
 
-    async def _dry_run(self, asked: Asked[Request]) -> Verdicts:
-        request = asked.body
+    async def _dry_run(self, asked: Asked[Trial]) -> Verdicts:
+        request, rules = asked.body.request, asked.body.rules
+        for rule in rules:
+            expression(rule.expr, "a dataset's constraint")
         check_constraints(request)
         offers = self._intake.offers(request.app, request.version)
         sizes = sizes_of(request, next((o for o in offers if not _refusal([o], request)), offers[0]))
-        ads = ads_of(asked.by, self._node.me, request, sizes, self._policies(), self._node.view.layout)
+        ads = ads_of(asked.by, request, sizes, rules, self._node.view, self._policies())
         line = Line(b"", None, sizes, ads, shortlist=Shortlist(width=FLAT_UP_TO))
         clusters = Search(self._node, self._descriptions, self._policies).clusters(line)
         await self._descriptions.refresh(clusters)
@@ -106,7 +113,7 @@ class Explainer:
             for cluster in clusters
             for option in range(len(sizes))
         }
-        return Verdicts(await asyncio.to_thread(self._worded, line, told))
+        return Verdicts(await asyncio.to_thread(self._worded, line, told, {}))
 
     async def _declared(self, asked: Asked[Nothing]) -> Declared:
         clusters = [cluster for cluster in self._node.view.clusters.values() if not cluster.profile.left]

@@ -3,38 +3,55 @@
 import asyncio
 from collections.abc import Callable, Iterable
 
+from msgspec.structs import replace
+
 from lidc_agent.apps.catalog import select
-from lidc_agent.apps.params import check_file, find_param
+from lidc_agent.apps.params import check_file, check_request, find_param
+from lidc_agent.apps.references import base_name, references
 from lidc_agent.channel.callee import Asked
-from lidc_agent.errors import LidcError, UsageError, suggestion
-from lidc_agent.home.lifecycle import Job, Size
+from lidc_agent.errors import LidcError, suggestion
+from lidc_agent.folder.layout import Folder
+from lidc_agent.home.batches import Batches
+from lidc_agent.home.inputs import Inputs, Wires
+from lidc_agent.home.lifecycle import Awaited, Cancelled, Job, Size
 from lidc_agent.home.records import Records
-from lidc_agent.lake.store import Dataset, Store
+from lidc_agent.lake.permits import right_of
+from lidc_agent.lake.service import Lake
+from lidc_agent.lake.space import check_disk
 from lidc_agent.matching.ads import JOB_ATTRIBUTES, check_not_built_in
-from lidc_agent.matching.offers import choose_offer
+from lidc_agent.matching.offers import check_kinds, choose_offer, offers_for
 from lidc_agent.matching.policy import Book
 from lidc_agent.matching.rules import expression
 from lidc_agent.net.face import Scope
 from lidc_agent.overlay.node import Node
-from lidc_agent.protocol.data import DataName
-from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import Note
-from lidc_agent.protocol.offer import FILE_TYPES, Offer
+from lidc_agent.protocol.offer import Offer
 from lidc_agent.protocol.request import Request, Submission, job_id, read_request, request_id
 from lidc_agent.trust.chain import format_time
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.trust.replay import WINDOW_S
 
-MAX_INPUT_FILES = 2000
-
 
 class Intake:
-    def __init__(self, node: Node, records: Records, lake: Store, policies: Callable[[], Book]) -> None:
+    def __init__(
+        self,
+        node: Node,
+        records: Records,
+        batches: Batches,
+        inputs: Inputs,
+        lake: Lake,
+        folder: Folder,
+        policies: Callable[[], Book],
+    ) -> None:
         self._node = node
         self._records = records
+        self._batches = batches
+        self._inputs = inputs
         self._lake = lake
+        self._disks = folder.state, folder.lake
         self._policies = policies
         self.closed = False
+        inputs.check = self._check_supplied
 
     def offers(self, app: str, version: str) -> list[Offer]:
         """The definitions of an app, newest first. Where a partner has it, other members' do not count."""
@@ -66,64 +83,78 @@ class Intake:
         _check_fresh(body.expires_at, signature.time_s, now)
         request = read_request(asked.interest.name, body)
         check_constraints(request)
-        offer, inputs = self._validate(request, asked.by)
-        if inputs:
-            await asyncio.to_thread(self._check_files, offer, inputs)
-            offer, inputs = self._validate(request, asked.by)  # A dataset may have been removed meanwhile.
-            if job := self._records.get(new_id):
-                return job
+        for path in self._disks:
+            check_disk(
+                path, 0, f"{me} takes no job until its admin makes room: the disk of its {path.name} folder"
+            )
+        offer, inputs, awaits = await self._validate(request, asked)
         sizes = sizes_of(request, offer)
+        told = Note(now, f"submitted by {asked.by} at {me}, for {'; or '.join(map(str, sizes))}")
         job = Job(
             new_id,
             asked.by,
             request,
             asked.proof,
             sizes,
-            {param: tuple(dataset.signed for dataset in found) for param, found in inputs.items()},
+            inputs,
             now,
-            history=(Note(now, f"submitted by {asked.by} at {me}, for {'; or '.join(map(str, sizes))}"),),
+            history=(told,),
+            awaits=awaits,
+            sample=body.sample,
         )
-        self._records.add(job, [dataset for found in inputs.values() for dataset in found])
-        return job
-
-    def _validate(self, request: Request, user: Principal) -> tuple[Offer, dict[str, list[Dataset]]]:
-        errors = []
-        for offer in self.offers(request.app, request.version):
-            try:
-                inputs = self._resolve(offer, request, user)
-                choose_offer(
-                    [offer], request, {p: [d.manifest for d in found] for p, found in inputs.items()}
+        await self._check_files(offer, inputs)
+        if not self._records.get(new_id):
+            earlier = body.sample and self._batches.admit(body.sample, request, asked.by)
+            self._records.add(job, self._inputs.needs(job))
+            if earlier:
+                self._records.apply(
+                    earlier, Cancelled(f"its batch was run again, and job {new_id} takes its place")
                 )
-                return offer, inputs
+        return self._records.get(new_id) or job
+
+    async def _validate(
+        self, request: Request, asked: Asked[Submission]
+    ) -> tuple[Offer, Wires, tuple[Awaited, ...]]:
+        errors = []
+        for offer in offers_for(self.offers(request.app, request.version), request):
+            try:
+                named = references(offer, request.params)
+                check_request(
+                    offer,
+                    request.params | {param: tuple(map(base_name, each)) for param, each in named.items()},
+                )
+                inputs, awaits = await self._inputs.resolve(named, asked.by, asked.proof)
+                known = {param: [right_of(w).manifest for w in wires if w] for param, wires in inputs.items()}
+                check_kinds(offer, {param: found for param, found in known.items() if found})
+                return offer, inputs, awaits
             except LidcError as error:
                 errors.append(error)
-        raise errors[0]
+        raise (
+            errors[0]
+            if errors
+            else LidcError(f"no cluster now offers the {request.app} that the batch began with")
+        )
 
-    def _resolve(self, offer: Offer, request: Request, user: Principal) -> dict[str, list[Dataset]]:
-        files = {
-            typed: values
-            for typed, values in request.params.items()
-            if (name := find_param(offer, typed)) and offer.params[name].type in FILE_TYPES
-        }
-        if sum(map(len, files.values())) > MAX_INPUT_FILES:
-            raise UsageError(f"a job may name {MAX_INPUT_FILES:,} files; pass a folder instead")
-        for typed, values in files.items():
-            if stray := [value for value in values if not DataName.is_reference(value)]:
-                raise UsageError(
-                    f"parameter {typed!r}: {stray[0][:200]!r} is not in the lake; "
-                    "a request names a file as lake:ORG/PATH or /ndn/k8s/data/ORG/PATH"
-                )
-        return {
-            typed: [self._lake.find(DataName.parse(v), user) for v in values]
-            for typed, values in files.items()
-        }
+    def _check_supplied(self, job: Job, inputs: Wires) -> None:
+        """If no cluster has the app just now, the job waits for one."""
+        offers = [
+            offer for cluster in self._node.view.offering(job.request.app) for offer in cluster.profile.apps
+        ]
+        if offers_for(offers, job.request):
+            choose_offer(offers, job.request, replace(job, inputs=inputs).manifests)
 
-    def _check_files(self, offer: Offer, inputs: dict[str, list[Dataset]]) -> None:
-        for param, found in inputs.items():
-            for dataset in found:
-                if not dataset.listing.folder:
-                    path = self._lake.locate(dataset.listing.entries[0])
-                    check_file(offer, param, dataset.manifest.name.base, path)
+    async def _check_files(self, offer: Offer, inputs: Wires) -> None:
+        """Those that are here. The runner checks them all."""
+        for param, wires in inputs.items():
+            declared = offer.params[find_param(offer, param) or param]
+            for right in (right_of(wire) for wire in wires if wire and declared.check):
+                if (
+                    not right.manifest.folder
+                    and (content := await self._lake.exchange.held(right))
+                    and not content.root
+                ):
+                    path = self._lake.contents.path(content)
+                    await asyncio.to_thread(check_file, offer, param, right.manifest.name.base, path)
 
 
 def check_constraints(request: Request) -> None:

@@ -2,29 +2,36 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Literal
 
 from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
 from lidc_agent.home import lifecycle
+from lidc_agent.home.collecting import Collector
 from lidc_agent.home.lifecycle import Action, Attempt, Job, actions
+from lidc_agent.home.outlook import Outlook
 from lidc_agent.home.placer import Placer
 from lidc_agent.home.records import Records
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Tasks
+from lidc_agent.lake.permits import lend, right_of
 from lidc_agent.lake.service import Lake
 from lidc_agent.matching.policy import Book
-from lidc_agent.matching.usage import Usage
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.calls import HOLD_S
-from lidc_agent.protocol.data import Listing, Manifest, Opened
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.jobs import MAX_OUTPUT_NAMES
-from lidc_agent.protocol.placement import AttemptId, Collect, Ending, Grant, InputId, Noted, Refusal, Report
+from lidc_agent.protocol.lake import Loan
+from lidc_agent.protocol.placement import (
+    AttemptId,
+    Grant,
+    InputId,
+    Lent,
+    Noted,
+    Refusal,
+    Report,
+)
 from lidc_agent.trust.keys import Untrusted
-from lidc_agent.trust.signed import unverified
-from lidc_agent.units import format_duration
+from lidc_agent.units import format_duration, format_size
 
 LOST_AFTER_S = 3600.0
 AFTER_FAILURE_S = 5.0
@@ -36,20 +43,23 @@ class Liaison:
         node: Node,
         records: Records,
         placer: Placer,
+        collector: Collector,
+        outlook: Outlook,
         lake: Lake,
-        usage: Usage,
         policies: Callable[[], Book],
     ) -> None:
         self._node = node
         self._records = records
         self._placer = placer
         self._lake = lake
-        self._usage = usage
+        self._collector = collector
+        self._outlook = outlook
         self._policies = policies
         self._tasks = Tasks()
         self._out: dict[str, Attempt] = {}
         # By job: what holds up an attempt that has been granted, for its status.
         self.holdups: dict[str, str] = {}
+        lake.exchange.is_current = self._is_current
         node.callee.serve(placement.REPORT, self._reported)
         node.callee.serve(placement.INPUT, self._input)
 
@@ -120,66 +130,65 @@ class Liaison:
             else None
         )
 
-    async def _input(self, asked: Asked[InputId]) -> Opened:
+    async def _input(self, asked: Asked[InputId]) -> Lent:
         """A grant opens that job's inputs, to that runner, while the attempt lasts."""
-        wanted = asked.body
+        wanted, node = asked.body, self._node
         job = self._current(wanted.attempt, asked.by)
         if job is None or job.final or wanted.index >= len(job.inputs.get(wanted.param, ())):
             raise Untrusted(f"{asked.by} holds no grant for that input")
-        name = unverified(job.inputs[wanted.param][wanted.index], Manifest).name
-        return self._lake.lend(self._lake.store.find(name, job.owner), asked.by)
+        right = right_of(job.inputs[wanted.param][wanted.index])
+        read = lend(right, asked.by, node.credential, node.host, job.id, wanted.attempt.number)
+        return Lent(read.loan, self._lake.holders.told(right))
+
+    def _is_current(self, loan: Loan) -> bool:
+        attempt = self._out.get(loan.job or "")
+        return attempt is not None and (attempt.id.number, attempt.runner) == (loan.attempt, loan.reader)
 
     async def _reported(self, asked: Asked[Report]) -> Noted:
         report = asked.body
         job = self._current(report.attempt, asked.by)
         if job is None:
             return Noted(done=True)
+        assert job.attempt
         if report.started:
+            if job.attempt.phase != "started":
+                self._lake.holders.note_all(job.rights, asked.by)
+                self._outlook.moved(asked.by, report.moved)
             self._records.apply(job.id, lifecycle.Started(report.attempt.number))
         elif report.queued and report.ending is None:
             self._records.apply(job.id, lifecycle.Queued(report.attempt.number, report.queued[:1000]))
+        elif report.staging and job.attempt.phase == "accepted":
+            self._hold_up(job.id, f"{asked.by} is fetching its inputs: {report.staging[:300]}")
         if report.ending is None:
             return Noted()
         key = "collect", report.attempt
-        self._tasks.start(self._collect(job, report.attempt, asked.by, report.ending), key)
+        self._tasks.start(self._collect(job, report), key)
         await self._tasks.join(key, HOLD_S)
         return Noted(done=self._current(report.attempt, asked.by) is None)
 
-    async def _collect(self, job: Job, attempt: AttemptId, runner: Principal, ending: Ending) -> None:
+    async def _collect(self, job: Job, report: Report) -> None:
         """A job is Completed only when its results are here. The runner reports again until they are."""
+        assert job.attempt and report.ending
+        runner, outputs, done, told_at = job.attempt.runner, report.ending.outputs, 0, monotonic()
+        bringing, total = (
+            f"ended on {runner}; bringing its results home",
+            outputs.size_bytes if outputs else 0,
+        )
 
-        async def store(part: Literal["outputs", "log"], listing: Listing | None, path: str) -> str | None:
-            if listing is None or not listing.entries:
-                return None
-            if not self._lake.store.unchanged(path, job.owner, listing):
-                ticket = await self._node.call(runner, placement.COLLECT, Collect(attempt, part))
-                await self._lake.store.receive(path, job.owner, listing, self._node.fetch(runner, ticket))
-            return path
+        def progress(size_bytes: int) -> None:
+            nonlocal done, told_at
+            done += size_bytes
+            if monotonic() - told_at >= 1 and total:
+                self._hold_up(job.id, f"{bringing}: {100 * done // total} % of {format_size(total)}")
+                told_at = monotonic()
 
-        folder = f"jobs/{job.id}/{attempt.number}"
-        outputs = ending.outputs if ending.outcome == "succeeded" and not job.final else None
+        if outputs and not self.holdups.get(job.id, "").startswith("ended"):
+            self._hold_up(job.id, bringing)
         try:
-            if (outputs and not outputs.folder) or (ending.log and ending.log.folder):
-                raise Untrusted("it listed them wrongly")
-            if outputs and job.id not in self.holdups:
-                self._hold_up(job.id, f"ended on {runner}; bringing its results home")
-            log = await store("log", ending.log, f"{folder}.log")
-            result = await store("outputs", outputs, folder)
-        except Untrusted as error:
-            ended = lifecycle.Ended(attempt.number, "lost", f"its results were damaged: {error}")
+            ended = await self._collector.collect(job, report, progress)
         except LidcError as error:
             self._hold_up(job.id, f"ended on {runner}, but its results are not home yet: {error}")
             return
-        else:
-            names = tuple(entry.path for entry in outputs.entries[:MAX_OUTPUT_NAMES]) if outputs else ()
-            ended = lifecycle.Ended(
-                attempt.number, ending.outcome, ending.reason, ending.exit_code, result, names, log
-            )
-        assert job.attempt
-        if ran_s := min(ending.ran_s, max(0, self._node.host.now() - job.submitted_at)):
-            self._usage.add(
-                "received", attempt, runner, job.owner, job.request.app, job.attempt.size.resources, ran_s
-            )
         self._records.apply(job.id, ended)
         refusal = Refusal(f"it has just given this job up: {ended.reason[:1000]}")
         self._placer.avoid(job.id, job.attempt, refusal, AFTER_FAILURE_S)

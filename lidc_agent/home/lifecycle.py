@@ -2,6 +2,9 @@
 
 A job has at most one current attempt, and only that attempt's news counts. A final state never changes.
 
+    awaiting  ─Supplied─▶ waiting                  the jobs whose outputs it takes have completed
+    waiting   ─Reused───▶ Completed                from the result cache
+    waiting   ─Abandoned▶ Failed                   an input cannot be had
     waiting   ─Granted──▶ granted ─Accepted─▶ accepted ─Started─▶ started
     accepted  ─Queued───▶ queued  ─Started─▶ started       in the runner's own queue, from which it may move
     granted   ─Declined─▶ waiting                  costs no retry: the runner promises not to start it
@@ -19,14 +22,19 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from lidc_agent.apps.references import output_of
+from lidc_agent.lake.permits import Right, right_of, rules_of
+from lidc_agent.matching.rules import all_of
 from lidc_agent.protocol.calls import Proof
 from lidc_agent.protocol.codec import Model
+from lidc_agent.protocol.data import Manifest
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import FINAL, Note, State
 from lidc_agent.protocol.placement import AttemptId, Outcome
-from lidc_agent.protocol.request import DEFAULT_RETRIES, Request
+from lidc_agent.protocol.request import DEFAULT_RETRIES, Request, Sample
 from lidc_agent.protocol.resources import Resources
-from lidc_agent.units import format_duration
+from lidc_agent.protocol.terms import Rule
+from lidc_agent.units import format_duration, format_size
 
 MAX_HISTORY = 40
 # A job that has been handed back this often stays in the queue that it is in, and loses its turn at home.
@@ -41,12 +49,53 @@ class Size(Model, frozen=True):
         return str(self.resources) + (f", {format_duration(self.runtime_s)}" if self.runtime_s else "")
 
 
+class Estimate(Model, frozen=True):
+    wait_s: float = 0.0
+    lacking_bytes: int = 0
+    transfer_s: float = 0.0
+    # None for an app that this home has not yet seen run.
+    run_s: float | None = None
+    runs: int = 0
+
+    @property
+    def total_s(self) -> float:
+        return self.wait_s + self.transfer_s + (self.run_s or 0)
+
+    def __str__(self) -> str:
+        parts = [f"{format_duration(self.wait_s)} to wait"] * bool(self.wait_s)
+        if self.lacking_bytes:
+            parts.append(f"{format_duration(self.transfer_s)} to fetch {format_size(self.lacking_bytes)}")
+        if self.run_s is None:
+            return ", ".join([*parts, "no earlier run to judge its time by"])
+        return ", ".join(
+            [
+                *parts,
+                f"{format_duration(self.run_s)} to run, by {self.runs} earlier run{'s' * (self.runs != 1)}",
+            ]
+        )
+
+
+class Awaited(Model, frozen=True):
+    """An input that another job has yet to make."""
+
+    param: str
+    index: int
+    text: str
+
+    @property
+    def job(self) -> str:
+        return (output_of(self.text) or ("",))[0]
+
+
 class Attempt(Model, frozen=True):
     id: AttemptId
     runner: Principal
     reservation: bytes
     size: Size
     phase: Literal["granted", "accepted", "queued", "started", "ended"] = "granted"
+    estimate: Estimate = Estimate()
+    # When it was granted, and then when it started.
+    since: float = 0.0
 
 
 class Job(Model, frozen=True):
@@ -56,6 +105,7 @@ class Job(Model, frozen=True):
     proof: Proof
     # Any one will do; the first is the most wanted.
     sizes: tuple[Size, ...]
+    # Permits, by parameter. One that is awaited is empty.
     inputs: dict[str, tuple[bytes, ...]]
     submitted_at: float
     state: State = "Pending"
@@ -71,6 +121,35 @@ class Job(Model, frozen=True):
     log: str | None = None
     to_stop: tuple[Attempt, ...] = ()
     history: tuple[Note, ...] = ()
+    awaits: tuple[Awaited, ...] = ()
+    sample: Sample | None = None
+    # The cluster that made the cached result with which it was answered.
+    made_by: Principal | None = None
+
+    @property
+    def cluster(self) -> Principal | None:
+        return self.attempt.runner if self.attempt else self.made_by
+
+    @property
+    def batch(self) -> str | None:
+        return self.sample.batch if self.sample else None
+
+    @property
+    def rights(self) -> list[Right]:
+        return [right_of(wire) for wires in self.inputs.values() for wire in wires if wire]
+
+    @property
+    def manifests(self) -> dict[str, list[Manifest]]:
+        return {param: [right_of(w).manifest for w in wires if w] for param, wires in self.inputs.items()}
+
+    @property
+    def rules(self) -> tuple[Rule, ...]:
+        return rules_of(self.rights)
+
+    @property
+    def inherited(self) -> str:
+        """The constraint that its results take over from its inputs. A rule with a message is an app's, not theirs."""
+        return all_of(rule.expr for rule in self.rules if not rule.message)
 
     @property
     def final(self) -> bool:
@@ -100,6 +179,27 @@ class Granted:
     reservation: bytes
     size: Size
     why: str
+    estimate: Estimate
+
+
+@dataclass(frozen=True)
+class Supplied:
+    inputs: dict[str, tuple[bytes, ...]]
+
+
+@dataclass(frozen=True)
+class Abandoned:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Reused:
+    maker: Principal
+    source: str
+    exit_code: int | None
+    result: str | None
+    outputs: tuple[str, ...]
+    log: str | None
 
 
 @dataclass(frozen=True)
@@ -153,7 +253,8 @@ class Stopped:
     number: int
 
 
-Event = Granted | Accepted | Declined | Queued | Started | Ended | Silent | Cancelled | Stopped
+_News = Accepted | Declined | Queued | Started | Ended | Silent
+Event = Supplied | Abandoned | Reused | Granted | _News | Cancelled | Stopped
 
 
 class Action(Enum):
@@ -165,10 +266,20 @@ class Action(Enum):
 def step(job: Job, event: Event, now: float) -> Job:
     """Return the job after the event: the very same object if the event is stale or repeated."""
     match event:
-        case Granted(runner, reservation, size, why) if job.waiting:
-            attempt = Attempt(AttemptId(job.id, job.grants + 1), runner, reservation, size)
+        case Supplied(inputs) if job.waiting and job.awaits:
+            return _note(replace(job, inputs=inputs, awaits=()), now, "the outputs that it takes are ready")
+        case Abandoned(reason) if job.waiting:
+            return _finish(job, now, "Failed", reason)
+        case Reused(maker, source, exit_code, result, outputs, log) if job.waiting:
+            job = replace(job, made_by=maker, exit_code=exit_code, result=result, outputs=outputs, log=log)
+            return _finish(job, now, "Completed", f"the cached result of {source}, which ran on {maker}")
+        case Granted(runner, reservation, size, why, estimate) if job.waiting:
+            attempt = Attempt(
+                AttemptId(job.id, job.grants + 1), runner, reservation, size, "granted", estimate, now
+            )
             job = replace(job, attempt=attempt, grants=job.grants + 1, attempts=job.attempts + 1)
             told = f"granted to {runner}{f', for {size}' * (len(job.sizes) > 1)}: {why}"
+            told += f"; {estimate}" * (estimate.total_s >= 1)
             return _note(replace(job, reason=f"granted to {runner}"), now, told)
         case Cancelled(reason) if not job.final:
             job = replace(job, to_stop=(*job.to_stop, job.attempt)) if job.attempt else job
@@ -185,7 +296,7 @@ def step(job: Job, event: Event, now: float) -> Job:
 def actions(job: Job) -> list[Action]:
     """What the record calls for. It is the same after a restart, and each action is safe to repeat."""
     granting = not job.final and job.attempt is not None and job.attempt.phase == "granted"
-    placing = job.waiting or (job.queued and job.returns < MAX_RETURNS)
+    placing = (job.waiting and not job.awaits) or (job.queued and job.returns < MAX_RETURNS)
     due = {Action.PLACE: placing, Action.SEND_GRANT: granting, Action.SEND_STOP: bool(job.to_stop)}
     return [action for action, wanted in due.items() if wanted]
 
@@ -211,7 +322,7 @@ def _step_attempt(job: Job, attempt: Attempt, event: Event, now: float) -> Job:
             job = replace(job, attempt=None, attempts=job.attempts - 1)
             return _note(job, now, f"{runner} handed it back unstarted: {reason}")
         case Started() if attempt.phase != "started":
-            job = replace(job, attempt=replace(attempt, phase="started"), state="Running")
+            job = replace(job, attempt=replace(attempt, phase="started", since=now), state="Running")
             return _note(replace(job, reason=f"running on {runner}"), now, f"started on {runner}")
         case Silent(reason=reason):
             return _lose(replace(job, to_stop=(*job.to_stop, attempt)), attempt, now, reason)

@@ -5,11 +5,14 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.home.demands import open_reservation, sign_demand
 from lidc_agent.home.descriptions import AFTER_FAILURE_S, Descriptions, stamp
-from lidc_agent.home.lifecycle import MAX_RETURNS, Attempt, Granted, Job
+from lidc_agent.home.lifecycle import MAX_RETURNS, Abandoned, Attempt, Granted, Job
+from lidc_agent.home.outlook import Outlook
 from lidc_agent.home.queue import MAX_BUSY, Line, LineKey, Remembered, Spot, ads_of, app_objections, kind_of
 from lidc_agent.home.records import Records
 from lidc_agent.home.search import Search
@@ -38,11 +41,17 @@ _IN_TURN = Refusal("it is busy, and calls jobs in turn", busy=True)
 
 class Placer:
     def __init__(
-        self, node: Node, records: Records, descriptions: Descriptions, policies: Callable[[], Book]
+        self,
+        node: Node,
+        records: Records,
+        descriptions: Descriptions,
+        outlook: Outlook,
+        policies: Callable[[], Book],
     ) -> None:
         self._node = node
         self._records = records
         self._descriptions = descriptions
+        self._outlook = outlook
         self._policies = policies
         self._search = Search(node, descriptions, policies)
         self._tasks = Tasks()
@@ -77,9 +86,7 @@ class Placer:
         self.remove(job.id)
         key = kind_of(job, self._node.view.offering(job.request.app)), queued_at
         if key not in self._lines:
-            ads = ads_of(
-                job.owner, self._node.me, job.request, job.sizes, self._policies(), self._node.view.layout
-            )
+            ads = ads_of(job.owner, job.request, job.sizes, job.rules, self._node.view, self._policies())
             self._lines[key] = Line(*key, job.sizes, ads)
         line = self._line_of[job.id] = self._lines[key]
         line.jobs[job.id] = job.submitted_at
@@ -122,24 +129,29 @@ class Placer:
     async def _work(self, line: Line) -> None:
         while line.jobs:
             line.stirred = False
-            ads = ads_of(
-                line.owner,
-                self._node.me,
-                line.ads[0].request,
-                line.sizes,
-                self._policies(),
-                self._node.view.layout,
-            )
+            first, view = line.ads[0], self._node.view
+            ads = ads_of(line.owner, first.request, line.sizes, first.data, view, self._policies())
             if ads != line.ads:
                 line.ads, line.refusals = ads, {}
-            await self._descriptions.refresh(clusters := self._search.clusters(line))
+            holders = [] if view.layout.flat else self._outlook.holders(self._head(line))
+            await self._descriptions.refresh(clusters := self._search.clusters(line, holders))
             if not line.jobs:
                 break
-            job = self._records.get(next(iter(line.jobs)))
-            assert job
-            candidates, pause_s = self._candidates(line, job, clusters), ASK_AGAIN_S
+            job = self._head(line)
+            if job.waiting and (
+                old := next((r for r in job.rights if r.has_expired(self._node.host.now())), None)
+            ):
+                reason = f"it waited so long that its permit to read {old.manifest.name.short} ran out"
+                self._records.apply(job.id, Abandoned(reason))
+                continue
+            candidates, pause_s = self._outlook.weigh(
+                line, job, self._candidates(line, job, clusters), self._alike(line)
+            )
+            pause_s = min(pause_s, ASK_AGAIN_S)
             if not self._yields(line):
-                if self._search.goes_on(line, candidates) or await self._try_far(line, job, candidates):
+                if not line.passed_over and (
+                    self._search.goes_on(line, candidates) or await self._try_far(line, job, candidates)
+                ):
                     continue
                 if candidates:
                     await self._try(line, job, candidates)
@@ -159,6 +171,16 @@ class Placer:
         for other in self._lines.values():
             if other.kind == line.kind:
                 self._stir(other)
+
+    def _head(self, line: Line) -> Job:
+        job = self._records.get(next(iter(line.jobs)))
+        assert job
+        return job
+
+    def _alike(self, line: Line) -> Callable[[], int]:
+        """Counts the jobs of its app that wait here."""
+        lines = (other for other in self._lines.values() if not other.queued_at)
+        return lambda: sum(len(other.jobs) for other in lines if other.ads[0].app == line.ads[0].app)
 
     def _audit(self, line: Line) -> None:
         """A cluster never hears of a job that its terms or ours turn down, so that refusal is on record only here."""
@@ -228,7 +250,9 @@ class Placer:
         self._asking[peer] += 1
         try:
             reserved = await self._reserve(line, (peer, option))
-            if reserved and await self._grant(line, job, (peer, option), *reserved, why):
+            if reserved and await self._grant(
+                line, job, (peer, option), *reserved, why, chosen.finish_s - chosen.takes_s
+            ):
                 return
         finally:
             self._asking[peer] -= 1
@@ -241,7 +265,7 @@ class Placer:
         demand, wire = sign_demand(node, line, spot[1], line.fits[spot][1].max_runtime_s)
         asked = tuple({home_tag(other): None for other, option in line.refusals if option == spot[1]})
         # A peer that forwarded to a cluster which we cannot use is asked to answer for itself.
-        hops = 0 if peer in line.misled_by else placement.MAX_HOPS
+        hops = 0 if peer in line.misled_by or line.passed_over else placement.MAX_HOPS
         user = None if line.fits[spot][0].terms.user_quota == NO_QUOTA else line.owner.name
         reserve = Reserve(wire, hops, asked[: placement.MAX_ASKED - placement.MAX_HOPS], user)
         try:
@@ -262,7 +286,14 @@ class Placer:
         return runner, reservation
 
     async def _grant(
-        self, line: Line, job: Job, spot: Spot, runner: Principal, reservation: Reservation, why: str
+        self,
+        line: Line,
+        job: Job,
+        spot: Spot,
+        runner: Principal,
+        reservation: Reservation,
+        why: str,
+        wait_s: float = 0.0,
     ) -> bool:
         peer, option = spot
         if runner != peer:
@@ -283,8 +314,10 @@ class Placer:
                     refusal = Refusal(f"{line.queued_at} has not confirmed the job's withdrawal")
                     self._remember(line, spot, refusal, ASK_AGAIN_S)
                 return False
+        [estimate] = self._outlook.estimates(job, [(runner, option)]).values()
+        estimate = replace(estimate, wait_s=wait_s if runner == peer else 0.0)
         granted = self._records.apply(
-            job.id, Granted(runner, reservation.nonce, line.sizes[option], why)
+            job.id, Granted(runner, reservation.nonce, line.sizes[option], why, estimate)
         ).attempt
         return granted is not None and granted.reservation == reservation.nonce
 
@@ -324,7 +357,8 @@ class Placer:
             for line in self._lines.values()
             if line.jobs and not self._yields(line)
             for spot in ((peer, option) for option in range(len(line.sizes)))
-            if spot in line.fits and (spot not in line.refusals or line.refusals[spot].refusal.busy)
+            if spot in line.fits and spot not in line.passed_over
+            if (spot not in line.refusals or line.refusals[spot].refusal.busy)
             for room in (*rooms.now, *rooms.later)
             if line.is_for(spot, room)
         ]

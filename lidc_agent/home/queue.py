@@ -24,18 +24,17 @@ from lidc_agent.matching.match import Objection, match
 from lidc_agent.matching.offers import choose_offer
 from lidc_agent.matching.policy import Book, Policy
 from lidc_agent.matching.preference import Candidate, rank_of
-from lidc_agent.overlay.layout import Layout
-from lidc_agent.overlay.view import Cluster
+from lidc_agent.overlay.view import Cluster, View
 from lidc_agent.protocol.codec import encode
-from lidc_agent.protocol.data import Manifest
 from lidc_agent.protocol.gossip import Capacity
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.placement import Refusal, Room
 from lidc_agent.protocol.request import Request
-from lidc_agent.trust.signed import unverified
+from lidc_agent.protocol.terms import Rule
 
 # A waiting line leaves its demand at this many full clusters; others are asked when they announce room.
 MAX_BUSY = 8
+LARGE_INPUT_BYTES = 2**20
 _SHOWN = 3
 
 LineKey = tuple[bytes, Principal | None]
@@ -68,6 +67,8 @@ class Line:
     verdicts: dict[Spot, Objection | str] = field(default_factory=dict)
     # Where it last matched, and how.
     fits: dict[Spot, tuple[Description, NodeAd]] = field(default_factory=dict)
+    # Those with room that it does not take, since a full one would finish it sooner.
+    passed_over: set[Spot] = field(default_factory=set)
     audited: set[tuple[Spot, str, str, object]] = field(default_factory=set)
     shortlist: Shortlist = field(default_factory=Shortlist)
     # When super-peers last found no room for it.
@@ -122,6 +123,10 @@ class Line:
             job.owner.name,
         )
 
+    def our_rank(self, spot: Spot) -> float:
+        job = self.ads[spot[1]]
+        return rank_of(job.request.rank, job.ad, self.fits[spot][1].ad)
+
     def its_rank(self, spot: Spot) -> float:
         seen, node = self.fits[spot]
         return rank_of(seen.terms.rank, node.ad, self.ads[spot[1]].ad)
@@ -144,24 +149,38 @@ class Line:
 
 
 def ads_of(
-    owner: Principal, home: Principal, request: Request, sizes: Sequence[Size], book: Book, layout: Layout
+    owner: Principal, request: Request, sizes: Sequence[Size], rules: tuple[Rule, ...], view: View, book: Book
 ) -> tuple[JobAd, ...]:
     groups = book.groups_of(owner.name)
     return tuple(
-        JobAd(owner, home, request, size.resources, size.runtime_s, groups, layout.groups.get(home))
+        JobAd(
+            owner,
+            view.me,
+            request,
+            size.resources,
+            size.runtime_s,
+            groups,
+            view.layout.groups.get(view.me),
+            rules,
+        )
         for size in sizes
     )
 
 
 def kind_of(job: Job, clusters: Iterable[Cluster]) -> bytes:
-    """Parameters matter only in which clusters' definitions of the app refuse them."""
+    """Parameters matter only in which clusters' definitions of the app refuse them, and in where large inputs lie."""
     refusing = sorted(peer.uid for peer in app_objections(job, clusters))
-    alike = replace(job.request, params={}, retries=None)
-    return sha256(encode(alike) + repr((job.owner.uid, job.sizes, refusing)).encode()).digest()
+    alike = replace(job.request, params={}, retries=None, no_cache=False)
+    keepers = sorted(
+        {right.keeper.uid for right in job.rights if right.manifest.size_bytes >= LARGE_INPUT_BYTES}
+    )
+    return sha256(
+        encode(alike) + repr((job.owner.uid, job.sizes, refusing, job.rules, keepers)).encode()
+    ).digest()
 
 
 def app_objections(job: Job, clusters: Iterable[Cluster]) -> dict[Principal, str]:
-    inputs = {param: [unverified(wire, Manifest) for wire in wires] for param, wires in job.inputs.items()}
+    inputs = job.manifests
     objections, judged = {}, dict[tuple[bytes, ...], str]()
     for cluster in clusters:
         digests = tuple(offer.digest for offer in cluster.profile.apps)

@@ -1,14 +1,14 @@
 """The durable record of each job. Every change goes through here, and is on disk before anyone hears of it."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from lidc_agent.home.lifecycle import Event, Granted, Job, step
 from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import Changes
-from lidc_agent.lake.store import Dataset, Store
+from lidc_agent.lake.store import Store
 from lidc_agent.protocol.codec import decode, encode
 from lidc_agent.protocol.identity import Principal
 
@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 class Records:
     def __init__(self, database: Database, lake: Store, audit: Audit, host: Host) -> None:
         self.on_change: Callable[[Job], None] = lambda job: None
+        # Called within the transaction, with whether the job is new.
+        self.on_write: Callable[[Job, bool], None] = lambda job, is_new: None
         self.changes = Changes()
         self._database = database
         self._lake = lake
@@ -45,13 +47,14 @@ class Records:
         )
         return [(number, decode(body, Job)) for number, body in rows]
 
-    def add(self, job: Job, inputs: list[Dataset]) -> None:
+    def add(self, job: Job, needs: Iterable[str]) -> None:
+        """`needs` are the paths in the lake that must stay until it ends."""
         with self._database.transaction():
             self._database.execute(
                 "INSERT INTO jobs VALUES (NULL, ?, ?, 0, ?)", job.id, job.owner.uid, encode(job)
             )
-            for dataset in inputs:
-                self._lake.pin(job.id, dataset)
+            self._lake.need(job.id, needs)
+            self.on_write(job, True)
         self.on_change(job)
 
     def apply(self, job_id: str, event: Event) -> Job:
@@ -67,7 +70,8 @@ class Records:
                     told = f"job {job.id} to {event.runner}: {job.request.app_label}, {event.size.resources}"
                     self._audit.record("granted", job.owner, told)
                 if job.final and job.inputs:
-                    self._lake.unpin(job.id)
+                    self._lake.release(job.id)
+                self.on_write(job, False)
             if job.final and not before.final:
                 log.info("job %s of %s: %s", job.id, job.owner, job.reason)
             self.changes.notify(job.id)

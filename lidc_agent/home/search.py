@@ -5,7 +5,7 @@ meanwhile at ever more clusters directly, so that a super-peer which is down or 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import islice
 
@@ -34,7 +34,8 @@ class Search:
         self._descriptions = descriptions
         self._policies = policies
 
-    def clusters(self, line: Line) -> list[Cluster]:
+    def clusters(self, line: Line, holders: Sequence[Principal] = ()) -> list[Cluster]:
+        """`holders` have the job's data, and so are worth a look wherever they are."""
         view = self._node.view
         if view.layout.flat:
             return view.offering(line.ads[0].app)
@@ -43,7 +44,9 @@ class Search:
             view.clusters.get(peer)
             for peer, _ in (*line.refusals, *line.verdicts, *filter(None, [line.called_to]))
         )
-        return list(dict.fromkeys([*filter(None, met), *self._with_room(line), *line.shortlist.asked]))
+        holding = (cluster for cluster, _ in line.shortlist.likely if cluster.principal in holders)
+        found = (*filter(None, met), *islice(holding if holders else (), NEAR))
+        return list(dict.fromkeys([*found, *self._with_room(line), *line.shortlist.asked]))
 
     def goes_on(self, line: Line, candidates: list[Candidate]) -> bool:
         """Whether there are clusters that it should judge before it asks any."""

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lidc_agent.errors import LidcError
+from lidc_agent.errors import LidcError, NoRoom
 
 # Step N takes the database from format N to N + 1. A released step is never edited.
 MIGRATIONS = (
@@ -26,14 +26,42 @@ MIGRATIONS = (
         home TEXT NOT NULL, job TEXT NOT NULL, attempt INTEGER NOT NULL,
         settled INTEGER NOT NULL, body BLOB NOT NULL, PRIMARY KEY (job, home, attempt));
     CREATE INDEX attempts_unsettled ON attempts (job) WHERE NOT settled;
-    CREATE TABLE datasets (
-        path TEXT NOT NULL, version INTEGER NOT NULL, owner TEXT NOT NULL,
-        manifest BLOB NOT NULL, listing BLOB NOT NULL, PRIMARY KEY (path, version));
+    CREATE TABLE batches (id TEXT PRIMARY KEY, owner TEXT NOT NULL, body BLOB NOT NULL);
+    CREATE TABLE samples (
+        batch TEXT NOT NULL, name TEXT NOT NULL, place INTEGER NOT NULL, job TEXT, mark BLOB, state TEXT,
+        turn INTEGER NOT NULL, PRIMARY KEY (batch, name));
+    CREATE INDEX samples_by_turn ON samples (batch, turn);
+    CREATE TABLE results (
+        key BLOB NOT NULL, owner TEXT NOT NULL, maker TEXT NOT NULL, job TEXT NOT NULL,
+        PRIMARY KEY (key, owner, maker));
+    CREATE TABLE runs (number INTEGER PRIMARY KEY, app TEXT NOT NULL, body BLOB NOT NULL);
+    CREATE INDEX runs_by_app ON runs (app, number);
+    CREATE TABLE rates (cluster TEXT PRIMARY KEY, bytes_per_s REAL NOT NULL);
+    CREATE TABLE contents (
+        id INTEGER PRIMARY KEY AUTOINCREMENT, authority TEXT NOT NULL, digest BLOB NOT NULL,
+        org TEXT NOT NULL, user TEXT NOT NULL, size INTEGER NOT NULL, root TEXT NOT NULL,
+        whole INTEGER NOT NULL, keepers INTEGER NOT NULL, used_at REAL NOT NULL, UNIQUE (authority, digest));
+    CREATE INDEX contents_unkept ON contents (used_at) WHERE NOT keepers;
+    CREATE TABLE listings (content INTEGER PRIMARY KEY, body BLOB NOT NULL);
+    CREATE TABLE blob_uses (
+        blob BLOB NOT NULL, authority TEXT NOT NULL, content INTEGER NOT NULL,
+        PRIMARY KEY (blob, authority, content)) WITHOUT ROWID;
+    CREATE TABLE datasets (path TEXT PRIMARY KEY, owner TEXT NOT NULL, access BLOB NOT NULL, used_at REAL);
     CREATE INDEX datasets_by_owner ON datasets (owner, path);
-    CREATE TABLE blob_uses (blob TEXT NOT NULL, path TEXT NOT NULL, PRIMARY KEY (blob, path));
-    CREATE INDEX blob_uses_by_path ON blob_uses (path);
-    CREATE TABLE pins (job TEXT NOT NULL, path TEXT NOT NULL, PRIMARY KEY (job, path));
-    CREATE INDEX pins_by_path ON pins (path);
+    CREATE INDEX datasets_expiring ON datasets (used_at) WHERE used_at IS NOT NULL;
+    CREATE TABLE versions (
+        path TEXT NOT NULL, version INTEGER NOT NULL, manifest BLOB NOT NULL, content INTEGER,
+        PRIMARY KEY (path, version));
+    CREATE TABLE needs (job TEXT NOT NULL, path TEXT NOT NULL, PRIMARY KEY (job, path));
+    CREATE INDEX needs_by_path ON needs (path);
+    CREATE TABLE permits (
+        user TEXT NOT NULL, name TEXT NOT NULL, wire BLOB NOT NULL, until REAL NOT NULL, PRIMARY KEY (user, name));
+    CREATE TABLE pinned_copies (
+        user TEXT NOT NULL, name TEXT NOT NULL, manifest BLOB NOT NULL, content INTEGER NOT NULL,
+        PRIMARY KEY (user, name));
+    CREATE TABLE holders (
+        keeper TEXT NOT NULL, digest BLOB NOT NULL, cluster BLOB NOT NULL, seen_at REAL NOT NULL,
+        PRIMARY KEY (keeper, digest, cluster));
     CREATE TABLE usage (
         direction TEXT NOT NULL, job TEXT NOT NULL, attempt INTEGER NOT NULL,
         key TEXT NOT NULL, org TEXT NOT NULL, cluster TEXT NOT NULL, user TEXT NOT NULL, app TEXT NOT NULL,
@@ -64,7 +92,10 @@ class Database:
             raise LidcError(f"cannot open the agent's database {path}: {error}") from None
 
     def execute(self, statement: str, *values: object) -> sqlite3.Cursor:
-        return self._connection.execute(statement, values)
+        try:
+            return self._connection.execute(statement, values)
+        except sqlite3.OperationalError as error:
+            raise _explained(error) from None
 
     def value(self, statement: str, *values: object) -> Any:
         """The first column of the first row, or None."""
@@ -78,8 +109,11 @@ class Database:
             yield
             return
         self.execute("BEGIN IMMEDIATE")
-        with self._connection:
-            yield
+        try:
+            with self._connection:
+                yield
+        except sqlite3.OperationalError as error:
+            raise _explained(error) from None
 
     def counter(self, name: str) -> int:
         return int(self.value("SELECT value FROM counters WHERE name = ?", name) or 0)
@@ -100,13 +134,20 @@ class Database:
             self.execute(f"PRAGMA user_version = {number}")
 
 
+def _explained(error: sqlite3.OperationalError) -> Exception:
+    full = error.sqlite_errorcode == sqlite3.SQLITE_FULL
+    return (
+        NoRoom("the disk that holds the agent's state is full; its admin must make room") if full else error
+    )
+
+
 class Storage:
     synchronous = "FULL"
 
     def database(self, path: Path) -> Database:
         return Database(path, self.synchronous)
 
-    def sync(self, path: Path) -> None:
+    def sync(self, path: Path | str) -> None:
         """Flush a file, or a folder's list of names, to the disk."""
         descriptor = os.open(path, os.O_RDONLY)
         try:

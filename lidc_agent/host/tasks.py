@@ -1,9 +1,10 @@
-"""Background work that is owned, and waiting for a change without polling."""
+"""Background work that is owned, taking turns, and waiting for a change without polling."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Hashable
-from contextlib import suppress
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 log = logging.getLogger(__name__)
@@ -49,6 +50,29 @@ class Tasks:
             del self._running[slot]
         if not task.cancelled() and (error := task.exception()):
             log.error("background work failed", exc_info=error)
+
+
+class Turnstiles:
+    """Lets `width` tasks at a time work on each subject."""
+
+    def __init__(self, width: int = 1) -> None:
+        self._width = width
+        self._gates: dict[Hashable, asyncio.Semaphore] = {}
+        self._users: Counter[Hashable] = Counter()
+
+    def __contains__(self, subject: Hashable) -> bool:
+        return subject in self._gates
+
+    @asynccontextmanager
+    async def turn(self, subject: Hashable) -> AsyncIterator[None]:
+        self._users[subject] += 1
+        try:
+            async with self._gates.setdefault(subject, asyncio.Semaphore(self._width)):
+                yield
+        finally:
+            self._users[subject] -= 1
+            if not self._users[subject]:
+                del self._users[subject], self._gates[subject]
 
 
 class Changes:

@@ -1,52 +1,160 @@
-"""Between files on a disk and a listing with its stream of bytes. Disk work is kept off the event loop."""
+"""Reading files: making a listing of them, checking them against one, and serving them as one stream."""
 
 import asyncio
+import errno
 import os
 import stat
+from array import array
 from bisect import bisect_right
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
-from contextlib import aclosing
+from collections.abc import Callable, Iterable, Iterator
 from hashlib import sha256
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import BinaryIO
 
 from lidc_agent.channel.transfers import Reader
 from lidc_agent.errors import LidcError
+from lidc_agent.lake.steps import Steps
 from lidc_agent.protocol.data import CHUNK_BYTES, MAX_FILES, Entry, Listing, path_problem
-from lidc_agent.trust.keys import Untrusted
+
+# Opens a file by its path in a listing.
+Opener = Callable[[str], BinaryIO]
+Source = Callable[[Entry], BinaryIO]
+
+_PASS_THROUGH = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
-def list_path(path: Path) -> Listing:
-    """Hash a user's file or folder. Links to files are followed: a user may send what they can read."""
+def joined(root: Path | str, path: str) -> str:
+    return f"{root}/{path}" if path else str(root)
+
+
+def open_file(path: str, flags: int = 0, folder: int | None = None) -> BinaryIO:
+    # Opening a pipe must not wait for a writer.
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | flags, dir_fd=folder)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise OSError(errno.EINVAL, "it is not a regular file", path)
+    return open(descriptor, "rb", buffering=0)
+
+
+def following(root: Path) -> Opener:
+    """For a user's own files. Links are followed: a user may send what they can read."""
+    return lambda path: open_file(joined(root, path))
+
+
+def beneath(root: Path | str) -> Opener:
+    """For files that someone else can change. `root` is a real path, and no link is followed, in it or below it."""
+
+    def opener(path: str) -> BinaryIO:
+        whole = joined(root, path)
+        *folders, name = whole.split("/")[1:]
+        folder = os.open("/", _PASS_THROUGH)
+        try:
+            for part in folders:
+                above, folder = folder, os.open(part, _PASS_THROUGH, dir_fd=folder)
+                os.close(above)
+            return open_file(name, os.O_NOFOLLOW, folder)
+        except OSError as error:
+            linked = error.errno in (errno.ELOOP, errno.ENOTDIR)
+            cause = "it is a link, or lies in one" if linked else error.strerror
+            raise OSError(error.errno, cause, whole) from None
+        finally:
+            os.close(folder)
+
+    return opener
+
+
+def by_path(opener: Opener) -> Source:
+    return lambda entry: opener(entry.path)
+
+
+def list_path(
+    path: Path, opener: Opener | None = None, sized: Callable[[int], None] | None = None
+) -> Steps[Listing]:
+    """Hash a file or folder. `sized` is first told how much that is."""
+    opener = opener or following(path)
     try:
-        return list_files(path, _walk(path)) if path.is_dir() else Listing(False, (_entry(path, ""),))
+        folder = path.is_dir()
+        paths = list(islice(_walk(str(path), ""), MAX_FILES + 1)) if folder else [""]
+        if sized:
+            sized(sum(os.stat(joined(path, inner)).st_size for inner in paths))
+        return (
+            (yield from list_files(paths, opener))
+            if folder
+            else Listing(False, ((yield from _entry("", opener)),))
+        )
     except OSError as error:
         raise LidcError(f"cannot read {error.filename or path}: {error.strerror}") from None
 
 
-def list_files(root: Path, files: Iterable[Path]) -> Listing:
-    entries: list[Entry] = []
-    for file in sorted(set(files)):
-        relative = file.relative_to(root).as_posix()
-        if problem := path_problem(relative):
-            raise LidcError(f"cannot take the file {relative!r}: {problem}")
-        if len(entries) == MAX_FILES:
-            raise LidcError(f"a dataset may hold {MAX_FILES:,} files; pack them into an archive")
-        entries.append(_entry(file, relative))
+def list_files(paths: Iterable[str], opener: Opener) -> Steps[Listing]:
+    entries, ordered = [], sorted(set(paths))
+    if len(ordered) > MAX_FILES:
+        raise LidcError(f"a dataset may hold {MAX_FILES:,} files; pack them into an archive")
+    for path in ordered:
+        if problem := path_problem(path):
+            raise LidcError(f"cannot take the file {path!r}: {problem}")
+        entries.append((yield from _entry(path, opener)))
     return Listing(True, tuple(entries))
 
 
-def reader(listing: Listing, locate: Callable[[Entry], Path]) -> Reader:
+def good_chunks(entry: Entry, file: BinaryIO, verify: bool = True) -> Iterator[bytes]:
+    """The file's chunks, up to the first that is not as listed."""
+    for index, offset in enumerate(range(0, entry.size_bytes, CHUNK_BYTES)):
+        size = min(CHUNK_BYTES, entry.size_bytes - offset)
+        chunk = os.pread(file.fileno(), size, offset)
+        if len(chunk) < size or (
+            verify and sha256(chunk).digest() != entry.chunks[32 * index : 32 * index + 32]
+        ):
+            return
+        yield chunk
+
+
+def good_bytes(entry: Entry, source: Source) -> Steps[int | None]:
+    """How much of the file, from its start, is as listed. None if it cannot be read, or is too long."""
+    good = 0
+    yield 0
+    try:
+        with source(entry) as file:
+            if os.fstat(file.fileno()).st_size > entry.size_bytes:
+                return None
+            for chunk in good_chunks(entry, file):
+                good += len(chunk)
+                yield len(chunk)
+    except OSError:
+        return None
+    return good
+
+
+def is_intact(listing: Listing, source: Source) -> Steps[bool]:
+    for entry in listing.entries:
+        if (yield from good_bytes(entry, source)) != entry.size_bytes:
+            return False
+    return True
+
+
+def first_missing(listing: Listing, source: Source) -> Entry | None:
+    """A quick look, by size alone."""
+    for entry in listing.entries:
+        try:
+            with source(entry) as file:
+                if os.fstat(file.fileno()).st_size < entry.size_bytes:
+                    return entry
+        except OSError:
+            return entry
+    return None
+
+
+def reader(listing: Listing, source: Source) -> Reader:
     """Read the listed files as one stream."""
-    starts = list(accumulate((entry.size_bytes for entry in listing.entries), initial=0))
+    starts = array("q", accumulate((entry.size_bytes for entry in listing.entries), initial=0))
 
     def read(offset: int, size: int) -> bytes:
         parts, end = [], offset + size
         while offset < end:
             index = bisect_right(starts, offset) - 1
             wanted = min(end, starts[index + 1]) - offset
-            with _open_regular(locate(listing.entries[index])) as file:
+            with source(listing.entries[index]) as file:
                 parts.append(os.pread(file.fileno(), wanted, offset - starts[index]).ljust(wanted, b"\0"))
             offset += wanted
         return b"".join(parts)
@@ -54,65 +162,28 @@ def reader(listing: Listing, locate: Callable[[Entry], Path]) -> Reader:
     return lambda offset, size: asyncio.to_thread(read, offset, size)
 
 
-async def write_verified(
-    listing: Listing, segments: AsyncGenerator[bytes, None], locate: Callable[[Entry], Path]
-) -> None:
-    """Write a stream out as the listed files. No chunk is written before its hash has been checked."""
-    pending = bytearray()
-    batch: list[tuple[Entry, int, bytes]] = []
-    batch_bytes = 0
-    async with aclosing(segments):
-        for entry in listing.entries:
-            for offset in range(0, entry.size_bytes or 1, CHUNK_BYTES):
-                size = min(CHUNK_BYTES, entry.size_bytes - offset)
-                while len(pending) < size:
-                    if (segment := await anext(segments, None)) is None:
-                        raise Untrusted("the data is shorter than its manifest says")
-                    pending += segment
-                batch.append((entry, offset, bytes(pending[:size])))
-                del pending[:size]
-                batch_bytes += size + 1024
-                if batch_bytes >= CHUNK_BYTES:
-                    await asyncio.to_thread(_write, batch, locate)
-                    batch, batch_bytes = [], 0
-    if batch:
-        await asyncio.to_thread(_write, batch, locate)
+def _walk(root: str, prefix: str) -> Iterator[str]:
+    with os.scandir(root) as found:
+        for item in found:
+            if not item.is_dir():
+                yield prefix + item.name
+            elif item.is_symlink():
+                raise LidcError(
+                    f"{item.path} is a link to a folder; send that folder by itself, or copy it in"
+                )
+            else:
+                yield from _walk(item.path, f"{prefix}{item.name}/")
 
 
-def _write(batch: Sequence[tuple[Entry, int, bytes]], locate: Callable[[Entry], Path]) -> None:
-    for entry, offset, chunk in batch:
-        index = offset // CHUNK_BYTES * 32
-        if chunk and sha256(chunk).digest() != entry.chunks[index : index + 32]:
-            raise Untrusted(
-                f"{entry.path or 'the file'} does not match its hash; it changed while it was sent"
-            )
-        path = locate(entry)
-        if offset == 0:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        flags = os.O_WRONLY | os.O_NOFOLLOW | (os.O_APPEND if offset else os.O_CREAT | os.O_TRUNC)
-        with open(os.open(path, flags, 0o777 if entry.executable else 0o666), "wb") as file:
-            file.write(chunk)
-
-
-def _walk(root: Path) -> Iterator[Path]:
-    for path in root.iterdir():
-        if path.is_dir() and path.is_symlink():
-            raise LidcError(f"{path} is a link to a folder; send that folder by itself, or copy it in")
-        yield from _walk(path) if path.is_dir() else (path,)
-
-
-def _entry(path: Path, name: str) -> Entry:
+def _entry(path: str, opener: Opener) -> Steps[Entry]:
     chunks, size = [], 0
-    with _open_regular(path) as file:
-        while chunk := file.read(CHUNK_BYTES):
+    with opener(path) as file:
+        found = os.fstat(file.fileno())
+        while size < found.st_size:
+            wanted = min(CHUNK_BYTES, found.st_size - size)
+            if len(chunk := os.pread(file.fileno(), wanted, size)) < wanted:
+                raise OSError(errno.EIO, "it changed while it was read", path or None)
             chunks.append(sha256(chunk).digest())
-            size += len(chunk)
-        return Entry(name, size, b"".join(chunks), bool(os.fstat(file.fileno()).st_mode & stat.S_IXUSR))
-
-
-def _open_regular(path: Path) -> BinaryIO:
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # Opening a pipe must not wait for a writer.
-    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-        os.close(descriptor)
-        raise LidcError(f"{path} is not a regular file")
-    return open(descriptor, "rb")
+            size += wanted
+            yield wanted
+    return Entry(path, size, b"".join(chunks), bool(found.st_mode & stat.S_IXUSR))

@@ -1,97 +1,118 @@
-"""What users ask of the lake: put, open, list and remove."""
+"""The parts of a lake, put together, and its quick answers to users: open, list, share and remove."""
 
 import asyncio
+import logging
+from collections.abc import Callable
+from pathlib import Path
 
-from lidc_agent.channel.callee import Asked, Callee
-from lidc_agent.channel.transfers import Transfers
+from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
+from lidc_agent.folder.layout import Folder
+from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import Tasks
-from lidc_agent.lake.files import reader
-from lidc_agent.lake.store import Dataset, Store
-from lidc_agent.protocol import data
+from lidc_agent.lake import permits
+from lidc_agent.lake.blobs import Blobs
+from lidc_agent.lake.contents import Contents
+from lidc_agent.lake.exchange import Exchange
+from lidc_agent.lake.finding import Finder
+from lidc_agent.lake.holders import Holders
+from lidc_agent.lake.putting import Putting
+from lidc_agent.lake.sharing import changed
+from lidc_agent.lake.space import Space
+from lidc_agent.lake.store import Store
+from lidc_agent.matching.policy import Book
+from lidc_agent.overlay.node import Node
+from lidc_agent.protocol import lake
 from lidc_agent.protocol.calls import HOLD_S, Nothing
-from lidc_agent.protocol.data import After, DataName, Manifest, Manifests, Named, Opened, Put, Stored, Upload
-from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.data import DataName
+from lidc_agent.protocol.lake import After, Change, Datasets, Described, Located, Named, Reference
+from lidc_agent.trust.chain import Identity
+from lidc_agent.units import parse_duration, parse_size
+
+log = logging.getLogger(__name__)
 
 PAGE = 1000
-MAX_UPLOADS_PER_USER = 64
-# How long the outcome of an upload waits for its sender to ask.
-OUTCOME_S = 30.0
+TIDY_EVERY_S = 60.0
+TOLD_HOLDERS = 4
 
 
 class Lake:
-    def __init__(self, store: Store, transfers: Transfers, callee: Callee) -> None:
-        self.store = store
-        self._transfers = transfers
+    def __init__(self, node: Node, database: Database, folder: Folder, policies: Callable[[], Book]) -> None:
+        self.options = options = folder.settings.lake
+        self._node = node
+        self._folder = folder
         self._tasks = Tasks()
-        self._receiving: dict[Principal, int] = {}
-        self._outcomes: dict[tuple[Principal, bytes], Manifest | LidcError] = {}
-        callee.serve(data.PUT, self._put)
-        callee.serve(data.AWAIT_PUT, self._await_put)
-        callee.serve(data.OPEN, self._open)
-        callee.serve(data.LIST, self._list)
-        callee.serve(data.REMOVE, self._remove)
+        blobs = Blobs(folder.lake, folder.storage)
+        space = Space(folder.lake, node.me, parse_size(options.cache) if options.cache else None, policies)
+        self.contents = contents = Contents(blobs, space, database, node.me, node.host)
+        self.store = store = Store(contents, database, node.credential, node.host)
+        self.holders = holders = Holders(node, database)
+        self.finder = finder = Finder(node, store, holders, database, policies)
+        self.exchange = Exchange(node, store, contents, holders)
+        self.putting = Putting(
+            node, database, store, contents, finder, holders, self.exchange, self._roots_of
+        )
+        node.callee.serve(lake.OPEN, self._open)
+        node.callee.serve(lake.LIST, self._list)
+        node.callee.serve(lake.SHARE, self._share)
+        node.callee.serve(lake.REMOVE, self._remove)
+
+    def start(self) -> None:
+        self._tasks.start(self._tidy())
 
     async def close(self) -> None:
         await self._tasks.close()
+        await self.putting.close()
 
-    def lend(self, dataset: Dataset, to: Principal) -> Opened:
-        """Open a dataset to a reader whose right to it the caller has checked."""
-        listing = dataset.listing
-        ticket = self._transfers.offer(to, listing.size_bytes, reader(listing, self.store.locate))
-        return Opened(dataset.signed, listing, ticket)
+    async def _tidy(self) -> None:
+        while True:
+            await asyncio.sleep(TIDY_EVERY_S)
+            try:
+                if self.options.keep_results:
+                    await self.store.expire(parse_duration(self.options.keep_results))
+                await self.contents.tidy()
+                self.holders.tidy()
+                self.finder.tidy()
+            except (LidcError, OSError) as error:
+                log.warning("the lake could not be tidied: %s", error)
 
-    async def _put(self, asked: Asked[Put]) -> Stored:
-        user, name = asked.by, DataName.parse(asked.body.name)
-        top = name.path.split("/")[:2]
-        if name.org != user.org.name:
-            raise LidcError(f"{user} can put data only under {user.org.name}/")
-        if name.version is not None:
-            raise LidcError("the lake numbers the versions; leave the version out of the name")
-        if top[0] == "jobs" or (top[0] == "uploads" and top[1:] != [user.name]):
-            raise LidcError(f"{name.org}/{top[0]}/ is kept for the files of jobs; choose another name")
-        if same := self.store.unchanged(name.path, user, asked.body.listing):
-            return Stored(same)
-        if self._receiving.get(user, 0) >= MAX_UPLOADS_PER_USER:
-            raise LidcError(f"{user} already has {MAX_UPLOADS_PER_USER} uploads under way")
-        key = user, asked.body.ticket.id
-        self._tasks.start(self._receive(asked, name.path), key)
-        return await self._outcome(key)
+    def _roots_of(self, user: Identity) -> list[Path]:
+        """Whoever holds the key in the agent's own folder can already read all that the agent can."""
+        keystore = self._folder.keystore
+        if keystore.has("user") and keystore.identity("user").key.der == user.key.der:
+            return [Path("/")]
+        return [Path(root).resolve() for root in self.options.in_place]
 
-    async def _receive(self, asked: Asked[Put], path: str) -> None:
-        user, ticket = asked.by, asked.body.ticket
-        key = user, ticket.id
-        self._receiving[user] = self._receiving.get(user, 0) + 1
-        try:
-            segments = self._transfers.fetch(user, ticket, asked.face)
-            self._outcomes[key] = await self.store.receive(path, user, asked.body.listing, segments)
-        except LidcError as error:
-            self._outcomes[key] = error
-        finally:
-            self._receiving[user] -= 1
-            asyncio.get_running_loop().call_later(OUTCOME_S, self._outcomes.pop, key, None)
+    async def _open(self, asked: Asked[Named]) -> Located:
+        node, reference = self._node, Reference(asked.body.name)
+        right = (await self.finder.rights([reference], asked.by, asked.proof))[reference]
+        nearest = self.holders.nearest(right.keeper, self.holders.of(right))
+        holders = [
+            peer for place, peer in enumerate(nearest) if place < TOLD_HOLDERS - 1 or peer == right.keeper
+        ]
+        for holder in holders:
+            self._tasks.start(node.reach(holder), holder)
+        if holders:
+            node.expect(holders[0], right.manifest.size_bytes)
+            await self._tasks.join(holders[0], HOLD_S)
+        keeper, *others = (node.view.clusters[peer].identity.certs for peer in (right.keeper, *holders))
+        return Located(permits.lend(right, asked.by, node.credential, node.host), keeper, tuple(others))
 
-    async def _await_put(self, asked: Asked[Upload]) -> Stored:
-        return await self._outcome((asked.by, asked.body.ticket))
-
-    async def _outcome(self, key: tuple[Principal, bytes]) -> Stored:
-        await self._tasks.join(key, HOLD_S)
-        if key in self._tasks:
-            return Stored()
-        outcome = self._outcomes.get(
-            key, LidcError("the upload was cut off by a restart of the agent; try again")
-        )
-        if isinstance(outcome, LidcError):
-            raise LidcError(str(outcome))
-        return Stored(outcome)
-
-    async def _open(self, asked: Asked[Named]) -> Opened:
-        return self.lend(self.store.find(DataName.parse(asked.body.name), asked.by), asked.by)
-
-    async def _list(self, asked: Asked[After]) -> Manifests:
+    async def _list(self, asked: Asked[After]) -> Datasets:
         found = self.store.owned_by(asked.by, asked.body.path, PAGE)
-        return Manifests(tuple(found), more=len(found) == PAGE)
+        if len(found) == PAGE:
+            return Datasets(tuple(found), found[-1].manifest.path)
+        return Datasets((*found, *self.putting.copies_of(asked.by)))
+
+    async def _share(self, asked: Asked[Change]) -> Described:
+        name = DataName.parse(asked.body.name)
+        kept = self.store.owned(name, asked.by, "shared or restricted")
+        access = changed(kept.access, asked.body, self._node.view, self.finder)
+        self.store.set_access(name.path, asked.by, access)
+        return Described(kept.manifest, access)
 
     async def _remove(self, asked: Asked[Named]) -> Nothing:
-        await self.store.remove(DataName.parse(asked.body.name), asked.by)
+        contents = tuple(self.store.remove(DataName.parse(asked.body.name), asked.by))
+        self._tasks.start(self.contents.discard(contents), contents)
+        await self._tasks.join(contents, HOLD_S)
         return Nothing()

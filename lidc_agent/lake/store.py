@@ -1,208 +1,220 @@
-"""This agent's lake: versioned datasets in the database, and their files once each under blobs/."""
+"""The datasets that this agent keeps: their names and versions, who may read them, and how long they stay."""
 
-import asyncio
-import shutil
-import tempfile
-from collections.abc import AsyncGenerator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from hashlib import sha256
-from pathlib import Path
 
-from msgspec import structs
+from msgspec.structs import replace
 
 from lidc_agent.errors import LidcError
-from lidc_agent.host.storage import Database, Storage
-from lidc_agent.lake.files import write_verified
+from lidc_agent.host.clock import Host
+from lidc_agent.host.storage import Database
+from lidc_agent.lake.contents import Content, Contents
 from lidc_agent.protocol.codec import decode, encode
-from lidc_agent.protocol.data import DataName, Entry, Listing, Manifest
+from lidc_agent.protocol.data import JOBS, UPLOADS, DataName, Manifest
 from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.lake import Access, Described
 from lidc_agent.trust.chain import Credential
 from lidc_agent.trust.signed import sign_manifest, unverified
-from lidc_agent.units import format_size
 
-# Left free for the database, so that a full lake refuses data and damages nothing.
-HEADROOM_BYTES = 64 * 2**20
-# Holds for the paths under ?1: '0' is the character after '/'.
-_UNDER = "path > ?1 || '/' AND path < ?1 || '0'"
+
+class NotFound(LidcError):
+    """What is missing and what is someone else's get the same answer."""
+
+
+@dataclass(frozen=True)
+class Version:
+    signed: bytes
+    manifest: Manifest
+    content: int
+    access: Access
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """A stored dataset, or a file or folder inside one."""
+    """A version, or a file or folder inside one."""
 
-    manifest: Manifest
     signed: bytes
-    listing: Listing
-    stored_path: str
+    manifest: Manifest
+    content: Content
+    whole: Version
 
 
 class Store:
-    def __init__(self, root: Path, database: Database, storage: Storage, me: Credential) -> None:
-        self._blobs, self._incoming = root / "blobs", root / "incoming"
+    def __init__(self, contents: Contents, database: Database, me: Credential, host: Host) -> None:
+        self._contents = contents
         self._database = database
-        self._storage = storage
         self._me = me
-        # Held while blobs are added or deleted, so that none is deleted as another dataset comes to use it.
-        self._changing = asyncio.Lock()
-        shutil.rmtree(self._incoming, ignore_errors=True)
-        for folder in (root, self._blobs, self._incoming):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._host = host
 
-    def locate(self, entry: Entry) -> Path:
-        return self._blobs / _blob(entry)
+    def version(self, path: str, number: int | None = None) -> Version | None:
+        """By default the newest."""
+        row = self._database.execute(
+            "SELECT manifest, content, access FROM versions JOIN datasets USING (path) WHERE path = ? "
+            "AND version = coalesce(?, version) AND content IS NOT NULL ORDER BY version DESC LIMIT 1",
+            path,
+            number,
+        ).fetchone()
+        return Version(row[0], unverified(row[0], Manifest), row[1], decode(row[2], Access)) if row else None
 
-    def find(self, name: DataName, reader: Principal) -> Dataset:
-        """What is missing and what is someone else's get the same answer."""
-        parts = name.path.split("/")
-        for depth in range(len(parts), 0, -1) if name.org == self._me.principal.org.name else ():
-            path, inner = "/".join(parts[:depth]), "/".join(parts[depth:])
-            row = self._database.execute(
-                "SELECT manifest, listing FROM datasets WHERE path = ? AND owner = ? "
-                "AND version = coalesce(?, version) ORDER BY version DESC LIMIT 1",
-                path,
-                reader.uid,
-                name.version,
-            ).fetchone()
-            if row:
-                whole = Dataset(unverified(row[0], Manifest), row[0], decode(row[1], Listing), path)
-                if found := self._part(whole, inner) if inner else whole:
-                    return found
-        raise LidcError(
-            f"{name} is not in the lake of {self._me.principal}, or {reader} may not read it; "
-            "`lidc data ls` lists yours"
-        )
+    async def find(self, name: DataName, user: Principal, proven: bool = True) -> Dataset:
+        """A user who is not `proven` to be asking counts only as one of their org."""
+        whole = self._around(name)
+        if whole and _may_read(whole, user, proven):
+            inner = name.path[len(whole.manifest.path) + 1 :]
+            content = (await self._contents.load(whole.content)).part(inner)
+            if content and not inner:
+                return Dataset(whole.signed, whole.manifest, content, whole)
+            if content:
+                listing = content.listing
+                manifest = Manifest(
+                    name.path,
+                    whole.manifest.version,
+                    whole.manifest.owner,
+                    listing.folder,
+                    listing.size_bytes,
+                    listing.digest,
+                )
+                return Dataset(sign_manifest(self._me, manifest), manifest, content, whole)
+        raise self._not_found(name, user)
 
-    def owned_by(self, owner: Principal, after: str, limit: int) -> list[Manifest]:
+    def owned(self, name: DataName, owner: Principal, verb: str) -> Version:
+        whole = self._around(name)
+        if whole is None or not _may_read(whole, owner, True):
+            raise self._not_found(name, owner)
+        if whole.manifest.owner != owner:
+            raise LidcError(f"{name.short} belongs to {whole.manifest.owner}, who alone can have it {verb}")
+        if whole.manifest.path != name.path or name.version is not None:
+            raise LidcError(
+                f"only a whole dataset can be {verb}, with all its versions: {name.org}/{whole.manifest.path}"
+            )
+        return whole
+
+    def owned_by(self, owner: Principal, after: str, limit: int) -> list[Described]:
         rows = self._database.execute(
-            "SELECT manifest, max(version) FROM datasets WHERE owner = ? AND path > ? "
-            "GROUP BY path ORDER BY path LIMIT ?",
+            "SELECT manifest, access, root, max(version) FROM datasets JOIN versions USING (path) "
+            "JOIN contents ON id = content WHERE owner = ? AND path > ? GROUP BY path ORDER BY path LIMIT ?",
             owner.uid,
             after,
             limit,
         )
-        return [unverified(wire, Manifest) for wire, _ in rows]
+        return [
+            Described(unverified(wire, Manifest), decode(access, Access), root)
+            for wire, access, root, _ in rows
+        ]
 
-    def unchanged(self, path: str, owner: Principal, listing: Listing) -> Manifest | None:
-        """Check that the owner may write here, and return the newest version if it has this content."""
-        parts = path.split("/")
+    def check_writable(self, path: str, owner: Principal) -> None:
+        parts, value = path.split("/"), self._database.value
         for above in ("/".join(parts[:depth]) for depth in range(1, len(parts))):
-            if self._database.value("SELECT 1 FROM datasets WHERE path = ?", above):
+            if value("SELECT 1 FROM datasets WHERE path = ?", above):
                 raise LidcError(f"{path} would lie inside the dataset {above}; choose another name")
-        if self._database.value(f"SELECT 1 FROM datasets WHERE {_UNDER}", path):
+        # '0' is the character after '/'.
+        if value("SELECT 1 FROM datasets WHERE path > ?1 || '/' AND path < ?1 || '0'", path):
             raise LidcError(f"other datasets lie under {path}; choose another name")
-        newest = self._newest(path)
-        if newest and newest.owner != owner:
+        if value("SELECT owner FROM datasets WHERE path = ?", path) not in (None, owner.uid):
             raise LidcError(f"the name {path} belongs to another user; choose another")
-        return newest if newest and newest.digest == listing.digest else None
 
-    async def receive(
-        self, path: str, owner: Principal, listing: Listing, segments: AsyncGenerator[bytes, None]
-    ) -> Manifest:
-        """Store a new version. The bytes always have to come: knowing their hashes proves nothing."""
-        try:
-            if listing.size_bytes + HEADROOM_BYTES > shutil.disk_usage(self._blobs).free:
-                raise LidcError(
-                    f"the lake of {self._me.principal} has no room for {format_size(listing.size_bytes)}"
-                )
-            draft = Path(tempfile.mkdtemp(dir=self._incoming))
-            try:
-                await write_verified(listing, segments, lambda entry: draft / _blob(entry))
-                await asyncio.to_thread(self._sync_files, draft)
-                async with self._changing:
-                    if same := self.unchanged(path, owner, listing):
-                        return same
-                    await asyncio.to_thread(self._adopt, draft)
-                    return self._record(path, owner, listing)
-            finally:
-                await asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True)
-        except OSError as error:
-            raise LidcError(
-                f"the lake of {self._me.principal} cannot store {path}: {error.strerror}"
-            ) from None
-
-    def pin(self, job: str, dataset: Dataset) -> None:
-        self._database.execute("INSERT OR IGNORE INTO pins VALUES (?, ?)", job, dataset.stored_path)
-
-    def unpin(self, job: str) -> None:
-        self._database.execute("DELETE FROM pins WHERE job = ?", job)
-
-    async def remove(self, name: DataName, owner: Principal) -> None:
-        """Delete a dataset with all its versions."""
-        async with self._changing:
-            path = self.find(name, owner).stored_path
-            if path != name.path or name.version is not None:
-                raise LidcError(
-                    f"only a whole dataset can be removed, with all its versions: {name.org}/{path}"
-                )
-            if job := self._database.value("SELECT job FROM pins WHERE path = ?", path):
-                raise LidcError(f"{name} is an input of job {job}, which has not ended")
-            with self._database.transaction():
-                used = self._database.execute(
-                    "DELETE FROM blob_uses WHERE path = ? RETURNING blob", path
-                ).fetchall()
-                self._database.execute("DELETE FROM datasets WHERE path = ?", path)
-            unused = [
-                blob
-                for (blob,) in used
-                if not self._database.value("SELECT 1 FROM blob_uses WHERE blob = ?", blob)
-            ]
-            await asyncio.to_thread(self._delete, unused)
-
-    def _newest(self, path: str) -> Manifest | None:
-        wire = self._database.value(
-            "SELECT manifest FROM datasets WHERE path = ? ORDER BY version DESC LIMIT 1", path
+    def record(self, path: str, owner: Principal, content: Content, require: str | None = None) -> Manifest:
+        """Changed content makes a new version. A number is never used twice for a name, even after it was removed."""
+        listing = content.listing
+        return self._record(
+            Manifest(path, 0, owner, listing.folder, listing.size_bytes, listing.digest), content.id, require
         )
-        return unverified(wire, Manifest) if wire else None
 
-    def _record(self, path: str, owner: Principal, listing: Listing) -> Manifest:
-        newest = self._newest(path)
-        version = newest.version + 1 if newest else 1
-        manifest = Manifest(path, version, owner, listing.folder, listing.size_bytes, listing.digest)
+    def alias(self, path: str, owner: Principal, version: Version, require: str) -> None:
+        self._record(replace(version.manifest, path=path, owner=owner), version.content, require)
+
+    def _record(self, manifest: Manifest, content: int, require: str | None) -> Manifest:
+        path, owner = manifest.path, manifest.owner
+        self.check_writable(path, owner)
+        execute, newest = self._database.execute, self.version(path)
+        access = newest.access if newest else Access()
         with self._database.transaction():
-            self._database.execute(
-                "INSERT INTO datasets VALUES (?, ?, ?, ?, ?)",
-                path,
-                version,
-                owner.uid,
-                sign_manifest(self._me, manifest),
-                encode(listing),
-            )
-            for entry in listing.entries:
-                self._database.execute("INSERT OR IGNORE INTO blob_uses VALUES (?, ?)", _blob(entry), path)
+            self.set_access(path, owner, access if require is None else replace(access, require=require))
+            if newest and newest.manifest.digest == manifest.digest:
+                manifest = newest.manifest
+                self._contents.keep(newest.content, -1)
+            else:
+                number = (
+                    self._database.value("SELECT max(version) FROM versions WHERE path = ?", path) or 0
+                ) + 1
+                manifest = replace(manifest, version=number)
+            signed = sign_manifest(self._me, manifest)
+            execute("REPLACE INTO versions VALUES (?, ?, ?, ?)", path, manifest.version, signed, content)
+            self._contents.keep(content)
         return manifest
 
-    def _part(self, whole: Dataset, inner: str) -> Dataset | None:
-        entries = tuple(
-            structs.replace(entry, path=entry.path[len(inner) + 1 :])
-            for entry in whole.listing.entries
-            if entry.path == inner or entry.path.startswith(inner + "/")
+    def set_access(self, path: str, owner: Principal, access: Access) -> None:
+        used_at = self._host.now() if _is_of_jobs(path) and not access.pinned else None
+        self._database.execute(
+            "REPLACE INTO datasets VALUES (?, ?, ?, ?)", path, owner.uid, encode(access), used_at
         )
-        if not entries:
-            return None
-        listing = Listing(entries[0].path != "", entries)
-        manifest = structs.replace(
-            whole.manifest,
-            path=f"{whole.stored_path}/{inner}",
-            folder=listing.folder,
-            size_bytes=listing.size_bytes,
-            digest=listing.digest,
+
+    def need(self, job: str, paths: Iterable[str]) -> None:
+        """They stay until `release`. `jobs/ID` stands for whatever that job will leave."""
+        for path in paths:
+            self._database.execute("INSERT OR IGNORE INTO needs VALUES (?, ?)", job, path)
+
+    def release(self, job: str) -> None:
+        for (path,) in self._database.execute(
+            "DELETE FROM needs WHERE job = ? RETURNING path", job
+        ).fetchall():
+            self._database.execute(
+                "UPDATE datasets SET used_at = ? WHERE path = ? AND used_at IS NOT NULL",
+                self._host.now(),
+                path,
+            )
+
+    def remove(self, name: DataName, owner: Principal) -> list[int]:
+        """Returns the contents to discard."""
+        if self.owned(name, owner, "removed").access.pinned:
+            raise LidcError(f"{name.short} is pinned; first run `lidc data unpin {name.short}`")
+        if job := self._needed_by(name.path):
+            raise LidcError(f"{name} is an input of job {job}, which has not ended")
+        return self._remove(name.path)
+
+    async def expire(self, after_s: float) -> None:
+        old, before = "SELECT path FROM datasets WHERE used_at < ?", self._host.now() - after_s
+        for (path,) in self._database.execute(old, before).fetchall():
+            if self._database.value(f"{old} AND path = ?", before, path) and not self._needed_by(path):
+                await self._contents.discard(self._remove(path))
+
+    def _needed_by(self, path: str) -> str | None:
+        of_job = "/".join(path.split("/")[:2]) if path.startswith(f"{JOBS}/") else path
+        job: str | None = self._database.value("SELECT job FROM needs WHERE path IN (?, ?)", path, of_job)
+        return job
+
+    def _remove(self, path: str) -> list[int]:
+        execute = self._database.execute
+        with self._database.transaction():
+            rows = execute("DELETE FROM versions WHERE path = ? RETURNING version, content", path).fetchall()
+            execute("DELETE FROM datasets WHERE path = ?", path)
+            if not _is_of_jobs(path):
+                execute("INSERT INTO versions VALUES (?, ?, x'', NULL)", path, max(row[0] for row in rows))
+            contents = [content for _, content in rows if content]
+            for content in contents:
+                self._contents.keep(content, -1)
+        return contents
+
+    def _around(self, name: DataName) -> Version | None:
+        parts = name.path.split("/") if name.org == self._me.principal.org.name else []
+        found = (self.version("/".join(parts[:depth]), name.version) for depth in range(len(parts), 0, -1))
+        return next(filter(None, found), None)
+
+    def _not_found(self, name: DataName, user: Principal) -> NotFound:
+        return NotFound(
+            f"{name.short} is not in the lake of {self._me.principal}, or {user} may not read it; "
+            "`lidc data ls` lists yours"
         )
-        return Dataset(manifest, sign_manifest(self._me, manifest), listing, whole.stored_path)
-
-    def _sync_files(self, draft: Path) -> None:
-        for file in draft.iterdir():
-            self._storage.sync(file)
-
-    def _adopt(self, draft: Path) -> None:
-        for file in list(draft.iterdir()):
-            file.chmod(0o400)
-            file.replace(self._blobs / file.name)
-        self._storage.sync(self._blobs)
-
-    def _delete(self, blobs: list[str]) -> None:
-        for blob in blobs:
-            (self._blobs / blob).unlink(missing_ok=True)
 
 
-def _blob(entry: Entry) -> str:
-    return sha256(entry.chunks).hexdigest()
+def _is_of_jobs(path: str) -> bool:
+    return path.partition("/")[0] in (JOBS, UPLOADS)
+
+
+def _may_read(version: Version, user: Principal, proven: bool) -> bool:
+    access = version.access
+    return (
+        access.public
+        or user.org in access.orgs
+        or (proven and user in (version.manifest.owner, *access.users))
+    )

@@ -54,6 +54,12 @@ class JobAd:
     groups: tuple[str, ...] = ()
     # The home's group of clusters.
     group: str | None = None
+    # The constraints of the datasets that it reads.
+    data: tuple[Rule, ...] = ()
+
+    @cached_property
+    def data_checks(self) -> tuple[Check, ...]:
+        return tuple(Check(Rule(rule.expr, name=rule.name, message=rule.message)) for rule in self.data)
 
     @cached_property
     def app(self) -> str:

@@ -16,7 +16,12 @@ from lidc_agent.protocol.resources import UNLIMITED, Resources
 from lidc_agent.units import MIB, format_duration, format_size
 
 _SHOWN_VALUES = 8
-_WHOSE = {"job": "the job's --require", "send": "our [send] rule", "accept": "its [accept] rule"}
+_WHOSE = {
+    "job": "the job's --require",
+    "data": "the constraint of the dataset",
+    "send": "our [send] rule",
+    "accept": "its [accept] rule",
+}
 _JOBS_OWN = {name.lower() for name in JOB_ATTRIBUTES.keys() - CLUSTER_ATTRIBUTES.keys()}
 
 

@@ -9,7 +9,7 @@ from lidc_agent.matching.ads import Description, JobAd, NodeAd
 from lidc_agent.matching.quotas import exceeded
 from lidc_agent.matching.rules import Check, Guard
 
-Side = Literal["job", "send", "accept", "cluster"]
+Side = Literal["job", "data", "send", "accept", "cluster"]
 Cause = Literal["closed", "app", "code", "user", "size", "time", "untimed", "quota", "rule"]
 
 
@@ -56,6 +56,14 @@ def match(job: JobAd, seen: Description, send: Sequence[Guard]) -> NodeAd | Obje
     return objection or Objection(job, seen, "cluster", "size")
 
 
+def would_send(job: JobAd, seen: Description, send: Sequence[Guard]) -> bool:
+    """The match, but for what only matters to running there now: room, time, quotas and the cluster's rules."""
+    if seen.guard is None or any(_barred(job, guard) for guard in (*send, seen.guard)):
+        return False
+    nodes = (node for nodes in seen.alternatives for node in nodes)
+    return any(_our_objection(job, seen, node, send) is None for node in nodes)
+
+
 def _barred(job: JobAd, guard: Guard) -> Cause | None:
     if guard.apps is not None and job.app not in guard.apps:
         return "app"
@@ -73,14 +81,23 @@ def _objection(
             return Objection(job, seen, "accept", "quota", node)
         if quota.cpu_s is not None and not runtime_s:
             return Objection(job, seen, "accept", "untimed", node)
+    if objection := _our_objection(job, seen, node, send):
+        return objection
+    for check in accept.checks:
+        if not check.holds(node.ad, job.ad, seen.minute):
+            return Objection(job, seen, "accept", "rule", node, None, check)
+    return None
+
+
+def _our_objection(job: JobAd, seen: Description, node: NodeAd, send: Sequence[Guard]) -> Objection | None:
     mine, its, minute = job.ad, node.ad, seen.minute
+    for bound in job.data_checks:
+        if not bound.holds(mine, its, minute):
+            return Objection(job, seen, "data", "rule", node, None, bound)
     if (check := job.require) is not None and not check.holds(mine, its, minute):
         return Objection(job, seen, "job", "rule", node, None, check)
     for guard in send:
         for check in guard.checks:
             if not check.holds(mine, its, minute):
                 return Objection(job, seen, "send", "rule", node, None, check)
-    for check in accept.checks:
-        if not check.holds(its, mine, minute):
-            return Objection(job, seen, "accept", "rule", node, None, check)
     return None

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from lidc_agent.apps.catalog import select
 from lidc_agent.apps.params import check_request, find_param
+from lidc_agent.apps.references import names, references
 from lidc_agent.errors import UsageError
 from lidc_agent.protocol.data import Manifest
 from lidc_agent.protocol.offer import Offer
@@ -12,27 +13,43 @@ from lidc_agent.protocol.request import Request
 _KINDS = {"file": "a file", "files": "a file", "dir": "a folder"}
 
 
+def offers_for(offers: Iterable[Offer], request: Request) -> list[Offer]:
+    """The newest first."""
+    return [o for o in select(offers, request.app, request.version) if request.edition in ("", o.edition)]
+
+
 def choose_offer(
-    offers: Iterable[Offer], request: Request, inputs: Mapping[str, Sequence[Manifest]]
+    offers: Sequence[Offer], request: Request, inputs: Mapping[str, Sequence[Manifest]]
 ) -> tuple[Offer, dict[str, tuple[str, ...]]]:
     """The newest offer that takes the request, and the values as it reads them.
 
-    `inputs` has the datasets behind the file parameters. An offer must agree on which parameters those
-    are, so that text never passes for a file's name.
+    `inputs` has the datasets behind the file parameters. An offer must agree on which those are, so that text
+    never passes for a file's name.
     """
     values = request.params | {param: tuple(m.name.base for m in found) for param, found in inputs.items()}
     errors = []
-    for offer in select(offers, request.app, request.version):
+    for offer in offers_for(offers, request):
         try:
             checked = check_request(offer, values)
-            for typed in values:
-                wanted = _KINDS.get(offer.params[find_param(offer, typed) or typed].type, "text")
-                for given in ["a folder" if m.folder else "a file" for m in inputs.get(typed, ())] or [
-                    "text"
-                ]:
-                    if given != wanted:
-                        raise UsageError(f"parameter {typed!r} of {offer} takes {wanted}, not {given}")
+            check_kinds(offer, {typed: inputs.get(typed, ()) for typed in values})
+            named = references(offer, request.params)
+            for typed, meant in named.items():
+                found = inputs.get(typed, ())
+                if len(found) != len(meant) or not all(map(names, meant, found)):
+                    raise UsageError(f"for parameter {typed!r}, its {offer} means {meant[0].name[:200]}")
+            if stray := inputs.keys() - named.keys():
+                raise UsageError(f"its {offer} has no default for the parameter {min(stray)!r}")
             return offer, checked
         except UsageError as error:
             errors.append(error)
-    raise errors[0] if errors else UsageError(f"it does not offer {request.app_label}")
+    if errors or not select(offers, request.app, request.version):
+        raise errors[0] if errors else UsageError(f"it does not offer {request.app_label}")
+    raise UsageError(f"its {request.app} is not the version that the batch began with")
+
+
+def check_kinds(offer: Offer, inputs: Mapping[str, Sequence[Manifest]]) -> None:
+    for typed, found in inputs.items():
+        wanted = _KINDS.get(offer.params[find_param(offer, typed) or typed].type, "text")
+        for given in ["a folder" if manifest.folder else "a file" for manifest in found] or ["text"]:
+            if given != wanted:
+                raise UsageError(f"parameter {typed!r} of {offer} takes {wanted}, not {given}")

@@ -59,6 +59,7 @@ class _Quota(_Table, frozen=True):
     jobs: Count | None = None
     cpu_hours: Annotated[float, Meta(ge=0, le=1e12)] | None = None
     per: str | int | None = None
+    storage: str | int | None = None
 
 
 class _Accept(_Send, frozen=True):
@@ -221,8 +222,10 @@ def _quota(file: TomlFile, written: _Quota, *at: Key) -> Quota:
         period_s = None if written.per is None else parse_duration(str(written.per))
         if period_s and written.cpu_hours is None:
             raise LidcError("this is the period of `cpu_hours`, which is missing")
+    with file.at(*at, "storage"):
+        storage_mib = None if written.storage is None else parse_mib(str(written.storage))
     cpu_s = None if written.cpu_hours is None else round(written.cpu_hours * 3600)
-    return Quota(written.cpu, memory_mib, written.gpu, written.jobs, cpu_s, period_s)
+    return Quota(written.cpu, memory_mib, written.gpu, written.jobs, cpu_s, period_s, storage_mib)
 
 
 def _show(file: TomlFile, table: dict[str, Any], *at: Key) -> Show:

@@ -9,6 +9,16 @@ from lidc_agent.protocol.identity import Principal
 
 # RTTs this close to the nearest are a tie: the difference is noise beside a job's run time.
 TIE_MS, TIE_FACTOR = 2.0, 1.25
+# Expected finishes this close are a tie too: an estimate is no better than that.
+TIE_S, TIE_PART = 1.0, 0.1
+
+
+def just_sooner(finish_s: float) -> float:
+    return finish_s - max(TIE_S, TIE_PART * finish_s)
+
+
+def is_sooner(finish_s: float, than_s: float) -> bool:
+    return finish_s < just_sooner(than_s)
 
 
 def rank_of(expression: str, my: Ad, target: Ad) -> float:
@@ -30,11 +40,17 @@ class Candidate:
     # Which of the job's sizes.
     option: int = 0
     in_our_group: bool = False
+    # From its start there: the transfer of the inputs that it lacks, and the run.
+    takes_s: float = 0.0
+
+    @property
+    def finish_s(self) -> float:
+        return self.takes_s + (0 if self.free else self.queue_wait_s or 0)
 
 
 def best(candidates: list[Candidate], rng: random.Random) -> tuple[Candidate, str]:
-    """Choose one that can start the job now or else queue it, then by rank, by the order of its sizes, and by
-    nearness; and say why.
+    """Choose one that can start the job now or else queue it, then by rank, by the order of its sizes, by the
+    expected finish, and by nearness; and say why.
     """
     free = [c for c in candidates if c.free]
     left = free or [c for c in candidates if c.queue_wait_s is not None] or candidates
@@ -46,9 +62,9 @@ def best(candidates: list[Candidate], rng: random.Random) -> tuple[Candidate, st
         left, why = [c for c in left if c.rank == top], f"the best by the job's rank ({top:g})"
     first = min(c.option for c in left)
     left = [c for c in left if c.option == first]
-    if len(left) > 1 and not free:
-        shortest = min(c.queue_wait_s or 0 for c in left)
-        left, why = [c for c in left if (c.queue_wait_s or 0) == shortest], "the shortest expected wait"
+    earliest = min(c.finish_s for c in left)
+    if any(is_sooner(earliest, c.finish_s) for c in left):
+        left, why = [c for c in left if not is_sooner(earliest, c.finish_s)], "the earliest expected finish"
     if len(left) > 1:
         left = [c for c in left if c.own or c.in_our_group] or left
         nearest = min((c.rtt_ms for c in left if c.rtt_ms is not None), default=None)

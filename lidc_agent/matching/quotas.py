@@ -20,7 +20,8 @@ def exceeded(quota: Quota, held: Resources, jobs: int, cpu_s: float) -> str | No
 
 
 def bounds(quota: Quota) -> list[str]:
-    return list(_passed(quota, UNLIMITED * 2**10, 2**60, math.inf))
+    stored = [] if quota.storage_mib is None else [f"{format_size(quota.storage_mib * MIB)} of storage"]
+    return [*_passed(quota, UNLIMITED * 2**10, 2**60, math.inf), *stored]
 
 
 def _passed(quota: Quota, held: Resources, jobs: int, cpu_s: float) -> Iterator[str]:

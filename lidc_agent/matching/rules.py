@@ -1,5 +1,6 @@
 """Rules, compiled for matching."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 
 from lidc_agent.classad import Ad, Expression, is_true, parse
@@ -17,6 +18,14 @@ def expression(text: str, where: str = "") -> Expression:
     except UsageError as error:
         raise UsageError(f"{where}: {error}" if where else str(error)) from None
     return parsed
+
+
+def all_of(texts: Iterable[str]) -> str:
+    """One expression that holds where all of these do. If that would be too long, one that holds nowhere."""
+    distinct = list(dict.fromkeys(filter(None, texts)))
+    closed = (f"({text}\n)" if "//" in text else f"({text})" for text in distinct)  # It may end in a comment.
+    joined = distinct[0] if len(distinct) == 1 else " && ".join(closed)
+    return joined if len(joined) <= 4096 else "false"
 
 
 class Check:

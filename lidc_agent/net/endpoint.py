@@ -25,7 +25,7 @@ class Nacked(Unreachable):
 
 
 class _InnerFace(Face):
-    scope = Scope.SELF
+    scope, wide = Scope.SELF, True
 
     def __init__(self, deliver: Callable[[Face, Packet], None]) -> None:
         super().__init__()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import Protocol
 
-from lidc_agent.net.packet import Packet
+from lidc_agent.net.packet import MAX_PACKET_BYTES, MAX_WIDE_PACKET_BYTES, Packet
 
 
 class Scope(IntEnum):
@@ -20,6 +20,8 @@ class Scope(IntEnum):
 
 class Face(ABC):
     scope = Scope.STRANGER
+    # It may carry Data beyond the standard size, which is only ever sent in answer to an Interest for as much.
+    wide = False
     # The key that the other end proved in the TLS handshake, as DER, on faces that we dialled.
     tls_key: bytes | None = None
     # On a login node's socket: who the kernel says has connected, and that account's name once it is let in.
@@ -38,6 +40,14 @@ class Face(ABC):
     @property
     def congested(self) -> bool:
         return False
+
+    @property
+    def most_bytes(self) -> int:
+        return MAX_WIDE_PACKET_BYTES if self.wide else MAX_PACKET_BYTES
+
+    async def drained(self) -> None:
+        """Wait until little is left to be sent."""
+        return
 
     def close(self) -> None:
         if not self.closed:

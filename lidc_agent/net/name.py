@@ -7,9 +7,9 @@ from lidc_agent.net import tlv
 Name = tuple[bytes, ...]
 
 NAME = 7
-PARAMETERS_DIGEST, GENERIC, SEGMENT, VERSION, SEQUENCE = 2, 8, 50, 54, 58
+PARAMETERS_DIGEST, GENERIC, SEGMENT, OFFSET, VERSION, SEQUENCE = 2, 8, 50, 52, 54, 58
 MAX_COMPONENTS = 64
-_NUMBERED = {SEGMENT: "seg", VERSION: "v", SEQUENCE: "seq"}
+_NUMBERED = {SEGMENT: "seg", OFFSET: "off", VERSION: "v", SEQUENCE: "seq"}
 
 
 def generic(*parts: str) -> Name:

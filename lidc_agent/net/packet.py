@@ -11,9 +11,11 @@ from typing import Protocol
 
 from lidc_agent.net import name as names
 from lidc_agent.net.name import Name
-from lidc_agent.net.tlv import BadPacket, element, elements, fields, header, natural, read_natural
+from lidc_agent.net.tlv import BadPacket, element, elements, fields, header, heading, natural, read_natural
 
 MAX_PACKET_BYTES = 8800
+# Between two of our own programs, on a link that they have set apart for data.
+MAX_WIDE_PACKET_BYTES = 2**19 + MAX_PACKET_BYTES
 
 INTEREST, DATA, LP_PACKET = 5, 6, 100
 CAN_BE_PREFIX, MUST_BE_FRESH, HINT, NONCE, LIFETIME, HOP_LIMIT = 33, 18, 30, 10, 12, 34
@@ -21,7 +23,7 @@ PARAMETERS, INTEREST_SIGNATURE_INFO, INTEREST_SIGNATURE_VALUE = 36, 44, 46
 META_INFO, CONTENT, SIGNATURE_INFO, SIGNATURE_VALUE, FINAL_BLOCK = 20, 21, 22, 23, 26
 SIGNATURE_TYPE, KEY_LOCATOR, SIGNATURE_NONCE, SIGNATURE_TIME = 27, 28, 38, 40
 FRAGMENT, FRAGMENT_COUNT, PIT_TOKEN, NACK, NACK_REASON = 80, 83, 98, 800, 801
-DIGEST_SHA256, SHA256_WITH_ECDSA = 0, 3
+DIGEST_SHA256, SHA256_WITH_ECDSA, NULL_SIGNATURE = 0, 3, 200
 
 _INTEREST_FIELDS = {names.NAME, CAN_BE_PREFIX, MUST_BE_FRESH, HINT, NONCE, LIFETIME, HOP_LIMIT}
 _INTEREST_FIELDS |= {PARAMETERS, INTEREST_SIGNATURE_INFO, INTEREST_SIGNATURE_VALUE}
@@ -154,6 +156,16 @@ def make_data(name: Name, content: bytes, signer: Signer | None = None, final_bl
     covered = names.encode(name) + meta + element(CONTENT, content) + element(SIGNATURE_INFO, info)
     value = signer.sign(covered) if signer else sha256(covered).digest()
     return parse_data(element(DATA, covered + element(SIGNATURE_VALUE, value)))
+
+
+def sealed_data(name: Name, nonce: bytes, sealed: bytes) -> Data:
+    """The seal proves the content, so it is neither hashed again nor copied more than once."""
+    before = names.encode(name) + heading(CONTENT, len(nonce) + len(sealed)) + nonce
+    after = element(SIGNATURE_INFO, element(SIGNATURE_TYPE, bytes((NULL_SIGNATURE,))))
+    after += element(SIGNATURE_VALUE, b"")
+    return parse_data(
+        b"".join((heading(DATA, len(before) + len(sealed) + len(after)), before, sealed, after))
+    )
 
 
 def parse_data(wire: bytes) -> Data:

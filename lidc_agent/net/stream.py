@@ -9,11 +9,11 @@ from typing import cast
 
 from lidc_agent.net import tlv
 from lidc_agent.net.face import Face, Scope
-from lidc_agent.net.packet import MAX_PACKET_BYTES, Packet, unwrap, wrap
+from lidc_agent.net.packet import Packet, unwrap, wrap
 
 log = logging.getLogger(__name__)
 
-CONGESTED_BYTES = 4 * 2**20
+DRAINED_BYTES, CONGESTED_BYTES = 2**20, 8 * 2**20
 # More than all the Data that a face's pending Interests can be owed, so only one that asks on and
 # never reads gets here.
 ABANDONED_BYTES = 32 * 2**20
@@ -22,15 +22,20 @@ ABANDONED_BYTES = 32 * 2**20
 class StreamFace(Face, asyncio.Protocol):
     def __init__(self, scope: Scope, connected: Callable[[Face], None] = lambda face: None) -> None:
         super().__init__()
-        self.scope = scope
+        self.scope, self.wide = scope, scope == Scope.LOCAL
         self._connected = connected
-        self._partial = b""
+        self._partial: list[bytes] = []
+        self._missing_bytes = 0
         self._outgoing: list[bytes] = []
-        self._congested = False
+        self._writable = asyncio.Event()
+        self._writable.set()
 
     @property
     def congested(self) -> bool:
-        return self._congested
+        return not self._writable.is_set() and self._transport.get_write_buffer_size() > CONGESTED_BYTES
+
+    async def drained(self) -> None:
+        await self._writable.wait()
 
     def peer_uid(self) -> int:
         """Of a Unix socket, on Linux."""
@@ -41,7 +46,7 @@ class StreamFace(Face, asyncio.Protocol):
 
     def send(self, packet: Packet, token: bytes = b"") -> None:
         wire = wrap(packet, token)
-        if self.closed or len(wire) > MAX_PACKET_BYTES:
+        if self.closed or len(wire) > self.most_bytes:
             return  # The other end would close the face over one oversized packet.
         if not self._outgoing:
             asyncio.get_running_loop().call_soon(self._flush)
@@ -55,22 +60,27 @@ class StreamFace(Face, asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._transport.set_write_buffer_limits(CONGESTED_BYTES)
+        self._transport.set_write_buffer_limits(DRAINED_BYTES, DRAINED_BYTES // 2)
         self._connected(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._writable.set()
         super().close()
 
     def pause_writing(self) -> None:
-        self._congested = True
+        self._writable.clear()
 
     def resume_writing(self) -> None:
-        self._congested = False
+        self._writable.set()
 
     def data_received(self, data: bytes) -> None:
-        buffer, start = self._partial + data, 0
+        self._partial.append(data)
+        self._missing_bytes -= len(data)
+        if self._missing_bytes > 0:
+            return
+        buffer, start, end = b"".join(self._partial), 0, 0
         try:
-            while not self.closed and (end := _packet_end(buffer, start)):
+            while not self.closed and (end := _packet_end(buffer, start, self.most_bytes)) <= len(buffer):
                 packet, token = unwrap(buffer[start:end])
                 start = end
                 if packet:
@@ -78,7 +88,7 @@ class StreamFace(Face, asyncio.Protocol):
         except tlv.BadPacket as error:
             log.debug("closing a face: %s", error)
             self.close()
-        self._partial = buffer[start:]
+        self._partial, self._missing_bytes = [buffer[start:]], end - len(buffer)
 
     def _flush(self) -> None:
         outgoing, self._outgoing = self._outgoing, []
@@ -88,11 +98,12 @@ class StreamFace(Face, asyncio.Protocol):
                 self._transport.abort()
 
 
-def _packet_end(buffer: bytes, start: int) -> int | None:
+def _packet_end(buffer: bytes, start: int, most_bytes: int) -> int:
+    """It may lie past the buffer."""
     try:
         end = tlv.header(buffer, start, len(buffer))[2]
     except tlv.Truncated:
-        return None
-    if end - start > MAX_PACKET_BYTES:
-        raise tlv.BadPacket(f"a packet is larger than {MAX_PACKET_BYTES} bytes")
-    return end if end <= len(buffer) else None
+        return len(buffer) + 1
+    if end - start > most_bytes:
+        raise tlv.BadPacket(f"a packet is larger than {most_bytes} bytes")
+    return end

@@ -18,7 +18,11 @@ class Truncated(BadPacket):
 def element(kind: int, value: bytes) -> bytes:
     if kind < 253 and len(value) < 253:
         return bytes((kind, len(value))) + value
-    return _number(kind) + _number(len(value)) + value
+    return heading(kind, len(value)) + value
+
+
+def heading(kind: int, length: int) -> bytes:
+    return _number(kind) + _number(length)
 
 
 def natural(value: int) -> bytes:

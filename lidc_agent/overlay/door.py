@@ -152,7 +152,7 @@ class Door:
             )
         faces[face] = who
         face.on_close.append(lambda _: faces.__delitem__(face))
-        face.scope = Scope.USER
+        face.scope, face.wide = Scope.USER, True
 
     def _join(self, parameters: bytes, face: Face) -> Welcome:
         join = decode(parameters, Join)

@@ -13,14 +13,13 @@ from itertools import islice
 
 from lidc_agent.channel.caller import Refused
 from lidc_agent.channel.handshake import Greeted, greet
-from lidc_agent.channel.transfers import sealed_prefix
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.host.tasks import Changes, Tasks
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Face, Network, Scope
 from lidc_agent.overlay.view import View
-from lidc_agent.protocol.calls import HOLD_S
+from lidc_agent.protocol.calls import HOLD_S, sealed_prefix
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.links import Lane
 from lidc_agent.trust.chain import Credential
@@ -80,7 +79,7 @@ class Links:
         """Route over a face whose far end has proven itself."""
         if face.closed:
             return
-        face.scope = Scope.PEER
+        face.scope, face.wide = Scope.PEER, lane == "bulk"
         faces = self._faces.setdefault((peer, lane), [])
         faces.append(face)
         face.on_close.append(lambda _: self._closed(peer, lane, face))
@@ -102,8 +101,8 @@ class Links:
         """Why the last dial failed, if it did."""
         return self._failed.get((peer, "control"), (0, ""))[1]
 
-    def is_direct(self, peer: Principal) -> bool:
-        return (peer, "control") in self._faces
+    def is_direct(self, peer: Principal, lane: Lane = "control") -> bool:
+        return (peer, lane) in self._faces
 
     def detour(self, peer: Principal, helper: Principal) -> None:
         """Our own way to the peer does not work, and the helper's does."""
@@ -206,7 +205,8 @@ class Links:
             if greeted.listener.principal != peer:
                 raise Untrusted(f"{address} is {greeted.listener.principal}, not {peer}")
             self._view.keyring.member(greeted.listener.certs, self._host.now())
-            greeted.face.scope = Scope.PEER  # Its first Interest may overtake its answer.
+            # Its first Interest may overtake its answer.
+            greeted.face.scope, greeted.face.wide = Scope.PEER, lane == "bulk"
             await self._prove(greeted, lane)
         except BaseException:
             greeted.face.close()

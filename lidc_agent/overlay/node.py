@@ -2,15 +2,16 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
+from contextlib import aclosing, suppress
 
 from msgspec import structs
 
 from lidc_agent.channel.callee import Asked, Callee
 from lidc_agent.channel.caller import TIMEOUT_S, Caller
+from lidc_agent.channel.pipeline import Span
 from lidc_agent.channel.transfers import Transfers
-from lidc_agent.errors import Unreachable
+from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.host.storage import Database
@@ -95,6 +96,7 @@ class Node:
         self.callee.check_caller = lambda caller: self.view.check_not_blocked(caller.org)
         self.callee.on_refusal = self.audit.refusal
         self.renewal.serve(self.callee, lambda peer, held: self.call(peer, admin.RENEW_FOR, held))
+        self.callee.serve(admin.WIDEN, self._widen)
         self.callee.serve(admin.ROUTE, self._route)
         self.callee.serve(admin.DIAL_BACK, self._dial_back)
 
@@ -216,12 +218,28 @@ class Node:
 
         return pause
 
-    async def fetch(self, holder: Principal, ticket: Ticket) -> AsyncGenerator[bytes, None]:
-        if ticket.size_bytes >= BULK_BYTES:
-            await self._links.reach(holder, "bulk")
-        async with aclosing(self.transfers.fetch(holder, ticket)) as segments:
-            async for segment in segments:
-                yield segment
+    def expect(self, holder: Principal, size_bytes: int) -> None:
+        """That much is about to be fetched. The transfer moves to a link of its own as soon as there is one."""
+        if size_bytes >= BULK_BYTES and holder != self.me:
+            self._tasks.start(self._open_bulk(holder), ("bulk", holder))
+
+    async def fetch(
+        self, holder: Principal, ticket: Ticket, spans: Sequence[Span]
+    ) -> AsyncGenerator[bytes, None]:
+        self.expect(holder, sum(size for _, size in spans))
+        async with aclosing(self.transfers.fetch(holder, ticket, spans)) as pieces:
+            async for piece in pieces:
+                yield piece
+
+    async def _open_bulk(self, holder: Principal) -> None:
+        await self._links.reach(holder, "bulk")
+        if not self._links.is_direct(holder, "bulk"):
+            with suppress(LidcError):
+                await self.call(holder, admin.WIDEN, Nothing())
+
+    async def _widen(self, asked: Asked[Nothing]) -> Nothing:
+        self._tasks.start(self._links.reach(asked.by, "bulk"), ("widen", asked.by))
+        return Nothing()
 
     async def _route(self, asked: Asked[Principal]) -> admin.Certified:
         await self._links.reach(asked.body)

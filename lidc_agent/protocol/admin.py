@@ -47,6 +47,8 @@ LEAVE = Call("leave", "admin", Leave, Remaining)
 ROUTE = Call("route", "admin", Principal, Certified)
 RENEW = Call("renew", "own user", Certified, Certified)
 RENEW_FOR = Call("renew", "own agent", Certified, Certified)
+# From one that cannot dial the callee, and has much to fetch from it: dial a bulk link to me.
+WIDEN = Call("widen", "agent", Nothing, Nothing)
 DEFINE = Call("define", "agent", OfApp, Definition, reply_bytes=MEDIUM_BYTES)
 # Uses no clock, since one of its uses is to find that the clocks differ.
 DIAL_BACK = Call("dial-back", "agent", Nothing, DialledBack, replay="own")

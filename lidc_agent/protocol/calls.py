@@ -5,8 +5,9 @@ from typing import Annotated, Generic, Literal, TypeVar
 
 from msgspec import Meta
 
+from lidc_agent.net.name import OFFSET, Name, generic, numbered
 from lidc_agent.protocol.codec import Count, Digest, Model, Text
-from lidc_agent.protocol.identity import Chain
+from lidc_agent.protocol.identity import Chain, Principal
 
 Q = TypeVar("Q", bound=Model)
 A = TypeVar("A", bound=Model)
@@ -14,6 +15,8 @@ A = TypeVar("A", bound=Model)
 # An Interest that waits for news is answered by then, so that none waits for work.
 HOLD_S = 0.8
 SMALL_BYTES, MEDIUM_BYTES, LARGE_BYTES = 16 * 2**10, 2 * 2**20, 32 * 2**20
+# The most that one Interest may ask for of a sealed object: in a standard packet, and on a wide face.
+NARROW_PIECE_BYTES, WIDE_PIECE_BYTES = 8000, 2**19
 
 Nonce = Annotated[bytes, Meta(min_length=16, max_length=16)]
 
@@ -37,12 +40,24 @@ class Nothing(Model, frozen=True):
 
 
 class Ticket(Model, frozen=True):
-    """Opens one sealed, segmented object at the party that issued it."""
+    """Opens one sealed object at the party that issued it."""
 
     id: Nonce
     key: Digest
     size_bytes: Count
-    segment_bytes: Annotated[int, Meta(ge=1024, le=2**20)]
+
+
+def sealed_prefix(holder: Principal) -> Name:
+    return holder.prefix + generic("sealed")
+
+
+def piece_name(holder: Principal, ticket_id: bytes) -> Name:
+    """`piece_place` follows it."""
+    return sealed_prefix(holder) + generic(ticket_id.hex())
+
+
+def piece_place(offset: int, size: int) -> Name:
+    return numbered(OFFSET, offset) + generic(str(size))
 
 
 class Envelope(Model, frozen=True):

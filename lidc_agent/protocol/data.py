@@ -1,16 +1,18 @@
-"""Datasets: their names, their manifests, and the calls that move them."""
+"""Datasets: their names, listings and manifests."""
 
 import re
+from bisect import bisect_left
 from dataclasses import dataclass
 from hashlib import sha256
+from itertools import pairwise
+from operator import attrgetter
 from typing import Annotated
 from urllib.parse import quote, unquote
 
-from msgspec import Meta
+from msgspec import Meta, structs
 
-from lidc_agent.errors import UsageError
+from lidc_agent.errors import LidcError, UsageError
 from lidc_agent.net import name as names
-from lidc_agent.protocol.calls import LARGE_BYTES, Call, Nonce, Nothing, Ticket
 from lidc_agent.protocol.codec import Count, Digest, Model, Text
 from lidc_agent.protocol.identity import LABEL, Principal
 
@@ -19,16 +21,22 @@ DATA_URI = "/ndn/k8s/data/"
 CHUNK_BYTES = 2**20
 MAX_FILES = 200_000
 MAX_DEPTH = 48
+# The files of jobs lie under these, and only they expire.
+JOBS, UPLOADS = "jobs", "uploads"
+# The last part of the name of a job's results, and so of their folder when another job takes them whole.
+RESULTS = "out"
+_UNPRINTABLE = re.compile("[\0-\x1f\x7f\ud800-\udfff]")
 
 
 def path_problem(path: str) -> str | None:
     """Why a relative path could not safely name a file under a folder."""
     parts = path.split("/")
-    if any(part in ("", ".", "..") for part in parts):
+    if "" in parts or "." in parts or ".." in parts:
         return "it has an empty part, '.' or '..'"
-    if re.search("[\0-\x1f\x7f\ud800-\udfff]", path):
+    if _UNPRINTABLE.search(path):
         return "it has a control character, or is not UTF-8"
-    if len(parts) > MAX_DEPTH or len(path.encode()) > 1024 or any(len(p.encode()) > 255 for p in parts):
+    size = len(path.encode())
+    if len(parts) > MAX_DEPTH or size > 1024 or (size > 255 and any(len(p.encode()) > 255 for p in parts)):
         return "it is too long"
     return None
 
@@ -61,6 +69,24 @@ class DataName:
         return self.path.rpartition("/")[2]
 
     @property
+    def short(self) -> str:
+        return f"{self.org}/{self.path}" + ("" if self.version is None else f"@{self.version}")
+
+    def check_fit_for(self, user: Principal) -> None:
+        """As the name of something that the user puts."""
+        top = self.path.split("/")[:2]
+        if self.org != user.org.name:
+            raise LidcError(f"{user} can put data only under {user.org.name}/")
+        if self.version is not None:
+            raise LidcError("the lake numbers the versions; leave the version out of the name")
+        if top[0] == JOBS or (top[0] == UPLOADS and top[1:] != [user.name]):
+            raise LidcError(f"{self.org}/{top[0]}/ is kept for the files of jobs; choose another name")
+
+    def covers(self, found: "DataName") -> bool:
+        """Whether that is this dataset or, if this has no version, any version of it."""
+        return (self.org, self.path) == (found.org, found.path) and self.version in (None, found.version)
+
+    @property
     def name(self) -> names.Name:
         version = () if self.version is None else names.numbered(names.VERSION, self.version)
         return DATA + names.generic(self.org, *self.path.split("/")) + version
@@ -70,7 +96,9 @@ class DataName:
         return f"{DATA_URI}{self.org}/{quote(self.path)}{version}"
 
 
-class Entry(Model, frozen=True):
+class Entry(Model, frozen=True, array_like=True, gc=False):
+    """Written as an array, since a listing may have very many."""
+
     path: str
     size_bytes: Count
     # The SHA-256 of each MiB of plaintext, end to end.
@@ -79,22 +107,34 @@ class Entry(Model, frozen=True):
 
 
 class Listing(Model, frozen=True):
-    """What a dataset holds. A single file is one entry with an empty path."""
+    """What a dataset holds, in order of path. A single file is one entry with an empty path."""
 
     folder: bool
     entries: Annotated[tuple[Entry, ...], Meta(max_length=MAX_FILES)] = ()
 
     def __post_init__(self) -> None:
-        paths = [entry.path for entry in self.entries]
-        if not self.folder and paths != [""]:
+        if not self.folder and [entry.path for entry in self.entries] != [""]:
             raise ValueError("a file must be listed as one entry with no path")
-        if len(set(paths)) != len(paths):
-            raise ValueError("a path is listed twice")
+        if any(one.path >= after.path for one, after in pairwise(self.entries)):
+            raise ValueError("a path is listed twice, or out of order")
         for entry in self.entries:
             if self.folder and (problem := path_problem(entry.path)):
                 raise ValueError(f"cannot use the path {entry.path[:100]!r}: {problem}")
             if len(entry.chunks) != 32 * -(-entry.size_bytes // CHUNK_BYTES):
                 raise ValueError("a file's hashes do not cover its size")
+
+    def part(self, inner: str) -> "Listing | None":
+        """The file or folder at this path inside it; with "", itself."""
+        if not inner:
+            return self
+        # '0' is the character after '/'.
+        at, first, end = (
+            bisect_left(self.entries, inner + s, key=attrgetter("path")) for s in ("", "/", "0")
+        )
+        if at < len(self.entries) and self.entries[at].path == inner:
+            return Listing(False, (structs.replace(self.entries[at], path=""),))
+        entries = tuple(structs.replace(e, path=e.path[len(inner) + 1 :]) for e in self.entries[first:end])
+        return Listing(True, entries) if entries else None
 
     @property
     def size_bytes(self) -> int:
@@ -110,7 +150,7 @@ class Listing(Model, frozen=True):
 
 
 class Manifest(Model, frozen=True):
-    """Signed by the agent that holds the dataset, under the dataset's versioned name."""
+    """Signed by the dataset's keeper, the agent where it was put, under the dataset's versioned name."""
 
     path: Text
     version: Count
@@ -122,45 +162,3 @@ class Manifest(Model, frozen=True):
     @property
     def name(self) -> DataName:
         return DataName(self.owner.org.name, self.path, self.version)
-
-
-class Named(Model, frozen=True):
-    name: Text
-
-
-class Opened(Model, frozen=True):
-    manifest: bytes
-    listing: Listing
-    # For the listed files, end to end.
-    ticket: Ticket
-
-
-class Put(Model, frozen=True):
-    name: Text
-    listing: Listing
-    ticket: Ticket
-
-
-class Upload(Model, frozen=True):
-    ticket: Nonce
-
-
-class Stored(Model, frozen=True):
-    # None while the agent is still fetching the bytes.
-    manifest: Manifest | None = None
-
-
-class Manifests(Model, frozen=True):
-    manifests: tuple[Manifest, ...]
-    more: bool = False
-
-
-class After(Model, frozen=True):
-    path: Text = ""
-
-
-PUT = Call("put", "own user", Put, Stored, LARGE_BYTES)
-AWAIT_PUT = Call("await-put", "own user", Upload, Stored)
-OPEN = Call("open", "own user", Named, Opened, reply_bytes=LARGE_BYTES)
-LIST = Call("list", "own user", After, Manifests, reply_bytes=LARGE_BYTES)
-REMOVE = Call("remove", "own user", Named, Nothing)

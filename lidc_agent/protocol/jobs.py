@@ -1,6 +1,8 @@
 """Between a user and an agent: jobs, and the overlay as the agent sees it."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from lidc_agent.protocol.calls import LARGE_BYTES, MEDIUM_BYTES, Call, Nothing
 from lidc_agent.protocol.codec import Count, Model, Text
@@ -8,6 +10,7 @@ from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.offer import AppName, AppVersion, Offer
 from lidc_agent.protocol.request import MAX_REQUEST_BYTES, JobId, Request, Submission
 from lidc_agent.protocol.resources import Resources
+from lidc_agent.protocol.terms import MAX_RULES, Rule
 
 State = Literal["Pending", "Running", "Completed", "Failed", "Cancelled"]
 FINAL: tuple[State, ...] = ("Completed", "Failed", "Cancelled")
@@ -30,6 +33,14 @@ class Status(Model, frozen=True):
     # Told by the runner because the home is out of touch.
     provisional: bool = False
     submitted_at: float = 0.0
+    # When it is expected to finish, and how that comes about.
+    expected_at: float | None = None
+    estimate: Text = ""
+    advice: Text = ""
+    batch: JobId | None = None
+    sample: Text | None = None
+    # Only a batch has any.
+    samples: Count = 0
 
 
 class Watch(Model, frozen=True):
@@ -74,7 +85,8 @@ class Note(Model, frozen=True):
 class Verdict(Model, frozen=True):
     cluster: Text
     text: Text
-    # Who says no: the "job", our "send" terms, its "accept" terms, or the "cluster" itself. Empty for a match.
+    # Who says no: the "job", its "data", our "send" terms, its "accept" terms, or the "cluster" itself.
+    # Empty for a match.
     side: Text = ""
     rule: Text = ""
     clause: Text = ""
@@ -84,10 +96,18 @@ class Verdict(Model, frozen=True):
     change: Text = ""
     # For a job with several sizes.
     size: Text = ""
+    estimate: Text = ""
 
 
 class Verdicts(Model, frozen=True):
     clusters: tuple[Verdict, ...]
+
+
+class Trial(Model, frozen=True):
+    # Its file parameters are base names.
+    request: Request
+    # The constraints of the datasets that it would read.
+    rules: Annotated[tuple[Rule, ...], Meta(max_length=MAX_RULES)] = ()
 
 
 class Declared(Model, frozen=True):
@@ -159,8 +179,7 @@ WATCH = Call("status", "user", Watch, Status, reply_bytes=LARGE_BYTES)
 CANCEL = Call("cancel", "user", OfJob, Status, reply_bytes=LARGE_BYTES)
 LOGS = Call("logs", "user", LogPosition, LogPage, reply_bytes=MEDIUM_BYTES)
 WHY = Call("why", "user", OfJob, Explanation, reply_bytes=LARGE_BYTES)
-# The request's file parameters are base names.
-DRY_RUN = Call("dry-run", "own user", Request, Verdicts, MAX_REQUEST_BYTES, LARGE_BYTES)
+DRY_RUN = Call("dry-run", "own user", Trial, Verdicts, MAX_REQUEST_BYTES, LARGE_BYTES)
 DECLARED = Call("declared", "own user", Nothing, Declared, reply_bytes=LARGE_BYTES)
 GROUPS = Call("groups", "own user", Within, Groups, reply_bytes=LARGE_BYTES)
 JOBS = Call("jobs", "own user", Page, Statuses, reply_bytes=LARGE_BYTES)

@@ -10,6 +10,7 @@ from lidc_agent.protocol.resources import Resources
 AppName = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9._+-]{0,63}\Z")]
 AppVersion = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9._+-]{0,32}\Z")]
 FILE_TYPES = ("file", "files", "dir")
+ACCESSION = "{accession}"
 
 
 class Param(Model, frozen=True):
@@ -25,6 +26,8 @@ class Param(Model, frozen=True):
     check: Text | None = None
     allow_dash: bool = False
     help: Text = ""
+    # For a file: the lake's names for an accession that is given in its place.
+    accession: Annotated[tuple[Text, ...], Meta(max_length=8)] = ()
 
 
 class Offer(Model, frozen=True):
@@ -37,6 +40,13 @@ class Offer(Model, frozen=True):
     description: Text = ""
     # It runs code or an image that the user supplies.
     user_code: bool = False
+    # The same inputs give the same result.
+    cache: bool = False
+
+    @property
+    def edition(self) -> str:
+        """What all the jobs of a batch have in common."""
+        return self.version or self.digest.hex()
 
     def __str__(self) -> str:
         return f"{self.name}@{self.version}" if self.version else self.name

@@ -6,9 +6,10 @@ from msgspec import Meta
 
 from lidc_agent.protocol.calls import LARGE_BYTES, MEDIUM_BYTES, Call, Nonce, Nothing, Proof, Ticket
 from lidc_agent.protocol.codec import Count, Model, Text
-from lidc_agent.protocol.data import Listing, Opened
+from lidc_agent.protocol.data import Listing
 from lidc_agent.protocol.gossip import Tag
 from lidc_agent.protocol.identity import Label
+from lidc_agent.protocol.lake import Holders
 from lidc_agent.protocol.offer import AppName, AppVersion
 from lidc_agent.protocol.request import JobId
 from lidc_agent.protocol.resources import Resources
@@ -106,7 +107,7 @@ class Grant(Model, frozen=True):
     request: Proof
     resources: Resources
     runtime_s: Count | None = None
-    # For each file parameter, the home's signed manifests, in the order of the request's values.
+    # For each file parameter, the keepers' permits, in the order of the request's values.
     inputs: dict[Text, tuple[bytes, ...]] = {}
     # The groups that the user's org has put them in.
     groups: Annotated[tuple[Label, ...], Meta(max_length=256)] = ()
@@ -125,6 +126,15 @@ class Ending(Model, frozen=True):
     outputs: Listing | None = None
     log: Listing | None = None
     ran_s: Annotated[float, Meta(ge=0, le=2**32)] = 0.0
+    # The digest of the app that ran.
+    app: Annotated[bytes, Meta(max_length=32)] = b""
+    # The runner has a copy of the outputs in its lake.
+    cached: bool = False
+
+
+class Moved(Model, frozen=True):
+    size_bytes: Count = 0
+    took_s: Annotated[float, Meta(ge=0, le=2**32)] = 0.0
 
 
 class Report(Model, frozen=True):
@@ -133,6 +143,9 @@ class Report(Model, frozen=True):
     started: bool = False
     # Why it waits in the cluster's own queue.
     queued: Text = ""
+    # How far its inputs have come, and when all have, how much crossed the network.
+    staging: Text = ""
+    moved: Moved = Moved()
 
 
 class Noted(Model, frozen=True):
@@ -144,6 +157,11 @@ class InputId(Model, frozen=True):
     attempt: AttemptId
     param: Text
     index: Count
+
+
+class Lent(Model, frozen=True):
+    loan: bytes
+    holders: Holders = ()
 
 
 class Collect(Model, frozen=True):
@@ -164,7 +182,7 @@ class LogBytes(Model, frozen=True):
 RESERVE = Call("compute", "agent", Reserve, Reserved)
 REFER = Call("refer", "agent", Refer, Reserved)
 RELEASE = Call("release", "agent", Reservation, Nothing)
-GRANT = Call("grant", "agent", Grant, Decision, MEDIUM_BYTES)
+GRANT = Call("grant", "agent", Grant, Decision, 4 * MEDIUM_BYTES)
 STOP = Call("stop", "agent", AttemptId, Nothing)
 # If the attempt has not started, it ends as withdrawn, and a report confirms that.
 WITHDRAW = Call("withdraw", "agent", AttemptId, Nothing)
@@ -172,5 +190,5 @@ COLLECT = Call("collect", "agent", Collect, Ticket)
 TAIL = Call("tail", "agent", LogRange, LogBytes, reply_bytes=MEDIUM_BYTES)
 # Runner to home.
 CALL_BACK = Call("call-back", "agent", Rooms, Wanted, MEDIUM_BYTES)
-INPUT = Call("input", "agent", InputId, Opened, reply_bytes=LARGE_BYTES)
+INPUT = Call("input", "agent", InputId, Lent)
 REPORT = Call("report", "agent", Report, Noted, LARGE_BYTES)

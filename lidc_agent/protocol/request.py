@@ -24,10 +24,13 @@ DEFAULT_RETRIES = 3
 MAX_RETRIES = 100
 MAX_ALTERNATIVES = 7
 MAX_REQUEST_BYTES = 256 * 2**10
+MAX_INPUT_FILES = 2000
 JOB_ID = r"[a-z2-7]{6}-[a-z2-7]{16}"
 SETTINGS = ("cpu", "mem", "disk", "gpu", "time", "retries")
+SETTING_FIELDS = {"mem": "memory_mib", "disk": "disk_mib", "time": "runtime_s"}
 
 JobId = Annotated[str, Meta(pattern=rf"\A{JOB_ID}\Z")]
+SampleName = Annotated[str, Meta(min_length=1, max_length=255)]
 Values = Annotated[dict[Text, Annotated[tuple[Text, ...], Meta(max_length=1000)]], Meta(max_length=64)]
 JobAttributes = Annotated[dict[Word, Scalar], Meta(max_length=64)]
 
@@ -45,6 +48,13 @@ class Alternative(Model, frozen=True):
 Alternatives = Annotated[tuple[Alternative, ...], Meta(max_length=MAX_ALTERNATIVES)]
 
 
+class Sample(Model, frozen=True):
+    batch: JobId
+    name: SampleName
+    # The client's own digest of the request, by which a rerun knows what has been done.
+    mark: Annotated[bytes, Meta(max_length=64)] = b""
+
+
 class Submission(Model, frozen=True):
     """The parameters of a user's compute Interest."""
 
@@ -58,6 +68,9 @@ class Submission(Model, frozen=True):
     rank: Text = ""
     attrs: JobAttributes = {}
     alternatives: Alternatives = ()
+    no_cache: bool = False
+    edition: Text = ""
+    sample: Sample | None = None
 
 
 class Request(Model, frozen=True):
@@ -76,6 +89,9 @@ class Request(Model, frozen=True):
     rank: Text = ""
     attrs: JobAttributes = {}
     alternatives: Alternatives = ()
+    no_cache: bool = False
+    # Only an offer of this edition will do.
+    edition: Text = ""
 
     @property
     def options(self) -> list["Request"]:
@@ -105,7 +121,7 @@ def app_request(app: str) -> Request:
 
 def with_setting(request: Request, key: str, text: str) -> Request:
     """Set one of SETTINGS from what was typed."""
-    field = {"mem": "memory_mib", "disk": "disk_mib", "time": "runtime_s"}.get(key, key)
+    field = SETTING_FIELDS.get(key, key)
     try:
         if getattr(request, field) is not None:
             raise UsageError("it is given twice")
@@ -197,7 +213,13 @@ def read_request(name: Name, body: Submission) -> Request:
     ):
         raise UsageError("a request may have 64 parameters, each of 1,000 values of 4,096 characters")
     return structs.replace(
-        request, require=body.require, rank=body.rank, attrs=body.attrs, alternatives=body.alternatives
+        request,
+        require=body.require,
+        rank=body.rank,
+        attrs=body.attrs,
+        alternatives=body.alternatives,
+        no_cache=body.no_cache,
+        edition=body.edition,
     )
 
 

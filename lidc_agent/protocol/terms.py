@@ -46,6 +46,8 @@ class Quota(Model, frozen=True):
     jobs: Count | None = None
     cpu_s: Count | None = None
     period_s: Count | None = None
+    # In the cluster's lake.
+    storage_mib: Count | None = None
 
 
 class Alternative(Model, frozen=True):

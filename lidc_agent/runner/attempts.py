@@ -12,9 +12,8 @@ from typing import Literal
 
 from lidc_agent.host.storage import Database
 from lidc_agent.protocol.codec import Model, decode, encode
-from lidc_agent.protocol.data import Manifest
 from lidc_agent.protocol.identity import Chain, Principal
-from lidc_agent.protocol.placement import AttemptId, Ending, Refusal, Room
+from lidc_agent.protocol.placement import AttemptId, Ending, Moved, Refusal, Room
 from lidc_agent.protocol.resources import Resources
 
 
@@ -24,8 +23,8 @@ class Work(Model, frozen=True):
     digest: bytes
     outputs: tuple[str, ...]
     values: dict[str, tuple[str, ...]]
-    # By the request's spelling of each parameter.
-    inputs: dict[str, tuple[Manifest, ...]]
+    # Permits, by the request's spelling of each parameter.
+    inputs: dict[str, tuple[bytes, ...]]
     resources: Resources
     runtime_s: int | None
     # The owner's, by which a revocation is known to cover the attempt.
@@ -48,6 +47,8 @@ class Attempt(Model, frozen=True):
     started: bool = False
     queued: str = ""
     ending: Ending | None = None
+    staging: str = ""
+    moved: Moved = Moved()
 
 
 class Attempts:

@@ -10,26 +10,22 @@ from msgspec.structs import replace
 
 from lidc_agent.apps.command import image_of
 from lidc_agent.apps.definition import App
-from lidc_agent.apps.params import check_file, find_param
 from lidc_agent.backends.interface import Backend, Exit, Task, Workspace
-from lidc_agent.errors import LidcError, Unreachable, UsageError
+from lidc_agent.errors import LidcError, UsageError
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Tasks
-from lidc_agent.lake.files import write_verified
+from lidc_agent.lake.steps import stepwise
 from lidc_agent.matching.usage import Usage
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import placement
-from lidc_agent.protocol.data import Manifest
-from lidc_agent.protocol.placement import AttemptId, InputId, Outcome, Report
+from lidc_agent.protocol.placement import AttemptId, Outcome, Report
 from lidc_agent.runner import workspace as folders
 from lidc_agent.runner.attempts import Attempt, Attempts, Work
 from lidc_agent.runner.reservations import Reservations
-from lidc_agent.trust.keys import Untrusted
+from lidc_agent.runner.staging import Staging
 
 log = logging.getLogger(__name__)
 
-# How long an attempt holds its room while its home, which has the inputs, does not answer.
-STAGING_PATIENCE_S = 600.0
 _STOPPED = Exit("cancelled", "stopped at its home's request")
 
 
@@ -42,6 +38,7 @@ class Execution:
         work: Path,
         apps: Callable[[], Sequence[App]],
         reservations: Reservations,
+        staging: Staging,
         usage: Usage,
     ) -> None:
         self._node = node
@@ -50,6 +47,7 @@ class Execution:
         self._work = work
         self._apps = apps
         self._reservations = reservations
+        self._staging = staging
         self._usage = usage
         self._tasks = Tasks()
         self.live: dict[AttemptId, Attempt] = {}
@@ -97,8 +95,12 @@ class Execution:
                     "given", key, self.live[key].home, work.owner, work.app, work.resources, ran_s
                 )
             self._reservations.release(key, ran=True)
-            ending = await asyncio.to_thread(folders.describe, workspace, work.outputs, ended)
-            self._update(key, phase="ended", ending=replace(ending, ran_s=ran_s))
+            ending = await stepwise(folders.describe(workspace, work.outputs, ended))
+            home, outputs = self.live[key].home, ending.outputs
+            cached = outputs is not None and await self._staging.cache_outputs(home, workspace, outputs)
+            self._update(
+                key, phase="ended", ending=replace(ending, ran_s=ran_s, app=work.digest, cached=cached)
+            )
             log.info("job %s of %s ended here: %s", key.job, work.owner, ending.reason)
         self._tasks.cancel(("news", key))
         await self._report(key)
@@ -118,7 +120,11 @@ class Execution:
 
         async def stage() -> None:
             try:
-                await self._stage(key, work, app)
+                image_of(app, work.values)
+                moved = await self._staging.stage(
+                    self.live[key], app, self.workspace(key), lambda how: self._tell(key, staging=how)
+                )
+                self.live[key] = replace(self.live[key], staging="", moved=moved)
             except UsageError as error:
                 failures.append(Exit("failed", str(error)))
             except (LidcError, OSError) as error:
@@ -135,54 +141,26 @@ class Execution:
         )
         return None
 
-    async def _stage(self, key: AttemptId, work: Work, app: App) -> None:
-        workspace = self.workspace(key)
-        image_of(app, work.values)
-        await asyncio.to_thread(folders.create, workspace)
-        for typed, manifests in work.inputs.items():
-            param = find_param(app.offer, typed) or typed
-            for index, manifest in enumerate(manifests):
-                target = workspace.inputs / param / manifest.name.base
-                await self._fetch(InputId(key, typed, index), manifest, target)
-                await asyncio.to_thread(check_file, app.offer, param, target.name, target)
-
-    async def _fetch(self, wanted: InputId, manifest: Manifest, target: Path) -> None:
-        home = self.live[wanted.attempt].home
-        pause, failing_since = self._node.backoff(home), None
-        while True:
-            try:
-                opened = await self._node.call(home, placement.INPUT, wanted)
-                if (opened.listing.digest, opened.listing.folder) != (manifest.digest, manifest.folder):
-                    raise Untrusted(f"{manifest.name} is not what its manifest says")
-                await asyncio.to_thread(folders.prepare, target, opened.listing)
-                segments = self._node.fetch(home, opened.ticket)
-                return await write_verified(opened.listing, segments, lambda entry: target / entry.path)
-            except Unreachable:
-                failing_since = failing_since or monotonic()
-                if monotonic() - failing_since > STAGING_PATIENCE_S:
-                    raise
-                await pause()
+    def _tell(self, key: AttemptId, **news: object) -> None:
+        self.live[key] = replace(self.live[key], **news)
+        self._tasks.start(self._report(key), ("news", key))
 
     async def _follow(self, key: AttemptId) -> Exit:
         began = monotonic()
         started_at: list[float] = []
 
-        def tell(**news: object) -> None:
-            self.live[key] = replace(self.live[key], **news)
-            self._tasks.start(self._report(key), ("news", key))
-
         def started() -> None:
             if self.live[key].queued:
                 self._reservations.waited(monotonic() - began)
             started_at.append(monotonic())
-            tell(started=True, queued="")
+            self._tell(key, started=True, queued="")
 
         self._following.add(key)
         try:
             if self.live[key].stopping:
                 await self._backend.cancel(self.workspace(key))
             ended = await self._backend.wait(
-                self.workspace(key), started, lambda why: tell(queued=why[:1000])
+                self.workspace(key), started, lambda why: self._tell(key, queued=why[:1000])
             )
             seen_s = monotonic() - started_at[0] if started_at else 0
             return ended if ended.ran_s else dataclasses.replace(ended, ran_s=seen_s)
@@ -196,9 +174,10 @@ class Execution:
         while not self._node.view.has_gone(home):
             attempt = self.live[key]
             try:
-                noted = await self._node.call(
-                    home, placement.REPORT, Report(key, attempt.ending, attempt.started, attempt.queued)
+                report = Report(
+                    key, attempt.ending, attempt.started, attempt.queued, attempt.staging, attempt.moved
                 )
+                noted = await self._node.call(home, placement.REPORT, report)
             except LidcError as error:
                 log.debug("could not report on job %s: %s", key.job, error)
             else:

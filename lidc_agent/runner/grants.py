@@ -5,20 +5,19 @@ from collections.abc import Sequence
 from lidc_agent.apps.definition import App
 from lidc_agent.channel.callee import open_proof
 from lidc_agent.errors import LidcError
+from lidc_agent.lake.permits import Right, check_permit, checked_rules
 from lidc_agent.matching.ads import JobAd
 from lidc_agent.matching.offers import choose_offer
 from lidc_agent.matching.rules import expression
 from lidc_agent.overlay.node import Node
-from lidc_agent.protocol.data import DataName, Manifest
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import SUBMIT
 from lidc_agent.protocol.placement import Grant, Refusal
-from lidc_agent.protocol.request import COMPUTE, Request, job_id, read_request, request_id
+from lidc_agent.protocol.request import COMPUTE, MAX_INPUT_FILES, Request, job_id, read_request, request_id
 from lidc_agent.runner.attempts import Work
 from lidc_agent.runner.offering import Offering
 from lidc_agent.trust.chain import Identity
 from lidc_agent.trust.keys import Untrusted
-from lidc_agent.trust.signed import dataset_scope, verify_manifest
 
 
 def examine(grant: Grant, home: Identity, node: Node, offering: Offering, apps: Sequence[App]) -> Work:
@@ -27,19 +26,22 @@ def examine(grant: Grant, home: Identity, node: Node, offering: Offering, apps: 
     owner = user.principal
     if request.require:
         expression(request.require, "--require")
-    job = JobAd(owner, home.principal, request, grant.resources, grant.runtime_s, grant.groups)
+    if sum(map(len, grant.inputs.values())) > MAX_INPUT_FILES:
+        raise Untrusted("the grant has too many inputs")
+    rights = {
+        p: [_right(wire, home.principal, owner, node) for wire in wires] for p, wires in grant.inputs.items()
+    }
+    rules = checked_rules(right for found in rights.values() for right in found)
+    job = JobAd(owner, home.principal, request, grant.resources, grant.runtime_s, grant.groups, data=rules)
     fit = offering.judge(job, whole=True)
     if isinstance(fit, Refusal):
         raise LidcError(fit.reason)
-    inputs = {
-        param: _inputs(wires, request.params.get(param, ()), home, owner)
-        for param, wires in grant.inputs.items()
-    }
+    inputs = {param: [right.manifest for right in found] for param, found in rights.items()}
     offer, values = choose_offer([app.offer for app in apps], request, inputs)
     outputs = next(app.outputs for app in apps if app.offer == offer)
     runtime_s = grant.runtime_s or fit.max_runtime_s
     return Work(
-        owner, offer.name, offer.digest, outputs, values, inputs, grant.resources, runtime_s, user.certs
+        owner, offer.name, offer.digest, outputs, values, grant.inputs, grant.resources, runtime_s, user.certs
     )
 
 
@@ -65,19 +67,9 @@ def _users_request(grant: Grant, home: Principal, node: Node) -> tuple[Identity,
     return user, request
 
 
-def _inputs(
-    wires: Sequence[bytes], values: Sequence[str], home: Identity, owner: Principal
-) -> tuple[Manifest, ...]:
-    """Each value must name a dataset that the home's manifest shows to be the user's."""
-    if len(wires) != len(values) or not wires or not all(map(DataName.is_reference, values)):
-        raise Untrusted("the grant's inputs are not the lake references that the user gave")
-    manifests = []
-    for wire, value in zip(wires, values, strict=True):
-        home.check_may_sign(dataset_scope(wire))
-        manifest, named = verify_manifest(wire, home), DataName.parse(value)
-        if manifest.owner != owner or manifest.name != DataName(
-            named.org, named.path, named.version or manifest.version
-        ):
-            raise Untrusted(f"the grant does not show that {owner} may read {named}")
-        manifests.append(manifest)
-    return tuple(manifests)
+def _right(wire: bytes, home: Principal, owner: Principal, node: Node) -> Right:
+    """Even where this cluster already has the bytes, their keeper must say that the user may read them."""
+    right = check_permit(wire, node.view.keyring, node.host.now())
+    if (right.permit.user, right.permit.agent) != (owner, home):
+        raise Untrusted(f"the grant does not show that {owner} may read {right.manifest.name.short}")
+    return right

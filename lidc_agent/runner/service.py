@@ -13,6 +13,7 @@ from lidc_agent.errors import LidcError
 from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.lake.files import reader
+from lidc_agent.lake.service import Lake
 from lidc_agent.matching.policy import Book
 from lidc_agent.matching.usage import Usage
 from lidc_agent.overlay.node import Node
@@ -37,7 +38,8 @@ from lidc_agent.runner.grants import examine
 from lidc_agent.runner.ledger import Ledger
 from lidc_agent.runner.offering import Offering
 from lidc_agent.runner.reservations import Reservations
-from lidc_agent.runner.workspace import read_log
+from lidc_agent.runner.staging import Staging
+from lidc_agent.runner.workspace import read_log, source
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +53,7 @@ class Runner:
         node: Node,
         database: Database,
         backend: Backend,
+        lake: Lake,
         work: Path,
         policies: Callable[[], Book],
         profile: Callable[[], Profile],
@@ -64,7 +67,10 @@ class Runner:
         self._attempts = Attempts(database)
         usage, self._offering = Usage(database, node.host), Offering(node, policies, profile)
         self._reservations = Reservations(node, Ledger(usage.spent_cpu_s), self._offering)
-        self._execution = Execution(node, self._attempts, backend, work, apps, self._reservations, usage)
+        self._staging = staging = Staging(node, lake, work, backend.protects_inputs)
+        self._execution = Execution(
+            node, self._attempts, backend, work, apps, self._reservations, staging, usage
+        )
         node.on_distrust.append(self._stop_distrusted)
         node.on_change.append(self._stop_orphans)
         self._outsiders: Counter[Org] = Counter()
@@ -152,6 +158,7 @@ class Runner:
             return Decision(known.refusal)
         try:
             work = examine(grant, asked.signer, self._node, self._offering, self._apps())
+            self._staging.check_room(work, home)
         except LidcError as error:
             self._reservations.release((home, grant.reservation))
             return self._decline(home, grant.attempt, Refusal(str(error)[:4000]))
@@ -203,10 +210,8 @@ class Runner:
         listing = None if ending is None else ending.log if asked.body.part == "log" else ending.outputs
         if listing is None:
             raise LidcError(f"the attempt has no {asked.body.part} to collect")
-        root = workspace.log if asked.body.part == "log" else workspace.work
-        return self._node.transfers.offer(
-            asked.by, listing.size_bytes, reader(listing, lambda entry: root / entry.path)
-        )
+        read = reader(listing, source(workspace, asked.body.part))
+        return self._node.transfers.offer(asked.by, listing.size_bytes, read)
 
     async def _tail(self, asked: Asked[LogRange]) -> LogBytes:
         workspace = self._execution.workspace(self._live(asked.by, asked.body.attempt).id)

@@ -5,16 +5,15 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 from msgspec.structs import replace
 
 from lidc_agent.backends.interface import Exit, Workspace
 from lidc_agent.errors import LidcError
-from lidc_agent.lake.files import list_files, list_path
-from lidc_agent.lake.store import HEADROOM_BYTES
-from lidc_agent.protocol.data import Listing
+from lidc_agent.lake import files
+from lidc_agent.lake.steps import Steps
 from lidc_agent.protocol.placement import Ending
-from lidc_agent.units import format_size
 
 
 def create(workspace: Workspace) -> None:
@@ -24,11 +23,8 @@ def create(workspace: Workspace) -> None:
         folder.mkdir()
 
 
-def prepare(target: Path, listing: Listing) -> None:
-    """Make the place for an input, if the disk can take it."""
-    (target if listing.folder else target.parent).mkdir(parents=True, exist_ok=True)
-    if listing.size_bytes + HEADROOM_BYTES > shutil.disk_usage(target.parent).free:
-        raise LidcError(f"its disk has no room for {format_size(listing.size_bytes)}")
+def source(workspace: Workspace, part: Literal["outputs", "log"]) -> files.Source:
+    return files.by_path(_opener(workspace, workspace.log if part == "log" else workspace.work))
 
 
 def remove(workspace: Workspace) -> None:
@@ -50,16 +46,18 @@ def read_log(workspace: Workspace, offset: int, size: int) -> bytes:
         return b""
 
 
-def describe(workspace: Workspace, patterns: Iterable[str], ended: Exit) -> Ending:
+def describe(workspace: Workspace, patterns: Iterable[str], ended: Exit) -> Steps[Ending]:
     """Hash the log and, after a success, the outputs. A success without its outputs is a failure."""
     log = None
     with suppress(OSError, LidcError):
-        if not workspace.log.is_symlink() and workspace.log.stat().st_size:
-            log = list_path(workspace.log)
+        if workspace.log.is_file() and workspace.log.stat().st_size:
+            log = yield from files.list_path(workspace.log, _opener(workspace, workspace.log))
     if ended.outcome != "succeeded":
         return Ending(ended.outcome, ended.reason[:4000], ended.exit_code, log=log)
     try:
-        outputs = list_files(workspace.work, _outputs(workspace, patterns))
+        outputs = yield from files.list_files(
+            _outputs(workspace, patterns), _opener(workspace, workspace.work)
+        )
     except (OSError, LidcError) as error:
         return Ending("failed", f"the program succeeded, but {error}"[:4000], ended.exit_code, log=log)
     return Ending("succeeded", ended.reason, ended.exit_code, outputs, log)
@@ -68,16 +66,8 @@ def describe(workspace: Workspace, patterns: Iterable[str], ended: Exit) -> Endi
 def still_there(workspace: Workspace, ending: Ending) -> Ending:
     """The ending, less what has gone since it was described, as when a scratch disk is purged."""
 
-    def intact(root: Path, listing: Listing | None) -> bool:
-        try:
-            return all(
-                (root / e.path).stat().st_size >= e.size_bytes for e in (listing.entries if listing else ())
-            )
-        except OSError:
-            return False
-
-    log = ending.log if intact(workspace.log, ending.log) else None
-    if intact(workspace.work, ending.outputs):
+    log = None if ending.log and files.first_missing(ending.log, source(workspace, "log")) else ending.log
+    if not (ending.outputs and files.first_missing(ending.outputs, source(workspace, "outputs"))):
         return replace(ending, log=log)
     return Ending(
         "lost",
@@ -87,7 +77,11 @@ def still_there(workspace: Workspace, ending: Ending) -> Ending:
     )
 
 
-def _outputs(workspace: Workspace, patterns: Iterable[str]) -> Iterator[Path]:
+def _opener(workspace: Workspace, inside: Path) -> files.Opener:
+    return files.beneath(workspace.root.parent.resolve() / inside.relative_to(workspace.root.parent))
+
+
+def _outputs(workspace: Workspace, patterns: Iterable[str]) -> Iterator[str]:
     real_work = workspace.root.resolve() / workspace.work.name
     for pattern in patterns:
         found = list(workspace.work.glob(pattern))
@@ -101,4 +95,4 @@ def _outputs(workspace: Workspace, patterns: Iterable[str]) -> Iterator[Path]:
             if path.is_dir():
                 found.extend(path.iterdir())
             else:
-                yield path
+                yield relative.as_posix()

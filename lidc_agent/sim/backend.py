@@ -65,6 +65,9 @@ class SimBackend:
     def why_not(self, app: App) -> str | None:
         return None if app.command[0] == "work" else "the simulator has only the program `work`"
 
+    def protects_inputs(self, app: App) -> bool:
+        return True
+
     async def open(self, changed: Callable[[], None]) -> None:
         self._changed = changed
 

@@ -59,5 +59,5 @@ class SimStorage(Storage):
     def database(self, path: Path) -> Database:
         return _SharingDatabase(path, self.synchronous)
 
-    def sync(self, path: Path) -> None:
+    def sync(self, path: Path | str) -> None:
         pass

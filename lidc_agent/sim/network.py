@@ -1,12 +1,14 @@
-"""Links in memory, with delay and partitions. Packets cross them as the bytes that a socket would carry."""
+"""Links in memory, with delay, bandwidth and partitions. Packets cross them as the bytes that a socket would carry."""
 
 import asyncio
+import math
 from collections import Counter, deque
 from collections.abc import Callable
 
 from lidc_agent.errors import Unreachable
+from lidc_agent.host.clock import monotonic
 from lidc_agent.net.face import Face
-from lidc_agent.net.packet import MAX_PACKET_BYTES, Packet, unwrap, wrap
+from lidc_agent.net.packet import Packet, unwrap, wrap
 from lidc_agent.net.sockets import HANDSHAKE_S
 
 # Bytes that a real link would add: TLS, TCP and IP for each packet, and each end's part of the handshakes.
@@ -20,6 +22,9 @@ class Wires:
 
     def __init__(self) -> None:
         self.rtt_ms: Callable[[str, str], float] = lambda one, other: 10.0
+        self.bytes_per_s: Callable[[str, str], float] = lambda sender, receiver: math.inf
+        # When each path, which all connections between two machines share, has sent what it was given.
+        self.busy_until: dict[tuple[str, str], float] = {}
         self.tap: Tap = lambda sender, receiver, packet: [packet]
         self.listeners: dict[str, tuple[bytes, Callable[[Face], None]]] = {}
         self.sent: Counter[str] = Counter()
@@ -60,7 +65,7 @@ class SimFace(Face):
     def send(self, packet: Packet, token: bytes = b"") -> None:
         for passed in () if self.closed else self._wires.tap(self.machine, self.remote, packet):
             wire = wrap(passed, token)
-            assert len(wire) <= MAX_PACKET_BYTES, f"a packet of {len(wire)} bytes"
+            assert len(wire) <= self.most_bytes, f"a packet of {len(wire)} bytes"
             self._transmit(wire)
 
     def close(self) -> None:
@@ -74,8 +79,15 @@ class SimFace(Face):
             self._wires.sent[self.machine] += len(wire) + PACKET_OVERHEAD
         if not self._wires.is_cut(self.machine, self.remote):
             self._flying.append(wire)
-            delay_ms = 0 if self.machine == self.remote else self._wires.rtt_ms(self.machine, self.remote) / 2
-            asyncio.get_running_loop().call_later(delay_ms / 1000, self._arrive)
+            delay_s = 0 if self.machine == self.remote else self._delay_s(len(wire or b""))
+            asyncio.get_running_loop().call_later(delay_s, self._arrive)
+
+    def _delay_s(self, size_bytes: int) -> float:
+        wires, path, queue_s = self._wires, (self.machine, self.remote), 0.0
+        if (rate := wires.bytes_per_s(*path)) != math.inf:
+            queue_s = max(0, wires.busy_until.get(path, 0) - monotonic()) + size_bytes / rate
+            wires.busy_until[path] = monotonic() + queue_s
+        return queue_s + wires.rtt_ms(*path) / 2 / 1000
 
     def _arrive(self) -> None:
         wire = self._flying.popleft()

@@ -102,7 +102,7 @@ class Machine:
         if self.agent is None:
             raise Unreachable(f"no agent is running on {self.name}")
         near, far = self._world.wires.connect(self.name, self.name)
-        far.scope = Scope.LOCAL
+        far.scope, far.wide = Scope.LOCAL, True
         endpoint.forwarder.attach(near)
         self.agent.node.endpoint.forwarder.attach(far)
         return near, self.agent.node.credential.identity

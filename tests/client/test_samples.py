@@ -194,12 +194,10 @@ def test_a_row_without_files_is_named_by_its_first_value():
 
 
 def test_an_accession_stays_as_it_is_unless_it_is_a_file(here):
-    class Run(Param, frozen=True):
-        accession: str = "sra"
-
-    touch("SRR2")
-    samples = sheet("reads\nSRR1\nSRR2\nx/SRR3\n", offer=app(reads=Run("files")))
-    assert [s.params["reads"] for s in samples] == [("SRR1",), (f"{here}/SRR2",), (f"{here}/x/SRR3",)]
+    touch("SRR222")
+    offer = app(reads=Param("files", accession=("lake:a/sra/{accession}.fa",)))
+    samples = sheet("reads\nSRR111\nSRR222\nx/SRR333\n", offer=offer)
+    assert [s.params["reads"] for s in samples] == [("SRR111",), (f"{here}/SRR222",), (f"{here}/x/SRR333",)]
 
 
 def test_columns_and_globs_add_up_for_a_parameter_of_many_files():

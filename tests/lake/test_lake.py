@@ -7,8 +7,9 @@ import pytest
 from lidc_agent import LidcError
 from lidc_agent.client import datasets
 from lidc_agent.lake.files import list_path
+from lidc_agent.lake.steps import at_once
 from lidc_agent.net.packet import Data, make_data
-from lidc_agent.protocol import data
+from lidc_agent.protocol import lake
 from lidc_agent.protocol.codec import Malformed, decode
 from lidc_agent.protocol.data import CHUNK_BYTES, DataName, Listing
 from lidc_agent.sim.backend import APP
@@ -67,11 +68,11 @@ async def test_changed_content_is_a_new_version_and_a_job_keeps_the_one_it_was_g
         if len(versions) == 1:
             job = await client.submit("work", {"input": "lake:a/refs/ecoli"})
     with pytest.raises(LidcError, match=f"an input of job {job.id}"):
-        await session.call(data.REMOVE, data.Named(str(REF)))
+        await session.call(lake.REMOVE, lake.Named(str(REF)))
     await b.allow("a", "[accept]")
     [result] = await client.fetch(await client.wait(job), tmp_path / "out")
     assert (versions, result.read_text()) == ([1, 1, 2], "first")
-    await session.call(data.REMOVE, data.Named(str(REF)))
+    await session.call(lake.REMOVE, lake.Named(str(REF)))
     assert set(tree(a.folder.lake).values()) == {b"first", b"started\nended\n"}
 
 
@@ -99,7 +100,7 @@ async def test_knowing_a_name_or_a_hash_opens_nothing_of_someone_elses(world, tm
         for attempt in (
             other.client().submit("work", {"input": "lake:a/refs/ecoli"}),
             datasets.get(other.session(), REF, tmp_path / "stolen"),
-            other.session().call(data.REMOVE, data.Named(str(REF))),
+            other.session().call(lake.REMOVE, lake.Named(str(REF))),
         ):
             with pytest.raises(LidcError, match="may not read it"):
                 await attempt
@@ -107,7 +108,7 @@ async def test_knowing_a_name_or_a_hash_opens_nothing_of_someone_elses(world, tm
     (tmp_path / "guess").write_text("1234567")
     with pytest.raises(LidcError, match="does not match its hash"):
         await datasets.put(
-            bob.session(), tmp_path / "guess", DataName("a", "bobs"), list_path(tmp_path / "in")
+            bob.session(), tmp_path / "guess", DataName("a", "bobs"), at_once(list_path(tmp_path / "in"))
         )
     for path in ("refs/ecoli", "refs/ecoli/inside", "refs", "jobs/x", "uploads/ada/x"):
         with pytest.raises(LidcError, match="choose another"):
@@ -132,7 +133,7 @@ async def test_an_input_altered_on_the_way_is_never_given_to_the_program(world, 
     (tmp_path / "in").write_text("honest")
 
     def alter(sender, receiver, packet):
-        altered = receiver == "b" and is_call(packet, "sealed", Data)
+        altered = receiver == "b" and is_call(packet, "sealed", Data) and len(packet.content) < 100
         return [
             make_data(packet.name, packet.content[:-1] + bytes([packet.content[-1] ^ 1]))
             if altered
@@ -147,22 +148,29 @@ async def test_an_input_altered_on_the_way_is_never_given_to_the_program(world, 
 
 async def test_a_damaged_lake_file_is_not_delivered_and_replaces_nothing(world, tmp_path):
     a = await world.org("a")
-    (tmp_path / "file").write_text("good")
-    await datasets.put(a.session(), tmp_path / "file", REF)
+    (tmp_path / "in").write_text("good")
+    (tmp_path / "file").write_text("mine")
+    await datasets.put(a.session(), tmp_path / "in", REF)
     [blob] = (a.folder.lake / "blobs").iterdir()
     blob.unlink()
     blob.write_text("evil")
     with pytest.raises(LidcError, match="does not match its hash"):
         await datasets.get(a.session(), REF, tmp_path / "file")
-    assert (tmp_path / "file").read_text() == "good"
+    assert (tmp_path / "file").read_text() == "mine"
     assert not list(tmp_path.glob(".lidc-*"))
+    assert (await datasets.put(a.session(), tmp_path / "in", REF)).version == 1
+    await datasets.get(a.session(), REF, tmp_path / "file")
+    assert (tmp_path / "file").read_text() == "good"
 
 
 async def test_results_wait_at_the_runner_while_the_homes_disk_is_full(world, monkeypatch):
     a, _ = await pair(world)
+    job = await settled(a.client(), await a.client().submit("work", {"seconds": 5}))
     with monkeypatch.context() as patch:
-        patch.setattr(shutil, "disk_usage", lambda path: namedtuple("Usage", "free")(0))
-        job = await settled(a.client(), await a.client().submit("work"), 60)
+        patch.setattr(shutil, "disk_usage", lambda path: namedtuple("Usage", "total free")(2**40, 0))
+        with pytest.raises(LidcError, match=r"takes no job until its admin makes room: the disk .* is full"):
+            await a.client().submit("work")
+        job = await settled(a.client(), job, 60)
         assert (job.state, "has no room" in job.reason) == ("Running", True)
     assert (await a.client().wait(job)).state == "Completed"
 

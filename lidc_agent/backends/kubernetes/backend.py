@@ -71,6 +71,9 @@ class KubernetesBackend:
                 return "on Kubernetes, each of `binds` is CLAIM:/PATH, with a claim other than the lake's"
         return None
 
+    def protects_inputs(self, app: App) -> bool:
+        return True
+
     async def open(self, changed: Callable[[], None]) -> None:
         await self._cluster.start(self._pod_changed, changed, FIRST_ANSWER_S)
 
@@ -193,4 +196,5 @@ def _prepare(task: Task) -> None:
     if os.getuid() == 0:
         for folder in (space.inputs, space.work, space.tmp):
             for path in (folder, *folder.rglob("*")):
-                os.chown(path, *manifest.account())
+                if path.is_dir() or path.stat().st_nlink == 1:  # A file of the lake's stays the agent's.
+                    os.chown(path, *manifest.account())

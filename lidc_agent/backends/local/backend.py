@@ -44,6 +44,9 @@ class LocalBackend:
     def why_not(self, app: App) -> str | None:
         return probe.why_not(app, self._wrapping)
 
+    def protects_inputs(self, app: App) -> bool:
+        return self._wrapping.isolates(app)
+
     async def open(self, changed: Callable[[], None]) -> None:
         self._launcher.start()
 

@@ -68,6 +68,9 @@ class SlurmBackend:
             )
         return probe.why_not(app, self._wrapping)
 
+    def protects_inputs(self, app: App) -> bool:
+        return self._wrapping.isolates(app)
+
     async def open(self, changed: Callable[[], None]) -> None:
         self._tasks.start(self._poller.run(changed))
         await self._poller.first_answer(FIRST_ANSWER_S)

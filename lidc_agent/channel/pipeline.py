@@ -1,0 +1,126 @@
+"""The reader's side of a transfer: how much to ask for at once, and what to do when a piece does not come."""
+
+import asyncio
+import math
+from collections import deque
+from collections.abc import AsyncGenerator, Iterable
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from lidc_agent.errors import Unreachable
+from lidc_agent.host.clock import monotonic
+from lidc_agent.net import name as names
+from lidc_agent.net.endpoint import Endpoint
+from lidc_agent.net.face import Face
+from lidc_agent.net.packet import CONTENT, Data, Interest
+from lidc_agent.protocol.calls import NARROW_PIECE_BYTES, WIDE_PIECE_BYTES, Ticket, piece_name, piece_place
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.trust.keys import Untrusted
+
+FIRST_WINDOW_BYTES, LEAST_WINDOW_BYTES = 16 * NARROW_PIECE_BYTES, 2 * NARROW_PIECE_BYTES
+# Shared by all of a process's transfers, since what has come and is not yet written is held in memory.
+MOST_WINDOW_BYTES = 24 * 2**20
+MAX_FLYING = 192
+# The window grows while it adds less delay than this, which is then all that a probe on the same path waits.
+QUEUE_S = 0.25
+NARROW_FOR_S = 5.0
+TRIES = 5
+
+# An offset and a size.
+Span = tuple[int, int]
+
+
+class _TooWide(Exception):
+    """Something on the way may take only standard packets."""
+
+
+class Pipeline:
+    def __init__(self, endpoint: Endpoint, holder: Principal, ticket: Ticket, via: Face | None) -> None:
+        self.most_bytes = MOST_WINDOW_BYTES
+        self._endpoint = endpoint
+        self._holder = holder
+        self._ticket = ticket
+        self._via = via
+        self._cipher = AESGCM(ticket.key)
+        self._window_bytes = FIRST_WINDOW_BYTES
+        self._least_delay_s = math.inf
+        self._narrow_until = -math.inf
+        self._flying: deque[tuple[Span, asyncio.Task[tuple[Data, float]]]] = deque()
+
+    async def pieces(self, spans: Iterable[Span]) -> AsyncGenerator[bytes, None]:
+        """Yield those parts of the object in order. No piece crosses from one span into the next."""
+        wanted, flying, flying_bytes = deque(span for span in spans if span[1]), self._flying, 0
+        try:
+            while wanted or flying:
+                while wanted and flying_bytes < self._window_bytes and len(flying) < MAX_FLYING:
+                    offset, left = wanted.popleft()
+                    size = min(left, self._piece_bytes())
+                    if size < left:
+                        wanted.appendleft((offset + size, left - size))
+                    flying.append(((offset, size), asyncio.create_task(self._ask(offset, size))))
+                    flying_bytes += size
+                span, task = flying[0]
+                try:
+                    data, delay_s = await task
+                except _TooWide:
+                    wanted.extendleft(span for span, _ in reversed(flying))
+                    await self._abandon()
+                    self._narrow_until = monotonic() + NARROW_FOR_S
+                    self._window_bytes, flying_bytes = FIRST_WINDOW_BYTES, 0
+                    continue
+                flying.popleft()
+                flying_bytes -= span[1]
+                self._adjust(span[1], delay_s)
+                yield self._open(data, span)
+        finally:
+            await self._abandon()
+
+    def _piece_bytes(self) -> int:
+        """A part of the window, so that on a slow path a piece still comes within an Interest's lifetime."""
+        if self._via is None:
+            hops = self._endpoint.forwarder.fib.lookup(piece_name(self._holder, self._ticket.id))
+            face = hops[0].face if hops else None
+        else:
+            face = self._via
+        if face is None or not face.wide or monotonic() < self._narrow_until:
+            return NARROW_PIECE_BYTES
+        return max(NARROW_PIECE_BYTES, min(self._window_bytes // 4, WIDE_PIECE_BYTES))
+
+    def _adjust(self, size: int, delay_s: float) -> None:
+        self._least_delay_s = min(self._least_delay_s, delay_s)
+        if delay_s > self._least_delay_s + QUEUE_S:
+            self._window_bytes -= size // 2
+        elif len(self._flying) + 1 < MAX_FLYING:
+            self._window_bytes += size
+        self._window_bytes = max(LEAST_WINDOW_BYTES, min(self._window_bytes, self.most_bytes))
+
+    async def _ask(self, offset: int, size: int) -> tuple[Data, float]:
+        name = piece_name(self._holder, self._ticket.id) + piece_place(offset, size)
+        began, tries = monotonic(), 0
+        while True:
+            try:
+                return await self._endpoint.express(Interest(name), self._via), monotonic() - began
+            except Unreachable as error:
+                if size > NARROW_PIECE_BYTES:
+                    raise _TooWide from None
+                if (tries := tries + 1) == TRIES:
+                    raise Unreachable(f"the transfer from {self._holder} broke off: {error}") from None
+                await asyncio.sleep(0.05 * 2**tries)
+
+    def _open(self, data: Data, span: Span) -> bytes:
+        sealed = memoryview(data.wire)[slice(*data.spans.get(CONTENT, (0, 0, 0))[1:])]
+        try:
+            content = self._cipher.decrypt(sealed[:12], sealed[12:], names.encode(piece_place(*span)))
+        except (InvalidTag, ValueError):
+            raise Untrusted(f"data from {self._holder} was altered on the way") from None
+        if len(content) != span[1]:
+            raise Untrusted(f"data from {self._holder} does not have the promised size")
+        return content
+
+    async def _abandon(self) -> None:
+        tasks = [task for _, task in self._flying]
+        self._flying.clear()
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,181 @@
+"""Batches: which job each sample has now, and what they come to together."""
+
+from collections.abc import AsyncGenerator, Sequence
+
+from msgspec.structs import replace
+
+from lidc_agent.channel.callee import Asked
+from lidc_agent.channel.pipeline import Span
+from lidc_agent.errors import LidcError
+from lidc_agent.home.lifecycle import Cancelled, Job
+from lidc_agent.home.records import Records
+from lidc_agent.host.storage import Database
+from lidc_agent.lake.service import Lake
+from lidc_agent.lake.space import Account
+from lidc_agent.matching.rules import all_of
+from lidc_agent.overlay.node import Node
+from lidc_agent.protocol import batches
+from lidc_agent.protocol.batches import Plan, Planned, tally
+from lidc_agent.protocol.codec import Model, decode, encode
+from lidc_agent.protocol.data import JOBS, MAX_FILES, RESULTS, Entry, Listing, path_problem
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.jobs import State, Status
+from lidc_agent.protocol.request import Request, Sample, job_id
+
+
+class Batch(Model, frozen=True):
+    app: str
+    edition: str
+    begun_at: float
+    cancelled: bool = False
+
+
+class Batches:
+    def __init__(self, node: Node, database: Database, records: Records, lake: Lake) -> None:
+        self._node = node
+        self._database = database
+        self._records = records
+        self._lake = lake
+        records.on_write = self._written
+        node.callee.serve(batches.PLAN, self._plan)
+
+    def get(self, batch: str, owner: Principal) -> Batch | None:
+        body = self._database.value("SELECT body FROM batches WHERE id = ? AND owner = ?", batch, owner.uid)
+        return decode(body, Batch) if body else None
+
+    def status(self, batch_id: str) -> Status:
+        batch = decode(self._database.value("SELECT body FROM batches WHERE id = ?", batch_id), Batch)
+        counts = dict(
+            self._database.execute(
+                "SELECT state, count(*) FROM samples WHERE batch = ? GROUP BY state", batch_id
+            )
+        )
+        total, state = sum(counts.values()), _together(set(counts), batch.cancelled)
+        reason = f"{total:,} sample{'s' * (total != 1)}: {tally(counts)}"
+        if state == "Pending" and not counts.keys() & {"Pending", "Running"}:
+            reason += "; if the command that submits them has ended, run it again"
+        return Status(batch_id, batch.app, state, reason, submitted_at=batch.begun_at, samples=total)
+
+    def since(
+        self, batch: str, turn: int, limit: int
+    ) -> list[tuple[int, str, int, str | None, bytes | None]]:
+        """The turn, name, place, job and mark of the samples that have changed."""
+        query = "SELECT turn, name, place, job, mark FROM samples WHERE batch = ? AND turn > ? ORDER BY turn LIMIT ?"
+        return self._database.execute(query, batch, turn, limit).fetchall()
+
+    def jobs(self, batch: str, *states: State) -> list[str]:
+        rows = self._database.execute("SELECT job, state FROM samples WHERE batch = ? ORDER BY place", batch)
+        return [job for job, state in rows if state in states]
+
+    def admit(self, sample: Sample, request: Request, user: Principal) -> str | None:
+        """Returns the job that the sample has had until now."""
+        batch, query = self.get(sample.batch, user), "SELECT job FROM samples WHERE batch = ? AND name = ?"
+        if not (batch and (row := self._database.execute(query, sample.batch, sample.name).fetchone())):
+            raise LidcError(f"{user} has no batch {sample.batch} with the sample {sample.name!r}")
+        if batch.cancelled:
+            raise LidcError(f"batch {sample.batch} has been cancelled")
+        if request.edition != batch.edition:
+            raise LidcError(
+                f"batch {sample.batch} has been begun again, with another version of {request.app}"
+            )
+        earlier: str | None = row[0]
+        return earlier
+
+    def cancel(self, batch_id: str, owner: Principal) -> None:
+        batch = self.get(batch_id, owner)
+        if batch and self.status(batch_id).state in ("Pending", "Running"):
+            self._save(batch_id, owner, replace(batch, cancelled=True))
+            # Those that wait first, or they would take the room of the others.
+            for job in (*self.jobs(batch_id, "Pending"), *self.jobs(batch_id, "Running")):
+                self._records.apply(job, Cancelled("cancelled with its batch"))
+            self._records.changes.notify(batch_id)
+
+    async def gathered(self, batch: str, owner: Principal) -> str:
+        """The path of one dataset with a folder for each sample's results. No byte is stored again."""
+        store, entries, requires = self._lake.store, list[Entry](), []
+        for job in filter(None, map(self._records.get, self.jobs(batch, "Completed"))):
+            if job.result and job.sample:
+                if (version := store.version(job.result)) is None:
+                    raise LidcError(f"the outputs of the sample {job.sample.name} have been removed")
+                listing = (await self._lake.contents.load(version.content)).listing
+                entries += (
+                    replace(entry, path=f"{job.sample.name}/{entry.path}") for entry in listing.entries
+                )
+                requires.append(version.access.require)
+            if len(entries) > MAX_FILES:
+                raise LidcError(
+                    f"batch {batch} has over {MAX_FILES:,} outputs, which is too many for one input"
+                )
+        try:
+            listing = Listing(True, tuple(sorted(entries, key=lambda entry: entry.path)))
+        except ValueError as error:
+            raise LidcError(f"the outputs of batch {batch} cannot make one folder: {error}") from None
+
+        async def pull(spans: Sequence[Span]) -> AsyncGenerator[bytes, None]:
+            raise LidcError(f"an output of batch {batch} is damaged in the lake")
+            yield
+
+        path, content = (
+            f"{JOBS}/{batch}/all/{RESULTS}",
+            await self._lake.contents.receive(Account.of(owner), listing, pull),
+        )
+        store.record(path, owner, content, all_of(requires))
+        return path
+
+    def _written(self, job: Job, is_new: bool) -> None:
+        """Within the transaction that writes the job."""
+        if sample := job.sample:
+            self._database.execute(
+                "UPDATE samples SET job = ?1, mark = ?2, state = ?3, "
+                "turn = 1 + (SELECT max(turn) FROM samples WHERE batch = ?4) "
+                "WHERE batch = ?4 AND name = ?5 AND (?6 OR job = ?1)",
+                job.id,
+                sample.mark,
+                job.state,
+                sample.batch,
+                sample.name,
+                is_new,
+            )
+            self._records.changes.notify(sample.batch)
+
+    def _save(self, batch_id: str, owner: Principal, batch: Batch) -> None:
+        self._database.execute("REPLACE INTO batches VALUES (?, ?, ?)", batch_id, owner.uid, encode(batch))
+
+    async def _plan(self, asked: Asked[Plan]) -> Planned:
+        plan, execute = asked.body, self._database.execute
+        batch_id = job_id(self._node.me, b"batch of " + asked.by.uid.encode(), plan.key)
+        batch = self.get(batch_id, asked.by)
+        if not plan.samples:
+            return Planned(batch_id, batch.edition if batch else "")
+        if any("/" in name or path_problem(name) for name in plan.samples):
+            raise LidcError("a sample's name must be fit for a folder")
+        had = dict(execute("SELECT name, job FROM samples WHERE batch = ?", batch_id))
+        kept = had.keys() & set(plan.samples) if batch and batch.edition == plan.edition else set()
+        turn = self._database.value("SELECT max(turn) FROM samples WHERE batch = ?", batch_id) or 0
+        with self._database.transaction():
+            self._save(
+                batch_id,
+                asked.by,
+                Batch(plan.app, plan.edition, batch.begun_at if batch else self._node.host.now()),
+            )
+            for name in had.keys() - kept:
+                execute("DELETE FROM samples WHERE batch = ? AND name = ?", batch_id, name)
+            for place, name in enumerate(plan.samples):
+                added = "INSERT INTO samples VALUES (?1, ?2, ?3, NULL, NULL, NULL, ?4)"
+                execute(
+                    f"{added} ON CONFLICT DO UPDATE SET place = ?3", batch_id, name, place, turn + 1 + place
+                )
+        for name, job in had.items():
+            if job and name not in kept:
+                self._records.apply(job, Cancelled("its batch was run again without it"))
+        return Planned(batch_id, plan.edition)
+
+
+def _together(states: set[State | None], cancelled: bool) -> State:
+    if "Running" in states or ("Pending" in states and not states <= {"Pending", None}):
+        return "Running"
+    if "Pending" in states or (None in states and not cancelled):
+        return "Pending"
+    if states == {"Completed"}:
+        return "Completed"
+    return "Failed" if "Failed" in states and not cancelled else "Cancelled"

@@ -1,0 +1,156 @@
+"""A job's inputs at its home: a permit for each, and the wait for those that other jobs have yet to make."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from msgspec.structs import replace
+
+from lidc_agent.apps.references import output_of
+from lidc_agent.errors import LidcError
+from lidc_agent.home.batches import Batches
+from lidc_agent.home.lifecycle import Abandoned, Awaited, Job, Supplied
+from lidc_agent.home.records import Records
+from lidc_agent.host.tasks import Tasks
+from lidc_agent.lake.permits import Right, checked_rules
+from lidc_agent.lake.service import Lake
+from lidc_agent.lake.store import NotFound
+from lidc_agent.overlay.node import Node
+from lidc_agent.protocol.calls import Proof
+from lidc_agent.protocol.data import JOBS, DataName
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.jobs import FINAL
+from lidc_agent.protocol.lake import Reference
+
+Wires = dict[str, tuple[bytes, ...]]
+
+
+class Inputs:
+    def __init__(self, node: Node, records: Records, batches: Batches, lake: Lake) -> None:
+        # Raises if the app cannot take these after all.
+        self.check: Callable[[Job, Wires], object] = lambda job, inputs: None
+        self._node = node
+        self._records = records
+        self._batches = batches
+        self._lake = lake
+        self._tasks = Tasks()
+        # By the id of a job or batch: the jobs that wait for it.
+        self._waiting: dict[str, dict[str, None]] = {}
+        self._stirred: set[str] = set()
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    async def resolve(
+        self, references: Mapping[str, tuple[Reference, ...]], user: Principal, proof: Proof
+    ) -> tuple[Wires, tuple[Awaited, ...]]:
+        """An input that is awaited has an empty permit."""
+        every = dict.fromkeys(reference for each in references.values() for reference in each)
+        named = [reference for reference in every if not output_of(reference.name)]
+        rights: dict[Reference, Right | None] = dict(await self._lake.finder.rights(named, user, proof))
+        for reference in every:
+            if reference not in rights:
+                rights[reference] = await self._output(reference.name, user)
+        checked_rules(filter(None, rights.values()))
+        wires = {
+            param: tuple(right.wire if (right := rights[r]) else b"" for r in each)
+            for param, each in references.items()
+        }
+        awaited = (
+            Awaited(param, index, reference.name)
+            for param, each in references.items()
+            for index, reference in enumerate(each)
+            if not rights[reference]
+        )
+        return wires, tuple(awaited)
+
+    def needs(self, job: Job) -> set[str]:
+        """The paths in our lake that must stay for it. Raises if one has gone since it was found."""
+        paths = {f"{JOBS}/{awaited.job}" for awaited in job.awaits}
+        for right in (right for right in job.rights if right.keeper == self._node.me):
+            paths.add(path := right.manifest.path.removesuffix(f"/{right.permit.inner}"))
+            if not self._lake.store.version(path, right.manifest.version):
+                raise LidcError(f"{right.manifest.name.short} has just been removed")
+        return paths
+
+    def follow(self, job: Job) -> None:
+        for awaited in job.awaits if not job.final else ():
+            self._waiting.setdefault(awaited.job, {})[job.id] = None
+        if job.awaits and not job.final:
+            self._stir([job.id])
+        if job.final:
+            self.ended(job.id)
+            if job.batch in self._waiting and self._batches.status(job.batch).state in FINAL:
+                self.ended(job.batch)
+
+    def ended(self, awaited: str) -> None:
+        self._stir(self._waiting.pop(awaited, ()))
+
+    def _stir(self, job_ids: Iterable[str]) -> None:
+        for job_id in job_ids:
+            self._stirred.add(job_id)
+            self._tasks.start(self._supply(job_id), job_id)
+
+    async def _supply(self, job_id: str) -> None:
+        while job_id in self._stirred:
+            self._stirred.remove(job_id)
+            job = self._records.get(job_id)
+            if not job or job.final or not job.awaits:
+                return
+            try:
+                # Each is looked at, so that the job fails as soon as any of them has.
+                ended = [
+                    self._has_ended(earlier, job.owner)
+                    for earlier in dict.fromkeys(a.job for a in job.awaits)
+                ]
+                if all(ended):
+                    await self._complete(job)
+            except LidcError as error:
+                self._records.apply(job_id, Abandoned(str(error)))
+
+    async def _complete(self, job: Job) -> None:
+        inputs = {param: list(wires) for param, wires in job.inputs.items()}
+        for awaited in job.awaits:
+            if (right := await self._output(awaited.text, job.owner)) is None:
+                self._waiting.setdefault(awaited.job, {})[job.id] = None  # Its batch is being run again.
+                return
+            inputs[awaited.param][awaited.index] = right.wire
+        supplied = {param: tuple(wires) for param, wires in inputs.items()}
+        checked_rules(replace(job, inputs=supplied).rights)
+        self.check(job, supplied)
+        self._records.apply(job.id, Supplied(supplied))
+
+    def _has_ended(self, earlier: str, user: Principal) -> bool:
+        """Raises if it will leave nothing."""
+        job = self._records.get(earlier)
+        if job and job.owner == user:
+            what, state, reason = "job", job.state, job.reason
+        elif self._batches.get(earlier, user):
+            status = self._batches.status(earlier)
+            what, state, reason = "batch", status.state, status.reason
+        else:
+            raise LidcError(f"{user} has no job {earlier} at {self._node.me}; `lidc jobs` lists yours")
+        if state in ("Failed", "Cancelled"):
+            raise LidcError(f"{what} {earlier} is {state}, and has no outputs to read: {reason[:1000]}")
+        return state == "Completed"
+
+    async def _output(self, text: str, user: Principal) -> Right | None:
+        earlier, inner = output_of(text) or ("", "")
+        if not self._has_ended(earlier, user):
+            return None
+        job = self._records.get(earlier)
+        if (result := job.result if job else await self._batches.gathered(earlier, user)) is None:
+            raise LidcError(f"job {earlier} has no outputs to read")
+        try:
+            dataset = await self._lake.store.find(
+                DataName(user.org.name, f"{result}/{inner}".rstrip("/")), user
+            )
+        except NotFound:
+            if job and self._lake.store.version(result):
+                raise LidcError(
+                    f"job {earlier} has no output {inner!r}; it has {', '.join(job.outputs[:10])}"
+                ) from None
+            if job:
+                raise LidcError(f"the outputs of job {earlier} have been removed") from None
+            raise LidcError(
+                f"batch {earlier} has no output {inner!r}; write job:{earlier}/SAMPLE/FILE"
+            ) from None
+        return self._lake.finder.permit(dataset, user, self._node.me)

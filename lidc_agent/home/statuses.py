@@ -1,0 +1,90 @@
+"""A job's status in words: what holds it up, and when it is expected to finish."""
+
+from itertools import takewhile
+
+from msgspec.structs import replace
+
+from lidc_agent.home.liaison import Liaison
+from lidc_agent.home.lifecycle import Estimate, Job
+from lidc_agent.home.outlook import Outlook
+from lidc_agent.home.placer import Placer
+from lidc_agent.home.queue import Line, Spot
+from lidc_agent.home.results import Results
+from lidc_agent.overlay.node import Node
+from lidc_agent.protocol.data import DataName
+from lidc_agent.protocol.jobs import Status
+
+
+class Statuses:
+    def __init__(
+        self, node: Node, placer: Placer, liaison: Liaison, results: Results, outlook: Outlook
+    ) -> None:
+        self._node = node
+        self._placer = placer
+        self._liaison = liaison
+        self._results = results
+        self._outlook = outlook
+
+    def brief(self, job: Job) -> Status:
+        org = job.owner.org.name
+        return Status(
+            job.id,
+            job.request.app_label,
+            job.state,
+            self._reason(job)[:4000],
+            str(job.cluster) if job.cluster else None,
+            job.exit_code,
+            job.attempts,
+            job.made_by is not None,
+            job.result and str(DataName(org, job.result)),
+            tuple(str(DataName(org, f"{job.result}/{path}"))[:4096] for path in job.outputs),
+            submitted_at=job.submitted_at,
+            batch=job.batch,
+            sample=job.sample.name if job.sample else None,
+        )
+
+    def advice(self, job: Job) -> str:
+        return self._outlook.advice(job)
+
+    def full(self, job: Job) -> Status:
+        status, attempt = replace(self.brief(job), advice=self.advice(job)), job.attempt
+        if job.final:
+            return status
+        if attempt:
+            cluster, since, estimate = attempt.runner, attempt.since, attempt.estimate
+            # Runs that have ended since it was granted count too.
+            [fresh] = self._outlook.estimates(job, [(cluster, job.sizes.index(attempt.size))]).values()
+            estimate = (
+                fresh if attempt.phase == "started" else replace(estimate, run_s=fresh.run_s, runs=fresh.runs)
+            )
+        elif (line := self._placer.line_of(job.id)) and (found := self.in_line(job, line)):
+            (cluster, _), estimate = min(found.items(), key=lambda item: item[1].total_s)
+            since = self._node.host.now()
+        else:
+            return status
+        expected_at = None if estimate.run_s is None else since + estimate.total_s
+        return replace(status, estimate=f"on {cluster}, {estimate}", expected_at=expected_at)
+
+    def in_line(self, job: Job, line: Line) -> dict[Spot, Estimate]:
+        """For each cluster that matches, and whose wait can be told."""
+        ahead = sum(1 for _ in takewhile(lambda other: other != job.id, line.jobs))
+        spots = [spot for spot in line.fits if spot not in line.refusals or line.refusals[spot].refusal.busy]
+        slots, found = max(1, len({peer for peer, _ in spots})), {}
+        for spot, estimate in self._outlook.estimates(job, spots).items():
+            wait_s = self._outlook.wait_s(spot[0], job.sizes[spot[1]], estimate, ahead // slots)
+            if spot in line.passed_over or wait_s is not None:
+                found[spot] = estimate if spot in line.passed_over else replace(estimate, wait_s=wait_s)
+        return found
+
+    def _reason(self, job: Job) -> str:
+        if job.final:
+            return job.reason
+        if job.awaits:
+            earlier = list(dict.fromkeys(awaited.job for awaited in job.awaits))
+            return f"waiting for the outputs of {', '.join(earlier[:3])}" + " and others" * (len(earlier) > 3)
+        if job.attempt is None:
+            line = self._placer.line_of(job.id)
+            return line.reason if line else self._results.twin_of(job) or job.reason
+        if not self._node.view.is_usable(job.attempt.runner):
+            return f"{job.reason}, which is out of touch; after an hour it counts as lost"
+        return self._liaison.holdups.get(job.id, job.reason)

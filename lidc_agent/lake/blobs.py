@@ -1,0 +1,110 @@
+"""The lake's files on disk: each once under blobs/, named by its hashes. All of it blocks."""
+
+import os
+import shutil
+from collections.abc import Container, Iterable
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+from typing import BinaryIO
+
+from lidc_agent.host.storage import Storage
+from lidc_agent.lake.drafts import Draft, survey
+from lidc_agent.lake.files import Source, good_bytes, good_chunks, joined, open_file
+from lidc_agent.lake.steps import Steps
+from lidc_agent.protocol.data import Entry, Listing
+from lidc_agent.trust.keys import Untrusted
+
+
+class Damaged(Untrusted):
+    """A stored file is no longer what its listing says."""
+
+
+def blob_of(entry: Entry) -> bytes:
+    return sha256(entry.chunks).digest()
+
+
+class Blobs:
+    def __init__(self, root: Path, storage: Storage) -> None:
+        self._blobs, self._incoming = root / "blobs", root / "incoming"
+        self._storage = storage
+        for folder in (root, self._blobs, self._incoming):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def path(self, entry: Entry) -> str:
+        return f"{self._blobs}/{blob_of(entry).hex()}"
+
+    def open(self, entry: Entry) -> BinaryIO:
+        return open_file(self.path(entry))
+
+    def survey(self, content: int, listing: Listing, usable: Container[bytes]) -> Steps[Draft]:
+        """Stored blobs that are `usable`, and still good, need not come again; nor need a file that is listed twice."""
+        folder, seen = f"{self._incoming}/{content}", set()
+
+        def is_needed(entry: Entry) -> Steps[bool]:
+            if (blob := blob_of(entry)) in seen:
+                return False
+            seen.add(blob)
+            return blob not in usable or (yield from good_bytes(entry, self.open)) != entry.size_bytes
+
+        return survey(
+            listing, lambda e: f"{folder}/{blob_of(e).hex()}", is_needed, not os.path.exists(folder)
+        )
+
+    def sync(self, draft: Draft) -> Steps[None]:
+        for entry in draft.entries:
+            self._storage.sync(draft.place(entry))
+            yield entry.size_bytes
+
+    def adopt(self, content: int, draft: Draft) -> Steps[None]:
+        for entry in draft.entries:
+            # Only the agent can enter the lake, but a job under another account may be given a link.
+            os.chmod(path := draft.place(entry), 0o444)
+            os.replace(path, self.path(entry))
+            yield 0
+        if draft.entries:
+            self._storage.sync(self._blobs)
+        self.drop_draft(content)
+
+    def drop_draft(self, content: int) -> None:
+        shutil.rmtree(f"{self._incoming}/{content}", ignore_errors=True)
+
+    def delete(self, blobs: Iterable[bytes]) -> Steps[None]:
+        for blob in blobs:
+            with suppress(FileNotFoundError):
+                os.unlink(f"{self._blobs}/{blob.hex()}")
+            yield 0
+
+    def stage(self, listing: Listing, source: Source, target: Path, link: bool, verify: bool) -> Steps[None]:
+        """Put the files at `target`: with `link`, and where the disk allows, as second names of their blobs."""
+        os.makedirs(folder := str(target if listing.folder else target.parent), exist_ok=True)
+        for entry in listing.entries:
+            path, good = joined(target, entry.path), 0
+            if folder != os.path.dirname(path):
+                os.makedirs(folder := os.path.dirname(path), exist_ok=True)
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+            try:
+                file = source(entry)
+            except OSError as error:
+                raise Damaged(f"{entry.path or 'the file'} cannot be read: {error.strerror}") from None
+            with file:
+                if link and not entry.executable and self._link(entry, file, path):
+                    good = (yield from good_bytes(entry, self.open)) or 0 if verify else entry.size_bytes
+                else:
+                    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+                    with open(os.open(path, flags, 0o777 if entry.executable else 0o666), "wb") as copy:
+                        for chunk in good_chunks(entry, file, verify):
+                            good += copy.write(chunk)
+                            yield len(chunk)
+            if good != entry.size_bytes:
+                raise Damaged(
+                    f"{entry.path or 'the file'} does not match its hash, so it has changed or is damaged"
+                )
+
+    def _link(self, entry: Entry, file: BinaryIO, path: str) -> bool:
+        with suppress(OSError):
+            if os.fstat(file.fileno()).st_size == entry.size_bytes:
+                os.link(self.path(entry), path)
+                return True
+        return False

@@ -1,0 +1,158 @@
+"""Writing files that arrive. No chunk is written before its hash has been checked, and what was written stays, so that
+a transfer goes on from where it broke off, from the same holder or another.
+"""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Sequence
+from contextlib import aclosing, closing
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import TypeVar
+
+from lidc_agent.channel.pipeline import Span
+from lidc_agent.channel.transfers import IDLE_S
+from lidc_agent.errors import LidcError, NoRoom, Unreachable
+from lidc_agent.host.clock import monotonic
+from lidc_agent.lake.files import good_bytes, open_file
+from lidc_agent.lake.steps import Progress, Steps, finished
+from lidc_agent.protocol.calls import Ticket
+from lidc_agent.protocol.data import CHUNK_BYTES, Entry, Listing, Manifest
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.lake import Opened
+from lidc_agent.trust.keys import Untrusted
+
+H = TypeVar("H")
+T = TypeVar("T")
+# Yields those parts of a listing's stream.
+Pull = Callable[[Sequence[Span]], AsyncGenerator[bytes, None]]
+
+BATCH_BYTES = 2 * 2**20
+
+
+@dataclass
+class Draft:
+    # Where an entry is written.
+    place: Callable[[Entry], str]
+    # The files that belong in it, and of those that are unfinished, where each goes on.
+    entries: list[Entry] = field(default_factory=list)
+    gaps: list[Entry] = field(default_factory=list)
+    begun: dict[str, int] = field(default_factory=dict)
+    spans: list[Span] = field(default_factory=list)
+
+    @property
+    def missing_bytes(self) -> int:
+        return sum(size for _, size in self.spans)
+
+
+def survey(
+    listing: Listing, place: Callable[[Entry], str], is_needed: Callable[[Entry], Steps[bool]], fresh: bool
+) -> Steps[Draft]:
+    """Find what is still to come. Unless the draft is `fresh`, what is in it is checked again."""
+    draft, end = Draft(place), 0
+    for entry in listing.entries:
+        end += entry.size_bytes
+        if not (yield from is_needed(entry)):
+            continue
+        draft.entries.append(entry)
+        good = None if fresh else (yield from good_bytes(entry, lambda e: open_file(place(e), os.O_NOFOLLOW)))
+        if good == entry.size_bytes:
+            continue
+        draft.gaps.append(entry)
+        if good:
+            draft.begun[entry.path] = good
+        start = end - entry.size_bytes + (good or 0)
+        if draft.spans and sum(draft.spans[-1]) == start:
+            start = draft.spans.pop()[0]
+        draft.spans.append((start, end - start))
+    return draft
+
+
+async def fill(draft: Draft, pull: Pull, progress: Progress) -> None:
+    """One batch is checked and written while the next arrives."""
+    loop = asyncio.get_running_loop()
+    with closing(_writer(draft)) as writer:
+
+        def write(pieces: list[bytes]) -> None:
+            for piece in pieces:
+                writer.send(piece)
+
+        writing = loop.run_in_executor(None, lambda: next(writer))
+        batch: list[bytes] = []
+        batch_bytes, left = 0, draft.missing_bytes
+        try:
+            if left:
+                async with aclosing(pull(draft.spans)) as pieces:
+                    async for piece in pieces:
+                        batch.append(piece)
+                        batch_bytes, left = batch_bytes + len(piece), left - len(piece)
+                        progress(len(piece))
+                        if batch_bytes >= BATCH_BYTES or not left:
+                            await finished(writing)
+                            writing, batch, batch_bytes = loop.run_in_executor(None, write, batch), [], 0
+        finally:
+            await finished(writing)
+        if left:
+            raise Untrusted("the data is shorter than its manifest says")
+
+
+async def read_from(
+    manifest: Manifest,
+    holder: Principal,
+    ask: Callable[[], Awaitable[Opened]],
+    fetch: Callable[[Principal, Ticket, Sequence[Span]], AsyncGenerator[bytes, None]],
+) -> tuple[Listing, Pull]:
+    opened, opened_at = await ask(), monotonic()
+    if (opened.listing.digest, opened.listing.size_bytes) != (manifest.digest, manifest.size_bytes):
+        raise Untrusted(f"what {holder} has for {manifest.name.short} is not what its manifest says")
+
+    async def pull(spans: Sequence[Span]) -> AsyncGenerator[bytes, None]:
+        # Checking a large draft, or waiting for a turn, may have outlasted the ticket.
+        ticket = opened.ticket if monotonic() - opened_at < IDLE_S / 2 else (await ask()).ticket
+        async with aclosing(fetch(holder, ticket, spans)) as pieces:
+            async for piece in pieces:
+                yield piece
+
+    return opened.listing, pull
+
+
+async def from_any(holders: Iterable[H], attempt: Callable[[H], Awaitable[T]]) -> T:
+    """Try each in turn. The error is Unreachable if one of them may yet come back."""
+    errors: list[LidcError] = []
+    for holder in holders:
+        try:
+            return await attempt(holder)
+        except NoRoom:
+            raise
+        except LidcError as error:
+            errors.append(error)
+    kind = Unreachable if not errors or any(isinstance(e, Unreachable) for e in errors) else LidcError
+    raise kind("; ".join(str(error)[:500] for error in errors[:4]) or "no cluster that holds it is up")
+
+
+def _writer(draft: Draft) -> Generator[None, bytes, None]:
+    piece, folder = memoryview(b""), ""
+    for entry in draft.gaps:
+        path, start = draft.place(entry), draft.begun.get(entry.path, 0)
+        if folder != os.path.dirname(path):
+            os.makedirs(folder := os.path.dirname(path), exist_ok=True)
+        if not start and os.path.lexists(path):
+            os.unlink(path)  # It may have been made read-only.
+        flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
+        with open(os.open(path, flags, 0o777 if entry.executable else 0o666), "wb") as file:
+            file.seek(start)
+            for offset in range(start, entry.size_bytes, CHUNK_BYTES):
+                parts, digest, wanted = [], sha256(), min(CHUNK_BYTES, entry.size_bytes - offset)
+                while wanted:
+                    piece = piece or memoryview((yield))
+                    part, piece = piece[:wanted], piece[wanted:]
+                    digest.update(part)
+                    parts.append(part)
+                    wanted -= len(part)
+                index = offset // CHUNK_BYTES * 32
+                if digest.digest() != entry.chunks[index : index + 32]:
+                    raise Untrusted(
+                        f"{entry.path or 'the file'} does not match its hash, so it has changed or is damaged"
+                    )
+                file.writelines(parts)
+    yield

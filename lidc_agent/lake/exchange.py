@@ -1,0 +1,136 @@
+"""Datasets between agents: serving what we hold, and getting a copy from the nearest who has one."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from lidc_agent.channel.callee import Asked
+from lidc_agent.channel.pipeline import Span
+from lidc_agent.channel.transfers import IDLE_S
+from lidc_agent.errors import LidcError
+from lidc_agent.host.clock import monotonic
+from lidc_agent.host.tasks import Turnstiles
+from lidc_agent.lake import files
+from lidc_agent.lake.blobs import Damaged
+from lidc_agent.lake.contents import Content, Contents
+from lidc_agent.lake.drafts import from_any, read_from
+from lidc_agent.lake.holders import Holders
+from lidc_agent.lake.permits import Right, check_read
+from lidc_agent.lake.space import Account
+from lidc_agent.lake.store import Store
+from lidc_agent.overlay.node import Node
+from lidc_agent.protocol import lake
+from lidc_agent.protocol.calls import Ticket
+from lidc_agent.protocol.identity import Org, Principal
+from lidc_agent.protocol.lake import Loan, Opened, Read
+from lidc_agent.trust.keys import Untrusted
+
+# Gives what to show a holder, and who besides the keeper may be one.
+Sources = Callable[[], Awaitable[tuple[Read, Sequence[Principal]]]]
+
+
+@dataclass
+class Meter:
+    """How the fetching of one dataset goes."""
+
+    holder: Principal | None = None
+    done_bytes: int = 0
+    # What has crossed the network, and how long that took.
+    moved_bytes: int = 0
+    moved_s: float = 0.0
+
+    def add(self, size_bytes: int) -> None:
+        self.done_bytes += size_bytes
+
+
+class Exchange:
+    def __init__(self, node: Node, store: Store, contents: Contents, holders: Holders) -> None:
+        # Of a loan of ours to a runner: whether its attempt still lasts.
+        self.is_current: Callable[[Loan], bool] = lambda loan: False
+        self._node = node
+        self._store = store
+        self._contents = contents
+        self._holders = holders
+        self._fetching = Turnstiles()
+        node.callee.serve(lake.READ, self._read)
+        node.callee.serve(lake.USER_READ, self._read)
+
+    def has(self, right: Right) -> bool:
+        return right.keeper == self._node.me or any(
+            self._contents.find(right.keeper, d) for d in right.digests
+        )
+
+    async def held(self, right: Right) -> Content | None:
+        """A keeper looks again at who may read it. Another holder goes by the permit."""
+        if right.keeper == self._node.me:
+            dataset = await self._store.find(right.manifest.name, right.permit.user)
+            return dataset.content if dataset.manifest.digest == right.manifest.digest else None
+        for digest, inner in zip(right.digests, ("", right.permit.inner), strict=False):
+            if number := self._contents.find(right.keeper, digest):
+                self._contents.touch(number)
+                with suppress(LidcError):
+                    return (await self._contents.load(number)).part(inner)
+        return None
+
+    async def stage(
+        self, right: Right, org: Org, sources: Sources, meter: Meter, target: Path, link: bool
+    ) -> None:
+        """Put a job's input at `target`. Jobs that want the same one wait for one transfer."""
+        async with self._fetching.turn((right.keeper, right.manifest.digest)):
+            held = await self.held(right)
+            content = held or await self.fetch(right, Account(right.keeper, org), sources, meter)
+        try:
+            await self._contents.stage(content, target, link, verify=held is not None)
+        except Damaged:
+            if right.keeper == self._node.me:
+                raise
+            content = await self.fetch(right, Account(right.keeper, org), sources, meter)
+            await self._contents.stage(content, target, link, verify=True)
+
+    async def fetch(self, right: Right, account: Account, sources: Sources, meter: Meter) -> Content:
+        node, manifest = self._node, right.manifest
+
+        async def attempt(holder: Principal) -> Content:
+            async def ask() -> Opened:
+                return await node.call(
+                    holder, lake.READ, read if monotonic() - asked_at < IDLE_S else (await sources())[0]
+                )
+
+            node.expect(holder, manifest.size_bytes)
+            listing, pull = await read_from(manifest, holder, ask, partial(self._timed, meter))
+            meter.holder, meter.done_bytes = holder, 0
+            return await self._contents.receive(account, listing, pull, meter.add)
+
+        (read, others), asked_at = await sources(), monotonic()
+        holders = self._holders.nearest(right.keeper, others)
+        return await from_any((holder for holder in holders if holder != node.me), attempt)
+
+    async def _timed(
+        self, meter: Meter, holder: Principal, ticket: Ticket, spans: Sequence[Span]
+    ) -> AsyncGenerator[bytes, None]:
+        began = monotonic() - meter.moved_s
+        async with aclosing(self._node.fetch(holder, ticket, spans)) as pieces:
+            async for piece in pieces:
+                meter.moved_bytes, meter.moved_s = meter.moved_bytes + len(piece), monotonic() - began
+                yield piece
+
+    async def _read(self, asked: Asked[Read]) -> Opened:
+        node = self._node
+        right, loan = check_read(asked.body, asked.by, node.view.keyring, node.host.now())
+        if loan and loan.job and right.permit.agent == node.me and not self.is_current(loan):
+            raise Untrusted(f"{asked.by} holds no grant for that dataset")
+        name = right.manifest.name.short
+        if (content := await self.held(right)) is None:
+            raise LidcError(f"{node.me} no longer has {name}")
+        listing, source = content.listing, self._contents.source(content)
+        if missing := await asyncio.to_thread(files.first_missing, listing, source):
+            cause = "since it was published in place" if content.root else "in its lake"
+            raise LidcError(f"{files.joined(name, missing.path)} has changed or gone at {node.me}, {cause}")
+        if right.keeper == node.me:
+            self._holders.note(node.me, right.manifest.digest, asked.by)
+        return Opened(
+            listing, node.transfers.offer(asked.by, listing.size_bytes, files.reader(listing, source))
+        )

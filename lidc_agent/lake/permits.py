@@ -1,0 +1,96 @@
+"""Who may read a dataset from any of its holders: a keeper's permit, and its agent's loan of that permit."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from hashlib import sha256
+
+from lidc_agent.errors import LidcError
+from lidc_agent.host.clock import Host
+from lidc_agent.matching.rules import expression
+from lidc_agent.net.name import generic
+from lidc_agent.protocol.data import Manifest
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.lake import Loan, Permit, Read
+from lidc_agent.protocol.terms import MAX_RULES, Rule
+from lidc_agent.trust import signed
+from lidc_agent.trust.chain import Credential
+from lidc_agent.trust.keyring import Keyring
+from lidc_agent.trust.keys import Untrusted
+
+# A permit outlasts a job's wait for a cluster. A loan need only last until a transfer has begun.
+PERMIT_S, LOAN_S = 30 * 86400, 900
+
+
+@dataclass(frozen=True)
+class Right:
+    """A permit, opened."""
+
+    wire: bytes
+    permit: Permit
+    manifest: Manifest
+
+    @property
+    def keeper(self) -> Principal:
+        return self.permit.keeper
+
+    @property
+    def digests(self) -> tuple[bytes, ...]:
+        """Whoever has a copy of either can serve it."""
+        return (self.manifest.digest, self.permit.whole) if self.permit.inner else (self.manifest.digest,)
+
+    def has_expired(self, now: float) -> bool:
+        return self.permit.until is not None and now > self.permit.until
+
+
+@lru_cache(maxsize=1024)
+def right_of(wire: bytes) -> Right:
+    """Unverified."""
+    permit = signed.unverified(wire, Permit)
+    return Right(wire, permit, signed.unverified(permit.manifest, Manifest))
+
+
+def rules_of(rights: Iterable[Right]) -> tuple[Rule, ...]:
+    return tuple(dict.fromkeys(rule for right in rights for rule in right.permit.rules))
+
+
+def checked_rules(rights: Iterable[Right]) -> tuple[Rule, ...]:
+    if len(rules := rules_of(rights)) > MAX_RULES:
+        raise LidcError(f"a job may read {MAX_RULES} datasets that have constraints; put them in one folder")
+    for rule in rules:
+        expression(rule.expr, f"the constraint of {rule.name[:200]}")
+    return rules
+
+
+def sign(message: Permit | Loan, by: Credential, host: Host) -> bytes:
+    return signed.sign(by, message, generic(host.secret(8).hex()), with_certs=False)
+
+
+def lend(
+    right: Right, to: Principal, by: Credential, host: Host, job: str | None = None, attempt: int = 0
+) -> Read:
+    loan = Loan(sha256(right.wire).digest(), to, int(host.now()) + LOAN_S, job, attempt)
+    return Read(right.wire, sign(loan, by, host))
+
+
+def check_permit(wire: bytes, keyring: Keyring, now: float) -> Right:
+    keeper, permit = signed.verify(wire, Permit, keyring, now)
+    if keeper.principal != permit.keeper:
+        raise Untrusted(f"the permit is not signed by {permit.keeper}")
+    keeper.check_may_sign(signed.dataset_scope(permit.manifest))
+    right = Right(wire, permit, signed.verify_manifest(permit.manifest, keeper))
+    if right.has_expired(now):
+        raise Untrusted(f"the permit to read {right.manifest.name.short} has expired")
+    return right
+
+
+def check_read(read: Read, reader: Principal, keyring: Keyring, now: float) -> tuple[Right, Loan | None]:
+    right = check_permit(read.permit, keyring, now)
+    if reader == right.permit.agent:
+        return right, None
+    if read.loan:
+        lender, loan = signed.verify(read.loan, Loan, keyring, now)
+        shown = lender.principal, loan.permit, loan.reader
+        if shown == (right.permit.agent, sha256(read.permit).digest(), reader) and now <= loan.until:
+            return right, loan
+    raise Untrusted(f"{reader} holds no grant for that dataset")

@@ -1,0 +1,47 @@
+"""A change to who may read a dataset, as its owner typed it."""
+
+from msgspec.structs import replace
+
+from lidc_agent.errors import LidcError
+from lidc_agent.lake.finding import Finder
+from lidc_agent.lake.store import NotFound
+from lidc_agent.matching.rules import expression
+from lidc_agent.overlay.view import View
+from lidc_agent.protocol.identity import Org, Principal, check_label
+from lidc_agent.protocol.lake import MAX_READERS, Access, Change
+
+
+def changed(access: Access, change: Change, view: View, finder: Finder) -> Access:
+    if change.private:
+        access = replace(access, public=False, orgs=(), users=())
+    orgs, users = dict.fromkeys(access.orgs), dict.fromkeys(access.users)
+    for typed in map(str.strip, change.remove):
+        # By label, since the org may no longer be a partner.
+        kept_orgs = {org: None for org in orgs if org.name.lower() != typed.lower()}
+        kept_users = {user: None for user in users if str(user).lower() != typed.lower()}
+        if (kept_orgs, kept_users) == (orgs, users):
+            raise LidcError(f"it is not shared with {typed[:130]}; `lidc data ls` shows with whom it is")
+        orgs, users = kept_orgs, kept_users
+    for typed in map(str.strip, change.add):
+        user, at, label = typed.rpartition("@")
+        org = _partner(label, view, finder)
+        if at:
+            users[Principal(org, "user", check_label(user, "a user"))] = None
+        else:
+            orgs[org] = None
+    if len(orgs) + len(users) > MAX_READERS:
+        raise LidcError(
+            f"a dataset may be shared with {MAX_READERS:,} orgs and users; share it with their orgs"
+        )
+    if change.require:
+        expression(change.require, "--require")
+    public = access.public if change.public is None else change.public
+    require = access.require if change.require is None else change.require
+    return Access(public, tuple(orgs), tuple(users), require, access.pinned)
+
+
+def _partner(label: str, view: View, finder: Finder) -> Org:
+    try:
+        return finder.org_named(label, partners_only=True)
+    except NotFound as error:
+        raise LidcError(f"{error} (a user is written NAME@{view.org.name})") from None

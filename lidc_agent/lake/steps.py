@@ -1,0 +1,59 @@
+"""Long work on a disk, as a generator of the bytes done, so that it can show progress and be stopped."""
+
+import asyncio
+from collections.abc import Callable, Generator
+from contextlib import closing
+from typing import TypeVar
+
+T = TypeVar("T")
+Steps = Generator[int, None, T]
+# Called with the bytes that have been added.
+Progress = Callable[[int], None]
+
+SLICE_BYTES, LEAST_STEP_BYTES = 32 * 2**20, 2**15
+
+
+def unseen(size_bytes: int) -> None:
+    pass
+
+
+def at_once(steps: Steps[T]) -> T:
+    while True:
+        try:
+            next(steps)
+        except StopIteration as stop:
+            result: T = stop.value
+            return result
+
+
+async def stepwise(steps: Steps[T], progress: Progress = unseen) -> T:
+    results: list[T] = []
+
+    def advance() -> int:
+        done = effort = 0
+        try:
+            while effort < SLICE_BYTES:
+                done += (size := next(steps))
+                effort += max(size, LEAST_STEP_BYTES)
+        except StopIteration as stop:
+            results.append(stop.value)
+        return done
+
+    with closing(steps):
+        while not results:
+            progress(await finished(asyncio.get_running_loop().run_in_executor(None, advance)))
+    return results[0]
+
+
+async def finished(work: asyncio.Future[T]) -> T:
+    """A thread cannot be cancelled, so a caller that is waits for it, and can then clear up after it."""
+    try:
+        return await asyncio.shield(work)
+    except asyncio.CancelledError:
+        while not work.done():
+            try:
+                await asyncio.wait([work])
+            except asyncio.CancelledError:
+                continue
+        work.exception()
+        raise

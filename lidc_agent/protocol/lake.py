@@ -1,0 +1,171 @@
+"""The calls that store, share, find and read datasets.
+
+The *keeper* of a dataset is the agent where it was put. Any agent with a copy is a *holder*, and serves it to whoever
+shows the keeper's permit, or a loan of that permit.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from lidc_agent.protocol.calls import LARGE_BYTES, MEDIUM_BYTES, Call, Nonce, Nothing, Proof, Ticket
+from lidc_agent.protocol.codec import Count, Digest, Model, Text
+from lidc_agent.protocol.data import Listing, Manifest
+from lidc_agent.protocol.identity import Chain, Org, Principal
+from lidc_agent.protocol.request import MAX_INPUT_FILES, JobId
+from lidc_agent.protocol.terms import Rule
+
+MAX_HOLDERS = 8
+MAX_READERS = 1000
+
+Holders = Annotated[tuple[Principal, ...], Meta(max_length=MAX_HOLDERS)]
+Readers = Annotated[tuple[Text, ...], Meta(max_length=MAX_READERS)]
+
+
+class Permit(Model, frozen=True):
+    """Signed by the keeper: the user may read this, through that agent of their org."""
+
+    keeper: Principal
+    manifest: bytes
+    user: Principal
+    agent: Principal
+    # None in a permit that a keeper gives itself.
+    until: Count | None = None
+    # For a part of a dataset: the digest of the whole, and the path inside it.
+    whole: bytes = b""
+    inner: Text = ""
+    # A job that reads it runs only where these hold.
+    rules: Annotated[tuple[Rule, ...], Meta(max_length=2)] = ()
+
+
+class Loan(Model, frozen=True):
+    """Signed by a permit's agent, for the user's own program or for the runner of one attempt."""
+
+    permit: Digest
+    reader: Principal
+    until: Count
+    job: JobId | None = None
+    attempt: Count = 0
+
+
+class Read(Model, frozen=True):
+    permit: bytes
+    loan: bytes = b""
+
+
+class Opened(Model, frozen=True):
+    listing: Listing
+    # For the listed files, end to end.
+    ticket: Ticket
+
+
+class Reference(Model, frozen=True):
+    name: Text
+    # It is an app's default, or follows from an accession: the user did not name it.
+    by_app: bool = False
+
+
+class Find(Model, frozen=True):
+    references: Annotated[tuple[Reference, ...], Meta(max_length=MAX_INPUT_FILES)]
+    user: Principal
+    # The user's own call that names them. Without it, only what the user's whole org may read is found.
+    proof: Proof | None = None
+
+
+class Kept(Model, frozen=True):
+    # Empty for what is not there, or not for this user.
+    permit: bytes = b""
+    holders: Holders = ()
+
+
+class Found(Model, frozen=True):
+    kept: Annotated[tuple[Kept, ...], Meta(max_length=MAX_INPUT_FILES)]
+
+
+class Named(Model, frozen=True):
+    name: Text
+
+
+class Located(Model, frozen=True):
+    read: Read
+    keeper: Chain
+    # The nearest first. The agent has opened routes to them.
+    holders: Annotated[tuple[Chain, ...], Meta(max_length=MAX_HOLDERS)]
+
+
+class Change(Model, frozen=True):
+    """To who may read a dataset, and where it may go. A reader is an org, a user or USER@ORG."""
+
+    name: Text
+    add: Readers = ()
+    remove: Readers = ()
+    public: bool | None = None
+    # Before the rest, take it from everyone.
+    private: bool = False
+    require: Text | None = None
+
+
+class Access(Model, frozen=True):
+    public: bool = False
+    orgs: tuple[Org, ...] = ()
+    users: tuple[Principal, ...] = ()
+    require: Text = ""
+    pinned: bool = False
+
+
+class Described(Model, frozen=True):
+    manifest: Manifest
+    access: Access = Access()
+    # The folder on the keeper's disk, if it is published in place.
+    root: Text = ""
+    # It is another agent's, and the user has pinned a copy here.
+    copy: bool = False
+
+
+class Put(Model, frozen=True):
+    # Names this piece of work for `await-put`.
+    id: Nonce
+    name: Text
+    # Either the user's files, or a path on the agent's own disk.
+    source: Opened | None = None
+    in_place: Text = ""
+    require: Text | None = None
+
+
+class Pin(Model, frozen=True):
+    id: Nonce
+    name: Text
+    pinned: bool = True
+
+
+class Awaited(Model, frozen=True):
+    id: Nonce
+
+
+class Stored(Model, frozen=True):
+    # None while the agent is still at work.
+    manifest: Manifest | None = None
+    done_bytes: Count = 0
+    total_bytes: Count = 0
+
+
+class Datasets(Model, frozen=True):
+    datasets: tuple[Described, ...]
+    # The path from which to go on.
+    next: Text = ""
+
+
+class After(Model, frozen=True):
+    path: Text = ""
+
+
+PUT = Call("put", "own user", Put, Stored, LARGE_BYTES)
+PIN = Call("pin", "own user", Pin, Stored)
+AWAIT_PUT = Call("await-put", "own user", Awaited, Stored)
+OPEN = Call("open", "own user", Named, Located, reply_bytes=MEDIUM_BYTES)
+LIST = Call("list", "own user", After, Datasets, reply_bytes=LARGE_BYTES)
+SHARE = Call("share", "own user", Change, Described, MEDIUM_BYTES, MEDIUM_BYTES)
+REMOVE = Call("remove", "own user", Named, Nothing)
+FIND = Call("find", "agent", Find, Found, MEDIUM_BYTES, LARGE_BYTES)
+READ = Call("read", "agent", Read, Opened, MEDIUM_BYTES, LARGE_BYTES)
+USER_READ = Call("read", "user", Read, Opened, MEDIUM_BYTES, LARGE_BYTES)
