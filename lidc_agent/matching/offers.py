@@ -38,7 +38,7 @@ def choose_offer(
                 if len(found) != len(meant) or not all(map(names, meant, found)):
                     raise UsageError(f"for parameter {typed!r}, its {offer} means {meant[0].name[:200]}")
             if stray := inputs.keys() - named.keys():
-                raise UsageError(f"its {offer} has no default for the parameter {min(stray)!r}")
+                raise UsageError(f"its {offer} reads no dataset for the parameter {min(stray)[:64]!r}")
             return offer, checked
         except UsageError as error:
             errors.append(error)

@@ -41,13 +41,13 @@ class Staging:
         self._lake = lake
         self._work = work
         self._protects_inputs = protects_inputs
-        work.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def check_room(self, work: Work, home: Principal) -> None:
         rights = [right_of(wire) for wires in work.inputs.values() for wire in wires]
         lacking = [right for right in rights if not self._lake.exchange.has(right)]
         if largest := max(lacking, key=lambda right: right.manifest.size_bytes, default=None):
             self._lake.contents.check_room(Account(largest.keeper, home.org), largest.manifest.size_bytes)
+        self._work.mkdir(mode=0o700, parents=True, exist_ok=True)
         check_disk(self._work, 0, "its disk")
 
     async def stage(

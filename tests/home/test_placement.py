@@ -25,7 +25,7 @@ async def test_a_job_runs_at_the_only_org_that_offers_its_app_after_their_introd
     job = await client.wait(await client.submit("WORK", {"input": tmp_path / "in.txt", "text": "my "}))
 
     assert (job.state, job.cluster, job.exit_code, job.attempts) == ("Completed", "c/main", 0, 1)
-    assert job.outputs == (f"/ndn/k8s/data/a/jobs/{job.id}/1/out.txt",)
+    assert job.outputs == (f"/ndn/k8s/data/a/jobs/{job.id}/1/out/out.txt",)
     assert [path.read_bytes() for path in await client.fetch(job, tmp_path / "out")] == [b"my payload"]
     await until(lambda: not list(c.folder.work.iterdir()))
 

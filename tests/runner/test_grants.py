@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from lidc_agent import LidcError
 from lidc_agent.client import datasets
+from lidc_agent.lake import permits
 from lidc_agent.net.name import generic
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.data import DataName
@@ -72,7 +73,7 @@ async def test_a_grant_must_be_what_the_user_signed(world):
                 "forged",
             ),
             (replace(grant, request=replace(proof, key=other.request.key)), "sealed for someone else"),
-            (replace(grant, inputs={"text": ()}), "not the lake references"),
+            (replace(grant, inputs={"text": ()}), "reads no dataset for the parameter 'text'"),
         ]
     ):
         assert cause in await decline(a, b, replace(forged, attempt=replace(forged.attempt, number=number)))
@@ -101,15 +102,21 @@ async def test_the_grant_must_show_that_the_user_may_read_each_input(world, tmp_
     a, b = await pair(world)
     (tmp_path / "in").write_text("private")
     bob = await invited(world, a, "user", "bob")
-    bobs = await datasets.put(bob.session(), tmp_path / "in", DataName("a", "bobs/in"))
-    grant = await unsent_grant(a, {"input": tmp_path / "in"})
-    for number, (signer, cause) in enumerate(
-        [(a, "does not show that ada@a may read"), (b, "not signed by a/main")]
+    await datasets.put(bob.session(), tmp_path / "in", DataName("a", "bobs/in"))
+    await datasets.put(a.session(), tmp_path / "in", DataName("a", "other/in"))
+    grant, ada = await unsent_grant(a, {"input": tmp_path / "in"}), a.session().me.principal
+    bobs, _ = await datasets.locate(bob.session(), DataName("a", "bobs/in"))
+    other, _ = await datasets.locate(a.session(), DataName("a", "other/in"))
+    forged = permits.sign(replace(bobs.permit, user=ada), b.agent.node.credential, b.host)
+    for number, (wire, cause) in enumerate(
+        [
+            (bobs.wire, "does not show that ada@a may read"),
+            (forged, "not signed by a/main"),
+            (other.wire, "means /ndn/k8s/data/a/uploads/"),
+        ]
     ):
-        inputs = {"input": (signed.sign_manifest(signer.agent.node.credential, bobs),)}
-        assert cause in await decline(
-            a, b, replace(grant, attempt=replace(grant.attempt, number=number), inputs=inputs)
-        )
+        attempt = replace(grant.attempt, number=number)
+        assert cause in await decline(a, b, replace(grant, attempt=attempt, inputs={"input": (wire,)}))
 
 
 async def test_only_the_two_parties_to_an_attempt_can_touch_it(world, tmp_path):
