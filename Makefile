@@ -17,7 +17,10 @@ lint: .venv/installed-lint
 
 bench: .venv/installed-test
 	$(BIN)/python -m benchmarks.start_latency
-	$(BIN)/python -m benchmarks.transfer
+	$(BIN)/python -m benchmarks.transfer speed
+	$(BIN)/python -m benchmarks.transfer far --rounds 3
+	$(BIN)/python -m benchmarks.transfer memory
+	$(BIN)/python -m benchmarks.placement
 	$(BIN)/python -m benchmarks.matching
 	$(BIN)/python -m benchmarks.fair_share
 	$(BIN)/python -m benchmarks.backend_overhead slurm

@@ -8,7 +8,7 @@ from lidc_agent.backends.interface import Exit, Finding, Node, Supply, Task, Wor
 from lidc_agent.host.clock import monotonic
 from lidc_agent.protocol.resources import Resources
 
-# The program logs its start and its end, and writes `text` and then its input files to out.txt.
+# The program logs its start and its end, and writes `text` and then the files of `input` to out.txt.
 APP = """\
 name = "work"
 command = ["work", "{seconds}", "{exit}", ["{text}"], ["{input}"]]
@@ -25,6 +25,8 @@ input = { type = "files", optional = true }
 class SimBackend:
     def __init__(self, nodes: tuple[Resources, ...]) -> None:
         self._nodes = nodes
+        # How many of a job's `seconds` pass in one.
+        self.speed = 1.0
         self._ends: dict[Workspace, asyncio.Future[Exit]] = {}
         # While `held`, the nodes are full of other people's work, and attempts wait in `queue`.
         self._held, self._queue_places = False, 0
@@ -112,14 +114,14 @@ class SimBackend:
         self.launches.append((monotonic(), task))
         task.workspace.log.write_text("started\n")
         asyncio.get_running_loop().call_later(
-            float(task.values.get("seconds", ("0",))[0]), self._finish, task
+            float(task.values.get("seconds", ("0",))[0]) / self.speed, self._finish, task
         )
 
     def _finish(self, task: Task) -> None:
         space = task.workspace
         if space not in self.running:
             return
-        files = sorted(path for path in space.inputs.rglob("*") if path.is_file())
+        files = sorted(path for path in (space.inputs / "input").rglob("*") if path.is_file())
         text = "".join(task.values.get("text", ())).encode()
         (space.work / "out.txt").write_bytes(text + b"".join(path.read_bytes() for path in files))
         space.log.write_text("started\nended\n")

@@ -14,22 +14,8 @@ from lidc_agent.protocol.codec import Malformed, decode
 from lidc_agent.protocol.data import CHUNK_BYTES, DataName, Listing
 from lidc_agent.sim.backend import APP
 from lidc_agent.sim.world import until
+from tests.lake.scenes import REF, tree, write
 from tests.scenes import invited, is_call, pair, settled
-
-REF = DataName("a", "refs/ecoli")
-
-
-def tree(root):
-    return {
-        path.relative_to(root).as_posix(): path.read_bytes() for path in root.rglob("*") if path.is_file()
-    }
-
-
-def write(root, files):
-    for name, content in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(content)
-    return root
 
 
 @pytest.mark.parametrize("size", [0, 1, 8000, 8001, CHUNK_BYTES, 2 * CHUNK_BYTES + 1])

@@ -1,0 +1,159 @@
+import asyncio
+
+import pytest
+
+from lidc_agent import LidcError
+from lidc_agent.client import following
+from lidc_agent.client.batches import Run
+from lidc_agent.client.planning import plan
+from lidc_agent.protocol.request import Request
+from lidc_agent.sim.backend import APP
+from lidc_agent.sim.world import until
+from tests.lake.scenes import MIB, tree, write
+from tests.scenes import ONE_SLOT, invited, pair, texts
+
+
+@pytest.fixture
+def sheet(tmp_path):
+    return tmp_path / "samples.csv"
+
+
+async def begun(machine, sheet, request=None):
+    session = machine.session()
+    await (run := Run(session, await plan(session, request or Request("work"), [str(sheet)]))).begin()
+    return run
+
+
+async def completed(machine, sheet, request=None):
+    run = await begun(machine, sheet, request)
+    await run.complete(sheet.parent / "out", lambda: None)
+    return await machine.client().status(run.roster.batch)
+
+
+async def test_each_row_is_a_job_with_its_own_size_and_folder(world, sheet, tmp_path):
+    a, b = await pair(world)
+    write(tmp_path, {"reads/1.fa": b"one", "reads/2.fa": b"two"})
+    sheet.write_text("sample,input,text,cpu\nrice,reads/1.fa,,\nkidney é,reads/2.fa,own ,3\n")
+    batch = await completed(a, sheet, Request("work", params={"TEXT": ("all",)}, cpu=2))
+    assert (batch.state, batch.reason) == ("Completed", "2 samples: 2 completed")
+    assert tree(tmp_path / "out") == {"rice/out.txt": b"allone", "kidney é/out.txt": b"owntwo"}
+    assert {task.values["text"][0]: task.resources.cpu for _, task in b.backend.launches} == {
+        "all": 2,
+        "own": 3,
+    }
+
+
+async def test_bad_rows_are_named_before_anything_is_sent(world, sheet, tmp_path):
+    a, _ = await pair(world)
+    write(tmp_path, {"1.fa": b"one"})
+    for rows, lines in (
+        (
+            "b,2.fa,1,\nc,1.fa,soon,\nd,1.fa,1,4\n",
+            ["line 3 (b): parameter 'input': there is no file", "line 4 (c)", "line 5 (d): mem"],
+        ),
+        ("b,lake:a/none,1,\n", ["line 3 (b): a/none is not in the lake"]),
+    ):
+        sheet.write_text(f"sample,input,seconds,mem\na,1.fa,1,\n{rows}")
+        with pytest.raises(LidcError) as refused:
+            await begun(a, sheet)
+        assert all(part in line for part, line in zip(lines, refused.value.lines, strict=True))
+    assert (await following.all_jobs(a.session()), tree(a.folder.lake)) == ([], {})
+
+
+async def test_a_rerun_does_only_what_failed_changed_or_is_new_and_fetches_what_is_missing(
+    world, sheet, tmp_path
+):
+    a, b = await pair(world)
+    write(tmp_path, {"in": b"old"})
+    sheet.write_text("sample,text,exit,input,mem\nsame,1,0,,\nfails,2,1,,\nedited,3,0,in,\ndropped,4,0,,\n")
+    first = await completed(a, sheet)
+    assert (first.state, first.reason) == ("Failed", "4 samples: 3 completed, 1 failed")
+    write(tmp_path, {"in": b"new"})
+    (tmp_path / "out/same/out.txt").unlink()
+    sheet.write_text("sample,text,exit,input,mem\nsame,1,0,,2GiB\nfails,2,0,,\nedited,3,0,in,\nadded,5,0,,\n")
+    second = await completed(a, sheet)
+    assert (second.id, second.reason, sorted(texts(b)[4:])) == (
+        first.id,
+        "4 samples: 4 completed",
+        ["2", "3", "5"],
+    )
+    assert b" ".join(sorted(tree(tmp_path / "out").values())) == b"1 2 3new 4 5"
+    await completed(a, sheet, Request("work", no_cache=True))
+    assert len(texts(b)) == 11
+
+
+async def test_the_first_jobs_start_while_later_rows_still_upload(world, sheet, tmp_path):
+    a, b = await pair(world)
+    bob = await invited(world, a, "user", "bob")
+    write(tmp_path, {f"{n}.fa": a.host.secret(MIB // 4) for n in range(16)})
+    sheet.write_text("input\n" + "".join(f"{n}.fa\n" for n in range(16)))
+    world.wires.bytes_per_s = lambda sender, receiver: 200_000 if sender == "bob" else 1e9
+    submitting = asyncio.create_task((run := await begun(bob, sheet)).submit())
+    await until(lambda: b.backend.launches)
+    assert len(run.jobs) <= 4
+    await submitting
+
+
+async def test_a_laptop_submits_and_leaves_and_a_merge_waits_for_the_whole_batch(world, sheet, tmp_path):
+    a, b = await pair(world, nodes=ONE_SLOT)
+    (b.folder.apps / "merge.toml").write_text(
+        APP.replace('"work"\n', '"merge"\n').replace('"files"', '"dir"')
+    )
+    await until(lambda: a.agent.node.view.offering("merge"))
+    bob = await invited(world, a, "user", "bob")
+    sheet.write_text("sample,text,seconds\ns1,x,20\ns2,y,20\ns3,z,20\n")
+    await (run := await begun(bob, sheet)).submit()
+    merge = await bob.client().submit("merge", {"input": f"job:{run.roster.batch}"})
+    world.wires.dark.add("bob")
+    await asyncio.sleep(100)
+    world.wires.dark.clear()
+    assert (await bob.client().fetch(merge, tmp_path / "merged"))[0].read_text() == "xyz"
+    await bob.client().fetch(run.roster.batch, tmp_path / "out")
+    assert tree(tmp_path / "out") == {"s1/out.txt": b"x", "s2/out.txt": b"y", "s3/out.txt": b"z"}
+    with pytest.raises(LidcError, match="has no job"):
+        await a.client().status(run.roster.batch)
+
+
+async def test_one_id_cancels_them_all_and_a_rerun_takes_them_up_again(world, sheet):
+    a, b = await pair(world, nodes=ONE_SLOT)
+    sheet.write_text("sample,seconds\ns1,1\ns2,50\ns3,50\ns4,50\n")
+    await (run := await begun(a, sheet)).submit()
+    assert (await a.client().status(run.roster.batch)).state in ("Pending", "Running")
+    await until(lambda: len(b.backend.launches) == 2)
+    await asyncio.sleep(1)
+    batch = await a.client().cancel(run.roster.batch)
+    await asyncio.sleep(10)
+    assert (batch.state, batch.reason) == ("Cancelled", "4 samples: 1 completed, 3 cancelled")
+    assert (b.backend.running, len(b.backend.launches)) == ([], 2)
+    assert ((await completed(a, sheet)).state, len(b.backend.launches)) == ("Completed", 5)
+
+
+async def test_a_waiting_job_is_replaced_when_its_size_is_corrected(world, sheet):
+    a, _ = await pair(world)
+    sheet.write_text("sample,cpu\ns1,400\n")
+    await (await begun(a, sheet)).submit()
+    sheet.write_text("sample,cpu\ns1,4\n")
+    assert (await completed(a, sheet)).state == "Completed"
+    assert [job.state for job in await following.all_jobs(a.session())] == ["Cancelled", "Completed"]
+
+
+async def test_all_samples_run_on_one_version_also_in_a_rerun(world, sheet):
+    a, b, c = (
+        await world.org("a", offers=False),
+        await world.org("b", False, ONE_SLOT),
+        await world.org("c", False),
+    )
+    (b.folder.apps / "work.toml").write_text('version = "2"\n' + APP)
+    (c.folder.apps / "work.toml").write_text('version = "1"\n' + APP)
+    await world.connect(a, b, c)
+    sheet.write_text("sample,seconds\ns1,9\ns2,9\ns3,9\n")
+    assert (await completed(a, sheet)).app == "work@2"
+    (c.folder.apps / "work.toml").write_text('version = "2.1"\n' + APP)
+    await asyncio.sleep(3)
+    sheet.write_text("sample,seconds\ns1,9\ns4,9\ns5,9\n")
+    await completed(a, sheet)
+    assert (len(b.backend.launches), c.backend.launches) == (5, [])
+    (b.folder.apps / "work.toml").unlink()
+    await asyncio.sleep(3)
+    with pytest.raises(LidcError, match="began with a version of work that no cluster offers now"):
+        await begun(a, sheet)

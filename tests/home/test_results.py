@@ -1,0 +1,152 @@
+"""The result cache, and jobs that take other jobs' outputs."""
+
+import asyncio
+
+import pytest
+
+from lidc_agent import LidcError
+from lidc_agent.protocol import lake
+from lidc_agent.sim.backend import APP
+from tests.scenes import history, invited, pair, settled
+
+CACHED = APP.replace("outputs =", "cache = true\noutputs =")
+
+
+async def caching(world, *others, **home):
+    machines = [await world.org("a", offers=False, settings=home)]
+    for name in ("b", *others):
+        machines.append(await world.org(name, offers=False, settings={"attributes": {"Site": name}}))
+        (machines[-1].folder.apps / "work.toml").write_text(CACHED)
+    await world.connect(*machines)
+    return machines
+
+
+async def run(machine, params=None, **options):
+    return await machine.client().wait(await machine.client().submit("work", params, **options), timeout=600)
+
+
+async def test_a_repeat_returns_at_once_whatever_its_size_and_spelling_also_after_a_restart(world, tmp_path):
+    a, b = await caching(world)
+    (tmp_path / "in").write_text("data")
+    first = await run(a, {"text": "x", "seconds": 30, "input": tmp_path / "in"})
+    await b.kill()
+    await a.kill()
+    await a.start()
+    again = await a.client().submit(
+        "work", {"TEXT": "x", "seconds": "30.0", "exit": 0, "input": tmp_path / "in"}, cpu=3
+    )
+    assert (first.cached, again.cached, again.state, again.cluster, again.attempts) == (
+        False,
+        True,
+        "Completed",
+        "b/main",
+        0,
+    )
+    assert (await a.client().fetch(again, tmp_path / "out"))[0].read_text() == "xdata"
+    assert [page async for page in a.client().logs(again)] == [b"started\nended\n"]
+
+
+async def test_it_runs_again_if_anything_that_decides_the_result_differs_or_on_request(world, tmp_path):
+    a, b = await caching(world)
+    params = {"input": tmp_path / "in"}
+    (tmp_path / "in").write_text("one")
+    jobs = [await run(a, params), await run(a, params | {"text": "x"}), await run(a, params, cache=False)]
+    (tmp_path / "in").write_text("two")
+    jobs.append(await run(a, params))
+    await a.session().call(lake.REMOVE, lake.Named(jobs[-1].outputs[0].removesuffix("/out.txt")))
+    jobs += [await run(a, params), await run(a, {"exit": 1}), await run(a, {"exit": 1})]
+    for changed in ('version = "2"\n' + CACHED, APP, APP):
+        (b.folder.apps / "work.toml").write_text(changed)
+        await asyncio.sleep(3)
+        jobs.append(await run(a, params))
+    assert ({job.cached for job in jobs}, len(b.backend.launches)) == ({False}, len(jobs))
+
+
+async def test_identical_requests_in_flight_run_once(world):
+    a, b, c = await caching(world, "c")
+    jobs = await asyncio.gather(*(run(a, {"seconds": 60}, cpu=cpu) for cpu in (1, 1, 1, 2, 3)))
+    assert (sorted(job.cached for job in jobs), len(b.backend.launches + c.backend.launches)) == (
+        [False, *[True] * 4],
+        1,
+    )
+
+
+async def test_a_twin_runs_by_itself_when_the_first_is_cancelled_or_stuck(world):
+    a, b = await caching(world)
+    client = a.client()
+    stuck = await client.submit("work", {"seconds": 60}, cpu=1000)
+    first, second = [await settled(client, await client.submit("work", {"seconds": 60})) for _ in "12"]
+    assert (first.state, second.reason) == (
+        "Running",
+        f"waiting for the result of job {first.id}, which is the same, on b/main",
+    )
+    await client.cancel(first)
+    assert [(await client.wait(job)).cached for job in (second, stuck)] == [False, True]
+    assert len(b.backend.launches) == 2
+
+
+async def test_a_hit_counts_only_if_its_cluster_passes_this_jobs_constraints(world):
+    a, _, _ = await caching(world, "c")
+    on_b, on_c = await asyncio.gather(
+        *(run(a, {"seconds": 9}, require=f'TARGET.Site == "{site}"') for site in "bc")
+    )
+    assert [(job.cluster, job.cached) for job in (on_b, on_c)] == [("b/main", False), ("c/main", False)]
+    await a.allow("b", "")
+    again = await run(a, {"seconds": 9})
+    assert (again.cluster, again.cached) == ("c/main", True)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+async def test_another_users_result_is_used_only_if_the_org_shares_them_and_never_names_them(
+    world, tmp_path, shared
+):
+    a, _ = await caching(world, lake={"share_results": shared})
+    bob = await invited(world, a, "user", "bob")
+    (tmp_path / "in").write_text("data")
+    first, second = [await run(user, {"input": tmp_path / "in"}) for user in (a, bob)]
+    assert second.cached == shared
+    assert first.id not in repr(second) + repr(await history(bob, second))
+    assert (await bob.client().fetch(second, tmp_path / "out"))[0].read_text() == "data"
+    with pytest.raises(LidcError, match="may not read it"):
+        await bob.client().submit("work", {"input": first.outputs[0]})
+
+
+async def test_a_chain_of_jobs_runs_with_no_user_there_and_through_a_restart(world, tmp_path):
+    a, _ = await pair(world)
+    client = a.client()
+    one, two = [await client.submit("work", {"text": text, "seconds": 50}) for text in "12"]
+    middle = await client.submit("work", {"text": "m", "input": f"job:{one.id}/out.txt"})
+    (tmp_path / "own").write_text("o")
+    last = await client.submit("work", {"input": [tmp_path / "own", f"job:{middle.id}/out.txt"]})
+    assert last.reason == f"waiting for the outputs of {middle.id}"
+    await client.close()
+    await a.kill()
+    await asyncio.sleep(60)
+    await a.start()
+    await asyncio.sleep(30)
+    assert (await a.client().fetch(last, tmp_path / "out"))[0].read_text() == "om1"
+    assert (await a.client().status(two)).state == "Completed"
+
+
+@pytest.mark.parametrize(
+    ("params", "file", "cause"),
+    [
+        ({"exit": 3}, "/out.txt", "is Failed, and has no outputs"),
+        ({}, "/other", "has no output 'other'; it has out.txt"),
+        ({}, "", "takes a file, not a folder"),
+    ],
+)
+async def test_a_job_whose_input_will_never_come_fails_and_says_why(world, params, file, cause):
+    a, b = await pair(world)
+    first = await a.client().submit("work", params | {"seconds": 5})
+    job = await run(a, {"input": f"job:{first.id}{file}"})
+    assert (job.state, cause in job.reason, len(b.backend.launches)) == ("Failed", True, 1)
+    with pytest.raises(LidcError, match=cause):
+        await a.client().submit("work", {"input": f"job:{first.id}{file}"})
+
+
+async def test_nobody_can_wait_for_another_users_job(world):
+    a, _ = await pair(world)
+    job, bob = await a.client().submit("work", {"seconds": 5}), await invited(world, a, "user", "bob")
+    with pytest.raises(LidcError, match="has no job"):
+        await bob.client().submit("work", {"input": f"job:{job.id}/out.txt"})
