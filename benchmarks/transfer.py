@@ -116,7 +116,7 @@ def memory(sites: Sites, home: Site, runner: Site) -> None:
         status = (Path(f"/proc/{site.process.pid}/status").read_text() for site in (home, runner))
         peaks = [int(re.search(r"VmHWM:\s*(\d+)", text)[1]) * 1024 / 1e6 for text in status]
         print(
-            f"{kind}: peak RSS {peaks[0]:.0f} MB at the home, {peaks[1]:.0f} at the runner; {time.monotonic() - began:.0f} s"
+            f"{kind}, {time.monotonic() - began:.0f} s: peak RSS {peaks[0]:.0f} MB at home, {peaks[1]:.0f} at runner"
         )
 
 

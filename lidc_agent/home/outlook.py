@@ -113,6 +113,10 @@ class Outlook:
             )
         return found
 
+    def is_at(self, cluster: Principal) -> bool:
+        """Whether a job of ours is there."""
+        return bool(self._out.get(cluster))
+
     def wait_s(self, cluster: Principal, size: Size, estimate: Estimate, ahead: int) -> float | None:
         """At a full cluster, until the room of one of our own jobs is free. Of other orgs' jobs nothing is known."""
         ends = sorted(self._ends_s(cluster, size))

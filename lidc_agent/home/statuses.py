@@ -69,11 +69,15 @@ class Statuses:
         """For each cluster that matches, and whose wait can be told."""
         ahead = sum(1 for _ in takewhile(lambda other: other != job.id, line.jobs))
         spots = [spot for spot in line.fits if spot not in line.refusals or line.refusals[spot].refusal.busy]
-        slots, found = max(1, len({peer for peer, _ in spots})), {}
-        for spot, estimate in self._outlook.estimates(job, spots).items():
-            wait_s = self._outlook.wait_s(spot[0], job.sizes[spot[1]], estimate, ahead // slots)
-            if spot in line.passed_over or wait_s is not None:
-                found[spot] = estimate if spot in line.passed_over else replace(estimate, wait_s=wait_s)
+        estimates = self._outlook.estimates(job, spots)
+        found = {spot: estimate for spot, estimate in estimates.items() if spot in line.passed_over}
+        ours = [spot for spot in spots if spot not in found and self._outlook.is_at(spot[0])]
+        for spot in ours:
+            turn = ahead // len({peer for peer, _ in ours})
+            if (
+                wait_s := self._outlook.wait_s(spot[0], job.sizes[spot[1]], estimates[spot], turn)
+            ) is not None:
+                found[spot] = replace(estimates[spot], wait_s=wait_s)
         return found
 
     def _reason(self, job: Job) -> str:

@@ -1,6 +1,7 @@
 """Datasets between agents: serving what we hold, and getting a copy from the nearest who has one."""
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
@@ -27,7 +28,11 @@ from lidc_agent.protocol.calls import Ticket
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.lake import Loan, Opened, Read
 from lidc_agent.trust.keys import Untrusted
+from lidc_agent.units import format_size
 
+log = logging.getLogger(__name__)
+
+LOGGED_BYTES = 2**16
 # Gives what to show a holder, and who besides the keeper may be one.
 Sources = Callable[[], Awaitable[tuple[Read, Sequence[Principal]]]]
 
@@ -102,7 +107,12 @@ class Exchange:
             node.expect(holder, manifest.size_bytes)
             listing, pull = await read_from(manifest, holder, ask, partial(self._timed, meter))
             meter.holder, meter.done_bytes = holder, 0
-            return await self._contents.receive(account, listing, pull, meter.add)
+            before = meter.moved_bytes
+            try:
+                return await self._contents.receive(account, listing, pull, meter.add)
+            finally:
+                if (moved := meter.moved_bytes - before) >= LOGGED_BYTES:
+                    log.info("fetched %s of %s from %s", format_size(moved), manifest.name.short, holder)
 
         (read, others), asked_at = await sources(), monotonic()
         holders = self._holders.nearest(right.keeper, others)

@@ -18,7 +18,7 @@ from lidc_agent.net.packet import parse_interest
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import lake
 from lidc_agent.protocol.calls import Proof
-from lidc_agent.protocol.data import DataName
+from lidc_agent.protocol.data import JOBS, DataName
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.jobs import SUBMIT
 from lidc_agent.protocol.lake import Find, Found, Kept, Permit, Reference
@@ -160,6 +160,10 @@ class Finder:
         missing = f"{name.short}{', which the app names,' * reference.by_app} is not in the lake"
         if silent:
             raise Unreachable(f"{missing} of a cluster that answers; {min(map(str, silent))} does not")
+        if name.path.startswith(f"{JOBS}/"):
+            raise NotFound(
+                f"{missing}: a job's files may have expired or been removed, or {user} may not read it"
+            )
         raise NotFound(f"{missing}, or {user} may not read it; `lidc data ls` lists yours")
 
     async def _asked(self, asked: Asked[Find]) -> Found:

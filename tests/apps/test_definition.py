@@ -51,14 +51,14 @@ def test_every_key_is_read(read):
     assert (app.offer.resources, app.offer.runtime_s) == (Resources(2, 1024, 2048, 1), 7200)
     assert (app.offer.params["word"].default, app.offer.params["word"].choices) == ("11", ("7", "11"))
     assert (app.outputs, app.stdout) == (("hits.tsv", "parts/*.txt", "out.txt"), "out.txt")
-    assert (app.image, app.cache) == ("ncbi/blast:2.12.0", True)
+    assert (app.image, app.offer.cache) == ("ncbi/blast:2.12.0", True)
     assert app.site == Site({"BLASTDB": "/db"}, ("/db",), "short", ("module load blast",))
     assert decode(encode(app.offer), Offer) == app.offer
 
 
 def test_only_name_and_command_are_required(read):
     app = read(START)
-    assert (app.offer.resources, app.outputs, app.cache) == (Resources(1, 512), (), False)
+    assert (app.offer.resources, app.outputs, app.offer.cache) == (Resources(1, 512), (), False)
 
 
 def test_the_digest_ignores_the_site_and_the_spelling(read):
@@ -117,7 +117,9 @@ def test_the_digest_covers_everything_else(read, old, new):
         ('[params]\na = { type = "float", min = nan }', "finite"),
         ('[params]\na = { choices = ["-v"] }', "begins with '-'"),
         ("[params]\na = { min = 1 }", "not for type string"),
-        ('[params]\na = { type = "file", default = "/etc/passwd" }', "not for type file"),
+        ('[params]\na = { type = "file", default = "/etc/passwd" }', "name a dataset"),
+        ('[params]\na = { type = "file", accession = "lake:a/sra/x.fa" }', "where the accession goes"),
+        ('[params]\na = { type = "int", accession = "lake:a/{accession}" }', "not for type int"),
         ("[params]\nMem = {}", "reserved"),
         ("[params]\ntmp = {}", "reserved"),
         ("[params]\na-b = {}", "letters, digits"),

@@ -96,8 +96,8 @@ def test_a_bad_value_is_refused_with_its_parameter_and_cause(param, typed, cause
     assert capfd.readouterr().err == ""
 
 
-def test_an_offer_cannot_name_a_file_by_default():
-    with pytest.raises(UsageError, match="needs the parameter"):
+def test_an_offer_cannot_name_a_local_file_by_default():
+    with pytest.raises(UsageError, match="not the name of a dataset"):
         check_request(offer(p=Param("file", default="id_rsa")), {})
 
 

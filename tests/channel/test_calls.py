@@ -14,7 +14,7 @@ from lidc_agent.errors import Unreachable
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.name import generic
 from lidc_agent.net.packet import Data, Interest, make_data, signed_interest, unsigned_interest
-from lidc_agent.protocol import admin, data, gossip
+from lidc_agent.protocol import admin, data, gossip, lake
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.codec import VERSION
 from lidc_agent.protocol.links import LINK, Link
@@ -122,7 +122,7 @@ async def test_a_replayed_call_is_not_carried_out_again(world, tmp_path):
     session, name, heard = a.session(), data.DataName("a", "refs/x"), []
     await datasets.put(session, tmp_path / "file", name)
     world.wires.tap = lambda sender, receiver, packet: heard.append(packet) or [packet]
-    await session.call(data.REMOVE, data.Named(str(name)))
+    await session.call(lake.REMOVE, lake.Named(str(name)))
     await datasets.put(session, tmp_path / "file", name)
     answer = await (await Stock.at(a)).ask(next(packet for packet in heard if is_call(packet, "remove")))
     assert "replay" in answer["error"]

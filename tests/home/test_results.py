@@ -119,6 +119,7 @@ async def test_a_chain_of_jobs_runs_with_no_user_there_and_through_a_restart(wor
     (tmp_path / "own").write_text("o")
     last = await client.submit("work", {"input": [tmp_path / "own", f"job:{middle.id}/out.txt"]})
     assert last.reason == f"waiting for the outputs of {middle.id}"
+    await asyncio.sleep(1)
     await client.close()
     await a.kill()
     await asyncio.sleep(60)

@@ -94,7 +94,7 @@ async def test_results_expire_unless_they_are_pinned_or_awaited_and_datasets_nev
     await asyncio.sleep(200)
     paths = {found.manifest.path for found in await datasets.listed(a.session())}
     assert paths == {REF.path, kept.path, f"jobs/{awaited.id}/1/out"}
-    with pytest.raises(LidcError, match="have been removed"):
+    with pytest.raises(LidcError, match="may have expired or been removed"):
         await client.fetch(plain, tmp_path / "out")
     with pytest.raises(LidcError, match="is pinned"):
         await a.session().call(lake.REMOVE, lake.Named(str(kept)))
