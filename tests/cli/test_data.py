@@ -120,7 +120,7 @@ def test_a_sheet_shows_its_progress_sums_up_its_failures_and_is_rerun(partners, 
         assert (running.stdout.read(), running.wait()) == (f"{out}/good\n", 1)
     os.close(screen)
     assert b"2 samples: 1 completed, 1 failed" in shown
-    assert b"bad: exited with status 3" in shown
+    assert b"bad: sh exited with status 3" in shown
     sheet.write_text(sheet.read_text().replace("exit 3", "echo mended >x.out"))
     again = a.lidc("run", "sh", "--each", sheet, "--out", out)
     assert "1 had completed before" in again.stderr
