@@ -153,11 +153,12 @@ class Liaison:
         if report.started:
             if job.attempt.phase != "started":
                 self._lake.holders.note_all(job.rights, asked.by)
-                self._outlook.moved(asked.by, report.moved)
+                self._outlook.moved(asked.by, report.moved, final=True)
             self._records.apply(job.id, lifecycle.Started(report.attempt.number))
         elif report.queued and report.ending is None:
             self._records.apply(job.id, lifecycle.Queued(report.attempt.number, report.queued[:1000]))
         elif report.staging and job.attempt.phase == "accepted":
+            self._outlook.moved(asked.by, report.moved, final=False)
             self._hold_up(job.id, f"{asked.by} is fetching its inputs: {report.staging[:300]}")
         if report.ending is None:
             return Noted()

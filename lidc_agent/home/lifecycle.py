@@ -63,8 +63,9 @@ class Estimate(Model, frozen=True):
 
     def __str__(self) -> str:
         parts = [f"{format_duration(self.wait_s)} to wait"] * bool(self.wait_s)
-        if self.lacking_bytes:
-            parts.append(f"{format_duration(self.transfer_s)} to fetch {format_size(self.lacking_bytes)}")
+        if self.transfer_s:
+            lacking = format_size(self.lacking_bytes) if self.lacking_bytes else "its inputs"
+            parts.append(f"{format_duration(self.transfer_s)} to fetch {lacking}")
         if self.run_s is None:
             return ", ".join([*parts, "no earlier run to judge its time by"])
         return ", ".join(

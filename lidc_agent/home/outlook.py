@@ -32,7 +32,7 @@ class _Out:
     sizes: dict[str, int]
     resources: Resources
     digests: frozenset[bytes]
-    transfer_s: float
+    lacking_bytes: int
     since: float
     started: bool
 
@@ -58,7 +58,7 @@ class Outlook:
                 _sizes(job),
                 attempt.size.resources,
                 frozenset(right.manifest.digest for right in job.rights),
-                attempt.estimate.transfer_s,
+                attempt.estimate.lacking_bytes,
                 attempt.since,
                 attempt.phase == "started",
             )
@@ -75,11 +75,12 @@ class Outlook:
         if forecast and ran_s < 1 and forecast.has_tried(run.cluster) and 10 * since < forecast.runs:
             self._forecasts[app] = forecast, since + 1
 
-    def moved(self, cluster: Principal, moved: Moved) -> None:
+    def moved(self, cluster: Principal, moved: Moved, final: bool) -> None:
         if moved.size_bytes >= MEASURABLE_BYTES and moved.took_s > 0:
             rate = min(max(moved.size_bytes / moved.took_s, 1e3), 1e11)
             self._rates[cluster.uid] = rate = math.sqrt(rate * self._rates.get(cluster.uid, rate))
-            self._database.execute("REPLACE INTO rates VALUES (?, ?)", cluster.uid, rate)
+            if final:
+                self._database.execute("REPLACE INTO rates VALUES (?, ?)", cluster.uid, rate)
 
     def holders(self, job: Job) -> list[Principal]:
         """Of its largest input."""
@@ -94,20 +95,29 @@ class Outlook:
         """With no wait."""
         inputs = {r.manifest.digest: (r.manifest.size_bytes, self._lake.holders.of(r)) for r in job.rights}
         forecast, sizes, found = self._forecast(self._app(job)), _sizes(job), {}
-        usual = statistics.median(self._rates.values()) if self._rates else USUAL_BYTES_PER_S
         for cluster, option in spots:
-            out, size = self._out.get(cluster, {}).values(), job.sizes[option]
+            size, absent = (
+                job.sizes[option],
+                {d: n for d, (n, holders) in inputs.items() if cluster not in holders},
+            )
+            staging = [
+                out
+                for other, out in self._out.get(cluster, {}).items()
+                if not out.started and other != job.id
+            ]
             lacking = sum(
-                size_bytes
-                for digest, (size_bytes, holders) in inputs.items()
-                if cluster not in holders and not any(digest in other.digests for other in out)
+                n for digest, n in absent.items() if not any(digest in out.digests for out in staging)
             )
             run_s = (
                 min(forecast.run_s(cluster.uid, sizes, size.resources), size.runtime_s or math.inf)
                 if forecast
                 else None
             )
-            transfer_s = lacking / self._rates.get(cluster.uid, usual)
+            transfer_s = lacking / self._rate(cluster) if lacking else 0.0
+            if (
+                sum(absent.values()) >= MEASURABLE_BYTES
+            ):  # It waits for, or shares the path with, what is on its way.
+                transfer_s += self._staging_s(cluster, staging)
             found[cluster, option] = Estimate(
                 0.0, lacking, transfer_s, run_s, forecast.runs if forecast else 0
             )
@@ -173,15 +183,29 @@ class Outlook:
         forecast = self._forecast(self._app(job)) if size.resources.cpu > 1 else None
         return forecast.advice(job.request.app, size.resources.cpu) if forecast else ""
 
+    def _rate(self, cluster: Principal) -> float:
+        if cluster.uid in self._rates:
+            return self._rates[cluster.uid]
+        return statistics.median(self._rates.values()) if self._rates else USUAL_BYTES_PER_S
+
+    def _staging_s(self, cluster: Principal, staging: list[_Out]) -> float:
+        """Until the inputs of these have all come."""
+        done_at = -math.inf
+        for out in sorted(staging, key=lambda out: out.since):
+            done_at = max(done_at, out.since) + out.lacking_bytes / self._rate(cluster)
+        return max(0.0, done_at - self._node.host.now())
+
     def _ends_s(self, cluster: Principal, size: Size) -> list[float]:
         """A job that is overdue is expected to take as long again, so nothing waits for it without end."""
-        ends = []
-        for out in self._out.get(cluster, {}).values():
+        outs, ends = self._out.get(cluster, {}).values(), []
+        staging_s = self._staging_s(cluster, [out for out in outs if not out.started])
+        for out in outs:
             if size.resources.fits(out.resources) and (forecast := self._forecast(out.app)):
-                takes_s = forecast.run_s(cluster.uid, out.sizes, out.resources) + (
-                    0 if out.started else out.transfer_s
+                run_s, since_s = (
+                    forecast.run_s(cluster.uid, out.sizes, out.resources),
+                    self._node.host.now() - out.since,
                 )
-                ends.append(abs(takes_s - (self._node.host.now() - out.since)))
+                ends.append(abs(run_s - since_s) if out.started else run_s + (staging_s or since_s))
         return ends
 
     def _app(self, job: Job) -> str:

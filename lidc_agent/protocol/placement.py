@@ -143,7 +143,7 @@ class Report(Model, frozen=True):
     started: bool = False
     # Why it waits in the cluster's own queue.
     queued: Text = ""
-    # How far its inputs have come, and when all have, how much crossed the network.
+    # How far its inputs have come, and how much of them has crossed the network.
     staging: Text = ""
     moved: Moved = Moved()
 

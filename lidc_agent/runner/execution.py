@@ -122,7 +122,10 @@ class Execution:
             try:
                 image_of(app, work.values)
                 moved = await self._staging.stage(
-                    self.live[key], app, self.workspace(key), lambda how: self._tell(key, staging=how)
+                    self.live[key],
+                    app,
+                    self.workspace(key),
+                    lambda how, moved: self._tell(key, staging=how, moved=moved),
                 )
                 self.live[key] = replace(self.live[key], staging="", moved=moved)
             except UsageError as error:

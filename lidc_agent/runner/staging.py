@@ -51,7 +51,7 @@ class Staging:
         check_disk(self._work, 0, "its disk")
 
     async def stage(
-        self, attempt: Attempt, app: App, workspace: Workspace, tell: Callable[[str], None]
+        self, attempt: Attempt, app: App, workspace: Workspace, tell: Callable[[str, Moved], None]
     ) -> Moved:
         assert attempt.work
         await asyncio.to_thread(folders.create, workspace)
@@ -65,6 +65,8 @@ class Staging:
             sum(right.manifest.size_bytes for _, right, _ in wanted),
             monotonic(),
         )
+
+        meters = [meter for *_, meter in wanted]
 
         async def take_in_turn() -> None:
             for input_id, right, meter in left:
@@ -83,13 +85,12 @@ class Staging:
                 for taker in done:
                     taker.result()
                 if pending:
-                    tell(_progress([meter for *_, meter in wanted], total))
+                    tell(_progress(meters, total), _moved(meters, began))
         finally:
             for taker in takers:
                 taker.cancel()
             await asyncio.gather(*takers, return_exceptions=True)
-        moved_s = min(sum(meter.moved_s for *_, meter in wanted), monotonic() - began)
-        return Moved(sum(meter.moved_bytes for *_, meter in wanted), moved_s)
+        return _moved(meters, began)
 
     async def cache_outputs(self, home: Principal, workspace: Workspace, outputs: Listing) -> bool:
         """So that a job which takes them need not go to their home."""
@@ -130,6 +131,12 @@ class Staging:
     ) -> tuple[Read, Sequence[Principal]]:
         lent = await self._node.call(home, placement.INPUT, wanted)
         return Read(right.wire, lent.loan), lent.holders
+
+
+def _moved(meters: list[Meter], began: float) -> Moved:
+    """Inputs come side by side, so their times may overlap."""
+    took_s = min(sum(meter.moved_s for meter in meters), monotonic() - began)
+    return Moved(sum(meter.moved_bytes for meter in meters), took_s)
 
 
 def _progress(meters: list[Meter], total_bytes: int) -> str:
