@@ -26,7 +26,7 @@ from lidc_agent.cli.verdicts import show_verdicts, verdict_json
 from lidc_agent.client import following
 from lidc_agent.client.job import job_of
 from lidc_agent.client.session import Session
-from lidc_agent.protocol.jobs import CANCEL, FINAL, WHY, OfJob, Status
+from lidc_agent.protocol.jobs import FINAL, WHY, OfJob, Status
 from lidc_agent.protocol.request import check_job_id
 
 id_argument = click.argument("job_id", metavar="ID", callback=lambda context, param, text: check_job_id(text))
@@ -114,7 +114,7 @@ def wait(job_id: str, as_json: bool) -> None:
 @dir_option
 def cancel(job_id: str, as_json: bool) -> None:
     """Cancel a job or a batch, and end its processes. Exits 1 if it had already completed or failed."""
-    found = in_session(lambda session: session.call_home(job_id, CANCEL, OfJob(job_id)))
+    found = in_session(lambda session: following.cancel(session, job_id))
     show_job(found, as_json)
     if found.state != "Cancelled":
         tell("lidc: the job had already ended")

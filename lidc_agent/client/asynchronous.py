@@ -12,7 +12,6 @@ from lidc_agent.client.job import Job, job_of
 from lidc_agent.client.session import Session
 from lidc_agent.client.typed import Attrs, Params, Sizes, typed_request
 from lidc_agent.folder.layout import Folder
-from lidc_agent.protocol.jobs import CANCEL, OfJob
 from lidc_agent.protocol.request import check_job_id
 
 
@@ -73,8 +72,7 @@ class AsyncClient:
 
     async def cancel(self, job: Job | str) -> Job:
         """A job that has already ended stays as it is."""
-        job_id = _id_of(job)
-        return job_of(await self._session.call_home(job_id, CANCEL, OfJob(job_id)))
+        return job_of(await following.cancel(self._session, _id_of(job)))
 
     def logs(self, job: Job | str, *, follow: bool = False) -> AsyncIterator[bytes]:
         """Yield what the program has printed so far or, with `follow`, until the job ends."""

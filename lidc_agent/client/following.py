@@ -42,6 +42,14 @@ async def changes(session: Session, job_id: str) -> AsyncIterator[Status]:
             await asyncio.sleep(QUIET_PAUSE_S)
 
 
+async def cancel(session: Session, job_id: str) -> Status:
+    """A large batch is cancelled a part at a time."""
+    while True:
+        found = await session.call_home(job_id, jobs.CANCEL, jobs.OfJob(job_id))
+        if found.state in FINAL:
+            return found
+
+
 async def logs(session: Session, job_id: str, follow: bool) -> AsyncIterator[bytes]:
     """Yield the log of the job's latest attempt; when following, of each attempt in turn."""
     await session.agent()

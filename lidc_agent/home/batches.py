@@ -1,5 +1,6 @@
 """Batches: which job each sample has now, and what they come to together."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Sequence
 
 from msgspec.structs import replace
@@ -21,6 +22,8 @@ from lidc_agent.protocol.data import JOBS, MAX_FILES, RESULTS, Entry, Listing, p
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import State, Status
 from lidc_agent.protocol.request import Request, Sample, job_id
+
+CANCELLED_AT_ONCE = 500
 
 
 class Batch(Model, frozen=True):
@@ -81,14 +84,21 @@ class Batches:
         earlier: str | None = row[0]
         return earlier
 
-    def cancel(self, batch_id: str, owner: Principal) -> None:
+    async def cancel(self, batch_id: str, owner: Principal) -> None:
+        """Of a large batch only a part, so that the call is answered in time. The caller asks again."""
         batch = self.get(batch_id, owner)
         if batch and self.status(batch_id).state in ("Pending", "Running"):
             self._save(batch_id, owner, replace(batch, cancelled=True))
             # Those that wait first, or they would take the room of the others.
-            for job in (*self.jobs(batch_id, "Pending"), *self.jobs(batch_id, "Running")):
-                self._records.apply(job, Cancelled("cancelled with its batch"))
+            jobs = [*reversed(self.jobs(batch_id, "Pending")), *self.jobs(batch_id, "Running")]
+            await self._cancel_jobs(jobs[:CANCELLED_AT_ONCE], "cancelled with its batch")
             self._records.changes.notify(batch_id)
+
+    async def _cancel_jobs(self, jobs: list[str], reason: str) -> None:
+        for number, job in enumerate(jobs, 1):
+            self._records.apply(job, Cancelled(reason))
+            if not number % 50:
+                await asyncio.sleep(0)
 
     async def gathered(self, batch: str, owner: Principal) -> str:
         """The path of one dataset with a folder for each sample's results. No byte is stored again."""
@@ -165,9 +175,8 @@ class Batches:
                 execute(
                     f"{added} ON CONFLICT DO UPDATE SET place = ?3", batch_id, name, place, turn + 1 + place
                 )
-        for name, job in had.items():
-            if job and name not in kept:
-                self._records.apply(job, Cancelled("its batch was run again without it"))
+        dropped = [job for name, job in had.items() if job and name not in kept]
+        await self._cancel_jobs(dropped, "its batch was run again without it")
         return Planned(batch_id, plan.edition)
 
 

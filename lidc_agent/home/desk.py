@@ -113,7 +113,7 @@ class Desk:
     async def _cancel(self, asked: Asked[OfJob]) -> Status:
         job_id = asked.body.job
         if await self._owned(job_id, asked.by) is None:
-            self._batches.cancel(job_id, asked.by)
+            await self._batches.cancel(job_id, asked.by)
             self._inputs.ended(job_id)
         elif self._records.apply(job_id, lifecycle.Cancelled()).to_stop:
             # Usually the processes are gone by the time that this is answered.

@@ -248,6 +248,8 @@ class Contents:
 
     async def _trim(self, adding_bytes: int) -> None:
         """The cache's size is a target: an input that a job needs is fetched even if it alone is larger."""
+        if self._space.stored_bytes + adding_bytes <= self._space.cache_bytes:
+            return
         cached = self._database.value("SELECT total(size) FROM contents WHERE NOT keepers")
         if (over := cached + adding_bytes - self._space.cache_bytes) > 0:
             await self._evict(Excess(over, None, None, ""))

@@ -54,6 +54,10 @@ class Space:
         self.owed: dict[Hashable, int] = {}
 
     @property
+    def stored_bytes(self) -> int:
+        return sum(size for (_, user), size in self._used.items() if user is None)
+
+    @property
     def cache_bytes(self) -> int:
         return shutil.disk_usage(self._root).total // 4 if self._cache_bytes is None else self._cache_bytes
 
