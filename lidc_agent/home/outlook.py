@@ -20,8 +20,8 @@ from lidc_agent.protocol.placement import Moved
 from lidc_agent.protocol.resources import Resources
 
 KEPT_RUNS, KEPT_APPS = 200, 256
-# Until a transfer has been measured. A smaller one than MEASURABLE_BYTES shows only the round trips.
-USUAL_BYTES_PER_S, MEASURABLE_BYTES = 50e6, 2**20
+# Until a transfer has been measured. One that is both smaller and quicker than these shows only the round trips.
+USUAL_BYTES_PER_S, MEASURABLE_BYTES, MEASURABLE_S = 50e6, 2**20, 5.0
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Outlook:
             self._forecasts[app] = forecast, since + 1
 
     def moved(self, cluster: Principal, moved: Moved, final: bool) -> None:
-        if moved.size_bytes >= MEASURABLE_BYTES and moved.took_s > 0:
+        if moved.took_s >= MEASURABLE_S or (moved.size_bytes >= MEASURABLE_BYTES and moved.took_s > 0):
             rate = min(max(moved.size_bytes / moved.took_s, 1e3), 1e11)
             self._rates[cluster.uid] = rate = math.sqrt(rate * self._rates.get(cluster.uid, rate))
             if final:
@@ -189,11 +189,11 @@ class Outlook:
         return statistics.median(self._rates.values()) if self._rates else USUAL_BYTES_PER_S
 
     def _staging_s(self, cluster: Principal, staging: list[_Out]) -> float:
-        """Until the inputs of these have all come."""
+        """Until the inputs of these have all come. What is overdue is expected to take as long again."""
         done_at = -math.inf
         for out in sorted(staging, key=lambda out: out.since):
             done_at = max(done_at, out.since) + out.lacking_bytes / self._rate(cluster)
-        return max(0.0, done_at - self._node.host.now())
+        return abs(done_at - self._node.host.now()) if staging else 0.0
 
     def _ends_s(self, cluster: Principal, size: Size) -> list[float]:
         """A job that is overdue is expected to take as long again, so nothing waits for it without end."""
@@ -205,7 +205,7 @@ class Outlook:
                     forecast.run_s(cluster.uid, out.sizes, out.resources),
                     self._node.host.now() - out.since,
                 )
-                ends.append(abs(run_s - since_s) if out.started else run_s + (staging_s or since_s))
+                ends.append(abs(run_s - since_s) if out.started else run_s + staging_s)
         return ends
 
     def _app(self, job: Job) -> str:

@@ -21,7 +21,7 @@ from lidc_agent.host.tasks import Changes, Tasks
 from lidc_agent.matching.explaining import explain
 from lidc_agent.matching.match import Objection
 from lidc_agent.matching.policy import Book
-from lidc_agent.matching.preference import Candidate, best
+from lidc_agent.matching.preference import Candidate, best, is_sooner
 from lidc_agent.matching.quotas import NO_QUOTA
 from lidc_agent.matching.shares import Shares
 from lidc_agent.overlay.node import Node
@@ -249,7 +249,9 @@ class Placer:
         peer, option, line.called_to = chosen.cluster, chosen.option, None
         self._asking[peer] += 1
         try:
-            reserved = await self._reserve(line, (peer, option))
+            # A peer forwards by nearness alone, which would undo a choice by expected finish.
+            weighed = any(is_sooner(chosen.finish_s, other.finish_s) for other in candidates)
+            reserved = await self._reserve(line, (peer, option), not (weighed or line.passed_over))
             if reserved and await self._grant(
                 line, job, (peer, option), *reserved, why, chosen.finish_s - chosen.takes_s
             ):
@@ -260,12 +262,12 @@ class Placer:
         if reserved:
             self._tasks.start(self._release(*reserved))
 
-    async def _reserve(self, line: Line, spot: Spot) -> tuple[Principal, Reservation] | None:
+    async def _reserve(self, line: Line, spot: Spot, forward: bool) -> tuple[Principal, Reservation] | None:
         node, peer = self._node, spot[0]
         demand, wire = sign_demand(node, line, spot[1], line.fits[spot][1].max_runtime_s)
         asked = tuple({home_tag(other): None for other, option in line.refusals if option == spot[1]})
         # A peer that forwarded to a cluster which we cannot use is asked to answer for itself.
-        hops = 0 if peer in line.misled_by or line.passed_over else placement.MAX_HOPS
+        hops = placement.MAX_HOPS if forward and peer not in line.misled_by else 0
         user = None if line.fits[spot][0].terms.user_quota == NO_QUOTA else line.owner.name
         reserve = Reserve(wire, hops, asked[: placement.MAX_ASKED - placement.MAX_HOPS], user)
         try:
