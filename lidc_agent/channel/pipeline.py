@@ -18,12 +18,12 @@ from lidc_agent.protocol.calls import NARROW_PIECE_BYTES, WIDE_PIECE_BYTES, Tick
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.trust.keys import Untrusted
 
-FIRST_WINDOW_BYTES, LEAST_WINDOW_BYTES = 16 * NARROW_PIECE_BYTES, 2 * NARROW_PIECE_BYTES
+FIRST_WINDOW_BYTES, LEAST_WINDOW_BYTES = 4 * NARROW_PIECE_BYTES, NARROW_PIECE_BYTES
 # Shared by all of a process's transfers, since what has come and is not yet written is held in memory.
 MOST_WINDOW_BYTES = 24 * 2**20
-MAX_FLYING = 192
-# The window grows while it adds less delay than this, which is then all that a probe on the same path waits.
-QUEUE_S = 0.25
+MAX_FLYING, LEAST_PIECE_BYTES = 192, 2000
+# The window grows while it adds less delay than this or one round trip. A probe on the same path waits no longer.
+QUEUE_S = 0.1
 NARROW_FOR_S = 5.0
 TRIES = 5
 
@@ -35,16 +35,38 @@ class _TooWide(Exception):
     """Something on the way may take only standard packets."""
 
 
-class Pipeline:
-    def __init__(self, endpoint: Endpoint, holder: Principal, ticket: Ticket, via: Face | None) -> None:
+class Window:
+    """One for all the transfers from a holder. Apart, each would take the queue that the others make for distance."""
+
+    def __init__(self) -> None:
+        self.transfers = 0
         self.most_bytes = MOST_WINDOW_BYTES
+        self.size_bytes = FIRST_WINDOW_BYTES
+        self._least_delay_s = math.inf
+
+    @property
+    def each_bytes(self) -> int:
+        return max(1, self.size_bytes // self.transfers)
+
+    def came(self, size: int, delay_s: float, may_grow: bool) -> None:
+        self._least_delay_s = min(self._least_delay_s, delay_s)
+        if delay_s > self._least_delay_s + max(QUEUE_S, self._least_delay_s):
+            self.size_bytes -= size // 2
+        elif may_grow:
+            self.size_bytes += size
+        self.size_bytes = max(LEAST_WINDOW_BYTES, min(self.size_bytes, self.most_bytes))
+
+
+class Pipeline:
+    def __init__(
+        self, endpoint: Endpoint, holder: Principal, ticket: Ticket, via: Face | None, window: Window
+    ) -> None:
         self._endpoint = endpoint
         self._holder = holder
         self._ticket = ticket
         self._via = via
         self._cipher = AESGCM(ticket.key)
-        self._window_bytes = FIRST_WINDOW_BYTES
-        self._least_delay_s = math.inf
+        self._window = window
         self._narrow_until = -math.inf
         self._flying: deque[tuple[Span, asyncio.Task[tuple[Data, float]]]] = deque()
 
@@ -53,7 +75,7 @@ class Pipeline:
         wanted, flying, flying_bytes = deque(span for span in spans if span[1]), self._flying, 0
         try:
             while wanted or flying:
-                while wanted and flying_bytes < self._window_bytes and len(flying) < MAX_FLYING:
+                while wanted and flying_bytes < self._window.each_bytes and len(flying) < MAX_FLYING:
                     offset, left = wanted.popleft()
                     size = min(left, self._piece_bytes())
                     if size < left:
@@ -67,11 +89,11 @@ class Pipeline:
                     wanted.extendleft(span for span, _ in reversed(flying))
                     await self._abandon()
                     self._narrow_until = monotonic() + NARROW_FOR_S
-                    self._window_bytes, flying_bytes = FIRST_WINDOW_BYTES, 0
+                    self._window.size_bytes, flying_bytes = FIRST_WINDOW_BYTES, 0
                     continue
                 flying.popleft()
                 flying_bytes -= span[1]
-                self._adjust(span[1], delay_s)
+                self._window.came(span[1], delay_s, may_grow=len(flying) + 1 < MAX_FLYING)
                 yield self._open(data, span)
         finally:
             await self._abandon()
@@ -83,17 +105,9 @@ class Pipeline:
             face = hops[0].face if hops else None
         else:
             face = self._via
-        if face is None or not face.wide or monotonic() < self._narrow_until:
-            return NARROW_PIECE_BYTES
-        return max(NARROW_PIECE_BYTES, min(self._window_bytes // 4, WIDE_PIECE_BYTES))
-
-    def _adjust(self, size: int, delay_s: float) -> None:
-        self._least_delay_s = min(self._least_delay_s, delay_s)
-        if delay_s > self._least_delay_s + QUEUE_S:
-            self._window_bytes -= size // 2
-        elif len(self._flying) + 1 < MAX_FLYING:
-            self._window_bytes += size
-        self._window_bytes = max(LEAST_WINDOW_BYTES, min(self._window_bytes, self.most_bytes))
+        wide = face is not None and face.wide and monotonic() >= self._narrow_until
+        most = WIDE_PIECE_BYTES if wide else NARROW_PIECE_BYTES
+        return max(LEAST_PIECE_BYTES, min(self._window.each_bytes // 4, most))
 
     async def _ask(self, offset: int, size: int) -> tuple[Data, float]:
         name = piece_name(self._holder, self._ticket.id) + piece_place(offset, size)

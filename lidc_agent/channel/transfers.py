@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from lidc_agent.channel.pipeline import MOST_WINDOW_BYTES, Pipeline, Span
+from lidc_agent.channel.pipeline import MOST_WINDOW_BYTES, Pipeline, Span, Window
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.net import name as names
@@ -51,7 +51,7 @@ class Transfers:
         self._offered: dict[str, _Offered] = {}
         self._by_reader: dict[Principal, dict[str, _Offered]] = {}
         self._reading: WeakKeyDictionary[Face, asyncio.Semaphore] = WeakKeyDictionary()
-        self._pipelines: set[Pipeline] = set()
+        self._windows: dict[Principal, Window] = {}
         endpoint.serve(self._prefix, self._serve)
 
     def offer(self, reader: Principal, size_bytes: int, read: Reader) -> Ticket:
@@ -79,17 +79,20 @@ class Transfers:
         self, holder: Principal, ticket: Ticket, spans: Iterable[Span] | None = None, via: Face | None = None
     ) -> AsyncGenerator[bytes, None]:
         """Yield the object, or those parts of it, in order. A user has no route, and is reached `via` its face."""
-        pipeline = Pipeline(self._endpoint, holder, ticket, via)
-        self._pipelines.add(pipeline)
+        window = self._windows.setdefault(holder, Window())
+        pipeline = Pipeline(self._endpoint, holder, ticket, via, window)
+        window.transfers += 1
         try:
             async with aclosing(
                 pipeline.pieces([(0, ticket.size_bytes)] if spans is None else spans)
             ) as pieces:
                 async for piece in pieces:
-                    pipeline.most_bytes = MOST_WINDOW_BYTES // len(self._pipelines)
+                    window.most_bytes = MOST_WINDOW_BYTES // len(self._windows)
                     yield piece
         finally:
-            self._pipelines.remove(pipeline)
+            window.transfers -= 1
+            if not window.transfers:
+                del self._windows[holder]
 
     async def _serve(self, interest: Interest, face: Face) -> Data | None:
         try:

@@ -21,7 +21,7 @@ from lidc_agent.host.tasks import Changes, Tasks
 from lidc_agent.matching.explaining import explain
 from lidc_agent.matching.match import Objection
 from lidc_agent.matching.policy import Book
-from lidc_agent.matching.preference import Candidate, best, is_sooner
+from lidc_agent.matching.preference import ONLY_MATCH, ONLY_WITH_ROOM, Candidate, best, is_sooner
 from lidc_agent.matching.quotas import NO_QUOTA
 from lidc_agent.matching.shares import Shares
 from lidc_agent.overlay.node import Node
@@ -246,6 +246,8 @@ class Placer:
     async def _try(self, line: Line, job: Job, candidates: list[Candidate]) -> None:
         called = [(c, "its turn came there") for c in candidates if (c.cluster, c.option) == line.called_to]
         chosen, why = called[0] if called else best(candidates, self._node.host.random)
+        if why == ONLY_MATCH and any(found.refusal.busy for found in line.refusals.values()):
+            why = ONLY_WITH_ROOM
         peer, option, line.called_to = chosen.cluster, chosen.option, None
         self._asking[peer] += 1
         try:

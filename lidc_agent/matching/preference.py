@@ -11,6 +11,7 @@ from lidc_agent.protocol.identity import Principal
 TIE_MS, TIE_FACTOR = 2.0, 1.25
 # Expected finishes this close are a tie too: an estimate is no better than that.
 TIE_S, TIE_PART = 1.0, 0.1
+ONLY_MATCH, ONLY_WITH_ROOM = "the only cluster that matches", "the only match with room now"
 
 
 def just_sooner(finish_s: float) -> float:
@@ -54,9 +55,9 @@ def best(candidates: list[Candidate], rng: random.Random) -> tuple[Candidate, st
     """
     free = [c for c in candidates if c.free]
     left = free or [c for c in candidates if c.queue_wait_s is not None] or candidates
-    why = "the only match with room now" if free else "the only match with a place in its queue"
+    why = ONLY_WITH_ROOM if free else "the only match with a place in its queue"
     if len({c.cluster for c in candidates}) == 1:
-        why = "the only cluster that matches"
+        why = ONLY_MATCH
     top = max(c.rank for c in left)
     if any(c.rank != top for c in left):
         left, why = [c for c in left if c.rank == top], f"the best by the job's rank ({top:g})"

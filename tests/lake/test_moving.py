@@ -184,6 +184,16 @@ async def test_a_transfer_that_fills_a_slow_path_shows_its_progress_and_starves_
     assert ((await client.wait(large, timeout=45)).state, dead) == ("Completed", [])
 
 
+async def test_many_transfers_at_once_on_a_very_slow_path_get_nobody_suspected(world, tmp_path):
+    a, b = await orgs(world, "a", "b")
+    files, states = write(tmp_path / "in", {str(n): a.host.secret(300_000) for n in range(8)}), set()
+    world.wires.bytes_per_s = lambda sender, receiver: 100_000
+    for machine in (a, b):
+        machine.agent.node.on_change.append(lambda cluster: states.add(cluster.liveness.state))
+    job = await a.client().wait(await a.client().submit("work", {"input": sorted(files.iterdir())}))
+    assert (job.state, states) == ("Completed", {"alive"})
+
+
 async def test_a_jobs_output_goes_from_runner_to_runner(world):
     a, _, _ = await orgs(world, "a", "b", "c")
     await stored(a, 3 * MIB)
