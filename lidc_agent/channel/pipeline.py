@@ -18,11 +18,11 @@ from lidc_agent.protocol.calls import NARROW_PIECE_BYTES, WIDE_PIECE_BYTES, Tick
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.trust.keys import Untrusted
 
-FIRST_WINDOW_BYTES, LEAST_WINDOW_BYTES = 4 * NARROW_PIECE_BYTES, NARROW_PIECE_BYTES
+FIRST_WINDOW_BYTES, LEAST_WINDOW_BYTES = 2 * NARROW_PIECE_BYTES, NARROW_PIECE_BYTES
 # Shared by all of a process's transfers, since what has come and is not yet written is held in memory.
 MOST_WINDOW_BYTES = 24 * 2**20
 MAX_FLYING, LEAST_PIECE_BYTES = 192, 2000
-# The window grows while it adds less delay than this or one round trip. A probe on the same path waits no longer.
+# The window grows while it adds less delay than this or half a round trip, so a probe on the path gets through.
 QUEUE_S = 0.1
 NARROW_FOR_S = 5.0
 TRIES = 5
@@ -50,7 +50,7 @@ class Window:
 
     def came(self, size: int, delay_s: float, may_grow: bool) -> None:
         self._least_delay_s = min(self._least_delay_s, delay_s)
-        if delay_s > self._least_delay_s + max(QUEUE_S, self._least_delay_s):
+        if delay_s > self._least_delay_s + max(QUEUE_S, self._least_delay_s / 2):
             self.size_bytes -= size // 2
         elif may_grow:
             self.size_bytes += size
