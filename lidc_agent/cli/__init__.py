@@ -80,6 +80,9 @@ def main() -> None:
         for line in error.lines if isinstance(error, Mistakes) else [str(error)]:
             tell(f"lidc: {line}")
         sys.exit(2 if isinstance(error, UsageError) else 1)
+    except UnicodeEncodeError as error:
+        tell(f"lidc: this locale cannot write {error.object[:200]!a}; set LANG=C.UTF-8")
+        sys.exit(1)
     except OSError as error:
         tell(f"lidc: {error.filename}: {error.strerror}" if error.filename else f"lidc: {error}")
         sys.exit(1)

@@ -7,7 +7,6 @@ from hashlib import sha256
 
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import Host
-from lidc_agent.matching.rules import expression
 from lidc_agent.net.name import generic
 from lidc_agent.protocol.data import Manifest
 from lidc_agent.protocol.identity import Principal
@@ -55,6 +54,8 @@ def rules_of(rights: Iterable[Right]) -> tuple[Rule, ...]:
 
 
 def checked_rules(rights: Iterable[Right]) -> tuple[Rule, ...]:
+    from lidc_agent.matching.rules import expression  # Late, so that `lidc status` does without the language.
+
     if len(rules := rules_of(rights)) > MAX_RULES:
         raise LidcError(f"a job may read {MAX_RULES} datasets that have constraints; put them in one folder")
     for rule in rules:
