@@ -4,7 +4,7 @@ The key is the app's digest, the values as that app reads them, and the inputs' 
 the values, since a program may name its outputs after it.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from hashlib import sha256
 
 from lidc_agent.errors import UsageError
@@ -86,7 +86,8 @@ class Results:
         """Complete a waiting job from the cache, if it can be."""
         query = "SELECT job FROM results WHERE key = ?1 AND (?2 OR owner = ?3) ORDER BY owner != ?3"
         for key in () if job.request.no_cache else self._keys.get(job.id, ()):
-            for (earlier,) in self._database.execute(query, key, self._shared, job.owner.uid).fetchall():
+            rows = self._database.execute(query, key, self._shared, job.owner.uid).fetchall()
+            for (earlier,) in rows if rows and self._would_run(job, key) else ():
                 if (found := self._records.get(earlier)) and self._take(job, found, key):
                     return True
         return False
@@ -95,7 +96,8 @@ class Results:
         """Why a waiting job is not placed, if that is since the same is running."""
         for key in () if job.request.no_cache else self._keys.get(job.id, ()):
             for other, (owner, runner) in self._running[key].items():
-                if (owner == job.owner or self._shared) and self._accepts(job, runner):
+                usable = owner == job.owner or self._shared
+                if usable and self._accepts(job, runner) and self._would_run(job, key):
                     twin = f"job {other}" if owner == job.owner else "another job"
                     return f"waiting for the result of {twin}, which is the same, on {runner}"
         return None
@@ -125,6 +127,13 @@ class Results:
         self._records.apply(job.id, Reused(maker, source, earlier.exit_code, result, earlier.outputs, log))
         return True
 
+    def _would_run(self, job: Job, key: bytes) -> bool:
+        """Whether a cluster that the job accepts would now choose that definition, and not a newer one."""
+        return any(
+            _key(job, cluster.profile.apps) == key and self._accepts(job, cluster.principal)
+            for cluster in self._node.view.offering(job.request.app)
+        )
+
     def _accepts(self, job: Job, maker: Principal) -> bool:
         view, book = self._node.view, self._policies()
         if maker not in view.clusters or view.has_barred(maker):
@@ -138,14 +147,15 @@ class Results:
 
 
 def _keys(job: Job, offers: Iterable[Offer]) -> list[bytes]:
-    keys = []
-    for offer in {offer.digest: offer for offer in offers_for(offers, job.request) if offer.cache}.values():
-        try:
-            _, values = choose_offer([offer], job.request, job.manifests)
-        except UsageError:
-            continue
-        contents = sorted(
-            (param.lower(), [m.digest for m in found]) for param, found in job.manifests.items()
-        )
-        keys.append(sha256(repr((offer.digest, sorted(values.items()), contents)).encode()).digest())
-    return keys
+    distinct = {offer.digest: offer for offer in offers_for(offers, job.request) if offer.cache}
+    return [key for offer in distinct.values() if (key := _key(job, [offer]))]
+
+
+def _key(job: Job, offers: Sequence[Offer]) -> bytes | None:
+    """For the one of these that a runner would choose."""
+    try:
+        offer, values = choose_offer(offers, job.request, job.manifests)
+    except UsageError:
+        return None
+    contents = sorted((param.lower(), [m.digest for m in found]) for param, found in job.manifests.items())
+    return sha256(repr((offer.digest, sorted(values.items()), contents)).encode()).digest()

@@ -62,6 +62,24 @@ async def test_it_runs_again_if_anything_that_decides_the_result_differs_or_on_r
     assert ({job.cached for job in jobs}, len(b.backend.launches)) == ({False}, len(jobs))
 
 
+async def test_a_result_of_an_older_version_does_not_answer_a_job_that_would_run_the_newer(world):
+    a, b = await caching(world)
+    for version in "12":
+        (b.folder.apps / "work.toml").unlink(missing_ok=True)
+        (b.folder.apps / f"work-{version}.toml").write_text(f'version = "{version}"\n{CACHED}')
+        await asyncio.sleep(3)
+        assert [(await run(a)).cached for _ in "12"] == [False, True]
+    assert (await a.client().submit("work@1")).cached
+
+
+async def test_a_definition_that_only_an_excluded_cluster_still_has_answers_nothing(world):
+    a, b, _ = await caching(world, "c")
+    await run(a, require='TARGET.Site == "b"')
+    (b.folder.apps / "work.toml").write_text('version = "2"\n' + CACHED)
+    await asyncio.sleep(3)
+    assert not (await run(a, require='TARGET.Site == "b"')).cached
+
+
 async def test_identical_requests_in_flight_run_once(world):
     a, b, c = await caching(world, "c")
     jobs = await asyncio.gather(*(run(a, {"seconds": 60}, cpu=cpu) for cpu in (1, 1, 1, 2, 3)))
