@@ -1,12 +1,11 @@
 """Batches: which job each sample has now, and what they come to together."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from contextlib import ExitStack
 
 from msgspec.structs import replace
 
 from lidc_agent.channel.callee import Asked
-from lidc_agent.channel.pipeline import Span
 from lidc_agent.errors import LidcError
 from lidc_agent.home.lifecycle import Cancelled, Job
 from lidc_agent.home.records import Records
@@ -100,36 +99,38 @@ class Batches:
             if not number % 50:
                 await asyncio.sleep(0)
 
-    async def gathered(self, batch: str, owner: Principal) -> str:
-        """The path of one dataset with a folder for each sample's results. No byte is stored again."""
-        store, entries, requires = self._lake.store, list[Entry](), []
-        for job in filter(None, map(self._records.get, self.jobs(batch, "Completed"))):
-            if job.result and job.sample:
-                if (version := store.version(job.result)) is None:
-                    raise LidcError(f"the outputs of the sample {job.sample.name} have been removed")
-                listing = (await self._lake.contents.load(version.content)).listing
-                entries += (
-                    replace(entry, path=f"{job.sample.name}/{entry.path}") for entry in listing.entries
+    async def gathered(self, batch: str, owner: Principal, sample: str) -> str:
+        """The path of one dataset with a folder for that sample's results, or with "" for each sample's."""
+        store, contents, entries, requires = self._lake.store, self._lake.contents, list[Entry](), []
+        query = "SELECT job FROM samples WHERE batch = ? AND name = ?"
+        own = self._database.value(query, batch, sample)
+        jobs = [own] if own else [] if sample else self.jobs(batch, "Completed")
+        with ExitStack() as held:
+            for number, job in enumerate(filter(None, map(self._records.get, jobs)), 1):
+                if job.result and job.sample:
+                    if (version := store.version(job.result)) is None:
+                        raise LidcError(f"the outputs of the sample {job.sample.name} have been removed")
+                    held.enter_context(contents.using(version.content))
+                    listing = (await contents.load(version.content)).listing
+                    entries += (
+                        replace(entry, path=f"{job.sample.name}/{entry.path}") for entry in listing.entries
+                    )
+                    requires.append(version.access.require)
+                if len(entries) > MAX_FILES:
+                    raise LidcError(
+                        f"batch {batch} has over {MAX_FILES:,} outputs, which is too many for one input"
+                    )
+                if not number % 50:
+                    await asyncio.sleep(0)
+            try:
+                listing = Listing(True, tuple(sorted(entries, key=lambda entry: entry.path)))
+            except ValueError as error:
+                raise LidcError(f"the outputs of batch {batch} cannot make one folder: {error}") from None
+            path = f"{JOBS}/{batch}/{(own or 'none') if sample else 'all'}/{RESULTS}"
+            if entries or not sample:
+                store.record(
+                    path, owner, await contents.compose(Account.of(owner), listing), all_of(requires)
                 )
-                requires.append(version.access.require)
-            if len(entries) > MAX_FILES:
-                raise LidcError(
-                    f"batch {batch} has over {MAX_FILES:,} outputs, which is too many for one input"
-                )
-        try:
-            listing = Listing(True, tuple(sorted(entries, key=lambda entry: entry.path)))
-        except ValueError as error:
-            raise LidcError(f"the outputs of batch {batch} cannot make one folder: {error}") from None
-
-        async def pull(spans: Sequence[Span]) -> AsyncGenerator[bytes, None]:
-            raise LidcError(f"an output of batch {batch} is damaged in the lake")
-            yield
-
-        path, content = (
-            f"{JOBS}/{batch}/all/{RESULTS}",
-            await self._lake.contents.receive(Account.of(owner), listing, pull),
-        )
-        store.record(path, owner, content, all_of(requires))
         return path
 
     def _written(self, job: Job, is_new: bool) -> None:

@@ -136,8 +136,8 @@ class Inputs:
         earlier, inner = output_of(text) or ("", "")
         if not self._has_ended(earlier, user):
             return None
-        job = self._records.get(earlier)
-        if (result := job.result if job else await self._batches.gathered(earlier, user)) is None:
+        job, sample = self._records.get(earlier), inner.partition("/")[0]
+        if (result := job.result if job else await self._batches.gathered(earlier, user, sample)) is None:
             raise LidcError(f"job {earlier} has no outputs to read")
         try:
             dataset = await self._lake.store.find(

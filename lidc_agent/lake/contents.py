@@ -100,7 +100,9 @@ class Contents:
         try:
             yield
         finally:
-            self._in_use -= Counter((number,))
+            self._in_use[number] -= 1
+            if not self._in_use[number]:
+                del self._in_use[number]
 
     def touch(self, number: int) -> None:
         """To the minute, which spares most uses a write."""
@@ -126,6 +128,14 @@ class Contents:
                 await self.discard([number])
                 kind = NoRoom if error.errno in (ENOSPC, EDQUOT) else LidcError
                 raise kind(f"the lake of {self._me} cannot store it: {error.strerror}") from None
+            self._database.execute("UPDATE contents SET whole = 1 WHERE id = ? AND NOT whole", number)
+            return self._remember(Content(number, listing))
+
+    async def compose(self, account: Account, listing: Listing) -> Content:
+        """From the files of stored contents that the account may read, and that the caller is `using`. Reads none."""
+        digest = listing.digest
+        async with self._receiving.turn((account.authority, digest)):
+            number, _ = await self._claim(account, listing, digest)
             self._database.execute("UPDATE contents SET whole = 1 WHERE id = ? AND NOT whole", number)
             return self._remember(Content(number, listing))
 

@@ -6,6 +6,8 @@ from lidc_agent import LidcError
 from lidc_agent.client import following
 from lidc_agent.client.batches import Run
 from lidc_agent.client.planning import plan
+from lidc_agent.lake import files
+from lidc_agent.protocol import lake
 from lidc_agent.protocol.request import Request
 from lidc_agent.sim.backend import APP
 from lidc_agent.sim.world import until
@@ -157,3 +159,47 @@ async def test_all_samples_run_on_one_version_also_in_a_rerun(world, sheet):
     await asyncio.sleep(3)
     with pytest.raises(LidcError, match="began with a version of work that no cluster offers now"):
         await begun(a, sheet)
+
+
+async def merging(world, **home):
+    a, b = await world.org("a", offers=False, settings=home), await world.org("b", offers=False)
+    (b.folder.apps / "work.toml").write_text("cache = true\n" + APP)
+    (b.folder.apps / "merge.toml").write_text(
+        APP.replace('"work"\n', '"merge"\n').replace('"files"', '"dir"')
+    )
+    await world.connect(a, b)
+    return a, b
+
+
+async def merged(machine, job, out):
+    job = await machine.client().wait(job, timeout=300)
+    assert job.state == "Completed", job.reason
+    return (await machine.client().fetch(job, out))[0].read_text()
+
+
+async def test_a_batch_that_another_users_results_answered_can_be_merged(world, sheet, tmp_path):
+    a, _ = await merging(world, lake={"share_results": True})
+    bob = await invited(world, a, "user", "bob")
+    sheet.write_text("sample,text\ns1,x\ns2,y\n")
+    await completed(a, sheet)
+    merge = await bob.client().submit("merge", {"input": f"job:{(await completed(bob, sheet)).id}"})
+    assert await merged(bob, merge, tmp_path / "merged") == "xy"
+
+
+async def test_taking_a_batchs_outputs_reads_none_of_them_and_one_sample_needs_no_other(
+    world, sheet, tmp_path, monkeypatch
+):
+    a, b = await merging(world)
+    sheet.write_text("sample,text\ns1,x\ns2,y\n")
+    batch = await completed(a, sheet)
+    await b.kill()
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "good_chunks", None)
+        merge = await a.client().submit("merge", {"input": f"job:{batch.id}"})
+    _, [first, _] = await following.batch(a.session(), batch.id)
+    await a.session().call(lake.REMOVE, lake.Named(first.job.result))
+    one = await a.client().submit("work", {"input": f"job:{batch.id}/s2/out.txt"})
+    with pytest.raises(LidcError, match="has no output 's3/out.txt'"):
+        await a.client().submit("work", {"input": f"job:{batch.id}/s3/out.txt"})
+    await b.start()
+    assert [await merged(a, job, tmp_path / job.id) for job in (merge, one)] == ["xy", "y"]
