@@ -1,6 +1,7 @@
 """Batches: which job each sample has now, and what they come to together."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from msgspec.structs import replace
@@ -34,6 +35,8 @@ class Batch(Model, frozen=True):
 
 class Batches:
     def __init__(self, node: Node, database: Database, records: Records, lake: Lake) -> None:
+        # A batch can end with no job ending, when it loses the samples that it had yet to get.
+        self.on_plan: Callable[[str], None] = lambda batch: None
         self._node = node
         self._database = database
         self._records = records
@@ -178,6 +181,7 @@ class Batches:
                 )
         dropped = [job for name, job in had.items() if job and name not in kept]
         await self._cancel_jobs(dropped, "its batch was run again without it")
+        self.on_plan(batch_id)
         return Planned(batch_id, plan.edition)
 
 

@@ -35,6 +35,7 @@ class Inputs:
         # By the id of a job or batch: the jobs that wait for it.
         self._waiting: dict[str, dict[str, None]] = {}
         self._stirred: set[str] = set()
+        batches.on_plan = self._check_batch
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -78,11 +79,14 @@ class Inputs:
             self._stir([job.id])
         if job.final:
             self.ended(job.id)
-            if job.batch in self._waiting and self._batches.status(job.batch).state in FINAL:
-                self.ended(job.batch)
+            self._check_batch(job.batch or "")
 
     def ended(self, awaited: str) -> None:
         self._stir(self._waiting.pop(awaited, ()))
+
+    def _check_batch(self, batch: str) -> None:
+        if batch in self._waiting and self._batches.status(batch).state in FINAL:
+            self.ended(batch)
 
     def _stir(self, job_ids: Iterable[str]) -> None:
         for job_id in job_ids:

@@ -203,3 +203,16 @@ async def test_taking_a_batchs_outputs_reads_none_of_them_and_one_sample_needs_n
         await a.client().submit("work", {"input": f"job:{batch.id}/s3/out.txt"})
     await b.start()
     assert [await merged(a, job, tmp_path / job.id) for job in (merge, one)] == ["xy", "y"]
+
+
+async def test_a_merge_goes_on_when_the_rows_that_it_waited_for_leave_the_sheet(world, sheet, tmp_path):
+    a, _ = await merging(world)
+    sheet.write_text("sample,text\ns1,x\n")
+    batch = await completed(a, sheet)
+    sheet.write_text("sample,text\ns1,x\ns2,y\n")
+    await begun(a, sheet)
+    merge = await a.client().submit("merge", {"input": f"job:{batch.id}"})
+    await asyncio.sleep(1)
+    sheet.write_text("sample,text\ns1,x\n")
+    await completed(a, sheet)
+    assert await merged(a, merge, tmp_path / "merged") == "x"
