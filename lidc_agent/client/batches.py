@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from lidc_agent.apps.references import expand
+from lidc_agent.apps.references import expand, output_of
 from lidc_agent.client import datasets, following, submitting
 from lidc_agent.client.planning import Batch
 from lidc_agent.client.session import Session
@@ -133,6 +133,7 @@ class Run:
                     for r in expand(declared, value)
                     if r.name in batch.rights
                 )
+                read += _makers(batch, value)
                 value = await submitting.reference(session, declared, value)
             if param in request.params:
                 params.setdefault(param, []).append(value)
@@ -155,6 +156,13 @@ class Run:
             self._shared[key] = asyncio.ensure_future(work())
         found: T = await asyncio.shield(self._shared[key])
         return found
+
+
+def _makers(batch: Batch, value: str) -> list[str]:
+    """What `job:BATCH` stands for changes when that batch is run again."""
+    earlier, inner = output_of(value) or ("", "")
+    jobs = batch.makers.get(earlier, {})
+    return [jobs.get(inner.partition("/")[0], "")] if jobs and inner else list(jobs.values())
 
 
 def _mark(request: Request, read: list[str]) -> bytes:

@@ -35,6 +35,8 @@ class Batch:
     requests: dict[str, Request]
     # The datasets that they read, by name as typed or as the app has it.
     rights: dict[str, Right]
+    # By the id of each batch whose outputs they take, and by sample: the job that makes them.
+    makers: dict[str, dict[str, str]]
 
 
 async def plan(session: Session, request: Request, each: Sequence[str]) -> Batch:
@@ -59,9 +61,10 @@ async def plan(session: Session, request: Request, each: Sequence[str]) -> Batch
             continue
         for warning in warnings:
             session.display.note(f"warning: {warning}")
-        rights = await _look_up(session, offer, rows)
+        rights, makers = await _look_up(session, offer, rows)
         requests = {sample.name: row for sample, row in rows}
-        return Batch(known.id, Plan(key, str(offer), offer.edition, tuple(requests)), offer, requests, rights)
+        planned = Plan(key, str(offer), offer.edition, tuple(requests))
+        return Batch(known.id, planned, offer, requests, rights, makers)
     raise errors[0]
 
 
@@ -103,19 +106,23 @@ def _rows(
     return rows
 
 
-async def _look_up(session: Session, offer: Offer, rows: list[tuple[Sample, Request]]) -> dict[str, Right]:
+async def _look_up(
+    session: Session, offer: Offer, rows: list[tuple[Sample, Request]]
+) -> tuple[dict[str, Right], dict[str, dict[str, str]]]:
     wanted: dict[tuple[str, str], list[str]] = {}
     for sample, row in rows:
         for param, declared, value in file_values(offer, row):
             for reference in [] if is_local(declared, value) else expand(declared, value):
                 wanted.setdefault((param, reference.name), []).append(sample.place)
     left, rights, problems = iter(wanted.items()), dict[str, Right](), dict[str, list[str]]()
+    batches: set[str] = set()
 
     async def look() -> None:
         for (param, name), places in left:
             try:
                 if output := output_of(name):
-                    await following.status(session, output[0])
+                    if output[0] not in batches and (await following.status(session, output[0])).samples:
+                        batches.add(output[0])
                 else:
                     rights[name], _ = await datasets.locate(session, DataName.parse(name))
                     check_kinds(offer, {param: [rights[name].manifest]})
@@ -126,7 +133,10 @@ async def _look_up(session: Session, offer: Offer, rows: list[tuple[Sample, Requ
 
     await asyncio.gather(*(look() for _ in range(AT_ONCE)))
     _refuse(problems, len(rows))
-    return rights
+    return rights, {
+        batch: {m.sample: m.job.id for m in (await following.batch(session, batch))[1] if m.job}
+        for batch in batches
+    }
 
 
 def _refuse(problems: dict[str, list[str]], count: int) -> None:

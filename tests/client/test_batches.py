@@ -216,3 +216,17 @@ async def test_a_merge_goes_on_when_the_rows_that_it_waited_for_leave_the_sheet(
     sheet.write_text("sample,text\ns1,x\n")
     await completed(a, sheet)
     assert await merged(a, merge, tmp_path / "merged") == "x"
+
+
+async def test_a_rerun_does_the_samples_whose_input_another_batch_has_made_anew(world, sheet, tmp_path):
+    a, b = await pair(world)
+    (second := tmp_path / "next" / "samples.csv").parent.mkdir()
+    for text in "yz":
+        sheet.write_text(f"sample,text\ns1,x\ns2,{text}\n")
+        first = await completed(a, sheet)
+        second.write_text("sample,input\n" + "".join(f"s{n},job:{first.id}/s{n}/out.txt\n" for n in "12"))
+        await completed(a, second)
+    assert (tree(second.parent / "out"), len(b.backend.launches)) == (
+        {"s1/out.txt": b"x", "s2/out.txt": b"z"},
+        6,
+    )
