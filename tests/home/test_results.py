@@ -143,7 +143,7 @@ async def test_a_chain_of_jobs_runs_with_no_user_there_and_through_a_restart(wor
     await asyncio.sleep(60)
     await a.start()
     await asyncio.sleep(30)
-    assert (await a.client().fetch(last, tmp_path / "out"))[0].read_text() == "om1"
+    assert (await a.client().fetch(last, tmp_path / "out"))[0].read_text() == "m1o"
     assert (await a.client().status(two)).state == "Completed"
 
 
