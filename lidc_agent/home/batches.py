@@ -42,6 +42,7 @@ class Batches:
         self._records = records
         self._lake = lake
         records.on_write = self._written
+        lake.store.batch_of = lambda job_id: job.batch if (job := records.get(job_id)) else None
         node.callee.serve(batches.PLAN, self._plan)
 
     def get(self, batch: str, owner: Principal) -> Batch | None:

@@ -1,6 +1,6 @@
 """The datasets that this agent keeps: their names and versions, who may read them, and how long they stay."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -41,6 +41,7 @@ class Dataset:
 
 class Store:
     def __init__(self, contents: Contents, database: Database, me: Credential, host: Host) -> None:
+        self.batch_of: Callable[[str], str | None] = lambda job: None
         self._contents = contents
         self._database = database
         self._me = me
@@ -150,7 +151,7 @@ class Store:
         )
 
     def need(self, job: str, paths: Iterable[str]) -> None:
-        """They stay until `release`. `jobs/ID` stands for whatever that job will leave."""
+        """They stay until `release`. `jobs/ID` stands for whatever that job, or a job of that batch, leaves."""
         for path in paths:
             self._database.execute("INSERT OR IGNORE INTO needs VALUES (?, ?)", job, path)
 
@@ -179,8 +180,12 @@ class Store:
                 await self._contents.discard(self._remove(path))
 
     def _needed_by(self, path: str) -> str | None:
-        of_job = "/".join(path.split("/")[:2]) if path.startswith(f"{JOBS}/") else path
-        job: str | None = self._database.value("SELECT job FROM needs WHERE path IN (?, ?)", path, of_job)
+        of_job = of_batch = path
+        if path.startswith(f"{JOBS}/"):
+            maker = path.split("/")[1]
+            of_job, of_batch = f"{JOBS}/{maker}", f"{JOBS}/{self.batch_of(maker) or maker}"
+        query = "SELECT job FROM needs WHERE path IN (?, ?, ?)"
+        job: str | None = self._database.value(query, path, of_job, of_batch)
         return job
 
     def _remove(self, path: str) -> list[int]:

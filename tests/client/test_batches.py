@@ -230,3 +230,11 @@ async def test_a_rerun_does_the_samples_whose_input_another_batch_has_made_anew(
         {"s1/out.txt": b"x", "s2/out.txt": b"z"},
         6,
     )
+
+
+async def test_early_samples_do_not_expire_while_a_merge_waits_for_the_last(world, sheet, tmp_path):
+    a, _ = await merging(world, lake={"keep_results": "1m"})
+    sheet.write_text("sample,text,seconds\ns1,x,1\ns2,y,200\n")
+    await (run := await begun(a, sheet)).submit()
+    merge = await a.client().submit("merge", {"input": f"job:{run.roster.batch}"})
+    assert await merged(a, merge, tmp_path / "merged") == "xy"
