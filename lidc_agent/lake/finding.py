@@ -129,7 +129,10 @@ class Finder:
                 task.cancel()
             await asyncio.gather(*asking, return_exceptions=True)
         with self._database.transaction():
-            return {r: self._settled(r, found.get(r), user, silent) for r in references}
+            settled = {r: self._settled(r, found.get(r), user, silent) for r in references}
+        if missing := [reference for reference, right in settled.items() if right is None]:
+            raise _missing(missing[0], user, silent)
+        return {reference: right for reference, right in settled.items() if right}
 
     def _taken(self, kept: Kept, reference: Reference, keeper: Principal, user: Principal) -> Right:
         right = permits.check_permit(kept.permit, self._node.view.keyring, self._node.host.now())
@@ -144,8 +147,8 @@ class Finder:
 
     def _settled(
         self, reference: Reference, right: Right | None, user: Principal, silent: set[Principal]
-    ) -> Right:
-        """The latest permit is kept, and stands in while its keeper is out of touch."""
+    ) -> Right | None:
+        """The latest permit is kept until its keeper refuses, and stands in while that is out of touch."""
         name = DataName.parse(reference.name)
         key = user.uid, f"{reference.by_app:d}{name}"
         if right:
@@ -157,14 +160,13 @@ class Finder:
             right = permits.right_of(wire)
             if right.keeper in silent and not right.has_expired(self._node.host.now()):
                 return right
-        missing = f"{name.short}{', which the app names,' * reference.by_app} is not in the lake"
-        if silent:
-            raise Unreachable(f"{missing} of a cluster that answers; {min(map(str, silent))} does not")
-        if name.path.startswith(f"{JOBS}/"):
-            raise NotFound(
-                f"{missing}: a job's files may have expired or been removed, or {user} may not read it"
-            )
-        raise NotFound(f"{missing}, or {user} may not read it; `lidc data ls` lists yours")
+            if right.keeper not in silent:
+                # With those for its versions; '>' is the character after '='.
+                self._database.execute(
+                    "DELETE FROM permits WHERE user = ?1 AND (name = ?2 OR name > ?2 || '/v=' AND name < ?2 || '/v>')",
+                    *key,
+                )
+        return None
 
     async def _asked(self, asked: Asked[Find]) -> Found:
         user, kept = asked.body.user, []
@@ -208,3 +210,15 @@ class Finder:
         ):
             raise Untrusted(f"the request is not a recent one of {user}")
         return names
+
+
+def _missing(reference: Reference, user: Principal, silent: set[Principal]) -> LidcError:
+    name = DataName.parse(reference.name)
+    missing = f"{name.short}{', which the app names,' * reference.by_app} is not in the lake"
+    if silent:
+        return Unreachable(f"{missing} of a cluster that answers; {min(map(str, silent))} does not")
+    if name.path.startswith(f"{JOBS}/"):
+        return NotFound(
+            f"{missing}: a job's files may have expired or been removed, or {user} may not read it"
+        )
+    return NotFound(f"{missing}, or {user} may not read it; `lidc data ls` lists yours")

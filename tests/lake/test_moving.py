@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from dataclasses import replace
 
 import pytest
 
@@ -82,6 +83,21 @@ async def test_a_copy_serves_jobs_and_users_while_the_keeper_is_dead(world, tmp_
     assert (await run_on(d, "c")).state == "Completed"
     await datasets.get(d.session(), REF, tmp_path / "copy")
     assert (tmp_path / "copy").read_bytes() == content
+
+
+async def test_a_reader_who_was_refused_gets_nothing_from_a_copy_when_the_keeper_dies(world, tmp_path):
+    a, _, d = await orgs(world, "a", "b", "d")
+    await stored(a, 2 * MIB)
+    await share(a, "d")
+    await run_on(d, "b")
+    await share(a, private=True)
+    with pytest.raises(LidcError, match="may not read it"):
+        await datasets.get(d.session(), REF, tmp_path / "copy")
+    await a.kill()
+    await until(lambda: sees(d, a) == "dead")
+    for name in (REF, replace(REF, version=1)):
+        with pytest.raises(LidcError, match="a/main does not"):
+            await datasets.get(d.session(), name, tmp_path / "copy")
 
 
 @pytest.mark.parametrize("killed", [0, 1])
