@@ -67,7 +67,7 @@ class Results:
             if runs.pop(job.id, None) != running:
                 twins |= waiting
             runs |= {job.id: running} if running else {}
-            waiting |= {job.id: None} if job.waiting else {}
+            waiting |= {job.id: None} if job.waiting and not job.request.no_cache else {}
             if not (waiting or runs):
                 del self._waiting[key], self._running[key]
         return list(twins)
@@ -95,7 +95,7 @@ class Results:
     def twin_of(self, job: Job) -> str | None:
         """Why a waiting job is not placed, if that is since the same is running."""
         for key in () if job.request.no_cache else self._keys.get(job.id, ()):
-            for other, (owner, runner) in self._running[key].items():
+            for other, (owner, runner) in self._running.get(key, {}).items():
                 usable = owner == job.owner or self._shared
                 if usable and self._accepts(job, runner) and self._would_run(job, key):
                     twin = f"job {other}" if owner == job.owner else "another job"
