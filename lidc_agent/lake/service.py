@@ -19,7 +19,7 @@ from lidc_agent.lake.holders import Holders
 from lidc_agent.lake.putting import Putting
 from lidc_agent.lake.sharing import changed
 from lidc_agent.lake.space import Space
-from lidc_agent.lake.store import Store
+from lidc_agent.lake.store import NotFound, Store
 from lidc_agent.matching.policy import Book
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import lake
@@ -112,7 +112,15 @@ class Lake:
         return Described(kept.manifest, access)
 
     async def _remove(self, asked: Asked[Named]) -> Nothing:
-        contents = tuple(self.store.remove(DataName.parse(asked.body.name), asked.by))
+        name = DataName.parse(asked.body.name)
+        try:
+            contents = tuple(self.store.remove(name, asked.by))
+        except NotFound:
+            if any(name.covers(copy.manifest.name) for copy in self.putting.copies_of(asked.by)):
+                raise LidcError(
+                    f"{name.short} is a pinned copy; `lidc data unpin {name.short}` lets it go"
+                ) from None
+            raise
         self._tasks.start(self.contents.discard(contents), contents)
         await self._tasks.join(contents, HOLD_S)
         return Nothing()

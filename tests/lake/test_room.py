@@ -76,6 +76,8 @@ async def test_a_pinned_copy_is_never_evicted_and_jobs_there_need_no_transfer(wo
     assert [(found.manifest.path, found.copy) for found in await datasets.listed(b.session())] == [
         ("refs/0", True)
     ]
+    with pytest.raises(LidcError, match="lidc data unpin a/refs/0"):
+        await b.session().call(lake.REMOVE, lake.Named(str(NAMES[0])))
     await datasets.pin(b.session(), NAMES[0], pinned=False)
     await asyncio.sleep(61)
     assert len(blobs(b)) == 1
