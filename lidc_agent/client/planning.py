@@ -21,7 +21,7 @@ from lidc_agent.matching.offers import check_kinds
 from lidc_agent.protocol import jobs
 from lidc_agent.protocol.batches import PLAN, Plan
 from lidc_agent.protocol.data import DataName
-from lidc_agent.protocol.offer import Offer
+from lidc_agent.protocol.offer import FILE_TYPES, Offer
 from lidc_agent.protocol.request import SETTING_FIELDS, Request, with_setting
 
 AT_ONCE = 16
@@ -42,7 +42,7 @@ class Batch:
 async def plan(session: Session, request: Request, each: Sequence[str]) -> Batch:
     check_limits(request)
     offers = (await session.call(jobs.OFFERS, jobs.AppQuery(request.app, request.version))).offers
-    key = _key(request, each)
+    key = _key(request, each, offers)
     known = await session.call(PLAN, Plan(key))
     if known.edition and not request.no_cache:
         offers = tuple(offer for offer in offers if offer.edition == known.edition)
@@ -68,13 +68,17 @@ async def plan(session: Session, request: Request, each: Sequence[str]) -> Batch
     raise errors[0]
 
 
-def _key(request: Request, each: Sequence[str]) -> bytes:
+def _key(request: Request, each: Sequence[str], offers: Sequence[Offer]) -> bytes:
     """The same app, parameters and sheet are the same batch, however the sizes or the sheet's rows change."""
 
     def placed(text: str) -> str:
         return os.path.realpath(path) if os.path.exists(path := os.path.expanduser(text)) else text
 
-    params = sorted((key.lower(), list(map(placed, values))) for key, values in request.params.items())
+    files = {name.lower() for o in offers for name, param in o.params.items() if param.type in FILE_TYPES}
+    params = sorted(
+        (key.lower(), list(map(placed, values) if key.lower() in files else values))
+        for key, values in request.params.items()
+    )
     sources = [
         placed(value) if os.path.isfile(os.path.expanduser(value)) else (os.getcwd(), value) for value in each
     ]

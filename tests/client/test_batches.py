@@ -238,3 +238,11 @@ async def test_early_samples_do_not_expire_while_a_merge_waits_for_the_last(worl
     await (run := await begun(a, sheet)).submit()
     merge = await a.client().submit("merge", {"input": f"job:{run.roster.batch}"})
     assert await merged(a, merge, tmp_path / "merged") == "xy"
+
+
+async def test_it_is_the_same_batch_when_a_file_comes_to_have_the_name_of_a_value(world, sheet, monkeypatch):
+    a, b = await pair(world)
+    monkeypatch.chdir(sheet.parent)
+    sheet.write_text("sample,seconds\ns1,1\n")
+    first, second = [await completed(a, sheet, Request("work", params={"text": ("out",)})) for _ in "12"]
+    assert (first.id, len(b.backend.launches)) == (second.id, 1)
