@@ -13,7 +13,7 @@ from lidc_agent.client.session import PATIENCE_S, Session
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.host.clock import monotonic
 from lidc_agent.lake import files
-from lidc_agent.lake.drafts import fill, from_any, read_from
+from lidc_agent.lake.drafts import blaming, fill, from_any, read_from
 from lidc_agent.lake.permits import Right, right_of
 from lidc_agent.lake.steps import stepwise
 from lidc_agent.protocol import lake
@@ -112,7 +112,8 @@ async def get(session: Session, name: DataName, target: Path, agent: Identity | 
             listing, pull = await read_from(manifest, holder.principal, ask, session.transfers.fetch)
             draft = await stepwise(landing.survey(listing))
             bar.done = bar.total - draft.missing_bytes
-            await fill(draft, pull, bar.add)
+            with blaming(manifest, holder.principal):
+                await fill(draft, pull, bar.add)
             return await asyncio.to_thread(landing.finish, listing, draft)
 
         try:

@@ -4,8 +4,8 @@ a transfer goes on from where it broke off, from the same holder or another.
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Sequence
-from contextlib import aclosing, closing
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import aclosing, closing, contextmanager
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import TypeVar
@@ -114,6 +114,14 @@ async def read_from(
                 yield piece
 
     return opened.listing, pull
+
+
+@contextmanager
+def blaming(manifest: Manifest, holder: Principal) -> Iterator[None]:
+    try:
+        yield
+    except Untrusted as error:
+        raise Untrusted(f"{manifest.name.short} from {holder}: {error}") from None
 
 
 async def from_any(holders: Iterable[H], attempt: Callable[[H], Awaitable[T]]) -> T:

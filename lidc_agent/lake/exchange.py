@@ -17,7 +17,7 @@ from lidc_agent.host.tasks import Turnstiles
 from lidc_agent.lake import files
 from lidc_agent.lake.blobs import Damaged
 from lidc_agent.lake.contents import Content, Contents
-from lidc_agent.lake.drafts import from_any, read_from
+from lidc_agent.lake.drafts import blaming, from_any, read_from
 from lidc_agent.lake.holders import Holders
 from lidc_agent.lake.permits import Right, check_read
 from lidc_agent.lake.space import Account
@@ -109,7 +109,8 @@ class Exchange:
             meter.holder, meter.done_bytes = holder, 0
             before = meter.moved_bytes
             try:
-                return await self._contents.receive(account, listing, pull, meter.add)
+                with blaming(manifest, holder):
+                    return await self._contents.receive(account, listing, pull, meter.add)
             finally:
                 if (moved := meter.moved_bytes - before) >= LOGGED_BYTES:
                     log.info("fetched %s of %s from %s", format_size(moved), manifest.name.short, holder)

@@ -232,3 +232,15 @@ async def test_nothing_is_written_through_a_link_in_the_users_folder(world, tmp_
     (out / "sub").unlink()
     await datasets.get(a.session(), REF, out)
     assert (tree(elsewhere), tree(out)) == ({"profile": b"mine"}, tree(tmp_path / "in"))
+
+
+async def test_a_bad_chunk_is_told_with_its_dataset_and_holder(world, tmp_path):
+    a, _ = await orgs(world, "a", "b")
+    await stored(a, 100)
+    [blob] = (a.folder.lake / "blobs").iterdir()
+    blob.chmod(0o600)
+    blob.write_bytes(bytes(100))
+    told = "a/refs/ecoli@1 from a/main: the file does not match"
+    assert told in (await run_on(a, "b", retries=0)).reason
+    with pytest.raises(LidcError, match=told):
+        await datasets.get(a.session(), REF, tmp_path / "copy")
