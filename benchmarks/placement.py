@@ -21,7 +21,7 @@ from multiprocessing import Pool
 from pathlib import Path
 
 from lidc_agent.client import datasets
-from lidc_agent.home.lifecycle import Estimate
+from lidc_agent.home.job import Estimate
 from lidc_agent.protocol.data import DataName
 from lidc_agent.protocol.lake import SHARE, Change
 from lidc_agent.protocol.resources import Resources

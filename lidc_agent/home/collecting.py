@@ -5,7 +5,8 @@ from contextlib import aclosing
 from typing import Literal
 
 from lidc_agent.channel.pipeline import Span
-from lidc_agent.home.lifecycle import Ended, Job
+from lidc_agent.home.job import Job
+from lidc_agent.home.lifecycle import Ended
 from lidc_agent.home.outlook import Outlook
 from lidc_agent.home.results import Results
 from lidc_agent.host.storage import Database

@@ -12,7 +12,7 @@ from lidc_agent.home.batches import Batches
 from lidc_agent.home.explainer import Explainer
 from lidc_agent.home.inputs import Inputs
 from lidc_agent.home.intake import Intake
-from lidc_agent.home.lifecycle import Job
+from lidc_agent.home.job import Job
 from lidc_agent.home.placer import Placer
 from lidc_agent.home.records import Records
 from lidc_agent.home.statuses import Statuses

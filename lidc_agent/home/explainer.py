@@ -11,7 +11,7 @@ from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import UsageError
 from lidc_agent.home.descriptions import Descriptions
 from lidc_agent.home.intake import Intake, check_constraints, sizes_of
-from lidc_agent.home.lifecycle import Estimate
+from lidc_agent.home.job import Estimate
 from lidc_agent.home.queue import Line, Spot, ads_of
 from lidc_agent.home.search import Search
 from lidc_agent.home.shortlist import Shortlist

@@ -13,7 +13,8 @@ from lidc_agent.errors import LidcError, suggestion
 from lidc_agent.folder.layout import Folder
 from lidc_agent.home.batches import Batches
 from lidc_agent.home.inputs import Inputs, Wires
-from lidc_agent.home.lifecycle import Awaited, Cancelled, Job, Size
+from lidc_agent.home.job import Awaited, Job, Size
+from lidc_agent.home.lifecycle import Cancelled
 from lidc_agent.home.records import Records
 from lidc_agent.lake.permits import right_of
 from lidc_agent.lake.service import Lake

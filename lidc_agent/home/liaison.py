@@ -7,7 +7,8 @@ from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
 from lidc_agent.home import lifecycle
 from lidc_agent.home.collecting import Collector
-from lidc_agent.home.lifecycle import Action, Attempt, Job, actions
+from lidc_agent.home.job import Attempt, Job
+from lidc_agent.home.lifecycle import Action, actions
 from lidc_agent.home.outlook import Outlook
 from lidc_agent.home.placer import Placer
 from lidc_agent.home.records import Records

@@ -18,160 +18,18 @@ The new record is written down before any of its actions is carried out.
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Literal
 
 from msgspec.structs import replace
 
-from lidc_agent.apps.references import output_of
-from lidc_agent.lake.permits import Right, right_of, rules_of
-from lidc_agent.matching.rules import all_of
-from lidc_agent.protocol.calls import Proof
-from lidc_agent.protocol.codec import Model
-from lidc_agent.protocol.data import Manifest
+from lidc_agent.home.job import Attempt, Estimate, Job, Size
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.jobs import FINAL, Note, State
+from lidc_agent.protocol.jobs import Note, State
 from lidc_agent.protocol.placement import AttemptId, Outcome
-from lidc_agent.protocol.request import DEFAULT_RETRIES, Request, Sample
-from lidc_agent.protocol.resources import Resources
-from lidc_agent.protocol.terms import Rule
-from lidc_agent.units import format_duration, format_size
+from lidc_agent.protocol.request import DEFAULT_RETRIES
 
 MAX_HISTORY = 40
 # A job that has been handed back this often stays in the queue that it is in, and loses its turn at home.
 MAX_RETURNS = 3
-
-
-class Size(Model, frozen=True):
-    resources: Resources
-    runtime_s: int | None
-
-    def __str__(self) -> str:
-        return str(self.resources) + (f", {format_duration(self.runtime_s)}" if self.runtime_s else "")
-
-
-class Estimate(Model, frozen=True):
-    wait_s: float = 0.0
-    lacking_bytes: int = 0
-    transfer_s: float = 0.0
-    # None for an app that this home has not yet seen run.
-    run_s: float | None = None
-    runs: int = 0
-
-    @property
-    def total_s(self) -> float:
-        return self.wait_s + self.transfer_s + (self.run_s or 0)
-
-    def __str__(self) -> str:
-        parts = [f"{format_duration(self.wait_s)} to wait"] * bool(self.wait_s)
-        if self.transfer_s:
-            lacking = format_size(self.lacking_bytes) if self.lacking_bytes else "its inputs"
-            parts.append(f"{format_duration(self.transfer_s)} to fetch {lacking}")
-        if self.run_s is None:
-            return ", ".join([*parts, "no earlier run to judge its time by"])
-        return ", ".join(
-            [
-                *parts,
-                f"{format_duration(self.run_s)} to run, by {self.runs} earlier run{'s' * (self.runs != 1)}",
-            ]
-        )
-
-
-class Awaited(Model, frozen=True):
-    """An input that another job has yet to make."""
-
-    param: str
-    index: int
-    text: str
-
-    @property
-    def job(self) -> str:
-        return (output_of(self.text) or ("",))[0]
-
-
-class Attempt(Model, frozen=True):
-    id: AttemptId
-    runner: Principal
-    reservation: bytes
-    size: Size
-    phase: Literal["granted", "accepted", "queued", "started", "ended"] = "granted"
-    estimate: Estimate = Estimate()
-    # When it was granted, and then when it started.
-    since: float = 0.0
-
-
-class Job(Model, frozen=True):
-    id: str
-    owner: Principal
-    request: Request
-    proof: Proof
-    # Any one will do; the first is the most wanted.
-    sizes: tuple[Size, ...]
-    # Permits, by parameter. One that is awaited is empty.
-    inputs: dict[str, tuple[bytes, ...]]
-    submitted_at: float
-    state: State = "Pending"
-    reason: str = ""
-    attempt: Attempt | None = None
-    # Every grant has a number of its own; only those not declined or withdrawn count as attempts.
-    grants: int = 0
-    attempts: int = 0
-    exit_code: int | None = None
-    # Paths in the lake.
-    result: str | None = None
-    outputs: tuple[str, ...] = ()
-    log: str | None = None
-    to_stop: tuple[Attempt, ...] = ()
-    history: tuple[Note, ...] = ()
-    awaits: tuple[Awaited, ...] = ()
-    sample: Sample | None = None
-    # The cluster that made the cached result with which it was answered.
-    made_by: Principal | None = None
-
-    @property
-    def cluster(self) -> Principal | None:
-        return self.attempt.runner if self.attempt else self.made_by
-
-    @property
-    def batch(self) -> str | None:
-        return self.sample.batch if self.sample else None
-
-    @property
-    def rights(self) -> list[Right]:
-        return [right_of(wire) for wires in self.inputs.values() for wire in wires if wire]
-
-    @property
-    def manifests(self) -> dict[str, list[Manifest]]:
-        return {param: [right_of(w).manifest for w in wires if w] for param, wires in self.inputs.items()}
-
-    @property
-    def rules(self) -> tuple[Rule, ...]:
-        return rules_of(self.rights)
-
-    @property
-    def inherited(self) -> str:
-        """The constraint that its results take over from its inputs. A rule with a message is an app's, not theirs."""
-        return all_of(rule.expr for rule in self.rules if not rule.message)
-
-    @property
-    def final(self) -> bool:
-        return self.state in FINAL
-
-    @property
-    def waiting(self) -> bool:
-        return self.attempt is None and not self.final
-
-    @property
-    def returns(self) -> int:
-        """How often it has been declined or withdrawn."""
-        return self.grants - self.attempts
-
-    @property
-    def queued(self) -> bool:
-        return self.attempt is not None and self.attempt.phase == "queued" and not self.final
-
-    @property
-    def settled(self) -> bool:
-        return self.final and not self.to_stop
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from lidc_agent.home.lifecycle import Estimate, Job, Size
+from lidc_agent.home.job import Estimate, Job, Size
 from lidc_agent.home.queue import Line, Spot
 from lidc_agent.host.storage import Database
 from lidc_agent.lake.service import Lake
@@ -100,11 +100,8 @@ class Outlook:
                 job.sizes[option],
                 {d: n for d, (n, holders) in inputs.items() if cluster not in holders},
             )
-            staging = [
-                out
-                for other, out in self._out.get(cluster, {}).items()
-                if not out.started and other != job.id
-            ]
+            outs = self._out.get(cluster, {}).items() if absent else ()
+            staging = [out for other, out in outs if not out.started and other != job.id]
             lacking = sum(
                 n for digest, n in absent.items() if not any(digest in out.digests for out in staging)
             )

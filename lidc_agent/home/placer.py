@@ -11,7 +11,8 @@ from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.home.demands import open_reservation, sign_demand
 from lidc_agent.home.descriptions import AFTER_FAILURE_S, Descriptions, stamp
-from lidc_agent.home.lifecycle import MAX_RETURNS, Abandoned, Attempt, Granted, Job
+from lidc_agent.home.job import Attempt, Job
+from lidc_agent.home.lifecycle import MAX_RETURNS, Abandoned, Granted
 from lidc_agent.home.outlook import Outlook
 from lidc_agent.home.queue import MAX_BUSY, Line, LineKey, Remembered, Spot, ads_of, app_objections, kind_of
 from lidc_agent.home.records import Records

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from lidc_agent.errors import UsageError
 from lidc_agent.home.descriptions import stamp
-from lidc_agent.home.lifecycle import Job, Size
+from lidc_agent.home.job import Job, Size
 from lidc_agent.home.shortlist import Shortlist
 from lidc_agent.matching.ads import Description, JobAd, NodeAd
 from lidc_agent.matching.explaining import explain, sentence

@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator
 
-from lidc_agent.home.lifecycle import Event, Granted, Job, step
+from lidc_agent.home.job import Job
+from lidc_agent.home.lifecycle import Event, Granted, step
 from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database

@@ -10,8 +10,9 @@ from lidc_agent.home.desk import Desk, Provisional
 from lidc_agent.home.explainer import Explainer
 from lidc_agent.home.inputs import Inputs
 from lidc_agent.home.intake import Intake
+from lidc_agent.home.job import Job
 from lidc_agent.home.liaison import Liaison
-from lidc_agent.home.lifecycle import Action, Cancelled, Job, actions
+from lidc_agent.home.lifecycle import Action, Cancelled, actions
 from lidc_agent.home.outlook import Outlook
 from lidc_agent.home.placer import Placer
 from lidc_agent.home.records import Records

@@ -4,8 +4,8 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
+from lidc_agent.home.job import Estimate, Job
 from lidc_agent.home.liaison import Liaison
-from lidc_agent.home.lifecycle import Estimate, Job
 from lidc_agent.home.outlook import Outlook
 from lidc_agent.home.placer import Placer
 from lidc_agent.home.queue import Line, Spot

@@ -31,6 +31,7 @@ MIGRATIONS = (
         batch TEXT NOT NULL, name TEXT NOT NULL, place INTEGER NOT NULL, job TEXT, mark BLOB, state TEXT,
         turn INTEGER NOT NULL, PRIMARY KEY (batch, name));
     CREATE INDEX samples_by_turn ON samples (batch, turn);
+    CREATE INDEX samples_by_state ON samples (batch, state);
     CREATE TABLE results (
         key BLOB NOT NULL, owner TEXT NOT NULL, maker TEXT NOT NULL, job TEXT NOT NULL,
         PRIMARY KEY (key, owner, maker));

@@ -146,6 +146,27 @@ class Contents:
         )
         return self._remember(Content(number, listing, root))
 
+    async def charge(self, number: int, account: Account) -> None:
+        """A copy that a user pins is theirs to answer for, whoever's job brought it."""
+        query = "SELECT org, user, size FROM contents WHERE id = ? AND NOT keepers"
+        with self.using(number):
+            async with self._changing:
+                if not (row := self._database.execute(query, number).fetchone()):
+                    return
+                org, user, size = row
+                self._space.count(org, user, -size)
+                try:
+                    await self._evict(self._space.over_quota(account, size))
+                    self._database.execute(
+                        "UPDATE contents SET org = ?, user = ? WHERE id = ?",
+                        account.org.key,
+                        account.user,
+                        number,
+                    )
+                    org, user = account.org.key, account.user
+                finally:
+                    self._space.count(org, user, size)
+
     def check_room(self, account: Account, size_bytes: int) -> None:
         """Whether it could be had by dropping copies, once those that are in use no longer are."""
         for excess in (self._space.over_quota(account, size_bytes), self._space.over_disk(size_bytes)):

@@ -164,7 +164,9 @@ class Putting:
             return Read(right.wire), self._holders.of(right)
 
         work.total_bytes = right.manifest.size_bytes
-        content = await self._exchange.fetch(right, Account(right.keeper, user.org, user.name), sources, work)
+        account = Account(right.keeper, user.org, user.name)
+        content = await self._exchange.fetch(right, account, sources, work)
+        await self._contents.charge(content.id, account)
         with self._database.transaction():
             self._unpin_copy(user, name)
             row = user.uid, f"{name.org}/{name.path}", right.permit.manifest, content.id

@@ -117,6 +117,10 @@ class Listing(Model, frozen=True):
             raise ValueError("a file must be listed as one entry with no path")
         if any(one.path >= after.path for one, after in pairwise(self.entries)):
             raise ValueError("a path is listed twice, or out of order")
+        folders = {entry.path.rpartition("/")[0] for entry in self.entries} - {""}
+        for inner in (f"{folder}/" for folder in folders if not path_problem(folder)):
+            if any(self._index(inner[:at]) is not None for at, letter in enumerate(inner) if letter == "/"):
+                raise ValueError("a path is listed as both a file and a folder")
         for entry in self.entries:
             if self.folder and (problem := path_problem(entry.path)):
                 raise ValueError(f"cannot use the path {entry.path[:100]!r}: {problem}")
@@ -127,14 +131,16 @@ class Listing(Model, frozen=True):
         """The file or folder at this path inside it; with "", itself."""
         if not inner:
             return self
-        # '0' is the character after '/'.
-        at, first, end = (
-            bisect_left(self.entries, inner + s, key=attrgetter("path")) for s in ("", "/", "0")
-        )
-        if at < len(self.entries) and self.entries[at].path == inner:
+        if (at := self._index(inner)) is not None:
             return Listing(False, (structs.replace(self.entries[at], path=""),))
+        # '0' is the character after '/'.
+        first, end = (bisect_left(self.entries, inner + after, key=attrgetter("path")) for after in "/0")
         entries = tuple(structs.replace(e, path=e.path[len(inner) + 1 :]) for e in self.entries[first:end])
         return Listing(True, entries) if entries else None
+
+    def _index(self, path: str) -> int | None:
+        at = bisect_left(self.entries, path, key=attrgetter("path"))
+        return at if at < len(self.entries) and self.entries[at].path == path else None
 
     @property
     def size_bytes(self) -> int:

@@ -162,7 +162,18 @@ async def test_results_wait_at_the_runner_while_the_homes_disk_is_full(world, mo
 
 
 @pytest.mark.parametrize(
-    "paths", [["../x"], ["/etc/x"], ["a//b"], ["a/./b"], [""], ["a\0"], ["a", "a"], ["x" * 256]]
+    "paths",
+    [
+        ["../x"],
+        ["/etc/x"],
+        ["a//b"],
+        ["a/./b"],
+        [""],
+        ["a\0"],
+        ["a", "a"],
+        ["a", "a.b", "a/b/c"],
+        ["x" * 256],
+    ],
 )
 def test_a_listing_cannot_reach_outside_its_folder(paths):
     entries = [{"path": path, "size_bytes": 0, "chunks": b""} for path in paths]

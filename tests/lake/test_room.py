@@ -83,6 +83,20 @@ async def test_a_pinned_copy_is_never_evicted_and_jobs_there_need_no_transfer(wo
     assert len(blobs(b)) == 1
 
 
+async def test_pinning_a_copy_that_a_partners_job_brought_counts_against_our_own_quota(world):
+    a, b = await orgs(world, "a", "b")
+    await b.allow("a", '[accept]\nquota.storage = "1.5MiB"')
+    (b.folder.policies / "b.toml").write_text('[accept]\nuser_quota.storage = "1.5MiB"')
+    await three_references(a)
+    for name in NAMES:
+        await share(a, "b", name=name)
+    await use(a, 0)
+    await datasets.pin(b.session(), NAMES[0])
+    await use(a, 1)
+    with pytest.raises(LidcError, match="ada@b over its storage quota"):
+        await datasets.pin(b.session(), NAMES[1])
+
+
 async def test_results_expire_unless_they_are_pinned_or_awaited_and_datasets_never(world, tmp_path):
     a, _ = await orgs(world, "a", "b", a={"lake": {"keep_results": "2m"}})
     await stored(a, 100)
