@@ -30,6 +30,7 @@ from lidc_agent.sim.world import World, simulate
 
 CLUSTERS, SLOTS, JOBS = 5, 4, 150
 PARAMS = 'reference.type = "file"\nsample = { type = "file", optional = true }'
+WORKLOADS = "shared", "scattered"
 SECONDS = 20, 200
 REFERENCE_BYTES, SAMPLE_BYTES_PER_S, DATASET_BYTES_PER_S = 3_000_000, 1000, 40_000
 
@@ -94,10 +95,11 @@ def main() -> None:
     parser.add_argument(
         "--loads", type=float, nargs="+", default=(0.3, 0.6), help="Parts of all the CPU capacity."
     )
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     with Pool() as pool:
-        for workload, load in product(("shared", "scattered"), options.loads):
+        for workload, load in product(options.workloads, options.loads):
             times = pool.starmap(run, product([workload], [load], options.seeds, (False, True)), 1)
             nearest, ours = times[::2], times[1::2]
             each = ", ".join(f"{1 - one / other:.0%}" for one, other in zip(ours, nearest, strict=True))
