@@ -18,8 +18,11 @@ from tests.backends.jobs import SIZE, finish, is_gone, make_task, noted, opened,
 GATED = "echo $$ >main; until [ -e release ]; do sleep 0.02; done; "
 
 AGENT = """
-import asyncio, pickle, sys
+import asyncio, pickle, signal, sys
 from tests.backends.jobs import opened
+
+for number in (signal.SIGHUP, signal.SIGINT):  # Under nohup or in the background, these come ignored.
+    signal.signal(number, signal.SIG_DFL)
 
 async def main():
     async with opened() as backend:
