@@ -27,6 +27,10 @@ class NoRoom(LidcError):
     """A disk or a storage quota is full. Nothing was damaged."""
 
 
+class Unwritable(NoRoom):
+    """The agent's database took no write. Nothing was changed, and the same may work later."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Return ` Did you mean 'x'?` for a near miss, else nothing."""
     from difflib import get_close_matches

@@ -9,7 +9,7 @@ from typing import Any, Generic
 from lidc_agent.channel import parcels
 from lidc_agent.channel.caller import Moved, call_prefix
 from lidc_agent.channel.transfers import Transfers
-from lidc_agent.errors import LidcError, Unreachable, UsageError
+from lidc_agent.errors import LidcError, Unreachable, Unwritable, UsageError
 from lidc_agent.host.clock import Host
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Face
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 MAX_FETCHING_BYTES_PER_ORG = 64 * 2**20
 MAX_PLAIN_BYTES = 6000
 _EMPTY_MAP = b"\x80"
+_CODES = ((UsageError, "usage"), (Unreachable | Replayed | Unwritable, "again"), (UnknownKey, "unknown-key"))
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Callee:
         self._me = me
         self._keyring = keyring
         self._host = host
-        self._replays = Replays()
+        self.replays = Replays()
         self._fetching: Counter[Org] = Counter()
         self._handlers: dict[tuple[str, str], tuple[Call[Any, Any], Callable[[Any], Awaitable[Any]]]] = {}
         self._prefixes = (COMPUTE, STATUS, call_prefix(me.principal))
@@ -97,8 +98,7 @@ class Callee:
                 return await self._pass_on(interest, verify_chain(moved.certs).principal)
             answer = Parcel(moved=moved.certs)
         except LidcError as error:
-            codes = {UsageError: "usage", Unreachable: "again", Replayed: "again", UnknownKey: "unknown-key"}
-            code = next((code for kind, code in codes.items() if isinstance(error, kind)), "refused")
+            code = next((code for kind, code in _CODES if isinstance(error, kind)), "refused")
             if isinstance(error, Untrusted) and code == "refused":
                 self.on_refusal(signer.principal if signer else "a caller", str(error))
             answer = Parcel(error=str(error).encode()[:4000].decode(errors="ignore"), code=code)
@@ -136,7 +136,7 @@ class Callee:
         if envelope.sealed is None and (by.role != "user" or prefix not in (COMPUTE, STATUS)):
             raise Untrusted("this request must be sealed")
         if call.replay == "window":
-            self._replays.check(signature, by.org, now)
+            self.replays.check(signature, by.org, now)
         return signer, call, handler
 
     async def _fetch(self, parcel: Parcel, sender: Principal, call: Call[Any, Any], face: Face) -> bytes:

@@ -6,7 +6,7 @@ from typing import Annotated, Generic, Literal, TypeVar
 from msgspec import Meta
 
 from lidc_agent.net.name import OFFSET, Name, generic, numbered
-from lidc_agent.protocol.codec import Count, Digest, Model, Text
+from lidc_agent.protocol.codec import Count, Digest, Model, Text, Versioned
 from lidc_agent.protocol.identity import Chain, Principal
 
 Q = TypeVar("Q", bound=Model)
@@ -91,9 +91,8 @@ class Proof(Model, frozen=True):
     large_body: bytes = b""
 
 
-class Signed(Model, frozen=True):
+class Signed(Versioned, frozen=True):
     """The content of a signed Data object that is passed on or stored."""
 
-    v: Count
     body: bytes
     certs: Chain = ()

@@ -25,6 +25,19 @@ class Malformed(LidcError):
     """Bytes that are not the message they should be."""
 
 
+class Versioned(Model, frozen=True):
+    """The version rises only for a change that an earlier release could not ignore."""
+
+    v: Count
+
+    def __post_init__(self) -> None:
+        if self.v > VERSION:
+            raise Malformed(
+                f"a message has protocol version {self.v}, and its reader knows only {VERSION}; "
+                "upgrade the older lidc-agent"
+            )
+
+
 M = TypeVar("M", bound=Model)
 
 

@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from lidc_agent.net.name import generic
 from lidc_agent.protocol.calls import Nonce
-from lidc_agent.protocol.codec import Count, Model, Text
+from lidc_agent.protocol.codec import Text, Versioned
 from lidc_agent.protocol.gossip import Address
 from lidc_agent.protocol.identity import Chain, Label
 
@@ -19,14 +19,12 @@ MAX_TOLD_ADDRESSES = 24
 Lane = Literal["control", "bulk", "command"]
 
 
-class Hello(Model, frozen=True):
-    v: Count
+class Hello(Versioned, frozen=True):
     challenge: Nonce
     certs: Chain = ()
 
 
-class Link(Model, frozen=True):
-    v: Count
+class Link(Versioned, frozen=True):
     lane: Lane
     certs: Chain
     proof: bytes
@@ -34,8 +32,7 @@ class Link(Model, frozen=True):
     introductions: Annotated[tuple[bytes, ...], Meta(max_length=1)] = ()
 
 
-class Join(Model, frozen=True):
-    v: Count
+class Join(Versioned, frozen=True):
     secret: Nonce
     # The newcomer's agent key, or user key if a user joins, and its signature over the challenge.
     key: bytes
@@ -48,8 +45,7 @@ class Join(Model, frozen=True):
     issuer_key: bytes = b""
 
 
-class Welcome(Model, frozen=True):
-    v: Count
+class Welcome(Versioned, frozen=True):
     error: Text = ""
     # New certificates. The agent's and the user's are by the first of `above`, and the issuer's by the second.
     agent: bytes = b""

@@ -100,7 +100,9 @@ def test_the_owners_choices_reach_the_pod_and_the_job_stays_until_it_is_forgotte
 def test_a_users_image_gets_no_pull_secret_and_a_bound_claim_is_read_only(space, bench):
     (space.claim("genomes") / "ecoli").write_text("ACGT\n")
     more = 'user_code = true\nparams.image = {}\nsite.binds = ["genomes:/db"]'
-    task = bench.task("cat /db/ecoli; touch /db/new 2>&1", more, image="{image}", values={"image": (BUSYBOX,)})
+    task = bench.task(
+        "cat /db/ecoli; touch /db/new 2>&1", more, image="{image}", values={"image": (BUSYBOX,)}
+    )
     bench.run(task, pull_policy="Never", pull_secrets=("registry",))
     assert logged(task) == "ACGT\ntouch: /db/new: Read-only file system\n"
     assert "imagePullSecrets" not in space.items("pods")[0]["spec"]
