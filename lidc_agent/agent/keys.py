@@ -11,7 +11,7 @@ from lidc_agent.host.clock import Host
 from lidc_agent.overlay.archive import Archive
 from lidc_agent.overlay.records import declare
 from lidc_agent.overlay.view import View
-from lidc_agent.protocol.gossip import Revocation, Rotation
+from lidc_agent.protocol.gossip import Rotation
 from lidc_agent.protocol.identity import MAX_CHAIN, Principal, check_label
 from lidc_agent.trust.certificate import issue
 from lidc_agent.trust.chain import Credential, Identity, verify_chain
@@ -46,7 +46,9 @@ def revoke_user(folder: Folder, name: str, host: Host) -> bool:
         if user.name not in known and (other := [k for k in known if k.lower() == user.name.lower()]):
             raise LidcError(f"a user's name is taken as it is written.{suggestion(user.name, other)}")
         invitations.withdraw("user", user.name)
-    _declare(folder, view, issuer_of(folder, view), view.revocations.revocation_of(user, host.now()), host)
+    keep_record(
+        folder, view, declare(issuer_of(folder, view), view.revocations.revocation_of(user, host.now())), host
+    )
     if keystore.has("user") and (first := keystore.identity("user")).principal == user:
         # It is the admin's own name, as when their laptop is lost: the key in this folder is not the lost one.
         start = view.revocations.earliest_start(user, host.now())
@@ -76,7 +78,7 @@ def revoke_cluster(folder: Folder, name: str, host: Host) -> list[Principal]:
                 f"there is no cluster {cluster}; ours are {', '.join(sorted(p.name for p in known))}"
             )
         invitations.withdraw("cluster", cluster.name)
-    _declare(folder, view, issuer, view.revocations.revocation_of(cluster, host.now()), host)
+    keep_record(folder, view, declare(issuer, view.revocations.revocation_of(cluster, host.now())), host)
     return [peer for peer in ours if peer != cluster and view.clusters[peer].barred]
 
 
@@ -116,7 +118,7 @@ def rotate(folder: Folder, root_file: Path | None, host: Host) -> list[str]:
             c.key.fingerprint for identity in chains for c in identity.chain if c.subject.role == "issuer"
         }
         kept |= {cluster.profile.issuer for cluster in ours.values() if cluster.profile.issuer}
-        _declare(folder, view, issuer, Rotation(tuple(sorted(kept))), host)
+        keep_record(folder, view, declare(issuer, Rotation(tuple(sorted(kept)))), host)
         keystore.save_chain("issuer", issuer.identity.certs)
         present = root.identity
     if root_file is None:
@@ -143,8 +145,9 @@ def _issuer_under(root: Credential, folder: Folder, view: View, host: Host) -> C
     return Credential(verify_chain((certificate, *root.identity.certs)), key)
 
 
-def _declare(folder: Folder, view: View, issuer: Credential, body: Revocation | Rotation, host: Host) -> None:
-    record = view.accept(declare(issuer, body), host.now())
+def keep_record(folder: Folder, view: View, wire: bytes, host: Host) -> None:
+    record = view.accept(wire, host.now())
     assert record
     with closing(folder.database()) as database:
-        Archive(database, host).save([record])
+        (archive := Archive(database, host)).save([record])
+        archive.flush()

@@ -39,7 +39,11 @@ def invite(folder: Folder, kind: Kind, name: str | None, valid_s: int, host: Hos
             )
     if kind == "cluster" and name:
         wanted = Principal(me.principal.org, "agent", name)
-        known = stored_view(folder, host).clusters.get(wanted)
+        known = (view := stored_view(folder, host)).clusters.get(wanted)
+        if view.successions.retirement(wanted):
+            raise LidcError(
+                f"{wanted} was retired, and its jobs keep its name; choose another for the new cluster"
+            )
         if wanted == me.principal or (known and not (known.profile.left or known.barred)):
             raise LidcError(f"{wanted} exists already; choose another name for the new cluster")
     with closing(folder.database()) as database:

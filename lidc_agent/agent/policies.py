@@ -118,9 +118,9 @@ class Policies:
                 charter = self._no_partners if unbound else self.charters.binding(node.me)
                 self._book = book_of(node.me.org, self._files, charter)
                 self._version = self.charters.version
-                self._audit_files()
                 node.block(self._book.blocked)
                 self.on_change()
+                self._audit_files()
                 self._publish_edits()
         if self._compared != (compared := (self._book, len(node.view.members))):
             self._compared, self.conflicts = compared, conflicts(node.view, self._book)

@@ -6,11 +6,13 @@ import resource
 import signal
 from contextlib import AsyncExitStack, suppress
 from functools import partial
+from typing import Any
 
 from lidc_agent.agent import login
 from lidc_agent.agent.backend import make_backend
 from lidc_agent.agent.profile import addresses_of
 from lidc_agent.agent.wiring import Agent
+from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder, make_private
 from lidc_agent.host.clock import Host
 from lidc_agent.net.sockets import TlsNetwork, listen_unix
@@ -28,6 +30,13 @@ async def serve(folder: Folder) -> None:
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    while await _run(folder, stopping):
+        log.info("starting again, from the backup")
+    log.info("stopped; running jobs go on, and the next start takes them up")
+
+
+async def _run(folder: Folder, stopping: asyncio.Event) -> bool:
+    """Returns whether to start again."""
     certificate = folder.state / "tls.pem"
     folder.keystore.write_tls_certificate(certificate)
     network = TlsNetwork(certificate, folder.keystore.key_path("agent"))
@@ -43,5 +52,10 @@ async def serve(folder: Folder) -> None:
         apps = ", ".join(map(str, agent.node.profile.apps)) or "no apps"
         where = ", ".join(addresses_of(folder.settings)) or "no address (it only dials out)"
         log.info("%s is running at %s, and offers %s", agent.node.me, where, apps)
-        await stopping.wait()
-    log.info("stopped; running jobs go on, and the next start takes them up")
+        signalled = asyncio.create_task(stopping.wait())
+        running.callback(signalled.cancel)
+        endings: list[asyncio.Future[Any]] = [signalled, agent.ended]
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+    if agent.ended.done() and (reason := agent.ended.result()):
+        raise LidcError(f"{reason}; to use this one instead, stop the other, and run `lidc restore` here")
+    return not stopping.is_set()

@@ -8,6 +8,7 @@ from itertools import count
 
 from msgspec.structs import replace
 
+from lidc_agent.agent import backups
 from lidc_agent.agent.catalog import Catalog
 from lidc_agent.agent.leaving import Leaving
 from lidc_agent.agent.overview import Overviews
@@ -49,10 +50,13 @@ class Agent:
         self._tasks = Tasks()
         self._running = AsyncExitStack()
         self._serving = False
+        # Set when it must stop: with the reason, or with none if it is to start again.
+        self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
     async def start(self) -> None:
         folder, backend = self._folder, self._backend
         async with AsyncExitStack() as running:
+            await asyncio.to_thread(backups.finish_restore, folder, self._host)
             database = folder.database()
             running.callback(database.close)
             self.node = node = Node(folder.keystore, database, self._network, self._host)
@@ -73,7 +77,9 @@ class Agent:
                 lambda: self._profile,
                 lambda: self._catalog.apps,
             )
-            self._home = Home(node, database, folder, lake, policies, self._runner.provisional)
+            self._home = Home(node, database, folder, lake, policies, self._runner.witness)
+            self._home.copier.on_choice, self._home.on_duplicate = self._announce, self._end
+            node.callee.replays.restored_at = database.counter("restored at") / 1000
             self._leaving = Leaving(node, database, self._home, self._runner, self._announce)
             Overviews(
                 node,
@@ -108,6 +114,10 @@ class Agent:
         self._serving = False
         await self._running.aclose()
 
+    def _end(self, reason: str) -> None:
+        if not self.ended.done():
+            self.ended.set_result(reason)
+
     def _supply_changed(self) -> None:
         if self._serving:
             self._runner.supply_changed()
@@ -124,6 +134,7 @@ class Agent:
             issuer=self._issuer and self._issuer.key.fingerprint,
             leaving=self._leaving.under_way,
             charter=self._policies.charters.version,
+            standby=standby.name if (standby := self._home.copier.standby) else None,
         )
 
     def _announce(self) -> None:
@@ -149,6 +160,9 @@ class Agent:
 
     async def _reload(self, asked: Asked[Nothing]) -> Nothing:
         """Spares the admin's commands the wait for the next look at the folder."""
+        if backups.is_staged(self._folder):
+            self._end("")
+            return Nothing()
         self.node.restore()
         self._issuer = self.node.renewal.issuer
         await self._policies.refresh()

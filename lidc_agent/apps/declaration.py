@@ -16,7 +16,7 @@ from lidc_agent.tomlfile import TomlFile
 
 MAX_PARAMS = 64
 # A request's flat name holds these beside the parameters.
-REQUEST_KEYS = ("app", "cpu", "mem", "disk", "gpu", "time", "retries")
+REQUEST_KEYS = ("app", "cpu", "mem", "disk", "gpu", "time", "retries", "lease")
 
 _TYPES_WITH_KEY = {
     "accession": FILE_TYPES,

@@ -34,6 +34,8 @@ _OPTIONS = (
         "--or", "others", metavar="SIZE", multiple=True, help="Another size that will do: cpu=4,mem=32GiB."
     ),
     click.option("--retries", metavar="N", help="Further attempts after a cluster fails. Default: 3."),
+    click.option("--retry-failed", is_flag=True, help="Use the retries also when the program fails."),
+    click.option("--lease", metavar="TIME", help="How long its cluster may be out of touch. Default: 1h."),
     click.option("--require", metavar="EXPR", multiple=True, help="Such as 'TARGET.Region == \"EU\"'."),
     click.option("--rank", metavar="EXPR", help="Prefer the cluster for which this is highest."),
     click.option("--attr", metavar="KEY=VALUE", multiple=True, help="An attribute of the job, for policies."),
@@ -63,6 +65,7 @@ def read_job(
     attr: tuple[str, ...],
     others: tuple[str, ...],
     no_cache: bool = False,
+    retry_failed: bool = False,
     **settings: str | None,
 ) -> Request:
     values: dict[str, list[str]] = {}
@@ -71,7 +74,7 @@ def read_job(
     attrs = {key: _attribute(value) for key, value in map(split_pair, attr)}
     required = require[0] if len(require) == 1 else " && ".join(f"({text})" for text in require)
     return typed_request(
-        app, values, settings, required, rank, attrs, map(_alternative, others), not no_cache
+        app, values, settings, required, rank, attrs, map(_alternative, others), not no_cache, retry_failed
     )
 
 

@@ -54,10 +54,15 @@ class AsyncClient:
         attrs: Attrs | None = None,
         alternatives: Sizes = (),
         cache: bool = True,
+        lease: str | None = None,
+        retry_failed: bool = False,
     ) -> Job:
         """Return once the job is written down at its home. The options are those of `lidc submit`."""
-        settings = {"cpu": cpu, "mem": mem, "disk": disk, "gpu": gpu, "time": time, "retries": retries}
-        request = typed_request(app, params, settings, require, rank, attrs, alternatives, cache)
+        size = {"cpu": cpu, "mem": mem, "disk": disk, "gpu": gpu, "time": time}
+        settings = size | {"retries": retries, "lease": lease}
+        request = typed_request(
+            app, params, settings, require, rank, attrs, alternatives, cache, retry_failed
+        )
         return job_of(await submitting.submit(self._session, request))
 
     async def status(self, job: Job | str) -> Job:

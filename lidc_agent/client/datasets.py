@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -13,15 +14,17 @@ from lidc_agent.client.session import PATIENCE_S, Session
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.host.clock import monotonic
 from lidc_agent.lake import files
-from lidc_agent.lake.drafts import blaming, fill, from_any, read_from
+from lidc_agent.lake.drafts import Pull, blaming, fill, from_any, read_from
 from lidc_agent.lake.permits import Right, right_of
 from lidc_agent.lake.steps import stepwise
 from lidc_agent.protocol import lake
 from lidc_agent.protocol.calls import Call, Ticket
 from lidc_agent.protocol.data import UPLOADS, DataName, Listing, Manifest, path_problem
 from lidc_agent.protocol.identity import Chain
+from lidc_agent.protocol.jobs import OfJob
 from lidc_agent.protocol.lake import After, Awaited, Described, Located, Named, Opened, Pin, Put, Stored
-from lidc_agent.trust.chain import Identity, verify_chain
+from lidc_agent.protocol.recovery import SALVAGE
+from lidc_agent.trust.chain import Identity
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.trust.signed import verify_manifest
 
@@ -88,7 +91,7 @@ async def upload(session: Session, path: Path) -> Manifest:
 async def locate(session: Session, name: DataName, agent: Identity | None = None) -> tuple[Right, Located]:
     located = await session.call_at(agent or await session.agent(), lake.OPEN, Named(str(name)))
     right = right_of(located.read.permit)
-    if not name.covers(verify_manifest(right.permit.manifest, _agent(session, located.keeper)).name):
+    if not name.covers(verify_manifest(right.permit.manifest, session.agent_with(located.keeper)).name):
         raise Untrusted(f"what came for {name} is not what its manifest says")
     return right, located
 
@@ -107,22 +110,47 @@ async def get(session: Session, name: DataName, target: Path, agent: Identity | 
         path = target / name.base if not manifest.folder and target.is_dir() else target
 
         async def fetch(certs: Chain) -> list[Path]:
-            holder = _agent(session, certs)
+            holder = session.agent_with(certs)
             ask = partial(session.call_holder, holder, lake.USER_READ, located.read)
             listing, pull = await read_from(manifest, holder.principal, ask, session.transfers.fetch)
-            draft = await stepwise(landing.survey(listing))
-            bar.done = bar.total - draft.missing_bytes
             with blaming(manifest, holder.principal):
-                await fill(draft, pull, bar.add)
-            return await asyncio.to_thread(landing.finish, listing, draft)
+                return await _land(landing, listing, pull, bar)
 
-        try:
-            with Landing(path, manifest) as landing:
-                return await from_any(located.holders, fetch)
-        except OSError as error:
-            raise LidcError(f"cannot write to {path}: {error.strerror}") from None
+        with _landing(path, manifest) as landing:
+            return await from_any(located.holders, fetch)
 
     return await _persist(session, f"fetching {target.name or name.base}", attempt)
+
+
+async def salvage(session: Session, job_id: str, target: Path) -> list[Path]:
+    """A job's outputs straight from its runner, while its home is out of touch."""
+
+    async def attempt(bar: Bar) -> list[Path]:
+        runner, opened = await session.ask_about(job_id, SALVAGE, OfJob(job_id))
+        if not opened.listing.folder:
+            raise Untrusted(f"{runner.principal} listed the outputs wrongly")
+        bar.total = opened.listing.size_bytes
+        with _landing(target, opened.listing) as landing:
+            pull = partial(session.transfers.fetch, runner.principal, opened.ticket)
+            return await _land(landing, opened.listing, pull, bar)
+
+    return await _persist(session, f"fetching {target.name}", attempt)
+
+
+@contextmanager
+def _landing(path: Path, content: Manifest | Listing) -> Iterator[Landing]:
+    try:
+        with Landing(path, content) as landing:
+            yield landing
+    except OSError as error:
+        raise LidcError(f"cannot write to {path}: {error.strerror}") from None
+
+
+async def _land(landing: Landing, listing: Listing, pull: Pull, bar: Bar) -> list[Path]:
+    draft = await stepwise(landing.survey(listing))
+    bar.done = bar.total - draft.missing_bytes
+    await fill(draft, pull, bar.add)
+    return await asyncio.to_thread(landing.finish, listing, draft)
 
 
 async def listed(session: Session) -> list[Described]:
@@ -132,14 +160,6 @@ async def listed(session: Session) -> list[Described]:
         page = await session.call(lake.LIST, After(page.next))
         found += page.datasets
     return found
-
-
-def _agent(session: Session, certs: Chain) -> Identity:
-    identity = verify_chain(certs)
-    identity.check_valid(session.host.now())
-    if identity.principal.role != "agent":
-        raise Untrusted(f"{identity.principal} is not an agent")
-    return identity
 
 
 async def _stored(

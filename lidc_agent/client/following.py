@@ -5,9 +5,11 @@ from collections.abc import AsyncIterator
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from lidc_agent.client import datasets
 from lidc_agent.client.session import Session
-from lidc_agent.errors import LidcError, Unreachable
+from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import monotonic
 from lidc_agent.net.name import generic
 from lidc_agent.protocol import jobs
@@ -24,7 +26,8 @@ QUIET_AFTER_S, QUIET_PAUSE_S = 60.0, 2.0
 
 async def status(session: Session, job_id: str, seen: Status | None = None) -> Status:
     watch = Watch(seen.state, seen.reason) if seen else Watch()
-    return await session.call_home(job_id, jobs.WATCH, watch, STATUS + generic(job_id))
+    agent, found = await session.ask_about(job_id, jobs.WATCH, watch, STATUS + generic(job_id))
+    return found if agent.principal.org == session.me.principal.org else replace(found, provisional=True)
 
 
 async def changes(session: Session, job_id: str) -> AsyncIterator[Status]:
@@ -78,12 +81,11 @@ async def fetch(session: Session, job_id: str, out: Path) -> list[Path]:
         if len(done) < found.samples:
             session.display.note(f"Not all have results; {found.reason}")
         return [path for member in done for path in await fetch_sample(session, member, out)]
-    if found.provisional:
-        raise Unreachable(
-            f"the results come from the job's home; job {job_id} is {found.state}, {found.reason}"
-        )
     if found.state != "Completed":
         raise LidcError(f"job {job_id} has no results: it is {found.state} ({found.reason})")
+    if found.provisional:
+        session.display.note("The job's home is out of touch, so these are its runner's outputs.")
+        return await datasets.salvage(session, job_id, out)
     if found.result is None:
         return []
     return await datasets.get(session, DataName.parse(found.result), out, await session.holder(job_id))

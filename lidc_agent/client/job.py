@@ -21,13 +21,15 @@ class Job:
     outputs: tuple[str, ...]
     """The NDN names of the output files, up to the first 1,000."""
     provisional: bool
-    """True if the job's home was out of touch, and this is the runner's word."""
+    """True if the job's home was out of touch, and this is the word of its runner or of the standby."""
     expected_at: float | None
     """When it is expected to finish, in seconds since 1970, once its home has seen the app run."""
     estimate: str
     advice: str
     batch: str | None
     sample: str | None
+    warning: str
+    """From `submit`: why the job has no copy at its home's standby."""
 
 
 def job_of(status: Status) -> Job:

@@ -18,11 +18,11 @@ from lidc_agent.protocol.data import Entry, Listing, Manifest
 
 
 class Landing:
-    def __init__(self, target: Path, manifest: Manifest) -> None:
+    def __init__(self, target: Path, content: Manifest | Listing) -> None:
         self._target = target
-        self._beside = target if manifest.folder else target.parent
+        self._beside = target if content.folder else target.parent
         self._draft = (
-            self._beside / f".lidc-{sha256(manifest.digest + os.fsencode(target.name)).hexdigest()[:16]}"
+            self._beside / f".lidc-{sha256(content.digest + os.fsencode(target.name)).hexdigest()[:16]}"
         )
 
     def __enter__(self) -> Self:

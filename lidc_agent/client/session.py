@@ -18,8 +18,7 @@ from lidc_agent.net.name import Name
 from lidc_agent.net.sockets import LoginNetwork, dial_unix
 from lidc_agent.protocol.admin import RENEW, ROUTE, Certified
 from lidc_agent.protocol.calls import A, Call, Q
-from lidc_agent.protocol.identity import Principal, Role
-from lidc_agent.protocol.request import home_tag
+from lidc_agent.protocol.identity import Chain, Principal, Role
 from lidc_agent.trust.chain import Credential, Identity, verify_chain
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.trust.keystore import Keystore
@@ -28,6 +27,7 @@ from lidc_agent.trust.keystore import Keystore
 LOCK_WAIT_S, START_WAIT_S = 1.5, 30.0
 # A follower or a transfer outlasts a restart of its agent, or a break in the network, of up to this long.
 PATIENCE_S = 600.0
+MAX_MOVES = 4
 
 T = TypeVar("T")
 Dial = Callable[[Endpoint], Awaitable[tuple[Face, Identity]]]
@@ -48,6 +48,7 @@ class Session:
         self.uploads = asyncio.Semaphore(16)
         self._connecting = asyncio.Lock()
         self._link: tuple[Face, Identity] | None = None
+        self._warned = ""
         self._homes: dict[str, Identity] = {}
 
     @staticmethod
@@ -88,20 +89,30 @@ class Session:
         return await self._caller.call(agent, call, request, name)
 
     async def call_home(self, job_id: str, call: Call[Q, A], request: Q, name: Name = ()) -> A:
-        """Ask about a job, following our agent's word on which of our org's agents is its home."""
+        return (await self.ask_about(job_id, call, request, name))[1]
+
+    async def ask_about(
+        self, job_id: str, call: Call[Q, A], request: Q, name: Name = ()
+    ) -> tuple[Identity, A]:
+        """Follows our agent's word on who answers for a job: its home, or while that is lost, its runner or standby."""
         agent = await self.agent()
-        try:
-            return await self._caller.call(agent, call, request, name)
-        except Moved as moved:
-            home = verify_chain(moved.certs)
-        home.check_valid(self.host.now())
-        found = home.principal
-        if (found.org, found.role) != (self.me.principal.org, "agent") or not job_id.startswith(
-            home_tag(found)
-        ):
-            raise Untrusted(f"{agent.principal} pointed to {found}, which is not this job's home")
-        self._homes[home_tag(found)] = home
-        return await self._caller.call(home, call, request, name)
+        for _ in range(MAX_MOVES):
+            try:
+                answer = await self._caller.call(agent, call, request, name)
+            except Moved as moved:
+                agent = self.agent_with(moved.certs)
+            else:
+                if agent.principal.org == self.me.principal.org:
+                    self._homes[job_id.partition("-")[0]] = agent
+                return agent, answer
+        raise Unreachable(f"the agents do not yet agree on who answers for job {job_id}")
+
+    def agent_with(self, certs: Chain) -> Identity:
+        identity = verify_chain(certs)
+        identity.check_valid(self.host.now())
+        if identity.principal.role != "agent":
+            raise Untrusted(f"{identity.principal} is not an agent")
+        return identity
 
     async def holder(self, job_id: str | None) -> Identity:
         """The agent that has a job's results, once the job has been asked about; else our own."""
@@ -115,6 +126,12 @@ class Session:
         """Of any org, by way of our agent."""
         await self.agent()
         return await self._caller.call(holder, call, request)
+
+    def warn(self, text: str) -> None:
+        """Once for a whole sheet."""
+        if text and not self._warned:
+            self.display.note(f"warning: {text}")
+        self._warned = self._warned or text
 
     async def patiently(self, ask: Callable[[], Awaitable[T]]) -> T:
         began, told = monotonic(), False

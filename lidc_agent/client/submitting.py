@@ -64,11 +64,16 @@ async def send(session: Session, request: Request, sample: Sample | None = None)
         request.no_cache,
         request.edition,
         sample,
+        request.lease_s,
+        request.retry_failed,
     )
     tries = 0
     while True:
         try:
-            return await session.call(jobs.SUBMIT, submission, request_name(request))
+            found = await session.call(jobs.SUBMIT, submission, request_name(request))
+            if not found.copying:
+                session.warn(found.warning)
+                return found
         except Unreachable as error:
             # The same request id makes the same job, so asking again is safe.
             if (tries := tries + 1) == TRIES:

@@ -32,6 +32,7 @@ def typed_request(
     attrs: Attrs | None,
     alternatives: Sizes = (),
     cache: bool = True,
+    retry_failed: bool = False,
 ) -> Request:
     """`app` is `BLAST`, `BLAST@2.12` or a compute name; `settings` has cpu, mem and the like, or None."""
     name = app.removeprefix("ndn:")
@@ -51,7 +52,7 @@ def typed_request(
     others = tuple(map(_alternative, alternatives))
     if len(others) > MAX_ALTERNATIVES:
         raise UsageError(f"a job may have {MAX_ALTERNATIVES} sizes besides its first")
-    request = replace(request, alternatives=others, no_cache=not cache)
+    request = replace(request, alternatives=others, no_cache=not cache, retry_failed=retry_failed)
     return replace(
         with_params(request, pairs), require=require or "", rank=rank or "", attrs=dict(attrs or {})
     )

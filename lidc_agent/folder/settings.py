@@ -1,17 +1,22 @@
 """lidc.toml. Every key is optional; docs/admins.md explains them."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
 from lidc_agent.backends.options import KubernetesOptions, SlurmOptions, Table
+from lidc_agent.host.formats import steps_after
 from lidc_agent.net.address import is_path, split_address
 from lidc_agent.protocol.codec import Count
 from lidc_agent.protocol.gossip import Addresses
+from lidc_agent.protocol.identity import Label
 from lidc_agent.tomlfile import TomlFile
 from lidc_agent.units import parse_duration, parse_mib
 
-FORMAT = 1
+# Each changes what was read, and never the admin's file. A file that names no format has the first.
+MIGRATIONS: tuple[Callable[[dict[str, Any]], None], ...] = (lambda first: None,)
+FORMAT = len(MIGRATIONS)
 _WITH_UNITS = (
     *(("resources", key, parse_mib) for key in ("mem", "disk")),
     ("resources", "time", parse_duration),
@@ -90,11 +95,14 @@ class Settings(Table, frozen=True):
     # Such as Europe/Berlin. By default, the machine's.
     timezone: str | None = None
     login: Login | None = None
+    # The cluster of our org that gets copies of our jobs: by its name, any, or none.
+    standby: Label | bool = True
 
 
 def read_settings(file: TomlFile) -> Settings:
-    if isinstance(written := file.data.get("format"), int) and written > FORMAT:
-        raise file.error("this file is from a newer lidc-agent; upgrade this one", "format")
+    if isinstance(written := file.data.get("format", 1), int) and written > 0:
+        for _, step in steps_after(written, MIGRATIONS, file.path):
+            step(file.data)
     settings = file.convert(Settings)
     if settings.listen is not None:
         with file.at("listen"):

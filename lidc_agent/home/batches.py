@@ -88,6 +88,20 @@ class Batches:
         earlier: str | None = row[0]
         return earlier
 
+    def adopt(self, job: Job) -> None:
+        """A job that comes from a lost home brings its batch, as far as that had been submitted."""
+        if sample := job.sample:
+            batch = Batch(job.request.app_label, job.request.edition, job.submitted_at)
+            self._database.execute(
+                "INSERT OR IGNORE INTO batches VALUES (?, ?, ?)", sample.batch, job.owner.uid, encode(batch)
+            )
+            self._database.execute(
+                "INSERT OR IGNORE INTO samples SELECT ?1, ?2, coalesce(max(turn), 0), NULL, NULL, NULL, 0 "
+                "FROM samples WHERE batch = ?1",
+                sample.batch,
+                sample.name,
+            )
+
     async def cancel(self, batch_id: str, owner: Principal) -> None:
         """Of a large batch only a part, so that the call is answered in time. The caller asks again."""
         batch = self.get(batch_id, owner)

@@ -1,87 +1,96 @@
 """Bringing an attempt's log and outputs home, and learning from how it went."""
 
 from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from typing import Literal
 
 from lidc_agent.channel.pipeline import Span
-from lidc_agent.home.job import Job
+from lidc_agent.home.job import Attempt, Job
 from lidc_agent.home.lifecycle import Ended
 from lidc_agent.home.outlook import Outlook
+from lidc_agent.home.records import Records
 from lidc_agent.home.results import Results
 from lidc_agent.host.storage import Database
+from lidc_agent.lake.contents import Content
 from lidc_agent.lake.service import Lake
 from lidc_agent.lake.space import Account
+from lidc_agent.lake.steps import unseen
 from lidc_agent.matching.usage import Usage
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.data import JOBS, RESULTS, Listing
 from lidc_agent.protocol.jobs import MAX_OUTPUT_NAMES
-from lidc_agent.protocol.placement import Collect, Ending, Report
+from lidc_agent.protocol.placement import MAX_LOG_BYTES, MAX_OUTPUT_BYTES, Collect, Ending
 from lidc_agent.trust.keys import Untrusted
+
+Part = Literal["outputs", "log"]
 
 
 class Collector:
     def __init__(
-        self, node: Node, database: Database, lake: Lake, results: Results, outlook: Outlook
+        self, node: Node, database: Database, records: Records, lake: Lake, results: Results, outlook: Outlook
     ) -> None:
         self._node = node
-        self._database = database
+        self._records = records
         self._lake = lake
         self._results = results
         self._outlook = outlook
         self._usage = Usage(database, node.host)
 
-    async def collect(self, job: Job, report: Report, progress: Callable[[int], None]) -> Ended:
-        """Raises LidcError if it is worth another try."""
-        assert job.attempt and report.ending
-        ending, number = report.ending, job.attempt.id.number
-        folder = f"{JOBS}/{job.id}/{number}"
+    async def collect(
+        self, job: Job, attempt: Attempt, ending: Ending, progress: Callable[[int], None]
+    ) -> Ended:
+        """Ends the attempt in the job's record. Raises LidcError if it is worth another try."""
+        number, folder = attempt.id.number, f"{JOBS}/{job.id}/{attempt.id.number}"
         outputs = ending.outputs if ending.outcome == "succeeded" and not job.final else None
-        try:
-            if (outputs and not outputs.folder) or (ending.log and ending.log.folder):
-                raise Untrusted("it listed them wrongly")
-            log = await self._store(job, "log", ending.log, f"{folder}.log", lambda size: None)
-            result = await self._store(job, "outputs", outputs, f"{folder}/{RESULTS}", progress)
-        except Untrusted as error:
-            ended = Ended(number, "lost", f"its results were damaged: {error}")
-        else:
-            names = tuple(entry.path for entry in outputs.entries[:MAX_OUTPUT_NAMES]) if outputs else ()
-            ended = Ended(number, ending.outcome, ending.reason, ending.exit_code, result, names, log)
-        with self._database.transaction():
-            self._learn(job, ending, ended)
+        log, result = f"{folder}.log", f"{folder}/{RESULTS}"
+        parts: dict[str, tuple[Part, Listing | None]] = {
+            log: ("log", ending.log),
+            result: ("outputs", outputs),
+        }
+        came: dict[str, Content] = {}
+        with ExitStack() as held:
+            try:
+                _check(outputs, ending.log)
+                for path, (part, listing) in parts.items():
+                    if listing and listing.entries:
+                        came[path] = await self._receive(
+                            job, attempt, part, listing, progress if path == result else unseen
+                        )
+                        held.enter_context(self._lake.contents.using(came[path].id))
+            except Untrusted as error:
+                ended, came = Ended(number, "lost", f"its results were damaged: {error}"), {}
+            else:
+                names = tuple(entry.path for entry in outputs.entries[:MAX_OUTPUT_NAMES]) if outputs else ()
+                kept = result if result in came else None, names, log if log in came else None
+                ended = Ended(number, ending.outcome, ending.reason, ending.exit_code, *kept)
+            # Another attempt may have been first meanwhile. Only the one that ends the job gets a result's name.
+            job = self._records.get(job.id) or job
+            if job.final:
+                came.pop(result, None)
+
+            def keep() -> None:
+                for path, content in came.items():
+                    self._lake.store.record(path, job.owner, content, job.inherited)
+                self._learn(job, attempt, ending, ended)
+
+            self._records.apply(job.id, ended, keep)
         return ended
 
-    async def _store(
-        self,
-        job: Job,
-        part: Literal["outputs", "log"],
-        listing: Listing | None,
-        path: str,
-        progress: Callable[[int], None],
-    ) -> str | None:
+    async def _receive(
+        self, job: Job, attempt: Attempt, part: Part, listing: Listing, progress: Callable[[int], None]
+    ) -> Content:
         async def pull(spans: Sequence[Span]) -> AsyncGenerator[bytes, None]:
-            assert job.attempt
-            ticket = await self._node.call(
-                job.attempt.runner, placement.COLLECT, Collect(job.attempt.id, part)
-            )
-            async with aclosing(self._node.fetch(job.attempt.runner, ticket, spans)) as pieces:
+            ticket = await self._node.call(attempt.runner, placement.COLLECT, Collect(attempt.id, part))
+            async with aclosing(self._node.fetch(attempt.runner, ticket, spans)) as pieces:
                 async for piece in pieces:
                     yield piece
 
-        if listing is None or not listing.entries:
-            return None
-        if not ((stored := self._lake.store.version(path)) and stored.manifest.digest == listing.digest):
-            # A runner that only knew the hashes of one of the owner's files must not get it into a result.
-            content = await self._lake.contents.receive(
-                Account.of(job.owner), listing, pull, progress, reuse=False
-            )
-            self._lake.store.record(path, job.owner, content, job.inherited)
-        return path
+        # A runner that only knew the hashes of one of the owner's files must not get it into a result.
+        return await self._lake.contents.receive(Account.of(job.owner), listing, pull, progress, reuse=False)
 
-    def _learn(self, job: Job, ending: Ending, ended: Ended) -> None:
-        assert job.attempt
-        attempt, now = job.attempt, self._node.host.now()
+    def _learn(self, job: Job, attempt: Attempt, ending: Ending, ended: Ended) -> None:
+        now = self._node.host.now()
         if ran_s := min(ending.ran_s, max(0, now - job.submitted_at)):
             self._usage.add(
                 "received",
@@ -93,7 +102,14 @@ class Collector:
                 ran_s,
             )
         if ended.outcome == "succeeded" and not job.final:
-            self._outlook.ran(job, ran_s)
+            self._outlook.ran(job, attempt, ran_s)
             self._results.remember(job, attempt.runner, ending.app)
             if ending.cached and ending.outputs:
                 self._lake.holders.note(self._node.me, ending.outputs.digest, attempt.runner)
+
+
+def _check(outputs: Listing | None, log: Listing | None) -> None:
+    if (outputs and not outputs.folder) or (log and log.folder):
+        raise Untrusted("it listed them wrongly")
+    if (outputs and outputs.size_bytes > MAX_OUTPUT_BYTES) or (log and log.size_bytes > MAX_LOG_BYTES):
+        raise Untrusted("they are larger than a runner may send")

@@ -8,13 +8,16 @@ from lidc_agent.channel.callee import Asked
 from lidc_agent.channel.caller import Moved
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.home import lifecycle
+from lidc_agent.home.authority import Authority
 from lidc_agent.home.batches import Batches
+from lidc_agent.home.copier import Copier
 from lidc_agent.home.explainer import Explainer
 from lidc_agent.home.inputs import Inputs
 from lidc_agent.home.intake import Intake
 from lidc_agent.home.job import Job
 from lidc_agent.home.placer import Placer
 from lidc_agent.home.records import Records
+from lidc_agent.home.standin import StandIn, Witness
 from lidc_agent.home.statuses import Statuses
 from lidc_agent.host.tasks import Changes
 from lidc_agent.lake.service import Lake
@@ -25,11 +28,11 @@ from lidc_agent.protocol.batches import MEMBERS, Member, Members, Since
 from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import Explanation, LogPage, LogPosition, OfJob, Status
-from lidc_agent.protocol.request import STATUS, Submission, check_job_id, home_tag
+from lidc_agent.protocol.lake import Opened
+from lidc_agent.protocol.recovery import SALVAGE
+from lidc_agent.protocol.request import STATUS, Submission, check_job_id
 
 PAGE = 200
-# What this agent's runner knows of a user's job.
-Provisional = Callable[[str, Principal], Status | None]
 
 
 class Desk:
@@ -44,7 +47,10 @@ class Desk:
         explainer: Explainer,
         statuses: Statuses,
         lake: Lake,
-        provisional: Provisional,
+        authority: Authority,
+        copier: Copier,
+        stand_in: StandIn,
+        witness: Witness,
     ) -> None:
         self._node = node
         self._records = records
@@ -55,7 +61,10 @@ class Desk:
         self._explainer = explainer
         self._statuses = statuses
         self._lake = lake
-        self._provisional = provisional
+        self._authority = authority
+        self._copier = copier
+        self._stand_in = stand_in
+        self._witness = witness
         self._announcements = Changes()
         node.on_change.append(lambda cluster: self._announcements.notify())
         node.callee.serve(jobs.SUBMIT, self._submit)
@@ -65,16 +74,19 @@ class Desk:
         node.callee.serve(jobs.LOGS, self._logs)
         node.callee.serve(jobs.WHY, self._why)
         node.callee.serve(jobs.JOBS, self._jobs)
+        node.callee.serve(SALVAGE, self._salvage)
         node.callee.serve(MEMBERS, self._members)
 
     async def _owned(self, job_id: str, user: Principal) -> Job | None:
         """None for a batch."""
         me = self._node.me
-        if user.org == me.org and job_id.startswith(home_tag(me)):
+        if user.org == me.org and self._authority.covers(job_id):
             job = self._records.get(job_id)
             if (job and job.owner == user) or (not job and self._batches.get(job_id, user)):
                 return job
         elif home := self._node.view.home_of(job_id, user.org):
+            if home.principal == me:
+                raise Unreachable(self._authority.loss)
             if not home.usable:
                 raise Unreachable(f"the job's home, {home.principal}, is not answering")
             await self._node.reach(home.principal)
@@ -87,7 +99,8 @@ class Desk:
 
     async def _submit(self, asked: Asked[Submission]) -> Status:
         job = await self._intake.submit(asked)
-        return replace(self._statuses.brief(job), advice=self._statuses.advice(job))
+        status = replace(self._statuses.brief(job), advice=self._statuses.advice(job))
+        return await self._copier.assured(job, status)
 
     async def _offers(self, asked: Asked[jobs.AppQuery]) -> jobs.Offers:
         app = asked.body.app
@@ -97,8 +110,7 @@ class Desk:
 
     async def _watch(self, asked: Asked[jobs.Watch]) -> Status:
         job_id = check_job_id(text_of(asked.interest.name[len(STATUS)]))
-        home = self._node.view.home_of(job_id, asked.by.org)
-        if home and home.liveness.state != "alive" and (status := self._provisional(job_id, asked.by)):
+        if status := await self._stand_in.status(job_id, asked):
             return status
         await self._owned(job_id, asked.by)
         seen = asked.body
@@ -118,13 +130,23 @@ class Desk:
         elif self._records.apply(job_id, lifecycle.Cancelled()).to_stop:
             # Usually the processes are gone by the time that this is answered.
             await self._records.changes.until(lambda: not self._may_run(job_id), HOLD_S, job_id)
+        await self._copier.has_copied(job_id)
         return self._status(job_id, self._statuses.brief)
+
+    async def _salvage(self, asked: Asked[OfJob]) -> Opened:
+        if not await self._stand_in.is_here(asked.body.job, asked):
+            raise Unreachable(
+                f"no runner answers for job {asked.body.job} now; its results come from its home"
+            )
+        return self._witness.outputs(asked.body.job, asked.by)
 
     def _may_run(self, job_id: str) -> bool:
         job = self._records.get(job_id)
         return bool(job and job.attempt and job.attempt.phase != "ended")
 
     async def _logs(self, asked: Asked[LogPosition]) -> LogPage:
+        if await self._stand_in.is_here(asked.body.job, asked):
+            return await self._witness.log(asked.body, asked.by)
         job, position = await self._owned(asked.body.job, asked.by), asked.body
         if job is None:
             raise LidcError(f"{position.job} is a batch; `lidc jobs` lists the id of each sample's job")

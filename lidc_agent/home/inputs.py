@@ -1,16 +1,17 @@
 """A job's inputs at its home: a permit for each, and the wait for those that other jobs have yet to make."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 from msgspec.structs import replace
 
 from lidc_agent.apps.references import output_of
-from lidc_agent.errors import LidcError
+from lidc_agent.errors import LidcError, Unwritable
 from lidc_agent.home.batches import Batches
 from lidc_agent.home.job import Awaited, Job
 from lidc_agent.home.lifecycle import Abandoned, Supplied
 from lidc_agent.home.records import Records
-from lidc_agent.host.tasks import Tasks
+from lidc_agent.host.tasks import Tasks, insist
 from lidc_agent.lake.permits import Right, checked_rules
 from lidc_agent.lake.service import Lake
 from lidc_agent.lake.store import NotFound
@@ -73,6 +74,19 @@ class Inputs:
                 raise LidcError(f"{right.manifest.name.short} has just been removed")
         return paths
 
+    def problem(self, job: Job) -> str | None:
+        """Why one of its inputs will never be had."""
+        view, lake = self._node.view, self._lake
+        for right in job.rights:
+            name = right.manifest.name.short
+            if right.has_expired(lake.clock.now()):
+                return f"it waited so long that its permit to read {name} ran out"
+            if view.successions.retirement(right.keeper) and not (
+                lake.exchange.has(right) or lake.holders.told(right)
+            ):
+                return f"its input {name} was only at {right.keeper}, which has been retired"
+        return None
+
     def follow(self, job: Job) -> None:
         for awaited in job.awaits if not job.final else ():
             self._waiting.setdefault(awaited.job, {})[job.id] = None
@@ -97,19 +111,23 @@ class Inputs:
     async def _supply(self, job_id: str) -> None:
         while job_id in self._stirred:
             self._stirred.remove(job_id)
-            job = self._records.get(job_id)
-            if not job or job.final or not job.awaits:
-                return
-            try:
-                # Each is looked at, so that the job fails as soon as any of them has.
-                ended = [
-                    self._has_ended(earlier, job.owner)
-                    for earlier in dict.fromkeys(a.job for a in job.awaits)
-                ]
-                if all(ended):
-                    await self._complete(job)
-            except LidcError as error:
-                self._records.apply(job_id, Abandoned(str(error)))
+            await insist(partial(self._look_at, job_id))
+
+    async def _look_at(self, job_id: str) -> None:
+        job = self._records.get(job_id)
+        if not job or job.final or job.missing or not job.awaits:
+            return
+        try:
+            # Each is looked at, so that the job fails as soon as any of them has.
+            ended = [
+                self._has_ended(earlier, job.owner) for earlier in dict.fromkeys(a.job for a in job.awaits)
+            ]
+            if all(ended):
+                await self._complete(job)
+        except Unwritable:
+            raise
+        except LidcError as error:
+            self._records.apply(job_id, Abandoned(str(error)))
 
     async def _complete(self, job: Job) -> None:
         inputs = {param: list(wires) for param, wires in job.inputs.items()}

@@ -11,10 +11,12 @@ from lidc_agent.apps.references import base_name, references
 from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError, suggestion
 from lidc_agent.folder.layout import Folder
+from lidc_agent.home.authority import Authority
 from lidc_agent.home.batches import Batches
 from lidc_agent.home.inputs import Inputs, Wires
 from lidc_agent.home.job import Awaited, Job, Size
 from lidc_agent.home.lifecycle import Cancelled
+from lidc_agent.home.placer import Placer
 from lidc_agent.home.records import Records
 from lidc_agent.lake.permits import right_of
 from lidc_agent.lake.service import Lake
@@ -32,12 +34,16 @@ from lidc_agent.trust.chain import format_time
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.trust.replay import WINDOW_S
 
+MAX_UNFINISHED = 250_000
+
 
 class Intake:
     def __init__(
         self,
         node: Node,
         records: Records,
+        authority: Authority,
+        placer: Placer,
         batches: Batches,
         inputs: Inputs,
         lake: Lake,
@@ -46,6 +52,8 @@ class Intake:
     ) -> None:
         self._node = node
         self._records = records
+        self._authority = authority
+        self._placer = placer
         self._batches = batches
         self._inputs = inputs
         self._lake = lake
@@ -76,12 +84,19 @@ class Intake:
         assert signature
         if body.home != me.uid and (body.home or asked.face.scope != Scope.LOCAL):
             raise Untrusted(f"the request does not name {me} as its home")
+        if loss := self._authority.loss:
+            raise LidcError(f"{loss}; submit at another of {me.org.name}'s agents")
         new_id = job_id(me, asked.signer.key.der, request_id(body, signature.covered))
         if job := self._records.get(new_id):
             return job  # A retransmission or a replay.
         if self.closed:
             raise LidcError(f"{me} is leaving the overlay, and takes no new job until it has")
-        _check_fresh(body.expires_at, signature.time_s, now)
+        made_at = _check_fresh(body.expires_at, signature.time_s, now)
+        self._node.callee.replays.check_since_restore(made_at, now)
+        if self._records.unfinished >= MAX_UNFINISHED:
+            raise LidcError(
+                f"{me} has {MAX_UNFINISHED:,} unfinished jobs, which is the limit; wait, or cancel some"
+            )
         request = read_request(asked.interest.name, body)
         check_constraints(request)
         for path in self._disks:
@@ -103,6 +118,7 @@ class Intake:
             awaits=awaits,
             sample=body.sample,
         )
+        self._placer.check_room(job)
         await self._check_files(offer, inputs)
         if not self._records.get(new_id):
             earlier = body.sample and self._batches.admit(body.sample, request, asked.by)
@@ -171,7 +187,8 @@ def sizes_of(request: Request, offer: Offer) -> tuple[Size, ...]:
     )
 
 
-def _check_fresh(expires_at: int | None, signed_at: float | None, now: float) -> None:
+def _check_fresh(expires_at: int | None, signed_at: float | None, now: float) -> float:
+    """Returns when it was made. A retransmission is signed anew, but keeps its expiry."""
     if expires_at is None:
         if signed_at is None:
             raise Untrusted("the request needs `expires_at` in its parameters, or a SignatureTime")
@@ -181,6 +198,7 @@ def _check_fresh(expires_at: int | None, signed_at: float | None, now: float) ->
             f"the request is good until {format_time(expires_at)}, and the clock here says {format_time(now)}; "
             "if it is not an old request, one of the two clocks is wrong"
         )
+    return min(expires_at - WINDOW_S + 1, signed_at or now)
 
 
 def _distinct(offers: Iterable[Offer]) -> list[Offer]:

@@ -7,11 +7,11 @@ from lidc_agent.lake.permits import Right, right_of, rules_of
 from lidc_agent.matching.rules import all_of
 from lidc_agent.protocol.calls import Proof
 from lidc_agent.protocol.codec import Model
-from lidc_agent.protocol.data import Manifest
+from lidc_agent.protocol.data import UPLOADS, Manifest
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import FINAL, Note, State
 from lidc_agent.protocol.placement import AttemptId
-from lidc_agent.protocol.request import Request, Sample
+from lidc_agent.protocol.request import DEFAULT_LEASE_S, DEFAULT_RETRIES, Request, Sample
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.terms import Rule
 from lidc_agent.units import format_duration, format_size
@@ -73,6 +73,8 @@ class Attempt(Model, frozen=True):
     estimate: Estimate = Estimate()
     # When it was granted, and then when it started.
     since: float = 0.0
+    # The runner's, when it reserved.
+    instance: int = 0
 
 
 class Job(Model, frozen=True):
@@ -102,6 +104,31 @@ class Job(Model, frozen=True):
     sample: Sample | None = None
     # The cluster that made the cached result with which it was answered.
     made_by: Principal | None = None
+    # Earlier attempts whose runners fell silent. They may be running, and may yet bring the first result.
+    spares: tuple[Attempt, ...] = ()
+    # The latest clusters that failed it.
+    failed_at: tuple[Principal, ...] = ()
+    # The record came from a copy or a backup, so there may have been attempts that it does not list.
+    recovered: bool = False
+    # Since then, it is being looked for at the runners.
+    missing: bool = False
+
+    @property
+    def retries(self) -> int:
+        return DEFAULT_RETRIES if self.request.retries is None else self.request.retries
+
+    @property
+    def lease_s(self) -> int:
+        return self.request.lease_s or DEFAULT_LEASE_S
+
+    @property
+    def unended(self) -> tuple[Attempt, ...]:
+        """The attempts whose news it takes."""
+        current = self.attempt and self.attempt.phase != "ended"
+        return (self.attempt, *self.spares) if self.attempt and current else self.spares
+
+    def attempt_at(self, attempt_id: AttemptId, runner: Principal) -> Attempt | None:
+        return next((a for a in self.unended if (a.id, a.runner) == (attempt_id, runner)), None)
 
     @property
     def cluster(self) -> Principal | None:
@@ -114,6 +141,11 @@ class Job(Model, frozen=True):
     @property
     def rights(self) -> list[Right]:
         return [right_of(wire) for wires in self.inputs.values() for wire in wires if wire]
+
+    @property
+    def uploads(self) -> list[Right]:
+        """The inputs that came from the user's disk, which nobody else has."""
+        return [r for r in self.rights if r.manifest.path.startswith(f"{UPLOADS}/") and not r.permit.rules]
 
     @property
     def manifests(self) -> dict[str, list[Manifest]]:

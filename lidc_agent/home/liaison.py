@@ -1,19 +1,22 @@
 """The home's dealings with a runner once a job is granted: the grant, the inputs, the news and the results."""
 
-import asyncio
 from collections.abc import Callable
+from functools import partial
 
 from lidc_agent.channel.callee import Asked
-from lidc_agent.errors import LidcError
+from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.home import lifecycle
+from lidc_agent.home.authority import Authority
 from lidc_agent.home.collecting import Collector
 from lidc_agent.home.job import Attempt, Job
+from lidc_agent.home.leases import Leases
 from lidc_agent.home.lifecycle import Action, actions
 from lidc_agent.home.outlook import Outlook
 from lidc_agent.home.placer import Placer
 from lidc_agent.home.records import Records
+from lidc_agent.home.recovery import Recovery
 from lidc_agent.host.clock import monotonic
-from lidc_agent.host.tasks import Tasks
+from lidc_agent.host.tasks import Tasks, insist
 from lidc_agent.lake.permits import lend, right_of
 from lidc_agent.lake.service import Lake
 from lidc_agent.matching.policy import Book
@@ -21,9 +24,10 @@ from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.lake import Loan
+from lidc_agent.protocol.lake import MAX_HOLDERS, Loan
 from lidc_agent.protocol.placement import (
     AttemptId,
+    Ending,
     Grant,
     InputId,
     Lent,
@@ -32,9 +36,8 @@ from lidc_agent.protocol.placement import (
     Report,
 )
 from lidc_agent.trust.keys import Untrusted
-from lidc_agent.units import format_duration, format_size
+from lidc_agent.units import format_size
 
-LOST_AFTER_S = 3600.0
 AFTER_FAILURE_S = 5.0
 
 
@@ -43,7 +46,10 @@ class Liaison:
         self,
         node: Node,
         records: Records,
+        authority: Authority,
         placer: Placer,
+        leases: Leases,
+        recovery: Recovery,
         collector: Collector,
         outlook: Outlook,
         lake: Lake,
@@ -51,54 +57,60 @@ class Liaison:
     ) -> None:
         self._node = node
         self._records = records
+        self._authority = authority
         self._placer = placer
+        self._leases = leases
+        self._recovery = recovery
         self._lake = lake
         self._collector = collector
         self._outlook = outlook
         self._policies = policies
         self._tasks = Tasks()
-        self._out: dict[str, Attempt] = {}
+        self._current: dict[str, Attempt] = {}
         # By job: what holds up an attempt that has been granted, for its status.
         self.holdups: dict[str, str] = {}
         lake.exchange.is_current = self._is_current
         node.callee.serve(placement.REPORT, self._reported)
         node.callee.serve(placement.INPUT, self._input)
 
-    def start(self) -> None:
-        self._tasks.start(self._give_up_on_the_silent())
-
     async def close(self) -> None:
         await self._tasks.close()
-
-    def runners(self) -> set[Principal]:
-        return {attempt.runner for attempt in self._out.values()}
 
     def follow(self, job: Job) -> None:
         """Do what a job's record calls for."""
         self.holdups.pop(job.id, None)
         if job.attempt and not job.final:
-            self._out[job.id] = job.attempt
+            self._current[job.id] = job.attempt
         else:
-            self._out.pop(job.id, None)
+            self._current.pop(job.id, None)
         due = actions(job)
         if Action.SEND_GRANT in due and job.attempt:
-            self._tasks.start(self._grant(job, job.attempt), ("grant", job.attempt.id))
+            self._tasks.start(insist(partial(self._grant, job, job.attempt)), ("grant", job.attempt.id))
         for attempt in job.to_stop if Action.SEND_STOP in due else ():
-            self._tasks.start(self._stop(attempt), ("stop", attempt.id))
+            self._tasks.start(insist(partial(self._stop, attempt)), ("stop", attempt.id))
 
     def _hold_up(self, job_id: str, reason: str) -> None:
-        if job_id in self._out:
+        if job_id in self._current:
             self.holdups[job_id] = reason[:2000]
             self._records.changes.notify(job_id)
 
     async def _grant(self, job: Job, attempt: Attempt) -> None:
         """Anything but a signed decline means "may have started", so the same grant is sent until answered."""
-        size, groups = attempt.size, self._policies().groups_of(job.owner.name)
+        size, charge = attempt.size, self._authority.charge(job.id)
         grant = Grant(
-            attempt.id, attempt.reservation, job.proof, size.resources, size.runtime_s, job.inputs, groups
+            attempt.id,
+            attempt.reservation,
+            job.proof,
+            size.resources,
+            size.runtime_s,
+            job.inputs,
+            self._policies().groups_of(job.owner.name),
+            attempt.instance,
+            charge.epoch,
+            charge.wires,
         )
         pause = self._node.backoff(attempt.runner)
-        while self._out.get(job.id) == attempt:
+        while self._current.get(job.id) == attempt:
             try:
                 decision = await self._node.call(attempt.runner, placement.GRANT, grant)
             except LidcError as error:
@@ -122,56 +134,61 @@ class Liaison:
                 await pause()
         self._records.apply(attempt.id.job, lifecycle.Stopped(attempt.id.number))
 
-    def _current(self, attempt_id: AttemptId, runner: Principal) -> Job | None:
-        job = self._records.get(attempt_id.job)
-        attempt = job and job.attempt
-        return (
-            job
-            if attempt and (attempt.id, attempt.runner) == (attempt_id, runner) and attempt.phase != "ended"
-            else None
-        )
+    async def _granted(self, key: AttemptId, runner: Principal) -> tuple[Job, Attempt] | None:
+        """The attempt, if it is that runner's and we still want news of it."""
+        if loss := self._authority.loss:
+            raise Unreachable(loss)
+        if not self._leases.is_out(key, runner):
+            await self._recovery.claim(key, runner)
+        job = self._records.get(key.job)
+        attempt = job and job.attempt_at(key, runner)
+        return (job, attempt) if job and attempt else None
 
     async def _input(self, asked: Asked[InputId]) -> Lent:
         """A grant opens that job's inputs, to that runner, while the attempt lasts."""
         wanted, node = asked.body, self._node
-        job = self._current(wanted.attempt, asked.by)
+        job, _ = await self._granted(wanted.attempt, asked.by) or (None, None)
         if job is None or job.final or wanted.index >= len(job.inputs.get(wanted.param, ())):
             raise Untrusted(f"{asked.by} holds no grant for that input")
-        right = right_of(job.inputs[wanted.param][wanted.index])
+        if not (wire := job.inputs[wanted.param][wanted.index]):
+            raise LidcError("the input was another job's output, and was lost with their home")
+        right = right_of(wire)
         read = lend(right, asked.by, node.credential, node.host, job.id, wanted.attempt.number)
-        return Lent(read.loan, self._lake.holders.told(right))
+        ours = (node.me,) * (job.recovered and self._lake.exchange.has(right))
+        return Lent(read.loan, (*ours, *self._lake.holders.told(right))[:MAX_HOLDERS])
 
     def _is_current(self, loan: Loan) -> bool:
-        attempt = self._out.get(loan.job or "")
-        return attempt is not None and (attempt.id.number, attempt.runner) == (loan.attempt, loan.reader)
+        return loan.job is not None and self._leases.is_out(AttemptId(loan.job, loan.attempt), loan.reader)
 
     async def _reported(self, asked: Asked[Report]) -> Noted:
-        report = asked.body
-        job = self._current(report.attempt, asked.by)
-        if job is None:
+        report, number = asked.body, asked.body.attempt.number
+        if not (found := await self._granted(report.attempt, asked.by)):
             return Noted(done=True)
-        assert job.attempt
-        if report.started:
-            if job.attempt.phase != "started":
+        job, attempt = found
+        if attempt is not job.attempt:
+            if report.ending is None:
+                self._records.apply(job.id, lifecycle.Returned(number, report.started))
+        elif report.started:
+            if attempt.phase != "started":
                 self._lake.holders.note_all(job.rights, asked.by)
                 self._outlook.moved(asked.by, report.moved, final=True)
-            self._records.apply(job.id, lifecycle.Started(report.attempt.number))
+            self._records.apply(job.id, lifecycle.Started(number))
         elif report.queued and report.ending is None:
-            self._records.apply(job.id, lifecycle.Queued(report.attempt.number, report.queued[:1000]))
-        elif report.staging and job.attempt.phase == "accepted":
+            self._records.apply(job.id, lifecycle.Queued(number, report.queued[:1000]))
+        elif report.staging and attempt.phase == "accepted":
             self._outlook.moved(asked.by, report.moved, final=False)
             self._hold_up(job.id, f"{asked.by} is fetching its inputs: {report.staging[:300]}")
         if report.ending is None:
             return Noted()
-        key = "collect", report.attempt
-        self._tasks.start(self._collect(job, report), key)
+        key = "collect", report.attempt, asked.by
+        self._tasks.start(self._collect(job, attempt, report.ending), key)
         await self._tasks.join(key, HOLD_S)
-        return Noted(done=self._current(report.attempt, asked.by) is None)
+        job = self._records.get(job.id) or job
+        return Noted(done=job.attempt_at(report.attempt, asked.by) is None)
 
-    async def _collect(self, job: Job, report: Report) -> None:
+    async def _collect(self, job: Job, attempt: Attempt, ending: Ending) -> None:
         """A job is Completed only when its results are here. The runner reports again until they are."""
-        assert job.attempt and report.ending
-        runner, outputs, done, told_at = job.attempt.runner, report.ending.outputs, 0, monotonic()
+        runner, outputs, done, told_at = attempt.runner, ending.outputs, 0, monotonic()
         bringing, total = (
             f"ended on {runner}; bringing its results home",
             outputs.size_bytes if outputs else 0,
@@ -187,23 +204,14 @@ class Liaison:
         if outputs and not self.holdups.get(job.id, "").startswith("ended"):
             self._hold_up(job.id, bringing)
         try:
-            ended = await self._collector.collect(job, report, progress)
+            ended = await self._collector.collect(job, attempt, ending, progress)
         except LidcError as error:
             self._hold_up(job.id, f"ended on {runner}, but its results are not home yet: {error}")
             return
-        self._records.apply(job.id, ended)
+        subject = runner, job.owner, job.request.app.lower()
+        if ended.outcome == "lost":
+            self._placer.standings.failed(subject, job.id, ended.reason, monotonic())
+        elif ended.outcome in ("succeeded", "failed"):
+            self._placer.standings.ran(subject)
         refusal = Refusal(f"it has just given this job up: {ended.reason[:1000]}")
-        self._placer.avoid(job.id, job.attempt, refusal, AFTER_FAILURE_S)
-
-    async def _give_up_on_the_silent(self) -> None:
-        began = monotonic()
-        while True:
-            await asyncio.sleep(10)
-            for job_id, attempt in list(self._out.items()):
-                cluster = self._node.view.clusters.get(attempt.runner)
-                since = cluster.liveness.silent_since if cluster else began
-                if gone := self._node.view.has_gone(attempt.runner):
-                    self._records.apply(job_id, lifecycle.Silent(attempt.id.number, gone))
-                elif since is not None and monotonic() - since >= LOST_AFTER_S:
-                    reason = f"it was out of touch for {format_duration(LOST_AFTER_S)}"
-                    self._records.apply(job_id, lifecycle.Silent(attempt.id.number, reason))
+        self._placer.avoid(job.id, attempt, refusal, AFTER_FAILURE_S)

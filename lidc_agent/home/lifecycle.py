@@ -1,6 +1,7 @@
 """A job's life at its home. Events go in and actions come out; nothing here does I/O.
 
-A job has at most one current attempt, and only that attempt's news counts. A final state never changes.
+A job has at most one current attempt. One whose lease has run out becomes a spare, and the first result of any of
+them is the job's. A final state never changes, and every attempt that is left over is then stopped.
 
     awaiting  ─Supplied─▶ waiting                  the jobs whose outputs it takes have completed
     waiting   ─Reused───▶ Completed                from the result cache
@@ -11,7 +12,10 @@ A job has at most one current attempt, and only that attempt's news counts. A fi
     unstarted ─Ended(withdrawn)─▶ waiting          likewise
     any phase ─Ended────▶ Completed or Failed      by the program's own outcome
     any phase ─Ended(lost), Silent─▶ waiting       while retries last, else Failed
+    waiting   ─Returned─▶ the spare is current again
     not final ─Cancelled─▶ Cancelled               and the runner is told until it acknowledges
+    not final ─Recovered─▶ missing                 from a copy or a backup; its attempts, and any Found, are spares
+    missing   ─Unfound──▶ waiting                  or Failed, if it must not start twice
 
 The new record is written down before any of its actions is carried out.
 """
@@ -24,18 +28,18 @@ from msgspec.structs import replace
 from lidc_agent.home.job import Attempt, Estimate, Job, Size
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import Note, State
-from lidc_agent.protocol.placement import AttemptId, Outcome
-from lidc_agent.protocol.request import DEFAULT_RETRIES
+from lidc_agent.protocol.placement import AttemptId, Ending, Outcome, Reservation
 
 MAX_HISTORY = 40
 # A job that has been handed back this often stays in the queue that it is in, and loses its turn at home.
 MAX_RETURNS = 3
+REMEMBERED_FAILURES = 8
 
 
 @dataclass(frozen=True)
 class Granted:
     runner: Principal
-    reservation: bytes
+    reservation: Reservation
     size: Size
     why: str
     estimate: Estimate
@@ -103,6 +107,34 @@ class Silent:
 
 
 @dataclass(frozen=True)
+class Returned:
+    """The runner of a spare says that it has it."""
+
+    number: int
+    started: bool
+
+
+@dataclass(frozen=True)
+class Recovered:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Found:
+    """A runner has shown a grant that the record lacks."""
+
+    attempt: Attempt
+
+
+@dataclass(frozen=True)
+class Unfound:
+    """No runner has it. One may remember how an attempt ended, and that the lost home took the news."""
+
+    runner: Principal | None = None
+    ending: Ending | None = None
+
+
+@dataclass(frozen=True)
 class Cancelled:
     reason: str = "cancelled by its owner"
 
@@ -112,8 +144,8 @@ class Stopped:
     number: int
 
 
-_News = Accepted | Declined | Queued | Started | Ended | Silent
-Event = Supplied | Abandoned | Reused | Granted | _News | Cancelled | Stopped
+_News = Accepted | Declined | Queued | Started | Ended | Silent | Returned
+Event = Supplied | Abandoned | Reused | Granted | _News | Recovered | Found | Unfound | Cancelled | Stopped
 
 
 class Action(Enum):
@@ -132,35 +164,45 @@ def step(job: Job, event: Event, now: float) -> Job:
         case Reused(maker, source, exit_code, result, outputs, log) if job.waiting:
             job = replace(job, made_by=maker, exit_code=exit_code, result=result, outputs=outputs, log=log)
             return _finish(job, now, "Completed", f"the cached result of {source}, which ran on {maker}")
-        case Granted(runner, reservation, size, why, estimate) if job.waiting:
+        case Granted(runner, reservation, size, why, estimate) if job.waiting and not job.missing:
+            key = AttemptId(job.id, job.grants + 1)
             attempt = Attempt(
-                AttemptId(job.id, job.grants + 1), runner, reservation, size, "granted", estimate, now
+                key, runner, reservation.nonce, size, "granted", estimate, now, reservation.instance
             )
             job = replace(job, attempt=attempt, grants=job.grants + 1, attempts=job.attempts + 1)
             told = f"granted to {runner}{f', for {size}' * (len(job.sizes) > 1)}: {why}"
             told += f"; {estimate}" * (estimate.total_s >= 1)
             return _note(replace(job, reason=f"granted to {runner}"), now, told)
         case Cancelled(reason) if not job.final:
-            job = replace(job, to_stop=(*job.to_stop, job.attempt)) if job.attempt else job
             return _finish(job, now, "Cancelled", reason)
         case Stopped(number) if any(attempt.id.number == number for attempt in job.to_stop):
             return replace(job, to_stop=tuple(a for a in job.to_stop if a.id.number != number))
-        case Accepted() | Declined() | Queued() | Started() | Ended() | Silent():
-            current = job.attempt
-            if current and current.id.number == event.number and current.phase != "ended":
-                return _step_attempt(job, current, event, now)
+        case Recovered(reason) if not job.final:
+            job = replace(job, attempt=None, spares=job.unended, recovered=True, missing=True)
+            return _note(replace(job, reason=f"{reason}; looking for the job at the runners"), now, reason)
+        case Found(attempt) if not job.final:
+            return _find(job, attempt, now)
+        case Unfound(runner, ending) if job.missing and not job.final:
+            return _give_up_looking(replace(job, missing=False), runner, ending, now)
+        case Accepted() | Declined() | Queued() | Started() | Ended() | Silent() | Returned():
+            for attempt in job.unended:
+                if attempt.id.number == event.number:
+                    return (_step_current if attempt is job.attempt else _step_spare)(
+                        job, attempt, event, now
+                    )
     return job
 
 
 def actions(job: Job) -> list[Action]:
     """What the record calls for. It is the same after a restart, and each action is safe to repeat."""
     granting = not job.final and job.attempt is not None and job.attempt.phase == "granted"
-    placing = (job.waiting and not job.awaits) or (job.queued and job.returns < MAX_RETURNS)
+    moving = job.queued and job.returns < MAX_RETURNS and not _may_have_had_its_start(job)
+    placing = (job.waiting and not (job.awaits or job.missing)) or moving
     due = {Action.PLACE: placing, Action.SEND_GRANT: granting, Action.SEND_STOP: bool(job.to_stop)}
     return [action for action, wanted in due.items() if wanted]
 
 
-def _step_attempt(job: Job, attempt: Attempt, event: Event, now: float) -> Job:
+def _step_current(job: Job, attempt: Attempt, event: Event, now: float) -> Job:
     runner = attempt.runner
     match event:
         case Ended(log=log) if job.final:
@@ -170,44 +212,129 @@ def _step_attempt(job: Job, attempt: Attempt, event: Event, now: float) -> Job:
         case Accepted() if attempt.phase == "granted":
             return replace(job, attempt=replace(attempt, phase="accepted"), reason=f"starting on {runner}")
         case Declined(reason=reason) if attempt.phase == "granted":
-            job = replace(job, attempt=None, attempts=job.attempts - 1)
-            return _note(job, now, f"{runner} declined: {reason}")
+            return _take_back(job, now, f"{runner} declined: {reason}")
         case Queued(reason=reason) if attempt.phase != "started":
             told = f"in the queue of {runner}: {reason}"
             if attempt.phase == "queued":
                 return job if job.reason == told else replace(job, reason=told)
             return _note(replace(job, attempt=replace(attempt, phase="queued"), reason=told), now, told)
         case Ended(outcome="withdrawn", reason=reason) if attempt.phase != "started":
-            job = replace(job, attempt=None, attempts=job.attempts - 1)
-            return _note(job, now, f"{runner} handed it back unstarted: {reason}")
+            return _take_back(job, now, f"{runner} handed it back unstarted: {reason}")
         case Started() if attempt.phase != "started":
             job = replace(job, attempt=replace(attempt, phase="started", since=now), state="Running")
             return _note(replace(job, reason=f"running on {runner}"), now, f"started on {runner}")
+        case Silent(reason=reason) if job.attempts <= job.retries:
+            job = replace(job, attempt=None, spares=(*job.spares, attempt), state="Pending")
+            return _note(job, now, f"{runner} may have failed: {reason}; trying again")
         case Silent(reason=reason):
-            return _lose(replace(job, to_stop=(*job.to_stop, attempt)), attempt, now, reason)
-        case Ended(outcome="succeeded" | "failed"):
-            job = replace(
-                job, attempt=replace(attempt, phase="ended"), exit_code=event.exit_code, log=event.log
-            )
-            if event.outcome == "failed":
-                return _finish(job, now, "Failed", event.reason)
-            job = replace(job, result=event.result, outputs=event.outputs)
-            return _finish(job, now, "Completed", f"completed on {runner}")
+            job = replace(job, to_stop=(*job.to_stop, attempt))
+            return _retry(job, attempt, now, f"outcome unknown at {runner}: {reason}")
+        case Ended() if _is_result(job, event):
+            return _conclude(job, attempt, event, now)
+        case Ended(outcome="failed", reason=reason, log=log):
+            return _retry(replace(job, log=log or job.log), attempt, now, f"it failed on {runner}: {reason}")
         case Ended(reason=reason, log=log):
-            return _lose(replace(job, log=log or job.log), attempt, now, reason)
+            job = replace(job, log=log or job.log, failed_at=(*job.failed_at, runner)[-REMEMBERED_FAILURES:])
+            return _retry(job, attempt, now, f"{runner} failed: {reason}")
     return job
 
 
-def _lose(job: Job, attempt: Attempt, now: float, reason: str) -> Job:
-    retries = DEFAULT_RETRIES if job.request.retries is None else job.request.retries
-    cause = f"{attempt.runner} failed: {reason}"
-    if job.attempts > retries:
-        job = replace(job, attempt=replace(attempt, phase="ended"))
-        return _finish(job, now, "Failed", f"{cause}; no retries are left")
-    return _note(replace(job, attempt=None, state="Pending"), now, f"{cause}; trying again")
+def _step_spare(job: Job, spare: Attempt, event: Event, now: float) -> Job:
+    without, runner = replace(job, spares=tuple(a for a in job.spares if a is not spare)), spare.runner
+    match event:
+        case Ended() if _is_result(job, event):
+            return _conclude(replace(without, spares=without.unended), spare, event, now)
+        case Ended(reason=reason):
+            # Its grant may still be on its way.
+            return _note(replace(without, to_stop=(*job.to_stop, spare)), now, f"over at {runner}: {reason}")
+        case Returned(started=started) if job.attempt is None:
+            spare = replace(spare, phase="started" if started else "accepted")
+            return _note(
+                _resume(replace(without, missing=False, awaits=()), spare), now, f"found at {runner}"
+            )
+        case Returned(started=False):
+            told = f"{runner} is back, and has not started it; stopping it there"
+            return _note(replace(without, to_stop=(*job.to_stop, spare)), now, told)
+    return job
+
+
+def _is_result(job: Job, ended: Ended) -> bool:
+    retried = job.request.retry_failed and job.attempts <= job.retries
+    return ended.outcome == "succeeded" or (ended.outcome == "failed" and not retried)
+
+
+def _conclude(job: Job, attempt: Attempt, ended: Ended, now: float) -> Job:
+    job = replace(job, attempt=replace(attempt, phase="ended"), exit_code=ended.exit_code, log=ended.log)
+    if ended.outcome == "failed":
+        return _finish(job, now, "Failed", ended.reason)
+    job = replace(job, result=ended.result, outputs=ended.outputs)
+    return _finish(job, now, "Completed", f"completed on {attempt.runner}")
+
+
+def _retry(job: Job, attempt: Attempt, now: float, cause: str) -> Job:
+    if job.attempts <= job.retries:
+        return _note(replace(job, attempt=None, state="Pending"), now, f"{cause}; trying again")
+    if job.spares:
+        last = job.spares[-1]
+        job = _resume(replace(job, spares=job.spares[:-1]), last)
+        return _note(job, now, f"{cause}; waiting for the earlier attempt at {last.runner}")
+    job = replace(job, attempt=replace(attempt, phase="ended"))
+    return _finish(job, now, "Failed", f"{cause}; no retries are left")
+
+
+def _resume(job: Job, spare: Attempt) -> Job:
+    if spare.phase == "started":
+        return replace(job, attempt=spare, state="Running", reason=f"running on {spare.runner}")
+    return replace(job, attempt=spare, state="Pending", reason=f"starting on {spare.runner}")
+
+
+def _take_back(job: Job, now: float, told: str) -> Job:
+    job = _note(replace(job, attempt=None, attempts=job.attempts - 1), now, told)
+    return _unknown(job, now) if _may_have_had_its_start(job) else job
+
+
+def _find(job: Job, attempt: Attempt, now: float) -> Job:
+    number = attempt.id.number
+    if any(known and known.id.number == number for known in (job.attempt, *job.spares, *job.to_stop)):
+        return job
+    job = replace(job, attempts=job.attempts + (number > job.grants), grants=max(job.grants, number))
+    sizes = tuple(dict.fromkeys((*job.sizes, attempt.size)))
+    job = replace(job, spares=(*job.spares, attempt), sizes=sizes)
+    return _note(job, now, f"{attempt.runner} has shown an earlier grant")
+
+
+def _give_up_looking(job: Job, runner: Principal | None, ending: Ending | None, now: float) -> Job:
+    if runner and ending and ending.outcome == "cancelled":
+        return _finish(job, now, "Cancelled", f"its lost home had it stopped at {runner}")
+    if runner and ending and ending.outcome == "failed" and not job.request.retry_failed:
+        return _finish(
+            replace(job, exit_code=ending.exit_code), now, "Failed", f"{ending.reason}, on {runner}"
+        )
+    done = runner and ending and ending.outcome == "succeeded"
+    told = (
+        f"it had succeeded on {runner}, but its results were lost with its home"
+        if done
+        else "no runner has it"
+    )
+    if _may_have_had_its_start(job) or job.attempts > job.retries:
+        return _finish(job, now, "Failed", f"{told}; no retries are left") if done else _unknown(job, now)
+    return _note(replace(job, state="Pending", reason=""), now, f"{told}; placing it again")
+
+
+def _may_have_had_its_start(job: Job) -> bool:
+    """With retries, one more start does no harm."""
+    return job.recovered and not job.retries
+
+
+def _unknown(job: Job, now: float) -> Job:
+    told = (
+        "outcome unknown: its home was lost or restored, it may have started before, and no retries are left"
+    )
+    return _finish(job, now, "Failed", told)
 
 
 def _finish(job: Job, now: float, state: State, reason: str) -> Job:
+    job = replace(job, to_stop=(*job.to_stop, *job.unended), spares=(), missing=False)
     return _note(replace(job, state=state, reason=reason[:4000]), now, reason)
 
 

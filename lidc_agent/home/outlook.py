@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from lidc_agent.home.job import Estimate, Job, Size
+from lidc_agent.home.job import Attempt, Estimate, Job, Size
 from lidc_agent.home.queue import Line, Spot
 from lidc_agent.host.storage import Database
 from lidc_agent.lake.service import Lake
@@ -63,10 +63,9 @@ class Outlook:
                 attempt.phase == "started",
             )
 
-    def ran(self, job: Job, ran_s: float) -> None:
-        assert job.attempt
+    def ran(self, job: Job, attempt: Attempt, ran_s: float) -> None:
         app, execute = self._app(job), self._database.execute
-        run = Run(job.attempt.runner.uid, _sizes(job), job.attempt.size.resources, ran_s)
+        run = Run(attempt.runner.uid, _sizes(job), attempt.size.resources, ran_s)
         execute("INSERT INTO runs VALUES (NULL, ?, ?)", app, encode(run))
         oldest = "SELECT number FROM runs WHERE app = ?1 ORDER BY number DESC LIMIT 1 OFFSET ?2"
         execute(f"DELETE FROM runs WHERE app = ?1 AND number <= ({oldest})", app, KEPT_RUNS)

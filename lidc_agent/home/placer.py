@@ -4,6 +4,7 @@ until a cluster changes or calls back, and wakes by itself only to renew its dem
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -17,8 +18,9 @@ from lidc_agent.home.outlook import Outlook
 from lidc_agent.home.queue import MAX_BUSY, Line, LineKey, Remembered, Spot, ads_of, app_objections, kind_of
 from lidc_agent.home.records import Records
 from lidc_agent.home.search import Search
+from lidc_agent.home.standing import Standings
 from lidc_agent.host.clock import monotonic
-from lidc_agent.host.tasks import Changes, Tasks
+from lidc_agent.host.tasks import Changes, Tasks, insist
 from lidc_agent.matching.explaining import explain
 from lidc_agent.matching.match import Objection
 from lidc_agent.matching.policy import Book
@@ -37,6 +39,8 @@ from lidc_agent.protocol.resources import Resources
 # Refusals are tried again this often: it renews demand, and notices rules that turn with the hour.
 ASK_AGAIN_S = placement.DEMAND_S * 0.75
 RESERVE_TIMEOUT_S = 2.5
+SHUN_S = 300.0
+MAX_LINES = 10_000
 _IN_TURN = Refusal("it is busy, and calls jobs in turn", busy=True)
 
 
@@ -47,12 +51,15 @@ class Placer:
         records: Records,
         descriptions: Descriptions,
         outlook: Outlook,
+        input_problem: Callable[[Job], str | None],
         policies: Callable[[], Book],
     ) -> None:
         self._node = node
         self._records = records
         self._descriptions = descriptions
         self._outlook = outlook
+        self._input_problem = input_problem
+        self.standings = Standings()
         self._policies = policies
         self._search = Search(node, descriptions, policies)
         self._tasks = Tasks()
@@ -73,6 +80,16 @@ class Placer:
     def line_of(self, job_id: str) -> Line | None:
         return self._line_of.get(job_id)
 
+    def check_room(self, job: Job) -> None:
+        if (
+            len(self._lines) >= MAX_LINES
+            and (kind_of(job, self._node.view.offering(job.request.app)), None) not in self._lines
+        ):
+            raise LidcError(
+                f"jobs of {MAX_LINES:,} different sizes and constraints wait at {self._node.me}, which is the limit; "
+                "submit this one when some have started"
+            )
+
     def count(self, job: Job) -> None:
         """Towards its owner's share."""
         if job.attempt and not job.final:
@@ -88,13 +105,16 @@ class Placer:
         key = kind_of(job, self._node.view.offering(job.request.app)), queued_at
         if key not in self._lines:
             ads = ads_of(job.owner, job.request, job.sizes, job.rules, self._node.view, self._policies())
-            self._lines[key] = Line(*key, job.sizes, ads)
+            self._lines[key] = Line(*key, job.sizes, ads, failed_at=frozenset(job.failed_at))
         line = self._line_of[job.id] = self._lines[key]
         line.jobs[job.id] = job.submitted_at
         # A job that comes back keeps its turn, unless it is so often declined that it would block the rest.
         if job.grants and job.returns < MAX_RETURNS:
             line.jobs.move_to_end(job.id, last=False)
-        self._tasks.start(self._work(line), key)
+        if job.failed_at and len(line.jobs) == 1:
+            line.shuns_until = monotonic() + SHUN_S
+        if key not in self._tasks:
+            self._tasks.start(insist(partial(self._work, line)), key)
 
     def remove(self, job_id: str) -> None:
         if line := self._line_of.pop(job_id, None):
@@ -103,7 +123,7 @@ class Placer:
                 self._stir(line)
 
     def avoid(self, job_id: str, attempt: Attempt, refusal: Refusal, for_s: float = ASK_AGAIN_S) -> None:
-        if line := self._line_of.get(job_id):
+        if (line := self._line_of.get(job_id)) and attempt.size in line.sizes:
             self._remember(line, (attempt.runner, line.sizes.index(attempt.size)), refusal, for_s)
 
     def reconsider(self) -> None:
@@ -139,15 +159,14 @@ class Placer:
             if not line.jobs:
                 break
             job = self._head(line)
-            if job.waiting and (
-                old := next((r for r in job.rights if r.has_expired(self._node.host.now())), None)
-            ):
-                reason = f"it waited so long that its permit to read {old.manifest.name.short} ran out"
-                self._records.apply(job.id, Abandoned(reason))
+            if job.waiting and (problem := self._input_problem(job)):
+                self._records.apply(job.id, Abandoned(problem))
                 continue
-            candidates, pause_s = self._outlook.weigh(
-                line, job, self._candidates(line, job, clusters), self._alike(line)
-            )
+            line.shunned = frozenset()
+            candidates = self._candidates(line, job, clusters)
+            if line.shun(monotonic()):
+                candidates = self._candidates(line, job, clusters)
+            candidates, pause_s = self._outlook.weigh(line, job, candidates, self._alike(line))
             pause_s = min(pause_s, ASK_AGAIN_S)
             if not self._yields(line):
                 if not line.passed_over and (
@@ -169,7 +188,7 @@ class Placer:
             )
             await self._wakes.until(lambda: line.stirred, min(pauses_s) + 0.001, line.key)
         del self._lines[line.key]
-        for other in self._lines.values():
+        for other in self._lines.values() if not line.queued_at else ():
             if other.kind == line.kind:
                 self._stir(other)
 
@@ -201,7 +220,8 @@ class Placer:
         return bool(line.queued_at and at_home and at_home.jobs)
 
     def _judge(self, line: Line, cluster: Cluster, option: int) -> Candidate | Objection | str:
-        return line.judge(
+        resting = self.standings.objection((cluster.principal, line.owner, line.ads[0].app), monotonic())
+        return resting or line.judge(
             cluster, option, self._descriptions.of(cluster), self._policies()(cluster.principal.org)
         )
 
@@ -322,7 +342,7 @@ class Placer:
         [estimate] = self._outlook.estimates(job, [(runner, option)]).values()
         estimate = replace(estimate, wait_s=wait_s if runner == peer else 0.0)
         granted = self._records.apply(
-            job.id, Granted(runner, reservation.nonce, line.sizes[option], why, estimate)
+            job.id, Granted(runner, reservation, line.sizes[option], why, estimate)
         ).attempt
         return granted is not None and granted.reservation == reservation.nonce
 

@@ -76,6 +76,10 @@ class Line:
     widened_at: float = -math.inf
     reason: str = "looking for a cluster"
     stirred: bool = False
+    # Clusters that have failed these jobs. They are passed over until then, if another would do.
+    failed_at: frozenset[Principal] = frozenset()
+    shuns_until: float = -math.inf
+    shunned: frozenset[Principal] = frozenset()
 
     @property
     def key(self) -> LineKey:
@@ -98,6 +102,8 @@ class Line:
             return seen
         if peer == self.queued_at:
             return "the job is in its queue"
+        if peer in self.shunned:
+            return "it has failed this job, which now waits a while for another cluster"
         node = match(job, seen, policy.guards)
         if isinstance(node, Objection):
             return node
@@ -113,6 +119,15 @@ class Line:
             option,
             seen.group is not None and seen.group == job.group,
         )
+
+    def shun(self, now: float) -> bool:
+        """After it has been judged with none shunned. Returns whether it must be judged again."""
+        hopeful = (
+            spot for spot in self.fits if spot not in self.refusals or self.refusals[spot].refusal.busy
+        )
+        if now < self.shuns_until and any(peer not in self.failed_at for peer, _ in hopeful):
+            self.shunned = self.failed_at
+        return bool(self.shunned)
 
     def is_for(self, spot: Spot, room: Room) -> bool:
         """Whether that is the demand which it would leave there."""
@@ -170,13 +185,19 @@ def ads_of(
 def kind_of(job: Job, clusters: Iterable[Cluster]) -> bytes:
     """Parameters matter only in which clusters' definitions of the app refuse them, and in where large inputs lie."""
     refusing = sorted(peer.uid for peer in app_objections(job, clusters))
-    alike = replace(job.request, params={}, retries=None, no_cache=False)
+    alike = replace(job.request, params={}, retries=None, no_cache=False, lease_s=None, retry_failed=False)
     keepers = sorted(
         {right.keeper.uid for right in job.rights if right.manifest.size_bytes >= LARGE_INPUT_BYTES}
     )
-    return sha256(
-        encode(alike) + repr((job.owner.uid, job.sizes, refusing, job.rules, keepers)).encode()
-    ).digest()
+    facts = (
+        job.owner.uid,
+        job.sizes,
+        refusing,
+        job.rules,
+        keepers,
+        sorted({peer.uid for peer in job.failed_at}),
+    )
+    return sha256(encode(alike) + repr(facts).encode()).digest()
 
 
 def app_objections(job: Job, clusters: Iterable[Cluster]) -> dict[Principal, str]:

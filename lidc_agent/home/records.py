@@ -1,6 +1,7 @@
 """The durable record of each job. Every change goes through here, and is on disk before anyone hears of it."""
 
 import logging
+import sqlite3
 from collections.abc import Callable, Iterable, Iterator
 
 from lidc_agent.home.job import Job
@@ -15,6 +16,8 @@ from lidc_agent.protocol.identity import Principal
 
 log = logging.getLogger(__name__)
 
+_NEXT_TURN = "(SELECT coalesce(max(turn), 0) + 1 FROM jobs)"
+
 
 class Records:
     def __init__(self, database: Database, lake: Store, audit: Audit, host: Host) -> None:
@@ -22,6 +25,7 @@ class Records:
         # Called within the transaction, with whether the job is new.
         self.on_write: Callable[[Job, bool], None] = lambda job, is_new: None
         self.changes = Changes()
+        self.unfinished = 0
         self._database = database
         self._lake = lake
         self._audit = audit
@@ -36,6 +40,12 @@ class Records:
             row[0] for row in self._database.execute("SELECT id FROM jobs WHERE NOT settled ORDER BY number")
         ]
 
+    def resume(self) -> Iterator[Job]:
+        """After a start: the jobs that call for anything."""
+        for job in self.unsettled():
+            self.unfinished += not job.final
+            yield job
+
     def unsettled(self) -> Iterator[Job]:
         return filter(None, map(self.get, self.unsettled_ids()))
 
@@ -48,25 +58,40 @@ class Records:
         )
         return [(number, decode(body, Job)) for number, body in rows]
 
-    def add(self, job: Job, needs: Iterable[str]) -> None:
-        """`needs` are the paths in the lake that must stay until it ends."""
+    def changed_since(self, turn: int, limit: int) -> sqlite3.Cursor:
+        """For the standby. Each comes with the turn of its last change that matters there."""
+        return self._database.execute(
+            "SELECT turn, body FROM jobs WHERE turn > ? ORDER BY turn LIMIT ?", turn, limit
+        )
+
+    def turn_of_last(self) -> int:
+        return int(self._database.value("SELECT max(turn) FROM jobs") or 0)
+
+    def turn_of(self, job_id: str) -> int:
+        return int(self._database.value("SELECT turn FROM jobs WHERE id = ?", job_id) or 0)
+
+    def add(self, job: Job, needs: Iterable[str], also: Callable[[], object] = tuple) -> None:
+        """`needs` are the paths in the lake that must stay until it ends. `also` is done in the same transaction."""
         with self._database.transaction():
-            self._database.execute(
-                "INSERT INTO jobs VALUES (NULL, ?, ?, 0, ?)", job.id, job.owner.uid, encode(job)
-            )
+            also()
+            row = job.id, job.owner.uid, job.settled, encode(job)
+            self._database.execute(f"INSERT INTO jobs VALUES (NULL, ?, ?, ?, {_NEXT_TURN}, ?)", *row)
             self._lake.need(job.id, needs)
             self.on_write(job, True)
+        self.unfinished += not job.final
         self.on_change(job)
 
-    def apply(self, job_id: str, event: Event) -> Job:
+    def apply(self, job_id: str, event: Event, also: Callable[[], object] = tuple) -> Job:
+        """`also` is done in the same transaction, unless the event is stale."""
         before = self.get(job_id)
         assert before
         job = step(before, event, self._host.now())
         if job is not before:
             with self._database.transaction():
-                self._database.execute(
-                    "UPDATE jobs SET settled = ?, body = ? WHERE id = ?", job.settled, encode(job), job.id
-                )
+                also()
+                turn = "turn" if _gist(job) == _gist(before) else _NEXT_TURN
+                update = f"UPDATE jobs SET settled = ?, turn = {turn}, body = ? WHERE id = ?"
+                self._database.execute(update, job.settled, encode(job), job.id)
                 if isinstance(event, Granted):
                     told = f"job {job.id} to {event.runner}: {job.request.app_label}, {event.size.resources}"
                     self._audit.record("granted", job.owner, told)
@@ -74,7 +99,12 @@ class Records:
                     self._lake.release(job.id)
                 self.on_write(job, False)
             if job.final and not before.final:
+                self.unfinished -= 1
                 log.info("job %s of %s: %s", job.id, job.owner, job.reason)
             self.changes.notify(job.id)
             self.on_change(job)
         return job
+
+
+def _gist(job: Job) -> object:
+    return job.final, job.grants, job.attempts, job.awaits, [attempt.id for attempt in job.unended]

@@ -1,24 +1,35 @@
 """The parts of a home, put together."""
 
+import asyncio
+import logging
 from collections.abc import Callable
+from contextlib import suppress
 
+from lidc_agent.errors import Unwritable
 from lidc_agent.folder.layout import Folder
+from lidc_agent.home.authority import Authority
 from lidc_agent.home.batches import Batches
 from lidc_agent.home.collecting import Collector
+from lidc_agent.home.copier import Copier
+from lidc_agent.home.copies import Copies
 from lidc_agent.home.descriptions import Descriptions
-from lidc_agent.home.desk import Desk, Provisional
+from lidc_agent.home.desk import Desk
 from lidc_agent.home.explainer import Explainer
 from lidc_agent.home.inputs import Inputs
 from lidc_agent.home.intake import Intake
 from lidc_agent.home.job import Job
+from lidc_agent.home.leases import Leases
 from lidc_agent.home.liaison import Liaison
 from lidc_agent.home.lifecycle import Action, Cancelled, actions
 from lidc_agent.home.outlook import Outlook
 from lidc_agent.home.placer import Placer
 from lidc_agent.home.records import Records
+from lidc_agent.home.recovery import Recovery
 from lidc_agent.home.results import Results
+from lidc_agent.home.standin import StandIn, Witness
 from lidc_agent.home.statuses import Statuses
 from lidc_agent.host.storage import Database
+from lidc_agent.host.tasks import Tasks, insist
 from lidc_agent.lake.service import Lake
 from lidc_agent.matching.ads import JobAd
 from lidc_agent.matching.match import would_send
@@ -29,6 +40,8 @@ from lidc_agent.protocol.request import Request
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.terms import Rule
 
+log = logging.getLogger(__name__)
+
 
 class Home:
     def __init__(
@@ -38,48 +51,100 @@ class Home:
         folder: Folder,
         lake: Lake,
         policies: Callable[[], Book],
-        provisional: Provisional,
+        witness: Witness,
     ) -> None:
+        # Called if this agent has been restored elsewhere, and must stop.
+        self.on_duplicate: Callable[[str], None] = lambda reason: None
         self._node = node
         self._policies = policies
+        self._tasks = Tasks()
+        self.authority = authority = Authority(node, database)
         self.records = records = Records(database, lake.store, node.audit, node.host)
         self.descriptions = descriptions = Descriptions(node, policies)
         self.outlook = outlook = Outlook(node, database, lake)
-        batches = Batches(node, database, records, lake)
-        self._inputs = Inputs(node, records, batches, lake)
+        batches, copies = Batches(node, database, records, lake), Copies(node, database, lake)
+        self._inputs = inputs = Inputs(node, records, batches, lake)
         self._results = results = Results(node, database, records, descriptions, lake, policies)
-        self._placer = placer = Placer(node, records, descriptions, outlook, policies)
-        collector = Collector(node, database, lake, results, outlook)
-        self._liaison = liaison = Liaison(node, records, placer, collector, outlook, lake, policies)
-        self.intake = intake = Intake(node, records, batches, self._inputs, lake, folder, policies)
+        self._placer = placer = Placer(node, records, descriptions, outlook, inputs.problem, policies)
+        self._leases = leases = Leases(node, records)
+        self._recovery = recovery = Recovery(
+            node, database, records, authority, copies, batches, inputs, policies
+        )
+        self.copier = copier = Copier(node, records, authority, folder.settings.standby)
+        collector = Collector(node, database, records, lake, results, outlook)
+        self._liaison = liaison = Liaison(
+            node, records, authority, placer, leases, recovery, collector, outlook, lake, policies
+        )
+        self.intake = intake = Intake(
+            node, records, authority, placer, batches, inputs, lake, folder, policies
+        )
         explainer = Explainer(node, intake, descriptions, policies)
         statuses = Statuses(node, placer, liaison, results, outlook)
-        Desk(node, records, batches, intake, self._inputs, placer, explainer, statuses, lake, provisional)
+        stand_in = StandIn(node, copies, witness, statuses.brief)
+        Desk(
+            node,
+            records,
+            batches,
+            intake,
+            inputs,
+            placer,
+            explainer,
+            statuses,
+            lake,
+            authority,
+            copier,
+            stand_in,
+            witness,
+        )
+        self._deciding = inputs, placer, liaison, leases, recovery, copier
+        self._serving = descriptions, copies, stand_in
+        recovery.after_restore()
         records.on_change = self._follow
         lake.putting.may_hold = self._may_hold
-        node.on_distrust.append(self._cancel_revoked)
+        node.on_distrust.append(self._trust_changed)
 
     def start(self) -> None:
-        self._liaison.start()
-        for job in self.records.unsettled():
-            self._follow(job)
+        if not self.authority.loss:
+            for job in self.records.resume():
+                self._follow(job)
+        self._review_authority()
 
     async def close(self) -> None:
-        for part in (self._inputs, self._placer, self._liaison, self.descriptions):
+        await self._tasks.close()
+        await self._stop_deciding()
+        for part in self._serving:
             await part.close()
 
     def policies_changed(self) -> None:
         self._placer.reconsider()
 
     def runners(self) -> set[Principal]:
-        return self._liaison.runners()
+        return self._leases.runners()
 
     def cancel_all(self, reason: str) -> None:
         for job_id in self.records.unsettled_ids():
             self.records.apply(job_id, Cancelled(reason))
 
-    def _cancel_revoked(self, orgs: set[str]) -> None:
-        for job in self.records.unsettled() if self._node.me.org.key in orgs else ():
+    async def _stop_deciding(self) -> None:
+        await asyncio.gather(*(part.close() for part in self._deciding))
+
+    def _review_authority(self) -> None:
+        if not (loss := self.authority.loss):
+            self._recovery.review()
+        elif self.authority.is_duplicate:
+            self.on_duplicate(loss)
+        else:
+            log.warning("%s; its lake can still be read here", loss)
+        if loss:
+            self._tasks.start(self._stop_deciding())
+
+    def _trust_changed(self, orgs: set[str]) -> None:
+        if self._node.me.org.key in orgs:
+            self._review_authority()
+            self._tasks.start(insist(self._cancel_revoked))
+
+    def _cancel_revoked(self) -> None:
+        for job in self.records.unsettled() if self._node.view.revocations else ():
             if cause := self._node.view.revocations.covers(job.proof.certs):
                 self.records.apply(job.id, Cancelled(f"cancelled, because {cause}"))
 
@@ -93,14 +158,21 @@ class Home:
         self.outlook.follow(job)
         self._inputs.follow(job)
         twins = self._results.follow(job)
-        self._place(job)
+        self._leases.follow(job)
+        self._recovery.follow(job)
         self._liaison.follow(job)
+        self._place(job)
+        self.copier.send()
         for twin in filter(None, map(self.records.get, twins)):
             self._place(twin)
             self.records.changes.notify(twin.id)
 
     def _place(self, job: Job) -> None:
-        held_back = job.waiting and (self._results.reuse(job) or self._results.twin_of(job))
+        held_back: object = False
+        with suppress(Unwritable):  # Then it runs.
+            held_back = (
+                job.waiting and not job.missing and (self._results.reuse(job) or self._results.twin_of(job))
+            )
         if Action.PLACE in actions(job) and not held_back:
             self._placer.add(job)
         else:

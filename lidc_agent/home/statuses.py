@@ -13,6 +13,7 @@ from lidc_agent.home.results import Results
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol.data import DataName
 from lidc_agent.protocol.jobs import Status
+from lidc_agent.units import format_duration
 
 
 class Statuses:
@@ -81,7 +82,7 @@ class Statuses:
         return found
 
     def _reason(self, job: Job) -> str:
-        if job.final:
+        if job.final or job.missing:
             return job.reason
         if job.awaits:
             earlier = list(dict.fromkeys(awaited.job for awaited in job.awaits))
@@ -90,5 +91,5 @@ class Statuses:
             line = self._placer.line_of(job.id)
             return line.reason if line else self._results.twin_of(job) or job.reason
         if not self._node.view.is_usable(job.attempt.runner):
-            return f"{job.reason}, which is out of touch; after an hour it counts as lost"
+            return f"{job.reason}, which is out of touch; the job's lease is {format_duration(job.lease_s)}"
         return self._liaison.holdups.get(job.id, job.reason)

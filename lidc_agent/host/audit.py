@@ -3,8 +3,10 @@
 import asyncio
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
+from lidc_agent.errors import Unwritable
 from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database
 
@@ -63,7 +65,7 @@ class Audit:
         self._timer.cancel()
         refusals, self._refusals, self._timer, now = self._refusals, Counter(), None, self._host.now()
         execute = self._database.execute
-        with self._database.transaction():
+        with suppress(Unwritable), self._database.transaction():
             for (subject, detail), times in refusals.items():
                 same = "event = 'refused' AND subject = ? AND at > ? AND detail = ?"
                 if not execute(

@@ -1,16 +1,22 @@
 """Writes that survive a crash: whole files, and the agent's database."""
 
+import logging
+import math
 import os
 import sqlite3
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lidc_agent.errors import LidcError, NoRoom
+from lidc_agent.errors import LidcError, Unwritable
+from lidc_agent.host.formats import steps_after
 
-# Step N takes the database from format N to N + 1. A released step is never edited.
+log = logging.getLogger(__name__)
+
+# A released step is never edited.
 MIGRATIONS = (
     """
     CREATE TABLE counters (name TEXT PRIMARY KEY, value INTEGER NOT NULL);
@@ -19,9 +25,13 @@ MIGRATIONS = (
     CREATE TABLE records (key TEXT PRIMARY KEY, wire BLOB NOT NULL);
     CREATE TABLE jobs (
         number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, owner TEXT NOT NULL,
-        settled INTEGER NOT NULL, body BLOB NOT NULL);
+        settled INTEGER NOT NULL, turn INTEGER NOT NULL, body BLOB NOT NULL);
     CREATE INDEX jobs_by_owner ON jobs (owner, number);
+    CREATE INDEX jobs_by_turn ON jobs (turn);
     CREATE INDEX jobs_unsettled ON jobs (number) WHERE NOT settled;
+    CREATE TABLE copies (
+        id TEXT NOT NULL UNIQUE, home TEXT NOT NULL, lacks_inputs INTEGER NOT NULL, body BLOB NOT NULL);
+    CREATE INDEX copies_by_home ON copies (home, lacks_inputs);
     CREATE TABLE attempts (
         home TEXT NOT NULL, job TEXT NOT NULL, attempt INTEGER NOT NULL,
         settled INTEGER NOT NULL, body BLOB NOT NULL, PRIMARY KEY (job, home, attempt));
@@ -55,6 +65,7 @@ MIGRATIONS = (
         PRIMARY KEY (path, version));
     CREATE TABLE needs (job TEXT NOT NULL, path TEXT NOT NULL, PRIMARY KEY (job, path));
     CREATE INDEX needs_by_path ON needs (path);
+    CREATE TABLE holds (job TEXT NOT NULL, content INTEGER NOT NULL, PRIMARY KEY (job, content));
     CREATE TABLE permits (
         user TEXT NOT NULL, name TEXT NOT NULL, wire BLOB NOT NULL, until REAL NOT NULL, PRIMARY KEY (user, name));
     CREATE TABLE pinned_copies (
@@ -83,20 +94,22 @@ class Database:
     """SQLite in WAL mode. A statement outside `transaction` commits by itself."""
 
     def __init__(self, path: Path, synchronous: str) -> None:
+        self._warned_at = -math.inf
         try:
             self._connection = sqlite3.connect(path, isolation_level=None, timeout=10)
             self.execute("PRAGMA journal_mode = WAL")
             self.execute(f"PRAGMA synchronous = {synchronous}")
-            with self.transaction():
-                self._migrate(path)
-        except sqlite3.DatabaseError as error:
+            if self.value("PRAGMA user_version") != len(MIGRATIONS):
+                with self.transaction():
+                    self._migrate(path)
+        except (sqlite3.DatabaseError, Unwritable) as error:
             raise LidcError(f"cannot open the agent's database {path}: {error}") from None
 
     def execute(self, statement: str, *values: object) -> sqlite3.Cursor:
         try:
             return self._connection.execute(statement, values)
         except sqlite3.OperationalError as error:
-            raise _explained(error) from None
+            raise self._failure(error) from None
 
     def value(self, statement: str, *values: object) -> Any:
         """The first column of the first row, or None."""
@@ -114,7 +127,7 @@ class Database:
             with self._connection:
                 yield
         except sqlite3.OperationalError as error:
-            raise _explained(error) from None
+            raise self._failure(error) from None
 
     def counter(self, name: str) -> int:
         return int(self.value("SELECT value FROM counters WHERE name = ?", name) or 0)
@@ -125,21 +138,25 @@ class Database:
     def close(self) -> None:
         self._connection.close()
 
+    def _failure(self, error: sqlite3.OperationalError) -> Exception:
+        if isinstance(found := _explained(error), Unwritable) and time.monotonic() - self._warned_at > 60:
+            self._warned_at = time.monotonic()
+            log.warning("%s", found)
+        return found
+
     def _migrate(self, path: Path) -> None:
-        found = self.value("PRAGMA user_version")
-        if found > len(MIGRATIONS):
-            raise LidcError(f"{path} has format {found}, from a newer lidc-agent; upgrade this one")
-        for number, step in enumerate(MIGRATIONS[found:], found + 1):
+        for number, step in steps_after(self.value("PRAGMA user_version"), MIGRATIONS, path):
             for statement in step.split(";"):
                 self.execute(statement)
             self.execute(f"PRAGMA user_version = {number}")
 
 
 def _explained(error: sqlite3.OperationalError) -> Exception:
-    full = error.sqlite_errorcode == sqlite3.SQLITE_FULL
-    return (
-        NoRoom("the disk that holds the agent's state is full; its admin must make room") if full else error
-    )
+    if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
+        return Unwritable("the disk that holds the agent's state is full; its admin must make room")
+    if error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_READONLY):
+        return Unwritable(f"the agent's state cannot be written ({error}); its admin must look at its disk")
+    return error
 
 
 class Storage:

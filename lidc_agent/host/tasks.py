@@ -1,13 +1,29 @@
 """Background work that is owned, taking turns, and waiting for a change without polling."""
 
 import asyncio
+import inspect
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Hashable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
+from lidc_agent.errors import Unwritable
+
 log = logging.getLogger(__name__)
+
+WRITE_AGAIN_S = 2.0
+
+
+async def insist(work: Callable[[], object]) -> None:
+    """Do it, and again while the database takes no write. It must be safe to begin anew, as after a crash."""
+    while True:
+        try:
+            if inspect.isawaitable(begun := work()):
+                await begun
+            return
+        except Unwritable:
+            await asyncio.sleep(WRITE_AGAIN_S)
 
 
 class Tasks:
@@ -48,7 +64,7 @@ class Tasks:
     def _finished(self, slot: Hashable, task: asyncio.Task[Any]) -> None:
         if self._running.get(slot) is task:
             del self._running[slot]
-        if not task.cancelled() and (error := task.exception()):
+        if not task.cancelled() and (error := task.exception()) and not isinstance(error, Unwritable):
             log.error("background work failed", exc_info=error)
 
 

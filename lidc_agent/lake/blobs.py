@@ -8,6 +8,8 @@ from hashlib import sha256
 from pathlib import Path
 from typing import BinaryIO
 
+from lidc_agent.errors import LidcError
+from lidc_agent.host.formats import steps_after
 from lidc_agent.host.storage import Storage
 from lidc_agent.lake.drafts import Draft, survey
 from lidc_agent.lake.files import Source, good_bytes, good_chunks, joined, open_file
@@ -24,12 +26,30 @@ def blob_of(entry: Entry) -> bytes:
     return sha256(entry.chunks).digest()
 
 
+def _make_folders(root: Path) -> None:
+    for name in ("blobs", "incoming"):
+        (root / name).mkdir(mode=0o700, exist_ok=True)
+
+
+# A released step is never edited, and each is safe to take again after a crash.
+MIGRATIONS = (_make_folders,)
+
+
+def migrate(root: Path, storage: Storage) -> None:
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    mark = root / "format"
+    if not (found := mark.read_bytes().strip() if mark.exists() else b"0").isdigit():
+        raise LidcError(f"{mark} should hold the number of the lake's format, and is damaged")
+    for number, step in steps_after(int(found), MIGRATIONS, root):
+        step(root)
+        storage.write(mark, b"%d\n" % number)
+
+
 class Blobs:
     def __init__(self, root: Path, storage: Storage) -> None:
         self._blobs, self._incoming = root / "blobs", root / "incoming"
         self._storage = storage
-        for folder in (root, self._blobs, self._incoming):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        migrate(root, storage)
 
     def path(self, entry: Entry) -> str:
         return f"{self._blobs}/{blob_of(entry).hex()}"

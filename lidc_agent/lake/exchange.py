@@ -129,9 +129,9 @@ class Exchange:
                 yield piece
 
     async def _read(self, asked: Asked[Read]) -> Opened:
-        node = self._node
-        right, loan = check_read(asked.body, asked.by, node.view.keyring, node.host.now())
-        if loan and loan.job and right.permit.agent == node.me and not self.is_current(loan):
+        node, granter = self._node, self._node.view.successions.granter
+        right, loan = check_read(asked.body, asked.by, node.view.keyring, granter, node.host.now())
+        if loan and loan.job and granter(right.permit.agent) == node.me and not self.is_current(loan):
             raise Untrusted(f"{asked.by} holds no grant for that dataset")
         name = right.manifest.name.short
         if (content := await self.held(right)) is None:

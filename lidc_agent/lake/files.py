@@ -87,6 +87,11 @@ def list_path(
         raise LidcError(f"cannot read {error.filename or path}: {error.strerror}") from None
 
 
+def list_start(opener: Opener, most_bytes: int) -> Steps[Listing]:
+    """Of one file, as if it ended there."""
+    return Listing(False, ((yield from _entry("", opener, most_bytes)),))
+
+
 def list_files(paths: Iterable[str], opener: Opener) -> Steps[Listing]:
     entries, ordered = [], sorted(set(paths))
     if len(ordered) > MAX_FILES:
@@ -175,12 +180,11 @@ def _walk(root: str, prefix: str) -> Iterator[str]:
                 yield from _walk(item.path, f"{prefix}{item.name}/")
 
 
-def _entry(path: str, opener: Opener) -> Steps[Entry]:
+def _entry(path: str, opener: Opener, most_bytes: int = 2**63) -> Steps[Entry]:
     chunks, size = [], 0
     with opener(path) as file:
         found = os.fstat(file.fileno())
-        while size < found.st_size:
-            wanted = min(CHUNK_BYTES, found.st_size - size)
+        while wanted := min(CHUNK_BYTES, found.st_size - size, most_bytes - size):
             if len(chunk := os.pread(file.fileno(), wanted, size)) < wanted:
                 raise OSError(errno.EIO, "it changed while it was read", path or None)
             chunks.append(sha256(chunk).digest())

@@ -1,6 +1,6 @@
 """Who may read a dataset from any of its holders: a keeper's permit, and its agent's loan of that permit."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import sha256
@@ -85,13 +85,16 @@ def check_permit(wire: bytes, keyring: Keyring, now: float) -> Right:
     return right
 
 
-def check_read(read: Read, reader: Principal, keyring: Keyring, now: float) -> tuple[Right, Loan | None]:
+def check_read(
+    read: Read, reader: Principal, keyring: Keyring, granter: Callable[[Principal], Principal], now: float
+) -> tuple[Right, Loan | None]:
+    """The permits of a retired agent pass, with its jobs, to its `granter`."""
     right = check_permit(read.permit, keyring, now)
-    if reader == right.permit.agent:
+    if reader == (agent := granter(right.permit.agent)):
         return right, None
     if read.loan:
         lender, loan = signed.verify(read.loan, Loan, keyring, now)
         shown = lender.principal, loan.permit, loan.reader
-        if shown == (right.permit.agent, sha256(read.permit).digest(), reader) and now <= loan.until:
+        if shown == (agent, sha256(read.permit).digest(), reader) and now <= loan.until:
             return right, loan
     raise Untrusted(f"{reader} holds no grant for that dataset")

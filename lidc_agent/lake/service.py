@@ -8,6 +8,7 @@ from pathlib import Path
 from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
+from lidc_agent.host.steady import SteadyClock
 from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.lake import permits
@@ -45,7 +46,8 @@ class Lake:
         blobs = Blobs(folder.lake, folder.storage)
         space = Space(folder.lake, node.me, parse_size(options.cache) if options.cache else None, policies)
         self.contents = contents = Contents(blobs, space, database, node.me, node.host)
-        self.store = store = Store(contents, database, node.credential, node.host)
+        self.clock = SteadyClock(database, node.host)
+        self.store = store = Store(contents, database, node.credential, self.clock)
         self.holders = holders = Holders(node, database)
         self.finder = finder = Finder(node, store, holders, database, policies)
         self.exchange = Exchange(node, store, contents, holders)
@@ -58,6 +60,7 @@ class Lake:
         node.callee.serve(lake.REMOVE, self._remove)
 
     def start(self) -> None:
+        self.clock.save()
         self._tasks.start(self._tidy())
 
     async def close(self) -> None:
@@ -68,6 +71,7 @@ class Lake:
         while True:
             await asyncio.sleep(TIDY_EVERY_S)
             try:
+                self.clock.save()
                 if self.options.keep_results:
                     await self.store.expire(parse_duration(self.options.keep_results))
                 await self.contents.tidy()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from lidc_agent.errors import LidcError
-from lidc_agent.host.clock import Host
+from lidc_agent.host.steady import SteadyClock
 from lidc_agent.host.storage import Database
 from lidc_agent.lake.contents import Content, Contents
 from lidc_agent.protocol.codec import decode, encode
@@ -40,12 +40,12 @@ class Dataset:
 
 
 class Store:
-    def __init__(self, contents: Contents, database: Database, me: Credential, host: Host) -> None:
+    def __init__(self, contents: Contents, database: Database, me: Credential, clock: SteadyClock) -> None:
         self.batch_of: Callable[[str], str | None] = lambda job: None
         self._contents = contents
         self._database = database
         self._me = me
-        self._host = host
+        self._clock = clock
 
     def version(self, path: str, number: int | None = None) -> Version | None:
         """By default the newest."""
@@ -145,7 +145,7 @@ class Store:
         return manifest
 
     def set_access(self, path: str, owner: Principal, access: Access) -> None:
-        used_at = self._host.now() if _is_of_jobs(path) and not access.pinned else None
+        used_at = self._clock.stamp() if _is_of_jobs(path) and not access.pinned else None
         self._database.execute(
             "REPLACE INTO datasets VALUES (?, ?, ?, ?)", path, owner.uid, encode(access), used_at
         )
@@ -155,15 +155,24 @@ class Store:
         for path in paths:
             self._database.execute("INSERT OR IGNORE INTO needs VALUES (?, ?)", job, path)
 
+    def hold(self, job: str, content: int) -> None:
+        """Likewise a copy of another agent's data."""
+        with self._database.transaction():
+            if self._database.execute("INSERT OR IGNORE INTO holds VALUES (?, ?)", job, content).rowcount:
+                self._contents.keep(content)
+
     def release(self, job: str) -> None:
         for (path,) in self._database.execute(
             "DELETE FROM needs WHERE job = ? RETURNING path", job
         ).fetchall():
             self._database.execute(
                 "UPDATE datasets SET used_at = ? WHERE path = ? AND used_at IS NOT NULL",
-                self._host.now(),
+                self._clock.stamp(),
                 path,
             )
+        held = self._database.execute("DELETE FROM holds WHERE job = ? RETURNING content", job)
+        for (content,) in held.fetchall():
+            self._contents.keep(content, -1)
 
     def remove(self, name: DataName, owner: Principal) -> list[int]:
         """Returns the contents to discard."""
@@ -174,7 +183,7 @@ class Store:
         return self._remove(name.path)
 
     async def expire(self, after_s: float) -> None:
-        old, before = "SELECT path FROM datasets WHERE used_at < ?", self._host.now() - after_s
+        old, before = "SELECT path FROM datasets WHERE used_at < ?", self._clock.now() - after_s
         for (path,) in self._database.execute(old, before).fetchall():
             if self._database.value(f"{old} AND path = ?", before, path) and not self._needed_by(path):
                 await self._contents.discard(self._remove(path))

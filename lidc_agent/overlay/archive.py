@@ -1,13 +1,15 @@
 """The records that outlast a restart: all but capacities and absences, which are too fleeting to keep."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 
+from lidc_agent.errors import Unwritable
 from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database
 from lidc_agent.overlay.records import Record
 from lidc_agent.overlay.view import View
-from lidc_agent.protocol.gossip import Absence, Capacity, Introduction, Revocation, Rotation
+from lidc_agent.protocol.gossip import Absence, Capacity, Introduction, Revocation, Rotation, Succession
 from lidc_agent.protocol.identity import Principal
 
 
@@ -15,6 +17,7 @@ class Archive:
     def __init__(self, database: Database, host: Host) -> None:
         self._audit = Audit(database, host)
         self._database = database
+        self._unsaved: dict[bytes, Record] = {}
 
     @property
     def left(self) -> bool:
@@ -25,6 +28,7 @@ class Archive:
         with self._database.transaction():
             self._database.set_counter("left", left)
             if left:
+                self._unsaved.clear()
                 self._database.execute("DELETE FROM records")
                 self._audit.record("left", "the overlay")
                 for record in kept:
@@ -36,11 +40,18 @@ class Archive:
         return boot
 
     def save(self, records: list[Record]) -> None:
-        if lasting := [record for record in records if not isinstance(record.body, Capacity | Absence)]:
+        """News counts at once even if the disk is full. It is then written with the next, or by `flush`."""
+        self._unsaved |= {r.key: r for r in records if not isinstance(r.body, Capacity | Absence)}
+        with suppress(Unwritable):
+            self.flush()
+
+    def flush(self) -> None:
+        if self._unsaved:
             with self._database.transaction():
-                for record in lasting:
+                for record in self._unsaved.values():
                     self._store(record)
                     self._note(record)
+            self._unsaved.clear()
 
     def _store(self, record: Record) -> None:
         if isinstance(record.body, Revocation | Rotation):  # To the end, as in the view.
@@ -57,6 +68,10 @@ class Archive:
                 self._audit.record("introduced", org.name, f"with the key {org.key}, by {record.origin}")
             case Revocation(role, name):
                 self._audit.record("revoked", Principal(record.origin.org, role, name), f"by {record.origin}")
+            case Succession(home, epoch):
+                event = "restored" if home == record.origin.name else "retired"
+                subject = Principal(record.origin.org, "agent", home)
+                self._audit.record(event, subject, f"by {record.origin}, in epoch {epoch}")
             case Rotation():
                 self._audit.record(
                     "rotated", record.origin.org.name, f"its root was replaced, by {record.origin}"

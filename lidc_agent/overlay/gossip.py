@@ -36,6 +36,7 @@ from lidc_agent.protocol.gossip import (
     Revocation,
     Rotation,
     Shelves,
+    Succession,
 )
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.trust.chain import Credential, Identity
@@ -209,7 +210,7 @@ class Gossip:
             return standing + subject
         # These cannot wait on a super-peer that may be down too, and a goodbye is said only once.
         goodbye = isinstance(body, Profile) and body.left
-        urgent = goodbye or isinstance(body, Revocation | Rotation | Absence)
+        urgent = goodbye or isinstance(body, Revocation | Rotation | Succession | Absence)
         ring = standing if head is None or urgent else []
         if head != me:
             # A newcomer's zone is a guess, and may be far away. It is about to dial the landmarks anyway.

@@ -88,6 +88,7 @@ async def exchange_records(greeted: Greeted, me: Credential, archive: Archive, h
             [introduce(me, greeted.listener.principal.org, host.now(), in_return=True)], host.now()
         )
         archive.save(ours)
+        archive.flush()
     await greeted.link(me, "command")
     greeted.face.scope = Scope.PEER
     greeted.endpoint.forwarder.fib.add((), greeted.face)
@@ -96,6 +97,7 @@ async def exchange_records(greeted: Greeted, me: Credential, archive: Archive, h
         answer = await caller.call(greeted.listener, SYNC, known_to(view, range(SHELVES - 1)))
         news = view.accept_all(answer.records, host.now())
         archive.save(news)
+        archive.flush()
         if not (answer.more and news):
             break
     await caller.call(greeted.listener, PUSH, batch(ours))

@@ -39,6 +39,7 @@ from lidc_agent.protocol.gossip import (
     Profile,
     Revocation,
     Rotation,
+    Succession,
 )
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.trust.invitations import Invitations
@@ -61,7 +62,7 @@ class Node:
         self.host = host
         # Called with a cluster whose announcements or liveness have changed.
         self.on_change: list[Callable[[Cluster], None]] = []
-        # Called when someone has been revoked or blocked, with the keys of their orgs.
+        # Called when someone has been revoked, blocked, retired or restored, with the keys of their orgs.
         self.on_distrust: list[Callable[[set[str]], None]] = []
         self._distrusted: set[str] = set()
         invitations = Invitations(database, host)
@@ -129,6 +130,12 @@ class Node:
         self._gossip.restore()
         self.announce(self.profile)
 
+    def learn(self, wires: Sequence[bytes]) -> None:
+        """Records that came with a call. They are on disk when this returns."""
+        if wires:
+            self._gossip.learn(wires)
+            self._archive.flush()
+
     def block(self, keys: frozenset[str]) -> None:
         if before := keys ^ self.view.blocked:
             self.view.block(keys)
@@ -176,7 +183,7 @@ class Node:
         self.announce(self.profile)
         await self._gossip.flush(FAREWELL_S)
         ours = (r for r in self.view.records.values() if r.origin.org == self.me.org)
-        kept = [record for record in ours if isinstance(record.body, Revocation | Rotation)]
+        kept = [record for record in ours if isinstance(record.body, Revocation | Rotation | Succession)]
         self._archive.set_left(True, kept)
         self.view.forget()
         self.view.accept_all((record.wire for record in kept), self.host.now())
@@ -255,9 +262,9 @@ class Node:
         body = record.body
         if not isinstance(body, Capacity | Absence | Introduction):
             self._tasks.start(self._follow_layout(), "layout")
-        if isinstance(body, Revocation | Rotation):
+        if isinstance(body, Revocation | Rotation | Succession):
             self._distrust([record.origin.org.key])
-        if isinstance(body, Revocation | Rotation | Introduction | Position):
+        if isinstance(body, Revocation | Rotation | Succession | Introduction | Position):
             return
         cluster = self.view.subject_of(record)
         if cluster.principal == self.me:

@@ -15,6 +15,7 @@ from lidc_agent.protocol.gossip import (
     Profile,
     Revocation,
     Rotation,
+    Succession,
     Version,
 )
 from lidc_agent.protocol.identity import ORGS, Org, Principal
@@ -27,7 +28,7 @@ AGENT_PREFIX = len(ORGS) + 4
 _ORG_PREFIX = len(ORGS) + 2
 
 Announcement = Profile | Capacity | Position
-Body = Announcement | Introduction | Revocation | Rotation | Absence
+Body = Announcement | Introduction | Revocation | Rotation | Succession | Absence
 _KINDS: dict[bytes, type[Body]] = {names.generic(kind.__name__.lower())[0]: kind for kind in Body.__args__}
 
 
@@ -45,6 +46,12 @@ def declare(issuer: Credential, body: Revocation | Rotation) -> bytes:
         (body.role, body.name) if isinstance(body, Revocation) else (str(len(issuer.identity.certs) - 1),)
     )
     return signed.sign(issuer, body, names.generic(*suffix))
+
+
+def succeed(by: Credential, home: Principal, after_epoch: int, now: float) -> bytes:
+    # By the clock too, since a backup does not know of the epochs that came after it.
+    body = Succession(home.name, max(after_epoch + 1, int(1000 * now)), int(now))
+    return signed.sign(by, body, names.generic(home.name))
 
 
 def report_absence(by: Credential, capacity: "Record") -> bytes:
@@ -112,6 +119,11 @@ class Record:
                 return of_org + names.generic(role, holder), (through, 0)
             case Rotation():
                 return of_org, (len(self._certs), 0)
+            case Succession(home, epoch):
+                if name[-1:] != names.generic(home):
+                    raise Untrusted("a succession is not named for its home")
+                # A retirement stands, whatever backup is restored later.
+                return of_org + name[-1:], (int(name[AGENT_PREFIX - 1] != name[-1]), epoch)
             case Absence(capacity):
                 self.inner = Record(capacity, {names.generic("capacity")[0]: Capacity})
                 return self.inner.prefix + names.generic("absence"), self.inner.version

@@ -17,6 +17,7 @@ from lidc_agent.net import name as names
 from lidc_agent.overlay.layout import Layout, Member, Scope, tag
 from lidc_agent.overlay.liveness import Liveness
 from lidc_agent.overlay.records import AGENT_PREFIX, Record, key_of
+from lidc_agent.overlay.successions import Successions
 from lidc_agent.protocol.gossip import (
     SHELVES,
     Absence,
@@ -27,6 +28,7 @@ from lidc_agent.protocol.gossip import (
     Profile,
     Revocation,
     Rotation,
+    Succession,
     Version,
 )
 from lidc_agent.protocol.identity import Chain, Org, Principal
@@ -54,7 +56,7 @@ class Cluster:
     capacity: Capacity | None = None
     boot: int = 0
     position: Position | None = None
-    # Why we have no dealings with it: it is revoked, or its org is blocked.
+    # Why we have no dealings with it: it is revoked or retired, or its org is blocked.
     barred: str = ""
 
     @property
@@ -96,6 +98,7 @@ class View:
         # By zone: the super-peer that it last said it has.
         self.acting: dict[str, Principal] = {}
         self.revocations = Revocations()
+        self.successions = Successions()
         self._routes: dict[str, dict[Principal, Cluster]] = {}
         self._by_prefix: dict[names.Name, Cluster] = {}
         self._introduced: Counter[Org] = Counter()
@@ -136,7 +139,8 @@ class View:
         present = [
             c
             for c in self.clusters.values()
-            if not c.profile.left and not self.revocations.against(c.identity)
+            if not (c.profile.left or self.revocations.against(c.identity))
+            if not self.successions.retirement(c.principal)
         ]
 
         def work() -> Layout:
@@ -164,7 +168,7 @@ class View:
         return bool(absence and capacity and absence.version >= capacity.version)
 
     def has_barred(self, peer: Principal) -> str:
-        return self.clusters[peer].barred if peer in self.clusters else ""
+        return self.clusters[peer].barred if peer in self.clusters else self.successions.retirement(peer)
 
     def has_gone(self, peer: Principal) -> str:
         """Why it is gone for good, if it is."""
@@ -182,6 +186,8 @@ class View:
 
     def home_of(self, job_id: str, org: Org) -> Cluster | None:
         """A job's home is always of its owner's org, so no other org can claim its tag."""
+        if first := self.successions.home_of(job_id, org):
+            return self.clusters.get(self.successions.granter(first))
         tag = job_id.partition("-")[0]
         return next((c for p, c in self.clusters.items() if p.org == org and home_tag(p) == tag), None)
 
@@ -234,7 +240,8 @@ class View:
                 raise Untrusted("a record is about a cluster that has announced no profile")
             if not (isinstance(body, Position) or self.is_near(cluster.principal)):
                 return False
-        signer = record.verify(self.keyring, body.issued_at if isinstance(body, Introduction) else now)
+        at = body.issued_at if isinstance(body, Introduction | Succession) else now
+        signer = record.verify(self.keyring, at)
         match body:
             case Introduction():
                 self._introduce(signer.principal.org, body.org)
@@ -243,6 +250,10 @@ class View:
                 self._drop(
                     record.key
                 )  # To the end: what its subject had signed until now must be read before it.
+            case Succession():
+                self.successions.add(record, body)
+                if retired := self.clusters.get(Principal(signer.principal.org, "agent", body.home)):
+                    self._judge(retired)
             case Profile():
                 self._set_profile(signer, body, record)
             case Position():
@@ -287,7 +298,8 @@ class View:
     def _judge(self, cluster: Cluster) -> None:
         """A revoked cluster's announcements go, so that one which later takes its name starts afresh."""
         revoked, peer = self.revocations.against(cluster.identity), cluster.principal
-        cluster.barred = revoked or ("our admin has blocked its org" if peer.org.key in self.blocked else "")
+        blocked = "our admin has blocked its org" if peer.org.key in self.blocked else ""
+        cluster.barred = revoked or blocked or self.successions.retirement(peer)
         for kind in (Profile, Position, Capacity, Absence) if revoked else ():
             self._drop(key_of(peer, kind))
 

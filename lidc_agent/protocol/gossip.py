@@ -50,6 +50,15 @@ class Rotation(Model, frozen=True):
     kept: Annotated[tuple[Fingerprint, ...], Meta(max_length=2048)]
 
 
+class Succession(Model, frozen=True):
+    """From this epoch on, the signer's cluster grants the jobs of `home`: itself restored, or a retired one."""
+
+    home: Label
+    epoch: Count
+    # The signer's certificate must have been valid then.
+    issued_at: Count
+
+
 class Profile(Model, frozen=True):
     addresses: Addresses = ()
     apps: Annotated[tuple[Offer, ...], Meta(max_length=MAX_APPS)] = ()
@@ -63,6 +72,8 @@ class Profile(Model, frozen=True):
     issuer: Fingerprint | None = None
     # The version of its org's charter that it holds.
     charter: Count = 0
+    # The cluster of its org to which it copies its jobs.
+    standby: Label | None = None
 
 
 class Shape(Model, frozen=True):

@@ -30,7 +30,7 @@ class Status(Model, frozen=True):
     # The folder that holds the outputs, and the names of the first MAX_OUTPUT_NAMES files in it.
     result: Text | None = None
     outputs: tuple[Text, ...] = ()
-    # Told by the runner because the home is out of touch.
+    # Told by the runner or the standby, because the home is out of touch.
     provisional: bool = False
     submitted_at: float = 0.0
     # When it is expected to finish, and how that comes about.
@@ -41,6 +41,10 @@ class Status(Model, frozen=True):
     sample: Text | None = None
     # Only a batch has any.
     samples: Count = 0
+    # In answer to a submission: the home is still copying the job to its standby, and the same request tells when
+    # it has; or why it could not.
+    copying: bool = False
+    warning: Text = ""
 
 
 class Watch(Model, frozen=True):

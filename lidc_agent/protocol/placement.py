@@ -20,7 +20,9 @@ MAX_HOPS = 2
 MAX_ASKED = 64
 MAX_ROOMS = 256
 MAX_AMONG = 128
+MAX_ROLL = 2000
 REFER_S = 1.5
+MAX_LOG_BYTES, MAX_OUTPUT_BYTES = 2**30, 2**39
 
 Outcome = Literal["succeeded", "failed", "cancelled", "lost", "withdrawn"]
 ExitCode = Annotated[int, Meta(ge=-(2**31), le=2**32)]
@@ -61,6 +63,8 @@ class Reservation(Model, frozen=True):
     """Signed by the runner. It holds room for RESERVATION_S, and starts nothing."""
 
     nonce: Nonce
+    # Differs once the runner's database has been restored or lost, and it no longer knows what it has started.
+    instance: Count = 0
 
 
 class Refusal(Model, frozen=True):
@@ -101,6 +105,10 @@ class AttemptId(Model, frozen=True):
     number: Count
 
 
+# The signed records by which the caller has come to grant a job that another once did.
+Successions = Annotated[tuple[Annotated[bytes, Meta(max_length=8800)], ...], Meta(max_length=64)]
+
+
 class Grant(Model, frozen=True):
     attempt: AttemptId
     reservation: Nonce
@@ -111,6 +119,10 @@ class Grant(Model, frozen=True):
     inputs: dict[Text, tuple[bytes, ...]] = {}
     # The groups that the user's org has put them in.
     groups: Annotated[tuple[Label, ...], Meta(max_length=256)] = ()
+    # The reservation's.
+    instance: Count = 0
+    epoch: Count = 0
+    successions: Successions = ()
 
 
 class Decision(Model, frozen=True):
@@ -153,6 +165,16 @@ class Noted(Model, frozen=True):
     done: bool = False
 
 
+class Roll(Model, frozen=True):
+    attempts: Annotated[tuple[AttemptId, ...], Meta(max_length=MAX_ROLL)]
+
+
+class Present(Model, frozen=True):
+    """For each attempt on the roll, whether it has started; None if the runner does not have it."""
+
+    started: Annotated[tuple[bool | None, ...], Meta(max_length=MAX_ROLL)]
+
+
 class InputId(Model, frozen=True):
     attempt: AttemptId
     param: Text
@@ -186,6 +208,8 @@ GRANT = Call("grant", "agent", Grant, Decision, 4 * MEDIUM_BYTES)
 STOP = Call("stop", "agent", AttemptId, Nothing)
 # If the attempt has not started, it ends as withdrawn, and a report confirms that.
 WITHDRAW = Call("withdraw", "agent", AttemptId, Nothing)
+# Renews the leases of the attempts that are present.
+ROLL_CALL = Call("roll-call", "agent", Roll, Present, MEDIUM_BYTES)
 COLLECT = Call("collect", "agent", Collect, Ticket)
 TAIL = Call("tail", "agent", LogRange, LogBytes, reply_bytes=MEDIUM_BYTES)
 # Runner to home.

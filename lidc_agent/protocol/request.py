@@ -22,12 +22,13 @@ COMPUTE_URI = "/ndn/k8s/compute/"
 STATUS = generic("ndn", "k8s", "status")
 DEFAULT_RETRIES = 3
 MAX_RETRIES = 100
+DEFAULT_LEASE_S, LEAST_LEASE_S = 3600, 10
 MAX_ALTERNATIVES = 7
 MAX_REQUEST_BYTES = 256 * 2**10
 MAX_INPUT_FILES = 2000
 JOB_ID = r"[a-z2-7]{6}-[a-z2-7]{16}"
-SETTINGS = ("cpu", "mem", "disk", "gpu", "time", "retries")
-SETTING_FIELDS = {"mem": "memory_mib", "disk": "disk_mib", "time": "runtime_s"}
+SETTINGS = ("cpu", "mem", "disk", "gpu", "time", "retries", "lease")
+SETTING_FIELDS = {"mem": "memory_mib", "disk": "disk_mib", "time": "runtime_s", "lease": "lease_s"}
 
 JobId = Annotated[str, Meta(pattern=rf"\A{JOB_ID}\Z")]
 SampleName = Annotated[str, Meta(min_length=1, max_length=255)]
@@ -71,6 +72,8 @@ class Submission(Model, frozen=True):
     no_cache: bool = False
     edition: Text = ""
     sample: Sample | None = None
+    lease_s: Annotated[int, Meta(ge=1, le=2**32)] | None = None
+    retry_failed: bool = False
 
 
 class Request(Model, frozen=True):
@@ -92,6 +95,10 @@ class Request(Model, frozen=True):
     no_cache: bool = False
     # Only an offer of this edition will do.
     edition: Text = ""
+    # How long a runner may be out of touch before the job is tried elsewhere.
+    lease_s: Count | None = None
+    # A failure of the program uses the retries too.
+    retry_failed: bool = False
 
     @property
     def options(self) -> list["Request"]:
@@ -127,7 +134,7 @@ def with_setting(request: Request, key: str, text: str) -> Request:
             raise UsageError("it is given twice")
         if key in ("mem", "disk"):
             value = parse_mib(text)
-        elif key == "time":
+        elif key in ("time", "lease"):
             value = parse_duration(text)
         elif re.fullmatch(r"[0-9]{1,9}", text.strip()):
             value = int(text)
@@ -135,6 +142,8 @@ def with_setting(request: Request, key: str, text: str) -> Request:
             raise UsageError(f"{text[:100]!r} is not a whole number")
         if value == 0 and key in ("cpu", "mem"):
             raise UsageError("it cannot be zero")
+        if key == "lease" and value < LEAST_LEASE_S:
+            raise UsageError(f"the least is {LEAST_LEASE_S}s")
         if key == "retries" and value > MAX_RETRIES:
             raise UsageError(f"the most is {MAX_RETRIES}")
     except UsageError as error:
@@ -207,6 +216,8 @@ def read_request(name: Name, body: Submission) -> Request:
         request = with_setting(request, "time", f"{body.runtime_s}s")
     if body.retries is not None:
         request = with_setting(request, "retries", str(body.retries))
+    if body.lease_s is not None:
+        request = with_setting(request, "lease", f"{body.lease_s}s")
     request = with_params(request, ((key, v) for key, values in body.params.items() for v in values))
     if len(request.params) > 64 or any(
         len(values) > 1000 or max(map(len, (key, *values))) > 4096 for key, values in request.params.items()
@@ -220,6 +231,7 @@ def read_request(name: Name, body: Submission) -> Request:
         alternatives=body.alternatives,
         no_cache=body.no_cache,
         edition=body.edition,
+        retry_failed=body.retry_failed,
     )
 
 

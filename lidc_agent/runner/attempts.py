@@ -11,9 +11,11 @@ from collections.abc import Iterator
 from typing import Literal
 
 from lidc_agent.host.storage import Database
+from lidc_agent.protocol.calls import Proof
 from lidc_agent.protocol.codec import Model, decode, encode
 from lidc_agent.protocol.identity import Chain, Principal
 from lidc_agent.protocol.placement import AttemptId, Ending, Moved, Refusal, Room
+from lidc_agent.protocol.request import home_tag
 from lidc_agent.protocol.resources import Resources
 
 
@@ -29,6 +31,9 @@ class Work(Model, frozen=True):
     runtime_s: int | None
     # The owner's, by which a revocation is known to cover the attempt.
     certs: Chain = ()
+    request_id: bytes = b""
+    # As the home signed it, to show to that home's successor.
+    grant: Proof | None = None
 
     @property
     def room(self) -> Room:
@@ -37,6 +42,7 @@ class Work(Model, frozen=True):
 
 class Attempt(Model, frozen=True):
     id: AttemptId
+    # The one that took the job from its user, whoever grants its attempts now.
     home: Principal
     phase: Literal["accepted", "launched", "ended", "settled"]
     work: Work | None = None
@@ -79,6 +85,15 @@ class Attempts:
             decode(body, Attempt)
             for (body,) in self._database.execute("SELECT body FROM attempts WHERE NOT settled")
         ]
+
+    def of_home(self, home: Principal, after: AttemptId | None, limit: int) -> list[Attempt]:
+        start = (after.job, after.number) if after else (f"{home_tag(home)}-", 0)
+        rows = self._database.execute(
+            "SELECT body FROM attempts WHERE job >= ?1 AND (job, attempt) > (?1, ?2) AND job < ?3 AND home = ?4 "
+            "ORDER BY job, attempt LIMIT ?5",
+            *(*start, f"{home_tag(home)}.", home.uid, limit),  # '.' is the character after '-'.
+        )
+        return [decode(body, Attempt) for (body,) in rows]
 
     def of_job(self, job: str) -> Iterator[Attempt]:
         """The newest first."""

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -13,20 +14,27 @@ from lidc_agent.apps.definition import App
 from lidc_agent.backends.interface import Backend, Exit, Task, Workspace
 from lidc_agent.errors import LidcError, UsageError
 from lidc_agent.host.clock import monotonic
-from lidc_agent.host.tasks import Tasks
+from lidc_agent.host.tasks import Tasks, insist
 from lidc_agent.lake.steps import stepwise
 from lidc_agent.matching.usage import Usage
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import placement
-from lidc_agent.protocol.placement import AttemptId, Outcome, Report
+from lidc_agent.protocol.placement import MAX_LOG_BYTES, AttemptId, Outcome, Report
 from lidc_agent.runner import workspace as folders
 from lidc_agent.runner.attempts import Attempt, Attempts, Work
 from lidc_agent.runner.reservations import Reservations
 from lidc_agent.runner.staging import Staging
+from lidc_agent.units import format_size
 
 log = logging.getLogger(__name__)
 
 _STOPPED = Exit("cancelled", "stopped at its home's request")
+_TOO_TALKATIVE = Exit(
+    "failed", f"it was stopped for a log of over {format_size(MAX_LOG_BYTES)}; write to an output"
+)
+CHECK_LOGS_EVERY_S = 2.0
+# How long results wait for a home that does not answer. Meanwhile their owner can fetch them from here.
+KEEP_RESULTS_S = 30 * 86400
 
 
 class Execution:
@@ -51,7 +59,7 @@ class Execution:
         self._usage = usage
         self._tasks = Tasks()
         self.live: dict[AttemptId, Attempt] = {}
-        self._following: set[AttemptId] = set()
+        self._following: dict[AttemptId, None] = {}
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -79,6 +87,9 @@ class Execution:
         self._attempts.save(changed)
         self.live[attempt] = changed
 
+    async def _write(self, attempt: AttemptId, **changes: object) -> None:
+        await insist(partial(self._update, attempt, **changes))
+
     async def _run(self, key: AttemptId) -> None:
         work, workspace = self.live[key].work, self.workspace(key)
         assert work
@@ -91,14 +102,13 @@ class Execution:
                 ended = dataclasses.replace(ended, outcome=verdict, reason="it is leaving the overlay")
             ran_s = min(max(ended.ran_s, 0), work.runtime_s or 2**32)
             if ran_s:
-                self._usage.add(
-                    "given", key, self.live[key].home, work.owner, work.app, work.resources, ran_s
-                )
+                used = self.live[key].home, work.owner, work.app, work.resources, ran_s
+                await insist(partial(self._usage.add, "given", key, *used))
             self._reservations.release(key, ran=True)
             ending = await stepwise(folders.describe(workspace, work.outputs, ended))
             home, outputs = self.live[key].home, ending.outputs
             cached = outputs is not None and await self._staging.cache_outputs(home, workspace, outputs)
-            self._update(
+            await self._write(
                 key, phase="ended", ending=replace(ending, ran_s=ran_s, app=work.digest, cached=cached)
             )
             log.info("job %s of %s ended here: %s", key.job, work.owner, ending.reason)
@@ -108,7 +118,8 @@ class Execution:
         await asyncio.to_thread(folders.remove, workspace)
         told = self.live[key].ending
         outcome = told and replace(told, outputs=None, log=None)
-        self._update(key, phase="settled", work=replace(work, values={}, inputs={}, certs=()), ending=outcome)
+        kept = replace(work, values={}, inputs={}, certs=(), request_id=b"", grant=None)
+        await self._write(key, phase="settled", work=kept, ending=outcome)
         del self.live[key]
 
     async def _launch(self, key: AttemptId, work: Work) -> Exit | None:
@@ -133,12 +144,16 @@ class Execution:
             except (LidcError, OSError) as error:
                 failures.append(Exit("lost", f"the inputs could not be staged: {error}"))
 
+        def commit() -> None:
+            if not (self.live[key].stopping or failures):
+                self._update(key, phase="launched")
+
         if not self.live[key].stopping:
             self._tasks.start(stage(), ("stage", key))
             await self._tasks.join(("stage", key))
-        if self.live[key].stopping or failures:
+        await insist(commit)
+        if self.live[key].phase != "launched":
             return failures[0] if failures else _STOPPED
-        self._update(key, phase="launched")
         await self._backend.launch(
             Task(self.workspace(key), app, work.values, work.resources, work.runtime_s, str(work.owner))
         )
@@ -158,23 +173,34 @@ class Execution:
             started_at.append(monotonic())
             self._tell(key, started=True, queued="")
 
-        self._following.add(key)
+        self._following[key] = None
+        self._tasks.start(self._watch_logs(), "logs")
         try:
             if self.live[key].stopping:
                 await self._backend.cancel(self.workspace(key))
             ended = await self._backend.wait(
                 self.workspace(key), started, lambda why: self._tell(key, queued=why[:1000])
             )
+            if ended.outcome == "cancelled" and not self.live[key].stopping:
+                overlong = await asyncio.to_thread(folders.has_overlong_log, self.workspace(key))
+                ended = dataclasses.replace(_TOO_TALKATIVE, ran_s=ended.ran_s) if overlong else ended
             seen_s = monotonic() - started_at[0] if started_at else 0
             return ended if ended.ran_s else dataclasses.replace(ended, ran_s=seen_s)
         finally:
-            self._following.discard(key)
+            del self._following[key]
+
+    async def _watch_logs(self) -> None:
+        while self._following:
+            await asyncio.sleep(CHECK_LOGS_EVERY_S)
+            workspaces = filter(folders.has_overlong_log, list(map(self.workspace, self._following)))
+            for workspace in await asyncio.to_thread(list, workspaces):
+                await self._backend.cancel(workspace)
 
     async def _report(self, key: AttemptId) -> None:
         """Tell the home the latest news, until it has heard that; of an ending, until it has the results."""
-        home = self.live[key].home
-        pause = self._node.backoff(home)
-        while not self._node.view.has_gone(home):
+        view, first, heard_at = self._node.view, self.live[key].home, monotonic()
+        pause = self._node.backoff(first)
+        while not view.has_gone(home := view.successions.granter(first)):
             attempt = self.live[key]
             try:
                 report = Report(
@@ -183,13 +209,16 @@ class Execution:
                 noted = await self._node.call(home, placement.REPORT, report)
             except LidcError as error:
                 log.debug("could not report on job %s: %s", key.job, error)
+                if monotonic() - heard_at > KEEP_RESULTS_S:
+                    return
             else:
+                heard_at = monotonic()
                 if noted.done and attempt.ending is None:
-                    await self.stop(key)
+                    await insist(partial(self.stop, key))
                 if noted.done or (attempt.ending is None and self.live[key] == attempt):
                     return
             await pause()
             if ending := attempt.ending:
                 left = await asyncio.to_thread(folders.still_there, self.workspace(key), ending)
                 if left != ending:
-                    self._update(key, ending=left)
+                    await self._write(key, ending=left)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lidc_agent.apps.definition import App
-from lidc_agent.channel.callee import open_proof
+from lidc_agent.channel.callee import Asked, open_proof
 from lidc_agent.errors import LidcError
 from lidc_agent.lake.permits import Right, check_permit, checked_rules
 from lidc_agent.matching.ads import JobAd
@@ -20,19 +20,29 @@ from lidc_agent.trust.chain import Identity
 from lidc_agent.trust.keys import Untrusted
 
 
-def examine(grant: Grant, home: Identity, node: Node, offering: Offering, apps: Sequence[App]) -> Work:
+def home_for(caller: Principal, job: str, node: Node) -> Principal:
+    """The job's first home. Raises if the caller is no longer the one that grants its attempts."""
+    successions = node.view.successions
+    home = successions.home_of(job, caller.org) or caller
+    if (granter := successions.granter(home)) != caller:
+        raise Untrusted(f"the jobs of {home} are now those of {granter}")
+    return home
+
+
+def examine(
+    asked: Asked[Grant], home: Principal, node: Node, offering: Offering, apps: Sequence[App]
+) -> Work:
     """Return the work to do, or raise the reason to decline."""
-    user, request = _users_request(grant, home.principal, node)
+    grant = asked.body
+    user, request, made_from = _users_request(grant, home, node)
     owner = user.principal
     if request.require:
         expression(request.require, "--require")
     if sum(map(len, grant.inputs.values())) > MAX_INPUT_FILES:
         raise Untrusted("the grant has too many inputs")
-    rights = {
-        p: [_right(wire, home.principal, owner, node) for wire in wires] for p, wires in grant.inputs.items()
-    }
+    rights = {p: [_right(wire, asked.by, owner, node) for wire in wires] for p, wires in grant.inputs.items()}
     rules = checked_rules(right for found in rights.values() for right in found)
-    job = JobAd(owner, home.principal, request, grant.resources, grant.runtime_s, grant.groups, data=rules)
+    job = JobAd(owner, asked.by, request, grant.resources, grant.runtime_s, grant.groups, data=rules)
     fit = offering.judge(job, whole=True)
     if isinstance(fit, Refusal):
         raise LidcError(fit.reason)
@@ -41,11 +51,21 @@ def examine(grant: Grant, home: Identity, node: Node, offering: Offering, apps: 
     outputs = next(app.outputs for app in apps if app.offer == offer)
     runtime_s = grant.runtime_s or fit.max_runtime_s
     return Work(
-        owner, offer.name, offer.digest, outputs, values, grant.inputs, grant.resources, runtime_s, user.certs
+        owner,
+        offer.name,
+        offer.digest,
+        outputs,
+        values,
+        grant.inputs,
+        grant.resources,
+        runtime_s,
+        user.certs,
+        made_from,
+        asked.proof,
     )
 
 
-def _users_request(grant: Grant, home: Principal, node: Node) -> tuple[Identity, Request]:
+def _users_request(grant: Grant, home: Principal, node: Node) -> tuple[Identity, Request, bytes]:
     user, interest, submission = open_proof(
         grant.request, SUBMIT, COMPUTE, node.view.keyring, node.host.now()
     )
@@ -56,7 +76,8 @@ def _users_request(grant: Grant, home: Principal, node: Node) -> tuple[Identity,
         or submission.home not in ("", home.uid)
     ):
         raise Untrusted(f"the request was not made to {home} by one of its users")
-    if grant.attempt.job != job_id(home, user.key.der, request_id(submission, interest.signature.covered)):
+    made_from = request_id(submission, interest.signature.covered)
+    if grant.attempt.job != job_id(home, user.key.der, made_from):
         raise Untrusted("the job's id does not follow from the request")
     request = read_request(interest.name, submission)
     if not any(
@@ -64,12 +85,12 @@ def _users_request(grant: Grant, home: Principal, node: Node) -> tuple[Identity,
         for option in request.options
     ):
         raise Untrusted("the grant is for another size than the user asked for")
-    return user, request
+    return user, request, made_from
 
 
-def _right(wire: bytes, home: Principal, owner: Principal, node: Node) -> Right:
+def _right(wire: bytes, granter: Principal, owner: Principal, node: Node) -> Right:
     """Even where this cluster already has the bytes, their keeper must say that the user may read them."""
     right = check_permit(wire, node.view.keyring, node.host.now())
-    if (right.permit.user, right.permit.agent) != (owner, home):
+    if (right.permit.user, node.view.successions.granter(right.permit.agent)) != (owner, granter):
         raise Untrusted(f"the grant does not show that {owner} may read {right.manifest.name.short}")
     return right

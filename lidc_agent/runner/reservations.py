@@ -35,7 +35,8 @@ REMEMBERED_WAITS = 9
 
 
 class Reservations:
-    def __init__(self, node: Node, ledger: Ledger, offering: Offering) -> None:
+    def __init__(self, node: Node, ledger: Ledger, offering: Offering, instance: int) -> None:
+        self.instance = instance
         self._node = node
         self._ledger = ledger
         self._offering = offering
@@ -153,7 +154,10 @@ class Reservations:
                 self._wait(home, room)
             self.settle()
             wire = signed.sign(
-                node.credential, Reservation(demand.nonce), generic(demand.nonce.hex()), with_certs=False
+                node.credential,
+                Reservation(demand.nonce, self.instance),
+                generic(demand.nonce.hex()),
+                with_certs=False,
             )
             return Reserved(wire, calls_back=calls_back)
         node.audit.refusal(home, f"room for {demand.app}: {refusal.reason}")

@@ -4,14 +4,17 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from lidc_agent.apps.definition import App
 from lidc_agent.backends.interface import Backend
 from lidc_agent.channel.callee import Asked
-from lidc_agent.errors import LidcError
+from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.host.storage import Database
-from lidc_agent.host.tasks import Tasks
+from lidc_agent.host.tasks import Tasks, insist
 from lidc_agent.lake.files import reader
 from lidc_agent.lake.service import Lake
 from lidc_agent.matching.policy import Book
@@ -22,7 +25,7 @@ from lidc_agent.protocol import placement
 from lidc_agent.protocol.calls import Nothing, Ticket
 from lidc_agent.protocol.gossip import Profile
 from lidc_agent.protocol.identity import Org, Principal
-from lidc_agent.protocol.jobs import LOG_PAGE_BYTES, State, Status
+from lidc_agent.protocol.jobs import LOG_PAGE_BYTES
 from lidc_agent.protocol.placement import (
     AttemptId,
     Collect,
@@ -30,16 +33,21 @@ from lidc_agent.protocol.placement import (
     Grant,
     LogBytes,
     LogRange,
+    Present,
     Refusal,
+    Roll,
 )
+from lidc_agent.protocol.request import home_tag
 from lidc_agent.runner.attempts import Attempt, Attempts
 from lidc_agent.runner.execution import Execution
-from lidc_agent.runner.grants import examine
+from lidc_agent.runner.grants import examine, home_for
 from lidc_agent.runner.ledger import Ledger
 from lidc_agent.runner.offering import Offering
 from lidc_agent.runner.reservations import Reservations
 from lidc_agent.runner.staging import Staging
+from lidc_agent.runner.witness import Witness
 from lidc_agent.runner.workspace import read_log, source
+from lidc_agent.trust.keys import Untrusted
 
 log = logging.getLogger(__name__)
 
@@ -66,19 +74,32 @@ class Runner:
         self._backend = backend
         self._attempts = Attempts(database)
         usage, self._offering = Usage(database, node.host), Offering(node, policies, profile)
-        self._reservations = Reservations(node, Ledger(usage.spent_cpu_s), self._offering)
+        if not database.counter("instance"):
+            self._begin_anew()
+        instance = database.counter("instance")
+        self._reservations = Reservations(node, Ledger(usage.spent_cpu_s), self._offering, instance)
         self._staging = staging = Staging(node, lake, work, backend.protects_inputs)
         self._execution = Execution(
             node, self._attempts, backend, work, apps, self._reservations, staging, usage
         )
+        self.witness = Witness(node, self._attempts, self._execution)
         node.on_distrust.append(self._stop_distrusted)
         node.on_change.append(self._stop_orphans)
         self._outsiders: Counter[Org] = Counter()
         node.callee.serve(placement.GRANT, self._grant)
         node.callee.serve(placement.STOP, self._stop)
         node.callee.serve(placement.WITHDRAW, self._withdraw)
+        node.callee.serve(placement.ROLL_CALL, self._roll_call)
         node.callee.serve(placement.COLLECT, self._collect)
         node.callee.serve(placement.TAIL, self._tail)
+
+    def _begin_anew(self) -> None:
+        """The database is new or restored. What it lists as accepted may since have been launched."""
+        with self._database.transaction():
+            for attempt in self._attempts.unsettled():
+                if attempt.phase == "accepted":
+                    self._attempts.save(replace(attempt, phase="launched"))
+            self._database.set_counter("instance", int.from_bytes(self._node.host.secret(6)) + 1)
 
     def start(self) -> None:
         for attempt in self._attempts.unsettled():
@@ -106,17 +127,23 @@ class Runner:
         for key, attempt in self._execution.live.items():
             if attempt.home.org.key not in orgs:
                 continue
-            if self._node.view.has_barred(attempt.home) or (
+            if self._node.view.has_barred(self._granter(attempt)) or (
                 attempt.work and self._node.view.revocations.covers(attempt.work.certs)
             ):
-                self._tasks.start(self._execution.stop(key))
+                self._stop_soon(key)
+
+    def _granter(self, attempt: Attempt) -> Principal:
+        return self._node.view.successions.granter(attempt.home)
+
+    def _stop_soon(self, key: AttemptId, handed_back: bool = False) -> None:
+        self._tasks.start(insist(partial(self._execution.stop, key, handed_back)))
 
     def _stop_orphans(self, home: Cluster) -> None:
         """A home that has left cancelled its jobs, whether or not we heard that."""
         if home.profile.left:
             for key, attempt in self._execution.live.items():
-                if attempt.home == home.principal:
-                    self._tasks.start(self._execution.stop(key))
+                if self._granter(attempt) == home.principal:
+                    self._stop_soon(key)
 
     def jobs(self) -> list[str]:
         """Those that are here and not yet delivered."""
@@ -124,45 +151,28 @@ class Runner:
 
     def hand_back(self) -> None:
         for key, attempt in self._execution.live.items():
-            if attempt.home != self._node.me:
-                self._tasks.start(self._execution.stop(key, handed_back=True))
-
-    def provisional(self, job: str, user: Principal) -> Status | None:
-        for stored in self._attempts.of_job(job):
-            attempt = self._execution.live.get(stored.id, stored)
-            if attempt.work and attempt.work.owner == user:
-                states: dict[str, State] = {
-                    "succeeded": "Completed",
-                    "failed": "Failed",
-                    "cancelled": "Cancelled",
-                }
-                ending = attempt.ending
-                state = (
-                    states.get(ending.outcome, "Pending")
-                    if ending
-                    else "Running"
-                    if attempt.started
-                    else "Pending"
-                )
-                told = f"according to {self._node.me}, as its home {attempt.home} is out of touch"
-                reason = f"{ending.reason[:2000]}, {told}" if ending else told
-                exit_code = ending.exit_code if ending else None
-                return Status(
-                    job, attempt.work.app, state, reason, str(self._node.me), exit_code, 1, provisional=True
-                )
-        return None
+            if self._granter(attempt) != self._node.me:
+                self._stop_soon(key, handed_back=True)
 
     async def _grant(self, asked: Asked[Grant]) -> Decision:
-        grant, home = asked.body, asked.by
+        grant, granter = asked.body, asked.by
+        self._node.learn(grant.successions)
+        home = home_for(granter, grant.attempt.job, self._node)
         if known := self._attempts.get(home, grant.attempt):
             return Decision(known.refusal)
+        if grant.epoch < self._node.view.successions.charge(home).epoch:
+            raise Untrusted(f"{granter} has been restored from a backup, and the grant is from before that")
+        if grant.instance not in (0, self._reservations.instance):
+            return (
+                Decision()
+            )  # It may have started, so it cannot be declined. The next roll call finds it lost.
         try:
-            work = examine(grant, asked.signer, self._node, self._offering, self._apps())
+            work = examine(asked, home, self._node, self._offering, self._apps())
             self._staging.check_room(work, home)
         except LidcError as error:
-            self._reservations.release((home, grant.reservation))
+            self._reservations.release((granter, grant.reservation))
             return self._decline(home, grant.attempt, Refusal(str(error)[:4000]))
-        if refusal := self._reservations.take(home, work.room, grant.reservation, grant.attempt):
+        if refusal := self._reservations.take(granter, work.room, grant.reservation, grant.attempt):
             return self._decline(home, grant.attempt, refusal)
         attempt = Attempt(grant.attempt, home, "accepted", work)
         try:
@@ -186,16 +196,29 @@ class Runner:
         self._attempts.save(Attempt(attempt, home, "settled", refusal=refusal))
         return Decision(refusal)
 
-    def _live(self, home: Principal, key: AttemptId) -> Attempt:
+    def _live(self, caller: Principal, key: AttemptId) -> Attempt:
         attempt = self._execution.live.get(key)
-        if attempt is None or attempt.home != home:
-            raise LidcError(f"{self._node.me} holds no such attempt for {home}")
+        if attempt is None or self._granter(attempt) != caller:
+            raise LidcError(f"{self._node.me} holds no such attempt for {caller}")
         return attempt
 
+    def _home_for(self, caller: Principal, key: AttemptId) -> Principal:
+        """A successor that we have not heard of must not be told that its attempt is gone."""
+        if not key.job.startswith(home_tag(home := home_for(caller, key.job, self._node))):
+            raise Unreachable(f"{self._node.me} has not heard that job {key.job} is one of {caller}")
+        return home
+
+    async def _roll_call(self, asked: Asked[Roll]) -> Present:
+        def started(key: AttemptId) -> bool | None:
+            home, attempt = self._home_for(asked.by, key), self._execution.live.get(key)
+            return attempt.started if attempt and attempt.home == home else None
+
+        return Present(tuple(map(started, asked.body.attempts)))
+
     async def _stop(self, asked: Asked[AttemptId]) -> Nothing:
-        known = self._attempts.get(asked.by, asked.body)
+        known = self._attempts.get(home := self._home_for(asked.by, asked.body), asked.body)
         if known is None:
-            self._decline(asked.by, asked.body, Refusal("it was stopped before its grant came"))
+            self._decline(home, asked.body, Refusal("it was stopped before its grant came"))
         elif known.phase != "settled":
             await self._execution.stop(asked.body)
         return Nothing()

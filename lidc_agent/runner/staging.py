@@ -129,7 +129,7 @@ class Staging:
     async def _sources(
         self, home: Principal, wanted: InputId, right: Right
     ) -> tuple[Read, Sequence[Principal]]:
-        lent = await self._node.call(home, placement.INPUT, wanted)
+        lent = await self._node.call(self._node.view.successions.granter(home), placement.INPUT, wanted)
         return Read(right.wire, lent.loan), lent.holders
 
 

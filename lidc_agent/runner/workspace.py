@@ -13,7 +13,10 @@ from lidc_agent.backends.interface import Exit, Workspace
 from lidc_agent.errors import LidcError
 from lidc_agent.lake import files
 from lidc_agent.lake.steps import Steps
-from lidc_agent.protocol.placement import Ending
+from lidc_agent.protocol.codec import encode
+from lidc_agent.protocol.data import MAX_FILES, Listing
+from lidc_agent.protocol.placement import MAX_LOG_BYTES, MAX_OUTPUT_BYTES, REPORT, Ending
+from lidc_agent.units import format_size
 
 
 def create(workspace: Workspace) -> None:
@@ -46,18 +49,22 @@ def read_log(workspace: Workspace, offset: int, size: int) -> bytes:
         return b""
 
 
+def has_overlong_log(workspace: Workspace) -> bool:
+    with suppress(OSError):
+        return workspace.log.lstat().st_size > MAX_LOG_BYTES
+    return False
+
+
 def describe(workspace: Workspace, patterns: Iterable[str], ended: Exit) -> Steps[Ending]:
     """Hash the log and, after a success, the outputs. A success without its outputs is a failure."""
     log = None
     with suppress(OSError, LidcError):
         if workspace.log.is_file() and workspace.log.stat().st_size:
-            log = yield from files.list_path(workspace.log, _opener(workspace, workspace.log))
+            log = yield from files.list_start(_opener(workspace, workspace.log), MAX_LOG_BYTES)
     if ended.outcome != "succeeded":
         return Ending(ended.outcome, ended.reason[:4000], ended.exit_code, log=log)
     try:
-        outputs = yield from files.list_files(
-            _outputs(workspace, patterns), _opener(workspace, workspace.work)
-        )
+        outputs = yield from _list_outputs(workspace, patterns)
     except (OSError, LidcError) as error:
         return Ending("failed", f"the program succeeded, but {error}"[:4000], ended.exit_code, log=log)
     return Ending("succeeded", ended.reason, ended.exit_code, outputs, log)
@@ -79,6 +86,22 @@ def still_there(workspace: Workspace, ending: Ending) -> Ending:
 
 def _opener(workspace: Workspace, inside: Path) -> files.Opener:
     return files.beneath(workspace.root.parent.resolve() / inside.relative_to(workspace.root.parent))
+
+
+def _list_outputs(workspace: Workspace, patterns: Iterable[str]) -> Steps[Listing]:
+    paths: set[str] = set()
+    for path in _outputs(workspace, patterns):
+        paths.add(path)
+        if len(paths) > MAX_FILES:
+            break
+    if (size := sum((workspace.work / path).lstat().st_size for path in paths)) > MAX_OUTPUT_BYTES:
+        raise LidcError(
+            f"its outputs have {format_size(size)}, over the limit of {format_size(MAX_OUTPUT_BYTES)}"
+        )
+    listing = yield from files.list_files(paths, _opener(workspace, workspace.work))
+    if len(encode(listing)) > REPORT.request_bytes - 2**20:
+        raise LidcError("the names of its outputs are too long to list; pack them into an archive")
+    return listing
 
 
 def _outputs(workspace: Workspace, patterns: Iterable[str]) -> Iterator[str]:

@@ -12,7 +12,8 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import Host
 
-_ECDSA = ec.ECDSA(hashes.SHA256())
+# RFC 6979: a signature depends on no randomness, so a simulated run repeats to the byte.
+_ECDSA = ec.ECDSA(hashes.SHA256(), deterministic_signing=True)
 _ORDER = 0xFFFFFFFF00000000FFFFFFFFFFFFFFFFBCE6FAADA7179E84F3B9CAC2FC632551
 _NONCE_BYTES = 12
 _SHARED_SECRETS = 4096

@@ -59,7 +59,7 @@ async def test_bad_rows_are_named_before_anything_is_sent(world, sheet, tmp_path
         with pytest.raises(LidcError) as refused:
             await begun(a, sheet)
         assert all(part in line for part, line in zip(lines, refused.value.lines, strict=True))
-    assert (await following.all_jobs(a.session()), tree(a.folder.lake)) == ([], {})
+    assert (await following.all_jobs(a.session()), tree(a.folder.lake / "blobs")) == ([], {})
 
 
 async def test_a_rerun_does_only_what_failed_changed_or_is_new_and_fetches_what_is_missing(

@@ -3,7 +3,6 @@ import shutil
 
 import pytest
 
-from lidc_agent.home.liaison import LOST_AFTER_S
 from lidc_agent.net.packet import Data, Interest
 from lidc_agent.sim.world import until
 from tests.scenes import ONE_SLOT, drop, history, is_call, pair, pass_all, settled
@@ -135,20 +134,6 @@ async def test_a_failure_of_the_cluster_is_retried_while_retries_last(world, ret
     job = await client.wait(job)
     assert (job.state, job.attempts, len(b.backend.launches)) == (state, retries + 1, retries + 1)
     assert any("its node went down" in line for line in await history(a, job))
-
-
-async def test_a_runner_silent_for_an_hour_is_given_up_and_stopped_when_it_returns(world):
-    a, b = await world.org("a", nodes=ONE_SLOT), await world.org("b")
-    await world.connect(a, b)
-    client = a.client()
-    await settled(client, await client.submit("work", {"seconds": 5}))
-    job = await settled(client, await client.submit("work", {"seconds": 2 * LOST_AFTER_S}))
-    await b.kill()
-    assert (await settled(client, job, LOST_AFTER_S - 60)).cluster == "b/main"
-    job = await settled(client, job, 120)
-    assert (job.cluster, job.attempts) == ("a/main", 2)
-    await b.start()
-    await until(lambda: not b.backend.running)
 
 
 async def test_a_job_is_not_completed_until_its_results_are_home(world, tmp_path):

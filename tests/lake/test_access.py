@@ -229,7 +229,7 @@ async def test_a_folder_is_published_in_place_only_where_the_admin_allows_and_ne
             await datasets.publish(bob.session(), path, REF)
     await datasets.publish(a.session(), secret, DataName("a", "admins"))
     await datasets.publish(bob.session(), db, REF)
-    assert tree(a.folder.lake) == {}
+    assert tree(a.folder.lake / "blobs") == {}
     await datasets.get(bob.session(), REF, tmp_path / "copy")
     assert tree(tmp_path / "copy") == tree(db)
     assert (await run_on(bob, "b", "lake:a/refs/ecoli/x/one")).state == "Completed"

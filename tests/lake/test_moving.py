@@ -147,7 +147,7 @@ async def test_a_new_version_of_a_folder_moves_only_its_new_files(world, tmp_pat
     await datasets.put(bob.session(), write(tmp_path / "db", {"one": same, "twin": same}), REF)
     await datasets.put(bob.session(), write(tmp_path / "db", {"new": a.host.secret(MIB)}), REF)
     assert mibs(moved) == {("bob", "a"): 3}
-    assert sorted(map(len, tree(a.folder.lake).values())) == [MIB, 2 * MIB]
+    assert sorted(map(len, tree(a.folder.lake / "blobs").values())) == [MIB, 2 * MIB]
 
 
 async def test_a_relay_sees_only_ciphertext_in_standard_packets(world):

@@ -131,10 +131,10 @@ async def test_only_the_two_parties_to_an_attempt_can_touch_it(world, tmp_path):
         (home, placement.INPUT, InputId(attempt, "input", 0)),
         (runner, placement.TAIL, LogRange(attempt, 0)),
         (runner, placement.COLLECT, Collect(attempt, "log")),
+        (runner, placement.STOP, attempt),
     ):
-        with pytest.raises(LidcError, match=r"holds no grant|holds no such attempt"):
+        with pytest.raises(LidcError, match=r"holds no grant|holds no such attempt|has not heard that job"):
             await third.call(peer, call, request)
-    await third.call(runner, placement.STOP, attempt)
     await third.call(home, placement.REPORT, Report(attempt, Ending("failed", "a lie")))
 
     assert (await client.wait(job)).state == "Completed"

@@ -1,0 +1,78 @@
+"""For a home that is lost: the copies at its standby, and finding its jobs at their runners."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from lidc_agent.protocol.calls import LARGE_BYTES, MEDIUM_BYTES, Call, Proof
+from lidc_agent.protocol.codec import Count, Model, Text
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.jobs import OfJob
+from lidc_agent.protocol.lake import Opened
+from lidc_agent.protocol.placement import AttemptId, Ending, InputId, Lent, Successions
+from lidc_agent.protocol.request import JobId
+
+CENSUS_PAGE = 1000
+
+
+class Changed(Model, frozen=True):
+    """The records of the jobs that changed after one turn of their home, up to another."""
+
+    epoch: Count
+    after: Count
+    through: Count
+    jobs: Annotated[tuple[bytes, ...], Meta(max_length=256)] = ()
+
+
+class Copied(Model, frozen=True):
+    through: Count
+
+
+class Copying(Model, frozen=True):
+    """Of a job's uploads."""
+
+    done: bool = False
+    problem: Text = ""
+
+
+class Seek(Model, frozen=True):
+    job: JobId
+    # The owner's call about that job, made to the caller.
+    proof: Proof
+
+
+class Held(Model, frozen=True):
+    """What the job's id was made from, which only its owner, its home and its runners know."""
+
+    home: Principal | None = None
+    user_key: Annotated[bytes, Meta(max_length=256)] = b""
+    request_id: Annotated[bytes, Meta(max_length=32)] = b""
+
+
+class Census(Model, frozen=True):
+    home: Principal
+    successions: Successions
+    after: AttemptId | None = None
+
+
+class Counted(Model, frozen=True):
+    attempt: AttemptId
+    # If the runner is done with it; without its files.
+    ending: Ending | None = None
+
+
+class Counts(Model, frozen=True):
+    attempts: Annotated[tuple[Counted, ...], Meta(max_length=CENSUS_PAGE)]
+    next: AttemptId | None = None
+
+
+# Between a home and its standby.
+COPY = Call("copy", "own agent", Changed, Copied, LARGE_BYTES)
+COPY_UPLOADS = Call("copy-uploads", "own agent", OfJob, Copying)
+LEND = Call("lend", "own agent", InputId, Lent)
+# For an owner whose job's home is out of touch.
+SEEK = Call("seek", "agent", Seek, Held, 2**16)
+SALVAGE = Call("salvage", "user", OfJob, Opened, reply_bytes=LARGE_BYTES)
+# From a home's successor to a runner: the attempts that the home granted it, and the grant of one, as it was signed.
+CENSUS = Call("census", "agent", Census, Counts, MEDIUM_BYTES, MEDIUM_BYTES)
+SHOW_GRANT = Call("show-grant", "agent", AttemptId, Proof, reply_bytes=LARGE_BYTES)
