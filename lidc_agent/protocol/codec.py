@@ -39,6 +39,7 @@ class Versioned(Model, frozen=True):
 
 
 M = TypeVar("M", bound=Model)
+_SKIPPER = msgspec.msgpack.Decoder(msgspec.Raw)
 
 
 def encode(message: Model) -> bytes:
@@ -48,8 +49,11 @@ def encode(message: Model) -> bytes:
 
 def decode(body: bytes, model: type[M]) -> M:
     try:
+        # msgpack makes room for the length that each nested array claims. Skipping through first takes no
+        # memory, and shows that the items are there.
+        _SKIPPER.decode(body)
         return msgspec.convert(msgpack.unpackb(body), model, builtin_types=(bytes,))
-    except (ValueError, TypeError, msgpack.UnpackException, msgspec.ValidationError) as error:
+    except (ValueError, TypeError, RecursionError, msgpack.UnpackException, msgspec.DecodeError) as error:
         raise Malformed(f"malformed {model.__name__} message: {str(error)[:200]}") from None
 
 
