@@ -13,7 +13,7 @@ from msgspec import Meta, structs
 
 from lidc_agent.errors import LidcError, UsageError
 from lidc_agent.net import name as names
-from lidc_agent.protocol.codec import Count, Digest, Model, Text
+from lidc_agent.protocol.codec import Count, Digest, Malformed, Model, Text
 from lidc_agent.protocol.identity import LABEL, Principal
 
 DATA = names.generic("ndn", "k8s", "data")
@@ -25,6 +25,7 @@ MAX_DEPTH = 48
 JOBS, UPLOADS = "jobs", "uploads"
 # The last part of the name of a job's results, and so of their folder when another job takes them whole.
 RESULTS = "out"
+_VERSION = "[0-9]{1,15}"
 _UNPRINTABLE = re.compile("[\0-\x1f\x7f\ud800-\udfff]")
 
 
@@ -56,7 +57,7 @@ class DataName:
         """Read `ORG/PATH[@VERSION]`, with or without `lake:`, or a full NDN name."""
         full = text.startswith(DATA_URI)
         rest = text.removeprefix(DATA_URI if full else "lake:").rstrip("/")
-        versioned = re.fullmatch(rf"(.*){'/v=' if full else '@'}([0-9]{{1,15}})", rest)
+        versioned = re.fullmatch(rf"(.*){'/v=' if full else '@'}({_VERSION})", rest)
         rest = versioned[1] if versioned else rest
         org, _, path = (unquote(rest) if full else rest).partition("/")
         problem = path_problem(path) if re.fullmatch(LABEL, org) and path else "write ORG/PATH"
@@ -70,6 +71,9 @@ class DataName:
 
     @property
     def short(self) -> str:
+        """As people type it. A path that ends like a version can be written only in full."""
+        if self.version is None and re.search(rf"@{_VERSION}\Z", self.path):
+            return str(self)
         return f"{self.org}/{self.path}" + ("" if self.version is None else f"@{self.version}")
 
     def check_fit_for(self, user: Principal) -> None:
@@ -164,6 +168,13 @@ class Manifest(Model, frozen=True):
     folder: bool
     size_bytes: Count
     digest: Digest
+
+    def __post_init__(self) -> None:
+        # The keeper may be another org's agent, and a runner stages the dataset under the path's last part.
+        if problem := path_problem(self.path):
+            raise Malformed(f"a dataset cannot have the path {self.path[:100]!r}: {problem}")
+        if not re.fullmatch(_VERSION, str(self.version)):
+            raise Malformed(f"a dataset cannot have the version {self.version}: it is too large")
 
     @property
     def name(self) -> DataName:
