@@ -1,5 +1,6 @@
 """NDN certificates (format 2.0): reading them, and issuing them."""
 
+import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
@@ -11,7 +12,7 @@ import msgspec
 from lidc_agent.net import name as names
 from lidc_agent.net import tlv
 from lidc_agent.net.packet import SHA256_WITH_ECDSA, Signature, parse_data
-from lidc_agent.protocol.identity import ORGS, Principal
+from lidc_agent.protocol.identity import LABEL, ORGS, Principal
 from lidc_agent.trust.keys import PrivateKey, PublicKey, Untrusted
 
 VALIDITY, NOT_BEFORE, NOT_AFTER = 253, 254, 255
@@ -46,12 +47,15 @@ class Certificate:
         key = PublicKey(data.content)
         if data.name[:-2] != key_name(subject, key):
             raise Untrusted("a certificate's name does not match its key")
-        return Certificate(wire, data.name, subject, key, data.signature, *period)
+        certificate = Certificate(wire, data.name, subject, key, data.signature, *period)
+        if certificate.mark and not re.fullmatch(LABEL, certificate.mark.partition("=")[2]):
+            raise Untrusted("a certificate's mark names no cluster")
+        return certificate
 
     @property
     def mark(self) -> str:
         """`on=CLUSTER` for a cluster's first user, `unix=CLUSTER` for an account that it enrolled, else nothing."""
-        text = self.name[-2][2:].decode(errors="replace")
+        text = names.text_of(self.name[-2])
         return text if self.subject.role == "user" and text.startswith(("on=", "unix=")) else ""
 
     @property
