@@ -1,6 +1,7 @@
 """Keys for tests that need no agent."""
 
-from lidc_agent.sim.host import EPOCH, SimHost, SimStorage
+from lidc_agent.sim.disk import SimStorage
+from lidc_agent.sim.host import EPOCH, SimHost
 from lidc_agent.trust.keystore import Keystore
 
 NOW = EPOCH

@@ -161,6 +161,7 @@ def _stage(folder: Folder, tar: tarfile.TarFile, members: dict[str, tarfile.TarI
             make_private(place)
         for leftover in (state / "restored", state / "restoring", lake / "restored"):
             shutil.rmtree(leftover, ignore_errors=True)
+        (lake / "restored" / "blobs").mkdir(mode=0o700, parents=True)
         for name in (name for name in members if re.fullmatch("lake/(format|blobs/[0-9a-f]{64})", name)):
             _unpack(tar, members[name], lake / "restored" / name.removeprefix("lake/"), folder)
         migrate(lake / "restored", folder.storage)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
+from contextvars import Context
 
 from lidc_agent.apps.definition import App
 from lidc_agent.backends.interface import Exit, Finding, Node, Supply, Task, Workspace
@@ -34,6 +35,7 @@ class SimBackend:
         self._changed: Callable[[], None] = lambda: None
         # Every start of the program, counted from outside the agent: (time, task).
         self.launches: list[tuple[float, Task]] = []
+        self.on_start: Callable[[Task], None] = lambda task: None
 
     @property
     def running(self) -> list[Workspace]:
@@ -112,10 +114,10 @@ class SimBackend:
 
     def _start(self, task: Task) -> None:
         self.launches.append((monotonic(), task))
+        self.on_start(task)
         task.workspace.log.write_text("started\n")
-        asyncio.get_running_loop().call_later(
-            float(task.values.get("seconds", ("0",))[0]) / self.speed, self._finish, task
-        )
+        takes_s = float(task.values.get("seconds", ("0",))[0]) / self.speed
+        asyncio.get_running_loop().call_later(takes_s, self._finish, task, context=Context())
 
     def _finish(self, task: Task) -> None:
         space = task.workspace

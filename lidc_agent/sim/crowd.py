@@ -19,6 +19,7 @@ from lidc_agent.overlay.records import Record, announce, introduce
 from lidc_agent.protocol.gossip import Position
 from lidc_agent.protocol.identity import Principal, Role
 from lidc_agent.sim.backend import APP
+from lidc_agent.sim.disk import SimStorage
 from lidc_agent.sim.world import Machine, World
 
 
@@ -32,6 +33,7 @@ async def crowd(
     """Machine n is of org n modulo `orgs`. All orgs are partners. Set `world.wires.rtt_ms` first."""
     machines = [Machine(world, name_of(number)) for number in range(count)]
     for number, machine in enumerate(machines):
+        machine.disk = SimStorage(compact=True)
         if number < orgs:
             machine.folder.keystore.found_org(f"org{number}", machine.name, "ada", machine.host)
         else:

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections import Counter, deque
 from collections.abc import Callable
+from contextvars import Context, copy_context
 
 from lidc_agent.errors import Unreachable
 from lidc_agent.host.clock import monotonic
@@ -26,24 +27,25 @@ class Wires:
         # When each path, which all connections between two machines share, has sent what it was given.
         self.busy_until: dict[tuple[str, str], float] = {}
         self.tap: Tap = lambda sender, receiver, packet: [packet]
+        # A packet that is held back for a time is overtaken by later ones.
+        self.late_s: Callable[[], float] = lambda: 0.0
+        self.contexts: dict[str, Context] = {}
         self.listeners: dict[str, tuple[bytes, Callable[[Face], None]]] = {}
         self.sent: Counter[str] = Counter()
         self.faces: dict[SimFace, None] = {}
-        self._cut: set[frozenset[str]] = set()
+        self._cut: set[tuple[str, str]] = set()
         # Machines that have lost power: nothing reaches or leaves them, not even the closing of a connection.
         self.dark: set[str] = set()
 
-    def cut(self, one: str, other: str) -> None:
+    def cut(self, one: str, other: str, one_way: bool = False) -> None:
         """Packets between the two vanish, with no word to either."""
-        self._cut.add(frozenset((one, other)))
+        self._cut |= {(one, other)} if one_way else {(one, other), (other, one)}
 
     def heal(self) -> None:
         self._cut.clear()
 
     def is_cut(self, one: str, other: str) -> bool:
-        return (
-            one in self.dark or other in self.dark or bool(self._cut and frozenset((one, other)) in self._cut)
-        )
+        return one in self.dark or other in self.dark or (one, other) in self._cut
 
     def connect(self, one: str, other: str) -> tuple["SimFace", "SimFace"]:
         near, far = SimFace(self, one, other), SimFace(self, other, one)
@@ -57,6 +59,8 @@ class SimFace(Face):
     def __init__(self, wires: Wires, machine: str, remote: str) -> None:
         super().__init__()
         self.machine, self.remote = machine, remote
+        # That of the process at this end.
+        self.context = copy_context()
         self._wires = wires
         # None is the closing of the connection.
         self._flying: deque[bytes | None] = deque()
@@ -78,9 +82,13 @@ class SimFace(Face):
         if wire and self.machine != self.remote:
             self._wires.sent[self.machine] += len(wire) + PACKET_OVERHEAD
         if not self._wires.is_cut(self.machine, self.remote):
-            self._flying.append(wire)
+            later, theirs = asyncio.get_running_loop().call_later, self.other.context
             delay_s = 0 if self.machine == self.remote else self._delay_s(len(wire or b""))
-            asyncio.get_running_loop().call_later(delay_s, self._arrive)
+            if wire and delay_s and (late_s := self._wires.late_s()):
+                later(delay_s + late_s, self._deliver, wire, context=theirs)
+            else:
+                self._flying.append(wire)
+                later(delay_s, self._arrive, context=theirs)
 
     def _delay_s(self, size_bytes: int) -> float:
         wires, path, queue_s = self._wires, (self.machine, self.remote), 0.0
@@ -90,7 +98,9 @@ class SimFace(Face):
         return queue_s + wires.rtt_ms(*path) / 2 / 1000
 
     def _arrive(self) -> None:
-        wire = self._flying.popleft()
+        self._deliver(self._flying.popleft())
+
+    def _deliver(self, wire: bytes | None) -> None:
         if wire is None:
             self.other.close()
         elif not self.other.closed and (unwrapped := unwrap(wire))[0]:
@@ -107,7 +117,7 @@ class SimNetwork:
 
     async def dial(self, address: str) -> Face:
         remote = address.rpartition(":")[0]
-        if self._wires.is_cut(self._machine, remote):
+        if self._wires.is_cut(self._machine, remote) or self._wires.is_cut(remote, self._machine):
             await asyncio.sleep(HANDSHAKE_S)
             raise Unreachable(f"{address}: no answer")
         await asyncio.sleep(2 * self._wires.rtt_ms(self._machine, remote) / 1000)
@@ -116,11 +126,13 @@ class SimNetwork:
         near, far = self._wires.connect(self._machine, remote)
         self._wires.sent.update(dict.fromkeys((self._machine, remote), DIAL_OVERHEAD))
         near.tls_key, accept = self._wires.listeners[address]
-        accept(far)
+        far.context = self._wires.contexts.get(remote, far.context).copy()
+        far.context.run(accept, far)
         return near
 
     async def listen(self, address: str, accept: Callable[[Face], None]) -> Callable[[], None]:
         self._wires.listeners[address] = self._key, accept
+        self._wires.contexts[self._machine] = copy_context()
 
         def stop() -> None:
             del self._wires.listeners[address]

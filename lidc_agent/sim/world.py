@@ -22,8 +22,9 @@ from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.identity import Role
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.sim.backend import APP, SimBackend
-from lidc_agent.sim.host import SimHost, SimStorage
-from lidc_agent.sim.loop import VirtualLoop
+from lidc_agent.sim.disk import SimStorage
+from lidc_agent.sim.host import SimHost
+from lidc_agent.sim.loop import Process, VirtualLoop
 from lidc_agent.sim.network import SimNetwork, Wires
 from lidc_agent.trust.chain import Identity
 from lidc_agent.trust.invitations import Kind, Token
@@ -40,6 +41,8 @@ class Machine:
         self.address = f"{name}:1"
         self.host = SimHost(f"{world.seed}/{name}", world.shared)
         self.backend = SimBackend(nodes)
+        self.disk = SimStorage()
+        self.process = Process()
         self.root = world.root / name
         self.agent: Agent | None = None
         self._world = world
@@ -47,20 +50,29 @@ class Machine:
 
     @property
     def folder(self) -> Folder:
-        return Folder(self.root, SimStorage())
+        return Folder(self.root, self.disk)
 
     async def start(self) -> None:
         network = SimNetwork(self._world.wires, self.name, self.folder.keystore.identity("agent").key.der)
         agent = Agent(self.folder, self.host, network, self.backend)
-        await agent.start()
+        await asyncio.create_task(agent.start(), context=self.process.context.copy())
         self.agent = agent
 
     async def kill(self) -> None:
         """Stopping writes and sends nothing, so to the rest it is a crash."""
         if agent := self.agent:
             self.agent = None
-            agent.node.endpoint.forwarder.close()
+            self.process.context.copy().run(agent.node.endpoint.forwarder.close)
+            self.process.resume()
             await agent.stop()
+
+    async def cut_power(self) -> None:
+        """Also ends its jobs, and says nothing to its peers."""
+        self._world.wires.dark.add(self.name)
+        await self.kill()
+        self.backend.lose_all()
+        self.disk.lose_unflushed(self.folder.lake / "blobs")
+        self._world.wires.dark.remove(self.name)
 
     def invite(self, kind: Kind = "org", name: str | None = None, valid_s: int = 3600) -> Token:
         return membership.invite(self.folder, kind, name, valid_s, self.host)
@@ -102,7 +114,7 @@ class Machine:
         if self.agent is None:
             raise Unreachable(f"no agent is running on {self.name}")
         near, far = self._world.wires.connect(self.name, self.name)
-        far.scope, far.wide = Scope.LOCAL, True
+        far.scope, far.wide, far.context = Scope.LOCAL, True, self.process.context
         endpoint.forwarder.attach(near)
         self.agent.node.endpoint.forwarder.attach(far)
         return near, self.agent.node.credential.identity

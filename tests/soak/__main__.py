@@ -1,0 +1,63 @@
+"""Runs seeds of the fault simulation, and exits 1 if any breaks a promise. `--first N --seeds 1 -v` replays one."""
+
+import argparse
+import gc
+import logging
+import os
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+from functools import partial
+from multiprocessing import Pool
+from pathlib import Path
+
+from lidc_agent.host.clock import monotonic
+from tests.soak.checkers import violations
+from tests.soak.overlay import make_template
+from tests.soak.trial import run_trial
+
+
+def run(seed, root, verbose):
+    try:
+        notes = run_trial(seed, root / "template", root / str(seed))
+    except Exception:
+        return seed, [traceback.format_exc(limit=-4)], Counter()
+    for item in (*notes.plans.values(), *notes.starts, *notes.refusals) if verbose else ():
+        print(item)
+    ends = Counter(plan.seen[-1].state for plan in notes.plans.values() if plan.id)
+    return seed, violations(notes), notes.faults + ends + Counter(starts=len(notes.starts))
+
+
+def stamp(record):
+    record.at = monotonic()
+    return True
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--seeds", type=int, default=10_000)
+    parser.add_argument("--processes", type=int, default=os.cpu_count())
+    parser.add_argument("-v", "--verbose", action="store_true")
+    given, began, counts, broken = parser.parse_args(), time.monotonic(), Counter(), 0
+    with tempfile.TemporaryDirectory(prefix="lidc-soak-") as root:
+        logging.getLogger().addHandler(logging.NullHandler())
+        make_template(Path(root, "template"))
+        if given.verbose:
+            logging.basicConfig(level="INFO", format="%(at)8.3f %(message)s", force=True)
+            logging.getLogger().handlers[0].addFilter(stamp)
+        seeds = range(given.first, given.first + given.seeds)
+        gc.freeze()
+        gc.set_threshold(100_000)
+        with Pool(given.processes, maxtasksperchild=200) as pool:
+            for seed, found, counted in pool.imap(
+                partial(run, root=Path(root), verbose=given.verbose), seeds
+            ):
+                counts, broken = counts + counted, broken + bool(found)
+                for text in found:
+                    print(f"seed {seed}: {text}", flush=True)
+    print(f"{given.seeds:,} seeds in {time.monotonic() - began:.0f} s; {broken} broke a promise.")
+    print(", ".join(f"{name} {count:,}" for name, count in sorted(counts.items())))
+    sys.exit(bool(broken))

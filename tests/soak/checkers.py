@@ -1,0 +1,114 @@
+"""One checker for each promise, and for quotas and capacity. Each yields what it finds broken in a trial's notes."""
+
+from collections import Counter
+
+from lidc_agent.protocol.jobs import FINAL
+from tests.soak.overlay import CPUS, ORG_OF
+
+
+def no_controller(notes):
+    if notes.newcomer not in (None, "Completed"):
+        yield f"with one agent gone, a newcomer's job did not complete: {notes.newcomer}"
+
+
+def both_sides_agree(notes):
+    for start in notes.starts:
+        if not notes.may_run(notes.plans[start.name], start.cluster):
+            yield f"{start.name} started on {start.cluster}"
+
+
+def one_outcome(notes):
+    for plan in (plan for plan in notes.plans.values() if plan.id):
+        told = [job for job in plan.seen if not job.provisional]
+        ends = {(job.state, job.outputs) for job in told if job.state in FINAL}
+        if _may_be_forgotten(notes, plan):
+            continue
+        if not (told and told[-1].state in FINAL):
+            yield f"{plan.name} never ended: {plan.seen[-1].reason}"
+        elif told[-1].state == "Completed" and plan.exit:
+            yield f"{plan.name} completed, though its program fails"
+        elif told[-1].state == "Cancelled" and not plan.cancelled:
+            yield f"{plan.name} was cancelled by nobody"
+        if plan.home in notes.recovered:
+            continue  # The last word of a lost home may be lost with it.
+        if len(ends) > 1 or len(plan.results) > 1:
+            yield f"{plan.name} ended as {ends}, with the results {plan.results}"
+        elif told[-1].state == "Completed" and plan.output is None:
+            yield f"the result of {plan.name} cannot be fetched"
+    for plan in notes.plans.values():
+        if plan.output not in (None, plan.name.encode() + plan.input):
+            yield f"{plan.name} has a wrong result"
+
+
+def _may_be_forgotten(notes, plan):
+    """A backup lacks later jobs, and a standby lacks those of which the user was warned."""
+    return plan.home in notes.recovered and (plan.uncopied or notes.faults["restore"])
+
+
+def no_second_start(notes):
+    for plan in notes.plans.values():
+        starts = [start for start in notes.starts if start.name == plan.name]
+        # A lost home may have granted attempts that its successor cannot count.
+        most = (1 + plan.retries) * (2 if plan.retries and plan.home in notes.recovered else 1)
+        if len(starts) > most:
+            yield f"{plan.name}, with {plan.retries} retries, started {len(starts)} times"
+        if len({start.attempt.rpartition("-")[0] for start in starts}) > 1:
+            yield f"one request made several jobs of {plan.name}"
+        if len({(start.cluster, start.attempt) for start in starts}) < len(starts):
+            yield f"an attempt of {plan.name} was launched twice"
+
+
+def privacy(notes):
+    if notes.overheard:
+        yield f"{len(notes.overheard)} packets showed an input to a relay"
+    if notes.pried:
+        yield f"another user read {notes.pried}"
+    for cluster, names in notes.holds.items():
+        for plan in map(notes.plans.get, names):
+            if ORG_OF[cluster] != ORG_OF[plan.home] and not notes.may_run(plan, cluster):
+                yield f"{cluster} holds the input of {plan.name}"
+
+
+def reasons(notes):
+    told = [job.reason for plan in notes.plans.values() for job in plan.seen]
+    for text in (*told, *notes.refusals):
+        if len(text.split()) < 3 or "internal error" in text:
+            yield f"{text!r} is no reason"
+
+
+def quotas(notes):
+    for start in notes.starts:
+        held = Counter()
+        for name, cpus in start.busy:
+            held[ORG_OF[notes.plans[name].home]] += cpus
+        for org, cpus in held.items():
+            if cpus > notes.terms.most_cpus(start.cluster, org) and start.cluster not in notes.recovered:
+                yield f"{org} had {cpus} CPUs of {start.cluster} at {start.at:.2f} s"
+
+
+def capacity(notes):
+    for start in notes.starts:
+        if (cpus := sum(cpus for _, cpus in start.busy)) > CPUS and start.cluster not in notes.recovered:
+            yield f"{start.cluster} ran {cpus} CPUs at {start.at:.2f} s"
+
+
+def calm(notes):
+    yield from (f"left behind at {place}" for place in notes.leftovers)
+    yield from (f"an agent logged: {text}" for text in notes.errors)
+
+
+CHECKERS = (
+    no_controller,
+    both_sides_agree,
+    one_outcome,
+    no_second_start,
+    privacy,
+    reasons,
+    quotas,
+    capacity,
+    calm,
+)
+
+
+def violations(notes):
+    return [f"{checker.__name__}: {text}" for checker in CHECKERS for text in checker(notes)]

@@ -1,0 +1,193 @@
+"""What goes wrong. Each fault lasts as long as its coroutine."""
+
+import asyncio
+import logging
+from collections import Counter
+from contextlib import suppress
+from errno import EIO
+
+from lidc_agent.agent import backups, retiring
+from lidc_agent.errors import LidcError, Unwritable
+from lidc_agent.net.packet import Interest
+from lidc_agent.sim.loop import Crash
+
+log = logging.getLogger(__name__)
+
+# From a hiccup to well past the shortest lease.
+LONGEST_S = (0.3, 3.0, 8.0, 16.0)
+OF_MACHINES = ("kill", "crash", "crash", "power", "pause", "disk", "skew", "node")
+OF_LINKS = ("cut", "cut_one_way", "loss", "duplication", "reordering")
+
+
+class Faults:
+    def __init__(self, world, machines, random, overheard):
+        self.counts = Counter()
+        # The clusters whose state went back in time, or whose jobs passed to another.
+        self.recovered = set()
+        self._world, self._machines, self._random, self._overheard = world, machines, random, overheard
+        self._turns = {name: asyncio.Lock() for name in machines}
+        self._cuts, self._odds = [], Counter()
+        world.wires.tap, world.wires.late_s = self._tap, self._late_s
+
+    async def storm(self, within_s):
+        random = self._random
+        kinds = random.choices(OF_MACHINES + OF_LINKS, k=random.randint(3, 10))
+        kinds += random.choices([[], ["retire"], ["restore"]], [6, 2, 2])[0]
+        async with asyncio.TaskGroup() as group:
+            for kind in kinds:
+                name, other = random.sample(list(self._machines), 2)
+                timing = random.uniform(0, within_s), random.uniform(0, random.choice(LONGEST_S))
+                group.create_task(self._strike(kind, "a" if kind == "retire" else name, other, *timing))
+
+    async def _strike(self, kind, name, other, after_s, for_s):
+        await asyncio.sleep(after_s)
+        if kind in OF_LINKS:
+            log.info("fault: %s of %s, or to %s, for %.2f s", kind, name, other, for_s)
+            await getattr(self, kind)(name, other, for_s)
+        else:
+            async with self._turns[name]:
+                if not self._machines[name].agent:
+                    return
+                log.info("fault: %s of %s, for %.2f s", kind, name, for_s)
+                await getattr(self, kind)(self._machines[name], for_s)
+        self.counts[kind] += 1
+
+    async def kill(self, machine, for_s):
+        await machine.kill()
+        await asyncio.sleep(for_s)
+        await machine.start()
+
+    async def crash(self, machine, for_s, stop=None):
+        """Just before or just after one of its next writes."""
+        left, dark, struck = self._random.randint(1, 12), self._world.wires.dark, asyncio.Event()
+
+        def step(step):
+            nonlocal left
+            if struck.is_set() and step != "written":
+                raise Unwritable("it has crashed")
+            if not (left := left - 1):
+                dark.add(machine.name)
+                machine.process.pause()
+                struck.set()
+                raise Crash
+
+        machine.disk.on_step = step
+        with suppress(TimeoutError):
+            await asyncio.wait_for(struck.wait(), 3)
+        left = -1
+        struck.set()
+        dark.discard(machine.name)
+        await (stop or machine.kill)()
+        machine.disk.on_step = lambda step: None
+        await asyncio.sleep(for_s)
+        await machine.start()
+
+    async def power(self, machine, for_s):
+        await self.crash(machine, for_s, machine.cut_power)
+
+    async def pause(self, machine, for_s):
+        machine.process.pause()
+        await asyncio.sleep(for_s)
+        machine.process.resume()
+
+    async def disk(self, machine, for_s):
+        odds = self._random.choice((0.2, 0.5, 1))
+
+        def step(step):
+            if step != "written" and self._random.random() < odds:
+                raise (
+                    Unwritable("the disk is full") if step == "write" else OSError(EIO, "Input/output error")
+                )
+
+        machine.disk.on_step = step
+        await asyncio.sleep(for_s)
+        machine.disk.on_step = lambda step: None
+
+    async def skew(self, machine, for_s):
+        machine.host.skew_s = self._random.choice((-1, 1)) * self._random.choice((100, 600, 86400, 4e7))
+        await asyncio.sleep(for_s)
+        machine.host.skew_s = 0
+
+    async def node(self, machine, for_s):
+        machine.backend.lose_all()
+
+    async def retire(self, machine, for_s):
+        """The admin may be wrong: half of the time, the home is only cut off, and comes back."""
+        spare, lost, dark = self._machines["spare"], self._random.random() < 0.5, self._world.wires.dark
+        await machine.cut_power() if lost else dark.add(machine.name)
+        await asyncio.sleep(for_s)
+        self.recovered.add(machine.name)
+        async with self._turns["spare"]:
+            retiring.retire(
+                spare.folder, retiring.lost_cluster(spare.folder, "main", spare.host)[0], spare.host
+            )
+            await self._reload(spare)
+        await asyncio.sleep(for_s / 2)
+        dark.discard(machine.name)
+
+    async def restore(self, machine, for_s):
+        backups.back_up(machine.folder, backup := self._world.root / "backup.tar")
+        await asyncio.sleep(for_s / 2)
+        await machine.kill()
+        self.recovered.add(machine.name)
+        if self._random.random() < 0.5:
+            (machine.folder.state / "agent.db").unlink()
+        backups.stage_restore(machine.folder, backup)
+        await machine.start()
+
+    async def _reload(self, machine):
+        while True:
+            with suppress(LidcError):
+                return await machine.reload()
+            await asyncio.sleep(1)
+
+    async def cut(self, one, other, for_s, one_way=False):
+        alone = self._random.random() < 0.6
+        cuts = [(one, name, one_way) for name in self._machines if name != one and (alone or name == other)]
+        self._cuts += cuts
+        self._recut()
+        await asyncio.sleep(for_s)
+        for cut in cuts:
+            self._cuts.remove(cut)
+        self._recut()
+
+    async def cut_one_way(self, one, other, for_s):
+        await self.cut(one, other, for_s, one_way=True)
+
+    def _recut(self):
+        self._world.wires.heal()
+        for cut in self._cuts:
+            self._world.wires.cut(*cut)
+
+    async def _raise_odds(self, kind, for_s):
+        self._odds[kind] += (percent := self._random.choice((5, 20, 40)))
+        await asyncio.sleep(for_s)
+        self._odds[kind] -= percent
+
+    async def loss(self, one, other, for_s):
+        await self._raise_odds("loss", for_s)
+
+    async def duplication(self, one, other, for_s):
+        await self._raise_odds("duplication", for_s)
+
+    async def reordering(self, one, other, for_s):
+        await self._raise_odds("reordering", for_s)
+
+    def _happens(self, kind):
+        return self._odds[kind] and self._random.randrange(100) < self._odds[kind]
+
+    def _late_s(self):
+        return (
+            self._random.uniform(0, self._random.choice((0.05, 1, 8))) if self._happens("reordering") else 0
+        )
+
+    def _tap(self, sender, receiver, packet):
+        if sender != receiver:
+            self._overheard(packet)
+            if self._happens("loss"):
+                return []
+        if self._happens("duplication"):
+            # With a nonce of its own, so that no forwarder takes it for a loop.
+            again = packet.with_nonce(self._random.randbytes(4)) if isinstance(packet, Interest) else packet
+            return [packet, again]
+        return [packet]
