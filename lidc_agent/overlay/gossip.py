@@ -179,7 +179,10 @@ class Gossip:
             if (
                 isinstance(record.body, Announcement)
                 and record.origin == me
-                and record.version > (self._boot, self._sequence)
+                and (
+                    record.version > (self._boot, self._sequence)
+                    or (source and record.body not in self._own.values())
+                )
             ):
                 # From before our state was lost or restored: outbid it, or peers would ignore us.
                 self._boot = self._archive.next_boot(above=record.version[0])

@@ -95,12 +95,39 @@ async def test_a_cancel_that_overtakes_its_grant_keeps_the_job_from_starting(wor
 async def test_a_short_break_in_the_network_restarts_nothing(world):
     a, b = await pair(world)
     client = a.client()
-    job = await settled(client, await client.submit("work", {"seconds": 100}))
+    job = await settled(client, await client.submit("work", {"seconds": 86400}))
     world.wires.cut("a", "b")
     assert "out of touch" in (await settled(client, job, 30)).reason
     world.wires.heal()
-    job = await client.wait(job)
-    assert (job.state, job.attempts, len(b.backend.launches)) == ("Completed", 1, 1)
+    job = await settled(client, job, 300)
+    assert (job.reason, job.attempts, len(b.backend.launches)) == ("running on b/main", 1, 1)
+
+
+async def test_a_job_that_ends_during_a_partition_completes_after_it(world):
+    a, b = await pair(world)
+    job = await settled(a.client(), await a.client().submit("work", {"seconds": 10}))
+    world.wires.cut("a", "b")
+    await asyncio.sleep(60)
+    world.wires.heal()
+    assert ((await a.client().wait(job)).state, len(b.backend.launches)) == ("Completed", 1)
+    await until(lambda: not list(b.folder.work.iterdir()))
+
+
+@pytest.mark.parametrize("victim", ["a", "b"])
+@pytest.mark.parametrize("jump_s", [-4e7, 4e7])
+async def test_a_clock_that_jumps_by_a_year_ends_no_job_and_removes_no_result(
+    world, tmp_path, victim, jump_s
+):
+    a, b = await world.org("a", offers=False, settings={"lake": {"keep_results": "1d"}}), await world.org("b")
+    await world.connect(a, b)
+    client = a.client()
+    done = await client.wait(await client.submit("work", {"text": "kept"}))
+    job = await settled(client, await client.submit("work", {"seconds": 100}, retries=0))
+    world.machines[victim].host.skew_s = jump_s
+    await asyncio.sleep(200)
+    world.machines[victim].host.skew_s = 0
+    assert ((await client.wait(job, timeout=120)).state, len(b.backend.launches)) == ("Completed", 2)
+    assert [path.read_text() for path in await client.fetch(done, tmp_path / "out")] == ["kept"]
 
 
 @pytest.mark.parametrize("seconds", [10, 1000])

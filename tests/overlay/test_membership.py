@@ -10,6 +10,8 @@ from lidc_agent.agent.founding import Choices
 from lidc_agent.agent.policies import stored_book
 from lidc_agent.overlay.links import STANDING_LINKS
 from lidc_agent.protocol.admin import LEAVE, Leave
+from lidc_agent.protocol.calls import Nothing
+from lidc_agent.protocol.jobs import OVERVIEW
 from lidc_agent.sim.backend import APP
 from lidc_agent.sim.network import SimNetwork
 from lidc_agent.sim.world import Machine, sees, until
@@ -279,3 +281,13 @@ async def test_rules_of_a_closed_direction_come_back_with_it(world):
     assert partners.allow(a.folder, org, partners.Opening()) is None
     policy = stored_book(a.folder, a.host)(org)
     assert ([rule.expr for rule in policy.send[0].rules], policy.accept.gate.apps) == (["false"], ("work",))
+
+
+async def test_an_agent_that_restarts_ten_times_is_listed_once(world):
+    a, b = await pair(world)
+    for _ in range(10):
+        await b.kill()
+        await b.start()
+        await asyncio.sleep(1)
+    listed = (await a.session().call(OVERVIEW, Nothing())).clusters
+    assert sorted((str(c.cluster), c.state) for c in listed) == [("a/main", "alive"), ("b/main", "alive")]

@@ -21,9 +21,11 @@ def one_outcome(notes):
     for plan in (plan for plan in notes.plans.values() if plan.id):
         told = [job for job in plan.seen if not job.provisional]
         ends = {(job.state, job.outputs) for job in told if job.state in FINAL}
-        if _may_be_forgotten(notes, plan):
+        if plan.forgotten and _may_be_forgotten(notes, plan):
             continue
-        if not (told and told[-1].state in FINAL):
+        if plan.forgotten:
+            yield f"{plan.name} was lost"
+        elif not (told and told[-1].state in FINAL):
             yield f"{plan.name} never ended: {plan.seen[-1].reason}"
         elif told[-1].state == "Completed" and plan.exit:
             yield f"{plan.name} completed, though its program fails"
@@ -42,7 +44,9 @@ def one_outcome(notes):
 
 def _may_be_forgotten(notes, plan):
     """A backup lacks later jobs, and a standby lacks those of which the user was warned."""
-    return plan.home in notes.recovered and (plan.uncopied or notes.faults["restore"])
+    if plan.home not in notes.recovered:
+        return False
+    return plan.uncopied if (backup := notes.recovered[plan.home]) is None else plan.taken_at >= backup
 
 
 def no_second_start(notes):

@@ -8,6 +8,7 @@ from errno import EIO
 
 from lidc_agent.agent import backups, retiring
 from lidc_agent.errors import LidcError, Unwritable
+from lidc_agent.host.clock import monotonic
 from lidc_agent.net.packet import Interest
 from lidc_agent.sim.loop import Crash
 
@@ -22,8 +23,8 @@ OF_LINKS = ("cut", "cut_one_way", "loss", "duplication", "reordering")
 class Faults:
     def __init__(self, world, machines, random, overheard):
         self.counts = Counter()
-        # The clusters whose state went back in time, or whose jobs passed to another.
-        self.recovered = set()
+        # The clusters whose state went back in time, or whose jobs passed to another, with the time of the backup.
+        self.recovered = {}
         self._world, self._machines, self._random, self._overheard = world, machines, random, overheard
         self._turns = {name: asyncio.Lock() for name in machines}
         self._cuts, self._odds = [], Counter()
@@ -116,7 +117,7 @@ class Faults:
         spare, lost, dark = self._machines["spare"], self._random.random() < 0.5, self._world.wires.dark
         await machine.cut_power() if lost else dark.add(machine.name)
         await asyncio.sleep(for_s)
-        self.recovered.add(machine.name)
+        self.recovered[machine.name] = None
         async with self._turns["spare"]:
             retiring.retire(
                 spare.folder, retiring.lost_cluster(spare.folder, "main", spare.host)[0], spare.host
@@ -127,9 +128,9 @@ class Faults:
 
     async def restore(self, machine, for_s):
         backups.back_up(machine.folder, backup := self._world.root / "backup.tar")
+        self.recovered[machine.name] = monotonic()
         await asyncio.sleep(for_s / 2)
         await machine.kill()
-        self.recovered.add(machine.name)
         if self._random.random() < 0.5:
             (machine.folder.state / "agent.db").unlink()
         backups.stage_restore(machine.folder, backup)

@@ -36,6 +36,8 @@ class Plan:
     id: str | None = None
     # Its id came back with a warning that the standby has no copy.
     uncopied: bool = False
+    taken_at: float = 0.0
+    forgotten: bool = False
     seen: list = field(default_factory=list)
     cancelled: bool = False
     output: bytes | None = None
@@ -65,7 +67,7 @@ class Notes:
     leftovers: list = field(default_factory=list)
     errors: list = field(default_factory=list)
     newcomer: str | None = None
-    recovered: set = field(default_factory=set)
+    recovered: dict = field(default_factory=dict)
     faults: dict = field(default_factory=dict)
 
     def may_run(self, plan, cluster):
@@ -130,7 +132,9 @@ class Trial:
             choice((None, ORG_OF[home], ORG_OF[home], choice("abc"))),
             choice((b"", SECRET + name.encode() + b"." * choice((1, 20_000)))),
         )
-        if not any(self.notes.may_run(plan, cluster) for cluster in ORG_OF):
+        if not any(
+            self.notes.may_run(plan, cluster) for cluster in ("spare", "b", "c")
+        ):  # `a` may be retired.
             plan.shuns = None
         return plan
 
@@ -174,7 +178,7 @@ class Trial:
         options = {"cpu": plan.cpu, "retries": plan.retries, "lease": "10s", "require": require}
         if not (job := await self._noting(client.submit("work", params, **options))):
             return
-        plan.id, plan.uncopied = job.id, bool(job.warning)
+        plan.id, plan.uncopied, plan.taken_at = job.id, bool(job.warning), monotonic()
         plan.seen.append(job)
         for _ in range(2):
             await asyncio.sleep(self.random.uniform(0, self.random.choice((0.3, 6))))
@@ -199,6 +203,7 @@ class Trial:
             if job and job.state in FINAL and not job.provisional:
                 break
             if job is None and "has no job" in self.notes.refusals[-1] and monotonic() - began > 15:
+                plan.forgotten = True
                 return
             await asyncio.sleep(1 + (monotonic() - began) / 4)
         if job and job.state == "Completed":

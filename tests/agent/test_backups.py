@@ -1,0 +1,144 @@
+import asyncio
+import shutil
+import tarfile
+from contextlib import suppress
+
+import pytest
+
+from lidc_agent import LidcError
+from lidc_agent.agent import backups
+from lidc_agent.client import datasets
+from lidc_agent.sim.loop import Crash
+from lidc_agent.sim.world import Machine, sees, until
+from tests.lake.scenes import REF, stored
+from tests.scenes import ONE_SLOT, is_call, pair, settled, texts
+
+
+def backed_up(machine):
+    backups.back_up(machine.folder, path := machine.root.with_suffix(".tar"))
+    return path
+
+
+async def restored(machine, backup):
+    """On an empty disk."""
+    await machine.kill()
+    shutil.rmtree(machine.root)
+    assert backups.stage_restore(machine.folder, backup)
+    await machine.start()
+
+
+async def test_a_restored_home_has_its_data_and_finds_or_places_its_jobs(world, tmp_path):
+    a, b = await pair(world, nodes=ONE_SLOT)
+    content, client = await stored(a, 100_000), a.client()
+    done = await client.wait(await client.submit("work", {"text": "done"}))
+    plans = {"running": (30, 0), "starts later": (60, 0), "waits": (1, 3), "unknown": (1, 0)}
+    jobs = [await client.submit("work", {"text": t, "seconds": s}, retries=r) for t, (s, r) in plans.items()]
+    backup = backed_up(a)
+    await until(lambda: "starts later" in texts(b))
+    await asyncio.sleep(1)
+    await restored(a, backup)
+
+    ended = [await client.wait(job, timeout=200) for job in jobs]
+
+    assert [job.state for job in ended] == ["Failed", "Completed", "Completed", "Failed"]
+    assert "had succeeded on b/main, but its results were lost" in ended[0].reason
+    assert ended[3].reason.startswith("outcome unknown")
+    assert texts(b) == ["done", "running", "starts later", "waits"]
+    assert [path.read_text() for path in await client.fetch(done, tmp_path / "out")] == ["done"]
+    assert [path.read_bytes() for path in await datasets.get(a.session(), REF, tmp_path / "ref")] == [content]
+
+
+async def test_a_request_from_before_the_restore_is_refused(world):
+    a, b = await pair(world)
+    backup, sent = backed_up(a), []
+    world.wires.tap = lambda _, to, p: [sent.append(p) or p] if to == "a" and is_call(p, "compute") else [p]
+    await a.client().wait(await a.client().submit("work", retries=0))
+    await asyncio.sleep(2)
+    await restored(a, backup)
+    session = a.session()
+    await session.agent()
+    await session._endpoint.express(sent[0])
+    await asyncio.sleep(20)
+    assert len(b.backend.launches) == 1
+    assert any("before this agent was restored" in entry.detail for entry in a.agent.node.audit.entries())
+
+
+async def test_peers_heed_a_runner_that_is_restored_from_before_many_restarts(world):
+    a, b = await pair(world)
+    backup = backed_up(b)
+    for _ in range(3):
+        await b.kill()
+        await b.start()
+    (b.folder.apps / "work.toml").unlink()
+    await until(lambda: not a.agent.node.view.offering("work"))
+    await restored(b, backup)
+    await until(lambda: a.agent.node.view.offering("work") and sees(a, b) == "alive", 10)
+    assert (await a.client().wait(await a.client().submit("work"), timeout=10)).state == "Completed"
+
+
+async def test_a_restored_runner_does_not_start_again_what_it_has_forgotten(world):
+    a, b = await pair(world)
+    backup = backed_up(b)
+    world.wires.tap = lambda sender, _, p: (
+        [] if sender == "b" and (is_call(p, "report") or b.backend.launches) else [p]
+    )
+    job = await settled(a.client(), await a.client().submit("work", {"seconds": 5}, retries=0), 2)
+    await restored(b, backup)
+    world.wires.tap = lambda *packet: [packet[2]]
+    assert ((await a.client().wait(job, timeout=200)).state, len(b.backend.launches)) == ("Failed", 1)
+
+
+async def test_the_original_stops_when_it_hears_that_it_was_restored_elsewhere(world):
+    a, _ = await pair(world)
+    twin = Machine(world, "twin")
+    backups.stage_restore(twin.folder, backed_up(a))
+    twin.folder.settings_path.write_text('listen = "twin:1"')
+    await twin.start()
+    assert "restored from a backup elsewhere" in await asyncio.wait_for(a.agent.ended, 60)
+    assert not twin.agent.ended.done()
+
+
+@pytest.mark.parametrize("steps", range(1, 30, 2))
+async def test_a_restore_that_is_cut_off_leaves_the_old_state_or_the_new(world, steps):
+    a = await world.org("a")
+    await stored(a, 1000)
+    first = await a.client().wait(await a.client().submit("work"))
+    backup = backed_up(a)
+    await a.kill()
+    left = iter(range(steps))
+
+    def step(step):
+        if next(left, None) is None:
+            raise Crash
+
+    a.disk.on_step = step
+    with suppress(Crash):
+        backups.stage_restore(a.folder, backup)
+        backups.finish_restore(a.folder, a.host)
+    a.disk.on_step = lambda step: None
+    await a.start()
+    assert (await a.client().status(first)).state == "Completed"
+    assert len(await datasets.get(a.session(), REF, a.root / "ref")) == 1
+
+
+async def test_what_is_not_this_agents_whole_backup_changes_nothing(world, tmp_path):
+    a, b = await pair(world)
+    whole = backed_up(a).read_bytes()
+    (tmp_path / "cut").write_bytes(whole[: len(whole) // 2])
+    (tmp_path / "text").write_text("hello")
+    (tmp_path / "newer").write_bytes(whole.replace(b"1\n\0", b"2\n\0", 1))
+    shutil.copy(backed_up(a), tmp_path / "escapes")
+    with tarfile.open(tmp_path / "escapes", "a") as tar:
+        tar.add(tmp_path / "text", "keys/../../escaped")
+    for path, cause in {
+        tmp_path / "cut": "not a whole backup",
+        tmp_path / "text": "not a whole backup",
+        tmp_path / "escapes": "not a whole backup",
+        tmp_path / "newer": "from a newer lidc-agent",
+        backed_up(b): "of another agent, b/main",
+    }.items():
+        with pytest.raises(LidcError, match=cause):
+            backups.stage_restore(a.folder, path)
+        assert not backups.is_staged(a.folder)
+    with pytest.raises(LidcError, match="exists and is not a backup"):
+        backups.back_up(a.folder, tmp_path / "text")

@@ -1,0 +1,147 @@
+"""A home that is lost for good, with and without a standby."""
+
+import asyncio
+
+import pytest
+
+from lidc_agent import LidcError
+from lidc_agent.agent import retiring
+from lidc_agent.client import following
+from lidc_agent.sim.world import sees, until
+from tests.scenes import ONE_SLOT, drop, invited, pair, pass_all, settled, texts
+
+
+async def with_standby(world, **runner):
+    a, b = await pair(world, **runner)
+    spare = await invited(world, a, "cluster", "spare")
+    for app in spare.folder.apps.iterdir():
+        app.unlink()
+    await spare.start()
+    await until(lambda: sees(spare, b) == sees(b, spare) == sees(a, spare) == "alive")
+    await spare.allow("b")
+    return a, spare, b
+
+
+async def retire(spare):
+    retiring.retire(spare.folder, retiring.lost_cluster(spare.folder, "main", spare.host)[0], spare.host)
+    await spare.reload()
+
+
+async def text_of(client, job, out):
+    return [path.read_text() for path in await client.fetch(job, out)]
+
+
+async def test_the_owner_gets_status_log_and_results_through_another_orgs_agent(world, tmp_path):
+    a, b, c = await world.org("a", offers=False), await world.org("b"), await world.org("c", offers=False)
+    await world.connect(a, b, c)
+    job = await settled(a.client(), await a.client().submit("work", {"seconds": 60, "text": "found"}))
+    await a.kill()
+    client = a.client(via=c)
+    running = await settled(client, job, 20)
+    assert (running.state, running.provisional) == ("Running", True)
+    assert b"".join([part async for part in client.logs(job)]) == b"started\n"
+    assert (await settled(client, job, 120)).state == "Completed"
+    assert await text_of(client, job, tmp_path / "out") == ["found"]
+    for ask in (c.client().status(job), c.client().fetch(job, tmp_path), anext(c.client().logs(job))):
+        with pytest.raises(LidcError):
+            await ask
+
+
+async def test_a_job_and_its_upload_are_at_the_standby_when_its_id_is_returned(world, tmp_path):
+    a, spare, b = await with_standby(world)
+    await a.allow("b", "")
+    (tmp_path / "in").write_text("x" * 3_000_000)
+    job = await a.client().submit("work", {"input": tmp_path / "in"})
+    await a.cut_power()
+    client = a.client(via=spare)
+    copy = await settled(client, job, 20)
+    assert (job.warning, copy.state, copy.provisional, b.backend.launches) == ("", "Pending", True, [])
+    with pytest.raises(LidcError, match="is not answering"):
+        await client.cancel(job)
+    await retire(spare)
+    assert (await client.wait(job, timeout=60)).state == "Completed"
+    assert await text_of(client, job, tmp_path / "out") == ["x" * 3_000_000]
+
+
+async def test_with_the_standby_down_submitting_works_says_so_and_is_copied_later(world):
+    a, spare, _ = await with_standby(world)
+    await a.allow("b", "")
+    await spare.kill()
+    job = await a.client().submit("work")
+    assert "its standby a/spare has none" in job.warning
+    await spare.start()
+    await asyncio.sleep(20)
+    await a.kill()
+    await retire(spare)
+    assert (await a.client(via=spare).wait(job, timeout=60)).state == "Completed"
+
+
+async def test_after_a_retirement_jobs_are_found_or_placed_again_and_none_starts_twice(world, tmp_path):
+    a, spare, b = await with_standby(world, nodes=ONE_SLOT)
+    plans = {"running": (60, 0), "waiting": (1, 3), "waiting with no retries": (1, 0)}
+    jobs = [
+        await a.client().submit("work", {"text": text, "seconds": seconds}, retries=retries)
+        for text, (seconds, retries) in plans.items()
+    ]
+    await a.kill()
+    await retire(spare)
+    client = a.client(via=spare)
+    ended = [await client.wait(job, timeout=200) for job in jobs]
+    assert [job.state for job in ended] == ["Completed", "Completed", "Failed"]
+    assert ended[2].reason.startswith("outcome unknown")
+    assert texts(b) == ["running", "waiting"]
+    assert await text_of(client, jobs[0], tmp_path / "out") == ["running"]
+
+
+async def test_a_job_that_was_never_copied_is_made_anew_from_its_grant(world):
+    a, spare, b = await with_standby(world)
+    drop(world, "copy")
+    job = await a.client().submit("work", {"seconds": 60}, retries=0)
+    await a.kill()
+    pass_all(world)
+    await retire(spare)
+    await asyncio.sleep(10)
+    assert [found.id for found in await following.all_jobs(a.session(via=spare))] == [job.id]
+    assert ((await a.client(via=spare).wait(job)).state, len(b.backend.launches)) == ("Completed", 1)
+
+
+async def test_a_retired_home_that_was_only_cut_off_never_grants_again(world):
+    a, spare, b = await with_standby(world, nodes=ONE_SLOT)
+    jobs = [await a.client().submit("work", {"text": str(n), "seconds": 30}) for n in range(3)]
+    world.wires.dark.add("a")
+    await retire(spare)
+    await asyncio.sleep(10)
+    world.wires.dark.clear()
+    ended = [await a.client(via=spare).wait(job, timeout=300) for job in jobs]
+    assert ([job.state for job in ended], texts(b)) == (["Completed"] * 3, ["0", "1", "2"])
+    await a.kill()
+    await a.start()
+    with pytest.raises(LidcError, match="it was retired, and a/spare took over its jobs"):
+        await a.client().submit("work")
+
+
+async def test_a_runner_that_has_heard_of_no_retirement_learns_it_from_the_successor(world):
+    a, spare, b = await with_standby(world)
+    job = await settled(a.client(), await a.client().submit("work", {"seconds": 30}, retries=0))
+    await a.kill()
+    await b.kill()
+    await retire(spare)
+    await asyncio.sleep(120)
+    await b.start()
+    assert ((await a.client(via=spare).wait(job, timeout=120)).state, len(b.backend.launches)) == (
+        "Completed",
+        1,
+    )
+
+
+async def test_only_another_cluster_of_ours_can_be_retired_and_only_once(world):
+    a, spare, _ = await with_standby(world)
+    for name, cause in {"spare": "this very cluster", "mian": "Did you mean 'main'"}.items():
+        with pytest.raises(LidcError, match=cause):
+            retiring.lost_cluster(spare.folder, name, spare.host)
+    await a.kill()
+    await retire(spare)
+    with pytest.raises(LidcError, match="it was retired"):
+        await retire(spare)
+    with pytest.raises(LidcError, match="choose another"):
+        spare.invite("cluster", "main")

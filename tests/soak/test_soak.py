@@ -1,0 +1,142 @@
+"""A minute's worth of seeds, and proof that each checker notices what it is there for."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from lidc_agent.channel import callee, caller
+from lidc_agent.home import lifecycle
+from lidc_agent.home.statuses import Statuses
+from lidc_agent.host.storage import Storage
+from lidc_agent.lake.blobs import Blobs
+from lidc_agent.overlay.door import Door
+from lidc_agent.runner.attempts import Attempts
+from lidc_agent.runner.ledger import Ledger
+from tests.soak import checkers
+from tests.soak.overlay import make_template
+from tests.soak.trial import run_trial
+
+
+@pytest.fixture(scope="module")
+def template(tmp_path_factory):
+    return make_template(tmp_path_factory.mktemp("soak") / "template")
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_the_promises_hold(seed, template, tmp_path):
+    assert checkers.violations(run_trial(seed, template, tmp_path / "world")) == []
+
+
+def test_a_seed_replays_to_the_last_digit_in_another_process():
+    def replay(hashing):
+        command = [
+            sys.executable,
+            "-m",
+            "tests.soak",
+            "--first",
+            "20",
+            "--seeds",
+            "4",
+            "--processes",
+            "1",
+            "-v",
+        ]
+        env = os.environ | {"PYTHONHASHSEED": hashing}
+        done = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
+        return [line for line in done.stdout.splitlines() if line.startswith(("Start", "Plan"))]
+
+    assert replay("1") == replay("2") != []
+
+
+def regrant_on_silence(patch):
+    """The home takes silence for a decline."""
+    step = lifecycle._step_current
+
+    def careless(job, attempt, event, now):
+        if isinstance(event, lifecycle.Silent):
+            return lifecycle._take_back(job, now, "it was silent")
+        return step(job, attempt, event, now)
+
+    patch.setattr(lifecycle, "_step_current", careless)
+
+
+def launch_unrecorded(patch):
+    save = Attempts.save
+    patch.setattr(Attempts, "save", lambda self, attempt: attempt.phase == "launched" or save(self, attempt))
+
+
+def unsynced_database(patch):
+    patch.setattr(Storage, "synchronous", "NORMAL")
+
+
+def unsynced_lake(patch):
+    patch.setattr(Blobs, "sync", lambda self, draft: (size for size in ()))
+
+
+def everyone_is_allowed(patch):
+    write = Path.write_text
+
+    def opened(path, text):
+        return write(
+            path, text.splitlines()[0] + "\n[send]\n[accept]" if path.parent.name == "policies" else text
+        )
+
+    patch.setattr(Path, "write_text", opened)
+
+
+def nothing_is_sealed(patch):
+    for module in (callee, caller):
+        patch.setattr(module, "seal", lambda key, plaintext, host: plaintext)
+        patch.setattr(module, "unseal", lambda key, sealed: sealed)
+
+
+def no_reasons(patch):
+    patch.setattr(Statuses, "_reason", lambda self, job: "")
+
+
+def no_quotas(patch):
+    patch.setattr(Ledger, "over_quota", lambda *_: None)
+
+
+def room_is_never_taken(patch):
+    no_quotas(patch)
+    patch.setattr(Ledger, "no_room", lambda *_: None)
+
+
+def only_the_founder_admits(patch):
+    join = Door._join
+    patch.setattr(
+        Door,
+        "_join",
+        lambda self, *rest: (
+            join(self, *rest) if self._me.principal.org.name == "a" else join(self, b"", rest[1])
+        ),
+    )
+
+
+@pytest.mark.parametrize(
+    ("breakage", "checker"),
+    [
+        (regrant_on_silence, checkers.no_second_start),
+        (launch_unrecorded, checkers.no_second_start),
+        (unsynced_database, checkers.one_outcome),
+        (unsynced_lake, checkers.one_outcome),
+        (everyone_is_allowed, checkers.both_sides_agree),
+        (nothing_is_sealed, checkers.privacy),
+        (no_reasons, checkers.reasons),
+        (no_quotas, checkers.quotas),
+        (room_is_never_taken, checkers.capacity),
+        (only_the_founder_admits, checkers.no_controller),
+    ],
+    ids=lambda function: function.__name__,
+)
+def test_a_checker_notices(breakage, checker, template, tmp_path, monkeypatch, caplog):
+    breakage(monkeypatch)
+    seeds = (seed for seed in range(100) if any(checker(run_trial(seed, template, tmp_path / "world"))))
+    first = next(seeds, None)
+    print("FIRST", breakage.__name__, first)
+    assert first is not None
+    caplog.clear()
