@@ -15,7 +15,7 @@ from lidc_agent.sim.loop import Crash
 log = logging.getLogger(__name__)
 
 # From a hiccup to well past the shortest lease.
-LONGEST_S = (0.3, 3.0, 8.0, 16.0)
+LONGEST_S = (0.3, 3.0, 8.0, 12.0)
 OF_MACHINES = ("kill", "crash", "crash", "power", "pause", "disk", "skew", "node")
 OF_LINKS = ("cut", "cut_one_way", "loss", "duplication", "reordering")
 
@@ -30,10 +30,11 @@ class Faults:
         self._cuts, self._odds = [], Counter()
         world.wires.tap, world.wires.late_s = self._tap, self._late_s
 
-    async def storm(self, within_s):
+    async def storm(self, within_s, only=None):
         random = self._random
         kinds = random.choices(OF_MACHINES + OF_LINKS, k=random.randint(3, 10))
         kinds += random.choices([[], ["retire"], ["restore"]], [6, 2, 2])[0]
+        kinds = kinds if only is None else only * 12
         async with asyncio.TaskGroup() as group:
             for kind in kinds:
                 name, other = random.sample(list(self._machines), 2)

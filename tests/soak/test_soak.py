@@ -15,7 +15,7 @@ from lidc_agent.lake.blobs import Blobs
 from lidc_agent.overlay.door import Door
 from lidc_agent.runner.attempts import Attempts
 from lidc_agent.runner.ledger import Ledger
-from tests.soak import checkers
+from tests.soak import checkers, trial
 from tests.soak.overlay import make_template
 from tests.soak.trial import run_trial
 
@@ -117,26 +117,24 @@ def only_the_founder_admits(patch):
     )
 
 
-@pytest.mark.parametrize(
-    ("breakage", "checker"),
-    [
-        (regrant_on_silence, checkers.no_second_start),
-        (launch_unrecorded, checkers.no_second_start),
-        (unsynced_database, checkers.one_outcome),
-        (unsynced_lake, checkers.one_outcome),
-        (everyone_is_allowed, checkers.both_sides_agree),
-        (nothing_is_sealed, checkers.privacy),
-        (no_reasons, checkers.reasons),
-        (no_quotas, checkers.quotas),
-        (room_is_never_taken, checkers.capacity),
-        (only_the_founder_admits, checkers.no_controller),
-    ],
-    ids=lambda function: function.__name__,
-)
-def test_a_checker_notices(breakage, checker, template, tmp_path, monkeypatch, caplog):
+BREAKAGES = {
+    regrant_on_silence: (checkers.no_second_start, ["cut"]),
+    launch_unrecorded: (checkers.no_second_start, ["kill"]),
+    unsynced_database: (checkers.one_outcome, ["power"]),
+    unsynced_lake: (checkers.one_outcome, ["power"]),
+    everyone_is_allowed: (checkers.both_sides_agree, []),
+    nothing_is_sealed: (checkers.privacy, []),
+    no_reasons: (checkers.reasons, []),
+    no_quotas: (checkers.quotas, []),
+    room_is_never_taken: (checkers.capacity, []),
+    only_the_founder_admits: (checkers.no_controller, []),
+}
+
+
+@pytest.mark.parametrize("breakage", BREAKAGES, ids=lambda function: function.__name__)
+def test_a_checker_notices(breakage, template, tmp_path, monkeypatch, caplog):
+    checker, faults = BREAKAGES[breakage]
     breakage(monkeypatch)
-    seeds = (seed for seed in range(100) if any(checker(run_trial(seed, template, tmp_path / "world"))))
-    first = next(seeds, None)
-    print("FIRST", breakage.__name__, first)
-    assert first is not None
+    monkeypatch.setattr(trial, "CALM_S", 20)
+    assert any(any(checker(run_trial(seed, template, tmp_path / "world", faults))) for seed in range(100))
     caplog.clear()

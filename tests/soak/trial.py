@@ -6,6 +6,7 @@ import random
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass, field
+from unittest.mock import patch
 
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import monotonic
@@ -84,12 +85,15 @@ class _Errors(logging.Handler):
         self._errors.append(self.format(record))
 
 
-def run_trial(seed, template, root):
+def run_trial(seed, template, root, only=None):
+    """`only` lists the kinds of fault, in place of all."""
     chance = random.Random(seed)
     notes = Notes(Terms(chance))
     logging.getLogger().addHandler(handler := _Errors(notes.errors))
     try:
-        simulate(lambda world: Trial(world, notes, chance).run(template), root, seed)
+        # Leases shorter than a user may set run out in many more of the seeds.
+        with patch("lidc_agent.protocol.request.LEAST_LEASE_S", 1):
+            simulate(lambda world: Trial(world, notes, chance).run(template, only), root, seed)
     finally:
         logging.getLogger().removeHandler(handler)
         shutil.rmtree(root, ignore_errors=True)
@@ -100,7 +104,7 @@ class Trial:
     def __init__(self, world, notes, chance):
         self.world, self.notes, self.random = world, notes, chance
 
-    async def run(self, template):
+    async def run(self, template, only):
         world, notes = self.world, self.notes
         rtts = {frozenset((x, y)): self.random.choice((1, 20, 150)) for x in ORG_OF for y in ORG_OF}
         world.wires.rtt_ms = lambda x, y: rtts.get(frozenset((x, y)), 10) * (x != y)
@@ -112,7 +116,7 @@ class Trial:
         plans = [self._plan(f"job{number}") for number in range(self.random.randint(5, 10))]
         notes.plans = {plan.name: plan for plan in plans}
         self.retired = lambda: bool(faults.counts["retire"])
-        await asyncio.gather(faults.storm(STORM_S), *map(self._use, plans))
+        await asyncio.gather(faults.storm(STORM_S, only), *map(self._use, plans))
         await self._calm([plan for plan in plans if plan.id])
         await self._pry([plan for plan in plans if plan.output is not None][:1])
         self._look_at_disks()
@@ -175,7 +179,12 @@ class Trial:
             params["input"] = self.world.root / f"{plan.name}.in"
             params["input"].write_bytes(plan.input)
         client, require = self._client(plan), plan.shuns and f'TARGET.Org != "{plan.shuns}"'
-        options = {"cpu": plan.cpu, "retries": plan.retries, "lease": "10s", "require": require}
+        options = {
+            "cpu": plan.cpu,
+            "retries": plan.retries,
+            "lease": self.random.choice(("2s", "2s", "10s")),
+            "require": require,
+        }
         if not (job := await self._noting(client.submit("work", params, **options))):
             return
         plan.id, plan.uncopied, plan.taken_at = job.id, bool(job.warning), monotonic()
