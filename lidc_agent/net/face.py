@@ -1,11 +1,12 @@
 """A face: one end of something that carries packets to and from a forwarder."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from enum import IntEnum
 from typing import Protocol
 
 from lidc_agent.net.packet import MAX_PACKET_BYTES, MAX_WIDE_PACKET_BYTES, Packet
+from lidc_agent.net.rota import Rota
 
 
 class Scope(IntEnum):
@@ -31,6 +32,10 @@ class Face(ABC):
     def __init__(self) -> None:
         self.closed = False
         self.used_at = 0.0
+        # Whose limits it counts against: where a stranger connects from, and then who it has proven to be.
+        self.party: Hashable = self
+        # A forwarder's faces share one.
+        self.rota = Rota()
         self.on_packet: Callable[[Face, Packet, bytes], None] = lambda *_: None
         self.on_close: list[Callable[[Face], None]] = []
 

@@ -3,11 +3,12 @@
 - An Interest goes to one next hop at a time, and on to the next when that one Nacks or closes.
 - Data is taken only from the face that the Interest was sent to.
 - A forwarding hint routes an Interest until it reaches the forwarder that the hint names.
-- Each face has a quota of pending Interests; past it, or while it is not reading, it is Nacked.
+- Each face and each party has a quota of pending Interests; past it, or while it is not reading, it is Nacked.
 """
 
 import asyncio
 from collections import Counter, OrderedDict
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 from lidc_agent.host.clock import Host
@@ -15,21 +16,28 @@ from lidc_agent.net.face import Face, Scope
 from lidc_agent.net.fib import Fib
 from lidc_agent.net.name import Name, generic
 from lidc_agent.net.packet import Data, Interest, Nack, Packet, Reason
+from lidc_agent.net.rota import Rota
 
 LOCALHOP = generic("localhop")
 _UNFORWARDED = (*LOCALHOP, *generic("localhost"))
 MAX_LIFETIME_S = 30.0
 MAX_PENDING = 65536
 MAX_PENDING_PER_FACE = {Scope.STRANGER: 4, Scope.PEER: 2048, Scope.USER: 1024, Scope.LOCAL: 1024}
+MAX_PENDING_PER_PARTY = 4096
+# Once the table holds this many, the rest of it is for parties that have few.
+CROWDED, FEW_PENDING = 16384, 16
+# Half of what the next agent takes from our link, so that one party's cannot shut out our own.
+MAX_RELAYED_PER_PARTY = 1024
 REMEMBERED_NONCES = 16384
-DEFAULT_HOP_LIMIT = 8
+# Only an Interest of our own leaves with this many hops, so the next agent can tell it from one that we relay.
+FIRST_HAND_HOPS = 7
 
 
 @dataclass(slots=True)
 class _Pending:
     interest: Interest
     source: Face
-    asked: dict[Face, tuple[Interest, bytes]] = field(default_factory=dict)
+    asked: dict[Face, tuple[Interest, bytes, Hashable]] = field(default_factory=dict)
     tried: list[Face] = field(default_factory=list)
     expiry: asyncio.TimerHandle | None = None
 
@@ -43,12 +51,14 @@ class Forwarder:
         self._loop = asyncio.get_running_loop()
         self._pit: dict[tuple[Name, bool], _Pending] = {}
         self._pending_from: Counter[Face] = Counter()
+        self._pending_of: Counter[Hashable] = Counter()
+        self._rota = Rota()
         self._nonces: OrderedDict[int, None] = OrderedDict()
 
     def attach(self, face: Face) -> None:
         self.faces[face] = None
         face.used_at = self._loop.time()
-        face.on_packet = self._receive
+        face.rota, face.on_packet = self._rota, self._receive
         face.on_close.append(self._detach)
 
     def close(self) -> None:
@@ -68,16 +78,27 @@ class Forwarder:
         if reason := self._refusal(face, interest):
             face.send(Nack(interest, reason), token)
             return
-        waiting = pending is not None and face not in pending.asked
+        # By its hint, a face could draw others' Interests for the same name to itself.
+        waiting = (
+            pending is not None
+            and face.scope != Scope.SELF
+            and (
+                face not in pending.asked
+                or (face is not pending.source and interest.hint != pending.interest.hint)
+            )
+        )
         if pending is None:
             pending = self._pit[key] = _Pending(interest, face)
-        self._pending_from[face] += face not in pending.asked
-        pending.asked[face] = interest, token
+        if face in pending.asked:
+            self._uncount(face, pending.asked[face][2])
+        self._pending_from[face] += 1
+        self._pending_of[face.party] += 1
+        pending.asked[face] = interest, token, face.party
         expires = self._loop.time() + min(interest.lifetime_ms / 1000, MAX_LIFETIME_S)
         if pending.expiry is None or pending.expiry.when() < expires:
             if pending.expiry:
                 pending.expiry.cancel()
-            pending.expiry = self._loop.call_at(expires, self._finish, pending)
+            pending.expiry = self._loop.call_at(expires, self._expire, pending)
         if waiting and not via:
             return  # Another face asked first, and one answer serves both.
         pending.interest, pending.source, pending.tried = interest, face, []
@@ -93,9 +114,11 @@ class Forwarder:
             return Reason.NO_ROUTE
         if interest.hop_limit == 0:
             return Reason.NO_ROUTE
+        crowded = len(self._pit) >= CROWDED and face.scope < Scope.LOCAL
         if face.scope != Scope.SELF and (
             face.congested
             or self._pending_from[face] >= MAX_PENDING_PER_FACE[face.scope]
+            or self._pending_of[face.party] >= (FEW_PENDING if crowded else MAX_PENDING_PER_PARTY)
             or len(self._pit) >= MAX_PENDING
         ):
             return Reason.CONGESTION
@@ -121,11 +144,15 @@ class Forwarder:
 
     def _satisfy(self, face: Face, data: Data) -> None:
         keys = [(data.name, False), *((data.name[:end], True) for end in range(len(data.name), 0, -1))]
+        claimed = False
         for key in keys:
+            if claimed and len(key[0]) < len(data.name):
+                return  # Or an Interest for a short prefix would overhear the answers to others.
             pending = self._pit.get(key)
             if pending and face in pending.tried:
+                claimed = True
                 self._finish(pending)
-                for downstream, (_, token) in pending.asked.items():
+                for downstream, (_, token, _) in pending.asked.items():
                     downstream.send(data, token)
 
     def _routing_name(self, interest: Interest) -> Name:
@@ -136,12 +163,13 @@ class Forwarder:
     def _forward(self, pending: _Pending, reason: int) -> None:
         interest, source = pending.interest, pending.source
         stays = interest.name[0] in _UNFORWARDED or interest.hop_limit == 1
+        greedy = source.scope < Scope.LOCAL and self._pending_of[source.party] > MAX_RELAYED_PER_PARTY
         for hop in self.fib.lookup(self._routing_name(interest)):
             if hop.face in pending.tried or (hop.face is source and source.scope != Scope.SELF):
                 continue
             if (stays and hop.face.scope != Scope.SELF) or (hop.relayed and source.scope <= Scope.PEER):
                 continue
-            if hop.face.congested:
+            if hop.face.congested or (greedy and hop.face.scope != Scope.SELF):
                 reason = Reason.CONGESTION
                 continue
             self._send(pending, hop.face)
@@ -152,22 +180,36 @@ class Forwarder:
         pending.tried.append(face)
         interest = pending.interest
         if face.scope != Scope.SELF:
-            interest = replace(interest, hop_limit=max(1, (interest.hop_limit or DEFAULT_HOP_LIMIT) - 1))
+            most = FIRST_HAND_HOPS - (pending.source.scope != Scope.SELF)
+            hops = min(most, interest.hop_limit - 1) if interest.hop_limit else most
+            interest = replace(interest, hop_limit=max(1, hops))
         face.send(interest)
 
     def _nack(self, pending: _Pending, reason: int) -> None:
         self._finish(pending)
-        for downstream, (interest, token) in pending.asked.items():
+        for downstream, (interest, token, _) in pending.asked.items():
             downstream.send(Nack(interest, reason), token)
+
+    def _expire(self, pending: _Pending) -> None:
+        """A relay that lets an Interest of ours vanish goes to the back, even if it passes our probes on."""
+        self._finish(pending)
+        if pending.source.scope == Scope.SELF and pending.tried:
+            self.fib.demote(self._routing_name(pending.interest), pending.tried[-1])
 
     def _finish(self, pending: _Pending) -> None:
         del self._pit[pending.interest.name, pending.interest.can_be_prefix]
         if pending.expiry:
             pending.expiry.cancel()
-        for face in pending.asked:
-            self._pending_from[face] -= 1
-            if not self._pending_from[face]:
-                del self._pending_from[face]
+        for face, (_, _, party) in pending.asked.items():
+            self._uncount(face, party)
+
+    def _uncount(self, face: Face, party: Hashable) -> None:
+        self._pending_from[face] -= 1
+        if not self._pending_from[face]:
+            del self._pending_from[face]
+        self._pending_of[party] -= 1
+        if not self._pending_of[party]:
+            del self._pending_of[party]
 
     def _detach(self, face: Face) -> None:
         del self.faces[face]

@@ -6,15 +6,21 @@ import os
 import socket
 import ssl
 from collections.abc import Callable
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import cast
 
 from lidc_agent.errors import LidcError, Unreachable
+from lidc_agent.host.tasks import Tasks
 from lidc_agent.net.address import is_path, split_address
 from lidc_agent.net.face import Face, Scope
+from lidc_agent.net.rota import oldest_of_the_largest
 from lidc_agent.net.stream import StreamFace
 
 HANDSHAKE_S = 5.0
+# asyncio gives each a buffer of 256 KiB before the first byte has come.
+MAX_HANDSHAKES = 128
+BACKLOG = 1024
 
 
 class TlsNetwork:
@@ -58,17 +64,74 @@ class TlsNetwork:
         host, port = split_address(address)
         try:
             server = await asyncio.get_running_loop().create_server(
-                lambda: StreamFace(Scope.STRANGER, accept),
-                None if host == "::" else host,
-                port,
-                ssl=context,
-                ssl_handshake_timeout=HANDSHAKE_S,
+                asyncio.Protocol, None if host == "::" else host, port, start_serving=False
             )
+            with closing(server):
+                return _Listener([bound.dup() for bound in server.sockets], context, accept).close
         except OSError as error:
             raise LidcError(
                 f"cannot listen on {address}: {_cause(error)}; change `listen` in lidc.toml"
             ) from None
-        return server.close
+
+
+class _Listener:
+    """Accepts by itself, as asyncio's server has no bound on the handshakes that are under way."""
+
+    def __init__(
+        self, sockets: list[socket.socket], context: ssl.SSLContext, accept: Callable[[Face], None]
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._sockets, self._context, self._accept = sockets, context, accept
+        # With the address that each comes from.
+        self._handshakes: dict[socket.socket, str] = {}
+        self._tasks = Tasks()
+        for listening in sockets:
+            listening.listen(BACKLOG)
+            self._watch(listening)
+
+    def close(self) -> None:
+        for listening in self._sockets:
+            self._loop.remove_reader(listening)
+            listening.close()
+        for connection in list(self._handshakes):
+            self._break_off(connection)
+
+    def _watch(self, listening: socket.socket) -> None:
+        if listening.fileno() >= 0:
+            self._loop.add_reader(listening, self._take, listening)
+
+    def _take(self, listening: socket.socket) -> None:
+        for _ in range(MAX_HANDSHAKES // 8):
+            try:
+                connection, (source, *_) = listening.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError:  # Out of descriptors, and the socket stays readable.
+                self._loop.remove_reader(listening)
+                self._loop.call_later(1, self._watch, listening)
+                return
+            if len(self._handshakes) >= MAX_HANDSHAKES:
+                self._break_off(oldest_of_the_largest(self._handshakes))
+            self._handshakes[connection] = source
+            self._tasks.start(self._shake_hands(connection, source))
+
+    def _break_off(self, connection: socket.socket) -> None:
+        del self._handshakes[connection]
+        with suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+
+    async def _shake_hands(self, connection: socket.socket, source: str) -> None:
+        face = StreamFace(Scope.STRANGER, self._accept)
+        face.party = source
+        try:
+            await self._loop.connect_accepted_socket(
+                lambda: face, connection, ssl=self._context, ssl_handshake_timeout=HANDSHAKE_S
+            )
+        except OSError as error:
+            # The error and its frames hold each other, and so the buffer, until a full collection.
+            error.__traceback__ = None
+        finally:
+            self._handshakes.pop(connection, None)
 
 
 class LoginNetwork(TlsNetwork):
@@ -93,6 +156,7 @@ async def listen_unix(path: Path, accept: Callable[[Face], None], shared: bool =
 
     def connected(face: Face) -> None:
         face.uid = cast(StreamFace, face).peer_uid() if shared else None
+        face.party = face.uid if shared else face
         accept(face)
 
     server = await asyncio.get_running_loop().create_unix_server(

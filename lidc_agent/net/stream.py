@@ -9,7 +9,7 @@ from typing import cast
 
 from lidc_agent.net import tlv
 from lidc_agent.net.face import Face, Scope
-from lidc_agent.net.packet import Packet, unwrap, wrap
+from lidc_agent.net.packet import MAX_PACKET_BYTES, Interest, Packet, unwrap, wrap
 
 log = logging.getLogger(__name__)
 
@@ -17,6 +17,8 @@ DRAINED_BYTES, CONGESTED_BYTES = 2**20, 8 * 2**20
 # More than all the Data that a face's pending Interests can be owed, so only one that asks on and
 # never reads gets here.
 ABANDONED_BYTES = 32 * 2**20
+# A handshake is a few small packets.
+STRANGER_ABANDONED_BYTES = 2**16
 
 
 class StreamFace(Face, asyncio.Protocol):
@@ -26,6 +28,8 @@ class StreamFace(Face, asyncio.Protocol):
         self._connected = connected
         self._partial: list[bytes] = []
         self._missing_bytes = 0
+        # While it waits for its turn: how much of the first of `_partial` has been read.
+        self._held_at: int | None = None
         self._outgoing: list[bytes] = []
         self._writable = asyncio.Event()
         self._writable.set()
@@ -65,6 +69,7 @@ class StreamFace(Face, asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._writable.set()
+        self.rota.forget(self.party, self._transport)
         super().close()
 
     def pause_writing(self) -> None:
@@ -76,17 +81,34 @@ class StreamFace(Face, asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._partial.append(data)
         self._missing_bytes -= len(data)
-        if self._missing_bytes > 0:
-            return
-        buffer, start, end = b"".join(self._partial), 0, 0
+        if self._missing_bytes <= 0 and self._held_at is None:
+            self._read(0)
+
+    def _resume(self) -> None:
+        start, self._held_at = self._held_at or 0, None
+        self._read(start)
+        if self._held_at is None and not self._transport.is_closing():
+            self._transport.resume_reading()
+
+    def _read(self, start: int) -> None:
+        buffer, end = b"".join(self._partial), 0
         try:
             while not self.closed and (end := _packet_end(buffer, start, self.most_bytes)) <= len(buffer):
+                if not self.rota.take(self.party, self._resume):
+                    self._partial, self._held_at = [buffer], start
+                    self._transport.pause_reading()
+                    return
                 packet, token = unwrap(buffer[start:end])
+                if end - start > MAX_PACKET_BYTES and isinstance(packet, Interest):
+                    raise tlv.BadPacket(f"an Interest is larger than {MAX_PACKET_BYTES} bytes")
                 start = end
                 if packet:
                     self.on_packet(self, packet, token)
         except tlv.BadPacket as error:
             log.debug("closing a face: %s", error)
+            self.close()
+        except Exception:  # In its turn it is called by the rota, which must go on to the others.
+            log.exception("a packet could not be handled")
             self.close()
         self._partial, self._missing_bytes = [buffer[start:]], end - len(buffer)
 
@@ -94,8 +116,11 @@ class StreamFace(Face, asyncio.Protocol):
         outgoing, self._outgoing = self._outgoing, []
         if outgoing and not self._transport.is_closing():
             self._transport.write(b"".join(outgoing))
-            if self._transport.get_write_buffer_size() > ABANDONED_BYTES:
+            most_bytes = STRANGER_ABANDONED_BYTES if self.scope == Scope.STRANGER else ABANDONED_BYTES
+            if self._transport.get_write_buffer_size() > most_bytes:
                 self._transport.abort()
+            elif self.scope != Scope.STRANGER:
+                self.rota.wrote(self.party, self._transport)
 
 
 def _packet_end(buffer: bytes, start: int, most_bytes: int) -> int:

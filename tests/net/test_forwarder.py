@@ -130,7 +130,7 @@ async def test_a_stranger_reaches_only_the_handshake_which_is_never_forwarded():
 
 async def test_a_face_past_its_quota_is_nacked_while_others_are_served_and_recovers_on_expiry():
     forwarder, greedy, up = line()
-    quota = rules.MAX_PENDING_PER_FACE[Scope.PEER]
+    up.scope, quota = Scope.SELF, rules.MAX_PENDING_PER_FACE[Scope.PEER]
     for number in range(quota + 10):
         greedy.receive(Interest(generic("a", str(number)), lifetime_ms=10**9))
     Probe(forwarder).receive(Interest(NAME))
@@ -146,3 +146,49 @@ async def test_nothing_more_is_queued_for_or_taken_from_a_face_that_is_not_readi
         up.congested, down.congested = face is up, face is down
         down.receive(Interest(NAME))
     assert (up.sent, down.nacks) == ([], [Reason.CONGESTION] * 2)
+
+
+def ask_many(face, how_many):
+    for number in range(how_many):
+        face.receive(Interest(generic("a", f"{id(face)}-{number}")))
+
+
+async def test_a_party_has_one_quota_for_all_its_faces_and_a_smaller_one_for_what_is_relayed():
+    for scope, quota in (
+        (Scope.SELF, rules.MAX_PENDING_PER_PARTY),
+        (Scope.PEER, rules.MAX_RELAYED_PER_PARTY),
+    ):
+        forwarder, other, up = line()
+        up.scope = scope
+        for face in [Probe(forwarder) for _ in range(5)]:
+            face.party = "greedy"
+            ask_many(face, 1000)
+        ask_many(other, 1)
+        assert (len(up.sent), other.nacks) == (quota + 1, [])
+
+
+async def test_a_crowded_table_is_kept_for_parties_that_have_few():
+    forwarder, late, up = line()
+    for _ in range(rules.CROWDED // 1024):
+        ask_many(Probe(forwarder), 1024)
+    ask_many(late, rules.FEW_PENDING + 1)
+    assert (len(up.sent), late.nacks) == (rules.CROWDED + rules.FEW_PENDING, [Reason.CONGESTION])
+
+
+async def test_an_interest_for_a_prefix_does_not_overhear_the_answer_to_another():
+    forwarder, down, up = line()
+    listener = Probe(forwarder)
+    listener.receive(Interest(generic("a"), can_be_prefix=True))
+    down.receive(Interest(NAME))
+    up.receive(DATA)
+    assert (down.sent, listener.sent) == ([DATA], [])
+
+
+async def test_a_hint_cannot_divert_an_interest_that_another_face_waits_for():
+    forwarder, down, up = line()
+    thief, accomplice = Probe(forwarder), Probe(forwarder, route=generic("elsewhere"))
+    down.receive(Interest(NAME))
+    for _ in range(2):
+        thief.receive(Interest(NAME, hint=generic("elsewhere")))
+    up.receive(DATA)
+    assert (accomplice.sent, down.sent) == ([], [DATA])
