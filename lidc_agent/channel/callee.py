@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any, Generic
 
@@ -10,9 +10,10 @@ from lidc_agent.channel import parcels
 from lidc_agent.channel.caller import Moved, call_prefix
 from lidc_agent.channel.transfers import Transfers
 from lidc_agent.errors import LidcError, Unreachable, Unwritable, UsageError
-from lidc_agent.host.clock import Host
+from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.net.endpoint import Endpoint
-from lidc_agent.net.face import Face
+from lidc_agent.net.face import Face, Scope
+from lidc_agent.net.forwarder import FIRST_HAND_HOPS
 from lidc_agent.net.name import Name, text_of
 from lidc_agent.net.packet import Data, Interest, make_data, parse_interest
 from lidc_agent.protocol.calls import A, Call, Envelope, Parcel, Proof, Q
@@ -23,9 +24,11 @@ from lidc_agent.trust.chain import Credential, Identity, verify_chain
 from lidc_agent.trust.keyring import Keyring, UnknownKey
 from lidc_agent.trust.keys import Untrusted, seal, unseal
 from lidc_agent.trust.replay import Replayed, Replays
+from lidc_agent.units import format_size
 
 log = logging.getLogger(__name__)
 
+MAX_CALLS_PER_S = 5000
 MAX_FETCHING_BYTES_PER_ORG = 64 * 2**20
 MAX_PLAIN_BYTES = 6000
 _EMPTY_MAP = b"\x80"
@@ -64,6 +67,8 @@ class Callee:
         self._keyring = keyring
         self._host = host
         self.replays = Replays()
+        self._second = 0
+        self._calls: Counter[tuple[Hashable, bool]] = Counter()
         self._fetching: Counter[Org] = Counter()
         self._handlers: dict[tuple[str, str], tuple[Call[Any, Any], Callable[[Any], Awaitable[Any]]]] = {}
         self._prefixes = (COMPUTE, STATUS, call_prefix(me.principal))
@@ -77,6 +82,7 @@ class Callee:
     async def _answer(self, interest: Interest, face: Face) -> Data | None:
         answer_key, signer = b"", None
         try:
+            self._check_rate(interest, face)
             envelope = decode(interest.parameters or _EMPTY_MAP, Envelope)
             signer, call, handler = self._authenticate(interest, envelope)
             key, parcel = b"", Parcel(interest.parameters or _EMPTY_MAP)
@@ -110,6 +116,21 @@ class Callee:
         else:
             envelope = Envelope(VERSION, error=answer.error, code=answer.code)
         return make_data(interest.name, encode(envelope), self._me)
+
+    def _check_rate(self, interest: Interest, face: Face) -> None:
+        """By link, as the signer is costly to learn, and anyone can repeat another's probe.
+
+        What a peer relays is counted apart, so that a flood through it does not use up its own calls.
+        """
+        if (second := int(monotonic())) != self._second:
+            self._second, self._calls = second, Counter()
+        source = face.party, interest.hop_limit == FIRST_HAND_HOPS
+        self._calls[source] += face.scope < Scope.LOCAL
+        if self._calls[source] > MAX_CALLS_PER_S:
+            raise Unreachable(
+                f"{self._me.principal} takes {MAX_CALLS_PER_S:,} calls a second over one org's links, "
+                "which is the limit; try again"
+            )
 
     def _authenticate(
         self, interest: Interest, envelope: Envelope
@@ -146,7 +167,8 @@ class Callee:
         parcels.check_size(size, call.request_bytes)
         if self._fetching[sender.org] + size > MAX_FETCHING_BYTES_PER_ORG:
             raise Unreachable(
-                f"{self._me.principal} is busy with other large requests from {sender.org.name}"
+                f"{self._me.principal} is busy with other large requests from {sender.org.name}; "
+                f"the limit is {format_size(MAX_FETCHING_BYTES_PER_ORG)} at once"
             )
         self._fetching[sender.org] += size
         try:

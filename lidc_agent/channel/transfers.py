@@ -4,6 +4,7 @@ Anyone may ask for a piece; only the ticket's holder can open it. Neither end ke
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Face
 from lidc_agent.net.packet import Data, Interest, sealed_data
 from lidc_agent.protocol.calls import NARROW_PIECE_BYTES, WIDE_PIECE_BYTES, Ticket, sealed_prefix
-from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.identity import Org, Principal
 
 # Narrow pieces are read from the disk a block at a time.
 BLOCK_BYTES, CACHED_BLOCKS = 2**18, 2
@@ -28,6 +29,8 @@ IDLE_S = 30.0
 # After its last piece, an object stays for retransmissions.
 LINGER_S = 10.0
 MAX_TICKETS_PER_READER = 256
+# Of large messages, which wait in memory. A small request can ask for one, and never fetch it.
+MAX_HELD_BYTES_PER_ORG = 128 * 2**20
 
 # Returns `size` bytes from `offset`.
 Reader = Callable[[int, int], Awaitable[bytes]]
@@ -50,6 +53,8 @@ class Transfers:
         self._prefix = sealed_prefix(me)
         self._offered: dict[str, _Offered] = {}
         self._by_reader: dict[Principal, dict[str, _Offered]] = {}
+        self._held: dict[Org, dict[str, _Offered]] = {}
+        self._held_bytes: Counter[Org] = Counter()
         self._reading: WeakKeyDictionary[Face, asyncio.Semaphore] = WeakKeyDictionary()
         self._windows: dict[Principal, Window] = {}
         endpoint.serve(self._prefix, self._serve)
@@ -68,7 +73,12 @@ class Transfers:
         async def read(offset: int, size: int) -> bytes:
             return content[offset : offset + size]
 
-        return self.offer(reader, len(content), read)
+        ticket, held = self.offer(reader, len(content), read), self._held.setdefault(reader.org, {})
+        while held and self._held_bytes[reader.org] + len(content) > MAX_HELD_BYTES_PER_ORG:
+            self._drop(next(iter(held.values())))
+        held[ticket.id.hex()] = self._offered[ticket.id.hex()]
+        self._held_bytes[reader.org] += len(content)
+        return ticket
 
     def keep(self, ticket: Ticket) -> None:
         """Its reader will come for it, though not yet."""
@@ -144,6 +154,8 @@ class Transfers:
 
     def _drop(self, offered: _Offered) -> None:
         key = offered.ticket.id.hex()
+        if self._held.get(offered.reader.org, {}).pop(key, None):
+            self._held_bytes[offered.reader.org] -= offered.ticket.size_bytes
         if self._offered.pop(key, None):
             del self._by_reader[offered.reader][key]
             if not self._by_reader[offered.reader]:

@@ -12,8 +12,9 @@ from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Face, Scope
 from lidc_agent.net.name import Name
 from lidc_agent.net.packet import Data, Interest, make_data
+from lidc_agent.net.rota import oldest_of_the_largest
 from lidc_agent.overlay.gossip import Gossip
-from lidc_agent.overlay.links import Links
+from lidc_agent.overlay.links import Links, party_of
 from lidc_agent.overlay.records import introduce
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.codec import VERSION, Model, decode, encode
@@ -39,6 +40,8 @@ log = logging.getLogger(__name__)
 HANDSHAKE_S = 10.0
 MAX_STRANGERS = 128
 MAX_COMMAND_LINKS_PER_ORG = 256
+# An agent need not have announced itself to link, so the limit on clusters does not bound these.
+MAX_AGENT_LINKS_PER_ORG = 512
 
 
 class Door:
@@ -67,13 +70,15 @@ class Door:
         self._host = host
         self._challenges: dict[Face, bytes] = {}
         self._command_links: dict[Org, dict[Face, Identity]] = {}
+        self._agent_links: dict[Org, dict[Face, Identity]] = {}
         self._serve(HELLO, self._hello)
         self._serve(LINK, self._link)
         self._serve(JOIN, self._join)
 
     def accept(self, face: Face) -> None:
         if len(self._challenges) >= MAX_STRANGERS:
-            next(iter(self._challenges)).close()  # The oldest, so that idlers cannot keep members out.
+            # Not the newest, or idlers could keep members out.
+            oldest_of_the_largest({stranger: stranger.party for stranger in self._challenges}).close()
         self._endpoint.forwarder.attach(face)
         self._challenges[face] = self._host.secret(16)
         face.on_close.append(self._forget)
@@ -81,7 +86,7 @@ class Door:
 
     def expel(self) -> None:
         """Close the connections of those who have been revoked or blocked."""
-        for org, faces in self._command_links.items():
+        for org, faces in (*self._command_links.items(), *self._agent_links.items()):
             for face, who in list(faces.items()):
                 if org.key in self._view.blocked or self._view.revocations.against(who):
                     face.close()
@@ -125,12 +130,14 @@ class Door:
         who = self._view.keyring.member(link.certs, self._host.now())
         peer = who.principal
         if link.lane == "command" and peer.role in ("agent", "user"):
-            self._add_command_link(who, face)
+            _count(self._command_links, who, face, MAX_COMMAND_LINKS_PER_ORG, "programs connected")
+            face.scope, face.wide, face.party = Scope.USER, True, party_of(peer, self._me.principal)
         elif peer.role != "agent" or peer == self._me.principal:
             raise Untrusted(f"{peer} cannot hold a link to this agent")
         elif self._gossip.left:
             raise LidcError("it has left the overlay")
         else:
+            _count(self._agent_links, who, face, MAX_AGENT_LINKS_PER_ORG, "links to this agent")
             self._links.add(peer, link.lane, face)
             if self._view.layout.flat or peer not in self._view.clusters:
                 self._gossip.sync_with(who)
@@ -143,16 +150,6 @@ class Door:
         )
         addresses = (address for cluster in ours for address in cluster.profile.addresses[:2]) if told else ()
         return Welcome(VERSION, addresses=tuple(islice(addresses, MAX_TOLD_ADDRESSES)))
-
-    def _add_command_link(self, who: Identity, face: Face) -> None:
-        faces = self._command_links.setdefault(who.principal.org, {})
-        if len(faces) >= MAX_COMMAND_LINKS_PER_ORG:
-            raise LidcError(
-                f"{who.principal.org.name} already has {MAX_COMMAND_LINKS_PER_ORG} programs connected"
-            )
-        faces[face] = who
-        face.on_close.append(lambda _: faces.__delitem__(face))
-        face.scope, face.wide = Scope.USER, True
 
     def _join(self, parameters: bytes, face: Face) -> Welcome:
         join = decode(parameters, Join)
@@ -228,3 +225,11 @@ class Door:
         )
         log.info("the %s %s joined %s", role, name, how)
         return issued.certs[0]
+
+
+def _count(links: dict[Org, dict[Face, Identity]], who: Identity, face: Face, most: int, what: str) -> None:
+    faces = links.setdefault(who.principal.org, {})
+    if len(faces) >= most:
+        raise LidcError(f"{who.principal.org.name} already has {most} {what}, which is the limit")
+    faces[face] = who
+    face.on_close.append(faces.__delitem__)

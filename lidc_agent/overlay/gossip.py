@@ -18,6 +18,7 @@ from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.overlay.archive import Archive
 from lidc_agent.overlay.links import Links
+from lidc_agent.overlay.quota import NewsQuota
 from lidc_agent.overlay.records import Announcement, Record, announce, key_of, report_absence
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.calls import MEDIUM_BYTES, Nothing
@@ -103,6 +104,7 @@ class Gossip:
         self._outgoing: dict[Principal, dict[bytes, Record]] = {}
         self._gathered: dict[bytes, Record] = {}
         self._differs_since: float | None = None
+        self._quota = NewsQuota(me.principal)
         callee.serve(PUSH, self._pushed)
         callee.serve(COMPARE, self._compared)
         callee.serve(SYNC, self._synced)
@@ -133,7 +135,12 @@ class Gossip:
 
     def learn(self, wires: Iterable[bytes], source: Principal | None = None) -> bool:
         """Take in records, and tell whether any was news."""
-        records = self._view.accept_all(wires, self._host.now())
+        records = []
+        for wire in wires:
+            if self._quota.admits(wire, monotonic()):
+                for record in self._view.accept_all([wire], self._host.now()):
+                    self._quota.count(record)
+                    records.append(record)
         self._archive.save(records)
         self.spread(records, source)
         return bool(records)

@@ -20,7 +20,7 @@ from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Face, Network, Scope
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.calls import HOLD_S, sealed_prefix
-from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.links import Lane
 from lidc_agent.trust.chain import Credential
 from lidc_agent.trust.keys import Untrusted
@@ -38,6 +38,11 @@ TRIAL_STANDS_S = 3.0
 DIAL_WAIT_S = 1.5
 # A dial is four round trips, so a distant peer is waited for longer.
 DIAL_WAIT_RTTS, LONGEST_DIAL_WAIT_S, UNKNOWN_RTT_MS = 6, 4.0, 400.0
+
+
+def party_of(who: Principal, me: Principal) -> Org | Principal:
+    """Another org is one party, since it can certify as many agents and users as it likes."""
+    return who if who.org == me.org else who.org
 
 
 class Links:
@@ -80,6 +85,7 @@ class Links:
         if face.closed:
             return
         face.scope, face.wide = Scope.PEER, lane == "bulk"
+        face.party = party_of(peer, self._me.principal)
         faces = self._faces.setdefault((peer, lane), [])
         faces.append(face)
         face.on_close.append(lambda _: self._closed(peer, lane, face))
@@ -111,10 +117,13 @@ class Links:
         for face in self._faces.get((helper, "control"), [])[-1:]:
             self._fib.add(peer.prefix, face, relayed=True)
 
-    def missed(self, peer: Principal) -> None:
-        """A relay that lets a probe vanish goes to the back."""
-        if hops := self._fib.lookup(peer.prefix):
-            self._fib.demote(peer.prefix, hops[0].face)
+    def first_hop(self, peer: Principal) -> Face | None:
+        return next((hop.face for hop in self._fib.lookup(peer.prefix)), None)
+
+    def missed(self, peer: Principal, hop: Face | None) -> None:
+        """A relay that lets a call vanish, or answers it falsely, goes to the back."""
+        if hop:
+            self._fib.demote(peer.prefix, hop)
 
     async def reach(self, peer: Principal, lane: Lane = "control") -> None:
         """Have a route to the peer if one can be had. Whether it works shows when it is used."""

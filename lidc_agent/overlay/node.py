@@ -204,10 +204,11 @@ class Node:
         await self._links.reach(peer)
         if peer not in self.view.clusters or self.view.has_barred(peer):
             raise Unreachable(f"{peer} is not in the overlay")
-        cluster = self.view.clusters[peer]
+        cluster, hop = self.view.clusters[peer], self._links.first_hop(peer)
         try:
             answer = await self._caller.call(cluster.identity, call, request, name, timeout_s)
         except Unreachable:
+            self._links.missed(peer, hop)
             self._prober.probe_soon(peer)  # The link may be half-open, and only missed probes replace it.
             raise
         self._prober.answered(cluster)

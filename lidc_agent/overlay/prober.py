@@ -160,9 +160,10 @@ class Prober:
     async def _probe(self, cluster: Cluster) -> None:
         peer, began = cluster.principal, monotonic()
         await self._links.reach(peer)
-        allowed_until = monotonic() + 2 * cluster.liveness.timeout_s
+        allowed_until, hop = monotonic() + 2 * cluster.liveness.timeout_s, self._links.first_hop(peer)
         # An answer that we were too slow to read in time is no miss of the peer's.
         if await self.ping(cluster) is None and monotonic() < allowed_until:
+            self._links.missed(peer, hop)
             self._missed(cluster, began)
         liveness = cluster.liveness
         if (
@@ -179,7 +180,6 @@ class Prober:
         near = self._view.is_near(peer)
         helpers = self._helpers(peer) if near and before != "dead" else []
         liveness.missed(sent_at, monotonic(), len(helpers), near)
-        self._links.missed(peer)
         if not near and liveness.misses == DEAD_AFTER_MISSES:
             self._links.drop(peer)  # The next probe dials again, and then tries its relays.
         if liveness.state != "dead":

@@ -9,7 +9,8 @@ from lidc_agent.trust.chain import format_time
 from lidc_agent.trust.keys import Untrusted
 
 WINDOW_S = 300
-MAX_PER_MINUTE = 120_000
+# Bounds what is remembered of an org, whichever links its requests come by.
+MAX_PER_MINUTE = 300_000
 
 
 class Replayed(Untrusted):
@@ -47,6 +48,8 @@ class Replays:
         if mark in seen:
             raise Replayed("the request is a replay; sign it anew")
         if counts[org] >= MAX_PER_MINUTE:
-            raise Untrusted(f"{org.name} has made more than {MAX_PER_MINUTE:,} requests in a minute")
+            raise Untrusted(
+                f"{org.name} has made {MAX_PER_MINUTE:,} requests in a minute, which is the limit"
+            )
         seen.add(mark)
         counts[org] += 1
