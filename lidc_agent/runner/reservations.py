@@ -68,7 +68,8 @@ class Reservations:
         self._turns.claim(key, org, room, monotonic())
 
     def release(self, key: Hashable, ran: bool = False) -> None:
-        self._drop(key, ran)
+        # Or a stream of small reservations, none of them granted, would keep a large job out for ever.
+        self._drop(key, ran or key in self._expiries)
         self.settle()
 
     def settle(self) -> None:
