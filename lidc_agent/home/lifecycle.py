@@ -225,6 +225,7 @@ def _step_current(job: Job, attempt: Attempt, event: Event, now: float) -> Job:
             return _note(replace(job, reason=f"running on {runner}"), now, f"started on {runner}")
         case Silent(reason=reason) if job.attempts <= job.retries:
             job = replace(job, attempt=None, spares=(*job.spares, attempt), state="Pending")
+            job = replace(job, failed_at=(*job.failed_at, runner)[-REMEMBERED_FAILURES:])
             return _note(job, now, f"{runner} may have failed: {reason}; trying again")
         case Silent(reason=reason):
             job = replace(job, to_stop=(*job.to_stop, attempt))
