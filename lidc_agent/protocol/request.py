@@ -137,7 +137,7 @@ def with_setting(request: Request, key: str, text: str) -> Request:
         elif key in ("time", "lease"):
             value = parse_duration(text)
         elif re.fullmatch(r"[0-9]{1,9}", text.strip()):
-            value = int(text)
+            value = int(text.strip())
         else:
             raise UsageError(f"{text[:100]!r} is not a whole number")
         if value == 0 and key in ("cpu", "mem"):

@@ -9,6 +9,7 @@ from msgspec import to_builtins
 from lidc_agent.protocol.calls import Envelope
 from lidc_agent.protocol.codec import Malformed, decode
 from lidc_agent.protocol.data import DataName, Manifest
+from lidc_agent.protocol.request import parse_uri
 from lidc_agent.trust.certificate import Certificate, issue
 from lidc_agent.trust.keys import Untrusted
 from tests.fuzz.models import example
@@ -52,3 +53,7 @@ def test_arrays_that_only_claim_to_be_long_take_no_memory():
 def test_a_message_that_is_nested_too_deep_is_refused():
     with pytest.raises(Malformed):
         decode(b"\x81\xa1x" + b"\x91" * 100_000 + b"\0", Envelope)
+
+
+def test_a_number_may_follow_a_space_that_int_does_not_know():
+    assert parse_uri("/ndn/k8s/compute/app=x&cpu=\x1f6").cpu == 6
