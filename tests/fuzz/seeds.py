@@ -102,11 +102,13 @@ def messages():
 
 def records():
     agent, issuer = credential("agent"), credential("issuer")
+    retired = Principal(agent.principal.org, "agent", "retired")
     announced = [gossip.announce(agent, example(kind), (1, 2)) for kind in (Profile, Position, Capacity)]
     return [
         *announced,
         gossip.report_absence(agent, gossip.Record(announced[-1])),
         gossip.introduce(agent, example(Org), NOW),
+        *(gossip.succeed(agent, home, 1, NOW) for home in (agent.principal, retired)),
         *(gossip.declare(issuer, example(kind)) for kind in (Revocation, Rotation)),
     ]
 

@@ -5,6 +5,7 @@ from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
 from lidc_agent.net.tlv import BadPacket
+from lidc_agent.overlay.records import Body, Record
 from tests.fuzz.damage import damaged
 from tests.fuzz.targets import TARGETS, Target
 
@@ -19,6 +20,10 @@ def seeds_of(name):
 @each_target
 def test_what_is_well_formed_is_accepted_and_round_trips(name):
     assert {TARGETS[name](seed) for seed in seeds_of(name)} == {True}
+
+
+def test_every_kind_of_record_has_a_seed():
+    assert {type(Record(seed).body) for seed in seeds_of("records")} == set(Body.__args__)
 
 
 @each_target
