@@ -123,8 +123,8 @@ def _forget_what_may_have_changed(database: Database, epoch: int, now: float) ->
     database.execute("UPDATE contents SET whole = 0 WHERE NOT keepers")
     # Announcements are ordered by the boot counter, and there have been fewer starts than seconds.
     boot = max(database.counter("boot"), int(now))
-    counters = {"epoch": epoch, "restored at": int(1000 * now), "restoring": 1, "instance": 0, "boot": boot}
-    for name, value in counters.items():
+    counters = {"epoch": epoch, "restored at": int(1000 * now), "instance": 0, "boot": boot}
+    for name, value in (counters | {"restoring": 1, "strays": 1}).items():
         database.set_counter(name, value)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import logging
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from lidc_agent.matching.usage import Usage
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.placement import MAX_LOG_BYTES, AttemptId, Outcome, Report
+from lidc_agent.protocol.request import JOB_ID
 from lidc_agent.runner import workspace as folders
 from lidc_agent.runner.attempts import Attempt, Attempts, Work
 from lidc_agent.runner.reservations import Reservations
@@ -77,6 +79,22 @@ class Execution:
             self._tasks.cancel(("stage", attempt))
             if attempt in self._following:
                 await self._backend.cancel(self.workspace(attempt))
+
+    def strays(self) -> list[Workspace]:
+        """Of attempts that began after the backup from which this agent was restored."""
+        known = set(map(self.workspace, self.live))
+        found = (
+            Workspace(path)
+            for path in sorted(self._work.glob("*"))
+            if re.fullmatch(rf"{JOB_ID}-\d+", path.name)
+        )
+        return [workspace for workspace in found if workspace not in known]
+
+    async def clear_away(self, stray: Workspace) -> None:
+        await self._backend.cancel(stray)
+        await self._backend.wait(stray, lambda: None, lambda why: None)
+        await self._backend.forget(stray)
+        await asyncio.to_thread(folders.remove, stray)
 
     async def withdraw(self, attempt: AttemptId) -> None:
         if attempt in self._following:

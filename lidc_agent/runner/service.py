@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from lidc_agent.apps.definition import App
-from lidc_agent.backends.interface import Backend
+from lidc_agent.backends.interface import Backend, Workspace
 from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.host.storage import Database
@@ -108,7 +108,13 @@ class Runner:
             self._execution.start(attempt)
         for cluster in self._node.view.clusters.values():
             self._stop_orphans(cluster)
+        if self._database.counter("strays"):
+            self._tasks.start(self._clear_away(self._execution.strays()))
         self.supply_changed()
+
+    async def _clear_away(self, strays: list[Workspace]) -> None:
+        await asyncio.gather(*map(self._execution.clear_away, strays))
+        self._database.set_counter("strays", 0)
 
     def supply_changed(self) -> None:
         supply, execution = self._backend.supply(), self._execution

@@ -88,6 +88,20 @@ async def test_a_restored_runner_does_not_start_again_what_it_has_forgotten(worl
     assert ((await a.client().wait(job, timeout=200)).state, len(b.backend.launches)) == ("Failed", 1)
 
 
+async def test_a_restored_runner_stops_and_clears_away_the_attempts_that_it_has_no_record_of(world):
+    a, b = await pair(world)
+    known = await settled(a.client(), await a.client().submit("work", {"seconds": 100}))
+    backup = backed_up(b)
+    await settled(a.client(), await a.client().submit("work", {"seconds": 100}, retries=0))
+    await b.kill()
+    (b.folder.state / "agent.db").unlink()
+    backups.stage_restore(b.folder, backup)
+    await b.start()
+    await asyncio.sleep(1)
+    assert [space.root for space in b.backend.running] == list(b.folder.work.iterdir())
+    assert [space.root.name for space in b.backend.running] == [f"{known.id}-1"]
+
+
 async def test_the_original_stops_when_it_hears_that_it_was_restored_elsewhere(world):
     a, _ = await pair(world)
     twin = Machine(world, "twin")

@@ -86,13 +86,13 @@ def quotas(notes):
         for name, cpus in start.busy:
             held[ORG_OF[notes.plans[name].home]] += cpus
         for org, cpus in held.items():
-            if cpus > notes.terms.most_cpus(start.cluster, org) and start.cluster not in notes.recovered:
+            if cpus > notes.terms.most_cpus(start.cluster, org):
                 yield f"{org} had {cpus} CPUs of {start.cluster} at {start.at:.2f} s"
 
 
 def capacity(notes):
     for start in notes.starts:
-        if (cpus := sum(cpus for _, cpus in start.busy)) > CPUS and start.cluster not in notes.recovered:
+        if (cpus := sum(cpus for _, cpus in start.busy)) > CPUS:
             yield f"{start.cluster} ran {cpus} CPUs at {start.at:.2f} s"
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from lidc_agent.channel import callee, caller
+from lidc_agent.channel import pipeline, transfers
 from lidc_agent.home import lifecycle
 from lidc_agent.home.statuses import Statuses
 from lidc_agent.host.storage import Storage
@@ -88,9 +88,12 @@ def everyone_is_allowed(patch):
 
 
 def nothing_is_sealed(patch):
-    for module in (callee, caller):
-        patch.setattr(module, "seal", lambda key, plaintext, host: plaintext)
-        patch.setattr(module, "unseal", lambda key, sealed: sealed)
+    class Transparent:
+        def __init__(self, key):
+            self.encrypt = self.decrypt = lambda nonce, content, name: content
+
+    for module in (transfers, pipeline):
+        patch.setattr(module, "AESGCM", Transparent)
 
 
 def no_reasons(patch):
@@ -136,5 +139,6 @@ def test_a_checker_notices(breakage, template, tmp_path, monkeypatch, caplog):
     checker, faults = BREAKAGES[breakage]
     breakage(monkeypatch)
     monkeypatch.setattr(trial, "CALM_S", 20)
+    monkeypatch.setattr(trial, "NEWCOMER_EVERY", 1 if checker is checkers.no_controller else 1000)
     assert any(any(checker(run_trial(seed, template, tmp_path / "world", faults))) for seed in range(100))
     caplog.clear()

@@ -103,6 +103,8 @@ def run_trial(seed, template, root, only=None):
 class Trial:
     def __init__(self, world, notes, chance):
         self.world, self.notes, self.random = world, notes, chance
+        # Half of the jobs come at one instant, so that they contend.
+        self.rush_at = chance.uniform(0, STORM_S / 2)
 
     async def run(self, template, only):
         world, notes = self.world, self.notes
@@ -130,7 +132,7 @@ class Trial:
             name,
             home,
             choice((1, 2, 3)),
-            self.random.uniform(0, choice((0.1, 4, 14))),
+            self.random.uniform(0, choice((0.1, 4, 10))),
             choice((0, 0, 0, 0, 3)),
             choice((0, 0, 1, 3)),
             choice((None, ORG_OF[home], ORG_OF[home], choice("abc"))),
@@ -173,7 +175,7 @@ class Trial:
         return job
 
     async def _use(self, plan):
-        await asyncio.sleep(self.random.uniform(0, STORM_S))
+        await asyncio.sleep(self.random.choice((self.rush_at, self.random.uniform(0, STORM_S))))
         params = {"seconds": plan.seconds, "exit": plan.exit, "text": plan.name}
         if plan.input:
             params["input"] = self.world.root / f"{plan.name}.in"
@@ -211,10 +213,10 @@ class Trial:
             job = await self._look(plan, client)
             if job and job.state in FINAL and not job.provisional:
                 break
-            if job is None and "has no job" in self.notes.refusals[-1] and monotonic() - began > 15:
+            if job is None and "has no job" in self.notes.refusals[-1] and monotonic() - began > 8:
                 plan.forgotten = True
                 return
-            await asyncio.sleep(1 + (monotonic() - began) / 4)
+            await asyncio.sleep(1 + (monotonic() - began) / 8)
         if job and job.state == "Completed":
             paths = await self._noting(client.fetch(plan.id, self.world.root / plan.name))
             plan.output = paths[0].read_bytes() if paths else None
