@@ -15,13 +15,13 @@ from pathlib import Path
 
 from lidc_agent.host.clock import monotonic
 from tests.soak.checkers import violations
-from tests.soak.overlay import make_template
+from tests.soak.overlay import make_templates
 from tests.soak.trial import run_trial
 
 
 def run(seed, root, verbose):
     try:
-        notes = run_trial(seed, root / "template", root / str(seed))
+        notes = run_trial(seed, root / "templates", root / str(seed))
     except Exception:
         return seed, [traceback.format_exc(limit=-4)], Counter()
     for item in (*notes.plans.values(), *notes.starts, *notes.refusals) if verbose else ():
@@ -44,7 +44,7 @@ if __name__ == "__main__":
     given, began, counts, broken = parser.parse_args(), time.monotonic(), Counter(), 0
     with tempfile.TemporaryDirectory(prefix="lidc-soak-") as root:
         logging.getLogger().addHandler(logging.NullHandler())
-        make_template(Path(root, "template"))
+        make_templates(Path(root, "templates"))
         if given.verbose:
             logging.basicConfig(level="INFO", format="%(at)8.3f %(message)s", force=True)
             logging.getLogger().handlers[0].addFilter(stamp)

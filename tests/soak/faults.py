@@ -15,7 +15,7 @@ from lidc_agent.sim.loop import Crash
 log = logging.getLogger(__name__)
 
 # From a hiccup to well past the shortest lease.
-LONGEST_S = (0.3, 3.0, 8.0, 12.0)
+LONGEST_S = (0.3, 1.0, 5.0, 12.0)
 OF_MACHINES = ("kill", "crash", "crash", "power", "pause", "disk", "skew", "node")
 OF_LINKS = ("cut", "cut_one_way", "loss", "duplication", "reordering")
 
@@ -30,15 +30,15 @@ class Faults:
         self._cuts, self._odds = [], Counter()
         world.wires.tap, world.wires.late_s = self._tap, self._late_s
 
-    async def storm(self, within_s, only=None):
+    async def storm(self, shape, only=None):
         random = self._random
-        kinds = random.choices(OF_MACHINES + OF_LINKS, k=random.randint(3, 10))
-        kinds += random.choices([[], ["retire"], ["restore"]], [6, 2, 2])[0]
-        kinds = kinds if only is None else only * 12
+        kinds = random.choices(OF_MACHINES + OF_LINKS, k=random.randint(2, shape.most_faults))
+        kinds += random.choices([[], ["retire"], ["restore"]], [6, 3 * ("spare" in shape.clusters), 2])[0]
+        kinds = kinds if only is None else only * shape.most_faults
         async with asyncio.TaskGroup() as group:
             for kind in kinds:
                 name, other = random.sample(list(self._machines), 2)
-                timing = random.uniform(0, within_s), random.uniform(0, random.choice(LONGEST_S))
+                timing = random.uniform(0, shape.storm_s), random.uniform(0, random.choice(LONGEST_S))
                 group.create_task(self._strike(kind, "a" if kind == "retire" else name, other, *timing))
 
     async def _strike(self, kind, name, other, after_s, for_s):
@@ -75,7 +75,7 @@ class Faults:
 
         machine.disk.on_step = step
         with suppress(TimeoutError):
-            await asyncio.wait_for(struck.wait(), 3)
+            await asyncio.wait_for(struck.wait(), 1.5)
         left = -1
         struck.set()
         dark.discard(machine.name)

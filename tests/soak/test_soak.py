@@ -16,18 +16,18 @@ from lidc_agent.overlay.door import Door
 from lidc_agent.runner.attempts import Attempts
 from lidc_agent.runner.ledger import Ledger
 from tests.soak import checkers, trial
-from tests.soak.overlay import make_template
+from tests.soak.overlay import SHAPES, make_templates
 from tests.soak.trial import run_trial
 
 
 @pytest.fixture(scope="module")
-def template(tmp_path_factory):
-    return make_template(tmp_path_factory.mktemp("soak") / "template")
+def templates(tmp_path_factory):
+    return make_templates(tmp_path_factory.mktemp("soak") / "templates")
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_the_promises_hold(seed, template, tmp_path):
-    assert checkers.violations(run_trial(seed, template, tmp_path / "world")) == []
+@pytest.mark.parametrize("seed", range(100))
+def test_the_promises_hold(seed, templates, tmp_path):
+    assert checkers.violations(run_trial(seed, templates, tmp_path / "world")) == []
 
 
 def test_a_seed_replays_to_the_last_digit_in_another_process():
@@ -135,10 +135,10 @@ BREAKAGES = {
 
 
 @pytest.mark.parametrize("breakage", BREAKAGES, ids=lambda function: function.__name__)
-def test_a_checker_notices(breakage, template, tmp_path, monkeypatch, caplog):
+def test_a_checker_notices(breakage, templates, tmp_path, monkeypatch, caplog):
     checker, faults = BREAKAGES[breakage]
     breakage(monkeypatch)
     monkeypatch.setattr(trial, "CALM_S", 20)
-    monkeypatch.setattr(trial, "NEWCOMER_EVERY", 1 if checker is checkers.no_controller else 1000)
-    assert any(any(checker(run_trial(seed, template, tmp_path / "world", faults))) for seed in range(100))
+    seeds = range(0, 300, len(SHAPES) if checker is checkers.no_controller else 1)
+    assert any(any(checker(run_trial(seed, templates, tmp_path / "world", faults))) for seed in seeds)
     caplog.clear()

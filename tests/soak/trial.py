@@ -14,11 +14,9 @@ from lidc_agent.net.packet import Nack
 from lidc_agent.protocol.jobs import FINAL
 from lidc_agent.sim.world import Machine, simulate, until
 from tests.soak.faults import Faults
-from tests.soak.overlay import ORG_OF, Terms, start_overlay
+from tests.soak.overlay import LARGE, ORG_OF, SHAPES, Terms, start_overlay
 
-STORM_S, CALM_S = 8, 200
-# A join costs a fifth of a seed.
-NEWCOMER_EVERY = 4
+CALM_S = 200
 SECRET = b"secret of "
 
 
@@ -85,15 +83,15 @@ class _Errors(logging.Handler):
         self._errors.append(self.format(record))
 
 
-def run_trial(seed, template, root, only=None):
+def run_trial(seed, templates, root, only=None):
     """`only` lists the kinds of fault, in place of all."""
-    chance = random.Random(seed)
-    notes = Notes(Terms(chance))
+    chance, shape = random.Random(seed), SHAPES[seed % len(SHAPES)]
+    notes = Notes(Terms(shape, chance))
     logging.getLogger().addHandler(handler := _Errors(notes.errors))
     try:
         # Leases shorter than a user may set run out in many more of the seeds.
         with patch("lidc_agent.protocol.request.LEAST_LEASE_S", 1):
-            simulate(lambda world: Trial(world, notes, chance).run(template, only), root, seed)
+            simulate(lambda world: Trial(world, shape, notes, chance).run(templates, only), root, seed)
     finally:
         logging.getLogger().removeHandler(handler)
         shutil.rmtree(root, ignore_errors=True)
@@ -101,46 +99,45 @@ def run_trial(seed, template, root, only=None):
 
 
 class Trial:
-    def __init__(self, world, notes, chance):
-        self.world, self.notes, self.random = world, notes, chance
+    def __init__(self, world, shape, notes, chance):
+        self.world, self.shape, self.notes, self.random = world, shape, notes, chance
         # Half of the jobs come at one instant, so that they contend.
-        self.rush_at = chance.uniform(0, STORM_S / 2)
+        self.rush_at = chance.uniform(0, shape.storm_s / 2)
 
-    async def run(self, template, only):
+    async def run(self, templates, only):
         world, notes = self.world, self.notes
         rtts = {frozenset((x, y)): self.random.choice((1, 20, 150)) for x in ORG_OF for y in ORG_OF}
         world.wires.rtt_ms = lambda x, y: rtts.get(frozenset((x, y)), 10) * (x != y)
-        self.machines = await start_overlay(world, template, notes.terms)
+        self.machines = await start_overlay(world, templates, self.shape, notes.terms)
         for name, machine in self.machines.items():
             machine.backend.on_start = lambda task, name=name: self._started(name, task)
         faults = Faults(world, self.machines, self.random, self._overhear)
         notes.recovered, notes.faults = faults.recovered, faults.counts
-        plans = [self._plan(f"job{number}") for number in range(self.random.randint(5, 10))]
+        plans = [self._plan(f"job{number}") for number in range(self.random.randint(2, self.shape.most_jobs))]
         notes.plans = {plan.name: plan for plan in plans}
         self.retired = lambda: bool(faults.counts["retire"])
-        await asyncio.gather(faults.storm(STORM_S, only), *map(self._use, plans))
+        await asyncio.gather(faults.storm(self.shape, only), *map(self._use, plans))
         await self._calm([plan for plan in plans if plan.id])
         await self._pry([plan for plan in plans if plan.output is not None][:1])
         self._look_at_disks()
-        if world.seed % NEWCOMER_EVERY == 0:
+        if self.shape is LARGE:
             await self._welcome_newcomer()
 
     def _plan(self, name):
         choice = self.random.choice
-        home = choice(("a", "a", "b", "c"))
+        home = choice(("a", *self.shape.orgs))
         plan = Plan(
             name,
             home,
             choice((1, 2, 3)),
-            self.random.uniform(0, choice((0.1, 4, 10))),
+            self.random.uniform(0, self.shape.storm_s * choice((0.02, 1, 2))),
             choice((0, 0, 0, 0, 3)),
             choice((0, 0, 1, 3)),
-            choice((None, ORG_OF[home], ORG_OF[home], choice("abc"))),
+            choice((None, ORG_OF[home], ORG_OF[home], choice(self.shape.orgs))),
             choice((b"", SECRET + name.encode() + b"." * choice((1, 20_000)))),
         )
-        if not any(
-            self.notes.may_run(plan, cluster) for cluster in ("spare", "b", "c")
-        ):  # `a` may be retired.
+        lasting = set(self.shape.clusters) - {"a"} if "spare" in self.shape.clusters else self.shape.clusters
+        if not any(self.notes.may_run(plan, cluster) for cluster in lasting):
             plan.shuns = None
         return plan
 
@@ -175,7 +172,7 @@ class Trial:
         return job
 
     async def _use(self, plan):
-        await asyncio.sleep(self.random.choice((self.rush_at, self.random.uniform(0, STORM_S))))
+        await asyncio.sleep(self.random.choice((self.rush_at, self.random.uniform(0, self.shape.storm_s))))
         params = {"seconds": plan.seconds, "exit": plan.exit, "text": plan.name}
         if plan.input:
             params["input"] = self.world.root / f"{plan.name}.in"
@@ -192,7 +189,7 @@ class Trial:
         plan.id, plan.uncopied, plan.taken_at = job.id, bool(job.warning), monotonic()
         plan.seen.append(job)
         for _ in range(2):
-            await asyncio.sleep(self.random.uniform(0, self.random.choice((0.3, 6))))
+            await asyncio.sleep(self.random.uniform(0, self.random.choice((0.3, self.shape.storm_s))))
             if self.random.random() < 0.08:
                 plan.cancelled = True
                 plan.seen += filter(None, [await self._noting(client.cancel(plan.id))])
