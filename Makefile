@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint soak bench
 
 demo: .venv/installed
 	$(BIN)/lidc demo
@@ -15,12 +15,18 @@ lint: .venv/installed-lint
 	$(BIN)/mypy --strict lidc_agent
 	$(BIN)/lint-imports
 
+soak: .venv/installed-test .venv/installed-fuzz
+	$(BIN)/python -m tests.soak --seeds 10000
+	$(BIN)/python -m tests.chaos --jobs 2000
+	$(BIN)/python -m tests.fuzz --seconds 60
+
 bench: .venv/installed-test
 	$(BIN)/python -m benchmarks.start_latency
 	$(BIN)/python -m benchmarks.transfer speed
 	$(BIN)/python -m benchmarks.transfer far --rounds 3
 	$(BIN)/python -m benchmarks.transfer memory
 	$(BIN)/python -m benchmarks.placement
+	$(BIN)/python -m benchmarks.long_queue
 	$(BIN)/python -m benchmarks.matching
 	$(BIN)/python -m benchmarks.fair_share
 	$(BIN)/python -m benchmarks.backend_overhead slurm

@@ -112,6 +112,8 @@ class Job(Model, frozen=True):
     recovered: bool = False
     # Since then, it is being looked for at the runners.
     missing: bool = False
+    # Its attempts are numbered from here on, so that none has the number of one that it does not list.
+    base: int = 0
 
     @property
     def retries(self) -> int:

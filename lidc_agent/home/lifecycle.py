@@ -34,6 +34,7 @@ MAX_HISTORY = 40
 # A job that has been handed back this often stays in the queue that it is in, and loses its turn at home.
 MAX_RETURNS = 3
 REMEMBERED_FAILURES = 8
+NUMBERS_PER_EPOCH = 1000
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,7 @@ class Returned:
 @dataclass(frozen=True)
 class Recovered:
     reason: str
+    epoch: int
 
 
 @dataclass(frozen=True)
@@ -165,7 +167,7 @@ def step(job: Job, event: Event, now: float) -> Job:
             job = replace(job, made_by=maker, exit_code=exit_code, result=result, outputs=outputs, log=log)
             return _finish(job, now, "Completed", f"the cached result of {source}, which ran on {maker}")
         case Granted(runner, reservation, size, why, estimate) if job.waiting and not job.missing:
-            key = AttemptId(job.id, job.grants + 1)
+            key = AttemptId(job.id, job.base + job.grants + 1)
             attempt = Attempt(
                 key, runner, reservation.nonce, size, "granted", estimate, now, reservation.instance
             )
@@ -177,7 +179,9 @@ def step(job: Job, event: Event, now: float) -> Job:
             return _finish(job, now, "Cancelled", reason)
         case Stopped(number) if any(attempt.id.number == number for attempt in job.to_stop):
             return replace(job, to_stop=tuple(a for a in job.to_stop if a.id.number != number))
-        case Recovered(reason) if not job.final:
+        case Recovered(reason, epoch) if not job.final:
+            # One backup may be restored more than once.
+            job = replace(job, base=job.base + NUMBERS_PER_EPOCH * (1 + epoch % 97))
             job = replace(job, attempt=None, spares=job.unended, recovered=True, missing=True)
             return _note(replace(job, reason=f"{reason}; looking for the job at the runners"), now, reason)
         case Found(attempt) if not job.final:
@@ -298,7 +302,8 @@ def _find(job: Job, attempt: Attempt, now: float) -> Job:
     number = attempt.id.number
     if any(known and known.id.number == number for known in (job.attempt, *job.spares, *job.to_stop)):
         return job
-    job = replace(job, attempts=job.attempts + (number > job.grants), grants=max(job.grants, number))
+    grants = max(job.grants, number % NUMBERS_PER_EPOCH)
+    job = replace(job, attempts=job.attempts + (grants > job.grants), grants=grants)
     sizes = tuple(dict.fromkeys((*job.sizes, attempt.size)))
     job = replace(job, spares=(*job.spares, attempt), sizes=sizes)
     return _note(job, now, f"{attempt.runner} has shown an earlier grant")

@@ -72,7 +72,10 @@ class Recovery:
         if self._database.counter("restoring"):
             with self._database.transaction():
                 for job_id in self._records.unsettled_ids():
-                    self._records.apply(job_id, Recovered(f"{self._node.me} was restored from a backup"))
+                    self._records.apply(
+                        job_id,
+                        Recovered(f"{self._node.me} was restored from a backup", self._authority.epoch),
+                    )
                 self._database.set_counter("restoring", 0)
 
     def review(self) -> None:
@@ -132,7 +135,7 @@ class Recovery:
         needs: set[str] = set()
         with suppress(LidcError):  # It may be running, with the input that has gone.
             needs = set() if job.final else self._inputs.needs(job)
-        job = step(job, Recovered(reason), self._node.host.now())
+        job = step(job, Recovered(reason, self._authority.charge(job.id).epoch), self._node.host.now())
 
         def adopt() -> None:
             also()

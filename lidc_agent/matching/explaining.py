@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from lidc_agent.classad import Ad, is_true, parse, unparse
+from lidc_agent.classad import ERROR, Ad, is_true, parse, unparse
+from lidc_agent.classad.limits import MAX_STEPS
 from lidc_agent.classad.outline import clauses
 from lidc_agent.matching.ads import CLUSTER_ATTRIBUTES, JOB_ATTRIBUTES, NodeAd
 from lidc_agent.matching.hours import format_minute
@@ -59,6 +60,8 @@ def _of_rule(
         values["the cluster's time"] = format_minute(objection.seen.minute)
     else:
         clause = failing_clause(rule.expr, my, target)
+        if parse(clause).evaluate(my, target) is ERROR:
+            values["its value"] = f"error, from a wrong type or from over {MAX_STEPS:,} steps"
     for text in filter(None, (clause if check.expr else "", rule.when)):
         for scope, name in parse(text).references:
             if name.isidentifier() and name.isascii() and len(values) < _SHOWN_VALUES:
