@@ -36,10 +36,10 @@ async def measure(home: Path, agent: psutil.Process, lengths: list[int]) -> str:
 
         await asyncio.gather(*(in_turn() for _ in range(AT_ONCE)))
 
+    lidc(home, "deny", "runner")
     print("waiting   ms to take a job   ms to see one through   status ms: median, most   resident MB")
     async with AsyncClient(home) as client:
         for length in lengths:
-            lidc(home, "deny", "runner")
             await submit(length - MEASURED - len(ids) + done)
             before_s = cpu_s(agent)
             await submit(MEASURED)
@@ -54,7 +54,7 @@ async def measure(home: Path, agent: psutil.Process, lengths: list[int]) -> str:
             lidc(home, "deny", "runner")
             spent_s, ran = cpu_s(agent) - before_s, 0
             for job in ids[done : done + 4 * RUN]:
-                ran += (await client.status(job)).attempts
+                ran += (await client.cancel(job)).attempts
             done += 4 * RUN
             print(
                 f"{length:>7,} {take_ms:>18.2f} {1000 * spent_s / ran:>23.2f} "

@@ -1,6 +1,6 @@
 """A job's status in words: what holds it up, and when it is expected to finish."""
 
-from itertools import takewhile
+from operator import indexOf
 
 from msgspec.structs import replace
 
@@ -68,11 +68,11 @@ class Statuses:
 
     def in_line(self, job: Job, line: Line) -> dict[Spot, Estimate]:
         """For each cluster that matches, and whose wait can be told."""
-        ahead = sum(1 for _ in takewhile(lambda other: other != job.id, line.jobs))
         spots = [spot for spot in line.fits if spot not in line.refusals or line.refusals[spot].refusal.busy]
         estimates = self._outlook.estimates(job, spots)
         found = {spot: estimate for spot, estimate in estimates.items() if spot in line.passed_over}
         ours = [spot for spot in spots if spot not in found and self._outlook.is_at(spot[0])]
+        ahead = indexOf(line.jobs, job.id) if ours and job.id in line.jobs else 0
         for spot in ours:
             turn = ahead // len({peer for peer, _ in ours})
             if (
