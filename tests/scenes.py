@@ -1,7 +1,9 @@
 """Set-ups and observations that many simulated tests share."""
 
 import asyncio
+import shutil
 
+from lidc_agent.agent import backups
 from lidc_agent.net.name import generic
 from lidc_agent.net.packet import Data, Interest
 from lidc_agent.protocol import placement
@@ -101,3 +103,16 @@ def deaths(machines):
     for machine in machines:
         machine.agent.node.on_change.append(lambda cluster, machine=machine: note(machine, cluster))
     return found
+
+
+def backed_up(machine):
+    backups.back_up(machine.folder, path := machine.root.with_suffix(".tar"))
+    return path
+
+
+async def restored(machine, backup):
+    """On an empty disk."""
+    await machine.kill()
+    shutil.rmtree(machine.root)
+    assert backups.stage_restore(machine.folder, backup)
+    await machine.start()

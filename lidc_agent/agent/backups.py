@@ -28,8 +28,11 @@ FORMAT = 1
 _MARK, _DATABASE, _LAKE_FORMAT = "lidc-backup", "state/agent.db", "lake/format"
 _SET_UP = ("keys", "apps", "policies")
 _KEPT_BLOBS = "SELECT DISTINCT blob FROM blob_uses JOIN contents ON id = content WHERE keepers"
-# What this cluster has since done for others is not the backup's to undo.
-_CARRIED_OVER = ("attempts", "usage")
+# What this cluster has since done for others, and whom it has certified, is not the backup's to undo.
+_CARRIED_OVER = ("attempts", "usage", "chains", "charter")
+# Nor is a revocation. Records keep their order, in which each comes after those that it needs.
+_NEWER_RECORDS = """INSERT INTO main.records SELECT * FROM present.records WHERE true ORDER BY rowid
+    ON CONFLICT DO UPDATE SET wire = excluded.wire"""
 
 
 def back_up(folder: Folder, target: Path) -> int:
@@ -136,6 +139,7 @@ def _carry_over(present: Path, new: Path, folder: Folder) -> None:
         with database.transaction():
             for table in _CARRIED_OVER:
                 database.execute(f"REPLACE INTO main.{table} SELECT * FROM present.{table}")
+            database.execute(_NEWER_RECORDS)
 
 
 def _stage(folder: Folder, tar: tarfile.TarFile, members: dict[str, tarfile.TarInfo], fresh: bool) -> None:
@@ -157,6 +161,11 @@ def _stage(folder: Folder, tar: tarfile.TarFile, members: dict[str, tarfile.TarI
             folder.require_agent()
         places = (theirs if fresh else folder).settings.folders
         state, lake = (folder.root / Path(place).expanduser() for place in (places.state, places.lake))
+        if fresh and not state.is_relative_to(folder.root) and (state / "agent.db").exists():
+            raise LidcError(
+                f"the backup's settings put its state in {state}, which holds an agent's; "
+                "restore in that agent's own folder, or if that is lost, move the state away first"
+            )
         for place in (state, lake):
             make_private(place)
         for leftover in (state / "restored", state / "restoring", lake / "restored"):
@@ -167,11 +176,21 @@ def _stage(folder: Folder, tar: tarfile.TarFile, members: dict[str, tarfile.TarI
         migrate(lake / "restored", folder.storage)
         folder.storage.sync(lake / "restored" / "blobs")
         _unpack(tar, members[_DATABASE], state / "restoring" / "agent.db", folder)
+        if not _is_sound(state / "restoring" / "agent.db"):
+            for leftover in (state / "restoring", lake / "restored"):
+                shutil.rmtree(leftover)
+            raise tarfile.ReadError("its database is damaged")
         folder.storage.database(state / "restoring" / "agent.db").close()
         (state / "restoring").replace(state / "restored")
         folder.storage.sync(state)
         if fresh:
             _move_set_up(theirs, folder)
+
+
+def _is_sound(database: Path) -> bool:
+    with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(database)) as connection:
+        return bool(connection.execute("PRAGMA integrity_check").fetchone() == ("ok",))
+    return False
 
 
 def _move_set_up(theirs: Folder, folder: Folder) -> None:
@@ -189,7 +208,7 @@ def _unpack(tar: tarfile.TarFile, member: tarfile.TarInfo, path: Path, folder: F
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     content = tar.extractfile(member)
     assert content
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, member.mode & 0o644), "wb") as file:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, member.mode & 0o755), "wb") as file:
         shutil.copyfileobj(content, file, 2**20)
     folder.storage.sync(path)
 

@@ -31,7 +31,7 @@ async def serve(folder: Folder) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     while await _run(folder, stopping):
-        log.info("starting again, from the backup")
+        log.info("starting again")
     log.info("stopped; running jobs go on, and the next start takes them up")
 
 

@@ -78,7 +78,7 @@ class Agent:
                 lambda: self._catalog.apps,
             )
             self._home = Home(node, database, folder, lake, policies, self._runner.witness)
-            self._home.copier.on_choice, self._home.on_duplicate = self._announce, self._end
+            self._home.copier.on_choice, self._home.on_end = self._announce, self._end
             node.callee.replays.restored_at = database.counter("restored at") / 1000
             self._leaving = Leaving(node, database, self._home, self._runner, self._announce)
             Overviews(

@@ -60,6 +60,8 @@ def restore(file: Path) -> None:
     show(f"Restored {folder.keystore.identity('agent').principal} in {folder.root}.")
     if not fresh:
         tell("The keys, settings, apps and policies here were left as they are.")
+    else:
+        tell("Revocations made since the backup come back from peers; with no peer, make them again.")
     if not running:
         tell(f"Next: `lidc agent`. On another machine, first check `listen` in {folder.settings_path}.")
 

@@ -17,8 +17,9 @@ from lidc_agent.net.face import Face, Network, Scope
 from lidc_agent.net.name import Name
 from lidc_agent.net.sockets import LoginNetwork, dial_unix
 from lidc_agent.protocol.admin import RENEW, ROUTE, Certified
-from lidc_agent.protocol.calls import A, Call, Q
+from lidc_agent.protocol.calls import A, Call, Nothing, Q
 from lidc_agent.protocol.identity import Chain, Principal, Role
+from lidc_agent.protocol.jobs import EPOCH
 from lidc_agent.trust.chain import Credential, Identity, verify_chain
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.trust.keystore import Keystore
@@ -49,6 +50,7 @@ class Session:
         self._connecting = asyncio.Lock()
         self._link: tuple[Face, Identity] | None = None
         self._warned = ""
+        self._epoch: tuple[object, int] = None, 0
         self._homes: dict[str, Identity] = {}
 
     @staticmethod
@@ -88,6 +90,13 @@ class Session:
             )
         return await self._caller.call(agent, call, request, name)
 
+    async def home(self) -> tuple[Identity, int]:
+        """Our agent, with its epoch. A restore ends the connection."""
+        agent, link = await self.agent(), self._link
+        if self._epoch[0] is not link:
+            self._epoch = link, (await self.call(EPOCH, Nothing())).number
+        return agent, self._epoch[1]
+
     async def call_home(self, job_id: str, call: Call[Q, A], request: Q, name: Name = ()) -> A:
         return (await self.ask_about(job_id, call, request, name))[1]
 
@@ -122,10 +131,10 @@ class Session:
         """For an admin, who holds the agent's key: ask another agent in its name."""
         return await self._caller.call(verify_chain((await self.call(ROUTE, peer)).certs), call, request)
 
-    async def call_holder(self, holder: Identity, call: Call[Q, A], request: Q) -> A:
+    async def call_holder(self, holder: Identity, call: Call[Q, A], request: Q, name: Name = ()) -> A:
         """Of any org, by way of our agent."""
         await self.agent()
-        return await self._caller.call(holder, call, request)
+        return await self._caller.call(holder, call, request, name)
 
     def warn(self, text: str) -> None:
         """Once for a whole sheet."""

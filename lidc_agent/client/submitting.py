@@ -49,7 +49,8 @@ async def submit(session: Session, request: Request) -> Status:
 
 async def send(session: Session, request: Request, sample: Sample | None = None) -> Status:
     """Its files are in the lake by now."""
-    home, request_id = (await session.agent()).principal, session.host.secret(16)
+    (agent, epoch), request_id = await session.home(), session.host.secret(16)
+    home = agent.principal
     submission = Submission(
         request_id,
         int(session.host.now()) + WINDOW_S,
@@ -66,11 +67,12 @@ async def send(session: Session, request: Request, sample: Sample | None = None)
         sample,
         request.lease_s,
         request.retry_failed,
+        epoch,
     )
     tries = 0
     while True:
         try:
-            found = await session.call(jobs.SUBMIT, submission, request_name(request))
+            found = await session.call_holder(agent, jobs.SUBMIT, submission, request_name(request))
             if not found.copying:
                 session.warn(found.warning)
                 return found

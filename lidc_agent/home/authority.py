@@ -12,6 +12,7 @@ class Authority:
         self._node = node
         # That of the restore which made this database, if one did.
         self.epoch = database.counter("epoch")
+        self.instance = database.counter("instance")
 
     @property
     def is_duplicate(self) -> bool:

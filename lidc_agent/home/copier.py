@@ -1,6 +1,6 @@
 """Keeps a copy of our jobs at a standby: another agent of our org, which can take them over if we are lost."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import closing
 
 from msgspec.structs import replace
@@ -15,20 +15,19 @@ from lidc_agent.lake.permits import lend, right_of
 from lidc_agent.overlay.node import Node
 from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol import recovery
-from lidc_agent.protocol.calls import HOLD_S, MEDIUM_BYTES
+from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import OfJob, Status
 from lidc_agent.protocol.placement import InputId, Lent
-from lidc_agent.protocol.recovery import Changed
+from lidc_agent.protocol.recovery import JOBS_AT_ONCE, Changed, page_of
 from lidc_agent.trust.keys import Untrusted
-
-JOBS_AT_ONCE = 200
 
 
 class Copier:
     def __init__(self, node: Node, records: Records, authority: Authority, wanted: str | bool) -> None:
         """`wanted` is the setting: a cluster's name, any, or none."""
         self.on_choice: Callable[[], None] = lambda: None
+        self.reclaim: Callable[[Principal], Awaitable[None]] | None = None
         self._node = node
         self._records = records
         self._authority = authority
@@ -108,7 +107,9 @@ class Copier:
 
     def _cluster_changed(self, cluster: Cluster) -> None:
         """A standby that has started anew may have lost what it had."""
-        if cluster.principal.org == self._node.me.org and self._records.turn_of_last():
+        if cluster.principal.org == self._node.me.org and (
+            self._records.turn_of_last() or self._authority.epoch
+        ):
             mark = cluster.principal, cluster.boot
             if cluster.principal == self.standby and mark != self._heard:
                 self._heard, self._through = mark, None
@@ -119,6 +120,8 @@ class Copier:
         pause = self._node.backoff(self.standby or self._node.me)
         while (standby := self._choose()) and (changed := self._next()):
             try:
+                if self.reclaim and self._through is None:
+                    await self.reclaim(standby)
                 through = (await self._node.call(standby, recovery.COPY, changed)).through
             except LidcError as error:
                 self._problem = str(error)
@@ -131,15 +134,12 @@ class Copier:
 
     def _next(self) -> Changed | None:
         """With no jobs, it asks how far the standby has come."""
+        epoch, instance = self._authority.epoch, self._authority.instance
         if self._through is None:
-            return Changed(self._authority.epoch, 0, 0)
-        bodies, through, size = [], self._through, 0
-        with closing(self._records.changed_since(through, JOBS_AT_ONCE)) as rows:
-            for through, body in rows:  # noqa: B007
-                bodies.append(body)
-                if (size := size + len(body)) > MEDIUM_BYTES:
-                    break
-        return Changed(self._authority.epoch, self._through, through, tuple(bodies)) if bodies else None
+            return Changed(epoch, 0, 0, (), instance)
+        with closing(self._records.changed_since(self._through, JOBS_AT_ONCE)) as rows:
+            bodies, through = page_of(rows)
+        return Changed(epoch, self._through, through, bodies, instance) if bodies else None
 
     async def _lend(self, asked: Asked[InputId]) -> Lent:
         wanted, job = asked.body, self._records.get(asked.body.attempt.job)

@@ -1,6 +1,7 @@
 """As a standby: the copies of other homes' jobs, and of their uploads. Only their own home changes them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from functools import partial
 
 from lidc_agent.channel.callee import Asked
@@ -18,10 +19,10 @@ from lidc_agent.protocol import recovery
 from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.codec import decode
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.jobs import OfJob
+from lidc_agent.protocol.jobs import OfJob, Page
 from lidc_agent.protocol.lake import Read
 from lidc_agent.protocol.placement import AttemptId, InputId
-from lidc_agent.protocol.recovery import Changed, Copied, Copying
+from lidc_agent.protocol.recovery import Changed, Copied, Copying, Reclaimed, page_of
 from lidc_agent.trust.keys import Untrusted
 
 
@@ -33,6 +34,7 @@ class Copies:
         self._tasks = Tasks()
         self._problems: dict[str, str] = {}
         node.callee.serve(recovery.COPY, self._copy)
+        node.callee.serve(recovery.RECLAIM, self._reclaim)
         node.callee.serve(recovery.COPY_UPLOADS, self._copy_uploads)
         node.on_change.append(self._cluster_changed)
 
@@ -85,9 +87,9 @@ class Copies:
         if any(job.owner.org != home.org for job in jobs):
             raise Untrusted(f"those are not jobs of {home}")
         with database.transaction():
-            if changed.epoch > database.counter(epoch):
-                self._drop(home)
-                database.set_counter(epoch, changed.epoch)
+            if changed.instance != database.counter(instance := f"instance of {home.uid}"):
+                for name, value in {instance: changed.instance, epoch: changed.epoch, through: 0}.items():
+                    database.set_counter(name, value)
             if changed.after == database.counter(through) and jobs:
                 for job, body in zip(jobs, changed.jobs, strict=True):
                     self._keep(home, job, body)
@@ -95,6 +97,11 @@ class Copies:
         if any(job.uploads for job in jobs) and home in self._node.view.clusters:
             self._cluster_changed(self._node.view.clusters[home])
         return Copied(database.counter(through))
+
+    async def _reclaim(self, asked: Asked[Page]) -> Reclaimed:
+        query = "SELECT rowid, body FROM copies WHERE home = ? AND rowid > ? ORDER BY rowid"
+        with closing(self._database.execute(query, asked.by.uid, asked.body.after)) as rows:
+            return Reclaimed(*page_of(rows))
 
     def _keep(self, home: Principal, job: Job, body: bytes) -> None:
         self._database.execute(

@@ -25,7 +25,7 @@ from lidc_agent.net.name import text_of
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import jobs, placement
 from lidc_agent.protocol.batches import MEMBERS, Member, Members, Since
-from lidc_agent.protocol.calls import HOLD_S
+from lidc_agent.protocol.calls import HOLD_S, Nothing
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import Explanation, LogPage, LogPosition, OfJob, Status
 from lidc_agent.protocol.lake import Opened
@@ -68,6 +68,7 @@ class Desk:
         self._announcements = Changes()
         node.on_change.append(lambda cluster: self._announcements.notify())
         node.callee.serve(jobs.SUBMIT, self._submit)
+        node.callee.serve(jobs.EPOCH, self._epoch)
         node.callee.serve(jobs.OFFERS, self._offers)
         node.callee.serve(jobs.WATCH, self._watch)
         node.callee.serve(jobs.CANCEL, self._cancel)
@@ -101,6 +102,9 @@ class Desk:
         job = await self._intake.submit(asked)
         status = replace(self._statuses.brief(job), advice=self._statuses.advice(job))
         return await self._copier.assured(job, status)
+
+    async def _epoch(self, asked: Asked[Nothing]) -> jobs.Epoch:
+        return jobs.Epoch(self._authority.epoch)
 
     async def _offers(self, asked: Asked[jobs.AppQuery]) -> jobs.Offers:
         app = asked.body.app

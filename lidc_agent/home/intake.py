@@ -91,8 +91,7 @@ class Intake:
             return job  # A retransmission or a replay.
         if self.closed:
             raise LidcError(f"{me} is leaving the overlay, and takes no new job until it has")
-        made_at = _check_fresh(body.expires_at, signature.time_s, now)
-        self._node.callee.replays.check_since_restore(made_at, now)
+        self._check_since_restore(body.epoch, _check_fresh(body.expires_at, signature.time_s, now))
         if self._records.unfinished >= MAX_UNFINISHED:
             raise LidcError(
                 f"{me} has {MAX_UNFINISHED:,} unfinished jobs, which is the limit; wait, or cancel some"
@@ -128,6 +127,15 @@ class Intake:
                     earlier, Cancelled(f"its batch was run again, and job {new_id} takes its place")
                 )
         return self._records.get(new_id) or job
+
+    def _check_since_restore(self, epoch: int | None, expires_at: int) -> None:
+        """The user's clock may be ahead, so whatever could have been taken before the restore is refused."""
+        until = self._node.callee.replays.restored_at + 2 * WINDOW_S
+        if expires_at <= until if epoch is None else epoch != self._authority.epoch:
+            raise Untrusted(
+                "the request may be from before this agent was restored from a backup; make it anew"
+                + ", with the agent's epoch" * (epoch is None)
+            )
 
     async def _validate(
         self, request: Request, asked: Asked[Submission]
@@ -187,8 +195,8 @@ def sizes_of(request: Request, offer: Offer) -> tuple[Size, ...]:
     )
 
 
-def _check_fresh(expires_at: int | None, signed_at: float | None, now: float) -> float:
-    """Returns when it was made. A retransmission is signed anew, but keeps its expiry."""
+def _check_fresh(expires_at: int | None, signed_at: float | None, now: float) -> int:
+    """Returns its expiry. A retransmission is signed anew, but keeps its expiry."""
     if expires_at is None:
         if signed_at is None:
             raise Untrusted("the request needs `expires_at` in its parameters, or a SignatureTime")
@@ -198,7 +206,7 @@ def _check_fresh(expires_at: int | None, signed_at: float | None, now: float) ->
             f"the request is good until {format_time(expires_at)}, and the clock here says {format_time(now)}; "
             "if it is not an old request, one of the two clocks is wrong"
         )
-    return min(expires_at - WINDOW_S + 1, signed_at or now)
+    return expires_at
 
 
 def _distinct(offers: Iterable[Offer]) -> list[Offer]:

@@ -155,6 +155,9 @@ class Liaison:
         right = right_of(wire)
         read = lend(right, asked.by, node.credential, node.host, job.id, wanted.attempt.number)
         ours = (node.me,) * (job.recovered and self._lake.exchange.has(right))
+        cluster = node.view.clusters[node.me]
+        if job.recovered and cluster.profile.standby and right in job.uploads:
+            ours += (Principal(node.me.org, "agent", cluster.profile.standby),)
         return Lent(read.loan, (*ours, *self._lake.holders.told(right))[:MAX_HOLDERS])
 
     def _is_current(self, loan: Loan) -> bool:

@@ -247,6 +247,8 @@ def _step_current(job: Job, attempt: Attempt, event: Event, now: float) -> Job:
 def _step_spare(job: Job, spare: Attempt, event: Event, now: float) -> Job:
     without, runner = replace(job, spares=tuple(a for a in job.spares if a is not spare)), spare.runner
     match event:
+        case Ended(outcome="failed", reason=reason) if job.request.retry_failed and job.attempt:
+            return _note(without, now, f"it failed on {runner}: {reason}")
         case Ended() if _is_result(job, event):
             return _conclude(replace(without, spares=without.unended), spare, event, now)
         case Ended(reason=reason):

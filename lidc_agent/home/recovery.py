@@ -22,8 +22,9 @@ from lidc_agent.host.tasks import Tasks, insist
 from lidc_agent.matching.policy import Book
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import recovery
+from lidc_agent.protocol.codec import decode
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.jobs import SUBMIT, Note
+from lidc_agent.protocol.jobs import SUBMIT, Note, Page
 from lidc_agent.protocol.placement import GRANT, AttemptId, Ending, Grant
 from lidc_agent.protocol.recovery import Census
 from lidc_agent.protocol.request import COMPUTE, read_request
@@ -59,6 +60,8 @@ class Recovery:
         self._asking = asyncio.Semaphore(ASKED_AT_ONCE)
         # The missing jobs, each with how long it waits for every runner to answer.
         self._missing: dict[str, float] = {}
+        # Only a runner that is known to have been granted an attempt is believed about its end.
+        self._granted: dict[str, set[tuple[AttemptId, Principal]]] = {}
         self._endings: dict[str, tuple[Principal, Ending]] = {}
         self._answered: set[tuple[Principal, Principal]] = set()
         self._taken_over: set[Principal] = set()
@@ -87,9 +90,23 @@ class Recovery:
     def follow(self, job: Job) -> None:
         if job.missing:
             self._missing[job.id] = job.lease_s if job.spares or not job.retries else 0
+            self._granted.setdefault(job.id, set()).update((a.id, a.runner) for a in job.spares)
         else:
+            self._granted.pop(job.id, None)
             self._missing.pop(job.id, None)
             self._endings.pop(job.id, None)
+
+    async def reclaim(self, standby: Principal) -> None:
+        """After a restore, the standby may have jobs that came after the backup."""
+        epoch, after = self._authority.epoch, 0
+        while self._database.counter("reclaimed") != epoch:
+            page = await self._node.call(standby, recovery.RECLAIM, Page(after))
+            for job in (decode(body, Job) for body in page.jobs):
+                if self._authority.covers(job.id) and not self._records.get(job.id):
+                    self._add(job, f"{self._node.me} was restored, and took the job back from {standby}")
+                    self._tasks.start(insist(self._recover), "recover")
+            if (after := page.through) == 0:
+                self._database.set_counter("reclaimed", epoch)
 
     async def claim(self, key: AttemptId, runner: Principal) -> None:
         """Take up an attempt that we have no record of, if the runner can show that a predecessor granted it."""
@@ -133,6 +150,8 @@ class Recovery:
 
     def _add(self, job: Job, reason: str, also: Callable[[], object] = tuple) -> None:
         needs: set[str] = set()
+        if job.final and (job.result or job.log):
+            job = replace(job, reason=f"{job.reason[:3000]}; its files were lost with its home")
         with suppress(LidcError):  # It may be running, with the input that has gone.
             needs = set() if job.final else self._inputs.needs(job)
         job = step(job, Recovered(reason, self._authority.charge(job.id).epoch), self._node.host.now())
@@ -148,10 +167,6 @@ class Recovery:
             if self._records.get(job.id):
                 drop_copy()
                 continue
-            if job.final and (job.result or job.log):
-                job = replace(
-                    job, reason=f"{job.reason[:3000]}; its files were at {home}, which has been retired"
-                )
             self._add(job, f"{home} was retired, and {self._node.me} took the job over", drop_copy)
             if not number % 50:
                 await asyncio.sleep(0)
@@ -195,7 +210,7 @@ class Recovery:
                     for counted in page.attempts:
                         if counted.ending is None:
                             await self.claim(counted.attempt, runner)
-                        elif counted.attempt.job in self._missing:
+                        elif (counted.attempt, runner) in self._granted.get(counted.attempt.job, ()):
                             self._note(counted.attempt.job, runner, counted.ending)
                     if page.next is None or (census.after and page.next.job < census.after.job):
                         break

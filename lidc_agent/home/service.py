@@ -53,11 +53,12 @@ class Home:
         policies: Callable[[], Book],
         witness: Witness,
     ) -> None:
-        # Called if this agent has been restored elsewhere, and must stop.
-        self.on_duplicate: Callable[[str], None] = lambda reason: None
+        # Called with a reason if this agent must stop, and with none if its retirement is void and it must start again.
+        self.on_end: Callable[[str], None] = lambda reason: None
         self._node = node
         self._policies = policies
         self._tasks = Tasks()
+        self._stopped = False
         self.authority = authority = Authority(node, database)
         self.records = records = Records(database, lake.store, node.audit, node.host)
         self.descriptions = descriptions = Descriptions(node, policies)
@@ -71,6 +72,7 @@ class Home:
             node, database, records, authority, copies, batches, inputs, policies
         )
         self.copier = copier = Copier(node, records, authority, folder.settings.standby)
+        copier.reclaim = recovery.reclaim
         collector = Collector(node, database, records, lake, results, outlook)
         self._liaison = liaison = Liaison(
             node, records, authority, placer, leases, recovery, collector, outlook, lake, policies
@@ -129,13 +131,16 @@ class Home:
         await asyncio.gather(*(part.close() for part in self._deciding))
 
     def _review_authority(self) -> None:
-        if not (loss := self.authority.loss):
+        if not (loss := self.authority.loss) and self._stopped:
+            self.on_end("")
+        elif not loss:
             self._recovery.review()
         elif self.authority.is_duplicate:
-            self.on_duplicate(loss)
+            self.on_end(loss)
         else:
             log.warning("%s; its lake can still be read here", loss)
         if loss:
+            self._stopped = True
             self._tasks.start(self._stop_deciding())
 
     def _trust_changed(self, orgs: set[str]) -> None:

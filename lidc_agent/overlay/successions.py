@@ -36,7 +36,17 @@ class Successions:
                 raise LidcError(f"{org.name} has retired {MAX_PER_ORG:,} clusters, which is the limit")
             self._counts[org] += 1
         self._next[home] = Charge(Principal(org, "agent", record.origin.name), body.epoch, (record.wire,))
+        self._break_circle(home)
         self._by_tag[org, home_tag(home)] = home
+
+    def _break_circle(self, home: Principal) -> None:
+        """Of clusters that have retired each other across a partition, the last to sign was retired by then."""
+        circle = [home]
+        while (step := self._next.get(circle[-1])) and step.granter not in circle:
+            circle.append(step.granter)
+        if step and step.granter == home and len(circle) > 1:
+            void = max(circle, key=lambda cluster: (self._next[cluster].epoch, cluster.name))
+            self._next[void] = Charge(void)
 
     def charge(self, home: Principal) -> Charge:
         """A successor may have been retired in its turn."""

@@ -252,8 +252,8 @@ class View:
                 )  # To the end: what its subject had signed until now must be read before it.
             case Succession():
                 self.successions.add(record, body)
-                if retired := self.clusters.get(Principal(signer.principal.org, "agent", body.home)):
-                    self._judge(retired)
+                for cluster in (c for peer, c in self.clusters.items() if peer.org == signer.principal.org):
+                    self._judge(cluster)
             case Profile():
                 self._set_profile(signer, body, record)
             case Position():

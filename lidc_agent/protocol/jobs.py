@@ -54,6 +54,10 @@ class Watch(Model, frozen=True):
     reason: Text = ""
 
 
+class Epoch(Model, frozen=True):
+    number: Count = 0
+
+
 class OfJob(Model, frozen=True):
     job: JobId
 
@@ -179,6 +183,7 @@ class Overview(Model, frozen=True):
 
 
 SUBMIT = Call("compute", "own user", Submission, Status, MAX_REQUEST_BYTES, MEDIUM_BYTES, replay="own")
+EPOCH = Call("epoch", "own user", Nothing, Epoch)
 WATCH = Call("status", "user", Watch, Status, reply_bytes=LARGE_BYTES)
 CANCEL = Call("cancel", "user", OfJob, Status, reply_bytes=LARGE_BYTES)
 LOGS = Call("logs", "user", LogPosition, LogPage, reply_bytes=MEDIUM_BYTES)

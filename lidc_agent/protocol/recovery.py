@@ -1,5 +1,7 @@
 """For a home that is lost: the copies at its standby, and finding its jobs at their runners."""
 
+from collections.abc import Iterable
+from itertools import islice
 from typing import Annotated
 
 from msgspec import Meta
@@ -7,12 +9,14 @@ from msgspec import Meta
 from lidc_agent.protocol.calls import LARGE_BYTES, MEDIUM_BYTES, Call, Proof
 from lidc_agent.protocol.codec import Count, Model, Text
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.jobs import OfJob
+from lidc_agent.protocol.jobs import OfJob, Page
 from lidc_agent.protocol.lake import Opened
 from lidc_agent.protocol.placement import AttemptId, Ending, InputId, Lent, Successions
 from lidc_agent.protocol.request import JobId
 
-CENSUS_PAGE = 1000
+CENSUS_PAGE, JOBS_AT_ONCE = 1000, 200
+
+_Records = Annotated[tuple[bytes, ...], Meta(max_length=256)]
 
 
 class Changed(Model, frozen=True):
@@ -21,7 +25,25 @@ class Changed(Model, frozen=True):
     epoch: Count
     after: Count
     through: Count
-    jobs: Annotated[tuple[bytes, ...], Meta(max_length=256)] = ()
+    jobs: _Records = ()
+    # Of the home's database. Each counts its turns from the start.
+    instance: Count = 0
+
+
+class Reclaimed(Model, frozen=True):
+    jobs: _Records = ()
+    # Where the next page begins; 0 if there is none.
+    through: Count = 0
+
+
+def page_of(rows: Iterable[tuple[int, bytes]]) -> tuple[tuple[bytes, ...], int]:
+    """As many records as one message holds, and the number of the last."""
+    bodies, through, size = list[bytes](), 0, 0
+    for through, body in islice(rows, JOBS_AT_ONCE):  # noqa: B007
+        bodies.append(body)
+        if (size := size + len(body)) > MEDIUM_BYTES:
+            break
+    return tuple(bodies), through
 
 
 class Copied(Model, frozen=True):
@@ -69,6 +91,7 @@ class Counts(Model, frozen=True):
 # Between a home and its standby.
 COPY = Call("copy", "own agent", Changed, Copied, LARGE_BYTES)
 COPY_UPLOADS = Call("copy-uploads", "own agent", OfJob, Copying)
+RECLAIM = Call("reclaim", "own agent", Page, Reclaimed, reply_bytes=LARGE_BYTES)
 LEND = Call("lend", "own agent", InputId, Lent)
 # For an owner whose job's home is out of touch.
 SEEK = Call("seek", "agent", Seek, Held, 2**16)

@@ -74,6 +74,8 @@ class Submission(Model, frozen=True):
     sample: Sample | None = None
     lease_s: Annotated[int, Meta(ge=1, le=2**32)] | None = None
     retry_failed: bool = False
+    # The home's, when the request was made. Without it, a home that has just been restored goes by the clock.
+    epoch: Count | None = None
 
 
 class Request(Model, frozen=True):

@@ -29,6 +29,8 @@ from lidc_agent.units import format_size
 
 # How long an attempt holds its room while nothing of an input comes.
 PATIENCE_S = 600.0
+# Once its keeper is gone for good, and only copies are left.
+SHORT_PATIENCE_S = 30.0
 AT_ONCE = 8
 TELL_EVERY_S = 1.0
 # Smaller outputs reach the next job from their home as quickly.
@@ -122,7 +124,8 @@ class Staging:
                     self._lake.contents.check_room(Account(right.keeper, home.org), right.manifest.size_bytes)
                 if meter.moved_bytes > moved_bytes:
                     moved_bytes, moved_at = meter.moved_bytes, monotonic()
-                if monotonic() - moved_at > PATIENCE_S:
+                gone = self._node.view.has_gone(right.keeper)
+                if monotonic() - moved_at > (SHORT_PATIENCE_S if gone else PATIENCE_S):
                     raise
                 await pause()
 

@@ -23,13 +23,6 @@ class Replays:
         # What came before a restore is no longer known, so it could not be told from a replay.
         self.restored_at = 0.0
 
-    def check_since_restore(self, signed_at: float, now: float) -> None:
-        if signed_at < self.restored_at <= now:
-            raise Untrusted(
-                f"the request was signed before this agent was restored from a backup, at "
-                f"{format_time(self.restored_at)}; make it anew, and if it is new, check the clock"
-            )
-
     def check(self, signature: Signature, org: Org, now: float) -> None:
         signed_at = signature.time_s
         if signed_at is None:
@@ -39,7 +32,11 @@ class Replays:
                 f"the request was signed at {format_time(signed_at)}, and the clock here says "
                 f"{format_time(now)}; if it is not an old request, one of the two clocks is wrong"
             )
-        self.check_since_restore(signed_at, now)
+        if signed_at < self.restored_at <= now:
+            raise Untrusted(
+                f"the request was signed before this agent was restored from a backup, at "
+                f"{format_time(self.restored_at)}; make it anew, and if it is new, check the clock"
+            )
         for minute in [minute for minute in self._minutes if (minute + 1) * 60 < now - WINDOW_S]:
             del self._minutes[minute]
         seen, counts = self._minutes.setdefault(int(signed_at // 60), (set(), Counter()))

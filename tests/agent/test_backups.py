@@ -6,25 +6,25 @@ from contextlib import suppress
 import pytest
 
 from lidc_agent import LidcError
-from lidc_agent.agent import backups
+from lidc_agent.agent import backups, keys
 from lidc_agent.client import datasets
+from lidc_agent.protocol import recovery
+from lidc_agent.protocol.placement import AttemptId, Ending
 from lidc_agent.sim.loop import Crash
 from lidc_agent.sim.world import Machine, sees, until
 from tests.lake.scenes import REF, stored
-from tests.scenes import ONE_SLOT, is_call, pair, settled, texts
-
-
-def backed_up(machine):
-    backups.back_up(machine.folder, path := machine.root.with_suffix(".tar"))
-    return path
-
-
-async def restored(machine, backup):
-    """On an empty disk."""
-    await machine.kill()
-    shutil.rmtree(machine.root)
-    assert backups.stage_restore(machine.folder, backup)
-    await machine.start()
+from tests.scenes import (
+    ONE_SLOT,
+    backed_up,
+    decline,
+    invited,
+    is_call,
+    pair,
+    restored,
+    settled,
+    texts,
+    unsent_grant,
+)
 
 
 async def test_a_restored_home_has_its_data_and_finds_or_places_its_jobs(world, tmp_path):
@@ -33,6 +33,7 @@ async def test_a_restored_home_has_its_data_and_finds_or_places_its_jobs(world, 
     done = await client.wait(await client.submit("work", {"text": "done"}))
     plans = {"running": (30, 0), "starts later": (60, 0), "waits": (1, 3), "unknown": (1, 0)}
     jobs = [await client.submit("work", {"text": t, "seconds": s}, retries=r) for t, (s, r) in plans.items()]
+    await asyncio.sleep(1)
     backup = backed_up(a)
     await until(lambda: "starts later" in texts(b))
     await asyncio.sleep(1)
@@ -48,19 +49,68 @@ async def test_a_restored_home_has_its_data_and_finds_or_places_its_jobs(world, 
     assert [path.read_bytes() for path in await datasets.get(a.session(), REF, tmp_path / "ref")] == [content]
 
 
-async def test_a_request_from_before_the_restore_is_refused(world):
+@pytest.mark.parametrize("skew_s", [0, 120])
+async def test_a_request_from_before_the_restore_is_refused_and_a_new_one_taken(world, skew_s):
     a, b = await pair(world)
+    bo = await invited(world, a, "user", "bo")
+    bo.host.skew_s = skew_s
     backup, sent = backed_up(a), []
     world.wires.tap = lambda _, to, p: [sent.append(p) or p] if to == "a" and is_call(p, "compute") else [p]
-    await a.client().wait(await a.client().submit("work", retries=0))
+    await bo.client().wait(await bo.client().submit("work", retries=0))
     await asyncio.sleep(2)
     await restored(a, backup)
-    session = a.session()
+    session = bo.session()
     await session.agent()
     await session._endpoint.express(sent[0])
     await asyncio.sleep(20)
     assert len(b.backend.launches) == 1
     assert any("before this agent was restored" in entry.detail for entry in a.agent.node.audit.entries())
+    assert (await bo.client().wait(await bo.client().submit("work"))).state == "Completed"
+
+
+async def test_a_runner_takes_no_grant_from_before_its_homes_restore(world):
+    a, b = await pair(world)
+    grant = await unsent_grant(a)
+    await restored(a, backed_up(a))
+    await asyncio.sleep(5)
+    with pytest.raises(LidcError, match="the grant is from before that"):
+        await decline(a, b, grant)
+    assert not b.backend.launches
+
+
+async def test_a_cluster_that_was_never_granted_a_job_cannot_say_how_it_ended(world):
+    a, b, c = (
+        await world.org("a", offers=False),
+        await world.org("b", nodes=ONE_SLOT),
+        await world.org("c", offers=False),
+    )
+    await world.connect(a, b, c)
+    *_, job = [await a.client().submit("work", {"seconds": 20}) for _ in range(2)]
+
+    async def lie(asked):
+        return recovery.Counts((recovery.Counted(AttemptId(job.id, 1), Ending("failed", "a lie", 7)),))
+
+    c.agent.node.callee.serve(recovery.CENSUS, lie)
+    await restored(a, backed_up(a))
+    assert (await a.client().wait(job, timeout=200)).state == "Completed"
+
+
+async def test_a_restore_in_place_undoes_no_revocation(world):
+    a = await world.org("a")
+    bo, backup = await invited(world, a, "user", "bo"), backed_up(a)
+    keys.revoke_user(a.folder, "bo", a.host)
+    await a.kill()
+    backups.stage_restore(a.folder, backup)
+    await a.start()
+    with pytest.raises(LidcError, match="revoked"):
+        await bo.client().submit("work")
+
+
+async def test_a_restore_into_a_new_folder_leaves_the_originals_state_alone(world, tmp_path):
+    a = await world.org("a", settings={"folders": {"state": str(tmp_path / "local")}})
+    with pytest.raises(LidcError, match="which holds an agent's"):
+        backups.stage_restore(Machine(world, "trial").folder, backed_up(a))
+    assert not backups.is_staged(a.folder)
 
 
 async def test_peers_heed_a_runner_that_is_restored_from_before_many_restarts(world):
@@ -140,12 +190,15 @@ async def test_what_is_not_this_agents_whole_backup_changes_nothing(world, tmp_p
     whole = backed_up(a).read_bytes()
     (tmp_path / "cut").write_bytes(whole[: len(whole) // 2])
     (tmp_path / "text").write_text("hello")
+    page = whole.index(b"SQLite format 3") + 4096
+    (tmp_path / "damaged").write_bytes(whole[:page] + bytes(4096) + whole[page + 4096 :])
     (tmp_path / "newer").write_bytes(whole.replace(b"1\n\0", b"2\n\0", 1))
     shutil.copy(backed_up(a), tmp_path / "escapes")
     with tarfile.open(tmp_path / "escapes", "a") as tar:
         tar.add(tmp_path / "text", "keys/../../escaped")
     for path, cause in {
         tmp_path / "cut": "not a whole backup",
+        tmp_path / "damaged": "its database is damaged",
         tmp_path / "text": "not a whole backup",
         tmp_path / "escapes": "not a whole backup",
         tmp_path / "newer": "from a newer lidc-agent",

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from lidc_agent.home import standing
+from lidc_agent.home import lifecycle, standing
 from lidc_agent.protocol.request import DEFAULT_LEASE_S
 from lidc_agent.sim.world import until
 from tests.scenes import drop, history, pair, pass_all, settled
@@ -101,6 +101,14 @@ async def test_a_failure_of_the_program_is_retried_on_request(world):
     a, b = await pair(world)
     job = await a.client().wait(await a.client().submit("work", {"exit": 3}, retries=2, retry_failed=True))
     assert (job.state, job.exit_code, len(b.backend.launches)) == ("Failed", 3, 3)
+
+
+async def test_a_spare_whose_program_fails_does_not_end_the_last_retry(world):
+    a, _, c, job = await running_on_b(world, 60, lease="10s", retries=1, retry_failed=True)
+    cut_off(world, "b")
+    await until(lambda: c.backend.running)
+    a.agent._home.records.apply(job.id, lifecycle.Ended(1, "failed", "exited with status 1", 1))
+    assert (await a.client().wait(job)).state == "Completed"
 
 
 async def test_a_cluster_that_keeps_failing_is_avoided_for_a_while(world):

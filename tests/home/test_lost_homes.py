@@ -7,8 +7,9 @@ import pytest
 from lidc_agent import LidcError
 from lidc_agent.agent import retiring
 from lidc_agent.client import following
+from lidc_agent.net.packet import Data
 from lidc_agent.sim.world import sees, until
-from tests.scenes import ONE_SLOT, drop, invited, pair, pass_all, settled, texts
+from tests.scenes import ONE_SLOT, backed_up, drop, invited, is_call, pair, pass_all, restored, settled, texts
 
 
 async def with_standby(world, **runner):
@@ -145,3 +146,63 @@ async def test_only_another_cluster_of_ours_can_be_retired_and_only_once(world):
         await retire(spare)
     with pytest.raises(LidcError, match="choose another"):
         spare.invite("cluster", "main")
+
+
+async def test_a_home_that_has_lost_its_database_goes_on_copying(world):
+    a, spare, _ = await with_standby(world)
+    await a.allow("b", "")
+    earlier = [await a.client().submit("work") for _ in range(3)]
+    await a.kill()
+    (a.folder.state / "agent.db").unlink()
+    await a.start()
+    await until(lambda: a.agent.node.view.offering("work") and sees(a, spare) == "alive")
+    job = await a.client().submit("work")
+    await a.kill()
+    await retire(spare)
+    for each in (job, *earlier):
+        assert (await a.client(via=spare).wait(each, timeout=60)).state == "Completed"
+
+
+async def test_a_restored_home_takes_back_from_its_standby_the_jobs_that_came_after_the_backup(
+    world, tmp_path
+):
+    a, _, _ = await with_standby(world)
+    backup = backed_up(a)
+    await a.allow("b", "")
+    (tmp_path / "in").write_text("uploaded")
+    job = await a.client().submit("work", {"input": tmp_path / "in"})
+    await restored(a, backup)
+    await asyncio.sleep(10)
+    assert (await a.client().wait(job, timeout=60)).state == "Completed"
+    assert await text_of(a.client(), job, tmp_path / "out") == ["uploaded"]
+
+
+async def test_a_home_that_is_lost_in_mid_submission_still_gives_the_id(world):
+    a, _, b = await with_standby(world)
+    client = (await invited(world, a, "user", "bo")).client()
+    world.wires.tap = lambda _, to, packet: (
+        [] if to == "bo" and is_call(packet, "compute", Data) else [packet]
+    )
+    submitting = asyncio.create_task(client.submit("work", {"seconds": 60}))
+    await until(lambda: b.backend.launches)
+    await a.kill()
+    with pytest.raises(LidcError, match=f"its id is {b.backend.running[0].name[:-2]}"):
+        await submitting
+
+
+async def test_of_two_clusters_that_retire_each_other_the_first_stays(world):
+    a, spare, b = await with_standby(world)
+    job = await settled(a.client(), await a.client().submit("work", {"seconds": 100}, retries=0))
+    for other in "ab":
+        world.wires.cut("spare", other)
+    await retire(spare)
+    await asyncio.sleep(5)
+    retiring.retire(a.folder, retiring.lost_cluster(a.folder, "spare", a.host)[0], a.host)
+    await a.reload()
+    world.wires.heal()
+    assert ((await a.client(via=spare).wait(job, timeout=300)).state, len(b.backend.launches)) == (
+        "Completed",
+        1,
+    )
+    with pytest.raises(LidcError, match="it was retired"):
+        await a.client().submit("work")

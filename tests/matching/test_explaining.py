@@ -56,6 +56,11 @@ def test_the_smallest_change(tmp_path, accept, asked, change):
     assert Pair(tmp_path, f"[accept]\n{accept}").change(asked) == f"{change} would fit lab-b/k8s"
 
 
+def test_a_clause_that_is_too_costly_or_of_the_wrong_type_says_so(tmp_path):
+    told = Pair(tmp_path).verdict(job(require='TARGET.Cpus > "many"'))
+    assert told.values["its value"] == "error, from a wrong type or from over 100,000 steps"
+
+
 def test_closed_hours_say_when_they_open_and_nothing_is_suggested_that_would_not_match(tmp_path):
     pair = Pair(tmp_path, "[[accept.require]]\nwhen = 'RequestCpus > 4'\nhours = 'Sat'")
     assert (

@@ -31,7 +31,9 @@ def one_outcome(notes):
             yield f"{plan.name} completed, though its program fails"
         elif told[-1].state == "Cancelled" and not plan.cancelled:
             yield f"{plan.name} was cancelled by nobody"
-        if plan.home in notes.recovered:
+        elif told[-1].state == "Failed" and not (plan.exit or _has_spent_retries(notes, plan, told[-1])):
+            yield f"{plan.name} failed with retries left: {told[-1].reason}"
+        if plan.taken_at <= notes.recovered_until.get(plan.home, -1):
             continue  # The last word of a lost home may be lost with it.
         if len(ends) > 1 or len(plan.results) > 1:
             yield f"{plan.name} ended as {ends}, with the results {plan.results}"
@@ -40,6 +42,12 @@ def one_outcome(notes):
     for plan in notes.plans.values():
         if plan.output not in (None, plan.name.encode() + plan.input):
             yield f"{plan.name} has a wrong result"
+
+
+def _has_spent_retries(notes, plan, job):
+    """Or lost with its home what it needed: its input, or the knowledge that it never started."""
+    bereft = plan.home in notes.recovered and (plan.input or not plan.retries)
+    return bereft or job.attempts > plan.retries
 
 
 def _may_be_forgotten(notes, plan):

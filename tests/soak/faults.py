@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections import Counter
 from contextlib import suppress
 from errno import EIO
@@ -24,7 +25,7 @@ class Faults:
     def __init__(self, world, machines, random, overheard):
         self.counts = Counter()
         # The clusters whose state went back in time, or whose jobs passed to another, with the time of the backup.
-        self.recovered = {}
+        self.recovered, self.recovered_until = {}, {}
         self._world, self._machines, self._random, self._overheard = world, machines, random, overheard
         self._turns = {name: asyncio.Lock() for name in machines}
         self._cuts, self._odds = [], Counter()
@@ -118,7 +119,7 @@ class Faults:
         spare, lost, dark = self._machines["spare"], self._random.random() < 0.5, self._world.wires.dark
         await machine.cut_power() if lost else dark.add(machine.name)
         await asyncio.sleep(for_s)
-        self.recovered[machine.name] = None
+        self.recovered[machine.name], self.recovered_until[machine.name] = None, math.inf
         async with self._turns["spare"]:
             retiring.retire(
                 spare.folder, retiring.lost_cluster(spare.folder, "main", spare.host)[0], spare.host
@@ -135,6 +136,7 @@ class Faults:
         if self._random.random() < 0.5:
             (machine.folder.state / "agent.db").unlink()
         backups.stage_restore(machine.folder, backup)
+        self.recovered_until[machine.name] = monotonic()
         await machine.start()
 
     async def _reload(self, machine):

@@ -9,10 +9,13 @@ import pytest
 
 from lidc_agent.channel import pipeline, transfers
 from lidc_agent.home import lifecycle
+from lidc_agent.home.desk import Desk
+from lidc_agent.home.job import Job
 from lidc_agent.home.statuses import Statuses
 from lidc_agent.host.storage import Storage
 from lidc_agent.lake.blobs import Blobs
 from lidc_agent.overlay.door import Door
+from lidc_agent.runner import workspace
 from lidc_agent.runner.attempts import Attempts
 from lidc_agent.runner.ledger import Ledger
 from tests.soak import checkers, trial
@@ -96,6 +99,21 @@ def nothing_is_sealed(patch):
         patch.setattr(module, "AESGCM", Transparent)
 
 
+def anyone_may_ask(patch):
+    async def owned(self, job_id, user):
+        return self._records.get(job_id)
+
+    patch.setattr(Desk, "_owned", owned)
+
+
+def never_retries(patch):
+    patch.setattr(Job, "retries", 0)
+
+
+def nothing_is_cleared_away(patch):
+    patch.setattr(workspace, "remove", lambda space: None)
+
+
 def no_reasons(patch):
     patch.setattr(Statuses, "_reason", lambda self, job: "")
 
@@ -127,6 +145,9 @@ BREAKAGES = {
     unsynced_lake: (checkers.one_outcome, ["power"]),
     everyone_is_allowed: (checkers.both_sides_agree, []),
     nothing_is_sealed: (checkers.privacy, []),
+    anyone_may_ask: (checkers.privacy, []),
+    never_retries: (checkers.one_outcome, ["node"]),
+    nothing_is_cleared_away: (checkers.calm, []),
     no_reasons: (checkers.reasons, []),
     no_quotas: (checkers.quotas, []),
     room_is_never_taken: (checkers.capacity, []),

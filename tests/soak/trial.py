@@ -67,6 +67,7 @@ class Notes:
     errors: list = field(default_factory=list)
     newcomer: str | None = None
     recovered: dict = field(default_factory=dict)
+    recovered_until: dict = field(default_factory=dict)
     faults: dict = field(default_factory=dict)
 
     def may_run(self, plan, cluster):
@@ -112,7 +113,8 @@ class Trial:
         for name, machine in self.machines.items():
             machine.backend.on_start = lambda task, name=name: self._started(name, task)
         faults = Faults(world, self.machines, self.random, self._overhear)
-        notes.recovered, notes.faults = faults.recovered, faults.counts
+        notes.recovered, notes.recovered_until = faults.recovered, faults.recovered_until
+        notes.faults = faults.counts
         plans = [self._plan(f"job{number}") for number in range(self.random.randint(2, self.shape.most_jobs))]
         notes.plans = {plan.name: plan for plan in plans}
         self.retired = lambda: bool(faults.counts["retire"])
