@@ -313,7 +313,8 @@ def _find(job: Job, attempt: Attempt, now: float) -> Job:
 
 def _give_up_looking(job: Job, runner: Principal | None, ending: Ending | None, now: float) -> Job:
     if runner and ending and ending.outcome == "cancelled":
-        return _finish(job, now, "Cancelled", f"its lost home had it stopped at {runner}")
+        # Its owner may have cancelled it, so it is not run again.
+        return _finish(job, now, "Failed", f"outcome unknown: its lost home had it stopped at {runner}")
     if runner and ending and ending.outcome == "failed" and not job.request.retry_failed:
         return _finish(
             replace(job, exit_code=ending.exit_code), now, "Failed", f"{ending.reason}, on {runner}"

@@ -91,7 +91,7 @@ class SimBackend:
     async def wait(
         self, workspace: Workspace, started: Callable[[], None], queued: Callable[[str], None]
     ) -> Exit:
-        if workspace not in self._ends:
+        if workspace not in self._ends or not workspace.root.exists():
             return Exit("lost", "it left no trace")
         if workspace in self._queue:
             queued("its nodes are full")

@@ -45,8 +45,10 @@ def one_outcome(notes):
 
 
 def _has_spent_retries(notes, plan, job):
-    """Or lost with its home what it needed: its input, or the knowledge that it never started."""
-    bereft = plan.home in notes.recovered and (plan.input or not plan.retries)
+    """Or lost with its home what it needed: its input, or the knowledge of what had become of it."""
+    bereft = plan.home in notes.recovered and (
+        plan.input or not plan.retries or "had it stopped" in job.reason
+    )
     return bereft or job.attempts > plan.retries
 
 
