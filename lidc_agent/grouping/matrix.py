@@ -6,8 +6,13 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lidc_agent.errors import LidcError
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 MAX_HOSTS, MAX_BYTES = 2000, 64 * 2**20
 UNITS_MS = {"us": 0.001, "ms": 1.0, "s": 1000.0}
@@ -28,6 +33,13 @@ class Matrix:
         """A round trip is the same from both ends, so two figures for it are averaged."""
         there, back = self.times_ms[one][other], self.times_ms[other][one]
         return (there + back) / 2 if there and back else there or back or None
+
+    def rtts_ms(self) -> "NDArray[np.float64]":
+        """The same for all pairs, with NaN for None."""
+        import numpy as np
+
+        there = np.where(times := np.array(self.times_ms), times, np.nan)
+        return np.asarray((np.fmax(there, there.T) + np.fmin(there, there.T)) / 2)
 
 
 def read_matrix(path: Path, unit: str = "ms") -> Matrix:

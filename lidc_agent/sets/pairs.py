@@ -1,0 +1,91 @@
+"""Which clusters may be in one set, by the round trips between them. A set of clusters is the bits of an integer."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lidc_agent.grouping.survey import Place
+from lidc_agent.sets.rows import Indices, Numbers
+
+Flags = NDArray[np.bool_]
+
+
+class Pairs:
+    def __init__(self, rtts_ms: Numbers, within_ms: float | None, apart_ms: float | None) -> None:
+        """A pair whose time is NaN is not known to be either."""
+        self._close = within_ms is not None
+        self._allowed = rtts_ms <= within_ms if within_ms is not None else rtts_ms > (apart_ms or 0)
+        np.fill_diagonal(self._allowed, False)
+        self._mates = _bits(self._allowed)
+
+    def mates(self, pool: Indices) -> list[int]:
+        """For each of the pool, its mates by their places in the pool."""
+        return _bits(self._allowed[pool].take(pool, axis=1))
+
+    def core(self, pool: Indices, size: int) -> Indices:
+        """Those that have enough mates among the rest."""
+        kept, before = pool.tolist(), -1
+        while len(kept) != before:
+            before, among = len(kept), sum(1 << member for member in kept)
+            kept = [member for member in kept if (self._mates[member] & among).bit_count() >= size - 1]
+        return np.array(kept, np.intp)
+
+    def by_groups(self, pool: Indices) -> Indices:
+        """Groups are formed at the query's own bound. Close sets are looked for in one group after another, the
+        largest first, and sets that are far apart among one of each group, the smallest first.
+        """
+        pool = pool[np.argsort([-self._mates[member].bit_count() for member in pool.tolist()], kind="stable")]
+        near = [mates if self._close else ~mates for mates in self.mates(pool)]
+        groups, left = [], (1 << len(pool)) - 1
+        while left:
+            groups.append(list(_clique(left, near)))
+            left -= sum(1 << place for place in groups[-1])
+        groups.sort(key=len, reverse=self._close)
+        places = [(0 if self._close else turn, place) for group in groups for turn, place in enumerate(group)]
+        return pool[[place for _, place in sorted(places, key=lambda item: item[0])]]
+
+
+def beyond_rivals(candidates: int, mates: list[int], count: int) -> int:
+    """Those left after `count` bands of rivals are taken out. A larger set has at most one of each band."""
+    for _ in range(count):
+        band = candidates
+        while band:
+            bit = band & -band
+            candidates ^= bit
+            band &= ~(mates[bit.bit_length() - 1] | bit)
+    return candidates
+
+
+def estimates(tags: Sequence[str], places: Sequence[Place | None]) -> tuple[Numbers, Flags]:
+    """`survey.estimate` for all pairs at once, with which of them were measured."""
+    columns = {tag: column for column, tag in enumerate(tags)}
+    known = [{**place.landmarks, **place.others} if place else {} for place in places]
+    for tag in (tag for times in known for tag in times):
+        columns.setdefault(tag, len(columns))
+    measured, found = np.full((len(columns), len(tags)), np.nan), np.full((len(tags), len(tags)), np.nan)
+    for row, times in enumerate(known):
+        measured[[columns[tag] for tag in times], row] = list(times.values())
+    for row, times in enumerate(known):
+        if times:
+            mine, theirs = (
+                np.array(list(times.values()))[:, None],
+                measured[[columns[tag] for tag in times], row:],
+            )
+            gaps = np.sort(np.nan_to_num(np.abs(theirs - mine), nan=-1), axis=0)
+            least = np.where((gaps >= 0).sum(axis=0) > 3, gaps[max(-2, -len(gaps))], gaps[-1])
+            found[row, row:] = found[row:, row] = np.minimum(np.fmin.reduce(theirs + mine), 1.5 * least + 1)
+    direct = np.fmax(measured[: len(tags)], measured[: len(tags)].T)
+    return np.where(np.isnan(direct), found, direct), ~np.isnan(direct)
+
+
+def _clique(among: int, near: list[int]) -> Iterator[int]:
+    while among:
+        yield (place := (among & -among).bit_length() - 1)
+        among &= near[place] & ~(1 << place)
+
+
+def _bits(flags: Flags) -> list[int]:
+    return [
+        int.from_bytes(row, "little") for row in map(bytes, np.packbits(flags, axis=1, bitorder="little"))
+    ]
