@@ -113,9 +113,8 @@ def aggregates(queries: int, limit_s: float, seed: int) -> None:
             assert choice.rank == (round(solver.objective_value) if status == cp_model.OPTIMAL else None)
         else:
             unproven += 1
-            print(
-                f"  not proven by both: ours {choice.verdict}, {choice.rank}; {solver.status_name(status)}, {solver.objective_value}"
-            )
+            told = f"{solver.status_name(status)}, {solver.objective_value}"
+            print(f"  not proven by both: ours {choice.verdict}, {choice.rank}; CP-SAT {told}")
     print(
         f"{queries} queries over 1,000 clusters; the {queries - unproven} that both proved have the same rank"
     )

@@ -8,15 +8,28 @@ from lidc_agent.errors import LidcError
 if TYPE_CHECKING:
     from lidc_agent.client.asynchronous import AsyncClient
     from lidc_agent.client.blocking import Client
+    from lidc_agent.client.finding import Found
     from lidc_agent.client.job import Job
+    from lidc_agent.frameworks.events import Offer, Update
+    from lidc_agent.frameworks.framework import Framework
+    from lidc_agent.frameworks.pool import Pool
 
-__all__ = ["AsyncClient", "Client", "Job", "LidcError"]
+__all__ = ["AsyncClient", "Client", "Found", "Framework", "Job", "LidcError", "Offer", "Pool", "Update"]
 
 # Imported on first use, so that `lidc --help` and a job's supervisor start quickly.
-_HOMES = {"AsyncClient": "asynchronous", "Client": "blocking", "Job": "job"}
+_HOMES = {
+    "AsyncClient": "client.asynchronous",
+    "Client": "client.blocking",
+    "Found": "client.finding",
+    "Job": "client.job",
+    "Framework": "frameworks.framework",
+    "Offer": "frameworks.events",
+    "Update": "frameworks.events",
+    "Pool": "frameworks.pool",
+}
 
 
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'lidc_agent' has no attribute {name!r}")
-    return getattr(import_module(f"lidc_agent.client.{_HOMES[name]}"), name)
+    return getattr(import_module(f"lidc_agent.{_HOMES[name]}"), name)

@@ -7,6 +7,7 @@ from fractions import Fraction
 from lidc_agent.errors import UsageError
 
 KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
+UNITS_MS = {"us": 0.001, "ms": 1.0, "s": 1000.0}
 _LARGEST = 2**60
 _NUMBER = r"(\d{1,20}(?:\.\d{1,20})?|\.\d{1,20})"
 
@@ -62,6 +63,14 @@ def parse_duration(text: str) -> int:
     if not 0 < seconds <= 3650 * 86400:
         raise UsageError(f"the time {text!r} must be between a second and ten years")
     return seconds
+
+
+def parse_ms(text: str) -> float:
+    """Return the milliseconds in `20ms`, `500us` or `1.5s`."""
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?|\.\d+)\s*(us|ms|s)", str(text).strip().lower())
+    if not (found and float(found[1])):
+        raise UsageError(f"{str(text)[:40]!r} is not a time above zero with a unit, such as 10ms")
+    return float(found[1]) * UNITS_MS[found[2]]
 
 
 def format_size(size_bytes: int) -> str:

@@ -102,6 +102,25 @@ class Finding:
     text: str
 
 
+class Hatch(Protocol):
+    """A stream of bytes to and from an executor. What is written before it has started waits for it."""
+
+    # What it has said and nobody has taken, and whether there will be no more. Each change calls `on_output`.
+    output: bytearray
+    closed: bool
+    on_output: Callable[[], None]
+
+    @property
+    def is_clogged(self) -> bool:
+        """It is not reading."""
+
+    def write(self, content: bytes, end: bool) -> None: ...
+
+    def take(self, most_bytes: int) -> bytes: ...
+
+    def close(self) -> None: ...
+
+
 class Backend(Protocol):
     def attributes(self) -> Mapping[str, str]:
         """`Arch` and `OpSys`, spelt as HTCondor does."""
@@ -122,6 +141,9 @@ class Backend(Protocol):
 
     async def examine(self) -> list[Finding]:
         """Check the rights and settings that this backend needs."""
+
+    async def hatch(self, workspace: Workspace) -> Hatch:
+        """For an attempt that is an executor, before its launch."""
 
     async def launch(self, task: Task) -> None:
         """Start an attempt. Called at most once for it; a failure to start is told by `wait`."""

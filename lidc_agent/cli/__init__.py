@@ -26,6 +26,7 @@ _SECTIONS = {
         "apps": ("apps", "List the apps on offer, or add one."),
         "peers": ("overview", "List the other clusters."),
         "groups": ("groups", "Draw who is near whom, live or from a matrix."),
+        "find": ("find", "Find a set of clusters, by their totals or their distances."),
         "info": ("overview", "Show who and where this agent is."),
         "demo": ("demo", "Run a job across three orgs on this machine."),
     },

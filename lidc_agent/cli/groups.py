@@ -1,7 +1,6 @@
 """`lidc groups`."""
 
 import math
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import click
 
 from lidc_agent.cli.output import dir_option, json_option, show, show_json, tell
 from lidc_agent.errors import UsageError
-from lidc_agent.grouping.matrix import UNITS_MS
+from lidc_agent.units import UNITS_MS, parse_ms
 
 # Zones of groups of sites of names.
 Tree = Sequence[Sequence[Sequence[Sequence[str]]]]
@@ -44,7 +43,7 @@ def groups(
         raise UsageError(
             "--unit and --method go with --matrix; live agents measure too few pairs for the others"
         )
-    within_ms = None if within is None else _milliseconds(within)
+    within_ms = None if within is None else parse_ms(within)
     tree, roles = (_of_matrix(matrix, unit, within_ms, method, beta), {}) if matrix else _live(within_ms)
     if as_json:
         flat = {"groups": [_members(group) for zone in tree for group in zone]}
@@ -56,13 +55,6 @@ def groups(
     else:
         for group in tree[0]:
             show(", ".join(_members(group)))
-
-
-def _milliseconds(text: str) -> float:
-    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?|\.\d+)\s*(us|ms|s)", text.strip().lower())
-    if not (found and float(found[1])):
-        raise UsageError(f"--within {text[:40]!r} is not a time above zero with a unit, such as 10ms")
-    return float(found[1]) * UNITS_MS[found[2]]
 
 
 def _members(group: Sequence[Sequence[str]]) -> list[str]:

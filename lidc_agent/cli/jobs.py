@@ -54,7 +54,7 @@ def show_job(found: Status, as_json: bool) -> None:
     rows = [("job", found.id), ("app", found.app), ("state", state), ("cluster", found.cluster)]
     details = [("reason", found.reason), ("exit code", found.exit_code), ("attempts", found.attempts)]
     details += [("cached", "yes" if found.cached else None), ("batch", found.batch), ("sample", found.sample)]
-    details += _outlook(found)
+    details += [*_outlook(found), *((f"part {index}", part) for index, part in enumerate(found.parts))]
     show_table(
         [
             row

@@ -16,7 +16,7 @@ from lidc_agent.cli.output import dir_option, json_option, show, show_json, tell
 from lidc_agent.cli.verdicts import show_verdicts, verdict_json
 from lidc_agent.client import following, submitting
 from lidc_agent.client.session import Session
-from lidc_agent.client.typed import typed_request
+from lidc_agent.client.typed import as_gang, typed_request
 from lidc_agent.errors import LidcError, UsageError
 from lidc_agent.protocol.jobs import Status, Verdicts
 from lidc_agent.protocol.request import Request
@@ -42,6 +42,15 @@ _OPTIONS = (
     json_option,
     dir_option,
 )
+_SET_OPTIONS = (
+    click.option("--count", metavar="N[..M]", help="How many clusters are in the set."),
+    click.option(
+        "--such-that", metavar="EXPR", multiple=True, help="For the set, such as 'sum(Cpus) >= 200'."
+    ),
+    click.option("--within", metavar="TIME", help="The longest round trip in the set, such as 20ms."),
+    click.option("--apart", metavar="TIME", help="Every round trip in the set is longer than this."),
+)
+_start_option = click.option("--start-within", metavar="TIME", help="For all parts of a gang. Default: 10m.")
 _each_option = click.option(
     "--each",
     metavar="SHEET",
@@ -57,6 +66,16 @@ def job_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def set_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_SET_OPTIONS):
+        command = option(command)
+    return command
+
+
+def all_of(texts: tuple[str, ...]) -> str:
+    return texts[0] if len(texts) == 1 else " && ".join(f"({text})" for text in texts)
+
+
 def read_job(
     app: str,
     params: tuple[str, ...],
@@ -66,16 +85,29 @@ def read_job(
     others: tuple[str, ...],
     no_cache: bool = False,
     retry_failed: bool = False,
+    count: str | None = None,
+    such_that: tuple[str, ...] = (),
+    within: str | None = None,
+    apart: str | None = None,
+    start_within: str | None = None,
     **settings: str | None,
 ) -> Request:
     values: dict[str, list[str]] = {}
     for key, value in map(split_pair, params):
         values.setdefault(key, []).append(value)
     attrs = {key: _attribute(value) for key, value in map(split_pair, attr)}
-    required = require[0] if len(require) == 1 else " && ".join(f"({text})" for text in require)
-    return typed_request(
-        app, values, settings, required, rank, attrs, map(_alternative, others), not no_cache, retry_failed
+    request = typed_request(
+        app,
+        values,
+        settings,
+        all_of(require),
+        rank,
+        attrs,
+        map(_alternative, others),
+        not no_cache,
+        retry_failed,
     )
+    return as_gang(request, count, all_of(such_that) or None, within, apart, start_within)
 
 
 def _alternative(text: str) -> dict[str, str]:
@@ -109,6 +141,8 @@ def _attribute(text: str) -> str | int | float | bool:
 @job_options
 @_each_option
 @_cache_option
+@set_options
+@_start_option
 @click.option(
     "--dry-run", is_flag=True, help="Only show what each cluster would say. Exits 1 if none matches."
 )
@@ -118,6 +152,8 @@ def submit(as_json: bool, dry_run: bool, each: tuple[str, ...], **typed: Any) ->
     APP is a name such as BLAST or BLAST@2.12, or a compute name such as
     '/ndn/k8s/compute/mem=4&cpu=2&app=BLAST&query=q.fa&reference=r.fa'. A file is lake:ORG/PATH[@VERSION], a full
     NDN name, job:ID/FILE, or else a local path.
+
+    With --count it is a gang: a part runs on each cluster of a set, and --rank is of the set.
     """
     request = read_job(**typed)
     if each and not dry_run:
@@ -156,6 +192,8 @@ def submit(as_json: bool, dry_run: bool, each: tuple[str, ...], **typed: Any) ->
 @job_options
 @_each_option
 @_cache_option
+@set_options
+@_start_option
 @out_option
 def run(as_json: bool, out: Path | None, each: tuple[str, ...], **typed: Any) -> None:
     """Submit a job, follow it, fetch its outputs into a folder, and print their paths.
@@ -177,7 +215,7 @@ def run(as_json: bool, out: Path | None, each: tuple[str, ...], **typed: Any) ->
         _tell_advice(submitted)
         found = await follow(session, job_id)
         if found.state == "Completed":
-            tell(f"Completed: {found.reason}" if found.cached else f"Completed on {found.cluster}")
+            tell(f"Completed: {found.reason}" if found.cached else f"C{found.reason[1:]}")
             return found, await following.fetch(session, job_id, out or Path(job_id))
         await _tell_log_tail(session, job_id)
         return found, []

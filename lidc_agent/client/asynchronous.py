@@ -7,11 +7,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from lidc_agent.client import following, submitting
+from lidc_agent.client import finding, following, submitting
+from lidc_agent.client.finding import Found
 from lidc_agent.client.job import Job, job_of
 from lidc_agent.client.session import Session
-from lidc_agent.client.typed import Attrs, Params, Sizes, typed_request
+from lidc_agent.client.typed import Attrs, Params, Sizes, as_gang, typed_query, typed_request
 from lidc_agent.folder.layout import Folder
+from lidc_agent.protocol.jobs import Trial
 from lidc_agent.protocol.request import check_job_id
 
 
@@ -56,6 +58,11 @@ class AsyncClient:
         cache: bool = True,
         lease: str | None = None,
         retry_failed: bool = False,
+        count: int | str | None = None,
+        such_that: str | None = None,
+        within: str | None = None,
+        apart: str | None = None,
+        start_within: str | None = None,
     ) -> Job:
         """Return once the job is written down at its home. The options are those of `lidc submit`."""
         size = {"cpu": cpu, "mem": mem, "disk": disk, "gpu": gpu, "time": time}
@@ -63,7 +70,25 @@ class AsyncClient:
         request = typed_request(
             app, params, settings, require, rank, attrs, alternatives, cache, retry_failed
         )
+        request = as_gang(request, count, such_that, within, apart, start_within)
         return job_of(await submitting.submit(self._session, request))
+
+    async def find(
+        self,
+        count: int | str,
+        *,
+        require: str | None = None,
+        such_that: str | None = None,
+        rank: str | None = None,
+        within: str | None = None,
+        apart: str | None = None,
+        app: str | None = None,
+        timeout: float = 5,
+    ) -> Found:
+        """Return the best set of clusters that `timeout` seconds of search give. It reserves nothing."""
+        query = typed_query(count, such_that, rank, within, apart)
+        submitting.check_limits(request := typed_request(app or "any", None, {}, require, None, None))
+        return await finding.find(self._session, query, Trial(request, any_app=not app), timeout)
 
     async def status(self, job: Job | str) -> Job:
         return job_of(await following.status(self._session, _id_of(job)))

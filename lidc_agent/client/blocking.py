@@ -1,15 +1,13 @@
 """The Python client for ordinary programs: AsyncClient on a thread of its own, so notebooks can use it too."""
 
-import asyncio
 import os
-import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from lidc_agent.client.asynchronous import AsyncClient
 from lidc_agent.client.job import Job
-from lidc_agent.errors import LidcError
+from lidc_agent.client.looping import Looping
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -30,9 +28,8 @@ class Client:
 
     def __init__(self, dir: str | os.PathLike[str] | None = None) -> None:
         self._client = AsyncClient(dir)
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="lidc-client", daemon=True)
-        self._thread.start()
+        self._looping = Looping()
+        self._run = self._looping.run
 
     def __enter__(self) -> Self:
         return self
@@ -41,17 +38,16 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        if not self._loop.is_closed():
+        if not self._looping.closed:
             self._run(self._client.close())
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-            self._loop.close()
+            self._looping.close()
 
     submit = _blocking(AsyncClient.submit)
     status = _blocking(AsyncClient.status)
     wait = _blocking(AsyncClient.wait)
     cancel = _blocking(AsyncClient.cancel)
     fetch = _blocking(AsyncClient.fetch)
+    find = _blocking(AsyncClient.find)
 
     def logs(self, job: Job | str, *, follow: bool = False) -> Iterator[bytes]:
         """Yield what the program has printed so far or, with `follow`, until the job ends."""
@@ -65,13 +61,3 @@ class Client:
         pages = self._run(begin())
         while (page := self._run(advance())) is not None:
             yield page
-
-    def _run(self, work: Coroutine[Any, Any, T]) -> T:
-        if self._loop.is_closed():
-            work.close()
-            raise LidcError("the client is closed")
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # After Ctrl-C.

@@ -30,6 +30,8 @@ class Job:
     sample: str | None
     warning: str
     """From `submit`: why the job has no copy at its home's standby."""
+    parts: tuple[str, ...]
+    """Of a gang that has been granted: the ids of its parts, which are jobs."""
 
 
 def job_of(status: Status) -> Job:

@@ -15,6 +15,7 @@ from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Face, Network, Scope
 from lidc_agent.net.name import Name
+from lidc_agent.net.packet import Data, Interest
 from lidc_agent.net.sockets import LoginNetwork, dial_unix
 from lidc_agent.protocol.admin import RENEW, ROUTE, Certified
 from lidc_agent.protocol.calls import A, Call, Nothing, Q
@@ -135,6 +136,10 @@ class Session:
         """Of any org, by way of our agent."""
         await self.agent()
         return await self._caller.call(holder, call, request, name)
+
+    async def express(self, interest: Interest) -> Data:
+        await self.agent()
+        return await self._endpoint.express(interest)
 
     def warn(self, text: str) -> None:
         """Once for a whole sheet."""

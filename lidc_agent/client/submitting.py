@@ -31,6 +31,7 @@ from lidc_agent.protocol.request import (
     job_id,
     request_name,
 )
+from lidc_agent.protocol.sets import MAX_PARTS
 from lidc_agent.trust.replay import WINDOW_S
 
 TRIES = 4
@@ -68,6 +69,8 @@ async def send(session: Session, request: Request, sample: Sample | None = None)
         request.lease_s,
         request.retry_failed,
         epoch,
+        request.gang,
+        request.framework,
     )
     tries = 0
     while True:
@@ -114,6 +117,8 @@ async def warn_of_slips(
 
 
 def check_limits(request: Request) -> None:
+    if request.gang and request.gang.query.most > MAX_PARTS:
+        raise UsageError(f"a gang has at most {MAX_PARTS} parts")
     for what, text in (("--require", request.require), ("--rank", request.rank)):
         if len(text) > 4096:
             raise UsageError(f"{what} is longer than 4,096 characters")

@@ -1,6 +1,7 @@
 """A request from the words and options that a user gives, in Python or on the command line."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
@@ -16,6 +17,9 @@ from lidc_agent.protocol.request import (
     with_params,
     with_setting,
 )
+from lidc_agent.protocol.sets import MAX_SET, START_WITHIN_S, Gang, SetQuery
+from lidc_agent.sets.formulas import read_conditions, read_rank
+from lidc_agent.units import parse_duration, parse_ms
 
 Value = str | int | float | bool | os.PathLike[str]
 Params = Mapping[str, Value | Iterable[Value]]
@@ -71,3 +75,39 @@ def _text(value: Value) -> str:
     if isinstance(value, os.PathLike):
         return os.path.abspath(os.path.expanduser(value))  # So that it is never taken for a lake name.
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def typed_query(
+    count: int | str | None, such_that: str | None, rank: str | None, within: str | None, apart: str | None
+) -> SetQuery:
+    """`count` is 3, or a range such as "2..5"."""
+    found = re.fullmatch(r"\s*([0-9]{1,6})\s*(?:(?:\.\.|-)\s*([0-9]{1,6})\s*)?", str(count))
+    if not found or not 1 <= (least := int(found[1])) <= (most := int(found[2] or least)):
+        raise UsageError(f"the count {str(count)[:40]!r} is not a number of clusters, such as 3 or 2..5")
+    if most > MAX_SET:
+        raise UsageError(f"a set has at most {MAX_SET} clusters")
+    if within is not None and apart is not None:
+        raise UsageError("a set's clusters are either within a time or apart by one; give one of the two")
+    read_conditions(such_that or "")
+    read_rank(rank or "")
+    within_ms, apart_ms = (None if text is None else parse_ms(text) for text in (within, apart))
+    return SetQuery(least, most, such_that or "", rank or "", within_ms, apart_ms)
+
+
+def as_gang(
+    request: Request,
+    count: int | str | None,
+    such_that: str | None,
+    within: str | None,
+    apart: str | None,
+    start_within: str | None,
+) -> Request:
+    """With a count, the request's rank is of the set."""
+    if count is None:
+        if any(option is not None for option in (such_that, within, apart, start_within)):
+            raise UsageError("the options of a gang need its count of clusters too")
+        return request
+    query = typed_query(count, such_that, request.rank, within, apart)
+    return replace(
+        request, rank="", gang=Gang(query, parse_duration(start_within) if start_within else START_WITHIN_S)
+    )

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lidc_agent.errors import LidcError
+from lidc_agent.units import UNITS_MS
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
 MAX_HOSTS, MAX_BYTES = 2000, 64 * 2**20
-UNITS_MS = {"us": 0.001, "ms": 1.0, "s": 1000.0}
 _UNMEASURED = ("", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "null", "none", "inf", "-1")
 _TIME = re.compile(r"\+?((?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?)\s*(us|ms|s)?")
 

@@ -2,24 +2,22 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import ExitStack
 
 from msgspec.structs import replace
 
 from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
 from lidc_agent.home.job import Job
+from lidc_agent.home.joining import join_results
 from lidc_agent.home.lifecycle import Cancelled
 from lidc_agent.home.records import Records
 from lidc_agent.host.storage import Database
 from lidc_agent.lake.service import Lake
-from lidc_agent.lake.space import Account
-from lidc_agent.matching.rules import all_of
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import batches
 from lidc_agent.protocol.batches import Plan, Planned, tally
 from lidc_agent.protocol.codec import Model, decode, encode
-from lidc_agent.protocol.data import JOBS, MAX_FILES, RESULTS, Entry, Listing, path_problem
+from lidc_agent.protocol.data import JOBS, RESULTS, path_problem
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import State, Status
 from lidc_agent.protocol.request import Request, Sample, job_id
@@ -120,36 +118,16 @@ class Batches:
 
     async def gathered(self, batch: str, owner: Principal, sample: str) -> str:
         """The path of one dataset with a folder for that sample's results, or with "" for each sample's."""
-        store, contents, entries, requires = self._lake.store, self._lake.contents, list[Entry](), []
-        query = "SELECT job FROM samples WHERE batch = ? AND name = ?"
-        own = self._database.value(query, batch, sample)
-        jobs = [own] if own else [] if sample else self.jobs(batch, "Completed")
-        with ExitStack() as held:
-            for number, job in enumerate(filter(None, map(self._records.get, jobs)), 1):
-                if job.result and job.sample:
-                    if (version := store.version(job.result)) is None:
-                        raise LidcError(f"the outputs of the sample {job.sample.name} have been removed")
-                    held.enter_context(contents.using(version.content))
-                    listing = (await contents.load(version.content)).listing
-                    entries += (
-                        replace(entry, path=f"{job.sample.name}/{entry.path}") for entry in listing.entries
-                    )
-                    requires.append(version.access.require)
-                if len(entries) > MAX_FILES:
-                    raise LidcError(
-                        f"batch {batch} has over {MAX_FILES:,} outputs, which is too many for one input"
-                    )
-                if not number % 50:
-                    await asyncio.sleep(0)
-            try:
-                listing = Listing(True, tuple(sorted(entries, key=lambda entry: entry.path)))
-            except ValueError as error:
-                raise LidcError(f"the outputs of batch {batch} cannot make one folder: {error}") from None
-            path = f"{JOBS}/{batch}/{(own or 'none') if sample else 'all'}/{RESULTS}"
-            if entries or not sample:
-                store.record(
-                    path, owner, await contents.compose(Account.of(owner), listing), all_of(requires)
-                )
+        own = self._database.value("SELECT job FROM samples WHERE batch = ? AND name = ?", batch, sample)
+        ids = [own] if own else [] if sample else self.jobs(batch, "Completed")
+        results = (
+            (job.sample.name, job.result)
+            for job in map(self._records.get, ids)
+            if job and job.sample and job.result
+        )
+        path = f"{JOBS}/{batch}/{(own or 'none') if sample else 'all'}/{RESULTS}"
+        if own or not sample:
+            await join_results(self._lake, owner, results, path)
         return path
 
     def _written(self, job: Job, is_new: bool) -> None:

@@ -101,7 +101,7 @@ class Collector:
                 attempt.size.resources,
                 ran_s,
             )
-        if ended.outcome == "succeeded" and not job.final:
+        if ended.outcome == "succeeded" and job.request.is_plain and not job.final:
             self._outlook.ran(job, attempt, ran_s)
             self._results.remember(job, attempt.runner, ending.app)
             if ending.cached and ending.outputs:

@@ -21,6 +21,7 @@ def sign_demand(node: Node, line: Line, option: int, limit_s: int | None = None)
         size.resources,
         size.runtime_s or limit_s,
         at_once=line.queued_at is not None,
+        framework=request.framework,
     )
     return demand, signed.sign(node.credential, demand, generic(demand.nonce.hex()), with_certs=False)
 

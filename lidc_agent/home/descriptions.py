@@ -4,17 +4,21 @@ import asyncio
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import cast
 
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Tasks
-from lidc_agent.matching.ads import Description
+from lidc_agent.matching.ads import Description, NodeAd
 from lidc_agent.matching.hours import minute_of_week
 from lidc_agent.matching.policy import Book
 from lidc_agent.overlay.node import Node
 from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol.calls import HOLD_S, Nothing
+from lidc_agent.protocol.codec import Scalar
+from lidc_agent.protocol.gossip import Position
 from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.jobs import Seen
 from lidc_agent.protocol.resources import UNLIMITED
 from lidc_agent.protocol.terms import TERMS, Alternative, Gate, Terms
 
@@ -28,6 +32,10 @@ _ANY_JOB = Gate()
 def stamp(cluster: Cluster) -> object:
     """Changes when the cluster restarts, or changes its apps or terms."""
     return cluster.version, cluster.capacity and (cluster.boot, cluster.capacity.terms)
+
+
+def seen_by_user(cluster: Principal, node: NodeAd, position: Position | None = None) -> Seen:
+    return Seen(cluster, cast("dict[str, Scalar | tuple[Scalar, ...]]", dict(node.ad)), position)
 
 
 @dataclass
@@ -104,6 +112,10 @@ class Descriptions:
         return any(
             self._node.view.clusters[peer].usable for peer in failed if peer in self._node.view.clusters
         )
+
+    def is_coming(self, peer: Principal) -> bool:
+        """Whether its terms are being fetched, and have not failed to come before."""
+        return peer in self._tasks and (peer not in self._known or self._known[peer].stamp is None)
 
     def fetch_ahead(self, clusters: list[Cluster]) -> None:
         if clusters:

@@ -154,6 +154,8 @@ class Desk:
         job, position = await self._owned(asked.body.job, asked.by), asked.body
         if job is None:
             raise LidcError(f"{position.job} is a batch; `lidc jobs` lists the id of each sample's job")
+        if job.parts:
+            raise LidcError(f"{job.id} is a gang, and each part has its own log: {', '.join(job.parts)}")
         attempt = job.attempt
         if attempt and attempt.phase in ("accepted", "queued", "started"):
             number = attempt.id.number

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
+from functools import cache
 
 from msgspec.structs import replace
 
@@ -9,15 +10,16 @@ from lidc_agent.apps.catalog import select
 from lidc_agent.apps.params import check_request
 from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import UsageError
-from lidc_agent.home.descriptions import Descriptions
+from lidc_agent.home.descriptions import Descriptions, seen_by_user
 from lidc_agent.home.intake import Intake, check_constraints, sizes_of
-from lidc_agent.home.job import Estimate
+from lidc_agent.home.job import Estimate, Size
 from lidc_agent.home.queue import Line, Spot, ads_of
 from lidc_agent.home.search import Search
 from lidc_agent.home.shortlist import Shortlist
+from lidc_agent.matching.ads import JobAd
 from lidc_agent.matching.changes import smallest_change
 from lidc_agent.matching.explaining import explain
-from lidc_agent.matching.match import Objection
+from lidc_agent.matching.match import Objection, match
 from lidc_agent.matching.policy import Book
 from lidc_agent.matching.preference import Candidate
 from lidc_agent.matching.rules import expression
@@ -27,9 +29,10 @@ from lidc_agent.overlay.node import Node
 from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol import jobs
 from lidc_agent.protocol.calls import Nothing
-from lidc_agent.protocol.jobs import Declared, Trial, Verdict, Verdicts
+from lidc_agent.protocol.jobs import Declared, Takers, Trial, Verdict, Verdicts
 from lidc_agent.protocol.offer import Offer
 from lidc_agent.protocol.request import Request
+from lidc_agent.protocol.resources import Resources
 
 # Finding a change takes up to some hundred matches.
 MAX_CHANGES = 50
@@ -44,6 +47,7 @@ class Explainer:
         self._descriptions = descriptions
         self._policies = policies
         node.callee.serve(jobs.DRY_RUN, self._dry_run)
+        node.callee.serve(jobs.TAKERS, self._takers)
         node.callee.serve(jobs.DECLARED, self._declared)
 
     async def of_line(self, line: Line, estimates: Mapping[Spot, Estimate]) -> tuple[Verdict, ...]:
@@ -114,6 +118,32 @@ class Explainer:
             for option in range(len(sizes))
         }
         return Verdicts(await asyncio.to_thread(self._worded, line, told, {}))
+
+    async def _takers(self, asked: Asked[Trial]) -> Takers:
+        """Of all zones. What the request leaves unsaid of its size is the least that a job can have."""
+        view, book, request = self._node.view, self._policies(), asked.body.request
+        check_constraints(request)
+        if not asked.body.any_app:
+            self._intake.offers(request.app, request.version)
+        clusters = [cluster for peer, cluster in view.clusters.items() if book(peer.org).send]
+        await self._descriptions.refresh(clusters)
+
+        @cache
+        def ad_for(app: str) -> JobAd:
+            size = Size(request.resources(Resources(1, 1)), request.runtime_s or 1)
+            return ads_of(asked.by, replace(request, app=app), [size], asked.body.rules, view, book)[0]
+
+        takers = []
+        for cluster in clusters:
+            apps, peer = cluster.profile.apps, cluster.principal
+            if not isinstance(seen := self._descriptions.of(cluster), str):
+                offers = apps if asked.body.any_app else select(apps, request.app, request.version)
+                fits = (match(ad_for(offer.name), seen, book(peer.org).guards) for offer in offers)
+                if node := next((fit for fit in fits if not isinstance(fit, Objection)), None):
+                    takers.append(seen_by_user(peer, node, cluster.position))
+        return Takers(
+            tuple(takers), sum(self._descriptions.is_coming(cluster.principal) for cluster in clusters)
+        )
 
     async def _declared(self, asked: Asked[Nothing]) -> Declared:
         clusters = [cluster for cluster in self._node.view.clusters.values() if not cluster.profile.left]

@@ -9,7 +9,7 @@ from lidc_agent.apps.catalog import select
 from lidc_agent.apps.params import check_file, check_request, find_param
 from lidc_agent.apps.references import base_name, references
 from lidc_agent.channel.callee import Asked
-from lidc_agent.errors import LidcError, suggestion
+from lidc_agent.errors import LidcError, UsageError, suggestion
 from lidc_agent.folder.layout import Folder
 from lidc_agent.home.authority import Authority
 from lidc_agent.home.batches import Batches
@@ -30,6 +30,8 @@ from lidc_agent.overlay.node import Node
 from lidc_agent.protocol.jobs import Note
 from lidc_agent.protocol.offer import Offer
 from lidc_agent.protocol.request import Request, Submission, job_id, read_request, request_id
+from lidc_agent.protocol.sets import MAX_PARTS
+from lidc_agent.sets.formulas import read_conditions, read_rank
 from lidc_agent.trust.chain import format_time
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.trust.replay import WINDOW_S
@@ -187,6 +189,13 @@ def check_constraints(request: Request) -> None:
     for flag, text in (("--require", request.require), ("--rank", request.rank)):
         if text:
             expression(text, flag)
+    if gang := request.gang:
+        read_conditions(gang.query.such_that)
+        read_rank(gang.query.rank)
+        if not gang.query.least <= gang.query.most <= MAX_PARTS:
+            raise UsageError(f"a gang has from 1 to {MAX_PARTS} parts")
+        if request.alternatives or request.framework:
+            raise UsageError("all parts of a gang have one size, and are placed by its home")
 
 
 def sizes_of(request: Request, offer: Offer) -> tuple[Size, ...]:

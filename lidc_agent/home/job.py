@@ -13,6 +13,7 @@ from lidc_agent.protocol.jobs import FINAL, Note, State
 from lidc_agent.protocol.placement import AttemptId
 from lidc_agent.protocol.request import DEFAULT_LEASE_S, DEFAULT_RETRIES, Request, Sample
 from lidc_agent.protocol.resources import Resources
+from lidc_agent.protocol.sets import Part
 from lidc_agent.protocol.terms import Rule
 from lidc_agent.units import format_duration, format_size
 
@@ -114,9 +115,16 @@ class Job(Model, frozen=True):
     missing: bool = False
     # Its attempts are numbered from here on, so that none has the number of one that it does not list.
     base: int = 0
+    # Of a gang that has been granted: its parts, which are jobs of their own.
+    parts: tuple[str, ...] = ()
+    part: Part | None = None
+    # It is Failed by its program, and not by a cluster.
+    by_program: bool = False
 
     @property
     def retries(self) -> int:
+        if self.part or self.request.framework:
+            return 0
         return DEFAULT_RETRIES if self.request.retries is None else self.request.retries
 
     @property
@@ -168,7 +176,7 @@ class Job(Model, frozen=True):
 
     @property
     def waiting(self) -> bool:
-        return self.attempt is None and not self.final
+        return self.attempt is None and not (self.final or self.parts)
 
     @property
     def returns(self) -> int:

@@ -108,6 +108,7 @@ class Liaison:
             attempt.instance,
             charge.epoch,
             charge.wires,
+            job.part,
         )
         pause = self._node.backoff(attempt.runner)
         while self._current.get(job.id) == attempt:

@@ -17,6 +17,11 @@ them is the job's. A final state never changes, and every attempt that is left o
     not final ─Recovered─▶ missing                 from a copy or a backup; its attempts, and any Found, are spares
     missing   ─Unfound──▶ waiting                  or Failed, if it must not start twice
 
+A gang has parts in place of an attempt. Each is a job that is granted once, and never placed.
+
+    waiting   ─Assembled▶ has parts ─Underway─▶ Running
+    has parts ─Disbanded▶ Completed, Failed, or waiting while retries last
+
 The new record is written down before any of its actions is carried out.
 """
 
@@ -44,6 +49,29 @@ class Granted:
     size: Size
     why: str
     estimate: Estimate
+
+
+@dataclass(frozen=True)
+class Assembled:
+    parts: tuple[str, ...]
+    clusters: str
+
+
+@dataclass(frozen=True)
+class Underway:
+    pass
+
+
+@dataclass(frozen=True)
+class Disbanded:
+    """All parts have completed, or one never will."""
+
+    outcome: Outcome
+    reason: str
+    exit_code: int | None = None
+    result: str | None = None
+    outputs: tuple[str, ...] = ()
+    failed_at: tuple[Principal, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -147,7 +175,20 @@ class Stopped:
 
 
 _News = Accepted | Declined | Queued | Started | Ended | Silent | Returned
-Event = Supplied | Abandoned | Reused | Granted | _News | Recovered | Found | Unfound | Cancelled | Stopped
+_OfGang = Assembled | Underway | Disbanded
+Event = (
+    Supplied
+    | Abandoned
+    | Reused
+    | Granted
+    | _News
+    | _OfGang
+    | Recovered
+    | Found
+    | Unfound
+    | Cancelled
+    | Stopped
+)
 
 
 class Action(Enum):
@@ -175,6 +216,14 @@ def step(job: Job, event: Event, now: float) -> Job:
             told = f"granted to {runner}{f', for {size}' * (len(job.sizes) > 1)}: {why}"
             told += f"; {estimate}" * (estimate.total_s >= 1)
             return _note(replace(job, reason=f"granted to {runner}"), now, told)
+        case Assembled(parts, clusters) if job.waiting and not job.missing:
+            job = replace(job, parts=parts, grants=job.grants + 1, attempts=job.attempts + 1)
+            return _note(replace(job, reason=f"starting on {clusters}"), now, f"granted to {clusters}")
+        case Underway() if job.parts and job.state == "Pending":
+            job = replace(job, state="Running", reason=job.reason.replace("starting", "running", 1))
+            return _note(job, now, "all its parts have started")
+        case Disbanded() if job.parts and not job.final:
+            return _disband(job, event, now)
         case Cancelled(reason) if not job.final:
             return _finish(job, now, "Cancelled", reason)
         case Stopped(number) if any(attempt.id.number == number for attempt in job.to_stop):
@@ -182,7 +231,9 @@ def step(job: Job, event: Event, now: float) -> Job:
         case Recovered(reason, epoch) if not job.final:
             # One backup may be restored more than once.
             job = replace(job, base=job.base + NUMBERS_PER_EPOCH * (1 + epoch % 97))
-            job = replace(job, attempt=None, spares=job.unended, recovered=True, missing=True)
+            job = replace(job, attempt=None, spares=job.unended, recovered=True, missing=not job.parts)
+            if job.parts:  # Each is looked for by itself.
+                return job
             return _note(replace(job, reason=f"{reason}; looking for the job at the runners"), now, reason)
         case Found(attempt) if not job.final:
             return _find(job, attempt, now)
@@ -200,8 +251,10 @@ def step(job: Job, event: Event, now: float) -> Job:
 def actions(job: Job) -> list[Action]:
     """What the record calls for. It is the same after a restart, and each action is safe to repeat."""
     granting = not job.final and job.attempt is not None and job.attempt.phase == "granted"
-    moving = job.queued and job.returns < MAX_RETURNS and not _may_have_had_its_start(job)
-    placing = (job.waiting and not (job.awaits or job.missing)) or moving
+    moving = (
+        job.queued and job.request.is_plain and job.returns < MAX_RETURNS and not _may_have_had_its_start(job)
+    )
+    placing = (job.waiting and not (job.awaits or job.missing or job.part)) or moving
     due = {Action.PLACE: placing, Action.SEND_GRANT: granting, Action.SEND_STOP: bool(job.to_stop)}
     return [action for action, wanted in due.items() if wanted]
 
@@ -265,6 +318,22 @@ def _step_spare(job: Job, spare: Attempt, event: Event, now: float) -> Job:
     return job
 
 
+def _disband(job: Job, event: Disbanded, now: float) -> Job:
+    if event.outcome == "succeeded":
+        job = replace(job, exit_code=0, result=event.result, outputs=event.outputs)
+        return _finish(job, now, "Completed", event.reason)
+    if event.outcome == "cancelled":
+        return _finish(job, now, "Cancelled", event.reason)
+    if event.outcome == "failed" and not (job.request.retry_failed and job.attempts <= job.retries):
+        return _finish(replace(job, exit_code=event.exit_code), now, "Failed", event.reason)
+    if job.attempts > job.retries:
+        return _finish(job, now, "Failed", f"{event.reason}; no retries are left")
+    failed_at = (*job.failed_at, *event.failed_at)[-REMEMBERED_FAILURES:]
+    return _note(
+        replace(job, parts=(), state="Pending", failed_at=failed_at), now, f"{event.reason}; trying again"
+    )
+
+
 def _is_result(job: Job, ended: Ended) -> bool:
     retried = job.request.retry_failed and job.attempts <= job.retries
     return ended.outcome == "succeeded" or (ended.outcome == "failed" and not retried)
@@ -273,7 +342,7 @@ def _is_result(job: Job, ended: Ended) -> bool:
 def _conclude(job: Job, attempt: Attempt, ended: Ended, now: float) -> Job:
     job = replace(job, attempt=replace(attempt, phase="ended"), exit_code=ended.exit_code, log=ended.log)
     if ended.outcome == "failed":
-        return _finish(job, now, "Failed", ended.reason)
+        return _finish(replace(job, by_program=True), now, "Failed", ended.reason)
     job = replace(job, result=ended.result, outputs=ended.outputs)
     return _finish(job, now, "Completed", f"completed on {attempt.runner}")
 
@@ -286,7 +355,7 @@ def _retry(job: Job, attempt: Attempt, now: float, cause: str) -> Job:
         job = _resume(replace(job, spares=job.spares[:-1]), last)
         return _note(job, now, f"{cause}; waiting for the earlier attempt at {last.runner}")
     job = replace(job, attempt=replace(attempt, phase="ended"))
-    return _finish(job, now, "Failed", f"{cause}; no retries are left")
+    return _finish(job, now, "Failed", cause + "; no retries are left" * job.request.is_plain)
 
 
 def _resume(job: Job, spare: Attempt) -> Job:
@@ -296,6 +365,9 @@ def _resume(job: Job, spare: Attempt) -> Job:
 
 
 def _take_back(job: Job, now: float, told: str) -> Job:
+    if job.part or job.request.framework:  # Each was meant for that cluster alone.
+        runners = (job.attempt.runner,) if job.attempt else ()
+        return _finish(replace(job, attempt=None, failed_at=runners), now, "Failed", told)
     job = _note(replace(job, attempt=None, attempts=job.attempts - 1), now, told)
     return _unknown(job, now) if _may_have_had_its_start(job) else job
 

@@ -1,7 +1,6 @@
 """Finds a reservation for the job at the head of each line, and grants it. Nobody polls: a line sleeps
 until a cluster changes or calls back, and wakes by itself only to renew its demand."""
 
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -9,14 +8,16 @@ from functools import partial
 from msgspec.structs import replace
 
 from lidc_agent.channel.callee import Asked
-from lidc_agent.errors import LidcError, Unreachable
-from lidc_agent.home.demands import open_reservation, sign_demand
-from lidc_agent.home.descriptions import AFTER_FAILURE_S, Descriptions, stamp
+from lidc_agent.errors import LidcError
+from lidc_agent.home.descriptions import AFTER_FAILURE_S, Descriptions
+from lidc_agent.home.gathering import Gatherer
 from lidc_agent.home.job import Attempt, Job
 from lidc_agent.home.lifecycle import MAX_RETURNS, Abandoned, Granted
+from lidc_agent.home.offers import REJECTED_S, Offers
 from lidc_agent.home.outlook import Outlook
-from lidc_agent.home.queue import MAX_BUSY, Line, LineKey, Remembered, Spot, ads_of, app_objections, kind_of
+from lidc_agent.home.queue import MAX_BUSY, Line, LineKey, Spot, ads_of, app_objections, kind_of
 from lidc_agent.home.records import Records
+from lidc_agent.home.reserving import ASK_AGAIN_S, RESERVE_TIMEOUT_S, Reserver
 from lidc_agent.home.search import Search
 from lidc_agent.home.standing import Standings
 from lidc_agent.host.clock import monotonic
@@ -25,23 +26,16 @@ from lidc_agent.matching.explaining import explain
 from lidc_agent.matching.match import Objection
 from lidc_agent.matching.policy import Book
 from lidc_agent.matching.preference import ONLY_MATCH, ONLY_WITH_ROOM, Candidate, best, is_sooner
-from lidc_agent.matching.quotas import NO_QUOTA
 from lidc_agent.matching.shares import Shares
 from lidc_agent.overlay.node import Node
 from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol import placement
-from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.placement import Refusal, Reservation, Reserve, Room, Rooms, Wanted
-from lidc_agent.protocol.request import demand_name, home_tag
+from lidc_agent.protocol.placement import Refusal, Reservation, Room, Rooms, Wanted
 from lidc_agent.protocol.resources import Resources
 
-# Refusals are tried again this often: it renews demand, and notices rules that turn with the hour.
-ASK_AGAIN_S = placement.DEMAND_S * 0.75
-RESERVE_TIMEOUT_S = 2.5
 SHUN_S = 300.0
 MAX_LINES = 10_000
-_IN_TURN = Refusal("it is busy, and calls jobs in turn", busy=True)
 
 
 class Placer:
@@ -63,10 +57,12 @@ class Placer:
         self._policies = policies
         self._search = Search(node, descriptions, policies)
         self._tasks = Tasks()
-        self._wakes, self._answers = Changes(), Changes()
+        self._wakes = Changes()
+        self._reserver = Reserver(node)
+        self._gatherer = Gatherer(node, records, self._reserver, self._suits)
+        self.offers = Offers(node, records)
         self._lines: dict[LineKey, Line] = {}
         self._line_of: dict[str, Line] = {}
-        self._asking: Counter[Principal] = Counter()
         # Users' shares are of the clusters that have called back, since only there do they contend.
         self._shares: Shares[Principal] = Shares()
         self._contended: dict[Principal, Resources] = {}
@@ -75,7 +71,8 @@ class Placer:
         descriptions.on_fetched = self._cluster_changed
 
     async def close(self) -> None:
-        await self._tasks.close()
+        for part in (self._tasks, self._reserver, self.offers):
+            await part.close()
 
     def line_of(self, job_id: str) -> Line | None:
         return self._line_of.get(job_id)
@@ -124,7 +121,7 @@ class Placer:
 
     def avoid(self, job_id: str, attempt: Attempt, refusal: Refusal, for_s: float = ASK_AGAIN_S) -> None:
         if (line := self._line_of.get(job_id)) and attempt.size in line.sizes:
-            self._remember(line, (attempt.runner, line.sizes.index(attempt.size)), refusal, for_s)
+            self._reserver.remember(line, (attempt.runner, line.sizes.index(attempt.size)), refusal, for_s)
 
     def reconsider(self) -> None:
         """Our own policies have changed."""
@@ -142,10 +139,6 @@ class Placer:
             refused = all(line.refusal(cluster, option, monotonic()) for option in range(len(line.sizes)))
             if concerned and not (cluster.usable and refused):
                 self._stir(line)
-
-    def _remember(self, line: Line, spot: Spot, refusal: Refusal, for_s: float) -> None:
-        if cluster := self._node.view.clusters.get(spot[0]):
-            line.refusals[spot] = Remembered(refusal, monotonic() + for_s, stamp(cluster))
 
     async def _work(self, line: Line) -> None:
         while line.jobs:
@@ -166,9 +159,15 @@ class Placer:
             candidates = self._candidates(line, job, clusters)
             if line.shun(monotonic()):
                 candidates = self._candidates(line, job, clusters)
-            candidates, pause_s = self._outlook.weigh(line, job, candidates, self._alike(line))
-            pause_s = min(pause_s, ASK_AGAIN_S)
-            if not self._yields(line):
+            pause_s, reason = ASK_AGAIN_S, ""
+            if job.request.gang:
+                pause_s, reason = await self._gatherer.gather(line, job, candidates)
+                if not pause_s:
+                    continue
+            elif not self._yields(line):
+                if job.request.is_plain:
+                    candidates, stands_s = self._outlook.weigh(line, job, candidates, self._alike(line))
+                    pause_s = min(pause_s, stands_s)
                 if not line.passed_over and (
                     self._search.goes_on(line, candidates) or await self._try_far(line, job, candidates)
                 ):
@@ -179,7 +178,7 @@ class Placer:
                 if not (pause_s := min(pause_s, self._search.widen(line))):
                     continue
             self._audit(line)
-            if (reason := line.summary()) != line.reason:
+            if (reason := reason or line.summary()) != line.reason:
                 line.reason = reason
                 self._records.changes.notify_where(lambda job_id: job_id in line.jobs)
             pauses_s = [pause_s, *(found.until - monotonic() for found in line.refusals.values())]
@@ -188,6 +187,7 @@ class Placer:
             )
             await self._wakes.until(lambda: line.stirred, min(pauses_s) + 0.001, line.key)
         del self._lines[line.key]
+        self._gatherer.let_go(line)
         for other in self._lines.values() if not line.queued_at else ():
             if other.kind == line.kind:
                 self._stir(other)
@@ -247,7 +247,13 @@ class Placer:
                 line.refusals.pop(spot, None)
             elif spot in line.refusals:
                 line.verdicts[spot] = line.refusals[spot].refusal.reason
-            elif enough_demand and not judged.free and judged.queue_wait_s is None and spot != line.called_to:
+            elif (
+                enough_demand
+                and not job.request.gang
+                and not judged.free
+                and judged.queue_wait_s is None
+                and spot != line.called_to
+            ):
                 line.verdicts[spot] = "it is full"
             else:
                 candidates.append(judged)
@@ -261,7 +267,7 @@ class Placer:
             line, job, (runner, option), runner, reservation, "its zone's super-peer found room there"
         ):
             line.misled_by.add(runner)
-            self._tasks.start(self._release(runner, reservation))
+            self._reserver.release(runner, reservation)
         return True
 
     async def _try(self, line: Line, job: Job, candidates: list[Candidate]) -> None:
@@ -270,45 +276,14 @@ class Placer:
         if why == ONLY_MATCH and any(found.refusal.busy for found in line.refusals.values()):
             why = ONLY_WITH_ROOM
         peer, option, line.called_to = chosen.cluster, chosen.option, None
-        self._asking[peer] += 1
-        try:
+        with self._reserver.asking(peer):
             # A peer forwards by nearness alone, which would undo a choice by expected finish.
             weighed = any(is_sooner(chosen.finish_s, other.finish_s) for other in candidates)
-            reserved = await self._reserve(line, (peer, option), not (weighed or line.passed_over))
-            if reserved and await self._grant(
+            reserved = await self._reserver.reserve(line, (peer, option), not (weighed or line.passed_over))
+            if reserved and not await self._grant(
                 line, job, (peer, option), *reserved, why, chosen.finish_s - chosen.takes_s
             ):
-                return
-        finally:
-            self._asking[peer] -= 1
-            self._answers.notify(peer)
-        if reserved:
-            self._tasks.start(self._release(*reserved))
-
-    async def _reserve(self, line: Line, spot: Spot, forward: bool) -> tuple[Principal, Reservation] | None:
-        node, peer = self._node, spot[0]
-        demand, wire = sign_demand(node, line, spot[1], line.fits[spot][1].max_runtime_s)
-        asked = tuple({home_tag(other): None for other, option in line.refusals if option == spot[1]})
-        # A peer that forwarded to a cluster which we cannot use is asked to answer for itself.
-        hops = placement.MAX_HOPS if forward and peer not in line.misled_by else 0
-        user = None if line.fits[spot][0].terms.user_quota == NO_QUOTA else line.owner.name
-        reserve = Reserve(wire, hops, asked[: placement.MAX_ASKED - placement.MAX_HOPS], user)
-        try:
-            name = demand_name(demand.app, demand.resources)
-            answer = await node.call(peer, placement.RESERVE, reserve, name, RESERVE_TIMEOUT_S)
-            if answer.reservation is None:
-                self._remember(line, spot, answer.refusal or Refusal("it gave no reason"), ASK_AGAIN_S)
-                return None
-            runner, reservation = open_reservation(node, answer.reservation, demand)
-            if not hops and runner != peer:
-                raise LidcError("it forwarded a request that had no hops left")
-        except LidcError as error:
-            pause_s = AFTER_FAILURE_S if isinstance(error, Unreachable) else ASK_AGAIN_S / 4
-            self._remember(line, spot, Refusal(str(error)[:1000]), pause_s)
-            return None
-        if answer.calls_back:
-            self._remember(line, spot, _IN_TURN, ASK_AGAIN_S)
-        return runner, reservation
+                self._reserver.release(*reserved)
 
     async def _grant(
         self,
@@ -337,8 +312,13 @@ class Placer:
             if not (await self._withdrawn(job) and await self._suits(line, job, runner, option)):
                 if job.id in line.jobs:
                     refusal = Refusal(f"{line.queued_at} has not confirmed the job's withdrawal")
-                    self._remember(line, spot, refusal, ASK_AGAIN_S)
+                    self._reserver.remember(line, spot, refusal)
                 return False
+        if job.request.framework and not await self.offers.accepted(
+            job, line.fits[runner, option], reservation
+        ):
+            self._reserver.remember(line, (runner, option), Refusal("its offer was not accepted"), REJECTED_S)
+            return False
         [estimate] = self._outlook.estimates(job, [(runner, option)]).values()
         estimate = replace(estimate, wait_s=wait_s if runner == peer else 0.0)
         granted = self._records.apply(
@@ -368,15 +348,10 @@ class Placer:
         await self._descriptions.wait_for(cluster, RESERVE_TIMEOUT_S)
         return isinstance(self._judge(line, cluster, option), Candidate)
 
-    async def _release(self, runner: Principal, reservation: Reservation) -> None:
-        with suppress(LidcError):  # It expires by itself.
-            await self._node.call(runner, placement.RELEASE, reservation)
-
     async def _called_back(self, asked: Asked[Rooms]) -> Wanted:
         """Chooses by the cluster's rank, then by the users' shares, then the job that was submitted first."""
         peer, rooms = asked.by, asked.body
-        # The call may have overtaken its answer to us.
-        await self._answers.until(lambda: not self._asking[peer], HOLD_S, peer)
+        await self._reserver.answered(peer)
         choices = [
             (line, spot, room)
             for line in self._lines.values()

@@ -133,9 +133,8 @@ class Line:
         """Whether that is the demand which it would leave there."""
         job, (_, node) = self.ads[spot[1]], self.fits[spot]
         mine = job.app, job.resources, job.runtime_s or node.max_runtime_s, self.queued_at is not None
-        return mine == (room.app, room.resources, room.runtime_s, room.at_once) and room.user in (
-            "",
-            job.owner.name,
+        return mine == (room.app, room.resources, room.runtime_s, room.at_once) and (
+            room.user in ("", job.owner.name) and room.framework == job.request.framework
         )
 
     def our_rank(self, spot: Spot) -> float:
@@ -190,7 +189,7 @@ def kind_of(job: Job, clusters: Iterable[Cluster]) -> bytes:
         {right.keeper.uid for right in job.rights if right.manifest.size_bytes >= LARGE_INPUT_BYTES}
     )
     facts = (
-        job.owner.uid,
+        job.owner.uid if job.request.is_plain else job.id,
         job.sizes,
         refusing,
         job.rules,

@@ -2,10 +2,10 @@
 
 import logging
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from lidc_agent.home.job import Job
-from lidc_agent.home.lifecycle import Event, Granted, step
+from lidc_agent.home.lifecycle import Assembled, Event, Granted, step
 from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database
@@ -74,12 +74,35 @@ class Records:
         """`needs` are the paths in the lake that must stay until it ends. `also` is done in the same transaction."""
         with self._database.transaction():
             also()
-            row = job.id, job.owner.uid, job.settled, encode(job)
-            self._database.execute(f"INSERT INTO jobs VALUES (NULL, ?, ?, ?, {_NEXT_TURN}, ?)", *row)
+            self._insert(job)
             self._lake.need(job.id, needs)
             self.on_write(job, True)
         self.unfinished += not job.final
         self.on_change(job)
+
+    def assemble(self, gang_id: str, event: Assembled, parts: Sequence[tuple[Job, Granted]]) -> None:
+        """All of a gang's grants are one write."""
+        granted = [step(part, grant, self._host.now()) for part, grant in parts]
+        written = []
+
+        def write() -> None:
+            for job, (_, grant) in zip(granted, parts, strict=True):
+                self._insert(job)
+                self._note_grant(job, grant)
+                written.append(job)
+
+        self.apply(gang_id, event, write)
+        self.unfinished += len(written)
+        for job in written:
+            self.on_change(job)
+
+    def _insert(self, job: Job) -> None:
+        row = job.id, job.owner.uid, job.settled, encode(job)
+        self._database.execute(f"INSERT INTO jobs VALUES (NULL, ?, ?, ?, {_NEXT_TURN}, ?)", *row)
+
+    def _note_grant(self, job: Job, event: Granted) -> None:
+        told = f"job {job.id} to {event.runner}: {job.request.app_label}, {event.size.resources}"
+        self._audit.record("granted", job.owner, told)
 
     def apply(self, job_id: str, event: Event, also: Callable[[], object] = tuple) -> Job:
         """`also` is done in the same transaction, unless the event is stale."""
@@ -93,8 +116,7 @@ class Records:
                 update = f"UPDATE jobs SET settled = ?, turn = {turn}, body = ? WHERE id = ?"
                 self._database.execute(update, job.settled, encode(job), job.id)
                 if isinstance(event, Granted):
-                    told = f"job {job.id} to {event.runner}: {job.request.app_label}, {event.size.resources}"
-                    self._audit.record("granted", job.owner, told)
+                    self._note_grant(job, event)
                 if job.final and job.inputs:
                     self._lake.release(job.id)
                 self.on_write(job, False)
@@ -107,4 +129,4 @@ class Records:
 
 
 def _gist(job: Job) -> object:
-    return job.final, job.grants, job.attempts, job.awaits, [attempt.id for attempt in job.unended]
+    return job.final, job.grants, job.attempts, job.awaits, job.parts, [attempt.id for attempt in job.unended]

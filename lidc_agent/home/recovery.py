@@ -143,7 +143,10 @@ class Recovery:
             job = Job(
                 key.job, user.principal, request, grant.request, (size,), grant.inputs, now, history=(told,)
             )
-            self._add(replace(job, sample=body.sample), "its home had lost its record")
+            self._add(
+                replace(job, sample=None if grant.part else body.sample, part=grant.part),
+                "its home had lost its record",
+            )
         self._records.apply(
             key.job, Found(Attempt(key, runner, grant.reservation, size, "accepted", since=now))
         )

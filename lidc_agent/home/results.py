@@ -48,7 +48,7 @@ class Results:
 
     def follow(self, job: Job) -> list[str]:
         """Returns the waiting jobs to look at again, since their twin has been granted or has ended."""
-        if job.awaits:
+        if job.awaits or not job.request.is_plain:
             return []
         if job.waiting or (job.id not in self._keys and not job.final):
             offers = (

@@ -37,7 +37,7 @@ class Search:
     def clusters(self, line: Line, holders: Sequence[Principal] = ()) -> list[Cluster]:
         """`holders` have the job's data, and so are worth a look wherever they are."""
         view = self._node.view
-        if view.layout.flat:
+        if view.layout.flat or line.ads[0].request.gang:
             return view.offering(line.ads[0].app)
         line.shortlist.update(line.ads[0], self._node, self._descriptions, self._policies)
         met = (

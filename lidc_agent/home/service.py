@@ -15,6 +15,7 @@ from lidc_agent.home.copies import Copies
 from lidc_agent.home.descriptions import Descriptions
 from lidc_agent.home.desk import Desk
 from lidc_agent.home.explainer import Explainer
+from lidc_agent.home.gangs import Gangs
 from lidc_agent.home.inputs import Inputs
 from lidc_agent.home.intake import Intake
 from lidc_agent.home.job import Job
@@ -98,7 +99,8 @@ class Home:
             stand_in,
             witness,
         )
-        self._deciding = inputs, placer, liaison, leases, recovery, copier
+        placer.offers.status_of, self._gangs = statuses.brief, Gangs(records, lake)
+        self._deciding = self._gangs, inputs, placer, liaison, leases, recovery, copier
         self._serving = descriptions, copies, stand_in
         recovery.after_restore()
         records.on_change = self._follow
@@ -166,6 +168,8 @@ class Home:
         self._leases.follow(job)
         self._recovery.follow(job)
         self._liaison.follow(job)
+        self._gangs.follow(job)
+        self._placer.offers.follow(job)
         self._place(job)
         self.copier.send()
         for twin in filter(None, map(self.records.get, twins)):

@@ -42,6 +42,7 @@ class Statuses:
             submitted_at=job.submitted_at,
             batch=job.batch,
             sample=job.sample.name if job.sample else None,
+            parts=job.parts,
         )
 
     def advice(self, job: Job) -> str:
@@ -49,7 +50,7 @@ class Statuses:
 
     def full(self, job: Job) -> Status:
         status, attempt = replace(self.brief(job), advice=self.advice(job)), job.attempt
-        if job.final:
+        if job.final or not job.request.is_plain:
             return status
         if attempt:
             cluster, since, estimate = attempt.runner, attempt.since, attempt.estimate
@@ -82,7 +83,7 @@ class Statuses:
         return found
 
     def _reason(self, job: Job) -> str:
-        if job.final or job.missing:
+        if job.final or job.missing or job.parts:
             return job.reason
         if job.awaits:
             earlier = list(dict.fromkeys(awaited.job for awaited in job.awaits))

@@ -105,7 +105,14 @@ class Changes:
         for subject in filter(concerned, self._waiting):
             self.notify(subject)
 
-    async def until(self, ready: Callable[[], object], timeout_s: float, subject: Hashable = None) -> None:
+    async def next(self, subject: Hashable, timeout_s: float | None = None) -> None:
+        """Return at the next news, or when the time is up."""
+        asked = iter((False, False))
+        await self.until(lambda: next(asked, True), timeout_s, subject)
+
+    async def until(
+        self, ready: Callable[[], object], timeout_s: float | None, subject: Hashable = None
+    ) -> None:
         """Return when `ready()` holds or the time is up."""
         if ready():
             return

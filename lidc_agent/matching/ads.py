@@ -28,6 +28,7 @@ CLUSTER_ATTRIBUTES = {
     **dict.fromkeys(
         ("RttMs", "LocalHour", "LocalWeekday", "Cpus", "Memory", "Disk", "Gpus", "MaxRuntime"), "number"
     ),
+    **dict.fromkeys(("TotalCpus", "TotalMemory", "TotalGpus"), "number"),
 }
 # What a cluster cannot declare. With an `Owner` of its own, a rule's bare Owner would not be the job's.
 CLUSTER_RESERVED = (*CLUSTER_ATTRIBUTES, "Owner", "OwnerGroups")
@@ -121,16 +122,21 @@ class NodeAd:
 
     def __init__(self, seen: Description, shown: Alternative, size: Resources) -> None:
         self.size, self.max_runtime_s = size, shown.max_runtime_s
-        self._facts = seen.cluster, seen.minute, seen.rtt_ms, seen.group, shown.attributes
+        self._facts = seen.cluster, seen.minute, seen.rtt_ms, seen.group, shown.attributes, shown.total
 
     @cached_property
     def ad(self) -> Ad:
-        cluster, minute, rtt_ms, group, attributes = self._facts
+        cluster, minute, rtt_ms, group, attributes, total = self._facts
         return Ad(
             {name: value for name, value in attributes.items() if name.lower() not in _CLUSTER_FIXED}
             | ({"Group": group} if group else {})
             | ({} if rtt_ms is None else {"RttMs": rtt_ms})
             | ({"MaxRuntime": self.max_runtime_s} if self.max_runtime_s else {})
+            | (
+                {"TotalCpus": total.cpu, "TotalMemory": total.memory_mib, "TotalGpus": total.gpu}
+                if total
+                else {}
+            )
             | {
                 "Org": cluster.org.name,
                 "Cluster": str(cluster),

@@ -63,10 +63,13 @@ class Shares(Generic[Party]):
         """The least goes first."""
         return self._service[party] + self._rate(party) * self._squares / self._lengths_s
 
-    def _rate(self, party: Party) -> float:
-        held, total = self._held.get(party, Resources()), self.total
+    def dominant(self, held: Resources) -> float:
+        total = self.total
         pairs = (held.cpu, total.cpu), (held.memory_mib, total.memory_mib), (held.gpu, total.gpu)
-        return max((part / whole for part, whole in pairs if whole), default=0) / self._weights.get(party, 1)
+        return max((part / whole for part, whole in pairs if whole), default=0)
+
+    def _rate(self, party: Party) -> float:
+        return self.dominant(self._held.get(party, Resources())) / self._weights.get(party, 1)
 
     def _advance(self, now: float) -> None:
         for party in self._held if self._waiting else ():

@@ -10,15 +10,22 @@ from lidc_agent.protocol.resources import UNLIMITED, Resources
 from lidc_agent.protocol.terms import Alternative, Terms
 
 
-def terms_of(accept: Accept | None, profile: Profile, shapes: Sequence[Shape]) -> Terms:
-    """With the private rules still in."""
+def terms_of(
+    accept: Accept | None, profile: Profile, shapes: Sequence[Shape], size: Resources = UNLIMITED
+) -> Terms:
+    """With the private rules still in. `size` bounds all the nodes together."""
     if accept is None:
         return Terms()
+    quota = accept.quota
+    size = size.capped(_most([Show(cpu=quota.cpu, memory_mib=quota.memory_mib, gpu=quota.gpu)]))
     alternatives = tuple(
         Alternative(
             overlaid(profile.attributes, show.attributes),
             tuple(dict.fromkeys(shape.size.capped(_most([show])) for shape in shapes)),
             _shortest(profile.max_runtime_s, show.max_runtime_s),
+            sum((shape.size.capped(_most([show])) * shape.nodes for shape in shapes), Resources()).capped(
+                size
+            ),
         )
         for show in accept.show
     )

@@ -5,11 +5,13 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from lidc_agent.protocol.calls import LARGE_BYTES, MEDIUM_BYTES, Call, Nothing
-from lidc_agent.protocol.codec import Count, Model, Text
+from lidc_agent.protocol.codec import Count, Model, Scalar, Text
+from lidc_agent.protocol.gossip import Position
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.offer import AppName, AppVersion, Offer
 from lidc_agent.protocol.request import MAX_REQUEST_BYTES, JobId, Request, Submission
 from lidc_agent.protocol.resources import Resources
+from lidc_agent.protocol.sets import MAX_PARTS
 from lidc_agent.protocol.terms import MAX_RULES, Rule
 
 State = Literal["Pending", "Running", "Completed", "Failed", "Cancelled"]
@@ -45,6 +47,8 @@ class Status(Model, frozen=True):
     # it has; or why it could not.
     copying: bool = False
     warning: Text = ""
+    # Of a gang: the ids of its parts, in order.
+    parts: Annotated[tuple[JobId, ...], Meta(max_length=MAX_PARTS)] = ()
 
 
 class Watch(Model, frozen=True):
@@ -116,6 +120,22 @@ class Trial(Model, frozen=True):
     request: Request
     # The constraints of the datasets that it would read.
     rules: Annotated[tuple[Rule, ...], Meta(max_length=MAX_RULES)] = ()
+    # For `takers`: any app that a cluster offers will do, in place of the request's.
+    any_app: bool = False
+
+
+class Seen(Model, frozen=True):
+    """A cluster that would take the job, with the attributes that it shows to our org."""
+
+    cluster: Principal
+    attributes: dict[Text, Scalar | tuple[Scalar, ...]]
+    position: Position | None = None
+
+
+class Takers(Model, frozen=True):
+    clusters: tuple[Seen, ...]
+    # Those whose terms are still on their way.
+    awaited: Count = 0
 
 
 class Declared(Model, frozen=True):
@@ -189,6 +209,7 @@ CANCEL = Call("cancel", "user", OfJob, Status, reply_bytes=LARGE_BYTES)
 LOGS = Call("logs", "user", LogPosition, LogPage, reply_bytes=MEDIUM_BYTES)
 WHY = Call("why", "user", OfJob, Explanation, reply_bytes=LARGE_BYTES)
 DRY_RUN = Call("dry-run", "own user", Trial, Verdicts, MAX_REQUEST_BYTES, LARGE_BYTES)
+TAKERS = Call("takers", "own user", Trial, Takers, MAX_REQUEST_BYTES, LARGE_BYTES)
 DECLARED = Call("declared", "own user", Nothing, Declared, reply_bytes=LARGE_BYTES)
 GROUPS = Call("groups", "own user", Within, Groups, reply_bytes=LARGE_BYTES)
 JOBS = Call("jobs", "own user", Page, Statuses, reply_bytes=LARGE_BYTES)

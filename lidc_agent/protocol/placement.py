@@ -11,10 +11,13 @@ from lidc_agent.protocol.gossip import Tag
 from lidc_agent.protocol.identity import Label
 from lidc_agent.protocol.lake import Holders
 from lidc_agent.protocol.offer import AppName, AppVersion
-from lidc_agent.protocol.request import JobId
+from lidc_agent.protocol.request import FrameworkId, JobId
 from lidc_agent.protocol.resources import Resources
+from lidc_agent.protocol.sets import Part
 
 RESERVATION_S = 5.0
+# A gang that waits for its other clusters may have a reservation prolonged until it is this old.
+LONGEST_HOLD_S = 600.0
 DEMAND_S = 60.0
 MAX_HOPS = 2
 MAX_ASKED = 64
@@ -39,6 +42,7 @@ class Demand(Model, frozen=True):
     runtime_s: Count | None = None
     # A place in the cluster's own queue will not do.
     at_once: bool = False
+    framework: FrameworkId = ""
 
 
 class Reserve(Model, frozen=True):
@@ -86,6 +90,7 @@ class Room(Model, frozen=True):
     runtime_s: Count | None = None
     at_once: bool = False
     user: Text = ""
+    framework: FrameworkId = ""
 
 
 class Rooms(Model, frozen=True):
@@ -123,6 +128,7 @@ class Grant(Model, frozen=True):
     instance: Count = 0
     epoch: Count = 0
     successions: Successions = ()
+    part: Part | None = None
 
 
 class Decision(Model, frozen=True):
@@ -204,6 +210,7 @@ class LogBytes(Model, frozen=True):
 RESERVE = Call("compute", "agent", Reserve, Reserved)
 REFER = Call("refer", "agent", Refer, Reserved)
 RELEASE = Call("release", "agent", Reservation, Nothing)
+PROLONG = Call("prolong", "agent", Reservation, Nothing)
 GRANT = Call("grant", "agent", Grant, Decision, 4 * MEDIUM_BYTES)
 STOP = Call("stop", "agent", AttemptId, Nothing)
 # If the attempt has not started, it ends as withdrawn, and a report confirms that.

@@ -15,6 +15,7 @@ from lidc_agent.protocol.codec import Count, Model, Scalar, Text, Word
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.offer import AppName, AppVersion, Offer
 from lidc_agent.protocol.resources import Resources
+from lidc_agent.protocol.sets import Gang
 from lidc_agent.units import parse_duration, parse_mib
 
 COMPUTE = generic("ndn", "k8s", "compute")
@@ -31,6 +32,7 @@ SETTINGS = ("cpu", "mem", "disk", "gpu", "time", "retries", "lease")
 SETTING_FIELDS = {"mem": "memory_mib", "disk": "disk_mib", "time": "runtime_s", "lease": "lease_s"}
 
 JobId = Annotated[str, Meta(pattern=rf"\A{JOB_ID}\Z")]
+FrameworkId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{0,32}\Z")]
 SampleName = Annotated[str, Meta(min_length=1, max_length=255)]
 Values = Annotated[dict[Text, Annotated[tuple[Text, ...], Meta(max_length=1000)]], Meta(max_length=64)]
 JobAttributes = Annotated[dict[Word, Scalar], Meta(max_length=64)]
@@ -76,6 +78,8 @@ class Submission(Model, frozen=True):
     retry_failed: bool = False
     # The home's, when the request was made. Without it, a home that has just been restored goes by the clock.
     epoch: Count | None = None
+    gang: Gang | None = None
+    framework: FrameworkId = ""
 
 
 class Request(Model, frozen=True):
@@ -101,6 +105,14 @@ class Request(Model, frozen=True):
     lease_s: Count | None = None
     # A failure of the program uses the retries too.
     retry_failed: bool = False
+    gang: Gang | None = None
+    # The job is an executor of this framework, which is offered each reservation before it is granted.
+    framework: FrameworkId = ""
+
+    @property
+    def is_plain(self) -> bool:
+        """Its result and its run time follow from its inputs."""
+        return not (self.gang or self.framework)
 
     @property
     def options(self) -> list["Request"]:
@@ -234,6 +246,8 @@ def read_request(name: Name, body: Submission) -> Request:
         no_cache=body.no_cache,
         edition=body.edition,
         retry_failed=body.retry_failed,
+        gang=body.gang,
+        framework=body.framework,
     )
 
 

@@ -1,14 +1,16 @@
 """Queries for a set of clusters, and the gangs that run on one."""
 
+from hashlib import sha256
 from typing import Annotated
 
 from msgspec import Meta
 
-from lidc_agent.protocol.codec import Model, Text
+from lidc_agent.protocol.codec import Count, Model, Text
 
 MAX_SET, MAX_PARTS = 256, 64
 START_WITHIN_S = 600
 
+_Cluster = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9._-]{1,64}/[A-Za-z0-9._-]{1,64}\Z")]
 _Milliseconds = Annotated[float, Meta(gt=0, le=1e12)]
 
 
@@ -30,3 +32,28 @@ class Gang(Model, frozen=True):
 
     query: SetQuery
     start_within_s: Annotated[int, Meta(ge=1, le=2**32)] = START_WITHIN_S
+
+
+class Part(Model, frozen=True):
+    """One cluster's share of a gang."""
+
+    gang: Annotated[str, Meta(pattern=r"\A[a-z2-7-]{23}\Z")]
+    # A gang that is tried again has new parts.
+    round: Count
+    index: Count
+    # Of all the parts, in order.
+    clusters: Annotated[tuple[_Cluster, ...], Meta(max_length=MAX_PARTS)]
+
+    @property
+    def request_id(self) -> bytes:
+        """Stands for the user's in the making of its job id."""
+        return sha256(f"{self.gang}/{self.round}/{self.index}".encode()).digest()
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {
+            "LIDC_GANG": f"{self.gang}-{self.round}",
+            "LIDC_PART": str(self.index),
+            "LIDC_PARTS": str(len(self.clusters)),
+            "LIDC_SIBLINGS": ",".join(self.clusters),
+        }

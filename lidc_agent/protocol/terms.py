@@ -56,6 +56,8 @@ class Alternative(Model, frozen=True):
     attributes: Attributes = {}
     nodes: Annotated[tuple[Resources, ...], Meta(max_length=MAX_SHAPES)] = ()
     max_runtime_s: Count | None = None
+    # The most that the org may hold there at once.
+    total: Resources | None = None
 
 
 class Terms(Model, frozen=True):

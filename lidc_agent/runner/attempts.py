@@ -17,6 +17,7 @@ from lidc_agent.protocol.identity import Chain, Principal
 from lidc_agent.protocol.placement import AttemptId, Ending, Moved, Refusal, Room
 from lidc_agent.protocol.request import home_tag
 from lidc_agent.protocol.resources import Resources
+from lidc_agent.protocol.sets import Part
 
 
 class Work(Model, frozen=True):
@@ -34,10 +35,14 @@ class Work(Model, frozen=True):
     request_id: bytes = b""
     # As the home signed it, to show to that home's successor.
     grant: Proof | None = None
+    part: Part | None = None
+    framework: str = ""
 
     @property
     def room(self) -> Room:
-        return Room(self.app.lower(), self.resources, self.runtime_s, user=self.owner.name)
+        return Room(
+            self.app.lower(), self.resources, self.runtime_s, user=self.owner.name, framework=self.framework
+        )
 
 
 class Attempt(Model, frozen=True):
@@ -48,8 +53,8 @@ class Attempt(Model, frozen=True):
     work: Work | None = None
     refusal: Refusal | None = None
     stopping: bool = False
-    # It is stopped because this cluster leaves, and not at its home's wish.
-    handed_back: bool = False
+    # Why this cluster stops it, if that is not its home's wish.
+    cause: str = ""
     started: bool = False
     queued: str = ""
     ending: Ending | None = None

@@ -24,6 +24,7 @@ from lidc_agent.protocol.placement import MAX_LOG_BYTES, AttemptId, Outcome, Rep
 from lidc_agent.protocol.request import JOB_ID
 from lidc_agent.runner import workspace as folders
 from lidc_agent.runner.attempts import Attempt, Attempts, Work
+from lidc_agent.runner.executors import Executors
 from lidc_agent.runner.reservations import Reservations
 from lidc_agent.runner.staging import Staging
 from lidc_agent.units import format_size
@@ -50,6 +51,7 @@ class Execution:
         reservations: Reservations,
         staging: Staging,
         usage: Usage,
+        executors: Executors,
     ) -> None:
         self._node = node
         self._attempts = attempts
@@ -59,6 +61,7 @@ class Execution:
         self._reservations = reservations
         self._staging = staging
         self._usage = usage
+        self._executors, executors.stop = executors, self.stop
         self._tasks = Tasks()
         self.live: dict[AttemptId, Attempt] = {}
         self._following: dict[AttemptId, None] = {}
@@ -73,9 +76,10 @@ class Execution:
         self.live[attempt.id] = attempt
         self._tasks.start(self._run(attempt.id))
 
-    async def stop(self, attempt: AttemptId, handed_back: bool = False) -> None:
+    async def stop(self, attempt: AttemptId, cause: str = "") -> None:
+        """With a `cause`, it is this cluster's wish."""
         if attempt in self.live and self.live[attempt].phase in ("accepted", "launched"):
-            self._update(attempt, stopping=True, handed_back=handed_back)
+            self._update(attempt, stopping=True, cause=cause)
             self._tasks.cancel(("stage", attempt))
             if attempt in self._following:
                 await self._backend.cancel(self.workspace(attempt))
@@ -112,12 +116,17 @@ class Execution:
         work, workspace = self.live[key].work, self.workspace(key)
         assert work
         if self.live[key].phase != "ended":
+            if work.framework and self.live[key].phase == "launched":
+                await insist(
+                    partial(self.stop, key, "its agent restarted, which ends the way to its framework")
+                )
             ended = await self._launch(key, work) if self.live[key].phase == "accepted" else None
             ended = ended or await self._follow(key)
-            if self.live[key].handed_back and ended.outcome == "cancelled":
+            self._executors.ended(key)
+            if self.live[key].cause and ended.outcome == "cancelled":
                 # Only one that was never launched is sure not to have started, and so costs no retry.
                 verdict: Outcome = "withdrawn" if self.live[key].phase == "accepted" else "lost"
-                ended = dataclasses.replace(ended, outcome=verdict, reason="it is leaving the overlay")
+                ended = dataclasses.replace(ended, outcome=verdict, reason=self.live[key].cause)
             ran_s = min(max(ended.ran_s, 0), work.runtime_s or 2**32)
             if ran_s:
                 used = self.live[key].home, work.owner, work.app, work.resources, ran_s
@@ -172,8 +181,23 @@ class Execution:
         await insist(commit)
         if self.live[key].phase != "launched":
             return failures[0] if failures else _STOPPED
+        site = dataclasses.replace(
+            app.site, env={**app.site.env, **(work.part.variables if work.part else {})}
+        )
+        if work.framework:
+            try:
+                self._executors.open(key, work.owner, await self._backend.hatch(self.workspace(key)))
+            except OSError as error:
+                return Exit("lost", f"no way to the executor could be made: {error}")
         await self._backend.launch(
-            Task(self.workspace(key), app, work.values, work.resources, work.runtime_s, str(work.owner))
+            Task(
+                self.workspace(key),
+                dataclasses.replace(app, site=site),
+                work.values,
+                work.resources,
+                work.runtime_s,
+                str(work.owner),
+            )
         )
         return None
 

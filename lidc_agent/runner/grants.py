@@ -62,6 +62,8 @@ def examine(
         user.certs,
         made_from,
         asked.proof,
+        grant.part,
+        request.framework,
     )
 
 
@@ -77,6 +79,12 @@ def _users_request(grant: Grant, home: Principal, node: Node) -> tuple[Identity,
     ):
         raise Untrusted(f"the request was not made to {home} by one of its users")
     made_from = request_id(submission, interest.signature.covered)
+    if (part := grant.part) or submission.gang:
+        if not (part and submission.gang and part.gang == job_id(home, user.key.der, made_from)):
+            raise Untrusted("the grant is not for a part of the user's gang")
+        if part.clusters[part.index : part.index + 1] != (str(node.me),):
+            raise Untrusted("the part is another cluster's")
+        made_from = part.request_id
     if grant.attempt.job != job_id(home, user.key.der, made_from):
         raise Untrusted("the job's id does not follow from the request")
     request = read_request(interest.name, submission)

@@ -18,6 +18,7 @@ from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.gossip import Capacity, Profile, Shape
 from lidc_agent.protocol.identity import Org
 from lidc_agent.protocol.placement import Refusal
+from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.terms import TERMS, Gate, Terms
 from lidc_agent.runner.ledger import Limits
 
@@ -32,13 +33,21 @@ class Offering:
         self._policies = policies
         self._profile = profile
         self._shapes: tuple[Shape, ...] = ()
+        self._size = Resources()
         self._basis: object = None
         self._edition = 0
         node.callee.serve(TERMS, self._asked)
 
-    def announce(self, capacity: Capacity) -> None:
+    def announce(self, capacity: Capacity, size: Resources) -> None:
+        self._size = size
         book, profile, self._shapes = self._policies(), self._profile(), capacity.shapes
-        basis = book, profile.attributes, profile.max_runtime_s, {shape.size for shape in capacity.shapes}
+        basis = (
+            book,
+            profile.attributes,
+            profile.max_runtime_s,
+            size,
+            {shape.size for shape in capacity.shapes},
+        )
         if basis != self._basis:
             self._basis, self._edition = basis, self._edition + 1
         self._node.announce(replace(showing.public_capacity(capacity, book.public), terms=self._edition))
@@ -80,7 +89,7 @@ class Offering:
         return Refusal(sentence(explain(found))) if isinstance(found, Objection) else found
 
     def _terms(self, org: Org) -> Terms:
-        return showing.terms_of(self._policies()(org).accept, self._profile(), self._shapes)
+        return showing.terms_of(self._policies()(org).accept, self._profile(), self._shapes, self._size)
 
     async def _asked(self, asked: Asked[Nothing]) -> Terms:
         return showing.announced(self._terms(asked.by.org))

@@ -24,6 +24,7 @@ from lidc_agent.protocol.placement import Demand, Refusal, Reservation, Reserve,
 from lidc_agent.protocol.request import Request, demand_name, home_tag
 from lidc_agent.runner.ledger import Ledger
 from lidc_agent.runner.offering import Offering
+from lidc_agent.runner.reclaims import Reclaims
 from lidc_agent.runner.turns import Turns
 from lidc_agent.trust import signed
 from lidc_agent.trust.keys import Untrusted
@@ -41,12 +42,14 @@ class Reservations:
         self._ledger = ledger
         self._offering = offering
         self._turns = Turns(ledger, offering.limits)
+        self.reclaims = Reclaims(ledger, self._turns, offering.limits)
         self._tasks = Tasks()
         self._calls = 0
         self._waits_s: deque[float] = deque(maxlen=REMEMBERED_WAITS)
         self._expiries: dict[Hashable, asyncio.TimerHandle] = {}
         self._seen: OrderedDict[bytes, None] = OrderedDict()
         node.callee.serve(placement.RESERVE, self._reserve)
+        node.callee.serve(placement.PROLONG, self._prolong)
         node.callee.serve(placement.RELEASE, self._released)
 
     async def close(self) -> None:
@@ -75,7 +78,9 @@ class Reservations:
     def settle(self) -> None:
         """Announce what is free, and call back the home whose turn it is."""
         wait_s = round(statistics.median(self._waits_s or [0]))
-        self._offering.announce(replace(self._ledger.seating.capacity(), queue_wait_s=wait_s))
+        self._offering.announce(
+            replace(self._ledger.seating.capacity(), queue_wait_s=wait_s), self._turns.shares.total
+        )
         if call := self._turns.next_call(monotonic()):
             self._calls += 1
             self._tasks.start(self._call_back(*call, self._calls))
@@ -99,13 +104,15 @@ class Reservations:
         assert limits
         obstacle = (
             self._ledger.over_quota(home.org, room, limits)
+            or self.reclaims.obstacle(home.org, room, monotonic())
             or self._ledger.no_room(room)
             or (None if had_turn else self._turns.obstacle(home, room, monotonic()))
         )
         return Refusal(obstacle, busy=True) if obstacle else None
 
     def _wait(self, home: Principal, room: Room) -> None:
-        self._turns.wait(home, room, monotonic(), monotonic() + placement.DEMAND_S)
+        if not self.reclaims.obstacle(home.org, room, monotonic()):
+            self._turns.wait(home, room, monotonic(), monotonic() + placement.DEMAND_S)
 
     def _drop(self, key: Hashable, ran: bool = False) -> None:
         self._turns.release(key, monotonic(), ran)
@@ -138,7 +145,7 @@ class Reservations:
             JobAd(home, home, Request(demand.app), demand.resources, demand.runtime_s), whole=False
         )
         limit_s = demand.runtime_s or (None if isinstance(fit, Refusal) else fit.max_runtime_s)
-        room = Room(demand.app.lower(), demand.resources, limit_s, demand.at_once, user)
+        room = Room(demand.app.lower(), demand.resources, limit_s, demand.at_once, user, demand.framework)
         if isinstance(fit, Refusal):
             refusal: Refusal | None = fit
         elif not select(node.profile.apps, demand.app, demand.version):
@@ -146,9 +153,7 @@ class Reservations:
         elif not (refusal := self._busy(home, room)):
             key = home, demand.nonce
             self.claim(key, home.org, room)
-            self._expiries[key] = asyncio.get_running_loop().call_later(
-                placement.RESERVATION_S, self.release, key
-            )
+            self._hold(key)
         self._turns.pass_turn(home)
         if refusal is None:
             if calls_back := self._turns.waits(home, room):
@@ -202,6 +207,19 @@ class Reservations:
                 return (await node.call(peer, placement.RESERVE, onward, name)).reservation
         except (LidcError, TimeoutError):
             return None
+
+    def _hold(self, key: Hashable) -> None:
+        self._expiries[key] = asyncio.get_running_loop().call_later(
+            placement.RESERVATION_S, self.release, key
+        )
+
+    async def _prolong(self, asked: Asked[Reservation]) -> Nothing:
+        claim = self._ledger.claims.get(key := (asked.by, asked.body.nonce))
+        if claim is None or monotonic() - claim.since > placement.LONGEST_HOLD_S:
+            raise LidcError("the reservation has lapsed")
+        self._expiries[key].cancel()
+        self._hold(key)
+        return Nothing()
 
     async def _released(self, asked: Asked[Reservation]) -> Nothing:
         self.release((asked.by, asked.body.nonce))

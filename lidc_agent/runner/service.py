@@ -40,6 +40,7 @@ from lidc_agent.protocol.placement import (
 from lidc_agent.protocol.request import home_tag
 from lidc_agent.runner.attempts import Attempt, Attempts
 from lidc_agent.runner.execution import Execution
+from lidc_agent.runner.executors import Executors
 from lidc_agent.runner.grants import examine, home_for
 from lidc_agent.runner.ledger import Ledger
 from lidc_agent.runner.offering import Offering
@@ -79,8 +80,9 @@ class Runner:
         instance = database.counter("instance")
         self._reservations = Reservations(node, Ledger(usage.spent_cpu_s), self._offering, instance)
         self._staging = staging = Staging(node, lake, work, backend.protects_inputs)
+        self._executors = Executors(node, self._reservations.reclaims)
         self._execution = Execution(
-            node, self._attempts, backend, work, apps, self._reservations, staging, usage
+            node, self._attempts, backend, work, apps, self._reservations, staging, usage, self._executors
         )
         self.witness = Witness(node, self._attempts, self._execution)
         node.on_distrust.append(self._stop_distrusted)
@@ -124,6 +126,7 @@ class Runner:
     async def close(self) -> None:
         await self._tasks.close()
         await self._execution.close()
+        await self._executors.close()
         await self._reservations.close()
 
     def terms_changed(self) -> None:
@@ -141,8 +144,8 @@ class Runner:
     def _granter(self, attempt: Attempt) -> Principal:
         return self._node.view.successions.granter(attempt.home)
 
-    def _stop_soon(self, key: AttemptId, handed_back: bool = False) -> None:
-        self._tasks.start(insist(partial(self._execution.stop, key, handed_back)))
+    def _stop_soon(self, key: AttemptId, cause: str = "") -> None:
+        self._tasks.start(insist(partial(self._execution.stop, key, cause)))
 
     def _stop_orphans(self, home: Cluster) -> None:
         """A home that has left cancelled its jobs, whether or not we heard that."""
@@ -158,7 +161,7 @@ class Runner:
     def hand_back(self) -> None:
         for key, attempt in self._execution.live.items():
             if self._granter(attempt) != self._node.me:
-                self._stop_soon(key, handed_back=True)
+                self._stop_soon(key, "it is leaving the overlay")
 
     async def _grant(self, asked: Asked[Grant]) -> Decision:
         grant, granter = asked.body, asked.by

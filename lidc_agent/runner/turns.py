@@ -71,6 +71,10 @@ class Turns:
         ):
             self._demands.setdefault(home, {})[room] = _Demand(home, room, now, until)
 
+    def waiting(self) -> list[tuple[Principal, Room, float]]:
+        """Each demand, with when it was first made."""
+        return [(d.home, d.room, d.since) for demands in self._demands.values() for d in demands.values()]
+
     def stop_waiting(self, home: Principal, rooms: tuple[Room, ...]) -> None:
         for room in rooms:
             self._demands.get(home, {}).pop(room, None)

@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping
 from contextvars import Context
 
 from lidc_agent.apps.definition import App
-from lidc_agent.backends.interface import Exit, Finding, Node, Supply, Task, Workspace
+from lidc_agent.backends.interface import Exit, Finding, Hatch, Node, Supply, Task, Workspace
 from lidc_agent.host.clock import monotonic
 from lidc_agent.protocol.resources import Resources
+from lidc_agent.sim.executor import SimHatch
 
 # The program logs its start and its end, and writes `text` and then the files of `input` to out.txt.
 APP = """\
@@ -20,6 +21,12 @@ seconds = { type = "float", min = 0, default = 0 }
 exit = { type = "int", default = 0 }
 text = { type = "string", optional = true }
 input = { type = "files", optional = true }
+"""
+# It runs until its framework lets go of it.
+EXECUTOR_APP = """\
+name = "python"
+command = ["work", "{program}", "{seconds}"]
+params = { program.type = "file", seconds = { type = "float", default = 1e8 } }
 """
 
 
@@ -80,6 +87,13 @@ class SimBackend:
 
     async def examine(self) -> list[Finding]:
         return []
+
+    async def hatch(self, workspace: Workspace) -> Hatch:
+        def exit() -> None:
+            if workspace in self.running:
+                self._ends[workspace].set_result(Exit("succeeded", "exited with status 0", 0))
+
+        return SimHatch(exit)
 
     async def launch(self, task: Task) -> None:
         self._ends[task.workspace] = asyncio.get_running_loop().create_future()

@@ -11,7 +11,8 @@ from typing import Literal
 from lidc_agent.apps.command import image_of, program
 from lidc_agent.apps.definition import App
 from lidc_agent.backends import containers, endings
-from lidc_agent.backends.interface import Exit, Finding, Supply, Task, Workspace
+from lidc_agent.backends.hatch import FolderHatch
+from lidc_agent.backends.interface import Exit, Finding, Hatch, Supply, Task, Workspace
 from lidc_agent.backends.kubernetes import checkup, manifest, service
 from lidc_agent.backends.kubernetes.api import Api, ApiError
 from lidc_agent.backends.kubernetes.cluster import Cluster
@@ -86,6 +87,9 @@ class KubernetesBackend:
 
     async def examine(self) -> list[Finding]:
         return [found async for found in checkup.findings(self._api, self._cluster, self._options)]
+
+    async def hatch(self, workspace: Workspace) -> Hatch:
+        return await FolderHatch.open(workspace.tmp)
 
     async def launch(self, task: Task) -> None:
         try:

@@ -12,7 +12,8 @@ import psutil
 from lidc_agent.apps.command import program, render
 from lidc_agent.apps.definition import App
 from lidc_agent.backends import endings, environment, machine, probe
-from lidc_agent.backends.interface import Exit, Finding, Node, Supply, Task, Workspace
+from lidc_agent.backends.hatch import FolderHatch
+from lidc_agent.backends.interface import Exit, Finding, Hatch, Node, Supply, Task, Workspace
 from lidc_agent.backends.local import reasons, records, tree
 from lidc_agent.backends.local.launcher import Launcher
 from lidc_agent.backends.local.records import Ending, Leader, Plan
@@ -55,6 +56,9 @@ class LocalBackend:
 
     async def examine(self) -> list[Finding]:
         return [Finding("backend", "ok", f"local, offering {self._node.size}")]
+
+    async def hatch(self, workspace: Workspace) -> Hatch:
+        return await FolderHatch.open(workspace.tmp)
 
     async def launch(self, task: Task) -> None:
         root = task.workspace.root

@@ -9,7 +9,8 @@ from typing import Literal
 
 from lidc_agent.apps.definition import App
 from lidc_agent.backends import endings, machine, probe
-from lidc_agent.backends.interface import Exit, Finding, Node, Supply, Task, Workspace
+from lidc_agent.backends.hatch import FolderHatch
+from lidc_agent.backends.interface import Exit, Finding, Hatch, Node, Supply, Task, Workspace
 from lidc_agent.backends.options import SlurmOptions
 from lidc_agent.backends.slurm import batch, commands
 from lidc_agent.backends.slurm.commands import Listed
@@ -88,6 +89,9 @@ class SlurmBackend:
                 "backend", level, f"Slurm, with {len(found.nodes)} usable nodes in {', '.join(found.names)}"
             )
         ]
+
+    async def hatch(self, workspace: Workspace) -> Hatch:
+        return await FolderHatch.open(workspace.tmp)
 
     async def launch(self, task: Task) -> None:
         partition = task.app.site.partition or ",".join(self._partitions)

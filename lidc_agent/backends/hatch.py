@@ -1,0 +1,126 @@
+"""The way to an executor through its temporary folder, which every backend shares with it. It needs no network.
+
+On the agent's own machine that is a Unix socket. From another node a socket cannot be used, and it is a spool of files.
+"""
+
+import asyncio
+import os
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Self, cast
+
+from lidc_agent.executor.spool import SOCKET, Spool
+from lidc_agent.host.tasks import Tasks
+
+HELD_BYTES = 4 * 2**20
+
+
+class FolderHatch(asyncio.Protocol):
+    def __init__(self, folder: int) -> None:
+        self.output, self.closed = bytearray(), False
+        self.on_output: Callable[[], None] = lambda: None
+        self._folder = folder
+        self._tasks = Tasks()
+        self._unsent, self._ending = bytearray(), False
+        self._transport: asyncio.Transport | None = None
+        self._server: asyncio.Server | None = None
+
+    @classmethod
+    async def open(cls, folder: Path) -> Self:
+        """The folder is held open, since the executor could put a link in its place."""
+        hatch = cls(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+        listener = socket.socket(socket.AF_UNIX)
+        try:
+            listener.bind(f"/proc/self/fd/{hatch._folder}/{SOCKET}")  # Its real path may be too long.
+            hatch._server = await asyncio.get_running_loop().create_unix_server(lambda: hatch, sock=listener)
+        except OSError:
+            listener.close()
+        hatch._tasks.start(hatch._spool())
+        return hatch
+
+    @property
+    def is_clogged(self) -> bool:
+        return (
+            len(self._unsent) + (self._transport.get_write_buffer_size() if self._transport else 0)
+            > HELD_BYTES
+        )
+
+    def write(self, content: bytes, end: bool) -> None:
+        if self.closed or self._ending:
+            return
+        self._ending = end
+        if self._transport is None:
+            self._unsent += content
+        else:
+            self._pass_on(content)
+
+    def take(self, most_bytes: int) -> bytes:
+        piece = bytes(self.output[:most_bytes])
+        del self.output[:most_bytes]
+        if self._transport and len(self.output) < HELD_BYTES:
+            self._transport.resume_reading()
+        return piece
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            if self._server:
+                self._server.close()
+            if self._transport:
+                self._transport.abort()
+            self.on_output()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        assert self._server
+        if self._transport:
+            return self.close()
+        self._server.close()
+        self._transport, unsent, self._unsent = cast(asyncio.Transport, transport), self._unsent, bytearray()
+        return self._pass_on(bytes(unsent))
+
+    def data_received(self, data: bytes) -> None:
+        self.output += data
+        if self._transport and len(self.output) >= HELD_BYTES:
+            self._transport.pause_reading()
+        self.on_output()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.close()
+
+    def _pass_on(self, content: bytes) -> None:
+        assert self._transport
+        if not self._transport.is_closing():
+            self._transport.write(content)
+            if self._ending:
+                with suppress(OSError):
+                    self._transport.write_eof()
+
+    async def _spool(self) -> None:
+        """Until the executor comes by the socket, if it does."""
+        spool, begun = Spool(self._folder, sends="in", receives="out"), False
+
+        def turn(content: bytes, end: bool, wanted: bool) -> bytes | None:
+            if content:
+                spool.send(content)
+            if end:
+                spool.send(b"")
+            return spool.receive() if wanted else None
+
+        try:
+            ended = False
+            while not (self.closed or self._transport):
+                content = bytes(self._unsent) if begun else b""
+                end, ended = begun and self._ending and not ended, begun and self._ending
+                del self._unsent[: len(content)]
+                came = await asyncio.to_thread(turn, content, end, len(self.output) < HELD_BYTES)
+                if came is not None:
+                    begun = True
+                    self.data_received(came)
+                elif not (begun and self._unsent):
+                    await asyncio.sleep(spool.pause_s if begun else 0.1)
+        except OSError:
+            self.close()
+        finally:
+            os.close(self._folder)

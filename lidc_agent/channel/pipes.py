@@ -1,0 +1,187 @@
+"""A sealed stream of bytes both ways, between a user's program and a runner, with no signature on any packet.
+
+It is a numbered series of exchanges. Each Interest carries the next bytes in, and its Data the next bytes out. The
+runner holds the last one until it has something to say, so a task and its result cost one packet each.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from itertools import count
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from lidc_agent.backends.interface import Hatch
+from lidc_agent.errors import LidcError
+from lidc_agent.host.clock import Host, monotonic
+from lidc_agent.host.tasks import Tasks
+from lidc_agent.net import name as names
+from lidc_agent.net.endpoint import Endpoint
+from lidc_agent.net.face import Face
+from lidc_agent.net.packet import Data, Interest, sealed_data, unsigned_interest
+from lidc_agent.protocol.calls import HOLD_S, NARROW_PIECE_BYTES, Ticket
+from lidc_agent.protocol.identity import Principal
+
+WINDOW = 64
+PATIENCE_S = 15.0
+_IN, _OUT = b"in\0\0", b"out\0"
+# The first byte each way. The user ends its bytes; the runner ends its own, has more, or wants its slot back.
+_END, _MORE, _ASKED_BACK = 1, 2, 4
+
+
+def pipe_prefix(runner: Principal) -> names.Name:
+    return runner.prefix + names.generic("pipe")
+
+
+class PipeEnd:
+    """The runner's. An answer is sealed once and kept, so no nonce is used for two messages."""
+
+    def __init__(self, hatch: Hatch, ticket: Ticket) -> None:
+        self.ticket, self.heard_at = ticket, monotonic()
+        self._hatch = hatch
+        self._cipher = AESGCM(ticket.key)
+        self._answers: dict[int, asyncio.Future[bytes]] = {}
+        self._early: dict[int, bytes] = {}
+        self._next_in = self._next_out = self._flags = 0
+        hatch.on_output = self._answer
+
+    @property
+    def is_used(self) -> bool:
+        return bool(self._answers)
+
+    def ask_to_close(self) -> None:
+        self._flags = _ASKED_BACK
+        self._answer(self._next_out)
+
+    async def exchange(self, number: int, sealed: bytes) -> bytes | None:
+        if number not in self._answers:
+            if not self._next_in <= number < self._next_out + WINDOW or self._hatch.is_clogged:
+                return None
+            self._early[number] = self._cipher.decrypt(_IN + number.to_bytes(8), sealed, None)
+            self._answers[number], self.heard_at = asyncio.get_running_loop().create_future(), monotonic()
+            self._answers.pop(number - 2 * WINDOW, None)
+            while (message := self._early.pop(self._next_in, None)) is not None:
+                self._next_in += 1
+                self._hatch.write(message[1:], end=message[:1] == bytes([_END]))
+            self._answer(self._next_in - 1 - WINDOW // 2)
+        answer = self._answers[number]
+        if not answer.done():
+            timer = asyncio.get_running_loop().call_later(HOLD_S, self._answer, number)
+            await asyncio.shield(answer)
+            timer.cancel()
+        return answer.result()
+
+    def _answer(self, through: int = -1) -> None:
+        """Those up to `through` even with nothing to say."""
+        hatch = self._hatch
+        while (number := self._next_out) < self._next_in and (
+            hatch.output or hatch.closed or number <= through
+        ):
+            piece = hatch.take(NARROW_PIECE_BYTES)
+            flags = self._flags | (_MORE if hatch.output else _END * hatch.closed)
+            self._answers[number].set_result(
+                self._cipher.encrypt(_OUT + number.to_bytes(8), bytes([flags]) + piece, None)
+            )
+            self._next_out += 1
+
+
+class Pipes:
+    def __init__(self, endpoint: Endpoint, me: Principal, host: Host) -> None:
+        self._host = host
+        self._depth = len(pipe_prefix(me))
+        self._ends: dict[bytes, PipeEnd] = {}
+        endpoint.serve(pipe_prefix(me), self._serve)
+
+    def open(self, hatch: Hatch) -> PipeEnd:
+        end = PipeEnd(hatch, Ticket(self._host.secret(16), self._host.secret(32), 0))
+        self._ends[names.generic(end.ticket.id.hex())[0]] = end
+        return end
+
+    def drop_later(self, end: PipeEnd) -> None:
+        asyncio.get_running_loop().call_later(
+            PATIENCE_S, self._ends.pop, names.generic(end.ticket.id.hex())[0]
+        )
+
+    async def _serve(self, interest: Interest, face: Face) -> Data | None:
+        try:
+            pipe, place, _ = interest.name[self._depth :]
+            sealed = await self._ends[pipe].exchange(
+                names.number_of(place, names.SEQUENCE), interest.parameters
+            )
+        except (ValueError, KeyError, InvalidTag, LidcError):
+            return None
+        return None if sealed is None else sealed_data(interest.name, b"", sealed)
+
+
+class Pipe:
+    """The user's end."""
+
+    def __init__(
+        self,
+        express: Callable[[Interest], Awaitable[Data]],
+        runner: Principal,
+        ticket: Ticket,
+        on_bytes: Callable[[bytes], None],
+        on_asked_back: Callable[[], None],
+    ) -> None:
+        # Set when the runner's bytes have ended, or to why the pipe broke.
+        self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._express, self._on_bytes, self._on_asked_back = express, on_bytes, on_asked_back
+        self._name, self._cipher = pipe_prefix(runner) + names.generic(ticket.id.hex()), AESGCM(ticket.key)
+        self._tasks = Tasks()
+        self._unsent, self._ending = bytearray(), False
+        self._early: dict[int, bytes] = {}
+        self._sent = self._received = 0
+        self._polls = 1
+        self._send()
+
+    def write(self, content: bytes, end: bool = False) -> None:
+        self._unsent += content
+        self._ending |= end
+        self._send()
+
+    async def close(self) -> None:
+        self._end("it was closed")
+        await self._tasks.close()
+
+    def _end(self, reason: str) -> None:
+        if not self.ended.done():
+            self.ended.set_result(reason)
+
+    def _send(self) -> None:
+        while not self.ended.done() and (waiting := self._sent - self._received) < WINDOW:
+            if not (self._unsent or self._ending or waiting < self._polls):
+                return
+            piece, last = (
+                self._unsent[:NARROW_PIECE_BYTES],
+                self._ending and len(self._unsent) <= NARROW_PIECE_BYTES,
+            )
+            del self._unsent[:NARROW_PIECE_BYTES]
+            self._ending &= not last
+            sealed = self._cipher.encrypt(_IN + self._sent.to_bytes(8), bytes([_END * last]) + piece, None)
+            self._tasks.start(self._exchange(self._sent, sealed))
+            self._sent += 1
+
+    async def _exchange(self, number: int, sealed: bytes) -> None:
+        interest, began = (
+            unsigned_interest(self._name + names.numbered(names.SEQUENCE, number), sealed),
+            monotonic(),
+        )
+        for tries in count():
+            try:
+                data = await self._express(interest)
+                self._early[number] = self._cipher.decrypt(_OUT + number.to_bytes(8), data.content, None)
+                break
+            except (LidcError, InvalidTag) as error:
+                if tries >= 3 and monotonic() - began > PATIENCE_S:
+                    return self._end(f"its cluster cannot be reached: {error}")
+                await asyncio.sleep(min(0.01 * 2**tries, 1))
+        while not self.ended.done() and (message := self._early.pop(self._received, None)) is not None:
+            self._received += 1
+            self._polls = min(self._polls + 1, WINDOW // 2) if message[0] & _MORE else 1
+            if message[0] & _ASKED_BACK:
+                self._on_asked_back()
+            self._on_bytes(message[1:])
+            if message[0] & _END:
+                self._end("")
+        return self._send()

@@ -1,0 +1,84 @@
+"""`lidc find`."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from lidc_agent.cli.connect import in_session
+from lidc_agent.cli.output import dir_option, json_option, show, show_json, tell
+from lidc_agent.cli.submit import all_of, set_options
+from lidc_agent.client import finding, submitting
+from lidc_agent.client.session import Session
+from lidc_agent.client.typed import typed_query, typed_request
+from lidc_agent.errors import UsageError
+from lidc_agent.grouping.matrix import read_matrix
+from lidc_agent.protocol.jobs import Trial
+from lidc_agent.units import UNITS_MS, parse_ms
+
+_VERDICTS = {
+    "optimal": "No set is better",
+    "found": "This is the best that was found, and a better one may exist",
+    "impossible": "There is no such set",
+    "unknown": "No such set was found, and one may exist",
+}
+
+
+@click.command()
+@set_options
+@click.option("--require", metavar="EXPR", multiple=True, help="For each cluster, such as 'TARGET.Gpus > 0'.")
+@click.option("--rank", metavar="EXPR", help="The best set has the most of this, such as '-sum(Price)'.")
+@click.option("--app", metavar="APP", help="Only clusters that would run this app for you. Default: any.")
+@click.option("--timeout", metavar="TIME", default="5s", help="How long to search. Default: 5s.")
+@click.option(
+    "--matrix", type=click.Path(dir_okay=False, path_type=Path), help="A table of RTTs; needs no agent."
+)
+@click.option(
+    "--unit", type=click.Choice(list(UNITS_MS), case_sensitive=False), help="Of its numbers. Default: ms."
+)
+@json_option
+@dir_option
+def find(
+    count: str | None,
+    such_that: tuple[str, ...],
+    within: str | None,
+    apart: str | None,
+    require: tuple[str, ...],
+    rank: str | None,
+    app: str | None,
+    timeout: str,
+    matrix: Path | None,
+    unit: str | None,
+    as_json: bool,
+) -> None:
+    """Find a set of clusters that would take your jobs, and print their names. Exits 1 if there is none.
+
+    Without --rank, the smallest set is the best.
+    """
+    if count is None:
+        raise UsageError("say how many clusters, as in --count 3 or --count 2..5")
+    if (app and matrix) or (unit and not matrix):
+        raise UsageError("--unit goes with --matrix, and --app does not")
+    query, timeout_s = typed_query(count, all_of(such_that), rank, within, apart), parse_ms(timeout) / 1000
+    submitting.check_limits(request := typed_request(app or "any", None, {}, all_of(require), None, None))
+
+    async def live(session: Session) -> finding.Found:
+        await submitting.warn_of_slips(session, request.require, "", {})
+        return await finding.find(session, query, Trial(request, any_app=not app), timeout_s)
+
+    if matrix:
+        found = finding.find_in_matrix(read_matrix(matrix, unit or "ms"), query, request.require, timeout_s)
+    else:
+        found = in_session(live)
+    if as_json:
+        show_json(asdict(found))
+    else:
+        for cluster in found.clusters:
+            show(cluster)
+        details = (
+            found.rank is not None and f"its rank is {found.rank:g}",
+            found.rtts and f"round trips are {found.rtts}",
+        )
+        tell("; ".join(text for text in (_VERDICTS[found.verdict], *details, found.note) if text) + ".")
+    sys.exit(not found.clusters)

@@ -1,0 +1,84 @@
+"""What a framework and its executor say to each other."""
+
+import struct
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import Any
+
+import msgpack
+
+MAX_FRAME_BYTES = 2**28
+_HEAD = struct.Struct("!BQI")
+_PLAIN: tuple[Any, ...] = (int, float, str, bytes, list, dict)
+_TUPLE, _SET, _LONG = range(3)
+
+
+class Kind(IntEnum):
+    # To the executor. Its first frame is the pickled callable; the number says whether results may be pickled.
+    SET_UP = 0
+    TASK = 1
+    # Like TASK, and its start is told.
+    WATCHED_TASK = 2
+    KILL = 3
+    # From it. Its first frame is its Python's version, and then comes READY or the FAILED of its set-up.
+    VERSION = 4
+    READY = 5
+    RUNNING = 6
+    FINISHED = 7
+    FAILED = 8
+    KILLED = 9
+
+
+def frame(kind: Kind, number: int, body: bytes = b"") -> bytes:
+    if len(body) > MAX_FRAME_BYTES:
+        raise ValueError(
+            f"it takes over {MAX_FRAME_BYTES // 2**20} MiB, which is the limit for a task or a result"
+        )
+    return _HEAD.pack(kind, number, len(body)) + body
+
+
+class Frames:
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, content: bytes) -> Iterator[tuple[Kind, int, bytes]]:
+        """Raises ValueError for what is no frame."""
+        buffer = self._buffer
+        buffer += content
+        while len(buffer) >= _HEAD.size:
+            kind, number, size = _HEAD.unpack_from(buffer)
+            if size > MAX_FRAME_BYTES:
+                raise ValueError("a frame is too large")
+            if len(buffer) < (end := _HEAD.size + size):
+                return
+            body = bytes(buffer[_HEAD.size : end])
+            del buffer[:end]
+            yield Kind(kind), number, body
+
+
+def pack_plain(value: object) -> bytes:
+    """None, booleans, numbers, strings, bytes, lists, tuples, sets and dicts. Reading them runs no code."""
+    packed: bytes = msgpack.packb(value, strict_types=True, default=_plainer, unicode_errors="surrogatepass")
+    return packed
+
+
+def unpack_plain(packed: bytes) -> Any:
+    return msgpack.unpackb(packed, strict_map_key=False, list_hook=_marked, unicode_errors="surrogatepass")
+
+
+def _plainer(value: Any) -> object:
+    if isinstance(value, (tuple, set, frozenset)):
+        return [msgpack.ExtType(_TUPLE if isinstance(value, tuple) else _SET, b""), *value]
+    if isinstance(value, int) and value.bit_length() > 63:
+        return [msgpack.ExtType(_LONG, b""), hex(value)]
+    for kind in _PLAIN:
+        if isinstance(value, kind):
+            return kind(value)
+    raise TypeError(f"a {type(value).__name__} is not plain data")
+
+
+def _marked(items: list[Any]) -> object:
+    if not (items and isinstance(items[0], msgpack.ExtType)):
+        return items
+    code, rest = items[0].code, items[1:]
+    return tuple(rest) if code == _TUPLE else set(rest) if code == _SET else int(rest[0], 16)

@@ -1,0 +1,99 @@
+"""What Framework and Pool share: their options, and a driver on a thread of its own."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import TypedDict
+
+import cloudpickle
+
+from lidc_agent.client.looping import Looping
+from lidc_agent.client.session import Session
+from lidc_agent.client.submitting import check_limits
+from lidc_agent.client.typed import Attrs, typed_request
+from lidc_agent.errors import LidcError
+from lidc_agent.executor.frames import MAX_FRAME_BYTES
+from lidc_agent.folder.layout import Folder
+from lidc_agent.frameworks.driver import Driver
+from lidc_agent.frameworks.events import Offer, Update
+from lidc_agent.frameworks.slot import Terms
+from lidc_agent.units import parse_duration
+
+
+class Options(TypedDict, total=False):
+    """The first seven are for each executor's job, as in `Client.submit`."""
+
+    cpu: int
+    mem: str
+    gpu: int
+    time: str
+    require: str
+    rank: str
+    attrs: Attrs
+    app: str
+    # The orgs whose results are unpickled.
+    trust: Iterable[str]
+    # How long an executor with no task is kept.
+    idle: str
+    dir: str | os.PathLike[str]
+
+
+def pickled(value: object) -> bytes:
+    if len(body := bytes(cloudpickle.dumps(value))) > MAX_FRAME_BYTES:
+        raise LidcError(f"a task takes over {MAX_FRAME_BYTES // 2**20} MiB, which is the limit")
+    return body
+
+
+class Running:
+    def __init__(
+        self,
+        executor: object,
+        options: Options,
+        tells_starts: bool,
+        on_offer: Callable[[Offer], None],
+        on_update: Callable[[Update], None],
+        on_error: Callable[[LidcError], None],
+    ) -> None:
+        if unknown := options.keys() - Options.__annotations__.keys():
+            raise TypeError(f"there is no option {min(unknown)!r}")
+        size, trust = (
+            {key: options.get(key) for key in ("cpu", "mem", "gpu", "time")},
+            options.get("trust", ()),
+        )
+        request = typed_request(
+            options.get("app", "python"),
+            None,
+            size,
+            options.get("require"),
+            options.get("rank"),
+            options.get("attrs"),
+        )
+        check_limits(request)
+        orgs = frozenset(map(str.lower, [trust] if isinstance(trust, str) else trust))
+        terms = Terms(
+            pickled(executor),
+            orgs,
+            parse_duration(options.get("idle", "30s")),
+            tells_starts,
+            on_offer,
+            on_update,
+        )
+
+        async def begin() -> None:
+            self._session = Session.of(Folder(options.get("dir")))
+            self.driver = Driver(self._session, request, terms, on_error)
+
+        self.looping = Looping()
+        try:
+            self.looping.run(begin())
+        except BaseException:
+            self.looping.close()
+            raise
+
+    def close(self) -> None:
+        async def end() -> None:
+            await self.driver.close()
+            await self._session.close()
+
+        if not self.looping.closed:
+            self.looping.run(end())
+            self.looping.close()

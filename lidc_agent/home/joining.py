@@ -1,0 +1,41 @@
+"""One dataset from the results of several jobs, each in a folder. No byte is copied."""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import ExitStack
+
+from msgspec.structs import replace
+
+from lidc_agent.errors import LidcError
+from lidc_agent.lake.service import Lake
+from lidc_agent.lake.space import Account
+from lidc_agent.matching.rules import all_of
+from lidc_agent.protocol.data import MAX_FILES, Entry, Listing
+from lidc_agent.protocol.identity import Principal
+
+
+async def join_results(
+    lake: Lake, owner: Principal, results: Iterable[tuple[str, str]], path: str
+) -> Listing:
+    """`results` has each folder's name, with the path of what goes in it."""
+    entries, requires = list[Entry](), []
+    with ExitStack() as held:
+        for number, (folder, result) in enumerate(results, 1):
+            if (version := lake.store.version(result)) is None:
+                raise LidcError(f"the outputs of {folder} have been removed")
+            held.enter_context(lake.contents.using(version.content))
+            listing = (await lake.contents.load(version.content)).listing
+            entries += (replace(entry, path=f"{folder}/{entry.path}") for entry in listing.entries)
+            requires.append(version.access.require)
+            if len(entries) > MAX_FILES:
+                raise LidcError(f"there are over {MAX_FILES:,} outputs, which is too many for one dataset")
+            if not number % 50:
+                await asyncio.sleep(0)
+        try:
+            listing = Listing(True, tuple(sorted(entries, key=lambda entry: entry.path)))
+        except ValueError as error:
+            raise LidcError(f"the outputs cannot make one folder: {error}") from None
+        lake.store.record(
+            path, owner, await lake.contents.compose(Account.of(owner), listing), all_of(requires)
+        )
+    return listing

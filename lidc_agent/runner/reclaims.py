@@ -1,0 +1,85 @@
+"""Which executors must give their slots back. No I/O and no clock.
+
+A job frees its room by ending, and an executor never ends by itself. So when another has waited a while, executors are
+taken from a party that would still hold as much as that other, by dominant share and weight. A party that holds nothing
+also gets the last slot, in its turn. Between orgs the parties are the orgs; within one, they are each framework and the
+ordinary jobs.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Iterable
+
+from lidc_agent.protocol.identity import Org
+from lidc_agent.protocol.placement import Room
+from lidc_agent.protocol.resources import Resources
+from lidc_agent.runner.ledger import Claim, Ledger, Limits
+from lidc_agent.runner.turns import Turns
+
+PATIENCE_S = 5.0
+# An executor keeps its slot for at least this long, and its framework then gets no other for as long.
+TENURE_S = 20.0
+
+
+class Reclaims:
+    def __init__(self, ledger: Ledger, turns: Turns, limits_of: Callable[[Org], Limits | None]) -> None:
+        self._ledger = ledger
+        self._turns = turns
+        self._limits_of = limits_of
+        self._resting: dict[tuple[Org, str], float] = {}
+
+    def obstacle(self, org: Org, room: Room, now: float) -> str | None:
+        resting = self._resting.get((org, room.framework), now) > now
+        return "it is busy, and has just asked this framework for a slot back" if resting else None
+
+    def due(self, executors: Collection[Hashable], now: float) -> list[Hashable]:
+        """Those to take back for the demand whose turn it is. Ask again only when they have gone."""
+        self._resting = {party: until for party, until in self._resting.items() if until > now}
+        waiting = sorted(
+            self._turns.waiting(), key=lambda demand: (self._turns.shares.turn(demand[0].org), demand[2])
+        )
+        for home, room, since in waiting:
+            if now - since >= PATIENCE_S and (taken := self._for(home.org, room, executors, now)):
+                for claim in (self._ledger.claims[key] for key in taken):
+                    self._rest(claim, now)
+                return taken
+        return []
+
+    def _for(self, org: Org, room: Room, executors: Collection[Hashable], now: float) -> list[Hashable]:
+        claims, limits, taken = dict(self._ledger.claims), self._limits_of(org), dict[Hashable, Claim]()
+        if limits is None or room.at_once:
+            return []
+        ripe = [key for key in executors if key in claims and now - claims[key].since >= TENURE_S]
+        free = self._ledger.seating.closest(room.resources)
+        for key in (*sorted(ripe, key=lambda key: -claims[key].since), None):
+            over_quota = self._ledger.over_quota(org, room, limits, list(taken.values()))
+            if not over_quota and room.resources.fits(free + _held(taken.values())):
+                return list(taken)
+            helps = key is not None and (not over_quota or claims[key].org == org)
+            if helps and self._is_owed(org, room, claims[key], claims.values()):
+                taken[key] = claims.pop(key)
+        return []
+
+    def _is_owed(self, org: Org, room: Room, slot: Claim, claims: Collection[Claim]) -> bool:
+        def party(of: Org, held: Room) -> object:
+            return of, held.framework * (slot.org == org)
+
+        def share(of: Org, resources: Resources) -> float:
+            limits = self._limits_of(of)
+            return self._turns.shares.dominant(resources) / (limits.share if limits else 1)
+
+        waiter, holder = party(org, room), party(slot.org, slot.room)
+        has, keeps = (_held(c for c in claims if party(c.org, c.room) == one) for one in (waiter, holder))
+        if waiter == holder:
+            return False
+        if not has.cpu:
+            return self._turns.shares.turn(org) <= self._turns.shares.turn(slot.org)
+        return share(org, has + room.resources) <= share(slot.org, keeps - slot.room.resources)
+
+    def _rest(self, claim: Claim, now: float) -> None:
+        self._resting[claim.org, claim.room.framework] = now + TENURE_S
+        for home, room, _ in self._turns.waiting():
+            if (home.org, room.framework) == (claim.org, claim.room.framework):
+                self._turns.stop_waiting(home, (room,))
+
+
+def _held(claims: Iterable[Claim]) -> Resources:
+    return sum((claim.room.resources for claim in claims), Resources())
