@@ -17,11 +17,9 @@ from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import OfJob
 from lidc_agent.protocol.offers import ATTACH, VANISHED_S
 from lidc_agent.protocol.placement import AttemptId
-from lidc_agent.runner.reclaims import Reclaims
+from lidc_agent.runner.reclaims import GRACE_S, Reclaims
 
 REVIEW_EVERY_S = 1.0
-# The time that a task has to end in, once its slot has been asked for.
-GRACE_S = 30.0
 
 
 @dataclass

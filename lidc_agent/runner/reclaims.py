@@ -6,6 +6,7 @@ also gets the last slot, in its turn. Between orgs the parties are the orgs; wit
 ordinary jobs.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable
 
 from lidc_agent.protocol.identity import Org
@@ -17,6 +18,8 @@ from lidc_agent.runner.turns import Turns
 PATIENCE_S = 5.0
 # An executor keeps its slot for at least this long, and its framework then gets no other for as long.
 TENURE_S = 20.0
+# The time that a task has to end in, once its slot has been asked for.
+GRACE_S = 30.0
 
 
 class Reclaims:
@@ -40,6 +43,7 @@ class Reclaims:
             if now - since >= PATIENCE_S and (taken := self._for(home.org, room, executors, now)):
                 for claim in (self._ledger.claims[key] for key in taken):
                     self._rest(claim, now)
+                self._turns.owe(home, room, now + 2 * GRACE_S)
                 return taken
         return []
 
@@ -49,7 +53,13 @@ class Reclaims:
             return []
         ripe = [key for key in executors if key in claims and now - claims[key].since >= TENURE_S]
         free = self._ledger.seating.closest(room.resources)
-        for key in (*sorted(ripe, key=lambda key: -claims[key].since), None):
+        sizes = Counter((claim.org, claim.room.framework) for claim in claims.values())
+        # Of the largest framework first, and its youngest, which has the least in memory.
+        ripe.sort(
+            key=lambda key: (sizes[claims[key].org, claims[key].room.framework], claims[key].since),
+            reverse=True,
+        )
+        for key in (*ripe, None):
             over_quota = self._ledger.over_quota(org, room, limits, list(taken.values()))
             if not over_quota and room.resources.fits(free + _held(taken.values())):
                 return list(taken)

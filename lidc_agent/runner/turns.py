@@ -45,9 +45,13 @@ class Turns:
         self._demands: dict[Principal, dict[Room, _Demand]] = {}
         self._awaited: _Demand | None = None
         self._quota_kept_for: list[_Demand] = []
+        # The demand for which slots are being taken back, and until when.
+        self._owed: tuple[Principal, Room, float] | None = None
 
     def claim(self, key: Hashable, org: Org, room: Room, now: float) -> None:
         self._ledger.claim(key, Claim(org, room, now))
+        if self._owed and (self._owed[0].org, self._owed[1]) == (org, room):
+            self._owed = None
         limits = self._limits_of(org)
         self.shares.hold(key, org, room.resources, now, limits.share if limits else 1)
 
@@ -74,6 +78,9 @@ class Turns:
     def waiting(self) -> list[tuple[Principal, Room, float]]:
         """Each demand, with when it was first made."""
         return [(d.home, d.room, d.since) for demands in self._demands.values() for d in demands.values()]
+
+    def owe(self, home: Principal, room: Room, until: float) -> None:
+        self._owed = home, room, until
 
     def stop_waiting(self, home: Principal, rooms: tuple[Room, ...]) -> None:
         for room in rooms:
@@ -110,6 +117,8 @@ class Turns:
         if self.called:
             return None
         contending = self._contending(now)
+        if self._owed and (now > self._owed[2] or not self.waits(*self._owed[:2])):
+            self._owed = None
         self._review_kept_quotas(now)
         if awaited := self._awaited:
             listed = awaited in contending.get(awaited.home, ())
@@ -160,6 +169,11 @@ class Turns:
         return not (self._ledger.no_room(demand.room) or self._is_kept_back(demand.home, demand.room))
 
     def _is_kept_back(self, home: Principal, room: Room) -> bool:
+        if self._owed:
+            owed = self._owed[1]
+            return (home, room) != self._owed[:2] and self._ledger.seating.competes(
+                room.resources, owed.resources
+            )
         for demand in self._quota_kept_for:  # The first goes first, so that two never hold each other back.
             if (demand.home, demand.room) == (home, room):
                 break

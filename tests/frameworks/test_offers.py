@@ -200,7 +200,7 @@ async def test_a_restart_of_the_home_loses_no_task_and_one_of_the_runner_says_so
 async def test_tasks_run_once_and_in_order_over_a_path_that_loses_repeats_and_reorders_and_no_relay_reads_them(
     world,
 ):
-    a, b = await overlay(world)
+    a, _ = await overlay(world)
     framework, chance, seen = Scheduler(a), a.host.random, []
     await until(lambda: framework.offers)
     framework.accept(framework.offers[0])
