@@ -113,7 +113,7 @@ class Driver:
             if not all(verdict.side for verdict in verdicts):
                 break
             if not self._has_worked or monotonic() - began > PATIENCE_S:
-                causes = (f"{v.cluster}: {self._unfit.get(v.cluster) or sentence(v)}" for v in verdicts[:5])
+                causes = [f"{v.cluster}: {self._unfit.get(v.cluster) or sentence(v)}" for v in verdicts[:5]]
                 self._unfit.clear()
                 raise LidcError(printable(f"no cluster will run an executor. {'; '.join(causes)}"))
             await asyncio.sleep(2)

@@ -9,7 +9,7 @@ ordinary jobs.
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable
 
-from lidc_agent.protocol.identity import Org
+from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.placement import Room
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.runner.ledger import Claim, Ledger, Limits
@@ -36,10 +36,14 @@ class Reclaims:
     def due(self, executors: Collection[Hashable], now: float) -> list[Hashable]:
         """Those to take back for the demand whose turn it is. Ask again only when they have gone."""
         self._resting = {party: until for party, until in self._resting.items() if until > now}
-        waiting = sorted(
-            self._turns.waiting(), key=lambda demand: (self._turns.shares.turn(demand[0].org), demand[2])
-        )
-        for home, room, since in waiting:
+        shares, claims = self._turns.shares, self._ledger.claims.values()
+
+        def place(demand: tuple[Principal, Room, float]) -> tuple[object, ...]:
+            party = demand[0].org, demand[1].framework
+            held = _held(claim for claim in claims if (claim.org, claim.room.framework) == party)
+            return shares.turn(party[0]), shares.dominant(held), demand[2]
+
+        for home, room, since in sorted(self._turns.waiting(), key=place):
             if now - since >= PATIENCE_S and (taken := self._for(home.org, room, executors, now)):
                 for claim in (self._ledger.claims[key] for key in taken):
                     self._rest(claim, now)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from lidc_agent import Pool
+from lidc_agent.apps.catalog import shipped
 from tests.backends.benches import on_kubernetes
 from tests.lab import images
 from tests.lab.clusters import BUSYBOX, LAB_IP, NOBODY, NODE_IP
@@ -130,6 +132,33 @@ def test_blast_gives_the_same_hits_on_all_three_and_a_job_outlives_the_agents_po
     assert cloud.info() == before
     assert before["addresses"][0].startswith(NODE_IP)
     assert not [path for path in (*cloud.state.rglob("*.key"), *cloud.lake.rglob("*.key")) if path.is_file()]
+
+
+def test_a_pool_runs_on_kubernetes_and_on_slurm(space, slurm, sites, home):
+    cloud, policy = (
+        Release(space, "agent"),
+        f'key = "{home.json("info")["key"]}"\n[accept]\napps = ["python"]',
+    )
+    [app] = [path.read_text() for path in shipped() if path.stem == "python"]
+    cloud.install(
+        org="cloud",
+        cluster="k8s",
+        joinToken=home.lidc("invite").stdout.strip(),
+        apps={"python": f'{app}[site]\nimage = "{cloud.image}"'},
+        policies={"home": policy},
+    )
+    hpc = sites.org("hpc", "--backend", "slurm", "--sandbox", apps={"python.toml": app})
+    sites.connect(home, hpc)
+    hpc.lidc("allow", "home", "--apps", "python")
+    home.lidc("allow", "cloud")
+    eventually(lambda: [len(app["clusters"]) for app in home.json("apps") if app["name"] == "python"] == [2])
+    for cluster, count in (
+        ("cloud/k8s", lambda: len(space.items("jobs"))),
+        ("hpc/main", lambda: len(slurm.run("squeue", "--noheader").splitlines())),
+    ):
+        with Pool(1, dir=home.dir, mem="128MiB", require=f'TARGET.Cluster == "{cluster}"') as pool:
+            assert list(pool.map(lambda n: n * n, range(500))) == [n * n for n in range(500)]
+            assert count() == 1
 
 
 def test_our_own_cluster_dials_out_with_namespace_rights_serves_a_service_and_outlasts_its_release(
