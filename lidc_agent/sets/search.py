@@ -17,7 +17,7 @@ from lidc_agent.sets.rows import ROUNDING, Indices, Row, consistent
 from lidc_agent.sets.tree import Tree
 
 Verdict = Literal["optimal", "found", "impossible", "unknown"]
-WIDER_BY, FIRST_SPARES = 1.5, 4
+WIDER_BY, FIRST_SPARES, MANY_TIED = 1.5, 4, 4
 
 
 class Search:
@@ -52,22 +52,13 @@ class Search:
         rank = self._rank
         if len(pool := self._shrunk([rank], np.arange(len(rank.weights)), size)) < size:
             return
-        varying = [row for row in (rank, *self._conditions) if np.ptp(row.weights[pool])]
-        if not varying:
+        if not (varying := _varying((rank, *self._conditions), pool)):
             yield from self._explore(None, self._pairs.by_groups(pool) if self._pairs else pool, size)
             return
-        lead, others = varying[0], varying[1:]
-        weights = np.array([row.weights for row in others]).reshape(len(others), len(rank.weights))
-        floors = np.array([row.floor - row.hope(pool) for row in others])
-        possible, worth = multipliers(lead.weights[pool], weights[:, pool], floors, size)
-        guide = Row(lead.weights * possible + worth @ weights)
-        # The guide's floor is this, plus the value that is asked of the lead.
-        offset = float(worth @ floors) - lead.hope(pool) * possible - ROUNDING * size * guide.scale
-        pool = pool[np.argsort(-guide.weights[pool], kind="stable")]
-        if not (possible and lead is rank):
-            yield from self._explore(
-                replace(guide, floor=offset + (lead.floor if possible else 0)), pool, size
-            )
+        guide, offset = _weighed(varying, pool, size)
+        pool = _ordered(pool, guide)
+        if offset is None or varying[0] is not rank:
+            yield from self._explore(guide, pool, size)
             return
         yield (bound := guide.most(pool, size) - offset)
         ordered, worst = guide.weights[pool], -rank.negated().most(pool, size)
@@ -86,6 +77,11 @@ class Search:
         guides = [guide] if guide else []
         if len(pool := self._shrunk([*guides, self._rank], pool, size)) < size:
             return
+        # A coarse rank, such as a number of GPUs, leaves many tied. The conditions then guide among those.
+        tied = guide and len(np.unique(guide.weights[pool])) * MANY_TIED < len(pool)
+        if tied and (varying := _varying(self._conditions, pool)):
+            guides.insert(0, _weighed([*varying, *_varying(guides, pool)], pool, size)[0])
+            pool = _ordered(pool, guides[0])
         mates = self._pairs.mates(pool) if self._pairs else None
         tree = Tree([*guides, *self._conditions, self._rank], pool, size, mates, bool(guide))
         bound = self._rank.most(pool, size)
@@ -100,8 +96,32 @@ class Search:
             if bound < self._rank.floor:
                 return
             tree.floors[-1] = self._rank.floor
-            tree.floors[0] = max(tree.floors[0], offset + self._rank.floor)
+            if guides:
+                tree.floors[len(guides) - 1] = max(tree.floors[len(guides) - 1], offset + self._rank.floor)
 
     def _shrunk(self, rows: Sequence[Row], pool: Indices, size: int) -> Indices:
         pool = consistent([*rows, *self._conditions], pool, size)
         return self._pairs.core(pool, size) if self._pairs else pool
+
+
+def _varying(rows: Sequence[Row], pool: Indices) -> list[Row]:
+    return [row for row in rows if np.ptp(row.weights[pool])]
+
+
+def _ordered(pool: Indices, guide: Row) -> Indices:
+    return pool[np.argsort(-guide.weights[pool], kind="stable")]
+
+
+def _weighed(rows: Sequence[Row], pool: Indices, size: int) -> tuple[Row, float | None]:
+    """One row that follows from them all, and what its floor adds to the first's: None if the others cannot hold."""
+    lead, others = rows[0], rows[1:]
+    weights = np.array([row.weights for row in others]).reshape(len(others), len(lead.weights))
+    floors = np.array([row.floor - row.hope(pool) for row in others])
+    possible, worth = multipliers(lead.weights[pool], weights[:, pool], floors, size)
+    guide = Row(lead.weights * possible + worth @ weights)
+    offset = float(worth @ floors) - lead.hope(pool) * possible - ROUNDING * size * guide.scale
+    return (
+        (replace(guide, floor=offset + lead.floor), offset)
+        if possible
+        else (replace(guide, floor=offset), None)
+    )

@@ -70,7 +70,9 @@ def case(chance):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_the_answer_is_that_of_brute_force(seed):
+def test_the_answer_is_that_of_brute_force(seed, monkeypatch):
+    if seed % 2:  # Few of so few clusters are ever tied.
+        monkeypatch.setattr("lidc_agent.sets.search.MANY_TIED", 0)
     chance, verdicts = random.Random(seed), set()
     for _ in range(250):
         query, clusters, rtts, value = case(chance)
@@ -152,3 +154,21 @@ def test_estimates_for_all_pairs_are_those_for_each():
         assert measured[one, other] == bool(
             places[one].rtt_ms(tags[other]) or places[other].rtt_ms(tags[one])
         )
+
+
+def test_a_coarse_rank_under_two_opposed_conditions_is_proven_in_few_steps():
+    chance, turns = random.Random(1), iter(range(200))
+    cpus = [chance.randint(4, 128) for _ in range(1000)]
+    ads = [
+        Ad(
+            {
+                "Gb": n * chance.choice((2, 4, 8)),
+                "Cents": round(n * chance.uniform(1, 4)),
+                "Gpus": chance.choice((0, 8)),
+            }
+        )
+        for n in cpus
+    ]
+    query = SetQuery(12, 12, "sum(Gb) >= 3000 && sum(Cents) <= 500", "sum(Gpus)")
+    choice = choose(query, ads, None, lambda: next(turns, None) is not None)
+    assert (choice.verdict, choice.rank) == ("optimal", 96)
