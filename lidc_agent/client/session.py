@@ -61,7 +61,7 @@ class Session:
         host, me = Host(), folder.keystore.credential(role)
         if remote:
             return Session(me, over_network(folder, via, me, LoginNetwork(), host), host, folder.keystore)
-        return Session(me, _over_socket(folder), host)
+        return Session(me, over_socket(folder), host)
 
     async def close(self) -> None:
         await self._endpoint.close()
@@ -195,7 +195,7 @@ def over_network(folder: Folder, via: str | None, me: Credential, network: Netwo
     return dial
 
 
-def _over_socket(folder: Folder) -> Dial:
+def over_socket(folder: Folder) -> Dial:
     async def dial(endpoint: Endpoint) -> tuple[Face, Identity]:
         began = monotonic()
         while True:

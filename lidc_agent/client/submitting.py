@@ -48,9 +48,11 @@ async def submit(session: Session, request: Request) -> Status:
     return await send(session, request)
 
 
-async def send(session: Session, request: Request, sample: Sample | None = None) -> Status:
-    """Its files are in the lake by now."""
-    (agent, epoch), request_id = await session.home(), session.host.secret(16)
+async def send(
+    session: Session, request: Request, sample: Sample | None = None, request_id: bytes = b""
+) -> Status:
+    """Its files are in the lake by now. One key's requests with the same `request_id` are one job."""
+    (agent, epoch), request_id = await session.home(), request_id or session.host.secret(16)
     home = agent.principal
     submission = Submission(
         request_id,

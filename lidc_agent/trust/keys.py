@@ -60,9 +60,11 @@ class PrivateKey:
 
     @staticmethod
     def generate(host: Host) -> "PrivateKey":
-        # 64 bits beyond the order's length make the bias of the remainder negligible (FIPS 186-5, A.2.1).
-        scalar = int.from_bytes(host.secret(40)) % (_ORDER - 1) + 1
-        return PrivateKey(ec.derive_private_key(scalar, ec.SECP256R1()))
+        return _from_secret(host.secret(40))
+
+    def derive(self, purpose: str) -> "PrivateKey":
+        """Always the same key for one purpose, and it tells nothing of this one."""
+        return _from_secret(hmac.digest(self.to_pem(), purpose.encode(), "sha512"))
 
     @staticmethod
     def from_pem(pem: bytes) -> "PrivateKey":
@@ -90,6 +92,11 @@ class PrivateKey:
             self._shared[other.der] = self.curve_key.exchange(ec.ECDH(), other.curve_key)
         # HKDF-SHA256 for one block of output.
         return hmac.digest(hmac.digest(salt, self._shared[other.der], "sha256"), purpose + b"\1", "sha256")
+
+
+def _from_secret(secret: bytes) -> PrivateKey:
+    # 64 bits beyond the order's length make the bias of the remainder negligible (FIPS 186-5, A.2.1).
+    return PrivateKey(ec.derive_private_key(int.from_bytes(secret) % (_ORDER - 1) + 1, ec.SECP256R1()))
 
 
 def seal(key: bytes, plaintext: bytes, host: Host) -> bytes:

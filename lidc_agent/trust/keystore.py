@@ -76,6 +76,17 @@ class Keystore:
         subject = Principal(by.principal.org, role, name)
         return issue(subject, key, by.key, by.identity.chain[0], now, start, mark), *by.identity.certs
 
+    def acting_as(self, user: str, now: float, start: float) -> Credential:
+        """For a user who cannot sign: a guest, or the bearer of a token.
+
+        Revocations go by a certificate's `start`. The key is the same each time, so a request's id stays its own.
+        """
+        cluster = self.identity("agent").principal
+        if not self.has("issuer"):
+            raise LidcError(f"{cluster} has no issuing key; its admin can run `lidc keys issue`")
+        key = self.key("agent").derive(f"user {user}")
+        return Credential(Identity.claimed(self.certify("user", user, key.public, now, start)), key)
+
     def renew(self, held: Identity, now: float) -> Chain:
         who, first = held.principal, held.chain[0]
         return self.certify(who.role, who.name, held.key, now, first.not_before, first.mark)
