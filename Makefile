@@ -20,7 +20,7 @@ soak: .venv/installed-test .venv/installed-fuzz
 	$(BIN)/python -m tests.chaos --jobs 2000
 	$(BIN)/python -m tests.fuzz --seconds 60
 
-bench: .venv/installed-test
+bench: .venv/installed-test .venv/installed-bench
 	$(BIN)/python -m benchmarks.start_latency
 	$(BIN)/python -m benchmarks.transfer speed
 	$(BIN)/python -m benchmarks.transfer far --rounds 3
@@ -28,6 +28,8 @@ bench: .venv/installed-test
 	$(BIN)/python -m benchmarks.placement
 	$(BIN)/python -m benchmarks.long_queue
 	$(BIN)/python -m benchmarks.matching
+	$(BIN)/python -m benchmarks.sets
+	$(BIN)/python -m benchmarks.tasks
 	$(BIN)/python -m benchmarks.fair_share
 	$(BIN)/python -m benchmarks.backend_overhead slurm
 	$(BIN)/python -m benchmarks.backend_overhead kubernetes

@@ -1,4 +1,4 @@
-"""Logistic regression by gradient descent: on executors that keep their points in memory, and as a job per iteration."""
+"""Logistic regression: on executors that keep their points in memory, and as one job per iteration."""
 
 import argparse
 import json

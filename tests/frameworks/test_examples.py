@@ -1,6 +1,7 @@
-"""docs/examples, run as they stand."""
+"""docs/examples and the programs in docs/frameworks.md, run as they stand."""
 
 import json
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -40,3 +41,11 @@ def test_a_dask_graph_is_computed_on_the_pool(lenders, tmp_path):
     best = sorted(counts.items(), key=lambda pair: pair[::-1], reverse=True)[:5]
     assert example(lenders[0], "dask_graph.py", tmp_path / "lambda.fa", "b") == [f"{k} {n}" for k, n in best]
     assert len(lenders[0].json("jobs")) > before
+
+
+def test_the_manuals_programs_run(lenders, tmp_path):
+    printed = []
+    for program in re.findall(r"```python\n(.*?)```", (EXAMPLES.parent / "frameworks.md").read_text(), re.DOTALL):
+        (tmp_path / "mine.py").write_text(program)
+        printed += example(lenders[0], tmp_path / "mine.py")
+    assert printed == ["333283335000", "[('kidney', 6), ('rice', 4), ('tumour', 6)]"]
