@@ -16,7 +16,7 @@ from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
 from lidc_agent.folder.settings import FORMAT
 from lidc_agent.host.clock import Host
-from lidc_agent.net.address import join_address, split_address
+from lidc_agent.net.address import join_address, plain_address, split_address
 from lidc_agent.protocol.identity import check_label
 from lidc_agent.units import parse_mib
 
@@ -65,6 +65,7 @@ class Choices:
     mem: str | None = None
     backend: str = "local"
     sandbox: bool = False
+    nfd: str | None = None
 
     def settings_text(self) -> str:
         host, port = split_address(self.listen or "0.0.0.0:0")
@@ -75,7 +76,8 @@ class Choices:
             format=FORMAT,
             backend=_toml(self.backend),
             sandbox="" if self.backend == "kubernetes" else _SANDBOX.format(str(self.sandbox).lower()),
-            table=_TABLES.get(self.backend, ""),
+            table=_TABLES.get(self.backend, "")
+            + (f"\n[ndn]\nnfd = {_toml(plain_address(self.nfd))}\n" if self.nfd else ""),
             port=port,
             listen=_toml(join_address(host, port)),
             cpu="# cpu = 16" if self.cpu is None else f"cpu = {self.cpu}",

@@ -1,6 +1,7 @@
 """Inviting and joining. Both work on the folder, whether or not its agent is running."""
 
 from contextlib import closing
+from itertools import filterfalse
 
 from lidc_agent.agent import founding
 from lidc_agent.agent.profile import addresses_of
@@ -8,6 +9,7 @@ from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
 from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host
+from lidc_agent.net.address import is_on_ndn
 from lidc_agent.net.face import Network
 from lidc_agent.overlay import joining
 from lidc_agent.overlay.archive import Archive
@@ -26,7 +28,9 @@ def stored_view(folder: Folder, host: Host) -> View:
 
 def invite(folder: Folder, kind: Kind, name: str | None, valid_s: int, host: Host) -> Token:
     folder.require_agent()
-    me, addresses = folder.keystore.identity("agent"), addresses_of(folder.settings)
+    me, addresses = folder.keystore.identity("agent"), addresses_of(folder)
+    if kind == "user":  # A user's program has no name that NFD could answer to.
+        addresses = tuple(filterfalse(is_on_ndn, addresses))
     if not addresses:
         raise LidcError(
             f"{me.principal} only dials out, so nobody could reach it to join; invite from another agent"

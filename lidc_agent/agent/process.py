@@ -15,6 +15,7 @@ from lidc_agent.agent.wiring import Agent
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder, make_private
 from lidc_agent.host.clock import Host
+from lidc_agent.interop.service import Interop
 from lidc_agent.net.sockets import TlsNetwork, listen_unix
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ async def _run(folder: Folder, stopping: asyncio.Event) -> bool:
     """Returns whether to start again."""
     certificate = folder.state / "tls.pem"
     folder.keystore.write_tls_certificate(certificate)
-    network = TlsNetwork(certificate, folder.keystore.key_path("agent"))
+    network = TlsNetwork(certificate, folder.keystore.key_path("agent"), folder.settings.ndn.nfd)
     agent = Agent(folder, Host(), network, make_backend(folder))
     await agent.start()
     async with AsyncExitStack() as running:
@@ -49,8 +50,9 @@ async def _run(folder: Folder, stopping: asyncio.Event) -> bool:
         if folder.settings.login:
             agent.node.door.account_of = partial(login.account_of, groups=folder.settings.login.groups)
             running.callback(await login.listen(folder, agent.node.door.accept))
+        await Interop(agent.node, folder, agent.unfinished_of).start(running)
         apps = ", ".join(map(str, agent.node.profile.apps)) or "no apps"
-        where = ", ".join(addresses_of(folder.settings)) or "no address (it only dials out)"
+        where = ", ".join(addresses_of(folder)) or "no address (it only dials out)"
         log.info("%s is running at %s, and offers %s", agent.node.me, where, apps)
         signalled = asyncio.create_task(stopping.wait())
         running.callback(signalled.cancel)

@@ -14,10 +14,19 @@ from lidc_agent.host.clock import Host
 from lidc_agent.matching.policyfile import read_attribute
 from lidc_agent.matching.showing import overlaid
 from lidc_agent.net.address import WILDCARDS, join_address, split_address
-from lidc_agent.protocol.gossip import Attributes, Profile
+from lidc_agent.protocol.gossip import MAX_ADDRESSES, Attributes, Profile
+from lidc_agent.protocol.links import ndn_address
 
 
-def addresses_of(settings: Settings) -> tuple[str, ...]:
+def addresses_of(folder: Folder) -> tuple[str, ...]:
+    """Peers try them in this order."""
+    direct = _direct_addresses(folder.settings)
+    if folder.settings.ndn.nfd is None:
+        return direct
+    return *direct[: MAX_ADDRESSES - 1], ndn_address(folder.keystore.identity("agent").principal)
+
+
+def _direct_addresses(settings: Settings) -> tuple[str, ...]:
     """No outside service is asked: an agent behind NAT needs `addresses` in its settings."""
     if settings.addresses is not None or settings.listen is None:
         return settings.addresses or ()
@@ -46,7 +55,7 @@ def base_profile(folder: Folder) -> Profile:
         with file.at("attributes", name):
             attributes |= read_attribute(name, value)
     zone_of(folder)
-    return Profile(addresses_of(settings), (), attributes, settings.resources.max_runtime_s)
+    return Profile(addresses_of(folder), (), attributes, settings.resources.max_runtime_s)
 
 
 def zone_of(folder: Folder) -> ZoneInfo | None:

@@ -28,6 +28,7 @@ from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import admin
 from lidc_agent.protocol.calls import HOLD_S, Nothing
 from lidc_agent.protocol.gossip import Profile
+from lidc_agent.protocol.identity import Principal
 from lidc_agent.runner.service import Runner
 
 log = logging.getLogger(__name__)
@@ -113,6 +114,9 @@ class Agent:
         """Jobs go on running, and the next start takes them up again."""
         self._serving = False
         await self._running.aclose()
+
+    def unfinished_of(self, user: Principal) -> int:
+        return self._home.records.unsettled_of(user)
 
     def _end(self, reason: str) -> None:
         if not self.ended.done():

@@ -61,6 +61,8 @@ class Callee:
         # Raises for a member that may not call at all.
         self.check_caller: Callable[[Principal], None] = lambda caller: None
         self.on_refusal: Callable[[object, str], None] = lambda subject, reason: None
+        # Takes over a stock client's request that is not ours to answer.
+        self.divert: Callable[[Interest, Face], Awaitable[Data | None] | None] = lambda interest, face: None
         self._endpoint = endpoint
         self._transfers = transfers
         self._me = me
@@ -83,6 +85,8 @@ class Callee:
         answer_key, signer = b"", None
         try:
             self._check_rate(interest, face)
+            if diverted := self.divert(interest, face):
+                return await diverted
             envelope = decode(interest.parameters or _EMPTY_MAP, Envelope)
             signer, call, handler = self._authenticate(interest, envelope)
             key, parcel = b"", Parcel(interest.parameters or _EMPTY_MAP)
@@ -101,7 +105,7 @@ class Callee:
             answer = parcels.pack(encode(reply), signer.principal, self._transfers)
         except Moved as moved:
             if not answer_key:
-                return await self._pass_on(interest, verify_chain(moved.certs).principal)
+                return await self.pass_on(interest, verify_chain(moved.certs).principal)
             answer = Parcel(moved=moved.certs)
         except LidcError as error:
             code = next((code for kind, code in _CODES if isinstance(error, kind)), "refused")
@@ -157,7 +161,7 @@ class Callee:
         if envelope.sealed is None and (by.role != "user" or prefix not in (COMPUTE, STATUS)):
             raise Untrusted("this request must be sealed")
         if call.replay == "window":
-            self.replays.check(signature, by.org, now)
+            self.replays.check(signature, by.org, now, envelope.expires_at)
         return signer, call, handler
 
     async def _fetch(self, parcel: Parcel, sender: Principal, call: Call[Any, Any], face: Face) -> bytes:
@@ -176,7 +180,7 @@ class Callee:
         finally:
             self._fetching[sender.org] -= size
 
-    async def _pass_on(self, interest: Interest, agent: Principal) -> Data | None:
+    async def pass_on(self, interest: Interest, agent: Principal) -> Data | None:
         """A stock client cannot follow a redirection, but its unsealed Interest can be sent on as it is."""
         hops = self._endpoint.forwarder.fib.lookup(agent.prefix)
         try:

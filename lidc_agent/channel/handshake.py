@@ -1,21 +1,29 @@
 """The dialler's side of a link: learn who listens, then prove who we are."""
 
 from dataclasses import dataclass
-from typing import TypeVar
 
 from lidc_agent.channel.caller import Refused
 from lidc_agent.host.clock import Host
-from lidc_agent.net.address import is_path
+from lidc_agent.net.address import is_on_ndn, is_path
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Face, Network
 from lidc_agent.net.name import Name
-from lidc_agent.net.packet import unsigned_interest
+from lidc_agent.net.packet import Data, unsigned_interest
 from lidc_agent.protocol.codec import VERSION, Model, decode, encode
-from lidc_agent.protocol.links import HELLO, LINK, Hello, Lane, Link, Welcome, challenge_text
+from lidc_agent.protocol.links import (
+    HELLO,
+    LINK,
+    Hello,
+    Knock,
+    Lane,
+    Link,
+    Welcome,
+    challenge_text,
+    knock_name,
+    ndn_address,
+)
 from lidc_agent.trust.chain import Credential, Identity, verify_chain
-from lidc_agent.trust.keys import PrivateKey, Untrusted
-
-M = TypeVar("M", bound=Model)
+from lidc_agent.trust.keys import PrivateKey, Untrusted, seal, unseal
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,7 @@ class Greeted:
         return key.sign(challenge_text(self.challenge, self.listener.key.der))
 
     async def ask(self, name: Name, message: Model) -> Welcome:
-        welcome = await _ask(self.endpoint, self.face, name, message, Welcome)
+        welcome = await self._exchange(name, message)
         if welcome.error:
             raise Refused(f"{self.listener.principal} refused: {welcome.error}")
         return welcome
@@ -39,14 +47,35 @@ class Greeted:
     async def link(self, me: Credential, lane: Lane, introductions: tuple[bytes, ...] = ()) -> Welcome:
         return await self.ask(LINK, Link(VERSION, lane, me.identity.certs, self.proof(me.key), introductions))
 
+    async def _exchange(self, name: Name, message: Model) -> Welcome:
+        return decode((await _ask(self.endpoint, self.face, name, message)).content, Welcome)
+
+
+@dataclass(frozen=True)
+class _ThroughNfd(Greeted):
+    host: Host
+
+    async def _exchange(self, name: Name, message: Model) -> Welcome:
+        key, theirs, salt = PrivateKey.generate(self.host), self.listener.key, self.challenge
+        sealed = seal(key.message_key(theirs, salt, b"knock"), encode(message), self.host)
+        name = knock_name(ndn_address(self.listener.principal), name)
+        answer = await _ask(self.endpoint, self.face, name, Knock(VERSION, key.public.der, salt, sealed))
+        return decode(unseal(key.message_key(theirs, salt, b"welcome"), answer.content), Welcome)
+
 
 async def greet(network: Network, endpoint: Endpoint, address: str, host: Host) -> Greeted:
     face = await network.dial(address)
     endpoint.forwarder.attach(face)
     try:
-        hello = await _ask(endpoint, face, HELLO, Hello(VERSION, host.secret(16)), Hello)
-        listener = verify_chain(hello.certs)
+        name, challenge = knock_name(address, HELLO) if is_on_ndn(address) else HELLO, host.secret(16)
+        answer = await _ask(endpoint, face, name, Hello(VERSION, challenge))
+        listener = verify_chain((hello := decode(answer.content, Hello)).certs)
         listener.check_valid(host.now())
+        if is_on_ndn(address):
+            if address != ndn_address(listener.principal):
+                raise Untrusted(f"{listener.principal} answered in another's name")
+            listener.verify(answer.signature)
+            return _ThroughNfd(endpoint, face, listener, challenge, host)
         # A socket on this machine has no TLS. Its folder's owner says who listens, and answers are signed.
         if listener.principal.role != "agent" or not (is_path(address) or listener.key.der == face.tls_key):
             raise Untrusted(f"{address} claims to be {listener.principal}, but does not hold its key")
@@ -56,5 +85,5 @@ async def greet(network: Network, endpoint: Endpoint, address: str, host: Host) 
     return Greeted(endpoint, face, listener, hello.challenge)
 
 
-async def _ask(endpoint: Endpoint, face: Face, name: Name, message: Model, reply: type[M]) -> M:
-    return decode((await endpoint.express(unsigned_interest(name, encode(message)), face)).content, reply)
+async def _ask(endpoint: Endpoint, face: Face, name: Name, message: Model) -> Data:
+    return await endpoint.express(unsigned_interest(name, encode(message)), face)

@@ -41,7 +41,7 @@ _SECTIONS = {
         "deny": ("partners", "Stop sharing jobs with an org, or block it."),
         "policy": ("policy", "Check, try and publish policies."),
         "revoke": ("keys", "Take back a user's or a cluster's certificates."),
-        "keys": ("keys", "Rotate the root key, or make this agent an issuer."),
+        "keys": ("keys", "Rotate the root key, make this agent an issuer, or export your key."),
         "backup": ("recovery", "Write this agent's keys, jobs and datasets to a file."),
         "restore": ("recovery", "Bring an agent back from a backup."),
         "retire": ("recovery", "Take over the jobs of a cluster that is lost for good."),

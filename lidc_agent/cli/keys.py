@@ -1,5 +1,7 @@
 """`lidc revoke` and `lidc keys`."""
 
+import os
+import sys
 from pathlib import Path
 
 import click
@@ -7,10 +9,12 @@ import click
 from lidc_agent.agent import keys as folder_keys
 from lidc_agent.cli.connect import chosen_folder, reload_agent
 from lidc_agent.cli.output import dir_option, show, tell
-from lidc_agent.errors import UsageError
+from lidc_agent.errors import LidcError, UsageError
 from lidc_agent.folder.layout import Folder
 from lidc_agent.host.clock import Host
+from lidc_agent.net.name import to_uri
 from lidc_agent.trust.chain import format_time
+from lidc_agent.trust.safebag import safe_bag
 
 _root_option = click.option(
     "--root", type=click.Path(dir_okay=False, path_type=Path), help="The root key, if it is kept elsewhere."
@@ -44,7 +48,7 @@ def revoke(user: str | None, cluster: str | None) -> None:
 
 @click.group()
 def keys() -> None:
-    """What takes the org's root key."""
+    """Export your own key, and do what takes the org's root key."""
 
 
 @keys.command()
@@ -70,6 +74,30 @@ def issue(root: Path | None) -> None:
     issuer = folder_keys.make_issuer(folder, root, Host())
     reload_agent(folder)
     show(f"{issuer.principal} can certify users and clusters until {format_time(issuer.not_after)}.")
+
+
+@keys.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@dir_option
+def export(file: Path) -> None:
+    """Write your user key and its certificate to FILE, for `ndnsec import`.
+
+    The key is encrypted with a passphrase, which is asked for or, with no terminal, read from stdin.
+    """
+    folder = chosen_folder()
+    folder.require_set_up()
+    credential = folder.keystore.credential("user")
+    if file.exists():
+        raise LidcError(f"{file} exists; name a new file")
+    if sys.stdin.isatty():
+        passphrase = click.prompt("Passphrase", hide_input=True, confirmation_prompt=True, err=True)
+    else:
+        passphrase = sys.stdin.readline(1000).rstrip("\r\n")
+    if not passphrase:
+        raise UsageError("the key needs a passphrase; with no terminal, give it as a line on stdin")
+    folder.storage.write(file, safe_bag(credential, os.fsencode(passphrase)))
+    show(to_uri(credential.principal.prefix))
+    tell(f"That is the identity which `ndnsec import {file}` makes.")
 
 
 def _spread(folder: Folder) -> None:

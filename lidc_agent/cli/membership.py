@@ -57,9 +57,16 @@ def invite(cluster: str | None, user: str | None, expires: str) -> None:
 @setup.mem_option
 @setup.backend_option
 @setup.sandbox_option
+@setup.nfd_option
 @dir_option
 def join(
-    token: str, listen: str | None, cpu: int | None, mem: str | None, backend: str, sandbox: bool
+    token: str,
+    listen: str | None,
+    cpu: int | None,
+    mem: str | None,
+    backend: str,
+    sandbox: bool,
+    nfd: str | None,
 ) -> None:
     """Accept an invitation. With - as TOKEN, it is read from stdin.
 
@@ -69,13 +76,17 @@ def join(
     the options of `lidc init`.
     """
     parsed, folder = _read_token(token), chosen_folder()
-    choices = founding.Choices(listen, cpu, mem, backend, sandbox)
+    choices = founding.Choices(listen, cpu, mem, backend, sandbox, nfd)
     if parsed.kind != "cluster" and choices != founding.Choices():
         raise UsageError("those options are for a token that invites a cluster; edit lidc.toml instead")
     fresh, began = not folder.settings_path.exists(), time.monotonic()
     while True:
         try:
-            network = LoginNetwork() if is_path(token) else TlsNetwork()
+            network = (
+                LoginNetwork()
+                if is_path(token)
+                else TlsNetwork(nfd=nfd if fresh else folder.settings.ndn.nfd)
+            )
             inviter = asyncio.run(
                 membership.join(folder, parsed, founding.account_name(), choices, network, Host())
             )

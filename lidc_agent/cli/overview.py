@@ -24,13 +24,13 @@ def info(as_json: bool) -> None:
     from lidc_agent.agent.profile import addresses_of
 
     folder = chosen_folder()
-    settings, is_agent = folder.settings, folder.keystore.has("agent")
+    is_agent = not folder.settings.agents
     me = folder.keystore.identity("agent" if is_agent else "user")
     facts: dict[str, object] = {
         "cluster": str(me.principal) if is_agent else None,
         "user": str(folder.keystore.identity("user").principal) if folder.keystore.has("user") else None,
         "key": me.principal.org.key,
-        "addresses": list(addresses_of(settings) if is_agent else folder.agents),
+        "addresses": list(addresses_of(folder) if is_agent else folder.agents),
         "socket": str(folder.socket) if is_agent else None,
         "dir": str(folder.root),
         "running": folder.agent_is_running() if is_agent else None,

@@ -24,6 +24,9 @@ backend_option = click.option(
 sandbox_option = click.option(
     "--sandbox", is_flag=True, help="Run each job in bubblewrap, away from the keys."
 )
+nfd_option = click.option(
+    "--nfd", metavar="SOCKET", help="The site's NFD, to attach to: a path, or HOST:PORT."
+)
 
 
 @click.command()
@@ -34,9 +37,17 @@ sandbox_option = click.option(
 @mem_option
 @backend_option
 @sandbox_option
+@nfd_option
 @dir_option
 def init(
-    org: str, cluster: str, listen: str | None, cpu: int | None, mem: str | None, backend: str, sandbox: bool
+    org: str,
+    cluster: str,
+    listen: str | None,
+    cpu: int | None,
+    mem: str | None,
+    backend: str,
+    sandbox: bool,
+    nfd: str | None,
 ) -> None:
     """Set up a new org: its keys, its first cluster, and you as its first user.
 
@@ -45,7 +56,7 @@ def init(
     from lidc_agent.agent.founding import Choices, account_name, found_org
 
     folder = chosen_folder()
-    found_org(folder, org, cluster, account_name(), Choices(listen, cpu, mem, backend, sandbox), Host())
+    found_org(folder, org, cluster, account_name(), Choices(listen, cpu, mem, backend, sandbox, nfd), Host())
     finish_cluster(folder)
 
 

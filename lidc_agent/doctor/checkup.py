@@ -10,6 +10,7 @@ from lidc_agent.doctor import folder as own
 from lidc_agent.doctor import peers, trial
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
+from lidc_agent.net.sockets import dial_plain
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.jobs import OVERVIEW
 
@@ -24,12 +25,18 @@ async def findings(folder: Folder) -> AsyncIterator[Finding]:
         return
     for finding in (*own.certificates(folder, time.time()), *(own.storage(folder) if is_agent else ())):
         yield finding
-    for subject, check in ([("backend", trial.backend)] if is_agent else []) + [("agent", _running)]:
+    for subject, check in [("backend", trial.backend), ("nfd", _nfd)] * is_agent + [("agent", _running)]:
         try:
             async for finding in check(folder):
                 yield finding
         except (LidcError, OSError) as error:
             yield Finding(subject, "problem", str(error))
+
+
+async def _nfd(folder: Folder) -> AsyncIterator[Finding]:
+    if nfd := folder.settings.ndn.nfd:
+        (await dial_plain(nfd)).close()
+        yield Finding("nfd", "ok", f"{nfd} takes connections")
 
 
 async def _running(folder: Folder) -> AsyncIterator[Finding]:
@@ -50,7 +57,7 @@ async def _running(folder: Folder) -> AsyncIterator[Finding]:
     if is_agent:
         admin = Session.of(folder, "agent")
         try:
-            for finding in await peers.findings(admin, seen, addresses_of(folder.settings)):
+            for finding in await peers.findings(admin, seen, addresses_of(folder)):
                 yield finding
         finally:
             await admin.close()

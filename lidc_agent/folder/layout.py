@@ -47,10 +47,7 @@ class Folder:
 
     @cached_property
     def settings_file(self) -> TomlFile:
-        if not self.settings_path.exists():
-            raise LidcError(
-                f"{self.root} is not set up; run `lidc init` or `lidc join TOKEN`, or name another folder with --dir"
-            )
+        self.require_set_up()
         return TomlFile(self.settings_path)
 
     @cached_property
@@ -88,6 +85,12 @@ class Folder:
         with suppress(OSError):  # A folder that cannot be written still works.
             if text and not (self._learnt.exists() and self._learnt.read_text() == text):
                 self.storage.write(self._learnt, text.encode())
+
+    def require_set_up(self) -> None:
+        if not self.settings_path.exists():
+            raise LidcError(
+                f"{self.root} is not set up; run `lidc init` or `lidc join TOKEN`, or name another folder with --dir"
+            )
 
     def require_agent(self) -> None:
         if self.settings and not self.keystore.has("agent"):

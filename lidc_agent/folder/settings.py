@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from lidc_agent.backends.options import KubernetesOptions, SlurmOptions, Table
+from lidc_agent.folder.ndn import NdnOptions, check_ndn
 from lidc_agent.host.formats import steps_after
 from lidc_agent.net.address import is_path, split_address
 from lidc_agent.protocol.codec import Count
@@ -95,6 +96,7 @@ class Settings(Table, frozen=True):
     # Such as Europe/Berlin. By default, the machine's.
     timezone: str | None = None
     login: Login | None = None
+    ndn: NdnOptions = NdnOptions()
     # The cluster of our org that gets copies of our jobs: by its name, any, or none.
     standby: Label | bool = True
 
@@ -112,6 +114,7 @@ def read_settings(file: TomlFile) -> Settings:
             with file.at(key, index):
                 if not (key == "agents" and is_path(address)):
                     split_address(address)
+    check_ndn(settings.ndn, file)
     if settings.login and not is_path(settings.login.socket):
         raise file.error("give its full path", "login", "socket")
     for index, root in enumerate(settings.lake.in_place):

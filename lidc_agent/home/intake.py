@@ -85,7 +85,7 @@ class Intake:
         me, now, body, signature = self._node.me, self._node.host.now(), asked.body, asked.interest.signature
         assert signature
         if body.home != me.uid and (body.home or asked.face.scope != Scope.LOCAL):
-            raise Untrusted(f"the request does not name {me} as its home")
+            raise Untrusted(f"the request does not name {me} as its home, which is written {me.uid}")
         if loss := self._authority.loss:
             raise LidcError(f"{loss}; submit at another of {me.org.name}'s agents")
         new_id = job_id(me, asked.signer.key.der, request_id(body, signature.covered))

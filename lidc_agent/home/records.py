@@ -40,6 +40,11 @@ class Records:
             row[0] for row in self._database.execute("SELECT id FROM jobs WHERE NOT settled ORDER BY number")
         ]
 
+    def unsettled_of(self, owner: Principal) -> int:
+        return int(
+            self._database.value("SELECT count(*) FROM jobs WHERE owner = ? AND NOT settled", owner.uid)
+        )
+
     def resume(self) -> Iterator[Job]:
         """After a start: the jobs that call for anything."""
         for job in self.unsettled():

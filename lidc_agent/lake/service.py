@@ -17,6 +17,7 @@ from lidc_agent.lake.contents import Contents
 from lidc_agent.lake.exchange import Exchange
 from lidc_agent.lake.finding import Finder
 from lidc_agent.lake.holders import Holders
+from lidc_agent.lake.public import Public
 from lidc_agent.lake.putting import Putting
 from lidc_agent.lake.sharing import changed
 from lidc_agent.lake.space import Space
@@ -54,6 +55,7 @@ class Lake:
         self.putting = Putting(
             node, database, store, contents, finder, holders, self.exchange, self._roots_of
         )
+        Public(node, store, contents, finder)
         node.callee.serve(lake.OPEN, self._open)
         node.callee.serve(lake.LIST, self._list)
         node.callee.serve(lake.SHARE, self._share)

@@ -78,6 +78,13 @@ class Store:
                 return Dataset(sign_manifest(self._me, manifest), manifest, content, whole)
         raise self._not_found(name, user)
 
+    async def public(self, name: DataName) -> tuple[int, Content] | None:
+        """The version and content of a single file that anyone may read."""
+        if not ((whole := self._around(name)) and whole.access.public):
+            return None
+        content = (await self._contents.load(whole.content)).part(name.path[len(whole.manifest.path) + 1 :])
+        return (whole.manifest.version, content) if content and not content.listing.folder else None
+
     def owned(self, name: DataName, owner: Principal, verb: str) -> Version:
         whole = self._around(name)
         if whole is None or not _may_read(whole, owner, True):

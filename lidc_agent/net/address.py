@@ -1,9 +1,11 @@
-"""HOST:PORT addresses."""
+"""Addresses: HOST:PORT, the path of a socket, or an agent's name on an NDN network."""
 
 import re
 
 from lidc_agent.errors import UsageError
 
+# Before the uid of an agent that is reached through NFD.
+ON_NDN = "ndn:"
 WILDCARDS = ("0.0.0.0", "::")
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]{2,45})\]|([A-Za-z0-9_.-]{1,253})):([0-9]{1,5})")
 
@@ -22,6 +24,18 @@ def is_address(text: str) -> bool:
 def is_path(address: str) -> bool:
     """Of a login node's socket, which only a user's own settings can name."""
     return address.startswith("/")
+
+
+def is_on_ndn(address: str) -> bool:
+    return address.startswith(ON_NDN) and "/" in address
+
+
+def plain_address(typed: str) -> str:
+    """A socket's path or HOST:PORT, which may be written as NDN's tools write it."""
+    address = re.sub(r"\A(unix|tcp[46]?)://", "", typed.strip(), flags=re.IGNORECASE)
+    if not is_path(address):
+        split_address(address)
+    return address
 
 
 def join_address(host: str, port: int) -> str:

@@ -56,7 +56,7 @@ class Endpoint:
         self.forwarder.fib.add(prefix, face)
 
     async def express(self, interest: Interest, via: Face | None = None) -> Data:
-        """Ask for Data of exactly this name. Raises Unreachable on a Nack or at the end of the lifetime."""
+        """Raises Unreachable on a Nack or at the end of the lifetime."""
         answer: asyncio.Future[Data | Nack] = asyncio.get_running_loop().create_future()
         via = None if via is self._consumer else via
         waiting = self._waiting.setdefault(interest.name, [])
@@ -84,6 +84,8 @@ class Endpoint:
     def _answered(self, face: Face, packet: Packet) -> None:
         if not isinstance(packet, Interest):
             name = packet.name if isinstance(packet, Data) else packet.interest.name
+            while name and name not in self._waiting:  # It was asked for by a prefix.
+                name = name[:-1]
             for answer in self._waiting.get(name, ()):
                 if not answer.done():
                     answer.set_result(packet)

@@ -13,16 +13,19 @@ class Scope(IntEnum):
     """How far a face's Interests may go."""
 
     STRANGER = 0  # Not proven yet: only the handshake, under /localhop.
-    PEER = 1  # Another agent: to us, and on to our direct links.
-    USER = 2  # A user's program, over TLS: also by way of relays.
-    LOCAL = 3  # A program on the Unix socket.
-    SELF = 4
+    OPEN = 1  # NFD or any NDN program, which proves nothing: to us and to local programs, and no further.
+    PEER = 2  # Another agent: to us, and on to our direct links.
+    USER = 3  # A user's program, over TLS: also by way of relays.
+    LOCAL = 4  # A program on the Unix socket.
+    SELF = 5
 
 
 class Face(ABC):
     scope = Scope.STRANGER
     # It may carry Data beyond the standard size, which is only ever sent in answer to an Interest for as much.
     wide = False
+    # It leads to other NDN software, with caches and routes of its own.
+    foreign = False
     # The key that the other end proved in the TLS handshake, as DER, on faces that we dialled.
     tls_key: bytes | None = None
     # On a login node's socket: who the kernel says has connected, and that account's name once it is let in.

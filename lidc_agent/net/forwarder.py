@@ -22,7 +22,13 @@ LOCALHOP = generic("localhop")
 _UNFORWARDED = (*LOCALHOP, *generic("localhost"))
 MAX_LIFETIME_S = 30.0
 MAX_PENDING = 65536
-MAX_PENDING_PER_FACE = {Scope.STRANGER: 4, Scope.PEER: 2048, Scope.USER: 1024, Scope.LOCAL: 1024}
+MAX_PENDING_PER_FACE = {
+    Scope.STRANGER: 4,
+    Scope.OPEN: 2048,
+    Scope.PEER: 2048,
+    Scope.USER: 1024,
+    Scope.LOCAL: 1024,
+}
 MAX_PENDING_PER_PARTY = 4096
 # Once the table holds this many, the rest of it is for parties that have few.
 CROWDED, FEW_PENDING = 16384, 16
@@ -31,6 +37,7 @@ MAX_RELAYED_PER_PARTY = 1024
 REMEMBERED_NONCES = 16384
 # Only an Interest of our own leaves with this many hops, so the next agent can tell it from one that we relay.
 FIRST_HAND_HOPS = 7
+FOREIGN_HOPS = 64
 
 
 @dataclass(slots=True)
@@ -169,6 +176,8 @@ class Forwarder:
                 continue
             if (stays and hop.face.scope != Scope.SELF) or (hop.relayed and source.scope <= Scope.PEER):
                 continue
+            if source.scope == Scope.OPEN and hop.face.scope == Scope.PEER:
+                continue
             if hop.face.congested or (greedy and hop.face.scope != Scope.SELF):
                 reason = Reason.CONGESTION
                 continue
@@ -182,7 +191,9 @@ class Forwarder:
         if face.scope != Scope.SELF:
             most = FIRST_HAND_HOPS - (pending.source.scope != Scope.SELF)
             hops = min(most, interest.hop_limit - 1) if interest.hop_limit else most
-            interest = replace(interest, hop_limit=max(1, hops))
+            # Our hops are counted in agents, and an NDN network may have many routers between two.
+            far = face.foreign and face.scope == Scope.PEER
+            interest = replace(interest, hop_limit=FOREIGN_HOPS if far else max(1, hops))
         face.send(interest)
 
     def _nack(self, pending: _Pending, reason: int) -> None:

@@ -20,9 +20,10 @@ MAX_WIDE_PACKET_BYTES = 2**19 + MAX_PACKET_BYTES
 INTEREST, DATA, LP_PACKET = 5, 6, 100
 CAN_BE_PREFIX, MUST_BE_FRESH, HINT, NONCE, LIFETIME, HOP_LIMIT = 33, 18, 30, 10, 12, 34
 PARAMETERS, INTEREST_SIGNATURE_INFO, INTEREST_SIGNATURE_VALUE = 36, 44, 46
-META_INFO, CONTENT, SIGNATURE_INFO, SIGNATURE_VALUE, FINAL_BLOCK = 20, 21, 22, 23, 26
+META_INFO, CONTENT, SIGNATURE_INFO, SIGNATURE_VALUE, FRESHNESS, FINAL_BLOCK = 20, 21, 22, 23, 25, 26
 SIGNATURE_TYPE, KEY_LOCATOR, SIGNATURE_NONCE, SIGNATURE_TIME = 27, 28, 38, 40
 FRAGMENT, FRAGMENT_COUNT, PIT_TOKEN, NACK, NACK_REASON = 80, 83, 98, 800, 801
+CACHE_POLICY, CACHE_POLICY_TYPE, NO_CACHE = 820, 821, 1
 DIGEST_SHA256, SHA256_WITH_ECDSA, NULL_SIGNATURE = 0, 3, 200
 
 _INTEREST_FIELDS = {names.NAME, CAN_BE_PREFIX, MUST_BE_FRESH, HINT, NONCE, LIFETIME, HOP_LIMIT}
@@ -149,11 +150,19 @@ def signed_interest(name: Name, parameters: bytes, signer: Signer, time_s: float
     return Interest((*name, _digest_component(tail)), must_be_fresh=True, tail=tail)
 
 
-def make_data(name: Name, content: bytes, signer: Signer | None = None, final_block: Name = ()) -> Data:
-    """With no signer the packet carries a plain digest. It has no freshness, so no cache reuses it."""
+def make_data(
+    name: Name, content: bytes, signer: Signer | None = None, final_block: Name = (), fresh_ms: int = 0
+) -> Data:
+    """With no signer the packet carries a plain digest."""
     info = _key_info(signer) if signer else element(SIGNATURE_TYPE, bytes((DIGEST_SHA256,)))
-    meta = element(META_INFO, element(FINAL_BLOCK, final_block[0])) if final_block else b""
-    covered = names.encode(name) + meta + element(CONTENT, content) + element(SIGNATURE_INFO, info)
+    meta = element(FRESHNESS, natural(fresh_ms)) if fresh_ms else b""
+    meta += element(FINAL_BLOCK, final_block[0]) if final_block else b""
+    covered = (
+        names.encode(name)
+        + (meta and element(META_INFO, meta))
+        + element(CONTENT, content)
+        + element(SIGNATURE_INFO, info)
+    )
     value = signer.sign(covered) if signer else sha256(covered).digest()
     return parse_data(element(DATA, covered + element(SIGNATURE_VALUE, value)))
 
@@ -215,8 +224,11 @@ def unwrap(wire: bytes) -> tuple[Packet | None, bytes]:
     return parse_data(inner) if inner[0] == DATA else parse_interest(inner), token
 
 
-def wrap(packet: Packet, token: bytes = b"") -> bytes:
+def wrap(packet: Packet, token: bytes = b"", foreign: bool = False) -> bytes:
+    """A `foreign` forwarder is asked not to cache what has no freshness, which is all but public data."""
     link = element(PIT_TOKEN, token) if token else b""
+    if foreign and isinstance(packet, Data) and FRESHNESS not in fields(packet.field(META_INFO)):
+        link += element(CACHE_POLICY, element(CACHE_POLICY_TYPE, natural(NO_CACHE)))
     if isinstance(packet, Nack):
         link += element(NACK, element(NACK_REASON, natural(packet.reason)))
         packet = packet.interest

@@ -1,4 +1,4 @@
-"""The real network: TLS 1.3 over TCP between machines, and a Unix socket on this one."""
+"""The real network: TLS 1.3 between machines, a Unix socket on this one, and plain streams to other NDN software."""
 
 import asyncio
 import errno
@@ -7,12 +7,13 @@ import socket
 import ssl
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import cast
 
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.host.tasks import Tasks
-from lidc_agent.net.address import is_path, split_address
+from lidc_agent.net.address import is_on_ndn, is_path, plain_address, split_address
 from lidc_agent.net.face import Face, Scope
 from lidc_agent.net.rota import oldest_of_the_largest
 from lidc_agent.net.stream import StreamFace
@@ -26,8 +27,10 @@ BACKLOG = 1024
 class TlsNetwork:
     """X.509 only carries the listener's key here. The link handshake proves whose key that is."""
 
-    def __init__(self, certificate: Path | None = None, key: Path | None = None) -> None:
-        self._certificate, self._key = certificate, key
+    def __init__(
+        self, certificate: Path | None = None, key: Path | None = None, nfd: str | None = None
+    ) -> None:
+        self._certificate, self._key, self._nfd = certificate, key, nfd
         self._dialling = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self._dialling.minimum_version = ssl.TLSVersion.TLSv1_3
         self._dialling.check_hostname = False
@@ -38,6 +41,12 @@ class TlsNetwork:
         from cryptography.exceptions import UnsupportedAlgorithm
         from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
+        if is_on_ndn(address):
+            if self._nfd is None:
+                raise Unreachable(
+                    "it is on an NDN network, and no NFD is set here (`nfd` under [ndn], or --nfd)"
+                )
+            return await dial_plain(self._nfd)
         host, port = split_address(address)
         try:
             async with asyncio.timeout(HANDSHAKE_S):
@@ -141,10 +150,44 @@ class LoginNetwork(TlsNetwork):
         return await (dial_unix(Path(address)) if is_path(address) else super().dial(address))
 
 
-async def dial_unix(path: Path) -> Face:
+async def dial_plain(typed: str) -> Face:
+    """To NFD."""
+    if is_path(address := plain_address(typed)):
+        return await dial_unix(Path(address), Scope.OPEN)
+    try:
+        async with asyncio.timeout(HANDSHAKE_S):
+            loop = asyncio.get_running_loop()
+            return (await loop.create_connection(lambda: StreamFace(Scope.OPEN), *split_address(address)))[1]
+    except (OSError, UnicodeError) as error:
+        raise Unreachable(f"{address}: {_cause(error)}") from None
+
+
+async def listen_plain(address: str, accept: Callable[[StreamFace], None]) -> Callable[[], None]:
+    """For any NDN program, as NFD listens."""
+
+    def connected(face: Face) -> None:
+        stream = cast(StreamFace, face)
+        stream.party = stream.peer_host() or stream.peer_uid()
+        accept(stream)
+
+    loop, make = asyncio.get_running_loop(), partial(StreamFace, Scope.OPEN, connected)
+    try:
+        if not is_path(address):
+            return (await loop.create_server(make, *split_address(address))).close
+        with suppress(Unreachable):  # asyncio would take the path from whoever listens there.
+            (await dial_unix(Path(address))).close()
+            raise OSError(errno.EADDRINUSE, "")
+        server = await loop.create_unix_server(make, address)
+        os.chmod(address, 0o666)
+    except (OSError, UnicodeError) as error:
+        raise LidcError(f"cannot listen on {address}: {_cause(error)}") from None
+    return partial(_stop_unix, server, Path(address))
+
+
+async def dial_unix(path: Path, scope: Scope = Scope.STRANGER) -> Face:
     try:
         _, face = await asyncio.get_running_loop().create_unix_connection(
-            lambda: StreamFace(Scope.STRANGER), str(path)
+            lambda: StreamFace(scope), str(path)
         )
     except OSError as error:
         raise Unreachable(f"{path}: {_cause(error)}") from None
@@ -164,12 +207,12 @@ async def listen_unix(path: Path, accept: Callable[[Face], None], shared: bool =
     )
     if shared:
         path.chmod(0o666)
+    return partial(_stop_unix, server, path)
 
-    def stop() -> None:
-        server.close()
-        path.unlink(missing_ok=True)
 
-    return stop
+def _stop_unix(server: asyncio.Server, path: Path) -> None:
+    server.close()
+    path.unlink(missing_ok=True)
 
 
 def _cause(error: Exception) -> str:

@@ -1,4 +1,4 @@
-"""Packets over a byte stream: a Unix socket, or TLS."""
+"""Packets over a byte stream: a Unix socket, TLS or TCP."""
 
 import asyncio
 import logging
@@ -24,7 +24,7 @@ STRANGER_ABANDONED_BYTES = 2**16
 class StreamFace(Face, asyncio.Protocol):
     def __init__(self, scope: Scope, connected: Callable[[Face], None] = lambda face: None) -> None:
         super().__init__()
-        self.scope, self.wide = scope, scope == Scope.LOCAL
+        self.scope, self.wide, self.foreign = scope, scope == Scope.LOCAL, scope == Scope.OPEN
         self._connected = connected
         self._partial: list[bytes] = []
         self._missing_bytes = 0
@@ -48,8 +48,13 @@ class StreamFace(Face, asyncio.Protocol):
         )
         return int(struct.unpack("3I", credentials)[1])
 
+    def peer_host(self) -> str:
+        """Empty for a Unix socket."""
+        peer = self._transport.get_extra_info("peername")
+        return str(peer[0]) if isinstance(peer, tuple) else ""
+
     def send(self, packet: Packet, token: bytes = b"") -> None:
-        wire = wrap(packet, token)
+        wire = wrap(packet, token, self.foreign)
         if self.closed or len(wire) > self.most_bytes:
             return  # The other end would close the face over one oversized packet.
         if not self._outgoing:

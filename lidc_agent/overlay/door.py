@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from functools import partial
 from itertools import islice
 
 from lidc_agent.errors import LidcError
@@ -26,13 +27,16 @@ from lidc_agent.protocol.links import (
     MAX_TOLD_ADDRESSES,
     Hello,
     Join,
+    Knock,
     Link,
     Welcome,
     challenge_text,
+    knock_name,
+    ndn_address,
 )
 from lidc_agent.trust.chain import Credential, Identity, verify_chain
 from lidc_agent.trust.invitations import Invitation, Invitations
-from lidc_agent.trust.keys import PublicKey, Untrusted
+from lidc_agent.trust.keys import PublicKey, Untrusted, seal, unseal
 from lidc_agent.trust.keystore import Keystore
 
 log = logging.getLogger(__name__)
@@ -73,7 +77,7 @@ class Door:
         self._agent_links: dict[Org, dict[Face, Identity]] = {}
         self._serve(HELLO, self._hello)
         self._serve(LINK, self._link)
-        self._serve(JOIN, self._join)
+        self._serve(JOIN, lambda message, face: self._join(message, self._challenges[face], face.account))
 
     def accept(self, face: Face) -> None:
         if len(self._challenges) >= MAX_STRANGERS:
@@ -83,6 +87,10 @@ class Door:
         self._challenges[face] = self._host.secret(16)
         face.on_close.append(self._forget)
         asyncio.get_running_loop().call_later(HANDSHAKE_S, self._turn_away, face)
+
+    def serve_through_nfd(self) -> None:
+        for step, handler in ((HELLO, self._say_hello), (LINK, self._knocked), (JOIN, self._knocked)):
+            self._endpoint.serve(knock_name(ndn_address(self._me.principal), step), partial(handler, step))
 
     def expel(self) -> None:
         """Close the connections of those who have been revoked or blocked."""
@@ -109,8 +117,7 @@ class Door:
                         return None
                 reply = handler(interest.parameters, face)
             except LidcError as error:
-                self._audit.refusal("a connection", str(error))
-                reply = Welcome(VERSION, str(error)[:1000])
+                reply = self._refusal(error)
             return make_data(interest.name, encode(reply))
 
         self._endpoint.serve(name, answer)
@@ -118,16 +125,46 @@ class Door:
     def _hello(self, parameters: bytes, face: Face) -> Hello:
         return Hello(VERSION, self._challenges[face], self._me.identity.certs)
 
-    def _check_proof(self, key: PublicKey, proof: bytes, face: Face) -> None:
-        key.verify(proof, challenge_text(self._challenges[face], self._me.key.public.der))
+    async def _say_hello(self, step: Name, interest: Interest, face: Face) -> Data:
+        return make_data(interest.name, encode(Hello(VERSION, bytes(16), self._me.identity.certs)), self._me)
 
-    def _link(self, parameters: bytes, face: Face) -> Welcome:
-        link = decode(parameters, Link)
-        self._check_proof(verify_chain(link.certs).key, link.proof, face)
+    async def _knocked(self, step: Name, interest: Interest, face: Face) -> Data | None:
+        try:
+            knock = decode(interest.parameters, Knock)
+            key_for = partial(self._me.key.message_key, PublicKey(knock.key), knock.salt)
+            message = unseal(key_for(b"knock"), knock.sealed)
+        except LidcError:
+            return None
+        try:
+            welcome = (
+                self._link_back(message, knock.salt) if step == LINK else self._join(message, knock.salt)
+            )
+        except LidcError as error:
+            welcome = self._refusal(error)
+        return make_data(interest.name, seal(key_for(b"welcome"), encode(welcome), self._host), self._me)
+
+    def _refusal(self, error: LidcError) -> Welcome:
+        self._audit.refusal("a connection", str(error))
+        return Welcome(VERSION, str(error)[:1000])
+
+    def _member(self, link: Link, challenge: bytes) -> Identity:
+        verify_chain(link.certs).key.verify(link.proof, challenge_text(challenge, self._me.key.public.der))
         self._view.check_not_blocked(verify_chain(link.certs).principal.org)
         if not self._gossip.left:
             self._gossip.learn(link.introductions)
-        who = self._view.keyring.member(link.certs, self._host.now())
+        return self._view.keyring.member(link.certs, self._host.now())
+
+    def _link_back(self, parameters: bytes, challenge: bytes) -> Welcome:
+        """A link through NFD goes one way, so we make our own."""
+        who = self._member(link := decode(parameters, Link), challenge)
+        if self._gossip.left:
+            raise LidcError("it has left the overlay")
+        if link.lane == "control" and who.principal.role == "agent" and who.principal != self._me.principal:
+            self._links.dial_back(who.principal, partial(self._gossip.sync_with, who))
+        return Welcome(VERSION)
+
+    def _link(self, parameters: bytes, face: Face) -> Welcome:
+        who = self._member(link := decode(parameters, Link), self._challenges[face])
         peer = who.principal
         if link.lane == "command" and peer.role in ("agent", "user"):
             _count(self._command_links, who, face, MAX_COMMAND_LINKS_PER_ORG, "programs connected")
@@ -151,11 +188,11 @@ class Door:
         addresses = (address for cluster in ours for address in cluster.profile.addresses[:2]) if told else ()
         return Welcome(VERSION, addresses=tuple(islice(addresses, MAX_TOLD_ADDRESSES)))
 
-    def _join(self, parameters: bytes, face: Face) -> Welcome:
+    def _join(self, parameters: bytes, challenge: bytes, account: str | None = None) -> Welcome:
         join = decode(parameters, Join)
-        self._check_proof(PublicKey(join.key), join.proof, face)
-        if face.account:
-            return self._enrol(join, face.account)
+        PublicKey(join.key).verify(join.proof, challenge_text(challenge, self._me.key.public.der))
+        if account:
+            return self._enrol(join, account)
         # A join that is refused does not spend the invitation.
         with self._invitations.redeeming(join.secret, join.key) as invitation:
             if invitation.kind == "org":

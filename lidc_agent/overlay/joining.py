@@ -11,10 +11,12 @@ from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.host.clock import Host
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Network, Scope
+from lidc_agent.net.management import Commander
 from lidc_agent.overlay.archive import Archive
 from lidc_agent.overlay.gossip import MAX_SYNC_ROUNDS, batch, known_to
 from lidc_agent.overlay.records import introduce
 from lidc_agent.overlay.view import View
+from lidc_agent.protocol.calls import sealed_prefix
 from lidc_agent.protocol.codec import VERSION
 from lidc_agent.protocol.gossip import PUSH, SHELVES, SYNC
 from lidc_agent.protocol.identity import Role
@@ -92,6 +94,10 @@ async def exchange_records(greeted: Greeted, me: Credential, archive: Archive, h
     await greeted.link(me, "command")
     greeted.face.scope = Scope.PEER
     greeted.endpoint.forwarder.fib.add((), greeted.face)
+    if greeted.face.foreign:  # The inviter comes here for what does not fit in one packet.
+        await Commander(greeted.endpoint, me, host).command(
+            greeted.face, "register", sealed_prefix(me.principal)
+        )
     caller = Caller(greeted.endpoint, Transfers(greeted.endpoint, me.principal, host), me, host)
     for _ in range(MAX_SYNC_ROUNDS):
         answer = await caller.call(greeted.listener, SYNC, known_to(view, range(SHELVES - 1)))

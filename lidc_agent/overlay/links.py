@@ -16,12 +16,13 @@ from lidc_agent.channel.handshake import Greeted, greet
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.host.tasks import Changes, Tasks
+from lidc_agent.net.address import is_on_ndn
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Face, Network, Scope
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.calls import HOLD_S, sealed_prefix
 from lidc_agent.protocol.identity import Org, Principal
-from lidc_agent.protocol.links import Lane
+from lidc_agent.protocol.links import Lane, ndn_address
 from lidc_agent.trust.chain import Credential
 from lidc_agent.trust.keys import Untrusted
 
@@ -171,6 +172,18 @@ class Links:
             )
         return key in self._faces or peer not in self._view.clusters
 
+    def dial_back(self, peer: Principal, linked: Callable[[], None]) -> None:
+        """Through NFD, to a member that may not have announced itself yet."""
+
+        async def dial() -> None:
+            with suppress(LidcError):
+                await self._dial_address(peer, "control", ndn_address(peer))
+                linked()
+            self._changes.notify(peer)
+
+        if not self.is_direct(peer):
+            self._tasks.start(dial(), (peer, "control"))
+
     async def can_dial(self, peer: Principal) -> bool | None:
         """Whether a new connection to the peer's announced addresses finds it. None if that is not known yet."""
         tried_at, reached = self._trials.get(peer, (-TRIAL_STANDS_S, None))
@@ -197,6 +210,8 @@ class Links:
         causes = []
         cluster = self._view.clusters.get(peer)
         for address in cluster.profile.addresses if cluster else ():
+            if lane == "bulk" and is_on_ndn(address):
+                continue
             try:
                 await self._dial_address(peer, lane, address)
                 return

@@ -65,7 +65,7 @@ class Node:
         # Called when someone has been revoked, blocked, retired or restored, with the keys of their orgs.
         self.on_distrust: list[Callable[[set[str]], None]] = []
         self._distrusted: set[str] = set()
-        invitations = Invitations(database, host)
+        self.invitations = invitations = Invitations(database, host)
         self.view = View(self.me, host, invitations.issued)
         self._archive = Archive(database, host)
         # Before anything is served or signed, so that what was revoked stays so.
@@ -100,6 +100,10 @@ class Node:
         self.callee.serve(admin.WIDEN, self._widen)
         self.callee.serve(admin.ROUTE, self._route)
         self.callee.serve(admin.DIAL_BACK, self._dial_back)
+
+    @property
+    def has_left(self) -> bool:
+        return self._gossip.left
 
     async def lay_out(self) -> None:
         self._laid_out = self.view.summary.everyone

@@ -69,6 +69,8 @@ class Envelope(Model, frozen=True):
     sealed: bytes | None = None
     error: Text = ""
     code: Text = ""
+    # In an unsealed request, for signers that add no SignatureTime.
+    expires_at: Count | None = None
 
 
 class Parcel(Model, frozen=True):

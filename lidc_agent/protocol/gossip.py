@@ -11,7 +11,7 @@ from lidc_agent.protocol.offer import Offer
 from lidc_agent.protocol.resources import Resources
 
 MAX_RECORD_BYTES = 256 * 2**10
-MAX_APPS = 256
+MAX_APPS, MAX_ADDRESSES = 256, 8
 MAX_SHAPES, MAX_FREE_PER_SHAPE = 32, 8
 
 SHELVES = 65
@@ -20,7 +20,7 @@ Tag = Annotated[str, Meta(max_length=16)]
 Tags = Annotated[tuple[Tag, ...], Meta(max_length=8192)]
 Milliseconds = Annotated[float, Meta(ge=0, le=60_000)]
 Address = Annotated[str, Meta(max_length=260)]
-Addresses = Annotated[tuple[Address, ...], Meta(max_length=8)]
+Addresses = Annotated[tuple[Address, ...], Meta(max_length=MAX_ADDRESSES)]
 Attributes = Annotated[
     dict[Word, Scalar | Annotated[tuple[Scalar, ...], Meta(max_length=256)]], Meta(max_length=128)
 ]

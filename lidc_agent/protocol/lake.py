@@ -167,5 +167,7 @@ LIST = Call("list", "own user", After, Datasets, reply_bytes=LARGE_BYTES)
 SHARE = Call("share", "own user", Change, Described, MEDIUM_BYTES, MEDIUM_BYTES)
 REMOVE = Call("remove", "own user", Named, Nothing)
 FIND = Call("find", "agent", Find, Found, MEDIUM_BYTES, LARGE_BYTES)
+# Refused unless the callee keeps that file, and it is public.
+PUBLISHES = Call("publishes", "agent", Named, Nothing)
 READ = Call("read", "agent", Read, Opened, MEDIUM_BYTES, LARGE_BYTES)
 USER_READ = Call("read", "user", Read, Opened, MEDIUM_BYTES, LARGE_BYTES)

@@ -4,11 +4,12 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from lidc_agent.net.name import generic
+from lidc_agent.net.address import ON_NDN
+from lidc_agent.net.name import Name, generic
 from lidc_agent.protocol.calls import Nonce
 from lidc_agent.protocol.codec import Text, Versioned
 from lidc_agent.protocol.gossip import Address
-from lidc_agent.protocol.identity import Chain, Label
+from lidc_agent.protocol.identity import ORGS, Chain, Label, Principal
 
 HELLO = generic("localhop", "lidc", "hello")
 LINK = generic("localhop", "lidc", "link")
@@ -54,6 +55,23 @@ class Welcome(Versioned, frozen=True):
     above: Chain = ()
     # For a user: where their org's agents listen.
     addresses: Annotated[tuple[Address, ...], Meta(max_length=MAX_TOLD_ADDRESSES)] = ()
+
+
+class Knock(Versioned, frozen=True):
+    """A Link or a Join through NFD, where there is no TLS. It is sealed by a key made for it, and so is its Welcome."""
+
+    key: bytes
+    # Also the challenge. The dialler may choose it, as a repeat does nothing new and gets a sealed answer.
+    salt: Nonce
+    sealed: bytes
+
+
+def ndn_address(agent: Principal) -> str:
+    return ON_NDN + agent.uid
+
+
+def knock_name(address: str, step: Name) -> Name:
+    return ORGS + generic(*address.removeprefix(ON_NDN).split("/"), "knock") + step[-1:]
 
 
 def challenge_text(challenge: bytes, listener_key: bytes) -> bytes:

@@ -23,10 +23,10 @@ class Replays:
         # What came before a restore is no longer known, so it could not be told from a replay.
         self.restored_at = 0.0
 
-    def check(self, signature: Signature, org: Org, now: float) -> None:
-        signed_at = signature.time_s
+    def check(self, signature: Signature, org: Org, now: float, expires_at: int | None = None) -> None:
+        signed_at = signature.time_s if expires_at is None else expires_at - WINDOW_S
         if signed_at is None:
-            raise Untrusted("the request has no SignatureTime")
+            raise Untrusted("the request needs `expires_at` in its parameters, or a SignatureTime")
         if abs(signed_at - now) > WINDOW_S:
             raise Untrusted(
                 f"the request was signed at {format_time(signed_at)}, and the clock here says "

@@ -1,0 +1,119 @@
+"""The client of the LIDC paper's own implementation. It has no certificate, so the agent signs for it as a guest."""
+
+import asyncio
+import re
+from collections.abc import Callable
+from hashlib import sha256
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+from msgspec.structs import replace
+
+from lidc_agent.client import following, submitting
+from lidc_agent.client.session import Session
+from lidc_agent.errors import LidcError
+from lidc_agent.folder.ndn import Guest
+from lidc_agent.net.name import encode, generic
+from lidc_agent.net.packet import Interest
+from lidc_agent.protocol import jobs, lake
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.offer import FILE_TYPES, Offer
+from lidc_agent.protocol.request import (
+    COMPUTE,
+    Request,
+    app_request,
+    check_job_id,
+    job_id,
+    with_params,
+    with_setting,
+)
+from lidc_agent.units import parse_mib
+
+OF_STATUS = COMPUTE + generic("status")
+NAMED_OUTPUTS = 3
+_Short = Annotated[str, Meta(max_length=200)]
+
+
+class _Asked(msgspec.Struct, frozen=True):
+    application: _Short = ""
+    sample_experiment: _Short = ""
+    # In GiB.
+    mem: _Short | int | None = None
+    cpu: _Short | int | None = None
+    job_name: _Short = ""
+
+
+def is_papers(interest: Interest) -> bool:
+    return interest.name[:-1] in (COMPUTE, OF_STATUS) and interest.parameters.startswith(b"{")
+
+
+class Reception:
+    def __init__(self, guest: Guest, session: Session, unfinished: Callable[[Principal], int]) -> None:
+        self.session = session
+        self._guest = guest
+        self._unfinished = unfinished
+        self._submitting = asyncio.Lock()
+
+    async def answer(self, interest: Interest) -> bytes:
+        """JSON or, as from the paper's gateway, the plain text of an error."""
+        try:
+            asked = msgspec.json.decode(interest.parameters, type=_Asked)
+            if interest.name[:-1] == OF_STATUS:
+                return msgspec.json.encode(await self._status(asked))
+            async with self._submitting:
+                name = await self._submit(asked, sha256(encode(interest.name)).digest())
+            return msgspec.json.encode({"message": "Job created successfully", "name": name})
+        except (LidcError, ValueError, RecursionError, msgspec.DecodeError) as error:
+            return str(error)[:1000].encode(errors="replace")
+
+    async def _submit(self, asked: _Asked, request_id: bytes) -> str:
+        session, guest = self.session, self._guest
+        apps = {name.lower(): app for name, app in guest.apps.items()}
+        if (app := apps.get(asked.application.lower())) is None:
+            raise LidcError(f"`application` must be one of: {', '.join(guest.apps)}")
+        request = app_request(app)
+        offer = (await session.call(jobs.OFFERS, jobs.AppQuery(request.app, request.version))).offers[0]
+        for key, text in (("cpu", asked.cpu), ("mem", asked.mem and f"{asked.mem}GiB")):
+            request = request if text is None else with_setting(request, key, str(text))
+        size = request.resources(offer.resources)
+        if size.cpu > guest.cpu or size.memory_mib > parse_mib(guest.mem):
+            raise LidcError(f"a guest's job may have {guest.cpu} CPUs and {guest.mem}")
+        if self._unfinished(session.me.principal) >= guest.jobs:
+            repeated = job_id((await session.agent()).principal, session.me.key.public.der, request_id)
+            try:
+                return (await following.status(session, repeated)).id
+            except LidcError:
+                raise LidcError(f"guests may have {guest.jobs} unfinished jobs; try again later") from None
+        request = replace(
+            _with_sample(request, offer, asked.sample_experiment),
+            cpu=size.cpu,
+            memory_mib=size.memory_mib,
+            require=guest.require or f'TARGET.Org == "{session.me.principal.org.name}"',
+        )
+        return (await submitting.send(session, request, request_id=request_id)).id
+
+    async def _status(self, asked: _Asked) -> dict[str, str]:
+        if not asked.job_name:
+            raise LidcError("`job_name` is required")
+        found = await following.status(self.session, check_job_id(asked.job_name))
+        if found.state != "Completed" or found.result is None:
+            return {"status": found.state}
+        # A guest has no key that a result could be sealed to.
+        await self.session.call(
+            lake.SHARE, lake.Change(found.result.rpartition("/v=")[0] or found.result, public=True)
+        )
+        names = ", ".join(name for name in found.outputs[:NAMED_OUTPUTS]) or found.result
+        return {"message": f"Job completed successfully. Result available at {names}", "status": found.state}
+
+
+def _with_sample(request: Request, offer: Offer, sample: str) -> Request:
+    """It is the app's first parameter that must be given. It can never name a dataset: the app's own rule does that."""
+    if not sample:
+        return request
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", sample):
+        raise LidcError("`sample_experiment` may have only letters, digits, '.', '_' and '-'")
+    for name, param in offer.params.items():
+        if not param.optional and param.default is None and (param.accession or param.type not in FILE_TYPES):
+            return with_params(request, [(name, sample)])
+    raise LidcError(f"{offer} takes no `sample_experiment`")

@@ -1,0 +1,210 @@
+"""Public files as any NDN program fetches them: found by their metadata, and read in signed segments."""
+
+import asyncio
+from collections import OrderedDict
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from hashlib import sha256
+from typing import NamedTuple
+
+from lidc_agent.channel.callee import Asked
+from lidc_agent.errors import LidcError
+from lidc_agent.host.clock import monotonic
+from lidc_agent.host.tasks import Turnstiles
+from lidc_agent.lake.contents import Content, Contents
+from lidc_agent.lake.finding import Finder
+from lidc_agent.lake.store import Store
+from lidc_agent.net import name as names
+from lidc_agent.net import tlv
+from lidc_agent.net.face import Face
+from lidc_agent.net.name import Name
+from lidc_agent.net.packet import Data, Interest, make_data, parse_data
+from lidc_agent.overlay.node import Node
+from lidc_agent.protocol import lake
+from lidc_agent.protocol.calls import Nothing
+from lidc_agent.protocol.data import CHUNK_BYTES, DATA, DataName
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.lake import Named
+from lidc_agent.trust.chain import Identity
+
+METADATA = tlv.element(names.KEYWORD, b"metadata")
+# Leaves room for the longest name, a signature and a link's headers.
+SEGMENT_BYTES = 7000
+SEGMENT_FRESH_MS, METADATA_FRESH_MS = 3_600_000, 10
+CACHED_CHUNKS, CACHED_SEGMENTS, KNOWN_KEEPERS = 8, 2048, 1024
+KEEPER_STANDS_S, ASK_S, MAX_SEARCHES = 10.0, 2.0, 16
+
+
+class _Wanted(NamedTuple):
+    dataset: DataName
+    # None for the metadata.
+    segment: int | None
+
+
+class Public:
+    def __init__(self, node: Node, store: Store, contents: Contents, finder: Finder) -> None:
+        self._node = node
+        self._store = store
+        self._contents = contents
+        self._finder = finder
+        self._chunks: OrderedDict[bytes, bytes] = OrderedDict()
+        self._reading, self._searching, self._searches = Turnstiles(), Turnstiles(), 0
+        # Of other agents' datasets.
+        self._keepers: OrderedDict[DataName, tuple[Principal, float]] = OrderedDict()
+        self._segments: OrderedDict[tuple[Principal, Name], Data] = OrderedDict()
+        self._certificates: dict[Name, Data] = {}
+        node.endpoint.serve(DATA, self._serve)
+        node.callee.serve(lake.PUBLISHES, self._publishes)
+        self._show(node.credential.identity)
+
+    async def _serve(self, interest: Interest, face: Face) -> Data | None:
+        try:
+            wanted = _read(interest)
+            if found := await self._store.public(wanted.dataset):
+                return await self._produce(wanted, *found)
+            # One with a hint was sent here by another agent, and goes no further.
+            return None if interest.hint == self._node.me.prefix else await self._pass_on(interest, wanted)
+        except (LidcError, OSError):
+            return None
+
+    async def _produce(self, wanted: _Wanted, version: int, content: Content) -> Data | None:
+        node, size = self._node, content.listing.size_bytes
+        versioned, first = replace(wanted.dataset, version=version).name, names.numbered(names.SEGMENT, 0)
+        if wanted.segment is None:
+            self._show(node.credential.identity)
+            name = (
+                *wanted.dataset.name,
+                METADATA,
+                *names.numbered(names.VERSION, int(node.host.now() * 1000)),
+                *first,
+            )
+            return make_data(name, names.encode(versioned), node.credential, first, METADATA_FRESH_MS)
+        if wanted.segment > (last := max(size - 1, 0) // SEGMENT_BYTES):
+            return None
+        at, pieces = wanted.segment * SEGMENT_BYTES, []
+        end = min(at + SEGMENT_BYTES, size)
+        while at < end:
+            number, offset = divmod(at, CHUNK_BYTES)
+            pieces.append((await self._chunk(content, number))[offset : offset + end - at])
+            at += len(pieces[-1])
+        name, final = (
+            versioned + names.numbered(names.SEGMENT, wanted.segment),
+            names.numbered(names.SEGMENT, last),
+        )
+        return make_data(name, b"".join(pieces), node.credential, final, SEGMENT_FRESH_MS)
+
+    async def _chunk(self, content: Content, number: int) -> bytes:
+        """Checked, since we sign it, and a file that is published in place can change."""
+        [entry], offset = content.listing.entries, number * CHUNK_BYTES
+        digest = entry.chunks[32 * number : 32 * (number + 1)]
+        async with self._reading.turn(None):
+            if digest not in self._chunks:
+                chunk = await self._contents.reader(content)(
+                    offset, min(CHUNK_BYTES, entry.size_bytes - offset)
+                )
+                if (await asyncio.to_thread(sha256, chunk)).digest() != digest:
+                    raise LidcError("the file has changed")
+                self._chunks[digest] = chunk
+                if len(self._chunks) > CACHED_CHUNKS:
+                    self._chunks.popitem(last=False)
+            self._chunks.move_to_end(digest)
+            return self._chunks[digest]
+
+    async def _pass_on(self, interest: Interest, wanted: _Wanted) -> Data | None:
+        node, keeper = self._node, await self._keeper(wanted.dataset)
+        if cached := self._segments.get((keeper, interest.name)):
+            return cached
+        await node.reach(keeper)
+        if not (cluster := node.view.clusters.get(keeper)):
+            return None
+        self._show(cluster.identity)
+        if (data := await node.callee.pass_on(interest, keeper)) and data.name == interest.name:
+            cluster.identity.verify(data.signature)
+            self._segments[keeper, data.name] = data
+            if len(self._segments) > CACHED_SEGMENTS:
+                self._segments.popitem(last=False)
+        return data
+
+    async def _keeper(self, dataset: DataName) -> Principal:
+        async with self._searching.turn(dataset):
+            keeper, until = self._keepers.get(dataset, (self._node.me, 0))
+            if monotonic() >= until:
+                self._keepers.pop(dataset, None)
+                self._keepers[dataset] = (
+                    (keeper := await self._search(dataset)),
+                    monotonic() + KEEPER_STANDS_S,
+                )
+                if len(self._keepers) > KNOWN_KEEPERS:
+                    self._keepers.popitem(last=False)
+        if keeper == self._node.me:
+            raise LidcError("no cluster publishes it")
+        return keeper
+
+    async def _search(self, dataset: DataName) -> Principal:
+        """Ourselves if no other has it. Anyone can ask for any name, so few searches run at once."""
+        node, org = self._node, self._finder.org_named(dataset.org)
+        if self._searches >= MAX_SEARCHES:
+            raise LidcError("too many searches are under way")
+
+        async def ask(peer: Principal) -> Principal:
+            await node.call(peer, lake.PUBLISHES, Named(str(dataset)), timeout_s=ASK_S)
+            return peer
+
+        peers = (peer for peer in node.view.clusters if peer.org == org and peer != node.me)
+        asking = [asyncio.create_task(ask(peer)) for peer in filter(node.view.is_usable, peers)]
+        self._searches += 1
+        try:
+            for answer in asyncio.as_completed(asking):
+                with suppress(LidcError):
+                    return await answer
+            return node.me
+        finally:
+            self._searches -= 1
+            for task in asking:
+                task.cancel()
+            await asyncio.gather(*asking, return_exceptions=True)
+
+    async def _publishes(self, asked: Asked[Named]) -> Nothing:
+        if not await self._store.public(DataName.parse(asked.body.name)):
+            raise LidcError(f"{self._node.me} publishes no such file")
+        return Nothing()
+
+    def _show(self, signer: Identity) -> None:
+        """Serves the certificates with which a reader can check that agent's segments."""
+        for certificate in signer.chain:
+            if (key := certificate.name[:-2]) not in self._certificates:
+                self._node.endpoint.serve(key, partial(self._certificate, key))
+            elif self._certificates[key].name == certificate.name:
+                continue
+            self._certificates[key] = parse_data(certificate.wire)
+
+    async def _certificate(self, key: Name, interest: Interest, face: Face) -> Data | None:
+        data = self._certificates[key]
+        return (
+            data
+            if data.name[: len(interest.name) if interest.can_be_prefix else None] == interest.name
+            else None
+        )
+
+
+def _read(interest: Interest) -> _Wanted:
+    """NAME[/v=N]/32=metadata, NAME/v=N/seg=K, or a prefix of the first segment."""
+    rest, segment, version = list(interest.name[len(DATA) :]), None, None
+    if rest and rest[-1][0] == names.SEGMENT:
+        segment = names.number_of(rest.pop(), names.SEGMENT)
+    elif not interest.can_be_prefix:
+        raise LidcError("it names no segment")
+    elif rest[-1:] == [METADATA]:
+        rest.pop()
+    else:
+        segment = 0
+    if rest and rest[-1][0] == names.VERSION:
+        version = names.number_of(rest.pop(), names.VERSION)
+    org, *path = map(names.text_of, rest or names.generic(""))
+    dataset = DataName.parse(str(DataName(org, "/".join(path), version)))
+    if dataset.name != interest.name[: len(dataset.name)] or (
+        version is None and interest.name[-1][0] == names.SEGMENT
+    ):
+        raise LidcError("it is not the name of a dataset")
+    return _Wanted(dataset, segment)
