@@ -155,7 +155,10 @@ class Callee:
             raise LidcError(f"{self._me.principal} takes no {verb[:40]!r} request from this {by.role}")
         call, handler = self._handlers[verb, by.role]
         if call.caller.startswith("own") and by.org != self._me.principal.org:
-            raise Untrusted(f"{self._me.principal} takes this request only from its own org's {by.role}s")
+            hint = "; name your own agent in `home`" * (envelope.sealed is None)
+            raise Untrusted(
+                f"{self._me.principal} takes this request only from its own org's {by.role}s{hint}"
+            )
         if call.caller == "admin" and signer.key.der != self._me.key.public.der:
             raise Untrusted(f"only the admin of {self._me.principal} may ask that")
         if envelope.sealed is None and (by.role != "user" or prefix not in (COMPUTE, STATUS)):

@@ -25,8 +25,8 @@ from lidc_agent.protocol.identity import Principal
 WINDOW = 64
 PATIENCE_S = 15.0
 _IN, _OUT = b"in\0\0", b"out\0"
-# The first byte each way. The user ends its bytes; the runner ends its own, has more, or wants its slot back.
-_END, _MORE, _ASKED_BACK = 1, 2, 4
+# The first byte. Either ends its bytes; the runner has more, or wants its slot back; the user has tasks there.
+_END, _MORE, _ASKED_BACK, _BUSY = 1, 2, 4, 8
 
 
 def pipe_prefix(runner: Principal) -> names.Name:
@@ -37,7 +37,7 @@ class PipeEnd:
     """The runner's. An answer is sealed once and kept, so no nonce is used for two messages."""
 
     def __init__(self, hatch: Hatch, ticket: Ticket) -> None:
-        self.ticket, self.heard_at = ticket, monotonic()
+        self.ticket, self.heard_at, self.is_busy = ticket, monotonic(), False
         self._hatch = hatch
         self._cipher = AESGCM(ticket.key)
         self._answers: dict[int, asyncio.Future[bytes]] = {}
@@ -50,8 +50,9 @@ class PipeEnd:
         return bool(self._answers)
 
     def ask_to_close(self) -> None:
-        self._flags = _ASKED_BACK
-        self._answer(self._next_out)
+        if not self._flags:
+            self._flags = _ASKED_BACK
+            self._answer(self._next_out)
 
     async def exchange(self, number: int, sealed: bytes) -> bytes | None:
         if number not in self._answers:
@@ -62,7 +63,9 @@ class PipeEnd:
             self._answers.pop(number - 2 * WINDOW, None)
             while (message := self._early.pop(self._next_in, None)) is not None:
                 self._next_in += 1
-                self._hatch.write(message[1:], end=message[:1] == bytes([_END]))
+                flags = int.from_bytes(message[:1])
+                self.is_busy = bool(flags & _BUSY)
+                self._hatch.write(message[1:], end=bool(flags & _END))
             self._answer(self._next_in - 1 - WINDOW // 2)
         answer = self._answers[number]
         if not answer.done():
@@ -123,10 +126,12 @@ class Pipe:
         ticket: Ticket,
         on_bytes: Callable[[bytes], None],
         on_asked_back: Callable[[], None],
+        is_busy: Callable[[], object],
     ) -> None:
         # Set when the runner's bytes have ended, or to why the pipe broke.
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._express, self._on_bytes, self._on_asked_back = express, on_bytes, on_asked_back
+        self._is_busy = is_busy
         self._name, self._cipher = pipe_prefix(runner) + names.generic(ticket.id.hex()), AESGCM(ticket.key)
         self._tasks = Tasks()
         self._unsent, self._ending = bytearray(), False
@@ -158,7 +163,8 @@ class Pipe:
             )
             del self._unsent[:NARROW_PIECE_BYTES]
             self._ending &= not last
-            sealed = self._cipher.encrypt(_IN + self._sent.to_bytes(8), bytes([_END * last]) + piece, None)
+            flags = _END * last | _BUSY * bool(self._is_busy())
+            sealed = self._cipher.encrypt(_IN + self._sent.to_bytes(8), bytes([flags]) + piece, None)
             self._tasks.start(self._exchange(self._sent, sealed))
             self._sent += 1
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from msgspec.structs import replace
 
 from lidc_agent.cli.connect import in_session
 from lidc_agent.cli.jobs import follow, out_option, show_job
@@ -18,7 +19,7 @@ from lidc_agent.client import following, submitting
 from lidc_agent.client.session import Session
 from lidc_agent.client.typed import as_gang, typed_request
 from lidc_agent.errors import LidcError, UsageError
-from lidc_agent.protocol.jobs import Status, Verdicts
+from lidc_agent.protocol.jobs import Status, Trial, Verdicts
 from lidc_agent.protocol.request import Request
 
 LOG_TAIL_LINES = 10
@@ -180,7 +181,7 @@ def submit(as_json: bool, dry_run: bool, each: tuple[str, ...], **typed: Any) ->
             show_json({"clusters": list(map(verdict_json, found.clusters))})
         else:
             show_verdicts(found.clusters)
-        sys.exit(all(verdict.side for verdict in found.clusters))
+        sys.exit(all(verdict.side for verdict in found.clusters) or not _has_set(request))
     if as_json:
         show_job(found, as_json)
     else:
@@ -235,6 +236,17 @@ def run(as_json: bool, out: Path | None, each: tuple[str, ...], **typed: Any) ->
     if found.state != "Completed":
         tell(f"lidc: job {job_id} {'failed' if found.state == 'Failed' else 'ended'}: {found.reason}")
         sys.exit(1)
+
+
+def _has_set(request: Request) -> bool:
+    if request.gang is None:
+        return True
+    from lidc_agent.client.finding import find
+
+    query, trial = request.gang.query, Trial(replace(request, params={}, gang=None))
+    found = in_session(lambda session: find(session, query, trial, 5))
+    tell(f"Its set: {', '.join(found.clusters) or 'none meets its conditions'}.")
+    return bool(found.clusters)
 
 
 def _tell_advice(found: Status) -> None:

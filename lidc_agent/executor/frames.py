@@ -10,7 +10,10 @@ import msgpack
 MAX_FRAME_BYTES = 2**28
 _HEAD = struct.Struct("!BQI")
 _PLAIN: tuple[Any, ...] = (int, float, str, bytes, list, dict)
-_TUPLE, _SET, _LONG = range(3)
+_KINDS: tuple[Any, ...] = (tuple, set, frozenset)
+_LONG = len(_KINDS)
+# An item of one byte can take 70 in memory.
+MAX_PLAIN_ITEMS = 2**23
 
 
 class Kind(IntEnum):
@@ -20,8 +23,8 @@ class Kind(IntEnum):
     # Like TASK, and its start is told.
     WATCHED_TASK = 2
     KILL = 3
-    # From it. Its first frame is its Python's version, and then comes READY or the FAILED of its set-up.
-    VERSION = 4
+    # From it. Its first frame only says that it is there, and then comes READY or the FAILED of its set-up.
+    HELLO = 4
     READY = 5
     RUNNING = 6
     FINISHED = 7
@@ -63,12 +66,29 @@ def pack_plain(value: object) -> bytes:
 
 
 def unpack_plain(packed: bytes) -> Any:
-    return msgpack.unpackb(packed, strict_map_key=False, list_hook=_marked, unicode_errors="surrogatepass")
+    left = MAX_PLAIN_ITEMS
+
+    def counted(items: Any) -> Any:
+        nonlocal left
+        if (left := left - len(items) - 1) < 0:
+            raise ValueError(f"plain data may have {MAX_PLAIN_ITEMS:,} items")
+        return items
+
+    return msgpack.unpackb(
+        packed,
+        strict_map_key=False,
+        list_hook=lambda items: _marked(counted(items)),
+        object_hook=counted,
+        max_array_len=MAX_PLAIN_ITEMS,
+        max_map_len=MAX_PLAIN_ITEMS,
+        unicode_errors="surrogatepass",
+    )
 
 
 def _plainer(value: Any) -> object:
-    if isinstance(value, (tuple, set, frozenset)):
-        return [msgpack.ExtType(_TUPLE if isinstance(value, tuple) else _SET, b""), *value]
+    for code, kind in enumerate(_KINDS):
+        if isinstance(value, kind):
+            return [msgpack.ExtType(code, b""), *value]
     if isinstance(value, int) and value.bit_length() > 63:
         return [msgpack.ExtType(_LONG, b""), hex(value)]
     for kind in _PLAIN:
@@ -81,4 +101,4 @@ def _marked(items: list[Any]) -> object:
     if not (items and isinstance(items[0], msgpack.ExtType)):
         return items
     code, rest = items[0].code, items[1:]
-    return tuple(rest) if code == _TUPLE else set(rest) if code == _SET else int(rest[0], 16)
+    return int(rest[0], 16) if code == _LONG else _KINDS[code](rest)

@@ -50,7 +50,7 @@ class Worker:
 
     def run(self) -> None:
         signal.signal(signal.SIGUSR1, self._interrupt)
-        self._send(frame(Kind.VERSION, 100 * sys.version_info[0] + sys.version_info[1]))
+        self._send(frame(Kind.HELLO, 0))
         threading.Thread(target=self._listen, daemon=True).start()
         _, pickles, body = self._tasks.get()
         self._pickles = bool(pickles)

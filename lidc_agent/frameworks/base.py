@@ -1,6 +1,9 @@
 """What Framework and Pool share: their options, and a driver on a thread of its own."""
 
+import concurrent.futures.thread  # noqa: F401  (so that its exit hook comes after ours)
 import os
+import threading
+import weakref
 from collections.abc import Callable, Iterable
 from typing import TypedDict
 
@@ -43,6 +46,12 @@ def pickled(value: object) -> bytes:
     return body
 
 
+def at_exit(close: Callable[[], object]) -> None:
+    """As the standard executors do it. By the time of `atexit`, the event loop can start no more threads."""
+    method = weakref.WeakMethod(close)
+    threading._register_atexit(lambda: (method() or bool)())  # type: ignore[attr-defined]
+
+
 class Running:
     def __init__(
         self,
@@ -72,7 +81,7 @@ class Running:
         terms = Terms(
             pickled(executor),
             orgs,
-            parse_duration(options.get("idle", "30s")),
+            parse_duration(str(options.get("idle", "30s"))),
             tells_starts,
             on_offer,
             on_update,

@@ -1,5 +1,6 @@
 """The executor as a zip application, so that a cluster's Python needs nothing installed."""
 
+import sys
 import zipfile
 from pathlib import Path
 
@@ -10,12 +11,20 @@ from lidc_agent import executor
 
 # msgpack without its compiled part falls back on plain Python.
 _PACKAGES = {"lidc_executor": executor, "cloudpickle": cloudpickle, "msgpack": msgpack}
+# In words that any Python can read.
+_MAIN = f"""import sys
+if sys.version_info[:2] != {sys.version_info[:2]}:
+    told = "it runs Python %d.%d, and this program %d.%d; they must be the same"
+    sys.exit(told % (sys.version_info[:2] + {sys.version_info[:2]}))
+from lidc_executor.worker import main
+main()
+"""
 
 
 def write_bundle(folder: Path) -> Path:
     """The same bytes each time, so that it is uploaded and cached once."""
     with zipfile.ZipFile(path := folder / "executor.pyz", "w") as bundle:
-        bundle.writestr(zipfile.ZipInfo("__main__.py"), "from lidc_executor.worker import main\nmain()\n")
+        bundle.writestr(zipfile.ZipInfo("__main__.py"), _MAIN)
         for name, package in _PACKAGES.items():
             for source in sorted(Path(package.__path__[0]).glob("*.py")):
                 bundle.writestr(

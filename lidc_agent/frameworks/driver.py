@@ -28,6 +28,7 @@ from lidc_agent.protocol.request import Request
 FALSE_STARTS = 2
 # Once there has been an executor, how long it may last that no cluster would take one.
 PATIENCE_S = 60.0
+CHECK_EVERY_S = 20.0
 
 
 class Driver:
@@ -92,10 +93,12 @@ class Driver:
             while self._wanted > len(self.slots):
                 submitted = self._session.patiently(self._submit) if self._has_worked else self._submit()
                 await self._await_offers((await submitted).id)
-        except LidcError as error:
+        except Exception as error:  # Or its futures would wait for ever.
             if not self.slots:
                 self._wanted = 0
-                self._on_error(error)
+                self._on_error(
+                    error if isinstance(error, LidcError) else LidcError(f"no executor: {error!r}")
+                )
 
     async def _submit(self) -> Status:
         """Raises with each cluster's reason if none would take it."""
@@ -104,23 +107,31 @@ class Driver:
             with tempfile.TemporaryDirectory() as folder:
                 program = await datasets.upload(session, await asyncio.to_thread(write_bundle, Path(folder)))
             self._request = replace(self._request, params={"program": (str(program.name),)})
+        while refusal := await self._refusal():
+            if not self._has_worked or monotonic() - began > PATIENCE_S:
+                self._unfit.clear()
+                raise LidcError(refusal)
+            await asyncio.sleep(2)
+        return await submitting.send(session, self._narrowed())
+
+    def _narrowed(self) -> Request:
         rules = [f"({self._request.require})"] * bool(self._request.require)
-        request = replace(
+        return replace(
             self._request, require=" && ".join(rules + [f'TARGET.Cluster != "{c}"' for c in self._unfit])
         )
-        while not self.slots:
-            verdicts = (await submitting.dry_run(session, request)).clusters
-            if not all(verdict.side for verdict in verdicts):
-                break
-            if not self._has_worked or monotonic() - began > PATIENCE_S:
-                causes = [f"{v.cluster}: {self._unfit.get(v.cluster) or sentence(v)}" for v in verdicts[:5]]
-                self._unfit.clear()
-                raise LidcError(printable(f"no cluster will run an executor. {'; '.join(causes)}"))
-            await asyncio.sleep(2)
-        return await submitting.send(session, request)
+
+    async def _refusal(self) -> str | None:
+        """If it has no executor, and no cluster would run one."""
+        if self.slots:
+            return None
+        verdicts = (await submitting.dry_run(self._session, self._narrowed())).clusters
+        causes = "; ".join(f"{v.cluster}: {self._unfit.get(v.cluster) or sentence(v)}" for v in verdicts[:5])
+        return (
+            printable(f"no cluster will run an executor. {causes}") if all(v.side for v in verdicts) else None
+        )
 
     async def _await_offers(self, job: str) -> None:
-        session, unfit = self._session, len(self._unfit)
+        session, unfit, checked_at = self._session, len(self._unfit), monotonic()
         try:
             while self._wanted > len(self.slots) and len(self._unfit) == unfit:
                 offered = await session.patiently(partial(session.call, NEXT_OFFER, OfJob(job)))
@@ -128,6 +139,10 @@ class Driver:
                     return
                 if offered.slot and await self._offer(job, offered):
                     return
+                if monotonic() - checked_at > CHECK_EVERY_S:
+                    checked_at = monotonic()
+                    if await session.patiently(self._refusal):
+                        return
         finally:
             if job not in self.slots:
                 with suppress(LidcError):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self, Unpack
 
 from lidc_agent.errors import LidcError
-from lidc_agent.frameworks.base import Options, Running, pickled
+from lidc_agent.frameworks.base import Options, Running, at_exit, pickled
 from lidc_agent.frameworks.events import Offer, Update
 
 
@@ -23,6 +23,7 @@ class Framework:
         self._running = Running(executor, options, True, put, put, put)
         self._soon, self._driver = self._running.looping.soon, self._running.driver
         self._soon(self._driver.want, slots)
+        at_exit(self._running.close)
 
     def __enter__(self) -> Self:
         return self

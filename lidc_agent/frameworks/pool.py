@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeVar, Unpack
 
 from lidc_agent.errors import LidcError
-from lidc_agent.frameworks.base import Options, Running, pickled
+from lidc_agent.frameworks.base import Options, Running, at_exit, pickled
 from lidc_agent.frameworks.events import Offer, Update
 from lidc_agent.host.clock import monotonic
 
@@ -53,6 +53,9 @@ class Pool(Executor):
             self._failed,
         )
         self._driver = self._running.driver
+        self._closer = threading.Thread(target=self._close_when_done, name="lidc-pool", daemon=True)
+        self._closer.start()
+        at_exit(self.shutdown)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         task = _Task(pickled((fn, args, kwargs)))
@@ -69,10 +72,8 @@ class Pool(Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         with self._state:
-            first, self._shut = not self._shut, True
-            if first:
-                self._closer = threading.Thread(target=self._close_when_done, name="lidc-pool")
-                self._closer.start()
+            self._shut = True
+            self._state.notify_all()
         for task in self._queue.copy() if cancel_futures else ():
             task.future.cancel()
         if wait:
@@ -80,13 +81,13 @@ class Pool(Executor):
 
     def _close_when_done(self) -> None:
         with self._state:
-            self._state.wait_for(lambda: not self._unfinished)
+            self._state.wait_for(lambda: self._shut and not self._unfinished)
         self._running.close()
 
     def _done(self, future: Future[Any]) -> None:
         with self._state:
             self._unfinished -= 1
-            if not self._unfinished:
+            if self._shut and not self._unfinished:
                 self._state.notify_all()
 
     def _wake(self) -> None:

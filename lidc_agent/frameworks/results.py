@@ -3,6 +3,7 @@
 import builtins
 import pickle
 import re
+from contextlib import suppress
 
 import msgspec
 
@@ -42,8 +43,10 @@ def _unpickled(pickled: bytes) -> Exception | None:
 
 
 def _built_in(name: str, text: str) -> Exception | None:
+    """Or the nearest of its base classes that can be made from a text."""
     kind = getattr(builtins, name, None)
-    try:
-        return kind(text) if isinstance(kind, type) and issubclass(kind, Exception) else None
-    except TypeError:
-        return None
+    for base in kind.__mro__ if isinstance(kind, type) else ():
+        with suppress(TypeError):
+            if issubclass(base, Exception):
+                return base(text)
+    return None

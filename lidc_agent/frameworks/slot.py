@@ -1,7 +1,6 @@
 """One executor, from the offer of its slot to its end."""
 
 import asyncio
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -103,8 +102,9 @@ class Slot:
         return reason
 
     def lose_tasks(self, reason: str) -> None:
-        tasks, self.tasks = self.tasks, {}
-        for task in tasks.values():
+        tasks = list(self.tasks.values())
+        self.tasks.clear()
+        for task in tasks:
             error = LidcError(printable(f"the executor {self.job} on {self.cluster} was lost: {reason}"))
             self._terms.on_update(Update(task=task, state="lost", executor=self.job, error=error))
 
@@ -118,7 +118,14 @@ class Slot:
                 await asyncio.sleep(0.1)
 
     async def _use(self, ticket: Ticket) -> None:
-        self._pipe = Pipe(self._session.express, self._runner.principal, ticket, self._came, self._ask_back)
+        self._pipe = Pipe(
+            self._session.express,
+            self._runner.principal,
+            ticket,
+            self._came,
+            self._ask_back,
+            self.tasks.__len__,
+        )
         self._pipe.write(b"".join(self._unsent))
         await asyncio.wait([self._pipe.ended, self._leaving], return_when=asyncio.FIRST_COMPLETED)
         self._withdraw_offer()
@@ -133,8 +140,14 @@ class Slot:
             async with asyncio.timeout(PARTING_S):
                 async for status in following.changes(self._session, self.job):
                     if status.state in FINAL:
-                        return asked or f"{status.reason}; `lidc logs {self.job}` may say more"
+                        return asked or f"{status.reason}{await self._last_words()}"
         return asked or "it ended without a word"
+
+    async def _last_words(self) -> str:
+        if self.is_ready:
+            return f"; `lidc logs {self.job}` may say more"
+        page = await anext(following.logs(self._session, self.job, False), b"")
+        return ": " * bool(page) + page.decode(errors="replace").strip().rpartition("\n")[2][:300]
 
     def _write(self, content: bytes) -> None:
         if self._pipe:
@@ -160,12 +173,7 @@ class Slot:
             self.give_back(f"what it sent is malformed: {error}")
 
     def _take(self, kind: Kind, number: int, body: bytes) -> None:
-        if kind == Kind.VERSION:
-            if (theirs := divmod(number, 100)) != sys.version_info[:2]:
-                self.unfit = "it runs Python {}.{}, and this program {}.{}; they must be the same".format(
-                    *theirs, *sys.version_info[:2]
-                )
-        elif self.unfit:
+        if self.unfit:
             pass
         elif not self.is_ready and kind == Kind.FAILED:
             self.unfit = f"the executor could not be set up: {self._update(kind, None, body).error!r}"

@@ -71,7 +71,9 @@ class Gangs:
             if part.state == "Cancelled":
                 return Disbanded("cancelled", f"{where}, was cancelled")
             if part.state == "Failed":
-                outcome: Outcome = "failed" if part.by_program else "lost"
+                outcome: Outcome = (
+                    "failed" if part.by_program else "lost" if part.attempt or not runners else "withdrawn"
+                )
                 return Disbanded(outcome, f"{where}: {part.reason[:2000]}", part.exit_code, failed_at=runners)
             if late_s and part.state == "Pending":
                 told = f"{where}, had not started within {format_duration(late_s)}: {part.reason[:2000]}"

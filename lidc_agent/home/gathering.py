@@ -1,10 +1,12 @@
 """Getting a gang a reservation at each cluster of a set, and granting them all at once.
 
 While it waits for its turn at one cluster, a gang holds room only at those that come before it in the order of tags.
-That order is the same at every home, so gangs never wait for each other in a circle.
+That order is the same at every home, so gangs never wait for each other in a circle. Room that is held is idle, so a
+gang that has held it in vain does without for a while, and holds it for longer the next time.
 """
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
@@ -21,12 +23,13 @@ from lidc_agent.overlay.layout import tag
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import Note
-from lidc_agent.protocol.placement import PROLONG, RESERVATION_S, Reservation
+from lidc_agent.protocol.placement import LONGEST_HOLD_S, PROLONG, RESERVATION_S, Reservation
 from lidc_agent.protocol.request import job_id
 from lidc_agent.protocol.sets import Part
 from lidc_agent.trust.chain import Identity
 
 PROLONG_EVERY_S = RESERVATION_S / 3
+FIRST_HOLD_S, RESTS_TIMES = 60.0, 4
 # Counted, not timed, so that a simulation repeats. It comes to some tenths of a second.
 SEARCH_TURNS = 100
 
@@ -36,6 +39,11 @@ class _Muster:
     members: list[Principal] = field(default_factory=list)
     held: dict[Principal, Reservation] = field(default_factory=dict)
     prolonged_at: float = 0.0
+    # Where it waits for its turn.
+    blocked: Principal | None = None
+    held_since: float = 0.0
+    hold_s: float = FIRST_HOLD_S
+    rests_until: float = 0.0
     # By whether it was of the clusters with room: the last pool, and the set found in it or why there is none.
     searches: dict[bool, tuple[object, list[Principal] | str]] = field(default_factory=dict)
 
@@ -57,9 +65,17 @@ class Gatherer:
     def let_go(self, line: Line) -> None:
         self._keep(self._musters.pop(line, _Muster()), ())
 
+    def passes(self, line: Line, peer: Principal) -> bool:
+        """Whether it is a gang's line that would make no use of its turn there."""
+        return line in self._musters and self._musters[line].blocked != peer
+
     async def gather(self, line: Line, job: Job, candidates: list[Candidate]) -> tuple[float, str]:
         """One step. Returns how long to wait before the next, and why."""
         muster, called = self._musters.setdefault(line, _Muster()), line.called_to and line.called_to[0]
+        if muster.held and monotonic() - muster.held_since >= muster.hold_s:
+            muster.rests_until = monotonic() + RESTS_TIMES * muster.hold_s
+            muster.hold_s = min(2 * muster.hold_s, LONGEST_HOLD_S - RESERVATION_S)
+            self._keep(muster, ())
         await self._prolong(muster)
         busy = {peer for (peer, _), found in line.refusals.items() if found.refusal.busy}
         pool = {peer for peer, _ in line.fits if (peer, 0) not in line.refusals or peer in busy}
@@ -75,7 +91,16 @@ class Gatherer:
         muster.members, line.called_to = [] if isinstance(found, str) else found, None
         order = sorted(muster.members, key=tag)
         blocked = next((peer for peer in order if peer in busy and peer not in muster.held), None)
-        self._keep(muster, before := order[: order.index(blocked)] if blocked else order)
+        # While it rests, it asks only if all may have room, or where it has left no demand.
+        full = [peer for peer in order if peer not in roomy] if monotonic() < muster.rests_until else []
+        muster.blocked = blocked
+        before = order[: order.index(blocked)] if blocked else order
+        if monotonic() < muster.rests_until and (blocked or full):
+            before = [] if blocked else full[:1]
+        self._keep(muster, before)
+        if isinstance(found, str) and line.shunned:  # There is no set without those that have failed it.
+            line.shuns_until = -math.inf
+            return 0, ""
         if isinstance(found, str):
             return ASK_AGAIN_S, found
         if wanted := [peer for peer in before if peer not in muster.held]:
@@ -91,7 +116,8 @@ class Gatherer:
     async def _reserve(self, line: Line, muster: _Muster, peer: Principal) -> None:
         with self._reserver.asking(peer):
             if reserved := await self._reserver.reserve(line, (peer, 0), forward=False):
-                muster.prolonged_at = muster.prolonged_at if muster.held else monotonic()
+                if not muster.held:
+                    muster.prolonged_at = muster.held_since = monotonic()
                 muster.held[peer] = reserved[1]
 
     def _keep(self, muster: _Muster, kept: Sequence[Principal]) -> None:

@@ -326,6 +326,10 @@ def _disband(job: Job, event: Disbanded, now: float) -> Job:
         return _finish(job, now, "Cancelled", event.reason)
     if event.outcome == "failed" and not (job.request.retry_failed and job.attempts <= job.retries):
         return _finish(replace(job, exit_code=event.exit_code), now, "Failed", event.reason)
+    # A cluster's first decline is free. Other parts may have started, so with no retries even that ends it.
+    is_first = not set(event.failed_at) & set(job.failed_at) and job.returns < REMEMBERED_FAILURES
+    if event.outcome == "withdrawn" and is_first and job.retries:
+        job = replace(job, attempts=job.attempts - 1)
     if job.attempts > job.retries:
         return _finish(job, now, "Failed", f"{event.reason}; no retries are left")
     failed_at = (*job.failed_at, *event.failed_at)[-REMEMBERED_FAILURES:]

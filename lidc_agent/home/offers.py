@@ -39,13 +39,22 @@ class Offers:
         self._tasks = Tasks()
         self._open: dict[str, _Offer] = {}
         self._heard_at: dict[str, float] = {}
+        self._runners: dict[str, Principal] = {}
         node.callee.serve(NEXT_OFFER, self._next)
         node.callee.serve(ANSWER, self._answer)
 
     async def close(self) -> None:
         await self._tasks.close()
 
+    def end_where(self, is_closed: Callable[[Principal], bool]) -> None:
+        """A job runs to its end, but an executor would go on taking new tasks and data."""
+        for job_id in [job_id for job_id, runner in self._runners.items() if is_closed(runner)]:
+            self._records.apply(job_id, Cancelled("our org no longer sends jobs there"))
+
     def follow(self, job: Job) -> None:
+        self._runners.pop(job.id, None)
+        if job.request.framework and job.attempt and not job.final:
+            self._runners[job.id] = job.attempt.runner
         if job.request.framework and job.waiting:
             self._heard_at.setdefault(job.id, monotonic())
             self._tasks.start(insist(partial(self._outlast, job.id)), job.id)

@@ -125,6 +125,7 @@ class Placer:
 
     def reconsider(self) -> None:
         """Our own policies have changed."""
+        self.offers.end_where(lambda runner: not self._policies()(runner.org).send)
         for line in self._lines.values():
             self._stir(line)
 
@@ -362,6 +363,11 @@ class Placer:
             for room in (*rooms.now, *rooms.later)
             if line.is_for(spot, room)
         ]
+        for line, spot, room in choices:
+            if self._gatherer.passes(line, peer) and room in rooms.now and spot in line.refusals:
+                del line.refusals[spot]
+                self._stir(line)  # Another set may now have room.
+        choices = [choice for choice in choices if not self._gatherer.passes(choice[0], peer)]
         cluster = self._node.view.clusters.get(peer)
         if not (choices and cluster):
             return Wanted()

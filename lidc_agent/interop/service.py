@@ -23,12 +23,18 @@ from lidc_agent.net.sockets import listen_plain
 from lidc_agent.net.stream import StreamFace
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol.calls import Envelope
-from lidc_agent.protocol.codec import Malformed, decode
+from lidc_agent.protocol.codec import Malformed, Model, decode
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.request import COMPUTE, STATUS, Submission, home_tag
+from lidc_agent.protocol.request import COMPUTE, STATUS, home_tag
 
 MAX_PROGRAMS = 256
 _NO_GUESTS = b"this agent takes no guests here; its admin can add one under [ndn] in lidc.toml"
+
+
+class _Homed(Model, frozen=True):
+    """Whatever else is wrong with a request, its home can say."""
+
+    home: str = ""
 
 
 class Interop:
@@ -107,7 +113,7 @@ class Interop:
             if decode(parameters, Envelope).sealed is not None or interest.signature is None:
                 return None
             if name[: len(COMPUTE)] == COMPUTE:
-                uid = decode(parameters, Submission).home
+                uid = decode(parameters, _Homed).home
                 homes = (peer for peer in view.clusters if peer.uid == uid)
             else:
                 tag = text_of(name[len(STATUS)]).partition("-")[0] if name[: len(STATUS)] == STATUS else None

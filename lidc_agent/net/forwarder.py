@@ -147,7 +147,9 @@ class Forwarder:
             pending = self._pit.get((packet.interest.name, packet.interest.can_be_prefix))
             if pending and pending.tried[-1:] == [face] and packet.interest.nonce == pending.interest.nonce:
                 self.fib.demote(self._routing_name(pending.interest), face)
-                self._forward(pending, packet.reason)
+                # Two links to one agent bring it the Interest twice.
+                repeated = packet.reason == Reason.DUPLICATE and len(pending.tried) > 1
+                self._forward(pending, Reason.NO_ROUTE if repeated else packet.reason)
 
     def _satisfy(self, face: Face, data: Data) -> None:
         keys = [(data.name, False), *((data.name[:end], True) for end in range(len(data.name), 0, -1))]

@@ -186,7 +186,9 @@ class Execution:
         )
         if work.framework:
             try:
-                self._executors.open(key, work.owner, await self._backend.hatch(self.workspace(key)))
+                self._executors.open(
+                    key, self.live[key].home, work, await self._backend.hatch(self.workspace(key))
+                )
             except OSError as error:
                 return Exit("lost", f"no way to the executor could be made: {error}")
         await self._backend.launch(

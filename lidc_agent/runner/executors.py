@@ -1,7 +1,7 @@
 """The executors that run here: the pipe from each to its framework, and the taking back of their slots."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,7 +17,9 @@ from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import OfJob
 from lidc_agent.protocol.offers import ATTACH, VANISHED_S
 from lidc_agent.protocol.placement import AttemptId
-from lidc_agent.runner.reclaims import GRACE_S, Reclaims
+from lidc_agent.runner.attempts import Work
+from lidc_agent.runner.reclaims import GRACE_S, Due
+from lidc_agent.runner.reservations import Reservations
 
 REVIEW_EVERY_S = 1.0
 
@@ -25,18 +27,18 @@ REVIEW_EVERY_S = 1.0
 @dataclass
 class _Executor:
     key: AttemptId
-    owner: Principal
+    home: Principal
+    work: Work
     hatch: Hatch
     pipe: PipeEnd
-    asked_back_at: float | None = None
     stopped: bool = False
 
 
 class Executors:
-    def __init__(self, node: Node, reclaims: Reclaims) -> None:
+    def __init__(self, node: Node, reservations: Reservations) -> None:
         self.stop: Callable[[AttemptId, str], Awaitable[None]]
         self._node = node
-        self._reclaims = reclaims
+        self._reservations = reservations
         self._pipes = Pipes(node.endpoint, node.me, node.host)
         self._tasks = Tasks()
         self._arrivals = Changes()
@@ -48,10 +50,11 @@ class Executors:
         for executor in self._of_job.values():
             executor.hatch.close()
 
-    def open(self, key: AttemptId, owner: Principal, hatch: Hatch) -> None:
-        self._of_job[key.job] = _Executor(key, owner, hatch, self._pipes.open(hatch))
+    def open(self, key: AttemptId, home: Principal, work: Work, hatch: Hatch) -> None:
+        self._of_job[key.job] = _Executor(key, home, work, hatch, self._pipes.open(hatch))
         self._arrivals.notify(key.job)
         self._tasks.start(self._review(), "review")
+        self._tasks.start(self._reclaim(), "reclaim")
 
     def ended(self, key: AttemptId) -> None:
         """The pipe stays a while, for what is left in it."""
@@ -62,7 +65,7 @@ class Executors:
     async def _attach(self, asked: Asked[OfJob]) -> Ticket:
         job = asked.body.job
         await self._arrivals.until(lambda: job in self._of_job, HOLD_S, job)
-        if (executor := self._of_job.get(job)) is None or executor.owner != asked.by:
+        if (executor := self._of_job.get(job)) is None or executor.work.owner != asked.by:
             raise Unreachable(f"{self._node.me} has not started such an executor for {asked.by}")
         if executor.pipe.is_used:
             raise LidcError("the executor already has its framework")
@@ -71,17 +74,33 @@ class Executors:
     async def _review(self) -> None:
         while self._of_job:
             await asyncio.sleep(REVIEW_EVERY_S)
-            now, executors = monotonic(), {executor.key: executor for executor in self._of_job.values()}
-            if all(executor.asked_back_at is None for executor in executors.values()):
-                due = self._reclaims.due(executors, now)
-                for executor in (executor for key, executor in executors.items() if key in due):
-                    executor.asked_back_at = now
-                    executor.pipe.ask_to_close()
-            for executor in executors.values():
-                if now - executor.pipe.heard_at > VANISHED_S:
+            for executor in self._of_job.values():
+                if monotonic() - executor.pipe.heard_at > VANISHED_S:
                     self._stop(executor, "its framework has vanished")
-                elif executor.asked_back_at is not None and now - executor.asked_back_at > GRACE_S:
+                elif self._reservations.would_refuse(executor.home, executor.work.room):
+                    executor.pipe.ask_to_close()
+
+    async def _reclaim(self) -> None:
+        reclaims, is_wanted = self._reservations.reclaims, self._reservations.is_wanted
+        while self._of_job:
+            await asyncio.sleep(REVIEW_EVERY_S)
+            busy: dict[Hashable, bool] = {e.key: e.pipe.is_busy for e in self._of_job.values()}
+            if not ((due := reclaims.due(busy, monotonic())) and await is_wanted(due.home, due.room)):
+                continue
+            reclaims.begin(due, monotonic())
+            for executor in self._among(due):
+                executor.pipe.ask_to_close()
+            until = monotonic() + GRACE_S
+            while self._among(due) and monotonic() < until:
+                await asyncio.sleep(REVIEW_EVERY_S)
+            if self._among(due) and await is_wanted(due.home, due.room):
+                for executor in (executor for executor in self._among(due) if due.slots[executor.key]):
                     self._stop(executor, "its slot was taken back for another's turn")
+            while any(executor.stopped for executor in self._among(due)):
+                await asyncio.sleep(REVIEW_EVERY_S)
+
+    def _among(self, due: Due) -> list[_Executor]:
+        return [executor for executor in self._of_job.values() if executor.key in due.slots]
 
     def _stop(self, executor: _Executor, cause: str) -> None:
         if not executor.stopped:

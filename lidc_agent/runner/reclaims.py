@@ -2,12 +2,15 @@
 
 A job frees its room by ending, and an executor never ends by itself. So when another has waited a while, executors are
 taken from a party that would still hold as much as that other, by dominant share and weight. A party that holds nothing
-also gets the last slot, in its turn. Between orgs the parties are the orgs; within one, they are each framework and the
+also gets the last slot, in its turn, but only between tasks.
+Between orgs the parties are the orgs; within one, they are each framework and the
 ordinary jobs.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
 
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.placement import Room
@@ -22,6 +25,14 @@ TENURE_S = 20.0
 GRACE_S = 30.0
 
 
+@dataclass(frozen=True)
+class Due:
+    home: Principal
+    room: Room
+    # With whether each is beyond its party's share, so that its task may be stopped.
+    slots: dict[Hashable, bool]
+
+
 class Reclaims:
     def __init__(self, ledger: Ledger, turns: Turns, limits_of: Callable[[Org], Limits | None]) -> None:
         self._ledger = ledger
@@ -33,8 +44,8 @@ class Reclaims:
         resting = self._resting.get((org, room.framework), now) > now
         return "it is busy, and has just asked this framework for a slot back" if resting else None
 
-    def due(self, executors: Collection[Hashable], now: float) -> list[Hashable]:
-        """Those to take back for the demand whose turn it is. Ask again only when they have gone."""
+    def due(self, executors: Mapping[Hashable, bool], now: float) -> Due | None:
+        """Those to take back for the demand whose turn it is. `executors` tells whether each is busy."""
         self._resting = {party: until for party, until in self._resting.items() if until > now}
         shares, claims = self._turns.shares, self._ledger.claims.values()
 
@@ -45,34 +56,45 @@ class Reclaims:
 
         for home, room, since in sorted(self._turns.waiting(), key=place):
             if now - since >= PATIENCE_S and (taken := self._for(home.org, room, executors, now)):
-                for claim in (self._ledger.claims[key] for key in taken):
-                    self._rest(claim, now)
-                self._turns.owe(home, room, now + 2 * GRACE_S)
-                return taken
-        return []
+                return Due(home, room, taken)
+        return None
 
-    def _for(self, org: Org, room: Room, executors: Collection[Hashable], now: float) -> list[Hashable]:
+    def begin(self, due: Due, now: float) -> None:
+        for claim in filter(None, map(self._ledger.claims.get, due.slots)):
+            self._rest(claim, now)
+        self._turns.owe(due.home, due.room, now + 2 * GRACE_S)
+
+    def _for(
+        self, org: Org, room: Room, executors: Mapping[Hashable, bool], now: float
+    ) -> dict[Hashable, bool]:
         claims, limits, taken = dict(self._ledger.claims), self._limits_of(org), dict[Hashable, Claim]()
         if limits is None or room.at_once:
-            return []
+            return {}
+        beyond: dict[Hashable, bool] = {}
         ripe = [key for key in executors if key in claims and now - claims[key].since >= TENURE_S]
         free = self._ledger.seating.closest(room.resources)
         sizes = Counter((claim.org, claim.room.framework) for claim in claims.values())
-        # Of the largest framework first, and its youngest, which has the least in memory.
+        # Of the largest framework first: an idle one, or else its youngest, which has the least in memory.
         ripe.sort(
-            key=lambda key: (sizes[claims[key].org, claims[key].room.framework], claims[key].since),
+            key=lambda key: (
+                sizes[claims[key].org, claims[key].room.framework],
+                not executors[key],
+                claims[key].since,
+            ),
             reverse=True,
         )
         for key in (*ripe, None):
             over_quota = self._ledger.over_quota(org, room, limits, list(taken.values()))
             if not over_quota and room.resources.fits(free + _held(taken.values())):
-                return list(taken)
+                return beyond
             helps = key is not None and (not over_quota or claims[key].org == org)
-            if helps and self._is_owed(org, room, claims[key], claims.values()):
-                taken[key] = claims.pop(key)
-        return []
+            if helps and (owed := self._how_owed(org, room, claims[key], claims.values())):
+                taken[key], beyond[key] = claims.pop(key), owed == "by share"
+        return {}
 
-    def _is_owed(self, org: Org, room: Room, slot: Claim, claims: Collection[Claim]) -> bool:
+    def _how_owed(
+        self, org: Org, room: Room, slot: Claim, claims: Collection[Claim]
+    ) -> Literal["by share", "in turn"] | None:
         def party(of: Org, held: Room) -> object:
             return of, held.framework * (slot.org == org)
 
@@ -83,10 +105,11 @@ class Reclaims:
         waiter, holder = party(org, room), party(slot.org, slot.room)
         has, keeps = (_held(c for c in claims if party(c.org, c.room) == one) for one in (waiter, holder))
         if waiter == holder:
-            return False
-        if not has.cpu:
-            return self._turns.shares.turn(org) <= self._turns.shares.turn(slot.org)
-        return share(org, has + room.resources) <= share(slot.org, keeps - slot.room.resources)
+            return None
+        if share(org, has + room.resources) <= share(slot.org, keeps - slot.room.resources):
+            return "by share"
+        turn = self._turns.shares.turn
+        return "in turn" if not has.cpu and turn(org) <= turn(slot.org) else None
 
     def _rest(self, claim: Claim, now: float) -> None:
         self._resting[claim.org, claim.room.framework] = now + TENURE_S

@@ -4,6 +4,7 @@ import asyncio
 import statistics
 from collections import OrderedDict, deque
 from collections.abc import Container, Hashable
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -98,6 +99,20 @@ class Reservations:
             self.claim(key, home.org, room)
         self.settle()
         return refusal
+
+    async def is_wanted(self, home: Principal, room: Room) -> bool:
+        """A demand stays listed for a while after its job has started or gone."""
+        with suppress(LidcError):
+            if (await self._node.call(home, placement.CALL_BACK, Rooms((), (room,)), (), CALL_BACK_S)).room:
+                return True
+        self._turns.stop_waiting(home, (room,))
+        self.settle()
+        return False
+
+    def would_refuse(self, home: Principal, room: Room) -> bool:
+        """By the policy in force now."""
+        job = JobAd(home, home, Request(room.app), room.resources, room.runtime_s)
+        return isinstance(self._offering.judge(job, whole=False), Refusal)
 
     def _busy(self, home: Principal, room: Room, had_turn: bool = False) -> Refusal | None:
         limits = self._offering.limits(home.org)

@@ -80,7 +80,7 @@ class Runner:
         instance = database.counter("instance")
         self._reservations = Reservations(node, Ledger(usage.spent_cpu_s), self._offering, instance)
         self._staging = staging = Staging(node, lake, work, backend.protects_inputs)
-        self._executors = Executors(node, self._reservations.reclaims)
+        self._executors = Executors(node, self._reservations)
         self._execution = Execution(
             node, self._attempts, backend, work, apps, self._reservations, staging, usage, self._executors
         )

@@ -25,8 +25,17 @@ class Row:
 
     @property
     def scale(self) -> float:
-        terms = (self.weights, *(factor * numbers for factor, numbers in self.minima))
-        return float(max(np.abs(term).max(initial=0) for term in terms)) or 1.0
+        return float(max(np.abs(term).max(initial=0) for term in self._terms)) or 1.0
+
+    @property
+    def grain(self) -> float:
+        """The usual size of its smallest kind of term, which one cluster's huge number does not change."""
+        sizes = (np.sort(np.abs(term[term != 0])) for term in self._terms)
+        return float(min((found[len(found) // 4] for found in sizes if len(found)), default=1.0))
+
+    @property
+    def _terms(self) -> list[Numbers]:
+        return [self.weights, *(factor * numbers for factor, numbers in self.minima)]
 
     def value(self, members: Sequence[int] | Indices) -> float:
         return float(self.weights[members].sum() + sum(c * x[members].min() for c, x in self.minima))
@@ -43,13 +52,9 @@ class Row:
 
     def step(self) -> float:
         """The least by which two values differ. Prices in cents leave no room between them to search."""
-        terms = np.concatenate([self.weights, *(factor * numbers for factor, numbers in self.minima)])
-        least = 10 * ROUNDING * self.scale
+        terms, least = np.concatenate(self._terms), 100 * ROUNDING * self.grain
         for unit in (1, 0.1, 0.01, 0.001):
-            if (
-                unit > 100 * least
-                and np.abs(terms - unit * np.rint(terms / unit)).max(initial=0) < least / 1000
-            ):
+            if unit > least and np.allclose(terms, unit * np.rint(terms / unit), rtol=1e-14, atol=0):
                 return 0.99 * unit
         return least
 
@@ -67,7 +72,7 @@ def row_of(formula: Formula, values: Mapping[Aggregate, Numbers], count: int) ->
 
 def condition_row(condition: Condition, values: Mapping[Aggregate, Numbers], count: int) -> Row:
     row = row_of(condition.formula, values, count)
-    margin = ROUNDING * max(row.scale, abs(row.floor))
+    margin = ROUNDING * max(10 * row.grain, abs(row.floor))
     row = replace(row, floor=row.floor + (margin if condition.strict else -margin))
     if len(row.minima) != 1 or row.weights.any():
         return row

@@ -2,7 +2,6 @@
 
 import asyncio
 import pickle
-import sys
 from collections import deque
 from collections.abc import Callable
 
@@ -13,7 +12,7 @@ class SimHatch:
     is_clogged = False
 
     def __init__(self, on_exit: Callable[[], None]) -> None:
-        self.output = bytearray(frame(Kind.VERSION, 100 * sys.version_info.major + sys.version_info.minor))
+        self.output = bytearray(frame(Kind.HELLO, 0))
         self.closed = False
         self.on_output: Callable[[], None] = lambda: None
         self._on_exit = on_exit

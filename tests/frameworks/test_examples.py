@@ -51,3 +51,13 @@ def test_the_manuals_programs_run(lenders, tmp_path):
         (tmp_path / "mine.py").write_text(program)
         printed += example(lenders[0], tmp_path / "mine.py")
     assert printed == ["333283335000", "[('kidney', 6), ('rice', 4), ('tumour', 6)]"]
+
+
+@pytest.mark.parametrize("ending", ["", "pool.shutdown(wait=False)"])
+def test_a_program_that_ends_first_finishes_its_tasks_and_gives_its_executors_back(lenders, tmp_path, ending):
+    lines = "from lidc_agent import Pool", "pool = Pool(1)", "future = pool.submit(pow, 2, 3)"
+    (tmp_path / "mine.py").write_text(
+        "\n".join((*lines, "future.add_done_callback(lambda f: print(f.result()))", ending))
+    )
+    assert example(lenders[0], tmp_path / "mine.py") == ["8"]
+    assert {job["state"] for job in lenders[0].json("jobs")}.isdisjoint(("Pending", "Running"))

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from lidc_agent.backends.hatch import FolderHatch
-from lidc_agent.executor.frames import Frames, Kind, frame, unpack_plain
+from lidc_agent.executor.frames import Frames, Kind, frame, pack_plain, unpack_plain
 from lidc_agent.executor.spool import SOCKET
 from lidc_agent.frameworks.bundle import write_bundle
 
@@ -43,7 +43,7 @@ def test_the_bundle_needs_nothing_installed_and_works_through_the_spool(tmp_path
         return executor.returncode
 
     assert asyncio.run(scenario()) == 0
-    assert [kind for kind, _, _ in came] == [Kind.VERSION, Kind.READY, Kind.FINISHED]
+    assert [kind for kind, _, _ in came] == [Kind.HELLO, Kind.READY, Kind.FINISHED]
     assert (unpack_plain(came[2][2]) == content, os.listdir(folder)) == (True, [])
 
 
@@ -59,3 +59,8 @@ def test_the_agent_reads_only_plain_files_from_the_spool(tmp_path, plant):
         return hatch.output
 
     assert asyncio.run(scenario()) == b""
+
+
+def test_plain_data_of_too_many_items_is_refused():
+    with pytest.raises(ValueError, match="items"):
+        unpack_plain(pack_plain([[None] * 2**20] * 9))

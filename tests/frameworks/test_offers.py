@@ -146,13 +146,74 @@ async def test_two_frameworks_and_the_jobs_of_one_org_share_alike(world):
     await asyncio.gather(first.driver.close(), second.driver.close())
 
 
-async def test_the_last_slot_is_taken_by_force_from_a_task_that_outlasts_its_grace(world):
-    x, y, _ = await overlay(world, "xy")
-    framework = Scheduler(x, seconds=10_000)
-    await until(lambda: framework.driver.slots)
-    assert (await y.client().wait(await y.client().submit("work"), 70)).state == "Completed"
-    await until(lambda: framework.updates)
+async def busy_with_long_tasks(world, slots):
+    x, y, b = await overlay(world, "xy", nodes=(Resources(slots, 65536),))
+    framework = Scheduler(x, slots, seconds=1000, idle_s=600)
+    await until(lambda: held(b, "@x") == slots)
+    await asyncio.sleep(25)
+    return x, y, framework
+
+
+@pytest.mark.parametrize("own", [False, True])
+async def test_one_slot_beyond_a_share_is_taken_by_force_from_a_task_that_outlasts_its_grace(world, own):
+    x, y, framework = await busy_with_long_tasks(world, 4)
+    client = (x if own else y).client()
+    assert (await client.wait(await client.submit("work"), 70)).state == "Completed"
+    await asyncio.sleep(200)
     assert (framework.states, "slot was taken back" in str(framework.updates[0].error)) == (["lost"], True)
+    await framework.driver.close()
+
+
+@pytest.mark.parametrize("after_s", [1, 15])
+async def test_no_task_is_stopped_for_a_job_that_has_been_cancelled(world, after_s):
+    _, y, framework = await busy_with_long_tasks(world, 4)
+    job = await y.client().submit("work")
+    await asyncio.sleep(after_s)
+    await y.client().cancel(job)
+    await asyncio.sleep(200)
+    assert framework.states == []
+    await framework.driver.close()
+
+
+async def test_a_frameworks_last_slot_is_taken_only_when_its_task_has_ended(world):
+    _, y, framework = await busy_with_long_tasks(world, 1)
+    assert (await y.client().wait(await y.client().submit("work"), 1050)).state == "Completed"
+    assert framework.states == ["finished"]
+    await framework.driver.close()
+
+
+async def test_an_idle_executor_is_taken_before_a_busy_one(world):
+    x, y, b = await overlay(world, "xy", nodes=(Resources(3, 65536),))
+    framework = Scheduler(x, 2, seconds=1, idle_s=600)
+    await until(lambda: held(b, "@x") == 2)
+    framework.driver.want(3)
+    await asyncio.sleep(25)
+    framework.seconds = None
+    await asyncio.sleep(2)
+    framework.accept(list(framework.driver.slots.values())[-1].offer, 100)
+    assert (await y.client().wait(await y.client().submit("work"), 15)).state == "Completed"
+    await framework.driver.close()
+
+
+@pytest.mark.parametrize(("who", "other"), ["ab", "ba"])
+async def test_an_executor_takes_no_new_task_once_either_side_has_closed_its_policy(world, who, other):
+    a, b = await overlay(world)
+    framework = Scheduler(a, seconds=1)
+    await until(lambda: framework.updates)
+    await world.machines[who].allow(other, "")
+    await until(lambda: not b.backend.running, 10)
+    await until(lambda: framework.errors)
+    await framework.driver.close()
+
+
+async def test_a_framework_that_waits_is_told_when_no_cluster_will_have_it_any_more(world):
+    a, b = await overlay(world)
+    await a.client().submit("work", {"seconds": 500})
+    await asyncio.sleep(1)
+    framework = Scheduler(a)
+    await asyncio.sleep(5)
+    await b.allow("a", "")
+    await until(lambda: framework.errors, 30)
     await framework.driver.close()
 
 

@@ -37,7 +37,7 @@ def test_a_pool_maps_in_order_out_of_sight_of_the_agents_keys_and_leaves_nothing
     with Pool(2, **options) as pool:
         assert list(pool.map(lambda n: n * n, range(3000))) == [n * n for n in range(3000)]
         assert pool.submit(os.path.exists, b.dir / "keys").result() is False
-        plain = {"a": (1, 2.5, None), 3: [b"x", {True}], (1, 2): 10**30}
+        plain = {"a": (1, 2.5, None), 3: [b"x", {True}], frozenset((1, 2)): 10**30}
         assert pool.submit(lambda value: value, value=plain).result() == plain
     assert not running(a)
     with pytest.raises(RuntimeError, match="after shutdown"):
@@ -57,7 +57,7 @@ def test_results_and_exceptions_are_unpickled_only_from_a_named_org(options):
         with pytest.raises(RuntimeError, match=r"Custom: \\x1b\[2Jno"):
             pool.submit(fail).result()
         assert "On b/main" in pool.submit(divmod, 1, 0).exception().__notes__[0]
-        assert isinstance(pool.submit(int, "x").exception(), ValueError)
+        assert isinstance(pool.submit(b"\xff".decode).exception(), ValueError)
     with Pool(1, **options, trust=["B"]) as pool:
         assert pool.submit(Fraction, 1, 3).result() == Fraction(1, 3)
         assert isinstance(pool.submit(fail).exception(), Custom)
@@ -146,8 +146,7 @@ def test_a_module_that_the_cluster_lacks_is_named(options):
 def test_without_the_owners_opt_in_or_with_another_python_the_error_says_so(sites):
     need_program("bwrap")
     older = "import runpy, sys; sys.version_info = (3, 9); runpy.run_path(sys.argv[1], run_name='__main__')"
-    preload = "import socket, queue, signal, threading, traceback, zipimport, dataclasses, typing, logging; "
-    app = PYTHON_APP.replace('"-u",', f'"-c", "{preload}{older}",')
+    app = PYTHON_APP.replace('"-u",', f'"-c", "{older}",')
     a, b = sites.org("a", apps={}), sites.org("b", "--sandbox", apps={"python.toml": app})
     sites.connect(a, b)
     eventually(lambda: a.json("apps"))
@@ -157,4 +156,4 @@ def test_without_the_owners_opt_in_or_with_another_python_the_error_says_so(site
         told = eventually(
             lambda: "do not name it" not in (text := str(pool.submit(int).exception())) and text
         )
-    assert f"b/main: it runs Python 3.9, and this program 3.{sys.version_info.minor}" in told
+    assert f": it runs Python 3.9, and this program 3.{sys.version_info.minor}" in told

@@ -170,3 +170,33 @@ async def test_a_home_cannot_make_a_gang_of_a_plain_job(world):
     grant = await unsent_grant(a)
     part = Part(grant.attempt.job, 1, 0, ("b/main",))
     assert "not for a part of the user's gang" in await decline(a, b, replace(grant, part=part))
+
+
+@pytest.mark.parametrize(("full", "idle"), ["bc", "cb"])
+async def test_a_gang_that_waits_for_a_long_job_leaves_its_other_cluster_mostly_to_others(world, full, idle):
+    a, x, *_ = await overlay(world, {"b": 1, "c": 1}, homes="ax")
+    await x.client().submit("work", {"seconds": 1000}, require=f'TARGET.Org == "{full}"')
+    await asyncio.sleep(2)
+    gang = await settled(a.client(), await a.client().submit("work", count=2), 5)
+    jobs = [
+        await a.client().submit("work", {"seconds": 1}, require=f'TARGET.Org == "{idle}"') for _ in range(10)
+    ]
+    assert (await a.client().wait(jobs[-1], 75)).state == "Completed"
+    assert (await a.client().wait(gang, 1000)).state == "Completed"
+
+
+async def test_a_decline_costs_a_gang_no_retry(world):
+    a, *clusters = await overlay(world, {"b": 1, "c": 2, "d": 3, "e": 4})
+    for machine in clusters[:2]:
+        await machine.allow("a", '[accept]\nrequire = [{ expr = "false", private = true }]')
+    await asyncio.sleep(2)
+    gang = await a.client().wait(await a.client().submit("work", count=2, rank="-Price", retries=1), 30)
+    assert (gang.reason, gang.attempts) == ("completed on d/main, e/main", 1)
+
+
+async def test_a_cluster_that_failed_a_part_is_tried_again_at_once_if_the_set_needs_it(world):
+    a, b, _ = await overlay(world, {"b": 1, "c": 1})
+    gang = await a.client().submit("work", {"seconds": 50}, count=2)
+    await asyncio.sleep(2)
+    b.backend.lose_all()
+    assert (await a.client().wait(gang, 60)).state == "Completed"

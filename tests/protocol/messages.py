@@ -13,13 +13,14 @@ from lidc_agent.protocol.codec import Model
 PAGE = Path(__file__).parents[2] / "docs/messages.md"
 HEAD = """# Messages
 
-Every call and body of [the protocol](protocol.md), written out from `lidc_agent/protocol/`, which also has each field's bounds.
+Every call and body of [the protocol](protocol.md), written out from `lidc_agent/protocol/`,
+which also has each field's bounds.
 
 | Verb | Caller | Request | Answer |
 |---|---|---|---|
 """
 BODIES = """
-A body is a map. A field with `?` may be left out, and is then empty, zero, false or nil, or has the value that is shown.
+A body is a map. A field with `?` may be left out, and is then empty, zero, false or nil, or as shown.
 
 | Body | Fields |
 |---|---|

@@ -172,3 +172,20 @@ def test_a_coarse_rank_under_two_opposed_conditions_is_proven_in_few_steps():
     query = SetQuery(12, 12, "sum(Gb) >= 3000 && sum(Cents) <= 500", "sum(Gpus)")
     choice = choose(query, ads, None, lambda: next(turns, None) is not None)
     assert (choice.verdict, choice.rank) == ("optimal", 96)
+
+
+@pytest.mark.parametrize(
+    ("such_that", "rank", "member"),
+    [
+        ("sum(Price) <= 5", "sum(Cpus)", 1),
+        ("max(Price) < 5", "sum(Cpus)", 1),
+        ("", "min(Disk) - sum(Price)", 1),
+        ("sum(Price) > 5.5", "sum(Cpus)", 2),
+    ],
+)
+def test_one_huge_number_blurs_no_other(such_that, rank, member):
+    ads = [
+        Ad({"Price": price, "Cpus": cpus, "Disk": 2**34}) for price, cpus in ((5.5, 9), (4.75, 1), (1e12, 1))
+    ]
+    choice = choose(SetQuery(1, 1, such_that, rank), ads, None, lambda: True)
+    assert (choice.members, choice.verdict) == ([member], "optimal")
