@@ -1,4 +1,4 @@
-"""Two orgs as real processes on loopback, for benchmarks."""
+"""Orgs as real processes on loopback, for benchmarks."""
 
 import subprocess
 import sys
@@ -19,39 +19,56 @@ def lidc(folder: Path, *words: str) -> str:
     ).stdout.strip()
 
 
+class Overlay(ExitStack):
+    def __init__(self) -> None:
+        super().__init__()
+        self._root = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="lidc-bench-")))
+
+    def org(self, name: str, app: str = "", settings: dict[str, Any] | None = None) -> Path:
+        """One cluster of eight CPUs, which offers only that app."""
+        lidc(
+            folder := self._root / name,
+            "init",
+            "--org",
+            name,
+            "--cluster",
+            "c",
+            "--listen",
+            "127.0.0.1:0",
+            "--cpu",
+            "8",
+        )
+        for shipped in (folder / "apps").iterdir():
+            shipped.unlink()
+        if app:
+            (folder / "apps" / "bench.toml").write_text(app)
+        path = folder / "lidc.toml"
+        path.write_text(tomlkit.dumps(tomlkit.parse(path.read_text()).unwrap() | (settings or {})))
+        return folder
+
+    def start(self, folder: Path) -> subprocess.Popen[bytes]:
+        agent = subprocess.Popen([*LIDC, "--dir", folder, "agent"], stderr=subprocess.DEVNULL)
+        self.callback(self.stop, agent)
+        return agent
+
+    def stop(self, agent: subprocess.Popen[bytes]) -> None:
+        agent.terminate()
+        agent.wait()
+
+    def connect(self, inviter: Path, guest: Path) -> None:
+        lidc(guest, "join", lidc(inviter, "invite"))
+        lidc(inviter, "allow", guest.name)
+        lidc(guest, "allow", inviter.name)
+
+
 @contextmanager
 def two_orgs(app: str, settings: dict[str, Any] | None = None) -> Iterator[tuple[Path, list[int]]]:
     """Yield the folder of a home that offers nothing, and the agents' process ids.
 
     Its partner offers `app`, and has these `settings`.
     """
-    with ExitStack() as cleanup:
-        root = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="lidc-bench-")))
-        home, runner, pids = root / "home", root / "runner", []
-        for folder in (home, runner):
-            lidc(
-                folder,
-                "init",
-                "--org",
-                folder.name,
-                "--cluster",
-                "c",
-                "--listen",
-                "127.0.0.1:0",
-                "--cpu",
-                "8",
-            )
-            for shipped in (folder / "apps").iterdir():
-                shipped.unlink()
-        (runner / "apps" / "bench.toml").write_text(app)
-        path = runner / "lidc.toml"
-        path.write_text(tomlkit.dumps(tomlkit.parse(path.read_text()).unwrap() | (settings or {})))
-        for folder in (home, runner):
-            agent = subprocess.Popen([*LIDC, "--dir", folder, "agent"], stderr=subprocess.DEVNULL)
-            cleanup.callback(agent.wait)
-            cleanup.callback(agent.terminate)
-            pids.append(agent.pid)
-        lidc(runner, "join", lidc(home, "invite"))
-        lidc(home, "allow", "runner")
-        lidc(runner, "allow", "home")
+    with Overlay() as overlay:
+        home, runner = overlay.org("home"), overlay.org("runner", app, settings)
+        pids = [overlay.start(folder).pid for folder in (home, runner)]
+        overlay.connect(home, runner)
         yield home, pids

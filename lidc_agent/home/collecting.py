@@ -55,7 +55,11 @@ class Collector:
                 for path, (part, listing) in parts.items():
                     if listing and listing.entries:
                         came[path] = await self._receive(
-                            job, attempt, part, listing, progress if path == result else unseen
+                            job,
+                            attempt,
+                            part,
+                            listing,
+                            *((b"", progress) if path == result else (ending.log_text, unseen)),
                         )
                         held.enter_context(self._lake.contents.using(came[path].id))
             except Untrusted as error:
@@ -78,9 +82,18 @@ class Collector:
         return ended
 
     async def _receive(
-        self, job: Job, attempt: Attempt, part: Part, listing: Listing, progress: Callable[[int], None]
+        self,
+        job: Job,
+        attempt: Attempt,
+        part: Part,
+        listing: Listing,
+        whole: bytes,
+        progress: Callable[[int], None],
     ) -> Content:
         async def pull(spans: Sequence[Span]) -> AsyncGenerator[bytes, None]:
+            if whole and spans == [(0, len(whole))]:
+                yield whole
+                return
             ticket = await self._node.call(attempt.runner, placement.COLLECT, Collect(attempt.id, part))
             async with aclosing(self._node.fetch(attempt.runner, ticket, spans)) as pieces:
                 async for piece in pieces:

@@ -30,10 +30,14 @@ class Records:
         self._lake = lake
         self._audit = audit
         self._host = host
+        # One step of a job reads it many times.
+        self._last: tuple[bytes, Job | None] = b"", None
 
     def get(self, job_id: str) -> Job | None:
         body = self._database.value("SELECT body FROM jobs WHERE id = ?", job_id)
-        return decode(body, Job) if body else None
+        if body and body != self._last[0]:
+            self._last = body, decode(body, Job)
+        return self._last[1] if body else None
 
     def unsettled_ids(self) -> list[str]:
         return [

@@ -68,15 +68,16 @@ class Blobs:
             return blob not in usable or (yield from good_bytes(entry, self.open)) != entry.size_bytes
 
         return survey(
-            listing, lambda e: f"{folder}/{blob_of(e).hex()}", is_needed, not os.path.exists(folder)
+            listing, lambda e: f"{folder}/{blob_of(e).hex()}", is_needed, not self.has_draft(content)
         )
 
-    def sync(self, draft: Draft) -> Steps[None]:
+    def has_draft(self, content: int) -> bool:
+        return os.path.exists(f"{self._incoming}/{content}")
+
+    def adopt(self, content: int, draft: Draft) -> Steps[None]:
         for entry in draft.entries:
             self._storage.sync(draft.place(entry))
             yield entry.size_bytes
-
-    def adopt(self, content: int, draft: Draft) -> Steps[None]:
         for entry in draft.entries:
             # Only the agent can enter the lake, but a job under another account may be given a link.
             os.chmod(path := draft.place(entry), 0o444)
@@ -84,7 +85,10 @@ class Blobs:
             yield 0
         if draft.entries:
             self._storage.sync(self._blobs)
-        self.drop_draft(content)
+        try:
+            os.rmdir(f"{self._incoming}/{content}")
+        except OSError:
+            self.drop_draft(content)
 
     def drop_draft(self, content: int) -> None:
         shutil.rmtree(f"{self._incoming}/{content}", ignore_errors=True)

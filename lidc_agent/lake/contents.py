@@ -22,7 +22,7 @@ from lidc_agent.lake import files
 from lidc_agent.lake.blobs import Blobs, blob_of
 from lidc_agent.lake.drafts import Pull, fill
 from lidc_agent.lake.space import Account, Excess, Space
-from lidc_agent.lake.steps import Progress, stepwise, unseen
+from lidc_agent.lake.steps import Progress, at_once, stepwise, unseen
 from lidc_agent.protocol.codec import encode
 from lidc_agent.protocol.data import Listing
 from lidc_agent.protocol.identity import Principal
@@ -219,7 +219,9 @@ class Contents:
         progress: Progress,
         usable: set[bytes],
     ) -> None:
-        draft, owed = await stepwise(self._blobs.survey(number, listing, usable)), self._space.owed
+        steps, owed = self._blobs.survey(number, listing, usable), self._space.owed
+        is_quick = len(listing.entries) <= _ROWS_AT_ONCE and not (usable or self._blobs.has_draft(number))
+        draft = at_once(steps) if is_quick else await stepwise(steps)
         usable.clear()
         progress(listing.size_bytes - (missing := draft.missing_bytes))
         if not draft.entries:
@@ -237,7 +239,6 @@ class Contents:
                 await fill(draft, pull, came)
         finally:
             del owed[number]
-        await stepwise(self._blobs.sync(draft))
         await stepwise(self._blobs.adopt(number, draft))
 
     def _number(self, authority: str, digest: bytes) -> int | None:

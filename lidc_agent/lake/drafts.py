@@ -3,6 +3,7 @@ a transfer goes on from where it broke off, from the same holder or another.
 """
 
 import asyncio
+import inspect
 import os
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import aclosing, closing, contextmanager
@@ -74,12 +75,15 @@ async def fill(draft: Draft, pull: Pull, progress: Progress) -> None:
     with closing(_writer(draft)) as writer:
 
         def write(pieces: list[bytes]) -> None:
+            if inspect.getgeneratorstate(writer) == inspect.GEN_CREATED:
+                next(writer)
             for piece in pieces:
                 writer.send(piece)
 
-        writing = loop.run_in_executor(None, lambda: next(writer))
         batch: list[bytes] = []
         batch_bytes, left = 0, draft.missing_bytes
+        # With nothing to come, there may still be empty files to make.
+        writing = None if left else loop.run_in_executor(None, write, [])
         try:
             if left:
                 async with aclosing(pull(draft.spans)) as pieces:
@@ -88,10 +92,12 @@ async def fill(draft: Draft, pull: Pull, progress: Progress) -> None:
                         batch_bytes, left = batch_bytes + len(piece), left - len(piece)
                         progress(len(piece))
                         if batch_bytes >= BATCH_BYTES or not left:
-                            await finished(writing)
+                            if writing:
+                                await finished(writing)
                             writing, batch, batch_bytes = loop.run_in_executor(None, write, batch), [], 0
         finally:
-            await finished(writing)
+            if writing:
+                await finished(writing)
         if left:
             raise Untrusted("the data is shorter than its manifest says")
 

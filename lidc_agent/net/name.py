@@ -40,10 +40,16 @@ def encode(name: Name) -> bytes:
 
 
 def decode(components: bytes) -> Name:
-    name = tuple(components[start:end] for _, start, _, end in tlv.elements(components, 0, len(components)))
+    name, start, limit = [], 0, len(components)
+    while start < limit:
+        is_short = start + 1 < limit and components[start] < 253 and (size := components[start + 1]) < 253
+        if (end := start + 2 + size if is_short else tlv.header(components, start, limit)[2]) > limit:
+            raise tlv.Truncated("an element overruns its container")
+        name.append(components[start:end])
+        start = end
     if not 0 < len(name) <= MAX_COMPONENTS:
         raise tlv.BadPacket(f"a name must have 1 to {MAX_COMPONENTS} components")
-    return name
+    return tuple(name)
 
 
 def to_uri(name: Name) -> str:

@@ -55,7 +55,13 @@ def elements(wire: bytes, start: int, limit: int) -> Iterator[tuple[int, int, in
 
 
 def fields(wire: bytes) -> dict[int, bytes]:
-    return {kind: wire[value:end] for kind, _, value, end in elements(wire, 0, len(wire))}
+    found, start, limit = {}, 0, len(wire)
+    while start < limit:  # As `elements`, which would take twice as long.
+        kind, value, start = header(wire, start, limit)
+        found[kind] = wire[value:start]
+    if start > limit:
+        raise Truncated("an element overruns its container")
+    return found
 
 
 def _number(value: int) -> bytes:

@@ -2,7 +2,6 @@
 
 from typing import Annotated, TypeVar
 
-import msgpack
 import msgspec
 from msgspec import Meta
 
@@ -43,21 +42,19 @@ _SKIPPER = msgspec.msgpack.Decoder(msgspec.Raw)
 
 
 def encode(message: Model) -> bytes:
-    packed: bytes = msgpack.packb(msgspec.to_builtins(message, builtin_types=(bytes,)))
-    return packed
+    return msgspec.msgpack.encode(message)
 
 
 def decode(body: bytes, model: type[M]) -> M:
     try:
-        # msgpack makes room for the length that each nested array claims. Skipping through first takes no
+        # A decoder makes room for the length that each nested array claims. Skipping through first takes no
         # memory, and shows that the items are there.
         _SKIPPER.decode(body)
-        return msgspec.convert(msgpack.unpackb(body), model, builtin_types=(bytes,))
-    except (ValueError, TypeError, RecursionError, msgpack.UnpackException, msgspec.DecodeError) as error:
+        return msgspec.msgpack.decode(body, type=model)
+    except (ValueError, TypeError, RecursionError, msgspec.DecodeError) as error:
         raise Malformed(f"malformed {model.__name__} message: {str(error)[:200]}") from None
 
 
 def encode_versioned(message: Model) -> bytes:
     """For a body that travels with no envelope to carry the version."""
-    packed: bytes = msgpack.packb({"v": VERSION} | msgspec.to_builtins(message, builtin_types=(bytes,)))
-    return packed
+    return msgspec.msgpack.encode({"v": VERSION} | msgspec.to_builtins(message, builtin_types=(bytes,)))

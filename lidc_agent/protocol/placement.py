@@ -16,6 +16,7 @@ from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.sets import Part
 
 RESERVATION_S = 5.0
+SHORT_LOG_BYTES = 1024
 # A gang that waits for its other clusters may have a reservation prolonged until it is this old.
 LONGEST_HOLD_S = 600.0
 DEMAND_S = 60.0
@@ -148,6 +149,8 @@ class Ending(Model, frozen=True):
     app: Annotated[bytes, Meta(max_length=32)] = b""
     # The runner has a copy of the outputs in its lake.
     cached: bool = False
+    # A short log comes along, which saves its home two round trips.
+    log_text: Annotated[bytes, Meta(max_length=SHORT_LOG_BYTES)] = b""
 
 
 class Moved(Model, frozen=True):

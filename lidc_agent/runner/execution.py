@@ -36,6 +36,8 @@ _TOO_TALKATIVE = Exit(
     "failed", f"it was stopped for a log of over {format_size(MAX_LOG_BYTES)}; write to an output"
 )
 CHECK_LOGS_EVERY_S = 2.0
+# A job that ends sooner has its start and its end told in one report.
+NEWS_AFTER_S = 0.05
 # How long results wait for a home that does not answer. Meanwhile their owner can fetch them from here.
 KEEP_RESULTS_S = 30 * 86400
 
@@ -144,7 +146,7 @@ class Execution:
         await self._backend.forget(workspace)
         await asyncio.to_thread(folders.remove, workspace)
         told = self.live[key].ending
-        outcome = told and replace(told, outputs=None, log=None)
+        outcome = told and replace(told, outputs=None, log=None, log_text=b"")
         kept = replace(work, values={}, inputs={}, certs=(), request_id=b"", grant=None)
         await self._write(key, phase="settled", work=kept, ending=outcome)
         del self.live[key]
@@ -205,7 +207,11 @@ class Execution:
 
     def _tell(self, key: AttemptId, **news: object) -> None:
         self.live[key] = replace(self.live[key], **news)
-        self._tasks.start(self._report(key), ("news", key))
+        self._tasks.start(self._report_soon(key), ("news", key))
+
+    async def _report_soon(self, key: AttemptId) -> None:
+        await asyncio.sleep(NEWS_AFTER_S)
+        await self._report(key)
 
     async def _follow(self, key: AttemptId) -> Exit:
         began = monotonic()

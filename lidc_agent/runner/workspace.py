@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 from typing import Literal
 
@@ -15,7 +16,7 @@ from lidc_agent.lake import files
 from lidc_agent.lake.steps import Steps
 from lidc_agent.protocol.codec import encode
 from lidc_agent.protocol.data import MAX_FILES, Listing
-from lidc_agent.protocol.placement import MAX_LOG_BYTES, MAX_OUTPUT_BYTES, REPORT, Ending
+from lidc_agent.protocol.placement import MAX_LOG_BYTES, MAX_OUTPUT_BYTES, REPORT, SHORT_LOG_BYTES, Ending
 from lidc_agent.units import format_size
 
 
@@ -31,6 +32,8 @@ def source(workspace: Workspace, part: Literal["outputs", "log"]) -> files.Sourc
 
 
 def remove(workspace: Workspace) -> None:
+    with suppress(OSError):
+        shutil.rmtree(workspace.root)
     if not workspace.root.exists():
         return
     for parent, folders, _ in os.walk(workspace.root):
@@ -57,17 +60,20 @@ def has_overlong_log(workspace: Workspace) -> bool:
 
 def describe(workspace: Workspace, patterns: Iterable[str], ended: Exit) -> Steps[Ending]:
     """Hash the log and, after a success, the outputs. A success without its outputs is a failure."""
-    log = None
+    log, text = None, b""
     with suppress(OSError, LidcError):
         if workspace.log.is_file() and workspace.log.stat().st_size:
             log = yield from files.list_start(_opener(workspace, workspace.log), MAX_LOG_BYTES)
+            if log.size_bytes <= SHORT_LOG_BYTES:
+                text = read_log(workspace, 0, log.size_bytes)
+                text *= sha256(text).digest() == log.entries[0].chunks
+    ending = Ending(ended.outcome, ended.reason[:4000], ended.exit_code, log=log, log_text=text)
     if ended.outcome != "succeeded":
-        return Ending(ended.outcome, ended.reason[:4000], ended.exit_code, log=log)
+        return ending
     try:
-        outputs = yield from _list_outputs(workspace, patterns)
+        return replace(ending, outputs=(yield from _list_outputs(workspace, patterns)))
     except (OSError, LidcError) as error:
-        return Ending("failed", f"the program succeeded, but {error}"[:4000], ended.exit_code, log=log)
-    return Ending("succeeded", ended.reason, ended.exit_code, outputs, log)
+        return replace(ending, outcome="failed", reason=f"the program succeeded, but {error}"[:4000])
 
 
 def still_there(workspace: Workspace, ending: Ending) -> Ending:
@@ -105,8 +111,8 @@ def _list_outputs(workspace: Workspace, patterns: Iterable[str]) -> Steps[Listin
 
 
 def _outputs(workspace: Workspace, patterns: Iterable[str]) -> Iterator[str]:
-    real_work = workspace.root.resolve() / workspace.work.name
     for pattern in patterns:
+        real_work = workspace.root.resolve() / workspace.work.name
         found = list(workspace.work.glob(pattern))
         if not found and not set(pattern) & set("*?["):
             raise LidcError(f"it did not write the output {pattern}; see `lidc logs`")

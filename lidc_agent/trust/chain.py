@@ -52,7 +52,7 @@ class Identity:
         return self.chain[0].not_after - now < LIFETIME_S[self.principal.role] / 2
 
     def verify(self, signature: Signature) -> None:
-        if self.key_name not in (signature.key_locator, signature.key_locator[:-2]):
+        if self.key_name not in (locator := signature.key_locator, locator[:-2]):
             raise Untrusted(f"the message is not signed by {self.principal}")
         self.key.verify(signature.value, signature.covered)
 

@@ -26,6 +26,7 @@ for number in (signal.SIGHUP, signal.SIGINT):  # Under nohup or in the backgroun
 
 async def main():
     async with opened() as backend:
+        backend._launcher._channel()
         print("open", flush=True)
         await backend.launch(pickle.load(sys.stdin.buffer))
         print("launched", flush=True)

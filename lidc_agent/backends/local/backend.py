@@ -49,7 +49,7 @@ class LocalBackend:
         return self._wrapping.isolates(app)
 
     async def open(self, changed: Callable[[], None]) -> None:
-        self._launcher.start()
+        """Its supply never changes."""
 
     async def close(self) -> None:
         await self._launcher.stop()

@@ -1,4 +1,4 @@
-"""The small process that forks a supervisor for each attempt, and ends when the agent does.
+"""The small process that finds each attempt a supervisor: one that has just come free, or a new fork.
 
 Starting Python for every job would cost tens of milliseconds, and the agent, with its threads, keys
 and sockets, is not safe to fork. This module and those it imports are loaded without the rest of the
@@ -7,30 +7,79 @@ package, which is why their imports are relative.
 
 import gc
 import os
+import selectors
 import signal
 import socket
 import traceback
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import NoReturn
 
 from .supervisor import supervise
+
+IDLE_S = 10.0
 
 
 def serve(channel_fd: int) -> None:
     """Each byte from the agent comes with an attempt's open workspace and FIFOs."""
     _reset_signals()
     gc.freeze()  # A collection in a child would copy every page that it shares with us.
-    channel = socket.socket(fileno=channel_fd)
+    channel, selector, idle = (
+        socket.socket(fileno=channel_fd),
+        selectors.PollSelector(),
+        list[socket.socket](),
+    )
+    selector.register(channel, selectors.EVENT_READ, channel)
+
+    def let_go(supervisor: socket.socket) -> None:
+        selector.unregister(supervisor)
+        supervisor.close()
+        with suppress(ValueError):
+            idle.remove(supervisor)
+
     while True:
+        ready = [key.data for key, _ in selector.select(IDLE_S if idle else None)]
+        for supervisor in (link for link in ready if link is not channel) if ready else list(idle):
+            if ready and _has_come_free(supervisor):
+                idle.append(supervisor)
+            else:
+                let_go(supervisor)
+        if channel not in ready:
+            continue
         message, fds, _, _ = socket.recv_fds(channel, 1, 3)
         if not message:
             return
         try:
-            if os.fork() == 0:
-                _become_supervisor(channel, fds)
+            while idle and not _hand(idle[-1], fds):
+                let_go(idle[-1])
+            if idle:
+                idle.pop()
+            else:
+                selector.register(supervisor := _fork(fds), selectors.EVENT_READ, supervisor)
         except OSError:
             traceback.print_exc()  # With its FIFOs closed, the attempt is lost; later ones may do better.
         for fd in fds:
             os.close(fd)
+
+
+def _has_come_free(supervisor: socket.socket) -> bool:
+    with suppress(OSError):
+        return bool(supervisor.recv(1))
+    return False
+
+
+def _hand(supervisor: socket.socket, fds: Sequence[int]) -> bool:
+    with suppress(OSError):
+        return bool(socket.send_fds(supervisor, [b"a"], fds))
+    return False
+
+
+def _fork(fds: Sequence[int]) -> socket.socket:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        if os.fork() == 0:
+            _become_supervisor(theirs, fds)
+    return ours
 
 
 def _reset_signals() -> None:
@@ -42,13 +91,30 @@ def _reset_signals() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Supervisors leave records, so nobody waits for them.
 
 
-def _become_supervisor(channel: socket.socket, fds: list[int]) -> NoReturn:
+def _become_supervisor(link: socket.socket, fds: Sequence[int]) -> NoReturn:
     try:
-        channel.close()
-        for fd in fds:
-            os.set_inheritable(fd, False)
-        supervise(*fds)
+        os.setsid()
+        _close_all_but(link.fileno(), *fds)
+        while fds:
+            for fd in fds:
+                os.set_inheritable(fd, False)
+            if not supervise(*fds):
+                break
+            os.chdir("/")
+            for fd in (1, 2):
+                os.dup2(0, fd)  # It is /dev/null.
+            _close_all_but(link.fileno())
+            link.send(b"f")
+            fds = socket.recv_fds(link, 1, 3)[1]
+    except ConnectionError:
+        pass  # The forker has gone.
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(0)
+
+
+def _close_all_but(*kept: int) -> None:
+    for fd in set(map(int, os.listdir("/dev/fd"))) - {0, 1, 2, *kept}:
+        with suppress(OSError):  # That of the listing itself.
+            os.close(fd)

@@ -1,4 +1,4 @@
-"""The agent's end of the forker: starts it, hands it attempts, and replaces it if it dies."""
+"""The agent's end of the forker: starts it for the first attempt, replaces it if it dies, and ends it when idle."""
 
 import asyncio
 import socket
@@ -9,6 +9,10 @@ from pathlib import Path
 
 import psutil
 
+from lidc_agent.host.clock import monotonic
+from lidc_agent.host.tasks import Tasks
+
+IDLE_S = 300.0
 # Imports this folder as a package by itself, so that the forker stays small and quick to fork.
 _START = """\
 import sys, types
@@ -25,8 +29,10 @@ class Launcher:
     def __init__(self) -> None:
         self._forker: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._turn = asyncio.Lock()
+        self._tasks = Tasks()
+        self._used_at = 0.0
 
-    def start(self) -> socket.socket:
+    def _channel(self) -> socket.socket:
         """Does not wait for the forker: what is sent meanwhile waits in the socket."""
         if self._forker is None:
             self._forker = _start_forker()
@@ -34,17 +40,27 @@ class Launcher:
 
     async def stop(self) -> None:
         """The forker first serves what it was sent."""
+        await self._tasks.close()
         async with self._turn:
             await self._stop()
 
     async def hand_over(self, fds: Sequence[int]) -> None:
+        self._used_at = monotonic()
+        self._tasks.start(self._stop_when_idle(), "idle")
         async with self._turn:
             try:
-                await _send(self.start(), fds)
+                await _send(self._channel(), fds)
             except ConnectionError:
                 # Nothing was sent, so trying again cannot start the attempt twice.
                 await self._stop()
-                await _send(self.start(), fds)
+                await _send(self._channel(), fds)
+
+    async def _stop_when_idle(self) -> None:
+        while self._forker or monotonic() - self._used_at < IDLE_S:
+            await asyncio.sleep(IDLE_S / 4)
+            async with self._turn:
+                if monotonic() - self._used_at >= IDLE_S:
+                    await self._stop()
 
     async def _stop(self) -> None:
         if self._forker is not None:

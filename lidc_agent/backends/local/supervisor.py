@@ -1,6 +1,6 @@
 """One attempt's supervisor: starts the program, holds it to its limits, and writes down how it ended.
 
-It is a process of its own, forked by the forker, and needs nothing of the agent once it runs.
+It is a process of its own, and needs nothing of the agent once it runs.
 """
 
 import ctypes
@@ -30,13 +30,12 @@ _SAMPLING_SHARE = 0.02
 _MEMORY_GRACE_S = 0.2
 
 
-def supervise(root: int, events: int, cancel: int) -> None:
-    """`root` is the open workspace, which becomes this process's working folder."""
-    os.setsid()
+def supervise(root: int, events: int, cancel: int) -> bool:
+    """`root` is the open workspace, which becomes the working folder. Returns whether it may take another attempt."""
     os.fchdir(root)
     plan = records.read(records.PLAN, Plan)
     if plan is None:
-        return
+        return True
     log = os.open(plan.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     os.dup2(log, 1)
     os.dup2(log, 2)
@@ -44,7 +43,11 @@ def supervise(root: int, events: int, cancel: int) -> None:
     if ending == Ending("exited", 0):
         _sync_results(plan.work)
     records.write(records.ENDING, ending, durable=True)
-    os.close(events)  # Sooner than exiting would.
+    os.close(events)
+    signal.set_wakeup_fd(-1)
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    return ending.cause != "stopped"
 
 
 class _Supervisor:

@@ -1,0 +1,167 @@
+"""Ours beside HTCondor's flocking, tuned: two orgs, eight slots, and `date` as the job. Run it as root, on Debian.
+
+Each side is measured while the other is not running.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks.overlay import Overlay, lidc
+from lidc_agent import AsyncClient, Client, Job
+
+APP = 'name = "now"\ncommand = ["date", "+%s.%N"]\n[resources]\nmem = "32MiB"\n'
+HTCONDOR = Path(__file__).with_name("htcondor")
+ACCOUNT, PEERS, IDLE_S, AT_ONCE = 4711, 10, 60, 16
+
+
+def theirs(folder: Path, runs: int, jobs: int) -> dict[str, Any]:
+    """In namespaces of its own, so that it reaches nothing and no daemon outlives it."""
+    if not (root := folder.absolute() / "root").joinpath("dev/null").exists():
+        subprocess.run(["sh", HTCONDOR / "unpack.sh", folder], check=True)
+    os.chown(root / "bench", ACCOUNT, ACCOUNT)
+    shutil.copytree(HTCONDOR, root / "tmp/bench", dirs_exist_ok=True)
+    enter = f"chroot --userspec={ACCOUNT}:{ACCOUNT} $0 env -i PATH=/usr/bin:/usr/sbin HOME=/tmp"
+    script = f"ip link set lo up; mount -t proc proc $0/proc; exec {enter} python3 /tmp/bench/pools.py {runs} {jobs}"
+    return json.loads(subprocess.check_output(["unshare", "-nmp", "--kill-child", "sh", "-c", script, root]))
+
+
+def ran_at(client: Client, job: Job) -> float:
+    """The program prints the instant at which it really ran."""
+    job = client.wait(job)
+    assert (job.state, job.cluster) == ("Completed", "runner/c"), job
+    return float(b"".join(client.logs(job)))
+
+
+def latencies(client: Client, runs: int) -> list[float]:
+    samples = []
+    for _ in range(runs + 1):
+        began = time.time()
+        samples.append(ran_at(client, client.submit("now")) - began)
+        time.sleep(0.1)
+    return samples[1:]
+
+
+async def rate(home: Path, count: int) -> float:
+    """Until the last result is at the home."""
+    async with AsyncClient(home) as client:
+        began, left, jobs = time.time(), iter(range(count)), []
+
+        async def submit() -> None:
+            jobs.extend([await client.submit("now") for _ in left])
+
+        await asyncio.gather(*(submit() for _ in range(AT_ONCE)))
+        for job in jobs[: -AT_ONCE * 4 - 1 : -1]:
+            await client.wait(job)
+        took_s = time.time() - began
+        assert {(await client.status(job)).state for job in jobs} == {"Completed"}
+    return count / took_s
+
+
+def cpu_s(process: psutil.Process) -> float:
+    return sum(process.cpu_times()[:2])
+
+
+def command_s(folder: Path, *words: str) -> float:
+    samples = []
+    for _ in range(21):
+        began = time.perf_counter()
+        command = Path(sys.executable).with_name("lidc"), *words
+        subprocess.run(command, env=os.environ | {"LIDC_DIR": str(folder)}, check=True, capture_output=True)
+        samples.append(time.perf_counter() - began)
+    return statistics.median(samples)
+
+
+def ours(runs: int, jobs: int) -> dict[str, Any]:
+    with Overlay() as overlay:
+        home, runner = overlay.org("home"), overlay.org("runner", APP)
+        agents = [overlay.start(home), overlay.start(runner)]
+        overlay.connect(home, runner)
+        with Client(home) as client:
+            # As on the other side, the cluster is set up and known to its partner, and a job waits.
+            client.cancel(client.submit("now", require="false"))
+            overlay.stop(agents.pop())
+            first = client.submit("now")
+            time.sleep(5)
+            began = time.time()
+            agents.append(overlay.start(runner))
+            found = {"join_s": ran_at(client, first) - began, "start_s": latencies(client, runs)}
+        before = [cpu_s(psutil.Process(agent.pid)) for agent in agents] + [cpu_s(psutil.Process())]
+        busy_s = sum(psutil.cpu_times()) - psutil.cpu_times().idle - psutil.cpu_times().iowait
+        found["jobs_per_s"] = asyncio.run(rate(home, jobs))
+        busy_s = sum(psutil.cpu_times()) - psutil.cpu_times().idle - psutil.cpu_times().iowait - busy_s
+        after = [cpu_s(psutil.Process(agent.pid)) for agent in agents] + [cpu_s(psutil.Process())]
+        parts = [now - then for now, then in zip(after, before, strict=True)]
+        found["ms_per_job"] = [1000 * part / jobs for part in (*parts, busy_s - sum(parts))]
+        found |= {"status_s": command_s(home, "status", first.id), "help_s": command_s(home, "--help")}
+    return found
+
+
+def idle() -> dict[str, Any]:
+    with Overlay() as overlay:
+        folders = [overlay.org(f"org{number}", APP) for number in range(PEERS + 1)]
+        agent = psutil.Process(overlay.start(folders[0]).pid)
+        for folder in folders[1:]:
+            overlay.start(folder)
+            overlay.connect(folders[0], folder)
+        time.sleep(20)
+        before = cpu_s(agent)
+        time.sleep(IDLE_S)
+        busy = (cpu_s(agent) - before) / IDLE_S
+        assert [peer["state"] for peer in json.loads(lidc(folders[0], "peers", "--json"))] == [
+            "alive"
+        ] * PEERS
+        processes = agent, *agent.children()
+        return {"busy": busy, "resident_mb": [process.memory_info().rss / 1e6 for process in processes]}
+
+
+def spread(samples_s: list[float]) -> str:
+    cuts = statistics.quantiles(samples_s, n=100, method="inclusive")
+    return f"{1000 * cuts[49]:.1f} ms (p99 {1000 * cuts[98]:.1f})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--folder", type=Path, default=Path(".tools/htcondor"), help="where HTCondor is unpacked"
+    )
+    parser.add_argument("--runs", type=int, default=200)
+    parser.add_argument("--jobs", type=int, default=1000)
+    given = parser.parse_args()
+    other, own, quiet = theirs(given.folder, given.runs, given.jobs), ours(given.runs, given.jobs), idle()
+    rows = (
+        ("", "HTCondor, tuned", "lidc-agent"),
+        ("Submit to process started", spread(other["start_s"]), spread(own["start_s"])),
+        ("  with no kept claim", f"{1000 * statistics.median(other['unclaimed_s']):.0f} ms", ""),
+        ("Jobs a second", *(f"{side['jobs_per_s']:.1f}" for side in (other, own))),
+        ("Started to its first job", *(f"{side['join_s']:.2f} s" for side in (other, own))),
+        (
+            "Idle, resident",
+            f"{other['resident_mb']:.0f} MB",
+            " + ".join(f"{mb:.0f}" for mb in quiet["resident_mb"]) + " MB",
+        ),
+        ("Idle, of a core", "", f"{quiet['busy']:.2%}"),
+        ("lidc status ID", "", f"{1000 * own['status_s']:.0f} ms"),
+        ("lidc --help", "", f"{1000 * own['help_s']:.0f} ms"),
+    )
+    for row in rows:
+        print("{:<28}{:<26}{}".format(*row))
+    print(
+        "Processor ms a job: home {:.1f}, runner {:.1f}, client {:.1f}, the rest {:.1f}".format(
+            *own["ms_per_job"]
+        )
+    )
+
+
+if __name__ == "__main__":
+    main()
