@@ -123,6 +123,7 @@ def finish_restore(folder: Folder, host: Host) -> None:
 
 def _forget_what_may_have_changed(database: Database, epoch: int, now: float) -> None:
     database.execute("DELETE FROM invitations")
+    database.execute("DELETE FROM tokens")
     database.execute("UPDATE contents SET whole = 0 WHERE NOT keepers")
     # Announcements are ordered by the boot counter, and there have been fewer starts than seconds.
     boot = max(database.counter("boot"), int(now))

@@ -13,6 +13,7 @@ from lidc_agent.overlay.records import declare
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.gossip import Rotation
 from lidc_agent.protocol.identity import MAX_CHAIN, Principal, check_label
+from lidc_agent.trust.bearers import Bearers
 from lidc_agent.trust.certificate import issue
 from lidc_agent.trust.chain import Credential, Identity, verify_chain
 from lidc_agent.trust.invitations import Invitations
@@ -43,6 +44,7 @@ def revoke_user(folder: Folder, name: str, host: Host) -> bool:
             for identity in invitations.all_issued()
             if identity.principal.role == "user"
         }
+        known |= {bearer.token.user for bearer in Bearers(database, host).of(None)}
         if user.name not in known and (other := [k for k in known if k.lower() == user.name.lower()]):
             raise LidcError(f"a user's name is taken as it is written.{suggestion(user.name, other)}")
         invitations.withdraw("user", user.name)

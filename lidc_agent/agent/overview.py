@@ -69,6 +69,7 @@ class Overviews:
             or ("leaving" if cluster.profile.leaving and not cluster.profile.left else ""),
             view.layout.groups.get(peer),
             estimated=cluster.liveness.rtt_ms is None,
+            nodes=min(sum(shape.nodes for shape in shapes), 2**53),
         )
 
     async def _groups(self, asked: Asked[Within]) -> Groups:

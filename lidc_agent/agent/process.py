@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any
 
-from lidc_agent.agent import login
+from lidc_agent.agent import http, login
 from lidc_agent.agent.backend import make_backend
 from lidc_agent.agent.profile import addresses_of
 from lidc_agent.agent.wiring import Agent
@@ -44,6 +44,7 @@ async def _run(folder: Folder, stopping: asyncio.Event) -> bool:
     await agent.start()
     async with AsyncExitStack() as running:
         running.push_async_callback(agent.stop)
+        await http.open_ports(folder, agent, running)
         make_private(folder.socket.parent)
         running.callback(await listen_unix(folder.socket, agent.node.endpoint.forwarder.attach))
         if folder.settings.login:

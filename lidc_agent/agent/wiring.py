@@ -14,6 +14,7 @@ from lidc_agent.agent.leaving import Leaving
 from lidc_agent.agent.overview import Overviews
 from lidc_agent.agent.policies import Policies
 from lidc_agent.agent.profile import base_profile, completed, zone_of
+from lidc_agent.agent.tokens import TokenDesk
 from lidc_agent.backends.interface import Backend
 from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
@@ -87,6 +88,7 @@ class Agent:
                 self._home.descriptions,
                 lambda: [*self._catalog.problems, backend.supply().problem],
             )
+            self.tokens = TokenDesk(node, database, folder)
             node.need(self._home.runners)
             for part in (policies, lake, self._runner, self._home, self._leaving, self._tasks):
                 running.push_async_callback(part.close)
@@ -108,6 +110,14 @@ class Agent:
             self._tasks.start(self._watch(lambda turn: self._read_apps(turn % CHECK_PROGRAMS_EVERY == 0)))
             self._tasks.start(self._watch(lambda turn: policies.refresh()))
             self._running = running.pop_all()
+
+    @property
+    def home(self) -> Home:
+        return self._home
+
+    @property
+    def runner(self) -> Runner:
+        return self._runner
 
     async def stop(self) -> None:
         """Jobs go on running, and the next start takes them up again."""

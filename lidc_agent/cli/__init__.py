@@ -2,11 +2,15 @@
 
 import sys
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 import click
 
 from lidc_agent.cli.output import dir_option, tell
 from lidc_agent.errors import LidcError, Mistakes, UsageError, suggestion
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
 
 # Section, module, and each command's line in `lidc --help`.
 _SECTIONS = {
@@ -28,6 +32,9 @@ _SECTIONS = {
         "groups": ("groups", "Draw who is near whom, live or from a matrix."),
         "find": ("find", "Find a set of clusters, by their totals or their distances."),
         "info": ("overview", "Show who and where this agent is."),
+        "dashboard": ("tokens", "Open a live page of the overlay, your jobs and usage."),
+        "token": ("tokens", "Make, list and withdraw tokens for the HTTP API."),
+        "completion": ("completion", "Print the script for a shell's tab key."),
         "demo": ("demo", "Run a job across three orgs on this machine."),
     },
     "Running a cluster": {
@@ -63,6 +70,16 @@ class _Lidc(click.Group):
             ctx.fail(f"there is no command {cmd_name!r}.{suggestion(cmd_name, _MODULES)}")
         command: click.Command = getattr(import_module(f"lidc_agent.cli.{_MODULES[cmd_name]}"), cmd_name)
         return command
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> "list[CompletionItem]":
+        """Without importing every command, as click would."""
+        from click.shell_completion import CompletionItem
+
+        lines = {name: line for section in _SECTIONS.values() for name, (_, line) in section.items()}
+        named = [
+            CompletionItem(name, help=line) for name, line in lines.items() if name.startswith(incomplete)
+        ]
+        return named + click.Command.shell_complete(self, ctx, incomplete)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, commands in _SECTIONS.items():

@@ -21,23 +21,47 @@ from lidc_agent.errors import LidcError
 CLUSTERS = {"uni-a": "hpc", "lab-b": "k8s", "inst-c": "bio"}
 _LIDC = (sys.executable, "-m", "lidc_agent")
 _COMMAND_S = 120
+_COUNT = """\
+name = "count"
+description = "Count seconds"
+command = ["{python}", "-uc", '''
+import sys, time
+for second in range(int(sys.argv[1])):
+    time.sleep(1)
+    print(second + 1, "of", sys.argv[1], "seconds")
+''', "{seconds}"]
+
+[params]
+seconds = { type = "int", min = 0, max = 3600 }
+
+[resources]
+mem = "64MiB"
+"""
 
 
 @click.command()
-def demo() -> None:
+@click.option("--keep", is_flag=True, help="Leave the agents running, with some jobs to look at.")
+def demo(keep: bool) -> None:
     """Start three orgs on this machine, run a job across them, show where it ran and why, and clean up.
 
     The job is BLAST if blastn is installed, and otherwise compress.
     """
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ExitStack() as cleanup:
-        _Demo(Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="lidc-demo-"))), cleanup).play()
+        root = Path(tempfile.mkdtemp(prefix="lidc-demo-"))
+        cleanup.callback(shutil.rmtree, root, ignore_errors=True)
+        (played := _Demo(root, cleanup, keep)).play()
+        if keep:
+            played.hand_over()
+            cleanup.pop_all()
+            return
     show()
     show("The agents are stopped and their folders removed. To do this for real, see `lidc init --help`.")
 
 
 class _Demo:
-    def __init__(self, root: Path, cleanup: ExitStack) -> None:
+    def __init__(self, root: Path, cleanup: ExitStack, keep: bool) -> None:
+        self._keep = keep
         self._root = root
         self._cleanup = cleanup
         self._agents: dict[str, subprocess.Popen[bytes]] = {}
@@ -74,6 +98,26 @@ class _Demo:
         _heading("Where it ran, and why.")
         self._lidc("uni-a", "why", job)
 
+    def hand_over(self) -> None:
+        _heading("lab-b comes back, and offers an app that only counts seconds.")
+        self._agents["lab-b"].wait()
+        (self._root / "lab-b" / "apps" / "count.toml").write_text(_COUNT)
+        self._start("lab-b")
+        self._lidc("uni-a", "allow", "lab-b", quiet=True)
+        self._lidc("lab-b", "allow", "uni-a", quiet=True)
+        _heading("One job completes, one runs for five minutes, and one asks for what no cluster has.")
+        self._lidc("uni-a", "run", "count", "seconds=1", quiet=True)
+        self._lidc("uni-a", "submit", "count", "seconds=300", quiet=True)
+        self._lidc(
+            "uni-a", "submit", "count", "seconds=1", "--require", 'TARGET.Region == "Moon"', quiet=True
+        )
+        _heading("The agents go on running. To look around as uni-a:")
+        show(f"  export LIDC_DIR={shlex.quote(str(self._root / 'uni-a'))}")
+        show("  lidc dashboard")
+        _heading("To stop them, and clean up:")
+        show(f"  kill {' '.join(str(agent.pid) for agent in self._agents.values())}")
+        show(f"  rm -rf {shlex.quote(str(self._root))}")
+
     def _write_sequences(self) -> bytes:
         """A made-up genome, and a gene cut from it."""
         bases = "".join(random.Random(0).choices("ACGT", k=60_000))
@@ -83,8 +127,15 @@ class _Demo:
 
     def _start(self, org: str) -> None:
         show(f"  {org}$ lidc agent &")
-        with open(self._root / f"{org}.log", "wb") as log:
-            agent = subprocess.Popen([*_LIDC, "agent"], env=self._environment(org), stdout=log, stderr=log)
+        with open(self._root / f"{org}.log", "ab") as log:
+            agent = subprocess.Popen(
+                [*_LIDC, "agent"],
+                env=self._environment(org),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=self._keep,
+            )
         self._agents[org] = agent
         self._cleanup.callback(agent.wait)
         self._cleanup.callback(agent.terminate)

@@ -10,6 +10,7 @@ from time import monotonic
 
 import click
 
+from lidc_agent.cli.completion import job_ids
 from lidc_agent.cli.connect import in_session
 from lidc_agent.cli.output import (
     dir_option,
@@ -29,7 +30,12 @@ from lidc_agent.client.session import Session
 from lidc_agent.protocol.jobs import FINAL, WHY, OfJob, Status
 from lidc_agent.protocol.request import check_job_id
 
-id_argument = click.argument("job_id", metavar="ID", callback=lambda context, param, text: check_job_id(text))
+id_argument = click.argument(
+    "job_id",
+    metavar="ID",
+    callback=lambda context, param, text: text if context.resilient_parsing else check_job_id(text),
+    shell_complete=job_ids,
+)
 # Not the current folder: the cluster chooses the outputs' names, and one could be `.profile`.
 out_option = click.option(
     "--out", type=click.Path(file_okay=False, path_type=Path), help="Default: a folder named by the job's id."

@@ -32,6 +32,7 @@ def info(as_json: bool) -> None:
         "key": me.principal.org.key,
         "addresses": list(addresses_of(settings) if is_agent else folder.agents),
         "socket": str(folder.socket) if is_agent else None,
+        "http": folder.http_url if is_agent else None,
         "dir": str(folder.root),
         "running": folder.agent_is_running() if is_agent else None,
         "expires": format_time(me.not_after),

@@ -1,12 +1,11 @@
 """`lidc init` and `lidc agent`."""
 
 import asyncio
-import logging
 
 import click
 
 from lidc_agent.cli.connect import chosen_folder
-from lidc_agent.cli.output import dir_option, plain, tell
+from lidc_agent.cli.output import dir_option, tell
 from lidc_agent.folder.layout import Folder
 from lidc_agent.host.clock import Host
 
@@ -64,23 +63,17 @@ def finish_cluster(folder: Folder) -> None:
     tell(f"Next: `lidc doctor` checks the set-up, and `lidc agent` will listen on {folder.settings.listen}.")
 
 
-class _PlainLog(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return plain(super().formatMessage(record))
-
-
 @click.command()
 @click.option("-v", "--verbose", is_flag=True, help="Also log failed dials and dropped records.")
+@click.option("--log-format", type=click.Choice(["text", "json"]), default="text", help="Default: text.")
 @dir_option
-def agent(verbose: bool) -> None:
+def agent(verbose: bool, log_format: str) -> None:
     """Run the agent in the foreground. SIGTERM or Ctrl-C stops it, and leaves its jobs running."""
     folder = chosen_folder()
     folder.require_agent()
     with folder.lock():
         from lidc_agent.agent.process import serve
+        from lidc_agent.cli.journal import start_logging
 
-        handler = logging.StreamHandler()
-        handler.setFormatter(_PlainLog("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-        logging.basicConfig(handlers=[handler])
-        logging.getLogger("lidc_agent").setLevel(logging.DEBUG if verbose else logging.INFO)
+        start_logging(log_format, verbose)
         asyncio.run(serve(folder))

@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from lidc_agent.cli.completion import app_names, parameters
 from lidc_agent.cli.connect import in_session
 from lidc_agent.cli.jobs import follow, out_option, show_job
 from lidc_agent.cli.output import dir_option, json_option, show, show_json, tell
@@ -23,8 +24,8 @@ from lidc_agent.protocol.request import Request
 
 LOG_TAIL_LINES = 10
 _OPTIONS = (
-    click.argument("app"),
-    click.argument("params", nargs=-1, metavar="[KEY=VALUE]..."),
+    click.argument("app", shell_complete=app_names),
+    click.argument("params", nargs=-1, metavar="[KEY=VALUE]...", shell_complete=parameters),
     click.option("--cpu", metavar="N", help="CPUs. Default: the app's."),
     click.option("--mem", metavar="SIZE", help="Memory, such as 4GiB. Default: the app's."),
     click.option("--disk", metavar="SIZE", help="Scratch disk."),

@@ -53,10 +53,12 @@ async def cancel(session: Session, job_id: str) -> Status:
             return found
 
 
-async def logs(session: Session, job_id: str, follow: bool) -> AsyncIterator[bytes]:
+async def logs(
+    session: Session, job_id: str, follow: bool, start: LogPosition | None = None
+) -> AsyncIterator[bytes]:
     """Yield the log of the job's latest attempt; when following, of each attempt in turn."""
     await session.agent()
-    position = LogPosition(job_id)
+    position = start or LogPosition(job_id)
     while True:
         ask = partial(session.call_home, job_id, jobs.LOGS, position)
         page = await (session.patiently(ask) if follow else ask())

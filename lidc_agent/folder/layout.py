@@ -89,6 +89,19 @@ class Folder:
             if text and not (self._learnt.exists() and self._learnt.read_text() == text):
                 self.storage.write(self._learnt, text.encode())
 
+    @property
+    def http_url(self) -> str | None:
+        """Of the running agent, or of its last run."""
+        try:
+            return (self.state / "http.url").read_text().strip() if self.settings.http.listen else None
+        except OSError:
+            return None
+
+    def remember_http_url(self, url: str) -> None:
+        with suppress(OSError):  # A full disk must not keep the agent from starting.
+            if url != self.http_url:
+                self.storage.write(self.state / "http.url", f"{url}\n".encode())
+
     def require_agent(self) -> None:
         if self.settings and not self.keystore.has("agent"):
             raise LidcError(f"{self.root} is a user's folder; this command is for an agent's, on its machine")

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from lidc_agent.backends.options import KubernetesOptions, SlurmOptions, Table
+from lidc_agent.folder.http import HttpOptions, check_http
 from lidc_agent.host.formats import steps_after
 from lidc_agent.net.address import is_path, split_address
 from lidc_agent.protocol.codec import Count
@@ -91,6 +92,7 @@ class Settings(Table, frozen=True):
     resources: Offered = Offered()
     folders: Folders = Folders()
     lake: LakeOptions = LakeOptions()
+    http: HttpOptions = HttpOptions()
     attributes: dict[str, Any] = {}
     # Such as Europe/Berlin. By default, the machine's.
     timezone: str | None = None
@@ -114,6 +116,7 @@ def read_settings(file: TomlFile) -> Settings:
                     split_address(address)
     if settings.login and not is_path(settings.login.socket):
         raise file.error("give its full path", "login", "socket")
+    check_http(settings.http, file)
     for index, root in enumerate(settings.lake.in_place):
         if not is_path(root):
             raise file.error("give its full path", "lake", "in_place", index)

@@ -75,6 +75,7 @@ class Desk:
         node.callee.serve(jobs.LOGS, self._logs)
         node.callee.serve(jobs.WHY, self._why)
         node.callee.serve(jobs.JOBS, self._jobs)
+        node.callee.serve(jobs.LATEST, self._latest)
         node.callee.serve(SALVAGE, self._salvage)
         node.callee.serve(MEMBERS, self._members)
 
@@ -195,6 +196,15 @@ class Desk:
         page = self._records.owned_by(asked.by, asked.body.after, PAGE)
         found = tuple(self._statuses.brief(job) for _, job in page)
         return jobs.Statuses(found, page[-1][0] if len(page) == PAGE else None)
+
+    async def _latest(self, asked: Asked[jobs.Latest]) -> jobs.Tally:
+        limit = asked.body.limit
+        page = self._records.latest(asked.by, asked.body.state, asked.body.before, limit + 1)
+        return jobs.Tally(
+            tuple(self._statuses.brief(replace(job, outputs=())) for _, job in page[:limit]),
+            {state: self._records.count(state, asked.by) for state in jobs.STATES},
+            page[limit - 1][0] if len(page) > limit else None,
+        )
 
     async def _members(self, asked: Asked[Since]) -> Members:
         batch, turn = asked.body.batch, asked.body.turn

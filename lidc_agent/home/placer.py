@@ -77,6 +77,9 @@ class Placer:
     def line_of(self, job_id: str) -> Line | None:
         return self._line_of.get(job_id)
 
+    def lines(self) -> list[Line]:
+        return list(self._lines.values())
+
     def check_room(self, job: Job) -> None:
         if (
             len(self._lines) >= MAX_LINES

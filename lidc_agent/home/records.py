@@ -13,6 +13,7 @@ from lidc_agent.host.tasks import Changes
 from lidc_agent.lake.store import Store
 from lidc_agent.protocol.codec import decode, encode
 from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.jobs import State
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +59,23 @@ class Records:
         )
         return [(number, decode(body, Job)) for number, body in rows]
 
+    def latest(
+        self, owner: Principal, state: State | None, before: int | None, limit: int
+    ) -> list[tuple[int, Job]]:
+        """The newest first."""
+        rows = self._database.execute(
+            f"SELECT number, body FROM jobs WHERE owner = ? AND number < ? AND {'state = ?' if state else '? IS NULL'} "
+            "ORDER BY number DESC LIMIT ?",
+            *(owner.uid, 2**62 if before is None else before, state, limit),
+        )
+        return [(number, decode(body, Job)) for number, body in rows]
+
+    def count(self, state: State, owner: Principal | None = None) -> int:
+        whose = ("AND owner = ?", owner.uid) if owner else ("",)
+        return int(
+            self._database.value(f"SELECT count(*) FROM jobs WHERE state = ? {whose[0]}", state, *whose[1:])
+        )
+
     def changed_since(self, turn: int, limit: int) -> sqlite3.Cursor:
         """For the standby. Each comes with the turn of its last change that matters there."""
         return self._database.execute(
@@ -78,6 +96,7 @@ class Records:
             self._lake.need(job.id, needs)
             self.on_write(job, True)
         self.unfinished += not job.final
+        log.debug("job %s of %s: taken, for %s", job.id, job.owner, job.request.app_label)
         self.on_change(job)
 
     def assemble(self, gang_id: str, event: Assembled, parts: Sequence[tuple[Job, Granted]]) -> None:
@@ -97,8 +116,8 @@ class Records:
             self.on_change(job)
 
     def _insert(self, job: Job) -> None:
-        row = job.id, job.owner.uid, job.settled, encode(job)
-        self._database.execute(f"INSERT INTO jobs VALUES (NULL, ?, ?, ?, {_NEXT_TURN}, ?)", *row)
+        row = job.id, job.owner.uid, job.settled, job.state, encode(job)
+        self._database.execute(f"INSERT INTO jobs VALUES (NULL, ?, ?, ?, ?, {_NEXT_TURN}, ?)", *row)
 
     def _note_grant(self, job: Job, event: Granted) -> None:
         told = f"job {job.id} to {event.runner}: {job.request.app_label}, {event.size.resources}"
@@ -113,8 +132,8 @@ class Records:
             with self._database.transaction():
                 also()
                 turn = "turn" if _gist(job) == _gist(before) else _NEXT_TURN
-                update = f"UPDATE jobs SET settled = ?, turn = {turn}, body = ? WHERE id = ?"
-                self._database.execute(update, job.settled, encode(job), job.id)
+                update = f"UPDATE jobs SET settled = ?, state = ?, turn = {turn}, body = ? WHERE id = ?"
+                self._database.execute(update, job.settled, job.state, encode(job), job.id)
                 if isinstance(event, Granted):
                     self._note_grant(job, event)
                 if job.final and job.inputs:

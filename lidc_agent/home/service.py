@@ -9,6 +9,7 @@ from lidc_agent.errors import Unwritable
 from lidc_agent.folder.layout import Folder
 from lidc_agent.home.authority import Authority
 from lidc_agent.home.batches import Batches
+from lidc_agent.home.census import Census, Holdup
 from lidc_agent.home.collecting import Collector
 from lidc_agent.home.copier import Copier
 from lidc_agent.home.copies import Copies
@@ -63,6 +64,7 @@ class Home:
         self.authority = authority = Authority(node, database)
         self.records = records = Records(database, lake.store, node.audit, node.host)
         self.descriptions = descriptions = Descriptions(node, policies)
+        self.census = Census(node.view)
         self.outlook = outlook = Outlook(node, database, lake)
         batches, copies = Batches(node, database, records, lake), Copies(node, database, lake)
         self._inputs = inputs = Inputs(node, records, batches, lake)
@@ -125,6 +127,9 @@ class Home:
     def runners(self) -> set[Principal]:
         return self._leases.runners()
 
+    def holdups(self) -> list[Holdup]:
+        return self.census.holdups(self._placer.lines())
+
     def cancel_all(self, reason: str) -> None:
         for job_id in self.records.unsettled_ids():
             self.records.apply(job_id, Cancelled(reason))
@@ -162,6 +167,7 @@ class Home:
 
     def _follow(self, job: Job) -> None:
         self._placer.count(job)
+        self.census.follow(job)
         self.outlook.follow(job)
         self._inputs.follow(job)
         twins = self._results.follow(job)

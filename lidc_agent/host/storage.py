@@ -21,11 +21,14 @@ MIGRATIONS = (
     """
     CREATE TABLE counters (name TEXT PRIMARY KEY, value INTEGER NOT NULL);
     CREATE TABLE invitations (digest BLOB PRIMARY KEY, body BLOB NOT NULL, used_by BLOB);
+    CREATE TABLE tokens (
+        digest BLOB PRIMARY KEY, id TEXT NOT NULL, user TEXT NOT NULL, expires_at REAL NOT NULL, body BLOB NOT NULL);
     CREATE TABLE chains (key_name BLOB PRIMARY KEY, body BLOB NOT NULL);
     CREATE TABLE records (key TEXT PRIMARY KEY, wire BLOB NOT NULL);
     CREATE TABLE jobs (
         number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, owner TEXT NOT NULL,
-        settled INTEGER NOT NULL, turn INTEGER NOT NULL, body BLOB NOT NULL);
+        settled INTEGER NOT NULL, state TEXT NOT NULL, turn INTEGER NOT NULL, body BLOB NOT NULL);
+    CREATE INDEX jobs_by_state ON jobs (state, owner, number);
     CREATE INDEX jobs_by_owner ON jobs (owner, number);
     CREATE INDEX jobs_by_turn ON jobs (turn);
     CREATE INDEX jobs_unsettled ON jobs (number) WHERE NOT settled;

@@ -1,7 +1,7 @@
 """What ended attempts have used: given, if they ran here, and received, if they were our users'."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database
@@ -13,6 +13,16 @@ GROUPINGS = ("org", "user", "app", "cluster")
 AMOUNTS = ("jobs", "cpu_hours", "memory_gib_hours", "gpu_hours")
 # Use only ever slides out of a period, so a sum this old errs on the safe side.
 _SUM_STANDS_S = 60
+
+
+class Period(NamedTuple):
+    start: float
+    direction: Literal["given", "received"]
+    org: str
+    jobs: int
+    cpu_hours: float
+    memory_gib_hours: float
+    gpu_hours: float
 
 
 class Usage:
@@ -55,6 +65,17 @@ class Usage:
                 *(org.key, now - period_s, not user, f"{user}@{org.name}"),
             )
         return self._sums[org, user, period_s]
+
+    def over_time(self, since: float, step_s: int, user: str | None) -> list[Period]:
+        """With a `user`, only what their jobs have received."""
+        rows = self._database.execute(
+            "SELECT ?1 + ?2 * CAST((ended_at - ?1) / ?2 AS INTEGER) AS start, direction, org, count(DISTINCT job), "
+            "total(cpu_s) / 3600, total(memory_mib_s) / 1024 / 3600, total(gpu_s) / 3600 FROM usage "
+            "WHERE ended_at >= ?1 AND (?3 IS NULL OR direction = 'received' AND user = ?3) "
+            "GROUP BY start, direction, org ORDER BY start, direction, org",
+            *(since, step_s, user),
+        )
+        return list(map(Period._make, rows))
 
     def report(self, by: Sequence[str], since: float, until: float) -> list[dict[str, str | int | float]]:
         columns = ["direction", *(column for column in by if column in GROUPINGS)]

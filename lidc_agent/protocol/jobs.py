@@ -16,6 +16,7 @@ from lidc_agent.protocol.terms import MAX_RULES, Rule
 
 State = Literal["Pending", "Running", "Completed", "Failed", "Cancelled"]
 FINAL: tuple[State, ...] = ("Completed", "Failed", "Cancelled")
+STATES: tuple[State, ...] = ("Pending", "Running", *FINAL)
 LOG_PAGE_BYTES = 256 * 2**10
 MAX_OUTPUT_NAMES = 1000
 
@@ -72,6 +73,22 @@ class Page(Model, frozen=True):
 
 class Statuses(Model, frozen=True):
     jobs: tuple[Status, ...]
+    next: Count | None = None
+
+
+class Latest(Model, frozen=True):
+    """Asks for a page of one's jobs, the newest first."""
+
+    limit: Annotated[int, Meta(ge=1, le=200)] = 50
+    state: State | None = None
+    before: Count | None = None
+
+
+class Tally(Model, frozen=True):
+    # Without their outputs.
+    jobs: tuple[Status, ...]
+    # Of all the user's jobs.
+    counts: dict[State, Count]
     next: Count | None = None
 
 
@@ -174,6 +191,8 @@ class ClusterView(Model, frozen=True):
     group: Text | None = None
     # `rtt_ms` is worked out from positions, and not measured from here.
     estimated: bool = False
+    # `size` is of the largest of these, and `free` of the emptiest.
+    nodes: Count = 0
 
 
 class Within(Model, frozen=True):
@@ -213,5 +232,6 @@ TAKERS = Call("takers", "own user", Trial, Takers, MAX_REQUEST_BYTES, LARGE_BYTE
 DECLARED = Call("declared", "own user", Nothing, Declared, reply_bytes=LARGE_BYTES)
 GROUPS = Call("groups", "own user", Within, Groups, reply_bytes=LARGE_BYTES)
 JOBS = Call("jobs", "own user", Page, Statuses, reply_bytes=LARGE_BYTES)
+LATEST = Call("latest", "own user", Latest, Tally, reply_bytes=LARGE_BYTES)
 OFFERS = Call("offers", "own user", AppQuery, Offers, reply_bytes=LARGE_BYTES)
 OVERVIEW = Call("overview", "own user", Nothing, Overview, reply_bytes=LARGE_BYTES)

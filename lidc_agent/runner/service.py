@@ -38,6 +38,7 @@ from lidc_agent.protocol.placement import (
     Roll,
 )
 from lidc_agent.protocol.request import home_tag
+from lidc_agent.protocol.resources import Resources
 from lidc_agent.runner.attempts import Attempt, Attempts
 from lidc_agent.runner.execution import Execution
 from lidc_agent.runner.executors import Executors
@@ -157,6 +158,11 @@ class Runner:
     def jobs(self) -> list[str]:
         """Those that are here and not yet delivered."""
         return [key.job for key in self._execution.live]
+
+    def held(self) -> list[tuple[Org, Resources]]:
+        """For each attempt that has not ended: its owner's org, and what it holds."""
+        live = self._execution.live.values()
+        return [(a.work.owner.org, a.work.resources) for a in live if a.work and a.phase != "ended"]
 
     def hand_back(self) -> None:
         for key, attempt in self._execution.live.items():

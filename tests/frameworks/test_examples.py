@@ -45,7 +45,9 @@ def test_a_dask_graph_is_computed_on_the_pool(lenders, tmp_path):
 
 def test_the_manuals_programs_run(lenders, tmp_path):
     printed = []
-    for program in re.findall(r"```python\n(.*?)```", (EXAMPLES.parent / "frameworks.md").read_text(), re.DOTALL):
+    for program in re.findall(
+        r"```python\n(.*?)```", (EXAMPLES.parent / "frameworks.md").read_text(), re.DOTALL
+    ):
         (tmp_path / "mine.py").write_text(program)
         printed += example(lenders[0], tmp_path / "mine.py")
     assert printed == ["333283335000", "[('kidney', 6), ('rice', 4), ('tumour', 6)]"]

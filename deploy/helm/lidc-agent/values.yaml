@@ -26,6 +26,8 @@ jobs: {}  # node_selector, tolerations, priority_class, pull_secrets, queue, sca
 
 # For the hours in policies, such as Europe/Berlin.
 timezone: UTC
+# text, or json for a log collector.
+logFormat: text
 shippedApps: [BLAST, compress]
 # The text of each file, by app and by org: --set-file policies.lab-b=lab-b.toml
 apps: {}

@@ -16,6 +16,8 @@ spec:
       labels: {{- include "lidc.labels" . | nindent 8 }}
       annotations:
         kubectl.kubernetes.io/default-container: agent
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "6466"
         lidc-agent/values: {{ toJson .Values | sha256sum }}
     spec:
       serviceAccountName: {{ .Release.Name }}
@@ -37,13 +39,12 @@ spec:
             - {name: token, mountPath: /token, readOnly: true}
       containers:
         - name: agent
-          command: [lidc, agent]
-          ports: [{name: lidc, containerPort: 6464}]
+          command: [lidc, agent, --log-format, {{ quote .Values.logFormat }}]
+          ports: [{name: lidc, containerPort: 6464}, {name: monitor, containerPort: 6466}]
           {{- include "lidc.container" . | nindent 10 }}
-          # A signed call on the agent's socket: it is answered only if the agent is working.
-          startupProbe: {exec: {command: [lidc, peers]}, periodSeconds: 2, timeoutSeconds: 40, failureThreshold: 150}
-          readinessProbe: {exec: {command: [lidc, peers]}, periodSeconds: 60, timeoutSeconds: 40}
-          livenessProbe: {exec: {command: [lidc, peers]}, periodSeconds: 60, timeoutSeconds: 40}
+          startupProbe: {httpGet: {path: /readyz, port: monitor}, periodSeconds: 1, timeoutSeconds: 20, failureThreshold: 300}
+          readinessProbe: {httpGet: {path: /readyz, port: monitor}, periodSeconds: 10, timeoutSeconds: 10}
+          livenessProbe: {httpGet: {path: /healthz, port: monitor}, periodSeconds: 30, timeoutSeconds: 20}
       volumes:
         - {name: state, persistentVolumeClaim: {claimName: {{ include "lidc.state" . }}}}
         - {name: lake, persistentVolumeClaim: {claimName: {{ include "lidc.lake" . }}}}

@@ -3,6 +3,7 @@
 {{- end }}
 {{- $jobs := merge (dict "claim" (include "lidc.lake" .) "mounted_at" "/lake") .Values.jobs }}
 {{- $settings := dict "format" 1 "backend" "kubernetes" "timezone" .Values.timezone "kubernetes" $jobs "resources" .Values.offer "attributes" .Values.attributes "folders" (dict "lake" "/lake/lake" "work" "/lake/work") }}
+{{- $_ := set $settings "http" (dict "listen" "127.0.0.1:6465" "monitor" "0.0.0.0:6466") }}
 {{- if ne .Values.service.type "None" }}
 {{- $_ := set $settings "listen" "0.0.0.0:6464" }}
 {{- with .Values.addresses }}{{ $_ := set $settings "addresses" . }}{{ end }}

@@ -1,0 +1,91 @@
+"""The agent's HTTP ports. They are bound at the start, and the server is loaded when someone first connects.
+
+An agent that nobody asks over HTTP so pays neither its memory nor its time to import.
+"""
+
+import asyncio
+import socket
+import ssl
+from contextlib import AsyncExitStack, suppress
+from importlib import import_module
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from lidc_agent.agent.wiring import Agent
+from lidc_agent.errors import LidcError
+from lidc_agent.folder.layout import Folder
+from lidc_agent.host.tasks import Tasks
+from lidc_agent.net.address import WILDCARDS, join_address, split_address
+
+
+async def open_ports(folder: Folder, agent: Agent, running: AsyncExitStack) -> None:
+    options, tls = folder.settings.http, _tls(folder)
+    api = monitor = None
+    if isinstance(options.listen, str):
+        api = running.enter_context(_bind_again(options.listen, folder.http_url))
+        host = split_address(options.listen)[0]
+        address = join_address(socket.gethostname() if host in WILDCARDS else host, api.getsockname()[1])
+        agent.tokens.url = url = (options.url or f"{'https' if tls else 'http'}://{address}").rstrip("/")
+        folder.remember_http_url(url)
+    if options.monitor:
+        monitor = running.enter_context(_bind(*split_address(options.monitor), "monitor"))
+    loop, tasks, ports = asyncio.get_running_loop(), Tasks(), [port for port in (api, monitor) if port]
+
+    def stop_watching() -> None:
+        for port in ports:
+            loop.remove_reader(port.fileno())
+        ports.clear()
+
+    async def serve() -> None:
+        await asyncio.to_thread(import_module, "lidc_agent.web.server")
+        from lidc_agent.web.parts import Parts
+        from lidc_agent.web.server import serve
+
+        parts = Parts(folder, agent.node, agent.home, agent.runner, agent.tokens.bearers)
+        await serve(parts, api, tls, monitor)
+
+    def knocked() -> None:
+        stop_watching()
+        tasks.start(serve())
+
+    running.push_async_callback(tasks.close)
+    running.callback(stop_watching)
+    for port in ports:
+        loop.add_reader(port.fileno(), knocked)
+
+
+def _bind_again(address: str, earlier: str | None) -> socket.socket:
+    """For port 0, the last run's port is tried first, so that scripts and open pages outlast a restart."""
+    host, port = split_address(address)
+    if earlier and not port:
+        with suppress(LidcError, ValueError):
+            return _bind(host, urlsplit(earlier).port or 0, "listen")
+    return _bind(host, port, "listen")
+
+
+def _bind(host: str, port: int, key: str) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=128)
+    except OSError as error:
+        cause = str(error.strerror).partition(" (while")[0]
+        raise LidcError(
+            f"cannot serve HTTP on {join_address(host, port)}: {cause}; change `{key}` under [http] in lidc.toml"
+        ) from None
+
+
+def _tls(folder: Folder) -> ssl.SSLContext | None:
+    options = folder.settings.http
+    if not (options.listen and options.certificate and options.key):
+        return None
+    certificate, key = (folder.root / Path(name).expanduser() for name in (options.certificate, options.key))
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        cause = "they are not a PEM certificate and its unencrypted key"
+        raise LidcError(
+            f"cannot use {certificate} and {key} for HTTPS: "
+            f"{cause if isinstance(error, ssl.SSLError) else error.strerror}"
+        ) from None
+    return context

@@ -1,0 +1,97 @@
+"""`lidc completion`, and the words that only a running agent knows: apps, their parameters, and job ids."""
+
+import asyncio
+from contextlib import suppress
+from typing import TypeVar
+
+import click
+from click.shell_completion import CompletionItem, get_completion_class
+
+from lidc_agent.cli.output import plain
+from lidc_agent.client.session import Session
+from lidc_agent.errors import LidcError
+from lidc_agent.folder.layout import Folder
+from lidc_agent.protocol import jobs
+from lidc_agent.protocol.calls import Call, Nothing
+from lidc_agent.protocol.codec import Model
+from lidc_agent.protocol.offer import Offer
+
+Q = TypeVar("Q", bound=Model)
+A = TypeVar("A", bound=Model)
+
+# Someone is waiting with a finger on the tab key.
+PATIENCE_S = 2.0
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print the script that completes commands, options, apps, parameters and job ids.
+
+    \b
+    In ~/.bashrc:    eval "$(lidc completion bash)"
+    In ~/.zshrc:     eval "$(lidc completion zsh)"
+    For fish:        lidc completion fish > ~/.config/fish/completions/lidc.fish
+    """
+    kind = get_completion_class(shell)
+    assert kind
+    script = kind(click.get_current_context().find_root().command, {}, "lidc", "_LIDC_COMPLETE").source()
+    # Where lidc knows no word, as after `query=`, a file's name is the likeliest. A `KEY=` takes no space after it.
+    if shell == "bash":
+        script = script.replace("complete -o nosort", "complete -o default -o nosort")
+        script = script.replace(
+            "    return 0\n", "    [[ ${COMPREPLY[0]} == *= ]] && compopt -o nospace\n    return 0\n"
+        )
+    click.echo(script)
+
+
+def job_ids(context: click.Context, param: click.Parameter, begun: str) -> list[CompletionItem]:
+    page = _ask(context, jobs.LATEST, jobs.Latest(200))
+    return [
+        CompletionItem(job.id, help=plain(f"{job.app}, {job.state}"))
+        for job in (page.jobs if page else ())
+        if job.id.startswith(begun) and not (context.info_name == "cancel" and job.state in jobs.FINAL)
+    ]
+
+
+def app_names(context: click.Context, param: click.Parameter, begun: str) -> list[CompletionItem]:
+    found = {offer.name: offer for offer in _offers(context) if offer.name.lower().startswith(begun.lower())}
+    return [CompletionItem(name, help=plain(found[name].description[:80])) for name in sorted(found)]
+
+
+def parameters(context: click.Context, param: click.Parameter, begun: str) -> list[CompletionItem]:
+    given = context.params.get("params") or ()
+    if "=" in begun or "=" in given[-1:]:  # bash makes a word of the '='.
+        return [CompletionItem(begun, type="file")]
+    app = str(context.params.get("app")).partition("@")[0].lower()
+    found = {
+        key: one
+        for offer in _offers(context)
+        if offer.name.lower() == app
+        for key, one in offer.params.items()
+    }
+    return [
+        CompletionItem(f"{key}=", help=plain((one.help or one.type)[:80]))
+        for key, one in found.items()
+        if key.startswith(begun)
+    ]
+
+
+def _offers(context: click.Context) -> list[Offer]:
+    seen = _ask(context, jobs.OVERVIEW, Nothing())
+    return [offer for view in (seen.clusters if seen else ()) if view.state != "left" for offer in view.apps]
+
+
+def _ask(context: click.Context, call: Call[Q, A], request: Q) -> A | None:
+    async def ask(folder: Folder) -> A:
+        session = Session.of(folder)
+        try:
+            return await asyncio.wait_for(session.call(call, request), PATIENCE_S)
+        finally:
+            await session.close()
+
+    with suppress(LidcError, OSError):
+        folder = Folder(context.meta.get("dir"))
+        if folder.agents or folder.agent_is_running():
+            return asyncio.run(ask(folder))
+    return None

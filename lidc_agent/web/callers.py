@@ -1,0 +1,99 @@
+"""From a request's token to a session as its user, over the agent's own socket.
+
+So the agent and every runner check an HTTP request just as one from the command line.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from lidc_agent.client.session import Session, over_socket
+from lidc_agent.errors import LidcError
+from lidc_agent.host.tasks import Tasks
+from lidc_agent.protocol.tokens import Token
+from lidc_agent.trust.bearers import Bearer
+from lidc_agent.trust.chain import Credential, Identity
+from lidc_agent.web.parts import Parts
+from lidc_agent.web.refusals import Refusal, refused_as
+
+MAX_REQUESTS_PER_USER, MAX_REQUESTS = 32, 256
+IDLE_S = 60.0
+_CHALLENGE = {"WWW-Authenticate": "Bearer"}
+
+
+@dataclass(frozen=True)
+class Caller:
+    token: Token
+    session: Session
+
+
+class Callers:
+    def __init__(self, parts: Parts) -> None:
+        # The connections on which a user's request is being answered.
+        self.busy: set[object] = set()
+        self._parts = parts
+        self._sessions: dict[tuple[str, float], Session] = {}
+        self._requests: Counter[str] = Counter()
+        self._used: set[tuple[str, float]] = set()
+        self._tasks = Tasks()
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        await asyncio.gather(*(session.close() for session in self._sessions.values()))
+
+    def bearer(self, request: web.Request) -> Bearer:
+        """A long answer asks again as it goes, so that it ends with its token."""
+        scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not secret.strip():
+            raise Refusal(
+                401, "send `Authorization: Bearer TOKEN`; `lidc token create` makes one", _CHALLENGE
+            )
+        try:
+            return self._parts.bearers.check(secret.strip(), self._parts.node.view.revocations)
+        except LidcError as error:
+            raise Refusal(401, f"{error}; `lidc token create` makes another", _CHALLENGE) from None
+
+    @asynccontextmanager
+    async def admit(self, request: web.Request) -> AsyncIterator[Caller]:
+        bearer = self.bearer(request)
+        user = bearer.token.user
+        if self._requests[user] >= MAX_REQUESTS_PER_USER or self._requests.total() >= MAX_REQUESTS:
+            limit = f"{MAX_REQUESTS_PER_USER} requests at once from a user, and {MAX_REQUESTS} in all"
+            raise Refusal(429, f"this agent takes {limit}; try again", {"Retry-After": "1"})
+        caller = Caller(bearer.token, self._session(bearer.identity))
+        self._requests[user] += 1
+        self.busy.add(request.protocol)
+        try:
+            yield caller
+        finally:
+            self._requests -= Counter([user])
+            self.busy.discard(request.protocol)
+
+    def _session(self, user: Identity) -> Session:
+        key, parts = (user.principal.name, user.chain[0].not_before), self._parts
+        self._used.add(key)
+        with refused_as(403):
+            if key not in self._sessions:
+                self._sessions[key] = Session(
+                    self._credential(user), over_socket(parts.folder), parts.node.host
+                )
+                self._tasks.start(self._close_when_idle(key))
+            elif (me := self._sessions[key].me).identity.is_due(parts.node.host.now()):
+                me.identity = self._credential(user).identity
+        return self._sessions[key]
+
+    def _credential(self, user: Identity) -> Credential:
+        keystore = self._parts.folder.keystore
+        if keystore.has("user") and keystore.identity("user").principal == user.principal:
+            return keystore.credential("user")
+        return keystore.acting_as(user.principal.name, self._parts.node.host.now(), user.chain[0].not_before)
+
+    async def _close_when_idle(self, key: tuple[str, float]) -> None:
+        while key in self._used or self._requests[key[0]]:
+            self._used.discard(key)
+            await asyncio.sleep(IDLE_S)
+        await self._sessions.pop(key).close()

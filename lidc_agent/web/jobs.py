@@ -1,0 +1,168 @@
+"""Routes for jobs: submit, status, cancel, logs, why, and the list."""
+
+import asyncio
+from contextlib import suppress
+from hashlib import sha256
+from typing import TypeVar
+
+import msgspec
+from aiohttp import web
+
+from lidc_agent.client import following, submitting
+from lidc_agent.client.session import Session
+from lidc_agent.client.typed import typed_request
+from lidc_agent.protocol import jobs
+from lidc_agent.protocol.jobs import FINAL, LOG_PAGE_BYTES, LogPosition, OfJob, Status
+from lidc_agent.protocol.request import check_job_id
+from lidc_agent.web import models
+from lidc_agent.web.callers import Callers
+from lidc_agent.web.refusals import json_response, refused_as
+from lidc_agent.web.routes import Asked, Route, send_piece
+
+T = TypeVar("T")
+
+_JOB = "/ndn/k8s/status/{id}"
+
+
+class JobRoutes:
+    def __init__(self, callers: Callers) -> None:
+        self._callers = callers
+        self.routes = [
+            Route(
+                "POST",
+                "/ndn/k8s/compute/{name}",
+                "submit",
+                "Submit a job.",
+                self._submit,
+                models.Job,
+                body=models.Details,
+                status=201,
+                refusals={413: "The body is too large.", 422: "The request is understood, and refused."},
+                headers={"Idempotency-Key": "Your equal requests with the same key are one job."},
+            ),
+            Route(
+                "GET",
+                _JOB,
+                "status",
+                "A job's state, with the reason.",
+                self._status,
+                models.Job,
+                models.Waiting,
+            ),
+            Route(
+                "POST",
+                f"{_JOB}/cancel",
+                "cancel",
+                "Cancel a job, unless it has ended.",
+                self._cancel,
+                models.Job,
+            ),
+            Route(
+                "GET",
+                f"{_JOB}/logs",
+                "logs",
+                "What a job's program has printed.",
+                self._logs,
+                None,
+                models.LogPart,
+                refusals={409: "It has no log of its own, or that has been removed."},
+                stream="text/plain",
+            ),
+            Route(
+                "GET", f"{_JOB}/why", "why", "A job's history, and what it waits for.", self._why, models.Why
+            ),
+            Route(
+                "GET", "/v1/jobs", "jobs", "Your jobs at this agent.", self._list, models.Jobs, models.JobPage
+            ),
+        ]
+
+    async def _submit(self, asked: Asked) -> web.Response:
+        given: models.Details = asked.body
+        name = asked.request.rel_url.raw_path
+        request = typed_request(
+            name,
+            given.params,
+            {},
+            given.require,
+            given.rank,
+            given.attrs,
+            (),
+            given.cache,
+            given.retry_failed,
+        )
+        submitting.check_limits(request)
+        request_id = b""
+        if key := asked.request.headers.get("Idempotency-Key"):
+            told = msgspec.json.encode(request, order="sorted")
+            request_id = sha256(told + key.encode(errors="surrogateescape")).digest()
+        # Never `submit`, which would take a file parameter for a path on this machine's disk.
+        found = await submitting.send(asked.caller.session, request, request_id=request_id)
+        return json_response(_job(found), 201, {"Location": _JOB.format(id=found.id)})
+
+    async def _status(self, asked: Asked) -> models.Job:
+        session, job_id = _subject(asked)
+        with refused_as(404):
+            found = await following.status(session, job_id)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(asked.query.wait):
+                    while asked.query.wait and found.state not in FINAL:
+                        await asyncio.sleep(following.QUIET_PAUSE_S * found.provisional)
+                        found = await following.status(session, job_id, found)
+        return _job(found)
+
+    async def _cancel(self, asked: Asked) -> models.Job:
+        with refused_as(404):
+            return _job(await following.cancel(*_subject(asked)))
+
+    async def _logs(self, asked: Asked) -> web.StreamResponse:
+        (session, job_id), request = _subject(asked), asked.request
+        response = web.StreamResponse(headers={"Content-Type": "text/plain; charset=utf-8"})
+        with refused_as(404):
+            await following.status(session, job_id)
+        with refused_as(409):
+            start = await _last(session, job_id, asked.query.tail)
+            await send_piece(self._callers, request, response, b"")
+            async for page in following.logs(session, job_id, asked.query.follow, start):
+                await send_piece(self._callers, request, response, page)
+        return response
+
+    async def _why(self, asked: Asked) -> models.Why:
+        session, job_id = _subject(asked)
+        with refused_as(404):
+            told = await session.call_home(job_id, jobs.WHY, OfJob(job_id))
+        verdicts = [_like(models.Verdict, verdict, reason=verdict.text) for verdict in told.clusters]
+        return models.Why(_job(told.job), [_like(models.Event, note) for note in told.history], verdicts)
+
+    async def _list(self, asked: Asked) -> models.Jobs:
+        page = await asked.caller.session.call(jobs.LATEST, _like(jobs.Latest, asked.query))
+        return models.Jobs(list(map(_job, page.jobs)), page.counts, page.next)
+
+
+async def _last(session: Session, job_id: str, size_bytes: int) -> LogPosition:
+    """Where a log's last bytes begin; for 0, its start. No message tells a log's size, so it is searched for."""
+    page = await session.call_home(job_id, jobs.LOGS, LogPosition(job_id))
+    attempt, number, full, empty = page.attempt, 0, -1, None
+    while size_bytes and (len(page.content) == LOG_PAGE_BYTES or (number and not page.content)):
+        full, empty = (number, empty) if page.content else (full, number)
+        if empty == full + 1:
+            return LogPosition(job_id, attempt, (full + 1) * LOG_PAGE_BYTES - size_bytes)
+        number = 2 * full + 1 if empty is None else (full + empty) // 2
+        page = await session.call_home(
+            job_id, jobs.LOGS, LogPosition(job_id, attempt, number * LOG_PAGE_BYTES)
+        )
+        if page.attempt != attempt or number > 2**20:
+            return LogPosition(job_id)
+    end = number * LOG_PAGE_BYTES + len(page.content)
+    return LogPosition(job_id, attempt, max(0, end - size_bytes) if size_bytes else 0)
+
+
+def _subject(asked: Asked) -> tuple[Session, str]:
+    return asked.caller.session, check_job_id(asked.request.match_info["id"])
+
+
+def _like(model: type[T], source: msgspec.Struct, **more: object) -> T:
+    return msgspec.convert(msgspec.structs.asdict(source) | more, model)
+
+
+def _job(status: Status) -> models.Job:
+    return _like(models.Job, status)

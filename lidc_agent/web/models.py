@@ -1,0 +1,244 @@
+"""The JSON of the API. Unlike the protocol's messages, an answer has every field, and a request no unknown one."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from lidc_agent.home.census import Cause
+from lidc_agent.protocol.jobs import LOG_PAGE_BYTES, State
+
+Value = str | int | float | bool
+
+
+class Given(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Told(Struct, frozen=True):
+    pass
+
+
+class Problem(Told, frozen=True):
+    """The cause, and what to do about it."""
+
+    error: str
+
+
+class Details(Given, frozen=True):
+    """What a request has besides its name. A file is `lake:ORG/PATH`, a full NDN name or `job:ID/FILE`."""
+
+    params: dict[str, Value | list[Value]] = {}
+    require: str = ""
+    rank: str = ""
+    attrs: dict[str, Value] = {}
+    cache: bool = True
+    retry_failed: bool = False
+
+
+class Waiting(Given, frozen=True):
+    wait: Annotated[int, Meta(ge=0, le=60, description="Seconds to wait for the job to end.")] = 0
+
+
+class LogPart(Given, frozen=True):
+    follow: Annotated[bool, Meta(description="Go on until the job ends.")] = False
+    tail: Annotated[int, Meta(ge=0, le=LOG_PAGE_BYTES, description="Only so many last bytes; 0 is all.")] = 0
+
+
+class JobPage(Given, frozen=True):
+    state: State | None = None
+    limit: Annotated[int, Meta(ge=1, le=200)] = 50
+    before: Annotated[int, Meta(ge=0, le=2**53, description="The `next` of the page before.")] | None = None
+
+
+class Span(Given, frozen=True):
+    step: Annotated[Literal["minute", "hour", "day"], Meta(description="Days begin at midnight UTC.")] = "day"
+    count: Annotated[int, Meta(ge=1, le=366, description="How many steps, up to the present one.")] = 30
+
+
+class Job(Told, frozen=True):
+    """Times are seconds since 1970. `result` and `outputs` are paths on this server."""
+
+    id: str
+    app: str
+    state: State
+    reason: str
+    cluster: str | None
+    exit_code: int | None
+    attempts: int
+    cached: bool
+    result: str | None
+    outputs: tuple[str, ...]
+    provisional: bool
+    submitted_at: float
+    expected_at: float | None
+    estimate: str
+    advice: str
+    batch: str | None
+    sample: str | None
+    warning: str
+    parts: tuple[str, ...]
+
+
+class Jobs(Told, frozen=True):
+    """The newest first, without their `outputs`. `counts` is of all your jobs."""
+
+    jobs: list[Job]
+    counts: dict[State, int]
+    next: int | None
+
+
+class Event(Told, frozen=True):
+    at: float
+    text: str
+
+
+class Verdict(Told, frozen=True):
+    cluster: str
+    reason: str
+    size: str
+    side: str
+    rule: str
+    clause: str
+    when: str
+    values: dict[str, str]
+    message: str
+    change: str
+    estimate: str
+
+
+class Why(Told, frozen=True):
+    job: Job
+    history: list[Event]
+    clusters: list[Verdict]
+
+
+class File(Told, frozen=True):
+    path: str
+    size_bytes: int
+
+
+class Dataset(Told, frozen=True):
+    """`name` has the version. `files` is empty unless it is a folder."""
+
+    name: str
+    size_bytes: int
+    files: list[File]
+
+
+class Amounts(Told, frozen=True):
+    cpu: int
+    memory_mib: int
+    gpu: int
+
+
+class Peer(Told, frozen=True):
+    """`size` is of its largest node and `free` of its emptiest. Both are null for a cluster in another zone."""
+
+    cluster: str
+    key: str
+    state: Literal["alive", "suspect", "dead", "left"]
+    rtt_ms: float | None
+    group: str | None
+    apps: list[str]
+    send: bool
+    accept: bool
+    caution: str | None
+    nodes: int | None
+    size: Amounts | None
+    free: Amounts | None
+
+
+class Peers(Told, frozen=True):
+    """`clusters` has this agent's own too."""
+
+    agent: str
+    clusters: list[Peer]
+
+
+class Parameter(Told, frozen=True):
+    type: str
+    optional: bool
+    default: str | None
+    help: str
+
+
+class App(Told, frozen=True):
+    name: str
+    version: str | None
+    description: str
+    params: dict[str, Parameter]
+    clusters: list[str]
+
+
+class Group(Told, frozen=True):
+    """The distance between two groups' `x_ms` and `y_ms` is about their round-trip time."""
+
+    name: str
+    zone: str
+    clusters: list[str]
+    x_ms: float
+    y_ms: float
+
+
+class Groups(Told, frozen=True):
+    groups: list[Group]
+    super_peers: tuple[str, ...]
+    unplaced: tuple[str, ...]
+
+
+class Period(Told, frozen=True):
+    """`org` is the other side: the job's if given, and the one that ran it if received."""
+
+    start: float
+    direction: Literal["given", "received"]
+    org: str
+    jobs: int
+    cpu_hours: float
+    memory_gib_hours: float
+    gpu_hours: float
+
+
+class Usage(Told, frozen=True):
+    since: float
+    step_s: int
+    periods: list[Period]
+
+
+class Holdup(Told, frozen=True):
+    """Jobs of one app that wait for one cause. If they are `stuck`, someone has to act."""
+
+    cause: Cause
+    reason: str
+    stuck: bool
+    app: str
+    jobs: int
+    since: float
+    clusters: list[str]
+
+
+class Load(Told, frozen=True):
+    org: str
+    jobs: int
+    held: Amounts
+
+
+class Activity(Told, frozen=True):
+    """Of all this agent's users. `granted` counts their jobs by cluster, and `running_here` is by org."""
+
+    pending: int
+    running: int
+    holdups: list[Holdup]
+    granted: dict[str, int]
+    running_here: list[Load]
+    problems: tuple[str, ...]
+
+
+class Me(Told, frozen=True):
+    user: str
+    agent: str
+    admin: bool
+    expires_at: int
+
+
+class Secret(Given, frozen=True):
+    token: Annotated[str, Meta(max_length=200)]

@@ -1,0 +1,131 @@
+"""The probes and the metrics. Every label takes its values from a fixed list, so none names a user, a job or a peer."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import get_args
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry, Histogram, Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from lidc_agent.errors import LidcError
+from lidc_agent.home.census import Cause
+from lidc_agent.host.storage import Database
+from lidc_agent.matching.usage import Usage
+from lidc_agent.protocol.jobs import STATES
+from lidc_agent.protocol.resources import Resources
+from lidc_agent.units import MIB
+from lidc_agent.web.parts import Parts, release
+from lidc_agent.web.refusals import Refusal
+
+_DIRECTIONS = ("given", "received")
+
+
+class Monitoring(Collector):
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._version = release()
+        self._one_scrape = asyncio.Lock()
+        self._states: Mapping[str, float] = {}
+        self._hours: dict[object, dict[str, str | int | float]] = {}
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+        self._requests = Histogram(
+            "lidc_http_request_seconds",
+            "HTTP requests, by the route's name and the status's class.",
+            ("route", "status"),
+            buckets=(0.01, 0.1, 1, 10),
+            registry=self._registry,
+        )
+
+    def observe(self, route: str, status: int, took_s: float) -> None:
+        self._requests.labels(route, f"{status // 100}xx").observe(took_s)
+
+    async def live(self, request: web.Request) -> web.Response:
+        """That the event loop turns. A restart would mend nothing else."""
+        return web.Response(text="ok\n")
+
+    async def ready(self, request: web.Request) -> web.Response:
+        """A full, leaving or retired agent is ready: its peers must still reach it. Anyone may ask, so no names."""
+        node = self._parts.node
+        if node.view.revocations.against(node.credential.identity):
+            raise Refusal(503, "this agent's certificate is revoked")
+        try:
+            node.credential.identity.check_valid(node.host.now())
+        except LidcError:
+            raise Refusal(503, "this agent's certificate is not valid now") from None
+        if not self._parts.folder.socket.exists():
+            raise Refusal(503, "this agent's local socket is not there")
+        try:
+            self._parts.home.records.turn_of_last()
+        except LidcError:
+            raise Refusal(503, "this agent's database cannot be read") from None
+        return web.Response(text="ok\n")
+
+    async def metrics(self, request: web.Request) -> web.Response:
+        async with self._one_scrape:
+            await self._parts.survey(self._count)
+            content = generate_latest(self._registry)
+        return web.Response(
+            body=content, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        )
+
+    def _count(self, database: Database) -> None:
+        self._states = dict(database.execute("SELECT state, count(*) FROM jobs GROUP BY state"))
+        self._hours = {
+            row["direction"]: row for row in Usage(database, self._parts.node.host).report((), 0, 2**53)
+        }
+
+    def collect(self) -> Iterator[Metric]:
+        node, holdups, held = self._parts.node, self._parts.home.holdups(), self._parts.runner.held()
+        view, now, causes = node.view, node.host.now(), get_args(Cause)
+        yield _gauge("info", "The release.", "version", {self._version: 1})
+        yield _gauge(
+            "jobs", "Jobs of this agent's users.", "state", {s: self._states.get(s, 0) for s in STATES}
+        )
+        waiting = {cause: sum(one.jobs for one in holdups if one.cause == cause) for cause in causes}
+        yield _gauge("waiting_jobs", "Jobs of this agent's users that are held up.", "cause", waiting)
+        ages = {
+            cause: max((now - one.since for one in holdups if one.cause == cause), default=0)
+            for cause in causes
+        }
+        yield _gauge("oldest_waiting_seconds", "Since the oldest of those was submitted.", "cause", ages)
+        others = (cluster for peer, cluster in view.clusters.items() if peer != node.me)
+        states = Counter(
+            "left" if view.has_gone(c.principal) else c.liveness.state if view.is_near(c.principal) else "far"
+            for c in others
+        )
+        counts = {state: states[state] for state in ("alive", "suspect", "dead", "left", "far")}
+        yield _gauge("peers", "Other clusters. Those in other zones are far.", "state", counts)
+        yield GaugeMetricFamily("lidc_attempts", "Attempts that hold room on this cluster.", len(held))
+        capacity = view.clusters[node.me].capacity
+        offered = sum(
+            (shape.size * shape.nodes for shape in (capacity.shapes if capacity else ())), Resources()
+        )
+        sums = {"offered": offered, "held": sum((resources for _, resources in held), Resources())}
+        yield _gauge("cpus", "Of this cluster.", "kind", {kind: r.cpu for kind, r in sums.items()})
+        yield _gauge(
+            "memory_bytes", "Of this cluster.", "kind", {kind: r.memory_mib * MIB for kind, r in sums.items()}
+        )
+        yield _gauge("gpus", "Of this cluster.", "kind", {kind: r.gpu for kind, r in sums.items()})
+        for unit in ("cpu", "gpu"):
+            used = CounterMetricFamily(
+                f"lidc_usage_{unit}_seconds", "By ended attempts.", labels=["direction"]
+            )
+            for direction in _DIRECTIONS:
+                used.add_metric(
+                    [direction], 3600 * float(self._hours.get(direction, {}).get(f"{unit}_hours", 0))
+                )
+            yield used
+        expiry = node.credential.identity.not_after
+        yield GaugeMetricFamily("lidc_certificate_expiry_timestamp_seconds", "Of this agent's own.", expiry)
+
+
+def _gauge(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
+    gauge = GaugeMetricFamily(f"lidc_{name}", meaning, labels=[label])
+    for key, value in values.items():
+        gauge.add_metric([key], value)
+    return gauge

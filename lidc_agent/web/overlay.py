@@ -1,0 +1,176 @@
+"""Routes for the overlay: peers, apps and groups; and for this agent: activity, usage and whose token it is."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+from functools import lru_cache
+
+from lidc_agent.grouping.survey import estimate
+from lidc_agent.home.census import PASSING, Cause
+from lidc_agent.host.clock import monotonic
+from lidc_agent.matching.usage import Usage
+from lidc_agent.overlay.layout import Layout, tag
+from lidc_agent.protocol import jobs
+from lidc_agent.protocol.calls import Nothing
+from lidc_agent.protocol.jobs import ClusterView, Overview
+from lidc_agent.protocol.resources import Resources
+from lidc_agent.web import models
+from lidc_agent.web.parts import Parts
+from lidc_agent.web.refusals import Refusal
+from lidc_agent.web.routes import Asked, Route
+
+# Every user is told the same overview, so many open pages cost as much as one.
+OVERVIEW_STANDS_S = 1.0
+MAX_HOLDUPS, MAX_NAMED = 100, 5
+_STEPS_S = {"minute": 60, "hour": 3600, "day": 86400}
+_REASONS: dict[Cause, str] = {
+    "busy": "the clusters that would take them are full",
+    "queued": "they are in a cluster's own queue",
+    "inputs": "they wait for the outputs of other jobs",
+    "no-cluster": "no cluster offers the app now",
+    "down": "the clusters that might take them are down",
+    "send": "our policy does not send them to any cluster that has the app",
+    "accept": "the other side's policy does not accept them",
+    "job": "no cluster meets their own requirements, or their data's",
+    "size": "no cluster has a node large enough, or allows them time enough",
+    "refused": "the clusters that have the app turn them down",
+    "silent": "the cluster that has them is out of touch",
+}
+
+
+class OverlayRoutes:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._seen: tuple[float, Overview] | None = None
+        self._one_query = asyncio.Lock()
+        self._drawn: Callable[[Layout], list[models.Group]] = lru_cache(maxsize=1)(_drawn)
+        self.routes = [
+            Route("GET", "/v1/peers", "peers", "The clusters of the overlay.", self._peers, models.Peers),
+            Route("GET", "/v1/groups", "groups", "Who is near whom.", self._groups, models.Groups),
+            Route("GET", "/v1/apps", "apps", "The apps on offer.", self._apps, list[models.App]),
+            Route(
+                "GET",
+                "/v1/usage",
+                "usage",
+                "Hours by org over time: what your jobs have received, or for an admin, all.",
+                self._usage,
+                models.Usage,
+                models.Span,
+            ),
+            Route(
+                "GET",
+                "/v1/activity",
+                "activity",
+                "For an admin: what runs, waits and is stuck.",
+                self._activity,
+                models.Activity,
+            ),
+            Route("GET", "/v1/me", "me", "Whose token this is.", self._me, models.Me),
+        ]
+
+    async def _overview(self, asked: Asked) -> Overview:
+        if self._seen is None or monotonic() - self._seen[0] > OVERVIEW_STANDS_S:
+            found = await asked.caller.session.call(jobs.OVERVIEW, Nothing())
+            self._seen = monotonic(), found
+        return self._seen[1]
+
+    async def _peers(self, asked: Asked) -> models.Peers:
+        seen = await self._overview(asked)
+        return models.Peers(str(seen.agent), sorted(map(_peer, seen.clusters), key=lambda peer: peer.cluster))
+
+    async def _apps(self, asked: Asked) -> list[models.App]:
+        found: dict[tuple[str, bytes], models.App] = {}
+        for view in (await self._overview(asked)).clusters:
+            for offer in view.apps if view.state != "left" else ():
+                if (key := (str(offer).lower(), offer.digest)) not in found:
+                    params = {
+                        name: models.Parameter(param.type, param.optional, param.default, param.help)
+                        for name, param in offer.params.items()
+                    }
+                    found[key] = models.App(offer.name, offer.version or None, offer.description, params, [])
+                found[key].clusters.append(str(view.cluster))
+        return [found[key] for key in sorted(found)]
+
+    async def _groups(self, asked: Asked) -> models.Groups:
+        told = await asked.caller.session.call(jobs.GROUPS, jobs.Within())
+        drawn = await asyncio.to_thread(self._drawn, self._parts.node.view.layout)
+        return models.Groups(drawn, told.super_peers, told.unplaced)
+
+    async def _usage(self, asked: Asked) -> models.Usage:
+        host, step_s = self._parts.node.host, _STEPS_S[asked.query.step]
+        since = (host.now() // step_s - asked.query.count + 1) * step_s
+        user = None if asked.caller.token.admin else str(asked.caller.session.me.principal)
+        async with self._one_query:
+            periods = await self._parts.survey(
+                lambda database: Usage(database, host).over_time(since, step_s, user)
+            )
+        return models.Usage(since, step_s, [models.Period(*period) for period in periods])
+
+    async def _activity(self, asked: Asked) -> models.Activity:
+        if not asked.caller.token.admin:
+            raise Refusal(403, "this takes an admin's token, from `lidc token create --admin`")
+        seen, home = await self._overview(asked), self._parts.home
+        holdups = [
+            models.Holdup(
+                *(one.cause, _REASONS[one.cause], one.cause not in PASSING, one.app, one.jobs, one.since),
+                sorted(map(str, one.clusters))[:MAX_NAMED],
+            )
+            for one in home.holdups()[:MAX_HOLDUPS]
+        ]
+        held: defaultdict[str, list[Resources]] = defaultdict(list)
+        for org, resources in self._parts.runner.held():
+            held[org.name].append(resources)
+        return models.Activity(
+            home.records.count("Pending"),
+            home.records.count("Running"),
+            holdups,
+            {str(runner): count for runner, count in home.census.granted().items()},
+            [
+                models.Load(org, len(each), _amounts(sum(each, Resources())))
+                for org, each in sorted(held.items())
+            ],
+            tuple(filter(None, (home.authority.loss, *seen.problems, *seen.warnings))),
+        )
+
+    async def _me(self, asked: Asked) -> models.Me:
+        token, user = asked.caller.token, asked.caller.session.me.principal
+        return models.Me(str(user), str(self._parts.node.me), token.admin, token.expires_at)
+
+
+def _amounts(resources: Resources) -> models.Amounts:
+    return models.Amounts(resources.cpu, resources.memory_mib, resources.gpu)
+
+
+def _peer(view: ClusterView) -> models.Peer:
+    heard = view.size != Resources()
+    return models.Peer(
+        str(view.cluster),
+        view.cluster.org.key,
+        view.state,
+        None if view.rtt_ms is None else round(view.rtt_ms, 3),
+        view.group,
+        sorted({offer.name for offer in view.apps}),
+        view.send,
+        view.accept,
+        view.caution or None,
+        view.nodes if heard else None,
+        _amounts(view.size) if heard else None,
+        _amounts(view.free) if heard else None,
+    )
+
+
+def _drawn(layout: Layout) -> list[models.Group]:
+    from lidc_agent.web.atlas import flatten
+
+    groups = [
+        (str(zone[0][0][0]), [p for site in group for p in site]) for zone in layout.tree for group in zone
+    ]
+    tags = [tag(members[0]) for _, members in groups]
+
+    def rtt_ms(one: int, other: int) -> float | None:
+        return estimate((tags[one], tags[other]), layout.places[tags[one]], layout.places[tags[other]])
+
+    return [
+        models.Group(str(members[0]), zone, list(map(str, members)), *point)
+        for (zone, members), point in zip(groups, flatten(len(groups), rtt_ms), strict=True)
+    ]
