@@ -21,6 +21,18 @@ A = TypeVar("A", bound=Model)
 
 # Someone is waiting with a finger on the tab key.
 PATIENCE_S = 2.0
+# To click's scripts: `KEY=` takes no space after it, and a file's name may follow it.
+_AMENDMENTS = {
+    "bash": {
+        "complete -o nosort": "complete -o default -o nosort",
+        "    return 0\n": "    [[ ${COMPREPLY[0]} == *= ]] && compopt -o nospace\n    return 0\n",
+    },
+    "zsh": {
+        "_path_files -f": "compset -P '*='; _path_files -f",
+        "completions_with_descriptions -U": 'completions_with_descriptions -U -S "${${response[2]:#*=}:+ }"',
+    },
+    "fish": {},
+}
 
 
 @click.command()
@@ -36,12 +48,8 @@ def completion(shell: str) -> None:
     kind = get_completion_class(shell)
     assert kind
     script = kind(click.get_current_context().find_root().command, {}, "lidc", "_LIDC_COMPLETE").source()
-    # Where lidc knows no word, as after `query=`, a file's name is the likeliest. A `KEY=` takes no space after it.
-    if shell == "bash":
-        script = script.replace("complete -o nosort", "complete -o default -o nosort")
-        script = script.replace(
-            "    return 0\n", "    [[ ${COMPREPLY[0]} == *= ]] && compopt -o nospace\n    return 0\n"
-        )
+    for theirs, ours in _AMENDMENTS[shell].items():
+        script = script.replace(theirs, ours)
     click.echo(script)
 
 

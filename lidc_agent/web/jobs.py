@@ -134,7 +134,7 @@ class JobRoutes:
         return models.Why(_job(told.job), [_like(models.Event, note) for note in told.history], verdicts)
 
     async def _list(self, asked: Asked) -> models.Jobs:
-        page = await asked.caller.session.call(jobs.LATEST, _like(jobs.Latest, asked.query))
+        page = await asked.caller.session.call(jobs.LATEST, jobs.Latest(**msgspec.to_builtins(asked.query)))
         return models.Jobs(list(map(_job, page.jobs)), page.counts, page.next)
 
 

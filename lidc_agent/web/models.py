@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from lidc_agent.home.census import Cause
 from lidc_agent.protocol.jobs import LOG_PAGE_BYTES, State
@@ -45,9 +45,11 @@ class LogPart(Given, frozen=True):
 
 
 class JobPage(Given, frozen=True):
-    state: State | None = None
+    state: State | UnsetType = UNSET
     limit: Annotated[int, Meta(ge=1, le=200)] = 50
-    before: Annotated[int, Meta(ge=0, le=2**53, description="The `next` of the page before.")] | None = None
+    before: Annotated[int, Meta(ge=0, le=2**53, description="The `next` of the page before.")] | UnsetType = (
+        UNSET
+    )
 
 
 class Span(Given, frozen=True):

@@ -6,7 +6,14 @@ from collections.abc import Iterator, Mapping
 from typing import get_args
 
 from aiohttp import web
-from prometheus_client import CollectorRegistry, Histogram, Metric, ProcessCollector, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Histogram,
+    Metric,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -30,6 +37,7 @@ class Monitoring(Collector):
         self._one_scrape = asyncio.Lock()
         self._states: Mapping[str, float] = {}
         self._hours: dict[object, dict[str, str | int | float]] = {}
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)

@@ -91,10 +91,8 @@ def _parameters(route: Route) -> list[Json]:
         for key in re.findall(r"{(\w+)}", route.path)
     ]
     for key, schema in msgspec.json.schema(route.query)["$defs"][route.query.__name__]["properties"].items():
-        # A query has no null: its key is left out.
-        given = next((one for one in schema.get("anyOf", ()) if one.get("type") != "null"), schema)
         found.append(
-            {"name": key, "in": "query", "description": given.get("description", ""), "schema": given}
+            {"name": key, "in": "query", "description": schema.get("description", ""), "schema": schema}
         )
     for key, meaning in route.headers.items():
         found.append({"name": key, "in": "header", "description": meaning, "schema": {"type": "string"}})

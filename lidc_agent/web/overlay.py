@@ -24,17 +24,17 @@ OVERVIEW_STANDS_S = 1.0
 MAX_HOLDUPS, MAX_NAMED = 100, 5
 _STEPS_S = {"minute": 60, "hour": 3600, "day": 86400}
 _REASONS: dict[Cause, str] = {
-    "busy": "the clusters that would take them are full",
-    "queued": "they are in a cluster's own queue",
-    "inputs": "they wait for the outputs of other jobs",
+    "busy": "every cluster that matches is full",
+    "queued": "in a cluster's own queue",
+    "inputs": "waiting for another job's outputs",
     "no-cluster": "no cluster offers the app now",
-    "down": "the clusters that might take them are down",
-    "send": "our policy does not send them to any cluster that has the app",
-    "accept": "the other side's policy does not accept them",
-    "job": "no cluster meets their own requirements, or their data's",
-    "size": "no cluster has a node large enough, or allows them time enough",
-    "refused": "the clusters that have the app turn them down",
-    "silent": "the cluster that has them is out of touch",
+    "down": "a cluster that might match is down",
+    "send": "our policy rules out every cluster that has the app",
+    "accept": "the other side's policy says no",
+    "job": "no cluster meets the job's or its data's requirements",
+    "size": "no cluster has a node large enough, or allows time enough",
+    "refused": "turned down by the clusters that have the app",
+    "silent": "the runner is out of touch",
 }
 
 

@@ -7,6 +7,7 @@ import ssl
 from collections.abc import Container
 from contextlib import AsyncExitStack
 from functools import partial
+from itertools import islice
 
 from aiohttp import web
 
@@ -98,15 +99,19 @@ async def _listen(
     server = runner.server
     assert server
 
-    def connected() -> web.RequestHandler:
-        """Connections that prove nothing cannot shut a user out: the oldest of them make room."""
+    def make_room() -> None:
+        """Connections that prove nothing cannot shut a user out: the oldest of them go."""
         present = [connection for connection in server.connections if connection.transport]
         idle = (connection for connection in present if connection not in busy)
-        for _, connection in zip(range(len(present) + 1 - MAX_CONNECTIONS), idle, strict=False):
+        for connection in islice(idle, max(0, len(present) - MAX_CONNECTIONS)):
             connection.force_close()
+
+    def connected() -> web.RequestHandler:
+        loop.call_later(0.01, make_room)  # By then it is counted, and so are those that came with it.
         return server()
 
-    listener = await asyncio.get_running_loop().create_server(
+    loop = asyncio.get_running_loop()
+    listener = await loop.create_server(
         connected, sock=port, ssl=tls, ssl_handshake_timeout=HANDSHAKE_S if tls else None
     )
     running.callback(listener.close)

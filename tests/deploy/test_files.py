@@ -35,6 +35,17 @@ def test_the_role_has_what_the_backend_needs_and_otherwise_only_named_objects():
     assert not [kind for kind, _ in rendered(rbac={"clusterWide": False}) if kind.startswith("Cluster")]
 
 
+def test_the_probes_ask_the_monitoring_port_and_the_api_stays_on_loopback():
+    made = rendered(logFormat="json")
+    [agent] = made["StatefulSet", "lidc"]["spec"]["template"]["spec"]["containers"]
+    http = json.loads(made["ConfigMap", "lidc"]["data"]["values.json"])["settings"]["http"]
+    ports = {port["name"]: port["containerPort"] for port in agent["ports"]}
+    for kind, path in (("startup", "/readyz"), ("readiness", "/readyz"), ("liveness", "/healthz")):
+        asked = agent[f"{kind}Probe"]["httpGet"]
+        assert (asked["path"], f"0.0.0.0:{ports[asked['port']]}") == (path, http["monitor"])
+    assert (http["listen"], agent["command"][-2:]) == ("127.0.0.1:6465", ["--log-format", "json"])
+
+
 def test_a_load_balancer_takes_the_port_and_the_annotations():
     service = rendered(service={"type": "LoadBalancer", "port": 443, "annotations": {"a": "b"}})[
         "Service", "lidc"

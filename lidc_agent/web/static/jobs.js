@@ -31,8 +31,8 @@ function row(job, chosen) {
 function verdicts(all) {
   const alike = new Map();
   for (const verdict of all) {
-    const key = JSON.stringify({ ...verdict, cluster: "" });
-    if (!alike.has(key)) alike.set(key, { verdict, names: [] });
+    const key = JSON.stringify(verdict).replaceAll(verdict.cluster, "that cluster");
+    if (!alike.has(key)) alike.set(key, { verdict: JSON.parse(key), names: [] });
     alike.get(key).names.push(verdict.cluster);
   }
   const told = ({ verdict, names }) => {
@@ -100,7 +100,7 @@ const orRefusal = (asking) =>
   });
 
 export function jobs(me, refresh) {
-  const [filters, list, told, failure, log] = [h("div"), h("div"), h("div"), h("div.caution", { role: "alert" }), h("pre.log")];
+  const [filters, list, told, failure, log] = [h("div.filters"), h("div"), h("div"), h("div.caution", { role: "alert" }), h("pre.log")];
   const [title, logPart] = [h("span.id"), h("div", null, h("h3", null, "Log"), log)];
   const close = h("a.close", { href: "#jobs", "aria-label": "Close" }, "×");
   const panel = h("div.detail", { hidden: true }, card(title, close, h("div.body", null, failure, told, logPart)));
@@ -173,5 +173,5 @@ export function jobs(me, refresh) {
     };
   }
 
-  return { element: h("div.jobs", null, card("Your jobs", [filters, search], list), panel), load };
+  return { element: h("div.jobs", null, card("Your jobs", search, filters, list), panel), load };
 }

@@ -84,13 +84,13 @@ function dot(peer, x, y, r, { agent, chosen, choose, search, named }) {
 }
 
 // Names the largest groups first, and leaves out a name that would lie on another name or group.
-function groupNames(circles, size) {
+function groupNames(circles, size, spelt) {
   const taken = [];
   const isFree = (box, own) =>
     !taken.some((t) => Math.abs(t.x - box.x) < t.half + box.half + 4 && Math.abs(t.y - box.y) < size * 1.2) &&
     !circles.some((c) => c !== own && Math.hypot(Math.max(0, Math.abs(c.x - box.x) - box.half), c.y - box.y) < c.r + size / 2);
   return [...circles].sort((a, b) => b.r - a.r).slice(0, 60).map((c) => {
-    const text = c.name.slice(0, 24);
+    const text = (spelt && !c.loose ? "group " : "") + c.name.slice(0, 24);
     const places = [-1, 1].map((side) => ({ x: c.x, y: c.y + side * (c.r + size * 0.75), half: text.length * size * 0.29 }));
     const box = places.find((place) => isFree(place, c));
     if (box) taken.push(box);
@@ -130,7 +130,7 @@ export function drawMap(peers, groups, options) {
     { viewBox: box.join(" "), role: "img", "aria-label": "The overlay's clusters by round-trip time. The Clusters tab lists them." },
     circles.map((c) => svg(c.loose ? "circle.group.loose" : "circle.group", { cx: c.x, cy: c.y, r: c.r }, svg("title", null, `Group ${c.name}`))),
     flows.slice(0, MAX_FLOWS).map((to) => svg("line.flow", { x1: own.x, y1: own.y, x2: to.x, y2: to.y })),
-    groupNames(circles.filter((c) => c.loose || !named || c.peers.length > 1), 11 * zoom),
+    groupNames(circles.filter((c) => c.loose || !named || c.peers.length > 1), 11 * zoom, named),
     spots.map((spot) => dot(spot.peer, spot.x, spot.y, spacing * (named ? 0.15 : 0.37), { ...options, named })),
     ruler(perMs, box[0] + 16 * zoom, box[1] + box[3] - 14 * zoom, zoom),
   );

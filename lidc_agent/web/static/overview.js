@@ -26,7 +26,7 @@ function tiles(peers, mine, activity) {
   const up = [number(present.length - missing), h("small", null, ` of ${number(present.length)}`)];
   return [
     tile("Clusters up", up, missing ? `${number(missing)} down or not answering` : "all are answering", "#clusters", missing),
-    tile("Busy clusters", number(of("busy", "full")), `${number(of("full"))} full, ${number(of("idle"))} with room`, "#clusters"),
+    tile("Busy clusters", number(of("busy", "full")), `${number(of("full"))} full, ${number(of("busy"))} in use`, "#clusters"),
     activity
       ? [
           tile("Running", number(activity.running), `jobs of our users; ${number(mine.Running)} yours`, "#jobs"),
