@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from lidc_agent.backends.options import KubernetesOptions, SlurmOptions, Table
+from lidc_agent.folder.http import HttpOptions, check_http
 from lidc_agent.folder.ndn import NdnOptions, check_ndn
 from lidc_agent.host.formats import steps_after
 from lidc_agent.net.address import is_path, split_address
@@ -92,6 +93,7 @@ class Settings(Table, frozen=True):
     resources: Offered = Offered()
     folders: Folders = Folders()
     lake: LakeOptions = LakeOptions()
+    http: HttpOptions = HttpOptions()
     attributes: dict[str, Any] = {}
     # Such as Europe/Berlin. By default, the machine's.
     timezone: str | None = None
@@ -117,6 +119,7 @@ def read_settings(file: TomlFile) -> Settings:
     check_ndn(settings.ndn, file)
     if settings.login and not is_path(settings.login.socket):
         raise file.error("give its full path", "login", "socket")
+    check_http(settings.http, file)
     for index, root in enumerate(settings.lake.in_place):
         if not is_path(root):
             raise file.error("give its full path", "lake", "in_place", index)

@@ -131,13 +131,6 @@ def good_bytes(entry: Entry, source: Source) -> Steps[int | None]:
     return good
 
 
-def is_intact(listing: Listing, source: Source) -> Steps[bool]:
-    for entry in listing.entries:
-        if (yield from good_bytes(entry, source)) != entry.size_bytes:
-            return False
-    return True
-
-
 def first_missing(listing: Listing, source: Source) -> Entry | None:
     """A quick look, by size alone."""
     for entry in listing.entries:
