@@ -7,10 +7,10 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from time import monotonic
+from typing import TYPE_CHECKING
 
 import click
 
-from lidc_agent.cli.completion import job_ids
 from lidc_agent.cli.connect import in_session
 from lidc_agent.cli.output import (
     dir_option,
@@ -30,11 +30,21 @@ from lidc_agent.client.session import Session
 from lidc_agent.protocol.jobs import FINAL, WHY, OfJob, Status
 from lidc_agent.protocol.request import check_job_id
 
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
+
+def _job_ids(context: click.Context, param: click.Parameter, begun: str) -> "list[CompletionItem]":
+    from lidc_agent.cli.completion import job_ids
+
+    return job_ids(context, param, begun)
+
+
 id_argument = click.argument(
     "job_id",
     metavar="ID",
     callback=lambda context, param, text: text if context.resilient_parsing else check_job_id(text),
-    shell_complete=job_ids,
+    shell_complete=_job_ids,
 )
 # Not the current folder: the cluster chooses the outputs' names, and one could be `.profile`.
 out_option = click.option(
@@ -153,7 +163,9 @@ def logs(job_id: str, live: bool) -> None:
 @dir_option
 def fetch(job_id: str, out: Path | None, as_json: bool) -> None:
     """Fetch a completed job's outputs into a folder, or a batch's into a folder for each sample."""
-    paths = in_session(lambda session: following.fetch(session, job_id, out or Path(job_id)))
+    from lidc_agent.client import fetching
+
+    paths = in_session(lambda session: fetching.fetch(session, job_id, out or Path(job_id)))
     if as_json:
         show_json([str(path) for path in paths])
         return

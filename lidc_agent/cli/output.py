@@ -1,6 +1,5 @@
 """Results go to stdout, and progress and hints to stderr. Peers' text never reaches a terminal as control codes."""
 
-import json
 import re
 from collections.abc import Sequence
 from datetime import datetime
@@ -49,6 +48,8 @@ def tell(text: object = "") -> None:
 
 
 def show_json(value: object) -> None:
+    import json
+
     click.echo(json.dumps(value, indent=2))
 
 

@@ -16,7 +16,7 @@ from lidc_agent.cli.connect import in_session
 from lidc_agent.cli.jobs import follow, out_option, show_job
 from lidc_agent.cli.output import dir_option, json_option, show, show_json, tell
 from lidc_agent.cli.verdicts import show_verdicts, verdict_json
-from lidc_agent.client import following, submitting
+from lidc_agent.client import fetching, following, submitting
 from lidc_agent.client.session import Session
 from lidc_agent.client.typed import as_gang, typed_request
 from lidc_agent.errors import LidcError, UsageError
@@ -218,7 +218,7 @@ def run(as_json: bool, out: Path | None, each: tuple[str, ...], **typed: Any) ->
         found = await follow(session, job_id)
         if found.state == "Completed":
             tell(f"Completed: {found.reason}" if found.cached else f"C{found.reason[1:]}")
-            return found, await following.fetch(session, job_id, out or Path(job_id))
+            return found, await fetching.fetch(session, job_id, out or Path(job_id))
         await _tell_log_tail(session, job_id)
         return found, []
 

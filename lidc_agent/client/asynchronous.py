@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from lidc_agent.client import finding, following, submitting
+from lidc_agent.client import fetching, finding, following, submitting
 from lidc_agent.client.finding import Found
 from lidc_agent.client.job import Job, job_of
 from lidc_agent.client.session import Session
@@ -110,7 +110,7 @@ class AsyncClient:
 
     async def fetch(self, job: Job | str, out: str | os.PathLike[str]) -> list[Path]:
         """Write a completed job's outputs into the folder `out`, and return their paths."""
-        return await following.fetch(self._session, _id_of(job), Path(out))
+        return await fetching.fetch(self._session, _id_of(job), Path(out))
 
 
 def _id_of(job: Job | str) -> str:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from lidc_agent.apps.references import expand, output_of
-from lidc_agent.client import datasets, following, submitting
+from lidc_agent.client import datasets, fetching, following, submitting
 from lidc_agent.client.planning import Batch
 from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError
@@ -71,7 +71,7 @@ class Run:
         async def fetch(member: Member) -> None:
             async with turns:
                 try:
-                    await following.fetch_sample(self._session, member, out)
+                    await fetching.fetch_sample(self._session, member, out)
                 except LidcError as error:
                     self.unfetched[member.sample] = error
 

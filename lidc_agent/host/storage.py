@@ -4,7 +4,6 @@ import logging
 import math
 import os
 import sqlite3
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -178,6 +177,8 @@ class Storage:
 
     def write(self, path: Path, content: bytes, mode: int = 0o600) -> None:
         """Replace a file whole. It is never readable beyond `mode`, even for an instant."""
+        import tempfile  # With all that it imports, too slow for a command that only reads.
+
         descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".")
         draft = Path(name)
         try:

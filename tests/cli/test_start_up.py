@@ -1,0 +1,35 @@
+"""The commands that people type most load only what they use, which is most of their time."""
+
+import re
+
+import pytest
+
+
+def imported(site, *words):
+    """By the interpreter's own account."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(site.env, "PYTHONPROFILEIMPORTTIME", "1")
+        return set(re.findall(r"\| +(\S+)$", site.lidc(*words).stderr, re.MULTILINE))
+
+
+def among(modules, *packages):
+    return {name for name in modules for package in packages if f"{name}.".startswith(f"{package}.")}
+
+
+def test_help_loads_no_command(sites):
+    modules = imported(sites.folder("none"), "--help")
+    assert among(modules, "lidc_agent", "asyncio", "json") == {
+        "lidc_agent",
+        "lidc_agent.cli",
+        "lidc_agent.cli.output",
+        "lidc_agent.errors",
+    }
+
+
+def test_status_loads_nothing_for_data_placement_or_completion(partners):
+    a, _ = partners
+    modules = imported(a, "status", a.lidc("submit", "sh", "script=true").stdout.strip())
+    ours = ("lake", "client.datasets", "protocol.placement", "matching", "classad", "apps", "cli.completion")
+    others = ("aiohttp", "ndn", "numpy", "psutil", "rich", "tempfile", "tomlkit", "click.shell_completion")
+    assert "lidc_agent.client.following" in modules
+    assert among(modules, *(f"lidc_agent.{name}" for name in ours), *others) == set()
