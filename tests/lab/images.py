@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from importlib import metadata
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from packaging.requirements import Requirement
 import lidc_agent
 from tests.lab.namespaces import sh
 from tests.requirements import need_program
+
+PROJECT = Path(__file__).parents[2] / "pyproject.toml"
 
 
 def busybox(root):
@@ -44,7 +47,7 @@ def agent(root):
     add_program(root, python, "usr/local/bin/python3")
     packages = inside / "site-packages"
     shutil.copytree(Path(lidc_agent.__file__).parent, packages / "lidc_agent")
-    for found in _needed("lidc-agent", {}).values():
+    for found in _needed(tomllib.loads(PROJECT.read_text())["project"]["dependencies"], {}).values():
         for file in (file for file in found.files if ".." not in file.parts and file.locate().is_file()):
             (packages / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(file.locate(), packages / file)
@@ -93,9 +96,9 @@ def pack(root, tag, command=()):
     return root.with_suffix(".tar")
 
 
-def _needed(name, found):
-    for wanted in map(Requirement, metadata.requires(name) or ()):
+def _needed(requirements, found):
+    for wanted in map(Requirement, requirements):
         if wanted.name not in found and (not wanted.marker or wanted.marker.evaluate({"extra": ""})):
             found[wanted.name] = metadata.distribution(wanted.name)
-            _needed(wanted.name, found)
+            _needed(found[wanted.name].requires or (), found)
     return found
