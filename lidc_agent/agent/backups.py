@@ -37,8 +37,8 @@ _NEWER_RECORDS = """INSERT INTO main.records SELECT * FROM present.records WHERE
 
 def back_up(folder: Folder, target: Path) -> int:
     """Returns the number of the lake's files that were removed before they could be copied."""
-    if target.exists() and not _is_backup(target):
-        raise LidcError(f"{target} exists and is not a backup; choose another name")
+    if target.exists():
+        _check_replaceable(folder, target)
     gone = 0
     with tempfile.TemporaryDirectory(prefix=".lidc-", dir=target.parent) as scratch:
         snapshot, draft = Path(scratch, "agent.db"), Path(scratch, "backup.tar")
@@ -218,10 +218,17 @@ def _read(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
     return content.read(100) if (content := tar.extractfile(member)) else b""
 
 
-def _is_backup(path: Path) -> bool:
-    with suppress(OSError, tarfile.TarError), tarfile.open(path) as tar:
-        return (first := tar.next()) is not None and first.name == _MARK
-    return False
+def _check_replaceable(folder: Folder, path: Path) -> None:
+    """Only by a newer backup of the same agent: another's may hold the last copy of its keys."""
+    key, what = folder.keystore.key_path("agent"), "is not a backup"
+    ours, name = key.read_bytes(), str(key.relative_to(folder.root))
+    with suppress(OSError, EOFError, tarfile.TarError), tarfile.open(path) as tar:
+        if (first := tar.next()) and first.name == _MARK:
+            theirs = next((tar.extractfile(member) for member in tar if member.name == name), None)
+            if theirs and theirs.read(len(ours) + 1) == ours:
+                return
+            what = "is the backup of another agent" if theirs else "is not a whole backup"
+    raise LidcError(f"{path} exists and {what}; choose another name")
 
 
 def _set_up_files(folder: Folder) -> Iterator[Path]:

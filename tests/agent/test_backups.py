@@ -209,3 +209,13 @@ async def test_what_is_not_this_agents_whole_backup_changes_nothing(world, tmp_p
         assert not backups.is_staged(a.folder)
     with pytest.raises(LidcError, match="exists and is not a backup"):
         backups.back_up(a.folder, tmp_path / "text")
+
+
+async def test_a_backup_replaces_only_one_of_the_same_agent(world):
+    a, b = await pair(world)
+    before = (path := backed_up(a)).read_bytes()
+    with pytest.raises(LidcError, match="is the backup of another agent"):
+        backups.back_up(b.folder, path)
+    assert path.read_bytes() == before
+    await stored(a, 100_000)
+    assert len(backed_up(a).read_bytes()) > len(before)
