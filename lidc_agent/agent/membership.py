@@ -51,6 +51,10 @@ def invite(folder: Folder, kind: Kind, name: str | None, valid_s: int, host: Hos
         if wanted == me.principal or (known and not (known.profile.left or known.barred)):
             raise LidcError(f"{wanted} exists already; choose another name for the new cluster")
     with closing(folder.database()) as database:
+        if kind != "user" and database.counter("leaving"):
+            raise LidcError(
+                f"{me.principal} is leaving the overlay; invite from another agent, or run `lidc leave --stay` first"
+            )
         if kind != "user" and Archive(database, host).left:
             Archive(database, host).set_left(False)
         Audit(database, host).record(
@@ -66,6 +70,11 @@ async def join(
 ) -> Principal:
     """Return the agent that invited us. If this is cut off, it can be run again with the same token."""
     if token.kind == "org":
+        if not folder.settings_path.exists():
+            raise LidcError(
+                f"this token invites a whole org, and {folder.root} has none; run `lidc init --org ORG --cluster NAME` "
+                "and join again, or to be a user of the inviter's org, ask for a token from `lidc invite --user NAME`"
+            )
         folder.require_agent()
         folder.database().close()  # Refused now, and not after the token is spent.
     resumed = token.kind == "cluster" and folder.settings_path.exists() and folder.keystore.has("agent")

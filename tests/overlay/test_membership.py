@@ -291,3 +291,15 @@ async def test_an_agent_that_restarts_ten_times_is_listed_once(world):
         await asyncio.sleep(1)
     listed = (await a.session().call(OVERVIEW, Nothing())).clusters
     assert sorted((str(c.cluster), c.state) for c in listed) == [("a/main", "alive"), ("b/main", "alive")]
+
+
+async def test_a_cluster_that_is_leaving_invites_only_users(world):
+    a, b = await pair(world)
+    await settled(a.client(), await a.client().submit("work", {"seconds": 1000}))
+    assert (await b.session("agent").call(LEAVE, Leave())).leaving
+    for invitation in (("org",), ("cluster", "more")):
+        with pytest.raises(LidcError, match="is leaving the overlay"):
+            b.invite(*invitation)
+    assert b.invite("user", "bo").kind == "user"
+    await b.session("agent").call(LEAVE, Leave("stay"))
+    assert b.invite().kind == "org"
