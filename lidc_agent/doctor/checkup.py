@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator
+from contextlib import suppress
 
 from lidc_agent.agent.profile import addresses_of
 from lidc_agent.backends.interface import Finding
@@ -10,6 +11,7 @@ from lidc_agent.doctor import folder as own
 from lidc_agent.doctor import peers, trial
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
+from lidc_agent.host.clock import Host
 from lidc_agent.net.sockets import dial_plain
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.jobs import OVERVIEW
@@ -25,7 +27,8 @@ async def findings(folder: Folder) -> AsyncIterator[Finding]:
         return
     for finding in (*own.certificates(folder, time.time()), *(own.storage(folder) if is_agent else ())):
         yield finding
-    for subject, check in [("backend", trial.backend), ("nfd", _nfd)] * is_agent + [("agent", _running)]:
+    own_checks = [("backend", trial.backend), ("nfd", _nfd), ("standby", _standbys)]
+    for subject, check in own_checks * is_agent + [("agent", _running)]:
         try:
             async for finding in check(folder):
                 yield finding
@@ -39,9 +42,18 @@ async def _nfd(folder: Folder) -> AsyncIterator[Finding]:
         yield Finding("nfd", "ok", f"{nfd} takes connections")
 
 
+async def _standbys(folder: Folder) -> AsyncIterator[Finding]:
+    with suppress(LidcError):  # A damaged database or key is a finding already.
+        for finding in own.standbys(folder, Host()):
+            yield finding
+
+
 async def _running(folder: Folder) -> AsyncIterator[Finding]:
     is_agent = not folder.settings.agents
     if is_agent and not folder.agent_is_running():
+        for finding in own.port(folder):
+            if not folder.agent_is_running():  # It may have been started a moment ago.
+                yield finding
         yield Finding(
             "agent", "warning", "not running, so peers and the clock are unchecked; start `lidc agent`"
         )

@@ -1,17 +1,21 @@
-"""Checks of a folder by itself: its files, its keys and its disks."""
+"""Checks of a folder by itself: its files, its keys, its disks and its port."""
 
 import os
+import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing
 
+from lidc_agent.agent.membership import stored_view
 from lidc_agent.agent.profile import base_profile
 from lidc_agent.agent.watched import toml_files
 from lidc_agent.backends.interface import Finding
 from lidc_agent.backends.machine import free_disk_mib
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
+from lidc_agent.host.clock import Host
 from lidc_agent.matching.policyfile import read_policy
+from lidc_agent.net.address import split_address
 from lidc_agent.protocol.identity import Role
 from lidc_agent.trust.chain import format_time, verify_chain
 from lidc_agent.units import MIB, format_size
@@ -90,3 +94,36 @@ def storage(folder: Folder) -> Iterator[Finding]:
         yield Finding(
             "rights", "warning", "the agent runs as root, and so do its jobs; give it an account of its own"
         )
+
+
+def port(folder: Folder) -> Iterator[Finding]:
+    """Of an agent that is not running. The probe does not listen, so it keeps none from starting."""
+    if listen := folder.settings.listen:
+        host, number = split_address(listen)
+        try:
+            with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind((host, number))
+        except OSError as error:
+            cause = str(error.strerror).lower()
+            yield Finding(
+                "port", "problem", f"cannot listen on {listen}: {cause}; change `listen` in lidc.toml"
+            )
+
+
+def standbys(folder: Folder, host: Host) -> Iterator[Finding]:
+    """Ours, and this cluster as that of others. Without an issuing key, one could not take over."""
+    view = stored_view(folder, host)
+    ours = {p.name: c for p, c in view.clusters.items() if p.org == view.org and not view.has_gone(p)}
+    others = sorted(ours.keys() - {view.me.name}, key=lambda name: (not ours[name].profile.issuer, name))
+    for home in ours.values():
+        # The choice is made with the first job.
+        coming = others if home.principal == view.me and folder.settings.standby is True else []
+        standby = ours.get(home.profile.standby or next(iter(coming), ""))
+        if standby and not standby.profile.issuer and view.me in (home.principal, standby.principal):
+            yield Finding(
+                "standby",
+                "warning",
+                f"{standby.principal} has no issuing key, so it could not take over the jobs of {home.principal}; "
+                "run `lidc keys issue --root FILE` there",
+            )

@@ -1,14 +1,16 @@
+import asyncio
 import time
 
 import pytest
 
+from lidc_agent.agent import keys
 from lidc_agent.doctor import folder, peers
 from lidc_agent.folder.layout import Folder
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.jobs import OVERVIEW
 from tests.processes import SHELL_APP
 from tests.requirements import need_program
-from tests.scenes import pair
+from tests.scenes import invited, pair
 
 
 def found(site, status=0):
@@ -69,3 +71,24 @@ async def test_an_address_that_peers_cannot_reach_is_found_although_jobs_flow(wo
     await world.connect(a, b)
     level, text = (await asked(b))["peers"]
     assert (level, "a/main cannot reach us at nowhere:1" in text) == ("warning", True)
+
+
+async def test_a_standby_that_could_not_take_over_is_found_at_both_ends(world):
+    a = await world.org("a")
+    root = a.folder.keystore.key_path("root")
+    offline = root.rename(root.with_name("offline"))
+    spare = await invited(world, a, "cluster", "spare")
+    await spare.start()
+    await asyncio.sleep(10)
+    assert [finding.level for finding in folder.standbys(a.folder, a.host)] == ["warning"]
+    await a.client().submit("work")
+    await asyncio.sleep(10)
+    for machine in (a, spare):
+        [finding] = folder.standbys(machine.folder, machine.host)
+        assert finding.text.startswith(
+            "a/spare has no issuing key, so it could not take over the jobs of a/main"
+        )
+    keys.make_issuer(spare.folder, offline, spare.host)
+    await spare.reload()
+    await asyncio.sleep(10)
+    assert [*folder.standbys(a.folder, a.host), *folder.standbys(spare.folder, spare.host)] == []
