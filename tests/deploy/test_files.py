@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 import tests.lab.clusters  # noqa: F401  It puts helm on PATH.
+from lidc_agent.apps.catalog import shipped
 from lidc_agent.backends.kubernetes.checkup import RIGHTS
 from tests.requirements import need_program
 
@@ -46,6 +47,14 @@ def test_the_probes_ask_the_monitoring_port_and_the_api_stays_on_loopback():
     assert (http["listen"], agent["command"][-2:]) == ("127.0.0.1:6465", ["--log-format", "json"])
 
 
+def test_every_shipped_app_can_be_named():
+    names = [path.stem for path in shipped()]
+    assert (
+        json.loads(rendered(shippedApps=names)["ConfigMap", "lidc"]["data"]["values.json"])["shippedApps"]
+        == names
+    )
+
+
 def test_a_load_balancer_takes_the_port_and_the_annotations():
     service = rendered(service={"type": "LoadBalancer", "port": 443, "annotations": {"a": "b"}})[
         "Service", "lidc"
@@ -65,6 +74,7 @@ def test_the_token_is_only_in_a_secret_and_files_arrive_unchanged():
     ("values", "words"),
     [
         ({"org": ""}, "set org and cluster"),
+        ({"org": "Lab B"}, "org"),
         ({"image": {}}, "set image.repository"),
         ({"jointoken": "x"}, "jointoken"),
         ({"offer": {"memory": "1Gi"}}, "memory"),
