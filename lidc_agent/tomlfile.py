@@ -48,11 +48,12 @@ class TomlFile:
             cause, _, where = str(error).partition(" - at `$")
             inner = [name or int(index) for name, index in re.findall(r"\.(\w+)|\[(\d+)\]", where)]
             if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", cause, re.DOTALL):
-                hint = suggestion(unknown[1], _field_names(model))
+                hint = suggestion(unknown[1], (field.encode_name for field in _fields(model)))
                 raise self.error(f"unknown key.{hint}".rstrip("."), *keys, *inner, unknown[1]) from None
             cause = re.sub(r"Object missing required field `(.*)`", r"the key '\1' is missing", cause)
             cause = cause.replace(" | null", "").replace("`object`", "a table").replace("`", "")
-            raise self.error(cause[0].lower() + cause[1:], *keys, *inner) from None
+            cause = _mended(cause[0].lower() + cause[1:], model, inner)
+            raise self.error(cause, *keys, *inner) from None
 
     def error(self, cause: str, *keys: Key) -> LidcError:
         if not keys:
@@ -104,10 +105,28 @@ def _lookup(value: Any, keys: tuple[Key, ...]) -> Any:
     return value
 
 
-def _field_names(model: Any) -> Iterator[str]:
+def _mended(cause: str, model: Any, keys: list[Key]) -> str:
+    """With what to write instead."""
+    if cause.startswith("invalid enum value "):
+        kinds = (field.type for field in _fields(model) if [field.encode_name] == keys[-1:])
+        if choices := ", ".join(dict.fromkeys(choice for kind in kinds for choice in _choices(kind))):
+            return f"{cause.removeprefix('invalid enum value ')} is not one of {choices}"
+    if re.fullmatch("expected (int|float|bool), got str", cause):
+        return f"{cause}; write it without quotes"
+    if re.fullmatch("expected str, got (int|float|bool)", cause):
+        return f"{cause}; write it in quotes, with its unit if it has one"
+    return f"{cause}; put it in [brackets]" if cause == "expected array, got str" else cause
+
+
+def _choices(kind: Any) -> Iterator[str]:
+    for argument in typing.get_args(kind):
+        yield from [argument] if isinstance(argument, str) else _choices(argument)
+
+
+def _fields(model: Any) -> Iterator[msgspec.structs.FieldInfo]:
     if isinstance(model, type) and issubclass(model, msgspec.Struct):
         for field in msgspec.structs.fields(model):
-            yield field.encode_name
-            yield from _field_names(field.type)
+            yield field
+            yield from _fields(field.type)
     for argument in typing.get_args(model):
-        yield from _field_names(argument)
+        yield from _fields(argument)

@@ -50,7 +50,7 @@ def parse_mib(text: str) -> int:
     return -(-parse_size(text) // MIB)
 
 
-def parse_duration(text: str) -> int:
+def parse_duration(text: str, least_s: int = 1) -> int:
     """Return the seconds in `90s`, `2h` or `1d12h`, rounded up."""
     typed = text.strip().lower()
     if re.fullmatch(_NUMBER, typed):
@@ -60,8 +60,8 @@ def parse_duration(text: str) -> int:
     if not parts or any(unit not in _SECONDS for _, unit in parts):
         raise UsageError(f"{text!r} is not a time; write it like 90s, 30m, 2h or 1d12h")
     seconds = math.ceil(sum(Fraction(number) * _SECONDS[unit] for number, unit in parts))
-    if not 0 < seconds <= 3650 * 86400:
-        raise UsageError(f"the time {text!r} must be between a second and ten years")
+    if not least_s <= seconds <= 3650 * 86400:
+        raise UsageError(f"the time {text!r} must be between {format_duration(least_s)} and ten years")
     return seconds
 
 

@@ -67,7 +67,9 @@ class _Lidc(click.Group):
         if cmd_name not in _MODULES:
             if ctx.resilient_parsing:
                 return None
-            ctx.fail(f"there is no command {cmd_name!r}.{suggestion(cmd_name, _MODULES)}")
+            ctx.fail(
+                f"there is no command {cmd_name!r}.{suggestion(cmd_name, [*_MODULES, '--help', '--version'])}"
+            )
         command: click.Command = getattr(import_module(f"lidc_agent.cli.{_MODULES[cmd_name]}"), cmd_name)
         return command
 

@@ -1,6 +1,7 @@
 """Commands on jobs that have been submitted."""
 
 import codecs
+import os
 import re
 import sys
 from contextlib import ExitStack
@@ -27,6 +28,7 @@ from lidc_agent.cli.verdicts import show_verdicts, verdict_json
 from lidc_agent.client import following
 from lidc_agent.client.job import job_of
 from lidc_agent.client.session import Session
+from lidc_agent.errors import LidcError
 from lidc_agent.protocol.jobs import FINAL, WHY, OfJob, Status
 from lidc_agent.protocol.request import check_job_id
 
@@ -40,6 +42,16 @@ def _job_ids(context: click.Context, param: click.Parameter, begun: str) -> "lis
     return job_ids(context, param, begun)
 
 
+def _writable(context: click.Context, param: click.Parameter, out: Path | None) -> Path | None:
+    """Found out now, and not when the job has run."""
+    folder = out or Path()
+    nearest = next(path for path in (folder, *folder.parents, Path()) if os.path.exists(path))
+    if not (context.resilient_parsing or (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK))):
+        cause = "you may not write there" if nearest.is_dir() else "it is a file"
+        raise LidcError(f"the outputs cannot go into {nearest.absolute()}: {cause}; give another --out")
+    return out
+
+
 id_argument = click.argument(
     "job_id",
     metavar="ID",
@@ -48,7 +60,10 @@ id_argument = click.argument(
 )
 # Not the current folder: the cluster chooses the outputs' names, and one could be `.profile`.
 out_option = click.option(
-    "--out", type=click.Path(file_okay=False, path_type=Path), help="Default: a folder named by the job's id."
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    callback=_writable,
+    help="Where the outputs go. Default: a folder named by the job's id.",
 )
 
 

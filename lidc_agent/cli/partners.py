@@ -9,6 +9,7 @@ from lidc_agent.agent import partners
 from lidc_agent.agent.charter import Charters
 from lidc_agent.agent.membership import stored_view
 from lidc_agent.agent.policies import book_of, policy_files
+from lidc_agent.agent.rehearsal import unknown_names
 from lidc_agent.agent.watched import toml_files
 from lidc_agent.cli.connect import chosen_folder, reload_agent
 from lidc_agent.cli.output import dir_option, show, tell
@@ -16,7 +17,7 @@ from lidc_agent.errors import LidcError, UsageError
 from lidc_agent.folder.layout import Folder
 from lidc_agent.host.clock import Host
 from lidc_agent.matching.policy import Policy
-from lidc_agent.matching.policyfile import read_fingerprint
+from lidc_agent.matching.policyfile import read_fingerprint, read_policy
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.identity import Org, Principal
 
@@ -59,12 +60,13 @@ def allow(
             if opened.accept.gate.apps is None
             else ", ".join(opened.accept.gate.apps) or "no app"
         )
-        show(
-            f"Its users may run {which} here, on {'any number of' if limit is None else f'up to {limit}'} CPUs."
-        )
+        cpus = "any number of CPUs" if limit is None else f"up to {limit} CPU{'s' * (limit != 1)}"
+        show(f"Its users may run {which} here, on {cpus}.")
     else:
         show("Its users may run nothing here.")
-    tell(f"The terms are in {partners.policy_path(folder, found.name)}.")
+    tell(f"The terms are in {(path := partners.policy_path(folder, found.name))}.")
+    for warning in unknown_names(folder, {path: read_policy(path, view.org)}) if apps else ():
+        tell(f"warning: {warning}")
     if publisher:
         tell(f"Our partners, and whether jobs go to them, are published by {publisher}; change those there.")
     if kept_in:
@@ -113,6 +115,7 @@ def deny(org: str, block: bool, key: str | None) -> None:
         partners.set_blocked(folder, found, True)
         reload_agent(folder)
         show(f"Blocked {found.name}, whose key is {found.key}.")
+        tell(f"Its jobs here are stopped, and its calls refused; `lidc allow {found.name}` undoes that.")
         return
     aside = partners.deny(folder, org)
     for found in (
@@ -132,4 +135,5 @@ def deny(org: str, block: bool, key: str | None) -> None:
         return
     reload_agent(folder)
     show(f"No new job goes to {org}, or comes from it.")
+    tell(f"Jobs that are running go on; `lidc deny {org} --block` stops its jobs here.")
     tell(f"Its terms are kept in {aside}; `lidc allow {org}` brings them back.")

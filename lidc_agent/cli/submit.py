@@ -62,6 +62,15 @@ _each_option = click.option(
 _cache_option = click.option("--no-cache", is_flag=True, help="Run it even if its result is already known.")
 
 
+class _JobCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            written = f"{error.option_name.lstrip('-')}=VALUE"
+            ctx.fail(f"{error.format_message()} A parameter of the app is written {written}.")
+
+
 def job_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in reversed(_OPTIONS):
         command = option(command)
@@ -122,9 +131,12 @@ def _alternative(text: str) -> dict[str, str]:
 def split_pair(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not (key and equals):
-        raise UsageError(
-            f"{text!r} is not KEY=VALUE; for several files, repeat the key, and put a pattern in quotes"
+        hint = (
+            "a sample sheet goes after --each"
+            if text.lower().endswith((".csv", ".tsv"))
+            else "write it with no space at the '='; for several files, repeat the key, and put a pattern in quotes"
         )
+        raise UsageError(f"{text!r} is not KEY=VALUE; {hint}")
     return key, value
 
 
@@ -139,7 +151,7 @@ def _attribute(text: str) -> str | int | float | bool:
     return text[1:-1] if re.fullmatch('".*"', text) else text
 
 
-@click.command()
+@click.command(cls=_JobCommand)
 @job_options
 @_each_option
 @_cache_option
@@ -190,7 +202,7 @@ def submit(as_json: bool, dry_run: bool, each: tuple[str, ...], **typed: Any) ->
     _tell_advice(found)
 
 
-@click.command()
+@click.command(cls=_JobCommand)
 @job_options
 @_each_option
 @_cache_option

@@ -57,7 +57,7 @@ async def plan(session: Session, request: Request, each: Sequence[str]) -> Batch
         try:
             rows = await asyncio.to_thread(_rows, offer, request, each, warnings)
         except LidcError as error:
-            errors.append(error)
+            errors.append((error, warnings))
             continue
         for warning in warnings:
             session.display.note(f"warning: {warning}")
@@ -65,7 +65,10 @@ async def plan(session: Session, request: Request, each: Sequence[str]) -> Batch
         requests = {sample.name: row for sample, row in rows}
         planned = Plan(key, str(offer), offer.edition, tuple(requests))
         return Batch(known.id, planned, offer, requests, rights, makers)
-    raise errors[0]
+    first, warnings = errors[0]
+    for warning in warnings:  # A column that was ignored may be the parameter that is missing.
+        session.display.note(f"warning: {warning}")
+    raise first
 
 
 def _key(request: Request, each: Sequence[str], offers: Sequence[Offer]) -> bytes:

@@ -48,6 +48,8 @@ def typed_request(
     for key, value in settings.items():
         if value is not None:
             request = with_setting(request, key, str(value))
+    if retry_failed and request.retries == 0:
+        raise UsageError("--retry-failed uses the job's retries, and it has none; give --retries 1 or more")
     pairs = (
         (key, _text(value))
         for key, given in (params or {}).items()

@@ -41,7 +41,7 @@ def slips(
         hint = suggestion(name, [spelt for spelt, _ in known[scope].values()])
         if scope != job_scope:
             yield f"{nobody} the attribute {name}." + (
-                hint or ("" if scope else f" For a job's, write {job_scope}.{name}.")
+                hint or ("" if scope else f' For a job\'s, write {job_scope}.{name}; for text, "{name}".')
             )
         elif attrs is not None:
             yield f"the job has no attribute {name}.{hint or ' Give it with --attr.'}"

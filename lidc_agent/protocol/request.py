@@ -149,15 +149,13 @@ def with_setting(request: Request, key: str, text: str) -> Request:
         if key in ("mem", "disk"):
             value = parse_mib(text)
         elif key in ("time", "lease"):
-            value = parse_duration(text)
+            value = parse_duration(text, LEAST_LEASE_S if key == "lease" else 1)
         elif re.fullmatch(r"[0-9]{1,9}", text.strip()):
             value = int(text.strip())
         else:
             raise UsageError(f"{text[:100]!r} is not a whole number")
         if value == 0 and key in ("cpu", "mem"):
             raise UsageError("it cannot be zero")
-        if key == "lease" and value < LEAST_LEASE_S:
-            raise UsageError(f"the least is {LEAST_LEASE_S}s")
         if key == "retries" and value > MAX_RETRIES:
             raise UsageError(f"the most is {MAX_RETRIES}")
     except UsageError as error:

@@ -1,5 +1,6 @@
 """Each mistake gets a sentence that names the cause, and the right exit status."""
 
+import re
 import socket
 
 import pytest
@@ -25,6 +26,12 @@ from tests.processes import SHELL_APP, eventually
         (["run", "sh", "script=true", "--rank", "nope(1)"], 2, "--rank: there is no function nope()"),
         (["run", "sh", "script=true", "--attr", "org=b"], 2, "Org is built in"),
         (["run", "sh", "script=true", "--attr", "a b=1"], 2, "attributes named by"),
+        (["run", "sh", "script=true", "--lease", "0s"], 2, "lease: the time '0s' must be between 10s and"),
+        (["run", "sh", "script=true", "--retry-failed", "--retries", "0"], 2, "give --retries 1 or more"),
+        (["run", "sh", "--script", "true"], 2, "is written script=VALUE"),
+        (["run", "compress", "samples.csv"], 2, "goes after --each"),
+        (["run", "sh", "script=true", "--out", "a/lidc.toml/results"], 1, "lidc.toml: it is a file"),
+        (["version"], 2, "Did you mean '--version'?"),
         (["status", "42"], 2, "not a job id"),
         (["status", "aaaaaa-aaaaaaaaaaaaaaaa"], 1, "has no job"),
         (["join", "hello"], 2, "not a token"),
@@ -44,6 +51,12 @@ def test_a_mistake_is_named_and_nothing_is_queued(partners, words, status, cause
     assert before is None or len(a.json("jobs")) == before
 
 
+def test_a_sheet_that_lacks_a_parameter_is_told_which_column_was_ignored(partners, tmp_path):
+    (sheet := tmp_path / "samples.csv").write_text("sample,fasta\none,one.fa\n")
+    told = partners[0].lidc("run", "compress", "--each", sheet, status=2).stderr
+    assert re.search(r"warning: .*fasta.*\n.*needs the parameter 'input'", told), told
+
+
 def test_a_folder_that_is_not_ready_says_what_to_do(sites):
     assert "run `lidc init`" in sites.folder("empty").lidc("peers", status=1).stderr
     assert (
@@ -55,6 +68,9 @@ def test_a_folder_that_is_not_ready_says_what_to_do(sites):
     assert "start one with `lidc agent`" in a.lidc("peers", status=1).stderr
     with socket.create_server(("127.0.0.1", int(a.address.split(":")[1]))):
         assert f"cannot listen on {a.address}: address already in use" in a.lidc("agent", status=1).stderr
+        assert "address already in use; change `listen`" in a.lidc("doctor", status=1).stdout
+    token = a.lidc("invite").stdout.strip()
+    assert "this token invites a whole org" in sites.folder("new").lidc("join", token, status=1).stderr
 
 
 @pytest.mark.parametrize(
@@ -68,6 +84,10 @@ def test_a_folder_that_is_not_ready_says_what_to_do(sites):
             "lidc.toml:2: attributes.Cluster: the attribute Cluster is built in",
         ),
         ("[attributes]\nSince = 2020-01-01", "lidc.toml:2: attributes.Since: an attribute"),
+        ('backend = "k8s"', "lidc.toml:1: backend: 'k8s' is not one of local, kubernetes, slurm"),
+        ('sandbox = "true"', "lidc.toml:1: sandbox: expected bool, got str; write it without quotes"),
+        ("[resources]\nmem = 64", "lidc.toml:2: resources.mem: expected str, got int; write it in quotes"),
+        ('addresses = "x:1"', "lidc.toml:1: addresses: expected array, got str; put it in [brackets]"),
         ("listen = 127.0.0.1:1", "lidc.toml:1: not valid TOML"),
         ("format = 2\nnovelty = 1", "from a newer lidc-agent"),
     ],
@@ -92,11 +112,12 @@ def test_allow_narrows_and_deny_closes_and_neither_loses_the_admins_rules(sites)
     policy.write_text(policy.read_text() + "\n# Agreed by mail.\n[[accept.require]]\nexpr = 'true'\n")
     opened = b.lidc(
         "allow", "a", "--accept", "--apps", "sh,BLAST", "--cpu", 2, "--key", a.json("info")["key"]
-    ).stdout
-    assert "may not go to a" in opened
-    assert "sh, BLAST here, on up to 2 CPUs" in opened
+    )
+    assert "may not go to a" in opened.stdout
+    assert "sh, BLAST here, on up to 2 CPUs" in opened.stdout
+    assert re.findall(r"names the app (\w+), which is not in apps/", opened.stderr) == ["BLAST"]
 
-    b.lidc("deny", "a")
+    assert "`lidc deny a --block` stops its jobs" in b.lidc("deny", "a").stderr
     job_id = a.lidc("submit", "sh", "script=true").stdout.strip()
     eventually(lambda: "does not accept jobs from a" in a.json("status", job_id)["reason"])
 

@@ -74,6 +74,7 @@ def test_closed_hours_say_when_they_open_and_nothing_is_suggested_that_would_not
 @pytest.mark.parametrize(
     ("text", "job_scope", "words"),
     [
+        ("TARGET.Region == EU", "MY", 'for text, "EU".'),
         ('TARGET.Regoin == "EU"', "MY", "no cluster declares the attribute Regoin. Did you mean 'Region'?"),
         ("3 < TARGET.Region", "MY", "Region is a string, and is compared with a number"),
         ('TARGET.Memory > "4GiB"', "MY", "Memory is a number, and is compared with a string"),
