@@ -6,7 +6,7 @@ An agent that nobody asks over HTTP so pays neither its memory nor its time to i
 import asyncio
 import socket
 import ssl
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
 from importlib import import_module
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -37,12 +37,13 @@ async def open_ports(folder: Folder, agent: Agent, running: AsyncExitStack) -> N
         ports.clear()
 
     async def serve() -> None:
-        await asyncio.to_thread(import_module, "lidc_agent.web.server")
-        from lidc_agent.web.parts import Parts
-        from lidc_agent.web.server import serve
+        # If the server cannot start, callers are refused, and not left waiting.
+        with api or nullcontext(), monitor or nullcontext():
+            await asyncio.to_thread(import_module, "lidc_agent.web.server")
+            from lidc_agent.web import parts, server
 
-        parts = Parts(folder, agent.node, agent.home, agent.runner, agent.tokens.bearers)
-        await serve(parts, api, tls, monitor)
+            given = parts.Parts(folder, agent.node, agent.home, agent.runner, agent.tokens.bearers)
+            await server.serve(given, api, tls, monitor)
 
     def knocked() -> None:
         stop_watching()

@@ -43,3 +43,5 @@ def check_http(options: HttpOptions, file: TomlFile) -> None:
         found = re.fullmatch(r"(https?)://(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+))(:[0-9]{1,5})?/?", options.url)
         if not found or not (found[1] == "https" or is_loopback(found[2] or found[3])):
             raise file.error("write https://HOST or https://HOST:PORT, in lower case", "http", "url")
+        if isinstance(options.listen, str) and not split_address(options.listen)[1]:
+            raise file.error("a fixed `url` needs a fixed port in `listen`", "http", "url")

@@ -131,6 +131,7 @@ def test_data_and_logs_cannot_run_as_a_page(ada):
         ('listen = "0.0.0.0:8080"', "needs TLS"),
         ('listen = "hpc.example.org:8080"', "needs TLS"),
         ('certificate = "c.pem"', "both"),
+        ('url = "https://hpc.example.org"', "fixed port"),
         ("listen = true", "HOST:PORT"),
         ('monitor = "9464"', "HOST:PORT"),
         ('url = "http://hpc.example.org"', "https://"),
@@ -164,3 +165,14 @@ def test_with_a_certificate_it_speaks_only_tls_and_keeps_its_port_and_tokens_acr
     site.start().lidc("peers")
     assert site.json("info")["http"] == api.url
     assert (api.url[:6], api.wait(job["id"])["state"]) == ("https:", "Completed")
+
+
+def test_a_backup_does_not_bring_a_withdrawn_token_back(sites):
+    site = sites.org("a", apps={})
+    api = Api.of(site)
+    api.ask("PUT", "/ndn/k8s/data/a/kept", b"kept")
+    site.lidc("backup", "a.tar")
+    site.lidc("token", "rm", api.token_id)
+    site.lidc("restore", "a.tar")
+    assert Api.of(site).get("/ndn/k8s/data/a/kept").content == b"kept"
+    api.get("/v1/me", status=401)

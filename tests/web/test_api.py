@@ -279,3 +279,4 @@ def test_schemathesis_finds_no_fault(served, tmp_path):
         command += ["--checks=all", "--exclude-checks=positive_data_acceptance", "--generation-database=none"]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
         assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
+    served[0].lidc("revoke", "--user", "fuzz")  # Cancels whatever it has left waiting.

@@ -1,0 +1,44 @@
+"""What the admin is told of jobs that are held up."""
+
+import asyncio
+
+from lidc_agent.sim.world import until
+
+
+def holdups(machine):
+    return {one.cause: (one.jobs, set(map(str, one.clusters))) for one in machine.agent.home.holdups()}
+
+
+async def test_each_cause_is_told_as_it_comes_and_goes(world):
+    home, runner = await world.org("a", offers=False), await world.org("b")
+    await world.connect(home, runner, allow=False)
+    client = home.client()
+    jobs = [await client.submit("work", {"seconds": 9000 + n}, cpu=4) for n in range(3)]
+
+    async def told(**expected):
+        await until(lambda: holdups(home) == {cause: (n, {"b/main"}) for cause, n in expected.items()})
+
+    await told(send=3)
+    await home.allow("b")
+    await told(accept=3)
+    await runner.allow("a")
+    await told(busy=2)
+    await runner.cut_power()
+    await told(silent=1, down=2)
+    await home.kill()
+    await home.start()
+    await told(silent=1, down=2)
+    for job in jobs:
+        await client.cancel(job)
+    assert (holdups(home), home.agent.home.census.granted()) == ({}, {})
+
+
+async def test_a_job_in_a_clusters_queue_is_counted_once_and_one_whose_app_has_gone_is_stuck(world):
+    home = await world.org("a")
+    home.backend.hold(1)
+    await asyncio.sleep(2)
+    await home.client().submit("work", {"seconds": 1})
+    await until(lambda: holdups(home) == {"queued": (1, {"a/main"})})
+    await home.client().submit("work", {"seconds": 2})
+    (home.folder.apps / "work.toml").unlink()
+    await until(lambda: holdups(home) == {"queued": (1, {"a/main"}), "no-cluster": (1, set())})
