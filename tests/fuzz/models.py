@@ -22,7 +22,7 @@ LISTING = Listing(
     ),
 )
 # One of these must match each pattern that a field has.
-_TEXTS = ("text", "sha256:" + "0" * 64, "abcdef-" + "a" * 16, "a" * 12)
+_TEXTS = ("text", "sha256:" + "0" * 64, "abcdef-" + "a" * 16, "a" * 12, "a/b")
 
 
 def _find():
