@@ -92,6 +92,7 @@ class _Transport:
 def read_stream(data, chunk_bytes=2**20):
     face, heard = StreamFace(Scope.PEER), []
     face.on_packet = lambda _, *unwrapped: heard.append(unwrapped)
+    face.rota.take = lambda party, later: True  # Turns need an event loop.
     face.connection_made(_Transport())
     for at in range(0, len(data), chunk_bytes):
         if not face.closed:
