@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
+from lidc_agent.home.events import Cancelled
 from lidc_agent.home.job import Job
 from lidc_agent.home.joining import join_results
-from lidc_agent.home.lifecycle import Cancelled
 from lidc_agent.home.records import Records
 from lidc_agent.host.storage import Database
 from lidc_agent.lake.service import Lake

@@ -5,8 +5,8 @@ from contextlib import ExitStack, aclosing
 from typing import Literal
 
 from lidc_agent.channel.pipeline import Span
+from lidc_agent.home.events import Ended
 from lidc_agent.home.job import Attempt, Job
-from lidc_agent.home.lifecycle import Ended
 from lidc_agent.home.outlook import Outlook
 from lidc_agent.home.records import Records
 from lidc_agent.home.results import Results

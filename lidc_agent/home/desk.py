@@ -7,10 +7,10 @@ from msgspec.structs import replace
 from lidc_agent.channel.callee import Asked
 from lidc_agent.channel.caller import Moved
 from lidc_agent.errors import LidcError, Unreachable
-from lidc_agent.home import lifecycle
 from lidc_agent.home.authority import Authority
 from lidc_agent.home.batches import Batches
 from lidc_agent.home.copier import Copier
+from lidc_agent.home.events import Cancelled
 from lidc_agent.home.explainer import Explainer
 from lidc_agent.home.inputs import Inputs
 from lidc_agent.home.intake import Intake
@@ -132,7 +132,7 @@ class Desk:
         if await self._owned(job_id, asked.by) is None:
             await self._batches.cancel(job_id, asked.by)
             self._inputs.ended(job_id)
-        elif self._records.apply(job_id, lifecycle.Cancelled()).to_stop:
+        elif self._records.apply(job_id, Cancelled()).to_stop:
             # Usually the processes are gone by the time that this is answered.
             await self._records.changes.until(lambda: not self._may_run(job_id), HOLD_S, job_id)
         await self._copier.has_copied(job_id)

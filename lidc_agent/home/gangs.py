@@ -3,9 +3,9 @@
 from functools import partial
 
 from lidc_agent.errors import LidcError, Unwritable
+from lidc_agent.home.events import Cancelled, Disbanded, Underway
 from lidc_agent.home.job import Job
 from lidc_agent.home.joining import join_results
-from lidc_agent.home.lifecycle import Cancelled, Disbanded, Underway
 from lidc_agent.home.records import Records
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Changes, Tasks, insist

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from lidc_agent.apps.references import output_of
 from lidc_agent.errors import LidcError, Unwritable
 from lidc_agent.home.batches import Batches
+from lidc_agent.home.events import Abandoned, Supplied
 from lidc_agent.home.job import Awaited, Job
-from lidc_agent.home.lifecycle import Abandoned, Supplied
 from lidc_agent.home.records import Records
 from lidc_agent.host.tasks import Tasks, insist
 from lidc_agent.lake.permits import Right, checked_rules

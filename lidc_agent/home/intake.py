@@ -13,9 +13,9 @@ from lidc_agent.errors import LidcError, UsageError, suggestion
 from lidc_agent.folder.layout import Folder
 from lidc_agent.home.authority import Authority
 from lidc_agent.home.batches import Batches
+from lidc_agent.home.events import Cancelled
 from lidc_agent.home.inputs import Inputs, Wires
 from lidc_agent.home.job import Awaited, Job, Size
-from lidc_agent.home.lifecycle import Cancelled
 from lidc_agent.home.placer import Placer
 from lidc_agent.home.records import Records
 from lidc_agent.lake.permits import right_of

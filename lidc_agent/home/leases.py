@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from lidc_agent.errors import LidcError
+from lidc_agent.home.events import Ended, Returned, Silent
 from lidc_agent.home.job import Attempt, Job
-from lidc_agent.home.lifecycle import Ended, Returned, Silent
 from lidc_agent.home.records import Records
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Changes, Tasks, insist

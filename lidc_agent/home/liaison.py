@@ -5,7 +5,7 @@ from functools import partial
 
 from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError, Unreachable
-from lidc_agent.home import lifecycle
+from lidc_agent.home import events
 from lidc_agent.home.authority import Authority
 from lidc_agent.home.collecting import Collector
 from lidc_agent.home.job import Attempt, Job
@@ -119,9 +119,9 @@ class Liaison:
                 await pause()
                 continue
             if decision.refusal is None:
-                self._records.apply(job.id, lifecycle.Accepted(attempt.id.number))
+                self._records.apply(job.id, events.Accepted(attempt.id.number))
             else:
-                self._records.apply(job.id, lifecycle.Declined(attempt.id.number, decision.refusal.reason))
+                self._records.apply(job.id, events.Declined(attempt.id.number, decision.refusal.reason))
                 self._placer.avoid(job.id, attempt, decision.refusal)
             return
 
@@ -133,7 +133,7 @@ class Liaison:
                 break
             except LidcError:
                 await pause()
-        self._records.apply(attempt.id.job, lifecycle.Stopped(attempt.id.number))
+        self._records.apply(attempt.id.job, events.Stopped(attempt.id.number))
 
     async def _granted(self, key: AttemptId, runner: Principal) -> tuple[Job, Attempt] | None:
         """The attempt, if it is that runner's and we still want news of it."""
@@ -171,14 +171,14 @@ class Liaison:
         job, attempt = found
         if attempt is not job.attempt:
             if report.ending is None:
-                self._records.apply(job.id, lifecycle.Returned(number, report.started))
+                self._records.apply(job.id, events.Returned(number, report.started))
         elif report.started:
             if attempt.phase != "started":
                 self._lake.holders.note_all(job.rights, asked.by)
                 self._outlook.moved(asked.by, report.moved, final=True)
-            self._records.apply(job.id, lifecycle.Started(number))
+            self._records.apply(job.id, events.Started(number))
         elif report.queued and report.ending is None:
-            self._records.apply(job.id, lifecycle.Queued(number, report.queued[:1000]))
+            self._records.apply(job.id, events.Queued(number, report.queued[:1000]))
         elif report.staging and attempt.phase == "accepted":
             self._outlook.moved(asked.by, report.moved, final=False)
             self._hold_up(job.id, f"{asked.by} is fetching its inputs: {report.staging[:300]}")

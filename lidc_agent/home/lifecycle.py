@@ -25,170 +25,42 @@ A gang has parts in place of an attempt. Each is a job that is granted once, and
 The new record is written down before any of its actions is carried out.
 """
 
-from dataclasses import dataclass
 from enum import Enum, auto
 
 from msgspec.structs import replace
 
-from lidc_agent.home.job import Attempt, Estimate, Job, Size
+from lidc_agent.home.events import (
+    Abandoned,
+    Accepted,
+    Assembled,
+    Cancelled,
+    Declined,
+    Disbanded,
+    Ended,
+    Event,
+    Found,
+    Granted,
+    Queued,
+    Recovered,
+    Returned,
+    Reused,
+    Silent,
+    Started,
+    Stopped,
+    Supplied,
+    Underway,
+    Unfound,
+)
+from lidc_agent.home.job import Attempt, Job
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import Note, State
-from lidc_agent.protocol.placement import AttemptId, Ending, Outcome, Reservation
+from lidc_agent.protocol.placement import AttemptId, Ending
 
 MAX_HISTORY = 40
 # A job that has been handed back this often stays in the queue that it is in, and loses its turn at home.
 MAX_RETURNS = 3
 REMEMBERED_FAILURES = 8
 NUMBERS_PER_EPOCH = 1000
-
-
-@dataclass(frozen=True)
-class Granted:
-    runner: Principal
-    reservation: Reservation
-    size: Size
-    why: str
-    estimate: Estimate
-
-
-@dataclass(frozen=True)
-class Assembled:
-    parts: tuple[str, ...]
-    clusters: str
-
-
-@dataclass(frozen=True)
-class Underway:
-    pass
-
-
-@dataclass(frozen=True)
-class Disbanded:
-    """All parts have completed, or one never will."""
-
-    outcome: Outcome
-    reason: str
-    exit_code: int | None = None
-    result: str | None = None
-    outputs: tuple[str, ...] = ()
-    failed_at: tuple[Principal, ...] = ()
-
-
-@dataclass(frozen=True)
-class Supplied:
-    inputs: dict[str, tuple[bytes, ...]]
-
-
-@dataclass(frozen=True)
-class Abandoned:
-    reason: str
-
-
-@dataclass(frozen=True)
-class Reused:
-    maker: Principal
-    source: str
-    exit_code: int | None
-    result: str | None
-    outputs: tuple[str, ...]
-    log: str | None
-
-
-@dataclass(frozen=True)
-class Accepted:
-    number: int
-
-
-@dataclass(frozen=True)
-class Declined:
-    number: int
-    reason: str
-
-
-@dataclass(frozen=True)
-class Queued:
-    number: int
-    reason: str
-
-
-@dataclass(frozen=True)
-class Started:
-    number: int
-
-
-@dataclass(frozen=True)
-class Ended:
-    number: int
-    outcome: Outcome
-    reason: str
-    exit_code: int | None = None
-    result: str | None = None
-    outputs: tuple[str, ...] = ()
-    log: str | None = None
-
-
-@dataclass(frozen=True)
-class Silent:
-    """The runner has been out of touch for too long. The attempt may still be running."""
-
-    number: int
-    reason: str
-
-
-@dataclass(frozen=True)
-class Returned:
-    """The runner of a spare says that it has it."""
-
-    number: int
-    started: bool
-
-
-@dataclass(frozen=True)
-class Recovered:
-    reason: str
-    epoch: int
-
-
-@dataclass(frozen=True)
-class Found:
-    """A runner has shown a grant that the record lacks."""
-
-    attempt: Attempt
-
-
-@dataclass(frozen=True)
-class Unfound:
-    """No runner has it. One may remember how an attempt ended, and that the lost home took the news."""
-
-    runner: Principal | None = None
-    ending: Ending | None = None
-
-
-@dataclass(frozen=True)
-class Cancelled:
-    reason: str = "cancelled by its owner"
-
-
-@dataclass(frozen=True)
-class Stopped:
-    number: int
-
-
-_News = Accepted | Declined | Queued | Started | Ended | Silent | Returned
-_OfGang = Assembled | Underway | Disbanded
-Event = (
-    Supplied
-    | Abandoned
-    | Reused
-    | Granted
-    | _News
-    | _OfGang
-    | Recovered
-    | Found
-    | Unfound
-    | Cancelled
-    | Stopped
-)
 
 
 class Action(Enum):

@@ -7,8 +7,8 @@ from functools import partial
 from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
 from lidc_agent.home.descriptions import seen_by_user
+from lidc_agent.home.events import Cancelled
 from lidc_agent.home.job import Job
-from lidc_agent.home.lifecycle import Cancelled
 from lidc_agent.home.records import Records
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Tasks, insist

@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
 from lidc_agent.home.descriptions import AFTER_FAILURE_S, Descriptions
+from lidc_agent.home.events import Abandoned, Granted
 from lidc_agent.home.gathering import Gatherer
 from lidc_agent.home.job import Attempt, Job
-from lidc_agent.home.lifecycle import MAX_RETURNS, Abandoned, Granted
+from lidc_agent.home.lifecycle import MAX_RETURNS
 from lidc_agent.home.offers import REJECTED_S, Offers
 from lidc_agent.home.outlook import Outlook
 from lidc_agent.home.queue import MAX_BUSY, Line, LineKey, Spot, ads_of, app_objections, kind_of

@@ -4,8 +4,9 @@ import logging
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from lidc_agent.home.events import Assembled, Event, Granted
 from lidc_agent.home.job import Job
-from lidc_agent.home.lifecycle import Assembled, Event, Granted, step
+from lidc_agent.home.lifecycle import step
 from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database

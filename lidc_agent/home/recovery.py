@@ -12,9 +12,10 @@ from lidc_agent.errors import LidcError, Unreachable, Unwritable
 from lidc_agent.home.authority import Authority
 from lidc_agent.home.batches import Batches
 from lidc_agent.home.copies import Copies
+from lidc_agent.home.events import Found, Recovered, Unfound
 from lidc_agent.home.inputs import Inputs
 from lidc_agent.home.job import Attempt, Job, Size
-from lidc_agent.home.lifecycle import Found, Recovered, Unfound, step
+from lidc_agent.home.lifecycle import step
 from lidc_agent.home.records import Records
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.storage import Database

@@ -9,8 +9,8 @@ from hashlib import sha256
 
 from lidc_agent.errors import UsageError
 from lidc_agent.home.descriptions import Descriptions
+from lidc_agent.home.events import Reused
 from lidc_agent.home.job import Job
-from lidc_agent.home.lifecycle import Reused
 from lidc_agent.home.queue import ads_of
 from lidc_agent.home.records import Records
 from lidc_agent.host.storage import Database

@@ -15,6 +15,7 @@ from lidc_agent.home.copier import Copier
 from lidc_agent.home.copies import Copies
 from lidc_agent.home.descriptions import Descriptions
 from lidc_agent.home.desk import Desk
+from lidc_agent.home.events import Cancelled
 from lidc_agent.home.explainer import Explainer
 from lidc_agent.home.gangs import Gangs
 from lidc_agent.home.inputs import Inputs
@@ -22,7 +23,7 @@ from lidc_agent.home.intake import Intake
 from lidc_agent.home.job import Job
 from lidc_agent.home.leases import Leases
 from lidc_agent.home.liaison import Liaison
-from lidc_agent.home.lifecycle import Action, Cancelled, actions
+from lidc_agent.home.lifecycle import Action, actions
 from lidc_agent.home.outlook import Outlook
 from lidc_agent.home.placer import Placer
 from lidc_agent.home.records import Records

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from lidc_agent.channel import pipeline, transfers
-from lidc_agent.home import lifecycle
+from lidc_agent.home import events, lifecycle
 from lidc_agent.home.desk import Desk
 from lidc_agent.home.job import Job
 from lidc_agent.home.statuses import Statuses
@@ -59,7 +59,7 @@ def regrant_on_silence(patch):
     step = lifecycle._step_current
 
     def careless(job, attempt, event, now):
-        if isinstance(event, lifecycle.Silent):
+        if isinstance(event, events.Silent):
             return lifecycle._take_back(job, now, "it was silent")
         return step(job, attempt, event, now)
 

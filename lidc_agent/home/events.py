@@ -1,0 +1,156 @@
+"""What can happen to a job at its home. `lifecycle` says what each does to its record."""
+
+from dataclasses import dataclass
+
+from lidc_agent.home.job import Attempt, Estimate, Size
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.placement import Ending, Outcome, Reservation
+
+
+@dataclass(frozen=True)
+class Granted:
+    runner: Principal
+    reservation: Reservation
+    size: Size
+    why: str
+    estimate: Estimate
+
+
+@dataclass(frozen=True)
+class Assembled:
+    parts: tuple[str, ...]
+    clusters: str
+
+
+@dataclass(frozen=True)
+class Underway:
+    pass
+
+
+@dataclass(frozen=True)
+class Disbanded:
+    """All parts have completed, or one never will."""
+
+    outcome: Outcome
+    reason: str
+    exit_code: int | None = None
+    result: str | None = None
+    outputs: tuple[str, ...] = ()
+    failed_at: tuple[Principal, ...] = ()
+
+
+@dataclass(frozen=True)
+class Supplied:
+    inputs: dict[str, tuple[bytes, ...]]
+
+
+@dataclass(frozen=True)
+class Abandoned:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Reused:
+    maker: Principal
+    source: str
+    exit_code: int | None
+    result: str | None
+    outputs: tuple[str, ...]
+    log: str | None
+
+
+@dataclass(frozen=True)
+class Accepted:
+    number: int
+
+
+@dataclass(frozen=True)
+class Declined:
+    number: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Queued:
+    number: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Started:
+    number: int
+
+
+@dataclass(frozen=True)
+class Ended:
+    number: int
+    outcome: Outcome
+    reason: str
+    exit_code: int | None = None
+    result: str | None = None
+    outputs: tuple[str, ...] = ()
+    log: str | None = None
+
+
+@dataclass(frozen=True)
+class Silent:
+    """The runner has been out of touch for too long. The attempt may still be running."""
+
+    number: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Returned:
+    """The runner of a spare says that it has it."""
+
+    number: int
+    started: bool
+
+
+@dataclass(frozen=True)
+class Recovered:
+    reason: str
+    epoch: int
+
+
+@dataclass(frozen=True)
+class Found:
+    """A runner has shown a grant that the record lacks."""
+
+    attempt: Attempt
+
+
+@dataclass(frozen=True)
+class Unfound:
+    """No runner has it. One may remember how an attempt ended, and that the lost home took the news."""
+
+    runner: Principal | None = None
+    ending: Ending | None = None
+
+
+@dataclass(frozen=True)
+class Cancelled:
+    reason: str = "cancelled by its owner"
+
+
+@dataclass(frozen=True)
+class Stopped:
+    number: int
+
+
+_News = Accepted | Declined | Queued | Started | Ended | Silent | Returned
+_OfGang = Assembled | Underway | Disbanded
+Event = (
+    Supplied
+    | Abandoned
+    | Reused
+    | Granted
+    | _News
+    | _OfGang
+    | Recovered
+    | Found
+    | Unfound
+    | Cancelled
+    | Stopped
+)
