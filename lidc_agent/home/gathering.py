@@ -77,7 +77,7 @@ class Gatherer:
             muster.hold_s = min(2 * muster.hold_s, LONGEST_HOLD_S - RESERVATION_S)
             self._keep(muster, ())
         await self._prolong(muster)
-        busy = {peer for (peer, _), found in line.refusals.items() if found.refusal.busy}
+        busy = line.busy_clusters()
         pool = {peer for peer, _ in line.fits if (peer, 0) not in line.refusals or peer in busy}
         # Nothing is announced of the room in other zones.
         hopeful = (

@@ -147,7 +147,7 @@ class Outlook:
         }
         if roomy and not line.queued_at:
             finish_s, rank = min(c.finish_s for c in roomy.values()), max(c.rank for c in roomy.values())
-            full = timed.keys() - roomy.keys() | {spot for spot, r in line.refusals.items() if r.refusal.busy}
+            full = timed.keys() - roomy.keys() | set(filter(line.is_busy, line.refusals))
             better = {
                 spot: found
                 for spot, found in estimates.items()

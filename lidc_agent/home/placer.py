@@ -7,7 +7,6 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
 from lidc_agent.home.descriptions import AFTER_FAILURE_S, Descriptions
 from lidc_agent.home.events import Abandoned, Granted
@@ -16,7 +15,7 @@ from lidc_agent.home.job import Attempt, Job
 from lidc_agent.home.lifecycle import MAX_RETURNS
 from lidc_agent.home.offers import REJECTED_S, Offers
 from lidc_agent.home.outlook import Outlook
-from lidc_agent.home.queue import MAX_BUSY, Line, LineKey, Spot, ads_of, app_objections, kind_of
+from lidc_agent.home.queue import Line, LineKey, Spot, ads_of, app_objections, kind_of
 from lidc_agent.home.records import Records
 from lidc_agent.home.reserving import ASK_AGAIN_S, RESERVE_TIMEOUT_S, Reserver
 from lidc_agent.home.search import Search
@@ -27,13 +26,11 @@ from lidc_agent.matching.explaining import explain
 from lidc_agent.matching.match import Objection
 from lidc_agent.matching.policy import Book
 from lidc_agent.matching.preference import ONLY_MATCH, ONLY_WITH_ROOM, Candidate, best, is_sooner
-from lidc_agent.matching.shares import Shares
 from lidc_agent.overlay.node import Node
 from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.placement import Refusal, Reservation, Room, Rooms, Wanted
-from lidc_agent.protocol.resources import Resources
+from lidc_agent.protocol.placement import Refusal, Reservation
 
 SHUN_S = 300.0
 MAX_LINES = 10_000
@@ -59,20 +56,16 @@ class Placer:
         self._search = Search(node, descriptions, policies)
         self._tasks = Tasks()
         self._wakes = Changes()
-        self._reserver = Reserver(node)
-        self._gatherer = Gatherer(node, records, self._reserver, self._suits)
+        self.reserver = Reserver(node)
+        self.gatherer = Gatherer(node, records, self.reserver, self._suits)
         self.offers = Offers(node, records)
         self._lines: dict[LineKey, Line] = {}
         self._line_of: dict[str, Line] = {}
-        # Users' shares are of the clusters that have called back, since only there do they contend.
-        self._shares: Shares[Principal] = Shares()
-        self._contended: dict[Principal, Resources] = {}
-        node.callee.serve(placement.CALL_BACK, self._called_back)
         node.on_change.append(self._cluster_changed)
         descriptions.on_fetched = self._cluster_changed
 
     async def close(self) -> None:
-        for part in (self._tasks, self._reserver, self.offers):
+        for part in (self._tasks, self.reserver, self.offers):
             await part.close()
 
     def line_of(self, job_id: str) -> Line | None:
@@ -90,13 +83,6 @@ class Placer:
                 f"jobs of {MAX_LINES:,} different sizes and constraints wait at {self._node.me}, which is the limit; "
                 "submit this one when some have started"
             )
-
-    def count(self, job: Job) -> None:
-        """Towards its owner's share."""
-        if job.attempt and not job.final:
-            self._shares.hold(job.id, job.owner, job.attempt.size.resources, monotonic())
-        else:
-            self._shares.release(job.id, monotonic())
 
     def add(self, job: Job) -> None:
         queued_at = job.attempt.runner if job.attempt else None
@@ -121,21 +107,26 @@ class Placer:
         if line := self._line_of.pop(job_id, None):
             del line.jobs[job_id]
             if not line.jobs:
-                self._stir(line)
+                self.stir(line)
 
     def avoid(self, job_id: str, attempt: Attempt, refusal: Refusal, for_s: float = ASK_AGAIN_S) -> None:
         if (line := self._line_of.get(job_id)) and attempt.size in line.sizes:
-            self._reserver.remember(line, (attempt.runner, line.sizes.index(attempt.size)), refusal, for_s)
+            self.reserver.remember(line, (attempt.runner, line.sizes.index(attempt.size)), refusal, for_s)
 
     def reconsider(self) -> None:
         """Our own policies have changed."""
         self.offers.end_where(lambda runner: not self._policies()(runner.org).send)
         for line in self._lines.values():
-            self._stir(line)
+            self.stir(line)
 
-    def _stir(self, line: Line) -> None:
+    def stir(self, line: Line) -> None:
         line.stirred = True
         self._wakes.notify(line.key)
+
+    def yields(self, line: Line) -> bool:
+        """Free room is better spent on a job that waits at home than on moving its like out of a queue."""
+        at_home = self._lines.get((line.kind, None))
+        return bool(line.queued_at and at_home and at_home.jobs)
 
     def _cluster_changed(self, cluster: Cluster) -> None:
         offered = {offer.name.lower() for offer in cluster.profile.apps}
@@ -143,7 +134,7 @@ class Placer:
             concerned = line.ads[0].app in offered or (cluster.principal, 0) in line.verdicts
             refused = all(line.refusal(cluster, option, monotonic()) for option in range(len(line.sizes)))
             if concerned and not (cluster.usable and refused):
-                self._stir(line)
+                self.stir(line)
 
     async def _work(self, line: Line) -> None:
         while line.jobs:
@@ -166,12 +157,14 @@ class Placer:
                 candidates = self._candidates(line, job, clusters)
             pause_s, reason = ASK_AGAIN_S, ""
             if job.request.gang:
-                pause_s, reason = await self._gatherer.gather(line, job, candidates)
+                pause_s, reason = await self.gatherer.gather(line, job, candidates)
                 if not pause_s:
                     continue
-            elif not self._yields(line):
+            elif not self.yields(line):
                 if job.request.is_plain:
-                    candidates, stands_s = self._outlook.weigh(line, job, candidates, self._alike(line))
+                    candidates, stands_s = self._outlook.weigh(
+                        line, job, candidates, partial(self._alike, line)
+                    )
                     pause_s = min(pause_s, stands_s)
                 if not line.passed_over and (
                     self._search.goes_on(line, candidates) or await self._try_far(line, job, candidates)
@@ -192,20 +185,20 @@ class Placer:
             )
             await self._wakes.until(lambda: line.stirred, min(pauses_s) + 0.001, line.key)
         del self._lines[line.key]
-        self._gatherer.let_go(line)
+        self.gatherer.let_go(line)
         for other in self._lines.values() if not line.queued_at else ():
             if other.kind == line.kind:
-                self._stir(other)
+                self.stir(other)
 
     def _head(self, line: Line) -> Job:
         job = self._records.get(next(iter(line.jobs)))
         assert job
         return job
 
-    def _alike(self, line: Line) -> Callable[[], int]:
+    def _alike(self, line: Line) -> int:
         """Counts the jobs of its app that wait here."""
         lines = (other for other in self._lines.values() if not other.queued_at)
-        return lambda: sum(len(other.jobs) for other in lines if other.ads[0].app == line.ads[0].app)
+        return sum(len(other.jobs) for other in lines if other.ads[0].app == line.ads[0].app)
 
     def _audit(self, line: Line) -> None:
         """A cluster never hears of a job that its terms or ours turn down, so that refusal is on record only here."""
@@ -219,11 +212,6 @@ class Placer:
             self._node.audit.refusal(line.owner, f"{told}: {explain(objections[spot]).text}")
         line.audited = causes
 
-    def _yields(self, line: Line) -> bool:
-        """Free room is better spent on a job that waits at home than on moving its like out of a queue."""
-        at_home = self._lines.get((line.kind, None))
-        return bool(line.queued_at and at_home and at_home.jobs)
-
     def _judge(self, line: Line, cluster: Cluster, option: int) -> Candidate | Objection | str:
         resting = self.standings.objection((cluster.principal, line.owner, line.ads[0].app), monotonic())
         return resting or line.judge(
@@ -231,7 +219,7 @@ class Placer:
         )
 
     def _candidates(self, line: Line, job: Job, clusters: list[Cluster]) -> list[Candidate]:
-        if self._yields(line):
+        if self.yields(line):
             line.refusals, line.verdicts = {}, {}
             return []
         spots = {(c.principal, option): c for c in clusters for option in range(len(line.sizes))}
@@ -240,9 +228,7 @@ class Placer:
             for spot, found in line.refusals.items()
             if spot in spots and spots[spot].usable and line.refusal(spots[spot], spot[1], monotonic())
         }
-        enough_demand = (
-            len({peer for (peer, _), found in line.refusals.items() if found.refusal.busy}) >= MAX_BUSY
-        )
+        enough_demand = line.has_enough_demand()
         unfit = app_objections(job, clusters)
         line.verdicts, line.fits, candidates = {}, {}, []
         for spot, cluster in spots.items():
@@ -272,23 +258,23 @@ class Placer:
             line, job, (runner, option), runner, reservation, "its zone's super-peer found room there"
         ):
             line.misled_by.add(runner)
-            self._reserver.release(runner, reservation)
+            self.reserver.release(runner, reservation)
         return True
 
     async def _try(self, line: Line, job: Job, candidates: list[Candidate]) -> None:
         called = [(c, "its turn came there") for c in candidates if (c.cluster, c.option) == line.called_to]
         chosen, why = called[0] if called else best(candidates, self._node.host.random)
-        if why == ONLY_MATCH and any(found.refusal.busy for found in line.refusals.values()):
+        if why == ONLY_MATCH and line.busy_clusters():
             why = ONLY_WITH_ROOM
         peer, option, line.called_to = chosen.cluster, chosen.option, None
-        with self._reserver.asking(peer):
+        with self.reserver.asking(peer):
             # A peer forwards by nearness alone, which would undo a choice by expected finish.
             weighed = any(is_sooner(chosen.finish_s, other.finish_s) for other in candidates)
-            reserved = await self._reserver.reserve(line, (peer, option), not (weighed or line.passed_over))
+            reserved = await self.reserver.reserve(line, (peer, option), not (weighed or line.passed_over))
             if reserved and not await self._grant(
                 line, job, (peer, option), *reserved, why, chosen.finish_s - chosen.takes_s
             ):
-                self._reserver.release(*reserved)
+                self.reserver.release(*reserved)
 
     async def _grant(
         self,
@@ -317,12 +303,12 @@ class Placer:
             if not (await self._withdrawn(job) and await self._suits(line, job, runner, option)):
                 if job.id in line.jobs:
                     refusal = Refusal(f"{line.queued_at} has not confirmed the job's withdrawal")
-                    self._reserver.remember(line, spot, refusal)
+                    self.reserver.remember(line, spot, refusal)
                 return False
         if job.request.framework and not await self.offers.accepted(
             job, line.fits[runner, option], reservation
         ):
-            self._reserver.remember(line, (runner, option), Refusal("its offer was not accepted"), REJECTED_S)
+            self.reserver.remember(line, (runner, option), Refusal("its offer was not accepted"), REJECTED_S)
             return False
         [estimate] = self._outlook.estimates(job, [(runner, option)]).values()
         estimate = replace(estimate, wait_s=wait_s if runner == peer else 0.0)
@@ -352,46 +338,3 @@ class Placer:
             return False
         await self._descriptions.wait_for(cluster, RESERVE_TIMEOUT_S)
         return isinstance(self._judge(line, cluster, option), Candidate)
-
-    async def _called_back(self, asked: Asked[Rooms]) -> Wanted:
-        """Chooses by the cluster's rank, then by the users' shares, then the job that was submitted first."""
-        peer, rooms = asked.by, asked.body
-        await self._reserver.answered(peer)
-        choices = [
-            (line, spot, room)
-            for line in self._lines.values()
-            if line.jobs and not self._yields(line)
-            for spot in ((peer, option) for option in range(len(line.sizes)))
-            if spot in line.fits and spot not in line.passed_over
-            if (spot not in line.refusals or line.refusals[spot].refusal.busy)
-            for room in (*rooms.now, *rooms.later)
-            if line.is_for(spot, room)
-        ]
-        for line, spot, room in choices:
-            if self._gatherer.passes(line, peer) and room in rooms.now and spot in line.refusals:
-                del line.refusals[spot]
-                self._stir(line)  # Another set may now have room.
-        choices = [choice for choice in choices if not self._gatherer.passes(choice[0], peer)]
-        cluster = self._node.view.clusters.get(peer)
-        if not (choices and cluster):
-            return Wanted()
-        shapes = cluster.capacity.shapes if cluster.capacity else ()
-        seen = choices[0][0].fits[choices[0][1]][1].size
-        self._contended[peer] = (
-            sum((shape.size * shape.nodes for shape in shapes), Resources()) if shapes else seen
-        )
-        self._shares.total = sum(self._contended.values(), Resources())
-        waiting = (line for line in self._lines.values() if line.jobs and line.fits and not line.queued_at)
-        self._shares.contend(dict.fromkeys((line.owner for line in waiting), 1.0), monotonic())
-
-        def turn(choice: tuple[Line, Spot, Room]) -> tuple[float, ...]:
-            line, spot, room = choice
-            first = next(iter(line.jobs.values()))
-            return -line.its_rank(spot), self._shares.turn(line.owner), first, room not in rooms.now, spot[1]
-
-        line, spot, room = min(choices, key=turn)
-        if room in rooms.now:
-            line.refusals.pop(spot, None)
-            line.called_to = spot
-            self._stir(line)
-        return Wanted(room)

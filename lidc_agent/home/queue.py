@@ -93,6 +93,19 @@ class Line:
         found = self.refusals.get((cluster.principal, option))
         return found.refusal if found and found.until > monotonic and found.stamp == stamp(cluster) else None
 
+    def is_busy(self, spot: Spot) -> bool:
+        """Whether it was refused there for want of room, and so has left its demand."""
+        return spot in self.refusals and self.refusals[spot].refusal.busy
+
+    def is_hopeful(self, spot: Spot) -> bool:
+        return spot not in self.refusals or self.is_busy(spot)
+
+    def busy_clusters(self) -> set[Principal]:
+        return {spot[0] for spot in self.refusals if self.is_busy(spot)}
+
+    def has_enough_demand(self) -> bool:
+        return len(self.busy_clusters()) >= MAX_BUSY
+
     def judge(
         self, cluster: Cluster, option: int, seen: Description | str, policy: Policy
     ) -> Candidate | Objection | str:
@@ -122,9 +135,7 @@ class Line:
 
     def shun(self, now: float) -> bool:
         """After it has been judged with none shunned. Returns whether it must be judged again."""
-        hopeful = (
-            spot for spot in self.fits if spot not in self.refusals or self.refusals[spot].refusal.busy
-        )
+        hopeful = filter(self.is_hopeful, self.fits)
         if now < self.shuns_until and any(peer not in self.failed_at for peer, _ in hopeful):
             self.shunned = self.failed_at
         return bool(self.shunned)
@@ -148,9 +159,7 @@ class Line:
     def summary(self) -> str:
         if not self.verdicts:
             return f"waiting: no cluster offers {self.ads[0].request.app_label} now"
-        busy = {
-            spot: None for spot in self.verdicts if spot in self.refusals and self.refusals[spot].refusal.busy
-        }
+        busy = list(filter(self.is_busy, self.verdicts))
         first: dict[Principal, Objection | str] = {}
         for spot in (*busy, *self.verdicts):
             first.setdefault(spot[0], self.verdicts[spot])

@@ -12,7 +12,7 @@ from itertools import islice
 from lidc_agent.errors import LidcError
 from lidc_agent.home.demands import open_reservation, sign_demand
 from lidc_agent.home.descriptions import Descriptions
-from lidc_agent.home.queue import MAX_BUSY, Line
+from lidc_agent.home.queue import Line
 from lidc_agent.host.clock import monotonic
 from lidc_agent.matching.match import Objection
 from lidc_agent.matching.policy import Book
@@ -92,8 +92,7 @@ class Search:
         """Returns how long to wait before looking again; 0 if there is more to look at now."""
         if self._node.view.layout.flat:
             return math.inf
-        enough = len({peer for (peer, _), found in line.refusals.items() if found.refusal.busy}) >= MAX_BUSY
-        if enough or not line.shortlist.has_more:
+        if line.has_enough_demand() or not line.shortlist.has_more:
             return REFER_AGAIN_S
         if monotonic() - line.widened_at < WIDEN_EVERY_S:
             return WIDEN_EVERY_S

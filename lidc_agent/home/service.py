@@ -9,6 +9,7 @@ from lidc_agent.errors import Unwritable
 from lidc_agent.folder.layout import Folder
 from lidc_agent.home.authority import Authority
 from lidc_agent.home.batches import Batches
+from lidc_agent.home.callbacks import CallBacks
 from lidc_agent.home.census import Census, Holdup
 from lidc_agent.home.collecting import Collector
 from lidc_agent.home.copier import Copier
@@ -71,6 +72,7 @@ class Home:
         self._inputs = inputs = Inputs(node, records, batches, lake)
         self._results = results = Results(node, database, records, descriptions, lake, policies)
         self._placer = placer = Placer(node, records, descriptions, outlook, inputs.problem, policies)
+        self._call_backs = CallBacks(node, placer)
         self._leases = leases = Leases(node, records)
         self._recovery = recovery = Recovery(
             node, database, records, authority, copies, batches, inputs, policies
@@ -167,7 +169,7 @@ class Home:
         return would_send(job, self.descriptions.public(self._node.view.clusters[me]), ())
 
     def _follow(self, job: Job) -> None:
-        self._placer.count(job)
+        self._call_backs.follow(job)
         self.census.follow(job)
         self.outlook.follow(job)
         self._inputs.follow(job)

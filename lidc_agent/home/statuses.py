@@ -69,7 +69,7 @@ class Statuses:
 
     def in_line(self, job: Job, line: Line) -> dict[Spot, Estimate]:
         """For each cluster that matches, and whose wait can be told."""
-        spots = [spot for spot in line.fits if spot not in line.refusals or line.refusals[spot].refusal.busy]
+        spots = list(filter(line.is_hopeful, line.fits))
         estimates = self._outlook.estimates(job, spots)
         found = {spot: estimate for spot, estimate in estimates.items() if spot in line.passed_over}
         ours = [spot for spot in spots if spot not in found and self._outlook.is_at(spot[0])]
