@@ -1,7 +1,6 @@
 """The listener's side of a link. Until it has proven itself, a connection can do nothing but try to."""
 
 import asyncio
-import logging
 from collections.abc import Callable
 from functools import partial
 from itertools import islice
@@ -14,19 +13,18 @@ from lidc_agent.net.face import Face, Scope
 from lidc_agent.net.name import Name
 from lidc_agent.net.packet import Data, Interest, make_data
 from lidc_agent.net.rota import oldest_of_the_largest
+from lidc_agent.overlay.admission import Admission
 from lidc_agent.overlay.gossip import Gossip
 from lidc_agent.overlay.links import Links, party_of
-from lidc_agent.overlay.records import introduce
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.codec import VERSION, Model, decode, encode
-from lidc_agent.protocol.identity import Chain, Org, Principal, Role
+from lidc_agent.protocol.identity import Org
 from lidc_agent.protocol.links import (
     HELLO,
     JOIN,
     LINK,
     MAX_TOLD_ADDRESSES,
     Hello,
-    Join,
     Knock,
     Link,
     Welcome,
@@ -35,11 +33,7 @@ from lidc_agent.protocol.links import (
     ndn_address,
 )
 from lidc_agent.trust.chain import Credential, Identity, verify_chain
-from lidc_agent.trust.invitations import Invitation, Invitations
 from lidc_agent.trust.keys import PublicKey, Untrusted, seal, unseal
-from lidc_agent.trust.keystore import Keystore
-
-log = logging.getLogger(__name__)
 
 HANDSHAKE_S = 10.0
 MAX_STRANGERS = 128
@@ -56,8 +50,7 @@ class Door:
         links: Links,
         gossip: Gossip,
         me: Credential,
-        keystore: Keystore,
-        invitations: Invitations,
+        admission: Admission,
         audit: Audit,
         host: Host,
     ) -> None:
@@ -69,15 +62,14 @@ class Door:
         self._links = links
         self._gossip = gossip
         self._me = me
-        self._keystore = keystore
-        self._invitations = invitations
+        self._admission = admission
         self._host = host
         self._challenges: dict[Face, bytes] = {}
         self._command_links: dict[Org, dict[Face, Identity]] = {}
         self._agent_links: dict[Org, dict[Face, Identity]] = {}
         self._serve(HELLO, self._hello)
         self._serve(LINK, self._link)
-        self._serve(JOIN, lambda message, face: self._join(message, self._challenges[face], face.account))
+        self._serve(JOIN, lambda message, face: admission.join(message, self._challenges[face], face.account))
 
     def accept(self, face: Face) -> None:
         if len(self._challenges) >= MAX_STRANGERS:
@@ -136,9 +128,7 @@ class Door:
         except LidcError:
             return None
         try:
-            welcome = (
-                self._link_back(message, knock.salt) if step == LINK else self._join(message, knock.salt)
-            )
+            welcome = (self._link_back if step == LINK else self._admission.join)(message, knock.salt)
         except LidcError as error:
             welcome = self._refusal(error)
         return make_data(interest.name, seal(key_for(b"welcome"), encode(welcome), self._host), self._me)
@@ -187,81 +177,6 @@ class Door:
         )
         addresses = (address for cluster in ours for address in cluster.profile.addresses[:2]) if told else ()
         return Welcome(VERSION, addresses=tuple(islice(addresses, MAX_TOLD_ADDRESSES)))
-
-    def _join(self, parameters: bytes, challenge: bytes, account: str | None = None) -> Welcome:
-        join = decode(parameters, Join)
-        PublicKey(join.key).verify(join.proof, challenge_text(challenge, self._me.key.public.der))
-        if account:
-            return self._enrol(join, account)
-        # A join that is refused does not spend the invitation.
-        with self._invitations.redeeming(join.secret, join.key) as invitation:
-            if invitation.kind == "org":
-                return self._admit_org(join)
-            return self._certify(join, invitation)
-
-    def _admit_org(self, join: Join) -> Welcome:
-        newcomer = verify_chain(join.certs)
-        newcomer.check_valid(self._host.now())
-        org = newcomer.principal.org
-        self._view.check_not_blocked(org)
-        if newcomer.key.der != join.key or newcomer.principal.role != "agent":
-            raise Untrusted("only an org's agent can join it to an overlay")
-        if org == self._view.org:
-            raise LidcError(
-                "the token is for another org; for one of our own clusters, use `lidc invite --cluster`"
-            )
-        if org.name.lower() == self._view.org.name.lower():
-            raise LidcError(f"the inviting org is also called {org.name}; run `lidc init` under another name")
-        self._gossip.learn([introduce(self._me, org, self._host.now())])
-        if org not in self._view.members:
-            raise LidcError("the overlay cannot take another member")
-        log.info("%s joined by invitation; its key is %s", org.name, org.key)
-        return Welcome(VERSION)
-
-    def _enrol(self, join: Join, account: str) -> Welcome:
-        if self._view.revocations.has_revoked(user := Principal(self._view.org, "user", account)):
-            raise LidcError(f"{user} has been revoked, and can come back only by an invitation")
-        mark = f"unix={self._me.principal.name}"
-        return Welcome(VERSION, user=self._issue("user", account, join.key, mark), above=self._above())
-
-    def _certify(self, join: Join, invitation: Invitation) -> Welcome:
-        name, keystore = invitation.name, self._keystore
-        assert name
-        if invitation.kind == "user":
-            return Welcome(VERSION, user=self._issue("user", name, join.key), above=self._above())
-        if join.user is None:
-            raise LidcError("a cluster must name its first user")
-        root = keystore.identity("root") if keystore.has("root") else None
-        admin = root and root.certs == self._above()[1:] and not self._view.revocations.against(root)
-        # A user is known by name, so a newcomer that could choose its own could read another's data.
-        same = admin and keystore.has("user") and keystore.identity("user").principal.name == join.user
-        user = join.user if same else f"{join.user[:30]}.{name[:32]}"
-        return Welcome(
-            VERSION,
-            agent=self._issue("agent", name, join.key),
-            user=self._issue("user", user, join.user_key, f"on={name}"),
-            issuer=self._issue("issuer", name, join.issuer_key) if admin else b"",
-            above=self._above(),
-        )
-
-    def _above(self) -> Chain:
-        return self._keystore.identity("issuer").certs
-
-    def _issue(self, role: Role, name: str, key: bytes, mark: str = "") -> bytes:
-        org, now, revocations = self._view.org, self._host.now(), self._view.revocations
-        if not self._keystore.has("issuer"):
-            raise LidcError("it has no issuing key; its admin can run `lidc keys issue`")
-        subjects = [Principal(org, "user" if role == "user" else "agent", name)]
-        subjects += [Principal(org, "agent", mark.partition("=")[2])] * bool(mark)
-        start = max(revocations.earliest_start(subject, now) for subject in subjects)
-        issued = Identity.claimed(self._keystore.certify(role, name, PublicKey(key), now, start, mark))
-        self._invitations.remember(issued)
-        how = "by its Unix account" if issued.chain[0].enrolled else "by invitation"
-        self._audit.record(
-            "certified", issued.principal, f"as {'a' if role == 'user' else 'an'} {role}, {how}"
-        )
-        log.info("the %s %s joined %s", role, name, how)
-        return issued.certs[0]
 
 
 def _count(links: dict[Org, dict[Face, Identity]], who: Identity, face: Face, most: int, what: str) -> None:

@@ -19,6 +19,7 @@ from lidc_agent.host.tasks import Changes, Tasks
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Network
 from lidc_agent.net.name import Name
+from lidc_agent.overlay.admission import Admission
 from lidc_agent.overlay.archive import Archive
 from lidc_agent.overlay.door import Door
 from lidc_agent.overlay.gossip import Gossip
@@ -84,9 +85,8 @@ class Node:
         self._surveyor = Surveyor(self.view, self._links, self._gossip, self._prober, self.me, host)
         self._laid_out: object = None
         self._head: Principal | None = None
-        self.door = Door(
-            self.endpoint, self.view, self._links, self._gossip, me, keystore, invitations, self.audit, host
-        )
+        admission = Admission(self.view, self._gossip, me, keystore, invitations, self.audit, host)
+        self.door = Door(self.endpoint, self.view, self._links, self._gossip, me, admission, self.audit, host)
         self.profile = Profile()
         self._returns: Counter[Principal] = Counter()
         self._returned = Changes()

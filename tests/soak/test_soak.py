@@ -14,7 +14,7 @@ from lidc_agent.home.job import Job
 from lidc_agent.home.statuses import Statuses
 from lidc_agent.host.storage import Storage
 from lidc_agent.lake.blobs import Blobs
-from lidc_agent.overlay.door import Door
+from lidc_agent.overlay.admission import Admission
 from lidc_agent.runner import workspace
 from lidc_agent.runner.attempts import Attempts
 from lidc_agent.runner.ledger import Ledger
@@ -128,10 +128,10 @@ def room_is_never_taken(patch):
 
 
 def only_the_founder_admits(patch):
-    join = Door._join
+    join = Admission.join
     patch.setattr(
-        Door,
-        "_join",
+        Admission,
+        "join",
         lambda self, *rest: (
             join(self, *rest) if self._me.principal.org.name == "a" else join(self, b"", rest[1])
         ),
