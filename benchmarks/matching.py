@@ -15,7 +15,7 @@ from lidc_agent.matching.rules import guard_of
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.request import Request
 from lidc_agent.protocol.resources import Resources
-from lidc_agent.protocol.terms import Alternative, Gate, Rule, Terms
+from lidc_agent.protocol.terms import Gate, Rule, Shown, Terms
 
 KEY = "sha256:" + "0" * 64
 FITS = "TARGET.Cpus >= MY.RequestCpus && TARGET.Memory >= MY.RequestMemory"
@@ -36,7 +36,7 @@ def describe(number: int, rng: random.Random) -> Description:
         "Price": rng.random(),
     }
     rule = Rule(rng.choice(RULES).format(most=rng.randrange(1, 33)))
-    terms = Terms(Gate(rules=(rule,)), (Alternative(attributes, (size,)),))
+    terms = Terms(Gate(rules=(rule,)), (Shown(attributes, (size,)),))
     return Description(
         Principal(Org(f"org{number}", KEY), "agent", "c"), terms, (), rng.randrange(10080), 20.0
     )

@@ -49,10 +49,8 @@ class Bench:
         )
         gc.freeze()
         await asyncio.sleep(30)
-        scopes = self.machines[0].agent.node.view.layout.scopes
-        print(
-            f"{self.count} agents in {len(scopes)} zones of up to {max(len(scope.ring) for scope in scopes)}"
-        )
+        zones = self.machines[0].agent.node.view.layout.zones
+        print(f"{self.count} agents in {len(zones)} zones of up to {max(len(zone.ring) for zone in zones)}")
 
     def up(self) -> list[Machine]:
         return [machine for machine in self.machines if machine.agent]
@@ -71,7 +69,7 @@ class Bench:
         rates = {m: (self.world.wires.sent[m.name] - before[m.name]) / 24_000 for m in self.machines}
         view = self.machines[0].agent.node.view
         special = {
-            *map(view.super_peer, view.layout.scopes),
+            *map(view.super_peer, view.layout.zones),
             *map(view.layout.by_tag.get, view.layout.dialable[:7]),
         }
         ordinary = sorted(
@@ -91,7 +89,7 @@ class Bench:
             return await until(lambda: all(not m.agent or not m.agent.node.view.is_usable(me) for m in zone))
 
         times, view = [], self.machines[0].agent.node.view
-        heads = [m for m in self.up() if m.agent.node.me in map(view.super_peer, view.layout.scopes)]
+        heads = [m for m in self.up() if m.agent.node.me in map(view.super_peer, view.layout.zones)]
         at_once = max(1, self.count // 100)
         for turn in range(10 if at_once == 1 else 2):
             victims = {*self.random.sample(self.up(), at_once), *heads[turn : turn + 1] * (turn < 2)}

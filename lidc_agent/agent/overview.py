@@ -82,6 +82,6 @@ class Overviews:
             ]
         return Groups(
             tuple(tuple(tuple(tuple(map(str, site)) for site in group) for group in zone) for zone in tree),
-            tuple(str(head) for head in map(view.super_peer, layout.scopes) if head),
+            tuple(str(head) for head in map(view.super_peer, layout.zones) if head),
             tuple(str(peer) for peer in layout.by_tag.values() if peer not in layout.groups),
         )

@@ -20,8 +20,8 @@ from lidc_agent.frameworks.slot import Packed, Slot, Terms
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Changes, Tasks
 from lidc_agent.matching.explaining import sentence
+from lidc_agent.protocol.frameworks import ANSWER, NEXT_OFFER, OFFER_S, Answer, Offered
 from lidc_agent.protocol.jobs import OfJob, Status
-from lidc_agent.protocol.offers import ANSWER, NEXT_OFFER, OFFER_S, Answer, Offered
 from lidc_agent.protocol.request import Request
 
 # A cluster at which this many executors in a row never came up is left alone.

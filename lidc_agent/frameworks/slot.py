@@ -15,8 +15,8 @@ from lidc_agent.executor.frames import Frames, Kind, frame
 from lidc_agent.frameworks.events import Offer, Update
 from lidc_agent.frameworks.results import error_of, printable, result_of
 from lidc_agent.protocol.calls import Ticket
+from lidc_agent.protocol.frameworks import ATTACH
 from lidc_agent.protocol.jobs import FINAL, OfJob, Seen
-from lidc_agent.protocol.offers import ATTACH
 from lidc_agent.trust.chain import Identity
 
 # How long an executor has to end by itself, and its home to learn why it has.

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
+from lidc_agent.home.combining import combine_results
 from lidc_agent.home.events import Cancelled
 from lidc_agent.home.job import Job
-from lidc_agent.home.joining import join_results
 from lidc_agent.home.records import Records
 from lidc_agent.host.storage import Database
 from lidc_agent.lake.service import Lake
@@ -127,7 +127,7 @@ class Batches:
         )
         path = f"{JOBS}/{batch}/{(own or 'none') if sample else 'all'}/{RESULTS}"
         if own or not sample:
-            await join_results(self._lake, owner, results, path)
+            await combine_results(self._lake, owner, results, path)
         return path
 
     def _written(self, job: Job, is_new: bool) -> None:

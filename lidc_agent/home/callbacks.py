@@ -5,8 +5,8 @@ The choice is by the cluster's rank, then by the users' shares, then the job tha
 
 from lidc_agent.channel.callee import Asked
 from lidc_agent.home.job import Job
+from lidc_agent.home.lines import Line, Spot
 from lidc_agent.home.placer import Placer
-from lidc_agent.home.queue import Line, Spot
 from lidc_agent.host.clock import monotonic
 from lidc_agent.matching.shares import Shares
 from lidc_agent.overlay.node import Node

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lidc_agent.home.job import Job
-from lidc_agent.home.queue import Line
+from lidc_agent.home.lines import Line
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.identity import Principal
 

@@ -1,7 +1,7 @@
 """A line's signed demand, and the check of what comes back for it."""
 
 from lidc_agent.errors import LidcError
-from lidc_agent.home.queue import Line
+from lidc_agent.home.lines import Line
 from lidc_agent.net.name import generic
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol.identity import Principal

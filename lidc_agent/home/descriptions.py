@@ -20,7 +20,7 @@ from lidc_agent.protocol.gossip import Position
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import Seen
 from lidc_agent.protocol.resources import UNLIMITED
-from lidc_agent.protocol.terms import TERMS, Alternative, Gate, Terms
+from lidc_agent.protocol.terms import TERMS, Gate, Shown, Terms
 
 AFTER_FAILURE_S = 2.0
 AT_ONCE = 32
@@ -83,7 +83,7 @@ class Descriptions:
     def public(self, cluster: Cluster) -> Description:
         """By its profile alone, as if it took any job."""
         view, profile = self._node.view, cluster.profile
-        terms = Terms(_ANY_JOB, (Alternative(profile.attributes, (UNLIMITED,), profile.max_runtime_s),))
+        terms = Terms(_ANY_JOB, (Shown(profile.attributes, (UNLIMITED,), profile.max_runtime_s),))
         minute = minute_of_week(self._node.host.now(), profile.utc_offset_s)
         return Description(
             cluster.principal,

@@ -13,7 +13,7 @@ from lidc_agent.errors import UsageError
 from lidc_agent.home.descriptions import Descriptions, seen_by_user
 from lidc_agent.home.intake import Intake, check_constraints, sizes_of
 from lidc_agent.home.job import Estimate, Size
-from lidc_agent.home.queue import Line, Spot, ads_of
+from lidc_agent.home.lines import Line, Spot, ads_of
 from lidc_agent.home.search import Search
 from lidc_agent.home.shortlist import Shortlist
 from lidc_agent.matching.ads import JobAd
@@ -73,14 +73,14 @@ class Explainer:
                 if changes < MAX_CHANGES and (change := smallest_change(found, guards)):
                     verdict, changes = replace(verdict, change=change), changes + 1
             elif isinstance(found, Candidate):
-                verdict = Verdict(str(peer), self._outlook(line, found))
+                verdict = Verdict(str(peer), self._prospect(line, found))
             else:
                 verdict = Verdict(str(peer), found[:4000], "cluster")
             size = str(line.sizes[option]) if len(line.sizes) > 1 else ""
             verdicts.append(replace(verdict, size=size, estimate=str(estimates.get((peer, option), ""))))
         return tuple(verdicts)
 
-    def _outlook(self, line: Line, candidate: Candidate) -> str:
+    def _prospect(self, line: Line, candidate: Candidate) -> str:
         cluster, wanted = (
             self._node.view.clusters.get(candidate.cluster),
             line.sizes[candidate.option].resources,

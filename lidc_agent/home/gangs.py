@@ -3,9 +3,9 @@
 from functools import partial
 
 from lidc_agent.errors import LidcError, Unwritable
+from lidc_agent.home.combining import combine_results
 from lidc_agent.home.events import Cancelled, Disbanded, Underway
 from lidc_agent.home.job import Job
-from lidc_agent.home.joining import join_results
 from lidc_agent.home.records import Records
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Changes, Tasks, insist
@@ -83,7 +83,7 @@ class Gangs:
         path = f"{JOBS}/{gang.id}/{gang.base + gang.grants}/{RESULTS}"
         try:
             results = [(str(index), part.result) for index, part in enumerate(parts) if part.result]
-            listing = await join_results(self._lake, gang.owner, results, path)
+            listing = await combine_results(self._lake, gang.owner, results, path)
         except Unwritable:
             raise
         except LidcError as error:

@@ -14,7 +14,7 @@ from itertools import count
 from lidc_agent.errors import LidcError
 from lidc_agent.home.events import Assembled, Granted
 from lidc_agent.home.job import Estimate, Job
-from lidc_agent.home.queue import Line
+from lidc_agent.home.lines import Line
 from lidc_agent.home.records import Records
 from lidc_agent.home.reserving import ASK_AGAIN_S, RESERVE_TIMEOUT_S, Reserver
 from lidc_agent.host.clock import monotonic

@@ -214,8 +214,8 @@ class Liaison:
             return
         subject = runner, job.owner, job.request.app.lower()
         if ended.outcome == "lost":
-            self._placer.standings.failed(subject, job.id, ended.reason, monotonic())
+            self._placer.streaks.failed(subject, job.id, ended.reason, monotonic())
         elif ended.outcome in ("succeeded", "failed"):
-            self._placer.standings.ran(subject)
+            self._placer.streaks.ran(subject)
         refusal = Refusal(f"it has just given this job up: {ended.reason[:1000]}")
         self._placer.avoid(job.id, attempt, refusal, AFTER_FAILURE_S)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from lidc_agent.home.job import Attempt, Estimate, Job, Size
-from lidc_agent.home.queue import Line, Spot
+from lidc_agent.home.lines import Line, Spot
 from lidc_agent.host.storage import Database
 from lidc_agent.lake.service import Lake
 from lidc_agent.matching.forecast import Forecast, Run

@@ -10,16 +10,16 @@ from msgspec.structs import replace
 from lidc_agent.errors import LidcError
 from lidc_agent.home.descriptions import AFTER_FAILURE_S, Descriptions
 from lidc_agent.home.events import Abandoned, Granted
+from lidc_agent.home.frameworks import REJECTED_S, Frameworks
 from lidc_agent.home.gathering import Gatherer
 from lidc_agent.home.job import Attempt, Job
 from lidc_agent.home.lifecycle import MAX_RETURNS
-from lidc_agent.home.offers import REJECTED_S, Offers
+from lidc_agent.home.lines import Line, LineKey, Spot, ads_of, app_objections, kind_of
 from lidc_agent.home.outlook import Outlook
-from lidc_agent.home.queue import Line, LineKey, Spot, ads_of, app_objections, kind_of
 from lidc_agent.home.records import Records
 from lidc_agent.home.reserving import ASK_AGAIN_S, RESERVE_TIMEOUT_S, Reserver
 from lidc_agent.home.search import Search
-from lidc_agent.home.standing import Standings
+from lidc_agent.home.streaks import Streaks
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Changes, Tasks, insist
 from lidc_agent.matching.explaining import explain
@@ -51,21 +51,21 @@ class Placer:
         self._descriptions = descriptions
         self._outlook = outlook
         self._input_problem = input_problem
-        self.standings = Standings()
+        self.streaks = Streaks()
         self._policies = policies
         self._search = Search(node, descriptions, policies)
         self._tasks = Tasks()
         self._wakes = Changes()
         self.reserver = Reserver(node)
         self.gatherer = Gatherer(node, records, self.reserver, self._suits)
-        self.offers = Offers(node, records)
+        self.frameworks = Frameworks(node, records)
         self._lines: dict[LineKey, Line] = {}
         self._line_of: dict[str, Line] = {}
         node.on_change.append(self._cluster_changed)
         descriptions.on_fetched = self._cluster_changed
 
     async def close(self) -> None:
-        for part in (self._tasks, self.reserver, self.offers):
+        for part in (self._tasks, self.reserver, self.frameworks):
             await part.close()
 
     def line_of(self, job_id: str) -> Line | None:
@@ -115,7 +115,7 @@ class Placer:
 
     def reconsider(self) -> None:
         """Our own policies have changed."""
-        self.offers.end_where(lambda runner: not self._policies()(runner.org).send)
+        self.frameworks.end_where(lambda runner: not self._policies()(runner.org).send)
         for line in self._lines.values():
             self.stir(line)
 
@@ -213,7 +213,7 @@ class Placer:
         line.audited = causes
 
     def _judge(self, line: Line, cluster: Cluster, option: int) -> Candidate | Objection | str:
-        resting = self.standings.objection((cluster.principal, line.owner, line.ads[0].app), monotonic())
+        resting = self.streaks.objection((cluster.principal, line.owner, line.ads[0].app), monotonic())
         return resting or line.judge(
             cluster, option, self._descriptions.of(cluster), self._policies()(cluster.principal.org)
         )
@@ -305,7 +305,7 @@ class Placer:
                     refusal = Refusal(f"{line.queued_at} has not confirmed the job's withdrawal")
                     self.reserver.remember(line, spot, refusal)
                 return False
-        if job.request.framework and not await self.offers.accepted(
+        if job.request.framework and not await self.frameworks.accepted(
             job, line.fits[runner, option], reservation
         ):
             self.reserver.remember(line, (runner, option), Refusal("its offer was not accepted"), REJECTED_S)

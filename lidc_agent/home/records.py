@@ -22,14 +22,14 @@ _NEXT_TURN = "(SELECT coalesce(max(turn), 0) + 1 FROM jobs)"
 
 
 class Records:
-    def __init__(self, database: Database, lake: Store, audit: Audit, host: Host) -> None:
+    def __init__(self, database: Database, store: Store, audit: Audit, host: Host) -> None:
         self.on_change: Callable[[Job], None] = lambda job: None
         # Called within the transaction, with whether the job is new.
         self.on_write: Callable[[Job, bool], None] = lambda job, is_new: None
         self.changes = Changes()
         self.unfinished = 0
         self._database = database
-        self._lake = lake
+        self._store = store
         self._audit = audit
         self._host = host
         # One step of a job reads it many times.
@@ -103,7 +103,7 @@ class Records:
         with self._database.transaction():
             also()
             self._insert(job)
-            self._lake.need(job.id, needs)
+            self._store.need(job.id, needs)
             self.on_write(job, True)
         self.unfinished += not job.final
         log.debug("job %s of %s: taken, for %s", job.id, job.owner, job.request.app_label)
@@ -147,7 +147,7 @@ class Records:
                 if isinstance(event, Granted):
                     self._note_grant(job, event)
                 if job.final and job.inputs:
-                    self._lake.release(job.id)
+                    self._store.release(job.id)
                 self.on_write(job, False)
             if job.final and not before.final:
                 self.unfinished -= 1

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.home.demands import open_reservation, sign_demand
 from lidc_agent.home.descriptions import AFTER_FAILURE_S, stamp
-from lidc_agent.home.queue import Line, Remembered, Spot
+from lidc_agent.home.lines import Line, Remembered, Spot
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Changes, Tasks
 from lidc_agent.matching.quotas import NO_QUOTA

@@ -11,7 +11,7 @@ from lidc_agent.errors import UsageError
 from lidc_agent.home.descriptions import Descriptions
 from lidc_agent.home.events import Reused
 from lidc_agent.home.job import Job
-from lidc_agent.home.queue import ads_of
+from lidc_agent.home.lines import ads_of
 from lidc_agent.home.records import Records
 from lidc_agent.host.storage import Database
 from lidc_agent.lake.service import Lake

@@ -12,7 +12,7 @@ from itertools import islice
 from lidc_agent.errors import LidcError
 from lidc_agent.home.demands import open_reservation, sign_demand
 from lidc_agent.home.descriptions import Descriptions
-from lidc_agent.home.queue import Line
+from lidc_agent.home.lines import Line
 from lidc_agent.host.clock import monotonic
 from lidc_agent.matching.match import Objection
 from lidc_agent.matching.policy import Book
@@ -58,7 +58,7 @@ class Search:
     ) -> tuple[int, Principal, Reservation] | None:
         """To the far clusters that the job would rather have than any of ours with room."""
         node, view = self._node, self._node.view
-        head = view.super_peer(view.layout.scope(node.me))
+        head = view.super_peer(view.layout.zone_of(node.me))
         if head is None or line.called_to or monotonic() - line.referred_at < REFER_AGAIN_S:
             return None
         least = max((candidate.rank for candidate in candidates if candidate.free), default=-math.inf)

@@ -104,7 +104,7 @@ class Home:
             stand_in,
             witness,
         )
-        placer.offers.status_of, self._gangs = statuses.brief, Gangs(records, lake)
+        placer.frameworks.status_of, self._gangs = statuses.brief, Gangs(records, lake)
         self._deciding = self._gangs, inputs, placer, liaison, leases, recovery, copier
         self._serving = descriptions, copies, stand_in
         recovery.after_restore()
@@ -178,7 +178,7 @@ class Home:
         self._recovery.follow(job)
         self._liaison.follow(job)
         self._gangs.follow(job)
-        self._placer.offers.follow(job)
+        self._placer.frameworks.follow(job)
         self._place(job)
         self.copier.send()
         for twin in filter(None, map(self.records.get, twins)):

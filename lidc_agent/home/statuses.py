@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from lidc_agent.home.job import Estimate, Job
 from lidc_agent.home.liaison import Liaison
+from lidc_agent.home.lines import Line, Spot
 from lidc_agent.home.outlook import Outlook
 from lidc_agent.home.placer import Placer
-from lidc_agent.home.queue import Line, Spot
 from lidc_agent.home.results import Results
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol.data import DataName

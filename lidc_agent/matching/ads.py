@@ -13,7 +13,7 @@ from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.offer import Offer
 from lidc_agent.protocol.request import Request
 from lidc_agent.protocol.resources import Resources
-from lidc_agent.protocol.terms import Alternative, Rule, Terms
+from lidc_agent.protocol.terms import Rule, Shown, Terms
 
 # By name, with the kind of value.
 JOB_ATTRIBUTES = {
@@ -120,7 +120,7 @@ class Description:
 class NodeAd:
     """The cluster with one size of node. A job sees the largest that it fits on."""
 
-    def __init__(self, seen: Description, shown: Alternative, size: Resources) -> None:
+    def __init__(self, seen: Description, shown: Shown, size: Resources) -> None:
         self.size, self.max_runtime_s = size, shown.max_runtime_s
         self._facts = seen.cluster, seen.minute, seen.rtt_ms, seen.group, shown.attributes, shown.total
 

@@ -16,7 +16,7 @@ from lidc_agent.matching.rules import expression
 from lidc_agent.protocol.codec import Count, Text
 from lidc_agent.protocol.gossip import Attributes
 from lidc_agent.protocol.identity import Org, check_label
-from lidc_agent.protocol.terms import MAX_ALTERNATIVES, MAX_RULES, Gate, Names, Quota, Rule
+from lidc_agent.protocol.terms import MAX_RULES, MAX_SHOWS, Gate, Names, Quota, Rule
 from lidc_agent.tomlfile import Key, TomlFile
 from lidc_agent.units import parse_duration, parse_mib
 
@@ -68,8 +68,7 @@ class _Accept(_Send, frozen=True):
     share: Annotated[float, Meta(ge=0.001, le=1e6)] | None = None
     rank: str | None = None
     show: (
-        dict[str, Any]
-        | Annotated[tuple[dict[str, Any], ...], Meta(min_length=1, max_length=MAX_ALTERNATIVES)]
+        dict[str, Any] | Annotated[tuple[dict[str, Any], ...], Meta(min_length=1, max_length=MAX_SHOWS)]
     ) = {}
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from lidc_agent.matching.policy import Accept, Show
 from lidc_agent.protocol.gossip import Attributes, Capacity, Profile, Shape
 from lidc_agent.protocol.resources import UNLIMITED, Resources
-from lidc_agent.protocol.terms import Alternative, Terms
+from lidc_agent.protocol.terms import Shown, Terms
 
 
 def terms_of(
@@ -19,7 +19,7 @@ def terms_of(
     quota = accept.quota
     size = size.capped(_most([Show(cpu=quota.cpu, memory_mib=quota.memory_mib, gpu=quota.gpu)]))
     alternatives = tuple(
-        Alternative(
+        Shown(
             overlaid(profile.attributes, show.attributes),
             tuple(dict.fromkeys(shape.size.capped(_most([show])) for shape in shapes)),
             _shortest(profile.max_runtime_s, show.max_runtime_s),

@@ -212,7 +212,7 @@ class Gossip:
         self, record: Record, source: Principal | None, standing: list[Principal]
     ) -> list[Principal]:
         view, me, body = self._view, self._me.principal, record.body
-        own = view.layout.scope(me)
+        own = view.layout.zone_of(me)
         # One that is reported absent is told, so that it can refute that.
         subject = [view.subject_of(record).principal] if isinstance(body, Absence) else []
         head = view.super_peer(own)
@@ -235,15 +235,15 @@ class Gossip:
         from_afar = (
             source is not None
             and not view.is_near(source)
-            and source == view.super_peer(view.layout.scope(source))
+            and source == view.super_peer(view.layout.zone_of(source))
         )
-        others = () if isinstance(body, Absence) or from_afar else view.layout.scopes
+        others = () if isinstance(body, Absence) or from_afar else view.layout.zones
         return [*members, *subject, *filter(None, map(view.super_peer, others))]
 
     async def _pass_on_gathered(self) -> None:
         while self._gathered:
             gathered, self._gathered = self._gathered, {}
-            for peer in filter(self._view.is_usable, self._view.layout.scope(self._me.principal).ring):
+            for peer in filter(self._view.is_usable, self._view.layout.zone_of(self._me.principal).ring):
                 for record in gathered.values():
                     if peer not in (record.origin, self._me.principal):
                         self._send(peer, record)

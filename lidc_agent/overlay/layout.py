@@ -13,7 +13,7 @@ from lidc_agent.protocol.identity import Principal
 FLAT_UP_TO = 48
 
 # A cluster, whether it can be dialled, and its position if it has announced one.
-Member = tuple[Principal, bool, Place | None]
+Listed = tuple[Principal, bool, Place | None]
 
 
 @lru_cache(maxsize=8192)
@@ -22,8 +22,8 @@ def tag(cluster: Principal) -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Scope:
-    """Clusters that hear each other's capacity and watch each other: a zone, or all of a small overlay."""
+class Zone:
+    """Clusters that hear each other's capacity and watch each other. A small overlay is all one zone."""
 
     name: str
     ring: tuple[Principal, ...]
@@ -38,12 +38,12 @@ class Scope:
 
 
 class Layout:
-    def __init__(self, members: Sequence[Member]) -> None:
-        self.by_tag = dict(sorted((tag(cluster), cluster) for cluster, _, _ in members))
-        self.places = {tag(cluster): place for cluster, _, place in members if place}
-        dialable = {cluster for cluster, listens, _ in members if listens}
+    def __init__(self, clusters: Sequence[Listed]) -> None:
+        self.by_tag = dict(sorted((tag(cluster), cluster) for cluster, _, _ in clusters))
+        self.places = {tag(cluster): place for cluster, _, place in clusters if place}
+        dialable = {cluster for cluster, listens, _ in clusters if listens}
         self.dialable = [key for key, cluster in self.by_tag.items() if cluster in dialable]
-        self.flat = len(members) <= FLAT_UP_TO
+        self.flat = len(clusters) <= FLAT_UP_TO
         # Zones of groups of sites. Each is named after the cluster that comes first in it.
         self.tree = [
             [[[self.by_tag[key] for key in site] for site in group] for group in zone]
@@ -53,20 +53,20 @@ class Layout:
             peer: str(group[0][0]) for zone in self.tree for group in zone for site in group for peer in site
         }
 
-        zones = (
+        named = (
             {} if self.flat else {str(z[0][0][0]): [p for g in z for s in g for p in s] for z in self.tree}
         )
-        served = {name: peers for name, peers in zones.items() if dialable.intersection(peers)} or {"": []}
+        served = {name: peers for name, peers in named.items() if dialable.intersection(peers)} or {"": []}
         lists, seated = list(served.values()), {peer for peers in served.values() for peer in peers}
         for key, cluster in self.by_tag.items():
             if cluster not in seated:
                 lists[int(key, 16) % len(lists)].append(cluster)
-        self.scopes = [
-            Scope(name, tuple(sorted(peers, key=tag)), tuple(sorted(dialable.intersection(peers), key=tag)))
+        self.zones = [
+            Zone(name, tuple(sorted(peers, key=tag)), tuple(sorted(dialable.intersection(peers), key=tag)))
             for name, peers in served.items()
         ]
-        self._scope_of = {peer: scope for scope in self.scopes for peer in scope.ring}
+        self._zone_of = {peer: zone for zone in self.zones for peer in zone.ring}
 
-    def scope(self, cluster: Principal) -> Scope:
+    def zone_of(self, cluster: Principal) -> Zone:
         """One that has no position yet is put in a zone by its tag."""
-        return self._scope_of.get(cluster) or self.scopes[int(tag(cluster), 16) % len(self.scopes)]
+        return self._zone_of.get(cluster) or self.zones[int(tag(cluster), 16) % len(self.zones)]

@@ -72,7 +72,7 @@ class Links:
         """Our successors on a ring, which keep gossip connected; in a small overlay, others by a hash too."""
         me, layout = self._me.principal, self._view.layout
         if not layout.flat:
-            return list(islice(filter(self._view.is_usable, layout.scope(me).after(me)), 2))
+            return list(islice(filter(self._view.is_usable, layout.zone_of(me).after(me)), 2))
         peers = [peer for peer, cluster in self._view.clusters.items() if cluster.usable and peer != me]
         if len(peers) <= STANDING_LINKS:
             return peers
@@ -133,7 +133,7 @@ class Links:
         if await self._link(peer, lane, self._dial_wait_s(peer)) or lane != "control":
             return
         self._failed.setdefault((peer, lane), (monotonic(), "its address does not answer"))
-        relays = list(islice(self._view.layout.scope(peer).after(peer, dialable=True), RELAYS))
+        relays = list(islice(self._view.layout.zone_of(peer).after(peer, dialable=True), RELAYS))
         cluster = self._view.clusters[peer]
         wait_s = 0 if cluster.profile.addresses else DIAL_WAIT_S
         # After a miss, the relay that we have a link to may be the one that is down.

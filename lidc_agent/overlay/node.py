@@ -141,9 +141,9 @@ class Node:
             self._archive.flush()
 
     def block(self, keys: frozenset[str]) -> None:
-        if before := keys ^ self.view.blocked:
+        if changed := keys ^ self.view.blocked:
             self.view.block(keys)
-            self._distrust(before)
+            self._distrust(changed)
 
     def review_trust(self) -> None:
         """For jobs that were taken up after a start."""
@@ -286,16 +286,16 @@ class Node:
             await asyncio.sleep(
                 0.05 if view.layout.flat else LAYOUT_EVERY_S - self.host.now() % LAYOUT_EVERY_S
             )
-            before = view.layout.scope(self.me).name
+            before = view.layout.zone_of(self.me).name
             await self.lay_out()
             self._prober.review()
-            if view.layout.scope(self.me).name != before:
+            if view.layout.zone_of(self.me).name != before:
                 self._gossip.announce_again(Capacity)
             self._follow_super_peer()
 
     def _follow_super_peer(self) -> None:
         """A new one may have news that its predecessor never passed on."""
-        head, before = self.view.super_peer(self.view.layout.scope(self.me)), self._head
+        head, before = self.view.super_peer(self.view.layout.zone_of(self.me)), self._head
         self._head = head
         if head and head not in (before, self.me):
             self._gossip.sync_with(self.view.clusters[head].identity)

@@ -102,14 +102,14 @@ class Prober:
 
     def review(self) -> None:
         """Choose whom to watch. One that cannot be dialled also goes on to those that will relay to it."""
-        view, scope = self._view, self._view.layout.scope(self._me)
+        view, zone = self._view, self._view.layout.zone_of(self._me)
         watched, up = set[Principal](), 0
-        for peer in islice(scope.after(self._me), MOST_PASSED):
-            if up < WATCHED or len(scope.ring) <= FEW + 1:
+        for peer in islice(zone.after(self._me), MOST_PASSED):
+            if up < WATCHED or len(zone.ring) <= FEW + 1:
                 watched.add(peer)
                 up += view.is_usable(peer)
         linked = 0
-        for peer in islice(scope.after(self._me, dialable=True), RELAYS):
+        for peer in islice(zone.after(self._me, dialable=True), RELAYS):
             if linked < WATCHED:
                 watched.add(peer)
                 linked += view.is_usable(peer) and not self._links.failure(peer)
@@ -126,7 +126,7 @@ class Prober:
             extra = needed[turn % len(needed) :][:1] if needed else []
             if turn % ANYONE_EVERY == 0 and view.layout.dialable:
                 extra.append(view.layout.by_tag[choose(view.layout.dialable)])
-            if turn % SUPER_PEER_EVERY == 0 and (head := view.super_peer(view.layout.scope(self._me))):
+            if turn % SUPER_PEER_EVERY == 0 and (head := view.super_peer(view.layout.zone_of(self._me))):
                 extra.append(head)  # Keeps its link to us open.
             # One that is reported absent speaks up when it is back. One that only we took for dead does not know to.
             doubted = [
@@ -207,7 +207,7 @@ class Prober:
 
     def _helpers(self, peer: Principal) -> list[Cluster]:
         """Two that we have links to, if we can, and any other."""
-        known = (self._view.clusters.get(other) for other in self._view.layout.scope(self._me).ring)
+        known = (self._view.clusters.get(other) for other in self._view.layout.zone_of(self._me).ring)
         up = [
             c
             for c in known

@@ -13,7 +13,7 @@ from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.net.name import Name
-from lidc_agent.overlay.layout import Scope, tag
+from lidc_agent.overlay.layout import Zone, tag
 from lidc_agent.overlay.view import Cluster, View
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.calls import A, Call, Nothing, Q
@@ -57,16 +57,15 @@ class SuperPeer:
 
     async def hearsay(self) -> dict[str, bool]:
         """By tag, whether each cluster of the other zones is up."""
-        head = self._view.super_peer(self._view.layout.scope(self._me))
+        head = self._view.super_peer(self._view.layout.zone_of(self._me))
         with suppress(LidcError):
-            zones = (await self._call(head, SUMMARIES, Nothing())).zones if head else ()
-            return {key: True for zone in zones for key in zone.up} | {
-                key: False for zone in zones for key in zone.down
-            }
+            summaries = (await self._call(head, SUMMARIES, Nothing())).zones if head else ()
+            up = {key: True for summary in summaries for key in summary.up}
+            return up | {key: False for summary in summaries for key in summary.down}
         return {}
 
     def _summary(self) -> Summary:
-        known = (self._view.clusters.get(peer) for peer in self._view.layout.scope(self._me).ring)
+        known = (self._view.clusters.get(peer) for peer in self._view.layout.zone_of(self._me).ring)
         up, down, free = list[str](), list[str](), dict[str, set[Resources]]()
         for cluster in filter(None, known):
             (up if cluster.usable else down).append(tag(cluster.principal))
@@ -82,14 +81,14 @@ class SuperPeer:
         view, told = self._view, dict[Principal, tuple[Summary, float]]()
         while True:
             await asyncio.sleep(LOOK_EVERY_S)
-            own = view.layout.scope(self._me)
+            own = view.layout.zone_of(self._me)
             if view.super_peer(own) != self._me:
                 told.clear()
-                self._keep_summaries(filter(self._fresh, view.layout.scopes))
+                self._keep_summaries(filter(self._fresh, view.layout.zones))
                 continue
             summary = self._summary()
             for head in filter(
-                None, (view.super_peer(scope) for scope in view.layout.scopes if scope is not own)
+                None, (view.super_peer(zone) for zone in view.layout.zones if zone is not own)
             ):
                 last, at = told.get(head, (None, 0))
                 if last != summary or monotonic() - at > REPEAT_EVERY_S:
@@ -102,54 +101,54 @@ class SuperPeer:
 
     async def _told(self, asked: Asked[Summary]) -> Nothing:
         """The sender counts as its zone's super-peer if it says that all before it on the list are down."""
-        scope, up, down = self._view.layout.scope(asked.by), set(asked.body.up), set(asked.body.down)
-        if asked.by in scope.heads and down.issuperset(map(tag, scope.heads[: scope.heads.index(asked.by)])):
-            self._keep_summaries(self._view.layout.scopes)
+        zone, up, down = self._view.layout.zone_of(asked.by), set(asked.body.up), set(asked.body.down)
+        if asked.by in zone.heads and down.issuperset(map(tag, zone.heads[: zone.heads.index(asked.by)])):
+            self._keep_summaries(self._view.layout.zones)
             # It speaks for its own zone alone, which also bounds what we pass on.
-            ring = [*map(tag, scope.ring)]
+            ring = [*map(tag, zone.ring)]
             summary = Summary(
                 tuple(key for key in ring if key in up),
                 tuple(key for key in ring if key in down),
                 asked.body.free,
             )
-            self._summaries[scope.name] = summary, monotonic()
-            self._view.acting[scope.name] = asked.by
+            self._summaries[zone.name] = summary, monotonic()
+            self._view.acting[zone.name] = asked.by
         return Nothing()
 
-    def _keep_summaries(self, scopes: Iterable[Scope]) -> None:
-        self._summaries = {s.name: self._summaries[s.name] for s in scopes if s.name in self._summaries}
+    def _keep_summaries(self, zones: Iterable[Zone]) -> None:
+        self._summaries = {s.name: self._summaries[s.name] for s in zones if s.name in self._summaries}
 
-    def _fresh(self, scope: Scope) -> Summary | None:
-        summary, at = self._summaries.get(scope.name, (None, 0))
+    def _fresh(self, zone: Zone) -> Summary | None:
+        summary, at = self._summaries.get(zone.name, (None, 0))
         return summary if monotonic() - at < SUMMARY_STANDS_S else None
 
     async def _asked(self, asked: Asked[Nothing]) -> Summaries:
         """A zone that has fallen silent has nobody up who could take over."""
-        heard = (scope for scope in self._view.layout.scopes if scope.name in self._summaries)
-        found = (self._fresh(scope) or Summary((), tuple(map(tag, scope.ring))) for scope in heard)
+        heard = (zone for zone in self._view.layout.zones if zone.name in self._summaries)
+        found = (self._fresh(zone) or Summary((), tuple(map(tag, zone.ring))) for zone in heard)
         return Summaries(tuple(Summary(summary.up, summary.down) for summary in found))
 
     async def _refer(self, asked: Asked[Refer]) -> Reserved:
         """Goes through the home's choices in order. The cluster that reserves checks the demand's signature."""
         view, refer = self._view, asked.body
-        demand, own = signed.unverified(refer.demand, Demand), view.layout.scope(self._me)
+        demand, own = signed.unverified(refer.demand, Demand), view.layout.zone_of(self._me)
         choices = [peer for key in refer.among if (peer := view.layout.by_tag.get(key))]
         tried: set[object] = set()
         for peer in choices:
-            scope = view.layout.scope(peer)
-            if len(tried) == TRIES or scope in tried:
+            zone = view.layout.zone_of(peer)
+            if len(tried) == TRIES or zone in tried:
                 continue
             try:
-                if scope is own and _has_room(view.clusters.get(peer), demand):
+                if zone is own and _has_room(view.clusters.get(peer), demand):
                     tried.add(peer)
                     name = demand_name(demand.app, demand.resources)
                     answer = await self._call(
                         peer, placement.RESERVE, Reserve(refer.demand, 0), name, placement.REFER_S / 3
                     )
-                elif scope is not own and refer.onward and self._may_have_room(scope, peer, demand):
-                    tried.add(scope)
-                    there = tuple(tag(other) for other in choices if view.layout.scope(other) is scope)
-                    target = view.super_peer(scope) or peer
+                elif zone is not own and refer.onward and self._may_have_room(zone, peer, demand):
+                    tried.add(zone)
+                    there = tuple(tag(other) for other in choices if view.layout.zone_of(other) is zone)
+                    target = view.super_peer(zone) or peer
                     answer = await self._call(
                         target, placement.REFER, Refer(refer.demand, there), (), placement.REFER_S * 2 / 3
                     )
@@ -161,8 +160,8 @@ class SuperPeer:
                 return Reserved(answer.reservation)
         return Reserved()
 
-    def _may_have_room(self, scope: Scope, peer: Principal, demand: Demand) -> bool:
-        summary = self._fresh(scope)
+    def _may_have_room(self, zone: Zone, peer: Principal, demand: Demand) -> bool:
+        summary = self._fresh(zone)
         if summary is None:
             return True
         return tag(peer) not in summary.down and any(

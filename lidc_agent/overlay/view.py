@@ -14,7 +14,7 @@ from lidc_agent.errors import LidcError
 from lidc_agent.grouping.survey import Place, estimate
 from lidc_agent.host.clock import Host
 from lidc_agent.net import name as names
-from lidc_agent.overlay.layout import Layout, Member, Scope, tag
+from lidc_agent.overlay.layout import Layout, Zone, tag
 from lidc_agent.overlay.liveness import Liveness
 from lidc_agent.overlay.records import AGENT_PREFIX, Record, key_of
 from lidc_agent.overlay.successions import Successions
@@ -118,14 +118,14 @@ class View:
 
     def is_near(self, peer: Principal) -> bool:
         """Whether we hear its capacity."""
-        return self.layout.flat or self.layout.scope(peer) is self.layout.scope(self.me)
+        return self.layout.flat or self.layout.zone_of(peer) is self.layout.zone_of(self.me)
 
-    def super_peer(self, scope: Scope) -> Principal | None:
+    def super_peer(self, zone: Zone) -> Principal | None:
         if self.layout.flat:
             return None
-        acting = self.acting.get(scope.name)
-        told = acting in scope.heads and scope is not self.layout.scope(self.me)
-        return next(filter(self.is_usable, scope.heads[scope.heads.index(acting) if told else 0 :]), None)
+        acting = self.acting.get(zone.name)
+        told = acting in zone.heads and zone is not self.layout.zone_of(self.me)
+        return next(filter(self.is_usable, zone.heads[zone.heads.index(acting) if told else 0 :]), None)
 
     def rtt_ms(self, cluster: Cluster) -> float | None:
         """As measured from here, or else as the two positions suggest."""
@@ -144,8 +144,7 @@ class View:
         ]
 
         def work() -> Layout:
-            members: list[Member] = [(c.principal, bool(c.profile.addresses), c.place) for c in present]
-            return Layout(members)
+            return Layout([(c.principal, bool(c.profile.addresses), c.place) for c in present])
 
         return partial(self._host.once, ("layout", self.summary.everyone), work)
 
@@ -188,8 +187,8 @@ class View:
         """A job's home is always of its owner's org, so no other org can claim its tag."""
         if first := self.successions.home_of(job_id, org):
             return self.clusters.get(self.successions.granter(first))
-        tag = job_id.partition("-")[0]
-        return next((c for p, c in self.clusters.items() if p.org == org and home_tag(p) == tag), None)
+        wanted = job_id.partition("-")[0]
+        return next((c for p, c in self.clusters.items() if p.org == org and home_tag(p) == wanted), None)
 
     def path_from(self, org: Org) -> list[bytes]:
         """The fewest introductions that lead from an org to ours, in that order; none if there is no way."""

@@ -7,7 +7,7 @@ from msgspec import Meta
 from lidc_agent.protocol.calls import LARGE_BYTES, MEDIUM_BYTES, Call, Nothing
 from lidc_agent.protocol.codec import Count, Model, Scalar, Text
 from lidc_agent.protocol.gossip import Position
-from lidc_agent.protocol.identity import Org, Principal
+from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.offer import AppName, AppVersion, Offer
 from lidc_agent.protocol.request import MAX_REQUEST_BYTES, JobId, Request, Submission
 from lidc_agent.protocol.resources import Resources
@@ -205,11 +205,6 @@ class Groups(Model, frozen=True):
     zones: tuple[tuple[tuple[tuple[Text, ...], ...], ...], ...]
     super_peers: tuple[Text, ...] = ()
     unplaced: tuple[Text, ...] = ()
-
-
-class Member(Model, frozen=True):
-    org: Org
-    introduced_by: tuple[Org, ...]
 
 
 class Overview(Model, frozen=True):

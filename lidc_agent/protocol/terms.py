@@ -11,7 +11,7 @@ from lidc_agent.protocol.identity import Fingerprint, Label, Org
 from lidc_agent.protocol.resources import Resources
 
 # In one table of one file. Those of _all.toml come on top.
-MAX_RULES, MAX_ALTERNATIVES = 64, 4
+MAX_RULES, MAX_SHOWS = 64, 4
 DEFAULT_PERIOD_S = 30 * 86400
 
 Names = Annotated[tuple[Text, ...], Meta(max_length=10_000)]
@@ -50,7 +50,7 @@ class Quota(Model, frozen=True):
     storage_mib: Count | None = None
 
 
-class Alternative(Model, frozen=True):
+class Shown(Model, frozen=True):
     """One way in which a cluster presents itself."""
 
     attributes: Attributes = {}
@@ -64,7 +64,7 @@ class Terms(Model, frozen=True):
     """What a cluster shows one org. Without a gate, it accepts none of that org's jobs."""
 
     gate: Gate | None = None
-    alternatives: Annotated[tuple[Alternative, ...], Meta(max_length=MAX_ALTERNATIVES**2)] = ()
+    alternatives: Annotated[tuple[Shown, ...], Meta(max_length=MAX_SHOWS**2)] = ()
     quota: Quota = Quota()
     user_quota: Quota = Quota()
     # By which the cluster wants the org's waiting jobs ordered.

@@ -13,9 +13,9 @@ from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Changes, Tasks, insist
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol.calls import HOLD_S, Ticket
+from lidc_agent.protocol.frameworks import ATTACH, VANISHED_S
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import OfJob
-from lidc_agent.protocol.offers import ATTACH, VANISHED_S
 from lidc_agent.protocol.placement import AttemptId
 from lidc_agent.runner.attempts import Work
 from lidc_agent.runner.reclaims import GRACE_S, Due

@@ -10,8 +10,8 @@ from lidc_agent.client import following
 from lidc_agent.frameworks.driver import Driver
 from lidc_agent.frameworks.slot import Terms
 from lidc_agent.net.packet import Data, Interest
+from lidc_agent.protocol.frameworks import ATTACH, NEXT_OFFER, VANISHED_S
 from lidc_agent.protocol.jobs import OfJob
-from lidc_agent.protocol.offers import ATTACH, NEXT_OFFER, VANISHED_S
 from lidc_agent.protocol.request import Request
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.sim.backend import EXECUTOR_APP

@@ -44,7 +44,7 @@ def me(machine):
 
 def head_of(machine, machines):
     view = machine.agent.node.view
-    return next(m for m in machines if me(m) == view.super_peer(view.layout.scope(view.me)))
+    return next(m for m in machines if me(m) == view.super_peer(view.layout.zone_of(view.me)))
 
 
 async def crash(world, machine):
@@ -160,7 +160,7 @@ async def test_two_clusters_that_only_dial_out_work_together_across_zones(world)
     assert [await runs_at(one, other.name, 5) for one, other in permutations(hidden)] == ["m26", "m24"]
     view = hidden[1].agent.node.view
     assert view.layout.groups[view.me] == view.layout.groups[me(machines[2])]
-    first_relay = next(view.layout.scope(view.me).after(view.me, dialable=True))
+    first_relay = next(view.layout.zone_of(view.me).after(view.me, dialable=True))
     await crash(world, world.machines[first_relay.name])
     await asyncio.sleep(6)
     assert await runs_at(hidden[0], "m26", 15) == "m26"

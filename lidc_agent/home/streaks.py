@@ -24,7 +24,7 @@ class _Streak:
     reason: str = ""
 
 
-class Standings:
+class Streaks:
     def __init__(self) -> None:
         self._streaks: dict[Subject, _Streak] = {}
 

@@ -14,7 +14,7 @@ from lidc_agent.protocol.data import MAX_FILES, Entry, Listing
 from lidc_agent.protocol.identity import Principal
 
 
-async def join_results(
+async def combine_results(
     lake: Lake, owner: Principal, results: Iterable[tuple[str, str]], path: str
 ) -> Listing:
     """`results` has each folder's name, with the path of what goes in it."""

@@ -15,9 +15,9 @@ from lidc_agent.host.tasks import Tasks, insist
 from lidc_agent.matching.ads import Description, NodeAd
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol.calls import HOLD_S
+from lidc_agent.protocol.frameworks import ANSWER, NEXT_OFFER, OFFER_S, VANISHED_S, Answer, Answered, Offered
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import OfJob, Seen, Status
-from lidc_agent.protocol.offers import ANSWER, NEXT_OFFER, OFFER_S, VANISHED_S, Answer, Answered, Offered
 from lidc_agent.protocol.placement import Reservation
 
 # A cluster whose offer was rejected, or went unanswered, makes the next after this long.
@@ -31,7 +31,7 @@ class _Offer:
     accepted: bool | None = None
 
 
-class Offers:
+class Frameworks:
     def __init__(self, node: Node, records: Records) -> None:
         self.status_of: Callable[[Job], Status]
         self._node = node
