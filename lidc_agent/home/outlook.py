@@ -3,12 +3,12 @@
 import dataclasses
 import math
 import statistics
-from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from lidc_agent.home.job import Attempt, Estimate, Job, Size
 from lidc_agent.home.lines import Line, Spot
+from lidc_agent.host.recent import Recent
 from lidc_agent.host.storage import Database
 from lidc_agent.lake.service import Lake
 from lidc_agent.matching.forecast import Forecast, Run
@@ -44,7 +44,7 @@ class Outlook:
         self._lake = lake
         self._rates: dict[str, float] = dict(database.execute("SELECT cluster, bytes_per_s FROM rates"))
         # With the number of runs that have come since each was made.
-        self._forecasts: OrderedDict[str, tuple[Forecast | None, int]] = OrderedDict()
+        self._forecasts: Recent[str, tuple[Forecast | None, int]] = Recent(KEPT_APPS)
         self._out: dict[Principal, dict[str, _Out]] = {}
         self._at: dict[str, Principal] = {}
 
@@ -217,8 +217,6 @@ class Outlook:
             rows = self._database.execute("SELECT body FROM runs WHERE app = ? ORDER BY number", app)
             runs = [decode(body, Run) for (body,) in rows]
             self._forecasts[app] = Forecast(runs) if runs else None, 0
-            if len(self._forecasts) > KEPT_APPS:
-                self._forecasts.popitem(last=False)
         return self._forecasts[app][0]
 
 

@@ -1,7 +1,6 @@
 """Answers an owner in place of a home that is out of touch: from a runner, or from the standby's copy."""
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol
@@ -14,7 +13,8 @@ from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.home.copies import Copies
 from lidc_agent.home.job import Job
 from lidc_agent.host.clock import monotonic
-from lidc_agent.host.tasks import Tasks
+from lidc_agent.host.recent import Recent
+from lidc_agent.host.tasks import Tasks, side_by_side
 from lidc_agent.overlay.node import Node
 from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol.calls import HOLD_S
@@ -48,7 +48,7 @@ class StandIn:
         self._brief = brief
         self._tasks = Tasks()
         self._searching: dict[tuple[Principal, str], None] = {}
-        self._runners: OrderedDict[tuple[Principal, str], tuple[Principal | None, float]] = OrderedDict()
+        self._runners: Recent[tuple[Principal, str], tuple[Principal | None, float]] = Recent(REMEMBERED)
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -120,18 +120,13 @@ class StandIn:
             return None
 
         others = (c for peer, c in view.clusters.items() if c.usable and peer != view.me and c.profile.apps)
-        asking = [
-            asyncio.create_task(ask(c.principal)) for c in sorted(others, key=lambda c: view.rtt_ms(c) or 1e9)
-        ]
+        nearest = sorted(others, key=lambda c: view.rtt_ms(c) or 1e9)
         try:
-            found = None
-            for answer in asyncio.as_completed(asking):
-                if found := await answer:
-                    break
-            self._runners[key] = found, monotonic()
-            if len(self._runners) > REMEMBERED:
-                self._runners.popitem(last=False)
+            async with side_by_side(ask(cluster.principal) for cluster in nearest) as asking:
+                found = None
+                for answer in asyncio.as_completed(asking):
+                    if found := await answer:
+                        break
+                self._runners[key] = found, monotonic()
         finally:
             del self._searching[key]
-            for task in asking:
-                task.cancel()

@@ -4,15 +4,17 @@ import asyncio
 import inspect
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Coroutine, Hashable
-from contextlib import asynccontextmanager, suppress
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any, TypeVar
 
 from lidc_agent.errors import Unwritable
 
 log = logging.getLogger(__name__)
 
 WRITE_AGAIN_S = 2.0
+
+T = TypeVar("T")
 
 
 async def insist(work: Callable[[], object]) -> None:
@@ -24,6 +26,32 @@ async def insist(work: Callable[[], object]) -> None:
             return
         except Unwritable:
             await asyncio.sleep(WRITE_AGAIN_S)
+
+
+async def finished(work: asyncio.Future[T]) -> T:
+    """A thread cannot be cancelled, so a caller that is waits for it, and can then clear up after it."""
+    try:
+        return await asyncio.shield(work)
+    except asyncio.CancelledError:
+        while not work.done():
+            try:
+                await asyncio.wait([work])
+            except asyncio.CancelledError:
+                continue
+        work.exception()
+        raise
+
+
+@asynccontextmanager
+async def side_by_side(works: Iterable[Coroutine[Any, Any, T]]) -> AsyncIterator[list[asyncio.Task[T]]]:
+    """Unlike in a TaskGroup, what still runs at the end of the block is cancelled, and a failure ends no other."""
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        yield tasks
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class Tasks:
@@ -107,8 +135,9 @@ class Changes:
 
     async def next(self, subject: Hashable, timeout_s: float | None = None) -> None:
         """Return at the next news, or when the time is up."""
-        asked = iter((False, False))
-        await self.until(lambda: next(asked, True), timeout_s, subject)
+        with self._listening(subject) as event, suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await event.wait()
 
     async def until(
         self, ready: Callable[[], object], timeout_s: float | None, subject: Hashable = None
@@ -116,14 +145,18 @@ class Changes:
         """Return when `ready()` holds or the time is up."""
         if ready():
             return
+        with self._listening(subject) as event, suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while not ready():
+                    await event.wait()
+                    event.clear()
+
+    @contextmanager
+    def _listening(self, subject: Hashable) -> Iterator[asyncio.Event]:
         event = asyncio.Event()
         self._waiting.setdefault(subject, []).append(event)
         try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(timeout_s):
-                    while not ready():
-                        await event.wait()
-                        event.clear()
+            yield event
         finally:
             self._waiting[subject].remove(event)
             if not self._waiting[subject]:

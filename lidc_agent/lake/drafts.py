@@ -15,8 +15,9 @@ from lidc_agent.channel.pipeline import Span
 from lidc_agent.channel.transfers import IDLE_S
 from lidc_agent.errors import LidcError, NoRoom, Unreachable
 from lidc_agent.host.clock import monotonic
+from lidc_agent.host.tasks import finished
 from lidc_agent.lake.files import good_bytes, open_file
-from lidc_agent.lake.steps import Progress, Steps, finished
+from lidc_agent.lake.steps import Progress, Steps
 from lidc_agent.protocol.calls import Ticket
 from lidc_agent.protocol.data import CHUNK_BYTES, Entry, Listing, Manifest
 from lidc_agent.protocol.identity import Principal

@@ -8,6 +8,7 @@ from lidc_agent.channel.caller import call_prefix
 from lidc_agent.errors import LidcError, Unreachable, suggestion
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.storage import Database
+from lidc_agent.host.tasks import side_by_side
 from lidc_agent.lake import permits
 from lidc_agent.lake.holders import Holders
 from lidc_agent.lake.permits import Right
@@ -117,17 +118,13 @@ class Finder:
                             found[reference] = self._taken(kept, reference, keeper, user)
             silent.discard(keeper)
 
-        asking = [asyncio.create_task(ask(keeper)) for keeper in filter(view.is_usable, keepers)]
-        try:
+        async with side_by_side(map(ask, filter(view.is_usable, keepers))) as asking:
             pending, until = set(asking), monotonic() + FIND_S
             while pending and len(found) < len(references) and monotonic() < until:
                 _, pending = await asyncio.wait(
                     pending, timeout=until - monotonic() + 0.001, return_when=asyncio.FIRST_COMPLETED
                 )
-        finally:
-            for task in asking:
-                task.cancel()
-            await asyncio.gather(*asking, return_exceptions=True)
+
         with self._database.transaction():
             settled = {r: self._settled(r, found.get(r), user, silent) for r in references}
         if missing := [reference for reference, right in settled.items() if right is None]:

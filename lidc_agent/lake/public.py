@@ -1,7 +1,6 @@
 """Public files as any NDN program fetches them: found by their metadata, and read in signed segments."""
 
 import asyncio
-from collections import OrderedDict
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -11,7 +10,8 @@ from typing import NamedTuple
 from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import monotonic
-from lidc_agent.host.tasks import Turnstiles
+from lidc_agent.host.recent import Recent
+from lidc_agent.host.tasks import Turnstiles, side_by_side
 from lidc_agent.lake.contents import Content, Contents
 from lidc_agent.lake.finding import Finder
 from lidc_agent.lake.store import Store
@@ -48,11 +48,11 @@ class Public:
         self._store = store
         self._contents = contents
         self._finder = finder
-        self._chunks: OrderedDict[bytes, bytes] = OrderedDict()
+        self._chunks: Recent[bytes, bytes] = Recent(CACHED_CHUNKS)
         self._reading, self._searching, self._searches = Turnstiles(), Turnstiles(), 0
         # Of other agents' datasets.
-        self._keepers: OrderedDict[DataName, tuple[Principal, float]] = OrderedDict()
-        self._segments: OrderedDict[tuple[Principal, Name], Data] = OrderedDict()
+        self._keepers: Recent[DataName, tuple[Principal, float]] = Recent(KNOWN_KEEPERS)
+        self._segments: Recent[tuple[Principal, Name], Data] = Recent(CACHED_SEGMENTS)
         self._certificates: dict[Name, Data] = {}
         node.endpoint.serve(DATA, self._serve)
         node.callee.serve(lake.PUBLISHES, self._publishes)
@@ -106,8 +106,6 @@ class Public:
                 if (await asyncio.to_thread(sha256, chunk)).digest() != digest:
                     raise LidcError("the file has changed")
                 self._chunks[digest] = chunk
-                if len(self._chunks) > CACHED_CHUNKS:
-                    self._chunks.popitem(last=False)
             self._chunks.move_to_end(digest)
             return self._chunks[digest]
 
@@ -122,21 +120,14 @@ class Public:
         if (data := await node.callee.pass_on(interest, keeper)) and data.name == interest.name:
             cluster.identity.verify(data.signature)
             self._segments[keeper, data.name] = data
-            if len(self._segments) > CACHED_SEGMENTS:
-                self._segments.popitem(last=False)
         return data
 
     async def _keeper(self, dataset: DataName) -> Principal:
         async with self._searching.turn(dataset):
             keeper, until = self._keepers.get(dataset, (self._node.me, 0))
             if monotonic() >= until:
-                self._keepers.pop(dataset, None)
-                self._keepers[dataset] = (
-                    (keeper := await self._search(dataset)),
-                    monotonic() + KEEPER_STANDS_S,
-                )
-                if len(self._keepers) > KNOWN_KEEPERS:
-                    self._keepers.popitem(last=False)
+                keeper = await self._search(dataset)
+                self._keepers[dataset] = keeper, monotonic() + KEEPER_STANDS_S
         if keeper == self._node.me:
             raise LidcError("no cluster publishes it")
         return keeper
@@ -152,18 +143,15 @@ class Public:
             return peer
 
         peers = (peer for peer in node.view.clusters if peer.org == org and peer != node.me)
-        asking = [asyncio.create_task(ask(peer)) for peer in filter(node.view.is_usable, peers)]
         self._searches += 1
         try:
-            for answer in asyncio.as_completed(asking):
-                with suppress(LidcError):
-                    return await answer
+            async with side_by_side(map(ask, filter(node.view.is_usable, peers))) as asking:
+                for answer in asyncio.as_completed(asking):
+                    with suppress(LidcError):
+                        return await answer
             return node.me
         finally:
             self._searches -= 1
-            for task in asking:
-                task.cancel()
-            await asyncio.gather(*asking, return_exceptions=True)
 
     async def _publishes(self, asked: Asked[Named]) -> Nothing:
         if not await self._store.public(DataName.parse(asked.body.name)):

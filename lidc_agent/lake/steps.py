@@ -5,6 +5,8 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import TypeVar
 
+from lidc_agent.host.tasks import finished
+
 T = TypeVar("T")
 Steps = Generator[int, None, T]
 # Called with the bytes that have been added.
@@ -43,17 +45,3 @@ async def stepwise(steps: Steps[T], progress: Progress = unseen) -> T:
         while not results:
             progress(await finished(asyncio.get_running_loop().run_in_executor(None, advance)))
     return results[0]
-
-
-async def finished(work: asyncio.Future[T]) -> T:
-    """A thread cannot be cancelled, so a caller that is waits for it, and can then clear up after it."""
-    try:
-        return await asyncio.shield(work)
-    except asyncio.CancelledError:
-        while not work.done():
-            try:
-                await asyncio.wait([work])
-            except asyncio.CancelledError:
-                continue
-        work.exception()
-        raise

@@ -2,7 +2,7 @@
 
 import asyncio
 import statistics
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Container, Hashable
 from contextlib import suppress
 
@@ -13,6 +13,7 @@ from lidc_agent.backends.interface import Supply
 from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import monotonic
+from lidc_agent.host.recent import Recent
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.matching.ads import JobAd
 from lidc_agent.matching.preference import Candidate, best
@@ -48,7 +49,7 @@ class Reservations:
         self._calls = 0
         self._waits_s: deque[float] = deque(maxlen=REMEMBERED_WAITS)
         self._expiries: dict[Hashable, asyncio.TimerHandle] = {}
-        self._seen: OrderedDict[bytes, None] = OrderedDict()
+        self._seen: Recent[bytes, None] = Recent(REMEMBERED_DEMANDS)
         node.callee.serve(placement.RESERVE, self._reserve)
         node.callee.serve(placement.PROLONG, self._prolong)
         node.callee.serve(placement.RELEASE, self._released)
@@ -198,8 +199,6 @@ class Reservations:
         if demand.nonce in self._seen:
             raise Untrusted("the demand has been here before")
         self._seen[demand.nonce] = None
-        if len(self._seen) > REMEMBERED_DEMANDS:
-            self._seen.popitem(last=False)
 
     async def _forward(self, reserve: Reserve, demand: Demand) -> bytes | None:
         node, hops = self._node, min(reserve.hops, placement.MAX_HOPS)

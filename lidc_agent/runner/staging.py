@@ -12,6 +12,7 @@ from lidc_agent.backends.interface import Workspace
 from lidc_agent.channel.pipeline import Span
 from lidc_agent.errors import LidcError, NoRoom, Unreachable
 from lidc_agent.host.clock import monotonic
+from lidc_agent.host.tasks import side_by_side
 from lidc_agent.lake import files
 from lidc_agent.lake.exchange import Meter
 from lidc_agent.lake.permits import Right, right_of
@@ -78,8 +79,7 @@ class Staging:
                 meter.done_bytes = right.manifest.size_bytes
                 await asyncio.to_thread(check_file, app.offer, param, target.name, target)
 
-        takers = [asyncio.create_task(take_in_turn()) for _ in wanted[:AT_ONCE]]
-        try:
+        async with side_by_side(take_in_turn() for _ in wanted[:AT_ONCE]) as takers:
             while not all(taker.done() for taker in takers):
                 done, pending = await asyncio.wait(
                     takers, timeout=TELL_EVERY_S, return_when=asyncio.FIRST_EXCEPTION
@@ -88,10 +88,7 @@ class Staging:
                     taker.result()
                 if pending:
                     tell(_progress(meters, total), _moved(meters, began))
-        finally:
-            for taker in takers:
-                taker.cancel()
-            await asyncio.gather(*takers, return_exceptions=True)
+
         return _moved(meters, began)
 
     async def cache_outputs(self, home: Principal, workspace: Workspace, outputs: Listing) -> bool:

@@ -1,8 +1,8 @@
 """Finds the identity behind a signature, and checks it: chain, validity, schema and signature."""
 
-from collections import OrderedDict
 from collections.abc import Callable
 
+from lidc_agent.host.recent import Recent
 from lidc_agent.net.name import Name
 from lidc_agent.net.packet import Signature
 from lidc_agent.protocol.identity import Chain, Org
@@ -34,7 +34,7 @@ class Keyring:
         self._is_member = is_member
         self._stored = stored
         self._revoked = revoked
-        self._known: OrderedDict[Name, Identity] = OrderedDict()
+        self._known: Recent[Name, Identity] = Recent(MAX_IDENTITIES)
 
     def member(self, certs: Chain, now: float) -> Identity:
         identity = verify_chain(certs)
@@ -58,8 +58,6 @@ class Keyring:
         if identity.not_after >= self._known.get(identity.key_name, identity).not_after:
             self._known[identity.key_name] = identity
         self._known.move_to_end(identity.key_name)
-        if len(self._known) > MAX_IDENTITIES:
-            self._known.popitem(last=False)
 
     def _find(self, locator: Name) -> Identity:
         """A key locator names a certificate or, two components shorter, a key."""

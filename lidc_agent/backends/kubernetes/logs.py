@@ -10,6 +10,7 @@ from contextlib import suppress
 from lidc_agent.backends.interface import Workspace
 from lidc_agent.backends.kubernetes.api import Api
 from lidc_agent.backends.kubernetes.manifest import CONTAINER
+from lidc_agent.host.tasks import finished
 
 # A program may be quiet for days, so silence only means connecting again.
 SILENCE_S = 300.0
@@ -26,11 +27,8 @@ async def copy(api: Api, pod: str, workspace: Workspace, follow: bool) -> None:
         "GET", api.path("pods", f"{pod}/log"), query, SILENCE_S if follow else 30
     ) as response:
         async for chunk in response.content.iter_any():
-            writing = asyncio.ensure_future(asyncio.to_thread(copier.write, chunk))
-            try:
-                await asyncio.shield(writing)
-            finally:
-                await writing  # Also when cancelled, or it could write after the next copier has begun.
+            # Also when cancelled, or it could write after the next copier has begun.
+            await finished(asyncio.get_running_loop().run_in_executor(None, copier.write, chunk))
 
 
 class Copier:
