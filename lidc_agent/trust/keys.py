@@ -8,6 +8,7 @@ from cryptography.exceptions import InvalidSignature, InvalidTag, UnsupportedAlg
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import Host
@@ -90,8 +91,7 @@ class PrivateKey:
             if len(self._shared) >= _SHARED_SECRETS:
                 self._shared.clear()
             self._shared[other.der] = self.curve_key.exchange(ec.ECDH(), other.curve_key)
-        # HKDF-SHA256 for one block of output.
-        return hmac.digest(hmac.digest(salt, self._shared[other.der], "sha256"), purpose + b"\1", "sha256")
+        return HKDF(hashes.SHA256(), 32, salt, purpose).derive(self._shared[other.der])
 
 
 def _from_secret(secret: bytes) -> PrivateKey:
