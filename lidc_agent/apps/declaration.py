@@ -12,11 +12,12 @@ from lidc_agent.errors import LidcError, suggestion
 from lidc_agent.protocol.codec import Scalar, Text
 from lidc_agent.protocol.data import DataName
 from lidc_agent.protocol.offer import ACCESSION, FILE_TYPES, Param
+from lidc_agent.protocol.request import SETTINGS
 from lidc_agent.tomlfile import TomlFile
 
 MAX_PARAMS = 64
 # A request's flat name holds these beside the parameters.
-REQUEST_KEYS = ("app", "cpu", "mem", "disk", "gpu", "time", "retries", "lease")
+REQUEST_KEYS = ("app", *SETTINGS)
 
 _TYPES_WITH_KEY = {
     "accession": FILE_TYPES,

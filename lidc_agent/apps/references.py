@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from lidc_agent.errors import UsageError
-from lidc_agent.protocol.data import RESULTS, DataName, Manifest, path_problem
+from lidc_agent.protocol.data import JOBS, RESULTS, DataName, Manifest, path_problem
 from lidc_agent.protocol.lake import Reference
 from lidc_agent.protocol.offer import ACCESSION, FILE_TYPES, Offer, Param
 from lidc_agent.protocol.request import MAX_INPUT_FILES, check_job_id
@@ -65,5 +65,5 @@ def base_name(reference: Reference) -> str:
 def names(reference: Reference, manifest: Manifest) -> bool:
     if output := output_of(reference.name):
         parts = manifest.path.split("/", 4)  # jobs, the id, the attempt, RESULTS and the file.
-        return (parts[:2], parts[3:]) == (["jobs", output[0]], [RESULTS, *filter(None, output[1:])])
+        return (parts[:2], parts[3:]) == ([JOBS, output[0]], [RESULTS, *filter(None, output[1:])])
     return DataName.parse(reference.name).covers(manifest.name)

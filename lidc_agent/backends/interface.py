@@ -9,6 +9,9 @@ from lidc_agent.apps.definition import App
 from lidc_agent.protocol.placement import Outcome
 from lidc_agent.protocol.resources import Resources
 
+# What `cancel` has asked for, until it can be done.
+Wish = Literal["cancel", "withdraw"]
+
 
 @dataclass(frozen=True)
 class Workspace:

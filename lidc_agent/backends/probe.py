@@ -28,7 +28,7 @@ def why_not(app: App, wrapping: Wrapping) -> str | None:
         )
     name = "apptainer" if wrapping.uses_image(app) else program(app)
     path = (environment.agents_path() | dict(app.site.env))["PATH"]
-    if wrapping.sandbox and not wrapping.uses_image(app) and not shutil.which("bwrap", path=path):
+    if wrapping.uses_sandbox(app) and not shutil.which("bwrap", path=path):
         return "the sandbox needs bubblewrap; install it, or remove `sandbox` from lidc.toml"
     if wrapping.is_needed(app):
         with tempfile.TemporaryDirectory(prefix="lidc-probe-", ignore_cleanup_errors=True) as folder:
@@ -77,7 +77,7 @@ def _why_not_wrapped(name: str, task: Task, wrapping: Wrapping) -> str | None:
         return None
     cause = endings.setup_failure(name, step, status)
     if step == records.SETUP_NO_PROGRAM:
-        sandboxed = wrapping.sandbox and not wrapping.uses_image(app)
+        sandboxed = wrapping.uses_sandbox(app)
         return (
             f"{cause}, in the sandbox; if it is installed, add its folder to `binds` under [site]"
             if sandboxed

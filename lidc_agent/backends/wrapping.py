@@ -30,6 +30,9 @@ class Wrapping:
     def uses_image(self, app: App) -> bool:
         return self.apptainer and bool(app.site.image or app.image)
 
+    def uses_sandbox(self, app: App) -> bool:
+        return self.sandbox and not self.uses_image(app)
+
     def setup_of(self, app: App) -> tuple[str, ...]:
         return (*self.setup, *app.site.setup)
 
@@ -47,7 +50,7 @@ class Wrapping:
     def around(self, argv: Sequence[str], task: Task, progress: Path, dry_run: bool = False) -> list[str]:
         """Setup lines run inside the sandbox, but outside Apptainer, which they may have to load."""
         app, cpus, outside = task.app, task.resources.cpu, Workspace(task.workspace.root.absolute())
-        sandboxed = self.sandbox and not self.uses_image(app)
+        sandboxed = self.uses_sandbox(app)
         seen = INSIDE if sandboxed else outside
         env = environment.agents_path() | environment.variables(app.site, seen.tmp, cpus)
         if self.uses_image(app):

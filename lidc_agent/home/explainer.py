@@ -86,12 +86,12 @@ class Explainer:
             line.sizes[candidate.option].resources,
         )
         # What it shows to us alone is left out of the capacity that it gossips.
-        shapes = cluster.capacity.shapes if cluster and cluster.capacity else ()
+        capacity = cluster.capacity if cluster else None
         if candidate.free:
             room = "has room now"
         elif candidate.queue_wait_s is not None:
             room = "can queue it"
-        elif any(wanted.fits(shape.size) for shape in shapes):
+        elif capacity and capacity.could_fit(wanted):
             room = "is full now"
         else:
             room = "tells whether it has room only when asked for it"

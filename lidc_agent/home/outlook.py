@@ -110,9 +110,8 @@ class Outlook:
                 else None
             )
             transfer_s = lacking / self._rate(cluster) if lacking else 0.0
-            if (
-                sum(absent.values()) >= MEASURABLE_BYTES
-            ):  # It waits for, or shares the path with, what is on its way.
+            if sum(absent.values()) >= MEASURABLE_BYTES:
+                # It waits for, or shares the path with, what is on its way.
                 transfer_s += self._staging_s(cluster, staging)
             found[cluster, option] = Estimate(
                 0.0, lacking, transfer_s, run_s, forecast.runs if forecast else 0

@@ -128,16 +128,14 @@ class Contents:
                 await self.discard([number])
                 kind = NoRoom if error.errno in (ENOSPC, EDQUOT) else LidcError
                 raise kind(f"the lake of {self._me} cannot store it: {error.strerror}") from None
-            self._database.execute("UPDATE contents SET whole = 1 WHERE id = ? AND NOT whole", number)
-            return self._remember(Content(number, listing))
+            return self._mark_whole(number, listing)
 
     async def compose(self, account: Account, listing: Listing) -> Content:
         """From the files of stored contents that the account may read, and that the caller is `using`. Reads none."""
         digest = listing.digest
         async with self._receiving.turn((account.authority, digest)):
             number, _ = await self._claim(account, listing, digest)
-            self._database.execute("UPDATE contents SET whole = 1 WHERE id = ? AND NOT whole", number)
-            return self._remember(Content(number, listing))
+            return self._mark_whole(number, listing)
 
     def in_place(self, owner: Principal, listing: Listing, root: str) -> Content:
         authority, digest = f"{owner.uid}:{root}", listing.digest
@@ -260,6 +258,10 @@ class Contents:
         self._space.count(key, account.user, size)
         assert number
         return number
+
+    def _mark_whole(self, number: int, listing: Listing) -> Content:
+        self._database.execute("UPDATE contents SET whole = 1 WHERE id = ? AND NOT whole", number)
+        return self._remember(Content(number, listing))
 
     def _remember(self, content: Content) -> Content:
         self._loaded[content.id] = content

@@ -164,8 +164,7 @@ def _writer(draft: Draft) -> Generator[None, bytes, None]:
                     digest.update(part)
                     parts.append(part)
                     wanted -= len(part)
-                index = offset // CHUNK_BYTES * 32
-                if digest.digest() != entry.chunks[index : index + 32]:
+                if digest.digest() != entry.digest_at(offset):
                     raise Untrusted(
                         f"{entry.path or 'the file'} does not match its hash, so it has changed or is damaged"
                     )

@@ -105,12 +105,10 @@ def list_files(paths: Iterable[str], opener: Opener) -> Steps[Listing]:
 
 def good_chunks(entry: Entry, file: BinaryIO, verify: bool = True) -> Iterator[bytes]:
     """The file's chunks, up to the first that is not as listed."""
-    for index, offset in enumerate(range(0, entry.size_bytes, CHUNK_BYTES)):
+    for offset in range(0, entry.size_bytes, CHUNK_BYTES):
         size = min(CHUNK_BYTES, entry.size_bytes - offset)
         chunk = os.pread(file.fileno(), size, offset)
-        if len(chunk) < size or (
-            verify and sha256(chunk).digest() != entry.chunks[32 * index : 32 * index + 32]
-        ):
+        if len(chunk) < size or (verify and sha256(chunk).digest() != entry.digest_at(offset)):
             return
         yield chunk
 

@@ -97,7 +97,7 @@ class Public:
     async def _chunk(self, content: Content, number: int) -> bytes:
         """Checked, since we sign it, and a file that is published in place can change."""
         [entry], offset = content.listing.entries, number * CHUNK_BYTES
-        digest = entry.chunks[32 * number : 32 * (number + 1)]
+        digest = entry.digest_at(offset)
         async with self._reading.turn(None):
             if digest not in self._chunks:
                 chunk = await self._contents.reader(content)(

@@ -246,9 +246,8 @@ class View:
                 self._introduce(signer.principal.org, body.org)
             case Revocation() | Rotation():
                 self._declare(signer, body, held is None, now)
-                self._drop(
-                    record.key
-                )  # To the end: what its subject had signed until now must be read before it.
+                # To the end: what its subject had signed until now must be read before it.
+                self._drop(record.key)
             case Succession():
                 self.successions.add(record, body)
                 for cluster in (c for peer, c in self.clusters.items() if peer.org == signer.principal.org):

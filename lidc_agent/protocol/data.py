@@ -109,6 +109,11 @@ class Entry(Model, frozen=True, array_like=True, gc=False):
     chunks: bytes
     executable: bool = False
 
+    def digest_at(self, offset: int) -> bytes:
+        """Of the chunk that holds this byte."""
+        start = offset // CHUNK_BYTES * 32
+        return self.chunks[start : start + 32]
+
 
 class Listing(Model, frozen=True):
     """What a dataset holds, in order of path. A single file is one entry with an empty path."""

@@ -178,9 +178,8 @@ class Runner:
         if grant.epoch < self._node.view.successions.charge(home).epoch:
             raise Untrusted(f"{granter} has been restored from a backup, and the grant is from before that")
         if grant.instance not in (0, self._reservations.instance):
-            return (
-                Decision()
-            )  # It may have started, so it cannot be declined. The next roll call finds it lost.
+            # It may have started, so it cannot be declined. The next roll call finds it lost.
+            return Decision()
         try:
             work = examine(asked, home, self._node, self._offering, self._apps())
             self._staging.check_room(work, home)

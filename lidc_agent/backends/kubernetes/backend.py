@@ -6,13 +6,12 @@ import os
 import socket
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Literal
 
 from lidc_agent.apps.command import image_of, program
 from lidc_agent.apps.definition import App
 from lidc_agent.backends import containers, endings
 from lidc_agent.backends.hatch import FolderHatch
-from lidc_agent.backends.interface import Exit, Finding, Hatch, Supply, Task, Workspace
+from lidc_agent.backends.interface import Exit, Finding, Hatch, Supply, Task, Wish, Workspace
 from lidc_agent.backends.kubernetes import checkup, manifest, service
 from lidc_agent.backends.kubernetes.api import Api, ApiError
 from lidc_agent.backends.kubernetes.cluster import Cluster
@@ -45,7 +44,7 @@ class KubernetesBackend:
             *map(parse_duration, (schedule, options.pull_timeout, options.start_timeout))
         )
         self._following: dict[str, Following] = {}
-        self._wishes: dict[Workspace, Literal["cancel", "withdraw"]] = {}
+        self._wishes: dict[Workspace, Wish] = {}
         self._refusals: dict[Workspace, Exit] = {}
         # How an attempt ended if it turns out to have no Job, after a request that may have made one.
         self._doubts: dict[Workspace, Exit] = {}
@@ -135,7 +134,7 @@ class KubernetesBackend:
             del self._following[workspace.name]
 
     async def cancel(self, workspace: Workspace, unless_started: bool = False) -> None:
-        wish: Literal["cancel", "withdraw"] = "withdraw" if unless_started else "cancel"
+        wish: Wish = "withdraw" if unless_started else "cancel"
         if workspace in self._requests and not unless_started:
             self._requests[workspace].cancel()
         elif following := self._following.get(workspace.name):
@@ -194,9 +193,8 @@ def _prepare(task: Task) -> None:
     draft.replace(space.root / _PLAN)
     if app.stdout:
         (space.work / app.stdout).parent.mkdir(parents=True, exist_ok=True)
-    space.root.chmod(
-        0o711
-    )  # On NFS, the node's root is nobody, and must get through to mount what is inside.
+    # On NFS, the node's root is nobody, and must get through to mount what is inside.
+    space.root.chmod(0o711)
     if os.getuid() == 0:
         for folder in (space.inputs, space.work, space.tmp):
             for path in (folder, *folder.rglob("*")):

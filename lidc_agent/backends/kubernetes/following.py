@@ -6,10 +6,9 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from lidc_agent.backends import endings
-from lidc_agent.backends.interface import Exit, Workspace
+from lidc_agent.backends.interface import Exit, Wish, Workspace
 from lidc_agent.backends.kubernetes import logs, pods
 from lidc_agent.backends.kubernetes.api import Api, ApiError
 from lidc_agent.backends.kubernetes.manifest import ATTEMPT_LABEL, job_name
@@ -43,7 +42,7 @@ class Following:
         self._tasks = Tasks()
         self._news = asyncio.Event()
         self._pod: Pod | None = None
-        self._wish: Literal["cancel", "withdraw"] | None = None
+        self._wish: Wish | None = None
         # How it will have ended, once we have set out to end it.
         self._verdict: Exit | None = None
         self._since: dict[str, float] = {}
@@ -54,7 +53,7 @@ class Following:
         self._pod = pod
         self._news.set()
 
-    def wish(self, wish: Literal["cancel", "withdraw"]) -> None:
+    def wish(self, wish: Wish) -> None:
         self._wish = "cancel" if self._wish == "cancel" else wish
         self._news.set()
 

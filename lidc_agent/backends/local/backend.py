@@ -96,13 +96,13 @@ class LocalBackend:
             ran_s = endings.between(root / records.STARTED, root / records.ENDING)
             return replace(reasons.explain(plan, ending), ran_s=ran_s)
         if error := self._launch_errors.pop(workspace, None):
-            return Exit("lost", f"the job could not be launched: {error}; tell the cluster's admin")
+            return endings.for_the_admin(f"the job could not be launched: {error}")
         if plan:
             leader = records.read(str(root / records.LEADER), Leader)
             await asyncio.to_thread(tree.end, lambda: tree.marked(plan.tmp, leader))
         if has_started:
             return Exit("lost", "the job's supervisor was killed, or its machine restarted, while it ran")
-        return Exit("lost", "the job was interrupted while being launched, and left no result")
+        return endings.NO_TRACE
 
     async def cancel(self, workspace: Workspace, unless_started: bool = False) -> None:
         if unless_started:

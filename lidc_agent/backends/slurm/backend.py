@@ -10,7 +10,7 @@ from typing import Literal
 from lidc_agent.apps.definition import App
 from lidc_agent.backends import endings, machine, probe
 from lidc_agent.backends.hatch import FolderHatch
-from lidc_agent.backends.interface import Exit, Finding, Hatch, Node, Supply, Task, Workspace
+from lidc_agent.backends.interface import Exit, Finding, Hatch, Node, Supply, Task, Wish, Workspace
 from lidc_agent.backends.options import SlurmOptions
 from lidc_agent.backends.slurm import batch, commands
 from lidc_agent.backends.slurm.commands import Listed
@@ -43,7 +43,7 @@ class SlurmBackend:
         self._partitions = tuple((options.partition or "").replace(",", " ").split())
         self._poller = Poller(self._partitions, parse_duration(options.poll))
         self._tasks = Tasks()
-        self._wishes: dict[Workspace, Literal["cancel", "withdraw"]] = {}
+        self._wishes: dict[Workspace, Wish] = {}
         self._refusals: dict[Workspace, Exit] = {}
 
     def attributes(self) -> Mapping[str, str]:
