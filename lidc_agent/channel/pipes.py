@@ -157,10 +157,8 @@ class Pipe:
         while not self.ended.done() and (waiting := self._sent - self._received) < WINDOW:
             if not (self._unsent or self._ending or waiting < self._polls):
                 return
-            piece, last = (
-                self._unsent[:NARROW_PIECE_BYTES],
-                self._ending and len(self._unsent) <= NARROW_PIECE_BYTES,
-            )
+            piece = self._unsent[:NARROW_PIECE_BYTES]
+            last = self._ending and len(self._unsent) <= NARROW_PIECE_BYTES
             del self._unsent[:NARROW_PIECE_BYTES]
             self._ending &= not last
             flags = _END * last | _BUSY * bool(self._is_busy())
@@ -169,10 +167,8 @@ class Pipe:
             self._sent += 1
 
     async def _exchange(self, number: int, sealed: bytes) -> None:
-        interest, began = (
-            unsigned_interest(self._name + names.numbered(names.SEQUENCE, number), sealed),
-            monotonic(),
-        )
+        interest = unsigned_interest(self._name + names.numbered(names.SEQUENCE, number), sealed)
+        began = monotonic()
         for tries in count():
             try:
                 data = await self._express(interest)

@@ -63,10 +63,8 @@ class Copier:
                 uploads = await self._node.call(
                     self.standby, recovery.COPY_UPLOADS, OfJob(job.id), timeout_s=2
                 )
-                status, problem = (
-                    replace(status, copying=not (uploads.done or uploads.problem)),
-                    uploads.problem,
-                )
+                status = replace(status, copying=not (uploads.done or uploads.problem))
+                problem = uploads.problem
             except LidcError as error:
                 problem = str(error)
         if not problem:

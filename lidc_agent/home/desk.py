@@ -174,10 +174,8 @@ class Desk:
         offset = position.offset if position.attempt == number else 0
         if (stored := self._lake.store.version(job.log)) is None:
             raise LidcError(f"the log of job {job.id} has been removed")
-        whole, read = (
-            stored.manifest.size_bytes,
-            self._lake.contents.reader(await self._lake.contents.load(stored.content)),
-        )
+        whole = stored.manifest.size_bytes
+        read = self._lake.contents.reader(await self._lake.contents.load(stored.content))
         size = max(0, min(jobs.LOG_PAGE_BYTES, whole - offset))
         return LogPage(number, await read(offset, size), job.final and offset + size >= whole)
 

@@ -81,10 +81,8 @@ class Explainer:
         return tuple(verdicts)
 
     def _prospect(self, line: Line, candidate: Candidate) -> str:
-        cluster, wanted = (
-            self._node.view.clusters.get(candidate.cluster),
-            line.sizes[candidate.option].resources,
-        )
+        cluster = self._node.view.clusters.get(candidate.cluster)
+        wanted = line.sizes[candidate.option].resources
         # What it shows to us alone is left out of the capacity that it gossips.
         capacity = cluster.capacity if cluster else None
         if candidate.free:

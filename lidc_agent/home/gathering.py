@@ -161,10 +161,8 @@ class Gatherer:
 
     def _grant(self, job: Job, muster: _Muster) -> None:
         node, names, now = self._node, tuple(map(str, muster.members)), self._node.host.now()
-        home, key = (
-            node.view.successions.home_of(job.id, node.me.org) or node.me,
-            Identity.claimed(job.proof.certs).key,
-        )
+        home = node.view.successions.home_of(job.id, node.me.org) or node.me
+        key = Identity.claimed(job.proof.certs).key
         parts = []
         for index, peer in enumerate(muster.members):
             part = Part(job.id, job.base + job.grants + 1, index, names)

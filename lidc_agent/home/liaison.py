@@ -193,10 +193,8 @@ class Liaison:
     async def _collect(self, job: Job, attempt: Attempt, ending: Ending) -> None:
         """A job is Completed only when its results are here. The runner reports again until they are."""
         runner, outputs, done, told_at = attempt.runner, ending.outputs, 0, monotonic()
-        bringing, total = (
-            f"ended on {runner}; bringing its results home",
-            outputs.size_bytes if outputs else 0,
-        )
+        bringing = f"ended on {runner}; bringing its results home"
+        total = outputs.size_bytes if outputs else 0
 
         def progress(size_bytes: int) -> None:
             nonlocal done, told_at

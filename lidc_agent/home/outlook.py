@@ -95,10 +95,8 @@ class Outlook:
         inputs = {r.manifest.digest: (r.manifest.size_bytes, self._lake.holders.of(r)) for r in job.rights}
         forecast, sizes, found = self._forecast(self._app(job)), _sizes(job), {}
         for cluster, option in spots:
-            size, absent = (
-                job.sizes[option],
-                {d: n for d, (n, holders) in inputs.items() if cluster not in holders},
-            )
+            size = job.sizes[option]
+            absent = {d: n for d, (n, holders) in inputs.items() if cluster not in holders}
             outs = self._out.get(cluster, {}).items() if absent else ()
             staging = [out for other, out in outs if not out.started and other != job.id]
             lacking = sum(
@@ -196,10 +194,8 @@ class Outlook:
         staging_s = self._staging_s(cluster, [out for out in outs if not out.started])
         for out in outs:
             if size.resources.fits(out.resources) and (forecast := self._forecast(out.app)):
-                run_s, since_s = (
-                    forecast.run_s(cluster.uid, out.sizes, out.resources),
-                    self._node.host.now() - out.since,
-                )
+                run_s = forecast.run_s(cluster.uid, out.sizes, out.resources)
+                since_s = self._node.host.now() - out.since
                 ends.append(abs(run_s - since_s) if out.started else run_s + staging_s)
         return ends
 

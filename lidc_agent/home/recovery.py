@@ -137,10 +137,8 @@ class Recovery:
         key, size, now = grant.attempt, Size(grant.resources, grant.runtime_s), self._node.host.now()
         if not self._records.get(key.job):
             user, interest, body = open_proof(grant.request, SUBMIT, COMPUTE, self._node.view.keyring, now)
-            request, told = (
-                read_request(interest.name, body),
-                Note(now, "its record was made anew from a grant"),
-            )
+            request = read_request(interest.name, body)
+            told = Note(now, "its record was made anew from a grant")
             job = Job(
                 key.job, user.principal, request, grant.request, (size,), grant.inputs, now, history=(told,)
             )

@@ -139,10 +139,8 @@ class Results:
         view, book = self._node.view, self._policies()
         if maker not in view.clusters or view.has_barred(maker):
             return False
-        seen, ads = (
-            self._descriptions.last_known(view.clusters[maker]),
-            ads_of(job.owner, job.request, job.sizes, job.rules, view, book),
-        )
+        seen = self._descriptions.last_known(view.clusters[maker])
+        ads = ads_of(job.owner, job.request, job.sizes, job.rules, view, book)
         guards = book(maker.org).guards
         return bool(guards) and any(would_send(ad, seen, guards) for ad in ads)
 

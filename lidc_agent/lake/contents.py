@@ -302,10 +302,8 @@ class Contents:
             left -= size
 
     async def _delete(self, number: int) -> None:
-        execute, query = (
-            self._database.execute,
-            "SELECT authority, org, user, size FROM contents WHERE id = ? AND NOT keepers",
-        )
+        execute = self._database.execute
+        query = "SELECT authority, org, user, size FROM contents WHERE id = ? AND NOT keepers"
         if number in self._in_use or not (row := execute(query, number).fetchone()):
             return
         execute("UPDATE contents SET whole = 0 WHERE id = ?", number)

@@ -184,11 +184,9 @@ class Finder:
 
     def _named(self, proof: Proof, user: Principal, agent: Principal) -> set[str]:
         """What the user has just asked that agent to read."""
-        keyring, now, name = (
-            self._node.view.keyring,
-            self._node.host.now(),
-            parse_interest(proof.interest).name,
-        )
+        keyring = self._node.view.keyring
+        now = self._node.host.now()
+        name = parse_interest(proof.interest).name
         if name[: len(COMPUTE)] == COMPUTE:
             signer, interest, submission = open_proof(proof, SUBMIT, COMPUTE, keyring, now)
             params = read_request(name, submission).params if submission.home in ("", agent.uid) else {}
@@ -196,10 +194,8 @@ class Finder:
             signed_at = submission.expires_at and submission.expires_at - WINDOW_S
         else:
             signer, interest, opened = open_proof(proof, lake.OPEN, call_prefix(agent), keyring, now)
-            names, signed_at = (
-                {opened.name} if name[-2] in generic(lake.OPEN.verb, lake.PIN.verb) else set(),
-                None,
-            )
+            names = {opened.name} if name[-2] in generic(lake.OPEN.verb, lake.PIN.verb) else set()
+            signed_at = None
         assert interest.signature
         if (
             signer.principal != user

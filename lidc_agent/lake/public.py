@@ -88,10 +88,8 @@ class Public:
             number, offset = divmod(at, CHUNK_BYTES)
             pieces.append((await self._chunk(content, number))[offset : offset + end - at])
             at += len(pieces[-1])
-        name, final = (
-            versioned + names.numbered(names.SEGMENT, wanted.segment),
-            names.numbered(names.SEGMENT, last),
-        )
+        name = versioned + names.numbered(names.SEGMENT, wanted.segment)
+        final = names.numbered(names.SEGMENT, last)
         return make_data(name, b"".join(pieces), node.credential, final, SEGMENT_FRESH_MS)
 
     async def _chunk(self, content: Content, number: int) -> bytes:

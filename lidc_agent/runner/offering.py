@@ -69,10 +69,8 @@ class Offering:
         node, profile, terms = self._node, self._profile(), self._terms(job.home.org)
         if terms.gate and not whole:
             terms = replace(terms, gate=Gate(terms.gate.apps))
-        home, job = (
-            node.view.clusters.get(job.home),
-            dataclasses.replace(job, group=node.view.layout.groups.get(job.home)),
-        )
+        home = node.view.clusters.get(job.home)
+        job = dataclasses.replace(job, group=node.view.layout.groups.get(job.home))
         minute = minute_of_week(node.host.now(), profile.utc_offset_s)
         found = match(
             job,

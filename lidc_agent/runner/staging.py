@@ -63,11 +63,9 @@ class Staging:
             for typed, wires in attempt.work.inputs.items()
             for index, wire in enumerate(wires)
         ]
-        left, total, began = (
-            iter(wanted),
-            sum(right.manifest.size_bytes for _, right, _ in wanted),
-            monotonic(),
-        )
+        left = iter(wanted)
+        total = sum(right.manifest.size_bytes for _, right, _ in wanted)
+        began = monotonic()
 
         meters = [meter for *_, meter in wanted]
 

@@ -68,10 +68,8 @@ def estimates(tags: Sequence[str], places: Sequence[Place | None]) -> tuple[Numb
         measured[[columns[tag] for tag in times], row] = list(times.values())
     for row, times in enumerate(known):
         if times:
-            mine, theirs = (
-                np.array(list(times.values()))[:, None],
-                measured[[columns[tag] for tag in times], row:],
-            )
+            mine = np.array(list(times.values()))[:, None]
+            theirs = measured[[columns[tag] for tag in times], row:]
             gaps = np.sort(np.nan_to_num(np.abs(theirs - mine), nan=-1), axis=0)
             least = np.where((gaps >= 0).sum(axis=0) > 3, gaps[max(-2, -len(gaps))], gaps[-1])
             found[row, row:] = found[row:, row] = np.minimum(np.fmin.reduce(theirs + mine), 1.5 * least + 1)

@@ -36,11 +36,9 @@ def multipliers(gains: Numbers, weights: Numbers, floors: Numbers, size: int) ->
         entering = order[flipped]
         raised[order[:flipped]] ^= True
         raised[entering], raised[basis[row]] = False, values[row] > 0 and upper[basis[row]] == 1
-        pivot, pivot_right, column = (
-            table[row] / table[row, entering],
-            right[row] / table[row, entering],
-            table[:, entering].copy(),
-        )
+        pivot = table[row] / table[row, entering]
+        pivot_right = right[row] / table[row, entering]
+        column = table[:, entering].copy()
         table -= np.outer(column, pivot)
         right -= column * pivot_right
         costs -= costs[entering] * pivot

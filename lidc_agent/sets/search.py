@@ -89,10 +89,8 @@ class Search:
             if found is None:
                 yield None
             elif all(row.value(found) >= row.floor for row in (self._rank, *self._conditions)):
-                self._best, self._rank = (
-                    found.tolist(),
-                    replace(self._rank, floor=self._rank.value(found) + self._step),
-                )
+                self._best = found.tolist()
+                self._rank = replace(self._rank, floor=self._rank.value(found) + self._step)
             if bound < self._rank.floor:
                 return
             tree.floors[-1] = self._rank.floor

@@ -24,11 +24,9 @@ def serve(channel_fd: int) -> None:
     """Each byte from the agent comes with an attempt's open workspace and FIFOs."""
     _reset_signals()
     gc.freeze()  # A collection in a child would copy every page that it shares with us.
-    channel, selector, idle = (
-        socket.socket(fileno=channel_fd),
-        selectors.PollSelector(),
-        list[socket.socket](),
-    )
+    channel = socket.socket(fileno=channel_fd)
+    selector = selectors.PollSelector()
+    idle = list[socket.socket]()
     selector.register(channel, selectors.EVENT_READ, channel)
 
     def let_go(supervisor: socket.socket) -> None:
