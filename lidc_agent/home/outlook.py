@@ -3,12 +3,12 @@
 import dataclasses
 import math
 import statistics
-from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from lidc_agent.home.job import Attempt, Estimate, Job, Size
-from lidc_agent.home.queue import Line, Spot
+from lidc_agent.home.lines import Line, Spot
+from lidc_agent.host.recent import Recent
 from lidc_agent.host.storage import Database
 from lidc_agent.lake.service import Lake
 from lidc_agent.matching.forecast import Forecast, Run
@@ -44,7 +44,7 @@ class Outlook:
         self._lake = lake
         self._rates: dict[str, float] = dict(database.execute("SELECT cluster, bytes_per_s FROM rates"))
         # With the number of runs that have come since each was made.
-        self._forecasts: OrderedDict[str, tuple[Forecast | None, int]] = OrderedDict()
+        self._forecasts: Recent[str, tuple[Forecast | None, int]] = Recent(KEPT_APPS)
         self._out: dict[Principal, dict[str, _Out]] = {}
         self._at: dict[str, Principal] = {}
 
@@ -95,10 +95,8 @@ class Outlook:
         inputs = {r.manifest.digest: (r.manifest.size_bytes, self._lake.holders.of(r)) for r in job.rights}
         forecast, sizes, found = self._forecast(self._app(job)), _sizes(job), {}
         for cluster, option in spots:
-            size, absent = (
-                job.sizes[option],
-                {d: n for d, (n, holders) in inputs.items() if cluster not in holders},
-            )
+            size = job.sizes[option]
+            absent = {d: n for d, (n, holders) in inputs.items() if cluster not in holders}
             outs = self._out.get(cluster, {}).items() if absent else ()
             staging = [out for other, out in outs if not out.started and other != job.id]
             lacking = sum(
@@ -110,9 +108,8 @@ class Outlook:
                 else None
             )
             transfer_s = lacking / self._rate(cluster) if lacking else 0.0
-            if (
-                sum(absent.values()) >= MEASURABLE_BYTES
-            ):  # It waits for, or shares the path with, what is on its way.
+            if sum(absent.values()) >= MEASURABLE_BYTES:
+                # It waits for, or shares the path with, what is on its way.
                 transfer_s += self._staging_s(cluster, staging)
             found[cluster, option] = Estimate(
                 0.0, lacking, transfer_s, run_s, forecast.runs if forecast else 0
@@ -147,7 +144,7 @@ class Outlook:
         }
         if roomy and not line.queued_at:
             finish_s, rank = min(c.finish_s for c in roomy.values()), max(c.rank for c in roomy.values())
-            full = timed.keys() - roomy.keys() | {spot for spot, r in line.refusals.items() if r.refusal.busy}
+            full = timed.keys() - roomy.keys() | set(filter(line.is_busy, line.refusals))
             better = {
                 spot: found
                 for spot, found in estimates.items()
@@ -197,10 +194,8 @@ class Outlook:
         staging_s = self._staging_s(cluster, [out for out in outs if not out.started])
         for out in outs:
             if size.resources.fits(out.resources) and (forecast := self._forecast(out.app)):
-                run_s, since_s = (
-                    forecast.run_s(cluster.uid, out.sizes, out.resources),
-                    self._node.host.now() - out.since,
-                )
+                run_s = forecast.run_s(cluster.uid, out.sizes, out.resources)
+                since_s = self._node.host.now() - out.since
                 ends.append(abs(run_s - since_s) if out.started else run_s + staging_s)
         return ends
 
@@ -217,8 +212,6 @@ class Outlook:
             rows = self._database.execute("SELECT body FROM runs WHERE app = ? ORDER BY number", app)
             runs = [decode(body, Run) for (body,) in rows]
             self._forecasts[app] = Forecast(runs) if runs else None, 0
-            if len(self._forecasts) > KEPT_APPS:
-                self._forecasts.popitem(last=False)
         return self._forecasts[app][0]
 
 

@@ -12,9 +12,10 @@ from lidc_agent.errors import LidcError, Unreachable, Unwritable
 from lidc_agent.home.authority import Authority
 from lidc_agent.home.batches import Batches
 from lidc_agent.home.copies import Copies
+from lidc_agent.home.events import Found, Recovered, Unfound
 from lidc_agent.home.inputs import Inputs
 from lidc_agent.home.job import Attempt, Job, Size
-from lidc_agent.home.lifecycle import Found, Recovered, Unfound, step
+from lidc_agent.home.lifecycle import step
 from lidc_agent.home.records import Records
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.storage import Database
@@ -136,10 +137,8 @@ class Recovery:
         key, size, now = grant.attempt, Size(grant.resources, grant.runtime_s), self._node.host.now()
         if not self._records.get(key.job):
             user, interest, body = open_proof(grant.request, SUBMIT, COMPUTE, self._node.view.keyring, now)
-            request, told = (
-                read_request(interest.name, body),
-                Note(now, "its record was made anew from a grant"),
-            )
+            request = read_request(interest.name, body)
+            told = Note(now, "its record was made anew from a grant")
             job = Job(
                 key.job, user.principal, request, grant.request, (size,), grant.inputs, now, history=(told,)
             )

@@ -9,12 +9,14 @@ from lidc_agent.errors import Unwritable
 from lidc_agent.folder.layout import Folder
 from lidc_agent.home.authority import Authority
 from lidc_agent.home.batches import Batches
+from lidc_agent.home.callbacks import CallBacks
 from lidc_agent.home.census import Census, Holdup
 from lidc_agent.home.collecting import Collector
 from lidc_agent.home.copier import Copier
 from lidc_agent.home.copies import Copies
 from lidc_agent.home.descriptions import Descriptions
 from lidc_agent.home.desk import Desk
+from lidc_agent.home.events import Cancelled
 from lidc_agent.home.explainer import Explainer
 from lidc_agent.home.gangs import Gangs
 from lidc_agent.home.inputs import Inputs
@@ -22,7 +24,7 @@ from lidc_agent.home.intake import Intake
 from lidc_agent.home.job import Job
 from lidc_agent.home.leases import Leases
 from lidc_agent.home.liaison import Liaison
-from lidc_agent.home.lifecycle import Action, Cancelled, actions
+from lidc_agent.home.lifecycle import Action, actions
 from lidc_agent.home.outlook import Outlook
 from lidc_agent.home.placer import Placer
 from lidc_agent.home.records import Records
@@ -70,6 +72,7 @@ class Home:
         self._inputs = inputs = Inputs(node, records, batches, lake)
         self._results = results = Results(node, database, records, descriptions, lake, policies)
         self._placer = placer = Placer(node, records, descriptions, outlook, inputs.problem, policies)
+        self._call_backs = CallBacks(node, placer)
         self._leases = leases = Leases(node, records)
         self._recovery = recovery = Recovery(
             node, database, records, authority, copies, batches, inputs, policies
@@ -101,7 +104,7 @@ class Home:
             stand_in,
             witness,
         )
-        placer.offers.status_of, self._gangs = statuses.brief, Gangs(records, lake)
+        placer.frameworks.status_of, self._gangs = statuses.brief, Gangs(records, lake)
         self._deciding = self._gangs, inputs, placer, liaison, leases, recovery, copier
         self._serving = descriptions, copies, stand_in
         recovery.after_restore()
@@ -166,7 +169,7 @@ class Home:
         return would_send(job, self.descriptions.public(self._node.view.clusters[me]), ())
 
     def _follow(self, job: Job) -> None:
-        self._placer.count(job)
+        self._call_backs.follow(job)
         self.census.follow(job)
         self.outlook.follow(job)
         self._inputs.follow(job)
@@ -175,7 +178,7 @@ class Home:
         self._recovery.follow(job)
         self._liaison.follow(job)
         self._gangs.follow(job)
-        self._placer.offers.follow(job)
+        self._placer.frameworks.follow(job)
         self._place(job)
         self.copier.send()
         for twin in filter(None, map(self.records.get, twins)):

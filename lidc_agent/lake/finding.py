@@ -8,6 +8,7 @@ from lidc_agent.channel.caller import call_prefix
 from lidc_agent.errors import LidcError, Unreachable, suggestion
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.storage import Database
+from lidc_agent.host.tasks import side_by_side
 from lidc_agent.lake import permits
 from lidc_agent.lake.holders import Holders
 from lidc_agent.lake.permits import Right
@@ -117,17 +118,13 @@ class Finder:
                             found[reference] = self._taken(kept, reference, keeper, user)
             silent.discard(keeper)
 
-        asking = [asyncio.create_task(ask(keeper)) for keeper in filter(view.is_usable, keepers)]
-        try:
+        async with side_by_side(map(ask, filter(view.is_usable, keepers))) as asking:
             pending, until = set(asking), monotonic() + FIND_S
             while pending and len(found) < len(references) and monotonic() < until:
                 _, pending = await asyncio.wait(
                     pending, timeout=until - monotonic() + 0.001, return_when=asyncio.FIRST_COMPLETED
                 )
-        finally:
-            for task in asking:
-                task.cancel()
-            await asyncio.gather(*asking, return_exceptions=True)
+
         with self._database.transaction():
             settled = {r: self._settled(r, found.get(r), user, silent) for r in references}
         if missing := [reference for reference, right in settled.items() if right is None]:
@@ -187,11 +184,9 @@ class Finder:
 
     def _named(self, proof: Proof, user: Principal, agent: Principal) -> set[str]:
         """What the user has just asked that agent to read."""
-        keyring, now, name = (
-            self._node.view.keyring,
-            self._node.host.now(),
-            parse_interest(proof.interest).name,
-        )
+        keyring = self._node.view.keyring
+        now = self._node.host.now()
+        name = parse_interest(proof.interest).name
         if name[: len(COMPUTE)] == COMPUTE:
             signer, interest, submission = open_proof(proof, SUBMIT, COMPUTE, keyring, now)
             params = read_request(name, submission).params if submission.home in ("", agent.uid) else {}
@@ -199,10 +194,8 @@ class Finder:
             signed_at = submission.expires_at and submission.expires_at - WINDOW_S
         else:
             signer, interest, opened = open_proof(proof, lake.OPEN, call_prefix(agent), keyring, now)
-            names, signed_at = (
-                {opened.name} if name[-2] in generic(lake.OPEN.verb, lake.PIN.verb) else set(),
-                None,
-            )
+            names = {opened.name} if name[-2] in generic(lake.OPEN.verb, lake.PIN.verb) else set()
+            signed_at = None
         assert interest.signature
         if (
             signer.principal != user
