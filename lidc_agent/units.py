@@ -65,11 +65,11 @@ def parse_duration(text: str) -> int:
     return seconds
 
 
-def parse_ms(text: str) -> float:
+def parse_ms(text: str, what: str) -> float:
     """Return the milliseconds in `20ms`, `500us` or `1.5s`."""
     found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?|\.\d+)\s*(us|ms|s)", str(text).strip().lower())
     if not (found and float(found[1])):
-        raise UsageError(f"{str(text)[:40]!r} is not a time above zero with a unit, such as 10ms")
+        raise UsageError(f"{what}: {str(text)[:40]!r} is not a time above zero with a unit, such as 10ms")
     return float(found[1]) * UNITS_MS[found[2]]
 
 

@@ -60,7 +60,10 @@ def find(
         raise UsageError("say how many clusters, as in --count 3 or --count 2..5")
     if (app and matrix) or (unit and not matrix):
         raise UsageError("--unit goes with --matrix, and --app does not")
-    query, timeout_s = typed_query(count, all_of(such_that), rank, within, apart), parse_ms(timeout) / 1000
+    query, timeout_s = (
+        typed_query(count, all_of(such_that), rank, within, apart),
+        parse_ms(timeout, "--timeout") / 1000,
+    )
     submitting.check_limits(request := typed_request(app or "any", None, {}, all_of(require), None, None))
 
     async def live(session: Session) -> finding.Found:

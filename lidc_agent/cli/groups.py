@@ -43,7 +43,7 @@ def groups(
         raise UsageError(
             "--unit and --method go with --matrix; live agents measure too few pairs for the others"
         )
-    within_ms = None if within is None else parse_ms(within)
+    within_ms = None if within is None else parse_ms(within, "--within")
     tree, roles = (_of_matrix(matrix, unit, within_ms, method, beta), {}) if matrix else _live(within_ms)
     if as_json:
         flat = {"groups": [_members(group) for zone in tree for group in zone]}

@@ -90,7 +90,10 @@ def typed_query(
         raise UsageError("a set's clusters are either within a time or apart by one; give one of the two")
     read_conditions(such_that or "")
     read_rank(rank or "")
-    within_ms, apart_ms = (None if text is None else parse_ms(text) for text in (within, apart))
+    within_ms, apart_ms = (
+        None if text is None else parse_ms(text, what)
+        for what, text in (("within", within), ("apart", apart))
+    )
     return SetQuery(least, most, such_that or "", rank or "", within_ms, apart_ms)
 
 

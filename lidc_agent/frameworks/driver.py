@@ -112,7 +112,13 @@ class Driver:
                 self._unfit.clear()
                 raise LidcError(refusal)
             await asyncio.sleep(2)
-        return await submitting.send(session, self._narrowed())
+        sending = asyncio.create_task(submitting.send(session, self._narrowed()))
+        try:
+            return await asyncio.shield(sending)
+        except asyncio.CancelledError:  # The home may have taken it all the same.
+            with suppress(LidcError):
+                await following.cancel(session, (await sending).id)
+            raise
 
     def _narrowed(self) -> Request:
         rules = [f"({self._request.require})"] * bool(self._request.require)

@@ -10,7 +10,6 @@ from lidc_agent.folder.layout import Folder
 from lidc_agent.home.authority import Authority
 from lidc_agent.home.batches import Batches
 from lidc_agent.home.callbacks import CallBacks
-from lidc_agent.home.census import Census, Holdup
 from lidc_agent.home.collecting import Collector
 from lidc_agent.home.copier import Copier
 from lidc_agent.home.copies import Copies
@@ -19,6 +18,7 @@ from lidc_agent.home.desk import Desk
 from lidc_agent.home.events import Cancelled
 from lidc_agent.home.explainer import Explainer
 from lidc_agent.home.gangs import Gangs
+from lidc_agent.home.holdups import Holdup, Tally
 from lidc_agent.home.inputs import Inputs
 from lidc_agent.home.intake import Intake
 from lidc_agent.home.job import Job
@@ -66,7 +66,7 @@ class Home:
         self.authority = authority = Authority(node, database)
         self.records = records = Records(database, lake.store, node.audit, node.host)
         self.descriptions = descriptions = Descriptions(node, policies)
-        self.census = Census(node.view)
+        self.tally = Tally(node.view)
         self.outlook = outlook = Outlook(node, database, lake)
         batches, copies = Batches(node, database, records, lake), Copies(node, database, lake)
         self._inputs = inputs = Inputs(node, records, batches, lake)
@@ -131,7 +131,7 @@ class Home:
         return self._leases.runners()
 
     def holdups(self) -> list[Holdup]:
-        return self.census.holdups(self._placer.lines())
+        return self.tally.of(self._placer.lines())
 
     def cancel_all(self, reason: str) -> None:
         for job_id in self.records.unsettled_ids():
@@ -170,7 +170,7 @@ class Home:
 
     def _follow(self, job: Job) -> None:
         self._call_backs.follow(job)
-        self.census.follow(job)
+        self.tally.follow(job)
         self.outlook.follow(job)
         self._inputs.follow(job)
         twins = self._results.follow(job)

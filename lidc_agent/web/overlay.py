@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import lru_cache
 
 from lidc_agent.grouping.survey import estimate
-from lidc_agent.home.census import PASSING, Cause
+from lidc_agent.home.holdups import PASSING, Cause
 from lidc_agent.host.clock import monotonic
 from lidc_agent.matching.usage import Usage
 from lidc_agent.overlay.layout import Layout, tag
@@ -124,7 +124,7 @@ class OverlayRoutes:
             home.records.count("Pending"),
             home.records.count("Running"),
             holdups,
-            {str(runner): count for runner, count in home.census.granted().items()},
+            {str(runner): count for runner, count in home.tally.granted().items()},
             [
                 models.Load(org, len(each), _amounts(sum(each, Resources())))
                 for org, each in sorted(held.items())

@@ -55,13 +55,13 @@ def test_a_job_gets_its_input_whole_though_the_runner_is_killed_while_it_comes(s
     sites.connect(a, b)
     (tmp_path / "in").write_bytes(content := os.urandom(MIB) * 400)
     job = a.lidc("submit", "sum", "input=in", "--retries", 0).stdout.strip()
-    eventually(lambda: any(tree_sizes(b.dir / "lake")))
+    eventually(lambda: any(tree_sizes(b.dir / "lake/incoming") + tree_sizes(b.dir / "lake/blobs")))
     b.stop(kill=True)
     b.start()
     a.lidc("wait", job)
     a.lidc("fetch", job, "--out", "out")
     assert (tmp_path / "out/sum").read_text().split()[0] == hashlib.sha256(content).hexdigest()
-    assert tree_sizes(b.dir / "lake") == [len(content)]
+    assert (tree_sizes(b.dir / "lake/blobs"), tree_sizes(b.dir / "lake/incoming")) == ([len(content)], [])
 
 
 def tree_sizes(root):

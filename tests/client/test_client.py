@@ -12,8 +12,13 @@ def test_the_public_names_are_these_and_no_more():
     assert sorted(getattr(lidc_agent, name).__name__ for name in lidc_agent.__all__) == [
         "AsyncClient",
         "Client",
+        "Found",
+        "Framework",
         "Job",
         "LidcError",
+        "Offer",
+        "Pool",
+        "Update",
     ]
 
 

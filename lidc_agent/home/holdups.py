@@ -30,7 +30,7 @@ class Holdup:
     clusters: frozenset[Principal] = frozenset()
 
 
-class Census:
+class Tally:
     def __init__(self, view: View) -> None:
         self._view = view
         # The jobs that are granted, or that await inputs: app, submission and runner.
@@ -46,7 +46,7 @@ class Census:
         """By runner."""
         return Counter(runner for _, _, runner in self._others.values() if runner)
 
-    def holdups(self, lines: Iterable[Line]) -> list[Holdup]:
+    def of(self, lines: Iterable[Line]) -> list[Holdup]:
         """One for each cause and app."""
         merged: dict[tuple[Cause, str], Holdup] = {}
         for one in self._each(lines):

@@ -30,7 +30,7 @@ async def test_each_cause_is_told_as_it_comes_and_goes(world):
     await told(silent=1, down=2)
     for job in jobs:
         await client.cancel(job)
-    assert (holdups(home), home.agent.home.census.granted()) == ({}, {})
+    assert (holdups(home), home.agent.home.tally.granted()) == ({}, {})
 
 
 async def test_a_job_in_a_clusters_queue_is_counted_once_and_one_whose_app_has_gone_is_stuck(world):
