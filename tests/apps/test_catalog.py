@@ -45,6 +45,7 @@ def test_no_shipped_app_claims_a_version():
         "Magic-BLAST",
         "compress",
         "container",
+        "python",
         "script",
     }
 

@@ -13,11 +13,11 @@ from lidc_agent.home.desk import Desk
 from lidc_agent.home.job import Job
 from lidc_agent.home.statuses import Statuses
 from lidc_agent.host.storage import Storage
-from lidc_agent.lake.blobs import Blobs
 from lidc_agent.overlay.admission import Admission
 from lidc_agent.runner import workspace
 from lidc_agent.runner.attempts import Attempts
 from lidc_agent.runner.ledger import Ledger
+from lidc_agent.sim.disk import SimStorage
 from tests.soak import checkers, trial
 from tests.soak.overlay import SHAPES, make_templates
 from tests.soak.trial import run_trial
@@ -76,7 +76,8 @@ def unsynced_database(patch):
 
 
 def unsynced_lake(patch):
-    patch.setattr(Blobs, "sync", lambda self, draft: (size for size in ()))
+    sync = SimStorage.sync
+    patch.setattr(SimStorage, "sync", lambda self, path: "/incoming/" in str(path) or sync(self, path))
 
 
 def everyone_is_allowed(patch):
