@@ -20,8 +20,8 @@ from lidc_agent.frameworks.slot import Packed, Slot, Terms
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Changes, Tasks
 from lidc_agent.matching.explaining import sentence
+from lidc_agent.protocol.frameworks import ANSWER, NEXT_OFFER, OFFER_S, Answer, Offered
 from lidc_agent.protocol.jobs import OfJob, Status
-from lidc_agent.protocol.offers import ANSWER, NEXT_OFFER, OFFER_S, Answer, Offered
 from lidc_agent.protocol.request import Request
 
 # A cluster at which this many executors in a row never came up is left alone.
@@ -112,7 +112,13 @@ class Driver:
                 self._unfit.clear()
                 raise LidcError(refusal)
             await asyncio.sleep(2)
-        return await submitting.send(session, self._narrowed())
+        sending = asyncio.create_task(submitting.send(session, self._narrowed()))
+        try:
+            return await asyncio.shield(sending)
+        except asyncio.CancelledError:  # The home may have taken it all the same.
+            with suppress(LidcError):
+                await following.cancel(session, (await sending).id)
+            raise
 
     def _narrowed(self) -> Request:
         rules = [f"({self._request.require})"] * bool(self._request.require)

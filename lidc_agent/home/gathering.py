@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from lidc_agent.errors import LidcError
+from lidc_agent.home.events import Assembled, Granted
 from lidc_agent.home.job import Estimate, Job
-from lidc_agent.home.lifecycle import Assembled, Granted
-from lidc_agent.home.queue import Line
+from lidc_agent.home.lines import Line
 from lidc_agent.home.records import Records
 from lidc_agent.home.reserving import ASK_AGAIN_S, RESERVE_TIMEOUT_S, Reserver
 from lidc_agent.host.clock import monotonic
@@ -77,7 +77,7 @@ class Gatherer:
             muster.hold_s = min(2 * muster.hold_s, LONGEST_HOLD_S - RESERVATION_S)
             self._keep(muster, ())
         await self._prolong(muster)
-        busy = {peer for (peer, _), found in line.refusals.items() if found.refusal.busy}
+        busy = line.busy_clusters()
         pool = {peer for peer, _ in line.fits if (peer, 0) not in line.refusals or peer in busy}
         # Nothing is announced of the room in other zones.
         hopeful = (
@@ -161,10 +161,8 @@ class Gatherer:
 
     def _grant(self, job: Job, muster: _Muster) -> None:
         node, names, now = self._node, tuple(map(str, muster.members)), self._node.host.now()
-        home, key = (
-            node.view.successions.home_of(job.id, node.me.org) or node.me,
-            Identity.claimed(job.proof.certs).key,
-        )
+        home = node.view.successions.home_of(job.id, node.me.org) or node.me
+        key = Identity.claimed(job.proof.certs).key
         parts = []
         for index, peer in enumerate(muster.members):
             part = Part(job.id, job.base + job.grants + 1, index, names)

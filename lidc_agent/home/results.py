@@ -9,9 +9,9 @@ from hashlib import sha256
 
 from lidc_agent.errors import UsageError
 from lidc_agent.home.descriptions import Descriptions
+from lidc_agent.home.events import Reused
 from lidc_agent.home.job import Job
-from lidc_agent.home.lifecycle import Reused
-from lidc_agent.home.queue import ads_of
+from lidc_agent.home.lines import ads_of
 from lidc_agent.home.records import Records
 from lidc_agent.host.storage import Database
 from lidc_agent.lake.service import Lake
@@ -139,10 +139,8 @@ class Results:
         view, book = self._node.view, self._policies()
         if maker not in view.clusters or view.has_barred(maker):
             return False
-        seen, ads = (
-            self._descriptions.last_known(view.clusters[maker]),
-            ads_of(job.owner, job.request, job.sizes, job.rules, view, book),
-        )
+        seen = self._descriptions.last_known(view.clusters[maker])
+        ads = ads_of(job.owner, job.request, job.sizes, job.rules, view, book)
         guards = book(maker.org).guards
         return bool(guards) and any(would_send(ad, seen, guards) for ad in ads)
 

@@ -128,16 +128,14 @@ class Contents:
                 await self.discard([number])
                 kind = NoRoom if error.errno in (ENOSPC, EDQUOT) else LidcError
                 raise kind(f"the lake of {self._me} cannot store it: {error.strerror}") from None
-            self._database.execute("UPDATE contents SET whole = 1 WHERE id = ? AND NOT whole", number)
-            return self._remember(Content(number, listing))
+            return self._mark_whole(number, listing)
 
     async def compose(self, account: Account, listing: Listing) -> Content:
         """From the files of stored contents that the account may read, and that the caller is `using`. Reads none."""
         digest = listing.digest
         async with self._receiving.turn((account.authority, digest)):
             number, _ = await self._claim(account, listing, digest)
-            self._database.execute("UPDATE contents SET whole = 1 WHERE id = ? AND NOT whole", number)
-            return self._remember(Content(number, listing))
+            return self._mark_whole(number, listing)
 
     def in_place(self, owner: Principal, listing: Listing, root: str) -> Content:
         authority, digest = f"{owner.uid}:{root}", listing.digest
@@ -261,6 +259,10 @@ class Contents:
         assert number
         return number
 
+    def _mark_whole(self, number: int, listing: Listing) -> Content:
+        self._database.execute("UPDATE contents SET whole = 1 WHERE id = ? AND NOT whole", number)
+        return self._remember(Content(number, listing))
+
     def _remember(self, content: Content) -> Content:
         self._loaded[content.id] = content
         while len(self._loaded) > 64 or (
@@ -300,10 +302,8 @@ class Contents:
             left -= size
 
     async def _delete(self, number: int) -> None:
-        execute, query = (
-            self._database.execute,
-            "SELECT authority, org, user, size FROM contents WHERE id = ? AND NOT keepers",
-        )
+        execute = self._database.execute
+        query = "SELECT authority, org, user, size FROM contents WHERE id = ? AND NOT keepers"
         if number in self._in_use or not (row := execute(query, number).fetchone()):
             return
         execute("UPDATE contents SET whole = 0 WHERE id = ?", number)

@@ -8,16 +8,16 @@ from pathlib import Path
 import pytest
 
 from lidc_agent.channel import pipeline, transfers
-from lidc_agent.home import lifecycle
+from lidc_agent.home import events, lifecycle
 from lidc_agent.home.desk import Desk
 from lidc_agent.home.job import Job
 from lidc_agent.home.statuses import Statuses
 from lidc_agent.host.storage import Storage
-from lidc_agent.lake.blobs import Blobs
-from lidc_agent.overlay.door import Door
+from lidc_agent.overlay.admission import Admission
 from lidc_agent.runner import workspace
 from lidc_agent.runner.attempts import Attempts
 from lidc_agent.runner.ledger import Ledger
+from lidc_agent.sim.disk import SimStorage
 from tests.soak import checkers, trial
 from tests.soak.overlay import SHAPES, make_templates
 from tests.soak.trial import run_trial
@@ -59,7 +59,7 @@ def regrant_on_silence(patch):
     step = lifecycle._step_current
 
     def careless(job, attempt, event, now):
-        if isinstance(event, lifecycle.Silent):
+        if isinstance(event, events.Silent):
             return lifecycle._take_back(job, now, "it was silent")
         return step(job, attempt, event, now)
 
@@ -76,7 +76,8 @@ def unsynced_database(patch):
 
 
 def unsynced_lake(patch):
-    patch.setattr(Blobs, "sync", lambda self, draft: (size for size in ()))
+    sync = SimStorage.sync
+    patch.setattr(SimStorage, "sync", lambda self, path: "/incoming/" in str(path) or sync(self, path))
 
 
 def everyone_is_allowed(patch):
@@ -128,10 +129,10 @@ def room_is_never_taken(patch):
 
 
 def only_the_founder_admits(patch):
-    join = Door._join
+    join = Admission.join
     patch.setattr(
-        Door,
-        "_join",
+        Admission,
+        "join",
         lambda self, *rest: (
             join(self, *rest) if self._me.principal.org.name == "a" else join(self, b"", rest[1])
         ),

@@ -7,17 +7,17 @@ from functools import partial
 from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
 from lidc_agent.home.descriptions import seen_by_user
+from lidc_agent.home.events import Cancelled
 from lidc_agent.home.job import Job
-from lidc_agent.home.lifecycle import Cancelled
 from lidc_agent.home.records import Records
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Tasks, insist
 from lidc_agent.matching.ads import Description, NodeAd
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol.calls import HOLD_S
+from lidc_agent.protocol.frameworks import ANSWER, NEXT_OFFER, OFFER_S, VANISHED_S, Answer, Answered, Offered
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import OfJob, Seen, Status
-from lidc_agent.protocol.offers import ANSWER, NEXT_OFFER, OFFER_S, VANISHED_S, Answer, Answered, Offered
 from lidc_agent.protocol.placement import Reservation
 
 # A cluster whose offer was rejected, or went unanswered, makes the next after this long.
@@ -31,7 +31,7 @@ class _Offer:
     accepted: bool | None = None
 
 
-class Offers:
+class Frameworks:
     def __init__(self, node: Node, records: Records) -> None:
         self.status_of: Callable[[Job], Status]
         self._node = node
