@@ -14,7 +14,7 @@ from lidc_agent.net.face import Network
 from lidc_agent.overlay import joining
 from lidc_agent.overlay.archive import Archive
 from lidc_agent.overlay.view import View
-from lidc_agent.protocol.identity import Principal, check_label
+from lidc_agent.protocol.identity import Principal, check_label, check_not_guest
 from lidc_agent.trust.invitations import Invitation, Invitations, Kind, Token
 from lidc_agent.units import format_duration
 
@@ -37,6 +37,7 @@ def invite(folder: Folder, kind: Kind, name: str | None, valid_s: int, host: Hos
         )
     if name is not None:
         check_label(name, f"a {kind}")
+        check_not_guest(Principal(me.principal.org, "user" if kind == "user" else "agent", name))
         if not folder.keystore.has("issuer"):
             raise LidcError(
                 f"{me.principal} has no issuing key; invite from another of {me.principal.org.name}'s agents"

@@ -8,7 +8,6 @@ from msgspec import Meta
 from lidc_agent.backends.options import Table
 from lidc_agent.net.address import plain_address
 from lidc_agent.net.name import Name, generic
-from lidc_agent.protocol.identity import Label
 from lidc_agent.protocol.request import app_request
 from lidc_agent.tomlfile import TomlFile
 from lidc_agent.units import parse_mib
@@ -20,7 +19,8 @@ class Guest(Table, frozen=True):
     """Whoever sends the paper's requests by one listener, or by NFD, and what they may run."""
 
     at: str
-    user: Label
+    # Its user is called this, after "guest-".
+    name: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9._-]{1,50}\Z")]
     # From the names that the client gives, to ours.
     apps: Annotated[dict[str, str], Meta(min_length=1)]
     cpu: Annotated[int, Meta(ge=1)] = 4

@@ -18,6 +18,8 @@ from lidc_agent.protocol.request import COMPUTE, STATUS
 log = logging.getLogger(__name__)
 
 REVIEW_EVERY_S = 1.0
+# NFD tries only the cheapest route, and any agent can pass on a signed request, but not a guest's.
+WITHOUT_GUEST_COST = 1
 
 
 def prefixes(node: Node) -> set[Name]:
@@ -31,7 +33,7 @@ def prefixes(node: Node) -> set[Name]:
     return names if node.profile.leaving else names | offered
 
 
-async def stay_attached(node: Node, address: str, attach: Callable[[Face], None]) -> None:
+async def stay_attached(node: Node, address: str, attach: Callable[[Face], None], has_guest: bool) -> None:
     """NFD forgets a face's prefixes when that closes, and all when it restarts."""
     commander, problem = Commander(node.endpoint, node.credential, node.host), ""
     face, held, closed = None, set[Name](), Changes()
@@ -43,7 +45,8 @@ async def stay_attached(node: Node, address: str, attach: Callable[[Face], None]
                 held, problem = set(), problem or "new"
             # Our own name first, in case NFD refuses the rest.
             for prefix in sorted(held ^ prefixes(node), key=lambda name: (name != node.me.prefix, name)):
-                await commander.command(face, "unregister" if prefix in held else "register", prefix)
+                cost = WITHOUT_GUEST_COST * (prefix == COMPUTE and not has_guest)
+                await commander.command(face, "unregister" if prefix in held else "register", prefix, cost)
                 held ^= {prefix}
             if problem:
                 log.info("attached to NFD at %s", address)

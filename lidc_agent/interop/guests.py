@@ -28,6 +28,7 @@ from lidc_agent.protocol.request import (
     with_params,
     with_setting,
 )
+from lidc_agent.trust.chain import Credential
 from lidc_agent.units import parse_mib
 
 OF_STATUS = COMPUTE + generic("status")
@@ -49,9 +50,16 @@ def is_papers(interest: Interest) -> bool:
 
 
 class Reception:
-    def __init__(self, guest: Guest, session: Session, unfinished: Callable[[Principal], int]) -> None:
+    def __init__(
+        self,
+        guest: Guest,
+        session: Session,
+        certify: Callable[[], Credential],
+        unfinished: Callable[[Principal], int],
+    ) -> None:
         self.session = session
         self._guest = guest
+        self._certify = certify
         self._unfinished = unfinished
         self._submitting = asyncio.Lock()
 
@@ -59,6 +67,8 @@ class Reception:
         """JSON or, as from the paper's gateway, the plain text of an error."""
         try:
             asked = msgspec.json.decode(interest.parameters, type=_Asked)
+            if self.session.me.identity.is_due(self.session.host.now()):
+                self.session.me.identity = self._certify().identity
             if interest.name[:-1] == OF_STATUS:
                 return msgspec.json.encode(await self._status(asked))
             async with self._submitting:
@@ -74,7 +84,8 @@ class Reception:
             raise LidcError(f"`application` must be one of: {', '.join(guest.apps)}")
         request = app_request(app)
         offer = (await session.call(jobs.OFFERS, jobs.AppQuery(request.app, request.version))).offers[0]
-        for key, text in (("cpu", asked.cpu), ("mem", asked.mem and f"{asked.mem}GiB")):
+        mem = f"{asked.mem}GiB" if re.fullmatch(r"[0-9.]+", str(asked.mem)) else asked.mem
+        for key, text in (("cpu", asked.cpu), ("mem", mem)):
             request = request if text is None else with_setting(request, key, str(text))
         size = request.resources(offer.resources)
         if size.cpu > guest.cpu or size.memory_mib > parse_mib(guest.mem):
@@ -91,6 +102,10 @@ class Reception:
             memory_mib=size.memory_mib,
             require=guest.require or f'TARGET.Org == "{session.me.principal.org.name}"',
         )
+        # A guest cannot cancel, so a job that could never start would keep its place for good.
+        takers = await session.call(jobs.TAKERS, jobs.Trial(replace(request, params={})))
+        if not takers.clusters:
+            raise LidcError(f"no cluster that guests may use now takes {offer} with {size}")
         return (await submitting.send(session, request, request_id=request_id)).id
 
     async def _status(self, asked: _Asked) -> dict[str, str]:
@@ -98,7 +113,7 @@ class Reception:
             raise LidcError("`job_name` is required")
         found = await following.status(self.session, check_job_id(asked.job_name))
         if found.state != "Completed" or found.result is None:
-            return {"status": found.state}
+            return {"status": found.state, "reason": found.reason[:1000]}
         # A guest has no key that a result could be sealed to.
         await self.session.call(
             lake.SHARE, lake.Change(found.result.rpartition("/v=")[0] or found.result, public=True)

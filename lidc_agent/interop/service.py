@@ -24,8 +24,9 @@ from lidc_agent.net.stream import StreamFace
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol.calls import Envelope
 from lidc_agent.protocol.codec import Malformed, Model, decode
-from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.identity import GUEST, Principal
 from lidc_agent.protocol.request import COMPUTE, STATUS, home_tag
+from lidc_agent.trust.chain import Credential
 
 MAX_PROGRAMS = 256
 _NO_GUESTS = b"this agent takes no guests here; its admin can add one under [ndn] in lidc.toml"
@@ -60,23 +61,29 @@ class Interop:
         if options.nfd is not None:
             node.door.serve_through_nfd()
             running.push_async_callback((tasks := Tasks()).close)
+            address = plain_address(options.nfd)
             tasks.start(
-                stay_attached(node, address := plain_address(options.nfd), partial(self._attach, address))
+                stay_attached(node, address, partial(self._attach, address), address in self._receptions)
             )
 
     def _reception(self, guest: Guest) -> Reception:
-        node, now = self._node, self._node.host.now()
-        user = Principal(node.me.org, "user", guest.user)
-        if any(issued.principal == user for issued in node.invitations.all_issued()):
+        node, keystore, name = self._node, self._folder.keystore, GUEST + guest.name
+        if any(
+            issued.principal == Principal(node.me.org, "user", name)
+            for issued in node.invitations.all_issued()
+        ):
             raise LidcError(
-                f"{user} is a real user, whose results a guest could then read; choose another name"
+                f"{name} is a real user, whose results a guest could then read; choose another name"
             )
         expression(guest.require or "true", "require")
-        # From the start of our own certificate, so that a revocation of the guest outlasts a restart.
-        credential = self._folder.keystore.acting_as(
-            guest.user, now, node.credential.identity.chain[0].not_before
+
+        def certify() -> Credential:
+            # From the start of our own certificate, so that a revocation of the guest outlasts a restart.
+            return keystore.acting_as(name, node.host.now(), node.credential.identity.chain[0].not_before)
+
+        return Reception(
+            guest, Session(certify(), over_socket(self._folder), node.host), certify, self._unfinished
         )
-        return Reception(guest, Session(credential, over_socket(self._folder), node.host), self._unfinished)
 
     def _accept(self, address: str, face: StreamFace) -> None:
         if len(self._programs) >= MAX_PROGRAMS:

@@ -236,6 +236,6 @@ def _may_read(version: Version, user: Principal, proven: bool) -> bool:
     access = version.access
     return (
         access.public
-        or user.org in access.orgs
+        or (user.org in access.orgs and not user.is_guest)
         or (proven and user in (version.manifest.owner, *access.users))
     )

@@ -31,10 +31,11 @@ class Commander:
         self._host = host
         self._signed_at = 0.0
 
-    async def command(self, face: Face, verb: str, prefix: Name) -> None:
+    async def command(self, face: Face, verb: str, prefix: Name, cost: int = 0) -> None:
         # NFD takes a key's commands only if their times, in milliseconds, rise.
         self._signed_at = max(self._host.now(), self._signed_at + 0.002)
-        name = (*RIB, *names.generic(verb), element(names.GENERIC, element(PARAMETERS, names.encode(prefix))))
+        parameters = names.encode(prefix) + element(COST, natural(cost)) * (verb == "register")
+        name = (*RIB, *names.generic(verb), element(names.GENERIC, element(PARAMETERS, parameters)))
         interest = signed_interest(name, b"", self._signer, self._signed_at, self._host.secret(8))
         answer = fields(fields((await self._endpoint.express(interest, face)).content).get(RESPONSE, b""))
         if (code := read_natural(answer.get(STATUS_CODE, b""))) != 200:

@@ -9,7 +9,7 @@ from lidc_agent.overlay.gossip import Gossip
 from lidc_agent.overlay.records import introduce
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.codec import VERSION, decode
-from lidc_agent.protocol.identity import Chain, Principal, Role
+from lidc_agent.protocol.identity import Chain, Principal, Role, check_not_guest
 from lidc_agent.protocol.links import (
     Join,
     Welcome,
@@ -107,6 +107,7 @@ class Admission:
         if not self._keystore.has("issuer"):
             raise LidcError("it has no issuing key; its admin can run `lidc keys issue`")
         subjects = [Principal(org, "user" if role == "user" else "agent", name)]
+        check_not_guest(subjects[0])
         subjects += [Principal(org, "agent", mark.partition("=")[2])] * bool(mark)
         start = max(revocations.earliest_start(subject, now) for subject in subjects)
         issued = Identity.claimed(self._keystore.certify(role, name, PublicKey(key), now, start, mark))

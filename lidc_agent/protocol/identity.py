@@ -10,6 +10,8 @@ from lidc_agent.net.name import Name, generic
 from lidc_agent.protocol.codec import Model
 
 ORGS = generic("ndn", "k8s", "org")
+# Begins the name of a user who stands for anyone at all. No person is certified under one.
+GUEST = "guest-"
 LABEL = r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}"
 
 Label = Annotated[str, Meta(pattern=rf"\A{LABEL}\Z")]
@@ -41,11 +43,20 @@ class Principal(Model, frozen=True, cache_hash=True):
         return self.org.prefix + (() if self.role == "root" else generic(self.role, self.name))
 
     @property
+    def is_guest(self) -> bool:
+        return self.role == "user" and self.name.lower().startswith(GUEST)
+
+    @property
     def uid(self) -> str:
         return f"{self.org.name}/{self.org.key.removeprefix('sha256:')}/{self.role}/{self.name}"
 
     def __str__(self) -> str:
         return f"{self.name}@{self.org.name}" if self.role == "user" else f"{self.org.name}/{self.name}"
+
+
+def check_not_guest(user: Principal) -> None:
+    if user.is_guest:
+        raise UsageError(f"names that begin with {GUEST!r} are kept for guests; choose another")
 
 
 def check_label(text: str, what: str) -> str:

@@ -84,9 +84,12 @@ class StandIn:
     def _interest(self, packet, writer):
         name, options, _, _ = parse_interest(packet)
         if Name.to_str(name[:3]) == "/localhost/nfd/rib":
-            prefix = nfd_mgmt.ControlParameters.parse(Component.get_value(name[4])).cp.name
-            faces = self.routes.setdefault(key(prefix), [])
-            faces.append(writer) if Name.to_str(name[3:4]) == "/register" else faces.remove(writer)
+            given = nfd_mgmt.ControlParameters.parse(Component.get_value(name[4])).cp
+            faces = self.routes.setdefault(key(given.name), [])
+            if Name.to_str(name[3:4]) == "/register":
+                faces.insert(len(faces) if given.cost else 0, writer)
+            else:
+                faces.remove(writer)
             writer.write(make_data(name, MetaInfo(), b"\x65\x07\x66\x01\xc8\x67\x02OK", DigestSha256Signer()))
         elif key(name) in self.cache and not options.must_be_fresh:
             writer.write(self.cache[key(name)])

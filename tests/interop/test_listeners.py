@@ -28,19 +28,28 @@ stdout = "hits.txt"
 params.sra = { type = "string" }
 resources.mem = "64MiB"
 """
+SHOW_APP = """
+name = "show"
+command = ["cat", "{reads}"]
+params.reads = { type = "file", accession = "lake:a/sra/{accession}" }
+resources.mem = "64MiB"
+"""
 
 
 @pytest.fixture(scope="module")
 def overlay(tmp_path_factory):
     """`a` listens twice, with a guest at the second. `b` is its partner, and has no listener."""
     with Sites(tmp_path_factory.mktemp("listeners")) as sites:
-        a, b = (sites.org(name, apps={"align.toml": ALIGN_APP}, start=False) for name in "ab")
+        a, b = (
+            sites.org(name, apps={"align.toml": ALIGN_APP, "show.toml": SHOW_APP}, start=False)
+            for name in "ab"
+        )
         a.plain, a.guests = sites.address(), sites.address()
         guest = {
             "at": f"tcp://{a.guests}",
-            "user": "visitor",
-            "apps": {"blast": "align"},
-            "cpu": 2,
+            "name": "visitor",
+            "apps": {"blast": "align", "show": "show"},
+            "cpu": 6,
             "jobs": 1,
         }
         configure(a, {"listen": [a.plain, a.guests], "register": ["/edu/uni-a"], "guests": [guest]})
@@ -127,24 +136,25 @@ def test_a_local_program_serves_only_a_prefix_that_the_owner_allows(overlay, mon
 
 def test_the_papers_client_runs_a_job_as_the_guest_and_its_result_is_public(overlay):
     a, _ = overlay
-    request = {"application": "BLAST", "sample_experiment": "H", "mem": "1", "cpu": "2"}
+    request = {"application": "BLAST", "sample_experiment": "H", "mem": "1Gi", "cpu": "2"}
     for closed in (a.plain, a.json("info")["socket"]):
         assert "takes no guests" in as_the_paper(closed, COMPUTE, **request)
     made = as_the_paper(a.guests, COMPUTE, **request)
     assert made == as_the_paper(a.guests, COMPUTE, **request), "the very same Interest"
     assert "1 unfinished jobs" in as_the_paper(a.guests, COMPUTE, application="blast", sample_experiment="x")
-    eventually(lambda: as_the_paper(a.guests, STATUS, job_name=made["name"]) == {"status": "Running"})
+    eventually(lambda: as_the_paper(a.guests, STATUS, job_name=made["name"])["status"] == "Running")
     (a.dir / f"work/{made['name']}-1/work/release").touch()
     ended = eventually(lambda: as_the_paper(a.guests, STATUS, job_name=made["name"]).get("message"))
     assert fetch(a.plain, newest(a.plain, ended.split()[-1])) == b"H 2 1024\n"
-    assert "visitor@a" in a.lidc("audit").stdout
+    assert "guest-visitor@a" in a.lidc("audit").stdout
 
 
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
         ({"application": "align"}, "must be one of: blast"),
-        ({"cpu": "3"}, "may have 2 CPUs"),
+        ({"cpu": "7"}, "may have 6 CPUs"),
+        ({"cpu": "5", "sample_experiment": "x"}, "no cluster that guests may use"),
         ({"mem": "9"}, "8GiB"),
         ({"mem": "lots"}, "mem:"),
         ({"sample_experiment": "lake:a/placed"}, "only letters"),
@@ -166,17 +176,11 @@ def test_a_guest_is_told_nothing_of_a_users_job(overlay):
         ({"register": ["/ndn"]}, "overlaps"),
         ({"register": ["/"]}, "overlaps"),
         ({"listen": ["6363"]}, "HOST:PORT"),
-        ({"guests": [{"at": "/run/x", "user": "visitor", "apps": {"a": "b"}}]}, "one of `listen`"),
-        (
-            {"nfd": "/nowhere", "guests": [{"at": "/nowhere", "user": None, "apps": {"a": "b"}}]},
-            "is a real user",
-        ),
+        ({"guests": [{"at": "/run/x", "name": "visitor", "apps": {"a": "b"}}]}, "one of `listen`"),
     ],
 )
 def test_a_wrong_setting_is_named_with_its_line(sites, ndn, words):
     site = sites.org("a", apps={}, start=False)
-    for guest in ndn.get("guests", ()):
-        guest["user"] = guest["user"] or site.json("info")["user"].partition("@")[0]
     told = configure(site, ndn).lidc("agent", status=1).stderr
     assert (words in told, "lidc.toml:" in told) == (True, True), told
 
@@ -198,3 +202,15 @@ def test_a_users_key_is_exported_for_ndnsec_under_a_passphrase(overlay, tmp_path
     if shutil.which("ndnsec"):
         call("ndnsec", "import", "-P", "sésame", bag)
         assert identity in call("ndnsec", "list")
+
+
+def test_a_guest_reads_nothing_that_is_shared_only_with_its_org_and_no_person_gets_its_name(overlay):
+    a, request = overlay[0], {"application": "show", "sample_experiment": "SRR2931415"}
+    (a.cwd / "reads").write_text("ACGT")
+    a.lidc("data", "put", "reads", "a/sra/SRR2931415")
+    a.lidc("data", "share", "a/sra/SRR2931415", "--with", "a")
+    assert "may not read it" in as_the_paper(a.guests, COMPUTE, **request)
+    a.lidc("data", "share", "a/sra/SRR2931415", "--with", "guest-visitor@a")
+    made = as_the_paper(a.guests, COMPUTE, **request)
+    eventually(lambda: as_the_paper(a.guests, STATUS, job_name=made["name"])["status"] == "Completed")
+    assert "kept for guests" in a.lidc("invite", "--user", "guest-visitor", status=2).stderr

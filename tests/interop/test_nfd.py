@@ -11,7 +11,7 @@ from ndn.encoding import Name, parse_data
 
 from lidc_agent.trust.invitations import Token
 from tests.interop.forwarders import Forwarder, unwrapped
-from tests.interop.programs import ask, configure, fetch, newest
+from tests.interop.programs import as_the_paper, ask, configure, fetch, newest
 from tests.processes import eventually
 
 COPY_APP = """
@@ -106,3 +106,12 @@ def test_a_public_file_is_fetched_through_nfd_and_stays_in_its_cache(sites, nfd,
             assert subprocess.run(["ndnget", name], env=env, capture_output=True).stdout == content
     a.stop()
     assert ask(nfd.path, f"{name}/v=1/seg=100") == content[700_000:707_000]
+
+
+def test_of_two_agents_at_one_nfd_the_papers_client_gets_the_one_with_a_guest(sites, nfd):
+    attached(sites, nfd, "b", {})
+    guest = {"at": str(nfd.path), "name": "visitor", "apps": {"blast": "copy"}}
+    a = configure(sites.org("a", start=False), {"nfd": str(nfd.path), "guests": [guest]}).start()
+    eventually(lambda: "attached to NFD" in a.log.read_text())
+    attached(sites, nfd, "c", {})
+    assert "must be one of: blast" in as_the_paper(nfd.path, "/ndn/k8s/compute", application="other")
