@@ -6,7 +6,9 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/lidc demo
 
+# Compiled first, as an install would be, since the tests start it thousands of times.
 test: .venv/installed-test
+	$(BIN)/python -m compileall -q lidc_agent
 	$(BIN)/pytest -n auto
 
 lint: .venv/installed-lint
@@ -21,7 +23,7 @@ soak: .venv/installed-test .venv/installed-fuzz
 	$(BIN)/python -m tests.fuzz --seconds 60
 
 bench: .venv/installed-test .venv/installed-bench
-	$(BIN)/python -m benchmarks.start_latency
+	$(BIN)/python -m benchmarks.beside_htcondor
 	$(BIN)/python -m benchmarks.transfer speed
 	$(BIN)/python -m benchmarks.transfer far --rounds 3
 	$(BIN)/python -m benchmarks.transfer memory

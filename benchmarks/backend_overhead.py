@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.overlay import two_orgs
-from benchmarks.start_latency import WARM_UP, summary
+from benchmarks.samples import summary
 from lidc_agent import Client
 from lidc_agent.backends.kubernetes import manifest
 from lidc_agent.backends.kubernetes.api import Api
@@ -33,6 +33,7 @@ from tests.processes import eventually
 
 COMMAND = ["/usr/bin/date", "+%s.%N"]
 IMAGE = "localhost/date:1"
+WARM_UP = 3
 APP = f'name = "now"\ncommand = {COMMAND}\nimage = "{IMAGE}"\nresources.mem = "128MiB"\n'
 
 

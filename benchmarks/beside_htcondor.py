@@ -5,6 +5,7 @@ Each side is measured while the other is not running.
 
 import argparse
 import asyncio
+import compileall
 import json
 import os
 import shutil
@@ -17,6 +18,7 @@ from typing import Any
 
 import psutil
 
+import lidc_agent
 from benchmarks.overlay import Overlay, lidc
 from lidc_agent import AsyncClient, Client, Job
 
@@ -138,6 +140,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=200)
     parser.add_argument("--jobs", type=int, default=1000)
     given = parser.parse_args()
+    compileall.compile_dir(lidc_agent.__path__[0], quiet=1)  # As pip does.
     other, own, quiet = theirs(given.folder, given.runs, given.jobs), ours(given.runs, given.jobs), idle()
     rows = (
         ("", "HTCondor, tuned", "lidc-agent"),

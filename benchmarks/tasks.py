@@ -10,7 +10,7 @@ from concurrent.futures import Executor
 from distributed import Client, LocalCluster
 
 from benchmarks.overlay import lidc, two_orgs
-from benchmarks.start_latency import summary
+from benchmarks.samples import summary
 from lidc_agent import Pool
 from lidc_agent.apps.catalog import shipped
 

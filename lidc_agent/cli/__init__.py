@@ -1,5 +1,7 @@
 """The `lidc` command. A command's module is imported only when it is run, so start-up stays quick."""
 
+import atexit
+import gc
 import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -71,6 +73,9 @@ class _Lidc(click.Group):
                 f"there is no command {cmd_name!r}.{suggestion(cmd_name, [*_MODULES, '--help', '--version'])}"
             )
         command: click.Command = getattr(import_module(f"lidc_agent.cli.{_MODULES[cmd_name]}"), cmd_name)
+        if not gc.isenabled():
+            gc.freeze()
+            gc.enable()
         return command
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> "list[CompletionItem]":
@@ -97,6 +102,9 @@ def lidc() -> None:
 
 
 def main() -> None:
+    # Looking for garbage among modules, as they load and at the exit, would take a fifth of a short command's time.
+    gc.disable()
+    atexit.register(gc.freeze)
     try:
         lidc(prog_name="lidc")
     except LidcError as error:

@@ -129,9 +129,13 @@ class Surveyor:
 
     async def _confirmed(self, key: str, before: float, times: list[float]) -> float | None:
         """The new time, if it has changed. Jitter only ever adds, so a rise must also stand out from that."""
-        if not (times and has_changed(before, min(times))):
-            return None
-        times = sorted(times + await self._measure(key, 2 * SAMPLES))
+        for _ in range(2 * SAMPLES):
+            if not (times and has_changed(before, min(times))):
+                return None
+            if not (more := await self._measure(key, 1)):
+                break
+            times = times + more
+        times = sorted(times)
         jitter_ms = 2 * (times[len(times) // 2] - times[0])
         if len(times) <= SAMPLES or not has_changed(
             before, times[0] if times[0] < before else max(before, times[0] - jitter_ms)
