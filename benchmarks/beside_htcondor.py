@@ -8,10 +8,12 @@ import asyncio
 import compileall
 import json
 import os
+import random
 import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -50,7 +52,7 @@ def latencies(client: Client, runs: int) -> list[float]:
     for _ in range(runs + 1):
         began = time.time()
         samples.append(ran_at(client, client.submit("now")) - began)
-        time.sleep(0.1)
+        time.sleep(random.uniform(1, 3))
     return samples[1:]
 
 
@@ -60,18 +62,22 @@ async def rate(home: Path, count: int) -> float:
         began, left, jobs = time.time(), iter(range(count)), []
 
         async def submit() -> None:
-            jobs.extend([await client.submit("now") for _ in left])
+            for _ in left:
+                jobs.append(await client.submit("now"))
 
         await asyncio.gather(*(submit() for _ in range(AT_ONCE)))
-        for job in jobs[: -AT_ONCE * 4 - 1 : -1]:
-            await client.wait(job)
+        for job in jobs:
+            assert (await client.wait(job)).state == "Completed"
         took_s = time.time() - began
-        assert {(await client.status(job)).state for job in jobs} == {"Completed"}
     return count / took_s
 
 
 def cpu_s(process: psutil.Process) -> float:
     return sum(process.cpu_times()[:2])
+
+
+def resident_mb(agent: psutil.Process) -> float:
+    return sum(process.memory_info().rss for process in (agent, *agent.children(recursive=True))) / 1e6
 
 
 def command_s(folder: Path, *words: str) -> float:
@@ -123,8 +129,13 @@ def idle() -> dict[str, Any]:
         assert [peer["state"] for peer in json.loads(lidc(folders[0], "peers", "--json"))] == [
             "alive"
         ] * PEERS
-        processes = agent, *agent.children()
-        return {"busy": busy, "resident_mb": [process.memory_info().rss / 1e6 for process in processes]}
+        found = {"busy": busy, "resident_mb": resident_mb(agent)}
+        with Client(folders[1]) as client:
+            began = time.time()
+            job = client.wait(client.submit("now", require='TARGET.Org == "org0"'))
+            found["cold_s"] = float(b"".join(client.logs(job))) - began
+        time.sleep(5)
+        return found | {"after_job_mb": resident_mb(agent)}
 
 
 def spread(samples_s: list[float]) -> str:
@@ -137,22 +148,25 @@ def main() -> None:
     parser.add_argument(
         "--folder", type=Path, default=Path(".tools/htcondor"), help="where HTCondor is unpacked"
     )
-    parser.add_argument("--runs", type=int, default=200)
+    parser.add_argument("--runs", type=int, default=60)
     parser.add_argument("--jobs", type=int, default=1000)
     given = parser.parse_args()
+    given.folder.mkdir(parents=True, exist_ok=True)
+    tempfile.tempdir = str(given.folder.absolute())  # Both sides write to one disk.
     compileall.compile_dir(lidc_agent.__path__[0], quiet=1)  # As pip does.
     other, own, quiet = theirs(given.folder, given.runs, given.jobs), ours(given.runs, given.jobs), idle()
     rows = (
         ("", "HTCondor, tuned", "lidc-agent"),
         ("Submit to process started", spread(other["start_s"]), spread(own["start_s"])),
-        ("  with no kept claim", f"{1000 * statistics.median(other['unclaimed_s']):.0f} ms", ""),
+        (
+            "  no kept claim; first job",
+            f"{1000 * statistics.median(other['unclaimed_s']):.0f} ms",
+            f"{1000 * quiet['cold_s']:.0f} ms",
+        ),
         ("Jobs a second", *(f"{side['jobs_per_s']:.1f}" for side in (other, own))),
         ("Started to its first job", *(f"{side['join_s']:.2f} s" for side in (other, own))),
-        (
-            "Idle, resident",
-            f"{other['resident_mb']:.0f} MB",
-            " + ".join(f"{mb:.0f}" for mb in quiet["resident_mb"]) + " MB",
-        ),
+        ("Resident, 5 s after a job", f"{other['resident_mb']:.0f} MB", f"{quiet['after_job_mb']:.0f} MB"),
+        ("Idle, resident", "", f"{quiet['resident_mb']:.0f} MB"),
         ("Idle, of a core", "", f"{quiet['busy']:.2%}"),
         ("lidc status ID", "", f"{1000 * own['status_s']:.0f} ms"),
         ("lidc --help", "", f"{1000 * own['help_s']:.0f} ms"),

@@ -62,12 +62,12 @@ def finish(log: Path, count: int) -> list[float]:
     return [float(Path(f"{log}.{number}").read_text()) for number in range(count)]
 
 
-def latencies(runs: int, pause_s: Callable[[], float], **more: str) -> list[float]:
+def latencies(runs: int, **more: str) -> list[float]:
     samples = []
     for _ in range(runs + 1):
         began, log = submit(1, **more)
         samples.append(finish(log, 1)[0] - began)
-        time.sleep(pause_s())
+        time.sleep(random.uniform(1, 3))
     return samples[1:]
 
 
@@ -96,9 +96,9 @@ if __name__ == "__main__":
     found["join_s"] = finish(first, 1)[0] - began
     time.sleep(5)
     found["resident_mb"] = resident_mb(partner)
-    found["unclaimed_s"] = latencies(8, lambda: random.uniform(1, 3))
+    found["unclaimed_s"] = latencies(8)
+    found["start_s"] = latencies(runs, keep_claim_idle="600")
     began, log = submit(jobs)
     finish(log, jobs)
     found["jobs_per_s"] = jobs / (time.time() - began)
-    found["start_s"] = latencies(runs, lambda: 0.1, keep_claim_idle="600")
     print(json.dumps(found))

@@ -28,7 +28,9 @@ Tree = Sequence[Sequence[Sequence[Sequence[str]]]]
     default="auto",
     help="Default: auto, which is what agents do.",
 )
-@click.option("--beta", type=click.FloatRange(1, 1000), help="The factor of --method relative. Default: 2.")
+@click.option(
+    "--beta", metavar="X", type=click.FloatRange(1, 1000), help="The factor of --method relative. Default: 2."
+)
 @json_option
 @dir_option
 def groups(

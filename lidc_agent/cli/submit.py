@@ -35,14 +35,17 @@ _OPTIONS = (
     click.option(
         "--or", "others", metavar="SIZE", multiple=True, help="Another size that will do: cpu=4,mem=32GiB."
     ),
-    click.option("--retries", metavar="N", help="Further attempts after a cluster fails. Default: 3."),
-    click.option("--retry-failed", is_flag=True, help="Use the retries also when the program fails."),
-    click.option("--lease", metavar="TIME", help="How long its cluster may be out of touch. Default: 1h."),
     click.option("--require", metavar="EXPR", multiple=True, help="Such as 'TARGET.Region == \"EU\"'."),
-    click.option("--rank", metavar="EXPR", help="Prefer the cluster for which this is highest."),
     click.option("--attr", metavar="KEY=VALUE", multiple=True, help="An attribute of the job, for policies."),
     json_option,
     dir_option,
+)
+# These do not bear on whether a cluster takes the job.
+_PLACING_OPTIONS = (
+    click.option("--rank", metavar="EXPR", help="Prefer the cluster for which this is highest."),
+    click.option("--retries", metavar="N", help="Further attempts after a cluster fails. Default: 3."),
+    click.option("--retry-failed", is_flag=True, help="Use the retries also when the program fails."),
+    click.option("--lease", metavar="TIME", help="How long its cluster may be out of touch. Default: 1h."),
 )
 _SET_OPTIONS = (
     click.option("--count", metavar="N[..M]", help="How many clusters are in the set."),
@@ -77,6 +80,12 @@ def job_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def _placing_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_PLACING_OPTIONS):
+        command = option(command)
+    return command
+
+
 def set_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in reversed(_SET_OPTIONS):
         command = option(command)
@@ -91,9 +100,9 @@ def read_job(
     app: str,
     params: tuple[str, ...],
     require: tuple[str, ...],
-    rank: str | None,
     attr: tuple[str, ...],
     others: tuple[str, ...],
+    rank: str | None = None,
     no_cache: bool = False,
     retry_failed: bool = False,
     count: str | None = None,
@@ -153,6 +162,7 @@ def _attribute(text: str) -> str | int | float | bool:
 
 @click.command(cls=_JobCommand)
 @job_options
+@_placing_options
 @_each_option
 @_cache_option
 @set_options
@@ -204,6 +214,7 @@ def submit(as_json: bool, dry_run: bool, each: tuple[str, ...], **typed: Any) ->
 
 @click.command(cls=_JobCommand)
 @job_options
+@_placing_options
 @_each_option
 @_cache_option
 @set_options

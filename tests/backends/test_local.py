@@ -217,3 +217,27 @@ def test_the_machine_is_one_node(tmp_path):
     assert size.cpu and size.memory_mib and size.disk_mib and not size.gpu
     assert LocalBackend(size, Wrapping()).supply().total.size == size
     assert set(LocalBackend(size, Wrapping()).attributes()) == {"Arch", "OpSys"}
+
+
+def test_a_supervisor_takes_the_next_job_and_passes_nothing_on_from_the_last(tmp_path):
+    async def told(backend, number, more=""):
+        task = make_task(
+            tmp_path / str(number), ["sh", "-c", f"echo $PPID $(nice) $(ls /proc/self/fd); {more}"]
+        )
+        await backend.launch(task)
+        assert (await finish(backend, task)).outcome == "succeeded"
+        parent, *inherited = task.workspace.log.read_text().split()
+        return parent, inherited
+
+    async def scenario():
+        async with opened() as backend:
+            runs = [await told(backend, 0)]
+            # One that has not yet said that it is free is passed over.
+            while len({parent for parent, _ in runs}) == len(runs) < 50:
+                runs.append(await told(backend, len(runs)))
+            assert len(runs) < 50
+            await told(backend, "spoiler", "renice -n 19 -p $PPID >/dev/null")
+            return runs + [await told(backend, f"after-{number}") for number in range(5)]
+
+    # The fourth descriptor is that of the listing.
+    assert {tuple(inherited) for _, inherited in asyncio.run(scenario())} == {(str(os.nice(0)), *"0123")}

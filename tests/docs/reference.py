@@ -1,5 +1,6 @@
 """Writes docs/reference.md from the commands: `python -m tests.docs.reference`."""
 
+import re
 from inspect import cleandoc
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def flags(command):
     for option in command.params:
         if isinstance(option, click.Option) and not option.hidden:
             spelling, meaning = option.get_help_record(click.Context(command))
-            meaning = " ".join(meaning.split()).replace("|", r"\|")
+            meaning = re.sub(r" \[\S*<=\S*\]$", "", " ".join(meaning.split())).replace("|", r"\|")
             yield spelling + "…" * option.multiple, meaning
 
 

@@ -7,9 +7,11 @@ package, which is why their imports are relative.
 
 import gc
 import os
+import resource
 import selectors
 import signal
 import socket
+import time
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
@@ -26,32 +28,34 @@ def serve(channel_fd: int) -> None:
     gc.freeze()  # A collection in a child would copy every page that it shares with us.
     channel = socket.socket(fileno=channel_fd)
     selector = selectors.PollSelector()
-    idle = list[socket.socket]()
+    # With when each came free, the earliest first.
+    idle: dict[socket.socket, float] = {}
     selector.register(channel, selectors.EVENT_READ, channel)
 
     def let_go(supervisor: socket.socket) -> None:
         selector.unregister(supervisor)
         supervisor.close()
-        with suppress(ValueError):
-            idle.remove(supervisor)
+        idle.pop(supervisor, None)
 
     while True:
         ready = [key.data for key, _ in selector.select(IDLE_S if idle else None)]
-        for supervisor in (link for link in ready if link is not channel) if ready else list(idle):
-            if ready and _has_come_free(supervisor):
-                idle.append(supervisor)
+        for supervisor in (link for link in ready if link is not channel):
+            if _has_come_free(supervisor):
+                idle[supervisor] = time.monotonic()
             else:
                 let_go(supervisor)
+        for supervisor in [link for link, since in idle.items() if time.monotonic() - since >= IDLE_S]:
+            let_go(supervisor)
         if channel not in ready:
             continue
         message, fds, _, _ = socket.recv_fds(channel, 1, 3)
         if not message:
             return
         try:
-            while idle and not _hand(idle[-1], fds):
-                let_go(idle[-1])
+            while idle and not _hand(latest := next(reversed(idle)), fds):
+                let_go(latest)
             if idle:
-                idle.pop()
+                idle.popitem()
             else:
                 selector.register(supervisor := _fork(fds), selectors.EVENT_READ, supervisor)
         except OSError:
@@ -93,10 +97,11 @@ def _become_supervisor(link: socket.socket, fds: Sequence[int]) -> NoReturn:
     try:
         os.setsid()
         _close_all_but(link.fileno(), *fds)
+        inheritance = _inheritance()
         while fds:
             for fd in fds:
                 os.set_inheritable(fd, False)
-            if not supervise(*fds):
+            if not supervise(*fds) or _inheritance() != inheritance:
                 break
             os.chdir("/")
             for fd in (1, 2):
@@ -110,6 +115,18 @@ def _become_supervisor(link: socket.socket, fds: Sequence[int]) -> NoReturn:
         traceback.print_exc()
     finally:
         os._exit(0)
+
+
+def _inheritance() -> object:
+    """What a job could change in its supervisor, and the next would get from that."""
+    limits = [
+        resource.getrlimit(getattr(resource, name)) for name in dir(resource) if name.startswith("RLIMIT_")
+    ]
+    return (
+        os.getpriority(os.PRIO_PROCESS, 0),
+        hasattr(os, "sched_getaffinity") and os.sched_getaffinity(0),
+        limits,
+    )
 
 
 def _close_all_but(*kept: int) -> None:
