@@ -13,6 +13,8 @@ from tests.lab.clusters import Kubernetes, Slurm
 from tests.lab.namespaces import Lab
 from tests.processes import SHELL_APP, Sites, eventually
 
+# Started in the background, the tests would ignore it, and so would the commands that they interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["BLAST_USAGE_REPORT"] = "false"
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")

@@ -10,6 +10,20 @@ _ROUNDS = 60
 
 
 def flatten(count: int, rtt_ms: Callable[[int, int], float | None]) -> list[tuple[float, float]]:
+    """A point to which no time is known would bend the rest, so it is put in a corner."""
+    others = range(0, count, -(-count // PIVOTS) or 1)
+    known = [
+        one for one in range(count) if any(rtt_ms(one, other) is not None for other in others if other != one)
+    ]
+    points = dict(zip(known, _scaled(len(known), lambda a, b: rtt_ms(known[a], known[b])), strict=True))
+    corner = (
+        max((x for x, _ in points.values()), default=0.0),
+        max((y for _, y in points.values()), default=0.0),
+    )
+    return [points.get(one, corner) for one in range(count)]
+
+
+def _scaled(count: int, rtt_ms: Callable[[int, int], float | None]) -> list[tuple[float, float]]:
     """Landmark scaling for a start, then stress majorization, in which short times weigh most."""
     if count < 2:
         return [(0.0, 0.0)] * count

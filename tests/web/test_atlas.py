@@ -20,3 +20,10 @@ def test_times_that_fit_a_plane_are_drawn_to_scale(count):
 @pytest.mark.parametrize("told", [None, 0.0, 60_000.0])
 def test_times_that_fit_nothing_still_give_points(told):
     assert all(map(math.isfinite, (n for point in flatten(9, lambda a, b: told) for n in point)))
+
+
+def test_a_point_that_has_measured_nobody_bends_no_other():
+    true = [None, (0, 0), (300, 0), (0, 100), (20, 30)]
+    drawn = flatten(5, lambda a, b: true[a] and true[b] and math.dist(true[a], true[b]))
+    for a, b in combinations(range(1, 5), 2):
+        assert math.dist(drawn[a], drawn[b]) == pytest.approx(math.dist(true[a], true[b]), abs=1)
