@@ -7,11 +7,10 @@ import sys
 import pytest
 from hypothesis import settings
 
-from lidc_agent.apps.catalog import shipped
 from lidc_agent.sim.world import simulate
 from tests.lab.clusters import Kubernetes, Slurm
 from tests.lab.namespaces import Lab
-from tests.processes import SHELL_APP, Sites, eventually
+from tests.processes import Sites, two_partners
 
 # Started in the background, the tests would ignore it, and so would the commands that they interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -57,13 +56,7 @@ def sites(tmp_path):
 @pytest.fixture(scope="session")
 def partners(tmp_path_factory):
     """Two running orgs, shared by the tests that change neither: `a` offers nothing, `b` sh and compress."""
-    [compress] = [path for path in shipped() if path.stem == "compress"]
-    with Sites(tmp_path_factory.mktemp("partners")) as sites:
-        a = sites.org("a", apps={})
-        b = sites.org("b", apps={"sh.toml": SHELL_APP, "compress.toml": compress.read_text()})
-        sites.connect(a, b)
-        eventually(lambda: a.sees(b) == "alive")
-        yield a, b
+    yield from two_partners(tmp_path_factory.mktemp("partners"))
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,7 @@ import time
 from itertools import pairwise, permutations
 from pathlib import Path
 
+from lidc_agent.apps.catalog import shipped
 from tests.requirements import missing, need_program
 
 LIDC = [sys.executable, "-m", "lidc_agent"]
@@ -156,3 +157,14 @@ class Sites:
         for site in self.all:
             if site.log.exists():
                 assert " ERROR " not in site.log.read_text(), site.log.read_text()
+
+
+def two_partners(root):
+    """For a fixture: `a` offers nothing, and `b` sh and compress."""
+    [compress] = [path for path in shipped() if path.stem == "compress"]
+    with Sites(root) as sites:
+        a = sites.org("a", apps={})
+        b = sites.org("b", apps={"sh.toml": SHELL_APP, "compress.toml": compress.read_text()})
+        sites.connect(a, b)
+        eventually(lambda: a.sees(b) == "alive")
+        yield a, b
