@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from lidc_agent.apps.params import find_param
 from lidc_agent.apps.references import expand, output_of
 from lidc_agent.client import datasets, following
-from lidc_agent.client.sample import refuse
-from lidc_agent.client.samples import Sample, read_samples
+from lidc_agent.client.each import read_samples
+from lidc_agent.client.sample import Sample, refuse
 from lidc_agent.client.session import Session
 from lidc_agent.client.submitting import check_limits, check_locally, file_values, is_local
 from lidc_agent.errors import LidcError, Unreachable

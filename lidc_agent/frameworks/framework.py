@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self, Unpack
 
 from lidc_agent.errors import LidcError
-from lidc_agent.frameworks.base import Options, Running, at_exit, pickled
 from lidc_agent.frameworks.events import Offer, Update
+from lidc_agent.frameworks.running import Options, Running, at_exit, pickled
 
 
 class Framework:

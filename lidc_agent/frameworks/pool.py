@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeVar, Unpack
 
 from lidc_agent.errors import LidcError
-from lidc_agent.frameworks.base import Options, Running, at_exit, pickled
 from lidc_agent.frameworks.events import Offer, Update
+from lidc_agent.frameworks.running import Options, Running, at_exit, pickled
 from lidc_agent.host.clock import monotonic
 
 P = ParamSpec("P")

@@ -12,8 +12,6 @@ from lidc_agent.client.sheets import read_sheet
 from lidc_agent.errors import UsageError
 from lidc_agent.protocol.offer import Offer
 
-__all__ = ["Sample", "read_samples"]
-
 
 def read_samples(
     each: Sequence[str], offer: Offer, given: Collection[str], warn: Callable[[str], None]

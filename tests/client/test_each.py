@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from lidc_agent.client.samples import Sample, read_samples
+from lidc_agent.client.each import read_samples
+from lidc_agent.client.sample import Sample
 from lidc_agent.errors import UsageError
 from lidc_agent.protocol.offer import Offer, Param
 from lidc_agent.protocol.resources import Resources
