@@ -1,9 +1,8 @@
-"""`lidc policy test` and `lidc policy check`: the policies, tried on the folder alone."""
+"""`lidc policy test`: a request, tried against the policies on the folder alone."""
 
 import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -12,9 +11,7 @@ from lidc_agent.agent.catalog import Catalog
 from lidc_agent.agent.membership import stored_view
 from lidc_agent.agent.policies import stored_book
 from lidc_agent.agent.profile import base_profile, completed, zone_of
-from lidc_agent.agent.watched import Watched
 from lidc_agent.apps.catalog import select
-from lidc_agent.apps.definition import read_app
 from lidc_agent.errors import LidcError, UsageError, suggestion
 from lidc_agent.folder.layout import Folder
 from lidc_agent.home.intake import check_constraints, sizes_of
@@ -25,10 +22,8 @@ from lidc_agent.matching.changes import smallest_change
 from lidc_agent.matching.explaining import explain
 from lidc_agent.matching.hours import minute_of_week
 from lidc_agent.matching.match import Objection, match
-from lidc_agent.matching.policy import Accept, Written
-from lidc_agent.matching.policyfile import expressions
+from lidc_agent.matching.policy import Accept
 from lidc_agent.matching.rules import Guard, guard_of
-from lidc_agent.matching.vocabulary import Vocabulary, slips, vocabulary
 from lidc_agent.protocol.gossip import Profile, Shape
 from lidc_agent.protocol.identity import Principal, check_label
 from lidc_agent.protocol.jobs import Verdict
@@ -36,7 +31,6 @@ from lidc_agent.protocol.request import Request
 from lidc_agent.protocol.resources import UNLIMITED
 from lidc_agent.protocol.terms import Gate
 from lidc_agent.runner.seating import Seating
-from lidc_agent.tomlfile import TomlFile
 
 
 @dataclass(frozen=True)
@@ -125,33 +119,3 @@ async def _own_cluster(folder: Folder, host: Host) -> tuple[Profile, tuple[Shape
         ).capacity().shapes
     finally:
         await backend.close()
-
-
-def attribute_slips(path: Path, own: Vocabulary, anywhere: Vocabulary) -> Iterator[str]:
-    file = TomlFile(path)
-    for text, place in expressions(file):
-        if place[0] == "send":
-            found = slips(text, "MY", anywhere, None, "no cluster declares")
-        else:
-            found = slips(text, "TARGET", own, None, "this cluster does not declare")
-        yield from (str(file.error(slip.rstrip("."), *place)) for slip in found)
-
-
-def unknown_names(folder: Folder, files: dict[Path, Written]) -> Iterator[str]:
-    """A misspelt name shuts users out with no other sign."""
-    apps = Watched(folder.apps, read_app)
-    apps.refresh()
-    offered = [app.offer.name for app in apps.files.values() if app]
-    groups = [group for file in files.values() for group in file.groups]
-    for path, file in files.items():
-        for name in (file.accept.gate.apps if file.accept else None) or ():
-            if name.lower() not in map(str.lower, offered):
-                yield f"{path} names the app {name}, which is not in apps/.{suggestion(name, offered)}"
-        for name in (file.send.groups if file.send else None) or ():
-            if name.lower() not in map(str.lower, groups):
-                yield f"{path} names the group {name}, which is under no [groups] here.{suggestion(name, groups)}"
-
-
-def own_vocabulary(folder: Folder, files: list[Written]) -> Vocabulary:
-    shown = [show.attributes for file in files if file.accept for show in file.accept.show]
-    return vocabulary([base_profile(folder).attributes, *shown])

@@ -9,7 +9,7 @@ from lidc_agent.agent import partners
 from lidc_agent.agent.charter import Charters
 from lidc_agent.agent.membership import stored_view
 from lidc_agent.agent.policies import book_of, policy_files
-from lidc_agent.agent.rehearsal import unknown_names
+from lidc_agent.agent.proofreading import unknown_names
 from lidc_agent.agent.watched import toml_files
 from lidc_agent.cli.connect import chosen_folder, reload_agent
 from lidc_agent.cli.output import dir_option, show, tell

@@ -33,7 +33,7 @@ def check(as_json: bool) -> None:
     Besides wrong syntax and keys, it finds attributes that no cluster declares, or that are of another type.
     """
     from lidc_agent.agent.membership import stored_view
-    from lidc_agent.agent.rehearsal import attribute_slips, own_vocabulary, unknown_names
+    from lidc_agent.agent.proofreading import attribute_slips, own_vocabulary, unknown_names
     from lidc_agent.agent.watched import toml_files
     from lidc_agent.matching.policy import Written
     from lidc_agent.matching.policyfile import read_policy
