@@ -7,15 +7,16 @@ from pathlib import Path
 import click
 
 from lidc_agent.cli.connect import in_session
+from lidc_agent.cli.groups import matrix_options
 from lidc_agent.cli.output import dir_option, json_option, show, show_json, tell
-from lidc_agent.cli.submit import all_of, set_options
+from lidc_agent.cli.request import all_of, set_options
 from lidc_agent.client import finding, submitting
 from lidc_agent.client.session import Session
 from lidc_agent.client.typed import typed_query, typed_request
 from lidc_agent.errors import UsageError
 from lidc_agent.grouping.matrix import read_matrix
 from lidc_agent.protocol.jobs import Trial
-from lidc_agent.units import UNITS_MS, parse_ms
+from lidc_agent.units import parse_ms
 
 _VERDICTS = {
     "optimal": "No set is better",
@@ -31,12 +32,7 @@ _VERDICTS = {
 @click.option("--rank", metavar="EXPR", help="The best set has the most of this, such as '-sum(Price)'.")
 @click.option("--app", metavar="APP", help="Only clusters that would run this app for you. Default: any.")
 @click.option("--timeout", metavar="TIME", default="5s", help="How long to search. Default: 5s.")
-@click.option(
-    "--matrix", type=click.Path(dir_okay=False, path_type=Path), help="A table of RTTs; needs no agent."
-)
-@click.option(
-    "--unit", type=click.Choice(list(UNITS_MS), case_sensitive=False), help="Of its numbers. Default: ms."
-)
+@matrix_options
 @json_option
 @dir_option
 def find(

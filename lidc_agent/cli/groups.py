@@ -6,21 +6,25 @@ from pathlib import Path
 
 import click
 
-from lidc_agent.cli.output import dir_option, json_option, show, show_json, tell
+from lidc_agent.cli.output import dir_option, json_option, show, show_json, stacked, tell
 from lidc_agent.errors import UsageError
 from lidc_agent.units import UNITS_MS, parse_ms
 
 # Zones of groups of sites of names.
 Tree = Sequence[Sequence[Sequence[Sequence[str]]]]
 
+matrix_options = stacked(
+    click.option(
+        "--matrix", type=click.Path(dir_okay=False, path_type=Path), help="A table of RTTs; needs no agent."
+    ),
+    click.option(
+        "--unit", type=click.Choice(list(UNITS_MS), case_sensitive=False), help="Of its numbers. Default: ms."
+    ),
+)
+
 
 @click.command()
-@click.option(
-    "--matrix", type=click.Path(dir_okay=False, path_type=Path), help="A table of RTTs; needs no agent."
-)
-@click.option(
-    "--unit", type=click.Choice(list(UNITS_MS), case_sensitive=False), help="Of its numbers. Default: ms."
-)
+@matrix_options
 @click.option("--within", metavar="TIME", help="How close a group's members are. Default: 10ms.")
 @click.option(
     "--method",

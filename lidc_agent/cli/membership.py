@@ -52,12 +52,7 @@ def invite(cluster: str | None, user: str | None, expires: str) -> None:
 
 @click.command()
 @click.argument("token")
-@setup.listen_option
-@setup.cpu_option
-@setup.mem_option
-@setup.backend_option
-@setup.sandbox_option
-@setup.nfd_option
+@setup.cluster_options
 @dir_option
 def join(
     token: str,

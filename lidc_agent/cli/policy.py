@@ -11,7 +11,7 @@ import click
 from lidc_agent import classad
 from lidc_agent.cli.connect import chosen_folder, in_session, reload_agent
 from lidc_agent.cli.output import dir_option, json_option, show, show_json, show_table, tell
-from lidc_agent.cli.submit import job_options, read_job, split_pair
+from lidc_agent.cli.request import job_options, read_job, split_pair
 from lidc_agent.cli.verdicts import show_verdicts, verdict_json
 from lidc_agent.errors import LidcError, UsageError
 from lidc_agent.host.clock import Host

@@ -5,38 +5,29 @@ import asyncio
 import click
 
 from lidc_agent.cli.connect import chosen_folder
-from lidc_agent.cli.output import dir_option, tell
+from lidc_agent.cli.output import dir_option, stacked, tell
 from lidc_agent.folder.layout import Folder
 from lidc_agent.host.clock import Host
 
-listen_option = click.option("--listen", metavar="HOST:PORT", help="Default: every address, on a free port.")
-cpu_option = click.option(
-    "--cpu", type=click.IntRange(0, 2**20), metavar="N", help="CPUs to offer. Default: all."
-)
-mem_option = click.option("--mem", metavar="SIZE", help="Memory to offer, such as 64GiB. Default: all.")
-backend_option = click.option(
-    "--backend",
-    type=click.Choice(["local", "kubernetes", "slurm"], case_sensitive=False),
-    default="local",
-    help="What runs the jobs.",
-)
-sandbox_option = click.option(
-    "--sandbox", is_flag=True, help="Run each job in bubblewrap, away from the keys."
-)
-nfd_option = click.option(
-    "--nfd", metavar="SOCKET", help="The site's NFD, to attach to: a path, or HOST:PORT."
+cluster_options = stacked(
+    click.option("--listen", metavar="HOST:PORT", help="Default: every address, on a free port."),
+    click.option("--cpu", type=click.IntRange(0, 2**20), metavar="N", help="CPUs to offer. Default: all."),
+    click.option("--mem", metavar="SIZE", help="Memory to offer, such as 64GiB. Default: all."),
+    click.option(
+        "--backend",
+        type=click.Choice(["local", "kubernetes", "slurm"], case_sensitive=False),
+        default="local",
+        help="What runs the jobs.",
+    ),
+    click.option("--sandbox", is_flag=True, help="Run each job in bubblewrap, away from the keys."),
+    click.option("--nfd", metavar="SOCKET", help="The site's NFD, to attach to: a path, or HOST:PORT."),
 )
 
 
 @click.command()
 @click.option("--org", required=True, help="The organization's name, such as uni-a.")
 @click.option("--cluster", required=True, help="This cluster's name, such as hpc.")
-@listen_option
-@cpu_option
-@mem_option
-@backend_option
-@sandbox_option
-@nfd_option
+@cluster_options
 @dir_option
 def init(
     org: str,
