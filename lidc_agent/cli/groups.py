@@ -1,7 +1,6 @@
 """`lidc groups`."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import click
@@ -32,25 +31,16 @@ matrix_options = stacked(
     default="auto",
     help="Default: auto, which is what agents do.",
 )
-@click.option(
-    "--beta", metavar="X", type=click.FloatRange(1, 1000), help="The factor of --method relative. Default: 2."
-)
 @json_option
 @dir_option
-def groups(
-    matrix: Path | None, unit: str | None, within: str | None, method: str, beta: float | None, as_json: bool
-) -> None:
+def groups(matrix: Path | None, unit: str | None, within: str | None, method: str, as_json: bool) -> None:
     """Draw the overlay's zones, groups and sites, or those of a matrix of round-trip times."""
-    if beta and math.isnan(beta):
-        raise UsageError("--beta must be a number from 1 to 1000")
-    if beta and method != "relative":
-        raise UsageError("--beta goes with --method relative")
     if matrix is None and (unit or method != "auto"):
         raise UsageError(
             "--unit and --method go with --matrix; live agents measure too few pairs for the others"
         )
     within_ms = None if within is None else parse_ms(within, "--within")
-    tree, roles = (_of_matrix(matrix, unit, within_ms, method, beta), {}) if matrix else _live(within_ms)
+    tree, roles = (_of_matrix(matrix, unit, within_ms, method), {}) if matrix else _live(within_ms)
     if as_json:
         flat = {"groups": [_members(group) for zone in tree for group in zone]}
         sites = [site for zone in tree for group in zone for site in group]
@@ -67,30 +57,23 @@ def _members(group: Sequence[Sequence[str]]) -> list[str]:
     return [name for site in group for name in site]
 
 
-def _of_matrix(
-    path: Path, unit: str | None, within_ms: float | None, method: str, beta: float | None
-) -> Tree:
+def _of_matrix(path: Path, unit: str | None, within_ms: float | None, method: str) -> Tree:
     from lidc_agent.grouping import methods
     from lidc_agent.grouping.hierarchy import WITHIN_MS
-    from lidc_agent.grouping.matrix import read_matrix
-    from lidc_agent.grouping.relative import BETA
+    from lidc_agent.grouping.matrix import Matrix, read_matrix
 
     matrix, within_ms = read_matrix(path, unit or "ms"), within_ms or WITHIN_MS
     if not unit and len(matrix.names) > 20 and max(map(max, matrix.times_ms)) < WITHIN_MS:
         tell("warning: every time in it is under 10 ms; if they are in seconds, give --unit s")
     if method == "auto":
         rows = methods.auto(matrix, within_ms)
-    elif method == "relative":
-        rows = [[[group] for group in methods.by_relative(matrix, within_ms, beta or BETA)]]
     else:
-        rows = [
-            [
-                [group]
-                for group in (methods.by_markov if method == "markov" else methods.by_landmarks)(
-                    matrix, within_ms
-                )
-            ]
-        ]
+        flat: dict[str, Callable[[Matrix, float], methods.Groups]] = {
+            "landmark": methods.by_landmarks,
+            "relative": methods.by_relative,
+            "markov": methods.by_markov,
+        }
+        rows = [[[group] for group in flat[method](matrix, within_ms)]]
     ordered = sorted(sorted(sorted(map(sorted, group)) for group in zone) for zone in rows)
     return [[[[matrix.names[row] for row in site] for site in group] for group in zone] for zone in ordered]
 

@@ -15,7 +15,7 @@ def test_each_method_groups_a_matrix_in_its_unit(sites, matrix, method):
     assert sorted(found["groups"]) == [["a", "b"], ["c"]]
 
 
-@pytest.mark.parametrize("flags", ["--within 10", "--beta 3", "--method relative --beta nan"])
+@pytest.mark.parametrize("flags", ["--within 10", "--unit hours", "--method nearest"])
 def test_a_wrong_flag_is_named(sites, matrix, flags):
     words = flags.split()
     assert words[-2] in sites.folder("none").lidc("groups", "--matrix", matrix, *words, status=2).stderr
