@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
+from urllib.parse import unquote_to_bytes
 
 import msgspec
 from aiohttp import web
@@ -54,10 +55,19 @@ class Route:
 
     async def answer(self, callers: Callers, request: web.Request) -> web.StreamResponse:
         async with callers.admit(request) as caller:
+            _check_encoding(request)
             query = read_query(request, self.query)
             body = await read_body(request, self.body) if isinstance(self.body, type) else None
             reply = await self.handler(Asked(request, caller, query, body))
             return reply if isinstance(reply, web.StreamResponse) else json_response(reply, self.status)
+
+
+def _check_encoding(request: web.Request) -> None:
+    """Decoding would put U+FFFD for such bytes, and so change a parameter, or give two datasets one name."""
+    try:
+        unquote_to_bytes(request.raw_path).decode()
+    except UnicodeError:
+        raise Refusal(400, "the path or the query is not UTF-8; percent-encode text as UTF-8") from None
 
 
 def read_query(request: web.Request, model: type[G]) -> G:
