@@ -1,12 +1,14 @@
 """`lidc apps` and `lidc apps add`."""
 
 import sys
+from textwrap import shorten
 
 import click
 
 from lidc_agent.cli.connect import chosen_folder, in_session, reload_agent
 from lidc_agent.cli.output import dir_option, json_option, show, show_json, show_table, tell
 from lidc_agent.cli.overview import overview
+from lidc_agent.client.offered import offered
 from lidc_agent.errors import LidcError
 from lidc_agent.protocol.jobs import ClusterView
 from lidc_agent.protocol.offer import Offer
@@ -19,16 +21,15 @@ def apps(as_json: bool) -> None:
     """List the apps on offer, with their parameters and the clusters that have them."""
     if click.get_current_context().invoked_subcommand:
         return
-    offered: dict[tuple[str, bytes], tuple[Offer, list[ClusterView]]] = {}
-    for cluster in overview().clusters:
-        for offer in cluster.apps if cluster.state != "left" else ():
-            offered.setdefault((str(offer).lower(), offer.digest), (offer, []))[1].append(cluster)
-    found = [offered[key] for key in sorted(offered)]
+    found = offered(overview())
     if as_json:
         show_json([_app_json(offer, clusters) for offer, clusters in found])
     elif found:
-        rows = [(offer, _usage(offer), ", ".join(map(_where, clusters))) for offer, clusters in found]
-        show_table([("APP", "PARAMETERS", "CLUSTERS"), *rows])
+        rows = [
+            (offer, _usage(offer), ", ".join(map(_where, clusters)), shorten(offer.description, 80) or None)
+            for offer, clusters in found
+        ]
+        show_table([("APP", "PARAMETERS", "CLUSTERS", "DESCRIPTION"), *rows])
     else:
         tell("No cluster offers an app yet; an admin adds one with `lidc apps add`.")
 

@@ -8,6 +8,7 @@ import click
 from click.shell_completion import CompletionItem, get_completion_class
 
 from lidc_agent.cli.output import plain
+from lidc_agent.client.offered import offered
 from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
@@ -87,7 +88,7 @@ def parameters(context: click.Context, param: click.Parameter, begun: str) -> li
 
 def _offers(context: click.Context) -> list[Offer]:
     seen = _ask(context, jobs.OVERVIEW, Nothing())
-    return [offer for view in (seen.clusters if seen else ()) if view.state != "left" for offer in view.apps]
+    return [offer for offer, _ in offered(seen)] if seen else []
 
 
 def _ask(context: click.Context, call: Call[Q, A], request: Q) -> A | None:

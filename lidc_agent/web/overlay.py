@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import lru_cache
 
+from lidc_agent.client.offered import offered
 from lidc_agent.grouping.survey import estimate
 from lidc_agent.home.holdups import PASSING, Cause
 from lidc_agent.host.clock import monotonic
@@ -13,6 +14,7 @@ from lidc_agent.overlay.layout import Layout, tag
 from lidc_agent.protocol import jobs
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.jobs import ClusterView, Overview
+from lidc_agent.protocol.offer import Offer
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.web import models
 from lidc_agent.web.parts import Parts
@@ -79,17 +81,7 @@ class OverlayRoutes:
         return models.Peers(str(seen.agent), sorted(map(_peer, seen.clusters), key=lambda peer: peer.cluster))
 
     async def _apps(self, asked: Asked) -> list[models.App]:
-        found: dict[tuple[str, bytes], models.App] = {}
-        for view in (await self._overview(asked)).clusters:
-            for offer in view.apps if view.state != "left" else ():
-                if (key := (str(offer).lower(), offer.digest)) not in found:
-                    params = {
-                        name: models.Parameter(param.type, param.optional, param.default, param.help)
-                        for name, param in offer.params.items()
-                    }
-                    found[key] = models.App(offer.name, offer.version or None, offer.description, params, [])
-                found[key].clusters.append(str(view.cluster))
-        return [found[key] for key in sorted(found)]
+        return [_app(*found) for found in offered(await self._overview(asked))]
 
     async def _groups(self, asked: Asked) -> models.Groups:
         told = await asked.caller.session.call(jobs.GROUPS, jobs.Within())
@@ -139,6 +131,15 @@ class OverlayRoutes:
 
 def _amounts(resources: Resources) -> models.Amounts:
     return models.Amounts(resources.cpu, resources.memory_mib, resources.gpu)
+
+
+def _app(offer: Offer, clusters: list[ClusterView]) -> models.App:
+    params = {
+        name: models.Parameter(param.type, param.optional, param.default, param.help)
+        for name, param in offer.params.items()
+    }
+    names = [str(view.cluster) for view in clusters]
+    return models.App(offer.name, offer.version or None, offer.description, params, names)
 
 
 def _peer(view: ClusterView) -> models.Peer:

@@ -70,7 +70,8 @@ def test_a_scientist_runs_one_job_many_samples_and_a_program(overlay, tmp_path):
     [sheet] = [text for text in blocks("scientists", "") if text.startswith("sample,")]
     (tmp_path / "samples.csv").write_text(sheet)
 
-    shell(overlay["ada"], script("scientists"), tmp_path)
+    told = shell(overlay["ada"], script("scientists"), tmp_path)
+    assert re.search(r"BLAST +query=FILE .* lab-b/main +Search nucleotide sequences", told)
     assert (tmp_path / "results/hits.tsv").read_bytes() == hits
     for sample in ("rice-1", "kidney-7"):
         assert (tmp_path / f"results/{sample}/hits.tsv").read_text().startswith(f"{sample}\t")
