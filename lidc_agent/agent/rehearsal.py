@@ -44,11 +44,8 @@ async def rehearse(
     folder: Folder, user: str, groups: tuple[str, ...], request: Request, minute: int | None, host: Host
 ) -> Rehearsed:
     check_constraints(request)
-    book, view, me = (
-        stored_book(folder, host),
-        stored_view(folder, host),
-        folder.keystore.identity("agent").principal,
-    )
+    book, view = stored_book(folder, host), stored_view(folder, host)
+    me = folder.keystore.identity("agent").principal
     name, _, org_name = user.partition("@")
     orgs = {org.name.lower(): org for org in (*view.members, *book.partners, me.org)}
     if (org := orgs.get((org_name or me.org.name).lower())) is None:
@@ -114,8 +111,7 @@ async def _own_cluster(folder: Folder, host: Host) -> tuple[Profile, tuple[Shape
             raise LidcError(f"this cluster's size cannot be told: {supply.problem}")
         await asyncio.to_thread(catalog.refresh)
         profile = completed(base_profile(folder), backend, zone_of(folder), host)
-        return replace(profile, apps=tuple(app.offer for app in catalog.apps)), Seating(
-            supply
-        ).capacity().shapes
+        offers = tuple(app.offer for app in catalog.apps)
+        return replace(profile, apps=offers), Seating(supply).capacity().shapes
     finally:
         await backend.close()

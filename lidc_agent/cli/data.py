@@ -164,8 +164,8 @@ def share(
         raise UsageError("give --with ORG, --with USER@ORG, --public, --without, --private or --require")
     if public and private:
         raise UsageError("give --public or --private, not both")
-    readers = (tuple(one for text in texts for one in text.split(",")) for texts in (add, remove))
-    change = Change(str(name), next(readers), next(readers), public or None, private, require)
+    add, remove = (tuple(one for text in texts for one in text.split(",")) for texts in (add, remove))
+    change = Change(str(name), add, remove, public or None, private, require)
 
     async def work(session: Session) -> Described:
         await _check_constraint(session, require)

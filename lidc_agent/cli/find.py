@@ -12,10 +12,9 @@ from lidc_agent.cli.output import dir_option, json_option, show, show_json, tell
 from lidc_agent.cli.request import all_of, set_options
 from lidc_agent.client import finding, submitting
 from lidc_agent.client.session import Session
-from lidc_agent.client.typed import typed_query, typed_request
+from lidc_agent.client.typed import typed_query
 from lidc_agent.errors import UsageError
 from lidc_agent.grouping.matrix import read_matrix
-from lidc_agent.protocol.jobs import Trial
 from lidc_agent.units import parse_ms
 
 _VERDICTS = {
@@ -56,18 +55,18 @@ def find(
         raise UsageError("say how many clusters, as in --count 3 or --count 2..5")
     if (app and matrix) or (unit and not matrix):
         raise UsageError("--unit goes with --matrix, and --app does not")
-    query, timeout_s = (
-        typed_query(count, all_of(such_that), rank, within, apart),
-        parse_ms(timeout, "--timeout") / 1000,
-    )
-    submitting.check_limits(request := typed_request(app or "any", None, {}, all_of(require), None, None))
+    query = typed_query(count, all_of(such_that), rank, within, apart)
+    timeout_s = parse_ms(timeout, "--timeout") / 1000
+    trial = finding.trial_of(app, all_of(require))
 
     async def live(session: Session) -> finding.Found:
-        await submitting.warn_of_slips(session, request.require, "", {})
-        return await finding.find(session, query, Trial(request, any_app=not app), timeout_s)
+        await submitting.warn_of_slips(session, trial.request.require, "", {})
+        return await finding.find(session, query, trial, timeout_s)
 
     if matrix:
-        found = finding.find_in_matrix(read_matrix(matrix, unit or "ms"), query, request.require, timeout_s)
+        found = finding.find_in_matrix(
+            read_matrix(matrix, unit or "ms"), query, trial.request.require, timeout_s
+        )
     else:
         found = in_session(live)
     if as_json:

@@ -13,7 +13,6 @@ from lidc_agent.client.job import Job, job_of
 from lidc_agent.client.session import Session
 from lidc_agent.client.typed import Attrs, Params, Sizes, as_gang, typed_query, typed_request
 from lidc_agent.folder.layout import Folder
-from lidc_agent.protocol.jobs import Trial
 from lidc_agent.protocol.request import check_job_id
 
 
@@ -87,8 +86,7 @@ class AsyncClient:
     ) -> Found:
         """Return the best set of clusters that `timeout` seconds of search give. It reserves nothing."""
         query = typed_query(count, such_that, rank, within, apart)
-        submitting.check_limits(request := typed_request(app or "any", None, {}, require, None, None))
-        return await finding.find(self._session, query, Trial(request, any_app=not app), timeout)
+        return await finding.find(self._session, query, finding.trial_of(app, require), timeout)
 
     async def status(self, job: Job | str) -> Job:
         return job_of(await following.status(self._session, _id_of(job)))

@@ -103,10 +103,8 @@ async def get(session: Session, name: DataName, target: Path, agent: Identity | 
         nonlocal name
         right, located = await locate(session, name, agent)
         manifest = right.manifest
-        name, bar.total = (
-            manifest.name,
-            manifest.size_bytes,
-        )  # A newer version must not take its place halfway.
+        name = manifest.name  # A newer version must not take its place halfway.
+        bar.total = manifest.size_bytes
         path = target / name.base if not manifest.folder and target.is_dir() else target
 
         async def fetch(certs: Chain) -> list[Path]:

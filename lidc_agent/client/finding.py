@@ -7,6 +7,8 @@ from itertools import combinations
 
 from lidc_agent.classad import Ad, is_true
 from lidc_agent.client.session import Session
+from lidc_agent.client.submitting import check_limits
+from lidc_agent.client.typed import typed_request
 from lidc_agent.grouping.matrix import Matrix
 from lidc_agent.grouping.survey import Place, tag_of
 from lidc_agent.host.clock import monotonic
@@ -28,6 +30,12 @@ class Found:
     """For a query on distances: measured, or estimated if any pair's time is."""
     note: str
     """Which clusters were left out, and why."""
+
+
+def trial_of(app: str | None, require: str | None) -> Trial:
+    """The job that each cluster of the set must take."""
+    check_limits(request := typed_request(app or "any", None, {}, require, None, None))
+    return Trial(request, any_app=not app)
 
 
 async def find(session: Session, query: SetQuery, trial: Trial, timeout_s: float) -> Found:

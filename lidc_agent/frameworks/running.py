@@ -64,10 +64,7 @@ class Running:
     ) -> None:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise TypeError(f"there is no option {min(unknown)!r}")
-        size, trust = (
-            {key: options.get(key) for key in ("cpu", "mem", "gpu", "time")},
-            options.get("trust", ()),
-        )
+        size = {key: options.get(key) for key in ("cpu", "mem", "gpu", "time")}
         request = typed_request(
             options.get("app", "python"),
             None,
@@ -77,6 +74,7 @@ class Running:
             options.get("attrs"),
         )
         check_limits(request)
+        trust = options.get("trust", ())
         orgs = frozenset(map(str.lower, [trust] if isinstance(trust, str) else trust))
         terms = Terms(
             pickled(executor),

@@ -118,7 +118,7 @@ class Reception:
         await self.session.call(
             lake.SHARE, lake.Change(found.result.rpartition("/v=")[0] or found.result, public=True)
         )
-        names = ", ".join(name for name in found.outputs[:NAMED_OUTPUTS]) or found.result
+        names = ", ".join(found.outputs[:NAMED_OUTPUTS]) or found.result
         return {"message": f"Job completed successfully. Result available at {names}", "status": found.state}
 
 
