@@ -19,6 +19,8 @@ STEP_S, ROUND, LANDMARKS_IN_ROUND = 2.0, 12, 3
 # A time that is announced stands until a new one differs by both of these, so jitter changes nothing.
 CHANGE_MS, CHANGE_PART = 2.0, 0.3
 SAMPLES = 3
+# Probes that leave together queue here, and each later check would find a near peer nearer. Only a newcomer hurries.
+APART_S = 0.01
 FULL_SURVEY_EVERY_S = 3600.0
 
 
@@ -100,7 +102,9 @@ class Surveyor:
         try:
             batch = next(plan)
             while True:
-                found = await asyncio.gather(*(self._settled(key, old, keep_silent) for key in batch))
+                found = await asyncio.gather(
+                    *(self._settled(key, old, keep_silent, turn) for turn, key in enumerate(batch))
+                )
                 self._tried.update(key for key in batch if key in layout.by_tag and self._was_tried(key))
                 batch = plan.send({key: ms for key, ms in zip(batch, found, strict=True) if ms is not None})
         except StopIteration as done:
@@ -118,8 +122,10 @@ class Surveyor:
         told = (key in old.others or ms <= WITHIN_MS or self._view.layout.flat for key, ms in news.items())
         return old.landmarks != new.landmarks or any(told)
 
-    async def _settled(self, key: str, old: Place | None, keep_silent: bool) -> float | None:
+    async def _settled(self, key: str, old: Place | None, keep_silent: bool, turn: int) -> float | None:
         """A landmark that is only down keeps its time for a while, or each restart would have everyone announce."""
+        if old:
+            await asyncio.sleep(turn * APART_S)
         before, times = old.rtt_ms(key) if old else None, await self._measure(key, SAMPLES)
         if not times:
             return before if keep_silent else None
