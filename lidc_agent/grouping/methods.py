@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from lidc_agent.grouping.hierarchy import hierarchy
 from lidc_agent.grouping.matrix import Matrix
-from lidc_agent.grouping.relative import BETA, relative
+from lidc_agent.grouping.relative import relative
 from lidc_agent.grouping.survey import LANDMARKS, Place, survey, tag_of
 
 INFLATION = 1.4
@@ -49,12 +49,10 @@ def auto(matrix: Matrix, within_ms: float) -> list[list[Groups]]:
     ]
 
 
-def by_relative(matrix: Matrix, within_ms: float, beta: float = BETA) -> Groups:
+def by_relative(matrix: Matrix, within_ms: float) -> Groups:
     hosts = range(len(matrix.names))
     times = {(one, other): matrix.rtt_ms(one, other) for one in hosts for other in hosts[one:]}
-    return relative(
-        hosts, {pair: ms for pair, ms in times.items() if ms is not None and ms <= within_ms}, beta
-    )
+    return relative(hosts, {pair: ms for pair, ms in times.items() if ms is not None and ms <= within_ms})
 
 
 def by_landmarks(matrix: Matrix, within_ms: float) -> Groups:

@@ -8,10 +8,8 @@ BETA = 2.0
 Host = TypeVar("Host", str, int)
 
 
-def relative(
-    hosts: Sequence[Host], edges: Mapping[tuple[Host, Host], float], beta: float = BETA
-) -> list[list[Host]]:
-    """Merges along the cheapest edges while they are within `beta` times the cheapest inside both groups.
+def relative(hosts: Sequence[Host], edges: Mapping[tuple[Host, Host], float]) -> list[list[Host]]:
+    """Merges along the cheapest edges while they are within BETA times the cheapest inside both groups.
 
     An edge from a host to itself is the time inside that host's own cluster.
     """
@@ -20,7 +18,7 @@ def relative(
     for ms, (one, other) in sorted((ms, pair) for pair, ms in edges.items()):
         first, second = sorted((group_of[one], group_of[other]), key=len, reverse=True)
         least = min(cheapest[first[0]], cheapest[second[0]])
-        if first is not second and ms <= beta * least:
+        if first is not second and ms <= BETA * least:
             cheapest[first[0]] = min(least, ms)
             first += second
             group_of.update(dict.fromkeys(second, first))

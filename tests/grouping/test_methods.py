@@ -99,10 +99,7 @@ def test_relative_tells_apart_what_is_all_within_a_millisecond():
         [0.40, 0.50, 0.60, 0.10],
     ]
     matrix = Matrix(["PGH201", "Opteron", "Itanium", "Stokes"], times)
-    assert (methods.by_relative(matrix, 10), methods.by_relative(matrix, 10, beta=9)) == (
-        [[0], [1, 2], [3]],
-        [[0, 1, 2, 3]],
-    )
+    assert methods.by_relative(matrix, 10) == [[0], [1, 2], [3]]
 
 
 def test_a_border_host_joins_one_clique_and_a_graph_with_countless_cliques_is_no_harder():
