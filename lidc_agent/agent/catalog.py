@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 class Catalog:
     def __init__(self, folder: Path, backend: Backend) -> None:
         self._watched = Watched(folder, read_app)
+        self.is_edited = self._watched.is_edited
         self._backend = backend
         self._checked: dict[Path, tuple[App, str | None]] = {}
         self._unusable: dict[Path, str] = {}

@@ -108,7 +108,7 @@ class Policies:
     async def refresh(self) -> None:
         node = self._node
         async with self._reading:
-            edited = await asyncio.to_thread(self._files.refresh)
+            edited = self._files.is_edited() and await asyncio.to_thread(self._files.refresh)
             unbound = self._untrusted > self.charters.version
             if (
                 edited

@@ -1,7 +1,9 @@
 """A folder of TOML files that take effect as they are saved. A broken edit leaves the last good one in force."""
 
 import logging
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -12,27 +14,28 @@ T = TypeVar("T")
 
 
 def toml_files(folder: Path) -> list[Path]:
-    """Editors' hidden copies are passed over."""
-    return sorted(path for path in folder.glob("*.[tT][oO][mM][lL]") if not path.name.startswith((".", "#")))
+    return sorted(folder / name for name in _stamps(folder))
 
 
 class Watched(Generic[T]):
     def __init__(self, folder: Path, read: Callable[[Path], T]) -> None:
         self._folder = folder
         self._read = read
-        self._stamps: dict[Path, object] = {}
+        self._stamps: dict[str, object] = {}
         # None for a file that has never been good.
         self.files: dict[Path, T | None] = {}
         self.problems: dict[Path, str] = {}
 
+    def is_edited(self) -> bool:
+        return _stamps(self._folder) != self._stamps
+
     def refresh(self, strict: bool = False) -> bool:
         """Read what has changed, and tell whether anything has. Blocks; readers meanwhile see the old state."""
-        stamps = {path: _stamp(path) for path in toml_files(self._folder)}
-        if stamps == self._stamps:
+        if (stamps := _stamps(self._folder)) == self._stamps:
             return False
-        files = {path: self.files.get(path) for path in stamps}
-        problems = {path: self.problems[path] for path in stamps if path in self.problems}
-        for path in (path for path in stamps if stamps[path] != self._stamps.get(path)):
+        files = {path: self.files.get(path) for path in sorted(self._folder / name for name in stamps)}
+        problems = {path: self.problems[path] for path in files if path in self.problems}
+        for path in (path for path in files if stamps[path.name] != self._stamps.get(path.name)):
             try:
                 files[path] = self._read(path)
                 problems.pop(path, None)
@@ -48,9 +51,18 @@ class Watched(Generic[T]):
         return True
 
 
-def _stamp(path: Path) -> object:
+def _stamps(folder: Path) -> dict[str, object]:
+    """Editors' hidden copies are passed over."""
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError), os.scandir(folder) as entries:
+        return {
+            e.name: _stamp(e) for e in entries if e.name.lower().endswith(".toml") and e.name[0] not in ".#"
+        }
+    return {}
+
+
+def _stamp(entry: os.DirEntry[str]) -> object:
     try:
-        found = path.stat()
+        found = entry.stat()
     except OSError as error:
         return error.errno
     return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns

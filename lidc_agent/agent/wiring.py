@@ -69,7 +69,7 @@ class Agent:
             await asyncio.to_thread(self._catalog.refresh)
             self._policies = policies = Policies(folder, node, database)
             lake = Lake(node, database, folder, policies)
-            self._runner = Runner(
+            self.runner = Runner(
                 node,
                 database,
                 backend,
@@ -79,19 +79,19 @@ class Agent:
                 lambda: self._profile,
                 lambda: self._catalog.apps,
             )
-            self._home = Home(node, database, folder, lake, policies, self._runner.witness)
-            self._home.copier.on_choice, self._home.on_end = self._announce, self._end
+            self.home = Home(node, database, folder, lake, policies, self.runner.witness)
+            self.home.copier.on_choice, self.home.on_end = self._announce, self._end
             node.callee.replays.restored_at = database.counter("restored at") / 1000
-            self._leaving = Leaving(node, database, self._home, self._runner, self._announce)
+            self._leaving = Leaving(node, database, self.home, self.runner, self._announce)
             Overviews(
                 node,
                 policies,
-                self._home.descriptions,
+                self.home.descriptions,
                 lambda: [*self._catalog.problems, backend.supply().problem],
             )
             self.tokens = TokenDesk(node, database, folder)
-            node.need(self._home.runners)
-            for part in (policies, lake, self._runner, self._home, self._leaving, self._tasks):
+            node.need(self.home.runners)
+            for part in (policies, lake, self.runner, self.home, self._leaving, self._tasks):
                 running.push_async_callback(part.close)
             node.callee.serve(admin.RELOAD, self._reload)
             node.callee.serve(admin.DEFINE, self._define)
@@ -103,22 +103,14 @@ class Agent:
                 running.callback(await self._network.listen(folder.settings.listen, node.door.accept))
             node.start(self._public_profile())
             lake.start()
-            self._runner.start()
+            self.runner.start()
             self._serving = True
-            self._home.start()
+            self.home.start()
             self._leaving.start()
             node.review_trust()
             self._tasks.start(self._watch(lambda turn: self._read_apps(turn % CHECK_PROGRAMS_EVERY == 0)))
             self._tasks.start(self._watch(lambda turn: policies.refresh()))
             self._running = running.pop_all()
-
-    @property
-    def home(self) -> Home:
-        return self._home
-
-    @property
-    def runner(self) -> Runner:
-        return self._runner
 
     async def stop(self) -> None:
         """Jobs go on running, and the next start takes them up again."""
@@ -126,7 +118,7 @@ class Agent:
         await self._running.aclose()
 
     def unfinished_of(self, user: Principal) -> int:
-        return self._home.records.unsettled_of(user)
+        return self.home.records.unsettled_of(user)
 
     def _end(self, reason: str) -> None:
         if not self.ended.done():
@@ -134,11 +126,11 @@ class Agent:
 
     def _supply_changed(self) -> None:
         if self._serving:
-            self._runner.supply_changed()
+            self.runner.supply_changed()
 
     def _policies_changed(self) -> None:
         self._announce()
-        self._home.policies_changed()
+        self.home.policies_changed()
 
     def _public_profile(self) -> Profile:
         apps = tuple(app.offer for app in self._catalog.apps)
@@ -148,12 +140,12 @@ class Agent:
             issuer=self._issuer and self._issuer.key.fingerprint,
             leaving=self._leaving.under_way,
             charter=self._policies.charters.version,
-            standby=standby.name if (standby := self._home.copier.standby) else None,
+            standby=standby.name if (standby := self.home.copier.standby) else None,
         )
 
     def _announce(self) -> None:
         self.node.announce(self._public_profile())
-        self._runner.terms_changed()
+        self.runner.terms_changed()
 
     async def _watch(self, read: Callable[[int], Awaitable[None]]) -> None:
         last_problem = ""
@@ -167,7 +159,8 @@ class Agent:
 
     async def _read_apps(self, check_all: bool) -> None:
         async with self._reading_apps:
-            await asyncio.to_thread(self._catalog.refresh, check_all)
+            if check_all or self._catalog.is_edited():
+                await asyncio.to_thread(self._catalog.refresh, check_all)
             if check_all:  # The machine's addresses may have changed.
                 self._base = await asyncio.to_thread(base_profile, self._folder)
             self._announce()
