@@ -13,6 +13,7 @@ from lidc_agent.client.job import Job, job_of
 from lidc_agent.client.session import Session
 from lidc_agent.client.typed import Attrs, Params, Sizes, as_gang, typed_query, typed_request
 from lidc_agent.folder.layout import Folder
+from lidc_agent.protocol.jobs import Watch
 from lidc_agent.protocol.request import check_job_id
 
 
@@ -93,8 +94,9 @@ class AsyncClient:
 
     async def wait(self, job: Job | str, timeout: float | None = None) -> Job:
         """Return the job once it has ended, or raise TimeoutError after `timeout` seconds."""
+        seen = Watch("Pending", job.reason) if isinstance(job, Job) and job.state == "Pending" else None
         async with asyncio.timeout(timeout):
-            async for status in following.changes(self._session, _id_of(job)):
+            async for status in following.changes(self._session, _id_of(job), seen):
                 last = status
         return job_of(last)
 

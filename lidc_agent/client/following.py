@@ -19,20 +19,19 @@ LOG_EVERY_S = 0.2
 QUIET_AFTER_S, QUIET_PAUSE_S = 60.0, 2.0
 
 
-async def status(session: Session, job_id: str, seen: Status | None = None) -> Status:
-    watch = Watch(seen.state, seen.reason) if seen else Watch()
-    agent, found = await session.ask_about(job_id, jobs.WATCH, watch, STATUS + generic(job_id))
+async def status(session: Session, job_id: str, seen: Watch | None = None) -> Status:
+    agent, found = await session.ask_about(job_id, jobs.WATCH, seen or Watch(), STATUS + generic(job_id))
     return found if agent.principal.org == session.me.principal.org else replace(found, provisional=True)
 
 
-async def changes(session: Session, job_id: str) -> AsyncIterator[Status]:
-    """Yield the job's status, and each change of it, up to the home's final word."""
+async def changes(session: Session, job_id: str, seen: Watch | None = None) -> AsyncIterator[Status]:
+    """Yield the job's status unless it was `seen`, and each change of it, up to the home's final word."""
     await session.agent()
-    seen, changed_at = None, monotonic()
+    changed_at = monotonic()
     while True:
         found = await session.patiently(partial(status, session, job_id, seen))
-        if seen is None or (found.state, found.reason) != (seen.state, seen.reason):
-            seen, changed_at = found, monotonic()
+        if seen != (now := Watch(found.state, found.reason)):
+            seen, changed_at = now, monotonic()
             yield found
         if found.state in FINAL and not found.provisional:
             return

@@ -33,6 +33,8 @@ from lidc_agent.protocol.recovery import SALVAGE
 from lidc_agent.protocol.request import STATUS, Submission, check_job_id
 
 PAGE = 200
+# A follower hears only of a job's end sooner than this, so a short job costs it one answer.
+GATHER_S = 0.1
 
 
 class Desk:
@@ -120,11 +122,16 @@ class Desk:
         await self._owned(job_id, asked.by)
         seen = asked.body
 
+        def ended() -> bool:
+            return self._status(job_id, self._statuses.brief).state in jobs.FINAL
+
         def changed() -> bool:
             status = self._status(job_id, self._statuses.brief)
             return status.state in jobs.FINAL or (status.state, status.reason) != (seen.state, seen.reason)
 
-        await self._records.changes.until(changed, HOLD_S, job_id)
+        if seen.state:
+            await self._records.changes.until(ended, GATHER_S, job_id)
+            await self._records.changes.until(changed, HOLD_S - GATHER_S, job_id)
         return self._status(job_id, self._statuses.full)
 
     async def _cancel(self, asked: Asked[OfJob]) -> Status:

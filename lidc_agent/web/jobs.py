@@ -12,7 +12,7 @@ from lidc_agent.client import following, submitting
 from lidc_agent.client.session import Session
 from lidc_agent.client.typed import typed_request
 from lidc_agent.protocol import jobs
-from lidc_agent.protocol.jobs import FINAL, LOG_PAGE_BYTES, LogPosition, OfJob, Status
+from lidc_agent.protocol.jobs import FINAL, LOG_PAGE_BYTES, LogPosition, OfJob, Status, Watch
 from lidc_agent.protocol.request import check_job_id
 from lidc_agent.web import models
 from lidc_agent.web.callers import Callers
@@ -107,7 +107,7 @@ class JobRoutes:
                 async with asyncio.timeout(asked.query.wait):
                     while asked.query.wait and found.state not in FINAL:
                         await asyncio.sleep(following.QUIET_PAUSE_S * found.provisional)
-                        found = await following.status(session, job_id, found)
+                        found = await following.status(session, job_id, Watch(found.state, found.reason))
         return _job(found)
 
     async def _cancel(self, asked: Asked) -> models.Job:
