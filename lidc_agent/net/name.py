@@ -1,7 +1,8 @@
 """NDN names: tuples of encoded components, which python-ndn accepts as they are."""
 
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
+from lidc_agent.errors import UsageError
 from lidc_agent.net import tlv
 
 Name = tuple[bytes, ...]
@@ -54,6 +55,13 @@ def decode(components: bytes) -> Name:
 
 def to_uri(name: Name) -> str:
     return "".join("/" + _component_uri(component) for component in name)
+
+
+def unescaped(text: str) -> str:
+    try:
+        return unquote(text, errors="strict")
+    except UnicodeDecodeError:
+        raise UsageError(f"the escapes in {text[:100]!r} are not UTF-8; write a '%' itself as %25") from None
 
 
 def _component_uri(component: bytes) -> str:

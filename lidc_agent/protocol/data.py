@@ -7,7 +7,7 @@ from hashlib import sha256
 from itertools import pairwise
 from operator import attrgetter
 from typing import Annotated
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 from msgspec import Meta, structs
 
@@ -59,7 +59,7 @@ class DataName:
         rest = text.removeprefix(DATA_URI if full else "lake:").rstrip("/")
         versioned = re.fullmatch(rf"(.*){'/v=' if full else '@'}({_VERSION})", rest)
         rest = versioned[1] if versioned else rest
-        org, _, path = (unquote(rest) if full else rest).partition("/")
+        org, _, path = (names.unescaped(rest) if full else rest).partition("/")
         problem = path_problem(path) if re.fullmatch(LABEL, org) and path else "write ORG/PATH"
         if problem:
             raise UsageError(f"{text[:200]!r} is not the name of a dataset: {problem}")

@@ -3,14 +3,15 @@
 import re
 from base64 import b32encode
 from collections.abc import Iterable
+from functools import lru_cache
 from hashlib import sha256
 from typing import Annotated
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 from msgspec import Meta, structs
 
 from lidc_agent.errors import UsageError
-from lidc_agent.net.name import PARAMETERS_DIGEST, Name, generic, text_of
+from lidc_agent.net.name import PARAMETERS_DIGEST, Name, generic, text_of, unescaped
 from lidc_agent.protocol.codec import Count, Model, Scalar, Text, Word
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.offer import AppName, AppVersion, Offer
@@ -179,7 +180,7 @@ def parse_components(components: Iterable[str]) -> Request:
             raise UsageError(
                 f"{item[:100]!r} in the name is not KEY=VALUE; in a value, write '/' as %2F and '&' as %26"
             )
-        pairs.append((unquote(key), unquote(value)))
+        pairs.append((unescaped(key), unescaped(value)))
     apps = [value for key, value in pairs if key.lower() == "app"]
     if len(apps) != 1:
         raise UsageError(f"the name must give app=NAME once, as in {COMPUTE_URI}mem=4&cpu=2&app=BLAST")
@@ -196,9 +197,9 @@ def parse_uri(uri: str) -> Request:
     components: list[str] = []
     for part in uri.removeprefix(COMPUTE_URI).split("/"):
         if re.match(r"\w+=", part) or not components:
-            components.append(part if "=" in part else unquote(part))
+            components.append(part if "=" in part else unescaped(part))
         elif re.match(r"\w+%3[dD]", part):
-            components.append(unquote(part))
+            components.append(unescaped(part))
         elif part or components[-1].endswith("="):
             components[-1] += "/" + part  # A path that was typed with its slashes as they are.
     return parse_components(components)
@@ -249,6 +250,7 @@ def read_request(name: Name, body: Submission) -> Request:
     )
 
 
+@lru_cache(maxsize=256)
 def home_tag(home: Principal) -> str:
     """How a job id begins, so that any agent can tell which agent to ask."""
     return _base32(home.uid.encode())[:6]

@@ -59,6 +59,7 @@ def test_the_canonical_name_has_sorted_keys_and_no_parameters():
         ("app=BLAST&disk=4", "disk: the size '4' needs a unit"),
         ("app=BLAST&query", "'query' in the name is not KEY=VALUE"),
         ("app=a%20b", "not the name of an app"),
+        ("app=BLAST&query=caf%E9", "the escapes in .caf%E9. are not UTF-8"),
     ],
 )
 def test_a_bad_name_is_refused_with_the_place_and_the_cause(rest, cause):
