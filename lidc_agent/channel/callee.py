@@ -3,8 +3,10 @@
 import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Generic
+
+from msgspec.structs import replace
 
 from lidc_agent.channel import parcels
 from lidc_agent.channel.caller import Moved, call_prefix

@@ -1,6 +1,6 @@
 """Making a call: sign and seal the request, then check and open the answer."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from lidc_agent.channel import parcels
 from lidc_agent.channel.transfers import Transfers

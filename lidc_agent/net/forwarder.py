@@ -7,11 +7,15 @@
 """
 
 import asyncio
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from itertools import chain
+
+from msgspec.structs import replace
 
 from lidc_agent.host.clock import Host
+from lidc_agent.host.recent import Recent
 from lidc_agent.net.face import Face, Scope
 from lidc_agent.net.fib import Fib
 from lidc_agent.net.name import Name, generic
@@ -60,7 +64,7 @@ class Forwarder:
         self._pending_from: Counter[Face] = Counter()
         self._pending_of: Counter[Hashable] = Counter()
         self._rota = Rota()
-        self._nonces: OrderedDict[int, None] = OrderedDict()
+        self._nonces: Recent[int, None] = Recent(REMEMBERED_NONCES)
 
     def attach(self, face: Face) -> None:
         self.faces[face] = None
@@ -133,8 +137,6 @@ class Forwarder:
         if mark in self._nonces:
             return Reason.DUPLICATE
         self._nonces[mark] = None
-        if len(self._nonces) > REMEMBERED_NONCES:
-            self._nonces.popitem(last=False)
         return None
 
     def _receive(self, face: Face, packet: Packet, token: bytes) -> None:
@@ -152,9 +154,9 @@ class Forwarder:
                 self._forward(pending, Reason.NO_ROUTE if repeated else packet.reason)
 
     def _satisfy(self, face: Face, data: Data) -> None:
-        keys = [(data.name, False), *((data.name[:end], True) for end in range(len(data.name), 0, -1))]
+        prefixes = ((data.name[:end], True) for end in range(len(data.name), 0, -1))
         claimed = False
-        for key in keys:
+        for key in chain([(data.name, False)], prefixes):
             if claimed and len(key[0]) < len(data.name):
                 return  # Or an Interest for a short prefix would overhear the answers to others.
             pending = self._pit.get(key)

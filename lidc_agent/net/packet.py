@@ -4,10 +4,13 @@ python-ndn's parser lets overrunning lengths and wrong parameter digests through
 forwarder, so packets are read and written here; the tests hold both directions against python-ndn.
 """
 
-from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import lru_cache
 from hashlib import sha256
 from typing import Protocol
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from lidc_agent.net import name as names
 from lidc_agent.net.name import Name
@@ -44,26 +47,21 @@ class Signer(Protocol):
     def sign(self, covered: bytes) -> bytes: ...
 
 
-@dataclass(frozen=True, slots=True)
-class Signature:
+class Signature(Struct, frozen=True):
     info: dict[int, bytes]
     covered: bytes
     value: bytes
 
     @property
     def key_locator(self) -> Name:
-        located = fields(self.info.get(KEY_LOCATOR, b""))
-        if self.info.get(SIGNATURE_TYPE) != bytes((SHA256_WITH_ECDSA,)) or names.NAME not in located:
-            raise BadPacket("the packet is not signed with a named ECDSA key")
-        return names.decode(located[names.NAME])
+        return _located(self.info.get(SIGNATURE_TYPE), self.info.get(KEY_LOCATOR, b""))
 
     @property
     def time_s(self) -> float | None:
         return read_natural(self.info[SIGNATURE_TIME]) / 1000 if SIGNATURE_TIME in self.info else None
 
 
-@dataclass(frozen=True, slots=True)
-class Interest:
+class Interest(Struct, frozen=True):
     name: Name
     nonce: bytes = b""
     lifetime_ms: int = 4000
@@ -108,8 +106,7 @@ class Interest:
         return replace(self, nonce=nonce)
 
 
-@dataclass(frozen=True, slots=True)
-class Data:
+class Data(Struct, frozen=True):
     name: Name
     wire: bytes
     spans: dict[int, tuple[int, int, int]]
@@ -128,8 +125,7 @@ class Data:
         return Signature(fields(self.field(SIGNATURE_INFO)), covered, self.field(SIGNATURE_VALUE))
 
 
-@dataclass(frozen=True, slots=True)
-class Nack:
+class Nack(Struct, frozen=True):
     interest: Interest
     reason: int
 
@@ -143,7 +139,7 @@ def unsigned_interest(name: Name, parameters: bytes) -> Interest:
 
 
 def signed_interest(name: Name, parameters: bytes, signer: Signer, time_s: float, nonce: bytes) -> Interest:
-    info = _key_info(signer) + element(SIGNATURE_NONCE, nonce)
+    info = _key_info(signer.key_locator) + element(SIGNATURE_NONCE, nonce)
     info += element(SIGNATURE_TIME, natural(int(time_s * 1000)))
     tail = element(PARAMETERS, parameters) + element(INTEREST_SIGNATURE_INFO, info)
     tail += element(INTEREST_SIGNATURE_VALUE, signer.sign(b"".join(name) + tail))
@@ -154,7 +150,7 @@ def make_data(
     name: Name, content: bytes, signer: Signer | None = None, final_block: Name = (), fresh_ms: int = 0
 ) -> Data:
     """With no signer the packet carries a plain digest."""
-    info = _key_info(signer) if signer else element(SIGNATURE_TYPE, bytes((DIGEST_SHA256,)))
+    info = _key_info(signer.key_locator) if signer else element(SIGNATURE_TYPE, bytes((DIGEST_SHA256,)))
     meta = element(FRESHNESS, natural(fresh_ms)) if fresh_ms else b""
     meta += element(FINAL_BLOCK, final_block[0]) if final_block else b""
     covered = (
@@ -251,9 +247,16 @@ def _spans(wire: bytes, expected: int, known: set[int]) -> dict[int, tuple[int, 
     return spans
 
 
-def _key_info(signer: Signer) -> bytes:
-    kind = element(SIGNATURE_TYPE, bytes((SHA256_WITH_ECDSA,)))
-    return kind + element(KEY_LOCATOR, names.encode(signer.key_locator))
+@lru_cache(maxsize=64)
+def _key_info(locator: Name) -> bytes:
+    return element(SIGNATURE_TYPE, bytes((SHA256_WITH_ECDSA,))) + element(KEY_LOCATOR, names.encode(locator))
+
+
+@lru_cache(maxsize=64)
+def _located(kind: bytes | None, locator: bytes) -> Name:
+    if kind != bytes((SHA256_WITH_ECDSA,)) or names.NAME not in (located := fields(locator)):
+        raise BadPacket("the packet is not signed with a named ECDSA key")
+    return names.decode(located[names.NAME])
 
 
 def _digest_component(tail: bytes) -> bytes:

@@ -44,6 +44,8 @@ from lidc_agent.trust.chain import Credential, Identity
 
 # Capacity is only a hint, so a stream of short jobs is announced a few times a second and no more.
 CAPACITY_EVERY_S = 0.25
+# The job that takes room goes before the news of that.
+CAPACITY_AFTER_S = 0.03
 # A super-peer gathers its zone's for this long, or each change would cost it a call to every member.
 GATHER_S = 1.0
 MAX_SYNC_ROUNDS = 64
@@ -120,7 +122,8 @@ class Gossip:
     def announce(self, body: Announcement) -> None:
         if isinstance(body, Capacity):
             self._capacity = body
-            self._tasks.start(self._announce_capacity(), "capacity")
+            if body != self._own.get(Capacity):
+                self._tasks.start(self._announce_capacity(), "capacity")
         elif body != self._own.get(type(body)):
             self._publish(body)
 
@@ -176,6 +179,8 @@ class Gossip:
         self.learn([wire])
 
     async def _announce_capacity(self) -> None:
+        if Capacity in self._own:
+            await asyncio.sleep(CAPACITY_AFTER_S)
         while self._capacity != self._own.get(Capacity):
             self._publish(self._capacity)
             await asyncio.sleep(CAPACITY_EVERY_S)

@@ -1,6 +1,7 @@
 """Who is who: orgs, and the agents and users that they certify."""
 
 import re
+from functools import lru_cache
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -40,7 +41,7 @@ class Principal(Model, frozen=True, cache_hash=True):
 
     @property
     def prefix(self) -> Name:
-        return self.org.prefix + (() if self.role == "root" else generic(self.role, self.name))
+        return _prefix_of(self)
 
     @property
     def is_guest(self) -> bool:
@@ -52,6 +53,11 @@ class Principal(Model, frozen=True, cache_hash=True):
 
     def __str__(self) -> str:
         return f"{self.name}@{self.org.name}" if self.role == "user" else f"{self.org.name}/{self.name}"
+
+
+@lru_cache(maxsize=256)
+def _prefix_of(who: Principal) -> Name:
+    return who.org.prefix + (() if who.role == "root" else generic(who.role, who.name))
 
 
 def check_not_guest(user: Principal) -> None:

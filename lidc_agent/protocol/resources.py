@@ -1,5 +1,7 @@
 """Amounts of a cluster: what a job asks for, and what a node has."""
 
+from operator import add, le, sub
+
 from lidc_agent.protocol.codec import Count, Model
 from lidc_agent.units import MIB, format_size
 
@@ -14,19 +16,19 @@ class Resources(Model, frozen=True):
         return self.cpu, self.memory_mib, self.disk_mib, self.gpu
 
     def fits(self, room: "Resources") -> bool:
-        return all(want <= have for want, have in zip(self.amounts(), room.amounts(), strict=True))
+        return all(map(le, self.amounts(), room.amounts()))
 
     def capped(self, most: "Resources") -> "Resources":
         return Resources(*map(min, self.amounts(), most.amounts()))
 
     def __add__(self, other: "Resources") -> "Resources":
-        return Resources(*(a + b for a, b in zip(self.amounts(), other.amounts(), strict=True)))
+        return Resources(*map(add, self.amounts(), other.amounts()))
 
     def __mul__(self, times: int) -> "Resources":
         return Resources(*(amount * times for amount in self.amounts()))
 
     def __sub__(self, other: "Resources") -> "Resources":
-        return Resources(*(max(0, a - b) for a, b in zip(self.amounts(), other.amounts(), strict=True)))
+        return Resources(*map(sub, mine := self.amounts(), map(min, mine, other.amounts())))
 
     def __str__(self) -> str:
         parts = [f"{self.cpu} CPU{'s' * (self.cpu != 1)}", f"{format_size(self.memory_mib * MIB)} memory"]

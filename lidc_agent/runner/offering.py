@@ -6,6 +6,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from lidc_agent.channel.callee import Asked
+from lidc_agent.host.recent import Recent
 from lidc_agent.matching import showing
 from lidc_agent.matching.ads import Description, JobAd, NodeAd
 from lidc_agent.matching.explaining import explain, sentence
@@ -24,6 +25,7 @@ from lidc_agent.runner.ledger import Limits
 
 # Whether a job may leave its org is for its home to say.
 _SENT = (guard_of(Gate()),)
+REMEMBERED_ORGS = 256
 
 
 class Offering:
@@ -36,6 +38,8 @@ class Offering:
         self._size = Resources()
         self._basis: object = None
         self._edition = 0
+        # Worked out once for each org that asks, until what they rest on changes.
+        self._offers: Recent[Org, tuple[object, Terms, Limits | None]] = Recent(REMEMBERED_ORGS)
         node.callee.serve(TERMS, self._asked)
 
     def announce(self, capacity: Capacity, size: Resources) -> None:
@@ -53,12 +57,7 @@ class Offering:
         self._node.announce(replace(showing.public_capacity(capacity, book.public), terms=self._edition))
 
     def limits(self, org: Org) -> Limits | None:
-        accept = self._policies()(org).accept
-        if accept is None:
-            return None
-        return Limits(
-            accept.quota, accept.user_quota, accept.share or 1, showing.totals(accept, self._shapes)
-        )
+        return self._offer(org)[1]
 
     def judge(self, job: JobAd, whole: bool) -> NodeAd | Refusal:
         """Whether the job could run here if the cluster were empty. Unless `whole`, by its app and size alone."""
@@ -66,7 +65,7 @@ class Offering:
             return Refusal("it is leaving the overlay")
         if not (job.resources.cpu and job.resources.memory_mib):
             return Refusal("a job must ask for a CPU and some memory")
-        node, profile, terms = self._node, self._profile(), self._terms(job.home.org)
+        node, profile, terms = self._node, self._profile(), self._offer(job.home.org)[0]
         if terms.gate and not whole:
             terms = replace(terms, gate=Gate(terms.gate.apps))
         home = node.view.clusters.get(job.home)
@@ -86,8 +85,16 @@ class Offering:
         )
         return Refusal(sentence(explain(found))) if isinstance(found, Objection) else found
 
-    def _terms(self, org: Org) -> Terms:
-        return showing.terms_of(self._policies()(org).accept, self._profile(), self._shapes, self._size)
+    def _offer(self, org: Org) -> tuple[Terms, Limits | None]:
+        accept, profile = self._policies()(org).accept, self._profile()
+        basis = accept, profile, self._size, [(shape.size, shape.nodes) for shape in self._shapes]
+        if org not in self._offers or self._offers[org][0] != basis:
+            limits = None
+            if accept:
+                totals = showing.totals(accept, self._shapes)
+                limits = Limits(accept.quota, accept.user_quota, accept.share or 1, totals)
+            self._offers[org] = basis, showing.terms_of(accept, profile, self._shapes, self._size), limits
+        return self._offers[org][1:]
 
     async def _asked(self, asked: Asked[Nothing]) -> Terms:
-        return showing.announced(self._terms(asked.by.org))
+        return showing.announced(self._offer(asked.by.org)[0])

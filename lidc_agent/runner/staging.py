@@ -57,7 +57,9 @@ class Staging:
         self, attempt: Attempt, app: App, workspace: Workspace, tell: Callable[[str, Moved], None]
     ) -> Moved:
         assert attempt.work
-        await asyncio.to_thread(folders.create, workspace)
+        if workspace.root.exists():  # An earlier run of the agent had begun.
+            await asyncio.to_thread(folders.remove, workspace)
+        folders.create(workspace)
         wanted = [
             (InputId(attempt.id, typed, index), right_of(wire), Meter())
             for typed, wires in attempt.work.inputs.items()

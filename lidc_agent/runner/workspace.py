@@ -21,7 +21,6 @@ from lidc_agent.units import format_size
 
 
 def create(workspace: Workspace) -> None:
-    remove(workspace)
     workspace.root.mkdir(mode=0o700, parents=True)
     for folder in (workspace.inputs, workspace.work, workspace.tmp):
         folder.mkdir()

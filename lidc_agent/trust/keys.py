@@ -12,6 +12,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import Host
+from lidc_agent.host.recent import Recent
 
 # RFC 6979: a signature depends on no randomness, so a simulated run repeats to the byte.
 _ECDSA = ec.ECDSA(hashes.SHA256(), deterministic_signing=True)
@@ -57,7 +58,7 @@ class PrivateKey:
                 serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
             )
         )
-        self._shared: dict[bytes, bytes] = {}
+        self._shared: Recent[bytes, bytes] = Recent(_SHARED_SECRETS)
 
     @staticmethod
     def generate(host: Host) -> "PrivateKey":
@@ -88,8 +89,6 @@ class PrivateKey:
     def message_key(self, other: PublicKey, salt: bytes, purpose: bytes) -> bytes:
         """A key for one message, which both ends can derive. Revealing it opens that message alone."""
         if other.der not in self._shared:
-            if len(self._shared) >= _SHARED_SECRETS:
-                self._shared.clear()
             self._shared[other.der] = self.curve_key.exchange(ec.ECDH(), other.curve_key)
         return HKDF(hashes.SHA256(), 32, salt, purpose).derive(self._shared[other.der])
 

@@ -1,8 +1,9 @@
 import asyncio
-from dataclasses import replace
+import dataclasses
 
 import msgpack
 import pytest
+from msgspec.structs import replace
 
 from lidc_agent import LidcError
 from lidc_agent.channel.caller import Caller, call_prefix
@@ -164,7 +165,7 @@ async def test_a_members_public_certificates_do_not_make_a_link(world):
     network, endpoint = SimNetwork(world.wires, "stranger"), Endpoint(stranger.host)
     to_a, to_stranger = [await greet(network, endpoint, m.address, stranger.host) for m in (a, stranger)]
     b_key = b.agent.node.credential.key
-    passed_on = replace(to_stranger, challenge=to_a.challenge).proof(b_key)
+    passed_on = dataclasses.replace(to_stranger, challenge=to_a.challenge).proof(b_key)
     for proof in (to_a.proof(stranger.agent.node.credential.key), passed_on):
         with pytest.raises(LidcError, match="signature is wrong"):
             await to_a.ask(LINK, Link(VERSION, "control", b.agent.node.credential.identity.certs, proof))

@@ -1,7 +1,6 @@
 """A member, `m`, misbehaves with its own keys. The jobs of `a` go on running at `b`."""
 
 import asyncio
-import dataclasses
 from contextlib import asynccontextmanager, suppress
 from itertools import count
 
@@ -183,7 +182,7 @@ async def test_a_relay_that_passes_only_probes_unharmed_is_passed_over(world, do
             face = node(world.machines[m])._links.first_hop(node(b).me)
             false = make_data(packet.name, b"\x80", node(world.machines[m]).credential)
             asyncio.get_running_loop().call_soon(face.on_packet, face, false, b"")
-        return [dataclasses.replace(packet, name=altered.name, tail=altered.tail)] * (does == "alters")
+        return [replace(packet, name=altered.name, tail=altered.tail)] * (does == "alters")
 
     world.wires.tap = tamper
     await completes(a, 30)
