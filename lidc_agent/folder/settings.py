@@ -108,6 +108,9 @@ def read_settings(file: TomlFile) -> Settings:
         for _, step in steps_after(written, MIGRATIONS, file.path):
             step(file.data)
     settings = file.convert(Settings)
+    for name in settings.attributes:
+        if name in Settings.__struct_fields__:
+            raise file.error("this is a setting; move it above the first [table]", "attributes", name)
     if settings.listen is not None:
         with file.at("listen"):
             split_address(settings.listen)
