@@ -45,18 +45,18 @@ def run_batch(request: Request, each: Sequence[str], out: Path | None, as_json: 
 
     async def work(session: Session) -> tuple[list[Path], Status, list[Member]]:
         runs.append(run := await _begin(session, request, each))
-        told_at = monotonic()
+        told, told_at = "", monotonic()
         with session.display.bar("samples", len(run.roster.members)) as bar:
 
             def changed() -> None:
-                nonlocal told_at
-                counts, before = Counter(_state(run, m) for m in run.roster.members.values()), bar.text
+                nonlocal told, told_at
+                counts = Counter(_state(run, m) for m in run.roster.members.values())
                 bar.count(
                     sum(counts[state] for state in FINAL), tally(counts) + _wait(run, counts["Running"])
                 )
-                if not sys.stderr.isatty() and bar.text != before and monotonic() - told_at >= LINE_EVERY_S:
-                    told_at = monotonic()
-                    tell(bar.text)
+                if not sys.stderr.isatty() and bar.text != told and monotonic() - told_at >= LINE_EVERY_S:
+                    told, told_at = bar.text, monotonic()
+                    tell(told)
 
             folders = await run.complete(out or Path(run.roster.batch), changed)
         return folders, *await following.batch(session, run.roster.batch)

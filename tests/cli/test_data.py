@@ -127,3 +127,15 @@ def test_a_sheet_shows_its_progress_sums_up_its_failures_and_is_rerun(partners, 
     assert tree(out) == {"good/x.out": b"ok\n", "bad/x.out": b"mended\n"}
     found = a.json("status", again.stderr.split()[1].rstrip(":"))
     assert (found["state"], list(found["samples"])) == ("Completed", ["good", "bad"])
+
+
+def test_a_batch_with_no_terminal_says_why_it_waits(sites, tmp_path):
+    a = sites.org("a", apps={"sh.toml": SHELL_APP})
+    (sheet := tmp_path / "waits.csv").write_text("sample,script\none,true\n")
+    words = "run", "sh", "--each", sheet, "--require", "TARGET.Cpus > 999", "--out", tmp_path
+    with a.popen(*words, stderr=subprocess.PIPE) as run:
+        try:
+            told = next(line for line in run.stderr if "waiting" in line)
+        finally:
+            run.kill()
+    assert "TARGET.Cpus > 999" in told
