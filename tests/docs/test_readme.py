@@ -114,3 +114,4 @@ def test_two_orgs_run_a_job_as_the_readme_says(from_wheel):
     assert "Completed on lab-b/bio" in from_wheel.bash(f"{TWO_ORGS}wait")
     [result] = from_wheel.root.glob("*/results/numbers.txt.gz")
     assert gzip.decompress(result.read_bytes()) == (result.parents[1] / "numbers.txt").read_bytes()
+    assert gzip.decompress((result.parent / "two/few.txt.gz").read_bytes()).split()[-1] == b"10"
