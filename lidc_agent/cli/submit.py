@@ -28,6 +28,8 @@ class _JobCommand(click.Command):
         try:
             return super().parse_args(ctx, args)
         except click.NoSuchOption as error:
+            if error.option_name == "--dry-run":
+                ctx.fail(f"{error.format_message()} `lidc submit` has it.")
             written = f"{error.option_name.lstrip('-')}=VALUE"
             ctx.fail(f"{error.format_message()} A parameter of the app is written {written}.")
 

@@ -190,7 +190,7 @@ def over_network(folder: Folder, via: str | None, me: Credential, network: Netwo
                 raise
             except LidcError as error:
                 causes.append(str(error))
-        raise Unreachable(f"cannot reach an agent ({'; '.join(causes)})")
+        raise Unreachable(f"cannot reach an agent ({'; '.join(causes)}); ask its admin whether it is running")
 
     return dial
 

@@ -78,7 +78,7 @@ def step(job: Job, event: Event, now: float) -> Job:
             return _finish(job, now, "Failed", reason)
         case Reused(maker, source, exit_code, result, outputs, log) if job.waiting:
             job = replace(job, made_by=maker, exit_code=exit_code, result=result, outputs=outputs, log=log)
-            return _finish(job, now, "Completed", f"the cached result of {source}, which ran on {maker}")
+            return _finish(job, now, "Completed", f"the cached result of {source}, made on {maker}")
         case Granted(runner, reservation, size, why, estimate) if job.waiting and not job.missing:
             key = AttemptId(job.id, job.base + job.grants + 1)
             attempt = Attempt(
