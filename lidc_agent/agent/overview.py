@@ -66,9 +66,11 @@ class Overviews:
             policy.accept is not None,
             cluster.barred
             or namesake
+            or self._node.refusal(peer)
             or ("leaving" if cluster.profile.leaving and not cluster.profile.left else ""),
             view.layout.groups.get(peer),
             estimated=cluster.liveness.rtt_ms is None,
+            shut=bool(policy.send) and not isinstance(seen, str) and seen.terms.gate is None,
             nodes=min(sum(shape.nodes for shape in shapes), 2**53),
         )
 

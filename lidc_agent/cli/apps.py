@@ -63,7 +63,11 @@ def _usage(offer: Offer) -> str | None:
 
 
 def _where(view: ClusterView) -> str:
-    return f"{view.cluster}{' (dead)' if view.state == 'dead' else '' if view.send else ' (not allowed)'}"
+    if view.state == "dead":
+        return f"{view.cluster} (dead)"
+    return (
+        f"{view.cluster}{' (takes none of our jobs)' if view.shut else '' if view.send else ' (not allowed)'}"
+    )
 
 
 @apps.command()

@@ -81,13 +81,13 @@ def _peer_json(view: ClusterView) -> dict[str, object]:
 
 
 def _peer_row(view: ClusterView) -> tuple[object, ...]:
-    up = view.state in ("alive", "suspect")
+    up, send = view.state in ("alive", "suspect"), "send (it takes none)" if view.shut else "send"
     return (
         view.cluster,
         view.state,
         f"{'~' * view.estimated}{view.rtt_ms:.1f} ms" if up and view.rtt_ms is not None else None,
         view.group,
         f"{view.free.cpu} of {view.size.cpu}" if up and view.size.cpu else None,
-        view.caution or ", ".join(["send"] * view.send + ["accept"] * view.accept) or "not allowed",
+        view.caution or ", ".join([send] * view.send + ["accept"] * view.accept) or "not allowed",
         ", ".join(map(str, view.apps)) or None,
     )

@@ -35,7 +35,8 @@ async def findings(admin: Session, seen: Overview, addresses: Sequence[str]) -> 
     asked = await asyncio.gather(*(_ask(admin, peer) for peer in up[:ASKED]))
     answers = {peer: answer for peer, answer in zip(up, asked, strict=False) if answer}
     if not answers:
-        advice = "check that they are running, and that this machine may dial out"
+        usual = "check that they are running, and that this machine may dial out"
+        advice = next((view.caution for view in others if view.caution), usual)
         return [Finding("peers", "problem", f"none of the {len(others)} answers; {advice}")]
     blocked = ", ".join(str(peer) for peer, (reached, _) in answers.items() if not reached)
     if not addresses:

@@ -59,7 +59,8 @@ class Links:
         self._changes = Changes()
         self._faces: dict[tuple[Principal, Lane], list[Face]] = {}
         self._dialled: dict[Face, tuple[Principal, Lane]] = {}
-        self._failed: dict[tuple[Principal, Lane], tuple[float, str]] = {}
+        # When, why, and whether that was the peer's own word.
+        self._failed: dict[tuple[Principal, Lane], tuple[float, str, bool]] = {}
         self._trials: dict[Principal, tuple[float, bool | None]] = {}
 
     def start(self) -> None:
@@ -108,12 +109,17 @@ class Links:
         """Why the last dial failed, if it did."""
         return self._failed.get((peer, "control"), (0, ""))[1]
 
+    def refusal(self, peer: Principal) -> str:
+        """What it said, if it is up and turned our last dial down."""
+        _, cause, refused = self._failed.get((peer, "control"), (0, "", False))
+        return cause[:300] if refused else ""
+
     def is_direct(self, peer: Principal, lane: Lane = "control") -> bool:
         return (peer, lane) in self._faces
 
     def detour(self, peer: Principal, helper: Principal) -> None:
         """Our own way to the peer does not work, and the helper's does."""
-        self._failed[peer, "control"] = monotonic(), "the link to it stopped working"
+        self._failed[peer, "control"] = monotonic(), "the link to it stopped working", False
         self.drop(peer)
         for face in self._faces.get((helper, "control"), [])[-1:]:
             self._fib.add(peer.prefix, face, relayed=True)
@@ -132,7 +138,7 @@ class Links:
             return
         if await self._link(peer, lane, self._dial_wait_s(peer)) or lane != "control":
             return
-        self._failed.setdefault((peer, lane), (monotonic(), "its address does not answer"))
+        self._failed.setdefault((peer, lane), (monotonic(), "its address does not answer", False))
         relays = list(islice(self._view.layout.zone_of(peer).after(peer, dialable=True), RELAYS))
         cluster = self._view.clusters[peer]
         wait_s = 0 if cluster.profile.addresses else DIAL_WAIT_S
@@ -207,7 +213,7 @@ class Links:
         self._trials[peer] = monotonic(), reached
 
     async def _dial(self, peer: Principal, lane: Lane) -> None:
-        causes = []
+        causes, refused = [], False
         cluster = self._view.clusters.get(peer)
         for address in cluster.profile.addresses if cluster else ():
             if lane == "bulk" and is_on_ndn(address):
@@ -216,11 +222,12 @@ class Links:
                 await self._dial_address(peer, lane, address)
                 return
             except LidcError as error:
+                refused |= isinstance(error, Refused)
                 causes.append(str(error))
         cause = "; ".join(causes) or "it announces no address"
         log.debug("cannot dial %s: %s", peer, cause)
         if (peer, lane) not in self._faces:
-            self._failed[peer, lane] = monotonic(), cause
+            self._failed[peer, lane] = monotonic(), cause, refused
         self._changes.notify(peer)
 
     async def _dial_address(self, peer: Principal, lane: Lane, address: str) -> None:

@@ -199,6 +199,9 @@ class Node:
         """These are watched, so that their silence is known first hand."""
         self._prober.needed = peers
 
+    def refusal(self, peer: Principal) -> str:
+        return "" if self.view.is_usable(peer) else self._links.refusal(peer)
+
     async def reach(self, peer: Principal) -> None:
         await self._links.reach(peer)
 

@@ -193,6 +193,8 @@ class ClusterView(Model, frozen=True):
     estimated: bool = False
     # `size` is of the largest of these, and `free` of the emptiest.
     nodes: Count = 0
+    # We would send jobs there, and it takes none of ours.
+    shut: bool = False
 
 
 class Within(Model, frozen=True):

@@ -86,8 +86,10 @@ class Offering:
         return Refusal(sentence(explain(found))) if isinstance(found, Objection) else found
 
     def _offer(self, org: Org) -> tuple[Terms, Limits | None]:
-        accept, profile = self._policies()(org).accept, self._profile()
-        basis = accept, profile, self._size, [(shape.size, shape.nodes) for shape in self._shapes]
+        book, profile = self._policies(), self._profile()
+        accept = book(org).accept
+        # The book, which is new at each edit: an `Accept` that shows 1 equals one that shows true.
+        basis = book, profile, self._size, [(shape.size, shape.nodes) for shape in self._shapes]
         if org not in self._offers or self._offers[org][0] != basis:
             limits = None
             if accept:

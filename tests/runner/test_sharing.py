@@ -222,6 +222,23 @@ async def test_an_org_sees_and_gets_only_what_it_is_shown(world):
     assert Counter(texts(c)) == {"a": 5, "b": 2}
 
 
+async def test_an_edit_that_changes_only_the_type_of_what_is_shown_takes_effect(world):
+    a, b = await pair(world)
+    for shown, state in (("1", "Pending"), ("true", "Running")):
+        await b.allow("a", f"[accept]\nshow = {{ Secure = {shown} }}")
+        job = await a.client().submit("work", {"seconds": 99}, require="TARGET.Secure =?= true")
+        assert (await settled(a.client(), job)).state == state
+
+
+async def test_users_see_which_partner_takes_none_of_their_jobs(world):
+    a, b = await pair(world)
+    for policy, shut in (("[accept]", []), ("[send]", ["b/main"])):
+        await b.allow("a", policy)
+        await asyncio.sleep(2)
+        seen = await a.session().call(OVERVIEW, Nothing())
+        assert [str(view.cluster) for view in seen.clusters if view.shut] == shut
+
+
 async def test_a_home_that_ignores_what_it_was_shown_is_declined(world):
     a, b = await pair(world)
     await b.allow("a", "[accept]\nshow.Cpus = 2")

@@ -216,7 +216,7 @@ async def test_an_org_with_the_longest_names_and_chains_can_still_do_everything(
 async def test_a_blocked_org_loses_links_and_jobs_and_the_orgs_that_it_introduced_stay(world):
     a, b, c = await world.org("a"), await world.org("b", offers=False), await world.org("c", offers=False)
     await world.connect(a, b, c)
-    await settled(b.client(), await b.client().submit("work", {"seconds": 999}))
+    job = await settled(b.client(), await b.client().submit("work", {"seconds": 999}))
     partners.set_blocked(a.folder, b.agent.node.me.org, True)
     await a.reload()
     await asyncio.sleep(1)
@@ -224,6 +224,11 @@ async def test_a_blocked_org_loses_links_and_jobs_and_the_orgs_that_it_introduce
     await restart(a)
     assert "has blocked b" in await refusal(b, a)
     await until(lambda: sees(b, a) == "dead")
+    await asyncio.sleep(10)
+    seen = await b.session().call(OVERVIEW, Nothing())
+    [caution] = (view.caution for view in seen.clusters if view.caution)
+    assert "the admin of a has blocked b" in caution
+    assert caution in (await b.client().status(job)).reason
     assert await runs(c)
     await a.allow("b")
     await until(lambda: sees(b, a) == "alive")
