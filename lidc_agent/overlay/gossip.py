@@ -44,7 +44,7 @@ from lidc_agent.trust.chain import Credential, Identity
 
 # Capacity is only a hint, so a stream of short jobs is announced a few times a second and no more.
 CAPACITY_EVERY_S = 0.25
-# The job that takes room goes before the news of that.
+# A job that takes room goes before the news of that. Room that comes free is told at once.
 CAPACITY_AFTER_S = 0.03
 # A super-peer gathers its zone's for this long, or each change would cost it a call to every member.
 GATHER_S = 1.0
@@ -179,7 +179,10 @@ class Gossip:
         self.learn([wire])
 
     async def _announce_capacity(self) -> None:
-        if Capacity in self._own:
+        if (
+            isinstance(told := self._own.get(Capacity), Capacity)
+            and self._capacity.free_cpus < told.free_cpus
+        ):
             await asyncio.sleep(CAPACITY_AFTER_S)
         while self._capacity != self._own.get(Capacity):
             self._publish(self._capacity)

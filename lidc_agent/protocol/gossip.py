@@ -92,6 +92,10 @@ class Capacity(Model, frozen=True):
     queue_places: Count = 0
     queue_wait_s: Count = 0
 
+    @property
+    def free_cpus(self) -> int:
+        return sum(free.cpu for shape in self.shapes for free in shape.free)
+
     def could_fit(self, wanted: Resources) -> bool:
         return any(wanted.fits(shape.size) for shape in self.shapes)
 
