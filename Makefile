@@ -9,7 +9,7 @@ demo: .venv/installed
 # Compiled first, as an install would be, since the tests start it thousands of times.
 test: .venv/installed-test
 	$(BIN)/python -m compileall -q lidc_agent
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto -m 'not long'
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .
@@ -18,6 +18,7 @@ lint: .venv/installed-lint
 	$(BIN)/lint-imports
 
 soak: .venv/installed-test .venv/installed-fuzz
+	$(BIN)/pytest -n auto -m long
 	$(BIN)/python -m tests.soak --seeds 10000
 	$(BIN)/python -m tests.chaos --jobs 2000
 	$(BIN)/python -m tests.fuzz --seconds 60

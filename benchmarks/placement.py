@@ -51,7 +51,7 @@ async def mean_completion_s(world: World, workload: str, load: float, learning: 
     await world.connect(home, *clusters)
     world.wires.bytes_per_s = lambda one, other: min(rates.get(one, math.inf), rates.get(other, math.inf))
     if not learning:
-        home.agent._home.outlook.estimates = lambda job, spots: dict.fromkeys(spots, Estimate())
+        home.agent.home.outlook.estimates = lambda job, spots: dict.fromkeys(spots, Estimate())
     client, path, stored, jobs = home.client(), world.root / "file", [], []
     for number in range(3 if workload == "shared" else 50):
         keeper, seconds = home if workload == "shared" else draw.choice(clusters), between(*SECONDS)
@@ -72,7 +72,7 @@ async def mean_completion_s(world: World, workload: str, load: float, learning: 
             (await client.submit("work", params | ({"sample": path} if workload == "shared" else {}))).id
         )
         await asyncio.sleep(draw.expovariate(1 / every_s))
-    records = home.agent._home.records
+    records = home.agent.home.records
     while records.unsettled_ids():
         await asyncio.sleep(10)
     ended = list(map(records.get, ids))

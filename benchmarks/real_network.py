@@ -93,7 +93,7 @@ class Real:
     def measure(self) -> Figures:
         def timed(condition: Callable[[], bool]) -> float:
             began = time.monotonic()
-            eventually(condition, 120)
+            eventually(condition, 120, longest_pause_s=0)
             return time.monotonic() - began
 
         time.sleep(20)

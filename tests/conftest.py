@@ -7,7 +7,10 @@ import sys
 import pytest
 from hypothesis import settings
 
+from lidc_agent.host.recent import Recent
+from lidc_agent.overlay import liveness, prober, surveyor
 from lidc_agent.sim.world import simulate
+from lidc_agent.trust.keys import PrivateKey, PublicKey
 from tests.lab.clusters import Kubernetes, Slurm
 from tests.lab.namespaces import Lab
 from tests.processes import Sites, two_partners
@@ -19,9 +22,37 @@ settings.register_profile("repeatable", derandomize=True, deadline=None, databas
 settings.load_profile("repeatable")
 
 
+def pytest_xdist_auto_num_workers():
+    """One more than there are processors, as the tests on real clusters mostly wait."""
+    return os.cpu_count() + 1
+
+
 @pytest.fixture
-def world():
-    """An `async def` test that takes `world` runs in the simulator, on virtual time."""
+def world(monkeypatch):
+    """An `async def` test that takes `world` runs in the simulator, on virtual time.
+
+    A signature that this very key has just made over these very bytes is not worked through again. Any other is.
+    """
+    made, sign, verify = Recent(4096), PrivateKey.sign, PublicKey.verify
+
+    def sign_and_note(key, covered):
+        made[key.public.der, covered] = signature = sign(key, covered)
+        return signature
+
+    def verify_unless_noted(key, signature, covered):
+        if made.get((key.der, covered)) != signature:
+            verify(key, signature, covered)
+
+    monkeypatch.setattr(PrivateKey, "sign", sign_and_note)
+    monkeypatch.setattr(PublicKey, "verify", verify_unless_noted)
+
+
+@pytest.fixture
+def seldom_probing(monkeypatch):
+    """For long stretches of virtual time in which no agent fails: probes are most of their cost."""
+    for module in (liveness, prober):
+        monkeypatch.setattr(module, "PROBE_EVERY_S", 15.0)
+    monkeypatch.setattr(surveyor, "STEP_S", 20.0)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -32,11 +32,13 @@ mem = "64MiB"
 """
 
 
-def eventually(condition, within_s=60):
-    deadline = time.monotonic() + within_s
+def eventually(condition, within_s=60, longest_pause_s=1.0):
+    """Looks less often as time passes, as a look may start a process."""
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came to hold"
-        time.sleep(0.05)
+        waited_s = time.monotonic() - began
+        assert waited_s < within_s, "the condition never came to hold"
+        time.sleep(max(0.05, min(waited_s / 4, longest_pause_s)))
     return result
 
 

@@ -155,7 +155,9 @@ async def busy_with_long_tasks(world, slots):
 
 
 @pytest.mark.parametrize("own", [False, True])
-async def test_one_slot_beyond_a_share_is_taken_by_force_from_a_task_that_outlasts_its_grace(world, own):
+async def test_one_slot_beyond_a_share_is_taken_by_force_from_a_task_that_outlasts_its_grace(
+    world, seldom_probing, own
+):
     x, y, framework = await busy_with_long_tasks(world, 4)
     client = (x if own else y).client()
     assert (await client.wait(await client.submit("work"), 70)).state == "Completed"
@@ -165,7 +167,7 @@ async def test_one_slot_beyond_a_share_is_taken_by_force_from_a_task_that_outlas
 
 
 @pytest.mark.parametrize("after_s", [1, 15])
-async def test_no_task_is_stopped_for_a_job_that_has_been_cancelled(world, after_s):
+async def test_no_task_is_stopped_for_a_job_that_has_been_cancelled(world, seldom_probing, after_s):
     _, y, framework = await busy_with_long_tasks(world, 4)
     job = await y.client().submit("work")
     await asyncio.sleep(after_s)
@@ -175,7 +177,7 @@ async def test_no_task_is_stopped_for_a_job_that_has_been_cancelled(world, after
     await framework.driver.close()
 
 
-async def test_a_frameworks_last_slot_is_taken_only_when_its_task_has_ended(world):
+async def test_a_frameworks_last_slot_is_taken_only_when_its_task_has_ended(world, seldom_probing):
     _, y, framework = await busy_with_long_tasks(world, 1)
     assert (await y.client().wait(await y.client().submit("work"), 1050)).state == "Completed"
     assert framework.states == ["finished"]
@@ -236,7 +238,7 @@ async def test_the_slots_and_the_waiting_job_of_a_vanished_framework_are_taken_b
     world.wires.dark.add("bo")
     await until(lambda: not b.backend.running, VANISHED_S + 5)
     await asyncio.sleep(2)
-    records = a.agent._home.records
+    records = a.agent.home.records
     ended = [job.reason for _, job in records.owned_by(framework.session.me.principal, 0, 9)]
     assert (records.unfinished, ["has vanished" in reason for reason in ended]) == (0, [True, True])
     world.wires.dark.clear()

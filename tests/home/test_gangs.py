@@ -173,7 +173,9 @@ async def test_a_home_cannot_make_a_gang_of_a_plain_job(world):
 
 
 @pytest.mark.parametrize(("full", "idle"), ["bc", "cb"])
-async def test_a_gang_that_waits_for_a_long_job_leaves_its_other_cluster_mostly_to_others(world, full, idle):
+async def test_a_gang_that_waits_for_a_long_job_leaves_its_other_cluster_mostly_to_others(
+    world, seldom_probing, full, idle
+):
     a, x, *_ = await overlay(world, {"b": 1, "c": 1}, homes="ax")
     await x.client().submit("work", {"seconds": 1000}, require=f'TARGET.Org == "{full}"')
     await asyncio.sleep(2)

@@ -19,19 +19,19 @@ async def busy_and_batch(world, places=4):
     return a, slot, batch, client
 
 
-async def test_a_job_waits_in_the_queue_with_its_reason_and_runs_there(world):
+async def test_a_job_waits_in_the_queue_with_its_reason_and_runs_there(world, seldom_probing):
     a, b = await pair(world)
     b.backend.hold(2)
     client = a.client()
     jobs = [await settled(client, await client.submit("work", {"text": n})) for n in "123"]
     assert [job.reason for job in jobs[:2]] == ["in the queue of b/main: its nodes are full"] * 2
     assert "all 2 places in its queue are taken" in jobs[2].reason
-    await asyncio.sleep(7200)
+    await asyncio.sleep(4000)
     b.backend.let_go()
     ended = [await client.wait(job) for job in jobs]
     assert [(job.state, job.attempts) for job in ended] == [("Completed", 1)] * 3
     await asyncio.sleep(1)
-    assert 7200 < a.agent.node.view.clusters[b.agent.node.me].capacity.queue_wait_s < 7210
+    assert 4000 < a.agent.node.view.clusters[b.agent.node.me].capacity.queue_wait_s < 4010
 
 
 async def test_a_queued_job_moves_to_room_elsewhere_at_no_cost_in_retries(world):
@@ -89,7 +89,7 @@ async def test_a_queued_job_survives_restarts_and_can_be_cancelled(world):
     assert texts(b) == ["1"]
 
 
-async def test_the_queue_with_the_shorter_wait_is_chosen(world):
+async def test_the_queue_with_the_shorter_wait_is_chosen(world, seldom_probing):
     a, slow, quick = await world.org("a", offers=False), await world.org("slow"), await world.org("quick")
     await world.connect(a, slow, quick)
     client = a.client()

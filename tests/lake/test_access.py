@@ -81,7 +81,7 @@ async def test_an_agent_cannot_read_in_a_users_name_without_their_request_for_th
         await stored(a, 100, name)
         await share(a, "ada@b", name=name)
     job = await b.client().submit("read", {"data": str(REF)})
-    proof, node = b.agent._home.records.get(job.id).proof, b.agent.node
+    proof, node = b.agent.home.records.get(job.id).proof, b.agent.node
 
     async def found(name, proof):
         answer = await node.call(
@@ -107,7 +107,7 @@ async def test_a_loan_opens_one_input_to_one_runner_while_its_attempt_lasts(worl
     job = await settled(
         client, await client.submit("work", {"input": str(REF), "seconds": 9}, require='TARGET.Org == "b"')
     )
-    [permit] = a.agent._home.records.get(job.id).inputs["input"]
+    [permit] = a.agent.home.records.get(job.id).inputs["input"]
     loan = (await b.agent.node.call(home, placement.INPUT, InputId(AttemptId(job.id, 1), "input", 0))).loan
     other, _ = await datasets.locate(a.session(), DataName("a", "other"))
     own = permits.lend(permits.right_of(permit), c.agent.node.me, c.agent.node.credential, c.host)
@@ -134,7 +134,7 @@ async def test_an_org_that_knows_the_hashes_gets_nothing_from_a_runners_cache(wo
     listing, eve, stolen = (
         at_once(list_path(a.root / "source")),
         c.session().me.principal,
-        c.agent._home._inputs._lake,
+        c.agent.home._inputs._lake,
     )
     stolen.store.record(
         "guess",

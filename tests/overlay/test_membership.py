@@ -156,6 +156,7 @@ async def test_an_agent_that_lost_its_state_is_not_ignored(world):
     await until(lambda: a.agent.node.view.offering("other"), 10)
 
 
+@pytest.mark.long
 async def test_halves_that_were_apart_for_an_hour_merge_unaided(world):
     machines = a, b, c, d = [await world.org(name) for name in "abcd"]
     await world.connect(*machines, allow=False)

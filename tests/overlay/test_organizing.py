@@ -92,6 +92,7 @@ async def test_an_agent_that_refutes_its_absence_takes_no_boot_counter_from_anot
     assert not b.view.is_absent(a.me)
 
 
+@pytest.mark.long
 async def test_loss_evicts_nobody(world):
     machines, rng = await crowd(world, 12, 2), random.Random(0)
     await asyncio.sleep(10)

@@ -9,6 +9,7 @@ from tests.processes import SHELL_APP, eventually
 
 @pytest.mark.timeout(900)
 @pytest.mark.xdist_group("hosts")
+@pytest.mark.long
 def test_real_agents_group_relay_part_and_merge_as_simulated_ones_do(lab, sites, tmp_path):
     real = Real(lab, sites)
     expected = simulate(simulated, tmp_path / "world").groups

@@ -47,13 +47,13 @@ async def peak(machine, seconds, amount=lambda task: 1):
     return most
 
 
-@pytest.mark.parametrize("case", CASES)
-async def test_two_saturating_orgs_split_by_their_shares_also_from_several_homes(world, case):
+@pytest.mark.parametrize("case", [*(pytest.param(c, marks=pytest.mark.long) for c in CASES[:3]), *CASES[3:]])
+async def test_two_saturating_orgs_split_by_their_shares_also_from_several_homes(world, seldom_probing, case):
     ratio, used = await split(world, *case)
     assert (ratio, used > 0.7) == (pytest.approx(3, rel=0.1), True)
 
 
-async def test_shares_are_of_the_dominant_resource(world):
+async def test_shares_are_of_the_dominant_resource(world, seldom_probing):
     a, b = await world.org("a", offers=False), await world.org("b", offers=False)
     c = await world.org("c", nodes=(Resources(9, 18 * 1024),))
     await world.connect(a, b, c)
@@ -67,7 +67,7 @@ async def test_shares_are_of_the_dominant_resource(world):
     assert [used[org] / 1000 for org in "ab"] == pytest.approx([2 / 3, 2 / 3], rel=0.1)
 
 
-async def test_use_of_an_idle_cluster_is_not_held_against_an_org(world):
+async def test_use_of_an_idle_cluster_is_not_held_against_an_org(world, seldom_probing):
     a, b, c = await world.org("a", offers=False), await world.org("b", offers=False), await world.org("c")
     await world.connect(a, b, c)
     await flood(a, 200, "a", 20)
@@ -78,7 +78,7 @@ async def test_use_of_an_idle_cluster_is_not_held_against_an_org(world):
     assert texts(c)[before:].count("a") == pytest.approx(20, abs=4)
 
 
-async def test_an_org_that_has_never_waited_is_charged_by_its_own_share(world):
+async def test_an_org_that_has_never_waited_is_charged_by_its_own_share(world, seldom_probing):
     a, b, c = await world.org("a", offers=False), await world.org("b", offers=False), await world.org("c")
     await world.connect(a, b, c)
     await c.allow("a", "[accept]\nshare = 20")
@@ -93,7 +93,7 @@ async def test_an_org_that_has_never_waited_is_charged_by_its_own_share(world):
 
 
 @pytest.mark.parametrize("cpu", [1, 2])
-async def test_users_of_one_home_share_equally_whoever_came_first(world, cpu):
+async def test_users_of_one_home_share_equally_whoever_came_first(world, seldom_probing, cpu):
     a, b = await pair(world)
     bo = await invited(world, a, "user", "bo")
     await flood(a, 120, "ada", 20)
@@ -152,7 +152,7 @@ async def test_a_full_quota_holds_back_no_job_that_does_not_count_against_it(wor
 
 
 @pytest.mark.parametrize("cpus", [4, 16])
-async def test_a_large_job_that_waits_for_a_long_one_blocks_nobody_and_then_runs(world, cpus):
+async def test_a_large_job_that_waits_for_a_long_one_blocks_nobody_and_then_runs(world, seldom_probing, cpus):
     a, b = await pair(world, nodes=(Resources(cpus, 65536),))
     if cpus > 4:
         await b.allow("a", "[accept]\nquota.cpu = 4")
