@@ -4,6 +4,7 @@ Both have two sites of six, 40 ms apart, with one host at each behind NAT. Three
 """
 
 import asyncio
+import logging
 import tempfile
 import time
 from collections.abc import Callable
@@ -109,6 +110,7 @@ class Real:
 
 
 def main() -> None:
+    logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory(prefix="lidc-") as folder, Lab() as lab, Sites(Path(folder)) as sites:
         found = {"simulated": simulate(simulated, Path(folder, "world")), "real": Real(lab, sites).measure()}
     for name, figures in found.items():
