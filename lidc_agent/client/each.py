@@ -14,11 +14,17 @@ from lidc_agent.protocol.offer import Offer
 
 
 def read_samples(
-    each: Sequence[str], offer: Offer, given: Collection[str], warn: Callable[[str], None]
+    each: Sequence[str],
+    offer: Offer,
+    given: Collection[str],
+    warn: Callable[[str], None],
+    columns: Sequence[str] = (),
 ) -> list[Sample]:
     """Leaves it to the caller to check the values against the app, and that the files exist. Blocks."""
     sheets = [value for value in each if _is_sheet(value, offer)]
     if not sheets:
+        if columns:
+            raise UsageError("--column names a column of a sheet, and --each gives no sheet; leave it out")
         return read_patterns(each, offer, given, warn)
     if len(each) > 1:
         raise UsageError(

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from unicodedata import normalize
 
 from lidc_agent.apps.values import MAX_NAME_BYTES, quote
@@ -21,6 +21,8 @@ class Sample:
     place: str
     params: dict[str, tuple[str, ...]]
     settings: dict[str, str]
+    # For each setting, the header of the column that it came from.
+    headers: dict[str, str] = field(default_factory=dict)
 
 
 def stem(path: str) -> str:
