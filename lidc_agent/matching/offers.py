@@ -15,7 +15,7 @@ _KINDS = {"file": "a file", "files": "a file", "dir": "a folder"}
 
 def offers_for(offers: Iterable[Offer], request: Request) -> list[Offer]:
     """The newest first."""
-    return [o for o in select(offers, request.app, request.version) if request.edition in ("", o.edition)]
+    return [offer for offer in select(offers, request.app, request.version) if offer.serves(request.edition)]
 
 
 def choose_offer(

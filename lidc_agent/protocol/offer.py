@@ -11,6 +11,8 @@ AppName = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9._+-]{0,63}\Z")]
 AppVersion = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9._+-]{0,32}\Z")]
 FILE_TYPES = ("file", "files", "dir")
 ACCESSION = "{accession}"
+MAX_REPLACED = 4
+Alternatives = Annotated[tuple[Word, ...], Meta(min_length=2, max_length=8)]
 
 
 class Param(Model, frozen=True):
@@ -42,11 +44,23 @@ class Offer(Model, frozen=True):
     user_code: bool = False
     # The same inputs give the same result.
     cache: bool = False
+    # Groups of optional parameters. A request gives exactly one of each group.
+    one_of: Annotated[tuple[Alternatives, ...], Meta(max_length=16)] = ()
+    # For a shipped app: the digests that it had in earlier releases.
+    replaces: Annotated[tuple[Digest, ...], Meta(max_length=MAX_REPLACED)] = ()
 
     @property
     def edition(self) -> str:
-        """What all the jobs of a batch have in common."""
-        return self.version or self.digest.hex()
+        """What all the jobs of a batch have in common. Any edit of the app changes it, whatever its version."""
+        return self.digest.hex()
+
+    def serves(self, edition: str) -> bool:
+        """Whether a job that asks for this edition may run here.
+
+        Jobs that waited through an upgrade must still run: the first release stored an app's version as
+        its edition, and a new release may have corrected a shipped app.
+        """
+        return edition in ("", self.edition, self.version, *(digest.hex() for digest in self.replaces))
 
     def __str__(self) -> str:
         return f"{self.name}@{self.version}" if self.version else self.name
