@@ -18,7 +18,7 @@ async def combine_results(
     lake: Lake, owner: Principal, results: Iterable[tuple[str, str]], path: str
 ) -> Listing:
     """`results` has each folder's name, with the path of what goes in it."""
-    entries, requires = list[Entry](), []
+    entries, empty_folders, requires = list[Entry](), list[str](), []
     with ExitStack() as held:
         for number, (folder, result) in enumerate(results, 1):
             if (version := lake.store.version(result)) is None:
@@ -26,13 +26,16 @@ async def combine_results(
             held.enter_context(lake.contents.using(version.content))
             listing = (await lake.contents.load(version.content)).listing
             entries += (replace(entry, path=f"{folder}/{entry.path}") for entry in listing.entries)
+            empty_folders += (f"{folder}/{inner}" for inner in listing.empty_folders)
             requires.append(version.access.require)
-            if len(entries) > MAX_FILES:
+            if len(entries) + len(empty_folders) > MAX_FILES:
                 raise LidcError(f"there are over {MAX_FILES:,} outputs, which is too many for one dataset")
             if not number % 50:
                 await asyncio.sleep(0)
         try:
-            listing = Listing(True, tuple(sorted(entries, key=lambda entry: entry.path)))
+            listing = Listing(
+                True, tuple(sorted(entries, key=lambda entry: entry.path)), tuple(sorted(empty_folders))
+            )
         except ValueError as error:
             raise LidcError(f"the outputs cannot make one folder: {error}") from None
         lake.store.record(

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import threading
 from collections.abc import Container, Iterable
 from contextlib import suppress
 from hashlib import sha256
@@ -12,7 +13,7 @@ from lidc_agent.errors import LidcError
 from lidc_agent.host.formats import steps_after
 from lidc_agent.host.storage import Storage
 from lidc_agent.lake.drafts import Draft, survey
-from lidc_agent.lake.files import Source, good_bytes, good_chunks, joined, open_file
+from lidc_agent.lake.files import Source, good_bytes, good_chunks, joined, open_file, set_time
 from lidc_agent.lake.steps import Steps
 from lidc_agent.protocol.data import Entry, Listing
 from lidc_agent.trust.keys import Untrusted
@@ -49,6 +50,7 @@ class Blobs:
     def __init__(self, root: Path, storage: Storage) -> None:
         self._blobs, self._incoming = root / "blobs", root / "incoming"
         self._storage = storage
+        self._linking = threading.Lock()
         migrate(root, storage)
 
     def path(self, entry: Entry) -> str:
@@ -102,6 +104,9 @@ class Blobs:
     def stage(self, listing: Listing, source: Source, target: Path, link: bool, verify: bool) -> Steps[None]:
         """Put the files at `target`: with `link`, and where the disk allows, as second names of their blobs."""
         os.makedirs(folder := str(target if listing.folder else target.parent), exist_ok=True)
+        for inner in listing.empty_folders:
+            os.makedirs(joined(target, inner), exist_ok=True)
+            yield 0
         for entry in listing.entries:
             path, good = joined(target, entry.path), 0
             if folder != os.path.dirname(path):
@@ -121,14 +126,21 @@ class Blobs:
                         for chunk in good_chunks(entry, file, verify):
                             good += copy.write(chunk)
                             yield len(chunk)
+                    set_time(path, entry)
             if good != entry.size_bytes:
                 raise Damaged(
                     f"{entry.path or 'the file'} does not match its hash, so it has changed or is damaged"
                 )
 
     def _link(self, entry: Entry, file: BinaryIO, path: str) -> bool:
-        with suppress(OSError):
-            if os.fstat(file.fileno()).st_size == entry.size_bytes:
-                os.link(self.path(entry), path)
-                return True
+        """All names of a blob share its modification time, so that changes only while no other job has a name."""
+        with self._linking, suppress(OSError):
+            blob = os.fstat(file.fileno())
+            on_time = entry.modified_ns is None or blob.st_mtime_ns // 10**9 == entry.modified_ns // 10**9
+            if blob.st_size != entry.size_bytes or not (on_time or blob.st_nlink == 1):
+                return False
+            if blob.st_nlink == 1:
+                set_time(self.path(entry), entry)
+            os.link(self.path(entry), path)
+            return True
         return False

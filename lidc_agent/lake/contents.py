@@ -142,7 +142,7 @@ class Contents:
         number = self._number(authority, digest) or self._insert(
             authority, digest, Account.of(owner), listing, root
         )
-        return self._remember(Content(number, listing, root))
+        return self._mark_whole(number, listing, root)
 
     async def charge(self, number: int, account: Account) -> None:
         """A copy that a user pins is theirs to answer for, whoever's job brought it."""
@@ -259,9 +259,14 @@ class Contents:
         assert number
         return number
 
-    def _mark_whole(self, number: int, listing: Listing) -> Content:
-        self._database.execute("UPDATE contents SET whole = 1 WHERE id = ? AND NOT whole", number)
-        return self._remember(Content(number, listing))
+    def _mark_whole(self, number: int, listing: Listing, root: str = "") -> Content:
+        """When the same files come again with other modification times, the latest times are kept."""
+        with self._database.transaction():
+            self._database.execute("UPDATE contents SET whole = 1 WHERE id = ? AND NOT whole", number)
+            self._database.execute(
+                "UPDATE listings SET body = ?1 WHERE content = ?2 AND body != ?1", encode(listing), number
+            )
+        return self._remember(Content(number, listing, root))
 
     def _remember(self, content: Content) -> Content:
         self._loaded[content.id] = content

@@ -87,6 +87,8 @@ class Exchange:
         async with self._fetching.turn((right.keeper, right.manifest.digest)):
             held = await self.held(right)
             content = held or await self.fetch(right, Account(right.keeper, org), sources, meter)
+            if right.keeper != self._node.me and content.listing.times_digest != right.manifest.times_digest:
+                content = await self._with_keepers_times(content, right, org, sources)
         try:
             await self._contents.stage(content, target, link, verify=held is not None)
         except Damaged:
@@ -94,6 +96,17 @@ class Exchange:
                 raise
             content = await self.fetch(right, Account(right.keeper, org), sources, meter)
             await self._contents.stage(content, target, link, verify=True)
+
+    async def _with_keepers_times(self, copy: Content, right: Right, org: Org, sources: Sources) -> Content:
+        """The files were touched since this copy was made. Only the listing is fetched, as the bytes are here."""
+
+        async def keeper_alone() -> tuple[Read, Sequence[Principal]]:
+            return (await sources())[0], ()
+
+        if self._node.view.is_usable(right.keeper):
+            with suppress(LidcError), self._contents.using(copy.id):
+                return await self.fetch(right, Account(right.keeper, org), keeper_alone, Meter())
+        return copy
 
     async def fetch(self, right: Right, account: Account, sources: Sources, meter: Meter) -> Content:
         node, manifest = self._node, right.manifest

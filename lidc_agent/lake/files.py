@@ -8,20 +8,28 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from hashlib import sha256
-from itertools import accumulate, islice
+from itertools import accumulate
 from pathlib import Path
 from typing import BinaryIO
 
 from lidc_agent.channel.transfers import Reader
 from lidc_agent.errors import LidcError
+from lidc_agent.lake.selection import select
 from lidc_agent.lake.steps import Steps
 from lidc_agent.protocol.data import CHUNK_BYTES, MAX_FILES, Entry, Listing, path_problem
+from lidc_agent.protocol.lake import WHOLE_FOLDER, Selection
 
 # Opens a file by its path in a listing.
 Opener = Callable[[str], BinaryIO]
 Source = Callable[[Entry], BinaryIO]
 
 _PASS_THROUGH = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+class Changed(LidcError):
+    def __init__(self, path: str) -> None:
+        super().__init__(f"{path} changed while it was read; wait until nothing writes to it")
+        self.path = path
 
 
 def joined(root: Path | str, path: str) -> str:
@@ -68,39 +76,63 @@ def by_path(opener: Opener) -> Source:
     return lambda entry: opener(entry.path)
 
 
+def set_time(path: str | Path, entry: Entry) -> None:
+    if entry.modified_ns is not None:
+        os.utime(path, ns=(entry.modified_ns, entry.modified_ns), follow_symlinks=False)
+
+
 def list_path(
-    path: Path, opener: Opener | None = None, sized: Callable[[int], None] | None = None
+    path: Path,
+    selection: Selection = WHOLE_FOLDER,
+    opener: Opener | None = None,
+    sized: Callable[[int], None] | None = None,
 ) -> Steps[Listing]:
     """Hash a file or folder. `sized` is first told how much that is."""
     opener = opener or following(path)
     try:
-        folder = path.is_dir()
-        paths = list(islice(_walk(str(path), ""), MAX_FILES + 1)) if folder else [""]
+        selected = select(path, selection) if path.is_dir() else None
         if sized:
-            sized(sum(os.stat(joined(path, inner)).st_size for inner in paths))
-        return (
-            (yield from list_files(paths, opener))
-            if folder
-            else Listing(False, ((yield from _entry("", opener)),))
-        )
+            sized(
+                sum(os.stat(joined(path, inner)).st_size for inner in (selected.files if selected else [""]))
+            )
+        if selected:
+            return (yield from list_files(selected.files, opener, selected.empty_folders))
+        return Listing(False, ((yield from _entry("", opener)),))
+    except Changed as error:
+        raise Changed(joined(path, error.path)) from None
     except OSError as error:
         raise LidcError(f"cannot read {error.filename or path}: {error.strerror}") from None
 
 
 def list_start(opener: Opener, most_bytes: int) -> Steps[Listing]:
-    """Of one file, as if it ended there."""
-    return Listing(False, ((yield from _entry("", opener, most_bytes)),))
+    """Of one file that may still be growing, as if it ended there."""
+    with opener("") as file:
+        size_bytes = min(os.fstat(file.fileno()).st_size, most_bytes)
+        return Listing(False, (Entry("", size_bytes, (yield from _hash_chunks("", file, size_bytes))),))
 
 
-def list_files(paths: Iterable[str], opener: Opener) -> Steps[Listing]:
-    entries, ordered = [], sorted(set(paths))
-    if len(ordered) > MAX_FILES:
+def list_files(paths: Iterable[str], opener: Opener, empty_folders: Iterable[str] = ()) -> Steps[Listing]:
+    entries, ordered, empty = [], sorted(set(paths)), sorted(set(empty_folders))
+    if len(ordered) + len(empty) > MAX_FILES:
         raise LidcError(f"a dataset may hold {MAX_FILES:,} files; pack them into an archive")
-    for path in ordered:
+    for path in (*ordered, *empty):
         if problem := path_problem(path):
             raise LidcError(f"cannot take the file {path!r}: {problem}")
+    for path in ordered:
         entries.append((yield from _entry(path, opener)))
-    return Listing(True, tuple(entries))
+    return Listing(True, tuple(entries), tuple(empty))
+
+
+def check_unchanged(listing: Listing, root: Path) -> None:
+    """Raise Changed if a file under `root` has been written or removed since it was listed. Blocks."""
+    for entry in listing.entries:
+        path = joined(root, entry.path)
+        try:
+            found = os.stat(path)
+        except OSError:
+            raise Changed(path) from None
+        if (found.st_size, _time_of(found)) != (entry.size_bytes, entry.modified_ns):
+            raise Changed(path)
 
 
 def good_chunks(entry: Entry, file: BinaryIO, verify: bool = True) -> Iterator[bytes]:
@@ -158,27 +190,29 @@ def reader(listing: Listing, source: Source) -> Reader:
     return lambda offset, size: asyncio.to_thread(read, offset, size)
 
 
-def _walk(root: str, prefix: str) -> Iterator[str]:
-    with os.scandir(root) as found:
-        for item in found:
-            if not item.is_dir():
-                yield prefix + item.name
-            elif item.is_symlink():
-                raise LidcError(
-                    f"{item.path} is a link to a folder; send that folder by itself, or copy it in"
-                )
-            else:
-                yield from _walk(item.path, f"{prefix}{item.name}/")
-
-
-def _entry(path: str, opener: Opener, most_bytes: int = 2**63) -> Steps[Entry]:
-    chunks, size = [], 0
+def _entry(path: str, opener: Opener) -> Steps[Entry]:
     with opener(path) as file:
-        found = os.fstat(file.fileno())
-        while wanted := min(CHUNK_BYTES, found.st_size - size, most_bytes - size):
-            if len(chunk := os.pread(file.fileno(), wanted, size)) < wanted:
-                raise OSError(errno.EIO, "it changed while it was read", path or None)
-            chunks.append(sha256(chunk).digest())
-            size += wanted
-            yield wanted
-    return Entry(path, size, b"".join(chunks), bool(found.st_mode & stat.S_IXUSR))
+        before = os.fstat(file.fileno())
+        chunks = yield from _hash_chunks(path, file, before.st_size)
+        after = os.fstat(file.fileno())
+        # Files in /proc, and some on network disks, have more in them than their size says.
+        has_more = bool(os.pread(file.fileno(), 1, before.st_size))
+    if has_more or (after.st_size, after.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+        raise Changed(path)
+    return Entry(path, before.st_size, chunks, bool(before.st_mode & stat.S_IXUSR), _time_of(before))
+
+
+def _hash_chunks(path: str, file: BinaryIO, size_bytes: int) -> Steps[bytes]:
+    hashes = []
+    for offset in range(0, size_bytes, CHUNK_BYTES):
+        wanted = min(CHUNK_BYTES, size_bytes - offset)
+        if len(chunk := os.pread(file.fileno(), wanted, offset)) < wanted:
+            raise Changed(path)
+        hashes.append(sha256(chunk).digest())
+        yield wanted
+    return b"".join(hashes)
+
+
+def _time_of(found: os.stat_result) -> int:
+    """A listing holds 64 bits, which reach the year 2262."""
+    return max(-(2**63), min(found.st_mtime_ns, 2**63 - 1))

@@ -126,22 +126,24 @@ class Putting:
             expression(put.require, "--require")
         self._store.check_writable(name.path, user)
         if put.source is None:
-            content = await self._in_place(put.in_place, asked.signer, work)
+            content = await self._in_place(put, asked.signer, work)
         else:
             pull = partial(self._node.transfers.fetch, user, put.source.ticket, via=asked.face)
             work.total_bytes = put.source.listing.size_bytes
             content = await self._contents.receive(Account.of(user), put.source.listing, pull, work.add)
         return self._store.record(name.path, user, content, put.require)
 
-    async def _in_place(self, typed: str, user: Identity, work: _Work) -> Content:
-        path, roots = await asyncio.to_thread(Path("/", typed).resolve), self._roots_of(user)
+    async def _in_place(self, put: Put, user: Identity, work: _Work) -> Content:
+        path, roots = await asyncio.to_thread(Path("/", put.in_place).resolve), self._roots_of(user)
         if not any(path.is_relative_to(root) for root in roots) or path == path.parent:
             allowed = f"only under {', '.join(map(str, roots))}" if roots else "nothing"
             raise LidcError(
                 f"{self._node.me} lets {user.principal} publish {allowed} in place; "
                 "its admin can add the folder to `in_place` under [lake] in lidc.toml"
             )
-        steps = files.list_path(path, files.beneath(path), lambda size: setattr(work, "total_bytes", size))
+        steps = files.list_path(
+            path, put.selection, files.beneath(path), lambda size: setattr(work, "total_bytes", size)
+        )
         return self._contents.in_place(user.principal, await stepwise(steps, work.add), str(path))
 
     async def _pin(self, asked: Asked[Pin], work: _Work) -> Manifest:

@@ -66,14 +66,8 @@ class Store:
             if content and not inner:
                 return Dataset(whole.signed, whole.manifest, content, whole)
             if content:
-                listing = content.listing
-                manifest = Manifest(
-                    name.path,
-                    whole.manifest.version,
-                    whole.manifest.owner,
-                    listing.folder,
-                    listing.size_bytes,
-                    listing.digest,
+                manifest = Manifest.of(
+                    content.listing, name.path, whole.manifest.version, whole.manifest.owner
                 )
                 return Dataset(sign_manifest(self._me, manifest), manifest, content, whole)
         raise self._not_found(name, user)
@@ -123,10 +117,7 @@ class Store:
 
     def record(self, path: str, owner: Principal, content: Content, require: str | None = None) -> Manifest:
         """Changed content makes a new version. A number is never used twice for a name, even after it was removed."""
-        listing = content.listing
-        return self._record(
-            Manifest(path, 0, owner, listing.folder, listing.size_bytes, listing.digest), content.id, require
-        )
+        return self._record(Manifest.of(content.listing, path, 0, owner), content.id, require)
 
     def alias(self, path: str, owner: Principal, version: Version, require: str) -> None:
         self._record(replace(version.manifest, path=path, owner=owner), version.content, require)
@@ -139,7 +130,7 @@ class Store:
         with self._database.transaction():
             self.set_access(path, owner, access if require is None else replace(access, require=require))
             if newest and newest.manifest.digest == manifest.digest:
-                manifest = newest.manifest
+                manifest = replace(manifest, version=newest.manifest.version)
                 self._contents.keep(newest.content, -1)
             else:
                 number = (

@@ -25,6 +25,8 @@ MAX_DEPTH = 48
 JOBS, UPLOADS = "jobs", "uploads"
 # The last part of the name of a job's results, and so of their folder when another job takes them whole.
 RESULTS = "out"
+# Files and folders whose names begin so are lidc's own on a user's disk. They are neither sent nor fetched.
+OWN_PREFIX = ".lidc-"
 _VERSION = "[0-9]{1,15}"
 _UNPRINTABLE = re.compile("[\0-\x1f\x7f\ud800-\udfff]")
 
@@ -108,6 +110,15 @@ class Entry(Model, frozen=True, array_like=True, gc=False):
     # The SHA-256 of each MiB of plaintext, end to end.
     chunks: bytes
     executable: bool = False
+    # In nanoseconds since 1970. It is no part of the listing's digest: a file that was only touched is the same file.
+    modified_ns: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+
+    @property
+    def checksum(self) -> str:
+        """Up to 1 MiB, the file's SHA-256. Above that, the SHA-256 of its chunks' hashes."""
+        if self.size_bytes > CHUNK_BYTES:
+            return f"sha256-chunks:{sha256(self.chunks).hexdigest()}"
+        return f"sha256:{(self.chunks or sha256().digest()).hex()}"
 
     def digest_at(self, offset: int) -> bytes:
         """Of the chunk that holds this byte."""
@@ -120,13 +131,18 @@ class Listing(Model, frozen=True):
 
     folder: bool
     entries: Annotated[tuple[Entry, ...], Meta(max_length=MAX_FILES)] = ()
+    empty_folders: Annotated[tuple[Text, ...], Meta(max_length=MAX_FILES)] = ()
 
     def __post_init__(self) -> None:
-        if not self.folder and [entry.path for entry in self.entries] != [""]:
+        if not self.folder and ([entry.path for entry in self.entries] != [""] or self.empty_folders):
             raise ValueError("a file must be listed as one entry with no path")
         if any(one.path >= after.path for one, after in pairwise(self.entries)):
             raise ValueError("a path is listed twice, or out of order")
         folders = {entry.path.rpartition("/")[0] for entry in self.entries} - {""}
+        for folder in self.empty_folders:
+            if problem := path_problem(folder):
+                raise ValueError(f"cannot use the path {folder[:100]!r}: {problem}")
+            folders.add(folder)
         for inner in (f"{folder}/" for folder in folders if not path_problem(folder)):
             if any(self._index(inner[:at]) is not None for at, letter in enumerate(inner) if letter == "/"):
                 raise ValueError("a path is listed as both a file and a folder")
@@ -145,7 +161,8 @@ class Listing(Model, frozen=True):
         # '0' is the character after '/'.
         first, end = (bisect_left(self.entries, inner + after, key=attrgetter("path")) for after in "/0")
         entries = tuple(structs.replace(e, path=e.path[len(inner) + 1 :]) for e in self.entries[first:end])
-        return Listing(True, entries) if entries else None
+        empty = tuple(path[len(inner) + 1 :] for path in self.empty_folders if path.startswith(f"{inner}/"))
+        return Listing(True, entries, empty) if entries or empty or inner in self.empty_folders else None
 
     def _index(self, path: str) -> int | None:
         at = bisect_left(self.entries, path, key=attrgetter("path"))
@@ -161,7 +178,15 @@ class Listing(Model, frozen=True):
         for entry in self.entries:
             digest.update(entry.path.encode() + bytes((0, entry.executable)) + entry.size_bytes.to_bytes(8))
             digest.update(entry.chunks)
+        for path in self.empty_folders:
+            digest.update(path.encode() + b"/\0")
         return digest.digest()
+
+    @property
+    def times_digest(self) -> bytes:
+        """Tells apart two listings that differ only in their modification times. Empty if it has none."""
+        times = [entry.modified_ns for entry in self.entries if entry.modified_ns is not None]
+        return sha256(b"".join(ns.to_bytes(8, signed=True) for ns in times)).digest()[:8] if times else b""
 
 
 class Manifest(Model, frozen=True):
@@ -173,6 +198,13 @@ class Manifest(Model, frozen=True):
     folder: bool
     size_bytes: Count
     digest: Digest
+    times_digest: Annotated[bytes, Meta(max_length=8)] = b""
+
+    @staticmethod
+    def of(listing: Listing, path: str, version: int, owner: Principal) -> "Manifest":
+        return Manifest(
+            path, version, owner, listing.folder, listing.size_bytes, listing.digest, listing.times_digest
+        )
 
     def __post_init__(self) -> None:
         # The keeper may be another org's agent, and a runner stages the dataset under the path's last part.

@@ -122,6 +122,16 @@ class Described(Model, frozen=True):
     copy: bool = False
 
 
+class Selection(Model, frozen=True):
+    """The globs of --exclude and --include, for a folder that is sent."""
+
+    exclude: tuple[Text, ...] = ()
+    include: tuple[Text, ...] = ()
+
+
+WHOLE_FOLDER = Selection()
+
+
 class Put(Model, frozen=True):
     # Names this piece of work for `await-put`.
     id: Nonce
@@ -130,6 +140,8 @@ class Put(Model, frozen=True):
     source: Opened | None = None
     in_place: Text = ""
     require: Text | None = None
+    # For a folder that is published in place.
+    selection: Selection = WHOLE_FOLDER
 
 
 class Pin(Model, frozen=True):
