@@ -1,12 +1,13 @@
 """`lidc apps add`: an app's definition from a peer or from the package, checked, and then put in apps/."""
 
-import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from lidc_agent.agent.shipped_apps import ShippedApps
 from lidc_agent.agent.watched import toml_files
 from lidc_agent.apps.catalog import select, shipped
-from lidc_agent.apps.definition import App, read_app
+from lidc_agent.apps.definition import App, parse_app, read_app
 from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError, suggestion
 from lidc_agent.folder.layout import Folder
@@ -15,6 +16,7 @@ from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import Overview
 from lidc_agent.protocol.offer import Offer
 from lidc_agent.protocol.request import app_request
+from lidc_agent.tomlfile import TomlFile
 from lidc_agent.trust.keys import Untrusted
 
 
@@ -46,15 +48,10 @@ def offered(seen: Overview, name: str, source: str | None) -> tuple[Principal, O
 
 async def from_peer(session: Session, peer: Principal, offer: Offer) -> Copy:
     text = (await session.call_peer(peer, DEFINE, OfApp(offer.digest))).text
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "app.toml")
-        path.write_text(text, encoding="utf-8")
-        try:
-            app = read_app(path)
-        except LidcError as error:
-            raise LidcError(
-                f"{offer} of {peer} cannot be used here: {str(error).removeprefix(folder + '/')}"
-            ) from None
+    try:
+        app = parse_app(text)
+    except LidcError as error:
+        raise LidcError(f"{offer} of {peer} cannot be used here: {error}") from None
     if app.offer.digest != offer.digest:
         raise Untrusted(f"what {peer} sent is not the {offer} that it announces")
     # Written out anew, so that nothing but what the digest covers is shown or kept.
@@ -71,6 +68,17 @@ def from_package(name: str) -> Copy:
         )
     path = paths[name.lower()]
     return Copy(read_app(path), path.read_text(encoding="utf-8"), "the package")
+
+
+def outdated_copy(folder: Folder, name: str) -> tuple[Path, Copy] | None:
+    """A file that has an earlier release's definition of a shipped app, and what it should have."""
+    for path in toml_files(folder.apps):
+        with suppress(LidcError):
+            if text := ShippedApps(folder).updated_text(TomlFile(path)):
+                app = parse_app(text)
+                if name.lower() in (app.offer.name.lower(), str(app.offer).lower()):
+                    return path, Copy(app, text, "the package")
+    return None
 
 
 def place_for(folder: Folder, app: App) -> Path | None:

@@ -1,6 +1,7 @@
 """The apps that this agent advertises: those in apps/ that its backend can run."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 from lidc_agent.agent.watched import Watched
@@ -12,8 +13,8 @@ log = logging.getLogger(__name__)
 
 
 class Catalog:
-    def __init__(self, folder: Path, backend: Backend) -> None:
-        self._watched = Watched(folder, read_app)
+    def __init__(self, folder: Path, backend: Backend, read: Callable[[Path], App] = read_app) -> None:
+        self._watched = Watched(folder, read)
         self.is_edited = self._watched.is_edited
         self._backend = backend
         self._checked: dict[Path, tuple[App, str | None]] = {}

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import tomlkit
 
+from lidc_agent.agent.shipped_apps import ShippedApps
 from lidc_agent.apps.catalog import shipped
 from lidc_agent.apps.definition import App, read_app
 from lidc_agent.errors import LidcError
@@ -135,6 +136,7 @@ def enable_shipped_apps(folder: Folder, why_not: Callable[[App], str | None]) ->
             continue
         found[app.offer.name] = why_not(app)
         if found[app.offer.name] is None and not (folder.apps / path.name).exists():
+            ShippedApps(folder).remember(app.offer.name)
             folder.storage.write(folder.apps / path.name, path.read_bytes(), 0o644)
     return found
 

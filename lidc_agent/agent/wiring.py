@@ -14,6 +14,7 @@ from lidc_agent.agent.leaving import Leaving
 from lidc_agent.agent.overview import Overviews
 from lidc_agent.agent.policies import Policies
 from lidc_agent.agent.profile import base_profile, completed, zone_of
+from lidc_agent.agent.shipped_apps import ShippedApps
 from lidc_agent.agent.tokens import TokenDesk
 from lidc_agent.backends.interface import Backend
 from lidc_agent.channel.callee import Asked
@@ -45,7 +46,8 @@ class Agent:
         self._network = network
         self._backend = backend
         self._base = base_profile(folder)
-        self._catalog = Catalog(folder.apps, backend)
+        self._shipped = ShippedApps(folder)
+        self._catalog = Catalog(folder.apps, backend, self._shipped.read)
         self._zone = zone_of(folder)
         self._profile = self._base
         self._reading_apps = asyncio.Lock()
@@ -66,6 +68,7 @@ class Agent:
             running.push_async_callback(node.close)
             await backend.open(self._supply_changed)
             running.push_async_callback(backend.close)
+            await asyncio.to_thread(self._shipped.update)
             await asyncio.to_thread(self._catalog.refresh)
             self._policies = policies = Policies(folder, node, database)
             lake = Lake(node, database, folder, policies)

@@ -6,6 +6,9 @@ from pathlib import Path
 
 from lidc_agent.protocol.offer import Offer
 
+# The apps as the first release shipped them, by which its copies are recognised. They never change.
+FIRST_RELEASE = Path(__file__).with_name("first_release")
+
 
 def select(offers: Iterable[Offer], name: str, version: str | None) -> list[Offer]:
     """Return the offers that `name@version` means, newest first. `2.12` is "2.12", or else "2.12.x"."""

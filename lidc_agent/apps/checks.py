@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lidc_agent.apps.fasta import check_fasta
+from lidc_agent.apps.fasta import check_fasta, check_fasta_or_gzip
 from lidc_agent.errors import LidcError, UsageError
 
 if TYPE_CHECKING:
@@ -35,7 +35,11 @@ def _check_sra(accession: str) -> None:
     raise ValueError("is not an SRA run accession: SRR, ERR or DRR and 6 to 10 digits, such as SRR1237994")
 
 
-_BUILT_IN = {"fasta": _Check(check_fasta, ("file", "files")), "sra": _Check(_check_sra, ("string",))}
+_BUILT_IN = {
+    "fasta": _Check(check_fasta, ("file", "files")),
+    "fasta-or-gzip": _Check(check_fasta_or_gzip, ("file", "files")),
+    "sra": _Check(_check_sra, ("string",)),
+}
 
 
 def require(name: str, param_type: str) -> None:

@@ -13,8 +13,8 @@ from lidc_agent.protocol.resources import Resources
 
 
 def program(app: App, python: str = sys.executable) -> str:
-    """The command's first word, which no request can change."""
-    first = app.command[0]
+    """The program to look for and to name in messages. No request can change it."""
+    first = app.wraps or app.command[0]
     assert isinstance(first, str)
     return placeholders.fill(first, lambda _: python)
 

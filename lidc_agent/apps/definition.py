@@ -14,7 +14,7 @@ from lidc_agent.apps import placeholders
 from lidc_agent.apps.declaration import as_text, read_params
 from lidc_agent.errors import LidcError, suggestion
 from lidc_agent.protocol.codec import Text
-from lidc_agent.protocol.offer import AppName, AppVersion, Offer, Param
+from lidc_agent.protocol.offer import Alternatives, AppName, AppVersion, Offer, Param
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.tomlfile import Key, TomlFile
 from lidc_agent.units import parse_duration, parse_mib
@@ -57,6 +57,8 @@ class App:
     network: bool = False
     service: Service | None = None
     shared: Mapping[str, Any] = field(default_factory=dict)
+    # The program that does the work, if the command is a script around it.
+    wraps: str | None = None
 
     def definition(self) -> str:
         """The app as a file, without this site's table and comments."""
@@ -92,6 +94,7 @@ class _AppFile(Struct, forbid_unknown_fields=True):
     name: str
     command: Command | None = None
     service: Service | None = None
+    wraps: Annotated[str, Meta(min_length=1)] | None = None
     version: str = ""
     description: Text = ""
     outputs: tuple[str, ...] = ()
@@ -101,6 +104,7 @@ class _AppFile(Struct, forbid_unknown_fields=True):
     network: bool = False
     user_code: bool = False
     params: dict[str, Any] = {}
+    one_of: Annotated[tuple[Alternatives, ...], Meta(max_length=16)] = ()
     resources: _ResourcesTable = _ResourcesTable()
     site: _SiteTable = _SiteTable()
 
@@ -119,6 +123,7 @@ def read_app(path: Path) -> App:
     else:
         _check_command(file, written.command, params)
     _check_image(file, written, params)
+    _check_alternatives(file, written.one_of, params)
     resources, runtime_s = _read_resources(file, written.resources)
 
     offer = Offer(
@@ -131,6 +136,7 @@ def read_app(path: Path) -> App:
         written.description,
         written.user_code,
         written.cache,
+        written.one_of,
     )
     # Taken over what the file means, so that comments, key order and units make no difference.
     meaning = (
@@ -141,6 +147,8 @@ def read_app(path: Path) -> App:
         written.image,
         written.network,
         written.service,
+        # Left out unless it is set, so that the digests which jobs and results are stored under stay valid.
+        *([written.wraps] if written.wraps else []),
     )
     digest = hashlib.sha256(msgspec.json.encode(meaning, order="sorted")).digest()
     offer = msgspec.structs.replace(offer, digest=digest)
@@ -156,7 +164,21 @@ def read_app(path: Path) -> App:
         written.network,
         written.service,
         shared,
+        written.wraps,
     )
+
+
+def parse_app(text: str) -> App:
+    """Read a definition that is not in a file. Errors call it app.toml."""
+    import tempfile
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "app.toml")
+        path.write_text(text, encoding="utf-8")
+        try:
+            return read_app(path)
+        except LidcError as error:
+            raise LidcError(str(error).removeprefix(f"{folder}/")) from None
 
 
 def _check_common_slips(file: TomlFile) -> None:
@@ -203,6 +225,17 @@ def _check_image(file: TomlFile, written: _AppFile, params: Mapping[str, Param])
             raise file.error(f"{found.name} names the image, so give it a default, or require it", "image")
         if not written.user_code:
             raise file.error("the user chooses this image, so the app needs user_code = true", "image")
+
+
+def _check_alternatives(
+    file: TomlFile, groups: tuple[Alternatives, ...], params: Mapping[str, Param]
+) -> None:
+    for index, group in enumerate(groups):
+        if len(set(group)) < len(group):
+            raise file.error("names a parameter twice", "one_of", index)
+        for name in group:
+            if name not in params or not params[name].optional or params[name].default is not None:
+                raise file.error(f"{name} must be an optional parameter with no default", "one_of", index)
 
 
 def _check_command(file: TomlFile, command: Command | None, params: Mapping[str, Param]) -> None:

@@ -6,15 +6,18 @@ skips harmlessly (digits, gaps, comments, a stray character) passes.
 """
 
 import codecs
+import gzip
 import string
+import zlib
 from pathlib import Path
 
 HEAD_BYTES = 2**20
 
+_GZIP = b"\x1f\x8b"
 _SAVE_AGAIN = "save it as plain text, in UTF-8 without a byte-order mark"
 _CONVERT = "convert it to FASTA"
 _OTHER_FORMATS: tuple[tuple[bytes | tuple[bytes, ...], str], ...] = (
-    (b"\x1f\x8b", "it is compressed with gzip; unpack it with gunzip"),
+    (_GZIP, "it is compressed with gzip; unpack it with gunzip"),
     (b"BZh", "it is compressed with bzip2; unpack it with bunzip2"),
     (b"\xfd7zXZ", "it is compressed with xz; unpack it with unxz"),
     (b"\x28\xb5\x2f\xfd", "it is compressed with zstd; unpack it with unzstd"),
@@ -38,7 +41,24 @@ _SKIPPED = (string.digits + string.whitespace + "-").encode()
 def check_fasta(path: Path) -> None:
     """Raise ValueError with the cause. Only the start of the file is read."""
     with path.open("rb") as file:
+        _check_head(file.read(HEAD_BYTES))
+
+
+def check_fasta_or_gzip(path: Path) -> None:
+    """For an app that unpacks gzip and drops byte-order marks itself, as the shipped BLAST does."""
+    with path.open("rb") as file:
         head = file.read(HEAD_BYTES)
+    if head.startswith(_GZIP):
+        try:
+            with gzip.open(path) as unpacked:
+                head = unpacked.read(HEAD_BYTES)
+        except (gzip.BadGzipFile, EOFError, zlib.error):
+            raise ValueError("is damaged or cut short; copy or download it again") from None
+    # Files that were joined with `cat` have a mark each.
+    _check_head(b"".join(line.removeprefix(codecs.BOM_UTF8) for line in head.splitlines(keepends=True)))
+
+
+def _check_head(head: bytes) -> None:
     try:
         _check_format(head.lstrip())
         _check_lines(head.splitlines())
@@ -87,4 +107,4 @@ def _check_lines(lines: list[bytes]) -> None:
 
 
 def _shown(line: bytes) -> str:
-    return repr(line[:40].decode(errors="replace") + "..." * (len(line) > 40))
+    return repr(line[:40].decode(errors="replace") + ("..." if len(line) > 40 else ""))

@@ -40,6 +40,8 @@ def check_request(offer: Offer, values: Mapping[str, tuple[str, ...]]) -> dict[s
                 raise UsageError(f"parameter {name!r} of {offer}: {error}") from None
         elif not param.optional:
             raise UsageError(f"{offer} needs the parameter {name!r}; add {name}={_example(param)}")
+    for group in offer.one_of:
+        _check_one_given(offer, group, checked)
     return checked
 
 
@@ -73,6 +75,15 @@ def _check_values(param: Param, texts: tuple[str, ...]) -> tuple[str, ...]:
     if count > 1:
         raise UsageError(f"{count} files are named {quote(commonest)}; they share a folder, so rename one")
     return values
+
+
+def _check_one_given(offer: Offer, group: tuple[str, ...], checked: Mapping[str, object]) -> None:
+    given = [name for name in group if name in checked]
+    if len(given) > 1:
+        raise UsageError(f"{offer} takes only one of {' and '.join(map(repr, given))}; leave the rest out")
+    if not given:
+        examples = " or ".join(f"{name}={_example(offer.params.get(name, Param()))}" for name in group)
+        raise UsageError(f"{offer} needs the parameter {' or '.join(map(repr, group))}; add {examples}")
 
 
 def _example(param: Param) -> str:

@@ -1,6 +1,7 @@
 """`lidc apps` and `lidc apps add`."""
 
 import sys
+from pathlib import Path
 from textwrap import shorten
 
 import click
@@ -45,20 +46,24 @@ def _app_json(offer: Offer, clusters: list[ClusterView]) -> dict[str, object]:
                 "optional": param.optional,
                 "default": param.default,
                 "help": param.help,
+                "choices": list(param.choices),
             }
             for name, param in offer.params.items()
         },
+        "one_of": [list(group) for group in offer.one_of],
         "clusters": [str(view.cluster) for view in clusters],
     }
 
 
 def _usage(offer: Offer) -> str | None:
-    words = [
-        f"[{name}={param.type.upper()}]"
-        if param.optional or param.default is not None
-        else f"{name}={param.type.upper()}"
-        for name, param in offer.params.items()
-    ]
+    typed = {name: f"{name}={param.type.upper()}" for name, param in offer.params.items()}
+    words = []
+    for name, param in offer.params.items():
+        group = next((group for group in offer.one_of if name in group), None)
+        if group is None:
+            words.append(f"[{typed[name]}]" if param.optional or param.default is not None else typed[name])
+        elif name == group[0]:
+            words.append("|".join(typed.get(member, member) for member in group))
     return " ".join(words) or None
 
 
@@ -81,16 +86,22 @@ def add(app: str, source: str | None, yes: bool) -> None:
     """Show a peer's or a shipped definition of APP, and offer the same app here."""
     from lidc_agent.agent import adding
     from lidc_agent.agent.backend import make_backend
+    from lidc_agent.agent.shipped_apps import ShippedApps
 
     folder = chosen_folder()
     folder.require_agent()
-    found = adding.offered(overview(), app, source) if source or folder.agent_is_running() else None
-    copy = (
-        in_session(lambda session: adding.from_peer(session, *found), "agent")
-        if found
-        else adding.from_package(app)
-    )
-    offer, path = copy.app.offer, adding.place_for(folder, copy.app)
+    path: Path | None
+    if not source and (outdated := adding.outdated_copy(folder, app)):
+        path, copy = outdated
+    else:
+        found = adding.offered(overview(), app, source) if source or folder.agent_is_running() else None
+        copy = (
+            in_session(lambda session: adding.from_peer(session, *found), "agent")
+            if found
+            else adding.from_package(app)
+        )
+        path = adding.place_for(folder, copy.app)
+    offer = copy.app.offer
     if path is None:
         tell(f"This cluster already has the same {offer} as {copy.source}.")
         return
@@ -106,6 +117,7 @@ def add(app: str, source: str | None, yes: bool) -> None:
         )
     if not yes and not click.confirm("This cluster would run that command. Add it?", err=True):
         raise LidcError("nothing was added")
+    ShippedApps(folder).remember(offer.name)
     folder.storage.write(path, copy.text.encode(), 0o644)
     reload_agent(folder)
     tell(f"Added {path}." + (f" It is not offered yet: {obstacle}." if obstacle else ""))

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from lidc_agent.agent.backend import make_backend
 from lidc_agent.agent.catalog import Catalog
+from lidc_agent.agent.shipped_apps import ShippedApps
 from lidc_agent.apps import placeholders
 from lidc_agent.apps.definition import App
 from lidc_agent.backends.endings import TELL_THE_ADMIN
@@ -27,9 +28,11 @@ async def backend(folder: Folder) -> AsyncIterator[Finding]:
     await runs.open(lambda: None)
     try:
         examined = await runs.examine()
-        catalog = Catalog(folder.apps, runs)
+        shipped = ShippedApps(folder)
+        catalog = Catalog(folder.apps, runs, shipped.read)
         await asyncio.to_thread(catalog.refresh)
-        for finding in (*examined, *_apps(catalog)):
+        outdated = (Finding("apps", "warning", warning) for warning in shipped.warnings())
+        for finding in (*examined, *_apps(catalog), *outdated):
             yield finding
         if not any(finding.level == "problem" for finding in examined):
             for finding in await _try(folder, runs, catalog.apps):
@@ -60,7 +63,9 @@ async def _try(folder: Folder, runs: Backend, apps: Sequence[App]) -> list[Findi
     offer = Offer("doctor", "", b"", {"input": Param("file"), "key": Param()}, _SIZE)
     command = ("sh", "-c", _SCRIPT, "sh", "{input}", "{key}")
     models = {
-        app.site.image or app.image or "": dataclasses.replace(app, offer=offer, command=command, stdout=None)
+        app.site.image or app.image or "": dataclasses.replace(
+            app, offer=offer, command=command, stdout=None, wraps=None
+        )
         for app in apps
         if app.command and not app.image_param
     }
