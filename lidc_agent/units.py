@@ -27,6 +27,9 @@ _SECONDS = {
     )
     for word in words.split()
 }
+# Days have three digits at most, so that the month 2024-03 is not taken for a time.
+_SLURM_DAYS = re.compile(r"(?P<d>[0-9]{1,3})-(?P<h>[0-9]{1,2})(?::(?P<m>[0-9]{1,2})(?::(?P<s>[0-9]{1,2}))?)?")
+_SLURM_HOURS = re.compile(r"(?P<h>[0-9]{1,6}):(?P<m>[0-9]{1,2}):(?P<s>[0-9]{1,2})")
 
 
 def parse_size(text: str) -> int:
@@ -51,14 +54,23 @@ def parse_mib(text: str) -> int:
 
 
 def parse_duration(text: str, least_s: int = 1) -> int:
-    """Return the seconds in `90s`, `2h` or `1d12h`, rounded up."""
+    """Return the seconds in `90s`, `2h`, `1d12h` or Slurm's `1-12:00:00`, rounded up."""
     typed = text.strip().lower()
+    # Slurm reads `30` as minutes and `1:30` as minutes and seconds, but many who type them mean hours.
     if re.fullmatch(_NUMBER, typed):
         raise UsageError(f"the time {text!r} needs a unit, such as {typed}s, {typed}m or {typed}h")
+    if found := re.fullmatch(r"([0-9]{1,6}):([0-9]{2})", typed):
+        first, second = map(int, found.groups())
+        raise UsageError(
+            f"the time {text!r} may be hours and minutes, or minutes and seconds as in Slurm; "
+            f"write {first}h{second}m or {first}m{second}s"
+        )
+    if found := _SLURM_DAYS.fullmatch(typed) or _SLURM_HOURS.fullmatch(typed):
+        typed = "".join(number + unit for unit, number in found.groupdict().items() if number)
     part = rf"{_NUMBER}\s*([a-z]+)\s*"
     parts = re.findall(part, typed) if re.fullmatch(f"(?:{part}){{1,4}}", typed) else []
     if not parts or any(unit not in _SECONDS for _, unit in parts):
-        raise UsageError(f"{text!r} is not a time; write it like 90s, 30m, 2h or 1d12h")
+        raise UsageError(f"{text!r} is not a time; write it like 90s, 30m, 2h, 1d12h or 1-12:00:00")
     seconds = math.ceil(sum(Fraction(number) * _SECONDS[unit] for number, unit in parts))
     if not least_s <= seconds <= 3650 * 86400:
         raise UsageError(f"the time {text!r} must be between {format_duration(least_s)} and ten years")

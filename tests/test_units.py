@@ -48,11 +48,31 @@ def test_times_are_read_as_typed(text, seconds):
 
 
 @pytest.mark.parametrize(
+    ("text", "same"),
+    [
+        ("1-00:00:00", "1d"),
+        ("2-12", "2d12h"),
+        ("0-1:30", "90m"),
+        ("01-02:03:04", "1d2h3m4s"),
+        ("1:30:00", "90m"),
+        ("168:00:00", "7d"),
+        ("00:00:05", "5s"),
+    ],
+)
+def test_times_are_read_as_slurm_spells_them(text, same):
+    assert parse_duration(text) == parse_duration(same)
+
+
+@pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("30", "needs a unit"),
         ("1h30", "not a time"),
-        ("1:30:00", "not a time"),
+        ("1:30", "may be hours and minutes, or minutes and seconds as in Slurm; write 1h30m or 1m30s"),
+        ("2024-03", "not a time"),
+        ("1-2-3", "not a time"),
+        ("1:00:00:00", "not a time"),
+        ("0-00:00:00", "between"),
         ("5ms", "not a time"),
         ("0s", "between"),
         ("9999d", "between"),
