@@ -6,9 +6,11 @@ from pathlib import Path
 
 from lidc_agent.apps.params import find_param
 from lidc_agent.apps.values import quote
+from lidc_agent.client.globs import MAGIC
+from lidc_agent.client.mate_params import mate_params
 from lidc_agent.client.patterns import read_patterns
 from lidc_agent.client.sample import Sample
-from lidc_agent.client.sheets import read_sheet
+from lidc_agent.client.samplesheets.rows import read_sheet
 from lidc_agent.errors import UsageError
 from lidc_agent.protocol.offer import Offer
 
@@ -20,18 +22,43 @@ def read_samples(
     warn: Callable[[str], None],
     columns: Sequence[str] = (),
 ) -> list[Sample]:
-    """Leaves it to the caller to check the values against the app, and that the files exist. Blocks."""
+    """Leaves it to the caller to check the values against the app, and that the files exist. Blocks.
+
+    `given` names the parameters on the command line, and `columns` are the `NAME=HEADER` words of `--column`.
+    `warn` gets whole lines for the user, both warnings and notes.
+    """
     sheets = [value for value in each if _is_sheet(value, offer)]
-    if not sheets:
-        if columns:
-            raise UsageError("--column names a column of a sheet, and --each gives no sheet; leave it out")
-        return read_patterns(each, offer, given, warn)
-    if len(each) > 1:
+    if columns and not sheets and any(MAGIC.search(value) or "=" in value for value in each):
+        raise UsageError("--column names a column of a sheet, and --each gives patterns; leave it out")
+    if sheets and len(each) > 1:
         raise UsageError(
             f"--each {quote(sheets[0])} is read as a sheet, which goes with no other --each; "
             "give one sheet, or only patterns such as 'KEY=reads/*.fa'"
         )
-    return read_sheet(Path(os.path.expanduser(sheets[0])), offer, warn)
+    if sheets:
+        samples = read_sheet(Path(os.path.expanduser(sheets[0])), offer, given, warn, columns)
+    else:
+        samples = read_patterns(each, offer, given, warn)
+    _check_shared_mate(samples, offer, given)
+    return samples
+
+
+def _check_shared_mate(samples: list[Sample], offer: Offer, given: Collection[str]) -> None:
+    """One file on the command line cannot be the mate of several samples' reads."""
+    given_keys = {find_param(offer, name) for name in given}
+    reads: dict[tuple[str, str], set[tuple[str, ...]]] = {}
+    for sample in samples:
+        for own, files in sample.params.items():
+            for pair in mate_params(offer, files):
+                other = pair[0] if own == pair[1] else pair[1]
+                if own in pair and other in given_keys and other not in sample.params:
+                    reads.setdefault((own, other), set()).add(files)
+    for (own, other), distinct in reads.items():
+        if len(distinct) > 1:
+            raise UsageError(
+                f"{other!r} is on the command line, so {len(distinct):,} samples' {own!r} would have the same "
+                f"mate; give {other!r} a pattern or a column of its own"
+            )
 
 
 def _is_sheet(value: str, offer: Offer) -> bool:

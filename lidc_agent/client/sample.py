@@ -11,6 +11,7 @@ from lidc_agent.errors import Mistakes
 
 MAX_NAMED = 10
 _EXTENSIONS = re.compile(r"(?<=.)(\.(?!r\d+\b)[a-z][a-z0-9]{0,7})?(\.(gz|bgz|bz2|xz|zst|zip))?\Z", re.I)
+_FOLDER_FORMATS = re.compile(r"(?<=.)\.(zarr|n5|d|raw)\Z", re.I)
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,17 @@ class Sample:
 
 def stem(path: str) -> str:
     """Only the format and the compression go, since other dots tell samples apart: `rice.v2.fq.gz`."""
-    return _EXTENSIONS.sub("", os.path.basename(path.rstrip("/")), count=1)
+    return _EXTENSIONS.sub("", base_name(path), count=1)
+
+
+def folder_stem(path: str) -> str:
+    """What follows a dot in a folder's name is seldom a format, so `liver.ctrl` stays whole."""
+    return _FOLDER_FORMATS.sub("", base_name(path))
+
+
+def base_name(path: str) -> str:
+    """With its accents composed, so that names which look the same are equal."""
+    return normalize("NFC", os.path.basename(path.rstrip("/")))
 
 
 def name_problem(name: str, where: str, taken: dict[str, str]) -> str | None:
@@ -50,5 +61,5 @@ def name_problem(name: str, where: str, taken: dict[str, str]) -> str | None:
 
 def refuse(problems: Sequence[str]) -> None:
     if problems:
-        rest = [f"and {len(problems) - MAX_NAMED:,} more"] * (len(problems) > MAX_NAMED)
+        rest = [f"and {len(problems) - MAX_NAMED:,} more"] if len(problems) > MAX_NAMED else []
         raise Mistakes([*problems[:MAX_NAMED], *rest])

@@ -1,0 +1,136 @@
+"""The places in a file's name that may say which read of a pair it holds: the `R1` of `liver_R1.fq`.
+
+A name can have several such marks, as `wt_R1_2.fq` does. This module only finds them and says how much each
+can be trusted. `mates` chooses among them, by looking at the other files.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from lidc_agent.client.sample import base_name, stem
+
+
+class Kind(Enum):
+    # Written by a sequencer or an archive: `a_S1_L001_R1_001`, `SRR123_1`.
+    CERTAIN = auto()
+    # Says that it is a read: `a_R1`, `a.read1`, `a_fwd`. Some people number their replicates `R1` and `R2`.
+    READ = auto()
+    # A bare number that ends the name of a FASTQ file: `a_1.fq`, `a_1.trimmed.fq`.
+    NUMBER = auto()
+    # As likely to count something else: `gene_1.fa`, `wt-1.fq`, `mouse_1_liver.fq`, `wtR1.fq`.
+    POSSIBLE = auto()
+    # Follows a word that says what it counts: `wt_rep_1.fq`.
+    COUNTER = auto()
+    # Illumina's index reads: `a_I1`.
+    INDEX = auto()
+
+
+@dataclass(frozen=True)
+class Mark:
+    kind: Kind
+    number: int
+    # Where the number, or the word that stands for it, is in the file's base name.
+    start: int
+    end: int
+    # The name with a blank for the number. Only the file's mates have the same.
+    template: str
+    # The name without the mark.
+    pair: str
+
+    @property
+    def sample(self) -> str:
+        return _ILLUMINA.sub(
+            "", _ECHOED.sub("", self.pair) if self.template.endswith("\0echo") else self.pair
+        )
+
+    @property
+    def lanes(self) -> str:
+        """What the lanes of one sample share. Two samples of one name differ in their `_S` numbers."""
+        return _ILLUMINA.sub(r"\1\3", self.pair)
+
+
+WORDS = {"forward": 1, "reverse": 2, "fwd": 1, "rev": 2, "left": 1, "right": 2, "f": 1, "r": 2}
+_START, _END = r"(?P<before>^|[._ -])", r"(?![^._ -])"
+_LABELLED = re.compile(rf"{_START}(?P<label>r|i|read|mate|pair|end)(?P<value>[1-9][0-9]?){_END}", re.I)
+_WORD = re.compile(rf"{_START}(?P<value>{'|'.join(WORDS)}){_END}", re.I)
+# With `P`, it is Trimmomatic's name for the reads that kept their mates.
+_BARE = re.compile(rf"{_START}(?P<value>0|[1-9][0-9]{{0,5}})(?P<paired>P)?{_END}")
+_JOINED = re.compile(rf"(?<=[a-z0-9])R(?P<value>[1-9]){_END}")
+
+_FASTQ = re.compile(r"\.f(ast)?q\b|_sequence\.txt", re.I)
+_UNPAIRED = re.compile(rf"{_START}(un-?paired|singletons?|orphans?|[12]U){_END}", re.I)
+_ACCESSION = re.compile(r"[SED]RR[0-9]+(_pass)?")
+_COUNTED = re.compile(rf"{_START}(rep|replicate|lane|day|week|batch|plate|part|chunk|patient|donor)\Z", re.I)
+_PROCESSED = re.compile(
+    r"([._-](trim(med)?|clean(ed)?|filt(ered)?|paired|dedup|sub(set|sampled)?|(un)?mapped|merged|raw|qc|fastp"
+    r"|cutadapt|val|sequence|f(ast)?q|001))*",
+    re.I,
+)
+# Trim Galore repeats the read's number: `a_R1_val_1.fq`.
+_ECHO = re.compile(rf"_val_(?P<value>[12]){_END}", re.I)
+_ECHOED = re.compile(rf"_val{_END}", re.I)
+# Without a lane or a chunk number, `_S1` is more likely the user's own than Illumina's.
+_ILLUMINA = re.compile(r"(_S\d+)?_L\d{3}(_\d{3})?(?![^._-])|(_S\d+)_\d{3}(?![^._-])", re.I)
+
+
+def is_fastq(path: str) -> bool:
+    return bool(_FASTQ.search(base_name(path)))
+
+
+def find_marks(path: str) -> list[Mark]:
+    """From left to right. A file of reads that lost their mates in trimming has none."""
+    name, fastq = stem(path), is_fastq(path)
+    if _UNPAIRED.search(name):
+        return []
+    if echo := _ECHO.search(name):
+        plain = name[: echo.start("value") - 1] + name[echo.end() :]
+        echoed = [
+            mark
+            for mark in _marks(plain, fastq, "\0echo")
+            if mark.end <= echo.start() and mark.number == int(echo["value"])
+        ]
+        if echoed:
+            return [max(echoed, key=lambda mark: mark.start)]
+    return sorted(_marks(name, fastq), key=lambda mark: mark.start)
+
+
+def _marks(name: str, fastq: bool, suffix: str = "") -> Iterator[Mark]:
+    def mark(found: re.Match[str], kind: Kind, label: str) -> Mark:
+        head, tail, value = name[: found.start()], name[found.end() :], found["value"].lower()
+        template = f"{head}\0{found.groupdict().get('before', '')}{label}\0{tail}{suffix}"
+        pair = head + tail if head else tail[1:]
+        return Mark(kind, WORDS.get(value) or int(value), *found.span("value"), template, pair)
+
+    for found in _LABELLED.finditer(name):
+        if found["label"].lower() == "i":
+            yield mark(found, Kind.INDEX, "r")
+        else:
+            yield mark(found, Kind.CERTAIN if _is_illumina(found) else Kind.READ, found["label"].lower())
+    for found in _BARE.finditer(name):
+        if kind := _bare_kind(found, fastq):
+            yield mark(found, kind, found["paired"] or "")
+    if fastq:
+        for found in _WORD.finditer(name):
+            says_read = found["value"].lower() in ("forward", "reverse", "fwd", "rev")
+            yield mark(found, Kind.READ if says_read else Kind.POSSIBLE, "word")
+        for found in _JOINED.finditer(name):
+            yield mark(found, Kind.POSSIBLE, "r")
+
+
+def _is_illumina(found: re.Match[str]) -> bool:
+    head, tail = found.string[: found.start()], found.string[found.end() :]
+    return bool(re.search(r"_(S\d+|L\d{3})\Z", head, re.I) and re.match(rf"_\d{{3}}{_END}", tail))
+
+
+def _bare_kind(found: re.Match[str], fastq: bool) -> Kind | None:
+    head, tail = found.string[: found.start()], found.string[found.end() :]
+    last = found["before"] in ("_", ".") and bool(_PROCESSED.fullmatch(tail))
+    if last and _ACCESSION.fullmatch(head):
+        return Kind.CERTAIN
+    if not fastq and not last:
+        return None
+    if _COUNTED.search(head):
+        return Kind.COUNTER
+    return Kind.NUMBER if fastq and last else Kind.POSSIBLE
