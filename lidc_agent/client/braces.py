@@ -71,8 +71,15 @@ def explain(
     return [
         f"the name of {example} can be read in more than one way, so it is not clear which files are mates",
         *(f"if {family} go together, write {words}" for family, words in proposals.items()),
-        "otherwise list the files in a sheet, with a row for each sample",
+        _sheet_advice(key, patterns),
     ]
+
+
+def _sheet_advice(key: str, patterns: Sequence[str]) -> str:
+    if key and all(re.fullmatch(r"[\w./*?{},\[\]-]+", one) and "**" not in one for one in patterns):
+        listing = f"printf '%s\\n' {key} {' '.join(patterns)} > files.csv"
+        return f"if each file is a sample by itself, run `{listing}` and write --each files.csv"
+    return "otherwise list the files in a sheet, with a row for each sample"
 
 
 def _candidates(

@@ -6,7 +6,7 @@ can be trusted. `mates` chooses among them, by looking at the other files.
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from lidc_agent.client.sample import base_name, stem
@@ -38,29 +38,35 @@ class Mark:
     template: str
     # The name without the mark.
     pair: str
+    # The number comes again further on, as Trim Galore writes it: `a_R1_val_1.fq`.
+    echoed: bool = False
 
     @property
     def sample(self) -> str:
-        return _ILLUMINA.sub(
-            "", _ECHOED.sub("", self.pair) if self.template.endswith("\0echo") else self.pair
-        )
+        return _ILLUMINA.sub("", _ECHOED.sub("", self.pair) if self.echoed else self.pair)
 
     @property
     def lanes(self) -> str:
-        """What the lanes of one sample share. Two samples of one name differ in their `_S` numbers."""
-        return _ILLUMINA.sub(r"\1\3", self.pair)
+        """What the lanes of one sample share.
+
+        Two samples of one name differ in their `_S` numbers. A file with no lane may be the lanes merged,
+        so it does not join them.
+        """
+        return _ILLUMINA.sub(lambda found: f"{found[1] or ''}\0" if found[3] is None else found[3], self.pair)
 
 
 WORDS = {"forward": 1, "reverse": 2, "fwd": 1, "rev": 2, "left": 1, "right": 2, "f": 1, "r": 2}
 _START, _END = r"(?P<before>^|[._ -])", r"(?![^._ -])"
-_LABELLED = re.compile(rf"{_START}(?P<label>r|i|read|mate|pair|end)(?P<value>[1-9][0-9]?){_END}", re.I)
+# The Genome Sequence Archive calls its reads `_f1` and `_r2`.
+_LABEL = r"(?P<label>r|i|reads?|mate|pair|pe|end|(?-i:f)(?=1(?![0-9])))"
+_LABELLED = re.compile(rf"{_START}{_LABEL}(?P<value>[1-9][0-9]?){_END}", re.I)
 _WORD = re.compile(rf"{_START}(?P<value>{'|'.join(WORDS)}){_END}", re.I)
 # With `P`, it is Trimmomatic's name for the reads that kept their mates.
 _BARE = re.compile(rf"{_START}(?P<value>0|[1-9][0-9]{{0,5}})(?P<paired>P)?{_END}")
 _JOINED = re.compile(rf"(?<=[a-z0-9])R(?P<value>[1-9]){_END}")
 
 _FASTQ = re.compile(r"\.f(ast)?q\b|_sequence\.txt", re.I)
-_UNPAIRED = re.compile(rf"{_START}(un-?paired|singletons?|orphans?|[12]U){_END}", re.I)
+_UNPAIRED = re.compile(r"un-?paired|[._-](singletons?|orphans?|[12]U)\Z", re.I)
 _ACCESSION = re.compile(r"[SED]RR[0-9]+(_pass)?")
 _COUNTED = re.compile(rf"{_START}(rep|replicate|lane|day|week|batch|plate|part|chunk|patient|donor)\Z", re.I)
 _PROCESSED = re.compile(
@@ -68,7 +74,6 @@ _PROCESSED = re.compile(
     r"|cutadapt|val|sequence|f(ast)?q|001))*",
     re.I,
 )
-# Trim Galore repeats the read's number: `a_R1_val_1.fq`.
 _ECHO = re.compile(rf"_val_(?P<value>[12]){_END}", re.I)
 _ECHOED = re.compile(rf"_val{_END}", re.I)
 # Without a lane or a chunk number, `_S1` is more likely the user's own than Illumina's.
@@ -84,30 +89,30 @@ def find_marks(path: str) -> list[Mark]:
     name, fastq = stem(path), is_fastq(path)
     if _UNPAIRED.search(name):
         return []
+    marks = sorted(_marks(name, fastq), key=lambda mark: mark.start)
     if echo := _ECHO.search(name):
         plain = name[: echo.start("value") - 1] + name[echo.end() :]
-        echoed = [
-            mark
-            for mark in _marks(plain, fastq, "\0echo")
-            if mark.end <= echo.start() and mark.number == int(echo["value"])
-        ]
-        if echoed:
-            return [max(echoed, key=lambda mark: mark.start)]
-    return sorted(_marks(name, fastq), key=lambda mark: mark.start)
+        before = [m for m in _marks(plain, fastq) if m.end <= echo.start() and m.number == int(echo["value"])]
+        if before:
+            last = max(before, key=lambda mark: mark.start)
+            echoed = replace(last, template=f"{last.template}\0", echoed=True)
+            return [echoed, *(mark for mark in marks if mark.start == echo.start("value"))]
+    return marks
 
 
-def _marks(name: str, fastq: bool, suffix: str = "") -> Iterator[Mark]:
+def _marks(name: str, fastq: bool) -> Iterator[Mark]:
     def mark(found: re.Match[str], kind: Kind, label: str) -> Mark:
         head, tail, value = name[: found.start()], name[found.end() :], found["value"].lower()
-        template = f"{head}\0{found.groupdict().get('before', '')}{label}\0{tail}{suffix}"
+        template = f"{head}\0{found.groupdict().get('before', '')}{label}\0{tail}"
         pair = head + tail if head else tail[1:]
         return Mark(kind, WORDS.get(value) or int(value), *found.span("value"), template, pair)
 
     for found in _LABELLED.finditer(name):
-        if found["label"].lower() == "i":
+        label = found["label"].lower()
+        if label == "i":
             yield mark(found, Kind.INDEX, "r")
-        else:
-            yield mark(found, Kind.CERTAIN if _is_illumina(found) else Kind.READ, found["label"].lower())
+        elif label != "f" or fastq:
+            yield mark(found, Kind.CERTAIN if _is_illumina(found) else Kind.READ, label.replace("f", "r"))
     for found in _BARE.finditer(name):
         if kind := _bare_kind(found, fastq):
             yield mark(found, kind, found["paired"] or "")

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from lidc_agent.client.marks import Kind, Mark, find_marks
 from lidc_agent.client.sample import refuse, stem
+from lidc_agent.errors import UsageError
 
 # A run gives at most four reads of one fragment.
 MAX_READS = 4
@@ -89,7 +90,7 @@ def find_partners(paths: Sequence[str], others: Sequence[str]) -> dict[str, Mark
     for path in paths:
         marks = [] if stem(path) in stems else find_marks(path)
         if marks := [mark for mark in marks if mark.number <= MAX_READS and mark.template in theirs]:
-            partnered[path] = marks
+            partnered[path] = [mark for mark in marks if not mark.echoed] or marks
     mine = {mark.template for marks in partnered.values() for mark in marks}
     numbers = {mark.number for marks in partnered.values() for mark in marks}
     shared = any(mark.template in mine for path in paths if stem(path) in stems for mark in find_marks(path))
@@ -150,6 +151,9 @@ def _choose(readings: dict[str, list[Reading]], stated: Mapping[str, int]) -> di
 def _plausible(ways: list[Reading]) -> list[Reading]:
     """Leave out the marks of one name that surely stand for something else."""
     ways = [one for one in ways if not one.counts_samples]
+    if ways and ways[0].mark.echoed:
+        # In s_1_val_1, beside s_1_val_2, the first number is a part of the sample's name.
+        return ways[-1:] if ways[-1].is_pair else ways[:1]
     if certain := [one for one in ways if one.mark.kind is Kind.CERTAIN]:
         return certain[-1:]
     if not ways:
@@ -180,27 +184,38 @@ def _checked(chosen: dict[str, Reading]) -> dict[str, Mark]:
     """Refuse pairs that are not whole. If there are no pairs, keep the marks of single-end reads."""
     if any(len(one.numbers) > 1 for one in chosen.values()):
         refuse([problem for path, one in chosen.items() if (problem := _pair_problem(path, one, chosen))])
-        return {path: one.mark for path, one in chosen.items()}
+        marks = {path: one.mark for path, one in chosen.items()}
+    else:
+        _check_single_end(chosen)
+        marks = {path: one.mark for path, one in chosen.items() if one.mark.kind in _SAYS_READ}
+    by_read = defaultdict(list)
+    for path, mark in marks.items():
+        by_read[os.path.dirname(path), mark.pair, mark.number].append(path)
+    refuse(
+        [
+            f"{' and '.join(paths)} are named as the same read of one sample; narrow the pattern"
+            for paths in by_read.values()
+            if len(paths) > 1
+        ]
+    )
+    return marks
+
+
+def _check_single_end(chosen: dict[str, Reading]) -> None:
+    """The reads of a single-end run all have one number, unless it is a bare one that tells samples apart."""
     first: dict[str, str] = {}
     for path, one in chosen.items():
-        # The reads of a single-end run all have one number, but bare numbers may tell its samples apart.
-        other = first.setdefault("" if one.mark.kind in _SAYS_READ else one.mark.template, path)
-        if chosen[other].mark.number != one.mark.number:
-            refuse(
-                [
-                    f"{other} and {path} are marked as different reads, but neither has a mate of its own name "
-                    "in its folder; add the mates, narrow the pattern, or list the files in a sheet"
-                ]
+        alike = "" if one.mark.kind in _SAYS_READ else stem(path).lower().replace("2", "1")
+        if chosen[other := first.setdefault(alike, path)].mark.number != one.mark.number:
+            raise UsageError(
+                f"{other} and {path} are marked as different reads, but neither has a mate of its own name in "
+                "its folder; add the mates, narrow the pattern, or list the files in a sheet"
             )
-    return {path: one.mark for path, one in chosen.items() if one.mark.kind in _SAYS_READ}
 
 
 def _pair_problem(path: str, reading: Reading, chosen: dict[str, Reading]) -> str | None:
-    family = list(reading.family)
-    if len(family) == 1:
+    if len(reading.numbers) == 1:
         return f"{path} has no mate, though other samples are paired; add it, or narrow the pattern"
-    if any(other not in chosen or chosen[other].family is not reading.family for other in family):
+    if any(other not in chosen or chosen[other].family is not reading.family for other in reading.family):
         return f"{path} is named like a mate of files that are paired another way; list the files in a sheet"
-    if path == family[0] and len(reading.numbers) < len(family):
-        return f"{' and '.join(family)} are not one first mate and one second; narrow the pattern"
     return None

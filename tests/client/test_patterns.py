@@ -1,12 +1,13 @@
 import re
 import shlex
+import subprocess
 import tempfile
-from contextlib import chdir
+from contextlib import chdir, suppress
 from itertools import product
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, example, given, settings
+from hypothesis import HealthCheck, assume, example, given, settings
 from hypothesis import strategies as st
 
 from lidc_agent.client.sample import Sample
@@ -79,6 +80,9 @@ def test_a_folder_parameter_matches_only_folders(here):
         [(f"wt_R{n}", f"wt_R{n}_S{n}_L001_R1_001.fq wt_R{n}_S{n}_L001_R2_001.fq") for n in "12"],
         [("atac", " ".join(f"atac_S1_L001_R{n}_001.fq" for n in "123"))],
         [("SRR123", "SRR123_1.fasta SRR123_2.fasta"), ("SRR124", "SRR124_1.fq SRR124_2.fq SRR124_3.fq")],
+        [("s_1_val", "s_1_val_1.fq s_1_val_2.fq"), ("s_2_val", "s_2_val_1.fq s_2_val_2.fq")],
+        [("CRR1", "CRR1_f1.fq CRR1_r2.fq"), ("mnase_2U", "mnase_2U_R1.fq mnase_2U_R2.fq")],
+        [("a_L001", "a_L001_R1.fq a_L001_R2.fq a_L002_R1.fq a_L002_R2.fq"), ("a", "a_R1.fq a_R2.fq")],
         [(f"wt_R{n}", f"wt_R{n}.fq") for n in range(1, 7)],
     ],
 )
@@ -201,6 +205,13 @@ def test_the_refusal_says_which_files_each_pattern_puts_together():
     ]
 
 
+def test_the_refusal_says_how_to_run_each_file_by_itself():
+    touch("wt_1.bam wt_2.bam")
+    (command,) = re.findall("`(.*)`", refusal(read, "*.bam", offer=READS))
+    subprocess.run(["sh", "-c", command], check=True)
+    assert brief(read("files.csv", offer=READS)) == [("wt_1", "wt_1.bam"), ("wt_2", "wt_2.bam")]
+
+
 def test_a_proposed_pattern_matches_no_more_than_the_users_own():
     touch("r/wt-1.fq r/wt-2.fq r/ko-1.fq r/ko-2.fq")
     assert proposals(refusal(read, "reads=r/wt*", offer=READS)) == [["reads=r/wt*-{1,2}.fq"]]
@@ -238,6 +249,7 @@ NAMES = st.builds(
 MARKS = [
     "_R{n}", "_r{n}", ".R{n}", "-R{n}", "_{n}", ".{n}", "-{n}", "_read{n}", "_R{n}_001", "_R{n}.trim", "_{n}.clean",
     "_R{n}_val_{n}", "_{n}_val_{n}", "_S3_L00{lane}_R{n}_001", "_S3_L00{lane}_R{n}_001_val_{n}", "_R{n}_1", "_{n}P",
+    "_val_{n}",
 ]  # fmt: skip
 
 
@@ -268,7 +280,22 @@ def test_paired_reads_are_grouped_rightly_or_refused_with_a_pattern_that_groups_
             outcomes = [read(f"*{extension}", offer=offer)]
         except UsageError as error:
             outcomes = [read(*each, offer=offer) for each in proposals(str(error))]
+        else:
+            if offer is MATE_LISTS:
+                assert [list(sample.params) for sample in outcomes[0]] == [["r1", "r2"]] * len(truth)
         assert truth in [groups(samples) for samples in outcomes]
+
+
+@settings(max_examples=150, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(marks=st.dictionaries(NAMES, st.sampled_from(MARKS), min_size=1, max_size=5), keyed=st.booleans())
+def test_pairs_from_several_sources_in_one_folder_are_grouped_rightly_or_refused(marks, keyed):
+    pairs = {tuple(f"{name}{mark.format(n=n, lane=1)}.fq" for n in "12") for name, mark in marks.items()}
+    files = [file for pair in pairs for file in pair]
+    assume(len(set(files)) == len(files))
+    each = [f"r{n}={file}" for pair in pairs for n, file in enumerate(pair, 1)] if keyed else ["*.fq"]
+    with tempfile.TemporaryDirectory() as folder, chdir(folder), suppress(UsageError):
+        touch(" ".join(files))
+        assert groups(read(*each, offer=MATES if keyed else READS, warn=ignore)) == set(map(" ".join, pairs))
 
 
 def test_index_reads_follow_the_pairs_or_are_left_out_of_them():
@@ -313,7 +340,10 @@ def test_numbered_parameters_take_mates_only_of_fastq():
         ("a_R1.fq a_R2.fq", ["r1=*.fq"], MATE_LISTS, "hold both reads of a pair"),
         ("a_R1.fq b_R2.fq", ["*.fq"], READS, "neither has a mate"),
         ("fwd/a_1.fq rev/a_2.fq", ["*/*.fq"], READS, "neither has a mate"),
-        ("a_R1.fq a_R1.fq.gz a_R2.fq", ["*.fq*"], READS, "are not one first mate and one second"),
+        ("a_R1.fq a_R1.fq.gz a_R2.fq", ["*.fq*"], READS, "the same read of one sample"),
+        ("a_R1.fq a_R1.fq.gz", ["*.fq*"], READS, "the same read of one sample"),
+        ("a_R1.fq a_R2.fq a_1.fq a_2.fq", ["*.fq"], READS, "the same read of one sample"),
+        ("a_1_cut_1.fq a_2_cut_2.fq", ["*.fq"], READS, "neither has a mate"),
         ("a_S1_R1_001.fq a_S1_R2_001.fq a_S1_R3_001.fq", ["*.fq"], MATES, "is read 3 of its sample"),
         ("s_1.fa s_2.fa s_1.gb s_3.gb", ["query=*.fa", "reference=*.gb"], BLAST, "s_2.fa and no match"),
         (

@@ -113,6 +113,11 @@ def test_a_whole_number_loses_the_point_that_a_data_frame_gave_it():
     assert (brief(samples), samples[0].settings) == ([("a", "10"), ("b", "1.000")], {"cpu": "4"})
 
 
+def test_a_round_number_is_read_as_r_writes_it_but_not_as_excel_rounds_it():
+    samples = sheet("sample,hits\na,1e+05\nb,1.23E+11\n", offer=app(hits=Param("int")))
+    assert brief(samples) == [("a", "100000"), ("b", "1.23E+11")]
+
+
 def test_a_last_row_named_total_is_kept_with_a_warning():
     warnings = []
     assert brief(sheet("sample,query\na,x\nTotal,\n", warn=warnings.append)) == [("a", "x"), ("Total",)]

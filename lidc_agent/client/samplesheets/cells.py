@@ -25,7 +25,9 @@ def size_value(key: str, cell: str) -> str:
 
 
 def _whole(cell: str) -> str:
-    """A data frame writes `4.0` for 4 in a column that has gaps."""
+    """A data frame writes `4.0` for 4 in a column that has gaps, and R writes `1e+05` for 100000."""
+    if found := re.fullmatch(r"([1-9])e\+([01][0-9])", cell):
+        return found[1] + "0" * int(found[2])
     return cell[:-2] if re.fullmatch(r"[+-]?[0-9]+[.,]0", cell) else cell
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from unicodedata import normalize
 
 from lidc_agent.apps.values import quote
 from lidc_agent.client.marks import is_fastq
@@ -52,8 +53,10 @@ def join_lanes(
             raise _differ(header, index)
         settings.update((key, text) for text in texts)
     for index, title in enumerate(header.cells):
-        if _BIOLOGY.fullmatch(title) and len({lane.row.cell(index) for lane in lanes} - {""}) > 1:
-            raise _differ(header, index)
+        if _BIOLOGY.fullmatch(title):
+            notes = {normalize("NFKC", lane.row.cell(index)).casefold() for lane in lanes}
+            if len(notes - {""}) > 1:
+                raise _differ(header, index)
     return params, settings
 
 
