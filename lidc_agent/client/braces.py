@@ -82,6 +82,12 @@ def _sheet_advice(key: str, patterns: Sequence[str]) -> str:
     return "otherwise list the files in a sheet, with a row for each sample"
 
 
+def pair_ending(path: str, mark: Mark) -> str:
+    """A pattern for both mates of pairs that are named like this file."""
+    name = base_name(path)
+    return f"*{name[_label_start(mark) : mark.start]}{{1,2}}{_escape(name[mark.end :])}"
+
+
 def _candidates(
     picked: dict[str, Reading], most: int, patterns: Sequence[str], globs: Globs
 ) -> Iterator[list[str]]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from lidc_agent.apps.params import find_param
 from lidc_agent.apps.values import quote
-from lidc_agent.client.braces import explain, stated_reads
+from lidc_agent.client.braces import explain, pair_ending, stated_reads
 from lidc_agent.client.globs import MAGIC, Globs, natural
 from lidc_agent.client.marks import Kind, Mark, find_marks
 from lidc_agent.client.mate_params import mate_params, mate_problem
@@ -104,7 +104,7 @@ class _Grouper:
             refuse(
                 [f"{path} is not one of a pair; narrow the pattern" for path in paths if path not in mates]
             )
-        self._warn_of_singles(paths, mates)
+        self._check_singles(paths, mates)
         join_lanes = all(self.offer.params[key].type == "files" for key in (first, second))
         reads = [path for path in paths if path not in mates or mates[path].kind is not Kind.INDEX]
         table = self._table(reads, mates, lambda mark: mark.lanes if join_lanes else mark.pair)
@@ -129,7 +129,7 @@ class _Grouper:
             marks = _marks_against(paths, list(others.values()))
             if not marks and kind == "files" and not self._is_one_side(key, paths, others):
                 marks = self._mates(key, patterns[key])
-                self._warn_of_singles(paths, marks)
+                self._check_singles(paths, marks)
                 if indexes := [path for path, mark in marks.items() if mark.kind is Kind.INDEX]:
                     self.warn(
                         f"warning: index reads, such as {indexes[0]}, come after their sample's other reads "
@@ -181,10 +181,19 @@ class _Grouper:
         except Ambiguous as doubt:
             raise Mistakes(explain(doubt.readings, key, patterns, self.globs, works)) from None
 
-    def _warn_of_singles(self, paths: list[str], mates: dict[str, Mark]) -> None:
-        if _has_pairs(mates) and (single := [path for path in paths if path not in mates]):
+    def _check_singles(self, paths: list[str], mates: dict[str, Mark]) -> None:
+        singles = [path for path in paths if path not in mates] if _has_pairs(mates) else []
+        pairs = {(os.path.dirname(path), mark.pair): path for path, mark in mates.items()}
+        for path in singles:
+            # The SRA's tools put the reads that have no mate in SRR123.fastq, beside SRR123_1 and SRR123_2.
+            if mate := pairs.get((os.path.dirname(path), stem(path))):
+                raise UsageError(
+                    f"{path} has the same sample name as the pair with {mate}; to leave such files out, end the "
+                    f"pattern with {quote(pair_ending(mate, mates[mate]))}, or else list the files in a sheet"
+                )
+        if singles:
             self.warn(
-                f"warning: files that are not of a pair run by themselves: {len(single):,}, such as {single[0]}"
+                f"warning: files that are not of a pair run by themselves: {len(singles):,}, such as {singles[0]}"
             )
 
     def _table(

@@ -343,6 +343,7 @@ def test_numbered_parameters_take_mates_only_of_fastq():
         ("a_R1.fq a_R1.fq.gz a_R2.fq", ["*.fq*"], READS, "the same read of one sample"),
         ("a_R1.fq a_R1.fq.gz", ["*.fq*"], READS, "the same read of one sample"),
         ("a_R1.fq a_R2.fq a_1.fq a_2.fq", ["*.fq"], READS, "the same read of one sample"),
+        ("SRR1.fq SRR1_1.fq SRR1_2.fq", ["*.fq"], READS, "end the pattern with '*_{1,2}.fq'"),
         ("a_1_cut_1.fq a_2_cut_2.fq", ["*.fq"], READS, "neither has a mate"),
         ("a_S1_R1_001.fq a_S1_R2_001.fq a_S1_R3_001.fq", ["*.fq"], MATES, "is read 3 of its sample"),
         ("s_1.fa s_2.fa s_1.gb s_3.gb", ["query=*.fa", "reference=*.gb"], BLAST, "s_2.fa and no match"),
