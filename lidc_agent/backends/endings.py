@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 from lidc_agent.backends.interface import Exit
-from lidc_agent.backends.local.records import SETUP_NO_PROGRAM
+from lidc_agent.backends.local.records import IDLE, SETUP_NO_PROGRAM, UNFINISHED, UNSAVED
 from lidc_agent.units import MIB, format_duration, format_size
 
 TELL_THE_ADMIN = "; tell the cluster's admin"
@@ -38,11 +38,24 @@ def between(first: Path, second: Path) -> float:
         return 0.0
 
 
-def exited(program: str, status: int) -> Exit:
-    """A negative status is a signal."""
+def exited(program: str, status: int, report: str = "") -> Exit:
+    """A negative status is a signal. `report` is from the supervisor or job.sh, and its last line counts."""
     name = os.path.basename(program)
+    verdict, _, detail = report.strip().rpartition("\n")[2].partition(" ")
+    leftover = f"a background process ({detail[:40]})" if detail else "a background process"
+    if verdict == SETUP_NO_PROGRAM:
+        return for_the_admin(setup_failure(program, verdict, status))
+    if verdict == UNSAVED:
+        return for_the_admin(f"what {name} printed could not be saved: {detail[:100]}")
+    if verdict == UNFINISHED:
+        reason = (
+            f"{name} exited, but {leftover} did not finish, so the outputs may be incomplete; "
+            "have the script `wait` for it, or `kill` it if it is not needed"
+        )
+        return Exit("failed", reason, 0)
     if status == 0:
-        return Exit("succeeded", f"{name} finished", 0)
+        note = f"{leftover} was idle after {name} exited, and was stopped" if verdict == IDLE else ""
+        return Exit("succeeded", f"{name} finished", 0, note=note)
     known = {number.value: number.name for number in signal.Signals}
     if status > 0:
         # A shell, a sandbox and a container all pass a signal on as 128 and its number.

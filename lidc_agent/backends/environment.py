@@ -1,6 +1,7 @@
 """What a job's program finds around it: its variables, and the site's `setup` lines."""
 
 import os
+import secrets
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -19,7 +20,31 @@ _THREAD_COUNTS = (
     "JULIA_NUM_THREADS",
     "RAYON_NUM_THREADS",
     "GOMAXPROCS",
+    "NUMBA_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "POLARS_MAX_THREADS",
+    "TF_NUM_INTRAOP_THREADS",
+    "TF_NUM_INTEROP_THREADS",
+    "OPENCV_FOR_THREADS_NUM",
+    "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS",
+    "RCPP_PARALLEL_NUM_THREADS",
+    "R_DATATABLE_NUM_THREADS",
+    # These start a process for every CPU: joblib, Python's own pools from 3.13 on, and BiocParallel.
+    "LOKY_MAX_CPU_COUNT",
+    "PYTHON_CPU_COUNT",
+    "BIOCPARALLEL_WORKER_NUMBER",
 )
+HOST_SHELL = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
+
+
+def new_alias() -> Path | None:
+    """A short path for a link to a workspace, or None if this machine has no place for one.
+
+    Programs make Unix sockets under TMPDIR, and the path of a socket holds only about 100 bytes. A job
+    that is not isolated therefore reaches its temporary folder through this link. The files stay in the
+    workspace. The name is random because other accounts can write to /tmp too.
+    """
+    return Path(f"/tmp/lidc-{secrets.token_hex(5)}") if os.access("/tmp", os.W_OK) else None
 
 
 def agents_path() -> dict[str, str]:
@@ -47,7 +72,6 @@ def after_setup(
     *,
     work: Path,
     progress: Path,
-    stdout: Path | None = None,
     dry_run: bool = False,
 ) -> list[str]:
     """Wrap a command in a shell that runs `setup` first, as a login shell, and writes each step to `progress`.
@@ -69,7 +93,8 @@ def after_setup(
         # Marks a run to the last line: one of them may `return`.
         "lidc_setup_done=1",
         "}",
-        "lidc_setup",
+        # A daemon that a line starts must not keep the program's standard output, or job.sh's report.
+        "lidc_setup 7>&- 9>&-",
         '[ "${lidc_setup_done-}" ] || exit',
         f"cd {quote(str(work))} || exit",
         # Without any function of that name, which `exec` could not run.
@@ -77,9 +102,12 @@ def after_setup(
         tell(SETUP_READY),
         # So that bash goes on to report an `exec` that fails.
         "set +e; shopt -s execfail 2>/dev/null",
-        "exit 0" if dry_run else 'exec "$@"' + (f" >|{quote(str(stdout))}" if stdout else ""),
+        "exit 0" if dry_run else 'exec "$@"' + (" >&9 9>&-" if setup else ""),
         "fi",
         tell(SETUP_NO_PROGRAM),
     ]
-    shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
-    return [shell, *["-l"] * bool(setup), "-c", "\n".join(script), "lidc-setup", *argv]
+    run_script = ["-c", "\n".join(script), "lidc-setup", *argv]
+    if not setup:
+        return [HOST_SHELL, *run_script]
+    # What the login profile and the lines print is no part of the result, so it goes to the log.
+    return [HOST_SHELL, "-c", 'exec "$@" 9>&1 1>&2', "lidc-login", HOST_SHELL, "-l", *run_script]

@@ -71,6 +71,8 @@ class Exit:
     exit_code: int | None = None
     # How long the program ran, by the cluster's own records, which also cover a time when the agent was down.
     ran_s: float = field(default=0.0, compare=False)
+    # What the user should know about a success.
+    note: str = ""
 
 
 @dataclass(frozen=True)

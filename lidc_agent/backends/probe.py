@@ -54,7 +54,7 @@ def _why_not_wrapped(name: str, task: Task, wrapping: Wrapping) -> str | None:
         # A file and not a pipe, which anything left in the background would hold open.
         with space.log.open("wb") as out:
             shell = subprocess.Popen(
-                wrapping.around([name], task, progress, dry_run=True),
+                wrapping.around([name], task, progress, space.tmp, dry_run=True),
                 env=environment.agents_path() | environment.variables(app.site, space.tmp, 1),
                 cwd=space.work,
                 stdin=subprocess.DEVNULL,

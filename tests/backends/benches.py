@@ -23,6 +23,32 @@ from tests.requirements import need_program
 # Tests of one cluster share it, and so run in one process, one after another.
 on_kubernetes, on_slurm = pytest.mark.xdist_group("kubernetes"), pytest.mark.xdist_group("slurm")
 UNTIL_RELEASED = "until [ -e release ]; do sleep 0.1; done"
+KINDS = {
+    "local": "local",
+    "sandbox": "sandbox",
+    "slurm": pytest.param("slurm", marks=on_slurm),
+    "slurm-sandbox": pytest.param("slurm-sandbox", marks=on_slurm),
+    "apptainer": pytest.param("apptainer", marks=on_slurm),
+    "kubernetes": pytest.param("kubernetes", marks=on_kubernetes),
+}
+
+
+def only(*kinds):
+    return pytest.mark.parametrize("bench", [KINDS[kind] for kind in kinds], indirect=True)
+
+
+every = only(*KINDS)
+
+
+def bench_of_kind(request, tmp_path):
+    """For a fixture named `bench`, in tests marked with `only` or `every`."""
+    if request.param == "kubernetes":
+        return kubernetes_bench(request.getfixturevalue("space"))
+    folder = tmp_path / "100% odd, isn't it"
+    if request.param in ("local", "sandbox"):
+        return local_bench(folder, request.param == "sandbox")
+    request.getfixturevalue("slurm")
+    return slurm_bench(folder, request.param == "apptainer", request.param == "slurm-sandbox")
 
 
 def logged(task):
@@ -87,10 +113,13 @@ def local_bench(folder, sandbox=False):
     return Bench(folder, lambda: LocalBackend(SIZE, Wrapping(sandbox=sandbox, hidden=(folder,))))
 
 
-def slurm_bench(folder, apptainer=False):
+def slurm_bench(folder, apptainer=False, sandbox=False):
+    if sandbox:
+        need_program("bwrap")
+
     def make(most=UNLIMITED, **options):
         options = SlurmOptions(**{"poll": "1s"} | options)
-        return SlurmBackend(options, most, Wrapping(options.setup, apptainer=apptainer))
+        return SlurmBackend(options, most, Wrapping(options.setup, sandbox, apptainer=apptainer))
 
     if not apptainer:
         return Bench(folder, make)
@@ -105,3 +134,11 @@ def kubernetes_bench(space):
         return KubernetesBackend(KubernetesOptions(**given), most, "tested", space.lake)
 
     return Bench(space.lake, make, BUSYBOX)
+
+
+def only_seq(root):
+    """An image with no shell."""
+    for folder in ("etc", "tmp", "proc", "dev", "sys"):
+        (root / folder).mkdir(parents=True)
+    images.add_program(root, need_program("seq"), "bin/seq")
+    return root

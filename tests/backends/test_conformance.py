@@ -8,43 +8,15 @@ import time
 import psutil
 import pytest
 
-from tests.backends.benches import (
-    UNTIL_RELEASED,
-    kubernetes_bench,
-    local_bench,
-    logged,
-    on_kubernetes,
-    on_slurm,
-    slurm_bench,
-)
+from tests.backends.benches import UNTIL_RELEASED, bench_of_kind, every, logged, only
 from tests.backends.jobs import until
 
-KINDS = {
-    "local": "local",
-    "sandbox": "sandbox",
-    "slurm": pytest.param("slurm", marks=on_slurm),
-    "apptainer": pytest.param("apptainer", marks=on_slurm),
-    "kubernetes": pytest.param("kubernetes", marks=on_kubernetes),
-}
 AWKWARD = """a "b" 'c' $(touch x) `d` $HOME $(HOME) $$ \\n ; * é {tmp}\nsecond line """
-
-
-def only(*kinds):
-    return pytest.mark.parametrize("bench", [KINDS[kind] for kind in kinds], indirect=True)
-
-
-every = only(*KINDS)
 
 
 @pytest.fixture
 def bench(request, tmp_path):
-    if request.param == "kubernetes":
-        return kubernetes_bench(request.getfixturevalue("space"))
-    folder = tmp_path / "100% odd, isn't it"
-    if request.param in ("slurm", "apptainer"):
-        request.getfixturevalue("slurm")
-        return slurm_bench(folder, request.param == "apptainer")
-    return local_bench(folder, request.param == "sandbox")
+    return bench_of_kind(request, tmp_path)
 
 
 @every

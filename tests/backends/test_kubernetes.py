@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import pytest
 
@@ -12,7 +13,7 @@ from lidc_agent.backends.kubernetes.api import Api
 from lidc_agent.backends.kubernetes.objects import Object
 from lidc_agent.backends.options import KubernetesOptions, NodeSize, Toleration
 from lidc_agent.protocol.resources import UNLIMITED, Resources
-from tests.backends.benches import UNTIL_RELEASED, kubernetes_bench, logged, on_kubernetes
+from tests.backends.benches import UNTIL_RELEASED, kubernetes_bench, logged, on_kubernetes, only_seq
 from tests.backends.jobs import until
 from tests.lab.clusters import BUSYBOX, NODE_IP
 from tests.processes import eventually
@@ -397,3 +398,35 @@ def test_a_watch_from_a_version_that_is_gone_lists_again(space):
         return told[0], [thing.metadata.name for thing in things.items.values()], things.error
 
     assert asyncio.run(scenario()) == (None, ["one"], None)
+
+
+def test_an_image_with_no_shell_runs_its_program_directly_and_is_tried_with_one_only_once(space, bench):
+    image = space.cluster.load("localhost/only-seq:1", only_seq)
+    tasks = [bench.task(["seq", "2"], image=image) for _ in range(2)]
+
+    async def scenario():
+        async with bench.opened() as backend:
+            for task in tasks:
+                await backend.launch(task)
+                starts = []
+                ended = await backend.wait(task.workspace, partial(starts.append, 1), print)
+                assert (ended.outcome, logged(task), starts) == ("succeeded", "1\n2\n", [1]), ended
+
+    asyncio.run(scenario())
+    made = [e["involvedObject"]["name"] for e in space.items("events") if e["reason"] == "SuccessfulCreate"]
+    assert [made.count(f"lidc-{task.workspace.name}") for task in tasks] == [2, 1]
+    ended = bench.run(bench.task(["seq", "2"], 'stdout = "out"', image=image)).exit
+    assert (ended.outcome, "/bin/sh" in ended.reason) == ("lost", True), ended
+
+
+def test_a_cancelled_program_is_asked_to_stop_before_it_is_killed(bench):
+    task = bench.task("trap 'echo bye >said; exit 0' TERM; echo begun; sleep 600 & wait; wait")
+
+    async def scenario():
+        async with bench.following(task) as job:
+            await until(lambda: logged(task))
+            await job.backend.cancel(task.workspace)
+            return await job.end
+
+    assert asyncio.run(scenario()).outcome == "cancelled"
+    assert (task.workspace.work / "said").read_text() == "bye\n"

@@ -63,11 +63,13 @@ def test_the_environment_has_nothing_of_the_agent_but_path(tmp_path, monkeypatch
     task = make_task(tmp_path, ["env"], site, cpu=3)
     run(task)
     env = dict(line.split("=", 1) for line in task.workspace.log.read_text().splitlines())
-    assert env["HOME"] == env["TMPDIR"] == str(task.workspace.tmp)
+    assert env["HOME"] == env["TMPDIR"]
+    assert not os.path.lexists(os.path.dirname(env["TMPDIR"]))
+    assert env["NUMBA_NUM_THREADS"] == "3"
     assert (env["OMP_NUM_THREADS"], env["MKL_NUM_THREADS"], env["DB"]) == ("3", "1", "/db")
     assert env["BLAST_USAGE_REPORT"] == "false"
-    others = {name for name in env if "THREADS" not in name}
-    assert others == {"PATH", "HOME", "TMPDIR", "LANG", "GOMAXPROCS", "BLAST_USAGE_REPORT", "DB"}
+    others = {name for name in env if env[name] != "3"}
+    assert others == {"PATH", "HOME", "TMPDIR", "LANG", "MKL_NUM_THREADS", "BLAST_USAGE_REPORT", "DB"}
 
 
 @linux_only

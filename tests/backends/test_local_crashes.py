@@ -14,6 +14,7 @@ from lidc_agent.backends.interface import Workspace
 from lidc_agent.backends.local.backend import LocalBackend
 from lidc_agent.backends.wrapping import Wrapping
 from tests.backends.jobs import SIZE, finish, is_gone, make_task, noted, opened, until
+from tests.processes import eventually
 
 GATED = "echo $$ >main; until [ -e release ]; do sleep 0.02; done; "
 
@@ -61,7 +62,10 @@ def launch_in(agent, task):
 
 
 def forker_of(pid):
-    (forker,) = [child for child in psutil.Process(pid).children() if "forker" in " ".join(child.cmdline())]
+    # A process has no command line until its exec is complete.
+    (forker,) = eventually(
+        lambda: [child for child in psutil.Process(pid).children() if "forker" in " ".join(child.cmdline())]
+    )
     return forker
 
 

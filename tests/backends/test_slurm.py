@@ -8,7 +8,7 @@ import pytest
 
 from lidc_agent.backends.slurm import batch, commands
 from lidc_agent.errors import LidcError
-from tests.backends.benches import UNTIL_RELEASED, logged, on_slurm, slurm_bench
+from tests.backends.benches import UNTIL_RELEASED, logged, on_slurm, only_seq, slurm_bench
 from tests.backends.jobs import until
 from tests.processes import SHELL_APP, eventually
 
@@ -210,3 +210,11 @@ def test_agents_queue_in_a_partition_that_is_never_idle_and_move_a_job_to_room_e
     eventually(lambda: slurm.run("squeue", "--noheader", "--format=%i %T").split() == [theirs[1], "RUNNING"])
     hpc.start()
     assert (home.json("wait", stays)["attempts"], home.lidc("logs", stays).stdout) == (1, "in slurm ran\n")
+
+
+def test_an_apptainer_image_with_no_shell_runs_its_program_once_and_keeps_its_output(slurm, tmp_path):
+    bench = slurm_bench(tmp_path, apptainer=True)
+    task = bench.task(["seq", "2"], 'stdout = "out"', image=only_seq(tmp_path / "only-seq"))
+    ended = bench.run(task).exit
+    assert (ended.outcome, logged(task)) == ("succeeded", ""), ended
+    assert (task.workspace.work / "out").read_text() == "1\n2\n"

@@ -5,11 +5,12 @@ import logging
 import os
 import socket
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 from lidc_agent.apps.command import image_of, program
 from lidc_agent.apps.definition import App
-from lidc_agent.backends import containers, endings
+from lidc_agent.backends import containers, endings, job_script
 from lidc_agent.backends.hatch import FolderHatch
 from lidc_agent.backends.interface import Exit, Finding, Hatch, Supply, Task, Wish, Workspace
 from lidc_agent.backends.kubernetes import checkup, manifest, service
@@ -49,6 +50,9 @@ class KubernetesBackend:
         # How an attempt ended if it turns out to have no Job, after a request that may have made one.
         self._doubts: dict[Workspace, Exit] = {}
         self._requests: dict[Workspace, asyncio.Task[Exit]] = {}
+        # Attempts whose image may turn out to have no shell, and the apps' images that have.
+        self._may_lack_shell: dict[Workspace, Task] = {}
+        self._images_without_shell: set[str | None] = set()
 
     def attributes(self) -> Mapping[str, str]:
         return self._cluster.attributes
@@ -96,8 +100,13 @@ class KubernetesBackend:
             if wanted := task.app.service:
                 host = service.host_of(wanted, self._api.namespace, self._options.cluster_domain)
                 self._requests[task.workspace] = asyncio.create_task(service.ask(task, wanted, host))
+            elif manifest.needs_shell(task.app):
+                await self._create(task)
+            elif image_of(task.app, task.values) in self._images_without_shell:
+                await self._create(task, has_shell=False)
             else:
-                await self._create(manifest.job(task, self._options, self._agent, self._volume))
+                self._may_lack_shell[task.workspace] = task
+                await self._create(task)
         except (ApiError, OSError) as error:
             unsure = isinstance(error, ApiError) and (error.passing or error.code == 409)
             (self._doubts if unsure else self._refusals)[task.workspace] = (
@@ -109,6 +118,7 @@ class KubernetesBackend:
     async def wait(
         self, workspace: Workspace, started: Callable[[], None], queued: Callable[[str], None]
     ) -> Exit:
+        task = self._may_lack_shell.pop(workspace, None)
         if refusal := self._refusals.pop(workspace, None):
             return refusal
         if request := self._requests.get(workspace):
@@ -122,9 +132,9 @@ class KubernetesBackend:
             return endings.NO_TRACE
         if plan.service:
             return Exit("lost", "the agent restarted while the service was working on it")
-        following = Following(
-            self._api, workspace, plan, self._patience, self._doubts.pop(workspace, DELETED)
-        )
+        no_job = self._doubts.pop(workspace, DELETED)
+        without_shell = partial(self._create_without_shell, task) if task else None
+        following = Following(self._api, workspace, plan, self._patience, no_job, without_shell)
         self._following[workspace.name] = following
         if wish := self._wishes.pop(workspace, None):
             following.wish(wish)
@@ -161,8 +171,14 @@ class KubernetesBackend:
                     return
             await asyncio.sleep(5)
 
-    async def _create(self, job: object) -> None:
+    async def _create_without_shell(self, task: Task) -> None:
+        if not task.app.image_param:  # Users can name any number of images, and change what a name means.
+            self._images_without_shell.add(image_of(task.app, task.values))
+        await self._create(task, has_shell=False)
+
+    async def _create(self, task: Task, has_shell: bool = True) -> None:
         """A second request for the same name makes no second Job, so one that got no answer is sent again."""
+        job = manifest.job(task, self._options, self._agent, self._volume, has_shell)
         for tries in range(1, CREATE_TRIES + 1):
             try:
                 await self._api.call("POST", self._api.path("jobs"), Part, job)
@@ -191,6 +207,7 @@ def _prepare(task: Task) -> None:
     draft = space.root / f"{_PLAN}.new"
     draft.write_bytes(encode(plan))
     draft.replace(space.root / _PLAN)
+    job_script.install(space)
     if app.stdout:
         (space.work / app.stdout).parent.mkdir(parents=True, exist_ok=True)
     # On NFS, the node's root is nobody, and must get through to mount what is inside.

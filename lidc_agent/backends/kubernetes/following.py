@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -32,13 +32,23 @@ class Patience:
 
 
 class Following:
-    def __init__(self, api: Api, workspace: Workspace, plan: Plan, patience: Patience, no_job: Exit) -> None:
+    def __init__(
+        self,
+        api: Api,
+        workspace: Workspace,
+        plan: Plan,
+        patience: Patience,
+        no_job: Exit,
+        create_without_shell: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
         self._api = api
         self._workspace = workspace
         self._name = job_name(workspace)
         self._plan = plan
         self._patience = patience
         self._no_job = no_job
+        self._create_without_shell = create_without_shell
+        self._replaced_uid: str | None = None
         self._tasks = Tasks()
         self._news = asyncio.Event()
         self._pod: Pod | None = None
@@ -50,8 +60,9 @@ class Following:
 
     def tell(self, pod: Pod | None) -> None:
         """The pod's latest state, also its last one; or None, to have us look for ourselves."""
-        self._pod = pod
-        self._news.set()
+        if not (pod and pod.metadata.uid == self._replaced_uid):
+            self._pod = pod
+            self._news.set()
 
     def wish(self, wish: Wish) -> None:
         self._wish = "cancel" if self._wish == "cancel" else wish
@@ -64,6 +75,9 @@ class Following:
                 self._news.clear()
                 try:
                     last = (pod := self._pod or await self._find_pod()) or last
+                    if pod and await self._replace_if_without_shell(pod):
+                        last = None
+                        continue
                     if pod and not has_started and pods.has_started(pod):
                         has_started = True
                         started()
@@ -96,6 +110,19 @@ class Following:
         found = await self._api.call("GET", self._api.path("pods"), Page[Pod], labelSelector=selector)
         self._pod = self._pod or next(iter(found.items), None)
         return self._pod
+
+    async def _replace_if_without_shell(self, pod: Pod) -> bool:
+        """Only a try shows whether an image has a shell. Nothing has run then, so the Job can be made anew."""
+        if self._verdict or not (self._create_without_shell and pods.lacks_shell(pod)):
+            return False
+        self._replaced_uid, self._pod = pod.metadata.uid, None
+        await self._delete("jobs", self._name, propagationPolicy="Foreground")
+        while await self._exists():
+            await asyncio.sleep(0.2)
+        create, self._create_without_shell = self._create_without_shell, None
+        self._since.clear()
+        await create()
+        return True
 
     async def _with_pod(self, pod: Pod) -> Exit | None:
         if ended := pods.ending(pod, self._plan):

@@ -2,23 +2,23 @@
 
 import os
 from pathlib import Path
-from shlex import quote
+from shlex import join, quote
 from typing import Any
 
 import msgspec
 
 from lidc_agent.apps.command import image_of, render
 from lidc_agent.apps.definition import App
-from lidc_agent.backends import containers, environment
+from lidc_agent.backends import containers, environment, job_script
 from lidc_agent.backends.containers import INSIDE
 from lidc_agent.backends.interface import Task, Workspace
-from lidc_agent.backends.local.records import SETUP_NO_PROGRAM
 from lidc_agent.backends.options import KubernetesOptions
 
 AGENT_LABEL, ATTEMPT_LABEL, NETWORK_LABEL = "lidc-agent/agent", "lidc-agent/attempt", "lidc-agent/network"
 CONTAINER = "job"
 GRACE_S = 2
 STEP_PREFIX, _MESSAGE = "lidc-step-", "/dev/termination-log"
+SHELL = "/bin/sh"
 _NOBODY = 65532
 
 
@@ -31,8 +31,15 @@ def account() -> tuple[int, int]:
     return os.getuid() or _NOBODY, os.getgid() or _NOBODY
 
 
-def job(task: Task, options: KubernetesOptions, agent: str, volume: Path) -> dict[str, Any]:
-    """`volume` is where the claim's root is on this machine."""
+def needs_shell(app: App) -> bool:
+    """A pod's log mixes both streams, so only the image's own shell can take stdout apart."""
+    return bool(app.stdout or app.site.setup)
+
+
+def job(
+    task: Task, options: KubernetesOptions, agent: str, volume: Path, has_shell: bool = True
+) -> dict[str, Any]:
+    """`volume` is where the claim's root is on this machine. `has_shell` is about the image."""
     app, (user, group) = task.app, account()
     labels = {
         "app.kubernetes.io/managed-by": "lidc-agent",
@@ -82,7 +89,7 @@ def job(task: Task, options: KubernetesOptions, agent: str, volume: Path) -> dic
         "volumes": [
             {"name": f"v{n}", "persistentVolumeClaim": {"claimName": c}} for n, c in enumerate(claims)
         ],
-        "containers": [_container(task, options) | {"volumeMounts": mounts}],
+        "containers": [_container(task, options, has_shell) | {"volumeMounts": mounts}],
     }
     return {
         "apiVersion": "batch/v1",
@@ -101,12 +108,14 @@ def job(task: Task, options: KubernetesOptions, agent: str, volume: Path) -> dic
     }
 
 
-def _container(task: Task, options: KubernetesOptions) -> dict[str, Any]:
+def _container(task: Task, options: KubernetesOptions, has_shell: bool) -> dict[str, Any]:
     app, wanted = task.app, task.resources
     argv = render(app, task.values, inputs=INSIDE.inputs, tmp=INSIDE.tmp, resources=wanted, python="python3")
-    if app.stdout or app.site.setup:
-        # A pod's log mixes both streams, so only the image's own shell can take stdout apart.
-        argv = ["/bin/sh", "-c", _script(app), "lidc-setup", *argv]
+    lifecycle = None
+    if has_shell:
+        argv = [SHELL, "-c", _script(app), "lidc-setup", *argv]
+        # The node signals only the first process, which is our shell and not the program.
+        lifecycle = {"preStop": {"exec": {"command": [SHELL, "-c", "kill -TERM 1; kill -TERM -1; true"]}}}
     amounts = {"cpu": str(wanted.cpu), "memory": f"{wanted.memory_mib}Mi"}
     if wanted.gpu:
         amounts[options.gpu_resource] = str(wanted.gpu)
@@ -120,6 +129,7 @@ def _container(task: Task, options: KubernetesOptions) -> dict[str, Any]:
         if app.image_param and options.pull_policy != "Never"
         else options.pull_policy,
         "command": list(map(_literal, argv)),
+        "lifecycle": lifecycle,
         "workingDir": str(INSIDE.work),
         "env": [{"name": name, "value": _literal(value)} for name, value in env.items()],
         "resources": {"requests": amounts, "limits": amounts},
@@ -132,7 +142,10 @@ def _container(task: Task, options: KubernetesOptions) -> dict[str, Any]:
 
 
 def _script(app: App) -> str:
-    """Until the program starts, the container's termination message names the step that it has come to."""
+    """Until the program starts, the container's termination message names the step that it has come to.
+
+    After that, it is the report of job.sh.
+    """
 
     def tell(step: object) -> str:
         return f"echo {STEP_PREFIX}{step} >{_MESSAGE}"
@@ -143,10 +156,7 @@ def _script(app: App) -> str:
         ":",
         "}",
         f"lidc_setup && cd {INSIDE.work} || exit",
-        tell(SETUP_NO_PROGRAM),
-        'command -v -- "$1" >/dev/null || exit',
-        f": >{_MESSAGE}",
-        'exec "$@"' + (f" >{quote(str(INSIDE.work / app.stdout))}" if app.stdout else ""),
+        f'exec {SHELL} {join(job_script.isolated(app))} "$@" 7>{_MESSAGE}',
     ]
     return "\n".join(lines)
 

@@ -2,7 +2,7 @@
 
 from lidc_agent.backends import endings
 from lidc_agent.backends.interface import Exit
-from lidc_agent.backends.kubernetes.manifest import CONTAINER, STEP_PREFIX
+from lidc_agent.backends.kubernetes.manifest import CONTAINER, SHELL, STEP_PREFIX
 from lidc_agent.backends.kubernetes.objects import ContainerState, Pod
 from lidc_agent.protocol.codec import Model
 
@@ -30,6 +30,14 @@ def state_of(pod: Pod) -> ContainerState:
 def has_started(pod: Pod) -> bool:
     state = state_of(pod)
     return bool(state.running or (state.terminated and state.terminated.reason not in _NEVER_RAN))
+
+
+def lacks_shell(pod: Pod) -> bool:
+    """containerd ends such a container, and CRI-O keeps it waiting."""
+    state = state_of(pod)
+    failure = state.terminated or state.waiting
+    reasons = ("StartError", "ContainerCannotRun", "CreateContainerError")
+    return bool(failure and failure.reason in reasons and SHELL in failure.message)
 
 
 def ran_s(pod: Pod) -> float:
@@ -74,7 +82,7 @@ def ending(pod: Pod, plan: Plan) -> Exit | None:
     if ended.message.startswith(STEP_PREFIX):
         step = ended.message.removeprefix(STEP_PREFIX).strip()
         return endings.for_the_admin(endings.setup_failure(plan.program, step, ended.exit_code))
-    return endings.exited(plan.program, ended.exit_code)
+    return endings.exited(plan.program, ended.exit_code, ended.message)
 
 
 def unstartable(pod: Pod, plan: Plan, warning: str) -> Exit:

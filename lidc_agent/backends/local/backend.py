@@ -12,9 +12,10 @@ import psutil
 from lidc_agent.apps.command import program, render
 from lidc_agent.apps.definition import App
 from lidc_agent.backends import endings, environment, machine, probe
+from lidc_agent.backends.containers import INSIDE
 from lidc_agent.backends.hatch import FolderHatch
 from lidc_agent.backends.interface import Exit, Finding, Hatch, Node, Supply, Task, Workspace
-from lidc_agent.backends.local import reasons, records, tree
+from lidc_agent.backends.local import leftovers, reasons, records, tree
 from lidc_agent.backends.local.launcher import Launcher
 from lidc_agent.backends.local.records import Ending, Leader, Plan
 from lidc_agent.backends.wrapping import Wrapping
@@ -100,6 +101,7 @@ class LocalBackend:
         if plan:
             leader = records.read(str(root / records.LEADER), Leader)
             await asyncio.to_thread(tree.end, lambda: tree.marked(plan.tmp, leader))
+            records.remove_alias(plan)
         if has_started:
             return Exit("lost", "the job's supervisor was killed, or its machine restarted, while it ran")
         return endings.NO_TRACE
@@ -122,20 +124,25 @@ class LocalBackend:
 
 def _plan(task: Task, wrapping: Wrapping) -> Plan:
     space, app = Workspace(task.workspace.root.absolute()), task.app
-    wrapped = wrapping.is_needed(app)
+    wrapped, isolated = wrapping.is_needed(app), wrapping.isolates(app)
+    alias = None if isolated else environment.new_alias()
+    tmp = Workspace(alias or space.root).tmp
     return Plan(
         program=program(app),
-        argv=wrapping.command(task, space.root / records.SETUP)
+        argv=wrapping.command(task, space.root / records.SETUP, tmp)
         if wrapped
-        else render(app, task.values, inputs=space.inputs, tmp=space.tmp, resources=task.resources),
-        env=environment.agents_path() | environment.variables(app.site, space.tmp, task.resources.cpu),
+        else render(app, task.values, inputs=space.inputs, tmp=tmp, resources=task.resources),
+        env=environment.agents_path() | environment.variables(app.site, tmp, task.resources.cpu),
         work=str(space.work),
-        tmp=str(space.tmp),
+        tmp=str(tmp),
         log=str(space.log),
         stdout=str(space.work / app.stdout) if app.stdout else None,
         has_setup=wrapped,
         memory_mib=task.resources.memory_mib,
         runtime_s=task.runtime_s,
+        alias=str(alias) if alias else None,
+        work_inside=str(INSIDE.work) if isolated else None,
+        patience=leftovers.PATIENCE,
     )
 
 

@@ -10,7 +10,7 @@ from lidc_agent.backends.local.records import Ending, Plan
 def explain(plan: Plan, ending: Ending) -> Exit:
     match ending.cause:
         case "exited":
-            return endings.exited(plan.program, ending.status)
+            return endings.exited(plan.program, ending.status, ending.detail)
         case "cancelled":
             return endings.CANCELLED
         case "memory":

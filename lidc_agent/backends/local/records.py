@@ -7,6 +7,7 @@ through the socket. End of file on it proves that nothing more can start, and ne
 
 import json
 import os
+from contextlib import suppress
 from typing import Literal, NamedTuple, TypeVar
 
 PLAN = "plan.json"
@@ -20,6 +21,11 @@ ENDING = "exit.json"
 # What that shell says, besides the number of each setup line as it begins it.
 SETUP_READY = "ready"
 SETUP_NO_PROGRAM = "no-program"
+
+# The first word of a report on what happened after the program had exited. The rest of the line is a detail.
+IDLE = "idle"  # Processes that it had left were ended, and were writing nothing.
+UNFINISHED = "unfinished"  # Those were ended while they may have been writing an output.
+UNSAVED = "unsaved"  # Not all that it wrote to its standard output reached the file.
 
 Cause = Literal["exited", "cancelled", "memory", "time", "stopped", "setup", "unstartable"]
 
@@ -35,6 +41,12 @@ class Plan(NamedTuple):
     has_setup: bool
     memory_mib: int
     runtime_s: int | None
+    # A short link to the workspace, which exists while the job runs. `tmp` leads through it.
+    alias: str | None = None
+    # The working folder as the job sees it, if that is in a sandbox.
+    work_inside: str | None = None
+    # The fields of a `leftovers.Patience`.
+    patience: tuple[int, ...] = ()
 
 
 class Leader(NamedTuple):
@@ -47,7 +59,7 @@ class Leader(NamedTuple):
 class Ending(NamedTuple):
     cause: Cause
     status: int = 0  # Negative for a signal.
-    detail: str = ""
+    detail: str = ""  # After "exited", the report.
 
 
 Record = TypeVar("Record", Plan, Leader, Ending)
@@ -73,6 +85,12 @@ def read(path: str, model: type[Record]) -> Record | None:
         return model(**{name: fields[name] for name in model._fields if name in fields})
     except (FileNotFoundError, ValueError, TypeError):
         return None
+
+
+def remove_alias(plan: Plan) -> None:
+    if plan.alias:
+        with suppress(OSError):
+            os.unlink(plan.alias)
 
 
 def sync(path: str) -> None:

@@ -15,8 +15,9 @@ from contextlib import suppress
 
 import psutil
 
-from . import records, tree
+from . import leftovers, records, tree
 from .records import Cause, Ending, Leader, Plan
+from .relay import Relay
 
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
@@ -28,6 +29,9 @@ _USUAL_SAMPLE_S = 0.25
 _SAMPLING_SHARE = 0.02
 # A program that is over its memory goes on growing while it is waited for.
 _MEMORY_GRACE_S = 0.2
+# Most leftover processes end within moments, and SIGCHLD tells of that at no cost.
+_FIRST_LOOK_S = 0.05
+_USUAL_LOOK_S = 1.0
 
 
 def supervise(root: int, events: int, cancel: int) -> bool:
@@ -39,8 +43,11 @@ def supervise(root: int, events: int, cancel: int) -> bool:
     log = os.open(plan.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     os.dup2(log, 1)
     os.dup2(log, 2)
-    ending = _Supervisor(plan, events, cancel).run()
-    if ending == Ending("exited", 0):
+    try:
+        ending = _Supervisor(plan, events, cancel, log).run()
+    finally:
+        records.remove_alias(plan)
+    if (ending.cause, ending.status) == ("exited", 0):
         _sync_results(plan.work)
     records.write(records.ENDING, ending, durable=True)
     os.close(events)
@@ -51,7 +58,7 @@ def supervise(root: int, events: int, cancel: int) -> bool:
 
 
 class _Supervisor:
-    def __init__(self, plan: Plan, events: int, cancel: int) -> None:
+    def __init__(self, plan: Plan, events: int, cancel: int, log: int) -> None:
         self._plan = plan
         self._events = events
         self._cancel = cancel
@@ -62,6 +69,12 @@ class _Supervisor:
         self._setup_step = ""
         self._leader: Leader | None = None
         self._status: int | None = None
+        # The log's, then that of the app's `stdout` file if it has one.
+        self._relays = [Relay(log)]
+        self._report = ""
+        self._began = time.monotonic()
+        self._deadline = self._began + (plan.runtime_s or math.inf)
+        self._next_sample = self._began + _FIRST_SAMPLE_S
 
     def run(self) -> Ending:
         if _drain(self._cancel):
@@ -81,57 +94,101 @@ class _Supervisor:
         finally:
             tree.end(self._processes, _MEMORY_GRACE_S if cause == "memory" else tree.GRACE_S)
         self._follow_setup()
+        self._copy_output()
         if cause != "exited":
             return Ending(cause)
         assert self._status is not None
+        if unsaved := self._relay_error():
+            return Ending("exited", self._status, f"{records.UNSAVED} {unsaved}")
         if self._setup is not None and self._setup_step != records.SETUP_READY:
             return Ending("setup", self._status, self._setup_step)
-        return Ending("exited", self._status)
+        return Ending("exited", self._status, self._report)
 
     def _spawn(self) -> subprocess.Popen[bytes]:
-        stdout = None
+        if self._plan.alias:
+            os.symlink(os.getcwd(), self._plan.alias)
         if self._plan.stdout is not None:
             os.makedirs(os.path.dirname(self._plan.stdout), exist_ok=True)
             stdout = os.open(self._plan.stdout, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+            self._relays.append(Relay(stdout))
         return subprocess.Popen(
             self._plan.argv,
             env=self._plan.env,
             cwd=self._plan.work,
-            # What a login shell prints is no part of the result, so it redirects for itself, last.
-            stdout=stdout if self._setup is None else None,
+            stdout=self._relays[-1].writer,
+            stderr=self._relays[0].writer,
             start_new_session=True,  # Or a script's `kill 0` would reach us.
             # Ours all close on exec. Closed any sooner, `events` could end before the program shows.
             close_fds=False,
         )
 
     def _watch(self) -> Cause:
-        began = time.monotonic()
-        deadline = began + (self._plan.runtime_s or math.inf)
-        next_sample = began + _FIRST_SAMPLE_S
-        watched = [fd for fd in (self._signals, self._cancel, self._setup) if fd is not None]
-        while True:
-            select.select(watched, [], [], max(0, min(deadline, next_sample) - time.monotonic()))
-            self._follow_setup()
-            stopped = any(number in _STOP_SIGNALS for number in _drain(self._signals))
-            self._reap()
+        """Hold the job to its limits until the program has ended, and then what it has left running."""
+        while self._status is None:
+            if cause := self._pause(math.inf):
+                return cause
+        return self._wait_for_leftovers() or "exited"
+
+    def _wait_for_leftovers(self) -> Cause | None:
+        plan, exited_at = self._plan, time.monotonic()
+        wait = leftovers.Wait(leftovers.Patience(*plan.patience), exited_at - self._began, exited_at)
+        next_look = exited_at + _FIRST_LOOK_S
+        while self._reap() if self._adopts else self._processes():
+            if cause := self._pause(next_look):
+                return cause
             now = time.monotonic()
-            # A machine that shuts down signals the program too, and that is not the program's failure.
-            if stopped and self._status != 0:
-                return "stopped"
-            if self._status is not None:
-                return "exited"
-            if _drain(self._cancel):
-                return "cancelled"
-            if now >= deadline:
-                return "time"
-            if now >= next_sample:
-                cpu_s = time.process_time()
-                limit_bytes = self._plan.memory_mib * 2**20
-                if limit_bytes and tree.uses_more_than(self._processes(), limit_bytes):
-                    return "memory"
-                cost_s = time.process_time() - cpu_s
-                pause_s = max(_USUAL_SAMPLE_S, cost_s / _SAMPLING_SHARE)
-                next_sample = time.monotonic() + min(pause_s, (now - began) / 2)
+            if self._status != 0 and now - exited_at >= leftovers.AFTER_FAILURE_S:
+                break
+            if now >= next_look and (processes := self._processes()):
+                work = plan.work_inside or os.path.realpath(plan.work)
+                outputs = (f"{work}/", *(relay.link for relay in self._relays[1:]))
+                if verdict := wait.verdict(leftovers.look_at(processes, plan.work, outputs), now):
+                    self._report = verdict
+                    break
+                next_look = time.monotonic() + min(_USUAL_LOOK_S, now - exited_at)
+        return None
+
+    def _pause(self, until: float) -> Cause | None:
+        """Wait for the next event and handle it. Returns why the job must be ended, if it must."""
+        watched = [fd for fd in (self._signals, self._cancel, self._setup) if fd is not None]
+        timeout_s = max(0, min(until, self._deadline, self._next_sample) - time.monotonic())
+        select.select(watched + [relay.reader for relay in self._relays], [], [], timeout_s)
+        self._follow_setup()
+        self._copy_output()
+        stopped = any(number in _STOP_SIGNALS for number in _drain(self._signals))
+        had_exited = self._status is not None
+        has_children = self._reap()
+        # A machine that shuts down signals the job's processes too, and that is not the program's failure.
+        if stopped and (self._status != 0 or had_exited or has_children):
+            return "stopped"
+        if self._relay_error():
+            return "exited"
+        if self._status is not None and not (had_exited or has_children):
+            return None
+        if _drain(self._cancel):
+            return "cancelled"
+        if time.monotonic() >= self._deadline:
+            return "time"
+        if time.monotonic() >= self._next_sample and self._is_over_memory():
+            return "memory"
+        return None
+
+    def _is_over_memory(self) -> bool:
+        cpu_s = time.process_time()
+        limit_bytes = self._plan.memory_mib * 2**20
+        if limit_bytes and tree.uses_more_than(self._processes(), limit_bytes):
+            return True
+        pause_s = max(_USUAL_SAMPLE_S, (time.process_time() - cpu_s) / _SAMPLING_SHARE)
+        now = time.monotonic()
+        self._next_sample = now + min(pause_s, (now - self._began) / 2)
+        return False
+
+    def _copy_output(self) -> None:
+        for relay in self._relays:
+            relay.copy()
+
+    def _relay_error(self) -> str | None:
+        return next((relay.error for relay in self._relays if relay.error), None)
 
     def _follow_setup(self) -> None:
         if self._setup is not None and (steps := _drain(self._setup).decode(errors="replace").split()):
@@ -156,6 +213,7 @@ class _Supervisor:
                 self._status = self._program.returncode = os.waitstatus_to_exitcode(status)
 
     def _processes(self) -> list[psutil.Process]:
+        self._copy_output()  # Or one that is asked to end could block on its last words.
         if not self._adopts:
             self._reap()
             return tree.marked(self._plan.tmp, self._leader)

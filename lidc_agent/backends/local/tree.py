@@ -8,12 +8,16 @@ import signal
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 import psutil
 
 from .records import Leader
 
 GRACE_S = 2.0
+_SECOND_READING_AFTER_S = 0.05
+# Among the flags in /proc/PID/stat: the process has not called exec since it was forked.
+_PF_FORKNOEXEC = 0x40
 
 
 def leader_of(child_pid: int) -> Leader:
@@ -49,7 +53,11 @@ def marked(tmp: str, leader: Leader | None) -> list[psutil.Process]:
 
 def uses_more_than(processes: list[psutil.Process], limit_bytes: int) -> bool:
     # Resident sizes are cheap to read, but count shared pages many times over.
-    return _total(_resident_bytes, processes) > limit_bytes and _total(_own_bytes, processes) > limit_bytes
+    if _total(_resident_bytes, processes) <= limit_bytes or _total(_own_bytes, processes) <= limit_bytes:
+        return False
+    # Processes are read one by one, so a fork, an exec or an exit in between can count pages twice.
+    time.sleep(_SECOND_READING_AFTER_S)
+    return _total(_own_bytes, processes) > limit_bytes
 
 
 def end(find: Callable[[], list[psutil.Process]], grace_s: float = GRACE_S) -> None:
@@ -104,9 +112,41 @@ def _resident_bytes(process: psutil.Process) -> int:
 
 def _own_bytes(process: psutil.Process) -> int:
     """Its share of the memory that the system cannot take back, so not a database mapped from a file."""
+    if _borrows_memory(process.pid):
+        return 0
     try:
         with open(f"/proc/{process.pid}/smaps_rollup", "rb") as file:
             kib = {fields[0]: fields[1] for fields in map(bytes.split, file)}
         return (int(kib[b"Pss:"]) - int(kib.get(b"Pss_File:", 0))) * 1024
     except (OSError, KeyError):
         return _resident_bytes(process)
+
+
+def _borrows_memory(pid: int) -> bool:
+    """Whether it is a child of vfork or posix_spawn, which shows all of its parent's memory as its own.
+
+    Until such a child calls exec, it has its parent's address space, and the thread that made it is blocked.
+    """
+    try:
+        child = _stat(f"/proc/{pid}")
+        parent = f"/proc/{child.parent}"
+        return (
+            bool(child.flags & _PF_FORKNOEXEC)
+            and child.virtual_bytes == _stat(parent).virtual_bytes
+            and any(_stat(f"{parent}/task/{thread}").state == "D" for thread in os.listdir(f"{parent}/task"))
+        )
+    except OSError:
+        return False
+
+
+class _Stat(NamedTuple):
+    state: str
+    parent: int
+    flags: int
+    virtual_bytes: int
+
+
+def _stat(folder: str) -> _Stat:
+    with open(f"{folder}/stat", "rb") as file:
+        fields = file.read().rpartition(b")")[2].split()
+    return _Stat(fields[0].decode(), int(fields[1]), int(fields[6]), int(fields[20]))

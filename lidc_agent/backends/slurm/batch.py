@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from lidc_agent.apps.command import program
-from lidc_agent.backends import endings
+from lidc_agent.backends import endings, environment, job_script
 from lidc_agent.backends.interface import Exit, Task, Workspace
 from lidc_agent.backends.local.records import SETUP_READY
 from lidc_agent.backends.options import SlurmOptions
@@ -24,8 +24,17 @@ SCRIPT = """\
 [ -e command ] && ln -s job claim || exit
 command=()
 while IFS= read -r -d '' word; do command+=("$word"); done <command
-HOME=$PWD/tmp "${command[@]}" >>log 2>&1 </dev/null
+if read -r alias <alias; then
+    ln -sn "$PWD" "$alias" && trap 'rm -f "$alias"' EXIT
+fi
+# Through a pipe, or a program that opens /dev/stdout by name would empty the log.
+exec 3> >(trap '' TERM; exec cat >>log)
+relay=$!
+HOME=$PWD/tmp "${command[@]}" >&3 2>&3 3>&- 7>>report </dev/null
 status=$?
+exec 3>&-
+# A daemon from a setup line may keep the pipe open for ever.
+for ((tries = 0; tries < 500; tries++)); do kill -0 $relay 2>/dev/null && sleep 0.01 || break; done
 echo $status >exit.new && mv exit.new exit
 exit $status
 """
@@ -61,9 +70,11 @@ def prepare(task: Task, options: SlurmOptions, partition: str | None, wrapping: 
     (root / "plan").write_bytes(encode(plan))
     (root / "progress").touch()
     (root / "job.sh").write_text(SCRIPT)
-    (root / "command").write_bytes(
-        b"".join(os.fsencode(word) + b"\0" for word in wrapping.command(task, root / "progress"))
-    )
+    job_script.install(task.workspace)
+    alias = None if wrapping.isolates(app) else environment.new_alias()
+    (root / "alias").write_text(f"{alias}\n" if alias else "")
+    command = wrapping.command(task, root / "progress", Workspace(alias or root).tmp, with_job_script=True)
+    (root / "command").write_bytes(b"".join(os.fsencode(word) + b"\0" for word in command))
     if app.stdout:
         (task.workspace.work / app.stdout).parent.mkdir(parents=True, exist_ok=True)
     flags = {
@@ -138,7 +149,7 @@ def ending(workspace: Workspace, job: Listed | None) -> Exit | None:
     words = _APPTAINERS_WORDS.get(status) if plan.in_apptainer else None
     if words and (fatal := re.search(words, _read(workspace.log))):
         return endings.for_the_admin(f"Apptainer could not start {plan.program}: {fatal[1].strip()[:500]}")
-    return endings.exited(plan.program, status)
+    return endings.exited(plan.program, status, _read(root / "report"))
 
 
 def _read(path: Path) -> str:
