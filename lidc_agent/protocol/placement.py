@@ -17,6 +17,7 @@ from lidc_agent.protocol.sets import Part
 
 RESERVATION_S = 5.0
 SHORT_LOG_BYTES = 1024
+MAX_NOTE_CHARS = 1000
 # A gang that waits for its other clusters may have a reservation prolonged until it is this old.
 LONGEST_HOLD_S = 600.0
 DEMAND_S = 60.0
@@ -151,6 +152,8 @@ class Ending(Model, frozen=True):
     cached: bool = False
     # A short log comes along, which saves its home two round trips.
     log_text: Annotated[bytes, Meta(max_length=SHORT_LOG_BYTES)] = b""
+    # What the user should know about a success, such as the links that were left out of its outputs.
+    note: Annotated[str, Meta(max_length=MAX_NOTE_CHARS)] = ""
 
 
 class Moved(Model, frozen=True):

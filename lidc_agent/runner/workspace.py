@@ -1,12 +1,13 @@
-"""Filling an attempt's folder, reading what the program left in it, and clearing it away. All of it blocks."""
+"""Creates an attempt's folder, reads its results, and removes it. These calls block, so run them in a thread."""
 
+import errno
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
-from typing import Literal
+from typing import BinaryIO, Literal
 
 from msgspec.structs import replace
 
@@ -15,9 +16,19 @@ from lidc_agent.errors import LidcError
 from lidc_agent.lake import files
 from lidc_agent.lake.steps import Steps
 from lidc_agent.protocol.codec import encode
-from lidc_agent.protocol.data import MAX_FILES, Listing
-from lidc_agent.protocol.placement import MAX_LOG_BYTES, MAX_OUTPUT_BYTES, REPORT, SHORT_LOG_BYTES, Ending
+from lidc_agent.protocol.data import Listing
+from lidc_agent.protocol.placement import (
+    MAX_LOG_BYTES,
+    MAX_NOTE_CHARS,
+    MAX_OUTPUT_BYTES,
+    REPORT,
+    SHORT_LOG_BYTES,
+    Ending,
+)
+from lidc_agent.runner import outputs
 from lidc_agent.units import format_size
+
+_NAMES_IN_NOTE = 5
 
 
 def create(workspace: Workspace) -> None:
@@ -27,7 +38,7 @@ def create(workspace: Workspace) -> None:
 
 
 def source(workspace: Workspace, part: Literal["outputs", "log"]) -> files.Source:
-    return files.by_path(_opener(workspace, workspace.log if part == "log" else workspace.work))
+    return files.by_path(_opener(workspace, workspace.log) if part == "log" else _output_opener(workspace))
 
 
 def remove(workspace: Workspace) -> None:
@@ -65,12 +76,14 @@ def describe(workspace: Workspace, patterns: Iterable[str], ended: Exit) -> Step
             log = yield from files.list_start(_opener(workspace, workspace.log), MAX_LOG_BYTES)
             if log.size_bytes <= SHORT_LOG_BYTES:
                 text = read_log(workspace, 0, log.size_bytes)
-                text *= sha256(text).digest() == log.entries[0].chunks
+                text = text if sha256(text).digest() == log.entries[0].chunks else b""
     ending = Ending(ended.outcome, ended.reason[:4000], ended.exit_code, log=log, log_text=text)
     if ended.outcome != "succeeded":
         return ending
     try:
-        return replace(ending, outputs=(yield from _list_outputs(workspace, patterns)))
+        found = outputs.find(workspace, patterns)
+        listing = yield from _list_outputs(workspace, found)
+        return replace(ending, outputs=listing, note=_note(ended, found.left_out))
     except (OSError, LidcError) as error:
         return replace(ending, outcome="failed", reason=f"the program succeeded, but {error}"[:4000])
 
@@ -93,34 +106,37 @@ def _opener(workspace: Workspace, inside: Path) -> files.Opener:
     return files.beneath(workspace.root.parent.resolve() / inside.relative_to(workspace.root.parent))
 
 
-def _list_outputs(workspace: Workspace, patterns: Iterable[str]) -> Steps[Listing]:
-    paths: set[str] = set()
-    for path in _outputs(workspace, patterns):
-        paths.add(path)
-        if len(paths) > MAX_FILES:
-            break
-    if (size := sum((workspace.work / path).lstat().st_size for path in paths)) > MAX_OUTPUT_BYTES:
+def _output_opener(workspace: Workspace) -> files.Opener:
+    """Follows links within the working folder. The file is then opened by a path on which none is followed."""
+    open_real = _opener(workspace, workspace.work)
+
+    def opener(path: str) -> BinaryIO:
+        with suppress(OSError):
+            return open_real(path)
+        try:
+            real, _ = outputs.resolve(workspace, path.split("/"))
+        except outputs.LeftOut as reason:
+            raise OSError(errno.ENOENT, f"it is missing, or {reason}", path) from None
+        return open_real("/".join(real))
+
+    return opener
+
+
+def _list_outputs(workspace: Workspace, found: outputs.Outputs) -> Steps[Listing]:
+    if (size := sum(found.files.values())) > MAX_OUTPUT_BYTES:
         raise LidcError(
             f"its outputs have {format_size(size)}, over the limit of {format_size(MAX_OUTPUT_BYTES)}"
         )
-    listing = yield from files.list_files(paths, _opener(workspace, workspace.work))
+    listing = yield from files.list_files(found.files, _output_opener(workspace), found.empty_folders)
     if len(encode(listing)) > REPORT.request_bytes - 2**20:
         raise LidcError("the names of its outputs are too long to list; pack them into an archive")
     return listing
 
 
-def _outputs(workspace: Workspace, patterns: Iterable[str]) -> Iterator[str]:
-    for pattern in patterns:
-        real_work = workspace.root.resolve() / workspace.work.name
-        found = list(workspace.work.glob(pattern))
-        if not found and not set(pattern) & set("*?["):
-            raise LidcError(f"it did not write the output {pattern}; see `lidc logs`")
-        while found:
-            path = found.pop()
-            relative = path.relative_to(workspace.work)
-            if path.is_symlink() or path.resolve() != real_work / relative:
-                raise LidcError(f"the output {relative} is a link, and only real files are returned")
-            if path.is_dir():
-                found.extend(path.iterdir())
-            else:
-                yield relative.as_posix()
+def _note(ended: Exit, left_out: Mapping[str, str]) -> str:
+    names = sorted(left_out)
+    # repr() spells out control characters, and bytes that are not UTF-8.
+    shown = [f"{repr(name)[1:-1][:100]} ({left_out[name]})" for name in names[:_NAMES_IN_NOTE]]
+    more = f" and {len(names) - len(shown):,} more" if len(names) > len(shown) else ""
+    omissions = f"left out of the outputs: {', '.join(shown)}{more}" if shown else ""
+    return "; ".join(filter(None, (ended.note, omissions)))[:MAX_NOTE_CHARS]
