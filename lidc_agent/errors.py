@@ -31,6 +31,10 @@ class Unwritable(NoRoom):
     """The agent's database took no write. Nothing was changed, and the same may work later."""
 
 
+class InTheWay(LidcError):
+    """Nothing was written, because a file of the user's would have been lost."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Return ` Did you mean 'x'?` for a near miss, else nothing."""
     from difflib import get_close_matches

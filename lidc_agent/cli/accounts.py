@@ -4,7 +4,7 @@ import csv
 import json
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import datetime
 
 import click
@@ -24,10 +24,11 @@ def _moment(context: click.Context, option: click.Parameter, text: str | None) -
     try:
         return datetime.fromisoformat(text.strip()).timestamp()
     except ValueError:
-        try:
-            return time.time() - parse_duration(text)
-        except UsageError:
-            raise click.BadParameter("write a date, as in 2026-01-31, or a time ago, as in 30d") from None
+        # 12-20 is a date that lacks its year, and not Slurm's spelling of twelve days and twenty hours.
+        if not set(text) & set("-:"):
+            with suppress(UsageError):
+                return time.time() - parse_duration(text)
+        raise click.BadParameter("write a date, as in 2026-01-31, or a time ago, as in 30d") from None
 
 
 _since = click.option("--since", metavar="WHEN", callback=_moment, help="A date such as 2026-01-31, or 30d.")

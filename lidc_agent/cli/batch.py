@@ -1,9 +1,10 @@
 """`--each`: many jobs under one id, with one display of progress and a summary of what failed."""
 
+import os
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from time import monotonic
 
@@ -12,21 +13,53 @@ from lidc_agent.cli.output import show, show_json, show_table, tell
 from lidc_agent.client import following, submitting
 from lidc_agent.client.batches import Run
 from lidc_agent.client.job import job_of
-from lidc_agent.client.planning import plan
+from lidc_agent.client.planning import Batch, plan
+from lidc_agent.client.sample import Sample
 from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError
 from lidc_agent.protocol.batches import Member, tally
-from lidc_agent.protocol.jobs import FINAL, Status
+from lidc_agent.protocol.jobs import FINAL, Status, Verdicts
+from lidc_agent.protocol.lake import Selection
 from lidc_agent.protocol.request import Request
 
 # Where there is no terminal to draw on.
 LINE_EVERY_S = 10.0
 MOST_FAILURES_TOLD = 20
+# Of the samples of a run, and of the lines of their logs.
+MOST_TOLD = 5
 
 
-def submit_batch(request: Request, each: Sequence[str], as_json: bool) -> None:
+@dataclass(frozen=True)
+class Command:
+    """What the user typed."""
+
+    request: Request
+    each: Sequence[str]
+    columns: Sequence[str]
+    selection: Selection
+
+
+def try_batch(command: Command, as_json: bool) -> tuple[Verdicts, dict[str, object]]:
+    """For --dry-run: shows every sample, and returns what the clusters say to the first, with the samples as JSON."""
+
+    async def work(session: Session) -> tuple[Batch, Verdicts]:
+        batch = await _plan(session, command)
+        return batch, await submitting.dry_run(
+            session, next(iter(batch.requests.values())), command.selection
+        )
+
+    batch, verdicts = in_session(work)
+    for line in () if as_json else _grouping(list(batch.samples.values())):
+        show(line)
+    tell(f"All {len(batch.samples):,} samples are in order. For the first:")
+    return verdicts, {
+        "samples": {name: sample.params | sample.settings for name, sample in batch.samples.items()}
+    }
+
+
+def submit_batch(command: Command, as_json: bool) -> None:
     async def work(session: Session) -> tuple[Status, list[Member]]:
-        run = await _begin(session, request, each)
+        run = await _begin(session, command)
         with session.display.bar("submitting", len(run.roster.members)) as bar:
             await run.submit(lambda: bar.count(len(run.jobs), f"{len(run.jobs):,} of {bar.total:,} samples"))
         _tell_hints(run)
@@ -40,11 +73,11 @@ def submit_batch(request: Request, each: Sequence[str], as_json: bool) -> None:
     show_batch(found, members, as_json) if as_json else show(found.id)
 
 
-def run_batch(request: Request, each: Sequence[str], out: Path | None, as_json: bool) -> None:
+def run_batch(command: Command, out: Path | None, overwrite: bool, as_json: bool) -> None:
     runs: list[Run] = []
 
     async def work(session: Session) -> tuple[list[Path], Status, list[Member]]:
-        runs.append(run := await _begin(session, request, each))
+        runs.append(run := await _begin(session, command, None if overwrite else out))
         told, told_at = "", monotonic()
         with session.display.bar("samples", len(run.roster.members)) as bar:
 
@@ -58,8 +91,10 @@ def run_batch(request: Request, each: Sequence[str], out: Path | None, as_json: 
                     told, told_at = bar.text, monotonic()
                     tell(told)
 
-            folders = await run.complete(out or Path(run.roster.batch), changed)
-        return folders, *await following.batch(session, run.roster.batch)
+            folders = await run.complete(out or Path(run.roster.batch), changed, overwrite)
+        found, members = await following.batch(session, run.roster.batch)
+        await _tell_logs(session, members)
+        return folders, found, members
 
     try:
         folders, found, members = in_session(work)
@@ -75,6 +110,8 @@ def run_batch(request: Request, each: Sequence[str], out: Path | None, as_json: 
     for folder in () if as_json else folders:
         show(folder)
     _tell_hints(run)
+    if silent := sorted(run.without_outputs):
+        tell(f"Completed with no outputs: {', '.join(silent[:MOST_TOLD])}{_and_more(silent, MOST_TOLD)}")
     tell(found.reason.partition(";")[0])
     failures = [f"{m.sample}: {m.job.reason} (job {m.job.id})" for m in _failed(members) if m.job]
     failures += [
@@ -100,7 +137,7 @@ def show_batch(found: Status, members: Sequence[Member], as_json: bool) -> None:
     rows = [
         (m.sample, m.job.id, m.job.state, m.job.reason[:200])
         if m.job
-        else (m.sample, None, None, "not submitted")
+        else (m.sample, None, None, "has no job")
         for m in members
         if not (m.job and m.job.state == "Completed")
     ]
@@ -109,14 +146,62 @@ def show_batch(found: Status, members: Sequence[Member], as_json: bool) -> None:
         show_table([("SAMPLE", "JOB", "STATE", "REASON"), *rows])
 
 
-async def _begin(session: Session, request: Request, each: Sequence[str]) -> Run:
+async def _plan(session: Session, command: Command) -> Batch:
+    request = command.request
     await submitting.warn_of_slips(session, request.require, request.rank, request.attrs)
-    batch = await plan(session, request, each)
-    await (run := Run(session, batch)).begin()
+    return await plan(session, request, command.each, command.columns, command.selection)
+
+
+async def _begin(session: Session, command: Command, out: Path | None = None) -> Run:
+    """With `out`, refuses if the outputs would replace files of the user's there."""
+    batch = await _plan(session, command)
+    run, samples = await Run.begin(session, batch), list(batch.samples.values())
+    if out:
+        await run.check_room(out)
     tell(
-        f"Batch {batch.id}: {len(batch.requests):,} sample{'s' * (len(batch.requests) != 1)} on {batch.offer}"
+        f"Batch {run.roster.batch}: {len(samples):,} sample{'' if len(samples) == 1 else 's'} on {batch.offer}"
     )
+    for line in _grouping(samples[:MOST_TOLD]):
+        tell(f"  {line}")
+    if len(samples) > MOST_TOLD:
+        tell(f"  and {len(samples) - MOST_TOLD:,} more; `lidc submit --dry-run` shows them all")
+    for earlier, count in run.unneeded.items():
+        tell(
+            f"The earlier batch {earlier} goes on, with {count:,} unfinished that this one does not need; "
+            f"`lidc cancel {earlier}` ends them."
+        )
     return run
+
+
+def _grouping(samples: Sequence[Sample]) -> list[str]:
+    """A line for each sample, with the files and values that are its own."""
+    here, width = os.getcwd() + "/", max(len(sample.name) for sample in samples)
+    lines = []
+    for sample in samples:
+        own = {
+            key: " ".join(value.removeprefix(here) for value in values)
+            for key, values in sample.params.items()
+        }
+        words = (f"{key}={text}" for key, text in (own | sample.settings).items())
+        lines.append("  ".join([sample.name.ljust(width), *words]).rstrip())
+    return lines
+
+
+async def _tell_logs(session: Session, members: Sequence[Member]) -> None:
+    """A program that succeeds may have warned of something that bears on its results."""
+    logged = [
+        member for member in members if member.job and member.job.state == "Completed" and member.logged
+    ]
+    for member in logged[:MOST_TOLD]:
+        assert member.job
+        for line in await following.log_tail(session, member.job.id, MOST_TOLD):
+            tell(f"  {member.sample} | {line}")
+    if len(logged) > MOST_TOLD:
+        tell(f"  {len(logged) - MOST_TOLD:,} more samples printed something; `lidc logs JOB` shows it")
+
+
+def _and_more(names: Sequence[str], told: int) -> str:
+    return f" and {len(names) - told:,} more" if len(names) > told else ""
 
 
 def _state(run: Run, member: Member) -> str | None:

@@ -14,6 +14,7 @@ from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.identity import Role
 
 T = TypeVar("T")
+SETTLE_S = 0.5
 
 
 def chosen_folder() -> Folder:
@@ -23,7 +24,7 @@ def chosen_folder() -> Folder:
 def in_session(work: Callable[[Session], Awaitable[T]], role: Role = "user") -> T:
     async def run() -> T:
         session = Session.of(chosen_folder(), role, click.get_current_context().meta.get("via"))
-        session.display = Terminal()
+        session.display, session.settle_s = Terminal(), SETTLE_S
         try:
             return await work(session)
         finally:

@@ -6,13 +6,22 @@ from pathlib import Path
 import click
 
 from lidc_agent.cli.connect import in_session
-from lidc_agent.cli.output import dir_option, json_option, show, show_json, show_table, tell
+from lidc_agent.cli.output import (
+    dir_option,
+    json_option,
+    overwrite_option,
+    selection_options,
+    show,
+    show_json,
+    show_table,
+    tell,
+)
 from lidc_agent.client import datasets, submitting
 from lidc_agent.client.session import Session
 from lidc_agent.errors import UsageError
 from lidc_agent.lake.steps import stepwise
 from lidc_agent.protocol.data import DataName, Manifest
-from lidc_agent.protocol.lake import REMOVE, SHARE, Access, Change, Described, Named
+from lidc_agent.protocol.lake import REMOVE, SHARE, Access, Change, Described, Named, Selection
 from lidc_agent.units import format_size
 
 _name = click.argument("name", callback=lambda context, param, text: DataName.parse(text))
@@ -76,11 +85,19 @@ async def _check_constraint(session: Session, require: str | None) -> None:
 @_name
 @click.option("--checksum", metavar="SUM", help="Needed with a URL: sha256:HEX, or md5, sha1 or sha512.")
 @click.option("--in-place", is_flag=True, help="Leave the files where they are, on the agent's disk.")
+@selection_options
 @_require
 @json_option
 @dir_option
 def put(
-    source: str, name: DataName, checksum: str | None, in_place: bool, require: str | None, as_json: bool
+    source: str,
+    name: DataName,
+    checksum: str | None,
+    in_place: bool,
+    exclude: tuple[str, ...],
+    include: tuple[str, ...],
+    require: str | None,
+    as_json: bool,
 ) -> None:
     """Store a file, a folder or what a URL has, for you alone to read. Changed content makes a new version."""
     from lidc_agent.client.downloads import download, is_url
@@ -93,11 +110,12 @@ def put(
     async def work(session: Session) -> Manifest:
         await _check_constraint(session, require)
         if in_place:
-            return await datasets.publish(session, Path(source), name, require)
-        if not is_url(source):
-            return await datasets.put(session, Path(source), name, require=require)
+            return await datasets.publish(session, Path(source), name, require, Selection(exclude, include))
         name.check_fit_for(session.me.principal)
         await session.agent()
+        if not is_url(source):
+            listing = await datasets.read_listing(session, Path(source), Selection(exclude, include))
+            return await datasets.put(session, Path(source), name, listing, require)
         with tempfile.TemporaryDirectory(prefix="lidc-") as folder:
             with session.display.bar(f"downloading {name.base}") as bar:
                 await stepwise(download(source, checksum, Path(folder, name.base), bar))
@@ -110,10 +128,17 @@ def put(
 @data.command()
 @_name
 @click.argument("path", type=click.Path(path_type=Path))
+@overwrite_option
 @dir_option
-def get(name: DataName, path: Path) -> None:
+def get(name: DataName, path: Path, overwrite: bool) -> None:
     """Write a dataset, or one file or folder of it, to PATH. After a break, the same command goes on."""
-    for written in in_session(lambda session: datasets.get(session, name, path)):
+
+    async def work(session: Session) -> list[Path]:
+        return await datasets.get(
+            session, name, path, policy=datasets.OtherVersions(session, name, overwrite)
+        )
+
+    for written in in_session(work):
         show(written)
 
 

@@ -17,6 +17,7 @@ from lidc_agent.cli.output import (
     dir_option,
     json_option,
     local_time,
+    overwrite_option,
     plain,
     show,
     show_json,
@@ -173,21 +174,30 @@ def logs(job_id: str, live: bool) -> None:
 @click.command()
 @id_argument
 @out_option
+@overwrite_option
 @json_option
 @via_option
 @dir_option
-def fetch(job_id: str, out: Path | None, as_json: bool) -> None:
-    """Fetch a completed job's outputs into a folder, or a batch's into a folder for each sample."""
+def fetch(job_id: str, out: Path | None, overwrite: bool, as_json: bool) -> None:
+    """Fetch a completed job's outputs into a folder, or a batch's into a folder for each sample.
+
+    Exits 1 unless every sample has completed and was fetched.
+    """
     from lidc_agent.client import fetching
 
-    paths = in_session(lambda session: fetching.fetch(session, job_id, out or Path(job_id)))
+    fetched = in_session(lambda session: fetching.fetch(session, job_id, out or Path(job_id), overwrite))
     if as_json:
-        show_json([str(path) for path in paths])
-        return
-    for path in paths:
+        show_json([str(path) for path in fetched.paths])
+    for path in () if as_json else fetched.paths:
         show(path)
-    if not paths:
-        tell("The job has no outputs.")
+    for sample, error in fetched.errors.items():
+        tell(f"lidc: sample {sample}: {error}")
+    if fetched.job.state != "Completed":
+        tell(f"lidc: not all have results; {fetched.job.reason}. `lidc status {job_id}` lists the rest")
+    if fetched.errors or fetched.job.state != "Completed":
+        sys.exit(1)
+    if not fetched.paths:
+        tell(f"The {'batch' if fetched.job.samples else 'job'} made no outputs.")
 
 
 @click.command()

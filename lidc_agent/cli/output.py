@@ -41,6 +41,19 @@ via_option = click.option(
     callback=_remember,
     help="Ask through this agent, of any org in the overlay, and not through your own.",
 )
+overwrite_option = click.option(
+    "--overwrite",
+    is_flag=True,
+    help="Also replace files that lidc did not write, or that have changed since.",
+)
+selection_options = stacked(
+    click.option(
+        "--exclude", metavar="GLOB", multiple=True, help="Leave these out of a folder that is sent."
+    ),
+    click.option(
+        "--include", metavar="GLOB", multiple=True, help="Send these though they look like secrets."
+    ),
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 

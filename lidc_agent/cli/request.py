@@ -5,7 +5,7 @@ import re
 import click
 
 from lidc_agent.cli.completion import app_names, parameters
-from lidc_agent.cli.output import dir_option, json_option, stacked
+from lidc_agent.cli.output import dir_option, json_option, selection_options, stacked
 from lidc_agent.client.typed import as_gang, typed_request
 from lidc_agent.errors import UsageError
 from lidc_agent.protocol.request import Request
@@ -46,6 +46,14 @@ submit_options = stacked(
         multiple=True,
         help="A job for each row of a sample sheet, or each sample of a pattern: 'query=reads/*.fa'.",
     ),
+    click.option(
+        "--column",
+        "columns",
+        metavar="NAME=HEADER",
+        multiple=True,
+        help="Read a parameter, a size or `sample` from that column of the sheet. NAME= reads it from none.",
+    ),
+    selection_options,
     click.option("--no-cache", is_flag=True, help="Run it even if its result is already known."),
     set_options,
     click.option("--start-within", metavar="TIME", help="For all parts of a gang. Default: 10m."),

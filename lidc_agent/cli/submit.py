@@ -1,23 +1,22 @@
 """`lidc submit` and `lidc run`."""
 
 import sys
-from collections import deque
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 from msgspec.structs import replace
 
 from lidc_agent.cli.connect import in_session
 from lidc_agent.cli.jobs import follow, out_option, show_job
-from lidc_agent.cli.output import show, show_json, tell
+from lidc_agent.cli.output import overwrite_option, show, show_json, tell
 from lidc_agent.cli.request import job_options, read_job, submit_options
 from lidc_agent.cli.verdicts import show_verdicts, verdict_json
 from lidc_agent.client import fetching, following, submitting
 from lidc_agent.client.session import Session
-from lidc_agent.errors import LidcError
+from lidc_agent.errors import InTheWay, LidcError, UsageError
 from lidc_agent.protocol.jobs import Status, Trial, Verdicts
+from lidc_agent.protocol.lake import Selection
 from lidc_agent.protocol.request import Request
 
 LOG_TAIL_LINES = 10
@@ -40,7 +39,15 @@ class _JobCommand(click.Command):
 @click.option(
     "--dry-run", is_flag=True, help="Only show what each cluster would say. Exits 1 if none matches."
 )
-def submit(as_json: bool, dry_run: bool, each: tuple[str, ...], **typed: Any) -> None:
+def submit(
+    as_json: bool,
+    dry_run: bool,
+    each: tuple[str, ...],
+    columns: tuple[str, ...],
+    exclude: tuple[str, ...],
+    include: tuple[str, ...],
+    **typed: Any,
+) -> None:
     """Submit a job, and print its id.
 
     APP is a name such as BLAST or BLAST@2.12, or a compute name such as
@@ -49,32 +56,26 @@ def submit(as_json: bool, dry_run: bool, each: tuple[str, ...], **typed: Any) ->
 
     With --count it is a gang: a part runs on each cluster of a set, and --rank is of the set.
     """
-    request = read_job(**typed)
-    if each and not dry_run:
-        from lidc_agent.cli.batch import submit_batch
+    request, selection = read_job(**typed), Selection(exclude, include)
+    _check_columns(each, columns)
+    if each:
+        from lidc_agent.cli import batch
 
-        submit_batch(request, each, as_json)
+        command = batch.Command(request, each, columns, selection)
+        if dry_run:
+            _end_dry_run(request, *batch.try_batch(command, as_json), as_json)
+        batch.submit_batch(command, as_json)
         return
 
     async def work(session: Session) -> Status | Verdicts:
         await submitting.warn_of_slips(session, request.require, request.rank, request.attrs)
-        if each:
-            from lidc_agent.client.planning import plan
-
-            rows = (await plan(session, request, each)).requests
-            tell(f"All {len(rows):,} samples are in order. For the first:")
-            return await submitting.dry_run(session, next(iter(rows.values())))
-        return await (
-            submitting.dry_run(session, request) if dry_run else submitting.submit(session, request)
-        )
+        if dry_run:
+            return await submitting.dry_run(session, request, selection)
+        return await submitting.submit(session, request, selection)
 
     found = in_session(work)
     if isinstance(found, Verdicts):
-        if as_json:
-            show_json({"clusters": list(map(verdict_json, found.clusters))})
-        else:
-            show_verdicts(found.clusters)
-        sys.exit(all(verdict.side for verdict in found.clusters) or not _has_set(request))
+        _end_dry_run(request, found, {}, as_json)
     if as_json:
         show_job(found, as_json)
     else:
@@ -86,35 +87,47 @@ def submit(as_json: bool, dry_run: bool, each: tuple[str, ...], **typed: Any) ->
 @job_options
 @submit_options
 @out_option
-def run(as_json: bool, out: Path | None, each: tuple[str, ...], **typed: Any) -> None:
+@overwrite_option
+def run(
+    as_json: bool,
+    out: Path | None,
+    overwrite: bool,
+    each: tuple[str, ...],
+    columns: tuple[str, ...],
+    exclude: tuple[str, ...],
+    include: tuple[str, ...],
+    **typed: Any,
+) -> None:
     """Submit a job, follow it, fetch its outputs into a folder, and print their paths.
 
     Takes what `lidc submit` takes. After Ctrl-C the job goes on.
     """
-    request, job_id = read_job(**typed), ""
+    request, selection, job_id = read_job(**typed), Selection(exclude, include), ""
+    _check_columns(each, columns)
     if each:
-        from lidc_agent.cli.batch import run_batch
+        from lidc_agent.cli import batch
 
-        run_batch(request, each, out, as_json)
+        batch.run_batch(batch.Command(request, each, columns, selection), out, overwrite, as_json)
         return
 
     async def work(session: Session) -> tuple[Status, list[Path]]:
         nonlocal job_id
         await submitting.warn_of_slips(session, request.require, request.rank, request.attrs)
-        submitted = await submitting.submit(session, request)
+        submitted = await submitting.submit(session, request, selection, None if overwrite else out)
         tell(f"Submitted job {(job_id := submitted.id)}")
         _tell_advice(submitted)
         found = await follow(session, job_id)
+        # A program that succeeds may have warned of something that bears on its results.
+        for line in await following.log_tail(session, job_id, LOG_TAIL_LINES):
+            tell(f"  | {line}")
         if found.state == "Completed":
             tell(f"Completed: {found.reason}" if found.cached else f"C{found.reason[1:]}")
-            return found, await fetching.fetch(session, job_id, out or Path(job_id))
-        await _tell_log_tail(session, job_id)
-        return found, []
+        return found, await fetching.fetch_job(session, found, out or Path(job_id), overwrite)
 
     try:
         found, paths = in_session(work)
-    except (KeyboardInterrupt, LidcError):
-        if job_id:
+    except (KeyboardInterrupt, LidcError) as error:
+        if job_id and not isinstance(error, InTheWay):
             tell(
                 f"The job is kept: `lidc wait {job_id}`, then `lidc fetch {job_id}`; or `lidc cancel {job_id}`."
             )
@@ -126,6 +139,21 @@ def run(as_json: bool, out: Path | None, each: tuple[str, ...], **typed: Any) ->
     if found.state != "Completed":
         tell(f"lidc: job {job_id} {'failed' if found.state == 'Failed' else 'ended'}: {found.reason}")
         sys.exit(1)
+    if not paths:
+        tell("The job made no outputs.")
+
+
+def _check_columns(each: tuple[str, ...], columns: tuple[str, ...]) -> None:
+    if columns and not each:
+        raise UsageError("--column names a column of a sheet; give the sheet with --each")
+
+
+def _end_dry_run(request: Request, found: Verdicts, more: dict[str, object], as_json: bool) -> NoReturn:
+    if as_json:
+        show_json({"clusters": list(map(verdict_json, found.clusters))} | more)
+    else:
+        show_verdicts(found.clusters)
+    sys.exit(all(verdict.side for verdict in found.clusters) or not _has_set(request))
 
 
 def _has_set(request: Request) -> bool:
@@ -142,12 +170,3 @@ def _has_set(request: Request) -> bool:
 def _tell_advice(found: Status) -> None:
     if found.advice:
         tell(f"hint: {found.advice}")
-
-
-async def _tell_log_tail(session: Session, job_id: str) -> None:
-    pages: deque[bytes] = deque(maxlen=2)
-    with suppress(LidcError):
-        async for page in following.logs(session, job_id, follow=False):
-            pages.append(page)
-    for line in b"".join(pages).decode(errors="replace").splitlines()[-LOG_TAIL_LINES:]:
-        tell(f"  | {line[:300]}")

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -11,7 +11,8 @@ from lidc_agent.client import fetching, finding, following, submitting
 from lidc_agent.client.finding import Found
 from lidc_agent.client.job import Job, job_of
 from lidc_agent.client.session import Session
-from lidc_agent.client.typed import Attrs, Params, Sizes, as_gang, typed_query, typed_request
+from lidc_agent.client.typed import Attrs, Params, Sizes, as_gang, typed_query, typed_request, typed_selection
+from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
 from lidc_agent.protocol.jobs import Watch
 from lidc_agent.protocol.request import check_job_id
@@ -63,6 +64,8 @@ class AsyncClient:
         within: str | None = None,
         apart: str | None = None,
         start_within: str | None = None,
+        exclude: str | Iterable[str] = (),
+        include: str | Iterable[str] = (),
     ) -> Job:
         """Return once the job is written down at its home. The options are those of `lidc submit`."""
         size = {"cpu": cpu, "mem": mem, "disk": disk, "gpu": gpu, "time": time}
@@ -71,7 +74,7 @@ class AsyncClient:
             app, params, settings, require, rank, attrs, alternatives, cache, retry_failed
         )
         request = as_gang(request, count, such_that, within, apart, start_within)
-        return job_of(await submitting.submit(self._session, request))
+        return job_of(await submitting.submit(self._session, request, typed_selection(exclude, include)))
 
     async def find(
         self,
@@ -108,9 +111,17 @@ class AsyncClient:
         """Yield what the program has printed so far or, with `follow`, until the job ends."""
         return following.logs(self._session, _id_of(job), follow)
 
-    async def fetch(self, job: Job | str, out: str | os.PathLike[str]) -> list[Path]:
-        """Write a completed job's outputs into the folder `out`, and return their paths."""
-        return await fetching.fetch(self._session, _id_of(job), Path(out))
+    async def fetch(
+        self, job: Job | str, out: str | os.PathLike[str], *, overwrite: bool = False
+    ) -> list[Path]:
+        """Write a completed job's outputs into the folder `out`, and return their paths.
+
+        Without `overwrite`, it refuses to replace a file that lidc did not write, or that has changed since.
+        """
+        fetched = await fetching.fetch(self._session, _id_of(job), Path(out), overwrite)
+        for sample, error in fetched.errors.items():
+            raise LidcError(f"sample {sample}: {error}")
+        return fetched.paths
 
 
 def _id_of(job: Job | str) -> str:

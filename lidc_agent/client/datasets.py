@@ -1,28 +1,41 @@
 """Moving files between the user's disk and the lake. A transfer that breaks off goes on from where it was."""
 
 import asyncio
-import os
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from lidc_agent.client.display import Bar
-from lidc_agent.client.landing import Landing
+from lidc_agent.client.landing import Landing, Policy, Replaceable, named
 from lidc_agent.client.session import PATIENCE_S, Session
-from lidc_agent.errors import LidcError, Unreachable
+from lidc_agent.errors import InTheWay, LidcError, Unreachable
 from lidc_agent.host.clock import monotonic
+from lidc_agent.host.tasks import side_by_side
 from lidc_agent.lake import files
 from lidc_agent.lake.drafts import Pull, blaming, fill, from_any, read_from
 from lidc_agent.lake.permits import Right, right_of
 from lidc_agent.lake.steps import stepwise
 from lidc_agent.protocol import lake
 from lidc_agent.protocol.calls import Call, Ticket
-from lidc_agent.protocol.data import UPLOADS, DataName, Listing, Manifest, path_problem
+from lidc_agent.protocol.data import DataName, Entry, Listing, Manifest
 from lidc_agent.protocol.identity import Chain
 from lidc_agent.protocol.jobs import OfJob
-from lidc_agent.protocol.lake import After, Awaited, Described, Located, Named, Opened, Pin, Put, Stored
+from lidc_agent.protocol.lake import (
+    WHOLE_FOLDER,
+    After,
+    Awaited,
+    Described,
+    Located,
+    Named,
+    Opened,
+    Pin,
+    Put,
+    Selection,
+    Stored,
+)
 from lidc_agent.protocol.recovery import SALVAGE
 from lidc_agent.trust.chain import Identity
 from lidc_agent.trust.keys import Untrusted
@@ -30,11 +43,18 @@ from lidc_agent.trust.signed import verify_manifest
 
 T = TypeVar("T")
 Work = TypeVar("Work", Put, Pin)
+VERSIONS_COMPARED = 10
 
 
-async def read_listing(session: Session, path: Path) -> Listing:
+async def read_listing(session: Session, path: Path, selection: Selection = WHOLE_FOLDER) -> Listing:
     with session.display.bar(f"reading {path.name}") as bar:
-        return await stepwise(files.list_path(path, sized=bar.size), bar.add)
+        listing = await stepwise(files.list_path(path, selection, sized=bar.size), bar.add)
+    # A small file that is still being written may be hashed and sent between two of its writes.
+    age_s = session.host.now() - max((entry.modified_ns or 0 for entry in listing.entries), default=0) / 1e9
+    if abs(age_s) < session.settle_s:
+        await asyncio.sleep(session.settle_s - max(age_s, 0))
+        await asyncio.to_thread(files.check_unchanged, listing, path)
+    return listing
 
 
 async def put(
@@ -44,27 +64,43 @@ async def put(
     name.check_fit_for(session.me.principal)
     agent = await session.agent()
     listing = listing or await read_listing(session, path)
-    read = files.reader(listing, files.by_path(files.following(path)))
+    changed: asyncio.Future[files.Changed] = asyncio.get_running_loop().create_future()
+    read_files = files.reader(listing, files.unchanged(path))
+
+    async def read(offset: int, size: int) -> bytes:
+        try:
+            return await read_files(offset, size)
+        except files.Changed as error:
+            if not changed.done():
+                changed.set_result(error)
+            raise
 
     async def attempt(bar: Bar) -> Manifest:
         ticket = session.transfers.offer(agent.principal, listing.size_bytes, read)
         request = Put(session.host.secret(16), str(name), Opened(listing, ticket), require=require)
-        try:
-            return await _stored(session, lake.PUT, request, bar, ticket)
-        except Unreachable:
-            if gone := await asyncio.to_thread(
-                files.first_missing, listing, files.by_path(files.following(path))
-            ):
-                raise LidcError(f"{files.joined(path, gone.path)} changed while it was sent") from None
-            raise
+        return await _stored(session, lake.PUT, request, bar, ticket)
 
-    async with session.uploads:
-        return await _persist(session, f"sending {path.name}", attempt)
+    # The agent would learn of a changed file only when its requests time out, and not which file it is.
+    async with (
+        session.uploads,
+        side_by_side([_persist(session, f"sending {path.name}", attempt)]) as [sending],
+    ):
+        either: list[asyncio.Future[Any]] = [sending, changed]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if changed.done():
+            raise changed.result()
+        return sending.result()
 
 
-async def publish(session: Session, path: Path, name: DataName, require: str | None = None) -> Manifest:
+async def publish(
+    session: Session,
+    path: Path,
+    name: DataName,
+    require: str | None = None,
+    selection: Selection = WHOLE_FOLDER,
+) -> Manifest:
     """The agent reads the files where they are, on its own disk."""
-    request = Put(session.host.secret(16), str(name), None, os.path.abspath(path), require)
+    request = Put(session.host.secret(16), str(name), None, str(path.absolute()), require, selection)
     return await _persist(session, f"reading {path.name}", partial(_stored, session, lake.PUT, request))
 
 
@@ -75,19 +111,6 @@ async def pin(session: Session, name: DataName, pinned: bool = True) -> Manifest
     return await _persist(session, f"copying {name.base}", attempt)
 
 
-def upload_name(session: Session, path: Path, listing: Listing) -> DataName:
-    """It follows from the content, so that a job's input is sent only once."""
-    base, user = Path(os.path.abspath(path)).name, session.me.principal
-    if problem := path_problem(base):
-        raise LidcError(f"cannot send {str(path)!r} under its name: {problem}")
-    return DataName(user.org.name, f"{UPLOADS}/{user.name}/{listing.digest.hex()[:16]}/{base}")
-
-
-async def upload(session: Session, path: Path) -> Manifest:
-    listing = await read_listing(session, path)
-    return await put(session, path, upload_name(session, path, listing), listing)
-
-
 async def locate(session: Session, name: DataName, agent: Identity | None = None) -> tuple[Right, Located]:
     located = await session.call_at(agent or await session.agent(), lake.OPEN, Named(str(name)))
     right = right_of(located.read.permit)
@@ -96,8 +119,47 @@ async def locate(session: Session, name: DataName, agent: Identity | None = None
     return right, located
 
 
-async def get(session: Session, name: DataName, target: Path, agent: Identity | None = None) -> list[Path]:
+class OtherVersions:
+    """The landing policy of `data get`: a file may be replaced if another version of the dataset has its content."""
+
+    def __init__(self, session: Session, name: DataName, overwrite: bool = False) -> None:
+        self.overwrite = overwrite
+        self._session = session
+        self._name = name
+
+    async def replaceable(self, paths: Sequence[str]) -> Replaceable:
+        known: dict[str, set[str]] = {path: set() for path in paths}
+        newest, _ = await locate(self._session, replace(self._name, version=None))
+        for version in range(newest.manifest.version, 0, -1)[:VERSIONS_COMPARED]:
+            with suppress(LidcError):  # It may have been removed, or lack this part.
+                right, located = await locate(self._session, replace(self._name, version=version))
+                listing, _ = await from_any(located.holders, partial(_open, self._session, right, located))
+                for entry in listing.entries:
+                    known.get(entry.path, set()).add(entry.checksum)
+        return known
+
+    def refusal(self, target: Path, paths: Sequence[str]) -> InTheWay:
+        return InTheWay(
+            f"{self._name.short} would replace {named(target, paths)}, which is in none of its recent versions, "
+            "so nothing was written. Give another path, or --overwrite to replace what is there"
+        )
+
+    def before_landing(self, entries: Sequence[Entry], written: Collection[str]) -> Collection[str]:
+        return {entry.path for entry in entries if entry.path not in written}
+
+    def after_landing(self) -> None:
+        pass
+
+
+async def get(
+    session: Session,
+    name: DataName,
+    target: Path,
+    agent: Identity | None = None,
+    policy: Policy | None = None,
+) -> list[Path]:
     """Write a file to `target`, or a folder's files into it. Nothing appears there until all is verified."""
+    policy = policy or OtherVersions(session, name)
 
     async def attempt(bar: Bar) -> list[Path]:
         nonlocal name
@@ -108,19 +170,17 @@ async def get(session: Session, name: DataName, target: Path, agent: Identity | 
         path = target / name.base if not manifest.folder and target.is_dir() else target
 
         async def fetch(certs: Chain) -> list[Path]:
-            holder = session.agent_with(certs)
-            ask = partial(session.call_holder, holder, lake.USER_READ, located.read)
-            listing, pull = await read_from(manifest, holder.principal, ask, session.transfers.fetch)
-            with blaming(manifest, holder.principal):
+            listing, pull = await _open(session, right, located, certs)
+            with blaming(manifest, session.agent_with(certs).principal):
                 return await _land(landing, listing, pull, bar)
 
-        with _landing(path, manifest) as landing:
+        with _landing(path, manifest, policy) as landing:
             return await from_any(located.holders, fetch)
 
     return await _persist(session, f"fetching {target.name or name.base}", attempt)
 
 
-async def salvage(session: Session, job_id: str, target: Path) -> list[Path]:
+async def salvage(session: Session, job_id: str, target: Path, policy: Policy) -> list[Path]:
     """A job's outputs straight from its runner, while its home is out of touch."""
 
     async def attempt(bar: Bar) -> list[Path]:
@@ -128,27 +188,33 @@ async def salvage(session: Session, job_id: str, target: Path) -> list[Path]:
         if not opened.listing.folder:
             raise Untrusted(f"{runner.principal} listed the outputs wrongly")
         bar.total = opened.listing.size_bytes
-        with _landing(target, opened.listing) as landing:
+        with _landing(target, opened.listing, policy) as landing:
             pull = partial(session.transfers.fetch, runner.principal, opened.ticket)
             return await _land(landing, opened.listing, pull, bar)
 
     return await _persist(session, f"fetching {target.name}", attempt)
 
 
+async def _open(session: Session, right: Right, located: Located, certs: Chain) -> tuple[Listing, Pull]:
+    holder = session.agent_with(certs)
+    ask = partial(session.call_holder, holder, lake.USER_READ, located.read)
+    return await read_from(right.manifest, holder.principal, ask, session.transfers.fetch)
+
+
 @contextmanager
-def _landing(path: Path, content: Manifest | Listing) -> Iterator[Landing]:
+def _landing(path: Path, content: Manifest | Listing, policy: Policy) -> Iterator[Landing]:
     try:
-        with Landing(path, content) as landing:
+        with Landing(path, content, policy) as landing:
             yield landing
     except OSError as error:
         raise LidcError(f"cannot write to {path}: {error.strerror}") from None
 
 
 async def _land(landing: Landing, listing: Listing, pull: Pull, bar: Bar) -> list[Path]:
-    draft = await stepwise(landing.survey(listing))
+    draft = await landing.survey(listing)
     bar.done = bar.total - draft.missing_bytes
     await fill(draft, pull, bar.add)
-    return await asyncio.to_thread(landing.finish, listing, draft)
+    return await landing.finish(listing, draft)
 
 
 async def listed(session: Session) -> list[Described]:

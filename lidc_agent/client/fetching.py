@@ -1,41 +1,108 @@
-"""Fetching the results of a job or a batch."""
+"""Fetches the results of a job or a batch, and moves aside earlier results that would pass for them."""
 
+import asyncio
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from lidc_agent.client import datasets
 from lidc_agent.client.following import batch, status
+from lidc_agent.client.result_folder import Record, ResultFolder, read_records, set_aside
 from lidc_agent.client.session import Session
-from lidc_agent.errors import LidcError
+from lidc_agent.errors import LidcError, Unreachable
+from lidc_agent.host.tasks import for_each
 from lidc_agent.protocol.batches import Member
 from lidc_agent.protocol.data import DataName, path_problem
+from lidc_agent.protocol.jobs import FINAL, PROVENANCE, OfJob, Status
 from lidc_agent.trust.keys import Untrusted
 
+AT_ONCE = 4
 
-async def fetch(session: Session, job_id: str, out: Path) -> list[Path]:
+
+@dataclass
+class Fetched:
+    # The job or batch, as it was when its results were fetched.
+    job: Status
+    paths: list[Path] = field(default_factory=list)
+    # By sample: why its results could not be fetched.
+    errors: dict[str, LidcError] = field(default_factory=dict)
+
+
+async def fetch(session: Session, job_id: str, out: Path, overwrite: bool = False) -> Fetched:
     """Of a batch: the results of the samples that have completed, each in its folder."""
     found = await status(session, job_id)
     if found.samples:
-        done = [m for m in (await batch(session, job_id))[1] if m.job and m.job.state == "Completed"]
-        if not done:
-            raise LidcError(f"batch {job_id} has no results: {found.reason}")
-        if len(done) < found.samples:
-            session.display.note(f"Not all have results; {found.reason}")
-        return [path for member in done for path in await fetch_sample(session, member, out)]
+        return await _fetch_batch(session, job_id, out, overwrite)
+    paths = await fetch_job(session, found, out, overwrite)
     if found.state != "Completed":
         raise LidcError(f"job {job_id} has no results: it is {found.state} ({found.reason})")
-    if found.provisional:
-        session.display.note("The job's home is out of touch, so these are its runner's outputs.")
-        return await datasets.salvage(session, job_id, out)
-    if found.result is None:
-        return []
-    return await datasets.get(session, DataName.parse(found.result), out, await session.holder(job_id))
+    return Fetched(found, paths)
 
 
-async def fetch_sample(session: Session, member: Member, out: Path) -> list[Path]:
+async def fetch_sample(session: Session, member: Member, out: Path, overwrite: bool) -> list[Path]:
     if "/" in member.sample or path_problem(member.sample):
         raise Untrusted(f"the sample {member.sample!r} cannot have a folder")
-    if not (member.job and member.job.result):
+    return await fetch_job(session, member.job, out / member.sample, overwrite) if member.job else []
+
+
+async def fetch_job(session: Session, job: Status, folder: Path, overwrite: bool) -> list[Path]:
+    """Make the folder show how the job ended. Only a completed job has outputs."""
+    if job.provisional and job.state == "Completed":
+        session.display.note("The job's home is out of touch, so these are its runner's outputs.")
+        return await datasets.salvage(
+            session, job.id, folder, ResultFolder(folder, Record.of(job, None), overwrite)
+        )
+    if job.provisional or job.state not in FINAL:
         return []
-    return await datasets.get(
-        session, DataName.parse(member.job.result), out / member.sample, await session.holder(member.job.id)
-    )
+    has_earlier = any(record.job != job.id for record in await asyncio.to_thread(read_records, folder))
+    if not (job.result or has_earlier):
+        return []
+    record, paths = Record.of(job, await session.call_home(job.id, PROVENANCE, OfJob(job.id))), []
+    if job.result:
+        policy, holder = ResultFolder(folder, record, overwrite), await session.holder(job.id)
+        paths = await datasets.get(session, DataName.parse(job.result), folder, holder, policy)
+    if has_earlier:
+        completed = job.state == "Completed"
+        for note in await set_aside(folder, lambda old, path: _is_stale(old, path, record, completed)):
+            session.display.note(note)
+    return paths
+
+
+async def _fetch_batch(session: Session, batch_id: str, out: Path, overwrite: bool) -> Fetched:
+    found, members = await batch(session, batch_id)
+    fetched, paths = Fetched(found), dict[str, list[Path]]()
+
+    async def fetch_one(member: Member) -> None:
+        try:
+            paths[member.sample] = await fetch_sample(session, member, out, overwrite)
+        except Unreachable:
+            raise
+        except LidcError as error:
+            fetched.errors[member.sample] = error
+
+    await for_each(members, fetch_one, AT_ONCE)
+    if not any(member.job and member.job.state == "Completed" for member in members):
+        raise LidcError(f"batch {batch_id} has no results: {found.reason}")
+    fetched.paths = [path for member in members for path in paths.get(member.sample, ())]
+    return fetched
+
+
+def _is_stale(old: Record, path: str, new: Record, completed: bool) -> bool:
+    """Whether an earlier job's output, which the new job has not replaced, would be taken for the new job's."""
+    if old.job == new.job or old.submitted_at > new.submitted_at:
+        return False
+    if (old.app.lower(), old.sample) != (new.app.lower(), new.sample):
+        return False
+    # One folder may hold two steps of a pipeline, and both may be the same app, such as `script`.
+    if any(old.outputs[path].checksum == read.checksum for each in new.inputs.values() for read in each):
+        return False
+    if new.sample is None:
+        return not completed and _input_names(old) == _input_names(new)
+    return not completed or old.series == new.series
+
+
+def _input_names(record: Record) -> dict[str, list[str]]:
+    """Jobs that are no samples are taken to be about the same thing if their files have the same names."""
+    return {
+        param.lower(): [DataName.parse(read.name).base for read in each]
+        for param, each in record.inputs.items()
+    }

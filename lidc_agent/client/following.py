@@ -7,6 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from lidc_agent.client.session import Session
+from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import monotonic
 from lidc_agent.net.name import generic
 from lidc_agent.protocol import jobs
@@ -15,6 +16,7 @@ from lidc_agent.protocol.jobs import FINAL, LogPosition, Status, Watch
 from lidc_agent.protocol.request import STATUS
 
 LOG_EVERY_S = 0.2
+TAIL_BYTES = 16 * 2**10
 # After a minute with no news, a follower asks less often.
 QUIET_AFTER_S, QUIET_PAUSE_S = 60.0, 2.0
 
@@ -65,6 +67,17 @@ async def logs(
             return
         if caught_up:
             await asyncio.sleep(LOG_EVERY_S)
+
+
+async def log_tail(session: Session, job_id: str, count: int) -> list[str]:
+    """The last lines of an ended job's log, each cut to fit a terminal. None if the log cannot be had."""
+    try:
+        page = await session.call_home(job_id, jobs.LOGS, LogPosition(job_id, last_bytes=TAIL_BYTES))
+    except LidcError:
+        return []
+    return [line[:300] for line in page.content.decode(errors="replace").splitlines() if line.strip()][
+        -count:
+    ]
 
 
 async def all_jobs(session: Session) -> list[Status]:

@@ -42,6 +42,8 @@ class Session:
         self.me = me
         self.host = host
         self.display = Display()
+        # How long a file must have been left alone before it is sent. A program knows when it has finished writing.
+        self.settle_s = 0.0
         self._dial = dial
         self._endpoint = Endpoint(host)
         self.transfers = Transfers(self._endpoint, me.principal, host)

@@ -11,9 +11,12 @@ from lidc_agent.apps.params import check_file, check_request
 from lidc_agent.apps.references import base_name, expand, is_accession, output_of
 from lidc_agent.client import datasets
 from lidc_agent.client.following import status
+from lidc_agent.client.result_folder import check_room
 from lidc_agent.client.session import Session
+from lidc_agent.client.uploads import Uploads, sent_name
 from lidc_agent.errors import LidcError, Unreachable, UsageError
-from lidc_agent.lake.permits import checked_rules
+from lidc_agent.lake.permits import as_inherited, checked_rules
+from lidc_agent.lake.selection import select
 from lidc_agent.matching.offers import offers_for
 from lidc_agent.matching.rules import expression
 from lidc_agent.matching.vocabulary import slips, vocabulary
@@ -22,8 +25,11 @@ from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.codec import Malformed, decode, encode
 from lidc_agent.protocol.data import DataName
 from lidc_agent.protocol.jobs import Status, Trial, Verdicts
+from lidc_agent.protocol.lake import WHOLE_FOLDER, Selection
 from lidc_agent.protocol.offer import FILE_TYPES, Offer, Param
 from lidc_agent.protocol.request import (
+    MAX_INPUT_FILES,
+    MAX_REQUEST_BYTES,
     Request,
     Sample,
     Submission,
@@ -33,18 +39,30 @@ from lidc_agent.protocol.request import (
 )
 from lidc_agent.protocol.sets import MAX_PARTS
 from lidc_agent.trust.replay import WINDOW_S
+from lidc_agent.units import format_size
 
 TRIES = 4
+# What a submission has besides its request.
+_SUBMISSION_BYTES = 2048
 
 
-async def submit(session: Session, request: Request) -> Status:
+async def submit(
+    session: Session, request: Request, selection: Selection = WHOLE_FOLDER, out: Path | None = None
+) -> Status:
+    """With `out`, refuse now if the job's outputs would replace files of the user's there."""
     check_limits(request)
-    if request.params:
-        params: dict[str, tuple[str, ...]] = {}
-        for param, declared, value in file_values(await _checked_offer(session, request), request):
-            if param in request.params:
-                params[param] = (*params.get(param, ()), await reference(session, declared, value))
-        request = replace(request, params=request.params | params)
+    if not (request.params or (out and out.exists())):
+        return await send(session, request)
+    offer, uploads = await _checked_offer(session, request, selection), Uploads(session, selection)
+    if out:
+        await check_room(out, known_outputs(offer, request))
+    paths = local_paths(offer, request)
+    await uploads.read(paths)
+    request = await with_lake_names(session, offer, request, uploads)
+    try:
+        await uploads.send(paths)
+    finally:
+        await uploads.close()
     return await send(session, request)
 
 
@@ -89,16 +107,25 @@ async def send(
             await asyncio.sleep(0.25 * tries)
 
 
-async def dry_run(session: Session, request: Request) -> Verdicts:
+async def dry_run(session: Session, request: Request, selection: Selection = WHOLE_FOLDER) -> Verdicts:
     """Uploads nothing."""
     check_limits(request)
-    offer, rights = await _checked_offer(session, request), []
+    offer, rights, makers = await _checked_offer(session, request, selection), [], dict[str, None]()
     for _, declared, value in file_values(offer, request):
-        for named in [] if is_local(declared, value) or output_of(value) else expand(declared, value):
-            rights.append((await datasets.locate(session, DataName.parse(named.name)))[0])
-    trial = Trial(
-        replace(request, params=request.params | _base_names(offer, request)), checked_rules(rights)
-    )
+        if output := output_of(value):
+            makers[output[0]] = None
+        elif not is_local(declared, value):
+            rights += [
+                (await datasets.locate(session, DataName.parse(r.name)))[0] for r in expand(declared, value)
+            ]
+    rules = checked_rules(rights)
+    if not request.require:
+        passed = [
+            (await session.call_home(maker, jobs.PASSES_ON, jobs.OfJob(maker))).rule for maker in makers
+        ]
+        if inherited := as_inherited([*(right.permit.makers_require for right in rights), *passed]):
+            rules += (inherited,)
+    trial = Trial(replace(request, params=request.params | _base_names(offer, request)), rules)
     return await session.call(jobs.DRY_RUN, trial)
 
 
@@ -124,6 +151,11 @@ def check_limits(request: Request) -> None:
     for what, text in (("--require", request.require), ("--rank", request.rank)):
         if len(text) > 4096:
             raise UsageError(f"{what} is longer than 4,096 characters")
+    for param, values in request.params.items():
+        if len(values) > MAX_INPUT_FILES:
+            raise UsageError(
+                f"a job may name {MAX_INPUT_FILES:,} files, and {param!r} has {len(values):,}; pass a folder instead"
+            )
     try:
         decode(encode(request), Request)
     except (UnicodeEncodeError, OverflowError, TypeError):
@@ -132,8 +164,8 @@ def check_limits(request: Request) -> None:
         ) from None
     except Malformed as error:
         raise UsageError(
-            "a request may have 64 parameters of up to 1,000 values, and 64 attributes named by letters, digits "
-            f"and '_'; a value may have 4,096 characters ({str(error).rpartition(' - ')[2]})"
+            f"a request may have 64 parameters of up to {MAX_INPUT_FILES:,} values, and 64 attributes named by "
+            f"letters, digits and '_'; a value may have 4,096 characters ({str(error).rpartition(' - ')[2]})"
         ) from None
 
 
@@ -156,28 +188,69 @@ def is_local(declared: Param, value: str) -> bool:
     return not expand(declared, value) or (is_accession(declared, value) and os.path.lexists(value))
 
 
-def check_locally(offer: Offer, request: Request, checked: set[tuple[str, str]]) -> None:
+def local_paths(offer: Offer, request: Request) -> list[Path]:
+    values = file_values(offer, request)
+    return [Path(value).expanduser() for _, declared, value in values if is_local(declared, value)]
+
+
+def known_outputs(offer: Offer, request: Request) -> tuple[str, ...]:
+    """The paths that the job will write if it completes. A gang's are in a folder for each part."""
+    return () if request.gang else getattr(offer, "outputs", ())
+
+
+def check_locally(
+    offer: Offer, request: Request, selection: Selection, checked: set[tuple[str, str]]
+) -> None:
     """Refuse what the home would, before any upload. `checked` has the files that have passed. Blocks."""
+    count = sum(len(expand(declared, value)) or 1 for _, declared, value in file_values(offer, request))
+    if count > MAX_INPUT_FILES:
+        raise UsageError(
+            f"a job may name {MAX_INPUT_FILES:,} files, and this names {count:,}; pass a folder instead"
+        )
     check_request(offer, request.params | _base_names(offer, request))
+    check_files(offer, request, selection, checked)
+
+
+def check_files(offer: Offer, request: Request, selection: Selection, checked: set[tuple[str, str]]) -> None:
     for param, declared, value in file_values(offer, request):
         if is_local(declared, value) and (param, value) not in checked:
             path, wants_folder = Path(value).expanduser(), declared.type == "dir"
             if not path.exists():
-                hint = ", and that is not an accession" * bool(declared.accession)
+                hint = ", and that is not an accession" if declared.accession else ""
                 raise LidcError(
                     f"parameter {param!r}: there is no {'folder' if wants_folder else 'file'} {value!r}{hint}"
                 )
             if path.is_dir() != wants_folder:
                 kinds = "a folder, and {} is a file" if wants_folder else "a file, and {} is a folder"
                 raise UsageError(f"parameter {param!r} of {offer} takes {kinds.format(repr(value))}")
+            if wants_folder:
+                select(path, selection)
             check_file(offer, param, value, path)
             checked.add((param, value))
 
 
-async def reference(session: Session, declared: Param, value: str) -> str:
-    """What stands for a file in the request. Only a job's own home can wait for its outputs."""
-    if is_local(declared, value):
-        return str((await datasets.upload(session, Path(value).expanduser())).name)
+async def with_lake_names(session: Session, offer: Offer, request: Request, uploads: Uploads) -> Request:
+    """The request as it is sent. Its local files must have been read."""
+    params: dict[str, list[str]] = {}
+    for param, declared, value in file_values(offer, request):
+        if param in request.params:
+            local = is_local(declared, value)
+            name = (
+                str(uploads.name_of(Path(value).expanduser())) if local else await _reference(session, value)
+            )
+            params.setdefault(param, []).append(name)
+    request = replace(
+        request, params=request.params | {param: tuple(names) for param, names in params.items()}
+    )
+    if len(encode(request)) > MAX_REQUEST_BYTES - _SUBMISSION_BYTES:
+        raise UsageError(
+            f"the request's values and file names have over {format_size(MAX_REQUEST_BYTES)}; pass a folder instead"
+        )
+    return request
+
+
+async def _reference(session: Session, value: str) -> str:
+    """Only a job's own home can wait for its outputs."""
     if not (output := output_of(value)) or output[0].startswith(home_tag((await session.agent()).principal)):
         return value
     found = await status(session, output[0])
@@ -189,13 +262,13 @@ async def reference(session: Session, declared: Param, value: str) -> str:
     return str(DataName(result.org, f"{result.path}/{output[1]}".rstrip("/")))
 
 
-async def _checked_offer(session: Session, request: Request) -> Offer:
+async def _checked_offer(session: Session, request: Request, selection: Selection) -> Offer:
     errors = []
     for offer in offers_for(
         (await session.call(jobs.OFFERS, jobs.AppQuery(request.app, request.version))).offers, request
     ):
         try:
-            await asyncio.to_thread(check_locally, offer, request, set())
+            await asyncio.to_thread(check_locally, offer, request, selection, set())
             return offer
         except LidcError as error:
             errors.append(error)
@@ -208,8 +281,6 @@ def _base_names(offer: Offer, request: Request) -> dict[str, tuple[str, ...]]:
         if not value:
             raise UsageError(f"parameter {param!r} is empty; it needs a file's name")
         if param in request.params:
-            local = (
-                [Path(os.path.abspath(Path(value).expanduser())).name] if is_local(declared, value) else []
-            )
+            local = [sent_name(Path(value).expanduser())] if is_local(declared, value) else []
             names[param] = (*names.get(param, ()), *(local or map(base_name, expand(declared, value))))
     return names

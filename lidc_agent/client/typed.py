@@ -3,10 +3,12 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from lidc_agent.errors import UsageError
+from lidc_agent.protocol.lake import Selection
 from lidc_agent.protocol.request import (
     COMPUTE_URI,
     MAX_ALTERNATIVES,
@@ -75,8 +77,12 @@ def _alternative(settings: Mapping[str, str | int]) -> Alternative:
 
 def _text(value: Value) -> str:
     if isinstance(value, os.PathLike):
-        return os.path.abspath(os.path.expanduser(value))  # So that it is never taken for a lake name.
+        return str(Path(value).expanduser().absolute())  # So that it is never taken for a lake name.
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def typed_selection(exclude: str | Iterable[str], include: str | Iterable[str]) -> Selection:
+    return Selection(*((globs,) if isinstance(globs, str) else tuple(globs) for globs in (exclude, include)))
 
 
 def typed_query(

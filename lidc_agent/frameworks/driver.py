@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from lidc_agent.client import datasets, following, submitting
+from lidc_agent.client import following, submitting, uploads
 from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError
 from lidc_agent.frameworks.bundle import write_bundle
@@ -105,8 +105,8 @@ class Driver:
         session, began = self._session, monotonic()
         if not self._request.params:
             with tempfile.TemporaryDirectory() as folder:
-                program = await datasets.upload(session, await asyncio.to_thread(write_bundle, Path(folder)))
-            self._request = replace(self._request, params={"program": (str(program.name),)})
+                program = await uploads.upload(session, await asyncio.to_thread(write_bundle, Path(folder)))
+            self._request = replace(self._request, params={"program": (str(program),)})
         while refusal := await self._refusal():
             if not self._has_worked or monotonic() - began > PATIENCE_S:
                 self._unfit.clear()

@@ -1,11 +1,10 @@
 """Batches: which job each sample has now, and what they come to together."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
 from lidc_agent.home.combining import combine_results
 from lidc_agent.home.events import Cancelled
@@ -14,13 +13,12 @@ from lidc_agent.home.records import Records
 from lidc_agent.host.storage import Database
 from lidc_agent.lake.service import Lake
 from lidc_agent.overlay.node import Node
-from lidc_agent.protocol import batches
-from lidc_agent.protocol.batches import Plan, Planned, tally
+from lidc_agent.protocol.batches import LEFT, Row, tally
 from lidc_agent.protocol.codec import Model, decode, encode
-from lidc_agent.protocol.data import JOBS, RESULTS, path_problem
+from lidc_agent.protocol.data import JOBS, RESULTS
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.jobs import State, Status
-from lidc_agent.protocol.request import Request, Sample, job_id
+from lidc_agent.protocol.jobs import FINAL, State, Status
+from lidc_agent.protocol.request import Request, Sample
 
 CANCELLED_AT_ONCE = 500
 
@@ -30,19 +28,26 @@ class Batch(Model, frozen=True):
     edition: str
     begun_at: float
     cancelled: bool = False
+    # The key of the command that made it, and the digest of what decides its results. See `reruns`.
+    series: bytes = b""
+    rows_digest: bytes = b""
+    # It reuses no job of another batch.
+    afresh: bool = False
+    # Within its series, the batch whose command was run last has the highest.
+    run_number: int = 0
 
 
 class Batches:
     def __init__(self, node: Node, database: Database, records: Records, lake: Lake) -> None:
-        # A batch can end with no job ending, when it loses the samples that it had yet to get.
-        self.on_plan: Callable[[str], None] = lambda batch: None
-        self._node = node
         self._database = database
         self._records = records
         self._lake = lake
         records.on_write = self._written
-        lake.store.batch_of = lambda job_id: job.batch if (job := records.get(job_id)) else None
-        node.callee.serve(batches.PLAN, self._plan)
+        lake.store.batches_of = lambda job_id: job.batches if (job := records.get(job_id)) else ()
+
+    def owned_by(self, owner: Principal) -> list[tuple[str, Batch]]:
+        rows = self._database.execute("SELECT id, body FROM batches WHERE owner = ?", owner.uid)
+        return [(batch_id, decode(body, Batch)) for batch_id, body in rows]
 
     def get(self, batch: str, owner: Principal) -> Batch | None:
         body = self._database.value("SELECT body FROM batches WHERE id = ? AND owner = ?", batch, owner.uid)
@@ -61,64 +66,115 @@ class Batches:
             reason += "; if the command that submits them has ended, run it again"
         return Status(batch_id, batch.app, state, reason, submitted_at=batch.begun_at, samples=total)
 
-    def since(
-        self, batch: str, turn: int, limit: int
-    ) -> list[tuple[int, str, int, str | None, bytes | None]]:
-        """The turn, name, place, job and mark of the samples that have changed."""
-        query = "SELECT turn, name, place, job, mark FROM samples WHERE batch = ? AND turn > ? ORDER BY turn LIMIT ?"
+    def since(self, batch: str, turn: int, limit: int) -> list[tuple[int, str, int, str | None]]:
+        """The turn, name, place and job of the samples that have changed."""
+        query = (
+            "SELECT turn, name, place, job FROM samples WHERE batch = ? AND turn > ? ORDER BY turn LIMIT ?"
+        )
         return self._database.execute(query, batch, turn, limit).fetchall()
 
     def jobs(self, batch: str, *states: State) -> list[str]:
         rows = self._database.execute("SELECT job, state FROM samples WHERE batch = ? ORDER BY place", batch)
         return [job for job, state in rows if state in states]
 
-    def admit(self, sample: Sample, request: Request, user: Principal) -> str | None:
-        """Returns the job that the sample has had until now."""
-        batch, query = self.get(sample.batch, user), "SELECT job FROM samples WHERE batch = ? AND name = ?"
-        if not (batch and (row := self._database.execute(query, sample.batch, sample.name).fetchone())):
+    def rows(self, batch: str, start: int, limit: int) -> list[Row]:
+        query = "SELECT name, mark FROM samples WHERE batch = ? AND place >= ? ORDER BY place LIMIT ?"
+        return [Row(*row) for row in self._database.execute(query, batch, start, limit)]
+
+    def marks(self, batch: str, state: State) -> dict[str, bytes]:
+        query = "SELECT name, mark FROM samples WHERE batch = ? AND state = ?"
+        return dict(self._database.execute(query, batch, state))
+
+    def unfinished_outside(self, batch: str, other: str) -> int:
+        """How many of its jobs wait or run, and are not also the other batch's."""
+        query = (
+            "SELECT count(*) FROM samples AS own WHERE batch = ? AND state IN ('Pending', 'Running') "
+            "AND NOT EXISTS (SELECT 1 FROM samples WHERE batch = ? AND name = own.name AND job = own.job)"
+        )
+        return int(self._database.value(query, batch, other))
+
+    def standing_job(self, batch: str, row: Row) -> Job | None:
+        """The batch's job for that sample, if it has given or will give the row's results."""
+        job = self._records.get(self._job_of(batch, row.sample) or "")
+        if not (job and job.sample and job.sample.mark[:16] == row.result_mark):
+            return None
+        if job.state == "Pending":  # Its size may be why it waits, so that must be the same too.
+            return job if job.sample.mark == row.mark else None
+        return job if job.state in ("Running", "Completed") and not self.has_lost_results(job) else None
+
+    def has_lost_results(self, job: Job) -> bool:
+        return bool(job.result and not self._lake.store.version(job.result))
+
+    def open(self, batch_id: str, owner: Principal, batch: Batch, rows: Sequence[Row]) -> None:
+        """Make a batch, or take one up again with the same samples. Their order and sizes may have changed."""
+        execute = self._database.execute
+        with self._database.transaction():
+            self._save(batch_id, owner, batch)
+            execute("UPDATE samples SET state = NULL WHERE batch = ? AND state = ?", batch_id, LEFT)
+            for place, row in enumerate(rows):
+                execute(
+                    "INSERT INTO samples VALUES (?1, ?2, ?3, NULL, ?4, NULL, ?3 + 1) "
+                    "ON CONFLICT DO UPDATE SET place = ?3, mark = ?4",
+                    *(batch_id, row.sample, place, row.mark),
+                )
+
+    def admit(self, sample: Sample, request: Request, user: Principal) -> Job | None:
+        """Raise unless the batch has this row. Returns its job if it has one, as when a command runs twice at once."""
+        batch, query = self.get(sample.batch, user), "SELECT mark FROM samples WHERE batch = ? AND name = ?"
+        if not (batch and (mark := self._database.value(query, sample.batch, sample.name))):
             raise LidcError(f"{user} has no batch {sample.batch} with the sample {sample.name!r}")
         if batch.cancelled:
             raise LidcError(f"batch {sample.batch} has been cancelled")
-        if request.edition != batch.edition:
+        if (request.edition, sample.mark[:16]) != (batch.edition, mark[:16]):
             raise LidcError(
-                f"batch {sample.batch} has been begun again, with another version of {request.app}"
+                f"batch {sample.batch} has other values for {sample.name!r}, or another version of the app"
             )
-        earlier: str | None = row[0]
-        return earlier
+        return self.standing_job(sample.batch, Row(sample.name, sample.mark))
+
+    def assign(self, batch: str, job: Job) -> None:
+        assert job.sample
+        self._set(batch, job.sample.name, job.id, job.state)
 
     def adopt(self, job: Job) -> None:
-        """A job that comes from a lost home brings its batch, as far as that had been submitted."""
-        if sample := job.sample:
+        """A job that comes from a lost home brings its batches, as far as those had been submitted."""
+        for batch_id in job.batches:
+            assert job.sample
             batch = Batch(job.request.app_label, job.request.edition, job.submitted_at)
             self._database.execute(
-                "INSERT OR IGNORE INTO batches VALUES (?, ?, ?)", sample.batch, job.owner.uid, encode(batch)
+                "INSERT OR IGNORE INTO batches VALUES (?, ?, ?)", batch_id, job.owner.uid, encode(batch)
             )
             self._database.execute(
-                "INSERT OR IGNORE INTO samples SELECT ?1, ?2, coalesce(max(turn), 0), NULL, NULL, NULL, 0 "
+                "INSERT OR IGNORE INTO samples SELECT ?1, ?2, coalesce(max(turn), 0), NULL, ?3, NULL, 0 "
                 "FROM samples WHERE batch = ?1",
-                sample.batch,
-                sample.name,
+                *(batch_id, job.sample.name, job.sample.mark),
             )
 
     async def cancel(self, batch_id: str, owner: Principal) -> None:
         """Of a large batch only a part, so that the call is answered in time. The caller asks again."""
         batch = self.get(batch_id, owner)
-        if batch and self.status(batch_id).state in ("Pending", "Running"):
-            self._save(batch_id, owner, replace(batch, cancelled=True))
-            # Those that wait first, or they would take the room of the others.
-            jobs = [*reversed(self.jobs(batch_id, "Pending")), *self.jobs(batch_id, "Running")]
-            await self._cancel_jobs(jobs[:CANCELLED_AT_ONCE], "cancelled with its batch")
-            self._records.changes.notify(batch_id)
-
-    async def _cancel_jobs(self, jobs: list[str], reason: str) -> None:
-        for number, job in enumerate(jobs, 1):
-            self._records.apply(job, Cancelled(reason))
+        if not batch or self.status(batch_id).state in FINAL:
+            return
+        self._save(batch_id, owner, replace(batch, cancelled=True))
+        # Those that wait first, or they would take the room of the others.
+        jobs = [*reversed(self.jobs(batch_id, "Pending")), *self.jobs(batch_id, "Running")]
+        for number, job in enumerate(map(self._records.get, jobs[:CANCELLED_AT_ONCE]), 1):
+            assert job and job.sample
+            if not job.final and self._is_wanted_later(job, batch):
+                self._set(batch_id, job.sample.name, None, LEFT)
+            else:
+                self._records.apply(job.id, Cancelled("cancelled with its batch"))
             if not number % 50:
                 await asyncio.sleep(0)
+        self._records.changes.notify(batch_id)
+
+    def _is_wanted_later(self, job: Job, batch: Batch) -> bool:
+        """A user who has corrected her sheet cancels the first batch, and means the corrected one to go on."""
+        others = (self.get(other, job.owner) for other in job.batches)
+        return any(other and not other.cancelled and other.run_number > batch.run_number for other in others)
 
     async def gathered(self, batch: str, owner: Principal, sample: str) -> str:
         """The path of one dataset with a folder for that sample's results, or with "" for each sample's."""
-        own = self._database.value("SELECT job FROM samples WHERE batch = ? AND name = ?", batch, sample)
+        own = self._job_of(batch, sample)
         ids = [own] if own else [] if sample else self.jobs(batch, "Completed")
         results = (
             (job.sample.name, job.result)
@@ -130,56 +186,34 @@ class Batches:
             await combine_results(self._lake, owner, results, path)
         return path
 
+    def _job_of(self, batch: str, sample: str) -> str | None:
+        job: str | None = self._database.value(
+            "SELECT job FROM samples WHERE batch = ? AND name = ?", batch, sample
+        )
+        return job
+
     def _written(self, job: Job, is_new: bool) -> None:
         """Within the transaction that writes the job."""
-        if sample := job.sample:
-            self._database.execute(
-                "UPDATE samples SET job = ?1, mark = ?2, state = ?3, "
-                "turn = 1 + (SELECT max(turn) FROM samples WHERE batch = ?4) "
-                "WHERE batch = ?4 AND name = ?5 AND (?6 OR job = ?1)",
-                job.id,
-                sample.mark,
-                job.state,
-                sample.batch,
-                sample.name,
-                is_new,
-            )
-            self._records.changes.notify(sample.batch)
+        for batch in job.batches:
+            assert job.sample
+            query = "SELECT state FROM samples WHERE batch = ? AND name = ? AND job = ?"
+            state = self._database.value(query, batch, job.sample.name, job.id)
+            if is_new or (state and state not in FINAL):
+                self.assign(batch, job)
+
+    def _set(self, batch: str, sample: str, job: str | None, state: str) -> None:
+        self._database.execute(
+            "UPDATE samples SET job = ?1, state = ?2, turn = 1 + (SELECT max(turn) FROM samples WHERE batch = ?3) "
+            "WHERE batch = ?3 AND name = ?4",
+            *(job, state, batch, sample),
+        )
+        self._records.changes.notify(batch)
 
     def _save(self, batch_id: str, owner: Principal, batch: Batch) -> None:
         self._database.execute("REPLACE INTO batches VALUES (?, ?, ?)", batch_id, owner.uid, encode(batch))
 
-    async def _plan(self, asked: Asked[Plan]) -> Planned:
-        plan, execute = asked.body, self._database.execute
-        batch_id = job_id(self._node.me, b"batch of " + asked.by.uid.encode(), plan.key)
-        batch = self.get(batch_id, asked.by)
-        if not plan.samples:
-            return Planned(batch_id, batch.edition if batch else "")
-        if any("/" in name or path_problem(name) for name in plan.samples):
-            raise LidcError("a sample's name must be fit for a folder")
-        had = dict(execute("SELECT name, job FROM samples WHERE batch = ?", batch_id))
-        kept = had.keys() & set(plan.samples) if batch and batch.edition == plan.edition else set()
-        turn = self._database.value("SELECT max(turn) FROM samples WHERE batch = ?", batch_id) or 0
-        with self._database.transaction():
-            self._save(
-                batch_id,
-                asked.by,
-                Batch(plan.app, plan.edition, batch.begun_at if batch else self._node.host.now()),
-            )
-            for name in had.keys() - kept:
-                execute("DELETE FROM samples WHERE batch = ? AND name = ?", batch_id, name)
-            for place, name in enumerate(plan.samples):
-                added = "INSERT INTO samples VALUES (?1, ?2, ?3, NULL, NULL, NULL, ?4)"
-                execute(
-                    f"{added} ON CONFLICT DO UPDATE SET place = ?3", batch_id, name, place, turn + 1 + place
-                )
-        dropped = [job for name, job in had.items() if job and name not in kept]
-        await self._cancel_jobs(dropped, "its batch was run again without it")
-        self.on_plan(batch_id)
-        return Planned(batch_id, plan.edition)
 
-
-def _together(states: set[State | None], cancelled: bool) -> State:
+def _together(states: set[str | None], cancelled: bool) -> State:
     if "Running" in states or ("Pending" in states and not states <= {"Pending", None}):
         return "Running"
     if "Pending" in states or (None in states and not cancelled):

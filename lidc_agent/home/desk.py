@@ -16,7 +16,9 @@ from lidc_agent.home.inputs import Inputs
 from lidc_agent.home.intake import Intake
 from lidc_agent.home.job import Job
 from lidc_agent.home.placer import Placer
+from lidc_agent.home.provenance import Provenances
 from lidc_agent.home.records import Records
+from lidc_agent.home.reruns import Reruns
 from lidc_agent.home.standin import StandIn, Witness
 from lidc_agent.home.statuses import Statuses
 from lidc_agent.host.tasks import Changes
@@ -67,6 +69,8 @@ class Desk:
         self._copier = copier
         self._stand_in = stand_in
         self._witness = witness
+        Reruns(node, batches, records)
+        self._provenances = Provenances(records, batches, lake)
         self._announcements = Changes()
         node.on_change.append(lambda cluster: self._announcements.notify())
         node.callee.serve(jobs.SUBMIT, self._submit)
@@ -76,6 +80,8 @@ class Desk:
         node.callee.serve(jobs.CANCEL, self._cancel)
         node.callee.serve(jobs.LOGS, self._logs)
         node.callee.serve(jobs.WHY, self._why)
+        node.callee.serve(jobs.PROVENANCE, self._provenance)
+        node.callee.serve(jobs.PASSES_ON, self._passes_on)
         node.callee.serve(jobs.JOBS, self._jobs)
         node.callee.serve(jobs.LATEST, self._latest)
         node.callee.serve(SALVAGE, self._salvage)
@@ -182,6 +188,8 @@ class Desk:
         if (stored := self._lake.store.version(job.log)) is None:
             raise LidcError(f"the log of job {job.id} has been removed")
         whole = stored.manifest.size_bytes
+        if position.last_bytes is not None:
+            offset = max(0, whole - position.last_bytes)
         read = self._lake.contents.reader(await self._lake.contents.load(stored.content))
         size = max(0, min(jobs.LOG_PAGE_BYTES, whole - offset))
         return LogPage(number, await read(offset, size), job.final and offset + size >= whole)
@@ -196,6 +204,15 @@ class Desk:
             await self._explainer.of_line(line, self._statuses.in_line(job, line)) if job and line else ()
         )
         return Explanation(self._status(job_id, self._statuses.full), own.history if own else (), clusters)
+
+    async def _provenance(self, asked: Asked[OfJob]) -> jobs.Provenance:
+        if (job := await self._owned(asked.body.job, asked.by)) is None:
+            raise LidcError(f"{asked.body.job} is a batch, and not a job")
+        return await self._provenances.of(job)
+
+    async def _passes_on(self, asked: Asked[OfJob]) -> jobs.Passed:
+        await self._owned(asked.body.job, asked.by)
+        return jobs.Passed(self._provenances.require_of(asked.body.job))
 
     async def _jobs(self, asked: Asked[jobs.Page]) -> jobs.Statuses:
         page = self._records.owned_by(asked.by, asked.body.after, PAGE)
@@ -218,15 +235,12 @@ class Desk:
         if asked.body.wait:
             await self._records.changes.until(lambda: self._batches.since(batch, turn, 1), HOLD_S, batch)
         rows, members = self._batches.since(batch, turn, PAGE), []
-        for _, name, place, job_id, mark in rows:
-            job = self._records.get(job_id or "")
-            gone = job and job.result and not self._lake.store.version(job.result)
-            members.append(
-                Member(
-                    name,
-                    place,
-                    self._statuses.brief(replace(job, outputs=())) if job else None,
-                    b"" if gone else mark or b"",
+        for _, name, place, job_id in rows:
+            if job := self._records.get(job_id or ""):
+                status = replace(self._statuses.brief(replace(job, outputs=())), batch=batch)
+                members.append(
+                    Member(name, place, status, self._batches.has_lost_results(job), bool(job.log))
                 )
-            )
+            else:
+                members.append(Member(name, place))
         return Members(tuple(members), rows[-1][0] if rows else turn, len(rows) == PAGE)

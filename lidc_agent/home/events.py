@@ -60,6 +60,13 @@ class Reused:
 
 
 @dataclass(frozen=True)
+class Shared:
+    """A later batch has the same row, and takes this job for it."""
+
+    batch: str
+
+
+@dataclass(frozen=True)
 class Accepted:
     number: int
 
@@ -145,6 +152,7 @@ Event = (
     Supplied
     | Abandoned
     | Reused
+    | Shared
     | Granted
     | _News
     | _OfGang

@@ -37,7 +37,6 @@ class Inputs:
         # By the id of a job or batch: the jobs that wait for it.
         self._waiting: dict[str, dict[str, None]] = {}
         self._stirred: set[str] = set()
-        batches.on_plan = self._check_batch
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -94,7 +93,8 @@ class Inputs:
             self._stir([job.id])
         if job.final:
             self.ended(job.id)
-            self._check_batch(job.batch or "")
+            for batch in job.batches:
+                self._check_batch(batch)
 
     def ended(self, awaited: str) -> None:
         self._stir(self._waiting.pop(awaited, ()))

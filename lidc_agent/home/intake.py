@@ -13,12 +13,12 @@ from lidc_agent.errors import LidcError, UsageError, suggestion
 from lidc_agent.folder.layout import Folder
 from lidc_agent.home.authority import Authority
 from lidc_agent.home.batches import Batches
-from lidc_agent.home.events import Cancelled
 from lidc_agent.home.inputs import Inputs, Wires
 from lidc_agent.home.job import Awaited, Job, Size
+from lidc_agent.home.lifecycle import note_inheritance
 from lidc_agent.home.placer import Placer
 from lidc_agent.home.records import Records
-from lidc_agent.lake.permits import right_of
+from lidc_agent.lake.permits import as_inherited, right_of
 from lidc_agent.lake.service import Lake
 from lidc_agent.lake.space import check_disk
 from lidc_agent.matching.ads import JOB_ATTRIBUTES, check_not_built_in
@@ -27,6 +27,7 @@ from lidc_agent.matching.policy import Book
 from lidc_agent.matching.rules import expression
 from lidc_agent.net.face import Scope
 from lidc_agent.overlay.node import Node
+from lidc_agent.protocol.data import JOBS
 from lidc_agent.protocol.jobs import Note
 from lidc_agent.protocol.offer import Offer
 from lidc_agent.protocol.request import Request, Submission, job_id, read_request, request_id
@@ -119,15 +120,18 @@ class Intake:
             awaits=awaits,
             sample=body.sample,
         )
+        awaited = (
+            self._lake.finder.require_of(f"{JOBS}/{maker}") for maker in dict.fromkeys(a.job for a in awaits)
+        )
+        job = note_inheritance(
+            job, as_inherited([*(r.permit.makers_require for r in job.rights), *awaited]), now
+        )
         self._placer.check_room(job)
         await self._check_files(offer, inputs)
         if not self._records.get(new_id):
-            earlier = body.sample and self._batches.admit(body.sample, request, asked.by)
+            if standing := body.sample and self._batches.admit(body.sample, request, asked.by):
+                return standing
             self._records.add(job, self._inputs.needs(job))
-            if earlier:
-                self._records.apply(
-                    earlier, Cancelled(f"its batch was run again, and job {new_id} takes its place")
-                )
         return self._records.get(new_id) or job
 
     def _check_since_restore(self, epoch: int | None, expires_at: int) -> None:

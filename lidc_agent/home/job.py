@@ -3,7 +3,7 @@
 from typing import Literal
 
 from lidc_agent.apps.references import output_of
-from lidc_agent.lake.permits import Right, right_of, rules_of
+from lidc_agent.lake.permits import Right, inherited_require, right_of, rules_of
 from lidc_agent.matching.rules import all_of
 from lidc_agent.protocol.calls import Proof
 from lidc_agent.protocol.codec import Model
@@ -120,6 +120,11 @@ class Job(Model, frozen=True):
     part: Part | None = None
     # It is Failed by its program, and not by a cluster.
     by_program: bool = False
+    # Batches that share it with the one that it was submitted in.
+    later_batches: tuple[str, ...] = ()
+    # Of the definition of its app that made its results.
+    app_version: str = ""
+    app_digest: bytes = b""
 
     @property
     def retries(self) -> int:
@@ -149,6 +154,14 @@ class Job(Model, frozen=True):
         return self.sample.batch if self.sample else None
 
     @property
+    def batches(self) -> tuple[str, ...]:
+        return (self.sample.batch, *self.later_batches) if self.sample else ()
+
+    @property
+    def rights_by_param(self) -> dict[str, list[Right]]:
+        return {param: [right_of(wire) for wire in wires if wire] for param, wires in self.inputs.items()}
+
+    @property
     def rights(self) -> list[Right]:
         return [right_of(wire) for wires in self.inputs.values() for wire in wires if wire]
 
@@ -159,16 +172,22 @@ class Job(Model, frozen=True):
 
     @property
     def manifests(self) -> dict[str, list[Manifest]]:
-        return {param: [right_of(w).manifest for w in wires if w] for param, wires in self.inputs.items()}
+        return {param: [right.manifest for right in rights] for param, rights in self.rights_by_param.items()}
 
     @property
     def rules(self) -> tuple[Rule, ...]:
-        return rules_of(self.rights)
+        """What its inputs require of a cluster."""
+        inherited = self.inherited_require
+        return (*rules_of(self.rights), inherited) if inherited else rules_of(self.rights)
+
+    @property
+    def inherited_require(self) -> Rule | None:
+        return None if self.request.require else inherited_require(self.rights)
 
     @property
     def inherited(self) -> str:
         """The constraint that its results take over from its inputs. A rule with a message is an app's, not theirs."""
-        return all_of(rule.expr for rule in self.rules if not rule.message)
+        return all_of(rule.expr for rule in rules_of(self.rights) if not rule.message)
 
     @property
     def final(self) -> bool:

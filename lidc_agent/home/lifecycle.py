@@ -44,6 +44,7 @@ from lidc_agent.home.events import (
     Recovered,
     Returned,
     Reused,
+    Shared,
     Silent,
     Started,
     Stopped,
@@ -55,6 +56,7 @@ from lidc_agent.home.job import Attempt, Job
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import Note, State
 from lidc_agent.protocol.placement import AttemptId, Ending
+from lidc_agent.protocol.terms import Rule
 
 MAX_HISTORY = 40
 # A job that has been handed back this often stays in the queue that it is in, and loses its turn at home.
@@ -73,7 +75,10 @@ def step(job: Job, event: Event, now: float) -> Job:
     """Return the job after the event: the very same object if the event is stale or repeated."""
     match event:
         case Supplied(inputs) if job.waiting and job.awaits:
-            return _note(replace(job, inputs=inputs, awaits=()), now, "the outputs that it takes are ready")
+            job = _note(replace(job, inputs=inputs, awaits=()), now, "the outputs that it takes are ready")
+            return note_inheritance(job, job.inherited_require, now)
+        case Shared(batch) if batch not in job.batches:
+            return replace(job, later_batches=(*job.later_batches, batch))
         case Abandoned(reason) if job.waiting:
             return _finish(job, now, "Failed", reason)
         case Reused(maker, source, exit_code, result, outputs, log) if job.waiting:
@@ -129,6 +134,14 @@ def actions(job: Job) -> list[Action]:
     placing = (job.waiting and not (job.awaits or job.missing or job.part)) or moving
     due = {Action.PLACE: placing, Action.SEND_GRANT: granting, Action.SEND_STOP: bool(job.to_stop)}
     return [action for action, wanted in due.items() if wanted]
+
+
+def note_inheritance(job: Job, rule: Rule | None, now: float) -> Job:
+    """Say once in the job's history that it inherits a --require."""
+    if rule is None or job.request.require:
+        return job
+    told = f"it has no --require of its own, so it inherits that of {rule.name}, whose outputs it reads: {rule.expr}"
+    return job if any(note.text == told[:1000] for note in job.history) else _note(job, now, told)
 
 
 def _step_current(job: Job, attempt: Attempt, event: Event, now: float) -> Job:
@@ -218,9 +231,19 @@ def _is_result(job: Job, ended: Ended) -> bool:
 def _conclude(job: Job, attempt: Attempt, ended: Ended, now: float) -> Job:
     job = replace(job, attempt=replace(attempt, phase="ended"), exit_code=ended.exit_code, log=ended.log)
     if ended.outcome == "failed":
-        return _finish(replace(job, by_program=True), now, "Failed", ended.reason)
+        return _finish(replace(job, by_program=True), now, "Failed", _naming_column(job, ended.reason))
     job = replace(job, result=ended.result, outputs=ended.outputs)
     return _finish(job, now, "Completed", f"completed on {attempt.runner}")
+
+
+def _naming_column(job: Job, reason: str) -> str:
+    """A runner advises --time or --mem when such a limit ends a job, but a sheet's column overrides the flag."""
+    for key, header in job.sample.columns.items() if job.sample else ():
+        reason = reason.replace(
+            f"ask for more with --{key}",
+            f"the sheet's column {header!r} set that limit. Raise it there, or ignore the column with --column {key}=",
+        )
+    return reason
 
 
 def _retry(job: Job, attempt: Attempt, now: float, cause: str) -> Job:

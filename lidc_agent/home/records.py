@@ -158,4 +158,5 @@ class Records:
 
 
 def _gist(job: Job) -> object:
-    return job.final, job.grants, job.attempts, job.awaits, job.parts, [attempt.id for attempt in job.unended]
+    unended = [attempt.id for attempt in job.unended]
+    return job.final, job.grants, job.attempts, job.awaits, job.parts, job.later_batches, unended

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -52,6 +52,18 @@ async def side_by_side(works: Iterable[Coroutine[Any, Any, T]]) -> AsyncIterator
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[object]], at_once: int) -> None:
+    """Work on the items in order, several at a time. The first failure cancels the rest, and is raised."""
+    left = iter(items)
+
+    async def take_in_turn() -> None:
+        for item in left:
+            await work(item)
+
+    async with side_by_side(take_in_turn() for _ in range(at_once)) as workers:
+        await asyncio.gather(*workers)
 
 
 class Tasks:

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from lidc_agent.channel.pipeline import Span
 from lidc_agent.channel.transfers import IDLE_S
-from lidc_agent.errors import LidcError, NoRoom, Unreachable
+from lidc_agent.errors import InTheWay, LidcError, NoRoom, Unreachable
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import finished
 from lidc_agent.lake.files import good_bytes, open_file
@@ -137,7 +137,7 @@ async def from_any(holders: Iterable[H], attempt: Callable[[H], Awaitable[T]]) -
     for holder in holders:
         try:
             return await attempt(holder)
-        except NoRoom:
+        except (NoRoom, InTheWay):
             raise
         except LidcError as error:
             errors.append(error)

@@ -12,6 +12,8 @@ from itertools import accumulate
 from pathlib import Path
 from typing import BinaryIO
 
+from msgspec.structs import replace
+
 from lidc_agent.channel.transfers import Reader
 from lidc_agent.errors import LidcError
 from lidc_agent.lake.selection import select
@@ -28,7 +30,7 @@ _PASS_THROUGH = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOL
 
 class Changed(LidcError):
     def __init__(self, path: str) -> None:
-        super().__init__(f"{path} changed while it was read; wait until nothing writes to it")
+        super().__init__(f"{path} changed while it was read or sent; wait until nothing writes to it")
         self.path = path
 
 
@@ -97,11 +99,15 @@ def list_path(
             )
         if selected:
             return (yield from list_files(selected.files, opener, selected.empty_folders))
-        return Listing(False, ((yield from _entry("", opener)),))
+        return (yield from list_file(opener))
     except Changed as error:
         raise Changed(joined(path, error.path)) from None
     except OSError as error:
         raise LidcError(f"cannot read {error.filename or path}: {error.strerror}") from None
+
+
+def list_file(opener: Opener, path: str = "") -> Steps[Listing]:
+    return Listing(False, (replace((yield from _entry(path, opener)), path=""),))
 
 
 def list_start(opener: Opener, most_bytes: int) -> Steps[Listing]:
@@ -123,16 +129,27 @@ def list_files(paths: Iterable[str], opener: Opener, empty_folders: Iterable[str
     return Listing(True, tuple(entries), tuple(empty))
 
 
-def check_unchanged(listing: Listing, root: Path) -> None:
-    """Raise Changed if a file under `root` has been written or removed since it was listed. Blocks."""
-    for entry in listing.entries:
+def unchanged(root: Path) -> Source:
+    """For a user's own files. Raises Changed for one that has been written or removed since it was listed."""
+
+    def source(entry: Entry) -> BinaryIO:
         path = joined(root, entry.path)
         try:
-            found = os.stat(path)
+            file = open_file(path)
         except OSError:
             raise Changed(path) from None
+        found = os.fstat(file.fileno())
         if (found.st_size, _time_of(found)) != (entry.size_bytes, entry.modified_ns):
+            file.close()
             raise Changed(path)
+        return file
+
+    return source
+
+
+def check_unchanged(listing: Listing, root: Path) -> None:
+    for file in map(unchanged(root), listing.entries):
+        file.close()
 
 
 def good_chunks(entry: Entry, file: BinaryIO, verify: bool = True) -> Iterator[bytes]:

@@ -36,6 +36,8 @@ class Finder:
     def __init__(
         self, node: Node, store: Store, holders: Holders, database: Database, policies: Callable[[], Book]
     ) -> None:
+        # For the path of a job's outputs: the --require that goes with them.
+        self.require_of: Callable[[str], Rule | None] = lambda path: None
         self._node = node
         self._store = store
         self._holders = holders
@@ -75,7 +77,15 @@ class Finder:
         inner = dataset.manifest.path[len(whole.path) + 1 :]
         until = None if agent == node.me else int(node.host.now()) + permits.PERMIT_S
         permit = Permit(
-            node.me, dataset.signed, user, agent, until, whole.digest if inner else b"", inner, tuple(rules)
+            node.me,
+            dataset.signed,
+            user,
+            agent,
+            until,
+            whole.digest if inner else b"",
+            inner,
+            tuple(rules),
+            self.require_of(whole.path),
         )
         return Right(permits.sign(permit, node.credential, node.host), permit, dataset.manifest)
 

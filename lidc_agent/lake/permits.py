@@ -53,9 +53,30 @@ def rules_of(rights: Iterable[Right]) -> tuple[Rule, ...]:
     return tuple(dict.fromkeys(rule for right in rights for rule in right.permit.rules))
 
 
+def inherited_require(rights: Iterable[Right]) -> Rule | None:
+    """For a job with no --require of its own: those of the jobs whose outputs it reads."""
+    return as_inherited([right.permit.makers_require for right in rights])
+
+
+def as_inherited(requires: Iterable[Rule | None]) -> Rule | None:
+    from lidc_agent.matching.rules import all_of  # Late, so that `lidc status` does without the language.
+
+    if not (rules := [rule for rule in requires if rule]):
+        return None
+    makers = list(dict.fromkeys(rule.name[:40] for rule in rules))
+    name = ", ".join(makers[:3]) + (" and others" if len(makers) > 3 else "")
+    message = (
+        f"This job inherits the --require of {name}, whose outputs it reads. One of its own would replace it"
+    )
+    return Rule(all_of(rule.expr for rule in rules), name=name, message=message)
+
+
 def checked_rules(rights: Iterable[Right]) -> tuple[Rule, ...]:
     from lidc_agent.matching.rules import expression  # Late, so that `lidc status` does without the language.
 
+    rights = list(rights)
+    if inherited := inherited_require(rights):
+        expression(inherited.expr, f"the --require of {inherited.name}")
     if len(rules := rules_of(rights)) > MAX_RULES:
         raise LidcError(f"a job may read {MAX_RULES} datasets that have constraints; put them in one folder")
     for rule in rules:

@@ -24,7 +24,14 @@ class Selected:
 
 
 def select(root: Path, selection: Selection) -> Selected:
-    """Blocks, and raises OSError for a folder that cannot be read."""
+    """Blocks."""
+    try:
+        return _select(root, selection)
+    except OSError as error:
+        raise LidcError(f"cannot read {error.filename or root}: {error.strerror}") from None
+
+
+def _select(root: Path, selection: Selection) -> Selected:
     selected, secrets = Selected(), dict[str, str]()
     real_root = os.path.realpath(root)
     # A pattern may begin with the folder as it was typed, as in `--exclude data/.env`.

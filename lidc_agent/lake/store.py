@@ -41,7 +41,7 @@ class Dataset:
 
 class Store:
     def __init__(self, contents: Contents, database: Database, me: Credential, clock: SteadyClock) -> None:
-        self.batch_of: Callable[[str], str | None] = lambda job: None
+        self.batches_of: Callable[[str], tuple[str, ...]] = lambda job: ()
         self._contents = contents
         self._database = database
         self._me = me
@@ -187,13 +187,12 @@ class Store:
                 await self._contents.discard(self._remove(path))
 
     def _needed_by(self, path: str) -> str | None:
-        of_job = of_batch = path
+        needed_as = [path]
         if path.startswith(f"{JOBS}/"):
             maker = path.split("/")[1]
-            of_job, of_batch = f"{JOBS}/{maker}", f"{JOBS}/{self.batch_of(maker) or maker}"
-        query = "SELECT job FROM needs WHERE path IN (?, ?, ?)"
-        job: str | None = self._database.value(query, path, of_job, of_batch)
-        return job
+            needed_as += (f"{JOBS}/{name}" for name in (maker, *self.batches_of(maker)))
+        jobs = (self._database.value("SELECT job FROM needs WHERE path = ?", name) for name in needed_as)
+        return next(filter(None, jobs), None)
 
     def _remove(self, path: str) -> list[int]:
         execute = self._database.execute

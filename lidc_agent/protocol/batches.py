@@ -5,18 +5,21 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from lidc_agent.protocol.calls import LARGE_BYTES, Call
+from lidc_agent.protocol.calls import LARGE_BYTES, Call, Nonce
 from lidc_agent.protocol.codec import Count, Digest, Model, Text
 from lidc_agent.protocol.jobs import Status
 from lidc_agent.protocol.request import JobId, SampleName
 
 MAX_SAMPLES = 10_000
+# In place of a state: the sample's batch was cancelled, and its job goes on for a later batch that shares it.
+LEFT = "Left"
 _WORDS: dict[str | None, str] = {
     "Completed": "completed",
     "Failed": "failed",
     "Cancelled": "cancelled",
     "Running": "running",
     "Pending": "waiting",
+    LEFT: "left to a later batch",
     None: "not submitted",
 }
 
@@ -26,20 +29,58 @@ def tally(counts: Mapping[str | None, int]) -> str:
     return ", ".join(f"{counts[state]:,} {word}" for state, word in _WORDS.items() if counts.get(state))
 
 
-class Plan(Model, frozen=True):
-    """The same key is the same batch, so that a command which is run again finds what it has done."""
+class Series(Model, frozen=True):
+    """The batches that one command has made. The key is the client's digest of the app, parameters and sheet's path."""
 
     key: Digest
-    app: Text = ""
+
+
+class LatestBatch(Model, frozen=True):
+    """Of a series, the batch that was run last. Empty if there is none."""
+
+    batch: JobId | None = None
     edition: Text = ""
-    # With none, nothing is changed.
-    samples: Annotated[tuple[SampleName, ...], Meta(max_length=MAX_SAMPLES)] = ()
+
+
+class Row(Model, frozen=True, array_like=True):
+    sample: SampleName
+    # The client's digest of the sample's request. The first half is of what decides the result, the second of the rest.
+    mark: Digest
+
+    @property
+    def result_mark(self) -> bytes:
+        return self.mark[:16]
+
+
+class Plan(Model, frozen=True):
+    """The same rows in the same series are the same batch, so a command that is run again finds what it has done."""
+
+    key: Digest
+    # A new batch's id follows from it, so a repeated call makes no second one.
+    nonce: Nonce
+    app: Text
+    edition: Text
+    rows: Annotated[tuple[Row, ...], Meta(min_length=1, max_length=MAX_SAMPLES)]
+    # Make a new batch, which reuses no earlier job.
+    afresh: bool = False
 
 
 class Planned(Model, frozen=True):
     id: JobId
-    # Empty for a batch that has not begun.
-    edition: Text = ""
+
+
+class Reuse(Model, frozen=True):
+    """Gives the batch's rows, from place `start` on, the jobs that the rest of its series has for them."""
+
+    batch: JobId
+    start: Count = 0
+
+
+class Reused(Model, frozen=True):
+    # Where to go on, if there are more rows.
+    next: Count | None = None
+    # After the last row: other batches of the series, each with how many unfinished jobs this one has no use for.
+    unneeded: dict[JobId, Count] = {}
 
 
 class Since(Model, frozen=True):
@@ -55,8 +96,14 @@ class Member(Model, frozen=True):
     place: Count
     # Without its outputs' names. None until it has been submitted.
     job: Status | None = None
-    # As it was submitted; empty once its results have been removed.
-    mark: bytes = b""
+    # It has completed, and its results have since been removed.
+    removed: bool = False
+    # Its program has printed something.
+    logged: bool = False
+
+    @property
+    def needs_job(self) -> bool:
+        return self.job is None or self.job.state in ("Failed", "Cancelled") or self.removed
 
 
 class Members(Model, frozen=True):
@@ -67,5 +114,7 @@ class Members(Model, frozen=True):
     more: bool = False
 
 
+LATEST_BATCH = Call("latest-batch", "own user", Series, LatestBatch)
+REUSE = Call("reuse", "own user", Reuse, Reused)
 PLAN = Call("plan", "own user", Plan, Planned, 4 * 2**20)
 MEMBERS = Call("members", "user", Since, Members, reply_bytes=LARGE_BYTES)

@@ -96,6 +96,8 @@ class LogPosition(Model, frozen=True):
     job: JobId
     attempt: Count = 0
     offset: Count = 0
+    # Of a log that has come home, only so much of its end is wanted.
+    last_bytes: Count | None = None
 
 
 class LogPage(Model, frozen=True):
@@ -135,8 +137,8 @@ class Verdicts(Model, frozen=True):
 class Trial(Model, frozen=True):
     # Its file parameters are base names.
     request: Request
-    # The constraints of the datasets that it would read.
-    rules: Annotated[tuple[Rule, ...], Meta(max_length=MAX_RULES)] = ()
+    # The constraints of the datasets that it would read, and the --require that it would inherit.
+    rules: Annotated[tuple[Rule, ...], Meta(max_length=MAX_RULES + 1)] = ()
     # For `takers`: any app that a cluster offers will do, in place of the request's.
     any_app: bool = False
 
@@ -166,6 +168,30 @@ class Explanation(Model, frozen=True):
     history: tuple[Note, ...]
     # For a waiting job: what stands in its way at each cluster that has its app.
     clusters: tuple[Verdict, ...] = ()
+
+
+class Input(Model, frozen=True):
+    name: Text
+    size_bytes: Count
+    checksum: Text
+
+
+class Provenance(Model, frozen=True):
+    """How a job's results came about."""
+
+    request: Request
+    inputs: dict[Text, tuple[Input, ...]] = {}
+    # Of the definition of the app that ran. Empty until the job has completed.
+    app_version: AppVersion = ""
+    app_digest: bytes = b""
+    # For a sample: the key of the command that made its batch.
+    series: bytes = b""
+
+
+class Passed(Model, frozen=True):
+    """The --require that the outputs of a job or batch pass on to a job with none of its own."""
+
+    rule: Rule | None = None
 
 
 class AppQuery(Model, frozen=True):
@@ -224,6 +250,8 @@ WATCH = Call("status", "user", Watch, Status, reply_bytes=LARGE_BYTES)
 CANCEL = Call("cancel", "user", OfJob, Status, reply_bytes=LARGE_BYTES)
 LOGS = Call("logs", "user", LogPosition, LogPage, reply_bytes=MEDIUM_BYTES)
 WHY = Call("why", "user", OfJob, Explanation, reply_bytes=LARGE_BYTES)
+PROVENANCE = Call("provenance", "user", OfJob, Provenance, reply_bytes=LARGE_BYTES)
+PASSES_ON = Call("passes-on", "user", OfJob, Passed)
 DRY_RUN = Call("dry-run", "own user", Trial, Verdicts, MAX_REQUEST_BYTES, LARGE_BYTES)
 TAKERS = Call("takers", "own user", Trial, Takers, MAX_REQUEST_BYTES, LARGE_BYTES)
 DECLARED = Call("declared", "own user", Nothing, Declared, reply_bytes=LARGE_BYTES)

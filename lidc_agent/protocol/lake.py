@@ -36,6 +36,8 @@ class Permit(Model, frozen=True):
     inner: Text = ""
     # A job that reads it runs only where these hold.
     rules: Annotated[tuple[Rule, ...], Meta(max_length=2)] = ()
+    # For a job's outputs: that job's --require. A job that has none of its own inherits it.
+    makers_require: Rule | None = None
 
 
 class Loan(Model, frozen=True):

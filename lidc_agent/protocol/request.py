@@ -26,7 +26,7 @@ DEFAULT_RETRIES = 3
 MAX_RETRIES = 100
 DEFAULT_LEASE_S, LEAST_LEASE_S = 3600, 10
 MAX_ALTERNATIVES = 7
-MAX_REQUEST_BYTES = 256 * 2**10
+MAX_REQUEST_BYTES = 512 * 2**10
 MAX_INPUT_FILES = 2000
 JOB_ID = r"[a-z2-7]{6}-[a-z2-7]{16}"
 SETTINGS = ("cpu", "mem", "disk", "gpu", "time", "retries", "lease")
@@ -35,7 +35,9 @@ SETTING_FIELDS = {"mem": "memory_mib", "disk": "disk_mib", "time": "runtime_s", 
 JobId = Annotated[str, Meta(pattern=rf"\A{JOB_ID}\Z")]
 FrameworkId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{0,32}\Z")]
 SampleName = Annotated[str, Meta(min_length=1, max_length=255)]
-Values = Annotated[dict[Text, Annotated[tuple[Text, ...], Meta(max_length=1000)]], Meta(max_length=64)]
+Values = Annotated[
+    dict[Text, Annotated[tuple[Text, ...], Meta(max_length=MAX_INPUT_FILES)]], Meta(max_length=64)
+]
 JobAttributes = Annotated[dict[Word, Scalar], Meta(max_length=64)]
 
 
@@ -57,6 +59,8 @@ class Sample(Model, frozen=True):
     name: SampleName
     # The client's own digest of the request, by which a rerun knows what has been done.
     mark: Annotated[bytes, Meta(max_length=64)] = b""
+    # For `time` and `mem`, if the sheet set them: the column's header, which is named when that limit ends the job.
+    columns: Annotated[dict[Word, Annotated[str, Meta(max_length=200)]], Meta(max_length=8)] = {}
 
 
 class Submission(Model, frozen=True):
@@ -233,9 +237,12 @@ def read_request(name: Name, body: Submission) -> Request:
         request = with_setting(request, "lease", f"{body.lease_s}s")
     request = with_params(request, ((key, v) for key, values in body.params.items() for v in values))
     if len(request.params) > 64 or any(
-        len(values) > 1000 or max(map(len, (key, *values))) > 4096 for key, values in request.params.items()
+        len(values) > MAX_INPUT_FILES or max(map(len, (key, *values))) > 4096
+        for key, values in request.params.items()
     ):
-        raise UsageError("a request may have 64 parameters, each of 1,000 values of 4,096 characters")
+        raise UsageError(
+            f"a request may have 64 parameters, each of {MAX_INPUT_FILES:,} values of 4,096 characters"
+        )
     return structs.replace(
         request,
         require=body.require,

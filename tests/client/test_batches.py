@@ -1,4 +1,5 @@
 import asyncio
+import os
 
 import pytest
 
@@ -6,6 +7,7 @@ from lidc_agent import LidcError
 from lidc_agent.client import following
 from lidc_agent.client.batches import Run
 from lidc_agent.client.planning import plan
+from lidc_agent.home import reruns
 from lidc_agent.lake import files
 from lidc_agent.protocol import lake
 from lidc_agent.protocol.request import Request
@@ -22,8 +24,7 @@ def sheet(tmp_path):
 
 async def begun(machine, sheet, request=None):
     session = machine.session()
-    await (run := Run(session, await plan(session, request or Request("work"), [str(sheet)]))).begin()
-    return run
+    return await Run.begin(session, await plan(session, request or Request("work"), [str(sheet)]))
 
 
 async def completed(machine, sheet, request=None):
@@ -74,11 +75,8 @@ async def test_a_rerun_does_only_what_failed_changed_or_is_new_and_fetches_what_
     (tmp_path / "out/same/out.txt").unlink()
     sheet.write_text("sample,text,exit,input,mem\nsame,1,0,,2GiB\nfails,2,0,,\nedited,3,0,in,\nadded,5,0,,\n")
     second = await completed(a, sheet)
-    assert (second.id, second.reason, sorted(texts(b)[4:])) == (
-        first.id,
-        "4 samples: 4 completed",
-        ["2", "3", "5"],
-    )
+    assert (second.reason, sorted(texts(b)[4:])) == ("4 samples: 4 completed", ["2", "3", "5"])
+    assert await a.client().status(first.id) == first
     assert b" ".join(sorted(tree(tmp_path / "out").values())) == b"1 2 3new 4 5"
     await completed(a, sheet, Request("work", no_cache=True))
     assert len(texts(b)) == 11
@@ -130,13 +128,125 @@ async def test_one_id_cancels_them_all_and_a_rerun_takes_them_up_again(world, sh
     assert ((await completed(a, sheet)).state, len(b.backend.launches)) == ("Completed", 5)
 
 
-async def test_a_waiting_job_is_replaced_when_its_size_is_corrected(world, sheet):
+async def test_a_corrected_size_gets_a_new_job_and_the_waiting_one_is_left_to_its_owner(world, sheet):
+    a, b = await pair(world)
+    sheet.write_text("sample,text,cpu\ns1,x,400\ns2,y,1\n")
+    await (first := await begun(a, sheet)).submit()
+    sheet.write_text("sample,text,cpu\ns1,x,4\ns2,y,1\n")
+    assert (await begun(a, sheet)).unneeded == {first.roster.batch: 1}
+    assert ((await completed(a, sheet)).state, len(b.backend.launches)) == ("Completed", 2)
+    assert await states(a) == ["Completed", "Completed", "Pending"]
+
+
+async def states(machine):
+    return sorted(job.state for job in await following.all_jobs(machine.session()))
+
+
+async def fetched(machine, batch, out):
+    await machine.client().wait(batch, timeout=600)
+    await machine.client().fetch(batch, out)
+    return tree(out)
+
+
+@pytest.mark.parametrize("second_plate", ["A1,3.fa\nA2,4.fa\n", "B1,3.fa\nB2,4.fa\n"])
+async def test_the_next_plate_in_the_same_sheet_leaves_the_first_alone(world, sheet, tmp_path, second_plate):
+    a, _ = await pair(world, nodes=ONE_SLOT)
+    write(tmp_path, {f"{n}.fa": b"%d" % n for n in range(1, 5)})
+    slow, ids = Request("work", params={"seconds": ("30",)}), []
+    for rows in ("A1,1.fa\nA2,2.fa\n", second_plate):
+        sheet.write_text(f"sample,input\n{rows}")
+        await (run := await begun(a, sheet, slow)).submit()
+        ids.append(run.roster.batch)
+    assert sorted((await fetched(a, ids[1], tmp_path / "second")).values()) == [b"3", b"4"]
+    assert await fetched(a, ids[0], tmp_path / "first") == {"A1/out.txt": b"1", "A2/out.txt": b"2"}
+    assert await states(a) == ["Completed"] * 4
+
+
+async def test_an_id_keeps_its_results_when_a_file_changes_or_all_is_run_afresh(world, sheet, tmp_path):
+    a, b = await pair(world)
+    sheet.write_text("sample,input\ns1,in\n")
+    write(tmp_path, {"in": b"old"})
+    first = await completed(a, sheet)
+    write(tmp_path, {"in": b"new"})
+    second, afresh = await completed(a, sheet), await completed(a, sheet, Request("work", no_cache=True))
+    assert len({first.id, second.id, afresh.id}) == len(b.backend.launches) == 3
+    assert await fetched(a, first.id, tmp_path / "first") == {"s1/out.txt": b"old"}
+    write(tmp_path, {"in": b"old"})
+    assert ((await completed(a, sheet)).id, len(b.backend.launches)) == (first.id, 3)
+
+
+async def test_the_same_rows_are_the_same_batch_in_any_order_and_after_a_touch(world, sheet, tmp_path):
+    a, b = await pair(world)
+    write(tmp_path, {"in": b"x"})
+    sheet.write_text("sample,input,exit\ns1,in,0\ns2,in,1\n")
+    first = await completed(a, sheet)
+    os.utime(tmp_path / "in", (1e9, 1e9))
+    sheet.write_text("sample,input,exit,mem\ns2,in,1,2GiB\ns1,in,0,\n")
+    assert ((await completed(a, sheet)).id, len(b.backend.launches)) == (first.id, 3)
+
+
+async def test_the_same_command_twice_at_once_runs_each_sample_once(world, sheet):
     a, _ = await pair(world)
-    sheet.write_text("sample,cpu\ns1,400\n")
-    await (await begun(a, sheet)).submit()
-    sheet.write_text("sample,cpu\ns1,4\n")
-    assert (await completed(a, sheet)).state == "Completed"
-    assert [job.state for job in await following.all_jobs(a.session())] == ["Cancelled", "Completed"]
+    sheet.write_text("sample,seconds\ns1,5\ns2,5\ns3,5\n")
+    one, other = await asyncio.gather(completed(a, sheet), completed(a, sheet))
+    assert (one.id, one.state, await states(a)) == (other.id, "Completed", ["Completed"] * 3)
+
+
+async def test_cancelling_the_earlier_batch_spares_the_jobs_that_the_corrected_one_shares(world, sheet):
+    a, b = await pair(world)
+    runs = []
+    for text in ("wrong", "right"):
+        sheet.write_text(f"sample,seconds,text\nsame,50,same\nedited,50,{text}\n")
+        runs.append(await begun(a, sheet))
+        await runs[-1].submit()
+    first, second = (run.roster.batch for run in runs)
+    assert (await a.client().cancel(first)).reason == "2 samples: 1 cancelled, 1 left to a later batch"
+    assert (await a.client().wait(second)).state == "Completed"
+    sheet.write_text("sample,seconds,text\nsame,50,same\nedited,50,wrong\n")
+    again = await completed(a, sheet)
+    assert (again.id, again.state, texts(b).count("same")) == (first, "Completed", 1)
+
+
+async def test_cancelling_the_latest_batch_ends_the_jobs_that_it_shares(world, sheet):
+    a, _ = await pair(world)
+    for rows in ("s1,50\n", "s1,50\ns2,50\n"):
+        sheet.write_text(f"sample,seconds\n{rows}")
+        await (run := await begun(a, sheet)).submit()
+    await a.client().cancel(run.roster.batch)
+    assert await states(a) == ["Cancelled"] * 2
+
+
+async def test_a_large_batch_is_reused_a_part_at_a_time(world, sheet, monkeypatch):
+    monkeypatch.setattr(reruns, "REUSED_AT_ONCE", 2)
+    a, b = await pair(world)
+    for count in (5, 6):
+        sheet.write_text("sample,text\n" + "".join(f"s{n},{n}\n" for n in range(count)))
+        assert ((await completed(a, sheet)).state, len(b.backend.launches)) == ("Completed", count)
+
+
+async def test_after_an_apps_command_is_edited_no_result_of_the_old_one_is_reused(world, sheet):
+    a, b = await pair(world)
+    (b.folder.apps / "work.toml").write_text('version = "1"\n' + APP)
+    await asyncio.sleep(3)
+    sheet.write_text("sample,text\ns1,x\n")
+    first = await completed(a, sheet)
+    (b.folder.apps / "work.toml").write_text('version = "1"\n' + APP.replace('["work",', '["work", "-v",'))
+    await asyncio.sleep(3)
+    second = await completed(a, sheet)
+    assert first.id != second.id
+    assert ["-v" in task.app.command for _, task in b.backend.launches] == [False, True]
+
+
+async def test_a_missing_file_on_the_command_line_is_refused_though_no_row_uses_it(world, sheet, tmp_path):
+    a, _ = await pair(world)
+    write(tmp_path, {"in": b"x"})
+    sheet.write_text("sample,input\ns1,in\n")
+    for value, told in (
+        ("typo.fa", "there is no file 'typo.fa'"),
+        ("lake:a/typo", "a/typo is not in the lake"),
+    ):
+        with pytest.raises(LidcError, match=told):
+            await begun(a, sheet, Request("work", params={"input": (value,)}))
 
 
 async def test_all_samples_run_on_one_version_also_in_a_rerun(world, sheet):
@@ -157,8 +267,7 @@ async def test_all_samples_run_on_one_version_also_in_a_rerun(world, sheet):
     assert (len(b.backend.launches), c.backend.launches) == (5, [])
     (b.folder.apps / "work.toml").unlink()
     await asyncio.sleep(3)
-    with pytest.raises(LidcError, match="began with a version of work that no cluster offers now"):
-        await begun(a, sheet)
+    assert ((await completed(a, sheet)).app, len(c.backend.launches)) == ("work@2.1", 3)
 
 
 async def merging(world, **home):
@@ -205,17 +314,16 @@ async def test_taking_a_batchs_outputs_reads_none_of_them_and_one_sample_needs_n
     assert [await merged(a, job, tmp_path / job.id) for job in (merge, one)] == ["xy", "y"]
 
 
-async def test_a_merge_goes_on_when_the_rows_that_it_waited_for_leave_the_sheet(world, sheet, tmp_path):
+async def test_a_merge_gets_the_rows_of_the_batch_that_it_names_whatever_the_sheet_becomes(
+    world, sheet, tmp_path
+):
     a, _ = await merging(world)
-    sheet.write_text("sample,text\ns1,x\n")
-    batch = await completed(a, sheet)
-    sheet.write_text("sample,text\ns1,x\ns2,y\n")
-    await begun(a, sheet)
-    merge = await a.client().submit("merge", {"input": f"job:{batch.id}"})
-    await asyncio.sleep(1)
-    sheet.write_text("sample,text\ns1,x\n")
-    await completed(a, sheet)
-    assert await merged(a, merge, tmp_path / "merged") == "x"
+    sheet.write_text("sample,text,seconds\ns1,x,20\ns2,y,20\n")
+    await (run := await begun(a, sheet)).submit()
+    first = await a.client().submit("merge", {"input": f"job:{run.roster.batch}"})
+    sheet.write_text("sample,text,seconds\ns1,x,20\n")
+    second = await a.client().submit("merge", {"input": f"job:{(await begun(a, sheet)).roster.batch}"})
+    assert [await merged(a, job, tmp_path / job.id) for job in (first, second)] == ["xy", "x"]
 
 
 async def test_a_rerun_does_the_samples_whose_input_another_batch_has_made_anew(world, sheet, tmp_path):

@@ -13,7 +13,18 @@ from tests.processes import Sites, eventually, unpack_genomes
 from tests.requirements import need_program
 
 # Pages with shell or Python blocks. Those of policies.md, and more of admins.md, are in tables and prose.
-HERE = {"admins", "apps", "data", "frameworks", "http", "overlay", "recovery", "scientists", "sets"}
+HERE = {
+    "admins",
+    "apps",
+    "data",
+    "frameworks",
+    "http",
+    "overlay",
+    "recovery",
+    "samples",
+    "scientists",
+    "sets",
+}
 ELSEWHERE = {"example": "tests/cli/test_example.py"}
 LEFT_OUT = {
     "backends": "needs Slurm",
@@ -75,6 +86,11 @@ def test_a_scientist_runs_one_job_many_samples_and_a_program(overlay, tmp_path):
     assert (tmp_path / "results/hits.tsv").read_bytes() == hits
     for sample in ("rice-1", "kidney-7"):
         assert (tmp_path / f"results/{sample}/hits.tsv").read_text().startswith(f"{sample}\t")
+
+    (tmp_path / "samples.csv").write_text(blocks("samples", "")[0])
+    (tmp_path / "one.fq").touch()
+    assert "results/kidney-7\n" in shell(overlay["ada"], script("samples"), tmp_path)
+    assert (tmp_path / "files.csv").read_text() == "reads\none.fq\n"
 
     (tmp_path / "results/hits.tsv").unlink()
     [program] = blocks("scientists", "python")

@@ -13,7 +13,7 @@ from lidc_agent.tomlfile import TomlFile
 from tests.docs import reference
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "keys/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "keys/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_the_reference_lists_the_commands_as_they_are():

@@ -13,9 +13,9 @@ REF = DataName("a", "refs/ecoli")
 
 
 def tree(root):
-    return {
-        path.relative_to(root).as_posix(): path.read_bytes() for path in root.rglob("*") if path.is_file()
-    }
+    """Without the records that are kept beside results."""
+    files = (path for path in root.rglob("*") if path.is_file() and not path.match(".lidc-job-*.json"))
+    return {path.relative_to(root).as_posix(): path.read_bytes() for path in files}
 
 
 def write(root, files):
@@ -30,6 +30,13 @@ async def stored(machine, size, name=REF, **options):
     path.write_bytes(content)
     await datasets.put(machine.session(), path, name, **options)
     return content
+
+
+async def overwritten(machine, target, name=REF):
+    session = machine.session()
+    return await datasets.get(
+        session, name, target, policy=datasets.OtherVersions(session, name, overwrite=True)
+    )
 
 
 async def share(machine, *readers, name=REF, **change):

@@ -14,7 +14,7 @@ from lidc_agent.protocol.codec import Malformed, decode
 from lidc_agent.protocol.data import CHUNK_BYTES, DataName, Listing
 from lidc_agent.sim.backend import APP
 from lidc_agent.sim.world import until
-from tests.lake.scenes import REF, tree, write
+from tests.lake.scenes import REF, overwritten, tree, write
 from tests.scenes import invited, is_call, pair, settled
 
 
@@ -92,6 +92,7 @@ async def test_knowing_a_name_or_a_hash_opens_nothing_of_someone_elses(world, tm
                 await attempt
         assert await datasets.listed(other.session()) == []
     (tmp_path / "guess").write_text("1234567")
+    shutil.copystat(tmp_path / "in", tmp_path / "guess")
     with pytest.raises(LidcError, match="does not match its hash"):
         await datasets.put(
             bob.session(), tmp_path / "guess", DataName("a", "bobs"), at_once(list_path(tmp_path / "in"))
@@ -141,11 +142,11 @@ async def test_a_damaged_lake_file_is_not_delivered_and_replaces_nothing(world, 
     blob.unlink()
     blob.write_text("evil")
     with pytest.raises(LidcError, match="does not match its hash"):
-        await datasets.get(a.session(), REF, tmp_path / "file")
+        await overwritten(a, tmp_path / "file")
     assert (tmp_path / "file").read_text() == "mine"
     assert not list(tmp_path.glob(".lidc-*"))
     assert (await datasets.put(a.session(), tmp_path / "in", REF)).version == 1
-    await datasets.get(a.session(), REF, tmp_path / "file")
+    await overwritten(a, tmp_path / "file")
     assert (tmp_path / "file").read_text() == "good"
 
 

@@ -10,7 +10,7 @@ from lidc_agent import LidcError
 from lidc_agent.client import datasets
 from lidc_agent.net.packet import MAX_PACKET_BYTES, Data
 from lidc_agent.sim.world import sees, until
-from tests.lake.scenes import MIB, REF, mibs, orgs, run_on, share, stored, traffic, tree, write
+from tests.lake.scenes import MIB, REF, mibs, orgs, overwritten, run_on, share, stored, traffic, tree, write
 from tests.scenes import deaths, invited, settled
 
 
@@ -230,7 +230,7 @@ async def test_nothing_is_written_through_a_link_in_the_users_folder(world, tmp_
     with pytest.raises(LidcError, match="sub is a link"):
         await datasets.get(a.session(), REF, out)
     (out / "sub").unlink()
-    await datasets.get(a.session(), REF, out)
+    await overwritten(a, out)
     assert (tree(elsewhere), tree(out)) == ({"profile": b"mine"}, tree(tmp_path / "in"))
 
 

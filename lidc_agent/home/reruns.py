@@ -1,0 +1,121 @@
+"""Decides which batch a command means, and lets it reuse the jobs of the command's earlier batches.
+
+A batch's rows never change, so its id always gives the results that it was printed for. The batches that one command
+makes, as its sheet or files are edited, form a *series*. A new batch shares the jobs of the rows that are unchanged.
+Nothing here cancels a job.
+"""
+
+import asyncio
+from functools import partial
+from hashlib import sha256
+
+from msgspec.structs import replace
+
+from lidc_agent.channel.callee import Asked
+from lidc_agent.errors import LidcError
+from lidc_agent.home.batches import Batch, Batches
+from lidc_agent.home.events import Shared
+from lidc_agent.home.records import Records
+from lidc_agent.overlay.node import Node
+from lidc_agent.protocol.batches import (
+    LATEST_BATCH,
+    PLAN,
+    REUSE,
+    LatestBatch,
+    Plan,
+    Planned,
+    Reuse,
+    Reused,
+    Row,
+    Series,
+)
+from lidc_agent.protocol.data import path_problem
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.request import job_id
+
+# So that each call is answered in time.
+REUSED_AT_ONCE = 500
+
+
+class Reruns:
+    def __init__(self, node: Node, batches: Batches, records: Records) -> None:
+        self._node = node
+        self._batches = batches
+        self._records = records
+        node.callee.serve(LATEST_BATCH, self._latest)
+        node.callee.serve(PLAN, self._plan)
+        node.callee.serve(REUSE, self._reuse)
+
+    def _series(self, owner: Principal, key: bytes) -> dict[str, Batch]:
+        """The one whose command was run last comes first."""
+        # A batch that format 1 stored has no `series`. Its id follows from the key alone.
+        by_id = self._new_id(owner, key)
+        found = [
+            (id, batch) for id, batch in self._batches.owned_by(owner) if batch.series == key or id == by_id
+        ]
+        return dict(sorted(found, key=lambda item: -item[1].run_number))
+
+    def _new_id(self, owner: Principal, seed: bytes) -> str:
+        return job_id(self._node.me, b"batch of " + owner.uid.encode(), seed)
+
+    async def _latest(self, asked: Asked[Series]) -> LatestBatch:
+        series = self._series(asked.by, asked.body.key)
+        return next((LatestBatch(id, batch.edition) for id, batch in series.items()), LatestBatch())
+
+    async def _plan(self, asked: Asked[Plan]) -> Planned:
+        plan, owner = asked.body, asked.by
+        if any("/" in row.sample or path_problem(row.sample) for row in plan.rows):
+            raise LidcError("a sample's name must be fit for a folder")
+        if len({row.sample for row in plan.rows}) < len(plan.rows):
+            raise LidcError("two samples of the batch have one name")
+        series, rows_digest = self._series(owner, plan.key), _digest(plan)
+        batch_id = next((id for id, batch in series.items() if batch.rows_digest == rows_digest), None)
+        if batch_id is None or plan.afresh or self._waits_with_other_size(batch_id, plan.rows):
+            batch_id = self._new_id(owner, plan.key + plan.nonce)
+        batch = series.get(batch_id) or Batch(
+            plan.app, plan.edition, self._node.host.now(), False, plan.key, rows_digest, plan.afresh
+        )
+        run_number = 1 + max((other.run_number for other in series.values()), default=0)
+        self._batches.open(batch_id, owner, replace(batch, cancelled=False, run_number=run_number), plan.rows)
+        return Planned(batch_id)
+
+    def _waits_with_other_size(self, batch_id: str, rows: tuple[Row, ...]) -> bool:
+        """Such a job may be waiting because of its size. It stays in its batch, and a new batch gets a new job."""
+        waiting = self._batches.marks(batch_id, "Pending")
+        return any(waiting.get(row.sample, row.mark) != row.mark for row in rows)
+
+    async def _reuse(self, asked: Asked[Reuse]) -> Reused:
+        batch_id, start = asked.body.batch, asked.body.start
+        if (batch := self._batches.get(batch_id, asked.by)) is None:
+            raise LidcError(f"{asked.by} has no batch {batch_id}")
+        others = {id: other for id, other in self._series(asked.by, batch.series).items() if id != batch_id}
+        sources = (
+            [] if batch.afresh else [id for id, other in others.items() if other.edition == batch.edition]
+        )
+        rows = self._batches.rows(batch_id, start, REUSED_AT_ONCE) if sources else []
+        for number, row in enumerate(rows, 1):
+            if not self._batches.standing_job(batch_id, row):
+                self._share(batch_id, row, sources)
+            if not number % 50:
+                await asyncio.sleep(0)
+        if len(rows) == REUSED_AT_ONCE:
+            return Reused(next=start + len(rows))
+        counts = {id: self._batches.unfinished_outside(id, batch_id) for id in others}
+        return Reused(unneeded=dict([(id, count) for id, count in counts.items() if count][:5]))
+
+    def _share(self, batch_id: str, row: Row, sources: list[str]) -> None:
+        for source in sources:
+            if job := self._batches.standing_job(source, row):
+                if batch_id in job.batches:  # The batch was cancelled, and left the job to a later one.
+                    self._batches.assign(batch_id, job)
+                else:
+                    self._records.apply(
+                        job.id, Shared(batch_id), partial(self._batches.assign, batch_id, job)
+                    )
+                return
+
+
+def _digest(plan: Plan) -> bytes:
+    """Of all that decides the batch's results. The order of its rows and their sizes do not."""
+    rows = sorted((row.sample, row.result_mark) for row in plan.rows)
+    return sha256(repr((plan.edition, rows)).encode()).digest()
