@@ -11,6 +11,7 @@ from lidc_agent.net.name import generic
 from lidc_agent.protocol.data import Manifest
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.lake import Loan, Permit, Read
+from lidc_agent.protocol.request import MAX_INPUT_FILES
 from lidc_agent.protocol.terms import MAX_RULES, Rule
 from lidc_agent.trust import signed
 from lidc_agent.trust.chain import Credential
@@ -42,7 +43,7 @@ class Right:
         return self.permit.until is not None and now > self.permit.until
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=2 * MAX_INPUT_FILES)  # Each step of a job reads all its permits.
 def right_of(wire: bytes) -> Right:
     """Unverified."""
     permit = signed.unverified(wire, Permit)
