@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 class Catalog:
     def __init__(self, folder: Path, backend: Backend, read: Callable[[Path], App] = read_app) -> None:
         self._watched = Watched(folder, read)
-        self.is_edited = self._watched.is_edited
+        self._offered_from = self._watched.files
         self._backend = backend
         self._checked: dict[Path, tuple[App, str | None]] = {}
         self._unusable: dict[Path, str] = {}
@@ -25,9 +25,14 @@ class Catalog:
     def problems(self) -> list[str]:
         return [*self._watched.problems.values(), *self._unusable.values()]
 
+    def is_edited(self) -> bool:
+        """Whether `apps` is behind the folder, which it also is during a refresh."""
+        return self._watched.is_edited() or self._watched.files is not self._offered_from
+
     def refresh(self, check_all: bool = False) -> None:
         """Blocks. With `check_all`, notices programs that were installed or removed."""
-        if not self._watched.refresh() and not check_all:
+        self._watched.refresh()
+        if self._watched.files is self._offered_from and not check_all:
             return
         apps: dict[str, tuple[Path, App]] = {}
         unusable, checked = {}, {}
@@ -51,3 +56,4 @@ class Catalog:
                 apps[label] = path, app
         self._checked, self._unusable = checked, unusable
         self.apps = tuple(app for _, app in apps.values())
+        self._offered_from = self._watched.files

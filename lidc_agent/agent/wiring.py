@@ -16,6 +16,7 @@ from lidc_agent.agent.policies import Policies
 from lidc_agent.agent.profile import base_profile, completed, zone_of
 from lidc_agent.agent.shipped_apps import ShippedApps
 from lidc_agent.agent.tokens import TokenDesk
+from lidc_agent.apps.definition import App
 from lidc_agent.backends.interface import Backend
 from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
@@ -81,6 +82,7 @@ class Agent:
                 policies,
                 lambda: self._profile,
                 lambda: self._catalog.apps,
+                self._current_apps,
             )
             self.home = Home(node, database, folder, lake, policies, self.runner.witness)
             self.home.copier.on_choice, self.home.on_end = self._announce, self._end
@@ -167,6 +169,11 @@ class Agent:
             if check_all:  # The machine's addresses may have changed.
                 self._base = await asyncio.to_thread(base_profile, self._folder)
             self._announce()
+
+    async def _current_apps(self) -> tuple[App, ...]:
+        if self._catalog.is_edited():
+            await self._read_apps(False)
+        return self._catalog.apps
 
     async def _reload(self, asked: Asked[Nothing]) -> Nothing:
         """Spares the admin's commands the wait for the next look at the folder."""

@@ -29,6 +29,11 @@ def image_of(app: App, values: Mapping[str, tuple[str, ...]]) -> str | None:
     return image
 
 
+def is_pinned(image: str) -> bool:
+    """Whether the name has a digest, and so always means the same image."""
+    return bool(re.search(r"@sha256:[0-9a-f]{64}\Z", image))
+
+
 def render(
     app: App,
     values: Mapping[str, tuple[str, ...]],

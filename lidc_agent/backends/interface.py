@@ -135,6 +135,15 @@ class Backend(Protocol):
     def why_not(self, app: App) -> str | None:
         """Why this backend cannot run the app, or None if it can. May block, and needs no `open`."""
 
+    async def identify(self, app: App) -> str | None:
+        """A text that changes whenever the program or image that a job of the app would run does.
+
+        None if that cannot be known, and then the app's results are not cached.
+        """
+
+    def has_run(self, workspace: Workspace, software: str) -> bool:
+        """False if the cluster's own record of an ended attempt does not bear out what `identify` says."""
+
     def protects_inputs(self, app: App) -> bool:
         """Whether the program cannot write to its inputs, which may then be links to the lake's own files."""
 

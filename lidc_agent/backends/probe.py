@@ -1,16 +1,18 @@
-"""Whether an app can run on this machine, with its program looked for as a job of it would look."""
+"""Whether an app can run on this machine, and what it would run, with its program looked for as a job would look."""
 
 import os
 import shutil
 import subprocess
 import tempfile
+from hashlib import sha256
 from pathlib import Path
 
-from lidc_agent.apps.command import program
+from lidc_agent.apps.command import image_of, is_pinned, program
 from lidc_agent.apps.definition import App
-from lidc_agent.backends import endings, environment
+from lidc_agent.backends import containers, endings, environment
 from lidc_agent.backends.interface import Task, Workspace
 from lidc_agent.backends.local import records, tree
+from lidc_agent.backends.software import Software
 from lidc_agent.backends.wrapping import Wrapping
 from lidc_agent.units import format_duration
 
@@ -32,9 +34,7 @@ def why_not(app: App, wrapping: Wrapping) -> str | None:
         return "the sandbox needs bubblewrap; install it, or remove `sandbox` from lidc.toml"
     if wrapping.is_needed(app):
         with tempfile.TemporaryDirectory(prefix="lidc-probe-", ignore_cleanup_errors=True) as folder:
-            return _why_not_wrapped(
-                name, Task(Workspace(Path(folder)), app, {}, app.offer.resources, None), wrapping
-            )
+            return _try_wrapped(name, app, Workspace(Path(folder)), wrapping)
     if os.sep in name and not os.path.isabs(name):
         return f"the program {name!r} is relative to the job's empty working folder; give its full path"
     if shutil.which(name, path=path):
@@ -44,8 +44,42 @@ def why_not(app: App, wrapping: Wrapping) -> str | None:
     return f"the program {name!r} was not found on PATH; install it, or add `setup` lines under [site]"
 
 
-def _why_not_wrapped(name: str, task: Task, wrapping: Wrapping) -> str | None:
-    space, app = task.workspace, task.app
+def identify(app: App, wrapping: Wrapping, software: Software) -> str | None:
+    """A digest of the setup lines, what they set, and the files that a job would run. None if it cannot be known."""
+    setup = wrapping.setup_of(app)
+    variables = _after_setup(app, wrapping) if setup else environment.agents_path() | dict(app.site.env)
+    if variables is None or "PATH" not in variables or (app.image_param and wrapping.uses_image(app)):
+        return None
+    words = [word for item in app.command for word in ((item,) if isinstance(item, str) else item)]
+    # PATH counts by what is found on it.
+    values = sorted((name, value) for name, value in variables.items() if name != "PATH")
+    texts = [*words, *setup, *(value for _, value in values)]
+    found: object
+    if not wrapping.uses_image(app):
+        binds = containers.binds(app) if wrapping.uses_sandbox(app) else []
+        found = software.digest(program(app), texts, variables, binds)
+    elif (image := image_of(app, {}) or "").startswith("/"):
+        found = software.digest(image, texts, variables, containers.binds(app))
+    else:
+        # Apptainer asks the registry at each start what a tag stands for.
+        found = is_pinned(image) and image
+    return sha256(repr((setup, values, found)).encode()).hexdigest() if found else None
+
+
+def _after_setup(app: App, wrapping: Wrapping) -> dict[str, str] | None:
+    """The variables that a job of the app would start with, less those that differ for each job."""
+    with tempfile.TemporaryDirectory(prefix="lidc-probe-", ignore_cleanup_errors=True) as folder:
+        space = Workspace(Path(folder))
+        if _try_wrapped("/bin/sh", app, space, wrapping, "-c", "/usr/bin/env -0 >variables"):
+            return None
+        listed = os.fsdecode((space.work / "variables").read_bytes()).replace(folder, "")
+    pairs = (entry.partition("=") for entry in listed.split("\0") if entry)
+    return {name: value for name, _, value in pairs if name not in ("_", "PWD", "OLDPWD", "HOME", "TMPDIR")}
+
+
+def _try_wrapped(name: str, app: App, space: Workspace, wrapping: Wrapping, *arguments: str) -> str | None:
+    """Returns why the program could not be started after the setup lines. Only with `arguments` is it run."""
+    task = Task(space, app, {}, app.offer.resources, None)
     progress = space.root / "progress"
     progress.touch()
     for folder in (space.inputs, space.work, space.tmp):
@@ -54,7 +88,7 @@ def _why_not_wrapped(name: str, task: Task, wrapping: Wrapping) -> str | None:
         # A file and not a pipe, which anything left in the background would hold open.
         with space.log.open("wb") as out:
             shell = subprocess.Popen(
-                wrapping.around([name], task, progress, space.tmp, dry_run=True),
+                wrapping.around([name, *arguments], task, progress, space.tmp, dry_run=not arguments),
                 env=environment.agents_path() | environment.variables(app.site, space.tmp, 1),
                 cwd=space.work,
                 stdin=subprocess.DEVNULL,

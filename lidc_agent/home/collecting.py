@@ -116,7 +116,7 @@ class Collector:
             )
         if ended.outcome == "succeeded" and job.request.is_plain and not job.final:
             self._outlook.ran(job, attempt, ran_s)
-            self._results.remember(job, attempt.runner, ending.app)
+            self._results.remember(job, attempt.runner, ending.app, ending.installation)
             if ending.cached and ending.outputs:
                 self._lake.holders.note(self._node.me, ending.outputs.digest, attempt.runner)
 

@@ -2,26 +2,47 @@
 
 The key is the app's digest, the values as that app reads them, and the inputs' contents. A file's base name is among
 the values, since a program may name its outputs after it.
+
+A result is stored with its maker's installation digest of the installed program and site settings. Before it is
+reused, the maker is asked for that installation digest again, and meanwhile the job is not placed. If the maker is
+down, the job runs elsewhere. Only if no other cluster could run it does the last installation digest that was
+heard count.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import asyncio
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from hashlib import sha256
 
 from lidc_agent.errors import UsageError
 from lidc_agent.home.descriptions import Descriptions
 from lidc_agent.home.events import Reused
+from lidc_agent.home.installations import Answer, Installations
 from lidc_agent.home.job import Job
 from lidc_agent.home.lines import ads_of
 from lidc_agent.home.records import Records
 from lidc_agent.host.storage import Database
+from lidc_agent.host.tasks import Tasks
 from lidc_agent.lake.service import Lake
 from lidc_agent.matching.match import would_send
 from lidc_agent.matching.offers import choose_offer, offers_for
 from lidc_agent.matching.policy import Book
 from lidc_agent.overlay.node import Node
+from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.data import JOBS, RESULTS
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.offer import Offer
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """A stored result. In the database its key is the request's key, followed by the installation digest."""
+
+    key: bytes
+    installation: bytes
+    job: str
+    maker: Principal
+    app_digest: bytes
 
 
 class Results:
@@ -33,7 +54,9 @@ class Results:
         descriptions: Descriptions,
         lake: Lake,
         policies: Callable[[], Book],
+        place: Callable[[Job], None],
     ) -> None:
+        """`place` is called for a job that was held back for results which turned out to be outdated."""
         self._node = node
         self._database = database
         self._records = records
@@ -41,15 +64,27 @@ class Results:
         self._store = lake.store
         self._shared = lake.options.share_results
         self._policies = policies
+        self._place = place
+        self._tasks = Tasks()
+        self._installations = Installations(node, database)
+        # By waiting job: the results that its check is about, and those that an earlier check ruled out.
+        self._checking: dict[str, list[_Entry]] = {}
+        self._outdated: dict[str, set[_Entry]] = {}
         # Of the jobs that have not ended. A job has a key for each definition of its app that would take it.
         self._keys: dict[str, list[bytes]] = {}
         self._waiting: dict[bytes, dict[str, None]] = {}
         self._running: dict[bytes, dict[str, tuple[Principal, Principal]]] = {}
 
+    async def close(self) -> None:
+        await self._tasks.close()
+        await self._installations.close()
+
     def follow(self, job: Job) -> list[str]:
         """Returns the waiting jobs to look at again, since their twin has been granted or has ended."""
         if job.awaits or not job.request.is_plain:
             return []
+        if not job.waiting:
+            self._outdated.pop(job.id, None)
         if job.waiting or (job.id not in self._keys and not job.final):
             offers = (
                 o for cluster in self._node.view.offering(job.request.app) for o in cluster.profile.apps
@@ -73,28 +108,40 @@ class Results:
                 del self._waiting[key], self._running[key]
         return list(twins)
 
-    def remember(self, job: Job, runner: Principal, app_digest: bytes) -> None:
+    def remember(self, job: Job, runner: Principal, app_digest: bytes, installation: bytes | None) -> None:
         """Before the job is Completed; the entry counts only once it is."""
         cluster = self._node.view.clusters.get(runner)
-        for key in _keys(
-            job, (o for o in (cluster.profile.apps if cluster else ()) if o.digest == app_digest)
-        ):
-            self._database.execute(
-                "REPLACE INTO results VALUES (?, ?, ?, ?)", key, job.owner.uid, runner.uid, job.id
-            )
+        offers = (offer for offer in cluster.profile.apps if offer.digest == app_digest) if cluster else ()
+        for key in _keys(job, offers):
+            self._installations.note(runner, app_digest, installation)
+            if installation:
+                self._write(job, _Entry(key, installation, job.id, runner, app_digest))
 
-    def reuse(self, job: Job) -> bool:
-        """Complete a waiting job from the cache, if it can be."""
-        query = "SELECT job FROM results WHERE key = ?1 AND (?2 OR owner = ?3) ORDER BY owner != ?3"
-        for key in () if job.request.no_cache else self._keys.get(job.id, ()):
-            rows = self._database.execute(query, key, self._shared, job.owner.uid).fetchall()
-            for (earlier,) in rows if rows and self._would_run(job, key) else ():
-                if (found := self._records.get(earlier)) and self._take(job, found, key):
-                    return True
-        return False
+    def try_reuse(self, job: Job) -> bool:
+        """Whether the cache may complete a waiting job. If so, this has begun to find out."""
+        if job.id not in self._checking:
+            outdated = self._outdated.get(job.id, ())
+            if entries := [entry for entry in self._entries(job) if entry not in outdated]:
+                self._checking[job.id] = entries
+                self._tasks.start(self._check(job.id, entries))
+        return job.id in self._checking
+
+    async def checked(self, job: Job) -> Job:
+        """The job after a short wait for its check, so that the answer to a submission can say that it is cached."""
+
+        def is_settled() -> bool:
+            return job.id not in self._checking or (self._records.get(job.id) or job).final
+
+        # A batch's rows would wait one after another, and nobody reads their answers.
+        if job.id in self._checking and not job.sample:
+            await self._records.changes.until(is_settled, HOLD_S, job.id)
+            return self._records.get(job.id) or job
+        return job
 
     def twin_of(self, job: Job) -> str | None:
-        """Why a waiting job is not placed, if that is since the same is running."""
+        """Why a waiting job is not placed, if that is since the same has run or is running."""
+        if entries := self._checking.get(job.id):
+            return f"asking {entries[0].maker} whether a cached result still holds"
         for key in () if job.request.no_cache else self._keys.get(job.id, ()):
             for other, (owner, runner) in self._running.get(key, {}).items():
                 usable = owner == job.owner or self._shared
@@ -103,16 +150,77 @@ class Results:
                     return f"waiting for the result of {twin}, which is the same, on {runner}"
         return None
 
-    def _take(self, job: Job, earlier: Job, key: bytes) -> bool:
-        maker, own = earlier.cluster, earlier.owner == job.owner
+    def _entries(self, job: Job) -> Iterator[_Entry]:
+        """The results that would answer the job, if their makers' software is as it was."""
+        query = "SELECT key, job FROM results WHERE key > ?1 AND key <= ?2 AND (?3 OR owner = ?4) ORDER BY owner != ?4"
+        for key in () if job.request.no_cache else self._keys.get(job.id, ()):
+            rows = self._database.execute(
+                query, key, key + b"\xff" * 32, self._shared, job.owner.uid
+            ).fetchall()
+            for stored, earlier_id in rows:
+                earlier = self._records.get(earlier_id)
+                if earlier and earlier.cluster and self._is_usable(job, earlier, key):
+                    offers = self._node.view.clusters[earlier.cluster].profile.apps
+                    offer, _ = choose_offer(offers, job.request, job.manifests)
+                    yield _Entry(key, stored[len(key) :], earlier_id, earlier.cluster, offer.digest)
+
+    def _is_usable(self, job: Job, earlier: Job, key: bytes) -> bool:
+        """Its maker must suit the job, and must still choose that definition and not a newer one."""
+        maker = earlier.cluster
+        return (
+            earlier.state == "Completed"
+            and not (earlier.result and not self._store.version(earlier.result))
+            and maker is not None
+            and self._accepts(job, maker)
+            and _key(job, self._node.view.clusters[maker].profile.apps) == key
+        )
+
+    async def _check(self, job_id: str, entries: list[_Entry]) -> None:
+        async def ask(maker: Principal, app_digest: bytes) -> None:
+            answer = await self._installations.ask(maker, app_digest)
+            for entry in (
+                entry for entry in entries if (entry.maker, entry.app_digest) == (maker, app_digest)
+            ):
+                job = self._records.get(job_id)
+                if job and job.waiting and self._holds(job, entry, answer):
+                    self._take(job, entry)
+
+        # Side by side, so that a maker which is down does not delay the result of another.
+        subjects = dict.fromkeys((entry.maker, entry.app_digest) for entry in entries)
+        errors = await asyncio.gather(*(ask(*subject) for subject in subjects), return_exceptions=True)
+        del self._checking[job_id]
+        if (job := self._records.get(job_id)) and job.waiting:
+            self._outdated.setdefault(job_id, set()).update(entries)
+            self._place(job)
+        self._records.changes.notify(job_id)
+        for error in filter(None, errors):
+            raise error
+
+    def _holds(self, job: Job, entry: _Entry, answer: Answer) -> bool:
+        if not answer.is_down:
+            return answer.installation == entry.installation
+        runs_elsewhere = any(
+            cluster.usable
+            and cluster.principal != entry.maker
+            and _key(job, cluster.profile.apps)
+            and self._accepts(job, cluster.principal)
+            for cluster in self._node.view.offering(job.request.app)
+        )
+        return not runs_elsewhere and self._installations.was_latest(
+            entry.maker, entry.app_digest, entry.installation
+        )
+
+    def _write(self, job: Job, entry: _Entry) -> None:
+        row = entry.key + entry.installation, job.owner.uid, entry.maker.uid, job.id
+        self._database.execute("REPLACE INTO results VALUES (?, ?, ?, ?)", *row)
+
+    def _take(self, job: Job, entry: _Entry) -> None:
+        # The result may have been removed, or a policy or an app changed, while its maker was asked.
+        earlier = self._records.get(entry.job)
+        if not (earlier and self._is_usable(job, earlier, entry.key)):
+            return
+        maker, own = entry.maker, earlier.owner == job.owner
         kept = self._store.version(earlier.result) if earlier.result else None
-        if (
-            earlier.state != "Completed"
-            or maker is None
-            or (earlier.result and not kept)
-            or not self._accepts(job, maker)
-        ):
-            return False
         # Another user's log may show their names for things.
         logged = self._store.version(earlier.log) if earlier.log and own else None
         result = f"{JOBS}/{job.id}/0/{RESULTS}" if kept else None
@@ -121,12 +229,9 @@ class Results:
             for path, version in ((result, kept), (log, logged)):
                 if path and version:
                     self._store.alias(path, job.owner, version, job.inherited)
-            self._database.execute(
-                "REPLACE INTO results VALUES (?, ?, ?, ?)", key, job.owner.uid, maker.uid, job.id
-            )
+            self._write(job, entry)
         source = f"job {earlier.id}" if own else "an earlier job"
         self._records.apply(job.id, Reused(maker, source, earlier.exit_code, result, earlier.outputs, log))
-        return True
 
     def _would_run(self, job: Job, key: bytes) -> bool:
         """Whether a cluster that the job accepts would now choose that definition, and not a newer one."""

@@ -3,9 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 
-from lidc_agent.errors import Unwritable
 from lidc_agent.folder.layout import Folder
 from lidc_agent.home.authority import Authority
 from lidc_agent.home.batches import Batches
@@ -70,7 +68,7 @@ class Home:
         self.outlook = outlook = Outlook(node, database, lake)
         batches, copies = Batches(node, database, records, lake), Copies(node, database, lake)
         self._inputs = inputs = Inputs(node, records, batches, lake)
-        self._results = results = Results(node, database, records, descriptions, lake, policies)
+        self._results = results = Results(node, database, records, descriptions, lake, policies, self._place)
         self._placer = placer = Placer(node, records, descriptions, outlook, inputs.problem, policies)
         self._call_backs = CallBacks(node, placer)
         self._leases = leases = Leases(node, records)
@@ -105,7 +103,7 @@ class Home:
             witness,
         )
         placer.frameworks.status_of, self._gangs = statuses.brief, Gangs(records, lake)
-        self._deciding = self._gangs, inputs, placer, liaison, leases, recovery, copier
+        self._deciding = self._gangs, inputs, results, placer, liaison, leases, recovery, copier
         self._serving = descriptions, copies, stand_in
         recovery.after_restore()
         records.on_change = self._follow
@@ -186,11 +184,8 @@ class Home:
             self.records.changes.notify(twin.id)
 
     def _place(self, job: Job) -> None:
-        held_back: object = False
-        with suppress(Unwritable):  # Then it runs.
-            held_back = (
-                job.waiting and not job.missing and (self._results.reuse(job) or self._results.twin_of(job))
-            )
+        results = self._results
+        held_back = job.waiting and not job.missing and (results.try_reuse(job) or results.twin_of(job))
         if Action.PLACE in actions(job) and not held_back:
             self._placer.add(job)
         else:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from lidc_agent.protocol.calls import LARGE_BYTES, MEDIUM_BYTES, Call, Nonce, Nothing, Proof, Ticket
-from lidc_agent.protocol.codec import Count, Model, Text
+from lidc_agent.protocol.codec import Count, Digest, Model, Text
 from lidc_agent.protocol.data import Listing
 from lidc_agent.protocol.gossip import Tag
 from lidc_agent.protocol.identity import Label
@@ -148,6 +148,8 @@ class Ending(Model, frozen=True):
     ran_s: Annotated[float, Meta(ge=0, le=2**32)] = 0.0
     # The digest of the app that ran.
     app: Annotated[bytes, Meta(max_length=32)] = b""
+    # Of the program and site settings that it ran with. Without one, the result is not cached.
+    installation: Digest | None = None
     # The runner has a copy of the outputs in its lake.
     cached: bool = False
     # A short log comes along, which saves its home two round trips.

@@ -25,6 +25,7 @@ from lidc_agent.protocol.request import JOB_ID
 from lidc_agent.runner import workspace as folders
 from lidc_agent.runner.attempts import Attempt, Attempts, Work
 from lidc_agent.runner.executors import Executors
+from lidc_agent.runner.installations import Installations
 from lidc_agent.runner.reservations import Reservations
 from lidc_agent.runner.staging import Staging
 from lidc_agent.units import format_size
@@ -54,6 +55,7 @@ class Execution:
         staging: Staging,
         usage: Usage,
         executors: Executors,
+        installations: Installations,
     ) -> None:
         self._node = node
         self._attempts = attempts
@@ -63,6 +65,7 @@ class Execution:
         self._reservations = reservations
         self._staging = staging
         self._usage = usage
+        self._installations = installations
         self._executors, executors.stop = executors, self.stop
         self._tasks = Tasks()
         self.live: dict[AttemptId, Attempt] = {}
@@ -137,6 +140,8 @@ class Execution:
             ending = await stepwise(folders.describe(workspace, work.outputs, ended))
             home, outputs = self.live[key].home, ending.outputs
             cached = outputs is not None and await self._staging.cache_outputs(home, workspace, outputs)
+            if ending.outcome == "succeeded" and self._is_cached(work):
+                ending = replace(ending, installation=await self._installations.after(work.digest, workspace))
             await self._write(
                 key, phase="ended", ending=replace(ending, ran_s=ran_s, app=work.digest, cached=cached)
             )
@@ -151,11 +156,15 @@ class Execution:
         await self._write(key, phase="settled", work=kept, ending=outcome)
         del self.live[key]
 
+    def _is_cached(self, work: Work) -> bool:
+        return any(app.offer.cache and app.offer.digest == work.digest for app in self._apps())
+
     async def _launch(self, key: AttemptId, work: Work) -> Exit | None:
         """Return how the attempt ended, if that was before it could be launched."""
         app = next((app for app in self._apps() if app.offer.digest == work.digest), None)
         if app is None:
-            return Exit("lost", f"its owner changed or withdrew {work.app} before the job started")
+            # It was never launched, so this costs no retry.
+            return Exit("withdrawn", f"its owner changed or withdrew {work.app} before the job started")
         failures: list[Exit] = []
 
         async def stage() -> None:
@@ -168,6 +177,7 @@ class Execution:
                     lambda how, moved: self._tell(key, staging=how, moved=moved),
                 )
                 self.live[key] = replace(self.live[key], staging="", moved=moved)
+                await self._installations.before(app, self.workspace(key))
             except UsageError as error:
                 failures.append(Exit("failed", str(error)))
             except (LidcError, OSError) as error:

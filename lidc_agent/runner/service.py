@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -43,6 +43,7 @@ from lidc_agent.runner.attempts import Attempt, Attempts
 from lidc_agent.runner.execution import Execution
 from lidc_agent.runner.executors import Executors
 from lidc_agent.runner.grants import examine, home_for
+from lidc_agent.runner.installations import Installations
 from lidc_agent.runner.ledger import Ledger
 from lidc_agent.runner.offering import Offering
 from lidc_agent.runner.reservations import Reservations
@@ -68,7 +69,9 @@ class Runner:
         policies: Callable[[], Book],
         profile: Callable[[], Profile],
         apps: Callable[[], Sequence[App]],
+        current_apps: Callable[[], Awaitable[Sequence[App]]],
     ) -> None:
+        """Unlike `apps`, `current_apps` first reads any file in apps/ that has just been saved."""
         self._node = node
         self._database = database
         self._tasks = Tasks()
@@ -82,8 +85,18 @@ class Runner:
         self._reservations = Reservations(node, Ledger(usage.spent_cpu_s), self._offering, instance)
         self._staging = staging = Staging(node, lake, work, backend.protects_inputs)
         self._executors = Executors(node, self._reservations)
+        self._installations = Installations(node, backend, policies, current_apps)
         self._execution = Execution(
-            node, self._attempts, backend, work, apps, self._reservations, staging, usage, self._executors
+            node,
+            self._attempts,
+            backend,
+            work,
+            apps,
+            self._reservations,
+            staging,
+            usage,
+            self._executors,
+            self._installations,
         )
         self.witness = Witness(node, self._attempts, self._execution)
         node.on_distrust.append(self._stop_distrusted)
@@ -127,6 +140,7 @@ class Runner:
     async def close(self) -> None:
         await self._tasks.close()
         await self._execution.close()
+        await self._installations.close()
         await self._executors.close()
         await self._reservations.close()
 

@@ -35,6 +35,9 @@ class SimBackend:
         self._nodes = nodes
         # How many of a job's `seconds` pass in one.
         self.speed = 1.0
+        # Stands for the installed program: changing it is an upgrade.
+        self.software: str | None = "1"
+        self.identifies_in_s = 0.0
         self._ends: dict[Workspace, asyncio.Future[Exit]] = {}
         # While `held`, the nodes are full of other people's work, and attempts wait in `queue`.
         self._held, self._queue_places = False, 0
@@ -75,6 +78,14 @@ class SimBackend:
 
     def why_not(self, app: App) -> str | None:
         return None if app.command[0] == "work" else "the simulator has only the program `work`"
+
+    async def identify(self, app: App) -> str | None:
+        software = self.software
+        await asyncio.sleep(self.identifies_in_s)
+        return software
+
+    def has_run(self, workspace: Workspace, software: str) -> bool:
+        return True
 
     def protects_inputs(self, app: App) -> bool:
         return True

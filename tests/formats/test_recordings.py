@@ -72,7 +72,9 @@ async def test_agents_take_up_their_folders(world, recording, tmp_path, source):
         assert [path.read_bytes() for path in await client.fetch(ended[name], tmp_path / name)] == [result]
     assert b"".join([part async for part in client.logs(ended["failed"])]) == b"started\nended\n"
     assert [path.read_bytes() for path in await datasets.get(b.session(), REF, tmp_path / "ref")] == [content]
-    assert (await client.submit("work", {"text": "a result", "input": f"lake:{REF.short}"})).cached
+    # Nothing says which program made a result that the first release cached, so it is made once more.
+    params = {"text": "a result", "input": f"lake:{REF.short}"}
+    assert [(await client.wait(await client.submit("work", params))).cached for _ in "12"] == [False, True]
     assert (await eve.client().wait(await eve.client().submit("work"))).state == "Completed"
     with pytest.raises(LidcError, match="revoked"):
         await Machine(world, "gone").client().submit("work")
@@ -87,11 +89,11 @@ def test_a_migrated_database_is_like_a_new_one(recording, tmp_path):
 
 
 def keeps(old, new):
-    """A later version may add fields."""
+    """A later version may add fields, also at the end of a record that is written as an array."""
     if isinstance(old, dict):
         return isinstance(new, dict) and all(key in new and keeps(old[key], new[key]) for key in old)
     if isinstance(old, list):
-        return isinstance(new, list) and len(old) == len(new) and all(map(keeps, old, new))
+        return isinstance(new, list) and len(old) <= len(new) and all(map(keeps, old, new))
     return old == new
 
 

@@ -1,13 +1,16 @@
 """The result cache, and jobs that take other jobs' outputs."""
 
 import asyncio
+import os
 
 import pytest
 
 from lidc_agent import LidcError
+from lidc_agent.apps.definition import read_app
 from lidc_agent.protocol import lake
+from lidc_agent.protocol.installations import INSTALLATION, InstallationQuery
 from lidc_agent.sim.backend import APP
-from tests.scenes import history, invited, pair, settled
+from tests.scenes import history, hold_back_gossip, invited, pair, record, settled
 
 CACHED = APP.replace("outputs =", "cache = true\noutputs =")
 
@@ -25,16 +28,14 @@ async def run(machine, params=None, **options):
     return await machine.client().wait(await machine.client().submit("work", params, **options), timeout=600)
 
 
-async def test_a_repeat_returns_at_once_whatever_its_size_and_spelling_also_after_a_restart(world, tmp_path):
+async def test_a_repeat_is_reused_whatever_its_size_and_spelling_also_after_a_restart(world, tmp_path):
     a, b = await caching(world)
     (tmp_path / "in").write_text("data")
     first = await run(a, {"text": "x", "seconds": 30, "input": tmp_path / "in"})
     await b.kill()
     await a.kill()
     await a.start()
-    again = await a.client().submit(
-        "work", {"TEXT": "x", "seconds": "30.0", "exit": 0, "input": tmp_path / "in"}, cpu=3
-    )
+    again = await run(a, {"TEXT": "x", "seconds": "30.0", "exit": 0, "input": tmp_path / "in"}, cpu=3)
     assert (first.cached, again.cached, again.state, again.cluster, again.attempts) == (
         False,
         True,
@@ -69,7 +70,7 @@ async def test_a_result_of_an_older_version_does_not_answer_a_job_that_would_run
         (b.folder.apps / f"work-{version}.toml").write_text(f'version = "{version}"\n{CACHED}')
         await asyncio.sleep(3)
         assert [(await run(a)).cached for _ in "12"] == [False, True]
-    assert (await a.client().submit("work@1")).cached
+    assert (await a.client().wait(await a.client().submit("work@1"))).cached
 
 
 async def test_a_definition_that_only_an_excluded_cluster_still_has_answers_nothing(world):
@@ -78,6 +79,110 @@ async def test_a_definition_that_only_an_excluded_cluster_still_has_answers_noth
     (b.folder.apps / "work.toml").write_text('version = "2"\n' + CACHED)
     await asyncio.sleep(3)
     assert not (await run(a, require='TARGET.Site == "b"')).cached
+
+
+async def test_a_new_program_or_site_table_misses_at_once_though_no_announcement_comes(world):
+    a, b = await caching(world)
+    hold_back_gossip(world, a)
+    assert [(await run(a)).cached for _ in "12"] == [False, True]
+    b.backend.software = "2"
+    assert [(await run(a)).cached for _ in "12"] == [False, True]
+    (b.folder.apps / "work.toml").write_text(CACHED + '[site]\nenv = { MODE = "fast" }\n')
+    assert [(await run(a)).cached for _ in "12"] == [False, True]
+    assert b.backend.launches[-1][1].app.site.env == {"MODE": "fast"}
+    (b.folder.apps / "work-2.toml").write_text('version = "2"\n' + CACHED)
+    assert not (await run(a)).cached
+
+
+@pytest.mark.parametrize("software", ["2", None])
+async def test_a_result_is_not_kept_if_its_program_changed_while_it_ran_or_is_unknown(world, software):
+    a, b = await caching(world)
+    job = await settled(a.client(), await a.client().submit("work", {"seconds": 60}))
+    b.backend.software = software
+    await a.client().wait(job)
+    b.backend.software = "1"
+    assert not (await run(a, {"seconds": 60})).cached
+
+
+async def test_a_result_is_kept_though_its_runner_restarted_while_it_ran(world):
+    a, b = await caching(world)
+    job = await settled(a.client(), await a.client().submit("work", {"seconds": 60}))
+    await b.kill()
+    await b.start()
+    await a.client().wait(job)
+    assert (await run(a, {"seconds": 60})).cached
+
+
+async def test_many_jobs_share_the_question_and_wait_for_a_slow_answer(world):
+    a, b = await caching(world)
+    await run(a)
+    b.backend.identifies_in_s, calls = 5, record(world, "installation")
+    job = await a.client().submit("work")
+    assert job.reason == "asking b/main whether a cached result still holds"
+    jobs = await asyncio.gather(*(run(a) for _ in range(100)))
+    assert all(job.cached for job in jobs) and 0 < len(calls) < 50
+
+
+async def test_a_job_whose_result_is_from_a_cluster_that_is_down_runs_at_another(world):
+    a, b, _ = await caching(world, "c")
+    await run(a, require='TARGET.Site == "b"')
+    await b.kill()
+    again = await run(a)
+    assert (again.cached, again.cluster) == (False, "c/main")
+
+
+async def test_a_cluster_that_is_restarting_for_an_upgrade_is_waited_for(world):
+    a, b = await caching(world)
+    await run(a)
+    await b.kill()
+    b.backend.software = "2"
+    job = await settled(a.client(), await a.client().submit("work"))
+    await b.start()
+    assert not (await a.client().wait(job)).cached
+
+
+async def test_a_result_known_to_be_outdated_is_not_used_when_its_cluster_is_down(world):
+    a, b = await caching(world)
+    await run(a, {"text": "old"})
+    b.backend.software = "2"
+    await run(a, {"text": "new"})
+    await b.kill()
+    old = await a.client().submit("work", {"text": "old"})
+    assert (await run(a, {"text": "new"})).cached
+    assert (await settled(a.client(), old, 30)).state == "Pending"
+    await b.start()
+    assert not (await a.client().wait(old)).cached
+
+
+async def test_an_installation_digest_tells_nothing_of_the_site_table_and_is_only_for_partners(world):
+    a, b, c = await caching(world, "c")
+
+    async def ask(machine):
+        query = InstallationQuery(read_app(b.folder.apps / "work.toml").offer.digest, os.urandom(16))
+        return (await a.agent.node.call(machine.agent.node.me, INSTALLATION, query)).installation
+
+    await asyncio.sleep(3)
+    assert await ask(b) == await ask(b) != await ask(c)
+    await b.allow("a", "")
+    with pytest.raises(LidcError, match="takes no jobs from a"):
+        await ask(b)
+
+
+async def test_a_job_of_an_app_that_is_not_cached_has_nothing_examined(world, monkeypatch):
+    a, b = await pair(world)
+    monkeypatch.setattr(b.backend, "identify", lambda app: pytest.fail("it was examined"))
+    calls = record(world, "installation")
+    assert ([(await run(a)).state for _ in "12"], calls) == (["Completed"] * 2, [])
+
+
+async def test_a_job_that_was_not_launched_before_its_app_changed_loses_no_retry(world, tmp_path):
+    a, b = await caching(world)
+    b.backend.identifies_in_s = 30
+    job = await settled(a.client(), await a.client().submit("work", retries=0), 5)
+    await b.kill()
+    (b.folder.apps / "work.toml").write_text('description = "corrected"\n' + APP)
+    await b.start()
+    assert ((await a.client().wait(job)).state, len(b.backend.launches)) == ("Completed", 1)
 
 
 async def test_identical_requests_in_flight_run_once(world):

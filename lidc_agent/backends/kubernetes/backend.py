@@ -8,13 +8,14 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-from lidc_agent.apps.command import image_of, program
+from lidc_agent.apps.command import image_of, is_pinned, program
 from lidc_agent.apps.definition import App
 from lidc_agent.backends import containers, endings, job_script
 from lidc_agent.backends.hatch import FolderHatch
 from lidc_agent.backends.interface import Exit, Finding, Hatch, Supply, Task, Wish, Workspace
-from lidc_agent.backends.kubernetes import checkup, manifest, service
+from lidc_agent.backends.kubernetes import checkup, images, manifest, service
 from lidc_agent.backends.kubernetes.api import Api, ApiError
+from lidc_agent.backends.kubernetes.capacity import is_usable
 from lidc_agent.backends.kubernetes.cluster import Cluster
 from lidc_agent.backends.kubernetes.following import Following, Patience, delete
 from lidc_agent.backends.kubernetes.objects import Page, Part, Pod
@@ -74,6 +75,22 @@ class KubernetesBackend:
             if claim.startswith("/") or claim == self._options.claim:
                 return "on Kubernetes, each of `binds` is CLAIM:/PATH, with a claim other than the lake's"
         return None
+
+    async def identify(self, app: App) -> str | None:
+        if app.service or app.image_param:
+            return None
+        nodes = (node for node in self._cluster.nodes.items.values() if is_usable(node, self._options))
+        return images.current(image_of(app, {}) or "", self._options.pull_policy, nodes)
+
+    def has_run(self, workspace: Workspace, software: str) -> bool:
+        if is_pinned(software):
+            return True
+        return any(
+            status.name == manifest.CONTAINER and images.digest_in(status.image_id) == software
+            for pod in self._cluster.pods.items.values()
+            if pod.metadata.labels.get(manifest.ATTEMPT_LABEL) == workspace.name
+            for status in pod.status.container_statuses
+        )
 
     def protects_inputs(self, app: App) -> bool:
         return True

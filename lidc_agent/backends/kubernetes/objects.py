@@ -96,6 +96,7 @@ class ContainerState(Part, frozen=True):
 class ContainerStatus(Part, frozen=True):
     name: str = ""
     state: ContainerState = ContainerState()
+    image_id: str = field(default="", name="imageID")
 
 
 class PodStatus(Conditions, frozen=True):
@@ -125,7 +126,13 @@ class NodeSpec(Part, frozen=True):
     taints: list[Taint] = []
 
 
+class Image(Part, frozen=True):
+    # Its tags, and its names with a digest.
+    names: list[str] | None = None
+
+
 class NodeStatus(Conditions, frozen=True):
+    images: list[Image] = []
     allocatable: dict[str, str] = {}
 
 

@@ -18,6 +18,7 @@ from lidc_agent.backends.interface import Exit, Finding, Hatch, Node, Supply, Ta
 from lidc_agent.backends.local import leftovers, reasons, records, tree
 from lidc_agent.backends.local.launcher import Launcher
 from lidc_agent.backends.local.records import Ending, Leader, Plan
+from lidc_agent.backends.software import Software
 from lidc_agent.backends.wrapping import Wrapping
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.units import MIB
@@ -33,6 +34,7 @@ class LocalBackend:
     def __init__(self, size: Resources, wrapping: Wrapping) -> None:
         self._node = Node(size, size)
         self._wrapping = wrapping
+        self._software = Software()
         self._launcher = Launcher()
         # Not on disk, since a full or broken disk is the likeliest cause.
         self._launch_errors: dict[Workspace, str] = {}
@@ -45,6 +47,12 @@ class LocalBackend:
 
     def why_not(self, app: App) -> str | None:
         return probe.why_not(app, self._wrapping)
+
+    async def identify(self, app: App) -> str | None:
+        return await asyncio.to_thread(probe.identify, app, self._wrapping, self._software)
+
+    def has_run(self, workspace: Workspace, software: str) -> bool:
+        return True
 
     def protects_inputs(self, app: App) -> bool:
         return self._wrapping.isolates(app)

@@ -15,6 +15,7 @@ from lidc_agent.backends.options import SlurmOptions
 from lidc_agent.backends.slurm import batch, commands
 from lidc_agent.backends.slurm.commands import Listed
 from lidc_agent.backends.slurm.poller import Poller
+from lidc_agent.backends.software import Software
 from lidc_agent.backends.wrapping import Wrapping
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import monotonic
@@ -40,6 +41,7 @@ class SlurmBackend:
         self._options = options
         self._total = Node(most, most)
         self._wrapping = wrapping
+        self._software = Software()
         self._partitions = tuple((options.partition or "").replace(",", " ").split())
         self._poller = Poller(self._partitions, parse_duration(options.poll))
         self._tasks = Tasks()
@@ -68,6 +70,12 @@ class SlurmBackend:
                 f"add its partition {app.site.partition} to `partition` under [slurm], so that it is counted"
             )
         return probe.why_not(app, self._wrapping)
+
+    async def identify(self, app: App) -> str | None:
+        return await asyncio.to_thread(probe.identify, app, self._wrapping, self._software)
+
+    def has_run(self, workspace: Workspace, software: str) -> bool:
+        return True
 
     def protects_inputs(self, app: App) -> bool:
         return self._wrapping.isolates(app)

@@ -1,0 +1,223 @@
+"""A digest of the installed files that a command would run, by which the result cache notices an upgrade.
+
+It starts from the words of the command, and follows them to every program on PATH and every file that they name. From
+a script it goes on to what the script names, and from a binary to its shared libraries. For Python it adds the list of
+installed packages. A file is read again only when its `stat` has changed.
+"""
+
+import glob
+import os
+import re
+import subprocess
+import threading
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from hashlib import sha256
+
+from lidc_agent.backends import mentions
+from lidc_agent.backends.mentions import Mentions
+from lidc_agent.host.recent import Recent
+
+MAX_FILES = 2000
+MAX_SCRIPT_BYTES = 2**18
+# A larger file, such as an image or a database, is known by its `stat` alone.
+MAX_HASHED_BYTES = 2**25
+LDD_TIMEOUT_S = 10.0
+_SCRIPT_SUFFIXES = (".sh", ".bash", ".py", ".pl", ".pm", ".r", ".rb", ".js", ".jl", ".awk", ".env", "rc")
+_ALWAYS_CHANGING = ("/dev/", "/proc/", "/sys/", "/var/log/")
+
+_Inode = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class _File:
+    inode: _Inode
+    stamp: tuple[int, ...]
+    is_program: bool
+    digest: bytes
+    mentions: Mentions | None = None
+    is_binary: bool = False
+
+
+class Software:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._files: Recent[str, _File] = Recent(4 * MAX_FILES)
+        self._libraries: Recent[object, list[str]] = Recent(MAX_FILES)
+
+    def digest(
+        self,
+        program: str,
+        texts: Sequence[str],
+        env: Mapping[str, str],
+        binds: Sequence[tuple[str, str]] = (),
+    ) -> bytes | None:
+        """None if the program is not found, or if it leads to too many files. Blocks.
+
+        `texts` are the command's arguments and whatever else may name files. `binds` are the (source, target) of
+        folders that the job sees at another path.
+        """
+        search = _Search(env, binds)
+        if not search.paths(Mentions((program,)), ()):
+            return None
+        files: dict[_Inode, _File] = {}
+        packages: list[str] = []
+        left = deque(search.paths(mentions.in_command((program, *texts)), ()))
+        seen = set[str]()
+        with self._lock:
+            while left:
+                if (path := left.popleft()) in seen or path.startswith(_ALWAYS_CHANGING):
+                    continue
+                seen.add(path)
+                if len(seen) > MAX_FILES:
+                    return None
+                if os.path.basename(path).startswith("python"):
+                    packages += _python_packages(path, env)
+                file = self._read(path)
+                if file is None or file.inode in files:
+                    continue
+                files[file.inode] = file
+                if file.mentions:
+                    beside = os.path.dirname(path), os.path.dirname(os.path.realpath(path))
+                    left += search.paths(file.mentions, beside)
+                elif file.is_binary:
+                    left += self._libraries_of(path, file, env.get("LD_LIBRARY_PATH", ""))
+        # A log that each run adds to would make every run look like an upgrade.
+        digests = [
+            file.digest for file in files.values() if file.is_program or file.inode not in search.written
+        ]
+        return sha256(repr((digests, packages)).encode()).digest()
+
+    def _read(self, path: str) -> _File | None:
+        """None if it has gone. Raises OSError if it cannot be read to its end."""
+        try:
+            # On NFS, only opening a file makes its `stat` current.
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        except OSError:
+            with suppress(OSError):  # A program may be executable without being readable.
+                return _by_stamp(os.stat(path))
+            return None
+        with open(descriptor, "rb") as stream:
+            status = os.fstat(descriptor)
+            file = _by_stamp(status)
+            if (known := self._files.get(path)) and known.stamp == file.stamp:
+                return known
+            # A file of the kernel's, which a link may lead to, has no size.
+            head = stream.read(min(status.st_size, MAX_SCRIPT_BYTES))
+            if status.st_size <= MAX_HASHED_BYTES:
+                file = replace(file, digest=sha256(head + stream.read(status.st_size - len(head))).digest())
+        is_binary = file.is_program and head.startswith(b"\x7fELF")
+        file = replace(file, mentions=_mentions(path, head, file.is_program), is_binary=is_binary)
+        self._files[path] = file
+        return file
+
+    def _libraries_of(self, path: str, file: _File, library_path: str) -> list[str]:
+        # The list names the libraries' own libraries too.
+        if re.search(r"\.so(\.|$)", path):
+            return []
+        key = path, file.stamp, library_path
+        if key not in self._libraries:
+            listed = ""
+            with suppress(OSError, subprocess.TimeoutExpired):  # Not every system has ldd.
+                listed = subprocess.run(
+                    ["ldd", path],
+                    env={"PATH": os.defpath, "LD_LIBRARY_PATH": library_path},
+                    stdin=subprocess.DEVNULL,
+                    capture_output=True,
+                    errors="surrogateescape",
+                    timeout=LDD_TIMEOUT_S,
+                ).stdout
+            self._libraries[key] = re.findall(r"=> (/.*) \(0x", listed)
+        return self._libraries[key]
+
+
+class _Search:
+    """Finds the files behind words, as things are at one moment."""
+
+    def __init__(self, env: Mapping[str, str], binds: Sequence[tuple[str, str]]) -> None:
+        self._env = env
+        self._binds = binds
+        # A job in a sandbox sees only some of PATH, and a script may add to it. So every match counts.
+        folders = (*env["PATH"].split(os.pathsep), *os.defpath.split(os.pathsep))
+        self._path = [folder for folder in dict.fromkeys(folders) if os.path.isabs(folder)]
+        self._listings: dict[str, frozenset[str]] = {}
+        self.written: set[_Inode] = set()
+
+    def paths(self, found: Mentions, beside: Sequence[str]) -> list[str]:
+        """`beside` are the folders of the script that has these words."""
+        variables = {**found.variables, **self._env}
+        words = [mentions.expand(word, variables) for word in found.words if "\0" not in word]
+        # A script may enter a folder that it names, or put it on PATH.
+        named = (
+            os.path.normpath(os.path.join(folder, word.lstrip("/")))
+            for word in words
+            for folder in (*beside, "/")
+            if "/" in word and word.strip("/") and (folder != "/" or word[0] == "/")
+        )
+        folders = [*beside, *(folder for folder in named if os.path.isdir(self._outside(folder)))]
+        folders = list(dict.fromkeys((*folders, *self._env.get("PYTHONPATH", "").split(os.pathsep))))
+        for word in found.written:
+            for path in self._matches(mentions.expand(word, variables), folders):
+                with suppress(OSError):
+                    self.written.add(_by_stamp(os.stat(path)).inode)
+        return [path for word in words for path in self._matches(word, folders)]
+
+    def _matches(self, word: str, folders: Sequence[str]) -> Iterator[str]:
+        first = word.lstrip("/").partition("/")[0]
+        paths = [
+            os.path.join(folder, word.lstrip("/"))
+            for folder in (folders if "/" in word else (*self._path, *folders))
+            if os.path.isabs(folder) and (first in (".", "..") or first in self._listing(folder))
+        ]
+        if word.startswith("/") and "\0" not in word:
+            paths.append(word)
+            if not os.path.exists(self._outside(word)):
+                # The name of a database or an index stands for the files that begin with it.
+                paths += sorted(glob.glob(f"{glob.escape(self._outside(word))}.*"))
+        return filter(os.path.isfile, map(self._outside, paths))
+
+    def _listing(self, folder: str) -> frozenset[str]:
+        if folder not in self._listings:
+            self._listings[folder] = frozenset(_names_in(self._outside(folder)))
+        return self._listings[folder]
+
+    def _outside(self, path: str) -> str:
+        for source, target in self._binds:
+            if f"{path}/".startswith(f"{target.rstrip('/')}/"):
+                return source + path.removeprefix(target.rstrip("/"))
+        return path
+
+
+def _by_stamp(status: os.stat_result) -> _File:
+    stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    is_program = bool(status.st_mode & 0o111)
+    return _File((status.st_dev, status.st_ino), stamp, is_program, sha256(repr(stamp).encode()).digest())
+
+
+def _mentions(path: str, head: bytes, is_program: bool) -> Mentions | None:
+    if b"\0" in head or not (is_program or head.startswith(b"#!") or path.lower().endswith(_SCRIPT_SUFFIXES)):
+        return None
+    text = os.fsdecode(head)
+    is_python_module = path.endswith(".py") and not text.startswith("#!")
+    return mentions.in_script(f"#!\n{text}" if is_python_module else text)
+
+
+def _python_packages(interpreter: str, env: Mapping[str, str]) -> list[str]:
+    """The name of each package's metadata folder has its version."""
+    prefix = glob.escape(os.path.dirname(os.path.dirname(interpreter)))
+    folders = [
+        folder
+        for library in ("lib", "lib64", "local/lib")
+        for folder in sorted(glob.glob(f"{prefix}/{library}/python3*/*-packages"))
+    ]
+    folders += filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
+    return [name for folder in folders for name in sorted(_names_in(folder)) if name.endswith("-info")]
+
+
+def _names_in(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except (OSError, ValueError):
+        return []
