@@ -11,6 +11,7 @@ from lidc_agent.agent.catalog import Catalog
 from lidc_agent.agent.membership import stored_view
 from lidc_agent.agent.policies import stored_book
 from lidc_agent.agent.profile import base_profile, completed, zone_of
+from lidc_agent.agent.shipped_apps import ShippedApps
 from lidc_agent.apps.catalog import select
 from lidc_agent.errors import LidcError, UsageError, suggestion
 from lidc_agent.folder.layout import Folder
@@ -106,7 +107,7 @@ async def _own_cluster(folder: Folder, host: Host) -> tuple[Profile, tuple[Shape
     backend = make_backend(folder)
     await backend.open(lambda: None)
     try:
-        catalog, supply = Catalog(folder.apps, backend), backend.supply()
+        catalog, supply = Catalog(folder.apps, backend, ShippedApps(folder).read), backend.supply()
         if supply.problem:
             raise LidcError(f"this cluster's size cannot be told: {supply.problem}")
         await asyncio.to_thread(catalog.refresh)

@@ -14,7 +14,15 @@ from lidc_agent.apps import placeholders
 from lidc_agent.apps.declaration import as_text, read_params
 from lidc_agent.errors import LidcError, suggestion
 from lidc_agent.protocol.codec import Text
-from lidc_agent.protocol.offer import Alternatives, AppName, AppVersion, Offer, Param
+from lidc_agent.protocol.offer import (
+    MAX_OUTPUT_CHARS,
+    MAX_OUTPUTS,
+    Alternatives,
+    AppName,
+    AppVersion,
+    Offer,
+    Param,
+)
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.tomlfile import Key, TomlFile
 from lidc_agent.units import parse_duration, parse_mib
@@ -151,7 +159,8 @@ def read_app(path: Path) -> App:
         *([written.wraps] if written.wraps else []),
     )
     digest = hashlib.sha256(msgspec.json.encode(meaning, order="sorted")).digest()
-    offer = msgspec.structs.replace(offer, digest=digest)
+    named = [path for path in outputs if not set(path) & set("*?[{") and len(path) <= MAX_OUTPUT_CHARS]
+    offer = msgspec.structs.replace(offer, digest=digest, outputs=tuple(named[:MAX_OUTPUTS]))
     site = _read_site(file, written.site)
     shared = {key: value for key, value in file.data.items() if key != "site"}
     return App(

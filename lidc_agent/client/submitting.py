@@ -195,7 +195,7 @@ def local_paths(offer: Offer, request: Request) -> list[Path]:
 
 def known_outputs(offer: Offer, request: Request) -> tuple[str, ...]:
     """The paths that the job will write if it completes. A gang's are in a folder for each part."""
-    return () if request.gang else getattr(offer, "outputs", ())
+    return () if request.gang else offer.outputs
 
 
 def check_locally(

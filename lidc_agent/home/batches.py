@@ -12,7 +12,6 @@ from lidc_agent.home.job import Job
 from lidc_agent.home.records import Records
 from lidc_agent.host.storage import Database
 from lidc_agent.lake.service import Lake
-from lidc_agent.overlay.node import Node
 from lidc_agent.protocol.batches import LEFT, Row, tally
 from lidc_agent.protocol.codec import Model, decode, encode
 from lidc_agent.protocol.data import JOBS, RESULTS
@@ -38,7 +37,7 @@ class Batch(Model, frozen=True):
 
 
 class Batches:
-    def __init__(self, node: Node, database: Database, records: Records, lake: Lake) -> None:
+    def __init__(self, database: Database, records: Records, lake: Lake) -> None:
         self._database = database
         self._records = records
         self._lake = lake

@@ -53,7 +53,7 @@ class Collector:
             try:
                 _check(outputs, ending.log)
                 for path, (part, listing) in parts.items():
-                    if listing and listing.entries:
+                    if listing and (listing.entries or listing.empty_folders):
                         came[path] = await self._receive(
                             job,
                             attempt,
@@ -67,7 +67,8 @@ class Collector:
             else:
                 names = tuple(entry.path for entry in outputs.entries[:MAX_OUTPUT_NAMES]) if outputs else ()
                 kept = result if result in came else None, names, log if log in came else None
-                ended = Ended(number, ending.outcome, ending.reason, ending.exit_code, *kept)
+                about = ending.note, ending.app_version, ending.app
+                ended = Ended(number, ending.outcome, ending.reason, ending.exit_code, *kept, *about)
             # Another attempt may have been first meanwhile. Only the one that ends the job gets a result's name.
             job = self._records.get(job.id) or job
             if job.final:

@@ -19,6 +19,7 @@ from lidc_agent.home.placer import Placer
 from lidc_agent.home.provenance import Provenances
 from lidc_agent.home.records import Records
 from lidc_agent.home.reruns import Reruns
+from lidc_agent.home.results import Results
 from lidc_agent.home.standin import StandIn, Witness
 from lidc_agent.home.statuses import Statuses
 from lidc_agent.host.tasks import Changes
@@ -55,9 +56,11 @@ class Desk:
         copier: Copier,
         stand_in: StandIn,
         witness: Witness,
+        results: Results,
     ) -> None:
         self._node = node
         self._records = records
+        self._results = results
         self._batches = batches
         self._intake = intake
         self._inputs = inputs
@@ -108,7 +111,7 @@ class Desk:
         return told(job) if job else self._batches.status(job_id)
 
     async def _submit(self, asked: Asked[Submission]) -> Status:
-        job = await self._intake.submit(asked)
+        job = await self._results.checked(await self._intake.submit(asked))
         status = replace(self._statuses.brief(job), advice=self._statuses.advice(job))
         return await self._copier.assured(job, status)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lidc_agent.home.job import Attempt, Estimate, Size
+from lidc_agent.home.job import Attempt, Estimate, Job, Size
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.placement import Ending, Outcome, Reservation
 
@@ -53,10 +53,10 @@ class Abandoned:
 class Reused:
     maker: Principal
     source: str
-    exit_code: int | None
+    # This job's own names for the earlier one's files.
     result: str | None
-    outputs: tuple[str, ...]
     log: str | None
+    earlier: Job
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,10 @@ class Ended:
     result: str | None = None
     outputs: tuple[str, ...] = ()
     log: str | None = None
+    # What the user should know about a success.
+    note: str = ""
+    app_version: str = ""
+    app_digest: bytes = b""
 
 
 @dataclass(frozen=True)

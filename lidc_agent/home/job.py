@@ -125,6 +125,8 @@ class Job(Model, frozen=True):
     # Of the definition of its app that made its results.
     app_version: str = ""
     app_digest: bytes = b""
+    # What its owner should know about its results, such as the links that were left out.
+    note: str = ""
 
     @property
     def retries(self) -> int:

@@ -81,9 +81,8 @@ def step(job: Job, event: Event, now: float) -> Job:
             return replace(job, later_batches=(*job.later_batches, batch))
         case Abandoned(reason) if job.waiting:
             return _finish(job, now, "Failed", reason)
-        case Reused(maker, source, exit_code, result, outputs, log) if job.waiting:
-            job = replace(job, made_by=maker, exit_code=exit_code, result=result, outputs=outputs, log=log)
-            return _finish(job, now, "Completed", f"the cached result of {source}, made on {maker}")
+        case Reused() if job.waiting:
+            return _reuse(job, event, now)
         case Granted(runner, reservation, size, why, estimate) if job.waiting and not job.missing:
             key = AttemptId(job.id, job.base + job.grants + 1)
             attempt = Attempt(
@@ -232,8 +231,21 @@ def _conclude(job: Job, attempt: Attempt, ended: Ended, now: float) -> Job:
     job = replace(job, attempt=replace(attempt, phase="ended"), exit_code=ended.exit_code, log=ended.log)
     if ended.outcome == "failed":
         return _finish(replace(job, by_program=True), now, "Failed", _naming_column(job, ended.reason))
-    job = replace(job, result=ended.result, outputs=ended.outputs)
-    return _finish(job, now, "Completed", f"completed on {attempt.runner}")
+    job = replace(job, result=ended.result, outputs=ended.outputs, note=ended.note)
+    job = replace(job, app_version=ended.app_version, app_digest=ended.app_digest)
+    return _complete(job, now, f"completed on {attempt.runner}")
+
+
+def _reuse(job: Job, event: Reused, now: float) -> Job:
+    earlier = event.earlier
+    job = replace(job, made_by=event.maker, result=event.result, log=event.log)
+    job = replace(job, exit_code=earlier.exit_code, outputs=earlier.outputs, note=earlier.note)
+    job = replace(job, app_version=earlier.app_version, app_digest=earlier.app_digest)
+    return _complete(job, now, f"the cached result of {event.source}, made on {event.maker}")
+
+
+def _complete(job: Job, now: float, reason: str) -> Job:
+    return _finish(job, now, "Completed", f"{reason}; {job.note}" if job.note else reason)
 
 
 def _naming_column(job: Job, reason: str) -> str:

@@ -231,7 +231,7 @@ class Results:
                     self._store.alias(path, job.owner, version, job.inherited)
             self._write(job, entry)
         source = f"job {earlier.id}" if own else "an earlier job"
-        self._records.apply(job.id, Reused(maker, source, earlier.exit_code, result, earlier.outputs, log))
+        self._records.apply(job.id, Reused(maker, source, result, log, earlier))
 
     def _would_run(self, job: Job, key: bytes) -> bool:
         """Whether a cluster that the job accepts would now choose that definition, and not a newer one."""

@@ -27,6 +27,7 @@ from lidc_agent.home.outlook import Outlook
 from lidc_agent.home.placer import Placer
 from lidc_agent.home.records import Records
 from lidc_agent.home.recovery import Recovery
+from lidc_agent.home.reruns import Reruns
 from lidc_agent.home.results import Results
 from lidc_agent.home.standin import StandIn, Witness
 from lidc_agent.home.statuses import Statuses
@@ -66,7 +67,8 @@ class Home:
         self.descriptions = descriptions = Descriptions(node, policies)
         self.tally = Tally(node.view)
         self.outlook = outlook = Outlook(node, database, lake)
-        batches, copies = Batches(node, database, records, lake), Copies(node, database, lake)
+        batches, copies = Batches(database, records, lake), Copies(node, database, lake)
+        Reruns(node, batches, records)
         self._inputs = inputs = Inputs(node, records, batches, lake)
         self._results = results = Results(node, database, records, descriptions, lake, policies, self._place)
         self._placer = placer = Placer(node, records, descriptions, outlook, inputs.problem, policies)
@@ -101,6 +103,7 @@ class Home:
             copier,
             stand_in,
             witness,
+            results,
         )
         placer.frameworks.status_of, self._gangs = statuses.brief, Gangs(records, lake)
         self._deciding = self._gangs, inputs, results, placer, liaison, leases, recovery, copier

@@ -12,6 +12,8 @@ AppVersion = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9._+-]{0,32}\Z")]
 FILE_TYPES = ("file", "files", "dir")
 ACCESSION = "{accession}"
 MAX_REPLACED = 4
+MAX_OUTPUTS, MAX_OUTPUT_CHARS = 16, 200
+OutputPath = Annotated[str, Meta(max_length=MAX_OUTPUT_CHARS)]
 Alternatives = Annotated[tuple[Word, ...], Meta(min_length=2, max_length=8)]
 
 
@@ -48,6 +50,8 @@ class Offer(Model, frozen=True):
     one_of: Annotated[tuple[Alternatives, ...], Meta(max_length=16)] = ()
     # For a shipped app: the digests that it had in earlier releases.
     replaces: Annotated[tuple[Digest, ...], Meta(max_length=MAX_REPLACED)] = ()
+    # Paths that every job of it writes, so that `run` can tell beforehand that they would replace the user's files.
+    outputs: Annotated[tuple[OutputPath, ...], Meta(max_length=MAX_OUTPUTS)] = ()
 
     @property
     def edition(self) -> str:

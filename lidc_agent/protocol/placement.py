@@ -156,6 +156,7 @@ class Ending(Model, frozen=True):
     log_text: Annotated[bytes, Meta(max_length=SHORT_LOG_BYTES)] = b""
     # What the user should know about a success, such as the links that were left out of its outputs.
     note: Annotated[str, Meta(max_length=MAX_NOTE_CHARS)] = ""
+    app_version: AppVersion = ""
 
 
 class Moved(Model, frozen=True):

@@ -37,6 +37,7 @@ class Work(Model, frozen=True):
     grant: Proof | None = None
     part: Part | None = None
     framework: str = ""
+    app_version: str = ""
 
     @property
     def room(self) -> Room:

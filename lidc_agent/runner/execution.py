@@ -142,9 +142,10 @@ class Execution:
             cached = outputs is not None and await self._staging.cache_outputs(home, workspace, outputs)
             if ending.outcome == "succeeded" and self._is_cached(work):
                 ending = replace(ending, installation=await self._installations.after(work.digest, workspace))
-            await self._write(
-                key, phase="ended", ending=replace(ending, ran_s=ran_s, app=work.digest, cached=cached)
+            ending = replace(
+                ending, ran_s=ran_s, app=work.digest, app_version=work.app_version, cached=cached
             )
+            await self._write(key, phase="ended", ending=ending)
             log.info("job %s of %s ended here: %s", key.job, work.owner, ending.reason)
         self._tasks.cancel(("news", key))
         await self._report(key)

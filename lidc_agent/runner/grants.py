@@ -64,6 +64,7 @@ def examine(
         asked.proof,
         grant.part,
         request.framework,
+        offer.version,
     )
 
 

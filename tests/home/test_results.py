@@ -70,7 +70,7 @@ async def test_a_result_of_an_older_version_does_not_answer_a_job_that_would_run
         (b.folder.apps / f"work-{version}.toml").write_text(f'version = "{version}"\n{CACHED}')
         await asyncio.sleep(3)
         assert [(await run(a)).cached for _ in "12"] == [False, True]
-    assert (await a.client().wait(await a.client().submit("work@1"))).cached
+    assert (await a.client().submit("work@1")).cached
 
 
 async def test_a_definition_that_only_an_excluded_cluster_still_has_answers_nothing(world):

@@ -31,8 +31,8 @@ def busybox(root):
 
 
 def blast(root):
-    """No shell, and nothing of ours."""
-    add_program(root, need_program("blastn"), "bin/blastn")
+    """A shell and its tools, as in NCBI's image, and nothing of ours."""
+    add_program(busybox(root), need_program("blastn"), "bin/blastn")
     return root
 
 
