@@ -110,6 +110,13 @@ def run_batch(command: Command, out: Path | None, overwrite: bool, as_json: bool
     for folder in () if as_json else folders:
         show(folder)
     _tell_hints(run)
+    noted = [member for member in members if member.note]
+    for member in noted[:MOST_TOLD]:
+        tell(f"  {member.sample}: {member.note}")
+    if len(noted) > MOST_TOLD:
+        tell(
+            f"  {len(noted) - MOST_TOLD:,} more samples have such notes; `lidc status {found.id} --json` has them"
+        )
     if silent := sorted(run.without_outputs):
         tell(f"Completed with no outputs: {', '.join(silent[:MOST_TOLD])}{_and_more(silent, MOST_TOLD)}")
     tell(found.reason.partition(";")[0])

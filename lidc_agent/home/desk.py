@@ -18,7 +18,6 @@ from lidc_agent.home.job import Job
 from lidc_agent.home.placer import Placer
 from lidc_agent.home.provenance import Provenances
 from lidc_agent.home.records import Records
-from lidc_agent.home.reruns import Reruns
 from lidc_agent.home.results import Results
 from lidc_agent.home.standin import StandIn, Witness
 from lidc_agent.home.statuses import Statuses
@@ -72,7 +71,6 @@ class Desk:
         self._copier = copier
         self._stand_in = stand_in
         self._witness = witness
-        Reruns(node, batches, records)
         self._provenances = Provenances(records, batches, lake)
         self._announcements = Changes()
         node.on_change.append(lambda cluster: self._announcements.notify())
@@ -242,7 +240,7 @@ class Desk:
             if job := self._records.get(job_id or ""):
                 status = replace(self._statuses.brief(replace(job, outputs=())), batch=batch)
                 members.append(
-                    Member(name, place, status, self._batches.has_lost_results(job), bool(job.log))
+                    Member(name, place, status, self._batches.has_lost_results(job), bool(job.log), job.note)
                 )
             else:
                 members.append(Member(name, place))

@@ -100,6 +100,8 @@ class Member(Model, frozen=True):
     removed: bool = False
     # Its program has printed something.
     logged: bool = False
+    # What its owner should know about its results.
+    note: Text = ""
 
     @property
     def needs_job(self) -> bool:

@@ -140,6 +140,16 @@ def test_a_partly_failed_batch_exits_1_and_only_paths_that_exist_are_printed(ada
     assert (alone.stdout, alone.stderr.splitlines()[-1]) == ("", "The job made no outputs.")
 
 
+def test_times_empty_folders_and_notes_on_links_reach_the_user(ada, tmp_path):
+    script = "mkdir -p d.out/empty; touch -d @1000 d.out/old; ln -s /etc/hostname d.out/link"
+    (tmp_path / "s.csv").write_text(f"sample,script\none,{script}\n")
+    for words, folder in ((["--each", "s.csv"], "r/one"), ([f"script={script}"], "r")):
+        assert "d.out/link" in ada.lidc("run", "sh", *words, "--out", "r").stderr
+        assert sorted(path.name for path in (tmp_path / folder / "d.out").iterdir()) == ["empty", "old"]
+        assert (tmp_path / folder / "d.out/old").stat().st_mtime == 1000
+    assert ada.lidc("run", "sh", "script=mkdir only.out", "--out", "r").stdout == "r/only.out\n"
+
+
 def test_a_column_whose_limit_ends_a_job_is_named(ada, tmp_path):
     (tmp_path / "s.csv").write_text("sample,script,Time\nday1,sleep 60,1s\n")
     told = ada.lidc("run", "sh", "--each", "s.csv", status=1).stderr
