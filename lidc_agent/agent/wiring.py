@@ -72,7 +72,7 @@ class Agent:
             await asyncio.to_thread(self._shipped.update)
             await asyncio.to_thread(self._catalog.refresh)
             self._policies = policies = Policies(folder, node, database)
-            lake = Lake(node, database, folder, policies)
+            self._lake = lake = Lake(node, database, folder, policies, self._announce)
             self.runner = Runner(
                 node,
                 database,
@@ -146,6 +146,7 @@ class Agent:
             leaving=self._leaving.under_way,
             charter=self._policies.charters.version,
             standby=standby.name if (standby := self.home.copier.standby) else None,
+            withdrawals=self._lake.withdrawals.latest,
         )
 
     def _announce(self) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from hashlib import sha256
 
 from msgspec.structs import replace
@@ -159,7 +160,9 @@ async def _look_up(
                 if output[0] not in batches and (await following.status(session, output[0])).samples:
                     batches.add(output[0])
             else:
-                rights[name], _ = await datasets.locate(session, DataName.parse(name))
+                rights[name], _ = await session.patiently(
+                    partial(datasets.locate, session, DataName.parse(name))
+                )
                 check_kinds(offer, {param: [rights[name].manifest]})
         except Unreachable:
             raise

@@ -1,5 +1,6 @@
-"""A job's inputs at its home: a permit for each, and the wait for those that other jobs have yet to make."""
+"""A job's inputs at its home: a permit for each, and the wait for those that cannot be had yet."""
 
+import asyncio
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
@@ -12,7 +13,7 @@ from lidc_agent.home.events import Abandoned, Supplied
 from lidc_agent.home.job import Awaited, Job
 from lidc_agent.home.records import Records
 from lidc_agent.host.tasks import Tasks, insist
-from lidc_agent.lake.permits import Right, checked_rules
+from lidc_agent.lake.permits import PERMIT_S, Right, checked_rules
 from lidc_agent.lake.service import Lake
 from lidc_agent.lake.store import NotFound
 from lidc_agent.overlay.node import Node
@@ -21,8 +22,12 @@ from lidc_agent.protocol.data import JOBS, DataName
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import FINAL
 from lidc_agent.protocol.lake import Reference
+from lidc_agent.units import format_duration
 
 Wires = dict[str, tuple[bytes, ...]]
+ASK_KEEPERS_EVERY_S = 3.0
+# Among the ids of what jobs wait for, this stands for any dataset's keeper.
+_KEEPERS = "keepers"
 
 
 class Inputs:
@@ -47,26 +52,27 @@ class Inputs:
         """An input that is awaited has an empty permit."""
         every = dict.fromkeys(reference for each in references.values() for reference in each)
         named = [reference for reference in every if not output_of(reference.name)]
-        rights: dict[Reference, Right | None] = dict(await self._lake.finder.rights(named, user, proof))
+        found = await self._lake.finder.rights(named, user, proof)
+        rights: dict[Reference, Right] = {r: right for r, right in found.items() if isinstance(right, Right)}
         for reference in every:
-            if reference not in rights:
-                rights[reference] = await self._output(reference.name, user)
-        checked_rules(filter(None, rights.values()))
+            if reference not in found and (right := await self._output(reference.name, user)):
+                rights[reference] = right
+        checked_rules(rights.values())
         wires = {
-            param: tuple(right.wire if (right := rights[r]) else b"" for r in each)
+            param: tuple(rights[r].wire if r in rights else b"" for r in each)
             for param, each in references.items()
         }
         awaited = (
-            Awaited(param, index, reference.name)
+            Awaited(param, index, reference.name, reference.by_app, str(found.get(reference, ""))[:1000])
             for param, each in references.items()
             for index, reference in enumerate(each)
-            if not rights[reference]
+            if reference not in rights
         )
         return wires, tuple(awaited)
 
     def needs(self, job: Job) -> set[str]:
         """The paths in our lake that must stay for it. Raises if one has gone since it was found."""
-        paths = {f"{JOBS}/{awaited.job}" for awaited in job.awaits}
+        paths = {f"{JOBS}/{earlier}" for earlier in job.awaited_jobs}
         for right in (right for right in job.rights if right.keeper == self._node.me):
             paths.add(path := right.manifest.path.removesuffix(f"/{right.permit.inner}"))
             if not self._lake.store.version(path, right.manifest.version):
@@ -87,8 +93,8 @@ class Inputs:
         return None
 
     def follow(self, job: Job) -> None:
-        for awaited in job.awaits if not job.final else ():
-            self._waiting.setdefault(awaited.job, {})[job.id] = None
+        for earlier in job.awaited_jobs if not job.final else ():
+            self._waiting.setdefault(earlier, {})[job.id] = None
         if job.awaits and not job.final:
             self._stir([job.id])
         if job.final:
@@ -119,9 +125,7 @@ class Inputs:
             return
         try:
             # Each is looked at, so that the job fails as soon as any of them has.
-            ended = [
-                self._has_ended(earlier, job.owner) for earlier in dict.fromkeys(a.job for a in job.awaits)
-            ]
+            ended = [self._has_ended(earlier, job.owner) for earlier in job.awaited_jobs]
             if all(ended):
                 await self._complete(job)
         except Unwritable:
@@ -131,8 +135,20 @@ class Inputs:
 
     async def _complete(self, job: Job) -> None:
         inputs = {param: list(wires) for param, wires in job.inputs.items()}
+        datasets = {
+            awaited: Reference(awaited.text, awaited.by_app) for awaited in job.awaits if not awaited.job
+        }
+        if (found := await self._find_again(job, list(datasets.values()))) is None:
+            self._waiting.setdefault(_KEEPERS, {})[job.id] = None
+            self._tasks.start(self._ask_keepers_again(), _KEEPERS)
+            return
         for awaited in job.awaits:
-            if (right := await self._output(awaited.text, job.owner)) is None:
+            right = (
+                found[datasets[awaited]]
+                if awaited in datasets
+                else await self._output(awaited.text, job.owner)
+            )
+            if right is None:
                 self._waiting.setdefault(awaited.job, {})[job.id] = None  # Its batch is being run again.
                 return
             inputs[awaited.param][awaited.index] = right.wire
@@ -140,6 +156,21 @@ class Inputs:
         checked_rules(replace(job, inputs=supplied).rights)
         self.check(job, supplied)
         self._records.apply(job.id, Supplied(supplied))
+
+    async def _find_again(self, job: Job, references: list[Reference]) -> dict[Reference, Right] | None:
+        """None while a keeper is still silent."""
+        if references and self._lake.clock.now() - job.submitted_at > PERMIT_S:
+            raise LidcError(
+                f"it has waited {format_duration(PERMIT_S)} for the keeper of {references[0].name}"
+            )
+        found = await self._lake.finder.rights(references, job.owner, job.proof)
+        rights = {reference: right for reference, right in found.items() if isinstance(right, Right)}
+        return rights if len(rights) == len(found) else None
+
+    async def _ask_keepers_again(self) -> None:
+        """With many jobs waiting, less often, so that asking stays a small part of the agent's work."""
+        await asyncio.sleep(ASK_KEEPERS_EVERY_S + len(self._waiting.get(_KEEPERS, ())) / 100)
+        self.ended(_KEEPERS)
 
     def _has_ended(self, earlier: str, user: Principal) -> bool:
         """Raises if it will leave nothing."""

@@ -54,14 +54,18 @@ class Estimate(Model, frozen=True):
 
 
 class Awaited(Model, frozen=True):
-    """An input that another job has yet to make."""
+    """An input that another job has yet to make, or a dataset whose keeper has yet to answer."""
 
     param: str
     index: int
     text: str
+    # For a dataset: whether it is the app that names it, and why it cannot be had now.
+    by_app: bool = False
+    cause: str = ""
 
     @property
     def job(self) -> str:
+        """Empty for a dataset."""
         return (output_of(self.text) or ("",))[0]
 
 
@@ -154,6 +158,10 @@ class Job(Model, frozen=True):
     @property
     def batch(self) -> str | None:
         return self.sample.batch if self.sample else None
+
+    @property
+    def awaited_jobs(self) -> list[str]:
+        return list(dict.fromkeys(awaited.job for awaited in self.awaits if awaited.job))
 
     @property
     def batches(self) -> tuple[str, ...]:

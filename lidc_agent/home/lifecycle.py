@@ -3,7 +3,7 @@
 A job has at most one current attempt. One whose lease has run out becomes a spare, and the first result of any of
 them is the job's. A final state never changes, and every attempt that is left over is then stopped.
 
-    awaiting  ─Supplied─▶ waiting                  the jobs whose outputs it takes have completed
+    awaiting  ─Supplied─▶ waiting                  its inputs have been made, or found
     waiting   ─Reused───▶ Completed                from the result cache
     waiting   ─Abandoned▶ Failed                   an input cannot be had
     waiting   ─Granted──▶ granted ─Accepted─▶ accepted ─Started─▶ started
@@ -75,7 +75,9 @@ def step(job: Job, event: Event, now: float) -> Job:
     """Return the job after the event: the very same object if the event is stale or repeated."""
     match event:
         case Supplied(inputs) if job.waiting and job.awaits:
-            job = _note(replace(job, inputs=inputs, awaits=()), now, "the outputs that it takes are ready")
+            job = _note(
+                replace(job, inputs=inputs, awaits=()), now, "the inputs that it waited for are ready"
+            )
             return note_inheritance(job, job.inherited_require, now)
         case Shared(batch) if batch not in job.batches:
             return replace(job, later_batches=(*job.later_batches, batch))

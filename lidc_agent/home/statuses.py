@@ -85,8 +85,9 @@ class Statuses:
     def _reason(self, job: Job) -> str:
         if job.final or job.missing or job.parts:
             return job.reason
-        if job.awaits:
-            earlier = list(dict.fromkeys(awaited.job for awaited in job.awaits))
+        if job.awaits and not job.awaited_jobs:
+            return f"waiting for an input: {job.awaits[0].cause}"
+        if earlier := job.awaited_jobs:
             return f"waiting for the outputs of {', '.join(earlier[:3])}" + " and others" * (len(earlier) > 3)
         if job.attempt is None:
             line = self._placer.line_of(job.id)

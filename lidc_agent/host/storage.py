@@ -89,6 +89,15 @@ MIGRATIONS = (
     CREATE INDEX audit_refusals ON audit (subject, at) WHERE event = 'refused';
     CREATE TABLE charter (only INTEGER PRIMARY KEY CHECK (only = 0), wire BLOB NOT NULL)
     """,
+    """
+    CREATE TABLE withdrawals (
+        keeper TEXT NOT NULL, tag BLOB NOT NULL, number INTEGER NOT NULL, PRIMARY KEY (keeper, tag));
+    CREATE INDEX withdrawals_by_number ON withdrawals (keeper, number);
+    CREATE TABLE copy_tags (
+        content INTEGER NOT NULL, tag BLOB NOT NULL, number INTEGER NOT NULL, PRIMARY KEY (content, tag));
+    ALTER TABLE permits ADD COLUMN keeper TEXT NOT NULL DEFAULT '';
+    CREATE INDEX permits_by_keeper ON permits (keeper)
+    """,
 )
 
 

@@ -69,6 +69,9 @@ class Contents:
         )
         return found
 
+    def has_copies_of(self, keeper: Principal) -> bool:
+        return bool(self._database.value("SELECT 1 FROM contents WHERE authority = ?", keeper.uid))
+
     async def load(self, number: int) -> Content:
         if number not in self._loaded:
             query = "SELECT body, root FROM listings JOIN contents ON id = content WHERE id = ?"

@@ -22,6 +22,7 @@ from lidc_agent.lake.holders import Holders
 from lidc_agent.lake.permits import Right, check_read
 from lidc_agent.lake.space import Account
 from lidc_agent.lake.store import Store
+from lidc_agent.lake.withdrawals import Withdrawals
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import lake
 from lidc_agent.protocol.calls import Ticket
@@ -52,13 +53,16 @@ class Meter:
 
 
 class Exchange:
-    def __init__(self, node: Node, store: Store, contents: Contents, holders: Holders) -> None:
+    def __init__(
+        self, node: Node, store: Store, contents: Contents, holders: Holders, withdrawals: Withdrawals
+    ) -> None:
         # Of a loan of ours to a runner: whether its attempt still lasts.
         self.is_current: Callable[[Loan], bool] = lambda loan: False
         self._node = node
         self._store = store
         self._contents = contents
         self._holders = holders
+        self._withdrawals = withdrawals
         self._fetching = Turnstiles()
         node.callee.serve(lake.READ, self._read)
         node.callee.serve(lake.USER_READ, self._read)
@@ -69,13 +73,16 @@ class Exchange:
         )
 
     async def held(self, right: Right) -> Content | None:
-        """A keeper looks again at who may read it. Another holder goes by the permit."""
+        """A keeper looks again at who may read it. Another holder goes by the permit, unless that is void."""
         if right.keeper == self._node.me:
             dataset = await self._store.find(right.manifest.name, right.permit.user)
             return dataset.content if dataset.manifest.digest == right.manifest.digest else None
+        if self._withdrawals.voids(right):
+            return None
         for digest, inner in zip(right.digests, ("", right.permit.inner), strict=False):
             if number := self._contents.find(right.keeper, digest):
                 self._contents.touch(number)
+                self._withdrawals.note_copy(number, right, right.permit.withdrawals)
                 with suppress(LidcError):
                     return (await self._contents.load(number)).part(inner)
         return None
@@ -117,13 +124,19 @@ class Exchange:
                     holder, lake.READ, read if monotonic() - asked_at < IDLE_S else (await sources())[0]
                 )
 
+            # The keeper looks again at who may read, so what it gives is good also under an earlier permit.
+            as_of = max(
+                right.permit.withdrawals, self._withdrawals.announced(holder) if holder == right.keeper else 0
+            )
             node.expect(holder, manifest.size_bytes)
             listing, pull = await read_from(manifest, holder, ask, partial(self._timed, meter))
             meter.holder, meter.done_bytes = holder, 0
             before = meter.moved_bytes
             try:
                 with blaming(manifest, holder):
-                    return await self._contents.receive(account, listing, pull, meter.add)
+                    content = await self._contents.receive(account, listing, pull, meter.add)
+                self._withdrawals.note_copy(content.id, right, as_of)
+                return content
             finally:
                 if (moved := meter.moved_bytes - before) >= LOGGED_BYTES:
                     log.info("fetched %s of %s from %s", format_size(moved), manifest.name.short, holder)

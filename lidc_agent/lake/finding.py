@@ -2,17 +2,19 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from lidc_agent.channel.callee import Asked, open_proof
 from lidc_agent.channel.caller import call_prefix
 from lidc_agent.errors import LidcError, Unreachable, suggestion
 from lidc_agent.host.clock import monotonic
-from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import side_by_side
 from lidc_agent.lake import permits
 from lidc_agent.lake.holders import Holders
+from lidc_agent.lake.permit_cache import PermitCache
 from lidc_agent.lake.permits import Right
 from lidc_agent.lake.store import Dataset, NotFound, Store
+from lidc_agent.lake.withdrawals import Withdrawals
 from lidc_agent.matching.policy import Book
 from lidc_agent.net.name import generic
 from lidc_agent.net.packet import parse_interest
@@ -22,34 +24,54 @@ from lidc_agent.protocol.calls import Proof
 from lidc_agent.protocol.data import JOBS, DataName
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.jobs import SUBMIT
-from lidc_agent.protocol.lake import Find, Found, Kept, Permit, Reference
+from lidc_agent.protocol.lake import Find, Found, Kept, Permit, Reference, Renew, Renewed
 from lidc_agent.protocol.request import COMPUTE, read_request
 from lidc_agent.protocol.terms import Rule
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.trust.replay import WINDOW_S
+from lidc_agent.trust.signed import verify_manifest
 
 # The user's own call is waiting for the answer.
 FIND_S = 3.0
 
 
+class KeeperSilent(Unreachable):
+    """The agent that keeps a dataset, or may keep it, does not answer. It is worth waiting for."""
+
+
+Answers = dict[Reference, Right | KeeperSilent]
+
+
 class Finder:
     def __init__(
-        self, node: Node, store: Store, holders: Holders, database: Database, policies: Callable[[], Book]
+        self,
+        node: Node,
+        store: Store,
+        holders: Holders,
+        cache: PermitCache,
+        withdrawals: Withdrawals,
+        policies: Callable[[], Book],
     ) -> None:
         # For the path of a job's outputs: the --require that goes with them.
         self.require_of: Callable[[str], Rule | None] = lambda path: None
         self._node = node
         self._store = store
         self._holders = holders
-        self._database = database
+        self._cache = cache
+        self._withdrawals = withdrawals
         self._policies = policies
         node.callee.serve(lake.FIND, self._asked)
+        node.callee.serve(lake.RENEW_PERMIT, self._renew)
 
-    async def rights(
-        self, references: Sequence[Reference], user: Principal, proof: Proof | None
-    ) -> dict[Reference, Right]:
-        """`proof` is the user's call that names them."""
-        found: dict[Reference, Right] = {}
+    async def right(self, reference: Reference, user: Principal, proof: Proof | None) -> Right:
+        found = (await self.rights([reference], user, proof))[reference]
+        if isinstance(found, KeeperSilent):
+            raise found
+        return found
+
+    async def rights(self, references: Sequence[Reference], user: Principal, proof: Proof | None) -> Answers:
+        """`proof` is the user's call that names them. Raises if one is not there, or not for this user."""
+        found: Answers = {}
         elsewhere: dict[str, list[Reference]] = {}
         for reference in dict.fromkeys(references):
             name = DataName.parse(reference.name)
@@ -86,6 +108,8 @@ class Finder:
             inner,
             tuple(rules),
             self.require_of(whole.path),
+            self._withdrawals.tag(whole.path),
+            self._withdrawals.latest,
         )
         return Right(permits.sign(permit, node.credential, node.host), permit, dataset.manifest)
 
@@ -103,12 +127,9 @@ class Finder:
         hint = suggestion(label, (org.name for org in members))
         raise NotFound(f"no org named {label!r} is in the overlay.{hint}".rstrip("."))
 
-    def tidy(self) -> None:
-        self._database.execute("DELETE FROM permits WHERE until < ?", self._node.host.now())
-
     async def _at(
         self, label: str, references: list[Reference], user: Principal, proof: Proof | None
-    ) -> dict[Reference, Right]:
+    ) -> Answers:
         org, view = self.org_named(label), self._node.view
         if org.name != label:
             raise NotFound(f"in the name of a dataset, {label} is written {org.name}")
@@ -135,11 +156,8 @@ class Finder:
                     pending, timeout=until - monotonic() + 0.001, return_when=asyncio.FIRST_COMPLETED
                 )
 
-        with self._database.transaction():
-            settled = {r: self._settled(r, found.get(r), user, silent) for r in references}
-        if missing := [reference for reference, right in settled.items() if right is None]:
-            raise _missing(missing[0], user, silent)
-        return {reference: right for reference, right in settled.items() if right}
+        self._cache.add_all(found)
+        return {r: found.get(r) or self._without_answer(r, user, silent) for r in references}
 
     def _taken(self, kept: Kept, reference: Reference, keeper: Principal, user: Principal) -> Right:
         right = permits.check_permit(kept.permit, self._node.view.keyring, self._node.host.now())
@@ -152,28 +170,48 @@ class Finder:
             self._holders.note(keeper, right.manifest.digest, holder)
         return right
 
-    def _settled(
-        self, reference: Reference, right: Right | None, user: Principal, silent: set[Principal]
-    ) -> Right | None:
-        """The latest permit is kept until its keeper refuses, and stands in while that is out of touch."""
-        name = DataName.parse(reference.name)
-        key = user.uid, f"{reference.by_app:d}{name}"
-        if right:
-            for known in {name, right.manifest.name}:
-                row = user.uid, f"{reference.by_app:d}{known}", right.wire, right.permit.until or 0
-                self._database.execute("REPLACE INTO permits VALUES (?, ?, ?, ?)", *row)
-            return right
-        if wire := self._database.value("SELECT wire FROM permits WHERE user = ? AND name = ?", *key):
-            right = permits.right_of(wire)
-            if right.keeper in silent and not right.has_expired(self._node.host.now()):
-                return right
-            if right.keeper not in silent:
-                # With those for its versions; '>' is the character after '='.
-                self._database.execute(
-                    "DELETE FROM permits WHERE user = ?1 AND (name = ?2 OR name > ?2 || '/v=' AND name < ?2 || '/v>')",
-                    *key,
-                )
-        return None
+    def _without_answer(
+        self, reference: Reference, user: Principal, silent: set[Principal]
+    ) -> Right | KeeperSilent:
+        """No agent has given a permit. Raises unless the name's keeper may be among the silent ones."""
+        name, last = DataName.parse(reference.name), self._cache.latest(reference, user)
+        if last and last.keeper not in silent:
+            self._cache.forget(reference, user)
+            raise _missing(reference, user)
+        if (stand_in := self._cache.stand_in(reference, user)) and stand_in.keeper in silent:
+            return stand_in
+        if not silent:
+            raise _missing(reference, user)
+        if last is None:
+            told = f"{_label(reference)} is not in the lake of a cluster that answers; {min(map(str, silent))} does not"
+            # An unknown name of the user's own org is more likely a slip than at a cluster that is down.
+            if name.org == user.org.name:
+                raise Unreachable(told)
+            return KeeperSilent(told)
+        told = f"{last.keeper}, which keeps {_label(reference)}, does not answer"
+        if not self._cache.is_good(last):
+            return KeeperSilent(f"{told}, and only it can say whether {user} may still read that")
+        return KeeperSilent(
+            f"{told}, so which version is the newest cannot be known. "
+            f"The one at hand is version {last.manifest.version}; to use it, write {last.manifest.name.short}"
+        )
+
+    async def _renew(self, asked: Asked[Renew]) -> Renewed:
+        node, user = self._node, asked.body.user
+        if (user.org, user.role) != (asked.by.org, "user"):
+            raise Untrusted(f"{asked.by} can ask only for its own org's users")
+        manifest = verify_manifest(asked.body.manifest, node.credential.identity)
+        try:
+            dataset = await self._store.find(manifest.name, user)
+        except NotFound:
+            return Renewed()
+        # The user's own request was shown for her last permit, so a new one needs none.
+        with suppress(LidcError):
+            last = permits.check_permit(asked.body.permit, node.view.keyring, node.host.now())
+            given = last.keeper, last.permit.user, last.permit.agent, last.manifest.name
+            if given == (node.me, user, asked.by, manifest.name):
+                return Renewed(True, self.permit(dataset, user, asked.by).wire)
+        return Renewed(True)
 
     async def _asked(self, asked: Asked[Find]) -> Found:
         user, kept = asked.body.user, []
@@ -193,7 +231,7 @@ class Finder:
         return Found(tuple(kept))
 
     def _named(self, proof: Proof, user: Principal, agent: Principal) -> set[str]:
-        """What the user has just asked that agent to read."""
+        """What the user has asked that agent to read."""
         keyring = self._node.view.keyring
         now = self._node.host.now()
         name = parse_interest(proof.interest).name
@@ -202,24 +240,25 @@ class Finder:
             params = read_request(name, submission).params if submission.home in ("", agent.uid) else {}
             names = {value for values in params.values() for value in values}
             signed_at = submission.expires_at and submission.expires_at - WINDOW_S
+            # Its job may have been waiting for us to come back.
+            longest_s = permits.PERMIT_S
         else:
             signer, interest, opened = open_proof(proof, lake.OPEN, call_prefix(agent), keyring, now)
             names = {opened.name} if name[-2] in generic(lake.OPEN.verb, lake.PIN.verb) else set()
-            signed_at = None
+            signed_at, longest_s = None, 2 * WINDOW_S
         assert interest.signature
-        if (
-            signer.principal != user
-            or abs(now - (signed_at or interest.signature.time_s or 0)) > 2 * WINDOW_S
-        ):
+        age_s = now - (signed_at or interest.signature.time_s or 0)
+        if signer.principal != user or not -2 * WINDOW_S <= age_s <= longest_s:
             raise Untrusted(f"the request is not a recent one of {user}")
         return names
 
 
-def _missing(reference: Reference, user: Principal, silent: set[Principal]) -> LidcError:
-    name = DataName.parse(reference.name)
-    missing = f"{name.short}{', which the app names,' * reference.by_app} is not in the lake"
-    if silent:
-        return Unreachable(f"{missing} of a cluster that answers; {min(map(str, silent))} does not")
+def _label(reference: Reference) -> str:
+    return DataName.parse(reference.name).short + (" (which the app names)" if reference.by_app else "")
+
+
+def _missing(reference: Reference, user: Principal) -> NotFound:
+    name, missing = DataName.parse(reference.name), f"{_label(reference)} is not in the lake"
     if name.path.startswith(f"{JOBS}/"):
         return NotFound(
             f"{missing}: a job's files may have expired or been removed, or {user} may not read it"

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 
 from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError, Unreachable
-from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.lake import files
 from lidc_agent.lake.contents import Content, Contents
 from lidc_agent.lake.exchange import Exchange, Meter
 from lidc_agent.lake.finding import Finder
 from lidc_agent.lake.holders import Holders
+from lidc_agent.lake.pins import Pins
 from lidc_agent.lake.space import Account
 from lidc_agent.lake.steps import stepwise
 from lidc_agent.lake.store import Store
@@ -29,7 +29,6 @@ from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.lake import Awaited, Described, Pin, Put, Read, Reference, Stored
 from lidc_agent.protocol.terms import Rule
 from lidc_agent.trust.chain import Identity
-from lidc_agent.trust.signed import unverified
 
 MAX_AT_ONCE_PER_USER = 64
 # How long an outcome waits for its user to ask.
@@ -45,7 +44,7 @@ class Putting:
     def __init__(
         self,
         node: Node,
-        database: Database,
+        pins: Pins,
         store: Store,
         contents: Contents,
         finder: Finder,
@@ -57,7 +56,7 @@ class Putting:
         # Whether a dataset with this rule may come to this cluster for that user.
         self.may_hold: Callable[[Rule, Principal], bool] = lambda rule, user: False
         self._node = node
-        self._database = database
+        self._pins = pins
         self._store = store
         self._contents = contents
         self._finder = finder
@@ -79,12 +78,7 @@ class Putting:
         await self._tasks.close()
 
     def copies_of(self, user: Principal) -> list[Described]:
-        rows = self._database.execute(
-            "SELECT manifest FROM pinned_copies WHERE user = ? ORDER BY name", user.uid
-        )
-        return [
-            Described(unverified(wire, Manifest), lake.Access(pinned=True), copy=True) for (wire,) in rows
-        ]
+        return [Described(pin.manifest, lake.Access(pinned=True), copy=True) for pin in self._pins.all(user)]
 
     async def _begin(
         self, user: Principal, work_id: bytes, do: Callable[[_Work], Awaitable[Manifest]]
@@ -148,9 +142,9 @@ class Putting:
 
     async def _pin(self, asked: Asked[Pin], work: _Work) -> Manifest:
         user, name, reference = asked.by, DataName.parse(asked.body.name), Reference(asked.body.name)
-        if not asked.body.pinned and (manifest := self._unpin_copy(user, name)):
+        if not asked.body.pinned and (manifest := self._pins.remove(user, name)):
             return manifest
-        right = (await self._finder.rights([reference], user, asked.proof))[reference]
+        right = await self._finder.right(reference, user, asked.proof)
         if right.keeper == self._node.me:
             kept = self._store.owned(name, user, "pinned or unpinned")
             self._store.set_access(name.path, user, replace(kept.access, pinned=asked.body.pinned))
@@ -169,20 +163,6 @@ class Putting:
         account = Account(right.keeper, user.org, user.name)
         content = await self._exchange.fetch(right, account, sources, work)
         await self._contents.charge(content.id, account)
-        with self._database.transaction():
-            self._unpin_copy(user, name)
-            row = user.uid, f"{name.org}/{name.path}", right.permit.manifest, content.id
-            self._database.execute("INSERT INTO pinned_copies VALUES (?, ?, ?, ?)", *row)
-            self._contents.keep(content.id)
-            self._holders.note(right.keeper, right.manifest.digest, self._node.me)
+        self._pins.add(user, right, content.id)
+        self._holders.note(right.keeper, right.manifest.digest, self._node.me)
         return right.manifest
-
-    def _unpin_copy(self, user: Principal, name: DataName) -> Manifest | None:
-        query = "DELETE FROM pinned_copies WHERE user = ? AND name = ? RETURNING manifest, content"
-        with self._database.transaction():
-            for wire, content in self._database.execute(
-                query, user.uid, f"{name.org}/{name.path}"
-            ).fetchall():
-                self._contents.keep(content, -1)
-                return unverified(wire, Manifest)
-        return None

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
 from lidc_agent.channel.callee import Asked
@@ -17,11 +18,15 @@ from lidc_agent.lake.contents import Contents
 from lidc_agent.lake.exchange import Exchange
 from lidc_agent.lake.finding import Finder
 from lidc_agent.lake.holders import Holders
+from lidc_agent.lake.permit_cache import PermitCache
+from lidc_agent.lake.pins import Pins
 from lidc_agent.lake.public import Public
 from lidc_agent.lake.putting import Putting
-from lidc_agent.lake.sharing import changed
+from lidc_agent.lake.recall import Recall
+from lidc_agent.lake.sharing import changed, narrows
 from lidc_agent.lake.space import Space
 from lidc_agent.lake.store import NotFound, Store
+from lidc_agent.lake.withdrawals import Withdrawals
 from lidc_agent.matching.policy import Book
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import lake
@@ -39,7 +44,15 @@ TOLD_HOLDERS = 4
 
 
 class Lake:
-    def __init__(self, node: Node, database: Database, folder: Folder, policies: Callable[[], Book]) -> None:
+    def __init__(
+        self,
+        node: Node,
+        database: Database,
+        folder: Folder,
+        policies: Callable[[], Book],
+        announce: Callable[[], None],
+    ) -> None:
+        """`announce` is called when `withdrawals.latest` has changed."""
         self.options = options = folder.settings.lake
         self._node = node
         self._folder = folder
@@ -50,11 +63,13 @@ class Lake:
         self.clock = SteadyClock(database, node.host)
         self.store = store = Store(contents, database, node.credential, self.clock)
         self.holders = holders = Holders(node, database)
-        self.finder = finder = Finder(node, store, holders, database, policies)
-        self.exchange = Exchange(node, store, contents, holders)
-        self.putting = Putting(
-            node, database, store, contents, finder, holders, self.exchange, self._roots_of
-        )
+        self.withdrawals = withdrawals = Withdrawals(node, database, announce)
+        pins = Pins(database, contents)
+        self._permits = PermitCache(database, pins, withdrawals, node.host)
+        self._recall = Recall(node, withdrawals, contents, self._permits, pins)
+        self.finder = finder = Finder(node, store, holders, self._permits, withdrawals, policies)
+        self.exchange = Exchange(node, store, contents, holders, withdrawals)
+        self.putting = Putting(node, pins, store, contents, finder, holders, self.exchange, self._roots_of)
         Public(node, store, contents, finder)
         node.callee.serve(lake.OPEN, self._open)
         node.callee.serve(lake.LIST, self._list)
@@ -63,11 +78,13 @@ class Lake:
 
     def start(self) -> None:
         self.clock.save()
+        self._tasks.start(self._recall.review())
         self._tasks.start(self._tidy())
 
     async def close(self) -> None:
         await self._tasks.close()
         await self.putting.close()
+        await self._recall.close()
 
     async def _tidy(self) -> None:
         while True:
@@ -78,7 +95,9 @@ class Lake:
                     await self.store.expire(parse_duration(self.options.keep_results))
                 await self.contents.tidy()
                 self.holders.tidy()
-                self.finder.tidy()
+                self._permits.tidy()
+                await self._recall.review()
+                self.withdrawals.tidy()
             except (LidcError, OSError) as error:
                 log.warning("the lake could not be tidied: %s", error)
 
@@ -91,7 +110,7 @@ class Lake:
 
     async def _open(self, asked: Asked[Named]) -> Located:
         node, reference = self._node, Reference(asked.body.name)
-        right = (await self.finder.rights([reference], asked.by, asked.proof))[reference]
+        right = await self.finder.right(reference, asked.by, asked.proof)
         nearest = self.holders.nearest(right.keeper, self.holders.of(right))
         holders = [
             peer for place, peer in enumerate(nearest) if place < TOLD_HOLDERS - 1 or peer == right.keeper
@@ -114,13 +133,15 @@ class Lake:
         name = DataName.parse(asked.body.name)
         kept = self.store.owned(name, asked.by, "shared or restricted")
         access = changed(kept.access, asked.body, self._node.view, self.finder)
-        self.store.set_access(name.path, asked.by, access)
+        with self.withdrawals.making(name.path) if narrows(kept.access, access) else nullcontext():
+            self.store.set_access(name.path, asked.by, access)
         return Described(kept.manifest, access)
 
     async def _remove(self, asked: Asked[Named]) -> Nothing:
         name = DataName.parse(asked.body.name)
         try:
-            contents = tuple(self.store.remove(name, asked.by))
+            with self.withdrawals.making(name.path):
+                contents = tuple(self.store.remove(name, asked.by))
         except NotFound:
             if any(name.covers(copy.manifest.name) for copy in self.putting.copies_of(asked.by)):
                 raise LidcError(

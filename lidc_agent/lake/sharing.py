@@ -40,6 +40,15 @@ def changed(access: Access, change: Change, view: View, finder: Finder) -> Acces
     return Access(public, tuple(orgs), tuple(users), require, access.pinned)
 
 
+def narrows(before: Access, after: Access) -> bool:
+    """Whether a copy may now be with a reader, or at a cluster, where it should not be."""
+    if after.require and after.require != before.require:
+        return True
+    if after.public:
+        return False
+    return before.public or not {*before.orgs, *before.users} <= {*after.orgs, *after.users}
+
+
 def _partner(label: str, view: View, finder: Finder) -> Org:
     try:
         return finder.org_named(label, partners_only=True)

@@ -74,6 +74,8 @@ class Profile(Model, frozen=True):
     charter: Count = 0
     # The cluster of its org to which it copies its jobs.
     standby: Label | None = None
+    # The number of its latest withdrawal of a dataset.
+    withdrawals: Count = 0
 
 
 class Shape(Model, frozen=True):

@@ -2,7 +2,7 @@
 
 import re
 from functools import lru_cache
-from typing import Annotated, Literal
+from typing import Annotated, Literal, cast
 
 from msgspec import Meta
 
@@ -50,6 +50,11 @@ class Principal(Model, frozen=True, cache_hash=True):
     @property
     def uid(self) -> str:
         return f"{self.org.name}/{self.org.key.removeprefix('sha256:')}/{self.role}/{self.name}"
+
+    @staticmethod
+    def of_uid(uid: str) -> "Principal":
+        org, key, role, name = uid.split("/")
+        return Principal(Org(org, f"sha256:{key}"), cast(Role, role), name)
 
     def __str__(self) -> str:
         return f"{self.name}@{self.org.name}" if self.role == "user" else f"{self.org.name}/{self.name}"

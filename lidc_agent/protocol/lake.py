@@ -17,8 +17,10 @@ from lidc_agent.protocol.terms import Rule
 
 MAX_HOLDERS = 8
 MAX_READERS = 1000
+MAX_WITHDRAWALS = 2000
 
 Holders = Annotated[tuple[Principal, ...], Meta(max_length=MAX_HOLDERS)]
+Tag = Annotated[bytes, Meta(max_length=16)]
 Readers = Annotated[tuple[Text, ...], Meta(max_length=MAX_READERS)]
 
 
@@ -38,6 +40,9 @@ class Permit(Model, frozen=True):
     rules: Annotated[tuple[Rule, ...], Meta(max_length=2)] = ()
     # For a job's outputs: that job's --require. A job that has none of its own inherits it.
     makers_require: Rule | None = None
+    # The dataset's tag in its keeper's list of withdrawals, and the number of the latest when this was signed.
+    tag: Tag = b""
+    withdrawals: Count = 0
 
 
 class Loan(Model, frozen=True):
@@ -82,6 +87,34 @@ class Kept(Model, frozen=True):
 
 class Found(Model, frozen=True):
     kept: Annotated[tuple[Kept, ...], Meta(max_length=MAX_INPUT_FILES)]
+
+
+class Withdrawal(Model, frozen=True, array_like=True):
+    tag: Tag
+    number: Count
+
+
+class WithdrawnSince(Model, frozen=True):
+    number: Count
+
+
+class Withdrawn(Model, frozen=True):
+    """In order of number. A full page may have more after it."""
+
+    withdrawals: Annotated[tuple[Withdrawal, ...], Meta(max_length=MAX_WITHDRAWALS)]
+
+
+class Renew(Model, frozen=True):
+    """Asks whether a user who has pinned a copy may still read it. With her last permit, asks for a new one too."""
+
+    user: Principal
+    manifest: bytes
+    permit: bytes = b""
+
+
+class Renewed(Model, frozen=True):
+    readable: bool = False
+    permit: bytes = b""
 
 
 class Named(Model, frozen=True):
@@ -181,6 +214,8 @@ LIST = Call("list", "own user", After, Datasets, reply_bytes=LARGE_BYTES)
 SHARE = Call("share", "own user", Change, Described, MEDIUM_BYTES, MEDIUM_BYTES)
 REMOVE = Call("remove", "own user", Named, Nothing)
 FIND = Call("find", "agent", Find, Found, MEDIUM_BYTES, LARGE_BYTES)
+WITHDRAWN = Call("withdrawn", "agent", WithdrawnSince, Withdrawn, reply_bytes=MEDIUM_BYTES)
+RENEW_PERMIT = Call("renew-permit", "agent", Renew, Renewed, MEDIUM_BYTES, MEDIUM_BYTES)
 # Refused unless the callee keeps that file, and it is public.
 PUBLISHES = Call("publishes", "agent", Named, Nothing)
 READ = Call("read", "agent", Read, Opened, MEDIUM_BYTES, LARGE_BYTES)

@@ -74,7 +74,9 @@ async def test_a_job_reads_a_dataset_of_another_agent_of_its_org_straight_from_t
     assert mibs(moved) == {("a", "b"): 2}
 
 
-async def test_an_agent_cannot_read_in_a_users_name_without_their_request_for_that_dataset(world):
+async def test_an_agent_cannot_read_in_a_users_name_without_their_request_for_that_dataset(
+    world, monkeypatch
+):
     a, b = await orgs(world, "a", "b")
     other, ada = DataName("a", "other"), b.session().me.principal
     for name in (REF, other):
@@ -94,7 +96,8 @@ async def test_an_agent_cannot_read_in_a_users_name_without_their_request_for_th
         False,
         False,
     ]
-    await asyncio.sleep(700)
+    monkeypatch.setattr(permits, "PERMIT_S", 60)
+    await asyncio.sleep(70)
     with pytest.raises(LidcError, match="not a recent one"):
         await found(REF, proof)
 
@@ -183,7 +186,9 @@ async def test_an_app_reads_an_accession_and_its_default_reference_from_the_lake
     await until(lambda: a.agent.node.view.offering("map"))
     await share(b, "a", name=DataName("b", "sra"))
     client, request = a.client(), "/ndn/k8s/compute/mem=4&cpu=2&app=map&input=SRR2931415"
-    with pytest.raises(LidcError, match="b/human, which the app names, is not in the lake, or ada@a may not"):
+    with pytest.raises(
+        LidcError, match="b/human \\(which the app names\\) is not in the lake, or ada@a may not"
+    ):
         await client.submit(request)
     await share(b, "a", name=DataName("b", "human"))
     moved = traffic(world)

@@ -80,8 +80,8 @@ async def test_a_copy_serves_jobs_and_users_while_the_keeper_is_dead(world, tmp_
     await run_on(d, "b")
     await a.kill()
     await until(lambda: sees(d, a) == "dead")
-    assert (await run_on(d, "c")).state == "Completed"
-    await datasets.get(d.session(), REF, tmp_path / "copy")
+    assert (await run_on(d, "c", f"lake:{REF.short}@1")).state == "Completed"
+    await datasets.get(d.session(), replace(REF, version=1), tmp_path / "copy")
     assert (tmp_path / "copy").read_bytes() == content
 
 
