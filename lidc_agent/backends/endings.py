@@ -1,11 +1,12 @@
 """How an attempt ended, in words that a scientist can act on, and the same on every backend."""
 
+import errno
 import os
 import signal
 from pathlib import Path
 
 from lidc_agent.backends.interface import Exit
-from lidc_agent.backends.local.records import IDLE, SETUP_NO_PROGRAM, UNFINISHED, UNSAVED
+from lidc_agent.backends.local.records import IDLE, LOG_CUT, SETUP_NO_PROGRAM, UNFINISHED, UNSAVED
 from lidc_agent.units import MIB, format_duration, format_size
 
 TELL_THE_ADMIN = "; tell the cluster's admin"
@@ -30,6 +31,13 @@ def for_the_admin(cause: str) -> Exit:
     return Exit("lost", cause + TELL_THE_ADMIN)
 
 
+def not_launched(error: OSError) -> Exit:
+    """For an attempt that is sure not to have started. A disk that takes no writes costs it no retry."""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+        return Exit("withdrawn", f"the cluster's work folder cannot be written to: {error.strerror}")
+    return for_the_admin(f"the job could not be launched: {error.strerror or error}")
+
+
 def between(first: Path, second: Path) -> float:
     """The seconds from the writing of one file to that of another, or 0 if either is missing."""
     try:
@@ -41,12 +49,13 @@ def between(first: Path, second: Path) -> float:
 def exited(program: str, status: int, report: str = "") -> Exit:
     """A negative status is a signal. `report` is from the supervisor or job.sh, and its last line counts."""
     name = os.path.basename(program)
-    verdict, _, detail = report.strip().rpartition("\n")[2].partition(" ")
+    lines = report.strip().split("\n")
+    verdict, _, detail = next((line for line in reversed(lines) if line != LOG_CUT), "").partition(" ")
     leftover = f"a background process ({detail[:40]})" if detail else "a background process"
     if verdict == SETUP_NO_PROGRAM:
         return for_the_admin(setup_failure(program, verdict, status))
     if verdict == UNSAVED:
-        return for_the_admin(f"what {name} printed could not be saved: {detail[:100]}")
+        return for_the_admin(f"what {name} wrote could not be saved: {detail[:100]}")
     if verdict == UNFINISHED:
         reason = (
             f"{name} exited, but {leftover} did not finish, so the outputs may be incomplete; "
@@ -54,8 +63,10 @@ def exited(program: str, status: int, report: str = "") -> Exit:
         )
         return Exit("failed", reason, 0)
     if status == 0:
-        note = f"{leftover} was idle after {name} exited, and was stopped" if verdict == IDLE else ""
-        return Exit("succeeded", f"{name} finished", 0, note=note)
+        notes = [f"{leftover} was idle after {name} exited, and was stopped"] if verdict == IDLE else []
+        if LOG_CUT in lines:
+            notes.append("the end of its log is missing, because the cluster's disk could not be written to")
+        return Exit("succeeded", f"{name} finished", 0, note="; ".join(notes))
     known = {number.value: number.name for number in signal.Signals}
     if status > 0:
         # A shell, a sandbox and a container all pass a signal on as 128 and its number.

@@ -37,7 +37,7 @@ class LocalBackend:
         self._software = Software()
         self._launcher = Launcher()
         # Not on disk, since a full or broken disk is the likeliest cause.
-        self._launch_errors: dict[Workspace, str] = {}
+        self._launch_errors: dict[Workspace, OSError] = {}
 
     def attributes(self) -> Mapping[str, str]:
         return machine.attributes()
@@ -81,10 +81,11 @@ class LocalBackend:
                 # All before the first await, so that a `wait` or `cancel` can never come too early.
                 events = held(records.make_fifo(str(root / records.EVENTS)))
                 cancel = held(records.make_fifo(str(root / records.CANCEL)))
+                records.reserve(str(root))
                 records.write(str(root / records.PLAN), _plan(task, self._wrapping))
                 await self._launcher.hand_over([held(os.open(root, os.O_RDONLY)), events, cancel])
         except OSError as error:
-            self._launch_errors[task.workspace] = error.strerror or str(error)
+            self._launch_errors[task.workspace] = error
 
     async def wait(
         self, workspace: Workspace, started: Callable[[], None], queued: Callable[[str], None]
@@ -105,7 +106,7 @@ class LocalBackend:
             ran_s = endings.between(root / records.STARTED, root / records.ENDING)
             return replace(reasons.explain(plan, ending), ran_s=ran_s)
         if error := self._launch_errors.pop(workspace, None):
-            return endings.for_the_admin(f"the job could not be launched: {error}")
+            return endings.not_launched(error)
         if plan:
             leader = records.read(str(root / records.LEADER), Leader)
             await asyncio.to_thread(tree.end, lambda: tree.marked(plan.tmp, leader))

@@ -8,7 +8,7 @@ through the socket. End of file on it proves that nothing more can start, and ne
 import json
 import os
 from contextlib import suppress
-from typing import Literal, NamedTuple, TypeVar
+from typing import BinaryIO, Literal, NamedTuple, TypeVar
 
 PLAN = "plan.json"
 EVENTS = "events.fifo"  # A byte when the program has started; end of file when the supervisor is gone.
@@ -26,6 +26,10 @@ SETUP_NO_PROGRAM = "no-program"
 IDLE = "idle"  # Processes that it had left were ended, and were writing nothing.
 UNFINISHED = "unfinished"  # Those were ended while they may have been writing an output.
 UNSAVED = "unsaved"  # Not all that it wrote to its standard output reached the file.
+# A line of its own, anywhere in the report: the log could not be written, and lacks something.
+LOG_CUT = "log-cut"
+
+_RECORD_BYTES = 1024
 
 Cause = Literal["exited", "cancelled", "memory", "time", "stopped", "setup", "unstartable"]
 
@@ -65,10 +69,28 @@ class Ending(NamedTuple):
 Record = TypeVar("Record", Plan, Leader, Ending)
 
 
+def reserve(root: str) -> None:
+    """Create the drafts of the supervisor's records, so that it can write them after the disk has filled."""
+    for name, size in ((LEADER, _RECORD_BYTES), (ENDING, _RECORD_BYTES), (STARTED, 0)):
+        with _open_draft(os.path.join(root, name)) as file:
+            file.write(b" " * size)
+
+
+def mark_started() -> None:
+    with _open_draft(STARTED) as file:
+        os.utime(file.fileno())
+    os.replace(f"{STARTED}.new", STARTED)
+
+
+def _open_draft(path: str) -> BinaryIO:
+    """Does not truncate, which would give up the reserved block. JSON may end in spaces."""
+    # Private, since a plan holds the site's environment.
+    return open(os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT, 0o600), "wb")
+
+
 def write(path: str, record: Record, *, durable: bool = False) -> None:
     draft = f"{path}.new"
-    # Private, since a plan holds the site's environment.
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+    with _open_draft(path) as file:
         file.write(json.dumps(record._asdict()).encode())
     if durable:
         sync(draft)

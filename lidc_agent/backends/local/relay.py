@@ -29,7 +29,8 @@ class Relay:
         try:
             for _ in range(_READS_AT_ONCE):
                 content = os.read(self.reader, _READ_BYTES)
-                while content:
+                # After an error the rest is dropped, so that the file has no gap in its middle.
+                while content and not self.error:
                     content = content[os.write(self._file, content) :]
         except BlockingIOError:
             pass

@@ -7,6 +7,7 @@ import ctypes
 import math
 import os
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -40,21 +41,38 @@ def supervise(root: int, events: int, cancel: int) -> bool:
     plan = records.read(records.PLAN, Plan)
     if plan is None:
         return True
-    log = os.open(plan.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
     try:
-        ending = _Supervisor(plan, events, cancel, log).run()
+        log = os.open(plan.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        supervisor = _Supervisor(plan, events, cancel, log)
+    except OSError as error:
+        ending = Ending("unstartable", detail=str(error.strerror))
+    else:
+        ending = supervisor.run()
     finally:
         records.remove_alias(plan)
-    if (ending.cause, ending.status) == ("exited", 0):
-        _sync_results(plan.work)
-    records.write(records.ENDING, ending, durable=True)
+    _record(ending, plan)
     os.close(events)
     signal.set_wakeup_fd(-1)
     for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
     return ending.cause != "stopped"
+
+
+def _record(ending: Ending, plan: Plan) -> None:
+    has_succeeded = (ending.cause, ending.status) == ("exited", 0)
+    try:
+        if has_succeeded:
+            _sync_results(plan.work)
+        records.write(records.ENDING, ending, durable=True)
+    except OSError as error:
+        # A copy-on-write file system needs a new block even for the reserved draft.
+        for folder in (plan.work, "tmp"):
+            shutil.rmtree(folder, ignore_errors=True)
+        if has_succeeded:
+            ending = Ending("exited", 0, f"{records.UNSAVED} {error.strerror}")
+        records.write(records.ENDING, ending, durable=True)
 
 
 class _Supervisor:
@@ -87,7 +105,8 @@ class _Supervisor:
         cause = None
         try:
             self._leader = tree.leader_of(self._program.pid)
-            records.write(records.LEADER, self._leader)
+            with suppress(OSError):  # It only helps to clean up after a supervisor that was killed.
+                records.write(records.LEADER, self._leader)
             if self._setup is None:
                 self._announce_start()
             cause = self._watch()
@@ -98,11 +117,12 @@ class _Supervisor:
         if cause != "exited":
             return Ending(cause)
         assert self._status is not None
-        if unsaved := self._relay_error():
+        if unsaved := self._stdout_error():
             return Ending("exited", self._status, f"{records.UNSAVED} {unsaved}")
         if self._setup is not None and self._setup_step != records.SETUP_READY:
             return Ending("setup", self._status, self._setup_step)
-        return Ending("exited", self._status, self._report)
+        log_cut = f"{records.LOG_CUT}\n" if self._relays[0].error else ""
+        return Ending("exited", self._status, log_cut + self._report)
 
     def _spawn(self) -> subprocess.Popen[bytes]:
         if self._plan.alias:
@@ -161,7 +181,7 @@ class _Supervisor:
         # A machine that shuts down signals the job's processes too, and that is not the program's failure.
         if stopped and (self._status != 0 or had_exited or has_children):
             return "stopped"
-        if self._relay_error():
+        if self._stdout_error():
             return "exited"
         if self._status is not None and not (had_exited or has_children):
             return None
@@ -187,8 +207,8 @@ class _Supervisor:
         for relay in self._relays:
             relay.copy()
 
-    def _relay_error(self) -> str | None:
-        return next((relay.error for relay in self._relays if relay.error), None)
+    def _stdout_error(self) -> str | None:
+        return next((relay.error for relay in self._relays[1:] if relay.error), None)
 
     def _follow_setup(self) -> None:
         if self._setup is not None and (steps := _drain(self._setup).decode(errors="replace").split()):
@@ -197,7 +217,8 @@ class _Supervisor:
                 self._announce_start()
 
     def _announce_start(self) -> None:
-        os.close(os.open(records.STARTED, os.O_WRONLY | os.O_CREAT, 0o600))
+        with suppress(OSError):
+            records.mark_started()
         os.write(self._events, b"s")
 
     def _reap(self) -> bool:
@@ -245,10 +266,10 @@ def _drain(fd: int) -> bytes:
 
 def _sync_results(work: str) -> None:
     """Or a power cut could leave a record of success beside outputs that are cut short."""
-    for folder, _, names in os.walk(work):
-        files = (os.path.join(folder, name) for name in names)
-        for path in [path for path in files if os.path.isfile(path) and not os.path.islink(path)]:
+    for folder, subfolders, names in os.walk(work):
+        paths = (os.path.join(folder, name) for name in names)
+        files = [path for path in paths if os.path.isfile(path) and not os.path.islink(path)]
+        # Also a folder that holds only folders: its entries are the way to the files.
+        for path in (*files, folder) if names or subfolders else ():
             with suppress(PermissionError):
                 records.sync(path)
-        if names:
-            records.sync(folder)

@@ -107,7 +107,10 @@ class SlurmBackend:
             await commands.run(
                 *await asyncio.to_thread(batch.prepare, task, self._options, partition, self._wrapping)
             )
-        except (LidcError, OSError) as error:
+        except OSError as error:
+            self._refusals[task.workspace] = endings.not_launched(error)
+            self._wishes.setdefault(task.workspace, "withdraw")
+        except LidcError as error:
             # It may have been taken all the same, as after a time-out; `wait` settles that.
             passing = any(words in str(error) for words in ("SubmitJob", "MaxSubmit", "temporarily"))
             self._refusals[task.workspace] = (

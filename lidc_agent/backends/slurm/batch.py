@@ -28,14 +28,16 @@ if read -r alias <alias; then
     ln -sn "$PWD" "$alias" && trap 'rm -f "$alias"' EXIT
 fi
 # Through a pipe, or a program that opens /dev/stdout by name would empty the log.
-exec 3> >(trap '' TERM; exec cat >>log)
+# If the log cannot be written, the rest is dropped and the program goes on.
+exec 3> >(trap '' TERM; cat >>log || { echo log-cut >>report; exec cat >/dev/null; })
 relay=$!
 HOME=$PWD/tmp "${command[@]}" >&3 2>&3 3>&- 7>>report </dev/null
 status=$?
 exec 3>&-
 # A daemon from a setup line may keep the pipe open for ever.
 for ((tries = 0; tries < 500; tries++)); do kill -0 $relay 2>/dev/null && sleep 0.01 || break; done
-echo $status >exit.new && mv exit.new exit
+# Into the block that the agent reserved, since the disk may be full by now.
+echo $status 1<>exit.new && mv exit.new exit
 exit $status
 """
 # Slurm's own words in slurm.out, for when it no longer lists the job.
@@ -67,8 +69,11 @@ def prepare(task: Task, options: SlurmOptions, partition: str | None, wrapping: 
     """Write the attempt's files, and return the command that submits it. Blocks."""
     root, app, wanted = task.workspace.root.absolute(), task.app, task.resources
     plan = _Plan(program(app), wanted.memory_mib, task.runtime_s, wrapping.uses_image(app))
-    (root / "plan").write_bytes(encode(plan))
-    (root / "progress").touch()
+    (root / "plan.new").write_bytes(encode(plan))
+    (root / "plan.new").replace(root / "plan")
+    # Each gets its first block now, so that the job can still write its few words after the disk has filled.
+    for name in ("progress", "report", "exit.new"):
+        (root / name).write_text("\n")
     (root / "job.sh").write_text(SCRIPT)
     job_script.install(task.workspace)
     alias = None if wrapping.isolates(app) else environment.new_alias()
@@ -100,8 +105,15 @@ def prepare(task: Task, options: SlurmOptions, partition: str | None, wrapping: 
 def forestall(workspace: Workspace) -> bool:
     """Make sure that the script has not begun and never will. False if it is too late."""
     claim = workspace.root / "claim"
-    with suppress(FileExistsError, FileNotFoundError):
+    try:
         claim.symlink_to("agent")
+    except (FileExistsError, FileNotFoundError):
+        pass
+    except OSError:
+        # The disk has no room for a link. A script that claims from now on finds no command to run.
+        with suppress(OSError):
+            if not claim.is_symlink():
+                (workspace.root / "command").unlink()
     return not claim.is_symlink() or os.readlink(claim) == "agent"
 
 
