@@ -47,6 +47,55 @@ lidc_read_clock() {
     lidc_now=${lidc_now%.*}
 }
 
+# Notes a timed sleep of the program named $1. $2 tells it from other sleeps, and $3 is its seconds, or 0 if unknown.
+note_sleep() {
+    since=$lidc_now
+    case $was_asleep in *" $2="*)
+        since=${was_asleep#*" $2="}
+        since=${since%% *}
+        ;;
+    esac
+    asleep="$asleep $2=$since"
+    length_s=$((lidc_now - since > $3 ? lidc_now - since : $3))
+    if [ "$length_s" -gt 60 ]; then
+        long_sleeper=$1
+    elif [ "$length_s" -gt "$sleep_s" ]; then
+        sleep_s=$length_s
+    fi
+}
+
+note_sleep_command() {
+    argument=
+    read -r argument <"/proc/$1/cmdline"
+    argument=${argument##*sleep}
+    number=${argument%[smhd]}
+    number=${number%.*}
+    case $number in
+    inf*) return ;;
+    "" | 0* | *[!0-9]* | ?????????????*) number=0 ;;
+    esac
+    case $argument in *m) unit_s=60 ;; *h) unit_s=3600 ;; *d) unit_s=86400 ;; *) unit_s=1 ;; esac
+    note_sleep sleep "$1" $((number * unit_s))
+}
+
+note_sleeping_threads() {
+    for thread in "$lidc_proc"/task/*; do
+        kernel_function= descriptors=
+        read -r kernel_function <"$thread/wchan"
+        case $kernel_function in
+        *nanosleep*) ;;
+        do_select* | poll_schedule_timeout*)
+            read -r rest descriptors rest rest rest timeout rest <"$thread/syscall"
+            [ "$descriptors" = 0x0 ] && [ "$timeout" != 0x0 ] || continue
+            ;;
+        *) continue ;;
+        esac
+        while read -r counter switches; do
+            [ "$counter" != voluntary_ctxt_switches: ] || note_sleep "$program" "${thread##*/}+$switches" 0
+        done <"$thread/status"
+    done
+}
+
 note_process() {
     # A zombie with one thread has ended. With more, only its first thread has.
     [ "$1" = Z ] && [ "${18}" -le 1 ] && return
@@ -60,6 +109,7 @@ note_process() {
     name=${name:-$program}
     ticks=$((ticks + ${12} + ${13} + ${14} + ${15}))
     case $1 in R | D) runnable=1 ;; esac
+    note_sleeping_threads
     [ "$writer" ] && return
     while read -r mode file; do
         case "$mode $file" in
@@ -74,24 +124,15 @@ END
 
 look() {
     pids= sleeps= name= writer= runnable= ticks=0
+    was_asleep=$asleep asleep= long_sleeper=
+    lidc_read_clock
     lidc_for_each_process note_process
     for sleeper in $sleeps; do
         case $pids in
-        *" ${sleeper#*:} "*)
-            read -r seconds <"/proc/${sleeper%:*}/cmdline"
-            seconds=${seconds##*sleep}
-            seconds=${seconds%s}
-            case ${seconds%.*} in
-            [0-9] | [1-5][0-9] | 60) seconds=${seconds%.*} ;;
-            1m) seconds=60 ;;
-            *) seconds=0 ;;
-            esac
-            [ "$seconds" -gt "$sleep_s" ] && sleep_s=$seconds
-            ;;
+        *" ${sleeper#*:} "*) note_sleep_command "${sleeper%:*}" ;;
         *) kill -KILL "${sleeper%:*}" ;;
         esac
     done
-    lidc_read_clock
 }
 
 # Sets `verdict` if it stops waiting while some are left.
@@ -100,7 +141,7 @@ wait_for_leftovers() {
     ran_s=$((lidc_now - lidc_began))
     deadline=$((lidc_now + (ran_s > lidc_working_s ? ran_s : lidc_working_s)))
     [ "$status" = 0 ] || deadline=$((lidc_now + 2))
-    worked_at=$lidc_now sleep_s=0 looks=0 last_ticks=0 last_runnable= last_folder=
+    worked_at=$lidc_now sleep_s=0 asleep= looks=0 last_ticks=0 last_runnable= last_folder=
     while [ -z "$lidc_stopped" ]; do
         look
         # One look can miss a process that forks and exits meanwhile.
@@ -119,6 +160,7 @@ wait_for_leftovers() {
             return
         elif [ -z "$writer" ] && [ "$quiet_s" -gt "$lidc_idle_s" ]; then
             verdict="idle $name"
+            [ -z "$long_sleeper" ] || verdict="unfinished $long_sleeper"
             return
         fi
         # Most helpers end within moments. Not every `sleep` takes a fraction.

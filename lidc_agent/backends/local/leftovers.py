@@ -8,7 +8,9 @@ the other hand, never ends. The rules tell them apart by what the processes do:
   `Patience.working_s`, and longer than the program itself ran, the job fails.
 - If they do neither for `Patience.holding_s` and have an output open for writing, the job fails.
 - If they do neither for `Patience.idle_s` and have no output open, they are ended and the job succeeds.
-- A `sleep` of up to a minute that one of them waits for is added to the last two periods.
+- Their longest sleep, up to a minute, is added to the last two periods. That may be a `sleep` that one of
+  them waits for, or a call such as Python's `time.sleep`, whose length we learn only by watching it.
+- If one is then in a longer sleep than that, it may have work to do afterwards, so the job fails.
 
 `backends/job.sh` applies the same rules on Slurm nodes and in pods, which need not have Python.
 """
@@ -18,6 +20,7 @@ import re
 import stat
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -27,6 +30,7 @@ from . import records
 # After a failure only the log matters, and a helper such as `tee` needs little time to finish it.
 AFTER_FAILURE_S = 2
 _LONGEST_SLEEP_S = 60
+_SLEEP_UNITS_S = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 # A loop that polls uses less of a CPU than this.
 _WORKING_CPU_SHARE = 0.1
 
@@ -40,6 +44,17 @@ class Patience(NamedTuple):
 PATIENCE = Patience()
 
 
+class Sleep(NamedTuple):
+    """One timed sleep. A loop makes a different one at each turn."""
+
+    name: str
+    thread: int
+    # How often the thread has given up its CPU, which it does once more for each sleep.
+    switches: int = 0
+    # 0 if it is not known.
+    length_s: int = 0
+
+
 class Look(NamedTuple):
     """What the leftover processes are doing at one moment."""
 
@@ -47,7 +62,7 @@ class Look(NamedTuple):
     cpu_s: float = 0.0
     # One of them wants a CPU or waits for a disk. On a crowded machine it may get little of either.
     runnable: bool = False
-    sleep_s: int = 0
+    sleeps: tuple[Sleep, ...] = ()
     # The name of one that has an output open for writing.
     writer: str = ""
     # Changes whenever something in the working folder does.
@@ -61,7 +76,8 @@ class Wait:
         self._patience = patience
         self._deadline = now + max(patience.working_s, ran_s)
         self._last, self._looked_at, self._worked_at = Look(), now, now
-        self._sleep_s = 0
+        self._sleep_s = 0.0
+        self._asleep_since: dict[Sleep, float] = {}
 
     def verdict(self, look: Look, now: float) -> str | None:
         """The line to report (see `records`), or None to go on waiting."""
@@ -73,13 +89,25 @@ class Wait:
         ):
             self._worked_at = now
         self._last, self._looked_at = look, now
-        self._sleep_s = max(self._sleep_s, look.sleep_s)
+        long_sleeper = self._follow_sleeps(look.sleeps, now)
         quiet_s = now - self._worked_at - self._sleep_s
         if now >= self._deadline or (look.writer and quiet_s >= self._patience.holding_s):
             return f"{records.UNFINISHED} {look.writer or look.name}"
         if not look.writer and quiet_s >= self._patience.idle_s:
-            return f"{records.IDLE} {look.name}"
+            return f"{records.UNFINISHED} {long_sleeper}" if long_sleeper else f"{records.IDLE} {look.name}"
         return None
+
+    def _follow_sleeps(self, sleeps: Sequence[Sleep], now: float) -> str:
+        """Returns the name of a process whose sleep is too long to wait for, if there is one."""
+        self._asleep_since = {sleep: self._asleep_since.get(sleep, now) for sleep in sleeps}
+        long_sleeper = ""
+        for sleep, since in self._asleep_since.items():
+            length_s = max(sleep.length_s, now - since)
+            if length_s > _LONGEST_SLEEP_S:
+                long_sleeper = sleep.name
+            else:
+                self._sleep_s = max(self._sleep_s, length_s)
+        return long_sleeper
 
 
 def look_at(processes: Sequence[psutil.Process], work: str, outputs: tuple[str, ...]) -> Look:
@@ -92,25 +120,49 @@ def look_at(processes: Sequence[psutil.Process], work: str, outputs: tuple[str, 
             if found["name"] != "bwrap":
                 facts[process] = found
     pids = {process.pid for process in facts}
-    name, writer, cpu_s, runnable, sleep_s = "", "", 0.0, False, 0
+    name, writer, cpu_s, runnable = "", "", 0.0, False
+    sleeps: list[Sleep] = []
     for process, found in facts.items():
         if found["name"] != "sleep":
             name = name or found["name"]
             writer = writer or (found["name"] if _writes_to(process.pid, outputs) else "")
             cpu_s += sum((found["cpu_times"] or ())[:4])
             runnable = runnable or found["status"] in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+            sleeps += _sleeping_threads(process.pid, found["name"])
         elif found["ppid"] in pids:
-            sleep_s = max(sleep_s, _short_sleep_s(found["cmdline"] or ()))
+            argument = "".join((found["cmdline"] or ())[1:])
+            if not argument.startswith("inf"):
+                sleeps.append(Sleep("sleep", process.pid, length_s=_seconds_in(argument)))
         else:
             with suppress(psutil.Error):
                 process.kill()
-    return Look(name, cpu_s, runnable, sleep_s, writer, _folder_state(work))
+    return Look(name, cpu_s, runnable, tuple(sleeps), writer, _folder_state(work))
 
 
-def _short_sleep_s(command: Sequence[str]) -> int:
-    found = re.fullmatch(r"(\d{1,2})(?:\.\d*)?s?|1m", "".join(command[1:]), re.ASCII)
-    seconds = int(found[1] or 60) if found else 0
-    return seconds if seconds <= _LONGEST_SLEEP_S else 0
+def _seconds_in(argument: str) -> int:
+    found = re.fullmatch(r"([1-9]\d{0,11})(?:\.\d*)?([smhd]?)", argument, re.ASCII)
+    return int(found[1]) * _SLEEP_UNITS_S[found[2]] if found else 0
+
+
+def _sleeping_threads(pid: int, name: str) -> list[Sleep]:
+    sleeps = []
+    with suppress(OSError):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with suppress(OSError):
+                if _is_in_timed_sleep(thread):
+                    status = (thread / "status").read_bytes()
+                    if switches := re.search(rb"\nvoluntary_ctxt_switches:\s*(\d+)", status):
+                        sleeps.append(Sleep(name, int(thread.name), int(switches[1])))
+    return sleeps
+
+
+def _is_in_timed_sleep(thread: Path) -> bool:
+    kernel_function = (thread / "wchan").read_text()
+    if kernel_function.startswith(("do_select", "poll_schedule_timeout")):
+        # Python before 3.11 sleeps in a `select` with no descriptors (its first argument) and a timeout (its fifth).
+        arguments = (thread / "syscall").read_text().split()[1:]
+        return len(arguments) >= 5 and arguments[0] == "0x0" and arguments[4] != "0x0"
+    return "nanosleep" in kernel_function
 
 
 def _writes_to(pid: int, outputs: tuple[str, ...]) -> bool:
