@@ -116,6 +116,43 @@ def test_a_primer_is_found(bench, size):
     assert "task=blastn-short" in log
 
 
+@pytest.mark.parametrize("layout", ["{n}{a}", "{a}\n{n}", "{a}{n}{b}N{a}"])
+def test_unknown_bases_do_not_make_a_primer_long(bench, layout):
+    sequence = layout.format(n="N" * 40, a=bench.bases[1000:1022], b=bench.bases[2000:2022])
+    query = bench.write("padded.fa", fasta(primer=sequence))
+    hits, _ = bench.job(query=query, reference="lambda.fa")
+    assert hits == bench.local("blastn", query, "lambda.fa", "-task", "blastn-short")
+    assert "\t1001\t1022\t" in hits
+
+
+def test_short_subjects_are_found(bench):
+    primers = bench.write("primers.fa", fasta(a=bench.bases[1000:1022], b="N" * 40 + bench.bases[2000:2022]))
+    hits, _ = bench.job(query="lambda.fa", reference=primers)
+    assert hits == bench.local("blastn", "lambda.fa", primers, "-task", "blastn-short")
+    bench.make_database("primers", primers, "db")
+    for found in (hits, bench.job(query="lambda.fa", database="primers")[0]):
+        assert "\t1001\t1022\t" in found and "\t2001\t2022\t" in found
+
+
+def test_short_subjects_among_long_ones_need_a_task_unless_they_are_few(bench):
+    primer = fasta(primer=bench.bases[1000:1022])
+    mixed = bench.write("some.fa", fasta(**bench.genes) + primer)
+    assert "Add task=blastn-short" in bench.refusal(query="lambda.fa", reference=mixed)
+    contigs = fasta(**{f"c{n}": bench.bases[n * 500 : n * 500 + 500] for n in range(20)})
+    assembly = bench.write("assembly.fa", contigs + primer)
+    hits, log = bench.job(query="genes.fa", reference=assembly)
+    assert (hits, "may miss them" in log) == (bench.local("blastn", "genes.fa", assembly), True)
+
+
+def test_a_guess_at_the_kind_that_the_other_file_does_not_share_is_refused(bench):
+    peptide = bench.write("peptide.fa", fasta(peptide="GATGKGNACAYDSAATTGN"))
+    inosine = bench.write("inosine.fa", fasta(primer="GCIGAYTTYGGIYTIKSIMG"))
+    for query, reference in ((peptide, "proteins.fa"), ("proteins.fa", peptide), (inosine, "lambda.fa")):
+        assert "Add program=" in bench.refusal(query=query, reference=reference)
+    holder = bench.write("holder.fa", fasta(protein=f"{bench.proteins['nu1']}GATGKGNACAYDSAATTGN"))
+    assert "\t100.000\t19\t" in bench.job(query=peptide, reference=holder, program="blastp")[0]
+
+
 def test_a_degenerate_primer_is_not_taken_for_a_peptide(bench):
     query = bench.write("primer.fa", fasta(primer=f"RYSW{bench.bases[1000:1016]}KMV"))
     assert "\t1001\t1016\t" in bench.job(query=query, reference="lambda.fa")[0]
