@@ -3,11 +3,15 @@
 It starts from the words of the command, and follows them to every program on PATH and every file that they name. From
 a script it goes on to what the script names, and from a binary to its shared libraries. For Python it adds the list of
 installed packages. A file is read again only when its `stat` has changed.
+
+Some files are named by no word. A launcher script computes the path of its program, and a program finds its database
+in a folder that a variable such as BLASTDB names. The files in those places count by their `stat` alone.
 """
 
 import glob
 import os
 import re
+import stat
 import subprocess
 import threading
 from collections import deque
@@ -15,6 +19,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from hashlib import sha256
+from itertools import islice
 
 from lidc_agent.backends import mentions
 from lidc_agent.backends.mentions import Mentions
@@ -24,9 +29,14 @@ MAX_FILES = 2000
 MAX_SCRIPT_BYTES = 2**18
 # A larger file, such as an image or a database, is known by its `stat` alone.
 MAX_HASHED_BYTES = 2**25
+# How many unnamed files count: in one place near a script, and in all.
+MAX_NEARBY_FILES = 1000
+MAX_UNNAMED_FILES = 20_000
 LDD_TIMEOUT_S = 10.0
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".py", ".pl", ".pm", ".r", ".rb", ".js", ".jl", ".awk", ".env", "rc")
 _ALWAYS_CHANGING = ("/dev/", "/proc/", "/sys/", "/var/log/")
+# Variables whose folders hold what jobs write, and not what they read.
+_SCRATCH_VARIABLE = re.compile(r"^(HOME|PWD|OLDPWD)$|(^|_)(TE?MP|SCRATCH|LOGS?|RUNTIME)(DIR|_|$)")
 
 _Inode = tuple[int, int]
 
@@ -39,6 +49,30 @@ class _File:
     digest: bytes
     mentions: Mentions | None = None
     is_binary: bool = False
+
+
+@dataclass(frozen=True)
+class _Place:
+    """A file, or a folder with what it holds down to `depth` levels."""
+
+    path: str
+    depth: int = 3
+    most: int = MAX_NEARBY_FILES
+
+    def entries(self) -> Iterator[tuple[str, _File]]:
+        left = deque([(self.path, 0)])
+        for _ in range(self.most):
+            if not left:
+                return
+            path, level = left.popleft()
+            if path.endswith((".log", "/__pycache__")) or f"{path}/".startswith(_ALWAYS_CHANGING):
+                continue
+            with suppress(OSError):
+                status = os.stat(path)
+                if stat.S_ISDIR(status.st_mode) and level < self.depth:
+                    left += ((os.path.join(path, name), level + 1) for name in sorted(_names_in(path)))
+                else:
+                    yield path, _by_stamp(status)
 
 
 class Software:
@@ -64,6 +98,7 @@ class Software:
             return None
         files: dict[_Inode, _File] = {}
         packages: list[str] = []
+        places = dict.fromkeys(search.data_folders())
         left = deque(search.paths(mentions.in_command((program, *texts)), ()))
         seen = set[str]()
         with self._lock:
@@ -82,13 +117,20 @@ class Software:
                 if file.mentions:
                     beside = os.path.dirname(path), os.path.dirname(os.path.realpath(path))
                     left += search.paths(file.mentions, beside)
+                    places |= dict.fromkeys(search.places_near(path, file.mentions))
                 elif file.is_binary:
                     left += self._libraries_of(path, file, env.get("LD_LIBRARY_PATH", ""))
         # A log that each run adds to would make every run look like an upgrade.
         digests = [
             file.digest for file in files.values() if file.is_program or file.inode not in search.written
         ]
-        return sha256(repr((digests, packages)).encode()).digest()
+        unnamed = islice((entry for place in places for entry in place.entries()), MAX_UNNAMED_FILES)
+        stamps = [
+            (path, file.stamp)
+            for path, file in unnamed
+            if file.inode not in files and file.inode not in search.written
+        ]
+        return sha256(repr((digests, packages, stamps)).encode()).digest()
 
     def _read(self, path: str) -> _File | None:
         """None if it has gone. Raises OSError if it cannot be read to its end."""
@@ -163,6 +205,33 @@ class _Search:
                 with suppress(OSError):
                     self.written.add(_by_stamp(os.stat(path)).inode)
         return [path for word in words for path in self._matches(word, folders)]
+
+    def data_folders(self) -> Iterator[_Place]:
+        for name, value in sorted(self._env.items()):
+            if name == "PATH" or _SCRATCH_VARIABLE.search(name):
+                continue
+            for folder in map(self._outside, filter(os.path.isabs, value.split(os.pathsep))):
+                # A sticky folder, such as /tmp, is everybody's to write in.
+                if os.path.isdir(folder) and not os.stat(folder).st_mode & stat.S_ISVTX:
+                    yield _Place(folder, depth=1, most=MAX_UNNAMED_FILES // 2)
+
+    def places_near(self, script: str, found: Mentions) -> Iterator[_Place]:
+        """Where a launcher may keep its program: `bin/tool` may start `bin/tool-avx2` or `libexec/core`."""
+        for path in dict.fromkeys((script, os.path.realpath(script))):
+            folder, name = os.path.split(path)
+            stem = name[0] + re.split(r"[-_.]", name[1:])[0]
+            for sibling in sorted(other for other in self._listing(folder) if other.startswith(stem)):
+                whole = os.path.join(folder, sibling)
+                if os.access(whole, os.X_OK) or sibling.lower().endswith((".jar", *_SCRIPT_SUFFIXES)):
+                    yield _Place(whole)
+            for prefix in (folder, os.path.dirname(folder)):
+                yield _Place(os.path.join(prefix, "conda-meta"), depth=1)
+                yield _Place(os.path.join(prefix, "libexec"))
+                # Most of `share` belongs to other programs, so only the script's own part is searched deeply.
+                yield _Place(share := os.path.join(prefix, "share"), depth=1)
+                for part in sorted(self._listing(share)):
+                    if part.startswith(stem) or part in found.words:
+                        yield _Place(os.path.join(share, part))
 
     def _matches(self, word: str, folders: Sequence[str]) -> Iterator[str]:
         first = word.lstrip("/").partition("/")[0]

@@ -59,6 +59,12 @@ def tools(tmp_path, monkeypatch):
         (["wrapper"], "PATH=ROOT/other:$PATH exec tool", "other/tool"),
         (["wrapper"], 'exec "${TOOL:-ROOT/other/tool}"', "other/tool"),
         (["wrapper"], "java -jar ${0%/*}/tool.jar", "bin/tool.jar"),
+        (["wrapper"], 'exec "$0-$(uname -m)"', "bin/wrapper-x86_64"),
+        (["wrapper"], 'exec "$(locate_core)"', "libexec/core"),
+        (["wrapper"], 'exec "$(locate_core)"', "libexec/suite/bin/core"),
+        (["wrapper"], 'exec "$(locate_core)"', "share/wrapper-1.0/core"),
+        (["wrapper"], 'exec "$(locate_core suite)"', "share/suite/core"),
+        (["wrapper"], 'exec "$(locate_core)"', "conda-meta/suite-1.0.json"),
     ],
 )
 def test_a_replaced_file_is_noticed_though_its_size_and_time_are_kept(tools, command, wrapper, target):
@@ -71,6 +77,18 @@ def test_a_replaced_file_is_noticed_though_its_size_and_time_are_kept(tools, com
         os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
     assert_notices(identifier(tools, [word.replace("ROOT", str(tools)) for word in command]), replace)
+
+
+def test_a_folder_that_a_variable_names_counts_unless_it_is_for_scratch_files(tools):
+    script(tools / "bin/tool"), script(tools / "db/nt.nsq"), (tools / "scratch").mkdir()
+    more = f'site.env = {{ BLASTDB = "/nowhere:{tools}/db", TOOL_TMPDIR = "{tools}/scratch" }}'
+    identify = identifier(tools, ["tool"], more)
+    assert_notices(identify, lambda: script(tools / "db/nt.nsq", "longer than before"))
+    assert_notices(identify, (tools / "db/nt.01.nsq").touch)
+    before = identify()
+    for unrelated in ("scratch/part", "bin/other", "bin/tool.log"):
+        script(tools / unrelated)
+    assert identify() == before
 
 
 def test_a_link_that_is_pointed_at_another_version_is_noticed(tools):
