@@ -16,7 +16,7 @@ from pathlib import PurePosixPath
 from lidc_agent.backends.containers import INSIDE
 from lidc_agent.backends.interface import Workspace
 from lidc_agent.errors import LidcError
-from lidc_agent.protocol.data import MAX_DEPTH, MAX_FILES
+from lidc_agent.protocol.data import MAX_DEPTH, MAX_FILES, path_problem
 from lidc_agent.runner import globbing
 
 # A path below the working folder.
@@ -60,6 +60,14 @@ def find(workspace: Workspace, patterns: Iterable[str]) -> Outputs:
     for name in ("/".join(path) for path in named):
         if name in found.left_out and not found.files:
             raise LidcError(f"the output {name} is {found.left_out[name]}; write or copy a file there")
+    for name in sorted((*found.files, *found.empty_folders)):
+        if problem := path_problem(name):
+            # As bytes, a Latin-1 letter shows as \xe9, which a shell's $'...' understands.
+            shown = repr(os.fsencode(name))[1:]
+            raise LidcError(
+                f"the name of its output {shown[:1200]} cannot be used: {problem}; "
+                "have the job rename that file, or pack it into an archive with tar"
+            )
     return found
 
 
