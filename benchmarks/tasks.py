@@ -42,7 +42,7 @@ def main() -> None:
     rounds = parser.parse_args().rounds
     [app] = [path.read_text() for path in shipped() if path.stem == "python"]
     with (
-        two_orgs(app, {"sandbox": True}) as (home, _),
+        two_orgs(app, {"isolation": "bubblewrap"}) as (home, _),
         LocalCluster(
             n_workers=WORKERS,
             threads_per_worker=1,

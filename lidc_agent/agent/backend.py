@@ -5,7 +5,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from lidc_agent.backends.interface import Backend
+from lidc_agent.backends.isolation import detect
 from lidc_agent.backends.machine import free_disk_mib
+from lidc_agent.backends.visibility import Visibility
 from lidc_agent.backends.wrapping import Wrapping
 from lidc_agent.folder.layout import Folder
 from lidc_agent.protocol.request import home_tag
@@ -15,21 +17,25 @@ from lidc_agent.protocol.resources import UNLIMITED
 def make_backend(folder: Folder) -> Backend:
     settings = folder.settings
     most = replace(UNLIMITED, **{"disk_mib": free_disk_mib(folder.work)} | settings.resources.amounts)
-    hidden = (folder.root, folder.keystore.folder, folder.state, folder.lake, folder.work)
     if settings.backend == "kubernetes":
         from lidc_agent.backends.kubernetes.backend import KubernetesBackend
 
         agent = home_tag(folder.keystore.identity("agent").principal)
         return KubernetesBackend(settings.kubernetes, most, agent, _volume(folder))
+    keystore = folder.keystore
+    isolation = detect(
+        settings.isolation, keystore.identity("user").principal if keystore.has("user") else None
+    )
+    visibility = Visibility((folder.root, keystore.folder, folder.state, folder.lake, folder.work))
     if settings.backend == "slurm":
         from lidc_agent.backends.slurm.backend import SlurmBackend
 
         slurm = settings.slurm
-        return SlurmBackend(slurm, most, Wrapping(slurm.setup, settings.sandbox, hidden, slurm.apptainer))
+        return SlurmBackend(slurm, most, Wrapping(slurm.setup, isolation, visibility, slurm.apptainer))
     from lidc_agent.backends.local.backend import LocalBackend, machine_size
 
     size = replace(machine_size(folder.work), **settings.resources.amounts)
-    return LocalBackend(size, Wrapping(sandbox=settings.sandbox, hidden=hidden))
+    return LocalBackend(size, Wrapping(isolation=isolation, visibility=visibility))
 
 
 def _volume(folder: Folder) -> Path:

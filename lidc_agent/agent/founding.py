@@ -24,7 +24,7 @@ from lidc_agent.units import parse_mib
 _CLUSTER_SETTINGS = """\
 format = {format}
 backend = {backend}
-{sandbox}
+{isolation}
 # Without `listen`, the agent only dials out. Behind NAT, say where peers can reach it:
 # addresses = ["hpc.example.org:{port}"]
 listen = {listen}
@@ -39,7 +39,10 @@ listen = {listen}
 [attributes]
 # Region = "EU"
 {table}"""
-_SANDBOX = "# With bubblewrap, keeps jobs from the agent's keys, each other and the network.\nsandbox = {}\n"
+_ISOLATION = """\
+# Keeps jobs from the agent's keys, each other and the network: "auto", "bubblewrap" or "none".
+isolation = {}
+"""
 _TABLES = {
     "slurm": """
 [slurm]
@@ -65,7 +68,7 @@ class Choices:
     cpu: int | None = None
     mem: str | None = None
     backend: str = "local"
-    sandbox: bool = False
+    isolation: str = "auto"
     nfd: str | None = None
 
     def settings_text(self) -> str:
@@ -76,7 +79,7 @@ class Choices:
         return _CLUSTER_SETTINGS.format(
             format=FORMAT,
             backend=_toml(self.backend),
-            sandbox="" if self.backend == "kubernetes" else _SANDBOX.format(str(self.sandbox).lower()),
+            isolation="" if self.backend == "kubernetes" else _ISOLATION.format(_toml(self.isolation)),
             table=_TABLES.get(self.backend, "")
             + (f"\n[ndn]\nnfd = {_toml(plain_address(self.nfd))}\n" if self.nfd else ""),
             port=port,

@@ -41,7 +41,10 @@ async def _run(folder: Folder, stopping: asyncio.Event) -> bool:
     certificate = folder.state / "tls.pem"
     folder.keystore.write_tls_certificate(certificate)
     network = TlsNetwork(certificate, folder.keystore.key_path("agent"), folder.settings.ndn.nfd)
-    agent = Agent(folder, Host(), network, make_backend(folder))
+    backend = make_backend(folder)
+    isolation = backend.isolation()
+    log.log(logging.INFO if isolation.level == "ok" else logging.WARNING, "%s", isolation.text)
+    agent = Agent(folder, Host(), network, backend)
     await agent.start()
     async with AsyncExitStack() as running:
         running.push_async_callback(agent.stop)

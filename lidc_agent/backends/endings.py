@@ -2,7 +2,10 @@
 
 import errno
 import os
+import re
 import signal
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from lidc_agent.backends.interface import Exit
@@ -13,6 +16,34 @@ TELL_THE_ADMIN = "; tell the cluster's admin"
 CANCELLED = Exit("cancelled", "cancelled on request")
 WITHDRAWN = Exit("withdrawn", "withdrawn from the queue on request")
 NO_TRACE = Exit("lost", "the job was interrupted while being launched, and left no result")
+
+_MISSING_FILE = re.compile(
+    rb"no such file|not found|permission denied|(can ?not|can't|could not|unable to|failed to) (open|find|load)"
+    rb"|does not exist|read-only file system|file found",
+    re.IGNORECASE,
+)
+_MISSING_NETWORK = re.compile(rb"network is unreachable|name resolution|could not resolve", re.IGNORECASE)
+
+
+def in_sandbox(ended: Exit, log: Path, names_unseen_path: bool) -> Exit:
+    """Adds the setting that would help, if a job may have failed for what the sandbox keeps from it."""
+    could_not_start = ended.outcome == "lost" and "start" in ended.reason and TELL_THE_ADMIN in ended.reason
+    if not (ended.exit_code or could_not_start or "setup line" in ended.reason):
+        return ended
+    tail = b""
+    with suppress(OSError), log.open("rb") as file:
+        file.seek(max(0, os.fstat(file.fileno()).st_size - 4096))
+        tail = file.read(4096)
+    if _MISSING_NETWORK.search(tail):
+        hint = "the job had no network unless its app has `network = true`"
+    elif could_not_start or names_unseen_path or _MISSING_FILE.search(tail):
+        hint = (
+            "if a program or database of the cluster's lies outside the sandbox, "
+            "its folder must be in `binds` under the app's [site]"
+        )
+    else:
+        return ended
+    return replace(ended, reason=f"{ended.reason}; {hint}")
 
 
 def out_of_memory(memory_mib: int) -> Exit:

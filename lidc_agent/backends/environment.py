@@ -34,6 +34,9 @@ _THREAD_COUNTS = (
     "PYTHON_CPU_COUNT",
     "BIOCPARALLEL_WORKER_NUMBER",
 )
+_IS_FOUND = 'command -v -- "$1"'
+# Under Landlock, a program can be found and yet be out of reach.
+_CAN_BE_OPENED = f'found=$({_IS_FOUND}) && {{ [ ! -r "$found" ] || true <"$found"; }}'
 HOST_SHELL = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
 
 
@@ -41,7 +44,7 @@ def new_alias() -> Path | None:
     """A short path for a link to a workspace, or None if this machine has no place for one.
 
     Programs make Unix sockets under TMPDIR, and the path of a socket holds only about 100 bytes. A job
-    that is not isolated therefore reaches its temporary folder through this link. The files stay in the
+    without mounts of its own therefore reaches its temporary folder through this link. The files stay in the
     workspace. The name is random because other accounts can write to /tmp too.
     """
     return Path(f"/tmp/lidc-{secrets.token_hex(5)}") if os.access("/tmp", os.W_OK) else None
@@ -98,7 +101,7 @@ def after_setup(
         '[ "${lidc_setup_done-}" ] || exit',
         f"cd {quote(str(work))} || exit",
         # Without any function of that name, which `exec` could not run.
-        'if (unset -f -- "$1" 2>/dev/null; command -v -- "$1") >/dev/null; then',
+        f'if (unset -f -- "$1" 2>/dev/null; {_CAN_BE_OPENED if dry_run else _IS_FOUND}) >/dev/null; then',
         tell(SETUP_READY),
         # So that bash goes on to report an `exec` that fails.
         "set +e; shopt -s execfail 2>/dev/null",

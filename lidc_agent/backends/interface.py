@@ -1,6 +1,6 @@
 """What a runner needs from whatever starts programs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
@@ -8,6 +8,7 @@ from typing import Literal, Protocol
 from lidc_agent.apps.definition import App
 from lidc_agent.protocol.placement import Outcome
 from lidc_agent.protocol.resources import Resources
+from lidc_agent.protocol.terms import Unisolated
 
 # What `cancel` has asked for, until it can be done.
 Wish = Literal["cancel", "withdraw"]
@@ -143,6 +144,12 @@ class Backend(Protocol):
 
     def has_run(self, workspace: Workspace, software: str) -> bool:
         """False if the cluster's own record of an ended attempt does not bear out what `identify` says."""
+
+    def isolation(self) -> Finding:
+        """How jobs are isolated, in one line. Needs no `open`."""
+
+    def unisolated(self, apps: Sequence[App]) -> Unisolated | None:
+        """Those of the apps that it should isolate and cannot."""
 
     def protects_inputs(self, app: App) -> bool:
         """Whether the program cannot write to its inputs, which may then be links to the lake's own files."""

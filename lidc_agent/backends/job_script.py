@@ -30,7 +30,7 @@ def isolated(app: App) -> list[str]:
 
 def on_host(app: App, workspace: Workspace) -> list[str]:
     """The same on a node that the job shares with others' processes."""
-    return _arguments(app, workspace, mark=secrets.token_hex(8), fifo_folder=workspace.root)
+    return _arguments(app, workspace, mark=secrets.token_hex(8), fifo_folder=workspace.tmp)
 
 
 def with_apptainer(app: App, workspace: Workspace, apptainer: list[str]) -> list[str]:

@@ -9,10 +9,12 @@ from pathlib import Path
 
 from lidc_agent.apps.command import image_of, is_pinned, program
 from lidc_agent.apps.definition import App
-from lidc_agent.backends import containers, endings, environment
+from lidc_agent.backends import endings, environment
 from lidc_agent.backends.interface import Task, Workspace
+from lidc_agent.backends.isolation import landlock_words
 from lidc_agent.backends.local import records, tree
 from lidc_agent.backends.software import Software
+from lidc_agent.backends.visibility import binds
 from lidc_agent.backends.wrapping import Wrapping
 from lidc_agent.units import format_duration
 
@@ -24,24 +26,40 @@ def why_not(app: App, wrapping: Wrapping) -> str | None:
         return "it names a Kubernetes Service, which takes the kubernetes backend"
     if app.image_param and not wrapping.uses_image(app):
         return "it runs the user's image, which takes Kubernetes, or Slurm with Apptainer"
-    if app.offer.user_code and not wrapping.isolates(app):
-        return (
-            "it runs the user's own code, which could read the agent's keys; set sandbox = true in lidc.toml"
-        )
+    isolation = wrapping.isolation
+    if app.offer.user_code and not wrapping.has_own_mounts(app):
+        if isolation.setting == "none":
+            return (
+                "it runs the user's own code, which could read the agent's keys; "
+                'set isolation = "auto" in lidc.toml'
+            )
+        return f"it runs the user's own code, which needs bubblewrap, and {isolation.obstacle}"
     name = "apptainer" if wrapping.uses_image(app) else program(app)
     path = (environment.agents_path() | dict(app.site.env))["PATH"]
-    if wrapping.uses_sandbox(app) and not shutil.which("bwrap", path=path):
-        return "the sandbox needs bubblewrap; install it, or remove `sandbox` from lidc.toml"
-    if wrapping.is_needed(app):
-        with tempfile.TemporaryDirectory(prefix="lidc-probe-", ignore_cleanup_errors=True) as folder:
-            return _try_wrapped(name, app, Workspace(Path(folder)), wrapping)
+    if wrapping.uses_sandbox(app):
+        if isolation.mechanism == "bubblewrap" and isolation.obstacle:
+            return f'{isolation.obstacle}; mend that and restart the agent, or set isolation = "auto" in lidc.toml'
+        if isolation.mechanism == "landlock" and any(source != target for source, target in binds(app)):
+            return f"only bubblewrap can show a folder of `binds` at another path, and {isolation.obstacle}"
+        wrapping.view_of(app, refresh=True)
+    # Without setup lines, a program that is not on the machine is not in the sandbox either.
+    if wrapping.setup_of(app) or wrapping.uses_image(app) or (wrapping.uses_sandbox(app) and app.site.binds):
+        return _try_in_scratch_folder(name, app, wrapping)
     if os.sep in name and not os.path.isabs(name):
         return f"the program {name!r} is relative to the job's empty working folder; give its full path"
     if shutil.which(name, path=path):
-        return None
+        return _try_in_scratch_folder(name, app, wrapping) if wrapping.uses_sandbox(app) else None
     if os.path.isabs(name):
         return f"the program {name!r} {'is not executable' if os.path.exists(name) else 'was not found'}"
     return f"the program {name!r} was not found on PATH; install it, or add `setup` lines under [site]"
+
+
+def _try_in_scratch_folder(name: str, app: App, wrapping: Wrapping) -> str | None:
+    try:
+        with tempfile.TemporaryDirectory(prefix="lidc-probe-", ignore_cleanup_errors=True) as folder:
+            return _try_wrapped(name, app, Workspace(Path(folder)), wrapping)
+    except OSError:
+        return None  # A full /tmp says nothing about the app, and jobs do not need it.
 
 
 def identify(app: App, wrapping: Wrapping, software: Software) -> str | None:
@@ -56,10 +74,10 @@ def identify(app: App, wrapping: Wrapping, software: Software) -> str | None:
     texts = [*words, *setup, *(value for _, value in values)]
     found: object
     if not wrapping.uses_image(app):
-        binds = containers.binds(app) if wrapping.uses_sandbox(app) else []
-        found = software.digest(program(app), texts, variables, binds)
+        bound = binds(app) if wrapping.uses_sandbox(app) else []
+        found = software.digest(program(app), texts, variables, bound)
     elif (image := image_of(app, {}) or "").startswith("/"):
-        found = software.digest(image, texts, variables, containers.binds(app))
+        found = software.digest(image, texts, variables, binds(app))
     else:
         # Apptainer asks the registry at each start what a tag stands for.
         found = is_pinned(image) and image
@@ -84,11 +102,14 @@ def _try_wrapped(name: str, app: App, space: Workspace, wrapping: Wrapping, *arg
     progress.touch()
     for folder in (space.inputs, space.work, space.tmp):
         folder.mkdir()
+    command = wrapping.around([name, *arguments], task, progress, space.tmp, dry_run=not arguments)
+    if rules := wrapping.landlock_rules(task, progress):
+        command = [*landlock_words(rules), *command]
     try:
         # A file and not a pipe, which anything left in the background would hold open.
         with space.log.open("wb") as out:
             shell = subprocess.Popen(
-                wrapping.around([name, *arguments], task, progress, space.tmp, dry_run=not arguments),
+                command,
                 env=environment.agents_path() | environment.variables(app.site, space.tmp, 1),
                 cwd=space.work,
                 stdin=subprocess.DEVNULL,
@@ -120,4 +141,7 @@ def _try_wrapped(name: str, app: App, space: Workspace, wrapping: Wrapping, *arg
     if step.isdigit():
         cause += f" ({wrapping.setup_of(app)[int(step) - 1]})"
     said = space.log.read_text(errors="replace").strip().splitlines()
-    return f"{cause}: {said[-1][:200]}" if said else cause
+    cause = f"{cause}: {said[-1][:200]}" if said else cause
+    if wrapping.uses_sandbox(app):
+        cause += "; the sandbox shows a folder of the site's only if it is in `binds` under [site]"
+    return cause

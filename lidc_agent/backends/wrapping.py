@@ -1,49 +1,77 @@
 """What stands between a backend and a program on a shared filesystem: setup lines, the sandbox, Apptainer."""
 
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from lidc_agent.apps.command import image_of, render
 from lidc_agent.apps.definition import App
 from lidc_agent.backends import containers, environment, job_script
 from lidc_agent.backends.containers import INSIDE
-from lidc_agent.backends.interface import Task, Workspace
+from lidc_agent.backends.interface import Exit, Task, Workspace
+from lidc_agent.backends.isolation import Isolation, Mechanism
+from lidc_agent.backends.local.landlock import Rules
+from lidc_agent.backends.visibility import View, Visibility
+from lidc_agent.protocol.terms import Unisolated
 
 
 @dataclass(frozen=True)
 class Wrapping:
     # The cluster's own lines, which come before each app's.
     setup: tuple[str, ...] = ()
-    sandbox: bool = False
-    # The agent's folders, which a sandboxed job must not see.
-    hidden: tuple[Path, ...] = ()
+    isolation: Isolation = field(default_factory=Isolation)
+    visibility: Visibility = field(default_factory=lambda: Visibility(()))
     # For the apps that have an image.
     apptainer: bool = False
 
-    def is_needed(self, app: App) -> bool:
-        return bool(self.setup_of(app)) or self.isolates(app)
+    def using(self, mechanism: Mechanism) -> "Wrapping":
+        return replace(self, isolation=replace(self.isolation, mechanism=mechanism))
 
-    def isolates(self, app: App) -> bool:
-        return self.sandbox or self.uses_image(app)
+    def is_needed(self, app: App) -> bool:
+        return bool(self.setup_of(app)) or self.uses_image(app) or self.uses_sandbox(app)
+
+    def has_own_mounts(self, app: App) -> bool:
+        """Then the job's folders are under /job, and it can do nothing at all to a file that it is not given."""
+        return self.uses_image(app) or self.isolation.mechanism == "bubblewrap"
 
     def uses_image(self, app: App) -> bool:
         return self.apptainer and bool(app.site.image or app.image)
 
     def uses_sandbox(self, app: App) -> bool:
-        return self.sandbox and not self.uses_image(app)
+        """bubblewrap or Landlock."""
+        return self.isolation.mechanism != "none" and not self.uses_image(app)
 
     def setup_of(self, app: App) -> tuple[str, ...]:
         return (*self.setup, *app.site.setup)
 
+    def view_of(self, app: App, refresh: bool = False) -> View:
+        return self.visibility.of(app, self.setup_of(app), refresh)
+
+    def unisolated(self, apps: Sequence[App]) -> Unisolated | None:
+        if not self.isolation.is_owner_only:
+            return None
+        names = tuple(app.offer.name for app in apps if not self.uses_image(app))
+        return Unisolated(names, self.isolation.owner)
+
+    def refusal(self, task: Task) -> Exit | None:
+        """The terms keep such jobs away, but one may have been accepted before the agent's restart."""
+        if self.isolation.is_owner_only and not self.uses_image(task.app):
+            return (
+                None
+                if task.owner == str(self.isolation.owner)
+                else Exit("withdrawn", "it cannot isolate jobs")
+            )
+        return None
+
     def command(self, task: Task, progress: Path, tmp: Path, with_job_script: bool = False) -> list[str]:
         """The shell in it writes its steps to `progress`, which must exist when it starts.
 
-        `tmp` is the path by which the temporary folder is reached without isolation. Where no supervisor
-        watches the job, it needs the `job_script`.
+        `tmp` is the path by which the temporary folder is reached by a job without mounts of its own. Where
+        no supervisor watches the job, it needs the `job_script`. The caller applies `landlock_rules`.
         """
         app, outside = task.app, Workspace(task.workspace.root.absolute())
-        inputs, seen_tmp = (INSIDE.inputs, INSIDE.tmp) if self.isolates(app) else (outside.inputs, tmp)
+        inputs, seen_tmp = (INSIDE.inputs, INSIDE.tmp) if self.has_own_mounts(app) else (outside.inputs, tmp)
         python = {"python": "python3"} if self.uses_image(app) else {}
         argv = render(app, task.values, inputs=inputs, tmp=seen_tmp, resources=task.resources, **python)
         if self.uses_image(app):
@@ -51,7 +79,9 @@ class Wrapping:
             apptainer = containers.apptainer(app, image, outside, task.resources.gpu)
             argv = [*job_script.with_apptainer(app, outside, apptainer), *argv]
         elif with_job_script:
-            script = job_script.isolated(app) if self.sandbox else job_script.on_host(app, outside)
+            script = (
+                job_script.isolated(app) if self.has_own_mounts(app) else job_script.on_host(app, outside)
+            )
             argv = [environment.HOST_SHELL, *script, *argv]
         return self.around(argv, task, progress, tmp)
 
@@ -60,16 +90,34 @@ class Wrapping:
     ) -> list[str]:
         """Setup lines run inside the sandbox, but outside Apptainer, which they may have to load."""
         app, cpus, outside = task.app, task.resources.cpu, Workspace(task.workspace.root.absolute())
-        sandboxed = self.uses_sandbox(app)
-        seen = INSIDE if sandboxed else outside
+        in_bubblewrap = self.uses_sandbox(app) and self.has_own_mounts(app)
+        seen = INSIDE if in_bubblewrap else outside
         env = environment.agents_path() | environment.variables(
-            app.site, INSIDE.tmp if sandboxed else tmp, cpus
+            app.site, INSIDE.tmp if in_bubblewrap else tmp, cpus
         )
         if self.uses_image(app):
             env |= containers.apptainer_variables(environment.variables(app.site, INSIDE.tmp, cpus))
         shell = environment.after_setup(
             argv, self.setup_of(app), env, work=seen.work, progress=seen.root / progress.name, dry_run=dry_run
         )
-        if not sandboxed:
+        if not in_bubblewrap:
             return shell
-        return [*containers.bubblewrap(app, outside, progress, task.resources.gpu, self.hidden), *shell]
+        return [*containers.bubblewrap(app, outside, progress, task.resources.gpu, self.view_of(app)), *shell]
+
+    def landlock_rules(self, task: Task, progress: Path) -> Rules | None:
+        """None unless the job runs under Landlock."""
+        app, space = task.app, Workspace(task.workspace.root.absolute())
+        if self.has_own_mounts(app) or not self.uses_sandbox(app):
+            return None
+        devices = [f"/dev/{name}" for name in ("null", "zero", "full", "random", "urandom")]
+        if task.resources.gpu:
+            devices += containers.GPU_DEVICES
+            # CUDA names its threads through /proc. For root, that would open the kernel's settings too.
+            devices += ["/proc"] if os.geteuid() else []
+        return Rules(
+            readable=[*self.view_of(app).readable(), "/proc", str(space.inputs)],
+            writable=[str(space.work), str(space.tmp)],
+            devices=[*devices, str(progress)],
+            network=app.network,
+            inputs=str(space.inputs),
+        )

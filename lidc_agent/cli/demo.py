@@ -15,6 +15,7 @@ from pathlib import Path
 
 import click
 
+from lidc_agent.backends.isolation import detect
 from lidc_agent.cli.output import show
 from lidc_agent.errors import LidcError
 
@@ -69,8 +70,12 @@ class _Demo:
     def play(self) -> None:
         app = "BLAST" if shutil.which("blastn") else "compress"
         _heading(f"Three orgs each start an agent. Only inst-c offers {app}.")
+        options = ["--listen", "127.0.0.1:0"]
+        if detect("auto").is_owner_only:
+            show("  This machine cannot isolate jobs. All three orgs are your own, so the demo does without.")
+            options += ["--isolation", "none"]
         for org, cluster in CLUSTERS.items():
-            self._lidc(org, "init", "--org", org, "--cluster", cluster, "--listen", "127.0.0.1:0", quiet=True)
+            self._lidc(org, "init", "--org", org, "--cluster", cluster, *options, quiet=True)
             for path in (self._root / org / "apps").iterdir() if org != "inst-c" else ():
                 path.unlink()
             self._start(org)

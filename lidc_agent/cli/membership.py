@@ -60,6 +60,7 @@ def join(
     cpu: int | None,
     mem: str | None,
     backend: str,
+    isolation: str | None,
     sandbox: bool,
     nfd: str | None,
 ) -> None:
@@ -71,7 +72,7 @@ def join(
     the options of `lidc init`.
     """
     parsed, folder = _read_token(token), chosen_folder()
-    choices = founding.Choices(listen, cpu, mem, backend, sandbox, nfd)
+    choices = founding.Choices(listen, cpu, mem, backend, setup.chosen_isolation(isolation, sandbox), nfd)
     if parsed.kind != "cluster" and choices != founding.Choices():
         raise UsageError("those options are for a token that invites a cluster; edit lidc.toml instead")
     fresh, began = not folder.settings_path.exists(), time.monotonic()

@@ -6,6 +6,7 @@ from contextlib import closing
 import click
 
 from lidc_agent.agent import partners
+from lidc_agent.agent.backend import make_backend
 from lidc_agent.agent.charter import Charters
 from lidc_agent.agent.membership import stored_view
 from lidc_agent.agent.policies import book_of, policy_files
@@ -62,6 +63,7 @@ def allow(
         )
         cpus = "any number of CPUs" if limit is None else f"up to {limit} CPU{'s' * (limit != 1)}"
         show(f"Its users may run {which} here, on {cpus}.")
+        tell(f"Isolation: {make_backend(folder).isolation().text}.")
     else:
         show("Its users may run nothing here.")
     tell(f"The terms are in {(path := partners.policy_path(folder, found.name))}.")

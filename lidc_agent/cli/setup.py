@@ -6,6 +6,7 @@ import click
 
 from lidc_agent.cli.connect import chosen_folder
 from lidc_agent.cli.output import dir_option, stacked, tell
+from lidc_agent.errors import UsageError
 from lidc_agent.folder.layout import Folder
 from lidc_agent.host.clock import Host
 
@@ -19,7 +20,12 @@ cluster_options = stacked(
         default="local",
         help="What runs the jobs.",
     ),
-    click.option("--sandbox", is_flag=True, help="Run each job in bubblewrap, away from the keys."),
+    click.option(
+        "--isolation",
+        type=click.Choice(["auto", "bubblewrap", "none"], case_sensitive=False),
+        help="How jobs are kept from the keys and each other. Default: auto, the best that works.",
+    ),
+    click.option("--sandbox", is_flag=True, help="The same as --isolation bubblewrap."),
     click.option("--nfd", metavar="SOCKET", help="The site's NFD, to attach to: a path, or HOST:PORT."),
 )
 
@@ -36,6 +42,7 @@ def init(
     cpu: int | None,
     mem: str | None,
     backend: str,
+    isolation: str | None,
     sandbox: bool,
     nfd: str | None,
 ) -> None:
@@ -46,8 +53,17 @@ def init(
     from lidc_agent.agent.founding import Choices, account_name, found_org
 
     folder = chosen_folder()
-    found_org(folder, org, cluster, account_name(), Choices(listen, cpu, mem, backend, sandbox, nfd), Host())
+    choices = Choices(listen, cpu, mem, backend, chosen_isolation(isolation, sandbox), nfd)
+    found_org(folder, org, cluster, account_name(), choices, Host())
     finish_cluster(folder)
+
+
+def chosen_isolation(isolation: str | None, sandbox: bool) -> str:
+    if sandbox and isolation not in (None, "bubblewrap"):
+        raise UsageError(
+            f"--sandbox means --isolation bubblewrap, so it cannot go with --isolation {isolation}"
+        )
+    return "bubblewrap" if sandbox else isolation or "auto"
 
 
 def finish_cluster(folder: Folder) -> None:
@@ -55,9 +71,11 @@ def finish_cluster(folder: Folder) -> None:
     from lidc_agent.agent.founding import enable_shipped_apps
 
     me = folder.keystore.identity("agent").principal
-    enabled = enable_shipped_apps(folder, make_backend(folder).why_not)
+    backend = make_backend(folder)
+    enabled = enable_shipped_apps(folder, backend.why_not)
     tell(f"Set up {me} in {folder.root}, with the user {folder.keystore.identity('user').principal}.")
     tell(f"Key of {me.org.name}: {me.org.key}")
+    tell(f"Isolation: {backend.isolation().text}.")
     tell(f"Apps: {', '.join(name for name, cause in enabled.items() if not cause) or 'none'}.")
     for name, cause in enabled.items():
         if cause:

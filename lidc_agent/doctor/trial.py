@@ -19,7 +19,7 @@ from lidc_agent.runner import workspace as folders
 
 PATIENCE_S = 30.0
 _SIZE = Resources(1, 128)
-_SCRIPT = 'cat "$1" >copy; if [ -r "$2" ]; then : >saw-keys; fi'
+_SCRIPT = 'cat "$1" >copy; if (: <"$2") 2>/dev/null; then : >saw-keys; fi'
 _INTERPRETERS = ("sh", "bash", "python", "python3", "{python}", "perl", "Rscript", "node", "ruby")
 
 
@@ -32,7 +32,7 @@ async def backend(folder: Folder) -> AsyncIterator[Finding]:
         catalog = Catalog(folder.apps, runs, shipped.read)
         await asyncio.to_thread(catalog.refresh)
         outdated = (Finding("apps", "warning", warning) for warning in shipped.warnings())
-        for finding in (*examined, *_apps(catalog), *outdated):
+        for finding in (*examined, runs.isolation(), *_apps(catalog), *outdated):
             yield finding
         if not any(finding.level == "problem" for finding in examined):
             for finding in await _try(folder, runs, catalog.apps):
@@ -89,12 +89,13 @@ async def _run(folder: Folder, runs: Backend, app: App) -> list[Finding]:
         ]
     space, token = Workspace(folder.work / f"doctor-{secrets.token_hex(8)}"), secrets.token_hex(8)
     values = {"input": ("token",), "key": (str(folder.keystore.key_path("agent").resolve()),)}
+    owner = str(folder.keystore.identity("user").principal) if folder.keystore.has("user") else "doctor"
     waits = ["it did not say why"]
     try:
         folders.create(space)
         (space.inputs / "input").mkdir()
         (space.inputs / "input/token").write_text(token)
-        await runs.launch(Task(space, app, values, _SIZE, 60, "doctor"))
+        await runs.launch(Task(space, app, values, _SIZE, 60, owner))
         ending = asyncio.create_task(runs.wait(space, lambda: None, waits.append))
         if not (await asyncio.wait([ending], timeout=PATIENCE_S))[0]:
             await runs.cancel(space)
@@ -118,11 +119,10 @@ async def _run(folder: Folder, runs: Backend, app: App) -> list[Finding]:
             return [
                 Finding("trial job", "problem", f"it ran, but did not share {folder.work} with us; {advice}")
             ]
-        advice = "set sandbox = true in lidc.toml, or offer only programs that you trust with any parameter"
-        keys = Finding("isolation", "ok", "jobs cannot read the agent's keys")
-        if (space.work / "saw-keys").exists():
-            keys = Finding("isolation", "warning", f"jobs can read the agent's keys; {advice}")
-        return [Finding("trial job", "ok", "it read its input and wrote its output"), keys]
+        found = [Finding("trial job", "ok", "it read its input and wrote its output")]
+        if (space.work / "saw-keys").exists() and runs.isolation().level == "ok":
+            found.append(Finding("isolation", "problem", "the trial job could read the agent's key"))
+        return found
     except OSError as error:
         return [Finding("trial job", "problem", f"cannot use {folder.work}: {error.strerror}")]
     finally:

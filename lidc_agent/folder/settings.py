@@ -16,8 +16,19 @@ from lidc_agent.protocol.identity import Label
 from lidc_agent.tomlfile import TomlFile
 from lidc_agent.units import parse_duration, parse_mib
 
+
+def _sandbox_to_isolation(data: dict[str, Any]) -> None:
+    """The first `init` wrote `sandbox = false` without being asked, so only `true` is a choice."""
+    if (
+        isinstance(data.get("sandbox"), bool)
+        and data.pop("sandbox")
+        and data.get("isolation", "auto") == "auto"
+    ):
+        data["isolation"] = "bubblewrap"
+
+
 # Each changes what was read, and never the admin's file. A file that names no format has the first.
-MIGRATIONS: tuple[Callable[[dict[str, Any]], None], ...] = (lambda first: None,)
+MIGRATIONS: tuple[Callable[[dict[str, Any]], None], ...] = (lambda first: None, _sandbox_to_isolation)
 FORMAT = len(MIGRATIONS)
 _WITH_UNITS = (
     *(("resources", key, parse_mib) for key in ("mem", "disk")),
@@ -87,7 +98,7 @@ class Settings(Table, frozen=True):
     # In a user's folder: the agents to try, in order.
     agents: tuple[str, ...] = ()
     backend: Literal["local", "kubernetes", "slurm"] = "local"
-    sandbox: bool = False
+    isolation: Literal["auto", "bubblewrap", "none"] = "auto"
     kubernetes: KubernetesOptions = KubernetesOptions()
     slurm: SlurmOptions = SlurmOptions()
     resources: Offered = Offered()
@@ -107,9 +118,12 @@ def read_settings(file: TomlFile) -> Settings:
     if isinstance(written := file.data.get("format", 1), int) and written > 0:
         for _, step in steps_after(written, MIGRATIONS, file.path):
             step(file.data)
+    _sandbox_to_isolation(file.data)  # A script may still add `sandbox = true` to a new file.
+    if "sandbox" in file.data:
+        raise file.error('write isolation = "auto", "bubblewrap" or "none" in its place', "sandbox")
     settings = file.convert(Settings)
     for name in settings.attributes:
-        if name in Settings.__struct_fields__:
+        if name in (*Settings.__struct_fields__, "sandbox"):
             raise file.error("this is a setting; move it above the first [table]", "attributes", name)
     if settings.listen is not None:
         with file.at("listen"):

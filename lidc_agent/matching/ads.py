@@ -108,6 +108,7 @@ class Description:
         self.code_apps = frozenset(
             offer.name.lower() for offer in apps if offer.user_code and not terms.any_code
         )
+        self.unisolated_apps = frozenset(map(str.lower, terms.unisolated.apps if terms.unisolated else ()))
         self.quotas = tuple(quota for quota in (terms.quota, terms.user_quota) if quota != NO_QUOTA)
         self.alternatives = tuple(
             tuple(

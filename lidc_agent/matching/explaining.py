@@ -106,6 +106,12 @@ def _sentence(objection: Objection) -> str:
             )
         case "code":
             return f"{job.request.app} runs the user's own code, and its terms with {org} do not name it in `apps`"
+        case "isolation":
+            user = seen.terms.unisolated.user if seen.terms.unisolated else None
+            return (
+                f"it cannot isolate jobs of {job.request.app}{f', and runs them only for {user}' if user else ''}; "
+                'its admin can install bubblewrap where jobs run, or set isolation = "none" in lidc.toml'
+            )
         case "time":
             asked, allowed = format_duration(job.runtime_s or 0), format_duration(limit_s or 0)
             return f"the job asks for {asked}, and it allows {allowed}"

@@ -7,7 +7,7 @@ from msgspec import Meta
 from lidc_agent.protocol.calls import MEDIUM_BYTES, Call, Nothing
 from lidc_agent.protocol.codec import Count, Model, Text
 from lidc_agent.protocol.gossip import MAX_SHAPES, Attributes
-from lidc_agent.protocol.identity import Fingerprint, Label, Org
+from lidc_agent.protocol.identity import Fingerprint, Label, Org, Principal
 from lidc_agent.protocol.resources import Resources
 
 # In one table of one file. Those of _all.toml come on top.
@@ -60,6 +60,14 @@ class Shown(Model, frozen=True):
     total: Resources | None = None
 
 
+class Unisolated(Model, frozen=True):
+    """Apps whose jobs the cluster cannot isolate, and therefore runs for one user at most."""
+
+    apps: Names = ()
+    # Shown only to her own org.
+    user: Principal | None = None
+
+
 class Terms(Model, frozen=True):
     """What a cluster shows one org. Without a gate, it accepts none of that org's jobs."""
 
@@ -73,6 +81,7 @@ class Terms(Model, frozen=True):
     any_code: bool = False
     # The gate's private rules have been left out.
     has_private: bool = False
+    unisolated: Unisolated | None = None
 
 
 class Partner(Model, frozen=True):

@@ -20,7 +20,7 @@ from lidc_agent.protocol.gossip import Capacity, Profile, Shape
 from lidc_agent.protocol.identity import Org
 from lidc_agent.protocol.placement import Refusal
 from lidc_agent.protocol.resources import Resources
-from lidc_agent.protocol.terms import TERMS, Gate, Terms
+from lidc_agent.protocol.terms import TERMS, Gate, Terms, Unisolated
 from lidc_agent.runner.ledger import Limits
 
 # Whether a job may leave its org is for its home to say.
@@ -29,11 +29,18 @@ REMEMBERED_ORGS = 256
 
 
 class Offering:
-    def __init__(self, node: Node, policies: Callable[[], Book], profile: Callable[[], Profile]) -> None:
+    def __init__(
+        self,
+        node: Node,
+        policies: Callable[[], Book],
+        profile: Callable[[], Profile],
+        unisolated: Callable[[], Unisolated | None],
+    ) -> None:
         """`profile` is the cluster as it is, whatever is shown."""
         self._node = node
         self._policies = policies
         self._profile = profile
+        self._unisolated = unisolated
         self._shapes: tuple[Shape, ...] = ()
         self._size = Resources()
         self._basis: object = None
@@ -50,6 +57,7 @@ class Offering:
             profile.attributes,
             profile.max_runtime_s,
             size,
+            self._unisolated(),
             {shape.size for shape in capacity.shapes},
         )
         if basis != self._basis:
@@ -68,6 +76,8 @@ class Offering:
         node, profile, terms = self._node, self._profile(), self._offer(job.home.org)[0]
         if terms.gate and not whole:
             terms = replace(terms, gate=Gate(terms.gate.apps))
+            if terms.unisolated and terms.unisolated.user:  # It may be hers. The grant will say.
+                terms = replace(terms, unisolated=None)
         home = node.view.clusters.get(job.home)
         job = dataclasses.replace(job, group=node.view.layout.groups.get(job.home))
         minute = minute_of_week(node.host.now(), profile.utc_offset_s)
@@ -89,13 +99,18 @@ class Offering:
         book, profile = self._policies(), self._profile()
         accept = book(org).accept
         # The book, which is new at each edit: an `Accept` that shows 1 equals one that shows true.
-        basis = book, profile, self._size, [(shape.size, shape.nodes) for shape in self._shapes]
+        unisolated = self._unisolated()
+        basis = book, profile, unisolated, self._size, [(shape.size, shape.nodes) for shape in self._shapes]
         if org not in self._offers or self._offers[org][0] != basis:
             limits = None
             if accept:
                 totals = showing.totals(accept, self._shapes)
                 limits = Limits(accept.quota, accept.user_quota, accept.share or 1, totals)
-            self._offers[org] = basis, showing.terms_of(accept, profile, self._shapes, self._size), limits
+            terms = showing.terms_of(accept, profile, self._shapes, self._size)
+            if accept and unisolated:
+                is_hers = unisolated.user is not None and unisolated.user.org == org
+                terms = replace(terms, unisolated=unisolated if is_hers else replace(unisolated, user=None))
+            self._offers[org] = basis, terms, limits
         return self._offers[org][1:]
 
     async def _asked(self, asked: Asked[Nothing]) -> Terms:

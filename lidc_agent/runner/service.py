@@ -78,7 +78,8 @@ class Runner:
         self._apps = apps
         self._backend = backend
         self._attempts = Attempts(database)
-        usage, self._offering = Usage(database, node.host), Offering(node, policies, profile)
+        usage = Usage(database, node.host)
+        self._offering = Offering(node, policies, profile, lambda: backend.unisolated(apps()))
         if not database.counter("instance"):
             self._begin_anew()
         instance = database.counter("instance")

@@ -1,7 +1,7 @@
 """A backend whose one program takes virtual time. Like a real one, it outlives its agent's restarts."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import Context
 
 from lidc_agent.apps.definition import App
@@ -86,6 +86,12 @@ class SimBackend:
 
     def has_run(self, workspace: Workspace, software: str) -> bool:
         return True
+
+    def isolation(self) -> Finding:
+        return Finding("isolation", "ok", "jobs are simulated")
+
+    def unisolated(self, apps: Sequence[App]) -> None:
+        return None
 
     def protects_inputs(self, app: App) -> bool:
         return True

@@ -13,6 +13,7 @@ from lidc_agent.backends.kubernetes.objects import Image, Node, NodeStatus
 from lidc_agent.backends.local.backend import LocalBackend
 from lidc_agent.backends.wrapping import Wrapping
 from tests.backends.jobs import SIZE, make_app
+from tests.isolation import isolation_by
 from tests.processes import eventually, unpack_genomes
 from tests.requirements import need_program
 
@@ -130,18 +131,20 @@ def test_a_log_that_the_program_writes_and_a_reinstall_of_the_same_bytes_do_not_
 
 @pytest.mark.parametrize("sandbox", [False, True])
 def test_the_program_is_the_one_that_the_setup_lines_lead_to(tools, sandbox):
-    seen = "/mnt/modules" if sandbox and need_program("bwrap") else f"{tools}/modules"
+    isolation = isolation_by("bubblewrap" if sandbox else "none")
+    seen = "/mnt/modules" if sandbox else f"{tools}/modules"
     script(tools / "modules/v1/tool")
     script(tools / "modules/load", f"export PATH=$(echo {seen}/v*):$PATH MODE=$(cat {seen}/mod?)")
     (tools / "modules/mode").write_text("slow")
     more = f'site.binds = ["{tools}/modules:{seen}"]'
-    identify = identifier(tools, ["tool"], more, setup=(f". {seen}/load",), sandbox=sandbox)
+    identify = identifier(tools, ["tool"], more, setup=(f". {seen}/load",), isolation=isolation)
     assert_notices(identify, lambda: script(tools / "modules/v1/tool", "echo 2"))
     assert_notices(identify, lambda: (tools / "modules/mode").write_text("fast"))
     assert (
-        identifier(tools, ["tool"], more, setup=(f". {seen}/load", "true"), sandbox=sandbox)() != identify()
+        identifier(tools, ["tool"], more, setup=(f". {seen}/load", "true"), isolation=isolation)()
+        != identify()
     )
-    assert identifier(tools, ["tool"], more, setup=("false",), sandbox=sandbox)() is None
+    assert identifier(tools, ["tool"], more, setup=("false",), isolation=isolation)() is None
 
 
 def test_what_cannot_be_found_or_has_no_end_is_unknown(tools, monkeypatch):

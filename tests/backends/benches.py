@@ -13,9 +13,11 @@ from lidc_agent.backends.kubernetes.backend import KubernetesBackend
 from lidc_agent.backends.local.backend import LocalBackend
 from lidc_agent.backends.options import KubernetesOptions, SlurmOptions
 from lidc_agent.backends.slurm.backend import SlurmBackend
+from lidc_agent.backends.visibility import Visibility
 from lidc_agent.backends.wrapping import Wrapping
 from lidc_agent.protocol.resources import UNLIMITED
 from tests.backends.jobs import SIZE, make_app, stage
+from tests.isolation import break_bubblewrap, isolation_by
 from tests.lab import images
 from tests.lab.clusters import BUSYBOX
 from tests.requirements import need_program
@@ -26,6 +28,8 @@ UNTIL_RELEASED = "until [ -e release ]; do sleep 0.1; done"
 KINDS = {
     "local": "local",
     "sandbox": "sandbox",
+    "landlock": "landlock",
+    "slurm-landlock": pytest.param("slurm-landlock", marks=on_slurm),
     "slurm": pytest.param("slurm", marks=on_slurm),
     "slurm-sandbox": pytest.param("slurm-sandbox", marks=on_slurm),
     "apptainer": pytest.param("apptainer", marks=on_slurm),
@@ -45,10 +49,15 @@ def bench_of_kind(request, tmp_path):
     if request.param == "kubernetes":
         return kubernetes_bench(request.getfixturevalue("space"))
     folder = tmp_path / "100% odd, isn't it"
-    if request.param in ("local", "sandbox"):
-        return local_bench(folder, request.param == "sandbox")
+    mechanism = {"sandbox": "bubblewrap", "landlock": "landlock"}.get(
+        request.param.removeprefix("slurm-"), "none"
+    )
+    if request.param in ("local", "sandbox", "landlock"):
+        return local_bench(folder, mechanism)
+    if mechanism == "landlock":
+        break_bubblewrap(tmp_path, request.getfixturevalue("monkeypatch"))
     request.getfixturevalue("slurm")
-    return slurm_bench(folder, request.param == "apptainer", request.param == "slurm-sandbox")
+    return slurm_bench(folder, request.param == "apptainer", mechanism)
 
 
 def logged(task):
@@ -107,19 +116,17 @@ class Follower:
         )
 
 
-def local_bench(folder, sandbox=False):
-    if sandbox:
-        need_program("bwrap")
-    return Bench(folder, lambda: LocalBackend(SIZE, Wrapping(sandbox=sandbox, hidden=(folder,))))
+def local_bench(folder, mechanism="none"):
+    isolation = isolation_by(mechanism)
+    return Bench(folder, lambda: LocalBackend(SIZE, Wrapping((), isolation, Visibility((folder,)))))
 
 
-def slurm_bench(folder, apptainer=False, sandbox=False):
-    if sandbox:
-        need_program("bwrap")
+def slurm_bench(folder, apptainer=False, mechanism="none"):
+    isolation = isolation_by(mechanism)
 
     def make(most=UNLIMITED, **options):
         options = SlurmOptions(**{"poll": "1s"} | options)
-        return SlurmBackend(options, most, Wrapping(options.setup, sandbox, apptainer=apptainer))
+        return SlurmBackend(options, most, Wrapping(options.setup, isolation, apptainer=apptainer))
 
     if not apptainer:
         return Bench(folder, make)

@@ -33,10 +33,10 @@ def test_users_own_code_needs_the_sandbox_and_its_name_in_the_policy_and_cannot_
     sites, tmp_path
 ):
     need_program("bwrap")
-    a, b = sites.org("a", apps={}), sites.org("b", "--sandbox")
+    a, b = sites.org("a", "--isolation", "none", apps={}), sites.org("b")
     sites.connect(a, b)
     assert "script" not in [app["name"] for app in b.json("apps")]
-    assert "sandbox = true" in a.lidc("apps", "add", "script", "--yes", status=1).stderr
+    assert 'isolation = "auto"' in a.lidc("apps", "add", "script", "--yes", status=1).stderr
     b.lidc("apps", "add", "script", "--yes")
 
     (tmp_path / "mine.sh").write_text(f"ls -d {b.dir}/* /etc/passwd >seen; true")

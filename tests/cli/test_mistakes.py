@@ -87,7 +87,7 @@ def test_a_folder_that_is_not_ready_says_what_to_do(sites):
         ("[attributes]\nSince = 2020-01-01", "lidc.toml:2: attributes.Since: an attribute"),
         ("[attributes]\nsandbox = true", "lidc.toml:2: attributes.sandbox: this is a setting; move it above"),
         ('backend = "k8s"', "lidc.toml:1: backend: 'k8s' is not one of local, kubernetes, slurm"),
-        ('sandbox = "true"', "lidc.toml:1: sandbox: expected bool, got str; write it without quotes"),
+        ('sandbox = "true"', "lidc.toml:1: sandbox: write isolation = "),
         ("[resources]\nmem = 64", "lidc.toml:2: resources.mem: expected str, got int; write it in quotes"),
         ('addresses = "x:1"', "lidc.toml:1: addresses: expected array, got str; put it in [brackets]"),
         ("listen = 127.0.0.1:1", "lidc.toml:1: not valid TOML"),

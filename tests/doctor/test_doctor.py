@@ -17,7 +17,7 @@ def found(site, status=0):
     return {(f["subject"], f["level"]): f["text"] for f in site.json("doctor", status=status)}
 
 
-@pytest.mark.parametrize(("options", "level"), [((), "warning"), (("--sandbox",), "ok")])
+@pytest.mark.parametrize(("options", "level"), [(("--isolation", "none"), "warning"), ((), "ok")])
 def test_a_real_job_finds_out_whether_it_can_read_the_keys(sites, options, level):
     need_program("bwrap")
     site = sites.org("a", *options, start=False)

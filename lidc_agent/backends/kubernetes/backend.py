@@ -4,13 +4,13 @@ import asyncio
 import logging
 import os
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 from lidc_agent.apps.command import image_of, is_pinned, program
 from lidc_agent.apps.definition import App
-from lidc_agent.backends import containers, endings, job_script
+from lidc_agent.backends import endings, job_script, visibility
 from lidc_agent.backends.hatch import FolderHatch
 from lidc_agent.backends.interface import Exit, Finding, Hatch, Supply, Task, Wish, Workspace
 from lidc_agent.backends.kubernetes import checkup, images, manifest, service
@@ -71,7 +71,7 @@ class KubernetesBackend:
             return None
         if not (app.site.image or app.image):
             return "it has no `image`, which Kubernetes needs"
-        for claim, _ in containers.binds(app):
+        for claim, _ in visibility.binds(app):
             if claim.startswith("/") or claim == self._options.claim:
                 return "on Kubernetes, each of `binds` is CLAIM:/PATH, with a claim other than the lake's"
         return None
@@ -91,6 +91,12 @@ class KubernetesBackend:
             if pod.metadata.labels.get(manifest.ATTEMPT_LABEL) == workspace.name
             for status in pod.status.container_statuses
         )
+
+    def isolation(self) -> Finding:
+        return Finding("isolation", "ok", "jobs are isolated in pods")
+
+    def unisolated(self, apps: Sequence[App]) -> None:
+        return None
 
     def protects_inputs(self, app: App) -> bool:
         return True

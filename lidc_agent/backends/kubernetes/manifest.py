@@ -9,7 +9,7 @@ import msgspec
 
 from lidc_agent.apps.command import image_of, render
 from lidc_agent.apps.definition import App
-from lidc_agent.backends import containers, environment, job_script
+from lidc_agent.backends import containers, environment, job_script, visibility
 from lidc_agent.backends.containers import INSIDE
 from lidc_agent.backends.interface import Task, Workspace
 from lidc_agent.backends.options import KubernetesOptions
@@ -48,7 +48,7 @@ def job(
         NETWORK_LABEL: str(app.network).lower(),
     }
     annotations = {"lidc-agent/owner": task.owner, "lidc-agent/app": str(app.offer)}
-    claims = list(dict.fromkeys([options.claim, *(claim for claim, _ in containers.binds(app))]))
+    claims = list(dict.fromkeys([options.claim, *(claim for claim, _ in visibility.binds(app))]))
     mounts = [
         {
             "name": "v0",
@@ -59,7 +59,7 @@ def job(
         for folder, inside, writable in containers.own_folders(task.workspace)
     ] + [
         {"name": f"v{claims.index(claim)}", "mountPath": inside, "readOnly": True}
-        for claim, inside in containers.binds(app)
+        for claim, inside in visibility.binds(app)
     ]
     on_node = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [options.node]}]}
     pod = {

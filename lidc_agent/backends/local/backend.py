@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +21,7 @@ from lidc_agent.backends.local.records import Ending, Leader, Plan
 from lidc_agent.backends.software import Software
 from lidc_agent.backends.wrapping import Wrapping
 from lidc_agent.protocol.resources import Resources
+from lidc_agent.protocol.terms import Unisolated
 from lidc_agent.units import MIB
 
 
@@ -37,7 +38,7 @@ class LocalBackend:
         self._software = Software()
         self._launcher = Launcher()
         # Not on disk, since a full or broken disk is the likeliest cause.
-        self._launch_errors: dict[Workspace, OSError] = {}
+        self._refusals: dict[Workspace, Exit] = {}
 
     def attributes(self) -> Mapping[str, str]:
         return machine.attributes()
@@ -54,8 +55,14 @@ class LocalBackend:
     def has_run(self, workspace: Workspace, software: str) -> bool:
         return True
 
+    def isolation(self) -> Finding:
+        return self._wrapping.isolation.describe()
+
+    def unisolated(self, apps: Sequence[App]) -> Unisolated | None:
+        return self._wrapping.unisolated(apps)
+
     def protects_inputs(self, app: App) -> bool:
-        return self._wrapping.isolates(app)
+        return self._wrapping.has_own_mounts(app)
 
     async def open(self, changed: Callable[[], None]) -> None:
         """Its supply never changes."""
@@ -70,6 +77,9 @@ class LocalBackend:
         return await FolderHatch.open(workspace.tmp)
 
     async def launch(self, task: Task) -> None:
+        if refusal := self._wrapping.refusal(task):
+            self._refusals[task.workspace] = refusal
+            return
         root = task.workspace.root
         try:
             with ExitStack() as ours:
@@ -85,7 +95,7 @@ class LocalBackend:
                 records.write(str(root / records.PLAN), _plan(task, self._wrapping))
                 await self._launcher.hand_over([held(os.open(root, os.O_RDONLY)), events, cancel])
         except OSError as error:
-            self._launch_errors[task.workspace] = error
+            self._refusals[task.workspace] = endings.not_launched(error)
 
     async def wait(
         self, workspace: Workspace, started: Callable[[], None], queued: Callable[[str], None]
@@ -105,8 +115,8 @@ class LocalBackend:
         if plan and ending:
             ran_s = endings.between(root / records.STARTED, root / records.ENDING)
             return replace(reasons.explain(plan, ending), ran_s=ran_s)
-        if error := self._launch_errors.pop(workspace, None):
-            return endings.not_launched(error)
+        if refusal := self._refusals.pop(workspace, None):
+            return refusal
         if plan:
             leader = records.read(str(root / records.LEADER), Leader)
             await asyncio.to_thread(tree.end, lambda: tree.marked(plan.tmp, leader))
@@ -133,8 +143,8 @@ class LocalBackend:
 
 def _plan(task: Task, wrapping: Wrapping) -> Plan:
     space, app = Workspace(task.workspace.root.absolute()), task.app
-    wrapped, isolated = wrapping.is_needed(app), wrapping.isolates(app)
-    alias = None if isolated else environment.new_alias()
+    wrapped, has_own_mounts = wrapping.is_needed(app), wrapping.has_own_mounts(app)
+    alias = None if has_own_mounts else environment.new_alias()
     tmp = Workspace(alias or space.root).tmp
     return Plan(
         program=program(app),
@@ -150,8 +160,11 @@ def _plan(task: Task, wrapping: Wrapping) -> Plan:
         memory_mib=task.resources.memory_mib,
         runtime_s=task.runtime_s,
         alias=str(alias) if alias else None,
-        work_inside=str(INSIDE.work) if isolated else None,
+        work_inside=str(INSIDE.work) if has_own_mounts else None,
         patience=leftovers.PATIENCE,
+        landlock=wrapping.landlock_rules(task, space.root / records.SETUP),
+        sandboxed=wrapping.uses_sandbox(app),
+        names_unseen_path=wrapping.uses_sandbox(app) and wrapping.view_of(app).names_unseen_path,
     )
 
 

@@ -1,6 +1,7 @@
 """From a supervisor's record to an outcome."""
 
 import os
+from pathlib import Path
 
 from lidc_agent.backends import endings
 from lidc_agent.backends.interface import Exit
@@ -8,6 +9,11 @@ from lidc_agent.backends.local.records import Ending, Plan
 
 
 def explain(plan: Plan, ending: Ending) -> Exit:
+    ended = _outcome(plan, ending)
+    return endings.in_sandbox(ended, Path(plan.log), plan.names_unseen_path) if plan.sandboxed else ended
+
+
+def _outcome(plan: Plan, ending: Ending) -> Exit:
     match ending.cause:
         case "exited":
             return endings.exited(plan.program, ending.status, ending.detail)

@@ -8,7 +8,7 @@ through the socket. End of file on it proves that nothing more can start, and ne
 import json
 import os
 from contextlib import suppress
-from typing import BinaryIO, Literal, NamedTuple, TypeVar
+from typing import Any, BinaryIO, Literal, NamedTuple, TypeVar
 
 PLAN = "plan.json"
 EVENTS = "events.fifo"  # A byte when the program has started; end of file when the supervisor is gone.
@@ -51,6 +51,10 @@ class Plan(NamedTuple):
     work_inside: str | None = None
     # The fields of a `leftovers.Patience`.
     patience: tuple[int, ...] = ()
+    # The fields of a `landlock.Rules`, if the job runs under Landlock.
+    landlock: tuple[Any, ...] | None = None
+    sandboxed: bool = False
+    names_unseen_path: bool = False
 
 
 class Leader(NamedTuple):

@@ -13,10 +13,11 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 
 import psutil
 
-from . import leftovers, records, tree
+from . import landlock, leftovers, records, tree
 from .records import Cause, Ending, Leader, Plan
 from .relay import Relay
 
@@ -102,6 +103,8 @@ class _Supervisor:
         except OSError as error:
             where = "" if error.filename in (None, self._plan.argv[0]) else f" ({error.filename})"
             return Ending("unstartable", detail=f"{error.strerror}{where}")
+        except subprocess.SubprocessError:
+            return Ending("unstartable", detail="Landlock could not be applied")
         cause = None
         try:
             self._leader = tree.leader_of(self._program.pid)
@@ -131,6 +134,10 @@ class _Supervisor:
             os.makedirs(os.path.dirname(self._plan.stdout), exist_ok=True)
             stdout = os.open(self._plan.stdout, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
             self._relays.append(Relay(stdout))
+        confine = None
+        if self._plan.landlock:
+            landlock.abi_version()  # Loads the binding here, once for all the jobs of this supervisor.
+            confine = partial(landlock.confine, landlock.Rules(*self._plan.landlock))
         return subprocess.Popen(
             self._plan.argv,
             env=self._plan.env,
@@ -140,6 +147,7 @@ class _Supervisor:
             start_new_session=True,  # Or a script's `kill 0` would reach us.
             # Ours all close on exec. Closed any sooner, `events` could end before the program shows.
             close_fds=False,
+            preexec_fn=confine,
         )
 
     def _watch(self) -> Cause:

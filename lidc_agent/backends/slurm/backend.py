@@ -3,24 +3,29 @@
 import asyncio
 import logging
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
+
+from msgspec import structs
 
 from lidc_agent.apps.definition import App
 from lidc_agent.backends import endings, machine, probe
 from lidc_agent.backends.hatch import FolderHatch
 from lidc_agent.backends.interface import Exit, Finding, Hatch, Node, Supply, Task, Wish, Workspace
+from lidc_agent.backends.isolation import Isolation
 from lidc_agent.backends.options import SlurmOptions
 from lidc_agent.backends.slurm import batch, commands
 from lidc_agent.backends.slurm.commands import Listed
 from lidc_agent.backends.slurm.poller import Poller
+from lidc_agent.backends.slurm.unfit_nodes import UnfitNodes
 from lidc_agent.backends.software import Software
 from lidc_agent.backends.wrapping import Wrapping
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.protocol.resources import Resources
+from lidc_agent.protocol.terms import Unisolated
 from lidc_agent.units import parse_duration
 
 log = logging.getLogger(__name__)
@@ -41,6 +46,11 @@ class SlurmBackend:
         self._options = options
         self._total = Node(most, most)
         self._wrapping = wrapping
+        # The nodes may have the bubblewrap that this machine lacks. Apps are then checked here without it.
+        lacks_bubblewrap = wrapping.isolation.setting == "bubblewrap" and wrapping.isolation.obstacle
+        self._probing = replace(wrapping, isolation=Isolation()) if lacks_bubblewrap else wrapping
+        self._unfit = UnfitNodes()
+        self._changed: Callable[[], None] = lambda: None
         self._software = Software()
         self._partitions = tuple((options.partition or "").replace(",", " ").split())
         self._poller = Poller(self._partitions, parse_duration(options.poll))
@@ -52,14 +62,25 @@ class SlurmBackend:
         return machine.attributes()
 
     def supply(self) -> Supply:
-        poller = self._poller
+        poller, found = self._poller, self._poller.partitions
+        unfit = self._unfit.lacking(("bubblewrap",), monotonic())
+        # A node without bubblewrap still counts if it can run some apps.
+        useless = self._unfit.lacking(("bubblewrap", "landlock"), monotonic())
+        if self._wrapping.isolation.setting == "bubblewrap":
+            useless = unfit
+        if self._wrapping.apptainer:
+            useless = set()
+        nodes = tuple(
+            node for name, node in zip(found.node_names, found.nodes, strict=True) if name not in useless
+        )
+        advice = f"jobs were handed back by {', '.join(sorted(unfit)[:10])}, where bubblewrap does not work"
         return Supply(
-            () if poller.problem else poller.partitions.nodes,
+            () if poller.problem else nodes,
             frozenset(name for name, job in poller.jobs.items() if job.state != "PENDING"),
             self._total,
             queue_places=self._options.queue,
             max_runtime_s=poller.partitions.max_runtime_s,
-            problem=poller.problem,
+            problem=poller.problem or (advice if unfit else None),
         )
 
     def why_not(self, app: App) -> str | None:
@@ -69,18 +90,38 @@ class SlurmBackend:
             return (
                 f"add its partition {app.site.partition} to `partition` under [slurm], so that it is counted"
             )
-        return probe.why_not(app, self._wrapping)
+        if self._probing is not self._wrapping:
+            app = replace(app, offer=structs.replace(app.offer, user_code=False))
+        return probe.why_not(app, self._probing)
 
     async def identify(self, app: App) -> str | None:
-        return await asyncio.to_thread(probe.identify, app, self._wrapping, self._software)
+        return await asyncio.to_thread(probe.identify, app, self._probing, self._software)
 
     def has_run(self, workspace: Workspace, software: str) -> bool:
         return True
 
+    def isolation(self) -> Finding:
+        found = self._wrapping.isolation.describe()
+        if self._wrapping.apptainer:
+            return replace(found, text=f"apps that have an image run in Apptainer; other {found.text}")
+        return found
+
+    def unisolated(self, apps: Sequence[App]) -> Unisolated | None:
+        names = tuple(app.offer.name for app in apps if self._has_no_fit_node(app))
+        return Unisolated(names) if names else self._wrapping.unisolated(apps)
+
+    def _unfit_for(self, app: App) -> set[str]:
+        return self._unfit.lacking(batch.mechanisms(app, self._wrapping), monotonic())
+
+    def _has_no_fit_node(self, app: App) -> bool:
+        unfit = self._unfit_for(app)
+        return bool(unfit) and unfit.issuperset(self._poller.partitions.node_names)
+
     def protects_inputs(self, app: App) -> bool:
-        return self._wrapping.isolates(app)
+        return self._wrapping.has_own_mounts(app)
 
     async def open(self, changed: Callable[[], None]) -> None:
+        self._changed = changed
         self._tasks.start(self._poller.run(changed))
         await self._poller.first_answer(FIRST_ANSWER_S)
 
@@ -103,9 +144,19 @@ class SlurmBackend:
 
     async def launch(self, task: Task) -> None:
         partition = task.app.site.partition or ",".join(self._partitions)
+        refusal = self._wrapping.refusal(task)
+        if self._has_no_fit_node(task.app):
+            refusal = Exit("withdrawn", "none of its nodes can isolate the job")
+        if refusal:
+            self._refusals[task.workspace] = refusal
+            self._wishes.setdefault(task.workspace, "withdraw")
+            return
+        avoided = self._unfit_for(task.app)
         try:
             await commands.run(
-                *await asyncio.to_thread(batch.prepare, task, self._options, partition, self._wrapping)
+                *await asyncio.to_thread(
+                    batch.prepare, task, self._options, partition, self._wrapping, avoided
+                )
             )
         except OSError as error:
             self._refusals[task.workspace] = endings.not_launched(error)
@@ -157,6 +208,10 @@ class SlurmBackend:
             if job is None or job.final:
                 ended_at = ended_at or seen_at
                 if ended := verdict or await asyncio.to_thread(batch.ending, workspace, job):
+                    if unfit := await asyncio.to_thread(batch.unfit, workspace):
+                        log.warning("a job was handed back: %s", ended.reason)
+                        self._unfit.failed(unfit.node, unfit.mechanisms, monotonic())
+                        self._changed()
                     return replace(ended, ran_s=await asyncio.to_thread(batch.ran_s, workspace))
                 if seen_at - ended_at > RECORD_PATIENCE_S:
                     return Exit("lost", "its batch job ended and left no result, as when its node fails")

@@ -1,29 +1,46 @@
 """An attempt as a batch job: its files in the workspace, its sbatch command, and what its remains say.
 
-The script is the same for every job, and reads the command from a file. Before anything else it makes the
+The script is the same for every job, and reads its commands from files. Before anything else it makes the
 link `claim`. The agent withdraws an attempt by making that link first. Only one of them can, even over NFS,
 so a program never starts twice or after a withdrawal, whatever Slurm does with the job.
 """
 
 import os
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from lidc_agent.apps.command import program
-from lidc_agent.backends import endings, environment, job_script
+from lidc_agent.apps.definition import App
+from lidc_agent.backends import endings, environment, isolation, job_script
 from lidc_agent.backends.interface import Exit, Task, Workspace
+from lidc_agent.backends.isolation import Mechanism
 from lidc_agent.backends.local.records import SETUP_READY
 from lidc_agent.backends.options import SlurmOptions
 from lidc_agent.backends.slurm.commands import JOB_PREFIX, Listed
+from lidc_agent.backends.visibility import binds
 from lidc_agent.backends.wrapping import Wrapping
 from lidc_agent.protocol.codec import Model, decode, encode
 
 SCRIPT = """\
 #!/bin/bash
 [ -e command ] && ln -s job claim || exit
-command=()
-while IFS= read -r -d '' word; do command+=("$word"); done <command
+load() {
+    command=()
+    while IFS= read -r -d '' word; do command+=("$word"); done <"$1"
+}
+# Use the first mechanism that works on this node. The job cannot write to `exit`, so it cannot fake a refusal.
+chosen=
+for mechanism in $(<command); do
+    load "$mechanism.trial" && "${command[@]}" </dev/null && chosen=$mechanism && break
+done
+if [ -z "$chosen" ]; then
+    echo "unfit $SLURMD_NODENAME" 1<>exit.new && mv exit.new exit
+    exit 1
+fi
+load "$chosen.command"
 if read -r alias <alias; then
     ln -sn "$PWD" "$alias" && trap 'rm -f "$alias"' EXIT
 fi
@@ -63,12 +80,41 @@ class _Plan(Model, frozen=True):
     memory_mib: int
     runtime_s: int | None
     in_apptainer: bool
+    mechanisms: tuple[Mechanism, ...] = ("none",)
+    names_unseen_path: bool = False
 
 
-def prepare(task: Task, options: SlurmOptions, partition: str | None, wrapping: Wrapping) -> list[str]:
-    """Write the attempt's files, and return the command that submits it. Blocks."""
+class Unfit(NamedTuple):
+    """A node on which none of the job's mechanisms worked, so that the job did not start."""
+
+    node: str
+    mechanisms: tuple[Mechanism, ...]
+
+
+def mechanisms(app: App, wrapping: Wrapping) -> tuple[Mechanism, ...]:
+    """Those that a node may use for the app, the best first. A node need not be like the agent's machine."""
+    if wrapping.uses_image(app) or wrapping.isolation.setting == "none":
+        return ("none",)
+    if wrapping.isolation.is_owner_only:
+        return "bubblewrap", "landlock", "none"
+    moves_a_folder = any(source != target for source, target in binds(app))
+    if wrapping.isolation.setting == "bubblewrap" or app.offer.user_code or moves_a_folder:
+        return ("bubblewrap",)
+    return "bubblewrap", "landlock"
+
+
+def prepare(
+    task: Task,
+    options: SlurmOptions,
+    partition: str | None,
+    wrapping: Wrapping,
+    avoided: Collection[str] = (),
+) -> list[str]:
+    """Write the attempt's files, and return the command that submits it to any node but the `avoided`. Blocks."""
     root, app, wanted = task.workspace.root.absolute(), task.app, task.resources
-    plan = _Plan(program(app), wanted.memory_mib, task.runtime_s, wrapping.uses_image(app))
+    choices, sandboxed = mechanisms(app, wrapping), wrapping.uses_sandbox(app)
+    unseen = sandboxed and wrapping.view_of(app).names_unseen_path
+    plan = _Plan(program(app), wanted.memory_mib, task.runtime_s, wrapping.uses_image(app), choices, unseen)
     (root / "plan.new").write_bytes(encode(plan))
     (root / "plan.new").replace(root / "plan")
     # Each gets its first block now, so that the job can still write its few words after the disk has filled.
@@ -76,10 +122,17 @@ def prepare(task: Task, options: SlurmOptions, partition: str | None, wrapping: 
         (root / name).write_text("\n")
     (root / "job.sh").write_text(SCRIPT)
     job_script.install(task.workspace)
-    alias = None if wrapping.isolates(app) else environment.new_alias()
+    needs_alias = not all(wrapping.using(mechanism).has_own_mounts(app) for mechanism in choices)
+    alias = environment.new_alias() if needs_alias else None
     (root / "alias").write_text(f"{alias}\n" if alias else "")
-    command = wrapping.command(task, root / "progress", Workspace(alias or root).tmp, with_job_script=True)
-    (root / "command").write_bytes(b"".join(os.fsencode(word) + b"\0" for word in command))
+    for mechanism in choices:
+        chosen = wrapping.using(mechanism)
+        command = chosen.command(task, root / "progress", Workspace(alias or root).tmp, with_job_script=True)
+        if rules := chosen.landlock_rules(task, root / "progress"):
+            command = [*isolation.landlock_words(rules), *command]
+        for kind, words in (("trial", isolation.trial(mechanism)), ("command", command)):
+            (root / f"{mechanism}.{kind}").write_bytes(b"".join(os.fsencode(word) + b"\0" for word in words))
+    (root / "command").write_text(" ".join(choices))
     if app.stdout:
         (task.workspace.work / app.stdout).parent.mkdir(parents=True, exist_ok=True)
     flags = {
@@ -95,6 +148,7 @@ def prepare(task: Task, options: SlurmOptions, partition: str | None, wrapping: 
         "gres": wanted.gpu and f"gpu:{wanted.gpu}",
         "time": task.runtime_s and -(-task.runtime_s // 60),
         "partition": partition,
+        "exclude": ",".join(sorted(avoided)),
         "account": options.account,
         "qos": options.qos,
     }
@@ -129,6 +183,13 @@ def ran_s(workspace: Workspace) -> float:
     return max(endings.between(workspace.root / "progress", end) for end in ends)
 
 
+def unfit(workspace: Workspace) -> Unfit | None:
+    word, _, node = _read(workspace.root / "exit").strip().partition(" ")
+    if word != "unfit":
+        return None
+    return Unfit(node, decode((workspace.root / "plan").read_bytes(), _Plan).mechanisms)
+
+
 def ending(workspace: Workspace, job: Listed | None) -> Exit | None:
     """How a job that Slurm has done with ended, or None if it began but no record says how it ended."""
     root = workspace.root
@@ -152,9 +213,20 @@ def ending(workspace: Workspace, job: Listed | None) -> Exit | None:
         return endings.out_of_memory(plan.memory_mib)
     if state == "TIMEOUT":
         return endings.out_of_time(plan.runtime_s)
+    if refused := unfit(workspace):
+        cause = "".join(told.splitlines()[:1])[-200:]
+        return Exit("withdrawn", f"its node {refused.node} cannot isolate jobs ({cause})")
     if not (written := _read(root / "exit").strip()).isdigit():
         return None
-    status, step = int(written), "".join(_read(root / "progress").split()[-1:])
+    ended = _exited(workspace, plan, int(written))
+    if plan.mechanisms == ("none",):
+        return ended
+    return endings.in_sandbox(ended, workspace.log, plan.names_unseen_path)
+
+
+def _exited(workspace: Workspace, plan: _Plan, status: int) -> Exit:
+    root = workspace.root
+    step = "".join(_read(root / "progress").split()[-1:])
     if step != SETUP_READY:
         name = "apptainer" if plan.in_apptainer else plan.program
         return endings.for_the_admin(endings.setup_failure(name, step, status))

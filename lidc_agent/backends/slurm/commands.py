@@ -41,6 +41,8 @@ class Partitions:
     names: tuple[str, ...] = ()
     nodes: tuple[Node, ...] = ()
     max_runtime_s: int | None = None
+    # In the order of `nodes`.
+    node_names: tuple[str, ...] = ()
 
 
 async def run(*argv: str) -> str:
@@ -116,7 +118,7 @@ def read_partitions(out: str, wanted: Sequence[str]) -> Partitions:
             f"Slurm has no partition {missing[0]}; set `partition` under [slurm] to one from `sinfo`"
         )
     longest_s = None if None in limits_s.values() else max(filter(None, limits_s.values()), default=None)
-    return Partitions(tuple(limits_s), tuple(nodes.values()), longest_s)
+    return Partitions(tuple(limits_s), tuple(nodes.values()), longest_s, tuple(nodes))
 
 
 def _gpus(gres: str) -> int:

@@ -2,7 +2,7 @@
 {{- fail "set org and cluster, or a joinToken from `lidc invite --cluster`" }}
 {{- end }}
 {{- $jobs := merge (dict "claim" (include "lidc.lake" .) "mounted_at" "/lake") .Values.jobs }}
-{{- $settings := dict "format" 1 "backend" "kubernetes" "timezone" .Values.timezone "kubernetes" $jobs "resources" .Values.offer "attributes" .Values.attributes "folders" (dict "lake" "/lake/lake" "work" "/lake/work") }}
+{{- $settings := dict "format" 2 "backend" "kubernetes" "timezone" .Values.timezone "kubernetes" $jobs "resources" .Values.offer "attributes" .Values.attributes "folders" (dict "lake" "/lake/lake" "work" "/lake/work") }}
 {{- $_ := set $settings "http" (dict "listen" "127.0.0.1:6465" "monitor" "0.0.0.0:6466") }}
 {{- if ne .Values.service.type "None" }}
 {{- $_ := set $settings "listen" "0.0.0.0:6464" }}
