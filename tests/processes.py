@@ -17,6 +17,8 @@ LIDC = [sys.executable, "-m", "lidc_agent"]
 # The right to read lets it reach a Python that is installed in root's own folders. Its jobs do not get it.
 AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 AS_NOBODY += [f"--{kind}-caps=+dac_read_search" for kind in ("inh", "ambient")]
+# For `init`, where a test's jobs and the test share files or process ids.
+UNISOLATED = ("--isolation", "none")
 GENOMES = {
     "ecoli.fa": "/usr/share/doc/bowtie/examples/genomes/NC_008253.fna.gz",
     "lambda.fa": "/usr/share/doc/bowtie2/examples/reference/lambda_virus.fa.gz",

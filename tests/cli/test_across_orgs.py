@@ -7,7 +7,7 @@ from urllib.parse import quote
 import psutil
 import pytest
 
-from tests.processes import LIDC, SHELL_APP, eventually, unpack_genomes
+from tests.processes import LIDC, SHELL_APP, UNISOLATED, eventually, unpack_genomes
 from tests.requirements import need_program
 
 
@@ -46,7 +46,7 @@ def test_blast_runs_at_another_org_and_still_does_when_their_introducer_is_kille
 
 @pytest.mark.parametrize("kill", [False, True])
 def test_a_job_outlives_both_agents_and_keeps_its_exit_code(sites, tmp_path, kill):
-    a, b = sites.org("a", apps={}), sites.org("b", apps={"sh.toml": SHELL_APP})
+    a, b = sites.org("a", apps={}), sites.org("b", *UNISOLATED, apps={"sh.toml": SHELL_APP})
     sites.connect(a, b)
     script = f"cd {tmp_path}; echo start >> starts; {until_exists('go')}; echo bye; touch done; exit 7"
     job_id = a.lidc("submit", "sh", f"script={script}").stdout.strip()
@@ -63,14 +63,20 @@ def test_a_job_outlives_both_agents_and_keeps_its_exit_code(sites, tmp_path, kil
 
 
 def test_logs_are_live_and_cancel_ends_the_whole_tree(partners, tmp_path):
-    a, _ = partners
-    job_id = a.lidc("submit", "sh", "script=(sleep 600 & echo $!); sleep 600").stdout.strip()
+    a, seconds = partners[0], str(10**6 + os.getpid())
+
+    def orphans():
+        return [
+            found for found in psutil.process_iter(["cmdline"]) if found.info["cmdline"] == ["sleep", seconds]
+        ]
+
+    job_id = a.lidc("submit", "sh", f"script=(sleep {seconds} & echo begun); sleep 600").stdout.strip()
     with a.popen("logs", "-f", job_id, stdout=subprocess.PIPE) as logs:
-        orphan = int(logs.stdout.readline())
-        assert psutil.pid_exists(orphan)
+        assert logs.stdout.readline() == "begun\n"
+        eventually(orphans)
         assert a.json("cancel", job_id)["state"] == "Cancelled"
         assert logs.wait(timeout=60) == 0
-    assert not psutil.pid_exists(orphan)
+    assert not orphans()
     assert "has no results: it is Cancelled" in a.lidc("fetch", job_id, status=1).stderr
 
 
@@ -82,8 +88,8 @@ def test_a_failed_run_shows_the_reason_and_the_end_of_the_log_as_text(partners):
     assert "1s" in partners[0].json("run", "sh", "script=sleep 600", "--time", "1s", status=1)["reason"]
 
 
-def test_ctrl_c_leaves_the_job_and_says_how_to_get_it(partners, tmp_path):
-    a, _ = partners
+def test_ctrl_c_leaves_the_job_and_says_how_to_get_it(sites, tmp_path):
+    a = sites.org("a", *UNISOLATED, apps={"sh.toml": SHELL_APP})
     with a.popen("run", "sh", f"script={until_exists(tmp_path / 'go')}", stderr=subprocess.PIPE) as run:
         job_id = run.stderr.readline().split()[-1]
         run.send_signal(signal.SIGINT)

@@ -8,7 +8,7 @@ import pwd
 
 import pytest
 
-from tests.processes import AS_NOBODY, SHELL_APP, eventually
+from tests.processes import AS_NOBODY, SHELL_APP, UNISOLATED, eventually
 from tests.requirements import missing
 
 NIGHTS = """
@@ -118,7 +118,7 @@ def test_the_sites_time_zone_is_its_setting(sites):
 
 
 def test_usage_leaves_out_the_time_that_the_agent_was_down_and_names_stay_text(sites, tmp_path):
-    site = sites.org("1e5", apps={"sh.toml": SHELL_APP})
+    site = sites.org("1e5", *UNISOLATED, apps={"sh.toml": SHELL_APP})
     job = site.lidc(
         "submit",
         "sh",

@@ -12,7 +12,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 
 from tests.lake.scenes import MIB, tree
-from tests.processes import SHELL_APP, eventually
+from tests.processes import SHELL_APP, UNISOLATED, eventually
 from tests.requirements import missing
 
 SUM_APP = 'name = "sum"\ncommand = ["sha256sum", "{input}"]\nstdout = "sum"\nparams.input.type = "file"'
@@ -98,8 +98,8 @@ def test_a_disk_that_is_really_full_refuses_work_and_damages_nothing(sites, tmp_
     assert [found["name"] for found in a.json("data", "ls")] == ["/ndn/k8s/data/a/small/v=1"]
 
 
-def test_a_sheet_shows_its_progress_sums_up_its_failures_and_is_rerun(partners, tmp_path):
-    a, _ = partners
+def test_a_sheet_shows_its_progress_sums_up_its_failures_and_is_rerun(sites, tmp_path):
+    a = sites.org("a", *UNISOLATED, apps={"sh.toml": SHELL_APP})
     sheet, out, gate = tmp_path / "samples.csv", tmp_path / "results", tmp_path / "gate"
     rows = f"Sample;Script\r\ngood;until [ -e {gate} ]\ndo sleep 0.1\ndone && echo ok >x.out\r\n;\r\nbad;exit 3\r\n"
     sheet.write_text(rows.replace(";until", ';"until').replace("x.out", 'x.out"'), encoding="utf-8-sig")

@@ -6,7 +6,7 @@ import signal
 import stat
 from pathlib import Path
 
-from tests.processes import SHELL_APP, eventually
+from tests.processes import SHELL_APP, UNISOLATED, eventually
 from tests.requirements import missing
 
 APPS = {"sh.toml": SHELL_APP}
@@ -28,7 +28,7 @@ def result(site, job, *via):
 
 
 def test_a_live_agent_is_backed_up_and_restored_in_place_and_on_an_empty_disk(sites):
-    a, b = sites.org("a", apps={}), sites.org("b", apps=APPS)
+    a, b = sites.org("a", apps={}), sites.org("b", *UNISOLATED, apps=APPS)
     sites.connect(a, b)
     job = a.lidc("submit", "sh", until_released(sites.root), "--retries", 0).stdout.strip()
     eventually(lambda: starts(sites.root))
@@ -48,7 +48,7 @@ def test_a_live_agent_is_backed_up_and_restored_in_place_and_on_an_empty_disk(si
 def test_a_lost_home_is_retired_at_its_standby(sites):
     a, b, spare, laptop = (
         sites.org("a", apps={}),
-        sites.org("b", apps=APPS),
+        sites.org("b", *UNISOLATED, apps=APPS),
         *map(sites.folder, ("spare", "laptop")),
     )
     sites.connect(a, b)
@@ -68,7 +68,7 @@ def test_a_lost_home_is_retired_at_its_standby(sites):
 
 
 def test_a_runner_that_is_stopped_and_continued_yields_one_result(sites):
-    a, b = sites.org("a", apps=APPS), sites.org("b", apps=APPS)
+    a, b = sites.org("a", *UNISOLATED, apps=APPS), sites.org("b", *UNISOLATED, apps=APPS)
     sites.connect(a, b)
     eventually(lambda: a.sees(b) == "alive")
     options = "--lease", "10s", "--rank", 'TARGET.Org == "b"'
@@ -87,7 +87,7 @@ def test_a_runner_that_is_stopped_and_continued_yields_one_result(sites):
 
 
 def test_a_second_agent_on_the_folder_is_refused_and_disturbs_nothing(sites):
-    a = sites.org("a", apps=APPS)
+    a = sites.org("a", *UNISOLATED, apps=APPS)
     job = a.lidc("submit", "sh", until_released(sites.root)).stdout.strip()
     assert "an agent is already running" in a.lidc("agent", status=1).stderr
     (sites.root / "go").touch()
@@ -97,7 +97,7 @@ def test_a_second_agent_on_the_folder_is_refused_and_disturbs_nothing(sites):
 def test_a_job_that_ends_while_the_states_disk_is_full_completes_once_there_is_room(sites):
     if os.geteuid():
         missing("root, to mount a small disk,")
-    a = sites.org("a", apps=APPS, start=False)
+    a = sites.org("a", *UNISOLATED, apps=APPS, start=False)
     state = a.dir / "state"
     state.mkdir(exist_ok=True)
     mount = 'mount -t tmpfs -o size=60m,mode=700 none "$0"; exec "$@"'
