@@ -3,7 +3,7 @@
 import asyncio
 import shutil
 
-from lidc_agent.agent import backups
+from lidc_agent.agent import backups, restoring
 from lidc_agent.net.name import generic
 from lidc_agent.net.packet import Data, Interest
 from lidc_agent.protocol import placement
@@ -114,5 +114,5 @@ async def restored(machine, backup):
     """On an empty disk."""
     await machine.kill()
     shutil.rmtree(machine.root)
-    assert backups.stage_restore(machine.folder, backup)
+    assert restoring.stage_restore(machine.folder, backup).fresh
     await machine.start()

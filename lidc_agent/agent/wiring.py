@@ -3,13 +3,14 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from itertools import count
 
 from msgspec.structs import replace
 
-from lidc_agent.agent import backups
+from lidc_agent.agent import restoring
 from lidc_agent.agent.catalog import Catalog
+from lidc_agent.agent.database_watch import DatabaseWatch
 from lidc_agent.agent.leaving import Leaving
 from lidc_agent.agent.overview import Overviews
 from lidc_agent.agent.policies import Policies
@@ -55,15 +56,17 @@ class Agent:
         self._tasks = Tasks()
         self._running = AsyncExitStack()
         self._serving = False
-        # Set when it must stop: with the reason, or with none if it is to start again.
+        # Set when it must stop: with the reason, or with none if it is to start again. Damage is set as its exception.
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
     async def start(self) -> None:
         folder, backend = self._folder, self._backend
         async with AsyncExitStack() as running:
-            await asyncio.to_thread(backups.finish_restore, folder, self._host)
+            await asyncio.to_thread(restoring.finish_restore, folder, self._host)
             database = folder.database()
             running.callback(database.close)
+            database_watch = DatabaseWatch(folder, database, self._fail)
+            running.push_async_callback(database_watch.close)
             self.node = node = Node(folder.keystore, database, self._network, self._host)
             node.credential.identity.check_valid(self._host.now())
             running.push_async_callback(node.close)
@@ -107,6 +110,9 @@ class Agent:
             if folder.settings.listen:
                 running.callback(await self._network.listen(folder.settings.listen, node.door.accept))
             node.start(self._public_profile())
+            with suppress(OSError):  # A full disk must not keep the agent from starting.
+                folder.pairing.save(database)
+            database_watch.start()
             lake.start()
             self.runner.start()
             self._serving = True
@@ -128,6 +134,11 @@ class Agent:
     def _end(self, reason: str) -> None:
         if not self.ended.done():
             self.ended.set_result(reason)
+
+    def _fail(self, error: LidcError) -> None:
+        if not self.ended.done():
+            self.ended.set_exception(error)
+            self.ended.exception()  # A start that fails raises the error itself, and nobody reads this one.
 
     def _supply_changed(self) -> None:
         if self._serving:
@@ -178,7 +189,7 @@ class Agent:
 
     async def _reload(self, asked: Asked[Nothing]) -> Nothing:
         """Spares the admin's commands the wait for the next look at the folder."""
-        if backups.is_staged(self._folder):
+        if restoring.is_staged(self._folder):
             self._end("")
             return Nothing()
         self.node.restore()

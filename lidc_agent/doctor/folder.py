@@ -4,7 +4,6 @@ import os
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing
 
 from lidc_agent.agent.membership import stored_view
 from lidc_agent.agent.profile import base_profile
@@ -14,6 +13,7 @@ from lidc_agent.backends.machine import free_disk_mib
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
 from lidc_agent.host.clock import Host
+from lidc_agent.host.soundness import check_pages
 from lidc_agent.matching.policyfile import read_policy
 from lidc_agent.net.address import split_address
 from lidc_agent.protocol.identity import Role
@@ -65,9 +65,8 @@ def certificates(folder: Folder, now: float) -> Iterator[Finding]:
 def storage(folder: Folder) -> Iterator[Finding]:
     found = []
     try:
-        with closing(folder.database()) as database:
-            if (verdict := database.value("PRAGMA quick_check")) != "ok":
-                raise LidcError(f"the database in {folder.state} is damaged ({verdict}); restore it")
+        folder.database().close()
+        check_pages(folder.database_path, thorough=True)
     except (LidcError, OSError) as error:
         found.append(Finding("storage", "problem", str(error)))
     for name, path in (("state", folder.state), ("lake", folder.lake), ("work", folder.work)):

@@ -1,15 +1,18 @@
 """Where things are in a folder, and the lock that keeps a second agent out of it."""
 
+import errno
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 
 from lidc_agent.errors import LidcError
+from lidc_agent.folder.pairing import Pairing
 from lidc_agent.folder.settings import Settings, read_settings
+from lidc_agent.host.soundness import check_pages, size_of
 from lidc_agent.host.storage import Database, Storage
 from lidc_agent.net.address import is_address
 from lidc_agent.tomlfile import TomlFile
@@ -17,6 +20,8 @@ from lidc_agent.trust.keystore import Keystore
 
 # A Unix socket's path may have 107 bytes on Linux, and 103 on macOS.
 _LONGEST_SOCKET = 100
+# Up to this size, the database's pages are checked before it is used. The agent checks a larger one as it runs.
+CHECKED_AT_OPEN_BYTES = 128 * 2**20
 _NETWORK_FILESYSTEMS = (
     "nfs",
     "cifs",
@@ -44,6 +49,9 @@ class Folder:
         self.policies = self.root / "policies"
         self._learnt = self.root / "known-agents"
         self.keystore = Keystore(self.root / "keys", self.storage)
+        self.pages_are_checked = False
+        # `state` may be on each machine's own disk. This lock is for all the machines that share the folder.
+        self._shared_lock = self.root / "running.lock"
 
     @cached_property
     def settings_file(self) -> TomlFile:
@@ -109,7 +117,24 @@ class Folder:
         if self.settings and not self.keystore.has("agent"):
             raise LidcError(f"{self.root} is a user's folder; this command is for an agent's, on its machine")
 
+    @property
+    def database_path(self) -> Path:
+        return self.state / "agent.db"
+
+    @property
+    def suspicion_path(self) -> Path:
+        """Left by an agent that found damage. While it exists, even a large database is checked before use."""
+        return self.state / "agent.db.suspect"
+
+    @property
+    def pairing(self) -> Pairing:
+        key = self.keystore.identity("agent").key.der
+        return Pairing(
+            self.root / "database.json", self.database_path, self.lake / "format", key, self.storage
+        )
+
     def database(self) -> Database:
+        """Raises DamagedDatabase. A new database is made only for a folder that has never had one."""
         self.require_agent()
         make_private(self.state)
         if kind := _network_filesystem(self.state):
@@ -117,7 +142,24 @@ class Folder:
                 f"{self.state} is on {kind}, where the agent's database is not safe; "
                 f"in {self.settings_path}, set `state` under [folders] to a place on a local disk"
             )
-        return self.storage.database(self.state / "agent.db")
+        pairing = self.pairing
+        if pairing.check():
+            self._check_pages()
+        with ExitStack() as opened:
+            database = self.storage.database(self.database_path)
+            opened.callback(database.close)
+            if not pairing.record_path.exists():
+                pairing.save(database)
+            opened.pop_all()
+        return database
+
+    def _check_pages(self) -> None:
+        is_quick = size_of(self.database_path) <= CHECKED_AT_OPEN_BYTES
+        is_suspect = self.suspicion_path.exists()
+        if is_suspect or (is_quick and not self.pages_are_checked):
+            check_pages(self.database_path, thorough=is_suspect)
+            self.suspicion_path.unlink(missing_ok=True)
+            self.pages_are_checked = True
 
     @contextmanager
     def lock(self) -> Iterator[None]:
@@ -127,6 +169,24 @@ class Folder:
                 fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError:
                 raise LidcError(f"an agent is already running on {self.root}") from None
+            with self.lock_out_other_machines():
+                yield
+
+    @contextmanager
+    def lock_out_other_machines(self) -> Iterator[None]:
+        """Where the file system has no locks, a second agent is still stopped by not having the database."""
+        with ExitStack() as held:
+            try:
+                fcntl.lockf(held.enter_context(open(self._shared_lock, "a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno in (errno.EAGAIN, errno.EACCES) and error.filename is None:
+                    record = self.pairing.record()
+                    where = f" ({record.path} on {record.host})" if record else ""
+                    raise LidcError(
+                        f"an agent is already running on {self.root}, with a database of its own{where}. "
+                        "Work there. To move it here, stop it, and then move all of its `state`, "
+                        "or run `lidc restore FILE` with a backup"
+                    ) from None
             yield
 
     def agent_is_running(self) -> bool:

@@ -10,6 +10,7 @@ from lidc_agent.home.combining import combine_results
 from lidc_agent.home.events import Cancelled
 from lidc_agent.home.job import Job
 from lidc_agent.home.records import Records
+from lidc_agent.host.recent import Recent
 from lidc_agent.host.storage import Database
 from lidc_agent.lake.service import Lake
 from lidc_agent.protocol.batches import LEFT, Row, tally
@@ -41,6 +42,7 @@ class Batches:
         self._database = database
         self._records = records
         self._lake = lake
+        self._checking: Recent[str, None] = Recent(1024)
         records.on_write = self._written
         lake.store.batches_of = lambda job_id: job.batches if (job := records.get(job_id)) else ()
 
@@ -102,7 +104,22 @@ class Batches:
         return job if job.state in ("Running", "Completed") and not self.has_lost_results(job) else None
 
     def has_lost_results(self, job: Job) -> bool:
-        return bool(job.result and not self._lake.store.version(job.result))
+        return bool(job.result and self._lake.integrity.is_lost(job.result))
+
+    async def check_results(self, batch: str, row: Row, wait_s: float) -> bool:
+        """Look for damage in the results of the row's job, which then count as lost. Returns whether that is done."""
+        job = self.standing_job(batch, row)
+        if not (job and job.state == "Completed" and job.result):
+            return True
+        # A check that outlasted one call may have ended before the next, and must not be begun again for ever.
+        if job.result in self._checking and not self._lake.integrity.is_being_checked(job.result):
+            del self._checking[job.result]
+            return True
+        if await self._lake.integrity.check(job.result, wait_s) is None:
+            self._checking[job.result] = None
+            return False
+        self._checking.pop(job.result, None)
+        return True
 
     def open(self, batch_id: str, owner: Principal, batch: Batch, rows: Sequence[Row]) -> None:
         """Make a batch, or take one up again with the same samples. Their order and sizes may have changed."""

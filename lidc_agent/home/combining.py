@@ -22,7 +22,7 @@ async def combine_results(
     with ExitStack() as held:
         for number, (folder, result) in enumerate(results, 1):
             if (version := lake.store.version(result)) is None:
-                raise LidcError(f"the outputs of {folder} have been removed")
+                raise LidcError(f"the outputs of {folder} have been removed, or were damaged and dropped")
             held.enter_context(lake.contents.using(version.content))
             listing = (await lake.contents.load(version.content)).listing
             entries += (replace(entry, path=f"{folder}/{entry.path}") for entry in listing.entries)

@@ -187,11 +187,13 @@ class Desk:
         number = int(job.log.rpartition("/")[2].removesuffix(".log"))
         offset = position.offset if position.attempt == number else 0
         if (stored := self._lake.store.version(job.log)) is None:
-            raise LidcError(f"the log of job {job.id} has been removed")
+            raise LidcError(f"the log of job {job.id} has been removed, or was damaged and dropped")
         whole = stored.manifest.size_bytes
         if position.last_bytes is not None:
             offset = max(0, whole - position.last_bytes)
-        read = self._lake.contents.reader(await self._lake.contents.load(stored.content))
+        content = await self._lake.contents.load(stored.content)
+        await self._lake.integrity.require_sound(stored.manifest, content, wait_s=None)
+        read = self._lake.contents.reader(content)
         size = max(0, min(jobs.LOG_PAGE_BYTES, whole - offset))
         return LogPage(number, await read(offset, size), job.final and offset + size >= whole)
 

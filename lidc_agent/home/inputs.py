@@ -203,8 +203,11 @@ class Inputs:
                     f"job {earlier} has no output {inner!r}; it has {', '.join(job.outputs[:10])}"
                 ) from None
             if job:
-                raise LidcError(f"the outputs of job {earlier} have been removed") from None
+                raise LidcError(
+                    f"the outputs of job {earlier} have been removed, or were damaged and dropped; run it again"
+                ) from None
             raise LidcError(
                 f"batch {earlier} has no output {inner!r}; write job:{earlier}/SAMPLE/FILE"
             ) from None
+        await self._lake.integrity.require_sound(dataset.manifest, dataset.content)
         return self._lake.finder.permit(dataset, user, self._node.me)

@@ -16,6 +16,7 @@ from lidc_agent.errors import LidcError
 from lidc_agent.home.batches import Batch, Batches
 from lidc_agent.home.events import Shared
 from lidc_agent.home.records import Records
+from lidc_agent.host.clock import monotonic
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol.batches import (
     LATEST_BATCH,
@@ -29,6 +30,7 @@ from lidc_agent.protocol.batches import (
     Row,
     Series,
 )
+from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.data import path_problem
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.request import job_id
@@ -92,16 +94,28 @@ class Reruns:
         sources = (
             [] if batch.afresh else [id for id, other in others.items() if other.edition == batch.edition]
         )
-        rows = self._batches.rows(batch_id, start, REUSED_AT_ONCE) if sources else []
-        for number, row in enumerate(rows, 1):
-            if not self._batches.standing_job(batch_id, row):
+        rows = self._batches.rows(batch_id, start, REUSED_AT_ONCE)
+        until = monotonic() + HOLD_S
+        for number, row in enumerate(rows):
+            if monotonic() > until or not await self._check_results(row, [batch_id, *sources], until):
+                return Reused(next=start + number)
+            if sources and not self._batches.standing_job(batch_id, row):
                 self._share(batch_id, row, sources)
-            if not number % 50:
+            if number % 50 == 49:
                 await asyncio.sleep(0)
         if len(rows) == REUSED_AT_ONCE:
             return Reused(next=start + len(rows))
         counts = {id: self._batches.unfinished_outside(id, batch_id) for id in others}
         return Reused(unneeded=dict([(id, count) for id, count in counts.items() if count][:5]))
+
+    async def _check_results(self, row: Row, batches: list[str], until: float) -> bool:
+        """Check the row's job in each batch, until one still stands. Returns whether that was done in time."""
+        for batch_id in batches:
+            if not await self._batches.check_results(batch_id, row, max(0, until - monotonic())):
+                return False
+            if self._batches.standing_job(batch_id, row):
+                break
+        return True
 
     def _share(self, batch_id: str, row: Row, sources: list[str]) -> None:
         for source in sources:

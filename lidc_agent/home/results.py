@@ -6,7 +6,7 @@ the values, since a program may name its outputs after it.
 A result is stored with its maker's installation digest of the installed program and site settings. Before it is
 reused, the maker is asked for that installation digest again, and meanwhile the job is not placed. If the maker is
 down, the job runs elsewhere. Only if no other cluster could run it does the last installation digest that was
-heard count.
+heard count. A result's files and its log are checked against their hashes too, and a damaged one is made again.
 """
 
 import asyncio
@@ -62,6 +62,8 @@ class Results:
         self._records = records
         self._descriptions = descriptions
         self._store = lake.store
+        self._integrity = lake.integrity
+        self._integrity.on_drop = self._forget
         self._shared = lake.options.share_results
         self._policies = policies
         self._place = place
@@ -182,8 +184,8 @@ class Results:
                 entry for entry in entries if (entry.maker, entry.app_digest) == (maker, app_digest)
             ):
                 job = self._records.get(job_id)
-                if job and job.waiting and self._holds(job, entry, answer):
-                    self._take(job, entry)
+                if job and job.waiting and self._holds(job, entry, answer) and await self._is_sound(entry):
+                    self._take(job_id, entry)
 
         # Side by side, so that a maker which is down does not delay the result of another.
         subjects = dict.fromkeys((entry.maker, entry.app_digest) for entry in entries)
@@ -195,6 +197,16 @@ class Results:
         self._records.changes.notify(job_id)
         for error in filter(None, errors):
             raise error
+
+    async def _is_sound(self, entry: _Entry) -> bool:
+        """A log that its owner removed, or that expired, does not count against the result."""
+        if (earlier := self._records.get(entry.job)) is None:
+            return False
+        log = earlier.log if earlier.log and self._store.version(earlier.log) else None
+        return all([await self._integrity.check(path) for path in (earlier.result, log) if path])
+
+    def _forget(self, job_id: str) -> None:
+        self._database.execute("DELETE FROM results WHERE job = ?", job_id)
 
     def _holds(self, job: Job, entry: _Entry, answer: Answer) -> bool:
         if not answer.is_down:
@@ -214,10 +226,10 @@ class Results:
         row = entry.key + entry.installation, job.owner.uid, entry.maker.uid, job.id
         self._database.execute("REPLACE INTO results VALUES (?, ?, ?, ?)", *row)
 
-    def _take(self, job: Job, entry: _Entry) -> None:
-        # The result may have been removed, or a policy or an app changed, while its maker was asked.
-        earlier = self._records.get(entry.job)
-        if not (earlier and self._is_usable(job, earlier, entry.key)):
+    def _take(self, job_id: str, entry: _Entry) -> None:
+        # The job may have ended, the result been removed, or a policy or an app changed, during the checks.
+        job, earlier = self._records.get(job_id), self._records.get(entry.job)
+        if not (job and job.waiting and earlier and self._is_usable(job, earlier, entry.key)):
             return
         maker, own = entry.maker, earlier.owner == job.owner
         kept = self._store.version(earlier.result) if earlier.result else None

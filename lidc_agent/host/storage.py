@@ -5,13 +5,14 @@ import math
 import os
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from lidc_agent.errors import LidcError, Unwritable
 from lidc_agent.host.formats import steps_after
+from lidc_agent.host.soundness import DamagedDatabase, as_damage
 
 log = logging.getLogger(__name__)
 
@@ -96,15 +97,40 @@ MIGRATIONS = (
     CREATE TABLE copy_tags (
         content INTEGER NOT NULL, tag BLOB NOT NULL, number INTEGER NOT NULL, PRIMARY KEY (content, tag));
     ALTER TABLE permits ADD COLUMN keeper TEXT NOT NULL DEFAULT '';
-    CREATE INDEX permits_by_keeper ON permits (keeper)
+    CREATE INDEX permits_by_keeper ON permits (keeper);
+    CREATE INDEX results_by_job ON results (job)
     """,
 )
+
+
+class _Cursor(sqlite3.Cursor):
+    """SQLite reads rows as they are asked for, so it may come upon damage long after `execute` has returned."""
+
+    failure: Callable[[sqlite3.DatabaseError], Exception]
+
+    def __next__(self) -> Any:
+        try:
+            return super().__next__()
+        except sqlite3.DatabaseError as error:
+            raise self.failure(error) from None
+
+    def fetchone(self) -> Any:
+        return next(self, None)
+
+    def fetchall(self) -> list[Any]:
+        try:
+            return super().fetchall()
+        except sqlite3.DatabaseError as error:
+            raise self.failure(error) from None
 
 
 class Database:
     """SQLite in WAL mode. A statement outside `transaction` commits by itself."""
 
     def __init__(self, path: Path, synchronous: str) -> None:
+        self.on_damage: Callable[[DamagedDatabase], None] = lambda error: None
+        self._path = path
+        self._damage: DamagedDatabase | None = None
         self._warned_at = -math.inf
         try:
             self._connection = sqlite3.connect(path, isolation_level=None, timeout=10)
@@ -113,13 +139,19 @@ class Database:
             if self.value("PRAGMA user_version") != len(MIGRATIONS):
                 with self.transaction():
                     self._migrate(path)
+        except DamagedDatabase:
+            raise
         except (sqlite3.DatabaseError, Unwritable) as error:
             raise LidcError(f"cannot open the agent's database {path}: {error}") from None
 
     def execute(self, statement: str, *values: object) -> sqlite3.Cursor:
+        if self._damage:
+            raise self._damage.with_traceback(None)
         try:
-            return self._connection.execute(statement, values)
-        except sqlite3.OperationalError as error:
+            cursor = self._connection.cursor(_Cursor)
+            cursor.failure = self._failure
+            return cursor.execute(statement, values)
+        except sqlite3.DatabaseError as error:
             raise self._failure(error) from None
 
     def value(self, statement: str, *values: object) -> Any:
@@ -137,7 +169,7 @@ class Database:
         try:
             with self._connection:
                 yield
-        except sqlite3.OperationalError as error:
+        except sqlite3.DatabaseError as error:
             raise self._failure(error) from None
 
     def counter(self, name: str) -> int:
@@ -149,7 +181,18 @@ class Database:
     def close(self) -> None:
         self._connection.close()
 
-    def _failure(self, error: sqlite3.OperationalError) -> Exception:
+    def give_up(self, damage: DamagedDatabase) -> None:
+        """Refuse every further statement, so that nothing is decided from damaged records or written among them."""
+        if not self._damage:
+            self._damage = damage
+            self.on_damage(damage)
+
+    def _failure(self, error: sqlite3.DatabaseError) -> Exception:
+        if damage := as_damage(error, self._path):
+            self.give_up(damage)
+            return damage
+        if not isinstance(error, sqlite3.OperationalError):
+            return error
         if isinstance(found := _explained(error), Unwritable) and time.monotonic() - self._warned_at > 60:
             self._warned_at = time.monotonic()
             log.warning("%s", found)

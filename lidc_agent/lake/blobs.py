@@ -1,5 +1,7 @@
 """The lake's files on disk: each once under blobs/, named by its hashes. All of it blocks."""
 
+import errno
+import io
 import os
 import shutil
 import threading
@@ -7,16 +9,22 @@ from collections.abc import Container, Iterable
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 from lidc_agent.errors import LidcError
 from lidc_agent.host.formats import steps_after
+from lidc_agent.host.recent import Recent
 from lidc_agent.host.storage import Storage
 from lidc_agent.lake.drafts import Draft, survey
 from lidc_agent.lake.files import Source, good_bytes, good_chunks, joined, open_file, set_time
 from lidc_agent.lake.steps import Steps
-from lidc_agent.protocol.data import Entry, Listing
+from lidc_agent.protocol.data import CHUNK_BYTES, Entry, Listing
 from lidc_agent.trust.keys import Untrusted
+
+# The errors which mean that a file is lost. Others, such as too many open files, say nothing about it.
+_LOST = (errno.ENOENT, errno.ENOTDIR, errno.EINVAL, errno.EIO)
+# A larger file is not hashed again while its inode, size and times are those that it had when it was last sound.
+ALWAYS_HASHED_BYTES, REMEMBERED_FILES = 2**16, 32_768
 
 
 class Damaged(Untrusted):
@@ -25,6 +33,20 @@ class Damaged(Untrusted):
 
 def blob_of(entry: Entry) -> bytes:
     return sha256(entry.chunks).digest()
+
+
+def is_sound_blob(path: Path) -> bool:
+    """Whether the file is there, and has the content that its name stands for."""
+    chunks = sha256()
+    try:
+        with open_file(str(path)) as raw, io.BufferedReader(cast(io.FileIO, raw)) as file:
+            while chunk := file.read(CHUNK_BYTES):
+                chunks.update(sha256(chunk).digest())
+    except OSError as error:
+        if error.errno not in _LOST:
+            raise
+        return False
+    return chunks.hexdigest() == path.name
 
 
 def _make_folders(root: Path) -> None:
@@ -44,6 +66,7 @@ def migrate(root: Path, storage: Storage) -> None:
     for number, step in steps_after(int(found), MIGRATIONS, root):
         step(root)
         storage.write(mark, b"%d\n" % number)
+    _make_folders(root)  # They may have been removed with the files in them.
 
 
 class Blobs:
@@ -51,6 +74,8 @@ class Blobs:
         self._blobs, self._incoming = root / "blobs", root / "incoming"
         self._storage = storage
         self._linking = threading.Lock()
+        self._sound: Recent[bytes, int] = Recent(REMEMBERED_FILES)
+        self._remembering = threading.Lock()
         migrate(root, storage)
 
     def path(self, entry: Entry) -> str:
@@ -73,6 +98,53 @@ class Blobs:
             listing, lambda e: f"{folder}/{blob_of(e).hex()}", is_needed, not self.has_draft(content)
         )
 
+    def damaged(self, listing: Listing, afresh: bool) -> Steps[list[Entry]]:
+        """The files that are gone or not as listed. Raises OSError if one cannot be judged."""
+        found = []
+        for entry in listing.entries:
+            yield 0
+            blob, stamp = blob_of(entry), self._stamp(entry)
+            with self._remembering:
+                if not afresh and stamp is not None and self._sound.get(blob) == stamp:
+                    continue
+                self._sound.pop(blob, None)
+            if (yield from self._is_sound(entry)):
+                self._remember(entry, stamp)
+            else:
+                found.append((entry, stamp))
+        # One may have been mended while the others were read. A new link changes its stamp too.
+        damaged = []
+        for entry, stamp in found:
+            if self._stamp(entry) == stamp or not (yield from self._is_sound(entry)):
+                damaged.append(entry)
+        return damaged
+
+    def _is_sound(self, entry: Entry) -> Steps[bool]:
+        good_size = 0
+        try:
+            with self.open(entry) as file:
+                for chunk in good_chunks(entry, file):
+                    good_size += len(chunk)
+                    yield len(chunk)
+                return good_size == entry.size_bytes == os.fstat(file.fileno()).st_size
+        except OSError as error:
+            if error.errno not in _LOST:
+                raise
+            return False
+
+    def _stamp(self, entry: Entry) -> int | None:
+        """Every write changes the ctime, which no program can set back."""
+        try:
+            found = os.stat(self.path(entry))
+        except OSError:
+            return None
+        return hash((found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
+
+    def _remember(self, entry: Entry, stamp: int | None) -> None:
+        if stamp is not None and entry.size_bytes > ALWAYS_HASHED_BYTES:
+            with self._remembering:
+                self._sound[blob_of(entry)] = stamp
+
     def has_draft(self, content: int) -> bool:
         return os.path.exists(f"{self._incoming}/{content}")
 
@@ -84,6 +156,7 @@ class Blobs:
             # Only the agent can enter the lake, but a job under another account may be given a link.
             os.chmod(path := draft.place(entry), 0o444)
             os.replace(path, self.path(entry))
+            self._remember(entry, self._stamp(entry))  # Each chunk was checked as it came.
             yield 0
         if draft.entries:
             self._storage.sync(self._blobs)

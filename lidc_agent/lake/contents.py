@@ -24,7 +24,7 @@ from lidc_agent.lake.drafts import Pull, fill
 from lidc_agent.lake.space import Account, Excess, Space
 from lidc_agent.lake.steps import Progress, at_once, stepwise, unseen
 from lidc_agent.protocol.codec import encode
-from lidc_agent.protocol.data import Listing
+from lidc_agent.protocol.data import Entry, Listing
 from lidc_agent.protocol.identity import Principal
 
 UNUSED_FOR_S = 7 * 86400
@@ -96,6 +96,11 @@ class Contents:
         link, verify = link and not content.root, verify or bool(content.root)
         with self.using(content.id):
             await stepwise(self._blobs.stage(content.listing, self.source(content), target, link, verify))
+
+    async def damaged_files(self, content: Content, afresh: bool) -> list[Entry]:
+        """Of a content that is not in place. Unless `afresh`, large files that look untouched are not read again."""
+        with self.using(content.id):
+            return await stepwise(self._blobs.damaged(content.listing, afresh))
 
     @contextmanager
     def using(self, number: int) -> Iterator[None]:

@@ -5,8 +5,17 @@ a transfer goes on from where it broke off, from the same holder or another.
 import asyncio
 import inspect
 import os
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import aclosing, closing, contextmanager
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Sequence,
+)
+from contextlib import aclosing, asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import TypeVar
@@ -129,6 +138,24 @@ def blaming(manifest: Manifest, holder: Principal) -> Iterator[None]:
         yield
     except Untrusted as error:
         raise Untrusted(f"{manifest.name.short} from {holder}: {error}") from None
+
+
+@asynccontextmanager
+async def reporting_damage(report: Callable[[], Awaitable[object]]) -> AsyncIterator[None]:
+    """A disk can change a file and leave its times as they were. Its holder learns of that only from a reader.
+
+    `report` repeats the read with `suspect` set. A keeper that then finds the damage refuses, and says what to do.
+    """
+    try:
+        yield
+    except Untrusted:
+        try:
+            await report()
+        except Unreachable:
+            pass
+        except LidcError as refusal:
+            raise Untrusted(str(refusal)) from None
+        raise
 
 
 async def from_any(holders: Iterable[H], attempt: Callable[[H], Awaitable[T]]) -> T:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from lidc_agent.channel.callee import Asked
 from lidc_agent.channel.pipeline import Span
 from lidc_agent.channel.transfers import IDLE_S
@@ -17,8 +19,9 @@ from lidc_agent.host.tasks import Turnstiles
 from lidc_agent.lake import files
 from lidc_agent.lake.blobs import Damaged
 from lidc_agent.lake.contents import Content, Contents
-from lidc_agent.lake.drafts import blaming, from_any, read_from
+from lidc_agent.lake.drafts import blaming, from_any, read_from, reporting_damage
 from lidc_agent.lake.holders import Holders
+from lidc_agent.lake.integrity import Integrity
 from lidc_agent.lake.permits import Right, check_read
 from lidc_agent.lake.space import Account
 from lidc_agent.lake.store import Store
@@ -54,7 +57,13 @@ class Meter:
 
 class Exchange:
     def __init__(
-        self, node: Node, store: Store, contents: Contents, holders: Holders, withdrawals: Withdrawals
+        self,
+        node: Node,
+        store: Store,
+        contents: Contents,
+        holders: Holders,
+        withdrawals: Withdrawals,
+        integrity: Integrity,
     ) -> None:
         # Of a loan of ours to a runner: whether its attempt still lasts.
         self.is_current: Callable[[Loan], bool] = lambda loan: False
@@ -63,6 +72,7 @@ class Exchange:
         self._contents = contents
         self._holders = holders
         self._withdrawals = withdrawals
+        self._integrity = integrity
         self._fetching = Turnstiles()
         node.callee.serve(lake.READ, self._read)
         node.callee.serve(lake.USER_READ, self._read)
@@ -100,6 +110,8 @@ class Exchange:
             await self._contents.stage(content, target, link, verify=held is not None)
         except Damaged:
             if right.keeper == self._node.me:
+                if not content.root:
+                    await self._integrity.require_sound(right.manifest, content, afresh=True, wait_s=None)
                 raise
             content = await self.fetch(right, Account(right.keeper, org), sources, meter)
             await self._contents.stage(content, target, link, verify=True)
@@ -119,10 +131,9 @@ class Exchange:
         node, manifest = self._node, right.manifest
 
         async def attempt(holder: Principal) -> Content:
-            async def ask() -> Opened:
-                return await node.call(
-                    holder, lake.READ, read if monotonic() - asked_at < IDLE_S else (await sources())[0]
-                )
+            async def ask(suspect: bool = False) -> Opened:
+                current = read if monotonic() - asked_at < IDLE_S else (await sources())[0]
+                return await node.call(holder, lake.READ, replace(current, suspect=suspect))
 
             # The keeper looks again at who may read, so what it gives is good also under an earlier permit.
             as_of = max(
@@ -134,7 +145,8 @@ class Exchange:
             before = meter.moved_bytes
             try:
                 with blaming(manifest, holder):
-                    content = await self._contents.receive(account, listing, pull, meter.add)
+                    async with reporting_damage(partial(ask, suspect=True)):
+                        content = await self._contents.receive(account, listing, pull, meter.add)
                 self._withdrawals.note_copy(content.id, right, as_of)
                 return content
             finally:
@@ -163,7 +175,9 @@ class Exchange:
         if (content := await self.held(right)) is None:
             raise LidcError(f"{node.me} no longer has {name}")
         listing, source = content.listing, self._contents.source(content)
-        if missing := await asyncio.to_thread(files.first_missing, listing, source):
+        if right.keeper == node.me and not content.root:
+            await self._integrity.require_sound(right.manifest, content, afresh=asked.body.suspect)
+        elif missing := await asyncio.to_thread(files.first_missing, listing, source):
             cause = "since it was published in place" if content.root else "in its lake"
             raise LidcError(f"{files.joined(name, missing.path)} has changed or gone at {node.me}, {cause}")
         if right.keeper == node.me:

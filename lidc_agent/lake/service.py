@@ -18,6 +18,7 @@ from lidc_agent.lake.contents import Contents
 from lidc_agent.lake.exchange import Exchange
 from lidc_agent.lake.finding import Finder
 from lidc_agent.lake.holders import Holders
+from lidc_agent.lake.integrity import Integrity
 from lidc_agent.lake.permit_cache import PermitCache
 from lidc_agent.lake.pins import Pins
 from lidc_agent.lake.public import Public
@@ -62,13 +63,14 @@ class Lake:
         self.contents = contents = Contents(blobs, space, database, node.me, node.host)
         self.clock = SteadyClock(database, node.host)
         self.store = store = Store(contents, database, node.credential, self.clock)
+        self.integrity = integrity = Integrity(store, contents, node.me)
         self.holders = holders = Holders(node, database)
         self.withdrawals = withdrawals = Withdrawals(node, database, announce)
         pins = Pins(database, contents)
         self._permits = PermitCache(database, pins, withdrawals, node.host)
         self._recall = Recall(node, withdrawals, contents, self._permits, pins)
         self.finder = finder = Finder(node, store, holders, self._permits, withdrawals, policies)
-        self.exchange = Exchange(node, store, contents, holders, withdrawals)
+        self.exchange = Exchange(node, store, contents, holders, withdrawals, integrity)
         self.putting = Putting(node, pins, store, contents, finder, holders, self.exchange, self._roots_of)
         Public(node, store, contents, finder)
         node.callee.serve(lake.OPEN, self._open)
@@ -85,6 +87,7 @@ class Lake:
         await self._tasks.close()
         await self.putting.close()
         await self._recall.close()
+        await self.integrity.close()
 
     async def _tidy(self) -> None:
         while True:

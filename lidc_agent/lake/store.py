@@ -186,6 +186,25 @@ class Store:
             if self._database.value(f"{old} AND path = ?", before, path) and not self._needed_by(path):
                 await self._contents.discard(self._remove(path))
 
+    def drop_results_using(self, blobs: Iterable[bytes], on_drop: Callable[[str], None]) -> list[str]:
+        """Remove the results and logs that have one of these files, unless they are pinned. Returns their paths.
+
+        Their files stay as an unused copy does, so that an admin can still save the sound ones.
+        """
+        execute, uses = self._database.execute, "SELECT content FROM blob_uses WHERE blob = ?"
+        contents = {content for blob in blobs for (content,) in execute(uses, blob)}
+        # Only a pinned dataset under jobs/ has no `used_at`.
+        query = (
+            "SELECT DISTINCT path FROM versions JOIN datasets USING (path) WHERE path GLOB ? "
+            "AND used_at IS NOT NULL AND content IN (SELECT value FROM json_each(?))"
+        )
+        paths = [path for (path,) in execute(query, f"{JOBS}/*", str(sorted(contents)))]
+        with self._database.transaction():
+            for path in paths:
+                self._remove(path)
+                on_drop(path)
+        return paths
+
     def _needed_by(self, path: str) -> str | None:
         needed_as = [path]
         if path.startswith(f"{JOBS}/"):

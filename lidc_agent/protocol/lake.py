@@ -58,6 +58,8 @@ class Loan(Model, frozen=True):
 class Read(Model, frozen=True):
     permit: bytes
     loan: bytes = b""
+    # The reader has just got a chunk that fails its hash, so a keeper reads its files again.
+    suspect: bool = False
 
 
 class Opened(Model, frozen=True):

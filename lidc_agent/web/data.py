@@ -4,7 +4,7 @@ import asyncio
 import re
 import shutil
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from functools import partial
 from hashlib import sha256
@@ -12,10 +12,11 @@ from pathlib import Path
 from urllib.parse import quote
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from lidc_agent.client import datasets
 from lidc_agent.client.session import Session
-from lidc_agent.lake.drafts import Pull, from_any, read_from
+from lidc_agent.lake.drafts import Pull, from_any, read_from, reporting_damage
 from lidc_agent.lake.space import check_disk
 from lidc_agent.protocol import lake
 from lidc_agent.protocol.data import CHUNK_BYTES, DataName, Entry, Listing, Manifest
@@ -90,7 +91,7 @@ class DataRoutes:
         with refused_as(404):
             right, located = await datasets.locate(session, _name(request))
         with refused_as(502):
-            listing, pull = await from_any(
+            listing, pull, report = await from_any(
                 located.holders, partial(_open, session, right.manifest, located.read)
             )
         manifest = right.manifest
@@ -111,8 +112,9 @@ class DataRoutes:
         response.content_length = len(span := span or range(manifest.size_bytes))
         if request.method != "HEAD":
             with refused_as(502):
-                async for piece in _checked(listing.entries[0], pull, span):
-                    await send_piece(self._callers, request, response, piece)
+                async with reporting_damage(report):
+                    async for piece in _checked(listing.entries[0], pull, span):
+                        await send_piece(self._callers, request, response, piece)
         return response
 
     async def _put(self, asked: Asked) -> models.Dataset:
@@ -164,10 +166,14 @@ def _dataset(manifest: Manifest, listing: Listing) -> models.Dataset:
     return models.Dataset(str(manifest.name), manifest.size_bytes, files)
 
 
-async def _open(session: Session, manifest: Manifest, read: lake.Read, certs: Chain) -> tuple[Listing, Pull]:
+async def _open(
+    session: Session, manifest: Manifest, read: lake.Read, certs: Chain
+) -> tuple[Listing, Pull, Callable[[], Awaitable[object]]]:
+    """The last is for telling the holder that a chunk failed its hash."""
     holder = session.agent_with(certs)
     ask = partial(session.call_holder, holder, lake.USER_READ, read)
-    return await read_from(manifest, holder.principal, ask, session.transfers.fetch)
+    listing, pull = await read_from(manifest, holder.principal, ask, session.transfers.fetch)
+    return listing, pull, partial(session.call_holder, holder, lake.USER_READ, replace(read, suspect=True))
 
 
 def _range(header: str, size: int) -> range | None:

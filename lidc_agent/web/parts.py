@@ -36,7 +36,7 @@ class Parts:
         """For a query over a whole table, which must stay off the event loop."""
 
         def work() -> T:
-            with closing(self.folder.storage.database(self.folder.state / "agent.db")) as database:
+            with closing(self.folder.database()) as database:
                 return read(database)
 
         return await asyncio.to_thread(work)

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from lidc_agent import LidcError
-from lidc_agent.agent import backups, keys
+from lidc_agent.agent import backups, keys, restoring
 from lidc_agent.client import datasets
 from lidc_agent.protocol import recovery
 from lidc_agent.protocol.placement import AttemptId, Ending
@@ -100,7 +100,7 @@ async def test_a_restore_in_place_undoes_no_revocation(world):
     bo, backup = await invited(world, a, "user", "bo"), backed_up(a)
     keys.revoke_user(a.folder, "bo", a.host)
     await a.kill()
-    backups.stage_restore(a.folder, backup)
+    restoring.stage_restore(a.folder, backup)
     await a.start()
     with pytest.raises(LidcError, match="revoked"):
         await bo.client().submit("work")
@@ -109,8 +109,8 @@ async def test_a_restore_in_place_undoes_no_revocation(world):
 async def test_a_restore_into_a_new_folder_leaves_the_originals_state_alone(world, tmp_path):
     a = await world.org("a", settings={"folders": {"state": str(tmp_path / "local")}})
     with pytest.raises(LidcError, match="which holds an agent's"):
-        backups.stage_restore(Machine(world, "trial").folder, backed_up(a))
-    assert not backups.is_staged(a.folder)
+        restoring.stage_restore(Machine(world, "trial").folder, backed_up(a))
+    assert not restoring.is_staged(a.folder)
 
 
 async def test_peers_heed_a_runner_that_is_restored_from_before_many_restarts(world):
@@ -145,7 +145,7 @@ async def test_a_restored_runner_stops_and_clears_away_the_attempts_that_it_has_
     await settled(a.client(), await a.client().submit("work", {"seconds": 100}, retries=0))
     await b.kill()
     (b.folder.state / "agent.db").unlink()
-    backups.stage_restore(b.folder, backup)
+    restoring.stage_restore(b.folder, backup)
     await b.start()
     await asyncio.sleep(1)
     assert [space.root for space in b.backend.running] == list(b.folder.work.iterdir())
@@ -155,7 +155,7 @@ async def test_a_restored_runner_stops_and_clears_away_the_attempts_that_it_has_
 async def test_the_original_stops_when_it_hears_that_it_was_restored_elsewhere(world):
     a, _ = await pair(world)
     twin = Machine(world, "twin")
-    backups.stage_restore(twin.folder, backed_up(a))
+    restoring.stage_restore(twin.folder, backed_up(a))
     twin.folder.settings_path.write_text('listen = "twin:1"')
     await twin.start()
     assert "restored from a backup elsewhere" in await asyncio.wait_for(a.agent.ended, 60)
@@ -177,8 +177,8 @@ async def test_a_restore_that_is_cut_off_leaves_the_old_state_or_the_new(world, 
 
     a.disk.on_step = step
     with suppress(Crash):
-        backups.stage_restore(a.folder, backup)
-        backups.finish_restore(a.folder, a.host)
+        restoring.stage_restore(a.folder, backup)
+        restoring.finish_restore(a.folder, a.host)
     a.disk.on_step = lambda step: None
     await a.start()
     assert (await a.client().status(first)).state == "Completed"
@@ -205,8 +205,8 @@ async def test_what_is_not_this_agents_whole_backup_changes_nothing(world, tmp_p
         backed_up(b): "of another agent, b/main",
     }.items():
         with pytest.raises(LidcError, match=cause):
-            backups.stage_restore(a.folder, path)
-        assert not backups.is_staged(a.folder)
+            restoring.stage_restore(a.folder, path)
+        assert not restoring.is_staged(a.folder)
     with pytest.raises(LidcError, match="exists and is not a backup"):
         backups.back_up(a.folder, tmp_path / "text")
 

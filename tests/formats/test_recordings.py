@@ -14,7 +14,7 @@ import msgpack
 import pytest
 
 from lidc_agent import LidcError, protocol
-from lidc_agent.agent import backups
+from lidc_agent.agent import restoring
 from lidc_agent.client import datasets
 from lidc_agent.folder.layout import Folder
 from lidc_agent.host.storage import Storage
@@ -54,7 +54,7 @@ async def test_agents_take_up_their_folders(world, recording, tmp_path, source):
     a, b, eve = Machine(world, "a"), Machine(world, "b", ONE_SLOT), Machine(world, "eve")
     if source == "backup":
         shutil.rmtree(a.root)
-        backups.stage_restore(a.folder, recording / "backup.tar")
+        restoring.stage_restore(a.folder, recording / "backup.tar")
     for machine in (a, b, Machine(world, "spare")):
         await machine.start()
     client, content = a.client(), bytes.fromhex(facts["dataset"])

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from lidc_agent import LidcError
-from lidc_agent.agent import retiring
+from lidc_agent.agent import restoring, retiring
 from lidc_agent.client import following
 from lidc_agent.net.packet import Data
 from lidc_agent.sim.world import sees, until
@@ -154,6 +154,7 @@ async def test_a_home_that_has_lost_its_database_goes_on_copying(world):
     earlier = [await a.client().submit("work") for _ in range(3)]
     await a.kill()
     (a.folder.state / "agent.db").unlink()
+    restoring.stage_empty(a.folder)
     await a.start()
     await until(lambda: a.agent.node.view.offering("work") and sees(a, spare) == "alive")
     job = await a.client().submit("work")

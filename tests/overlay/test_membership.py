@@ -5,7 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from lidc_agent import LidcError
-from lidc_agent.agent import membership, partners
+from lidc_agent.agent import membership, partners, restoring
 from lidc_agent.agent.founding import Choices
 from lidc_agent.agent.policies import stored_book
 from lidc_agent.overlay.links import STANDING_LINKS
@@ -150,6 +150,7 @@ async def test_an_agent_that_lost_its_state_is_not_ignored(world):
     await asyncio.sleep(1)
     await b.kill()
     (b.folder.state / "agent.db").unlink()
+    restoring.stage_empty(b.folder)
     (b.folder.apps / "work.toml").write_text(APP.replace('name = "work"', 'name = "other"'))
     await b.start()
     await b.join(a.invite())

@@ -7,7 +7,7 @@ from collections import Counter
 from contextlib import suppress
 from errno import EIO
 
-from lidc_agent.agent import backups, retiring
+from lidc_agent.agent import backups, restoring, retiring
 from lidc_agent.errors import LidcError, Unwritable
 from lidc_agent.host.clock import monotonic
 from lidc_agent.net.packet import Interest
@@ -135,7 +135,7 @@ class Faults:
         await machine.kill()
         if self._random.random() < 0.5:
             (machine.folder.state / "agent.db").unlink()
-        backups.stage_restore(machine.folder, backup)
+        restoring.stage_restore(machine.folder, backup)
         self.recovered_until[machine.name] = monotonic()
         await machine.start()
 

@@ -1,0 +1,59 @@
+"""Finds damage to the database while the agent runs, and makes sure that the next start refuses it."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+from lidc_agent.folder.layout import Folder
+from lidc_agent.host.soundness import DamagedDatabase, check_pages_in_thread
+from lidc_agent.host.storage import Database
+from lidc_agent.host.tasks import Tasks
+
+LOOK_EVERY_S = 1.0
+
+
+class DatabaseWatch:
+    def __init__(self, folder: Folder, database: Database, stop: Callable[[DamagedDatabase], None]) -> None:
+        self._folder = folder
+        self._database = database
+        self._stop = stop
+        self._tasks = Tasks()
+        database.on_damage = self._damaged
+
+    def start(self) -> None:
+        self._tasks.start(self._watch_file())
+        if not self._folder.pages_are_checked:
+            self._tasks.start(self._check_pages())
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    def _damaged(self, error: DamagedDatabase) -> None:
+        with suppress(OSError):
+            self._folder.suspicion_path.touch()
+        self._stop(error)
+
+    async def _check_pages(self) -> None:
+        try:
+            await check_pages_in_thread(self._folder.database_path)
+        except DamagedDatabase as error:
+            self._database.give_up(error)
+
+    async def _watch_file(self) -> None:
+        """SQLite goes on with a file that was deleted or cut short, from its cache, and the writes are lost."""
+        path = self._folder.database_path
+        last = path.stat()
+        while True:
+            await asyncio.sleep(LOOK_EVERY_S)
+            try:
+                now = path.stat()
+            except FileNotFoundError:
+                now = None
+            except OSError:
+                continue
+            if now is None or now.st_ino != last.st_ino:
+                problem = f"was {'replaced' if now else 'removed'} while the agent was running"
+                return self._database.give_up(DamagedDatabase(path, problem))
+            if now.st_size < last.st_size:
+                await self._check_pages()
+            last = now
