@@ -63,12 +63,16 @@ def unpack(tar: tarfile.TarFile, member: tarfile.TarInfo, path: Path, storage: S
     storage.sync(path)
 
 
-def datasets_using(database: sqlite3.Connection, blobs: Collection[bytes]) -> list[str]:
-    """The paths of the datasets, results and logs that have one of these files."""
+def datasets_using(database: sqlite3.Connection, blobs: Collection[bytes], org: str) -> list[str]:
+    """The names of the datasets, results and logs that have one of these files."""
     uses = "SELECT content FROM blob_uses WHERE blob = ?"
     contents = {content for blob in blobs for (content,) in database.execute(uses, (blob,))}
-    names = "SELECT path, content FROM versions UNION ALL SELECT name, content FROM pinned_copies"
-    return sorted({path for path, content in database.execute(names) if content in contents}) if blobs else []
+    names = "SELECT ? || '/' || path, content FROM versions UNION ALL SELECT name, content FROM pinned_copies"
+    return (
+        sorted({path for path, content in database.execute(names, (org,)) if content in contents})
+        if blobs
+        else []
+    )
 
 
 def _checksum(file: IO[bytes]) -> str:

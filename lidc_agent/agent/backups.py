@@ -50,7 +50,9 @@ def back_up(folder: Folder, target: Path) -> Backup:
         lacking = _still_kept(folder, left_out)
         path, kept_because = _choose_path(folder, target, snapshot, lacking)
         with reading(snapshot) as then:
-            damaged = backup_file.datasets_using(then, lacking)
+            damaged = backup_file.datasets_using(
+                then, lacking, folder.keystore.identity("agent").principal.org.name
+            )
         folder.storage.sync(draft)
         draft.replace(path)
     folder.storage.sync(target.parent)
@@ -59,7 +61,7 @@ def back_up(folder: Folder, target: Path) -> Backup:
 
 def _take_snapshot(folder: Folder, snapshot: Path) -> None:
     with closing(folder.database()) as database:
-        check_pages(folder.database_path, thorough=True)
+        folder.check_pages(thorough=True)
         database.execute("VACUUM INTO ?", str(snapshot))
     try:
         check_pages(snapshot)

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 
 from lidc_agent.folder.layout import Folder
 from lidc_agent.host.soundness import DamagedDatabase, check_pages_in_thread
@@ -29,15 +28,17 @@ class DatabaseWatch:
         await self._tasks.close()
 
     def _damaged(self, error: DamagedDatabase) -> None:
-        with suppress(OSError):
-            self._folder.suspicion_path.touch()
+        self._folder.suspect_database()
         self._stop(error)
 
-    async def _check_pages(self) -> None:
+    async def _check_pages(self, thorough: bool = False) -> None:
         try:
-            await check_pages_in_thread(self._folder.database_path)
+            await check_pages_in_thread(self._folder.database_path, thorough)
         except DamagedDatabase as error:
             self._database.give_up(error)
+        else:
+            if thorough:
+                self._folder.suspicion_path.unlink(missing_ok=True)
 
     async def _watch_file(self) -> None:
         """SQLite goes on with a file that was deleted or cut short, from its cache, and the writes are lost."""
@@ -54,6 +55,6 @@ class DatabaseWatch:
             if now is None or now.st_ino != last.st_ino:
                 problem = f"was {'replaced' if now else 'removed'} while the agent was running"
                 return self._database.give_up(DamagedDatabase(path, problem))
-            if now.st_size < last.st_size:
-                await self._check_pages()
+            if now.st_size < last.st_size or self._folder.suspicion_path.exists():
+                await self._check_pages(thorough=True)
             last = now

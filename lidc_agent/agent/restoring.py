@@ -80,7 +80,7 @@ def stage_empty(folder: Folder) -> None:
     """For an admin who has no backup. Refused unless the database is damaged or lost."""
     with suppress(DamagedDatabase):
         folder.database().close()
-        check_pages(folder.database_path, thorough=True)
+        folder.check_pages(thorough=True)
         raise LidcError(f"{folder.database_path} is sound, so it was not replaced with an empty database")
     _clear_staging(folder.state, folder.lake)
     (folder.state / "restoring").mkdir(mode=0o700)
@@ -197,7 +197,10 @@ def _stage(folder: Folder, tar: tarfile.TarFile, members: dict[str, tarfile.TarI
         try:
             _unpack_state(folder, tar, members, state / "restoring")
             staged = Staged(
-                fresh, *_unpack_lake(folder, tar, members, lake, state / "restoring" / "agent.db")
+                fresh,
+                *_unpack_lake(
+                    folder, tar, members, lake, state / "restoring" / "agent.db", backed_up.principal.org.name
+                ),
             )
         except (tarfile.TarError, EOFError, OSError):
             _clear_staging(state, lake)
@@ -239,7 +242,12 @@ def _unpack_state(
 
 
 def _unpack_lake(
-    folder: Folder, tar: tarfile.TarFile, members: dict[str, tarfile.TarInfo], lake: Path, database: Path
+    folder: Folder,
+    tar: tarfile.TarFile,
+    members: dict[str, tarfile.TarInfo],
+    lake: Path,
+    database: Path,
+    org: str,
 ) -> tuple[int, list[str]]:
     """Stages only the sound files, so none that is damaged can replace a good copy."""
     staging, sound = lake / "restored", set()
@@ -258,7 +266,7 @@ def _unpack_lake(
     with reading(database) as then:
         lacking = {blob for (blob,) in then.execute(KEPT_BLOBS) if blob not in sound}
         lost = {blob for blob in lacking if not is_sound_blob(lake / "blobs" / blob.hex())}
-        return len(lacking - lost), backup_file.datasets_using(then, lost)
+        return len(lacking - lost), backup_file.datasets_using(then, lost, org)
 
 
 def _move_set_up(theirs: Folder, folder: Folder) -> None:

@@ -13,7 +13,6 @@ from lidc_agent.backends.machine import free_disk_mib
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
 from lidc_agent.host.clock import Host
-from lidc_agent.host.soundness import check_pages
 from lidc_agent.matching.policyfile import read_policy
 from lidc_agent.net.address import split_address
 from lidc_agent.protocol.identity import Role
@@ -66,7 +65,7 @@ def storage(folder: Folder) -> Iterator[Finding]:
     found = []
     try:
         folder.database().close()
-        check_pages(folder.database_path, thorough=True)
+        folder.check_pages(thorough=True)
     except (LidcError, OSError) as error:
         found.append(Finding("storage", "problem", str(error)))
     for name, path in (("state", folder.state), ("lake", folder.lake), ("work", folder.work)):

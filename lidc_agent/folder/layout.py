@@ -12,7 +12,7 @@ from pathlib import Path
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.pairing import Pairing
 from lidc_agent.folder.settings import Settings, read_settings
-from lidc_agent.host.soundness import check_pages, size_of
+from lidc_agent.host.soundness import DamagedDatabase, check_pages, size_of
 from lidc_agent.host.storage import Database, Storage
 from lidc_agent.net.address import is_address
 from lidc_agent.tomlfile import TomlFile
@@ -123,7 +123,7 @@ class Folder:
 
     @property
     def suspicion_path(self) -> Path:
-        """Left by an agent that found damage. While it exists, even a large database is checked before use."""
+        """Left by whoever found damage. A running agent then checks the database, and so does whoever opens it."""
         return self.state / "agent.db.suspect"
 
     @property
@@ -144,7 +144,11 @@ class Folder:
             )
         pairing = self.pairing
         if pairing.check():
-            self._check_pages()
+            is_quick = size_of(self.database_path) <= CHECKED_AT_OPEN_BYTES
+            if self.suspicion_path.exists():
+                self.check_pages(thorough=True)
+            elif is_quick and not self.pages_are_checked:
+                self.check_pages()
         with ExitStack() as opened:
             database = self.storage.database(self.database_path)
             opened.callback(database.close)
@@ -153,13 +157,19 @@ class Folder:
             opened.pop_all()
         return database
 
-    def _check_pages(self) -> None:
-        is_quick = size_of(self.database_path) <= CHECKED_AT_OPEN_BYTES
-        is_suspect = self.suspicion_path.exists()
-        if is_suspect or (is_quick and not self.pages_are_checked):
-            check_pages(self.database_path, thorough=is_suspect)
+    def check_pages(self, thorough: bool = False) -> None:
+        try:
+            check_pages(self.database_path, thorough)
+        except DamagedDatabase:
+            self.suspect_database()
+            raise
+        if thorough:
             self.suspicion_path.unlink(missing_ok=True)
-            self.pages_are_checked = True
+        self.pages_are_checked = True
+
+    def suspect_database(self) -> None:
+        with suppress(OSError):
+            self.suspicion_path.touch()
 
     @contextmanager
     def lock(self) -> Iterator[None]:

@@ -65,13 +65,13 @@ def reading(path: Path) -> Iterator[sqlite3.Connection]:
 def check_pages(path: Path, thorough: bool = False) -> None:
     """Reads every page. With `thorough`, also compares each index with its table, which takes longer."""
     with reading(path) as connection:
-        _check(connection, path, "integrity_check" if thorough else "quick_check")
+        _check(connection, path, thorough)
 
 
-async def check_pages_in_thread(path: Path) -> None:
+async def check_pages_in_thread(path: Path, thorough: bool) -> None:
     """Stops reading when it is cancelled, so that an agent with a large database still stops quickly."""
     with reading(path) as connection:
-        work = asyncio.get_running_loop().run_in_executor(None, _check, connection, path, "quick_check")
+        work = asyncio.get_running_loop().run_in_executor(None, _check, connection, path, thorough)
         try:
             await asyncio.shield(work)
         except asyncio.CancelledError:
@@ -81,6 +81,7 @@ async def check_pages_in_thread(path: Path) -> None:
             raise
 
 
-def _check(connection: sqlite3.Connection, path: Path, pragma: str) -> None:
+def _check(connection: sqlite3.Connection, path: Path, thorough: bool) -> None:
+    pragma = "integrity_check" if thorough else "quick_check"
     if (verdict := connection.execute(f"PRAGMA {pragma}(1)").fetchone()[0]) != "ok":
         raise DamagedDatabase(path, f"is damaged ({verdict.splitlines()[-1][:100]!r})")

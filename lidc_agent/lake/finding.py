@@ -261,6 +261,7 @@ def _missing(reference: Reference, user: Principal) -> NotFound:
     name, missing = DataName.parse(reference.name), f"{_label(reference)} is not in the lake"
     if name.path.startswith(f"{JOBS}/"):
         return NotFound(
-            f"{missing}: a job's files may have expired, been removed or been found damaged, or {user} may not read it"
+            f"{missing}: a job's files may have expired or been removed, or dropped as damaged, "
+            f"or {user} may not read it"
         )
     return NotFound(f"{missing}, or {user} may not read it; `lidc data ls` lists yours")

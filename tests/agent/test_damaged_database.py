@@ -167,3 +167,12 @@ async def test_a_large_database_is_checked_after_the_start_and_then_refused(worl
     await a.kill()
     with pytest.raises(DamagedDatabase):
         await a.start()
+
+
+async def test_a_running_agent_stops_when_a_command_finds_damage(world):
+    a = await world.org("a")
+    zero_table(a.folder.database_path, "samples")
+    with pytest.raises(DamagedDatabase):
+        backed_up(a)
+    with pytest.raises(DamagedDatabase):
+        await asyncio.wait_for(a.agent.ended, 10)

@@ -132,7 +132,7 @@ async def test_a_backup_that_lacks_a_file_goes_beside_the_good_one(world, tmp_pa
     damage(blob_with(a, content))
     for _ in range(2):
         made = backups.back_up(a.folder, path)
-        assert (made.path.name, made.damaged_datasets, path.read_bytes()) == ("a.tar.new", [REF.path], good)
+        assert (made.path.name, made.damaged_datasets, path.read_bytes()) == ("a.tar.new", [REF.short], good)
     await restored(a, made.path)
     assert len(await datasets.get(a.session(), other, tmp_path / "other")) == 1
 
@@ -159,7 +159,7 @@ async def test_a_restore_mends_the_lake_and_never_damages_it(world, tmp_path):
     assert restoring.stage_restore(a.folder, bad) == restoring.Staged(False, 1, [])
     restoring.finish_restore(a.folder, a.host)
     overwrite(blob_with(a, content))
-    assert restoring.stage_restore(a.folder, bad).damaged_datasets == [REF.path]
+    assert restoring.stage_restore(a.folder, bad).damaged_datasets == [REF.short]
     restoring.stage_restore(a.folder, good)
     await a.start()
     assert (await datasets.get(a.session(), REF, tmp_path / "ref"))[0].read_bytes() == content

@@ -240,7 +240,7 @@ async def test_a_bad_chunk_is_told_with_its_dataset_and_holder(world, tmp_path):
     [blob] = (a.folder.lake / "blobs").iterdir()
     blob.chmod(0o600)
     blob.write_bytes(bytes(100))
-    told = "a/refs/ecoli@1 from a/main: the file does not match"
+    told = "a/refs/ecoli@1 is damaged in the lake of a/main: the file is gone or does not match"
     assert told in (await run_on(a, "b", retries=0)).reason
     with pytest.raises(LidcError, match=told):
         await datasets.get(a.session(), REF, tmp_path / "copy")
