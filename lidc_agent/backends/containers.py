@@ -1,5 +1,6 @@
 """The commands that put a program in bubblewrap or Apptainer, where it sees its own folders under /job."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -44,9 +45,11 @@ def bubblewrap(app: App, outside: Workspace, progress: Path, gpus: int, view: Vi
         argv += ["--dev-bind-try", device, device]
     for mount in view.mounts:
         argv += ["--ro-bind" if mount.is_required else "--ro-bind-try", str(mount.source), str(mount.target)]
-        for secret in filter(Path.exists, mount.covered):
-            covered = str(mount.target / secret.relative_to(mount.source.resolve()))
-            argv += ["--tmpfs", covered] if secret.is_dir() else ["--ro-bind", "/dev/null", covered]
+        for secret, place in mount.covers:
+            if os.path.isdir(secret):
+                argv += ["--tmpfs", place]
+            elif os.path.exists(secret):
+                argv += ["--ro-bind", "/dev/null", place]
     for link, target in view.links:
         argv += ["--symlink", target, str(link)]
     return [*argv, "--chdir", str(INSIDE.work), "--"]

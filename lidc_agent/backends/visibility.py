@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from time import monotonic
@@ -24,7 +25,7 @@ from lidc_agent.backends.installed import SYSTEM, Installed
 
 # How far a shown folder is searched for other agents' folders and backups. /etc is searched to its end.
 SEARCH_DEPTH, SEARCH_ENTRIES, SEARCH_ENTRIES_PER_FOLDER = 4, 20_000, 1000
-WATCHED_FOLDERS = 64
+WATCHED_FOLDERS = 32
 FRESH_S = 30.0
 _ETC, _OPT = Path("/etc"), Path("/opt")
 # Parts of an installation that are large, and where nobody keeps an agent.
@@ -42,6 +43,12 @@ class Mount:
     # It is from `binds`, so a job must not start without it.
     is_required: bool = False
 
+    @cached_property
+    def covers(self) -> list[tuple[str, str]]:
+        """What is covered, each with the path at which the job would have seen it."""
+        real = os.path.realpath(self.source)
+        return [(str(secret), str(self.target / secret.relative_to(real))) for secret in self.covered]
+
 
 @dataclass(frozen=True)
 class View:
@@ -51,6 +58,7 @@ class View:
     # The app's command or settings name a path that exists on the machine, and that a job does not see.
     names_unseen_path: bool = False
 
+    @cached_property
     def readable(self) -> list[str]:
         """For Landlock, which cannot cover a path. It gets all that lies beside the way to it."""
         return [

@@ -115,7 +115,7 @@ class Wrapping:
             # CUDA names its threads through /proc. For root, that would open the kernel's settings too.
             devices += ["/proc"] if os.geteuid() else []
         return Rules(
-            readable=[*self.view_of(app).readable(), "/proc", str(space.inputs)],
+            readable=[*self.view_of(app).readable, "/proc", str(space.inputs)],
             writable=[str(space.work), str(space.tmp)],
             devices=[*devices, str(progress)],
             network=app.network,

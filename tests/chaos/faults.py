@@ -11,7 +11,7 @@ import psutil
 from lidc_agent.folder.layout import Folder
 from tests.lab.hosts import Internet
 from tests.lab.namespaces import TIED, Lab
-from tests.processes import SHELL_APP, Site
+from tests.processes import SHELL_APP, UNISOLATED, Site
 
 ORGS = {f"o{number}": number for number in range(1, 6)}
 DELAY_MS = 10
@@ -36,7 +36,7 @@ class Overlay(ExitStack):
         self._internet = Internet(self.enter_context(Lab()), DELAY_MS)
         for name, site in self.sites.items():
             site.prefix = [*TIED, *self._internet.host(ORGS[name], ORGS[name] % 2)]
-            offered = "--cpu", 4, "--mem", "8GiB"
+            offered = "--cpu", 4, "--mem", "8GiB", *UNISOLATED  # Jobs count their starts in a shared folder.
             site.lidc("init", "--org", name, "--cluster", "main", "--listen", "0.0.0.0:6464", *offered)
             (site.dir / "apps" / "sh.toml").write_text(SHELL_APP)
         for site, partner in permutations(self.sites.values(), 2):
