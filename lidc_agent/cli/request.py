@@ -51,7 +51,8 @@ submit_options = stacked(
         "columns",
         metavar="NAME=HEADER",
         multiple=True,
-        help="Read a parameter, a size or `sample` from that column of the sheet. NAME= reads it from none.",
+        help="Read a parameter, a size or `sample` from that column of the sheet. NAME= reads it from none. "
+        "'=HEADER' says that the column does not matter.",
     ),
     selection_options,
     click.option("--no-cache", is_flag=True, help="Run it even if its result is already known."),

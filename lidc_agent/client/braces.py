@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 
 from lidc_agent.client.globs import BRACES, Globs
-from lidc_agent.client.marks import WORDS, Mark
+from lidc_agent.client.marks import Mark, word_number
 from lidc_agent.client.mates import Reading
 from lidc_agent.client.sample import base_name, stem
 
@@ -40,8 +40,8 @@ def _by_read(patterns: Sequence[str]) -> Iterator[tuple[int, str]]:
 
 
 def _number(choice: str) -> int:
-    found = re.fullmatch(r"[^0-9]*([1-4])[^0-9]*", choice)
-    return int(found[1]) if found else WORDS.get(choice.lower(), 0)
+    found = re.fullmatch(r"[^0-9]*0*([1-4])[^0-9]*", choice)
+    return int(found[1]) if found else word_number(choice)
 
 
 def explain(
@@ -71,11 +71,11 @@ def explain(
     return [
         f"the name of {example} can be read in more than one way, so it is not clear which files are mates",
         *(f"if {family} go together, write {words}" for family, words in proposals.items()),
-        _sheet_advice(key, patterns),
+        sheet_advice(key, patterns),
     ]
 
 
-def _sheet_advice(key: str, patterns: Sequence[str]) -> str:
+def sheet_advice(key: str, patterns: Sequence[str]) -> str:
     if key and all(re.fullmatch(r"[\w./*?{},\[\]-]+", one) and "**" not in one for one in patterns):
         listing = f"printf '%s\\n' {key} {' '.join(patterns)} > files.csv"
         return f"if each file is a sample by itself, run `{listing}` and write --each files.csv"

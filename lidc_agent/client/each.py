@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lidc_agent.apps.params import find_param
 from lidc_agent.apps.values import quote
+from lidc_agent.client.crossed_mates import check_crossed_mates
 from lidc_agent.client.globs import MAGIC
 from lidc_agent.client.mate_params import mate_params
 from lidc_agent.client.patterns import read_patterns
@@ -40,6 +41,7 @@ def read_samples(
     else:
         samples = read_patterns(each, offer, given, warn)
     _check_shared_mate(samples, offer, given)
+    check_crossed_mates(samples, offer)
     return samples
 
 

@@ -27,6 +27,9 @@ class Kind(Enum):
     INDEX = auto()
 
 
+SAYS_READ = (Kind.CERTAIN, Kind.READ)
+
+
 @dataclass(frozen=True)
 class Mark:
     kind: Kind
@@ -55,15 +58,27 @@ class Mark:
         return _ILLUMINA.sub(lambda found: f"{found[1] or ''}\0" if found[3] is None else found[3], self.pair)
 
 
-WORDS = {"forward": 1, "reverse": 2, "fwd": 1, "rev": 2, "left": 1, "right": 2, "f": 1, "r": 2}
+# Any abbreviation of "forward" and "reverse" that keeps the first letter, such as `fw`, `for` and `rv`.
+_FIRST, _SECOND = "fo?r?w?a?r?d?|l|left|first", "re?v?e?r?s?e?|right|second"
 _START, _END = r"(?P<before>^|[._ -])", r"(?![^._ -])"
 # The Genome Sequence Archive calls its reads `_f1` and `_r2`.
 _LABEL = r"(?P<label>r|i|reads?|mate|pair|pe|end|(?-i:f)(?=1(?![0-9])))"
 _LABELLED = re.compile(rf"{_START}{_LABEL}(?P<value>[1-9][0-9]?){_END}", re.I)
-_WORD = re.compile(rf"{_START}(?P<value>{'|'.join(WORDS)}){_END}", re.I)
+_WORD = re.compile(rf"{_START}(?P<value>{_FIRST}|{_SECOND}){_END}", re.I)
 # With `P`, it is Trimmomatic's name for the reads that kept their mates.
 _BARE = re.compile(rf"{_START}(?P<value>0|[1-9][0-9]{{0,5}})(?P<paired>P)?{_END}")
-_JOINED = re.compile(rf"(?<=[a-z0-9])R(?P<value>[1-9]){_END}")
+# Marks that run into the text beside them, or are padded: `a_R1trimmed`, `a_R01`, `aRead1`, `aFwd`.
+_PADDED = r"(?P<value>0{0,2}[1-9])(?![0-9])"
+_LOOSE_LABEL = re.compile(rf"{_START}(r|reads?|mate|pair|pe|end){_PADDED}", re.I)
+_JOINED_LABEL = re.compile(rf"((?<=[a-z0-9])(R|Mate|Pair|PE|End)|(?i:reads?)){_PADDED}")
+_JOINED_WORD = re.compile(
+    rf"(?P<value>(?i:forward|reverse|fwd|rev(?!erse))|(?=(?<=[a-z0-9])[FR]|[FR][a-z])(?i:{_FIRST}|{_SECOND})(?![a-z]))"
+)
+# These are so often a part of the sample's name that they count only after every better mark: `KOR1`, `a_01`.
+_FAINT = (
+    re.compile(rf"(?<=[A-Z])(?<![SEDC]R)R{_PADDED}"),
+    re.compile(rf"{_START}(?P<value>0[1-9]|[1-9](?=trim|clean|filt|paired|val))(?![0-9])", re.I),
+)
 
 _FASTQ = re.compile(r"\.f(ast)?q\b|_sequence\.txt", re.I)
 _UNPAIRED = re.compile(r"un-?paired|[._-](singletons?|orphans?|[12]U)\Z", re.I)
@@ -84,6 +99,21 @@ def is_fastq(path: str) -> bool:
     return bool(_FASTQ.search(base_name(path)))
 
 
+def word_number(word: str) -> int:
+    """1 for a word such as `fwd`, 2 for one such as `rev`, and 0 for any other."""
+    if re.fullmatch(_FIRST, word, re.I):
+        return 1
+    return 2 if re.fullmatch(_SECOND, word, re.I) else 0
+
+
+def read_marks(path: str) -> list[Mark]:
+    """The marks by which a file may have a mate. In `wt_1_R2`, the bare number is a part of the sample's name."""
+    marks = [mark for mark in find_marks(path) if mark.kind is not Kind.INDEX]
+    if marks and marks[-1].kind in SAYS_READ:
+        return [mark for mark in marks if mark.kind in SAYS_READ]
+    return marks
+
+
 def find_marks(path: str) -> list[Mark]:
     """From left to right. A file of reads that lost their mates in trimming has none."""
     name, fastq = stem(path), is_fastq(path)
@@ -100,28 +130,43 @@ def find_marks(path: str) -> list[Mark]:
     return marks
 
 
-def _marks(name: str, fastq: bool) -> Iterator[Mark]:
-    def mark(found: re.Match[str], kind: Kind, label: str) -> Mark:
-        head, tail, value = name[: found.start()], name[found.end() :], found["value"].lower()
-        template = f"{head}\0{found.groupdict().get('before', '')}{label}\0{tail}"
-        pair = head + tail if head else tail[1:]
-        return Mark(kind, WORDS.get(value) or int(value), *found.span("value"), template, pair)
+def _marks(name: str, fastq: bool) -> list[Mark]:
+    marks = {mark.start: mark for mark in _delimited_marks(name, fastq)}
+    trusted = [mark.start for mark in marks.values() if mark.kind in (*SAYS_READ, Kind.NUMBER)]
+    loose = [(_LOOSE_LABEL, 0)]
+    if fastq:
+        loose += [(_JOINED_LABEL, 0), (_JOINED_WORD, 0), *((one, max(trusted, default=0)) for one in _FAINT)]
+    for pattern, start in loose:
+        for found in pattern.finditer(name, start):
+            label = name[found.start() : found.start("value")].lstrip("._ -").lower()
+            marks.setdefault(found.start("value"), _mark(found, Kind.POSSIBLE, label))
+    return list(marks.values())
 
+
+def _mark(found: re.Match[str], kind: Kind, label: str) -> Mark:
+    head, tail, value = found.string[: found.start()], found.string[found.end() :], found["value"]
+    before = found.groupdict().get("before", "")
+    # Text that was joined to the mark takes its separator: a_R1trimmed is of the pair a_trimmed.
+    rest = before + tail if tail[:1].isalnum() else tail
+    pair = head + rest if head else rest.lstrip("._ -")
+    template = f"{head}\0{before}{label}\0{tail}"
+    return Mark(kind, word_number(value) or int(value), *found.span("value"), template, pair)
+
+
+def _delimited_marks(name: str, fastq: bool) -> Iterator[Mark]:
     for found in _LABELLED.finditer(name):
         label = found["label"].lower()
         if label == "i":
-            yield mark(found, Kind.INDEX, "r")
+            yield _mark(found, Kind.INDEX, "r")
         elif label != "f" or fastq:
-            yield mark(found, Kind.CERTAIN if _is_illumina(found) else Kind.READ, label.replace("f", "r"))
+            yield _mark(found, Kind.CERTAIN if _is_illumina(found) else Kind.READ, label.replace("f", "r"))
     for found in _BARE.finditer(name):
         if kind := _bare_kind(found, fastq):
-            yield mark(found, kind, found["paired"] or "")
+            yield _mark(found, kind, found["paired"] or "")
     if fastq:
         for found in _WORD.finditer(name):
             says_read = found["value"].lower() in ("forward", "reverse", "fwd", "rev")
-            yield mark(found, Kind.READ if says_read else Kind.POSSIBLE, "word")
-        for found in _JOINED.finditer(name):
-            yield mark(found, Kind.POSSIBLE, "r")
+            yield _mark(found, Kind.READ if says_read else Kind.POSSIBLE, "word")
 
 
 def _is_illumina(found: re.Match[str]) -> bool:

@@ -6,7 +6,7 @@ from functools import cache
 from itertools import permutations
 
 from lidc_agent.client.globs import identity
-from lidc_agent.client.marks import Kind, find_marks, is_fastq
+from lidc_agent.client.marks import SAYS_READ, find_marks, is_fastq, read_marks
 from lidc_agent.client.mates import are_mates
 from lidc_agent.protocol.offer import Offer
 
@@ -51,6 +51,12 @@ def mate_problem(offer: Offer, params: Mapping[str, Sequence[str]]) -> str | Non
                 )
         if paired and (problem := step_problem(params[first], params[second])):
             return problem
+        for one, two in zip(params[first], params[second], strict=True) if paired else ():
+            if _are_swapped(one, two):
+                return (
+                    f"{first!r} has the second read, {one}, and {second!r} has the first, {two}; "
+                    "swap them, or rename the files if their names mislead"
+                )
     return None
 
 
@@ -88,8 +94,13 @@ def _words(key: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+", key)]
 
 
+def _are_swapped(first: str, second: str) -> bool:
+    ones = {mark.template for mark in read_marks(second) if mark.number == 1}
+    return any(mark.number == 2 and mark.template in ones for mark in read_marks(first))
+
+
 def _is_marked_read(path: str) -> bool:
-    return is_fastq(path) and any(mark.kind in (Kind.CERTAIN, Kind.READ) for mark in find_marks(path))
+    return is_fastq(path) and any(mark.kind in SAYS_READ for mark in find_marks(path))
 
 
 def _twice(path: str, other: str) -> str:

@@ -11,13 +11,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from lidc_agent.client.marks import Kind, Mark, find_marks
+from lidc_agent.client.marks import SAYS_READ, Kind, Mark, find_marks
 from lidc_agent.client.sample import refuse, stem
 from lidc_agent.errors import UsageError
 
 # A run gives at most four reads of one fragment.
 MAX_READS = 4
-_SAYS_READ = (Kind.CERTAIN, Kind.READ)
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Reading:
 
     @property
     def counts_samples(self) -> bool:
-        most = MAX_READS if self.mark.kind in _SAYS_READ else 2
+        most = MAX_READS if self.mark.kind in SAYS_READ else 2
         # The length comes first, so that a family of thousands is not walked once for each of its files.
         return len(self.family) > 4 * MAX_READS or not all(1 <= number <= most for number in self.numbers)
 
@@ -132,7 +131,7 @@ def _choose(readings: dict[str, list[Reading]], stated: Mapping[str, int]) -> di
         paired = [one for one in reversed(ways) if len(one.numbers) > 1]
         if not paired:
             if trusted := [one for one in ways if _is_trusted(one) and one.mark.kind not in counting]:
-                chosen[path] = max(reversed(trusted), key=lambda one: one.mark.kind in _SAYS_READ)
+                chosen[path] = max(reversed(trusted), key=lambda one: one.mark.kind in SAYS_READ)
         elif len(ways) == 1 and _is_clear(ways[0], counting):
             chosen[path] = ways[0]
         else:
@@ -172,7 +171,7 @@ def _plausible(ways: list[Reading]) -> list[Reading]:
 
 
 def _is_trusted(reading: Reading) -> bool:
-    return reading.mark.kind in (*_SAYS_READ, Kind.NUMBER) and not reading.counts_samples
+    return reading.mark.kind in (*SAYS_READ, Kind.NUMBER) and not reading.counts_samples
 
 
 def _is_clear(reading: Reading, counting: set[Kind]) -> bool:
@@ -187,7 +186,7 @@ def _checked(chosen: dict[str, Reading]) -> dict[str, Mark]:
         marks = {path: one.mark for path, one in chosen.items()}
     else:
         _check_single_end(chosen)
-        marks = {path: one.mark for path, one in chosen.items() if one.mark.kind in _SAYS_READ}
+        marks = {path: one.mark for path, one in chosen.items() if one.mark.kind in SAYS_READ}
     by_read = defaultdict(list)
     for path, mark in marks.items():
         by_read[os.path.dirname(path), mark.pair, mark.number].append(path)
@@ -205,7 +204,7 @@ def _check_single_end(chosen: dict[str, Reading]) -> None:
     """The reads of a single-end run all have one number, unless it is a bare one that tells samples apart."""
     first: dict[str, str] = {}
     for path, one in chosen.items():
-        alike = "" if one.mark.kind in _SAYS_READ else stem(path).lower().replace("2", "1")
+        alike = "" if one.mark.kind in SAYS_READ else stem(path).lower().replace("2", "1")
         if chosen[other := first.setdefault(alike, path)].mark.number != one.mark.number:
             raise UsageError(
                 f"{other} and {path} are marked as different reads, but neither has a mate of its own name in "

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 from lidc_agent.apps.params import find_param
 from lidc_agent.apps.values import quote
-from lidc_agent.client.braces import explain, pair_ending, stated_reads
+from lidc_agent.client.braces import explain, pair_ending, sheet_advice, stated_reads
 from lidc_agent.client.globs import MAGIC, Globs, natural
 from lidc_agent.client.marks import Kind, Mark, find_marks
 from lidc_agent.client.mate_params import mate_params, mate_problem
 from lidc_agent.client.mates import Ambiguous, find_mates, find_partners, look_paired
 from lidc_agent.client.sample import Sample, folder_stem, name_problem, refuse, stem
+from lidc_agent.client.unmarked_mates import find_unmarked_mates
 from lidc_agent.errors import Mistakes, UsageError, suggestion
 from lidc_agent.protocol.batches import MAX_SAMPLES
 from lidc_agent.protocol.offer import FILE_TYPES, Offer
@@ -104,6 +105,7 @@ class _Grouper:
             refuse(
                 [f"{path} is not one of a pair; narrow the pattern" for path in paths if path not in mates]
             )
+        _check_unmarked(paths, mates, (first, second), patterns)
         self._check_singles(paths, mates)
         join_lanes = all(self.offer.params[key].type == "files" for key in (first, second))
         reads = [path for path in paths if path not in mates or mates[path].kind is not Kind.INDEX]
@@ -125,10 +127,14 @@ class _Grouper:
             if kind == "dir":
                 tables[key] = self._table(paths, {}, None, folder_stem)
                 continue
-            self._check_one_side(key, patterns[key], paths, others)
+            if look_paired(paths):
+                self._check_one_side(key, patterns[key], paths, others)
             marks = _marks_against(paths, list(others.values()))
             if not marks and kind == "files" and not self._is_one_side(key, paths, others):
                 marks = self._mates(key, patterns[key])
+                if _has_pairs(marks):
+                    self._check_one_side(key, patterns[key], paths, others)
+                _check_unmarked(paths, marks, (key, key), patterns[key])
                 self._check_singles(paths, marks)
                 if indexes := [path for path, mark in marks.items() if mark.kind is Kind.INDEX]:
                     self.warn(
@@ -158,8 +164,9 @@ class _Grouper:
     def _check_one_side(
         self, key: str, patterns: list[str], paths: list[str], others: Collection[str]
     ) -> None:
+        """Refuse pairs of reads for a parameter that takes only the first."""
         for first, second in mate_params(self.offer, paths):
-            if key == first and second not in others and look_paired(paths):
+            if key == first and second not in others:
                 unkeyed = " ".join(f"--each {shlex.quote(pattern)}" for pattern in patterns)
                 raise UsageError(
                     f"the matches for {first!r} hold both reads of a pair, and {self.offer} takes the second as "
@@ -230,6 +237,20 @@ class _Grouper:
             ]
         )
         return dict(zip(names, groups, strict=True))
+
+
+def _check_unmarked(
+    paths: list[str], marks: dict[str, Mark], keys: tuple[str, str], patterns: list[str]
+) -> None:
+    if doubt := find_unmarked_mates(paths, marks):
+        raise Mistakes(
+            [
+                f"{doubt}, but their names do not say that they are a pair",
+                f"if they are, write a sheet with the header sample,{','.join(keys)} and a row for each pair, "
+                "and give it to --each",
+                sheet_advice(keys[0], patterns),
+            ]
+        )
 
 
 def _has_pairs(mates: dict[str, Mark]) -> bool:

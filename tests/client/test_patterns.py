@@ -1,3 +1,4 @@
+import gzip
 import re
 import shlex
 import subprocess
@@ -23,6 +24,7 @@ from tests.client.sample_files import (
     ignore,
     read,
     refusal,
+    sheet,
     touch,
 )
 
@@ -246,10 +248,20 @@ NAMES = st.builds(
         ["", "_1", "_2", "_3", "_R1", "_R2", "_R3", "_rep1", "_rep_2", "-1", "-2", ".1", ".2", "_10"]
     ),
 )
+
+
+class ReadNumber(str):
+    """Formats as itself, or with `{n:FW/RV}` as the word for it."""
+
+    def __format__(self, words):
+        return words.split("/")[int(self) - 1] if words else str(self)
+
+
 MARKS = [
     "_R{n}", "_r{n}", ".R{n}", "-R{n}", "_{n}", ".{n}", "-{n}", "_read{n}", "_R{n}_001", "_R{n}.trim", "_{n}.clean",
     "_R{n}_val_{n}", "_{n}_val_{n}", "_S3_L00{lane}_R{n}_001", "_S3_L00{lane}_R{n}_001_val_{n}", "_R{n}_1", "_{n}P",
-    "_val_{n}",
+    "_val_{n}", "_R{n}trimmed", "Read{n}", "read{n}", "_R0{n}", "R{n}", "R{n}trim", "_0{n}", "_{n}trimmed", "_mate{n}x",
+    "_{n:FW/RV}", "_{n:for/rev}", ".{n:forw/reverse}", "{n:Fwd/Rev}", "_{n:L/R}", "_{n:fwd/rev}Paired",
 ]  # fmt: skip
 
 
@@ -270,7 +282,9 @@ def test_paired_reads_are_grouped_rightly_or_refused_with_a_pattern_that_groups_
         order = [(lane, n) for n, lane in order]
     truth = {
         " ".join(
-            dict.fromkeys(name + replicate + mark.format(n=n, lane=lane) + extension for lane, n in order)
+            dict.fromkeys(
+                name + replicate + mark.format(n=ReadNumber(n), lane=lane) + extension for lane, n in order
+            )
         )
         for name, replicate in product(names, replicates)
     }
@@ -289,7 +303,10 @@ def test_paired_reads_are_grouped_rightly_or_refused_with_a_pattern_that_groups_
 @settings(max_examples=150, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(marks=st.dictionaries(NAMES, st.sampled_from(MARKS), min_size=1, max_size=5), keyed=st.booleans())
 def test_pairs_from_several_sources_in_one_folder_are_grouped_rightly_or_refused(marks, keyed):
-    pairs = {tuple(f"{name}{mark.format(n=n, lane=1)}.fq" for n in "12") for name, mark in marks.items()}
+    pairs = {
+        tuple(f"{name}{mark.format(n=ReadNumber(n), lane=1)}.fq" for n in "12")
+        for name, mark in marks.items()
+    }
     files = [file for pair in pairs for file in pair]
     assume(len(set(files)) == len(files))
     each = [f"r{n}={file}" for pair in pairs for n, file in enumerate(pair, 1)] if keyed else ["*.fq"]
@@ -338,6 +355,7 @@ def test_numbered_parameters_take_mates_only_of_fastq():
         ("a_R1.fq a_R2.fq", ["r1=*.fq", "r2=*.fq"], MATE_LISTS, "a file cannot be its own mate"),
         ("a_R1.fq", ["query=*_R1.fq", "reference=a*"], BLAST, "a file cannot be its own mate"),
         ("a_R1.fq a_R2.fq", ["r1=*.fq"], MATE_LISTS, "hold both reads of a pair"),
+        ("a_FW.fq a_RV.fq", ["r1=*_{FW,RV}.fq"], MATE_LISTS, "hold both reads of a pair"),
         ("a_R1.fq b_R2.fq", ["*.fq"], READS, "neither has a mate"),
         ("fwd/a_1.fq rev/a_2.fq", ["*/*.fq"], READS, "neither has a mate"),
         ("a_R1.fq a_R1.fq.gz a_R2.fq", ["*.fq*"], READS, "the same read of one sample"),
@@ -386,3 +404,74 @@ def test_two_stars_skip_hidden_files_and_links_that_lead_back():
 
 def test_a_column_option_is_refused_with_patterns():
     assert refusal(read, "*.fa", columns=["sample=x"]).startswith("--column names a column of a sheet")
+
+
+@pytest.mark.parametrize("mark", MARKS)
+@pytest.mark.parametrize("names", [["a"], ["a", "KO"], ["wt_R1", "wt_R2"], ["s_1", "s_2"]])
+def test_no_naming_of_mates_runs_them_apart(mark, names):
+    truth = {" ".join(f"{name}{mark.format(n=ReadNumber(n), lane=1)}.fq" for n in "12") for name in names}
+    touch(" ".join(truth))
+    try:
+        outcomes = [read("reads=*.fq", offer=READS)]
+    except UsageError as error:
+        outcomes = [read(*each, offer=READS) for each in proposals(str(error))]
+    assert truth in map(groups, outcomes)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        "sample1.fq sample2.fq",
+        "wt_rep1.fq wt_rep2.fq ko_rep1.fq ko_rep2.fq",
+        "liver1.fq liver2.fq",
+        "wt_1h.fq wt_2h.fq wt_1week.fq wt_2week.fq",
+        "mouse_F.fq mouse_M.fq wt_A.fq wt_B.fq",
+        "s_01.fq s_02.fq s_03.fq",
+        "SRR1.fq SRR2.fq SRR0000001.fq SRR0000002.fq",
+        "a_R1.fq a_input.fq",
+    ],
+)
+def test_ordinary_single_end_names_run_by_themselves(files):
+    touch(files)
+    assert groups(read("*.fq", offer=READS)) == set(files.split())
+
+
+def write_read(name, header, bases):
+    text = f"@{header}\n{bases}\n+\n{'I' * len(bases)}\n".encode()
+    Path(name).write_bytes(gzip.compress(text) if name.endswith(".gz") else text)
+
+
+@pytest.mark.parametrize("extension", [".fq", ".fq.gz"])
+@pytest.mark.parametrize(
+    "headers",
+    [("M1:7:FC:1:11:5:9 1:N:0:AC", "M1:7:FC:1:11:5:9 2:N:0:AC"), ("r/1", "r/2"), ("SRR5.1 1", "SRR5.1 1")],
+)
+def test_mates_under_any_names_are_known_by_their_first_reads(extension, headers):
+    files = [f"a_hin{extension}", f"a_zurueck{extension}"]
+    for file, header, bases in zip(files, headers, ["ACGT", "GGCA"], strict=True):
+        write_read(file, header, bases)
+    told = refusal(read, "reads=a_*", offer=READS)
+    assert "begin with reads of the same name" in told and "sample,reads,reads" in told
+    assert groups(sheet(f"sample,reads,reads\na,{','.join(files)}", offer=READS)) == {" ".join(files)}
+    subprocess.run(["sh", "-c", *re.findall("`(.*)`", told)], check=True)
+    assert groups(read("files.csv", offer=READS)) == set(files)
+
+
+def test_simulated_reads_trimmed_copies_and_damaged_files_are_not_taken_for_mates():
+    write_read("wt.fq", "r1", "ACGT")
+    write_read("ko.fq", "r1", "GGCA")
+    write_read("raw.fq", "SRR5.1", "ACGTAA")
+    write_read("cut.fq", "SRR5.1", "ACGT")
+    Path("bad.fq.gz").write_text("not gzip")
+    assert len(read("*.fq*", offer=READS)) == 5
+
+
+def test_a_lone_second_read_is_not_run_apart_from_a_file_that_may_be_its_first():
+    touch("a_one.fq a_rev.fq")
+    assert "a_one.fq may be its first" in refusal(read, "*.fq", offer=READS)
+
+
+@pytest.mark.parametrize("offer", [MATES, MATE_LISTS])
+def test_swapped_patterns_are_refused(offer):
+    touch("a_R1.fq a_R2.fq")
+    assert "'r1' has the second read, a_R2.fq" in refusal(read, "r1=*_R2.fq", "r2=*_R1.fq", offer=offer)

@@ -392,3 +392,89 @@ def test_rows_that_would_make_a_wrong_job_are_refused(offer, content, cause):
 
 def test_a_file_may_be_searched_against_itself():
     assert brief(sheet("query,reference\na.fa,a.fa\n")) == [("a", "a.fa", "a.fa")]
+
+
+@pytest.mark.parametrize(
+    ("offer", "header"), [(MATES, "r1,r2"), (MATE_LISTS, "r1,r2"), (READS, "reads,reads")]
+)
+@pytest.mark.parametrize(
+    "naming",
+    ["{s}_R{n}.fq", "{s}_{n}.fq.gz", "{s}/R{n}.fq", "r{n}/{s}_R{n}.fq", "{s}Read{n}.fq", "{s}_R{n}_1.fq"],
+)
+def test_a_read_whose_mate_is_in_another_row_is_refused(offer, header, naming):
+    def content(mates, names="ab"):
+        rows = zip(names, "ab", mates, strict=True)
+        return f"sample,{header}\n" + "".join(
+            f"{name},{naming.format(s=own, n=1)},{naming.format(s=other, n=2)}\n" for name, own, other in rows
+        )
+
+    assert "its mate by name is" in refusal(sheet, content("ba"), offer=offer)
+    assert "its own mate" in refusal(sheet, content("aa"), offer=offer)
+    assert "s.csv, line" in refusal(sheet, content("ba", names="xx"), offer=offer)
+    assert len(sheet(content("ab"), offer=offer)) == 2
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ("a,a.fq,m.fq\nb,b.fq,m.fq", "m.fq is the mate of b.fq, and also of a.fq"),
+        ("a,a_R2.fq,a_R1.fq", "swap them"),
+        ("a,a_R1.fq,b_R1.fq\nb,a_R2.fq,b_R2.fq", "its mate by name is a_R2.fq, in s.csv, line 3 (b)"),
+        ("a,s_1_R1.fq,s_2_R2.fq\nb,s_2_R1.fq,s_1_R2.fq", "its mate by name is s_1_R2.fq"),
+    ],
+)
+def test_other_wrong_mates_are_refused(rows, cause):
+    assert cause in refusal(sheet, f"sample,r1,r2\n{rows}", offer=MATES)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "sample,r1,r2,k\na,a_R1.fq,a_R2.fq,21\nb,a_R1.fq,a_R2.fq,31",
+        "sample,r1,r2,ref\na,a_R1.fq,a_R2.fq,chr_1.fa\nb,b_R1.fq,b_R2.fq,chr_1.fa",
+        "sample,r1,r2\na,x_1.fq,y_1.fq\nb,x_2.fq,y_2.fq",
+        "sample,r1,r2\na,wt_R1_1.fq,wt_R1_2.fq\nb,wt_R2_1.fq,wt_R2_2.fq",
+        "sample,r1,r2\na,a_R1.fq,a_R2.fq\nb,a_R1.fq,a_R3.fq",
+        "sample,reads\na,wt_R1.fq\nb,wt_R2.fq",
+        "sample,reads,reads\na,wt_R1_L1.fq,wt_R1_L2.fq\nb,wt_R2_L1.fq,wt_R2_L2.fq",
+    ],
+)
+def test_rows_may_share_files_and_number_their_samples(content):
+    file = Param("file", optional=True)
+    offer = app(
+        r1=file, r2=file, ref=file, reads=Param("files", optional=True), k=Param("int", optional=True)
+    )
+    assert [sample.name for sample in sheet(content, offer=offer)] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    "title", ["status", "group", "antibody", "library_type", "Tumor size", "it's\nnew", ""]
+)
+def test_lanes_that_differ_in_an_unknown_column_are_joined_only_once_it_is_said_not_to_matter(title):
+    content = f'sample,"{title}",reads\na,tumor,x.fq\na,normal,y.fq\n'
+    told = refusal(sheet, content, offer=READS)
+    columns = shlex.split(told.partition("one sample, add ")[2])[1::2]
+    assert brief(sheet(content, offer=READS, columns=columns)) == [("a", "x.fq y.fq")]
+
+
+@pytest.mark.parametrize(
+    "title",
+    ["Lane", "run_accession", "unit_name", "FlowcellID", "LibraryName", "md5_1", "File size (MB)", "index2"],
+)
+def test_lanes_may_differ_in_how_they_were_sequenced(title):
+    content = f",sample,reads,{title},status\n0,a,x.fq,1,tumor\n1,a,y.fq,2,\n"
+    assert brief(sheet(content, offer=READS, warn=ignore)) == [("a", "x.fq y.fq")]
+
+
+def test_rows_that_differ_only_in_an_ignored_column_are_refused_with_the_options_that_settle_it():
+    options = {"offer": app(script=Param("file"), input=Param("file", optional=True))}
+    content = "sample,script,fastq\nx,s.sh,p1\ny,s.sh,p2\n"
+    columns = proposed_columns(refusal(sheet, content, **options))
+    assert [brief(sheet(content, columns=[column], **options)) for column in columns] == [
+        [("x", "p1", "s.sh"), ("y", "p2", "s.sh")],
+        [("x", "s.sh"), ("y", "s.sh")],
+    ]
+
+
+def test_replicates_may_differ_only_in_their_names():
+    assert len(sheet("sample,query,note\nx,q.fa,same\ny,q.fa,same\n", warn=ignore)) == 2

@@ -140,3 +140,26 @@ def test_a_damaged_workbook_is_refused():
         pass
     Path("s.xlsx").write_bytes(Path("s.xlsx").read_bytes()[:-100])
     assert refusal(read, "s.xlsx").startswith("s.xlsx: cannot be read as an .xlsx workbook")
+
+
+@pytest.mark.parametrize(
+    ("value", "number_format", "name"),
+    [
+        (2.1, "0.00", "2.10"),
+        (2, "00.0#", "02.0"),
+        (7, '"S"00', "S07"),
+        (2.1, "#,##0.00_);[Red](#,##0.00)", "2.10"),
+    ],
+)
+def test_a_name_is_as_its_format_shows_it_and_a_number_keeps_its_value(value, number_format, name):
+    with workbook(["sample", "text", "hits", "cpu"]) as (book, worksheet):
+        worksheet.write_row("A2", [value, value, 10, 4], book.add_format({"num_format": number_format}))
+    (sample,) = read("s.xlsx", offer=app(text=Param("string"), hits=Param("int")))
+    assert (brief([sample]), sample.settings) == ([(name, name, "10")], {"cpu": "4"})
+
+
+@pytest.mark.parametrize(("value", "number_format"), [(2.104, "0.00"), (1234, "00-00"), (1200, "0.0E+00")])
+def test_a_name_that_is_not_stored_as_it_is_shown_is_refused(value, number_format):
+    with workbook(["sample", "text"], [None, "x"]) as (book, worksheet):
+        worksheet.write("A2", value, book.add_format({"num_format": number_format}))
+    assert "format the column as Text" in refusal(read, "s.xlsx", offer=TEXT)

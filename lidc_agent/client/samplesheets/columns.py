@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from unicodedata import normalize
@@ -11,12 +11,15 @@ from lidc_agent.apps.params import find_param
 from lidc_agent.apps.values import quote
 from lidc_agent.client.marks import is_fastq
 from lidc_agent.client.mate_params import mate_params
-from lidc_agent.client.sample import refuse
+from lidc_agent.client.sample import Sample, refuse
+from lidc_agent.client.samplesheets.grid import Row
 from lidc_agent.client.samplesheets.table import Table
 from lidc_agent.errors import UsageError, suggestion
 from lidc_agent.protocol.offer import Offer
 
 SAMPLE = "sample"
+# The name in `--column '=HEADER'`, which says that a column does not matter.
+NOTHING = ""
 # With the words for each in messages.
 SIZES = {"cpu": "CPUs", "mem": "memory", "disk": "disk", "gpu": "GPUs", "time": "limit on run time"}
 MAX_LISTED = 50
@@ -41,6 +44,8 @@ class Columns:
     sample: int | None
     params: dict[str, list[int]]
     sizes: dict[str, int]
+    # The titles of the columns that are not read, unless the user has said that they do not matter.
+    unread: dict[int, str]
 
     @property
     def used(self) -> set[int]:
@@ -55,6 +60,9 @@ def parse_choices(words: Sequence[str], offer: Offer) -> dict[str, list[str]]:
         typed, equals, title = (part.strip() for part in word.partition("="))
         if not equals:
             raise UsageError(f"--column {quote(word)} is not NAME=HEADER; write it like --column sample=Run")
+        if title and not typed:
+            choices.setdefault(NOTHING, []).append(title)
+            continue
         if not (name := _name_of(typed, offer)):
             names = [SAMPLE, *offer.params, *SIZES]
             raise UsageError(
@@ -85,7 +93,7 @@ def find_columns(
     warn: Callable[[str], None],
 ) -> Columns:
     header, where = table.header.cells, f"{sheet}, line {table.header.line}"
-    found = _chosen(where, header, offer, choices)
+    found = _chosen(where, table.titles, offer, choices)
     found |= _by_own_name(where, header, offer, found)
     unread = [index for index, title in enumerate(header) if title and not _is_read(index, found)]
     # A column that `--column NAME=` turned off is not mistaken for another name's.
@@ -110,6 +118,12 @@ def find_columns(
             if indexes and (key := find_param(offer, name)) is not None
         },
         {name: indexes[0] for name, indexes in found.items() if indexes and _is_size(name, offer)},
+        {
+            index: title
+            for index, title in enumerate(table.titles)
+            if not _is_read(index, found)
+            and (table.header.cell(index) or any(r.cell(index) for r in table.rows))
+        },
     )
     _tell(sheet, table, offer, columns, warn)
     _check_enough(sheet, table, offer, given, columns)
@@ -121,8 +135,44 @@ def flag(name: str, title: str = "") -> str:
     return "--column " + (shlex.quote(f"{name}={title}") if title.isprintable() else f"{name}=HEADER")
 
 
+def differing(rows: Sequence[Row], columns: Columns) -> dict[int, str]:
+    """The titles of the unread columns in which the rows have more than one value. An empty cell is no value."""
+    found = {}
+    for index, title in columns.unread.items():
+        values = {normalize("NFKC", row.cell(index)).casefold() for row in rows} - {""}
+        # R and pandas number the rows in a first column that has no header.
+        counts_rows = title == "column 1" and all(map(str.isdigit, values))
+        if len(values) > 1 and not counts_rows:
+            found[index] = title
+    return found
+
+
+def ignore_flags(titles: Iterable[str]) -> str:
+    """Always in quotes, since zsh expands a word that begins with '='."""
+    typed = dict.fromkeys(" ".join(title.split()) for title in titles)
+    words = (shlex.quote(f"={title}") if title.isprintable() else "=HEADER" for title in typed)
+    return " ".join(f"--column '{word}'" if word.startswith("=") else f"--column {word}" for word in words)
+
+
+def check_jobs_differ(
+    sheet: str, table: Table, offer: Offer, columns: Columns, samples: Sequence[Sample]
+) -> None:
+    """If all the samples are one job, what tells them apart is probably in a column that is not read."""
+    if len(samples) < 2 or any(sample.params != samples[0].params for sample in samples):
+        return
+    if titles := list(differing(table.rows, columns).values()):
+        unset = [key for key in offer.params if key not in columns.params]
+        ways = " or ".join(flag(key, titles[0]) for key in (unset or list(offer.params))[:5])
+        raise UsageError(
+            f"{sheet}: every sample would be the same job, because the rows differ only in "
+            f"{_listed([quote(title) for title in titles])}, which {offer} does not take; to read a parameter "
+            f"from such a column, add {ways}, and if the same job is meant, add {ignore_flags(titles)}"
+        )
+
+
 def _folded(title: str) -> str:
-    return normalize("NFC", title).lower()
+    """A header may have a line break, which is typed as a space."""
+    return " ".join(normalize("NFC", title).lower().split())
 
 
 def _name_of(title: str, offer: Offer) -> str | None:
@@ -162,7 +212,7 @@ def _chosen(
                         "."
                     )
                 )
-            elif len(indexes) > 1 and not _takes_several(name, offer):
+            elif len(indexes) > 1 and name != NOTHING and not _takes_several(name, offer):
                 problems.append(f"{where}: the column {quote(title)} is repeated; keep one")
             found[name] += indexes
     refuse(problems)
@@ -179,6 +229,8 @@ def _by_own_name(
             continue
         # With `--column hours=time`, that column no longer sets the limit. Any column may also name the samples.
         readers = {reader for reader, indexes in chosen.items() if index in indexes}
+        if NOTHING in readers:
+            continue
         if name != SAMPLE and (readers if _is_size(name, offer) else readers - {SAMPLE}):
             continue
         if name in found and not _takes_several(name, offer):
@@ -230,17 +282,13 @@ def _near_misses(where: str, titles: list[str], offer: Offer, names: Mapping[str
 
 
 def _tell(sheet: str, table: Table, offer: Offer, columns: Columns, warn: Callable[[str], None]) -> None:
-    header, used = table.header.cells, columns.used
-    filled = {index for row in table.rows for index, cell in enumerate(row.cells) if cell}
-    ignored = [
-        quote(title) if title else f"column {index + 1}"
-        for index in sorted({*range(len(header)), *filled} - used)
-        if (title := table.header.cell(index)) or index in filled
-    ]
-    if ignored:
+    header = table.header.cells
+    if ignored := [
+        quote(title) if table.header.cell(index) else title for index, title in columns.unread.items()
+    ]:
         warn(f"warning: {sheet}: ignoring the columns that {offer} does not take: {_listed(ignored)}")
     for name, index in columns.sizes.items():
-        if index in filled:
+        if any(row.cell(index) for row in table.rows):
             warn(
                 f"{sheet}: the column {quote(header[index])} sets each job's {SIZES[name]}; "
                 f"if it means something else, add {flag(name)}"

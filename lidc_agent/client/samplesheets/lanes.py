@@ -3,22 +3,28 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from unicodedata import normalize
 
 from lidc_agent.apps.values import quote
 from lidc_agent.client.marks import is_fastq
 from lidc_agent.client.mate_params import mate_params
-from lidc_agent.client.samplesheets.columns import Columns
+from lidc_agent.client.samplesheets.columns import Columns, differing, ignore_flags
 from lidc_agent.client.samplesheets.grid import Row
 from lidc_agent.errors import UsageError
 from lidc_agent.protocol.offer import Offer
 
-# Rows that differ in such a column are different samples under one name, and not lanes.
-_BIOLOGY = re.compile(
-    r"(patient|subject|donor|individual|(bio(logical)?[ _]?)?rep(licate)?|condition|treatment|tissue|genotype"
-    r"|time[ _]?(point)?|day)([ _]?id)?",
-    re.I,
+# Lanes may differ only in columns about the sequencing and its files. Any other, such as `status` or `antibody`,
+# may tell two samples apart. Such a header has one of these words, and no word that is not here or in the next.
+_TECHNICAL = (
+    r"lanes?|run|unit|flow ?cell|fcid|library|lib|barcode|index|i[57]|read ?group|rg|pu|instrument|sequencer"
+    r"|tech(nical)? ?rep(licate)?|chunk|size|m?bytes|m?bases|spots?|reads?|md5|sha|checksum|file|path|url|uri|ftp"
+    r"|aspera|fastq|fq|(seq(uencing)?|release|load|create) ?date"
 )
+_QUALIFIER = (
+    r"id|name|no|nr|num(ber)?|count|total|avg|len(gth)?|accession|alias|date|sum|[kmg]i?b|r|sra|download|submitted"
+    r"|seq(uencing)?|of|[0-9]"
+)
+_LANE_HEADER = re.compile(rf"(({_QUALIFIER}) ?)*({_TECHNICAL})( ?({_TECHNICAL}|{_QUALIFIER}))*")
+MAX_LANE_HEADER = 40
 
 
 @dataclass(frozen=True)
@@ -52,12 +58,28 @@ def join_lanes(
         if len(texts := {lane.settings[key] for lane in lanes if key in lane.settings}) > 1:
             raise _differ(header, index)
         settings.update((key, text) for text in texts)
-    for index, title in enumerate(header.cells):
-        if _BIOLOGY.fullmatch(title):
-            notes = {normalize("NFKC", lane.row.cell(index)).casefold() for lane in lanes}
-            if len(notes - {""}) > 1:
-                raise _differ(header, index)
+    _check_one_sample([lane.row for lane in lanes], columns)
     return params, settings
+
+
+def _check_one_sample(rows: list[Row], columns: Columns) -> None:
+    titles = [
+        title
+        for index, title in differing(rows, columns).items()
+        if not _is_about_lanes(title, [row.cell(index) for row in rows])
+    ]
+    if titles:
+        raise UsageError(
+            f"the rows differ in {' and '.join(map(quote, titles))}, so they may be different samples; give each "
+            f"its own name, or if they are lanes of one sample, add {ignore_flags(titles)}"
+        )
+
+
+def _is_about_lanes(title: str, cells: list[str]) -> bool:
+    words = " ".join(re.findall(r"[^\W_]+", title.lower()))
+    if len(words) <= MAX_LANE_HEADER and _LANE_HEADER.fullmatch(words):
+        return True
+    return all(is_fastq(cell) or re.match(r"\w+://|/", cell) for cell in cells if cell)
 
 
 def _grows(key: str, lanes: Sequence[Lane], offer: Offer) -> bool:

@@ -13,7 +13,14 @@ from lidc_agent.client.mate_params import mate_problem, step_problem
 from lidc_agent.client.mates import are_mates
 from lidc_agent.client.sample import Sample, folder_stem, name_problem, refuse, stem
 from lidc_agent.client.samplesheets.cells import param_values, size_value
-from lidc_agent.client.samplesheets.columns import Columns, find_columns, flag, is_known, parse_choices
+from lidc_agent.client.samplesheets.columns import (
+    Columns,
+    check_jobs_differ,
+    find_columns,
+    flag,
+    is_known,
+    parse_choices,
+)
 from lidc_agent.client.samplesheets.grid import Row
 from lidc_agent.client.samplesheets.lanes import Lane, join_lanes
 from lidc_agent.client.samplesheets.table import read_table
@@ -37,6 +44,7 @@ def read_sheet(
         except UsageError as error:
             problems.append(f"{reader.place(name, lanes)}: {error}")
     refuse(problems)
+    check_jobs_differ(str(path), table, offer, columns, samples)
     if len(samples) < len(table.rows):
         warn(f"{path}: rows with the same sample name are joined into one job, in the order of the sheet")
     if samples[-1].name.lower() in ("total", "sum"):
@@ -105,17 +113,23 @@ class _Reader:
     def _lane(self, row: Row) -> Lane:
         params, settings = {}, {}
         for key, indexes in self.columns.params.items():
-            cells = filter(None, map(row.cell, indexes))
+            is_number = self.offer.params[key].type in ("int", "float", "bool")
+            cells = filter(None, map(row.number if is_number else row.cell, indexes))
             if values := [param_values(key, self.offer.params[key], cell, self.globs) for cell in cells]:
                 params[key] = _merged(values)
         for key, index in self.columns.sizes.items():
-            if cell := row.cell(index):
+            if cell := row.number(index):
                 settings[key] = size_value(key, cell)
         return Lane(row, params, settings)
 
     def _name(self, lane: Lane) -> str:
         if self.columns.sample is not None:
             name = lane.row.cell(self.columns.sample)
+            if self.columns.sample in lane.row.unlike_shown:
+                raise UsageError(
+                    f"its name is stored as the number {name}, and its format shows something else; "
+                    "format the column as Text and type the name again"
+                )
         elif files := [key for key in lane.params if self.offer.params[key].type in FILE_TYPES]:
             value = lane.params[files[0]][0]
             value = re.sub(r"@[^/@]*$", "", value) if DataName.is_reference(value) else value

@@ -27,6 +27,12 @@ class Table:
     header: Row
     rows: list[Row]
 
+    @property
+    def titles(self) -> list[str]:
+        """A column with no header is called by its position, as in `column 3`."""
+        width = max(len(row.cells) for row in (self.header, *self.rows))
+        return [self.header.cell(index) or f"column {index + 1}" for index in range(width)]
+
 
 @dataclass(frozen=True)
 class _Header:

@@ -10,6 +10,7 @@ from typing import Any
 from zipfile import ZipFile
 
 from lidc_agent.client.samplesheets.grid import Row
+from lidc_agent.client.samplesheets.number_formats import shown_number
 from lidc_agent.errors import UsageError
 
 # A small workbook can unpack to gigabytes. These hold 10,000 samples with a hundred columns.
@@ -67,7 +68,7 @@ def _cells(sheet: Any) -> Iterator[tuple[Any, ...]]:
 
 
 def _row(line: int, saved: tuple[Any, ...], written: tuple[Any, ...], uncalculated: bool) -> Row:
-    cells, flaws = [], {}
+    cells, flaws, numbers, unlike_shown = [], {}, {}, set()
     for index, (cell, source) in enumerate(zip(saved, written, strict=True)):
         text = "" if cell.value is None else _text(cell.value, cell.number_format).strip()
         # A formula whose result is empty text has the type "str".
@@ -84,8 +85,13 @@ def _row(line: int, saved: tuple[Any, ...], written: tuple[Any, ...], uncalculat
                 f"has the date {text}, which Excel may have made of text such as SEPT2 or 1-2; "
                 "format the column as Text and type the value again"
             )
+        elif type(cell.value) in (int, float) and not text.endswith("%"):
+            numbers[index] = text
+            if (shown := shown_number(text, cell.number_format)) is None:
+                unlike_shown.add(index)
+            text = shown or text
         cells.append(text)
-    return Row(line, cells, flaws, is_delimited=False)
+    return Row(line, cells, flaws, is_delimited=False, numbers=numbers, unlike_shown=unlike_shown)
 
 
 def _codes(number_format: str) -> str:
@@ -104,8 +110,6 @@ def _text(value: object, number_format: str) -> str:
         case int() | float() if "%" in _codes(number_format):
             # A parameter may want 95 or 0.95, so it is left to refuse the percent sign.
             return f"{value * 100:.15g}%"
-        case int() if re.fullmatch("0+", number_format):
-            return f"{value:0{len(number_format)}d}"
         case float():
             return f"{value:.15g}"  # Excel's own precision, which hides the noise in 0.1 + 0.2.
         case datetime():
@@ -137,7 +141,4 @@ def _fill_merged(rows: list[Row], sheet: Any, archive: ZipFile) -> None:
         for below in range(place + 1, len(rows)):
             if (row := rows[below]).line > int(last) or row.cell(index):
                 break
-            row.cells.extend([""] * (index + 1 - len(row.cells)))
-            row.cells[index] = rows[place].cell(index)
-            if index in rows[place].flaws:
-                row.flaws[index] = rows[place].flaws[index]
+            row.copy_cell(index, rows[place])
