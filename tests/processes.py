@@ -11,6 +11,7 @@ from itertools import pairwise, permutations
 from pathlib import Path
 
 from lidc_agent.apps.catalog import shipped
+from tests.isolation import works
 from tests.requirements import missing, need_program
 
 LIDC = [sys.executable, "-m", "lidc_agent"]
@@ -123,6 +124,8 @@ class Sites:
         """`apps` maps file names to contents, in place of the shipped apps."""
         site = self.folder(name)
         site.address, site.prefix = self.address(), prefix
+        if not (prefix or works("bubblewrap") or works("landlock")):
+            options = (*UNISOLATED, *options)  # Or this machine would run no partner's job.
         site.lidc(
             "init",
             "--org",

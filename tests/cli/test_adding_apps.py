@@ -1,7 +1,7 @@
 import pytest
 
+from tests.isolation import isolation_by
 from tests.processes import SHELL_APP, eventually
-from tests.requirements import need_program
 
 
 def test_a_partners_app_is_shown_then_copied_without_its_site_table(sites):
@@ -32,7 +32,7 @@ def test_a_partners_app_is_shown_then_copied_without_its_site_table(sites):
 def test_users_own_code_needs_the_sandbox_and_its_name_in_the_policy_and_cannot_read_the_keys(
     sites, tmp_path
 ):
-    need_program("bwrap")
+    isolation_by("bubblewrap")
     a, b = sites.org("a", "--isolation", "none", apps={}), sites.org("b")
     sites.connect(a, b)
     assert "script" not in [app["name"] for app in b.json("apps")]

@@ -8,6 +8,7 @@ import shlex
 import pytest
 
 from tests.docs.pages import DOCS, blocks, filled, quoted, script, shell
+from tests.isolation import isolation_by
 from tests.lake.scenes import tree
 from tests.processes import Sites, eventually, unpack_genomes
 from tests.requirements import need_program
@@ -170,7 +171,7 @@ def test_a_policy_is_checked_tried_and_obeyed(overlay, sites, tmp_path):
 @on_one_overlay
 def test_an_admin_opts_in_to_executors(overlay, sites):
     """The page's programs are run by tests/frameworks/test_examples.py."""
-    need_program("bwrap")
+    isolation_by("bubblewrap")
     site = sites.org("lab-e", "--sandbox", start=False)
     site.lidc("join", overlay["uni-a"].lidc("invite").stdout.strip())
     # There is no terminal to answer at.

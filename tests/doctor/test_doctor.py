@@ -8,8 +8,8 @@ from lidc_agent.doctor import folder, peers
 from lidc_agent.folder.layout import Folder
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.jobs import OVERVIEW
+from tests.isolation import isolation_by
 from tests.processes import SHELL_APP
-from tests.requirements import need_program
 from tests.scenes import invited, pair
 
 
@@ -19,7 +19,7 @@ def found(site, status=0):
 
 @pytest.mark.parametrize(("options", "level"), [(("--isolation", "none"), "warning"), ((), "ok")])
 def test_a_real_job_finds_out_whether_it_can_read_the_keys(sites, options, level):
-    need_program("bwrap")
+    isolation_by("bubblewrap")
     site = sites.org("a", *options, start=False)
     assert {("trial job", "ok"), ("isolation", level), ("agent", "warning")} <= found(site).keys()
     assert list((site.dir / "work").iterdir()) == []

@@ -10,8 +10,8 @@ import pytest
 
 from lidc_agent import Framework, LidcError, Offer, Pool
 from lidc_agent.apps.catalog import shipped
+from tests.isolation import isolation_by
 from tests.processes import eventually
-from tests.requirements import need_program
 
 pytestmark = pytest.mark.xdist_group("lenders")
 [PYTHON_APP] = [path.read_text() for path in shipped() if path.stem == "python"]
@@ -144,7 +144,7 @@ def test_a_module_that_the_cluster_lacks_is_named(options):
 
 
 def test_without_the_owners_opt_in_or_with_another_python_the_error_says_so(sites):
-    need_program("bwrap")
+    isolation_by("bubblewrap")
     older = "import runpy, sys; sys.version_info = (3, 9); runpy.run_path(sys.argv[1], run_name='__main__')"
     app = PYTHON_APP.replace('"-u",', f'"-c", "{older}",')
     a, b = sites.org("a", apps={}), sites.org("b", "--sandbox", apps={"python.toml": app})
