@@ -126,8 +126,16 @@ def test_a_damaged_file_is_not_served_as_sound(served, ada):
         "hash"
         in ada.get("/ndn/k8s/data/a/damaged", headers={"Range": "bytes=4194304-4194305"}, status=502).error
     )
+    assert "putting it again" in ada.get("/ndn/k8s/data/a/damaged", status=502).error
+
+    # Nothing checks a file in place before it is served, so its download breaks off at the bad chunk.
+    (in_place := served[0].cwd / "in-place").write_bytes(content)
+    served[0].lidc("data", "put", "--in-place", in_place, "a/in-place")
+    served[0].lidc("data", "share", "a/in-place", "--public")
+    with open(in_place, "r+b") as file:
+        os.pwrite(file.fileno(), b"rot", 2**22 + 9)
     with pytest.raises((IncompleteRead, ConnectionError)):
-        ada.get("/ndn/k8s/data/a/damaged")
+        ada.get("/ndn/k8s/data/a/in-place")
 
 
 def test_another_user_and_the_admin_see_neither_a_job_nor_its_data(ada, bob, admin):
