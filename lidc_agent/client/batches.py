@@ -70,8 +70,15 @@ class Run:
         marks = tuple(Row(name, mark) for name, (_, mark) in rows.items())
         afresh = any(request.no_cache for request in batch.requests.values())
         plan = Plan(batch.series, session.host.secret(16), str(offer), offer.edition, marks, afresh)
-        run = Run(session, batch, (await session.call(PLAN, plan)).id, uploads, rows)
-        await run._reuse()
+        planned = await session.call(PLAN, plan)
+        while planned.id is None:
+            planned = await session.call(PLAN, plan)
+        if planned.upgraded:
+            session.display.note(
+                f"The program behind {offer} has changed, so the samples that it made run again."
+            )
+        run = Run(session, batch, planned.id, uploads, rows)
+        await run._reuse(plan.nonce)
         return run
 
     async def check_room(self, out: Path) -> None:
@@ -141,10 +148,10 @@ class Run:
                 task.cancel()
             await asyncio.gather(submitting_task, *fetches.values(), return_exceptions=True)
 
-    async def _reuse(self) -> None:
+    async def _reuse(self, nonce: bytes) -> None:
         start: int | None = 0
         while start is not None:
-            reused = await self._session.call(REUSE, Reuse(self.roster.batch, start))
+            reused = await self._session.call(REUSE, Reuse(self.roster.batch, nonce, start))
             start, self.unneeded = reused.next, reused.unneeded
         await self.roster.update()
         for name, member in self.roster.members.items():

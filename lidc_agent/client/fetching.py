@@ -92,17 +92,29 @@ def _is_stale(old: Record, path: str, new: Record, completed: bool) -> bool:
         return False
     if (old.app.lower(), old.sample) != (new.app.lower(), new.sample):
         return False
-    # One folder may hold two steps of a pipeline, and both may be the same app, such as `script`.
-    if any(old.outputs[path].checksum == read.checksum for each in new.inputs.values() for read in each):
+    # One folder may hold several steps of a pipeline, and all may be the same app, such as `script`.
+    if old.outputs[path].checksum in _checksums(new):
         return False
-    if new.sample is None:
-        return not completed and _input_names(old) == _input_names(new)
-    return not completed or old.series == new.series
+    is_same_command = old.series == new.series if new.sample else _values(old) == _values(new)
+    if not completed:
+        # With other values too: the new job would have replaced the old one's files, had it completed.
+        return is_same_command or _input_names(old) == _input_names(new)
+    # Runs of one command on the same files may be meant to add up, as when their outputs are named by the time.
+    return is_same_command and (new.sample is not None or _checksums(old) != _checksums(new))
 
 
 def _input_names(record: Record) -> dict[str, list[str]]:
-    """Jobs that are no samples are taken to be about the same thing if their files have the same names."""
     return {
         param.lower(): [DataName.parse(read.name).base for read in each]
         for param, each in record.inputs.items()
     }
+
+
+def _values(record: Record) -> dict[str, list[str]]:
+    """Its parameters, with base names for its files."""
+    params = {param.lower(): list(values) for param, values in record.request.get("params", {}).items()}
+    return params | _input_names(record)
+
+
+def _checksums(record: Record) -> set[str]:
+    return {read.checksum for each in record.inputs.values() for read in each}

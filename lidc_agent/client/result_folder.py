@@ -23,7 +23,7 @@ from lidc_agent.protocol.request import JobId
 
 _RECORD = OWN_PREFIX + "job-{}.json"
 _STALE = OWN_PREFIX + "stale-{}"
-# How the jobs of a batch are tied together. They say nothing of how a result came about.
+# These say nothing of how a result came about.
 _LEFT_OUT_OF_REQUEST = ("edition", "framework")
 
 
@@ -39,6 +39,7 @@ class Record(msgspec.Struct, frozen=True):
     app: str
     app_version: str = ""
     app_digest: str = ""
+    installation: str = ""
     cluster: str | None = None
     submitted_at: float = 0.0
     batch: str | None = None
@@ -52,7 +53,14 @@ class Record(msgspec.Struct, frozen=True):
     def of(job: Status, provenance: Provenance | None) -> "Record":
         """There is no provenance while the job's home is out of touch."""
         app = job.app.partition("@")[0]
-        record = Record(job.id, app, "", "", job.cluster, job.submitted_at, job.batch, job.sample)
+        record = Record(
+            job.id,
+            app,
+            cluster=job.cluster,
+            submitted_at=job.submitted_at,
+            batch=job.batch,
+            sample=job.sample,
+        )
         if provenance is None:
             return record
         request = msgspec.to_builtins(provenance.request)
@@ -60,6 +68,7 @@ class Record(msgspec.Struct, frozen=True):
             record,
             app_version=provenance.app_version,
             app_digest=provenance.app_digest.hex(),
+            installation=provenance.installation.hex(),
             series=provenance.series.hex(),
             request={key: value for key, value in request.items() if key not in _LEFT_OUT_OF_REQUEST},
             inputs=provenance.inputs,

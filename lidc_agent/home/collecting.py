@@ -66,9 +66,19 @@ class Collector:
                 ended, came = Ended(number, "lost", f"its results were damaged: {error}"), {}
             else:
                 names = tuple(entry.path for entry in outputs.entries[:MAX_OUTPUT_NAMES]) if outputs else ()
-                kept = result if result in came else None, names, log if log in came else None
-                about = ending.note, ending.app_version, ending.app
-                ended = Ended(number, ending.outcome, ending.reason, ending.exit_code, *kept, *about)
+                ended = Ended(
+                    number,
+                    ending.outcome,
+                    ending.reason,
+                    ending.exit_code,
+                    result=result if result in came else None,
+                    outputs=names,
+                    log=log if log in came else None,
+                    note=ending.note,
+                    app_version=ending.app_version,
+                    app_digest=ending.app,
+                    installation=ending.installation or b"",
+                )
             # Another attempt may have been first meanwhile. Only the one that ends the job gets a result's name.
             job = self._records.get(job.id) or job
             if job.final:

@@ -101,6 +101,7 @@ class Ended:
     note: str = ""
     app_version: str = ""
     app_digest: bytes = b""
+    installation: bytes = b""
 
 
 @dataclass(frozen=True)

@@ -129,6 +129,8 @@ class Job(Model, frozen=True):
     # Of the definition of its app that made its results.
     app_version: str = ""
     app_digest: bytes = b""
+    # For a cached app: the digest of the program and site settings that it ran with.
+    installation: bytes = b""
     # What its owner should know about its results, such as the links that were left out.
     note: str = ""
 

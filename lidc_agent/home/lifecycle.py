@@ -234,7 +234,9 @@ def _conclude(job: Job, attempt: Attempt, ended: Ended, now: float) -> Job:
     if ended.outcome == "failed":
         return _finish(replace(job, by_program=True), now, "Failed", _naming_column(job, ended.reason))
     job = replace(job, result=ended.result, outputs=ended.outputs, note=ended.note)
-    job = replace(job, app_version=ended.app_version, app_digest=ended.app_digest)
+    job = replace(
+        job, app_version=ended.app_version, app_digest=ended.app_digest, installation=ended.installation
+    )
     return _complete(job, now, f"completed on {attempt.runner}")
 
 
@@ -242,7 +244,9 @@ def _reuse(job: Job, event: Reused, now: float) -> Job:
     earlier = event.earlier
     job = replace(job, made_by=event.maker, result=event.result, log=event.log)
     job = replace(job, exit_code=earlier.exit_code, outputs=earlier.outputs, note=earlier.note)
-    job = replace(job, app_version=earlier.app_version, app_digest=earlier.app_digest)
+    job = replace(
+        job, app_version=earlier.app_version, app_digest=earlier.app_digest, installation=earlier.installation
+    )
     return _complete(job, now, f"the cached result of {event.source}, made on {event.maker}")
 
 

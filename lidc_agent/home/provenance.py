@@ -26,7 +26,7 @@ class Provenances:
         }
         batch = self._batches.get(job.batch or "", job.owner)
         series = batch.series if batch else b""
-        return Provenance(job.request, inputs, job.app_version, job.app_digest, series)
+        return Provenance(job.request, inputs, job.app_version, job.app_digest, job.installation, series)
 
     def require_of(self, maker: str) -> Rule | None:
         """What a job with no --require of its own inherits by reading the outputs of this job or batch."""

@@ -17,6 +17,7 @@ from lidc_agent.home.batches import Batch, Batches
 from lidc_agent.home.events import Shared
 from lidc_agent.home.records import Records
 from lidc_agent.host.clock import monotonic
+from lidc_agent.home.upgrades import Outdated, Upgrades
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol.batches import (
     LATEST_BATCH,
@@ -40,7 +41,8 @@ REUSED_AT_ONCE = 500
 
 
 class Reruns:
-    def __init__(self, node: Node, batches: Batches, records: Records) -> None:
+    def __init__(self, node: Node, batches: Batches, records: Records, upgrades: Upgrades) -> None:
+        self._upgrades = upgrades
         self._node = node
         self._batches = batches
         self._records = records
@@ -57,6 +59,9 @@ class Reruns:
         ]
         return dict(sorted(found, key=lambda item: -item[1].run_number))
 
+    def _sources(self, owner: Principal, key: bytes, edition: str) -> list[str]:
+        return [id for id, batch in self._series(owner, key).items() if batch.edition == edition]
+
     def _new_id(self, owner: Principal, seed: bytes) -> str:
         return job_id(self._node.me, b"batch of " + owner.uid.encode(), seed)
 
@@ -70,16 +75,20 @@ class Reruns:
             raise LidcError("a sample's name must be fit for a folder")
         if len({row.sample for row in plan.rows}) < len(plan.rows):
             raise LidcError("two samples of the batch have one name")
+        earlier = [] if plan.afresh else self._sources(owner, plan.key, plan.edition)
+        if (outdated := await self._upgrades.outdated((owner, plan.nonce), plan.edition, earlier)) is None:
+            return Planned()
         series, rows_digest = self._series(owner, plan.key), _digest(plan)
         batch_id = next((id for id, batch in series.items() if batch.rows_digest == rows_digest), None)
-        if batch_id is None or plan.afresh or self._waits_with_other_size(batch_id, plan.rows):
+        is_outdated = any(batch_id in batch_ids for batch_ids in outdated.values())
+        if batch_id is None or plan.afresh or is_outdated or self._waits_with_other_size(batch_id, plan.rows):
             batch_id = self._new_id(owner, plan.key + plan.nonce)
         batch = series.get(batch_id) or Batch(
             plan.app, plan.edition, self._node.host.now(), False, plan.key, rows_digest, plan.afresh
         )
         run_number = 1 + max((other.run_number for other in series.values()), default=0)
         self._batches.open(batch_id, owner, replace(batch, cancelled=False, run_number=run_number), plan.rows)
-        return Planned(batch_id)
+        return Planned(batch_id, upgraded=any(next(iter(earlier)) in ids for ids in outdated.values()))
 
     def _waits_with_other_size(self, batch_id: str, rows: tuple[Row, ...]) -> bool:
         """Such a job may be waiting because of its size. It stays in its batch, and a new batch gets a new job."""
@@ -90,17 +99,22 @@ class Reruns:
         batch_id, start = asked.body.batch, asked.body.start
         if (batch := self._batches.get(batch_id, asked.by)) is None:
             raise LidcError(f"{asked.by} has no batch {batch_id}")
-        others = {id: other for id, other in self._series(asked.by, batch.series).items() if id != batch_id}
+        others = [id for id in self._series(asked.by, batch.series) if id != batch_id]
         sources = (
-            [] if batch.afresh else [id for id, other in others.items() if other.edition == batch.edition]
+            []
+            if batch.afresh
+            else [id for id in self._sources(asked.by, batch.series, batch.edition) if id != batch_id]
         )
+        outdated = await self._upgrades.outdated((asked.by, asked.body.nonce), batch.edition, sources)
+        if outdated is None:
+            return Reused(next=start)
         rows = self._batches.rows(batch_id, start, REUSED_AT_ONCE)
         until = monotonic() + HOLD_S
         for number, row in enumerate(rows):
             if monotonic() > until or not await self._check_results(row, [batch_id, *sources], until):
                 return Reused(next=start + number)
             if sources and not self._batches.standing_job(batch_id, row):
-                self._share(batch_id, row, sources)
+                self._share(batch_id, row, sources, outdated)
             if number % 50 == 49:
                 await asyncio.sleep(0)
         if len(rows) == REUSED_AT_ONCE:
@@ -117,9 +131,9 @@ class Reruns:
                 break
         return True
 
-    def _share(self, batch_id: str, row: Row, sources: list[str]) -> None:
+    def _share(self, batch_id: str, row: Row, sources: list[str], outdated: Outdated) -> None:
         for source in sources:
-            if job := self._batches.standing_job(source, row):
+            if (job := self._batches.standing_job(source, row)) and job.installation not in outdated:
                 if batch_id in job.batches:  # The batch was cancelled, and left the job to a later one.
                     self._batches.assign(batch_id, job)
                 else:

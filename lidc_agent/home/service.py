@@ -31,6 +31,7 @@ from lidc_agent.home.reruns import Reruns
 from lidc_agent.home.results import Results
 from lidc_agent.home.standin import StandIn, Witness
 from lidc_agent.home.statuses import Statuses
+from lidc_agent.home.upgrades import Upgrades
 from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import Tasks, insist
 from lidc_agent.lake.service import Lake
@@ -68,7 +69,7 @@ class Home:
         self.tally = Tally(node.view)
         self.outlook = outlook = Outlook(node, database, lake)
         batches, copies = Batches(database, records, lake), Copies(node, database, lake)
-        Reruns(node, batches, records)
+        Reruns(node, batches, records, upgrades := Upgrades(node, database, batches, records))
         self._inputs = inputs = Inputs(node, records, batches, lake)
         self._results = results = Results(node, database, records, descriptions, lake, policies, self._place)
         self._placer = placer = Placer(node, records, descriptions, outlook, inputs.problem, policies)
@@ -107,7 +108,7 @@ class Home:
         )
         placer.frameworks.status_of, self._gangs = statuses.brief, Gangs(records, lake)
         self._deciding = self._gangs, inputs, results, placer, liaison, leases, recovery, copier
-        self._serving = descriptions, copies, stand_in
+        self._serving = descriptions, copies, stand_in, upgrades
         recovery.after_restore()
         records.on_change = self._follow
         lake.putting.may_hold = self._may_hold

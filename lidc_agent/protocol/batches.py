@@ -66,13 +66,18 @@ class Plan(Model, frozen=True):
 
 
 class Planned(Model, frozen=True):
-    id: JobId
+    # None while the home is still asking clusters whether earlier results hold. The caller asks again.
+    id: JobId | None = None
+    # The program behind the app has changed since the command's last run.
+    upgraded: bool = False
 
 
 class Reuse(Model, frozen=True):
     """Gives the batch's rows, from place `start` on, the jobs that the rest of its series has for them."""
 
     batch: JobId
+    # The plan's.
+    nonce: Nonce
     start: Count = 0
 
 

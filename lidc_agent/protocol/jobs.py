@@ -184,6 +184,7 @@ class Provenance(Model, frozen=True):
     # Of the definition of the app that ran. Empty until the job has completed.
     app_version: AppVersion = ""
     app_digest: bytes = b""
+    installation: bytes = b""
     # For a sample: the key of the command that made its batch.
     series: bytes = b""
 

@@ -140,7 +140,8 @@ class Execution:
             ending = await stepwise(folders.describe(workspace, work.outputs, ended))
             home, outputs = self.live[key].home, ending.outputs
             cached = outputs is not None and await self._staging.cache_outputs(home, workspace, outputs)
-            if ending.outcome == "succeeded" and self._is_cached(work):
+            # A note says that a background process was stopped, which another run might have let finish.
+            if ending.outcome == "succeeded" and self._is_cached(work) and not ended.note:
                 ending = replace(ending, installation=await self._installations.after(work.digest, workspace))
             ending = replace(
                 ending, ran_s=ran_s, app=work.digest, app_version=work.app_version, cached=cached

@@ -150,6 +150,27 @@ def test_times_empty_folders_and_notes_on_links_reach_the_user(ada, tmp_path):
     assert ada.lidc("run", "sh", "script=mkdir only.out", "--out", "r").stdout == "r/only.out\n"
 
 
+def test_a_sheet_is_run_again_in_full_after_the_program_behind_its_app_is_replaced(ada, orgs, tmp_path):
+    (program := tmp_path / "bin/tool").parent.mkdir()
+    program.write_text('#!/bin/sh\necho v1 "$1"\n')
+    program.chmod(0o755)
+    app = f'name = "tool"\ncommand = ["{program}", "{{text}}"]\nstdout = "o"\ncache = true\nparams.text.type = "string"'
+    (orgs[1].dir / "apps/tool.toml").write_text(app)
+    eventually(lambda: "tool" in ada.lidc("apps").stdout)
+    (tmp_path / "s.csv").write_text("sample,text\na,a\n")
+    first = ada.json("run", "tool", "--each", "s.csv", "--out", "r")["id"]
+    program.write_text('#!/bin/sh\necho v2 "$1"\n')
+    (tmp_path / "s.csv").write_text("sample,text\na,a\nb,b\n")
+    assert (
+        "The program behind tool has changed"
+        in ada.lidc("run", "tool", "--each", "s.csv", "--out", "r").stderr
+    )
+    assert tree(tmp_path / "r") == {"a/o": b"v2 a\n", "b/o": b"v2 b\n"}
+    assert "2 had completed before" in ada.lidc("run", "tool", "--each", "s.csv", "--out", "r").stderr
+    ada.lidc("fetch", first, "--out", "first")
+    assert tree(tmp_path / "first") == {"a/o": b"v1 a\n"}
+
+
 def test_a_column_whose_limit_ends_a_job_is_named(ada, tmp_path):
     (tmp_path / "s.csv").write_text("sample,script,Time\nday1,sleep 60,1s\n")
     told = ada.lidc("run", "sh", "--each", "s.csv", status=1).stderr

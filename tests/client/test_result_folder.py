@@ -131,6 +131,27 @@ async def test_a_step_that_fails_leaves_the_earlier_outputs_that_it_reads(world,
     assert tree(out) == {"s1/out.txt": b"x"}
 
 
+async def test_another_step_that_fails_moves_nothing(world, tmp_path, out):
+    a, _ = await pair(world)
+    write(tmp_path, {"step.sh": b"1", "qc.sh": b"2"})
+    await run_sheet(a, tmp_path / "one.csv", "sample,input\ns1,step.sh\n", out)
+    await run_sheet(a, tmp_path / "two.csv", "sample,input,exit\ns1,qc.sh,1\n", out)
+    assert tree(out) == {"s1/out.txt": b"1"}
+
+
+async def test_an_output_that_the_same_command_no_longer_makes_is_moved_aside(world, tmp_path, out):
+    a, b = await pair(world)
+    (b.folder.apps / "work.toml").write_text(APP.replace('["out.txt"]', '["*.part"]'))
+    await asyncio.sleep(3)
+    jobs = []
+    for name, content in (("in", b"a"), ("in", b"b"), ("other", b"c")):
+        made = {f"{content.decode()}.part": b"."}
+        b.backend.on_start = lambda task, made=made: write(task.workspace.work, made)
+        jobs.append(await ended(a, input=write(tmp_path, {name: content}) / name))
+        await a.client().fetch(jobs[-1], out)
+    assert sorted(tree(out)) == [f".lidc-stale-{jobs[0].id}/a.part", "b.part", "c.part"]
+
+
 async def test_a_job_cannot_forge_a_record(world, out):
     a, b = await pair(world)
     (b.folder.apps / "work.toml").write_text(APP.replace('["out.txt"]', '["*", ".*"]'))

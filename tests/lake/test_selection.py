@@ -20,6 +20,10 @@ def sent(root, exclude=(), include=()):
     [
         (".env", b"TOKEN=1"),
         ("deep/down/.env.production", b"TOKEN=1"),
+        ("prod.env", b"TOKEN=1"),
+        (".env-local", b"TOKEN=1"),
+        (".netrc.bak", b"machine x"),
+        ("credentials.json", b"{}"),
         (".ssh/config", b"Host x"),
         (".aws/credentials", b"[default]"),
         (".kube/config", b"users:"),
