@@ -45,6 +45,6 @@ class NewsQuota:
             log.warning(
                 "%s has changed its %s %d times in a minute, which is the limit; more must wait for the next",
                 record.origin,
-                type(record.body).__name__.lower(),
+                record.body.KIND,
                 most,
             )

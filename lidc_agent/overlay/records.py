@@ -29,7 +29,7 @@ _ORG_PREFIX = len(ORGS) + 2
 
 Announcement = Profile | Capacity | Position
 Body = Announcement | Introduction | Revocation | Rotation | Succession | Absence
-_KINDS: dict[bytes, type[Body]] = {names.generic(kind.__name__.lower())[0]: kind for kind in Body.__args__}
+_KINDS: dict[bytes, type[Body]] = {names.generic(kind.KIND)[0]: kind for kind in Body.__args__}
 
 
 def introduce(by: Credential, org: Org, now: float, in_return: bool = False) -> bytes:
@@ -59,7 +59,7 @@ def report_absence(by: Credential, capacity: "Record") -> bytes:
 
 
 def key_of(agent: Principal, kind: type[Announcement | Absence]) -> bytes:
-    return _key(agent.prefix + names.generic(kind.__name__.lower()))
+    return _key(agent.prefix + names.generic(kind.KIND))
 
 
 class Record:
@@ -125,8 +125,8 @@ class Record:
                 # A retirement stands, whatever backup is restored later.
                 return of_org + name[-1:], (int(name[AGENT_PREFIX - 1] != name[-1]), epoch)
             case Absence(capacity):
-                self.inner = Record(capacity, {names.generic("capacity")[0]: Capacity})
-                return self.inner.prefix + names.generic("absence"), self.inner.version
+                self.inner = Record(capacity, {names.generic(Capacity.KIND)[0]: Capacity})
+                return self.inner.prefix + names.generic(Absence.KIND), self.inner.version
         if len(name) != AGENT_PREFIX + 3:
             raise Untrusted("a record's name has no version")
         version = names.number_of(name[-2], names.VERSION), names.number_of(name[-1], names.SEQUENCE)

@@ -1,6 +1,6 @@
 """Message bodies: frozen models, written as msgpack maps and validated once, when read."""
 
-from typing import Annotated, TypeVar
+from typing import Annotated, ClassVar, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -18,6 +18,13 @@ Scalar = bool | int | float | Text
 
 class Model(msgspec.Struct, frozen=True, omit_defaults=True):
     """Readers ignore fields that they do not know, so a later release may add fields with defaults."""
+
+
+class Signable(Model, frozen=True):
+    """A body that is signed by itself, so that it can be stored or passed on."""
+
+    # Part of the signed name, so it never changes. The trust schema says who may sign each kind.
+    KIND: ClassVar[str]
 
 
 class Malformed(LidcError):

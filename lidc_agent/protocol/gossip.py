@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from lidc_agent.protocol.calls import MEDIUM_BYTES, Call, Nothing
-from lidc_agent.protocol.codec import Count, Model, Scalar, Text, Word
+from lidc_agent.protocol.codec import Count, Model, Scalar, Signable, Text, Word
 from lidc_agent.protocol.identity import Fingerprint, Label, Org, Principal
 from lidc_agent.protocol.offer import Offer
 from lidc_agent.protocol.resources import Resources
@@ -28,7 +28,9 @@ Attributes = Annotated[
 Version = tuple[Count, Count]
 
 
-class Introduction(Model, frozen=True):
+class Introduction(Signable, frozen=True):
+    KIND = "introduction"
+
     org: Org
     # The signer's certificate must have been valid then: a member stays one after its introducer has gone.
     issued_at: Count
@@ -36,22 +38,28 @@ class Introduction(Model, frozen=True):
     in_return: bool = False
 
 
-class Revocation(Model, frozen=True):
+class Revocation(Signable, frozen=True):
     """Signed by an issuer of the org. It covers the certificates that began no later than `through`."""
+
+    KIND = "revocation"
 
     role: Literal["agent", "user"]
     name: Label
     through: Count
 
 
-class Rotation(Model, frozen=True):
+class Rotation(Signable, frozen=True):
     """Signed by an issuer under a new root. Of the earlier roots' issuers, only these keys stay good."""
+
+    KIND = "rotation"
 
     kept: Annotated[tuple[Fingerprint, ...], Meta(max_length=2048)]
 
 
-class Succession(Model, frozen=True):
+class Succession(Signable, frozen=True):
     """From this epoch on, the signer's cluster grants the jobs of `home`: itself restored, or a retired one."""
+
+    KIND = "succession"
 
     home: Label
     epoch: Count
@@ -59,7 +67,9 @@ class Succession(Model, frozen=True):
     issued_at: Count
 
 
-class Profile(Model, frozen=True):
+class Profile(Signable, frozen=True):
+    KIND = "profile"
+
     addresses: Addresses = ()
     apps: Annotated[tuple[Offer, ...], Meta(max_length=MAX_APPS)] = ()
     attributes: Attributes = {}
@@ -86,7 +96,9 @@ class Shape(Model, frozen=True):
     free: Annotated[tuple[Resources, ...], Meta(max_length=MAX_FREE_PER_SHAPE)]
 
 
-class Capacity(Model, frozen=True):
+class Capacity(Signable, frozen=True):
+    KIND = "capacity"
+
     shapes: Annotated[tuple[Shape, ...], Meta(max_length=MAX_SHAPES)] = ()
     # Counts changes to what it shows any org, so that homes know to ask for its terms again.
     terms: Count = 0
@@ -105,15 +117,19 @@ class Capacity(Model, frozen=True):
         return any(wanted.fits(free) for shape in self.shapes for free in shape.free)
 
 
-class Position(Model, frozen=True):
+class Position(Signable, frozen=True):
     """The round-trip times that a cluster has measured, by the other end's tag."""
+
+    KIND = "position"
 
     landmarks: Annotated[dict[Tag, Milliseconds], Meta(max_length=16)] = {}
     others: Annotated[dict[Tag, Milliseconds], Meta(max_length=64)] = {}
 
 
-class Absence(Model, frozen=True):
+class Absence(Signable, frozen=True):
     """Signed by an agent that could not reach another, nor could its helpers. Any newer capacity refutes it."""
+
+    KIND = "absence"
 
     # The other's last, as it signed it.
     capacity: bytes

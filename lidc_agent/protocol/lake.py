@@ -9,7 +9,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from lidc_agent.protocol.calls import LARGE_BYTES, MEDIUM_BYTES, Call, Nonce, Nothing, Proof, Ticket
-from lidc_agent.protocol.codec import Count, Digest, Model, Text
+from lidc_agent.protocol.codec import Count, Digest, Model, Signable, Text
 from lidc_agent.protocol.data import Listing, Manifest
 from lidc_agent.protocol.identity import Chain, Org, Principal
 from lidc_agent.protocol.request import MAX_INPUT_FILES, JobId
@@ -24,8 +24,10 @@ Tag = Annotated[bytes, Meta(max_length=16)]
 Readers = Annotated[tuple[Text, ...], Meta(max_length=MAX_READERS)]
 
 
-class Permit(Model, frozen=True):
+class Permit(Signable, frozen=True):
     """Signed by the keeper: the user may read this, through that agent of their org."""
+
+    KIND = "permit"
 
     keeper: Principal
     manifest: bytes
@@ -45,8 +47,10 @@ class Permit(Model, frozen=True):
     withdrawals: Count = 0
 
 
-class Loan(Model, frozen=True):
+class Loan(Signable, frozen=True):
     """Signed by a permit's agent, for the user's own program or for the runner of one attempt."""
+
+    KIND = "loan"
 
     permit: Digest
     reader: Principal

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from lidc_agent.protocol.calls import LARGE_BYTES, MEDIUM_BYTES, Call, Nonce, Nothing, Proof, Ticket
-from lidc_agent.protocol.codec import Count, Digest, Model, Text
+from lidc_agent.protocol.codec import Count, Digest, Model, Signable, Text
 from lidc_agent.protocol.data import Listing
 from lidc_agent.protocol.gossip import Tag
 from lidc_agent.protocol.identity import Label
@@ -33,8 +33,10 @@ Outcome = Literal["succeeded", "failed", "cancelled", "lost", "withdrawn"]
 ExitCode = Annotated[int, Meta(ge=-(2**31), le=2**32)]
 
 
-class Demand(Model, frozen=True):
+class Demand(Signable, frozen=True):
     """Signed by the home, so that it can be forwarded. It says nothing of the user or the inputs."""
+
+    KIND = "demand"
 
     nonce: Nonce
     expires_at: Count
@@ -65,8 +67,10 @@ class Refer(Model, frozen=True):
     onward: bool = False
 
 
-class Reservation(Model, frozen=True):
+class Reservation(Signable, frozen=True):
     """Signed by the runner. It holds room for RESERVATION_S, and starts nothing."""
+
+    KIND = "reservation"
 
     nonce: Nonce
     # Differs once the runner's database has been restored or lost, and it no longer knows what it has started.

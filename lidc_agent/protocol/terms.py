@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from lidc_agent.protocol.calls import MEDIUM_BYTES, Call, Nothing
-from lidc_agent.protocol.codec import Count, Model, Text
+from lidc_agent.protocol.codec import Count, Model, Signable, Text
 from lidc_agent.protocol.gossip import MAX_SHAPES, Attributes
 from lidc_agent.protocol.identity import Fingerprint, Label, Org, Principal
 from lidc_agent.protocol.resources import Resources
@@ -89,8 +89,10 @@ class Partner(Model, frozen=True):
     send: Gate | None = None
 
 
-class Charter(Model, frozen=True):
+class Charter(Signable, frozen=True):
     """Signed by an issuer of the org, and shown only to its agents."""
+
+    KIND = "charter"
 
     version: Count
     # The org itself is among them.

@@ -5,28 +5,29 @@ from typing import TypeVar
 from lidc_agent.net.name import Name, generic
 from lidc_agent.net.packet import make_data, parse_data
 from lidc_agent.protocol.calls import Signed
-from lidc_agent.protocol.codec import VERSION, Model, decode, encode
+from lidc_agent.protocol.codec import VERSION, Model, Signable, decode, encode
 from lidc_agent.protocol.data import DATA, Manifest
 from lidc_agent.trust.chain import Credential, Identity
 from lidc_agent.trust.keyring import Keyring
 from lidc_agent.trust.keys import Untrusted
 
 M = TypeVar("M", bound=Model)
+S = TypeVar("S", bound=Signable)
 
 
-def sign(by: Credential, message: Model, suffix: Name, with_certs: bool = True) -> bytes:
-    """Sign under `<agent>/<kind>/<suffix>`, where the kind is the model's name."""
-    name = by.principal.prefix + _kind(type(message)) + suffix
+def sign(by: Credential, message: Signable, suffix: Name, with_certs: bool = True) -> bytes:
+    """Sign under `<agent>/<kind>/<suffix>`."""
+    name = by.principal.prefix + generic(message.KIND) + suffix
     certs = by.identity.certs if with_certs else ()
     return make_data(name, encode(Signed(VERSION, encode(message), certs)), by).wire
 
 
-def verify(wire: bytes, model: type[M], keyring: Keyring, now: float) -> tuple[Identity, M]:
+def verify(wire: bytes, model: type[S], keyring: Keyring, now: float) -> tuple[Identity, S]:
     data = parse_data(wire)
     content = decode(data.content, Signed)
     signer = keyring.signer(data.name, data.signature, content.certs, now)
-    if data.name[len(signer.principal.prefix) :][:1] != _kind(model):
-        raise Untrusted(f"the signed object is not a {model.__name__.lower()}")
+    if data.name[len(signer.principal.prefix) :][:1] != generic(model.KIND):
+        raise Untrusted(f"the signed object is not a {model.KIND}")
     return signer, decode(content.body, model)
 
 
@@ -54,7 +55,3 @@ def verify_manifest(wire: bytes, holder: Identity) -> Manifest:
 def dataset_scope(wire: bytes) -> Name:
     """The part of a manifest's name that the schema covers."""
     return parse_data(wire).name[: len(DATA) + 1]
-
-
-def _kind(model: type[Model]) -> Name:
-    return generic(model.__name__.lower())

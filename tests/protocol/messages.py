@@ -8,7 +8,7 @@ from msgspec import inspect
 
 from lidc_agent import protocol
 from lidc_agent.protocol.calls import Call
-from lidc_agent.protocol.codec import Model
+from lidc_agent.protocol.codec import Model, Signable
 
 PAGE = Path(__file__).parents[2] / "docs/messages.md"
 HEAD = """# Messages
@@ -34,7 +34,10 @@ def text():
         for module in pkgutil.iter_modules(protocol.__path__)
         for value in vars(import_module(f"{protocol.__name__}.{module.name}")).values()
     ]
-    models = {value for value in found if isinstance(value, type) and issubclass(value, Model)} - {Model}
+    models = {value for value in found if isinstance(value, type) and issubclass(value, Model)} - {
+        Model,
+        Signable,
+    }
     names = [model.__name__ for model in models]
 
     def name(model):
@@ -59,7 +62,7 @@ def text():
     def fields(model):
         info = inspect.type_info(model)
         shown = (
-            f"`{field.name}{'?' * (not field.required)}` {kind(field.type)}"
+            f"`{field.encode_name}{'?' * (not field.required)}` {kind(field.type)}"
             + (
                 f" = {field.default}"
                 if isinstance(field.default, int | float | str) and field.default
