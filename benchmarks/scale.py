@@ -179,7 +179,7 @@ class Bench:
     async def loss(self, seconds: int) -> None:
         evicted = set()
         for machine in self.machines:
-            machine.agent.node.on_change.append(
+            machine.agent.node.view.cluster_changed.connect(
                 lambda cluster: cluster.usable or evicted.add(cluster.principal)
             )
         self.world.wires.tap = lambda one, other, packet: (

@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
 from lidc_agent.home.service import Home
 from lidc_agent.host.clock import monotonic
@@ -13,6 +12,7 @@ from lidc_agent.host.tasks import Tasks
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol.admin import LEAVE, MAX_LISTED, Leave, Remaining
 from lidc_agent.protocol.calls import HOLD_S
+from lidc_agent.rpc.callee import Asked
 from lidc_agent.runner.service import Runner
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Leaving:
         self._deadline: float | None = None
         self._saying_goodbye = False
         self.under_way = home.intake.closed = bool(database.counter("leaving"))
-        node.callee.serve(LEAVE, self._asked)
+        node.rpc.serve(LEAVE, self._asked)
 
     def start(self) -> None:
         if self.under_way:

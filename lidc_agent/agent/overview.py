@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable, Iterable
 
 from lidc_agent.agent.policies import Policies
-from lidc_agent.channel.callee import Asked
 from lidc_agent.grouping.hierarchy import hierarchy
 from lidc_agent.home.descriptions import Descriptions
 from lidc_agent.overlay.layout import tag
@@ -14,6 +13,7 @@ from lidc_agent.protocol import jobs
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.jobs import ClusterView, Groups, Overview, Within
 from lidc_agent.protocol.resources import Resources
+from lidc_agent.rpc.callee import Asked
 
 
 class Overviews:
@@ -28,8 +28,8 @@ class Overviews:
         self._policies = policies
         self._descriptions = descriptions
         self._problems = problems
-        node.callee.serve(jobs.OVERVIEW, self._overview)
-        node.callee.serve(jobs.GROUPS, self._groups)
+        node.rpc.serve(jobs.OVERVIEW, self._overview)
+        node.rpc.serve(jobs.GROUPS, self._groups)
 
     async def _overview(self, asked: Asked[Nothing]) -> Overview:
         node, view = self._node, self._node.view
@@ -66,7 +66,7 @@ class Overviews:
             policy.accept is not None,
             cluster.barred
             or namesake
-            or self._node.refusal(peer)
+            or self._node.rpc.refusal(peer)
             or ("leaving" if cluster.profile.leaving and not cluster.profile.left else ""),
             view.layout.groups.get(peer),
             estimated=cluster.liveness.rtt_ms is None,

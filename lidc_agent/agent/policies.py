@@ -10,7 +10,6 @@ from hashlib import sha256
 from lidc_agent.agent.charter import Charters
 from lidc_agent.agent.keys import issuer_of
 from lidc_agent.agent.watched import Watched
-from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
 from lidc_agent.host.clock import Host
@@ -23,6 +22,7 @@ from lidc_agent.overlay.view import Cluster, View
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.terms import CHARTER, Charter, Gate, Partner, Published
+from lidc_agent.rpc.callee import Asked
 from lidc_agent.trust import signed
 from lidc_agent.trust.keys import Untrusted
 
@@ -75,7 +75,7 @@ class Policies:
         self._untrusted = 0
         self._no_partners = Charter(0, (Partner(node.me.org, Gate()),))
         self.conflicts: dict[Org, str] = {}
-        node.callee.serve(CHARTER, self._asked)
+        node.rpc.serve(CHARTER, self._asked)
 
     def __call__(self) -> Book:
         return self._book
@@ -154,7 +154,7 @@ class Policies:
     async def _fetch(self, peer: Principal) -> None:
         node = self._node
         with suppress(LidcError):  # The next look tries again.
-            wire = (await node.call(peer, CHARTER, Nothing())).charter
+            wire = (await node.rpc.call(peer, CHARTER, Nothing())).charter
             try:
                 signer, charter = signed.verify(wire, Charter, node.view.keyring, node.host.now())
             except Untrusted:

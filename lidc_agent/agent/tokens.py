@@ -1,6 +1,5 @@
 """What `lidc token` and `lidc dashboard` ask of the agent."""
 
-from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
 from lidc_agent.host.storage import Database
@@ -9,6 +8,7 @@ from lidc_agent.protocol import tokens
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.tokens import Minted, NewToken, OfToken, Tokens
+from lidc_agent.rpc.callee import Asked
 from lidc_agent.trust.bearers import Bearers
 from lidc_agent.trust.chain import Identity
 
@@ -24,9 +24,9 @@ class TokenDesk:
             (tokens.MINT, tokens.LIST, tokens.WITHDRAW),
             (tokens.ADMIN_MINT, tokens.ADMIN_LIST, tokens.ADMIN_WITHDRAW),
         ):
-            node.callee.serve(mint, self._mint)
-            node.callee.serve(listing, self._list)
-            node.callee.serve(withdraw, self._withdraw)
+            node.rpc.serve(mint, self._mint)
+            node.rpc.serve(listing, self._list)
+            node.rpc.serve(withdraw, self._withdraw)
 
     async def _mint(self, asked: Asked[NewToken]) -> Minted:
         wanted, me = asked.body, self._node.me

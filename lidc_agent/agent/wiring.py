@@ -19,7 +19,6 @@ from lidc_agent.agent.shipped_apps import ShippedApps
 from lidc_agent.agent.tokens import TokenDesk
 from lidc_agent.apps.definition import App
 from lidc_agent.backends.interface import Backend
-from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
 from lidc_agent.home.service import Home
@@ -33,6 +32,7 @@ from lidc_agent.protocol import admin
 from lidc_agent.protocol.calls import HOLD_S, Nothing
 from lidc_agent.protocol.gossip import Profile
 from lidc_agent.protocol.identity import Principal
+from lidc_agent.rpc.callee import Asked
 from lidc_agent.runner.service import Runner
 
 log = logging.getLogger(__name__)
@@ -101,8 +101,8 @@ class Agent:
             node.need(self.home.runners)
             for part in (policies, lake, self.runner, self.home, self._leaving, self._tasks):
                 running.push_async_callback(part.close)
-            node.callee.serve(admin.RELOAD, self._reload)
-            node.callee.serve(admin.DEFINE, self._define)
+            node.rpc.serve(admin.RELOAD, self._reload)
+            node.rpc.serve(admin.DEFINE, self._define)
             await policies.refresh()
             policies.on_change = self._policies_changed
             self._issuer = node.renewal.issuer

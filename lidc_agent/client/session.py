@@ -5,9 +5,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from lidc_agent.channel.caller import Caller, Moved, Refused
-from lidc_agent.channel.handshake import greet
-from lidc_agent.channel.transfers import Transfers
 from lidc_agent.client.display import Display
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.folder.layout import Folder
@@ -21,6 +18,9 @@ from lidc_agent.protocol.admin import RENEW, ROUTE, Certified
 from lidc_agent.protocol.calls import A, Call, Nothing, Q
 from lidc_agent.protocol.identity import Chain, Principal, Role
 from lidc_agent.protocol.jobs import EPOCH
+from lidc_agent.rpc.caller import Caller, Moved, Refused
+from lidc_agent.rpc.handshake import greet
+from lidc_agent.rpc.transfers import Transfers
 from lidc_agent.trust.chain import Credential, Identity, verify_chain
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.trust.keystore import Keystore

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-from lidc_agent.channel.pipes import Pipe
 from lidc_agent.client import following
 from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError, Unreachable
@@ -17,6 +16,7 @@ from lidc_agent.frameworks.results import error_of, printable, result_of
 from lidc_agent.protocol.calls import Ticket
 from lidc_agent.protocol.frameworks import ATTACH
 from lidc_agent.protocol.jobs import FINAL, OfJob, Seen
+from lidc_agent.rpc.pipes import Pipe
 from lidc_agent.trust.chain import Identity
 
 # How long an executor has to end by itself, and its home to learn why it has.

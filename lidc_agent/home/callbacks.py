@@ -3,7 +3,6 @@
 The choice is by the cluster's rank, then by the users' shares, then the job that was submitted first.
 """
 
-from lidc_agent.channel.callee import Asked
 from lidc_agent.home.job import Job
 from lidc_agent.home.lines import Line, Spot
 from lidc_agent.home.placer import Placer
@@ -15,6 +14,7 @@ from lidc_agent.protocol import placement
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.placement import Room, Rooms, Wanted
 from lidc_agent.protocol.resources import Resources
+from lidc_agent.rpc.callee import Asked
 
 
 class CallBacks:
@@ -24,7 +24,7 @@ class CallBacks:
         # Users' shares are of the clusters that have called back, since only there do they contend.
         self._shares: Shares[Principal] = Shares()
         self._contended: dict[Principal, Resources] = {}
-        node.callee.serve(placement.CALL_BACK, self._called_back)
+        node.rpc.serve(placement.CALL_BACK, self._called_back)
 
     def follow(self, job: Job) -> None:
         """An attempt counts towards its owner's share."""

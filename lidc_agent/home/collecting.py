@@ -4,7 +4,6 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import ExitStack, aclosing
 from typing import Literal
 
-from lidc_agent.channel.pipeline import Span
 from lidc_agent.home.events import Ended
 from lidc_agent.home.job import Attempt, Job
 from lidc_agent.home.outlook import Outlook
@@ -21,6 +20,7 @@ from lidc_agent.protocol import placement
 from lidc_agent.protocol.data import JOBS, RESULTS, Listing
 from lidc_agent.protocol.jobs import MAX_OUTPUT_NAMES
 from lidc_agent.protocol.placement import MAX_LOG_BYTES, MAX_OUTPUT_BYTES, Collect, Ending
+from lidc_agent.rpc.pipeline import Span
 from lidc_agent.trust.keys import Untrusted
 
 Part = Literal["outputs", "log"]
@@ -105,8 +105,8 @@ class Collector:
             if whole and spans == [(0, len(whole))]:
                 yield whole
                 return
-            ticket = await self._node.call(attempt.runner, placement.COLLECT, Collect(attempt.id, part))
-            async with aclosing(self._node.fetch(attempt.runner, ticket, spans)) as pieces:
+            ticket = await self._node.rpc.call(attempt.runner, placement.COLLECT, Collect(attempt.id, part))
+            async with aclosing(self._node.rpc.fetch(attempt.runner, ticket, spans)) as pieces:
                 async for piece in pieces:
                     yield piece
 

@@ -5,7 +5,6 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
-from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
 from lidc_agent.home.authority import Authority
 from lidc_agent.home.job import Job
@@ -20,6 +19,7 @@ from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import OfJob, Status
 from lidc_agent.protocol.placement import InputId, Lent
 from lidc_agent.protocol.recovery import JOBS_AT_ONCE, Changed, page_of
+from lidc_agent.rpc.callee import Asked
 from lidc_agent.trust.keys import Untrusted
 
 
@@ -42,8 +42,8 @@ class Copier:
         self._through: int | None = None
         self._heard: object = None
         self._problem = ""
-        node.callee.serve(recovery.LEND, self._lend)
-        node.on_change.append(self._cluster_changed)
+        node.rpc.serve(recovery.LEND, self._lend)
+        node.view.cluster_changed.connect(self._cluster_changed)
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -60,7 +60,7 @@ class Copier:
         problem = self._hindrance()
         if self.standby and not (problem or job.final) and job.uploads:
             try:
-                uploads = await self._node.call(
+                uploads = await self._node.rpc.call(
                     self.standby, recovery.COPY_UPLOADS, OfJob(job.id), timeout_s=2
                 )
                 status = replace(status, copying=not (uploads.done or uploads.problem))
@@ -120,7 +120,7 @@ class Copier:
             try:
                 if self.reclaim and self._through is None:
                     await self.reclaim(standby)
-                through = (await self._node.call(standby, recovery.COPY, changed)).through
+                through = (await self._node.rpc.call(standby, recovery.COPY, changed)).through
             except LidcError as error:
                 self._problem = str(error)
                 self._progress.notify()

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 
-from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
 from lidc_agent.home.job import Job
 from lidc_agent.host.storage import Database
@@ -23,6 +22,7 @@ from lidc_agent.protocol.jobs import OfJob, Page
 from lidc_agent.protocol.lake import Read
 from lidc_agent.protocol.placement import AttemptId, InputId
 from lidc_agent.protocol.recovery import Changed, Copied, Copying, Reclaimed, page_of
+from lidc_agent.rpc.callee import Asked
 from lidc_agent.trust.keys import Untrusted
 
 
@@ -33,10 +33,10 @@ class Copies:
         self._lake = lake
         self._tasks = Tasks()
         self._problems: dict[str, str] = {}
-        node.callee.serve(recovery.COPY, self._copy)
-        node.callee.serve(recovery.RECLAIM, self._reclaim)
-        node.callee.serve(recovery.COPY_UPLOADS, self._copy_uploads)
-        node.on_change.append(self._cluster_changed)
+        node.rpc.serve(recovery.COPY, self._copy)
+        node.rpc.serve(recovery.RECLAIM, self._reclaim)
+        node.rpc.serve(recovery.COPY_UPLOADS, self._copy_uploads)
+        node.view.cluster_changed.connect(self._cluster_changed)
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -130,7 +130,7 @@ class Copies:
         lake, job = self._lake, self.get(job_id)
 
         async def sources(wire: bytes, wanted: InputId) -> tuple[Read, Sequence[Principal]]:
-            lent = await self._node.call(home, recovery.LEND, wanted)
+            lent = await self._node.rpc.call(home, recovery.LEND, wanted)
             return Read(wire, lent.loan), lent.holders
 
         if job is None:

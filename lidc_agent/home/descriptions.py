@@ -151,7 +151,7 @@ class Descriptions:
             asked_at = stamp(cluster)
             try:
                 async with self._fetching:
-                    terms = await self._node.call(cluster.principal, TERMS, Nothing())
+                    terms = await self._node.rpc.call(cluster.principal, TERMS, Nothing())
                 seen = Description(cluster.principal, terms, cluster.profile.apps, -1, None)
             except LidcError as error:
                 seen = f"its terms could not be read: {str(error)[:1000]}"

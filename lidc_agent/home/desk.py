@@ -4,8 +4,6 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from lidc_agent.channel.callee import Asked
-from lidc_agent.channel.caller import Moved
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.home.authority import Authority
 from lidc_agent.home.batches import Batches
@@ -33,6 +31,8 @@ from lidc_agent.protocol.jobs import Explanation, LogPage, LogPosition, OfJob, S
 from lidc_agent.protocol.lake import Opened
 from lidc_agent.protocol.recovery import SALVAGE
 from lidc_agent.protocol.request import STATUS, Submission, check_job_id
+from lidc_agent.rpc.callee import Asked
+from lidc_agent.rpc.caller import Moved
 
 PAGE = 200
 # A follower hears only of a job's end sooner than this, so a short job costs it one answer.
@@ -73,20 +73,20 @@ class Desk:
         self._witness = witness
         self._provenances = Provenances(records, batches, lake)
         self._announcements = Changes()
-        node.on_change.append(lambda cluster: self._announcements.notify())
-        node.callee.serve(jobs.SUBMIT, self._submit)
-        node.callee.serve(jobs.EPOCH, self._epoch)
-        node.callee.serve(jobs.OFFERS, self._offers)
-        node.callee.serve(jobs.WATCH, self._watch)
-        node.callee.serve(jobs.CANCEL, self._cancel)
-        node.callee.serve(jobs.LOGS, self._logs)
-        node.callee.serve(jobs.WHY, self._why)
-        node.callee.serve(jobs.PROVENANCE, self._provenance)
-        node.callee.serve(jobs.PASSES_ON, self._passes_on)
-        node.callee.serve(jobs.JOBS, self._jobs)
-        node.callee.serve(jobs.LATEST, self._latest)
-        node.callee.serve(SALVAGE, self._salvage)
-        node.callee.serve(MEMBERS, self._members)
+        node.view.cluster_changed.connect(lambda cluster: self._announcements.notify())
+        node.rpc.serve(jobs.SUBMIT, self._submit)
+        node.rpc.serve(jobs.EPOCH, self._epoch)
+        node.rpc.serve(jobs.OFFERS, self._offers)
+        node.rpc.serve(jobs.WATCH, self._watch)
+        node.rpc.serve(jobs.CANCEL, self._cancel)
+        node.rpc.serve(jobs.LOGS, self._logs)
+        node.rpc.serve(jobs.WHY, self._why)
+        node.rpc.serve(jobs.PROVENANCE, self._provenance)
+        node.rpc.serve(jobs.PASSES_ON, self._passes_on)
+        node.rpc.serve(jobs.JOBS, self._jobs)
+        node.rpc.serve(jobs.LATEST, self._latest)
+        node.rpc.serve(SALVAGE, self._salvage)
+        node.rpc.serve(MEMBERS, self._members)
 
     async def _owned(self, job_id: str, user: Principal) -> Job | None:
         """None for a batch."""
@@ -100,7 +100,7 @@ class Desk:
                 raise Unreachable(self._authority.loss)
             if not home.usable:
                 raise Unreachable(f"the job's home, {home.principal}, is not answering")
-            await self._node.reach(home.principal)
+            await self._node.rpc.reach(home.principal)
             raise Moved(home.identity.certs)
         raise LidcError(f"{user} has no job {job_id}; `lidc jobs` lists yours")
 
@@ -176,7 +176,7 @@ class Desk:
             number = attempt.id.number
             wanted = placement.LogRange(attempt.id, position.offset if position.attempt == number else 0)
             try:
-                tail = await self._node.call(attempt.runner, placement.TAIL, wanted, timeout_s=2)
+                tail = await self._node.rpc.call(attempt.runner, placement.TAIL, wanted, timeout_s=2)
             except LidcError as error:
                 if self._may_run(job.id):
                     raise Unreachable(f"the log is still at its runner: {error}") from None

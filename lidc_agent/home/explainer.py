@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from lidc_agent.apps.catalog import select
 from lidc_agent.apps.params import check_request
-from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import UsageError
 from lidc_agent.home.descriptions import Descriptions, seen_by_user
 from lidc_agent.home.intake import Intake, check_constraints, sizes_of
@@ -33,6 +32,7 @@ from lidc_agent.protocol.jobs import Declared, Takers, Trial, Verdict, Verdicts
 from lidc_agent.protocol.offer import Offer
 from lidc_agent.protocol.request import Request
 from lidc_agent.protocol.resources import Resources
+from lidc_agent.rpc.callee import Asked
 
 # Finding a change takes up to some hundred matches.
 MAX_CHANGES = 50
@@ -46,9 +46,9 @@ class Explainer:
         self._intake = intake
         self._descriptions = descriptions
         self._policies = policies
-        node.callee.serve(jobs.DRY_RUN, self._dry_run)
-        node.callee.serve(jobs.TAKERS, self._takers)
-        node.callee.serve(jobs.DECLARED, self._declared)
+        node.rpc.serve(jobs.DRY_RUN, self._dry_run)
+        node.rpc.serve(jobs.TAKERS, self._takers)
+        node.rpc.serve(jobs.DECLARED, self._declared)
 
     async def of_line(self, line: Line, estimates: Mapping[Spot, Estimate]) -> tuple[Verdict, ...]:
         """Objections are made anew, so that their values are of this minute."""

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
 from lidc_agent.home.descriptions import seen_by_user
 from lidc_agent.home.events import Cancelled
@@ -19,6 +18,7 @@ from lidc_agent.protocol.frameworks import ANSWER, NEXT_OFFER, OFFER_S, VANISHED
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import OfJob, Seen, Status
 from lidc_agent.protocol.placement import Reservation
+from lidc_agent.rpc.callee import Asked
 
 # A cluster whose offer was rejected, or went unanswered, makes the next after this long.
 REJECTED_S = 5.0
@@ -40,8 +40,8 @@ class Frameworks:
         self._open: dict[str, _Offer] = {}
         self._heard_at: dict[str, float] = {}
         self._runners: dict[str, Principal] = {}
-        node.callee.serve(NEXT_OFFER, self._next)
-        node.callee.serve(ANSWER, self._answer)
+        node.rpc.serve(NEXT_OFFER, self._next)
+        node.rpc.serve(ANSWER, self._answer)
 
     async def close(self) -> None:
         await self._tasks.close()

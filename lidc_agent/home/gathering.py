@@ -127,7 +127,7 @@ class Gatherer:
     async def _prolong(self, muster: _Muster) -> None:
         async def prolong(peer: Principal) -> None:
             try:
-                await self._node.call(peer, PROLONG, muster.held[peer], (), RESERVE_TIMEOUT_S)
+                await self._node.rpc.call(peer, PROLONG, muster.held[peer], (), RESERVE_TIMEOUT_S)
             except LidcError:
                 self._reserver.release(peer, muster.held.pop(peer))
 

@@ -47,7 +47,7 @@ class Installations:
         installed, pause = Installed(pending=True), self._node.backoff(cluster)
         while installed.pending and monotonic() < deadline:
             try:
-                installed = await self._node.call(cluster, INSTALLATION, query)
+                installed = await self._node.rpc.call(cluster, INSTALLATION, query)
             except Unreachable:
                 # It may only be busy, or be restarting for the very upgrade that we ask about.
                 if not self._node.view.is_usable(cluster):

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from lidc_agent.apps.catalog import select
 from lidc_agent.apps.params import check_file, check_request, find_param
 from lidc_agent.apps.references import base_name, references
-from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError, UsageError, suggestion
 from lidc_agent.folder.layout import Folder
 from lidc_agent.home.authority import Authority
@@ -32,6 +31,7 @@ from lidc_agent.protocol.jobs import Note
 from lidc_agent.protocol.offer import Offer
 from lidc_agent.protocol.request import Request, Submission, job_id, read_request, request_id
 from lidc_agent.protocol.sets import MAX_PARTS
+from lidc_agent.rpc.callee import Asked
 from lidc_agent.sets.formulas import read_conditions, read_rank
 from lidc_agent.trust.chain import format_time
 from lidc_agent.trust.keys import Untrusted

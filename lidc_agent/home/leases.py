@@ -42,7 +42,7 @@ class Leases:
         self._of: dict[str, tuple[Attempt, ...]] = {}
         self._seen: dict[Principal, object] = {}
         self._stirred: set[Principal] = set()
-        node.on_change.append(self._cluster_changed)
+        node.view.cluster_changed.connect(self._cluster_changed)
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -97,7 +97,7 @@ class Leases:
         cause, began = "it has not confirmed the grant", monotonic()
         try:
             roll = Roll(tuple(lease.attempt.id for lease in asked))
-            present = (await self._node.call(runner, ROLL_CALL, roll)).started
+            present = (await self._node.rpc.call(runner, ROLL_CALL, roll)).started
         except LidcError:
             cause, present = "it was out of touch", ()
         for index, then in enumerate(asked):

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 
-from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.home import events
 from lidc_agent.home.authority import Authority
@@ -35,6 +34,7 @@ from lidc_agent.protocol.placement import (
     Refusal,
     Report,
 )
+from lidc_agent.rpc.callee import Asked
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.units import format_size
 
@@ -70,8 +70,8 @@ class Liaison:
         # By job: what holds up an attempt that has been granted, for its status.
         self.holdups: dict[str, str] = {}
         lake.exchange.is_current = self._is_current
-        node.callee.serve(placement.REPORT, self._reported)
-        node.callee.serve(placement.INPUT, self._input)
+        node.rpc.serve(placement.REPORT, self._reported)
+        node.rpc.serve(placement.INPUT, self._input)
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -113,7 +113,7 @@ class Liaison:
         pause = self._node.backoff(attempt.runner)
         while self._current.get(job.id) == attempt:
             try:
-                decision = await self._node.call(attempt.runner, placement.GRANT, grant)
+                decision = await self._node.rpc.call(attempt.runner, placement.GRANT, grant)
             except LidcError as error:
                 self._hold_up(job.id, f"granted to {attempt.runner}, which has not confirmed it: {error}")
                 await pause()
@@ -129,7 +129,7 @@ class Liaison:
         pause = self._node.backoff(attempt.runner)
         while attempt.runner in self._node.view.clusters and not self._node.view.has_gone(attempt.runner):
             try:
-                await self._node.call(attempt.runner, placement.STOP, attempt.id)
+                await self._node.rpc.call(attempt.runner, placement.STOP, attempt.id)
                 break
             except LidcError:
                 await pause()

@@ -61,7 +61,7 @@ class Placer:
         self.frameworks = Frameworks(node, records)
         self._lines: dict[LineKey, Line] = {}
         self._line_of: dict[str, Line] = {}
-        node.on_change.append(self._cluster_changed)
+        node.view.cluster_changed.connect(self._cluster_changed)
         descriptions.on_fetched = self._cluster_changed
 
     async def close(self) -> None:
@@ -325,7 +325,7 @@ class Placer:
             return self._records.get(job.id) or job
 
         with suppress(LidcError):
-            await self._node.call(
+            await self._node.rpc.call(
                 job.attempt.runner, placement.WITHDRAW, job.attempt.id, (), RESERVE_TIMEOUT_S
             )
             await self._records.changes.until(lambda: not now().queued, placement.RESERVATION_S, job.id)

@@ -6,8 +6,6 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from lidc_agent.channel.callee import open_proof
-from lidc_agent.channel.caller import call_prefix
 from lidc_agent.errors import LidcError, Unreachable, Unwritable
 from lidc_agent.home.authority import Authority
 from lidc_agent.home.batches import Batches
@@ -29,6 +27,8 @@ from lidc_agent.protocol.jobs import SUBMIT, Note, Page
 from lidc_agent.protocol.placement import GRANT, AttemptId, Ending, Grant
 from lidc_agent.protocol.recovery import Census
 from lidc_agent.protocol.request import COMPUTE, read_request
+from lidc_agent.rpc.callee import open_proof
+from lidc_agent.rpc.caller import call_prefix
 from lidc_agent.trust.keys import Untrusted
 
 ASKED_AT_ONCE = 32
@@ -101,7 +101,7 @@ class Recovery:
         """After a restore, the standby may have jobs that came after the backup."""
         epoch, after = self._authority.epoch, 0
         while self._database.counter("reclaimed") != epoch:
-            page = await self._node.call(standby, recovery.RECLAIM, Page(after))
+            page = await self._node.rpc.call(standby, recovery.RECLAIM, Page(after))
             for job in (decode(body, Job) for body in page.jobs):
                 if self._authority.covers(job.id) and not self._records.get(job.id):
                     self._add(job, f"{self._node.me} was restored, and took the job back from {standby}")
@@ -119,7 +119,7 @@ class Recovery:
         if job and (job.final or job.attempt_at(key, runner)):
             return
         try:
-            proof = await node.call(runner, recovery.SHOW_GRANT, key)
+            proof = await node.rpc.call(runner, recovery.SHOW_GRANT, key)
             signer, _, grant = open_proof(
                 proof, GRANT, call_prefix(runner), node.view.keyring, node.host.now()
             )
@@ -208,7 +208,7 @@ class Recovery:
         with suppress(LidcError):
             async with self._asking:
                 while True:
-                    page = await self._node.call(runner, recovery.CENSUS, census)
+                    page = await self._node.rpc.call(runner, recovery.CENSUS, census)
                     for counted in page.attempts:
                         if counted.ending is None:
                             await self.claim(counted.attempt, runner)

@@ -11,13 +11,12 @@ from hashlib import sha256
 
 from msgspec.structs import replace
 
-from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
 from lidc_agent.home.batches import Batch, Batches
 from lidc_agent.home.events import Shared
 from lidc_agent.home.records import Records
-from lidc_agent.host.clock import monotonic
 from lidc_agent.home.upgrades import Outdated, Upgrades
+from lidc_agent.host.clock import monotonic
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol.batches import (
     LATEST_BATCH,
@@ -35,6 +34,7 @@ from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.data import path_problem
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.request import job_id
+from lidc_agent.rpc.callee import Asked
 
 # So that each call is answered in time.
 REUSED_AT_ONCE = 500
@@ -46,9 +46,9 @@ class Reruns:
         self._node = node
         self._batches = batches
         self._records = records
-        node.callee.serve(LATEST_BATCH, self._latest)
-        node.callee.serve(PLAN, self._plan)
-        node.callee.serve(REUSE, self._reuse)
+        node.rpc.serve(LATEST_BATCH, self._latest)
+        node.rpc.serve(PLAN, self._plan)
+        node.rpc.serve(REUSE, self._reuse)
 
     def _series(self, owner: Principal, key: bytes) -> dict[str, Batch]:
         """The one whose command was run last comes first."""

@@ -61,7 +61,7 @@ class Reserver:
         reserve = Reserve(wire, hops, asked[: placement.MAX_ASKED - placement.MAX_HOPS], user)
         try:
             name = demand_name(demand.app, demand.resources)
-            answer = await node.call(peer, placement.RESERVE, reserve, name, RESERVE_TIMEOUT_S)
+            answer = await node.rpc.call(peer, placement.RESERVE, reserve, name, RESERVE_TIMEOUT_S)
             if answer.reservation is None:
                 self.remember(line, spot, answer.refusal or Refusal("it gave no reason"))
                 return None
@@ -79,6 +79,6 @@ class Reserver:
     def release(self, runner: Principal, reservation: Reservation) -> None:
         async def tell() -> None:
             with suppress(LidcError):  # It expires by itself.
-                await self._node.call(runner, placement.RELEASE, reservation)
+                await self._node.rpc.call(runner, placement.RELEASE, reservation)
 
         self._tasks.start(tell())

@@ -78,7 +78,7 @@ class Search:
                 among = tuple(tag(cluster.principal) for cluster in far[start : start + placement.MAX_AMONG])
                 for option in range(len(line.sizes)):
                     demand, wire = sign_demand(node, line, option)
-                    answer = await node.call(
+                    answer = await node.rpc.call(
                         head, placement.REFER, Refer(wire, among, True), (), placement.REFER_S
                     )
                     if answer.reservation:

@@ -112,7 +112,7 @@ class Home:
         recovery.after_restore()
         records.on_change = self._follow
         lake.putting.may_hold = self._may_hold
-        node.on_distrust.append(self._trust_changed)
+        node.view.trust_changed.connect(self._trust_changed)
 
     def start(self) -> None:
         if not self.authority.loss:

@@ -7,8 +7,6 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from lidc_agent.channel.callee import Asked
-from lidc_agent.channel.caller import Moved
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.home.copies import Copies
 from lidc_agent.home.job import Job
@@ -23,6 +21,8 @@ from lidc_agent.protocol.jobs import LogPage, LogPosition, Status
 from lidc_agent.protocol.lake import Opened
 from lidc_agent.protocol.recovery import SEEK, Seek
 from lidc_agent.protocol.request import job_id
+from lidc_agent.rpc.callee import Asked
+from lidc_agent.rpc.caller import Moved
 
 ASKED_AT_ONCE, SEARCHES_PER_ORG = 32, 4
 ANSWER_STANDS_S, REMEMBERED = 30.0, 4096
@@ -90,7 +90,7 @@ class StandIn:
         return home if absent else None
 
     async def _move_to(self, agent: Principal) -> None:
-        await self._node.reach(agent)
+        await self._node.rpc.reach(agent)
         raise Moved(self._node.view.clusters[agent].identity.certs)
 
     async def _runner_of(self, job: str, asked: Asked[Any]) -> Principal | None:
@@ -114,7 +114,7 @@ class StandIn:
         async def ask(peer: Principal) -> Principal | None:
             with suppress(LidcError):
                 async with gate:
-                    held = await self._node.call(peer, SEEK, seek)
+                    held = await self._node.rpc.call(peer, SEEK, seek)
                 if held.home and job_id(held.home, held.user_key, held.request_id) == seek.job:
                     return peer
             return None

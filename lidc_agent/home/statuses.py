@@ -93,7 +93,7 @@ class Statuses:
             line = self._placer.line_of(job.id)
             return line.reason if line else self._results.twin_of(job) or job.reason
         if not self._node.view.is_usable(job.attempt.runner):
-            why = f" ({refusal})" if (refusal := self._node.refusal(job.attempt.runner)) else ""
+            why = f" ({refusal})" if (refusal := self._node.rpc.refusal(job.attempt.runner)) else ""
             return (
                 f"{job.reason}, which is out of touch{why}; the job's lease is {format_duration(job.lease_s)}"
             )

@@ -135,5 +135,5 @@ class Interop:
         return None
 
     async def _pass_on(self, interest: Interest, home: Principal) -> Data | None:
-        await self._node.reach(home)
+        await self._node.rpc.reach(home)
         return await self._node.callee.pass_on(interest, home)

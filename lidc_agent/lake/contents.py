@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from errno import EDQUOT, ENOSPC
 from pathlib import Path
 
-from lidc_agent.channel import parcels
-from lidc_agent.channel.transfers import Reader
 from lidc_agent.errors import LidcError, NoRoom
 from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database
@@ -26,6 +24,8 @@ from lidc_agent.lake.steps import Progress, at_once, stepwise, unseen
 from lidc_agent.protocol.codec import encode
 from lidc_agent.protocol.data import Entry, Listing
 from lidc_agent.protocol.identity import Principal
+from lidc_agent.rpc import parcels
+from lidc_agent.rpc.transfers import Reader
 
 UNUSED_FOR_S = 7 * 86400
 # Each large transfer holds some MiB in memory.

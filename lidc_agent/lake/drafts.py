@@ -20,8 +20,6 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import TypeVar
 
-from lidc_agent.channel.pipeline import Span
-from lidc_agent.channel.transfers import IDLE_S
 from lidc_agent.errors import InTheWay, LidcError, NoRoom, Unreachable
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import finished
@@ -31,6 +29,8 @@ from lidc_agent.protocol.calls import Ticket
 from lidc_agent.protocol.data import CHUNK_BYTES, Entry, Listing, Manifest
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.lake import Opened
+from lidc_agent.rpc.pipeline import Span
+from lidc_agent.rpc.transfers import IDLE_S
 from lidc_agent.trust.keys import Untrusted
 
 H = TypeVar("H")

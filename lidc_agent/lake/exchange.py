@@ -10,9 +10,6 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from lidc_agent.channel.callee import Asked
-from lidc_agent.channel.pipeline import Span
-from lidc_agent.channel.transfers import IDLE_S
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Turnstiles
@@ -31,6 +28,9 @@ from lidc_agent.protocol import lake
 from lidc_agent.protocol.calls import Ticket
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.lake import Loan, Opened, Read
+from lidc_agent.rpc.callee import Asked
+from lidc_agent.rpc.pipeline import Span
+from lidc_agent.rpc.transfers import IDLE_S
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.units import format_size
 
@@ -74,8 +74,8 @@ class Exchange:
         self._withdrawals = withdrawals
         self._integrity = integrity
         self._fetching = Turnstiles()
-        node.callee.serve(lake.READ, self._read)
-        node.callee.serve(lake.USER_READ, self._read)
+        node.rpc.serve(lake.READ, self._read)
+        node.rpc.serve(lake.USER_READ, self._read)
 
     def has(self, right: Right) -> bool:
         return right.keeper == self._node.me or any(
@@ -133,13 +133,13 @@ class Exchange:
         async def attempt(holder: Principal) -> Content:
             async def ask(suspect: bool = False) -> Opened:
                 current = read if monotonic() - asked_at < IDLE_S else (await sources())[0]
-                return await node.call(holder, lake.READ, replace(current, suspect=suspect))
+                return await node.rpc.call(holder, lake.READ, replace(current, suspect=suspect))
 
             # The keeper looks again at who may read, so what it gives is good also under an earlier permit.
             as_of = max(
                 right.permit.withdrawals, self._withdrawals.announced(holder) if holder == right.keeper else 0
             )
-            node.expect(holder, manifest.size_bytes)
+            node.rpc.expect(holder, manifest.size_bytes)
             listing, pull = await read_from(manifest, holder, ask, partial(self._timed, meter))
             meter.holder, meter.done_bytes = holder, 0
             before = meter.moved_bytes
@@ -161,7 +161,7 @@ class Exchange:
         self, meter: Meter, holder: Principal, ticket: Ticket, spans: Sequence[Span]
     ) -> AsyncGenerator[bytes, None]:
         began = monotonic() - meter.moved_s
-        async with aclosing(self._node.fetch(holder, ticket, spans)) as pieces:
+        async with aclosing(self._node.rpc.fetch(holder, ticket, spans)) as pieces:
             async for piece in pieces:
                 meter.moved_bytes, meter.moved_s = meter.moved_bytes + len(piece), monotonic() - began
                 yield piece

@@ -14,12 +14,12 @@ from typing import BinaryIO
 
 from msgspec.structs import replace
 
-from lidc_agent.channel.transfers import Reader
 from lidc_agent.errors import LidcError
 from lidc_agent.lake.selection import select
 from lidc_agent.lake.steps import Steps
 from lidc_agent.protocol.data import CHUNK_BYTES, MAX_FILES, Entry, Listing, path_problem
 from lidc_agent.protocol.lake import WHOLE_FOLDER, Selection
+from lidc_agent.rpc.transfers import Reader
 
 # Opens a file by its path in a listing.
 Opener = Callable[[str], BinaryIO]

@@ -4,8 +4,6 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from lidc_agent.channel.callee import Asked, open_proof
-from lidc_agent.channel.caller import call_prefix
 from lidc_agent.errors import LidcError, Unreachable, suggestion
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import side_by_side
@@ -27,6 +25,8 @@ from lidc_agent.protocol.jobs import SUBMIT
 from lidc_agent.protocol.lake import Find, Found, Kept, Permit, Reference, Renew, Renewed
 from lidc_agent.protocol.request import COMPUTE, read_request
 from lidc_agent.protocol.terms import Rule
+from lidc_agent.rpc.callee import Asked, open_proof
+from lidc_agent.rpc.caller import call_prefix
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.trust.replay import WINDOW_S
 from lidc_agent.trust.signed import verify_manifest
@@ -60,8 +60,8 @@ class Finder:
         self._cache = cache
         self._withdrawals = withdrawals
         self._policies = policies
-        node.callee.serve(lake.FIND, self._asked)
-        node.callee.serve(lake.RENEW_PERMIT, self._renew)
+        node.rpc.serve(lake.FIND, self._asked)
+        node.rpc.serve(lake.RENEW_PERMIT, self._renew)
 
     async def right(self, reference: Reference, user: Principal, proof: Proof | None) -> Right:
         found = (await self.rights([reference], user, proof))[reference]
@@ -143,7 +143,7 @@ class Finder:
             # The request has the job's other parameters too, so another org sees it only if it must.
             for shown in (proof,) if org == view.org or proof is None else (None, proof):
                 if rest := tuple(reference for reference in references if reference not in found):
-                    answer = await self._node.call(keeper, lake.FIND, Find(rest, user, shown))
+                    answer = await self._node.rpc.call(keeper, lake.FIND, Find(rest, user, shown))
                     for reference, kept in zip(rest, answer.kept, strict=False):
                         if kept.permit and reference not in found:
                             found[reference] = self._taken(kept, reference, keeper, user)

@@ -7,7 +7,6 @@ from functools import partial
 from hashlib import sha256
 from typing import NamedTuple
 
-from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.recent import Recent
@@ -26,6 +25,7 @@ from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.data import CHUNK_BYTES, DATA, DataName
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.lake import Named
+from lidc_agent.rpc.callee import Asked
 from lidc_agent.trust.chain import Identity
 
 METADATA = tlv.element(names.KEYWORD, b"metadata")
@@ -55,7 +55,7 @@ class Public:
         self._segments: Recent[tuple[Principal, Name], Data] = Recent(CACHED_SEGMENTS)
         self._certificates: dict[Name, Data] = {}
         node.endpoint.serve(DATA, self._serve)
-        node.callee.serve(lake.PUBLISHES, self._publishes)
+        node.rpc.serve(lake.PUBLISHES, self._publishes)
         self._show(node.credential.identity)
 
     async def _serve(self, interest: Interest, face: Face) -> Data | None:
@@ -111,7 +111,7 @@ class Public:
         node, keeper = self._node, await self._keeper(wanted.dataset)
         if cached := self._segments.get((keeper, interest.name)):
             return cached
-        await node.reach(keeper)
+        await node.rpc.reach(keeper)
         if not (cluster := node.view.clusters.get(keeper)):
             return None
         self._show(cluster.identity)
@@ -137,7 +137,7 @@ class Public:
             raise LidcError("too many searches are under way")
 
         async def ask(peer: Principal) -> Principal:
-            await node.call(peer, lake.PUBLISHES, Named(str(dataset)), timeout_s=ASK_S)
+            await node.rpc.call(peer, lake.PUBLISHES, Named(str(dataset)), timeout_s=ASK_S)
             return peer
 
         peers = (peer for peer in node.view.clusters if peer.org == org and peer != node.me)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.lake import files
@@ -28,6 +27,7 @@ from lidc_agent.protocol.data import DataName, Manifest
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.lake import Awaited, Described, Pin, Put, Read, Reference, Stored
 from lidc_agent.protocol.terms import Rule
+from lidc_agent.rpc.callee import Asked
 from lidc_agent.trust.chain import Identity
 
 MAX_AT_ONCE_PER_USER = 64
@@ -66,13 +66,13 @@ class Putting:
         self._tasks = Tasks()
         self._under_way: Counter[Principal] = Counter()
         self._works: dict[tuple[Principal, bytes], _Work] = {}
-        node.callee.serve(
+        node.rpc.serve(
             lake.PUT, lambda asked: self._begin(asked.by, asked.body.id, partial(self._put, asked))
         )
-        node.callee.serve(
+        node.rpc.serve(
             lake.PIN, lambda asked: self._begin(asked.by, asked.body.id, partial(self._pin, asked))
         )
-        node.callee.serve(lake.AWAIT_PUT, self._await)
+        node.rpc.serve(lake.AWAIT_PUT, self._await)
 
     async def close(self) -> None:
         await self._tasks.close()

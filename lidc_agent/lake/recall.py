@@ -3,7 +3,6 @@
 import logging
 from contextlib import suppress
 
-from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.lake.contents import Contents
@@ -16,6 +15,7 @@ from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol import lake
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.lake import MAX_WITHDRAWALS, Reference, Renew, Withdrawn, WithdrawnSince
+from lidc_agent.rpc.callee import Asked
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +30,8 @@ class Recall:
         self._permits = permits
         self._pins = pins
         self._tasks = Tasks()
-        node.callee.serve(lake.WITHDRAWN, self._asked)
-        node.on_change.append(self._follow)
+        node.rpc.serve(lake.WITHDRAWN, self._asked)
+        node.view.cluster_changed.connect(self._follow)
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -65,7 +65,7 @@ class Recall:
 
     async def _read_page(self, keeper: Principal) -> None:
         announced, known = self._withdrawals.announced(keeper), self._withdrawals.known(keeper)
-        page = (await self._node.call(keeper, lake.WITHDRAWN, WithdrawnSince(known))).withdrawals
+        page = (await self._node.rpc.call(keeper, lake.WITHDRAWN, WithdrawnSince(known))).withdrawals
         last = max((withdrawal.number for withdrawal in page), default=known)
         is_last = len(page) < MAX_WITHDRAWALS or last <= known
         if is_last:
@@ -88,7 +88,7 @@ class Recall:
         """A pinned copy stays for as long as its user may read the dataset."""
         node, name = self._node, pin.manifest.name
         last = self._permits.latest(reference := Reference(str(name)), pin.user)
-        renewed = await node.call(
+        renewed = await node.rpc.call(
             pin.keeper, lake.RENEW_PERMIT, Renew(pin.user, pin.signed_manifest, last.wire if last else b"")
         )
         if not renewed.readable:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 
-from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
 from lidc_agent.host.steady import SteadyClock
@@ -34,6 +33,7 @@ from lidc_agent.protocol import lake
 from lidc_agent.protocol.calls import HOLD_S, Nothing
 from lidc_agent.protocol.data import DataName
 from lidc_agent.protocol.lake import After, Change, Datasets, Described, Located, Named, Reference
+from lidc_agent.rpc.callee import Asked
 from lidc_agent.trust.chain import Identity
 from lidc_agent.units import parse_duration, parse_size
 
@@ -73,10 +73,10 @@ class Lake:
         self.exchange = Exchange(node, store, contents, holders, withdrawals, integrity)
         self.putting = Putting(node, pins, store, contents, finder, holders, self.exchange, self._roots_of)
         Public(node, store, contents, finder)
-        node.callee.serve(lake.OPEN, self._open)
-        node.callee.serve(lake.LIST, self._list)
-        node.callee.serve(lake.SHARE, self._share)
-        node.callee.serve(lake.REMOVE, self._remove)
+        node.rpc.serve(lake.OPEN, self._open)
+        node.rpc.serve(lake.LIST, self._list)
+        node.rpc.serve(lake.SHARE, self._share)
+        node.rpc.serve(lake.REMOVE, self._remove)
 
     def start(self) -> None:
         self.clock.save()
@@ -119,9 +119,9 @@ class Lake:
             peer for place, peer in enumerate(nearest) if place < TOLD_HOLDERS - 1 or peer == right.keeper
         ]
         for holder in holders:
-            self._tasks.start(node.reach(holder), holder)
+            self._tasks.start(node.rpc.reach(holder), holder)
         if holders:
-            node.expect(holders[0], right.manifest.size_bytes)
+            node.rpc.expect(holders[0], right.manifest.size_bytes)
             await self._tasks.join(holders[0], HOLD_S)
         keeper, *others = (node.view.clusters[peer].identity.certs for peer in (right.keeper, *holders))
         return Located(permits.lend(right, asked.by, node.credential, node.host), keeper, tuple(others))

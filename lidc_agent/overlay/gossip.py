@@ -10,8 +10,6 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from itertools import islice
 
-from lidc_agent.channel.callee import Asked, Callee
-from lidc_agent.channel.caller import Caller
 from lidc_agent.errors import LidcError
 from lidc_agent.grouping.survey import LANDMARKS
 from lidc_agent.host.clock import Host, monotonic
@@ -40,6 +38,8 @@ from lidc_agent.protocol.gossip import (
     Succession,
 )
 from lidc_agent.protocol.identity import Principal
+from lidc_agent.rpc.callee import Asked, Callee
+from lidc_agent.rpc.caller import Caller
 from lidc_agent.trust.chain import Credential, Identity
 
 # Capacity is only a hint, so a stream of short jobs is announced a few times a second and no more.

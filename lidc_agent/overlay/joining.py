@@ -4,9 +4,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from hashlib import sha256
 
-from lidc_agent.channel.caller import Caller
-from lidc_agent.channel.handshake import Greeted, greet
-from lidc_agent.channel.transfers import Transfers
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.host.clock import Host
 from lidc_agent.net.endpoint import Endpoint
@@ -21,6 +18,9 @@ from lidc_agent.protocol.codec import VERSION
 from lidc_agent.protocol.gossip import PUSH, SHELVES, SYNC
 from lidc_agent.protocol.identity import Role
 from lidc_agent.protocol.links import JOIN, Join
+from lidc_agent.rpc.caller import Caller
+from lidc_agent.rpc.handshake import Greeted, greet
+from lidc_agent.rpc.transfers import Transfers
 from lidc_agent.trust.chain import Credential, verify_chain
 from lidc_agent.trust.invitations import Token
 from lidc_agent.trust.keys import Untrusted

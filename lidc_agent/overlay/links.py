@@ -11,8 +11,6 @@ from contextlib import suppress
 from hashlib import sha256
 from itertools import islice
 
-from lidc_agent.channel.caller import Refused
-from lidc_agent.channel.handshake import Greeted, greet
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.host.tasks import Changes, Tasks
@@ -23,6 +21,8 @@ from lidc_agent.overlay.view import View
 from lidc_agent.protocol.calls import HOLD_S, sealed_prefix
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.links import Lane, ndn_address
+from lidc_agent.rpc.caller import Refused
+from lidc_agent.rpc.handshake import Greeted, greet
 from lidc_agent.trust.chain import Credential
 from lidc_agent.trust.keys import Untrusted
 

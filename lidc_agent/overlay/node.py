@@ -1,24 +1,17 @@
 """One agent's part in the overlay, as the home and the runner use it."""
 
 import asyncio
-from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
-from contextlib import aclosing, suppress
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from msgspec import structs
 
-from lidc_agent.channel.callee import Asked, Callee
-from lidc_agent.channel.caller import TIMEOUT_S, Caller
-from lidc_agent.channel.pipeline import Span
-from lidc_agent.channel.transfers import Transfers
-from lidc_agent.errors import LidcError, Unreachable
+from lidc_agent.errors import Unreachable
 from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.host.storage import Database
-from lidc_agent.host.tasks import Changes, Tasks
+from lidc_agent.host.tasks import Tasks
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Network
-from lidc_agent.net.name import Name
 from lidc_agent.overlay.admission import Admission
 from lidc_agent.overlay.archive import Archive
 from lidc_agent.overlay.door import Door
@@ -27,11 +20,12 @@ from lidc_agent.overlay.links import Links
 from lidc_agent.overlay.prober import Prober
 from lidc_agent.overlay.records import Record
 from lidc_agent.overlay.renewal import Renewal
+from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.overlay.superpeer import SuperPeer
 from lidc_agent.overlay.surveyor import Surveyor
 from lidc_agent.overlay.view import Cluster, View
 from lidc_agent.protocol import admin
-from lidc_agent.protocol.calls import A, Call, Nothing, Q, Ticket
+from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.gossip import (
     Absence,
     Capacity,
@@ -43,11 +37,12 @@ from lidc_agent.protocol.gossip import (
     Succession,
 )
 from lidc_agent.protocol.identity import Principal
+from lidc_agent.rpc.callee import Asked, Callee
+from lidc_agent.rpc.caller import Caller
+from lidc_agent.rpc.transfers import Transfers
 from lidc_agent.trust.invitations import Invitations
 from lidc_agent.trust.keystore import Keystore
 
-# A transfer of this size gets a connection of its own, so that probes and grants do not queue behind it.
-BULK_BYTES = 2**20
 FAREWELL_S = 2.0
 # A large overlay's layout is worked out at multiples of this by the clock, so that agents change over together.
 LAYOUT_EVERY_S = 5.0
@@ -61,10 +56,6 @@ class Node:
         self._keystore = keystore
         self._tasks = Tasks()
         self.host = host
-        # Called with a cluster whose announcements or liveness have changed.
-        self.on_change: list[Callable[[Cluster], None]] = []
-        # Called when someone has been revoked, blocked, retired or restored, with the keys of their orgs.
-        self.on_distrust: list[Callable[[set[str]], None]] = []
         self._distrusted: set[str] = set()
         self.invitations = invitations = Invitations(database, host)
         self.view = View(self.me, host, invitations.issued)
@@ -81,23 +72,21 @@ class Node:
         self._links = Links(self.endpoint, network, self.view, me, host)
         self._gossip = Gossip(self.view, self._archive, self._links, self._caller, self.callee, me, host)
         self._prober = Prober(self.view, self._links, self._gossip, self._caller, self.callee, self.me, host)
-        self.super_peer = SuperPeer(self.view, self.call, self.callee, self.me)
+        self.rpc = Rpc(self.view, self._links, self._prober, self._caller, self.callee, self.transfers, host)
+        self.super_peer = SuperPeer(self.view, self.rpc.call, self.callee, self.me)
         self._surveyor = Surveyor(self.view, self._links, self._gossip, self._prober, self.me, host)
         self._laid_out: object = None
         self._head: Principal | None = None
         admission = Admission(self.view, self._gossip, me, keystore, invitations, self.audit, host)
         self.door = Door(self.endpoint, self.view, self._links, self._gossip, me, admission, self.audit, host)
         self.profile = Profile()
-        self._returns: Counter[Principal] = Counter()
-        self._returned = Changes()
         self._links.on_change = self._prober.probe_soon
         self._gossip.on_news = self._learnt
         self._gossip.on_silence = self._prober.probe_soon
         self._prober.on_change = self._liveness_changed
         self.callee.check_caller = lambda caller: self.view.check_not_blocked(caller.org)
         self.callee.on_refusal = self.audit.refusal
-        self.renewal.serve(self.callee, lambda peer, held: self.call(peer, admin.RENEW_FOR, held))
-        self.callee.serve(admin.WIDEN, self._widen)
+        self.renewal.serve(self.callee, lambda peer, held: self.rpc.call(peer, admin.RENEW_FOR, held))
         self.callee.serve(admin.ROUTE, self._route)
         self.callee.serve(admin.DIAL_BACK, self._dial_back)
 
@@ -126,7 +115,15 @@ class Node:
         self._tasks.start(self.renewal.keep_renewing(self._take_certificate))
 
     async def close(self) -> None:
-        for part in (self._tasks, self.super_peer, self._prober, self._gossip, self._links, self.endpoint):
+        for part in (
+            self._tasks,
+            self.rpc,
+            self.super_peer,
+            self._prober,
+            self._gossip,
+            self._links,
+            self.endpoint,
+        ):
             await part.close()
         self.audit.flush()
 
@@ -164,8 +161,7 @@ class Node:
                     self._prober.probe_soon(peer)
                 self._changed(cluster)
         self.door.expel()
-        for callback in self.on_distrust:
-            callback(keys)
+        self.view.trust_changed.emit(keys)
 
     def _take_certificate(self) -> None:
         if (held := self._keystore.identity("agent")).certs != self.credential.identity.certs:
@@ -199,62 +195,17 @@ class Node:
         """These are watched, so that their silence is known first hand."""
         self._prober.needed = peers
 
-    def refusal(self, peer: Principal) -> str:
-        return "" if self.view.is_usable(peer) else self._links.refusal(peer)
-
-    async def reach(self, peer: Principal) -> None:
-        await self._links.reach(peer)
-
-    async def call(
-        self, peer: Principal, call: Call[Q, A], request: Q, name: Name = (), timeout_s: float = TIMEOUT_S
-    ) -> A:
-        await self._links.reach(peer)
-        if peer not in self.view.clusters or self.view.has_barred(peer):
-            raise Unreachable(f"{peer} is not in the overlay")
-        cluster, hop = self.view.clusters[peer], self._links.first_hop(peer)
-        try:
-            answer = await self._caller.call(cluster.identity, call, request, name, timeout_s)
-        except Unreachable:
-            self._links.missed(peer, hop)
-            self._prober.probe_soon(peer)  # The link may be half-open, and only missed probes replace it.
-            raise
-        self._prober.answered(cluster)
-        return answer
-
     def backoff(self, peer: Principal) -> Callable[[], Awaitable[None]]:
         """Pauses that grow, for a call that must be repeated. One is cut short when the peer comes back."""
         pause_s = FIRST_PAUSE_S
 
         async def pause() -> None:
             nonlocal pause_s
-            returns = self._returns[peer]
-            await self._returned.until(lambda: self._returns[peer] != returns, pause_s, peer)
+            returns = self.rpc._returns[peer]
+            await self.rpc._returned.until(lambda: self.rpc._returns[peer] != returns, pause_s, peer)
             pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
 
         return pause
-
-    def expect(self, holder: Principal, size_bytes: int) -> None:
-        """That much is about to be fetched. The transfer moves to a link of its own as soon as there is one."""
-        if size_bytes >= BULK_BYTES and holder != self.me:
-            self._tasks.start(self._open_bulk(holder), ("bulk", holder))
-
-    async def fetch(
-        self, holder: Principal, ticket: Ticket, spans: Sequence[Span]
-    ) -> AsyncGenerator[bytes, None]:
-        self.expect(holder, sum(size for _, size in spans))
-        async with aclosing(self.transfers.fetch(holder, ticket, spans)) as pieces:
-            async for piece in pieces:
-                yield piece
-
-    async def _open_bulk(self, holder: Principal) -> None:
-        await self._links.reach(holder, "bulk")
-        if not self._links.is_direct(holder, "bulk"):
-            with suppress(LidcError):
-                await self.call(holder, admin.WIDEN, Nothing())
-
-    async def _widen(self, asked: Asked[Nothing]) -> Nothing:
-        self._tasks.start(self._links.reach(asked.by, "bulk"), ("widen", asked.by))
-        return Nothing()
 
     async def _route(self, asked: Asked[Principal]) -> admin.Certified:
         await self._links.reach(asked.body)
@@ -305,11 +256,9 @@ class Node:
 
     def _liveness_changed(self, cluster: Cluster) -> None:
         if cluster.liveness.state == "alive":
-            self._returns[cluster.principal] += 1
-            self._returned.notify(cluster.principal)
+            self.rpc.peer_returned(cluster.principal)
         self._follow_super_peer()
         self._changed(cluster)
 
     def _changed(self, cluster: Cluster) -> None:
-        for callback in self.on_change:
-            callback(cluster)
+        self.view.cluster_changed.emit(cluster)

@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import count, islice
 
-from lidc_agent.channel.callee import Asked, Callee
-from lidc_agent.channel.caller import Caller
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.host.tasks import Tasks
@@ -22,6 +20,8 @@ from lidc_agent.overlay.view import Cluster, View
 from lidc_agent.protocol.calls import HOLD_S, Nothing
 from lidc_agent.protocol.gossip import CHECK, PROBE, Checked, Probed
 from lidc_agent.protocol.identity import Principal
+from lidc_agent.rpc.callee import Asked, Callee
+from lidc_agent.rpc.caller import Caller
 
 log = logging.getLogger(__name__)
 

@@ -5,13 +5,13 @@ import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from lidc_agent.channel.callee import Asked, Callee
 from lidc_agent.errors import LidcError
 from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.admin import RENEW, RENEW_FOR, Certified
 from lidc_agent.protocol.identity import Chain, Principal, Role
+from lidc_agent.rpc.callee import Asked, Callee
 from lidc_agent.trust.chain import Identity, format_time, verify_chain
 from lidc_agent.trust.invitations import Invitations
 from lidc_agent.trust.keys import Untrusted

@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Iterable
 from contextlib import suppress
 from typing import Protocol
 
-from lidc_agent.channel.callee import Asked, Callee
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Tasks
@@ -22,6 +21,7 @@ from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.placement import Demand, Refer, Reserve, Reserved
 from lidc_agent.protocol.request import demand_name
 from lidc_agent.protocol.resources import Resources
+from lidc_agent.rpc.callee import Asked, Callee
 from lidc_agent.trust import signed
 
 LOOK_EVERY_S = 3.0

@@ -13,6 +13,7 @@ from operator import xor
 from lidc_agent.errors import LidcError
 from lidc_agent.grouping.survey import Place, estimate
 from lidc_agent.host.clock import Host
+from lidc_agent.host.signal import Signal
 from lidc_agent.net import name as names
 from lidc_agent.overlay.layout import Layout, Zone, tag
 from lidc_agent.overlay.liveness import Liveness
@@ -85,6 +86,10 @@ class View:
         # Keys of orgs. Their records are still kept and passed on: others may be members through them.
         self.blocked: frozenset[str] = frozenset()
         self.profiles_taken = 0
+        # A cluster's announcements or liveness have changed.
+        self.cluster_changed: Signal[Cluster] = Signal()
+        # Someone has been revoked, blocked, retired or restored. It carries the keys of their orgs.
+        self.trust_changed: Signal[set[str]] = Signal()
         self.forget()
 
     def forget(self) -> None:

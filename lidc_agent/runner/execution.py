@@ -268,7 +268,7 @@ class Execution:
                 report = Report(
                     key, attempt.ending, attempt.started, attempt.queued, attempt.staging, attempt.moved
                 )
-                noted = await self._node.call(home, placement.REPORT, report)
+                noted = await self._node.rpc.call(home, placement.REPORT, report)
             except LidcError as error:
                 log.debug("could not report on job %s: %s", key.job, error)
                 if monotonic() - heard_at > KEEP_RESULTS_S:

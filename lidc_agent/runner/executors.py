@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from lidc_agent.backends.interface import Hatch
-from lidc_agent.channel.callee import Asked
-from lidc_agent.channel.pipes import PipeEnd, Pipes
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Changes, Tasks, insist
@@ -17,6 +15,8 @@ from lidc_agent.protocol.frameworks import ATTACH, VANISHED_S
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import OfJob
 from lidc_agent.protocol.placement import AttemptId
+from lidc_agent.rpc.callee import Asked
+from lidc_agent.rpc.pipes import PipeEnd, Pipes
 from lidc_agent.runner.attempts import Work
 from lidc_agent.runner.reclaims import GRACE_S, Due
 from lidc_agent.runner.reservations import Reservations
@@ -43,7 +43,7 @@ class Executors:
         self._tasks = Tasks()
         self._arrivals = Changes()
         self._of_job: dict[str, _Executor] = {}
-        node.callee.serve(ATTACH, self._attach)
+        node.rpc.serve(ATTACH, self._attach)
 
     async def close(self) -> None:
         await self._tasks.close()

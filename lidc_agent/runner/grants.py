@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from lidc_agent.apps.definition import App
-from lidc_agent.channel.callee import Asked, open_proof
 from lidc_agent.errors import LidcError
 from lidc_agent.lake.permits import Right, check_permit, checked_rules
 from lidc_agent.matching.ads import JobAd
@@ -14,6 +13,7 @@ from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import SUBMIT
 from lidc_agent.protocol.placement import Grant, Refusal
 from lidc_agent.protocol.request import COMPUTE, MAX_INPUT_FILES, Request, job_id, read_request, request_id
+from lidc_agent.rpc.callee import Asked, open_proof
 from lidc_agent.runner.attempts import Work
 from lidc_agent.runner.offering import Offering
 from lidc_agent.trust.chain import Identity

@@ -12,7 +12,6 @@ import msgspec
 
 from lidc_agent.apps.definition import App
 from lidc_agent.backends.interface import Backend, Workspace
-from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
 from lidc_agent.host.recent import Recent
 from lidc_agent.host.rounds import Rounds
@@ -21,6 +20,7 @@ from lidc_agent.matching.policy import Book
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.installations import INSTALLATION, InstallationQuery, Installed
+from lidc_agent.rpc.callee import Asked
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Installations:
         self._tasks = Tasks()
         self._rounds = Rounds(self._look)
         self._answers: Recent[object, Installed] = Recent(KEPT_ANSWERS)
-        node.callee.serve(INSTALLATION, self._asked)
+        node.rpc.serve(INSTALLATION, self._asked)
 
     async def close(self) -> None:
         await self._tasks.close()

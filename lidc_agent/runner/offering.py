@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from lidc_agent.channel.callee import Asked
 from lidc_agent.host.recent import Recent
 from lidc_agent.matching import showing
 from lidc_agent.matching.ads import Description, JobAd, NodeAd
@@ -21,6 +20,7 @@ from lidc_agent.protocol.identity import Org
 from lidc_agent.protocol.placement import Refusal
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.terms import TERMS, Gate, Terms, Unisolated
+from lidc_agent.rpc.callee import Asked
 from lidc_agent.runner.ledger import Limits
 
 # Whether a job may leave its org is for its home to say.
@@ -47,7 +47,7 @@ class Offering:
         self._edition = 0
         # Worked out once for each org that asks, until what they rest on changes.
         self._offers: Recent[Org, tuple[object, Terms, Limits | None]] = Recent(REMEMBERED_ORGS)
-        node.callee.serve(TERMS, self._asked)
+        node.rpc.serve(TERMS, self._asked)
 
     def announce(self, capacity: Capacity, size: Resources) -> None:
         self._size = size

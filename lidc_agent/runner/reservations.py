@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from lidc_agent.apps.catalog import select
 from lidc_agent.backends.interface import Supply
-from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.recent import Recent
@@ -24,6 +23,7 @@ from lidc_agent.protocol.calls import HOLD_S, Nothing
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.placement import Demand, Refusal, Reservation, Reserve, Reserved, Room, Rooms
 from lidc_agent.protocol.request import Request, demand_name, home_tag
+from lidc_agent.rpc.callee import Asked
 from lidc_agent.runner.ledger import Ledger
 from lidc_agent.runner.offering import Offering
 from lidc_agent.runner.reclaims import Reclaims
@@ -50,9 +50,9 @@ class Reservations:
         self._waits_s: deque[float] = deque(maxlen=REMEMBERED_WAITS)
         self._expiries: dict[Hashable, asyncio.TimerHandle] = {}
         self._seen: Recent[bytes, None] = Recent(REMEMBERED_DEMANDS)
-        node.callee.serve(placement.RESERVE, self._reserve)
-        node.callee.serve(placement.PROLONG, self._prolong)
-        node.callee.serve(placement.RELEASE, self._released)
+        node.rpc.serve(placement.RESERVE, self._reserve)
+        node.rpc.serve(placement.PROLONG, self._prolong)
+        node.rpc.serve(placement.RELEASE, self._released)
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -104,7 +104,9 @@ class Reservations:
     async def is_wanted(self, home: Principal, room: Room) -> bool:
         """A demand stays listed for a while after its job has started or gone."""
         with suppress(LidcError):
-            if (await self._node.call(home, placement.CALL_BACK, Rooms((), (room,)), (), CALL_BACK_S)).room:
+            if (
+                await self._node.rpc.call(home, placement.CALL_BACK, Rooms((), (room,)), (), CALL_BACK_S)
+            ).room:
                 return True
         self._turns.stop_waiting(home, (room,))
         self.settle()
@@ -138,7 +140,7 @@ class Reservations:
     async def _call_back(self, home: Principal, rooms: Rooms, number: int) -> None:
         """The turn ends when the home asks for room, or here, if it wants none or does not come."""
         try:
-            wanted = (await self._node.call(home, placement.CALL_BACK, rooms, (), CALL_BACK_S)).room
+            wanted = (await self._node.rpc.call(home, placement.CALL_BACK, rooms, (), CALL_BACK_S)).room
         except LidcError:
             wanted = None
         if wanted in rooms.now:
@@ -218,7 +220,7 @@ class Reservations:
         onward, name = Reserve(reserve.demand, hops - 1, asked), demand_name(demand.app, demand.resources)
         try:
             async with asyncio.timeout(HOLD_S):
-                return (await node.call(peer, placement.RESERVE, onward, name)).reservation
+                return (await node.rpc.call(peer, placement.RESERVE, onward, name)).reservation
         except (LidcError, TimeoutError):
             return None
 

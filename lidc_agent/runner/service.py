@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from lidc_agent.apps.definition import App
 from lidc_agent.backends.interface import Backend, Workspace
-from lidc_agent.channel.callee import Asked
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import Tasks, insist
@@ -39,6 +38,7 @@ from lidc_agent.protocol.placement import (
 )
 from lidc_agent.protocol.request import home_tag
 from lidc_agent.protocol.resources import Resources
+from lidc_agent.rpc.callee import Asked
 from lidc_agent.runner.attempts import Attempt, Attempts
 from lidc_agent.runner.execution import Execution
 from lidc_agent.runner.executors import Executors
@@ -100,15 +100,15 @@ class Runner:
             self._installations,
         )
         self.witness = Witness(node, self._attempts, self._execution)
-        node.on_distrust.append(self._stop_distrusted)
-        node.on_change.append(self._stop_orphans)
+        node.view.trust_changed.connect(self._stop_distrusted)
+        node.view.cluster_changed.connect(self._stop_orphans)
         self._outsiders: Counter[Org] = Counter()
-        node.callee.serve(placement.GRANT, self._grant)
-        node.callee.serve(placement.STOP, self._stop)
-        node.callee.serve(placement.WITHDRAW, self._withdraw)
-        node.callee.serve(placement.ROLL_CALL, self._roll_call)
-        node.callee.serve(placement.COLLECT, self._collect)
-        node.callee.serve(placement.TAIL, self._tail)
+        node.rpc.serve(placement.GRANT, self._grant)
+        node.rpc.serve(placement.STOP, self._stop)
+        node.rpc.serve(placement.WITHDRAW, self._withdraw)
+        node.rpc.serve(placement.ROLL_CALL, self._roll_call)
+        node.rpc.serve(placement.COLLECT, self._collect)
+        node.rpc.serve(placement.TAIL, self._tail)
 
     def _begin_anew(self) -> None:
         """The database is new or restored. What it lists as accepted may since have been launched."""

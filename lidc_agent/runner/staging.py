@@ -9,7 +9,6 @@ from pathlib import Path
 from lidc_agent.apps.definition import App
 from lidc_agent.apps.params import check_file, find_param
 from lidc_agent.backends.interface import Workspace
-from lidc_agent.channel.pipeline import Span
 from lidc_agent.errors import LidcError, NoRoom, Unreachable
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import side_by_side
@@ -24,6 +23,7 @@ from lidc_agent.protocol.data import CHUNK_BYTES, Listing
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.lake import Read
 from lidc_agent.protocol.placement import InputId, Moved
+from lidc_agent.rpc.pipeline import Span
 from lidc_agent.runner import workspace as folders
 from lidc_agent.runner.attempts import Attempt, Work
 from lidc_agent.units import format_size
@@ -129,7 +129,7 @@ class Staging:
     async def _sources(
         self, home: Principal, wanted: InputId, right: Right
     ) -> tuple[Read, Sequence[Principal]]:
-        lent = await self._node.call(self._node.view.successions.granter(home), placement.INPUT, wanted)
+        lent = await self._node.rpc.call(self._node.view.successions.granter(home), placement.INPUT, wanted)
         return Read(right.wire, lent.loan), lent.holders
 
 

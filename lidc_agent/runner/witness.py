@@ -2,8 +2,6 @@
 
 import asyncio
 
-from lidc_agent.channel.callee import Asked, open_proof
-from lidc_agent.channel.caller import call_prefix
 from lidc_agent.errors import LidcError
 from lidc_agent.lake.files import reader
 from lidc_agent.net.name import generic
@@ -17,6 +15,8 @@ from lidc_agent.protocol.lake import Opened
 from lidc_agent.protocol.placement import MAX_LOG_BYTES, AttemptId, Ending
 from lidc_agent.protocol.recovery import CENSUS_PAGE, Census, Counted, Counts, Held, Seek
 from lidc_agent.protocol.request import STATUS
+from lidc_agent.rpc.callee import Asked, open_proof
+from lidc_agent.rpc.caller import call_prefix
 from lidc_agent.runner.attempts import Attempt, Attempts
 from lidc_agent.runner.execution import Execution
 from lidc_agent.runner.grants import home_for
@@ -33,9 +33,9 @@ class Witness:
         self._node = node
         self._attempts = attempts
         self._execution = execution
-        node.callee.serve(recovery.SEEK, self._sought)
-        node.callee.serve(recovery.CENSUS, self._census)
-        node.callee.serve(recovery.SHOW_GRANT, self._show_grant)
+        node.rpc.serve(recovery.SEEK, self._sought)
+        node.rpc.serve(recovery.CENSUS, self._census)
+        node.rpc.serve(recovery.SHOW_GRANT, self._show_grant)
 
     def holds(self, job: str, user: Principal) -> bool:
         """Whether an attempt runs here, or its result waits here."""

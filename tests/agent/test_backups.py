@@ -90,7 +90,7 @@ async def test_a_cluster_that_was_never_granted_a_job_cannot_say_how_it_ended(wo
     async def lie(asked):
         return recovery.Counts((recovery.Counted(AttemptId(job.id, 1), Ending("failed", "a lie", 7)),))
 
-    c.agent.node.callee.serve(recovery.CENSUS, lie)
+    c.agent.node.rpc.serve(recovery.CENSUS, lie)
     await restored(a, backed_up(a))
     assert (await a.client().wait(job, timeout=200)).state == "Completed"
 

@@ -86,7 +86,7 @@ async def test_an_agent_cannot_read_in_a_users_name_without_their_request_for_th
     proof, node = b.agent.home.records.get(job.id).proof, b.agent.node
 
     async def found(name, proof):
-        answer = await node.call(
+        answer = await node.rpc.call(
             a.agent.node.me, lake.FIND, lake.Find((lake.Reference(str(name)),), ada, proof)
         )
         return bool(answer.kept[0].permit)
@@ -111,10 +111,12 @@ async def test_a_loan_opens_one_input_to_one_runner_while_its_attempt_lasts(worl
         client, await client.submit("work", {"input": str(REF), "seconds": 9}, require='TARGET.Org == "b"')
     )
     [permit] = a.agent.home.records.get(job.id).inputs["input"]
-    loan = (await b.agent.node.call(home, placement.INPUT, InputId(AttemptId(job.id, 1), "input", 0))).loan
+    loan = (
+        await b.agent.node.rpc.call(home, placement.INPUT, InputId(AttemptId(job.id, 1), "input", 0))
+    ).loan
     other, _ = await datasets.locate(a.session(), DataName("a", "other"))
     own = permits.lend(permits.right_of(permit), c.agent.node.me, c.agent.node.credential, c.host)
-    assert (await b.agent.node.call(home, lake.READ, lake.Read(permit, loan))).listing.size_bytes == 100
+    assert (await b.agent.node.rpc.call(home, lake.READ, lake.Read(permit, loan))).listing.size_bytes == 100
     for reader, holder, read in (
         (b, a, lake.Read(other.wire, loan)),
         (c, a, lake.Read(permit, loan)),
@@ -123,10 +125,10 @@ async def test_a_loan_opens_one_input_to_one_runner_while_its_attempt_lasts(worl
         (c, b, own),
     ):
         with pytest.raises(LidcError, match="holds no grant"):
-            await reader.agent.node.call(holder.agent.node.me, lake.READ, read)
+            await reader.agent.node.rpc.call(holder.agent.node.me, lake.READ, read)
     await client.wait(job)
     with pytest.raises(LidcError, match="holds no grant"):
-        await b.agent.node.call(home, lake.READ, lake.Read(permit, loan))
+        await b.agent.node.rpc.call(home, lake.READ, lake.Read(permit, loan))
 
 
 async def test_an_org_that_knows_the_hashes_gets_nothing_from_a_runners_cache(world):
@@ -152,7 +154,7 @@ async def test_an_org_that_knows_the_hashes_gets_nothing_from_a_runners_cache(wo
     )
     right, _ = await datasets.locate(c.session(), DataName("c", "guess"))
     with pytest.raises(LidcError, match="no longer has"):
-        await c.agent.node.call(b.agent.node.me, lake.READ, lake.Read(right.wire))
+        await c.agent.node.rpc.call(b.agent.node.me, lake.READ, lake.Read(right.wire))
 
 
 async def test_a_datasets_constraint_binds_every_job_that_reads_it_or_what_was_made_from_it(world):

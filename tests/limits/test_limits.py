@@ -11,9 +11,6 @@ from pathlib import Path
 import pytest
 
 from lidc_agent import Client, LidcError
-from lidc_agent.channel.caller import Caller, call_prefix
-from lidc_agent.channel.handshake import greet
-from lidc_agent.channel.transfers import Transfers
 from lidc_agent.folder.layout import Folder
 from lidc_agent.host.clock import Host
 from lidc_agent.net.address import split_address
@@ -30,6 +27,9 @@ from lidc_agent.overlay.view import MAX_INTRODUCED_PER_ORG
 from lidc_agent.protocol import gossip
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.identity import Org
+from lidc_agent.rpc.caller import Caller, call_prefix
+from lidc_agent.rpc.handshake import greet
+from lidc_agent.rpc.transfers import Transfers
 from tests.processes import SHELL_APP, Sites, eventually
 
 pytestmark = [

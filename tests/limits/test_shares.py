@@ -6,10 +6,10 @@ from contextlib import aclosing
 import pytest
 
 from lidc_agent import LidcError
-from lidc_agent.channel import transfers
 from lidc_agent.overlay import door
 from lidc_agent.protocol import admin, gossip
 from lidc_agent.protocol.calls import Nothing
+from lidc_agent.rpc import transfers
 from lidc_agent.trust import replay
 from tests.scenes import pair
 
@@ -18,7 +18,7 @@ async def test_thousands_of_calls_in_a_second_between_partners_are_all_answered(
     a, b = await pair(world)
     node, began = a.agent.node, a.host.now()
     for _ in range(3):
-        await asyncio.gather(*(node.call(b.agent.node.me, gossip.PROBE, Nothing()) for _ in range(1000)))
+        await asyncio.gather(*(node.rpc.call(b.agent.node.me, gossip.PROBE, Nothing()) for _ in range(1000)))
     assert a.host.now() - began < 1
 
 
@@ -28,9 +28,9 @@ async def test_an_orgs_requests_in_a_minute_are_bounded(world, monkeypatch):
     node, peer = a.agent.node, b.agent.node.me
     with pytest.raises(LidcError, match="a has made 50 requests in a minute, which is the limit"):
         for _ in range(101):
-            await node.call(peer, admin.WIDEN, Nothing())
+            await node.rpc.call(peer, admin.WIDEN, Nothing())
     await asyncio.sleep(60)
-    await node.call(peer, admin.WIDEN, Nothing())
+    await node.rpc.call(peer, admin.WIDEN, Nothing())
 
 
 async def test_an_orgs_links_are_bounded(world, monkeypatch):

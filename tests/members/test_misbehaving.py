@@ -8,9 +8,6 @@ import pytest
 from msgspec.structs import replace
 
 from lidc_agent import LidcError
-from lidc_agent.channel.callee import MAX_CALLS_PER_S
-from lidc_agent.channel.caller import Caller, call_prefix
-from lidc_agent.channel.handshake import greet
 from lidc_agent.net.endpoint import Nacked
 from lidc_agent.net.forwarder import MAX_RELAYED_PER_PARTY
 from lidc_agent.net.name import generic
@@ -23,6 +20,9 @@ from lidc_agent.protocol.gossip import Capacity, Profile, Records, Shape
 from lidc_agent.protocol.placement import AttemptId, Decision, Ending, Refusal, Report, Reserved
 from lidc_agent.protocol.request import COMPUTE, demand_name
 from lidc_agent.protocol.resources import Resources
+from lidc_agent.rpc.callee import MAX_CALLS_PER_S
+from lidc_agent.rpc.caller import Caller, call_prefix
+from lidc_agent.rpc.handshake import greet
 from lidc_agent.sim.network import SimNetwork
 from lidc_agent.sim.world import sees, until
 from lidc_agent.trust import signed

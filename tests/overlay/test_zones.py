@@ -112,10 +112,12 @@ async def test_a_super_peer_that_lies_only_delays_a_job(world):
 
     async def itself(asked):
         name = demand_name("work", Resources(1, 512))
-        return await liar.agent.node.call(me(liar), placement.RESERVE, Reserve(asked.body.demand, 0), name)
+        return await liar.agent.node.rpc.call(
+            me(liar), placement.RESERVE, Reserve(asked.body.demand, 0), name
+        )
 
     for lie in (nothing, itself):
-        liar.agent.node.callee.serve(placement.REFER, lie)
+        liar.agent.node.rpc.serve(placement.REFER, lie)
         assert region(await runs_at(home, "work", 15, require="TARGET.RttMs > 100")) != 0
     assert liar.backend.launches == []
 
@@ -128,7 +130,7 @@ async def test_a_summary_counts_only_for_its_senders_zone(world):
         others = tuple(
             key for key, peer in view.layout.by_tag.items() if region(peer.name) != region(head.name)
         )
-        await head.agent.node.call(me(ours), SUMMARY, Summary(down=others))
+        await head.agent.node.rpc.call(me(ours), SUMMARY, Summary(down=others))
     assert await machines[0].agent.node.super_peer.hearsay() == {}
 
 
@@ -140,7 +142,7 @@ async def test_the_longest_summaries_do_not_stall_an_agent(world):
     async def longest(asked):
         return Summaries((Summary(tags[::2], tags[1::2]),) * 6)
 
-    liar.agent.node.callee.serve(SUMMARIES, longest)
+    liar.agent.node.rpc.serve(SUMMARIES, longest)
     began = time.process_time()
     assert len(await home.agent.node.super_peer.hearsay()) == len(tags)
     assert time.process_time() - began < 3

@@ -34,7 +34,7 @@ def demand_of(machine):
 
 
 async def reserve(home, runner, request):
-    return await home.agent.node.call(
+    return await home.agent.node.rpc.call(
         runner.agent.node.me, placement.RESERVE, request, demand_name("work", Resources(1, 1))
     )
 
@@ -139,7 +139,7 @@ async def test_only_the_two_parties_to_an_attempt_can_touch_it(world, tmp_path):
 
     assert (await client.wait(job)).state == "Completed"
     with pytest.raises(LidcError, match="holds no grant"):
-        await b.agent.node.call(home, placement.INPUT, InputId(attempt, "input", 0))
+        await b.agent.node.rpc.call(home, placement.INPUT, InputId(attempt, "input", 0))
 
 
 async def test_a_reservation_starts_nothing_lapses_by_itself_and_cannot_be_replayed(world):

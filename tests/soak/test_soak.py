@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from lidc_agent.channel import pipeline, transfers
 from lidc_agent.home import events, lifecycle
 from lidc_agent.home.desk import Desk
 from lidc_agent.home.job import Job
 from lidc_agent.home.statuses import Statuses
 from lidc_agent.host.storage import Storage
 from lidc_agent.overlay.admission import Admission
+from lidc_agent.rpc import pipeline, transfers
 from lidc_agent.runner import workspace
 from lidc_agent.runner.attempts import Attempts
 from lidc_agent.runner.ledger import Ledger

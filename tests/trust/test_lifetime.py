@@ -282,7 +282,7 @@ async def test_the_charter_binds_every_agent_of_the_org_and_is_shown_to_no_other
     ] == [(True, False)]
     assert b"hush" not in b"".join(record.wire for record in b.agent.node.view.records.values())
     with pytest.raises(LidcError, match="only from its own org's agents"):
-        await b.agent.node.call(gpu.agent.node.me, CHARTER, Nothing())
+        await b.agent.node.rpc.call(gpu.agent.node.me, CHARTER, Nothing())
 
     await a.start()
     await a.allow("c")

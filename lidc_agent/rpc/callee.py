@@ -8,9 +8,6 @@ from typing import Any, Generic
 
 from msgspec.structs import replace
 
-from lidc_agent.channel import parcels
-from lidc_agent.channel.caller import Moved, call_prefix
-from lidc_agent.channel.transfers import Transfers
 from lidc_agent.errors import LidcError, Unreachable, Unwritable, UsageError
 from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.net.endpoint import Endpoint
@@ -22,6 +19,9 @@ from lidc_agent.protocol.calls import A, Call, Envelope, Parcel, Proof, Q
 from lidc_agent.protocol.codec import VERSION, decode, encode, encode_versioned
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.request import COMPUTE, STATUS
+from lidc_agent.rpc import parcels
+from lidc_agent.rpc.caller import Moved, call_prefix
+from lidc_agent.rpc.transfers import Transfers
 from lidc_agent.trust.chain import Credential, Identity, verify_chain
 from lidc_agent.trust.keyring import Keyring, UnknownKey
 from lidc_agent.trust.keys import Untrusted, seal, unseal

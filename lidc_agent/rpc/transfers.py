@@ -12,7 +12,6 @@ from weakref import WeakKeyDictionary
 
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from lidc_agent.channel.pipeline import MOST_WINDOW_BYTES, Pipeline, Span, Window
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.net import name as names
@@ -21,6 +20,7 @@ from lidc_agent.net.face import Face
 from lidc_agent.net.packet import Data, Interest, sealed_data
 from lidc_agent.protocol.calls import NARROW_PIECE_BYTES, WIDE_PIECE_BYTES, Ticket, sealed_prefix
 from lidc_agent.protocol.identity import Org, Principal
+from lidc_agent.rpc.pipeline import MOST_WINDOW_BYTES, Pipeline, Span, Window
 
 # Narrow pieces are read from the disk a block at a time.
 BLOCK_BYTES, CACHED_BLOCKS = 2**18, 2

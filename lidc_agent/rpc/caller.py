@@ -2,8 +2,6 @@
 
 from msgspec.structs import replace
 
-from lidc_agent.channel import parcels
-from lidc_agent.channel.transfers import Transfers
 from lidc_agent.errors import LidcError, Unreachable, UsageError
 from lidc_agent.host.clock import Host
 from lidc_agent.net.endpoint import Endpoint
@@ -12,6 +10,8 @@ from lidc_agent.net.packet import signed_interest
 from lidc_agent.protocol.calls import A, Call, Envelope, Parcel, Q
 from lidc_agent.protocol.codec import VERSION, decode, encode
 from lidc_agent.protocol.identity import Chain, Principal
+from lidc_agent.rpc import parcels
+from lidc_agent.rpc.transfers import Transfers
 from lidc_agent.trust.chain import Credential, Identity
 from lidc_agent.trust.keys import seal, unseal
 

@@ -4,12 +4,12 @@ import asyncio
 from contextlib import aclosing
 from hashlib import sha256
 
-from lidc_agent.channel.transfers import Transfers
 from lidc_agent.errors import LidcError
 from lidc_agent.net.face import Face
 from lidc_agent.protocol.calls import Parcel
 from lidc_agent.protocol.codec import M, decode
 from lidc_agent.protocol.identity import Principal
+from lidc_agent.rpc.transfers import Transfers
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.units import format_size
 

@@ -6,9 +6,6 @@ import pytest
 from msgspec.structs import replace
 
 from lidc_agent import LidcError
-from lidc_agent.channel.caller import Caller, call_prefix
-from lidc_agent.channel.handshake import greet
-from lidc_agent.channel.transfers import Transfers
 from lidc_agent.client import datasets
 from lidc_agent.client.following import all_jobs
 from lidc_agent.errors import Unreachable
@@ -20,6 +17,9 @@ from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.codec import VERSION
 from lidc_agent.protocol.links import LINK, Link
 from lidc_agent.protocol.request import COMPUTE, STATUS
+from lidc_agent.rpc.caller import Caller, call_prefix
+from lidc_agent.rpc.handshake import greet
+from lidc_agent.rpc.transfers import Transfers
 from lidc_agent.sim.network import SimNetwork
 from tests.scenes import invited, is_call, pair, settled
 
@@ -136,7 +136,7 @@ async def test_each_call_is_for_its_own_kind_of_caller(world):
     foreign = stock.signed(COMPUTE + generic("app=work"), certs=stock.user.identity.certs)
     assert "only from its own org's users" in (await stock.ask(foreign))["error"]
     with pytest.raises(LidcError, match="only the admin"):
-        await b.agent.node.call(a.agent.node.me, admin.LEAVE, Nothing())
+        await b.agent.node.rpc.call(a.agent.node.me, admin.LEAVE, Nothing())
     for call in (admin.LEAVE, gossip.PROBE):
         with pytest.raises(LidcError, match="request from this user"):
             await a.session().call(call, Nothing())
@@ -190,7 +190,7 @@ async def test_an_answer_from_anyone_but_the_callee_counts_as_silence(world):
 
     world.wires.tap = forge
     with pytest.raises(Unreachable, match="not signed by b/main"):
-        await a.agent.node.call(b.agent.node.me, gossip.PROBE, Nothing())
+        await a.agent.node.rpc.call(b.agent.node.me, gossip.PROBE, Nothing())
 
 
 async def test_a_request_larger_than_a_packet_is_delivered_and_one_over_the_limit_is_refused(world, tmp_path):

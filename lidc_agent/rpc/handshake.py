@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from lidc_agent.channel.caller import Refused
 from lidc_agent.host.clock import Host
 from lidc_agent.net.address import is_on_ndn, is_path
 from lidc_agent.net.endpoint import Endpoint
@@ -22,6 +21,7 @@ from lidc_agent.protocol.links import (
     knock_name,
     ndn_address,
 )
+from lidc_agent.rpc.caller import Refused
 from lidc_agent.trust.chain import Credential, Identity, verify_chain
 from lidc_agent.trust.keys import PrivateKey, Untrusted, seal, unseal
 

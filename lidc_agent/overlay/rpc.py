@@ -1,0 +1,125 @@
+"""Calls and transfers between this agent and any other in the overlay, by the other's name."""
+
+from collections import Counter
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing, suppress
+from typing import TYPE_CHECKING
+
+from lidc_agent.errors import LidcError, Unreachable
+from lidc_agent.host.clock import Host
+from lidc_agent.host.retry import retrying
+from lidc_agent.host.tasks import Changes, Tasks
+from lidc_agent.net.name import Name
+from lidc_agent.overlay.links import Links
+from lidc_agent.overlay.prober import Prober
+from lidc_agent.overlay.view import View
+from lidc_agent.protocol import admin
+from lidc_agent.protocol.calls import A, Call, Nothing, Q, Ticket
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.rpc.callee import Asked, Callee
+from lidc_agent.rpc.caller import TIMEOUT_S, Caller
+from lidc_agent.rpc.pipeline import Span
+from lidc_agent.rpc.transfers import Transfers
+
+if TYPE_CHECKING:
+    from tenacity import AsyncRetrying
+
+# A transfer of this size gets a connection of its own, so that probes and grants do not queue behind it.
+BULK_BYTES = 2**20
+
+
+class Rpc:
+    def __init__(
+        self,
+        view: View,
+        links: Links,
+        prober: Prober,
+        caller: Caller,
+        callee: Callee,
+        transfers: Transfers,
+        host: Host,
+    ) -> None:
+        self.me = view.me
+        self.transfers = transfers
+        self._view = view
+        self._links = links
+        self._prober = prober
+        self._caller = caller
+        self._callee = callee
+        self._host = host
+        self._tasks = Tasks()
+        # How often each peer has been found alive again.
+        self._returns: Counter[Principal] = Counter()
+        self._returned = Changes()
+        self.serve(admin.WIDEN, self._widen)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    def serve(self, call: Call[Q, A], handler: Callable[[Asked[Q]], Awaitable[A]]) -> None:
+        """The handler refuses by raising LidcError, or Unreachable to have the caller try again."""
+        self._callee.serve(call, handler)
+
+    async def call(
+        self, peer: Principal, call: Call[Q, A], request: Q, name: Name = (), timeout_s: float = TIMEOUT_S
+    ) -> A:
+        await self._links.reach(peer)
+        if peer not in self._view.clusters or self._view.has_barred(peer):
+            raise Unreachable(f"{peer} is not in the overlay")
+        cluster, hop = self._view.clusters[peer], self._links.first_hop(peer)
+        try:
+            answer = await self._caller.call(cluster.identity, call, request, name, timeout_s)
+        except Unreachable:
+            self._links.missed(peer, hop)
+            self._prober.probe_soon(peer)  # The link may be half-open, and only missed probes replace it.
+            raise
+        self._prober.answered(cluster)
+        return answer
+
+    async def reach(self, peer: Principal) -> None:
+        await self._links.reach(peer)
+
+    def refusal(self, peer: Principal) -> str:
+        """Why the peer refuses our links, if that is why it cannot be used."""
+        return "" if self._view.is_usable(peer) else self._links.refusal(peer)
+
+    def retrying(
+        self,
+        peer: Principal,
+        errors: type[Exception] | tuple[type[Exception], ...] = LidcError,
+        give_up: Callable[[], bool] = lambda: False,
+    ) -> "AsyncRetrying":
+        """For a call that must be repeated until it is answered. A pause is cut short when the peer comes back."""
+
+        async def sleep(pause_s: float) -> None:
+            returns = self._returns[peer]
+            await self._returned.until(lambda: self._returns[peer] != returns, pause_s, peer)
+
+        return retrying(self._host.random, errors, give_up=give_up, sleep=sleep)
+
+    def peer_returned(self, peer: Principal) -> None:
+        self._returns[peer] += 1
+        self._returned.notify(peer)
+
+    def expect(self, holder: Principal, size_bytes: int) -> None:
+        """That much is about to be fetched. The transfer moves to a link of its own as soon as there is one."""
+        if size_bytes >= BULK_BYTES and holder != self.me:
+            self._tasks.start(self._open_bulk(holder), ("bulk", holder))
+
+    async def fetch(
+        self, holder: Principal, ticket: Ticket, spans: Sequence[Span]
+    ) -> AsyncGenerator[bytes, None]:
+        self.expect(holder, sum(size for _, size in spans))
+        async with aclosing(self.transfers.fetch(holder, ticket, spans)) as pieces:
+            async for piece in pieces:
+                yield piece
+
+    async def _open_bulk(self, holder: Principal) -> None:
+        await self._links.reach(holder, "bulk")
+        if not self._links.is_direct(holder, "bulk"):
+            with suppress(LidcError):
+                await self.call(holder, admin.WIDEN, Nothing())
+
+    async def _widen(self, asked: Asked[Nothing]) -> Nothing:
+        self._tasks.start(self._links.reach(asked.by, "bulk"), ("widen", asked.by))
+        return Nothing()
