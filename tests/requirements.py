@@ -1,4 +1,4 @@
-"""Tests that need a program or a package: skipped without it, except in CI, where they fail."""
+"""A test that needs a program, a package, a right or a kernel feature is skipped without it, and fails in CI."""
 
 import os
 import shutil
@@ -8,8 +8,13 @@ import pytest
 
 def missing(what):
     if os.environ.get("CI"):
-        pytest.fail(f"{what} is not installed, and CI must run this test")
-    pytest.skip(f"{what} is not installed")
+        pytest.fail(f"CI must run this test, which needs {what}")
+    pytest.skip(f"needs {what}")
+
+
+def need_ndn_program(name):
+    """NFD and its tools are built from source, which CI does not do. So these tests are skipped there too."""
+    return shutil.which(name) or pytest.skip(f"needs {name}")
 
 
 def need_program(name):

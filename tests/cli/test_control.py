@@ -163,7 +163,7 @@ def test_revoking_ends_an_open_connection_and_the_users_job(pair, sites):
 
 def test_a_unix_group_is_enrolled_each_account_as_its_own_user(sites, tmp_path, tmp_path_factory):
     if os.geteuid():
-        missing("root, to act as another account,")
+        missing("root, to act as another account")
     site, nobody = sites.org("a", apps={"sh.toml": SHELL_APP}, start=False), pwd.getpwnam("nobody")
     (tmp_path / "homes").mkdir()
     (tmp_path / "homes").chmod(0o777)

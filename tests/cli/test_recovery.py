@@ -96,7 +96,7 @@ def test_a_second_agent_on_the_folder_is_refused_and_disturbs_nothing(sites):
 
 def test_a_job_that_ends_while_the_states_disk_is_full_completes_once_there_is_room(sites):
     if os.geteuid():
-        missing("root, to mount a small disk,")
+        missing("root, to mount a small disk")
     a = sites.org("a", *UNISOLATED, apps=APPS, start=False)
     state = a.dir / "state"
     state.mkdir(exist_ok=True)

@@ -7,10 +7,11 @@ from lidc_agent.home import intake, placer
 from lidc_agent.protocol.placement import MAX_OUTPUT_BYTES
 from lidc_agent.runner import workspace
 from tests.processes import SHELL_APP
+from tests.requirements import need_program
 from tests.scenes import pair, settled
 
 # Sparse files: the agent must judge them by their size, and not by reading or copying them.
-UNDER_A_CAP = ["prlimit", f"--data={2**29}"]
+DATA_CAP = f"--data={2**29}"
 
 
 @pytest.mark.parametrize(
@@ -33,7 +34,7 @@ async def test_a_full_queue_refuses_until_there_is_room_also_after_a_restart(
 
 
 def test_outputs_over_the_limit_fail_the_job_unread(sites):
-    a = sites.org("a", apps={"sh.toml": SHELL_APP}, prefix=UNDER_A_CAP)
+    a = sites.org("a", apps={"sh.toml": SHELL_APP}, prefix=[need_program("prlimit"), DATA_CAP])
     job = a.json("run", "sh", f"script=truncate -s {MAX_OUTPUT_BYTES + 1} big.out", status=1)
     assert (job["state"], "over the limit of 512GiB" in job["reason"]) == ("Failed", True)
 

@@ -2,12 +2,10 @@
 
 import asyncio
 import os
-import shutil
 import subprocess
 import threading
 from contextlib import suppress
 
-import pytest
 from ndn.app_support import nfd_mgmt
 from ndn.encoding import (
     Component,
@@ -22,6 +20,7 @@ from ndn.encoding import (
 from ndn.security import DigestSha256Signer
 
 from tests.processes import eventually
+from tests.requirements import need_ndn_program
 
 CONFIG = """
 log {{ default_level WARN }}
@@ -115,8 +114,8 @@ class StandIn:
 
 class Forwarder:
     def __init__(self, folder, real):
-        if real and not shutil.which("nfd"):
-            pytest.skip("NFD is not installed")
+        if real:
+            need_ndn_program("nfd")
         self.path, self.seen = folder / "tap.sock", []
         self._inner, self._real, self._config = folder / "nfd.sock", real, folder / "nfd.conf"
         self._config.write_text(CONFIG.format(path=self._inner))

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import shutil
 import subprocess
 from base64 import b64decode
 
@@ -18,6 +17,7 @@ from lidc_agent.net import packet
 from lidc_agent.trust.chain import verify_chain
 from tests.interop.programs import as_the_paper, ask, configure, fetch, newest, run
 from tests.processes import LIDC, Sites, eventually
+from tests.requirements import need_ndn_program
 
 pytestmark = pytest.mark.xdist_group("listeners")
 COMPUTE, STATUS = "/ndn/k8s/compute", "/ndn/k8s/compute/status"
@@ -185,23 +185,27 @@ def test_a_wrong_setting_is_named_with_its_line(sites, ndn, words):
     assert (words in told, "lidc.toml:" in told) == (True, True), told
 
 
+def output_of(site, home, *command, **options):
+    env = site.env | {"HOME": str(home)}
+    return subprocess.run(command, env=env, check=True, capture_output=True, text=True, **options).stdout
+
+
 def test_a_users_key_is_exported_for_ndnsec_under_a_passphrase(overlay, tmp_path):
     site, bag = overlay[0], tmp_path / "mine.safebag"
     assert "passphrase" in site.lidc("keys", "export", bag, status=2).stderr
-
-    def call(*command, **options):
-        env = site.env | {"HOME": str(tmp_path)}
-        return subprocess.run(command, env=env, check=True, capture_output=True, text=True, **options).stdout
-
-    identity = call(*LIDC, "keys", "export", bag, input="sésame\r\n").strip()
+    output_of(site, tmp_path, *LIDC, "keys", "export", bag, input="sésame\r\n")
     inside = SafeBag.parse(parse_and_check_tl(b64decode(bag.read_text()), 128))
     key = load_der_private_key(bytes(inside.encrypted_key_bag), "sésame".encode())
     assert key.public_key() == Folder(site.dir).keystore.identity("user").key.curve_key
     assert bag.stat().st_mode & 0o077 == 0
     assert "exists" in site.lidc("keys", "export", bag, status=1).stderr
-    if shutil.which("ndnsec"):
-        call("ndnsec", "import", "-P", "sésame", bag)
-        assert identity in call("ndnsec", "list")
+
+
+def test_ndnsec_imports_an_exported_key(overlay, tmp_path):
+    ndnsec, site, bag = need_ndn_program("ndnsec"), overlay[0], tmp_path / "mine.safebag"
+    identity = output_of(site, tmp_path, *LIDC, "keys", "export", bag, input="sésame\n").strip()
+    output_of(site, tmp_path, ndnsec, "import", "-P", "sésame", bag)
+    assert identity in output_of(site, tmp_path, ndnsec, "list")
 
 
 def test_a_guest_reads_nothing_that_is_shared_only_with_its_org_and_no_person_gets_its_name(overlay):

@@ -1,7 +1,6 @@
 """Agents that have no address, and meet through a forwarder alone."""
 
 import os
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -13,6 +12,7 @@ from lidc_agent.trust.invitations import Token
 from tests.interop.forwarders import Forwarder, unwrapped
 from tests.interop.programs import as_the_paper, ask, configure, fetch, newest
 from tests.processes import eventually
+from tests.requirements import need_ndn_program
 
 COPY_APP = """
 name = "copy"
@@ -99,13 +99,19 @@ def test_a_public_file_is_fetched_through_nfd_and_stays_in_its_cache(sites, nfd,
     assert newest(nfd.path, name) is None
     a.lidc("data", "share", "a/refs/genome", "--public")
     assert (newest(nfd.path, name), fetch(nfd.path, f"{name}/v=1") == content) == (f"{name}/v=1", True)
-    if shutil.which("ndnget"):
-        env = os.environ | {"NDN_CLIENT_TRANSPORT": f"unix://{nfd.path}", "HOME": str(tmp_path)}
-        for transport in (nfd.path, a.json("info")["socket"]):
-            env["NDN_CLIENT_TRANSPORT"] = f"unix://{transport}"
-            assert subprocess.run(["ndnget", name], env=env, capture_output=True).stdout == content
     a.stop()
     assert ask(nfd.path, f"{name}/v=1/seg=100") == content[700_000:707_000]
+
+
+def test_ndnget_fetches_a_public_file_through_nfd_and_from_the_agents_socket(sites, nfd, tmp_path):
+    command = [need_ndn_program("ndnget"), "/ndn/k8s/data/a/refs/genome"]
+    a = attached(sites, nfd, "a", {})
+    (tmp_path / "genome").write_bytes(content := os.urandom(1_500_000))
+    a.lidc("data", "put", "genome", "a/refs/genome")
+    a.lidc("data", "share", "a/refs/genome", "--public")
+    for transport in (nfd.path, a.json("info")["socket"]):
+        env = os.environ | {"NDN_CLIENT_TRANSPORT": f"unix://{transport}", "HOME": str(tmp_path)}
+        assert subprocess.run(command, env=env, capture_output=True).stdout == content
 
 
 def test_of_two_agents_at_one_nfd_the_papers_client_gets_the_one_with_a_guest(sites, nfd):

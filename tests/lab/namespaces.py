@@ -43,7 +43,7 @@ class Lab(ExitStack):
     def __init__(self):
         super().__init__()
         if os.geteuid() != 0 or not (CGROUPS / "memory").is_dir():
-            missing("root on Linux with cgroup v1, for the test clusters,")
+            missing("root on Linux with cgroup v1, for the test clusters")
         for program in ("ip", "unshare", "nsenter", "setpriv"):
             need_program(program)
         self.root = Path(tempfile.mkdtemp(prefix="lidc-lab-", dir="/tmp"))
