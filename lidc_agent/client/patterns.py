@@ -14,7 +14,7 @@ from lidc_agent.client.marks import Kind, Mark, find_marks
 from lidc_agent.client.mate_params import mate_params, mate_problem
 from lidc_agent.client.mates import Ambiguous, find_mates, find_partners, look_paired
 from lidc_agent.client.sample import Sample, folder_stem, name_problem, refuse, stem
-from lidc_agent.client.unmarked_mates import find_unmarked_mates
+from lidc_agent.client.unmarked_mates import find_false_mates, find_unmarked_mates
 from lidc_agent.errors import Mistakes, UsageError, suggestion
 from lidc_agent.protocol.batches import MAX_SAMPLES
 from lidc_agent.protocol.offer import FILE_TYPES, Offer
@@ -105,7 +105,7 @@ class _Grouper:
             refuse(
                 [f"{path} is not one of a pair; narrow the pattern" for path in paths if path not in mates]
             )
-        _check_unmarked(paths, mates, (first, second), patterns)
+        _check_contents(paths, mates, (first, second), patterns)
         self._check_singles(paths, mates)
         join_lanes = all(self.offer.params[key].type == "files" for key in (first, second))
         reads = [path for path in paths if path not in mates or mates[path].kind is not Kind.INDEX]
@@ -134,7 +134,7 @@ class _Grouper:
                 marks = self._mates(key, patterns[key])
                 if _has_pairs(marks):
                     self._check_one_side(key, patterns[key], paths, others)
-                _check_unmarked(paths, marks, (key, key), patterns[key])
+                _check_contents(paths, marks, (key, key), patterns[key])
                 self._check_singles(paths, marks)
                 if indexes := [path for path, mark in marks.items() if mark.kind is Kind.INDEX]:
                     self.warn(
@@ -239,18 +239,23 @@ class _Grouper:
         return dict(zip(names, groups, strict=True))
 
 
-def _check_unmarked(
+def _check_contents(
     paths: list[str], marks: dict[str, Mark], keys: tuple[str, str], patterns: list[str]
 ) -> None:
-    if doubt := find_unmarked_mates(paths, marks):
-        raise Mistakes(
-            [
-                f"{doubt}, but their names do not say that they are a pair",
-                f"if they are, write a sheet with the header sample,{','.join(keys)} and a row for each pair, "
-                "and give it to --each",
-                sheet_advice(keys[0], patterns),
-            ]
-        )
+    if unmarked := find_unmarked_mates(paths, marks):
+        doubt = f"{unmarked}, but their names do not say that they are a pair"
+    elif false := find_false_mates(marks):
+        doubt = f"{' and '.join(false)} begin with reads of different fragments, so they may not be a pair"
+    else:
+        return
+    raise Mistakes(
+        [
+            doubt,
+            f"if they are, write a sheet with the header sample,{','.join(keys)} and a row for each pair, "
+            "and give it to --each",
+            sheet_advice(keys[0], patterns),
+        ]
+    )
 
 
 def _has_pairs(mates: dict[str, Mark]) -> bool:

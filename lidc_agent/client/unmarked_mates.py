@@ -1,4 +1,4 @@
-"""The last check on files that are about to run by themselves: they may be mates, named in a way we do not know.
+"""The last check on a grouping by names: files that run apart may be mates, and files named as mates may not be.
 
 No list of namings is complete, so this also looks inside. The two files of a pair begin with reads of one name.
 """
@@ -13,6 +13,8 @@ from lidc_agent.client.marks import Mark, is_fastq
 from lidc_agent.client.sample import stem
 
 MAX_LINE_BYTES = 4096
+# What two mates share: an archive's run and spot, or Illumina's instrument to its lane, tile, x and y.
+_FRAGMENT = re.compile(rb"@([SED]RR[0-9]+\.[0-9]+|\S+(?::[0-9]+){4})")
 
 
 def find_unmarked_mates(paths: Sequence[str], marks: Mapping[str, Mark]) -> str | None:
@@ -23,6 +25,20 @@ def find_unmarked_mates(paths: Sequence[str], marks: Mapping[str, Mark]) -> str 
     lone = {path: m for path, m in marks.items() if len(numbers[os.path.dirname(path), m.template]) == 1}
     unmarked = [path for path in paths if path not in marks]
     return next(_beside_second_reads(unmarked, lone), None) or next(_same_reads([*unmarked, *lone]), None)
+
+
+def find_false_mates(marks: Mapping[str, Mark]) -> tuple[str, str] | None:
+    """Two files that are named as a pair, such as the replicates `wt_1.fq` and `wt_2.fq`, but hold different fragments.
+
+    Only a sequencer's or an archive's names of reads count, since other programs may name two mates apart.
+    """
+    seen: dict[tuple[str, str], tuple[str, bytes]] = {}
+    for path in filter(is_fastq, marks):
+        if found := _FRAGMENT.match(_first_read(path)[0]):
+            other, fragment = seen.setdefault((os.path.dirname(path), marks[path].pair), (path, found[1]))
+            if fragment != found[1]:
+                return other, path
+    return None
 
 
 def _beside_second_reads(unmarked: list[str], lone: Mapping[str, Mark]) -> Iterator[str]:

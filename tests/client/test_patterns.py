@@ -457,6 +457,26 @@ def test_mates_under_any_names_are_known_by_their_first_reads(extension, headers
     assert groups(read("files.csv", offer=READS)) == set(files)
 
 
+@pytest.mark.parametrize("offer", [READS, MATES])
+@pytest.mark.parametrize("files", [("wt_1.fq", "wt_2.fq"), ("wt_R1.fq.gz", "wt_R2.fq.gz")])
+@pytest.mark.parametrize(
+    ("first", "mate", "replicate"),
+    [
+        ("M1:7:FC:1:11:5:9 1:N:0:AC", "M1:7:FC:1:11:5:9 2:N:0:AC", "M1:7:FC:1:11:5:93 1:N:0:GT"),
+        ("HWI-1:6:73:941:1973#0/1", "HWI-1:6:73:941:1973#0/2", "HWI-1:7:73:941:1973#0/1"),
+        ("SRR5.1.1 1", "SRR5.1.2 1", "SRR6.1.1 1"),
+    ],
+)
+def test_replicates_that_are_named_as_a_pair_are_known_by_their_first_reads(
+    offer, files, first, mate, replicate
+):
+    write_read(files[0], first, "ACGT")
+    write_read(files[1], mate, "GGCA")
+    assert len(read("wt_*", offer=offer)) == 1
+    write_read(files[1], replicate, "GGCA")
+    assert "begin with reads of different fragments" in refusal(read, "wt_*", offer=offer)
+
+
 def test_simulated_reads_trimmed_copies_and_damaged_files_are_not_taken_for_mates():
     write_read("wt.fq", "r1", "ACGT")
     write_read("ko.fq", "r1", "GGCA")
