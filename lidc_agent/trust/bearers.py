@@ -2,6 +2,8 @@
 
 from hashlib import sha256
 
+from msgspec.structs import replace
+
 from lidc_agent.errors import LidcError
 from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host
@@ -24,6 +26,8 @@ class Bearer(Model, frozen=True):
     certs: Chain
     # Of a link's token: how long the one that it is exchanged for is good.
     opens_s: int = 0
+    # The Unix account that first used it without TLS.
+    account: int | None = None
 
     @property
     def identity(self) -> Identity:
@@ -66,6 +70,10 @@ class Bearers:
         if cause := revocations.against(bearer.identity):
             raise Untrusted(cause)
         return bearer
+
+    def bind(self, secret: str, bearer: Bearer, account: int) -> None:
+        body = encode(replace(bearer, account=account))
+        self._database.execute("UPDATE tokens SET body = ? WHERE digest = ?", body, _digest(secret))
 
     def exchange(self, secret: str, revocations: Revocations) -> str:
         """A link shows in the list of processes and in the browser's history, so its token works only once."""

@@ -4,19 +4,22 @@ So the agent and every runner check an HTTP request just as one from the command
 """
 
 import asyncio
+import os
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from aiohttp import web
 
 from lidc_agent.client.session import Session, over_socket
-from lidc_agent.errors import LidcError
+from lidc_agent.errors import LidcError, Unwritable
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.protocol.tokens import Token
 from lidc_agent.trust.bearers import Bearer
 from lidc_agent.trust.chain import Credential, Identity
+from lidc_agent.trust.keys import Untrusted
+from lidc_agent.web.local_accounts import account_at
 from lidc_agent.web.parts import Parts
 from lidc_agent.web.refusals import Refusal, refused_as
 
@@ -53,9 +56,28 @@ class Callers:
                 401, "send `Authorization: Bearer TOKEN`; `lidc token create` makes one", _CHALLENGE
             )
         try:
-            return self._parts.bearers.check(secret.strip(), self._parts.node.view.revocations)
+            bearer = self._parts.bearers.check(secret.strip(), self._parts.node.view.revocations)
+            if not (request.secure or self._parts.folder.settings.http.url):
+                self._check_account(request, secret.strip(), bearer)
+            return bearer
         except LidcError as error:
             raise Refusal(401, f"{error}; `lidc token create` makes another", _CHALLENGE) from None
+
+    def _check_account(self, request: web.Request, secret: str, bearer: Bearer) -> None:
+        """While the agent is down, another account can take its port and read the tokens that are sent there.
+
+        So a token belongs to the account that first used it. Root and the agent's account can read the keys anyway.
+        """
+        theirs, ours = request.get_extra_info("peername"), request.get_extra_info("sockname")
+        account = account_at(theirs, ours) if theirs and ours else None
+        if bearer.account is None:
+            if account is not None:
+                with suppress(
+                    Unwritable
+                ):  # A full agent still answers, and binds the token once there is room.
+                    self._parts.bearers.bind(secret, bearer, account)
+        elif account not in (bearer.account, 0, os.geteuid()):
+            raise Untrusted("without TLS, a token works only for the Unix account that first used it")
 
     @asynccontextmanager
     async def admit(self, request: web.Request) -> AsyncIterator[Caller]:

@@ -1,10 +1,12 @@
 """Tokens, TLS, and what another site's page may not do."""
 
 import asyncio
+import os
 import socket
 import ssl
 import subprocess
-from http.client import IncompleteRead
+from contextlib import closing
+from http.client import HTTPConnection, IncompleteRead
 from urllib.parse import urlsplit
 
 import pytest
@@ -15,8 +17,9 @@ from lidc_agent.protocol import tokens
 from lidc_agent.protocol.tokens import NewToken
 from lidc_agent.trust.bearers import LINK_S, MAX_PER_USER, Bearers
 from lidc_agent.trust.revocations import Revocations
+from lidc_agent.web.local_accounts import account_at
 from tests.processes import SHELL_APP
-from tests.requirements import need_program
+from tests.requirements import missing, need_program
 from tests.web.api import Api
 
 pytestmark = pytest.mark.xdist_group("web")
@@ -69,6 +72,45 @@ def test_a_user_manages_only_their_own_tokens_and_loses_them_when_revoked(served
     again = Api.of(a, "--user", "dee")
     assert again.wait(again.shell("true"))["state"] == "Completed"
     own.get("/v1/me", status=401)
+
+
+def test_a_token_works_only_for_the_account_that_first_used_it_also_after_a_restart(sites):
+    if os.geteuid():
+        missing("root, to act as another account")
+    a = sites.org("a", apps={})
+    api = Api.of(a, "--admin")
+
+    def status_as(uid):
+        address = urlsplit(api.url)
+        os.seteuid(uid)  # A socket belongs to the account that made it.
+        try:
+            made = socket.socket()
+        finally:
+            os.seteuid(0)
+        with closing(HTTPConnection(address.netloc)) as connection:
+            connection.sock = made
+            made.settimeout(60)
+            made.connect((address.hostname, address.port))
+            connection.request("GET", "/v1/me", headers={"Authorization": f"Bearer {api.token}"})
+            return connection.getresponse().status
+
+    assert status_as(60001) == 200
+    a.stop()
+    a.start().lidc("jobs")
+    assert [status_as(uid) for uid in (60002, 60001, 0, 60002)] == [401, 200, 200, 401]
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
+def test_the_account_at_a_connections_other_end_is_known_until_it_closes(host):
+    try:
+        server = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError:
+        missing(f"the address {host}")
+    with server, socket.create_connection(server.getsockname()[:2]) as client, server.accept()[0] as accepted:
+        ends = accepted.getpeername(), accepted.getsockname()
+        assert account_at(*ends) == os.geteuid()
+        client.close()
+        assert account_at(*ends) is None
 
 
 async def test_tokens_expire_and_are_bounded_and_a_links_opens_nothing_but_once(world):
