@@ -8,8 +8,10 @@ import shutil
 import sqlite3
 import tarfile
 import tempfile
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -31,9 +33,11 @@ from lidc_agent.folder.layout import Folder, make_private
 from lidc_agent.host.clock import Host
 from lidc_agent.host.soundness import DamagedDatabase, check_pages, reading
 from lidc_agent.host.storage import Database
+from lidc_agent.lake import carry_over
 from lidc_agent.lake.blobs import is_sound_blob, migrate
 from lidc_agent.overlay.records import succeed
 from lidc_agent.protocol.data import path_problem
+from lidc_agent.protocol.identity import Principal
 
 # Under the lake: the files that an empty database does not know. The agent never touches them.
 SET_ASIDE = "set-aside"
@@ -123,7 +127,7 @@ def _swap_database(folder: Folder, new: Path) -> None:
     with closing(folder.storage.database(new)) as database:
         folder.pairing.label(database, anew=True)
         if folder.pairing.is_this_agents():
-            _carry_over(present, database)
+            _carry_over(present, database, folder.keystore.identity("agent").principal)
     names = (f"agent.db.replaced{number if number > 1 else ''}" for number in count(1))
     aside = next(folder.state / name for name in names if not (folder.state / name).exists())
     # Also if the database itself is gone: SQLite would apply its write-ahead log to the new one.
@@ -135,19 +139,29 @@ def _swap_database(folder: Folder, new: Path) -> None:
     folder.storage.sync(folder.state)
 
 
-def _carry_over(present: Path, database: Database) -> None:
-    """Each table that can still be read. Damage elsewhere in the file must not undo a revocation."""
+def _carry_over(present: Path, database: Database, me: Principal) -> None:
+    """From each table that can still be read. Damage elsewhere in the file must not undo a revocation."""
     copies = {table: f"REPLACE INTO main.{table} SELECT * FROM present.{table}" for table in _CARRIED_OVER}
-    sound = []
-    for table, statement in (copies | {"records": _NEWER_RECORDS}).items():
-        with suppress(LidcError), reading(present) as connection:
-            if connection.execute(f"PRAGMA integrity_check({table})").fetchone() == ("ok",):
-                sound.append(statement)
-    if sound:
+    copies["records"] = _NEWER_RECORDS
+    # By the tables that they read.
+    steps: dict[tuple[str, ...], Callable[[], object]] = {
+        **{(table,): partial(database.execute, statement) for table, statement in copies.items()},
+        ("datasets", "versions"): partial(carry_over.restrictions, database),
+        ("versions",): partial(carry_over.version_numbers, database),
+        ("withdrawals",): partial(carry_over.withdrawals, database, me),
+    }
+    possible = [step for tables, step in steps.items() if all(_is_sound(present, table) for table in tables)]
+    if possible:
         database.execute("ATTACH ? AS present", str(present))
-    for statement in sound:
+    for step in possible:
         with suppress(sqlite3.DatabaseError):  # A newer release's table may have other columns.
-            database.execute(statement)
+            step()
+
+
+def _is_sound(path: Path, table: str) -> bool:
+    with suppress(LidcError), reading(path) as connection:
+        return bool(connection.execute(f"PRAGMA integrity_check({table})").fetchone() == ("ok",))
+    return False
 
 
 def _move_files(folder: Folder, source: Path, target: Path) -> None:

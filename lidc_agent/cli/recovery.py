@@ -100,6 +100,7 @@ def _restore_backup(folder: Folder, file: Path) -> None:
         tell("The keys, settings, apps and policies here were left as they are.")
     else:
         tell("Revocations made since the backup come back from peers; with no peer, make them again.")
+        tell("Datasets are shared as in the backup, so ask their owners to look at `lidc data ls`.")
     if staged.kept_from_lake:
         tell(
             f"{file} is damaged or incomplete. The lake's own good copies were kept for "

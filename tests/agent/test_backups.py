@@ -8,11 +8,12 @@ import pytest
 from lidc_agent import LidcError
 from lidc_agent.agent import backups, keys, restoring
 from lidc_agent.client import datasets
-from lidc_agent.protocol import recovery
+from lidc_agent.protocol import lake, recovery
+from lidc_agent.protocol.data import DataName
 from lidc_agent.protocol.placement import AttemptId, Ending
 from lidc_agent.sim.loop import Crash
 from lidc_agent.sim.world import Machine, sees, until
-from tests.lake.scenes import REF, stored
+from tests.lake.scenes import MIB, REF, blobs, orgs, run_on, share, stored
 from tests.scenes import (
     ONE_SLOT,
     backed_up,
@@ -219,3 +220,74 @@ async def test_a_backup_replaces_only_one_of_the_same_agent(world):
     assert path.read_bytes() == before
     await stored(a, 100_000)
     assert len(backed_up(a).read_bytes()) > len(before)
+
+
+async def rolled_back(machine, backup):
+    """In its own folder."""
+    await machine.kill()
+    assert not restoring.stage_restore(machine.folder, backup).fresh
+    await machine.start()
+
+
+@pytest.mark.parametrize("change", ["private", "one reader less", "removed", "removed and put again"])
+async def test_a_restore_does_not_share_again_what_was_taken_back_since_the_backup(world, tmp_path, change):
+    a, b, d = await orgs(world, "a", "b", "d")
+    content, untouched = await stored(a, 200), DataName("a", "untouched")
+    await stored(a, 200, untouched)
+    await share(a, "b", "d", public=True)
+    await share(a, "d", name=untouched)
+    backup = backed_up(a)
+    if change == "private":
+        await share(a, private=True)
+    elif change == "one reader less":
+        await share(a, remove=("d",), public=False)
+    else:
+        await a.session().call(lake.REMOVE, lake.Named(str(REF)))
+    if change == "removed and put again":
+        await stored(a, 200)
+        await share(a, public=True)
+
+    await rolled_back(a, backup)
+
+    await asyncio.sleep(10)
+    with pytest.raises(LidcError, match="may not read it"):
+        await datasets.get(d.session(), REF, tmp_path / "refused")
+    assert await datasets.get(d.session(), untouched, tmp_path / "untouched")
+    reader = b if change == "one reader less" else a
+    assert [path.read_bytes() for path in await datasets.get(reader.session(), REF, tmp_path / "ref")] == [
+        content
+    ]
+
+
+async def test_a_restore_keeps_a_later_constraint_and_uses_no_version_number_twice(world):
+    a = await world.org("a")
+    await stored(a, 200)
+    backup, later = backed_up(a), DataName("a", "later")
+    await stored(a, 200)
+    await stored(a, 200, later)
+    await share(a, require='TARGET.Region == "EU"')
+
+    await rolled_back(a, backup)
+
+    await stored(a, 200)
+    await stored(a, 200, later)
+    now = [await share(a, name=name) for name in (REF, later)]
+    assert [(one.manifest.version, one.access.require) for one in now] == [
+        (3, 'TARGET.Region == "EU"'),
+        (2, ""),
+    ]
+
+
+async def test_a_cluster_that_was_down_hears_after_a_restore_what_was_taken_back(world):
+    a, b = await orgs(world, "a", "b")
+    await stored(a, MIB)
+    await share(a, "b")
+    assert ((await run_on(b, "b")).state, blobs(b)) == ("Completed", [MIB])
+    backup = backed_up(a)
+    await b.kill()
+    await share(a, private=True)
+
+    await rolled_back(a, backup)
+
+    await b.start()
+    await until(lambda: not blobs(b))
