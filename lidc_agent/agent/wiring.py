@@ -21,6 +21,7 @@ from lidc_agent.apps.definition import App
 from lidc_agent.backends.interface import Backend
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
+from lidc_agent.home.lineage import JobLineage
 from lidc_agent.home.service import Home
 from lidc_agent.host.clock import Host
 from lidc_agent.host.tasks import Tasks
@@ -75,7 +76,7 @@ class Agent:
             await asyncio.to_thread(self._shipped.update)
             await asyncio.to_thread(self._catalog.refresh)
             self._policies = policies = Policies(folder, node, database)
-            self._lake = lake = Lake(node, database, folder, policies, self._announce)
+            self._lake = lake = Lake(node, database, folder, policies, self._announce, JobLineage(database))
             self.runner = Runner(
                 node,
                 database,

@@ -44,7 +44,6 @@ class Batches:
         self._lake = lake
         self._checking: Recent[str, None] = Recent(1024)
         records.on_write = self._written
-        lake.store.batches_of = lambda job_id: job.batches if (job := records.get(job_id)) else ()
 
     def owned_by(self, owner: Principal) -> list[tuple[str, Batch]]:
         rows = self._database.execute("SELECT id, body FROM batches WHERE owner = ?", owner.uid)

@@ -10,6 +10,7 @@ from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.matching.ads import Description, NodeAd
+from lidc_agent.matching.data_rules import public_description
 from lidc_agent.matching.hours import minute_of_week
 from lidc_agent.matching.policy import Book
 from lidc_agent.overlay.node import Node
@@ -19,14 +20,12 @@ from lidc_agent.protocol.codec import Scalar
 from lidc_agent.protocol.gossip import Position
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import Seen
-from lidc_agent.protocol.resources import UNLIMITED
-from lidc_agent.protocol.terms import TERMS, Gate, Shown, Terms
+from lidc_agent.protocol.terms import TERMS, Terms
 
 AFTER_FAILURE_S = 2.0
 AT_ONCE = 32
 # No announcement tells of a change to the terms of a cluster in another zone.
 FAR_TERMS_STAND_S = 120.0
-_ANY_JOB = Gate()
 
 
 def stamp(cluster: Cluster) -> object:
@@ -82,17 +81,9 @@ class Descriptions:
 
     def public(self, cluster: Cluster) -> Description:
         """By its profile alone, as if it took any job."""
-        view, profile = self._node.view, cluster.profile
-        terms = Terms(_ANY_JOB, (Shown(profile.attributes, (UNLIMITED,), profile.max_runtime_s),))
-        minute = minute_of_week(self._node.host.now(), profile.utc_offset_s)
-        return Description(
-            cluster.principal,
-            terms,
-            (),
-            minute,
-            view.rtt_ms(cluster),
-            view.layout.groups.get(cluster.principal),
-        )
+        view, peer = self._node.view, cluster.principal
+        rtt_ms, group = view.rtt_ms(cluster), view.layout.groups.get(peer)
+        return public_description(peer, cluster.profile, self._node.host.now(), rtt_ms, group)
 
     def last_known(self, cluster: Cluster) -> Description:
         """For one that need not be up."""

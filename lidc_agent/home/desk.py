@@ -26,6 +26,7 @@ from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import jobs, placement
 from lidc_agent.protocol.batches import MEMBERS, Member, Members, Since
 from lidc_agent.protocol.calls import HOLD_S, Nothing
+from lidc_agent.protocol.data import JOBS
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import Explanation, LogPage, LogPosition, OfJob, Status
 from lidc_agent.protocol.lake import Opened
@@ -71,7 +72,7 @@ class Desk:
         self._copier = copier
         self._stand_in = stand_in
         self._witness = witness
-        self._provenances = Provenances(records, batches, lake)
+        self._provenances = Provenances(batches, lake)
         self._announcements = Changes()
         node.view.cluster_changed.connect(lambda cluster: self._announcements.notify())
         node.rpc.serve(jobs.SUBMIT, self._submit)
@@ -215,7 +216,7 @@ class Desk:
 
     async def _passes_on(self, asked: Asked[OfJob]) -> jobs.Passed:
         await self._owned(asked.body.job, asked.by)
-        return jobs.Passed(self._provenances.require_of(asked.body.job))
+        return jobs.Passed(self._lake.lineage.require_of(f"{JOBS}/{asked.body.job}"))
 
     async def _jobs(self, asked: Asked[jobs.Page]) -> jobs.Statuses:
         page = self._records.owned_by(asked.by, asked.body.after, PAGE)

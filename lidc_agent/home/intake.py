@@ -120,7 +120,7 @@ class Intake:
             awaits=awaits,
             sample=body.sample,
         )
-        awaited = (self._lake.finder.require_of(f"{JOBS}/{maker}") for maker in job.awaited_jobs)
+        awaited = (self._lake.lineage.require_of(f"{JOBS}/{maker}") for maker in job.awaited_jobs)
         job = note_inheritance(
             job, as_inherited([*(r.permit.makers_require for r in job.rights), *awaited]), now
         )

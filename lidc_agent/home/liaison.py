@@ -23,7 +23,7 @@ from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.lake import MAX_HOLDERS, Loan
+from lidc_agent.protocol.lake import MAX_HOLDERS
 from lidc_agent.protocol.placement import (
     AttemptId,
     Ending,
@@ -69,7 +69,6 @@ class Liaison:
         self._current: dict[str, Attempt] = {}
         # By job: what holds up an attempt that has been granted, for its status.
         self.holdups: dict[str, str] = {}
-        lake.exchange.is_current = self._is_current
         node.rpc.serve(placement.REPORT, self._reported)
         node.rpc.serve(placement.INPUT, self._input)
 
@@ -83,6 +82,8 @@ class Liaison:
             self._current[job.id] = job.attempt
         else:
             self._current.pop(job.id, None)
+        live = () if job.final else job.unended
+        self._lake.delegations.update(job.id, ((attempt.id.number, attempt.runner) for attempt in live))
         due = actions(job)
         if Action.SEND_GRANT in due and job.attempt:
             self._tasks.start(insist(partial(self._grant, job, job.attempt)), ("grant", job.attempt.id))
@@ -160,9 +161,6 @@ class Liaison:
         if job.recovered and cluster.profile.standby and right in job.uploads:
             ours += (Principal(node.me.org, "agent", cluster.profile.standby),)
         return Lent(read.loan, (*ours, *self._lake.holders.told(right))[:MAX_HOLDERS])
-
-    def _is_current(self, loan: Loan) -> bool:
-        return loan.job is not None and self._leases.is_out(AttemptId(loan.job, loan.attempt), loan.reader)
 
     async def _reported(self, asked: Asked[Report]) -> Noted:
         report, number = asked.body, asked.body.attempt.number

@@ -63,7 +63,7 @@ class Results:
         self._descriptions = descriptions
         self._store = lake.store
         self._integrity = lake.integrity
-        self._integrity.on_drop = self._forget
+        self._integrity.result_dropped.connect(self._forget)
         self._shared = lake.options.share_results
         self._policies = policies
         self._place = place

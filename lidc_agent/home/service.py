@@ -35,14 +35,9 @@ from lidc_agent.home.upgrades import Upgrades
 from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import Tasks, insist
 from lidc_agent.lake.service import Lake
-from lidc_agent.matching.ads import JobAd
-from lidc_agent.matching.match import would_send
 from lidc_agent.matching.policy import Book
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.request import Request
-from lidc_agent.protocol.resources import Resources
-from lidc_agent.protocol.terms import Rule
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +106,6 @@ class Home:
         self._serving = descriptions, copies, stand_in, upgrades
         recovery.after_restore()
         records.on_change = self._follow
-        lake.putting.may_hold = self._may_hold
         node.view.trust_changed.connect(self._trust_changed)
 
     def start(self) -> None:
@@ -164,11 +158,6 @@ class Home:
         for job in self.records.unsettled() if self._node.view.revocations else ():
             if cause := self._node.view.revocations.covers(job.proof.certs):
                 self.records.apply(job.id, Cancelled(f"cancelled, because {cause}"))
-
-    def _may_hold(self, rule: Rule, user: Principal) -> bool:
-        me = self._node.me
-        job = JobAd(user, me, Request("copy"), Resources(), None, data=(rule,))
-        return would_send(job, self.descriptions.public(self._node.view.clusters[me]), ())
 
     def _follow(self, job: Job) -> None:
         self._call_backs.follow(job)

@@ -16,6 +16,7 @@ from lidc_agent.host.tasks import Turnstiles
 from lidc_agent.lake import files
 from lidc_agent.lake.blobs import Damaged
 from lidc_agent.lake.contents import Content, Contents
+from lidc_agent.lake.delegations import ActiveDelegations
 from lidc_agent.lake.drafts import blaming, from_any, read_from, reporting_damage
 from lidc_agent.lake.holders import Holders
 from lidc_agent.lake.integrity import Integrity
@@ -27,7 +28,7 @@ from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import lake
 from lidc_agent.protocol.calls import Ticket
 from lidc_agent.protocol.identity import Org, Principal
-from lidc_agent.protocol.lake import Loan, Opened, Read
+from lidc_agent.protocol.lake import Opened, Read
 from lidc_agent.rpc.callee import Asked
 from lidc_agent.rpc.pipeline import Span
 from lidc_agent.rpc.transfers import IDLE_S
@@ -64,9 +65,9 @@ class Exchange:
         holders: Holders,
         withdrawals: Withdrawals,
         integrity: Integrity,
+        delegations: ActiveDelegations,
     ) -> None:
-        # Of a loan of ours to a runner: whether its attempt still lasts.
-        self.is_current: Callable[[Loan], bool] = lambda loan: False
+        self._delegations = delegations
         self._node = node
         self._store = store
         self._contents = contents
@@ -169,7 +170,7 @@ class Exchange:
     async def _read(self, asked: Asked[Read]) -> Opened:
         node, granter = self._node, self._node.view.successions.granter
         right, loan = check_read(asked.body, asked.by, node.view.keyring, granter, node.host.now())
-        if loan and loan.job and granter(right.permit.agent) == node.me and not self.is_current(loan):
+        if loan and loan.job and granter(right.permit.agent) == node.me and loan not in self._delegations:
             raise Untrusted(f"{asked.by} holds no grant for that dataset")
         name = right.manifest.name.short
         if (content := await self.held(right)) is None:

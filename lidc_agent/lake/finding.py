@@ -52,8 +52,6 @@ class Finder:
         withdrawals: Withdrawals,
         policies: Callable[[], Book],
     ) -> None:
-        # For the path of a job's outputs: the --require that goes with them.
-        self.require_of: Callable[[str], Rule | None] = lambda path: None
         self._node = node
         self._store = store
         self._holders = holders
@@ -107,7 +105,7 @@ class Finder:
             whole.digest if inner else b"",
             inner,
             tuple(rules),
-            self.require_of(whole.path),
+            self._store.lineage.require_of(whole.path),
             self._withdrawals.tag(whole.path),
             self._withdrawals.latest,
         )

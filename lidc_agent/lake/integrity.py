@@ -5,10 +5,11 @@ its readers are told to put it again, which mends it.
 """
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from lidc_agent.errors import LidcError
 from lidc_agent.host.recent import Recent
+from lidc_agent.host.signal import Signal
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.lake.blobs import blob_of
 from lidc_agent.lake.contents import Content, Contents
@@ -24,8 +25,8 @@ REMEMBERED_CHECKS = 4096
 
 class Integrity:
     def __init__(self, store: Store, contents: Contents, me: Principal) -> None:
-        # Called with the id of each job whose result or log has been dropped.
-        self.on_drop: Callable[[str], None] = lambda job: None
+        # The id of each job whose result or log is dropped. Emitted inside the transaction that drops it.
+        self.result_dropped: Signal[str] = Signal()
         self._store = store
         self._contents = contents
         self._me = me
@@ -93,7 +94,7 @@ class Integrity:
             log.warning("%s is damaged in the lake and has been dropped, so its job will be run again", path)
 
     def _dropped(self, path: str) -> None:
-        self.on_drop(path.split("/")[1])
+        self.result_dropped.emit(path.split("/")[1])
 
     def _explained(self, manifest: Manifest, problem: Entry | OSError) -> str:
         name, top = manifest.name.short, manifest.path.partition("/")[0]

@@ -19,6 +19,7 @@ from lidc_agent.lake.pins import Pins
 from lidc_agent.lake.space import Account
 from lidc_agent.lake.steps import stepwise
 from lidc_agent.lake.store import Store
+from lidc_agent.matching.data_rules import may_hold_copy, public_description
 from lidc_agent.matching.rules import expression
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import lake
@@ -26,7 +27,6 @@ from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.data import DataName, Manifest
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.lake import Awaited, Described, Pin, Put, Read, Reference, Stored
-from lidc_agent.protocol.terms import Rule
 from lidc_agent.rpc.callee import Asked
 from lidc_agent.trust.chain import Identity
 
@@ -53,8 +53,6 @@ class Putting:
         roots_of: Callable[[Identity], Sequence[Path]],
     ) -> None:
         """`roots_of` gives the folders under which a user may publish in place."""
-        # Whether a dataset with this rule may come to this cluster for that user.
-        self.may_hold: Callable[[Rule, Principal], bool] = lambda rule, user: False
         self._node = node
         self._pins = pins
         self._store = store
@@ -151,7 +149,12 @@ class Putting:
             return kept.manifest
         if not asked.body.pinned:
             raise LidcError(f"{user} has pinned no copy of {name.short} at {self._node.me}")
-        if not all(self.may_hold(rule, user) for rule in right.permit.rules):
+        view, me = self._node.view, self._node.me
+        ours = view.clusters[me]
+        here = public_description(
+            me, ours.profile, self._node.host.now(), view.rtt_ms(ours), view.layout.groups.get(me)
+        )
+        if not may_hold_copy(here, right.permit.rules, user):
             raise LidcError(
                 f"{name.short} may not go to {self._node.me}: it requires {right.permit.rules[0].expr[:500]}"
             )

@@ -14,10 +14,12 @@ from lidc_agent.host.tasks import Tasks
 from lidc_agent.lake import permits
 from lidc_agent.lake.blobs import Blobs
 from lidc_agent.lake.contents import Contents
+from lidc_agent.lake.delegations import ActiveDelegations
 from lidc_agent.lake.exchange import Exchange
 from lidc_agent.lake.finding import Finder
 from lidc_agent.lake.holders import Holders
 from lidc_agent.lake.integrity import Integrity
+from lidc_agent.lake.lineage import Lineage
 from lidc_agent.lake.permit_cache import PermitCache
 from lidc_agent.lake.pins import Pins
 from lidc_agent.lake.public import Public
@@ -52,9 +54,12 @@ class Lake:
         folder: Folder,
         policies: Callable[[], Book],
         announce: Callable[[], None],
+        lineage: Lineage,
     ) -> None:
         """`announce` is called when `withdrawals.latest` has changed."""
         self.options = options = folder.settings.lake
+        self.lineage = lineage
+        self.delegations = ActiveDelegations()
         self._node = node
         self._folder = folder
         self._tasks = Tasks()
@@ -62,7 +67,7 @@ class Lake:
         space = Space(folder.lake, node.me, parse_size(options.cache) if options.cache else None, policies)
         self.contents = contents = Contents(blobs, space, database, node.me, node.host)
         self.clock = SteadyClock(database, node.host)
-        self.store = store = Store(contents, database, node.credential, self.clock)
+        self.store = store = Store(contents, database, node.credential, self.clock, lineage)
         self.integrity = integrity = Integrity(store, contents, node.me)
         self.holders = holders = Holders(node, database)
         self.withdrawals = withdrawals = Withdrawals(node, database, announce)
@@ -70,7 +75,10 @@ class Lake:
         self._permits = PermitCache(database, pins, withdrawals, node.host)
         self._recall = Recall(node, withdrawals, contents, self._permits, pins)
         self.finder = finder = Finder(node, store, holders, self._permits, withdrawals, policies)
-        self.exchange = Exchange(node, store, contents, holders, withdrawals, integrity)
+        self.exchange = Exchange(node, store, contents, holders, withdrawals, integrity, self.delegations)
+        self.copies = self.fetcher = self.exchange
+        self.cache = contents
+        self.issuer = finder
         self.putting = Putting(node, pins, store, contents, finder, holders, self.exchange, self._roots_of)
         Public(node, store, contents, finder)
         node.rpc.serve(lake.OPEN, self._open)

@@ -9,6 +9,7 @@ from lidc_agent.errors import LidcError
 from lidc_agent.host.steady import SteadyClock
 from lidc_agent.host.storage import Database
 from lidc_agent.lake.contents import Content, Contents
+from lidc_agent.lake.lineage import Lineage
 from lidc_agent.protocol.codec import decode, encode
 from lidc_agent.protocol.data import JOBS, UPLOADS, DataName, Manifest
 from lidc_agent.protocol.identity import Principal
@@ -40,8 +41,10 @@ class Dataset:
 
 
 class Store:
-    def __init__(self, contents: Contents, database: Database, me: Credential, clock: SteadyClock) -> None:
-        self.batches_of: Callable[[str], tuple[str, ...]] = lambda job: ()
+    def __init__(
+        self, contents: Contents, database: Database, me: Credential, clock: SteadyClock, lineage: Lineage
+    ) -> None:
+        self.lineage = lineage
         self._contents = contents
         self._database = database
         self._me = me
@@ -209,7 +212,7 @@ class Store:
         needed_as = [path]
         if path.startswith(f"{JOBS}/"):
             maker = path.split("/")[1]
-            needed_as += (f"{JOBS}/{name}" for name in (maker, *self.batches_of(maker)))
+            needed_as += (f"{JOBS}/{name}" for name in (maker, *self.lineage.batches_of(maker)))
         jobs = (self._database.value("SELECT job FROM needs WHERE path = ?", name) for name in needed_as)
         return next(filter(None, jobs), None)
 

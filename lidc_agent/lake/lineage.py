@@ -1,0 +1,13 @@
+"""Declares what the lake must know about the jobs whose outputs it stores under jobs/. The home implements it."""
+
+from typing import Protocol
+
+from lidc_agent.protocol.terms import Rule
+
+
+class Lineage(Protocol):
+    def batches_of(self, job_id: str) -> tuple[str, ...]:
+        """The batches that the job belongs to. Its outputs stay while any job waits to read one of them."""
+
+    def require_of(self, path: str) -> Rule | None:
+        """The --require that a job with none of its own inherits by reading the dataset at this path."""
