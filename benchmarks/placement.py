@@ -54,12 +54,12 @@ async def mean_completion_s(world: World, workload: str, load: float, learning: 
         home.agent.home.outlook.estimates = lambda job, spots: dict.fromkeys(spots, Estimate())
     client, path, stored, jobs = home.client(), world.root / "file", [], []
     for number in range(3 if workload == "shared" else 50):
-        keeper, seconds = home if workload == "shared" else draw.choice(clusters), between(*SECONDS)
+        origin, seconds = home if workload == "shared" else draw.choice(clusters), between(*SECONDS)
         path.write_bytes(
-            draw.randbytes(REFERENCE_BYTES if keeper is home else int(seconds * DATASET_BYTES_PER_S))
+            draw.randbytes(REFERENCE_BYTES if origin is home else int(seconds * DATASET_BYTES_PER_S))
         )
-        await datasets.put(keeper.session(), path, name := DataName(keeper.name, f"data/{number}"))
-        await keeper.session().call(SHARE, Change(str(name), public=True))
+        await datasets.put(origin.session(), path, name := DataName(origin.name, f"data/{number}"))
+        await origin.session().call(SHARE, Change(str(name), public=True))
         stored.append((str(name), seconds))
     for name, seconds in draw.choices(stored, k=JOBS):
         jobs.append((name, between(*SECONDS) if workload == "shared" else seconds))

@@ -61,7 +61,7 @@ def random_file(path: Path, mib: int) -> None:
             file.write(os.urandom(2**20))
 
 
-def speed(sites: Sites, keeper: Site, reader: Site, host: str, mib: int, rounds: int) -> None:
+def speed(sites: Sites, origin: Site, reader: Site, host: str, mib: int, rounds: int) -> None:
     def run(site: Site, *words: str) -> str:
         command = [*site.prefix, *words]
         return subprocess.run(
@@ -69,8 +69,8 @@ def speed(sites: Sites, keeper: Site, reader: Site, host: str, mib: int, rounds:
         ).stdout
 
     certificate = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem"
-    run(keeper, "openssl", *certificate.split(), "-subj", "/CN=bench", "-addext", f"subjectAltName=IP:{host}")
-    command = [*keeper.prefix, sys.executable, "-c", SERVER, host]
+    run(origin, "openssl", *certificate.split(), "-subj", "/CN=bench", "-addext", f"subjectAltName=IP:{host}")
+    command = [*origin.prefix, sys.executable, "-c", SERVER, host]
     times: dict[str, list[float]] = {"HTTPS, curl and SHA-256": [], "agent to agent": [], "user to agent": []}
     https, ours, put = times.values()
     with subprocess.Popen(command, cwd=sites.root, stdout=subprocess.PIPE, text=True) as server:
@@ -80,9 +80,9 @@ def speed(sites: Sites, keeper: Site, reader: Site, host: str, mib: int, rounds:
                 random_file(sites.root / "file", mib)
                 os.sync()
                 began = time.monotonic()
-                keeper.lidc("data", "put", "file", name := f"keeper/file-{number}")
+                origin.lidc("data", "put", "file", name := f"origin/file-{number}")
                 put.append(time.monotonic() - began)
-                keeper.lidc("data", "share", name, "--with", "reader")
+                origin.lidc("data", "share", name, "--with", "reader")
                 began = time.monotonic()
                 fetch = f"curl -sS --noproxy '*' --cacert cert.pem {url} | tee copy | openssl dgst -sha256; sync copy"
                 run(reader, "bash", "-eo", "pipefail", "-c", fetch)
@@ -91,7 +91,7 @@ def speed(sites: Sites, keeper: Site, reader: Site, host: str, mib: int, rounds:
                 os.sync()
                 ours.append(float(run(reader, sys.executable, "-c", PIN, name)))
                 reader.lidc("data", "unpin", name)
-                keeper.lidc("data", "rm", name)
+                origin.lidc("data", "rm", name)
         finally:
             server.terminate()
     for label, seconds in times.items():
@@ -130,18 +130,18 @@ def main() -> None:
         root = Path(running.enter_context(tempfile.TemporaryDirectory(prefix="lidc-bench-")))
         internet = Internet(running.enter_context(Lab()), 100) if options.what == "far" else None
         sites = running.enter_context(Sites(root))
-        keeper = sites.org("keeper", apps={}, start=False)
+        origin = sites.org("origin", apps={}, start=False)
         reader = sites.org("reader", apps={"count.toml": APP}, start=False)
-        for number, site in enumerate((keeper, reader), 1) if internet else ():
+        for number, site in enumerate((origin, reader), 1) if internet else ():
             site.prefix = internet.host(number, number - 1)
             (site.dir / "lidc.toml").write_text(f'listen = "10.201.0.{number}:6464"')
-        sites.connect(keeper.start(), reader.start())
-        eventually(lambda: keeper.sees(reader) == reader.sees(keeper) == "alive")
+        sites.connect(origin.start(), reader.start())
+        eventually(lambda: origin.sees(reader) == reader.sees(origin) == "alive")
         if options.what == "memory":
-            memory(sites, keeper, reader)
+            memory(sites, origin, reader)
         else:
             speed(
-                sites, keeper, reader, "10.201.0.1" if internet else "127.0.0.1", options.mib, options.rounds
+                sites, origin, reader, "10.201.0.1" if internet else "127.0.0.1", options.mib, options.rounds
             )
 
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 from lidc_agent.host.recent import Recent
-from lidc_agent.overlay import liveness, prober, surveyor
+from lidc_agent.overlay import liveness, prober, rtt_sampler
 from lidc_agent.sim.world import simulate
 from lidc_agent.trust.keys import PrivateKey, PublicKey
 from tests.lab.clusters import Kubernetes, Slurm
@@ -52,7 +52,7 @@ def seldom_probing(monkeypatch):
     """For long stretches of virtual time in which no agent fails: probes are most of their cost."""
     for module in (liveness, prober):
         monkeypatch.setattr(module, "PROBE_EVERY_S", 15.0)
-    monkeypatch.setattr(surveyor, "STEP_S", 20.0)
+    monkeypatch.setattr(rtt_sampler, "STEP_S", 20.0)
 
 
 @pytest.hookimpl(tryfirst=True)

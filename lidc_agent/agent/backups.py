@@ -14,7 +14,7 @@ from lidc_agent.agent.backup_file import DATABASE, FORMAT, KEPT_BLOBS, LAKE_FORM
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
 from lidc_agent.folder.pairing import ID
-from lidc_agent.host.soundness import DamagedDatabase, check_pages, reading
+from lidc_agent.host.database_check import DamagedDatabase, check_pages, reading
 from lidc_agent.lake.blobs import is_sound_blob
 from lidc_agent.protocol.data import JOBS, UPLOADS
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from lidc_agent.folder.layout import Folder
-from lidc_agent.host.soundness import DamagedDatabase, check_pages_in_thread
+from lidc_agent.host.database_check import DamagedDatabase, check_pages_in_thread
 from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import Tasks
 

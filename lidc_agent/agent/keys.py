@@ -8,8 +8,8 @@ from lidc_agent.errors import LidcError, suggestion
 from lidc_agent.folder.layout import Folder
 from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host
-from lidc_agent.overlay.archive import Archive
 from lidc_agent.overlay.records import declare
+from lidc_agent.overlay.store import RecordStore
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.gossip import Rotation
 from lidc_agent.protocol.identity import MAX_CHAIN, Principal, check_label
@@ -151,5 +151,5 @@ def keep_record(folder: Folder, view: View, wire: bytes, host: Host) -> None:
     record = view.accept(wire, host.now())
     assert record
     with closing(folder.database()) as database:
-        (archive := Archive(database, host)).save([record])
+        (archive := RecordStore(database, host)).save([record])
         archive.flush()

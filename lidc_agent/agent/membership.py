@@ -12,7 +12,7 @@ from lidc_agent.host.clock import Host
 from lidc_agent.net.address import is_on_ndn
 from lidc_agent.net.face import Network
 from lidc_agent.overlay import joining
-from lidc_agent.overlay.archive import Archive
+from lidc_agent.overlay.store import RecordStore
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.identity import Principal, check_label, check_not_guest
 from lidc_agent.trust.invitations import Invitation, Invitations, Kind, Token
@@ -22,7 +22,7 @@ from lidc_agent.units import format_duration
 def stored_view(folder: Folder, host: Host) -> View:
     with closing(folder.database()) as database:
         view = View(folder.keystore.identity("agent").principal, host)
-        Archive(database, host).load(view, host.now())
+        RecordStore(database, host).load(view, host.now())
         return view
 
 
@@ -56,8 +56,8 @@ def invite(folder: Folder, kind: Kind, name: str | None, valid_s: int, host: Hos
             raise LidcError(
                 f"{me.principal} is leaving the overlay; invite from another agent, or run `lidc leave --stay` first"
             )
-        if kind != "user" and Archive(database, host).left:
-            Archive(database, host).set_left(False)
+        if kind != "user" and RecordStore(database, host).left:
+            RecordStore(database, host).set_left(False)
         Audit(database, host).record(
             "invited", f"{kind} {name}" if name else "an org", f"for {format_duration(valid_s)}"
         )
@@ -96,7 +96,7 @@ async def join(
             founding.write_cluster_settings(folder, settings)
         with closing(folder.database()) as database:
             await joining.exchange_records(
-                greeted, folder.keystore.credential("agent"), Archive(database, host), host
+                greeted, folder.keystore.credential("agent"), RecordStore(database, host), host
             )
         return inviter
 

@@ -52,8 +52,8 @@ async def _run(folder: Folder, stopping: asyncio.Event) -> bool:
         make_private(folder.socket.parent)
         running.callback(await listen_unix(folder.socket, agent.node.endpoint.forwarder.attach))
         if folder.settings.login:
-            agent.node.door.account_of = partial(login.account_of, groups=folder.settings.login.groups)
-            running.callback(await login.listen(folder, agent.node.door.accept))
+            agent.node.listener.account_of = partial(login.account_of, groups=folder.settings.login.groups)
+            running.callback(await login.listen(folder, agent.node.listener.accept))
         await Interop(agent.node, folder, agent.unfinished_of).start(running)
         apps = ", ".join(map(str, agent.node.profile.apps)) or "no apps"
         where = ", ".join(addresses_of(folder)) or "no address (it only dials out)"

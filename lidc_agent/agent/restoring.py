@@ -31,7 +31,7 @@ from lidc_agent.agent.membership import stored_view
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder, make_private
 from lidc_agent.host.clock import Host
-from lidc_agent.host.soundness import DamagedDatabase, check_pages, reading
+from lidc_agent.host.database_check import DamagedDatabase, check_pages, reading
 from lidc_agent.host.storage import Database
 from lidc_agent.lake import carry_over
 from lidc_agent.lake.blobs import is_sound_blob, migrate

@@ -109,7 +109,7 @@ class Agent:
             self._issuer = node.renewal.issuer
             await node.lay_out()
             if folder.settings.listen:
-                running.callback(await self._network.listen(folder.settings.listen, node.door.accept))
+                running.callback(await self._network.listen(folder.settings.listen, node.listener.accept))
             node.start(self._public_profile())
             with suppress(OSError):  # A full disk must not keep the agent from starting.
                 folder.pairing.save(database)

@@ -16,7 +16,7 @@ from lidc_agent.errors import LidcError, Unreachable, UsageError
 from lidc_agent.host.clock import Host
 from lidc_agent.net.address import is_path
 from lidc_agent.net.sockets import LoginNetwork, TlsNetwork
-from lidc_agent.overlay.archive import Archive
+from lidc_agent.overlay.store import RecordStore
 from lidc_agent.protocol.admin import LEAVE, Leave
 from lidc_agent.trust.invitations import Kind, Token
 from lidc_agent.units import format_duration, parse_duration
@@ -141,7 +141,7 @@ def leave(now: bool, stay: bool) -> None:
         tell("The agent goes on leaving; `lidc leave --stay` calls that off.")
         raise
     with closing(chosen_folder().database()) as database:
-        left = Archive(database, Host()).left
+        left = RecordStore(database, Host()).left
     if left and stay:
         raise LidcError("it is too late to stay: this cluster has left the overlay; ask for a new invitation")
     tell("Left the overlay." if left else "This cluster stays in the overlay.")

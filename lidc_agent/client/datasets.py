@@ -13,10 +13,10 @@ from lidc_agent.client.landing import Landing, Policy, Replaceable, named
 from lidc_agent.client.session import PATIENCE_S, Session
 from lidc_agent.errors import InTheWay, LidcError, Unreachable
 from lidc_agent.host.clock import monotonic
-from lidc_agent.host.tasks import side_by_side
+from lidc_agent.host.tasks import concurrently
 from lidc_agent.lake import files
-from lidc_agent.lake.drafts import Pull, blaming, fill, from_any, read_from
-from lidc_agent.lake.permits import Right, right_of
+from lidc_agent.lake.access.permits import Right, right_of
+from lidc_agent.lake.partial import Pull, blaming, fill, from_any, read_from
 from lidc_agent.lake.steps import stepwise
 from lidc_agent.protocol import lake
 from lidc_agent.protocol.calls import Call, Ticket
@@ -83,7 +83,7 @@ async def put(
     # The agent would learn of a changed file only when its requests time out, and not which file it is.
     async with (
         session.uploads,
-        side_by_side([_persist(session, f"sending {path.name}", attempt)]) as [sending],
+        concurrently([_persist(session, f"sending {path.name}", attempt)]) as [sending],
     ):
         either: list[asyncio.Future[Any]] = [sending, changed]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -114,7 +114,7 @@ async def pin(session: Session, name: DataName, pinned: bool = True) -> Manifest
 async def locate(session: Session, name: DataName, agent: Identity | None = None) -> tuple[Right, Located]:
     located = await session.call_at(agent or await session.agent(), lake.OPEN, Named(str(name)))
     right = right_of(located.read.permit)
-    if not name.covers(verify_manifest(right.permit.manifest, session.agent_with(located.keeper)).name):
+    if not name.covers(verify_manifest(right.permit.manifest, session.agent_with(located.origin)).name):
         raise Untrusted(f"what came for {name} is not what its manifest says")
     return right, located
 
@@ -211,7 +211,7 @@ def _landing(path: Path, content: Manifest | Listing, policy: Policy) -> Iterato
 
 
 async def _land(landing: Landing, listing: Listing, pull: Pull, bar: Bar) -> list[Path]:
-    draft = await landing.survey(listing)
+    draft = await landing.find_missing(listing)
     bar.done = bar.total - draft.missing_bytes
     await fill(draft, pull, bar.add)
     return await landing.finish(listing, draft)

@@ -20,7 +20,7 @@ from typing import Protocol, Self
 from lidc_agent.errors import InTheWay, Unreachable
 from lidc_agent.host.storage import Storage
 from lidc_agent.lake import files
-from lidc_agent.lake.drafts import Draft, survey
+from lidc_agent.lake.partial import PartialCopy, find_missing
 from lidc_agent.lake.steps import Steps, stepwise
 from lidc_agent.protocol.data import OWN_PREFIX, Entry, Listing, Manifest
 
@@ -69,18 +69,18 @@ class Landing:
         if not (broke_off and (self._draft / "new").exists()):
             shutil.rmtree(self._draft, ignore_errors=True)
 
-    async def survey(self, listing: Listing) -> Draft:
+    async def find_missing(self, listing: Listing) -> PartialCopy:
         """Find what is still to come, and refuse now if it could not be put in place."""
         draft = await stepwise(self._survey(listing))
         await self._check_replaceable(draft.entries)
         return draft
 
-    async def finish(self, listing: Listing, draft: Draft) -> list[Path]:
+    async def finish(self, listing: Listing, draft: PartialCopy) -> list[Path]:
         await stepwise(_synced(draft))
         await self._check_replaceable(draft.entries)
         return await asyncio.to_thread(self._move_in, listing, draft)
 
-    def _survey(self, listing: Listing) -> Steps[Draft]:
+    def _survey(self, listing: Listing) -> Steps[PartialCopy]:
         def is_needed(entry: Entry) -> Steps[bool]:
             if _is_reserved(entry.path):
                 return False
@@ -95,7 +95,9 @@ class Landing:
             if os.path.isfile(path):
                 raise InTheWay(f"{path} is a file, and a folder of that name is to come; move it away")
         new = self._draft / "new"
-        return (yield from survey(listing, lambda e: files.joined(new, e.path), is_needed, not new.exists()))
+        return (
+            yield from find_missing(listing, lambda e: files.joined(new, e.path), is_needed, not new.exists())
+        )
 
     async def _check_replaceable(self, entries: Sequence[Entry]) -> None:
         occupied = await asyncio.to_thread(self._occupied, entries)
@@ -121,7 +123,7 @@ class Landing:
                     occupied.append(entry)
         return occupied
 
-    def _move_in(self, listing: Listing, draft: Draft) -> list[Path]:
+    def _move_in(self, listing: Listing, draft: PartialCopy) -> list[Path]:
         entries = [entry for entry in listing.entries if not _is_reserved(entry.path)]
         ours = self._policy.before_landing(entries, {entry.path for entry in draft.entries})
         folders = [self._target / folder for folder in _folders(listing)]
@@ -179,7 +181,7 @@ def named(root: Path, paths: Sequence[str]) -> str:
     return ", ".join(files.joined(root, path) for path in paths[:MAX_NAMED]) + more
 
 
-def _synced(draft: Draft) -> Steps[None]:
+def _synced(draft: PartialCopy) -> Steps[None]:
     """Otherwise a power cut could leave an empty file under a result's name."""
     for entry in draft.entries:
         files.set_time(draft.place(entry), entry)

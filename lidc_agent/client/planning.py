@@ -19,7 +19,7 @@ from lidc_agent.client.session import Session
 from lidc_agent.client.submitting import check_files, check_limits, check_locally, file_values, is_local
 from lidc_agent.errors import LidcError, Unreachable, UsageError
 from lidc_agent.host.tasks import for_each
-from lidc_agent.lake.permits import Right
+from lidc_agent.lake.access.permits import Right
 from lidc_agent.matching.offers import check_kinds
 from lidc_agent.protocol import jobs
 from lidc_agent.protocol.batches import LATEST_BATCH, LatestBatch, Series

@@ -15,7 +15,7 @@ from lidc_agent.client.result_folder import check_room
 from lidc_agent.client.session import Session
 from lidc_agent.client.uploads import Uploads, sent_name
 from lidc_agent.errors import LidcError, Unreachable, UsageError
-from lidc_agent.lake.permits import as_inherited, checked_rules
+from lidc_agent.lake.access.permits import as_inherited, checked_rules
 from lidc_agent.lake.selection import select
 from lidc_agent.matching.offers import offers_for
 from lidc_agent.matching.rules import expression

@@ -12,7 +12,7 @@ from pathlib import Path
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.pairing import Pairing
 from lidc_agent.folder.settings import Settings, read_settings
-from lidc_agent.host.soundness import DamagedDatabase, check_pages, size_of
+from lidc_agent.host.database_check import DamagedDatabase, check_pages, size_of
 from lidc_agent.host.storage import Database, Storage
 from lidc_agent.net.address import is_address
 from lidc_agent.tomlfile import TomlFile

@@ -15,7 +15,7 @@ from pathlib import Path
 import msgspec
 
 from lidc_agent.errors import LidcError
-from lidc_agent.host.soundness import DamagedDatabase, reading, size_of
+from lidc_agent.host.database_check import DamagedDatabase, reading, size_of
 from lidc_agent.host.storage import Database, Storage
 
 ID, OWNER = "database id", "agent key"

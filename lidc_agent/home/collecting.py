@@ -61,7 +61,7 @@ class Collector:
                             listing,
                             *((b"", progress) if path == result else (ending.log_text, unseen)),
                         )
-                        held.enter_context(self._lake.contents.using(came[path].id))
+                        held.enter_context(self._lake.cache.using(came[path].id))
             except Untrusted as error:
                 ended, came = Ended(number, "lost", f"its results were damaged: {error}"), {}
             else:
@@ -86,7 +86,7 @@ class Collector:
 
             def keep() -> None:
                 for path, content in came.items():
-                    self._lake.store.record(path, job.owner, content, job.inherited)
+                    self._lake.catalog.record(path, job.owner, content, job.inherited)
                 self._learn(job, attempt, ending, ended)
 
             self._records.apply(job.id, ended, keep)

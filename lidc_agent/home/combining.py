@@ -21,9 +21,9 @@ async def combine_results(
     entries, empty_folders, requires = list[Entry](), list[str](), []
     with ExitStack() as held:
         for number, (folder, result) in enumerate(results, 1):
-            if (version := lake.store.version(result)) is None:
+            if (version := lake.catalog.version(result)) is None:
                 raise LidcError(f"the outputs of {folder} have been removed, or were damaged and dropped")
-            held.enter_context(lake.contents.using(version.content))
+            held.enter_context(lake.cache.using(version.content))
             listing = (await lake.contents.load(version.content)).listing
             entries += (replace(entry, path=f"{folder}/{entry.path}") for entry in listing.entries)
             empty_folders += (f"{folder}/{inner}" for inner in listing.empty_folders)
@@ -38,7 +38,7 @@ async def combine_results(
             )
         except ValueError as error:
             raise LidcError(f"the outputs cannot make one folder: {error}") from None
-        lake.store.record(
+        lake.catalog.record(
             path, owner, await lake.contents.compose(Account.of(owner), listing), all_of(requires)
         )
     return listing

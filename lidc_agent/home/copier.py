@@ -10,7 +10,7 @@ from lidc_agent.home.authority import Authority
 from lidc_agent.home.job import Job
 from lidc_agent.home.records import Records
 from lidc_agent.host.tasks import Changes, Tasks
-from lidc_agent.lake.permits import lend, right_of
+from lidc_agent.lake.access.permits import delegate, right_of
 from lidc_agent.overlay.node import Node
 from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol import recovery
@@ -145,5 +145,6 @@ class Copier:
         if not (job and wire and asked.by == self.standby and right_of(wire) in job.uploads):
             raise Untrusted(f"{asked.by} is not the standby for that input")
         return Lent(
-            lend(right_of(wire), asked.by, self._node.credential, self._node.host).loan, (self._node.me,)
+            delegate(right_of(wire), asked.by, self._node.credential, self._node.host).delegation,
+            (self._node.me,),
         )

@@ -8,10 +8,10 @@ from lidc_agent.errors import LidcError
 from lidc_agent.home.job import Job
 from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import Tasks
-from lidc_agent.lake.exchange import Meter
-from lidc_agent.lake.permits import right_of
+from lidc_agent.lake.access.permits import right_of
 from lidc_agent.lake.service import Lake
 from lidc_agent.lake.space import Account
+from lidc_agent.lake.transfer import Meter
 from lidc_agent.overlay.node import Node
 from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol import recovery
@@ -57,7 +57,7 @@ class Copies:
     def _drop(self, home: Principal) -> None:
         with self._database.transaction():
             for job_id in self._ids(home):
-                self._lake.store.release(job_id)
+                self._lake.catalog.release(job_id)
             self._database.execute("DELETE FROM copies WHERE home = ?", home.uid)
             self._database.set_counter(f"copied from {home.uid}", 0)
 
@@ -111,7 +111,7 @@ class Copies:
         )
         if job.final:
             self._problems.pop(job.id, None)
-            self._lake.store.release(job.id)
+            self._lake.catalog.release(job.id)
 
     def _lacks_inputs(self, job_id: str) -> bool:
         return bool(self._database.value("SELECT lacks_inputs FROM copies WHERE id = ?", job_id))
@@ -131,24 +131,24 @@ class Copies:
 
         async def sources(wire: bytes, wanted: InputId) -> tuple[Read, Sequence[Principal]]:
             lent = await self._node.rpc.call(home, recovery.LEND, wanted)
-            return Read(wire, lent.loan), lent.holders
+            return Read(wire, lent.delegation), lent.holders
 
         if job is None:
             return
-        uploads = {right.wire for right in job.uploads if right.keeper != self._node.me}
+        uploads = {right.wire for right in job.uploads if right.origin != self._node.me}
         places = {w: (p, n) for p, wires in job.inputs.items() for n, w in enumerate(wires) if w in uploads}
         try:
             for wire, place in places.items():
                 right, wanted = right_of(wire), InputId(AttemptId(job_id, 0), *place)
-                account = Account(right.keeper, job.owner.org, job.owner.name)
-                content = lake.contents.find(right.keeper, right.manifest.digest)
+                account = Account(right.origin, job.owner.org, job.owner.name)
+                content = lake.contents.find(right.origin, right.manifest.digest)
                 if content is None:
                     content = (
-                        await lake.exchange.fetch(right, account, partial(sources, wire, wanted), Meter())
+                        await lake.fetcher.fetch(right, account, partial(sources, wire, wanted), Meter())
                     ).id
                 if not self._lacks_inputs(job_id):
                     return
-                lake.store.hold(job_id, content)
+                lake.catalog.hold(job_id, content)
             self._database.execute("UPDATE copies SET lacks_inputs = 0 WHERE id = ?", job_id)
             self._problems.pop(job_id, None)
         except LidcError as error:

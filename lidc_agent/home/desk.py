@@ -187,7 +187,7 @@ class Desk:
             return LogPage(position.attempt, final=job.final)
         number = int(job.log.rpartition("/")[2].removesuffix(".log"))
         offset = position.offset if position.attempt == number else 0
-        if (stored := self._lake.store.version(job.log)) is None:
+        if (stored := self._lake.catalog.version(job.log)) is None:
             raise LidcError(f"the log of job {job.id} has been removed, or was damaged and dropped")
         whole = stored.manifest.size_bytes
         if position.last_bytes is not None:

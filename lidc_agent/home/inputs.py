@@ -13,9 +13,9 @@ from lidc_agent.home.events import Abandoned, Supplied
 from lidc_agent.home.job import Awaited, Job
 from lidc_agent.home.records import Records
 from lidc_agent.host.tasks import Tasks, insist
-from lidc_agent.lake.permits import PERMIT_S, Right, checked_rules
+from lidc_agent.lake.access.permits import PERMIT_S, Right, checked_rules
+from lidc_agent.lake.catalog import NotFound
 from lidc_agent.lake.service import Lake
-from lidc_agent.lake.store import NotFound
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol.calls import Proof
 from lidc_agent.protocol.data import JOBS, DataName
@@ -25,9 +25,9 @@ from lidc_agent.protocol.lake import Reference
 from lidc_agent.units import format_duration
 
 Wires = dict[str, tuple[bytes, ...]]
-ASK_KEEPERS_EVERY_S = 3.0
-# Among the ids of what jobs wait for, this stands for any dataset's keeper.
-_KEEPERS = "keepers"
+ASK_ORIGINS_EVERY_S = 3.0
+# Among the ids of what jobs wait for, this stands for any dataset's origin.
+_ORIGINS = "origins"
 
 
 class Inputs:
@@ -52,7 +52,7 @@ class Inputs:
         """An input that is awaited has an empty permit."""
         every = dict.fromkeys(reference for each in references.values() for reference in each)
         named = [reference for reference in every if not output_of(reference.name)]
-        found = await self._lake.finder.rights(named, user, proof)
+        found = await self._lake.resolver.rights(named, user, proof)
         rights: dict[Reference, Right] = {r: right for r, right in found.items() if isinstance(right, Right)}
         for reference in every:
             if reference not in found and (right := await self._output(reference.name, user)):
@@ -73,9 +73,9 @@ class Inputs:
     def needs(self, job: Job) -> set[str]:
         """The paths in our lake that must stay for it. Raises if one has gone since it was found."""
         paths = {f"{JOBS}/{earlier}" for earlier in job.awaited_jobs}
-        for right in (right for right in job.rights if right.keeper == self._node.me):
+        for right in (right for right in job.rights if right.origin == self._node.me):
             paths.add(path := right.manifest.path.removesuffix(f"/{right.permit.inner}"))
-            if not self._lake.store.version(path, right.manifest.version):
+            if not self._lake.catalog.version(path, right.manifest.version):
                 raise LidcError(f"{right.manifest.name.short} has just been removed")
         return paths
 
@@ -86,10 +86,10 @@ class Inputs:
             name = right.manifest.name.short
             if right.has_expired(lake.clock.now()):
                 return f"it waited so long that its permit to read {name} ran out"
-            if view.successions.retirement(right.keeper) and not (
-                lake.exchange.has(right) or lake.holders.told(right)
+            if view.successions.retirement(right.origin) and not (
+                lake.copies.has(right) or lake.holders.told(right)
             ):
-                return f"its input {name} was only at {right.keeper}, which has been retired"
+                return f"its input {name} was only at {right.origin}, which has been retired"
         return None
 
     def follow(self, job: Job) -> None:
@@ -139,8 +139,8 @@ class Inputs:
             awaited: Reference(awaited.text, awaited.by_app) for awaited in job.awaits if not awaited.job
         }
         if (found := await self._find_again(job, list(datasets.values()))) is None:
-            self._waiting.setdefault(_KEEPERS, {})[job.id] = None
-            self._tasks.start(self._ask_keepers_again(), _KEEPERS)
+            self._waiting.setdefault(_ORIGINS, {})[job.id] = None
+            self._tasks.start(self._ask_origins_again(), _ORIGINS)
             return
         for awaited in job.awaits:
             right = (
@@ -158,19 +158,19 @@ class Inputs:
         self._records.apply(job.id, Supplied(supplied))
 
     async def _find_again(self, job: Job, references: list[Reference]) -> dict[Reference, Right] | None:
-        """None while a keeper is still silent."""
+        """None while an origin is still silent."""
         if references and self._lake.clock.now() - job.submitted_at > PERMIT_S:
             raise LidcError(
-                f"it has waited {format_duration(PERMIT_S)} for the keeper of {references[0].name}"
+                f"it has waited {format_duration(PERMIT_S)} for the origin of {references[0].name}"
             )
-        found = await self._lake.finder.rights(references, job.owner, job.proof)
+        found = await self._lake.resolver.rights(references, job.owner, job.proof)
         rights = {reference: right for reference, right in found.items() if isinstance(right, Right)}
         return rights if len(rights) == len(found) else None
 
-    async def _ask_keepers_again(self) -> None:
+    async def _ask_origins_again(self) -> None:
         """With many jobs waiting, less often, so that asking stays a small part of the agent's work."""
-        await asyncio.sleep(ASK_KEEPERS_EVERY_S + len(self._waiting.get(_KEEPERS, ())) / 100)
-        self.ended(_KEEPERS)
+        await asyncio.sleep(ASK_ORIGINS_EVERY_S + len(self._waiting.get(_ORIGINS, ())) / 100)
+        self.ended(_ORIGINS)
 
     def _has_ended(self, earlier: str, user: Principal) -> bool:
         """Raises if it will leave nothing."""
@@ -194,11 +194,11 @@ class Inputs:
         if (result := job.result if job else await self._batches.gathered(earlier, user, sample)) is None:
             raise LidcError(f"job {earlier} has no outputs to read")
         try:
-            dataset = await self._lake.store.find(
+            dataset = await self._lake.catalog.find(
                 DataName(user.org.name, f"{result}/{inner}".rstrip("/")), user
             )
         except NotFound:
-            if job and self._lake.store.version(result):
+            if job and self._lake.catalog.version(result):
                 raise LidcError(
                     f"job {earlier} has no output {inner!r}; it has {', '.join(job.outputs[:10])}"
                 ) from None
@@ -210,4 +210,4 @@ class Inputs:
                 f"batch {earlier} has no output {inner!r}; write job:{earlier}/SAMPLE/FILE"
             ) from None
         await self._lake.integrity.require_sound(dataset.manifest, dataset.content)
-        return self._lake.finder.permit(dataset, user, self._node.me)
+        return self._lake.issuer.permit(dataset, user, self._node.me)

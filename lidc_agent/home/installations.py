@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.host.clock import monotonic
-from lidc_agent.host.rounds import Rounds
+from lidc_agent.host.single_flight import SingleFlight
 from lidc_agent.host.storage import Database
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol.identity import Principal
@@ -24,7 +24,7 @@ class Installations:
     def __init__(self, node: Node, database: Database) -> None:
         self._node = node
         self._database = database
-        self._rounds = Rounds(self._call)
+        self._rounds = SingleFlight(self._call)
 
     async def close(self) -> None:
         await self._rounds.close()

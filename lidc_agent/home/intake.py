@@ -17,7 +17,7 @@ from lidc_agent.home.job import Awaited, Job, Size
 from lidc_agent.home.lifecycle import note_inheritance
 from lidc_agent.home.placer import Placer
 from lidc_agent.home.records import Records
-from lidc_agent.lake.permits import as_inherited, right_of
+from lidc_agent.lake.access.permits import as_inherited, right_of
 from lidc_agent.lake.service import Lake
 from lidc_agent.lake.space import check_disk
 from lidc_agent.matching.ads import JOB_ATTRIBUTES, check_not_built_in
@@ -179,7 +179,7 @@ class Intake:
             for right in (right_of(wire) for wire in wires if wire and declared.check):
                 if (
                     not right.manifest.folder
-                    and (content := await self._lake.exchange.held(right))
+                    and (content := await self._lake.copies.held(right))
                     and not content.root
                 ):
                     path = self._lake.contents.path(content)

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from lidc_agent.apps.references import output_of
-from lidc_agent.lake.permits import Right, inherited_require, right_of, rules_of
+from lidc_agent.lake.access.permits import Right, inherited_require, right_of, rules_of
 from lidc_agent.matching.rules import all_of
 from lidc_agent.protocol.calls import Proof
 from lidc_agent.protocol.codec import Model
@@ -54,7 +54,7 @@ class Estimate(Model, frozen=True):
 
 
 class Awaited(Model, frozen=True):
-    """An input that another job has yet to make, or a dataset whose keeper has yet to answer."""
+    """An input that another job has yet to make, or a dataset whose origin has yet to answer."""
 
     param: str
     index: int

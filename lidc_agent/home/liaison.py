@@ -16,7 +16,7 @@ from lidc_agent.home.records import Records
 from lidc_agent.home.recovery import Recovery
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Tasks, insist
-from lidc_agent.lake.permits import lend, right_of
+from lidc_agent.lake.access.permits import delegate, right_of
 from lidc_agent.lake.service import Lake
 from lidc_agent.matching.policy import Book
 from lidc_agent.overlay.node import Node
@@ -155,12 +155,12 @@ class Liaison:
         if not (wire := job.inputs[wanted.param][wanted.index]):
             raise LidcError("the input was another job's output, and was lost with their home")
         right = right_of(wire)
-        read = lend(right, asked.by, node.credential, node.host, job.id, wanted.attempt.number)
-        ours = (node.me,) * (job.recovered and self._lake.exchange.has(right))
+        read = delegate(right, asked.by, node.credential, node.host, job.id, wanted.attempt.number)
+        ours = (node.me,) * (job.recovered and self._lake.copies.has(right))
         cluster = node.view.clusters[node.me]
         if job.recovered and cluster.profile.standby and right in job.uploads:
             ours += (Principal(node.me.org, "agent", cluster.profile.standby),)
-        return Lent(read.loan, (*ours, *self._lake.holders.told(right))[:MAX_HOLDERS])
+        return Lent(read.delegation, (*ours, *self._lake.holders.told(right))[:MAX_HOLDERS])
 
     async def _reported(self, asked: Asked[Report]) -> Noted:
         report, number = asked.body, asked.body.attempt.number

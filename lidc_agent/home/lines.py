@@ -194,15 +194,15 @@ def kind_of(job: Job, clusters: Iterable[Cluster]) -> bytes:
     """Parameters matter only in which clusters' definitions of the app refuse them, and in where large inputs lie."""
     refusing = sorted(peer.uid for peer in app_objections(job, clusters))
     alike = replace(job.request, params={}, retries=None, no_cache=False, lease_s=None, retry_failed=False)
-    keepers = sorted(
-        {right.keeper.uid for right in job.rights if right.manifest.size_bytes >= LARGE_INPUT_BYTES}
+    origins = sorted(
+        {right.origin.uid for right in job.rights if right.manifest.size_bytes >= LARGE_INPUT_BYTES}
     )
     facts = (
         job.owner.uid if job.request.is_plain else job.id,
         job.sizes,
         refusing,
         job.rules,
-        keepers,
+        origins,
         sorted({peer.uid for peer in job.failed_at}),
     )
     return sha256(encode(alike) + repr(facts).encode()).digest()

@@ -2,9 +2,9 @@
 
 from lidc_agent.home.batches import Batches
 from lidc_agent.home.job import Job
-from lidc_agent.lake.permits import Right
+from lidc_agent.lake.access.permits import Right
+from lidc_agent.lake.catalog import NotFound
 from lidc_agent.lake.service import Lake
-from lidc_agent.lake.store import NotFound
 from lidc_agent.protocol.jobs import Input, Provenance
 
 
@@ -26,7 +26,7 @@ class Provenances:
         manifest, checksum = right.manifest, f"dataset:{right.manifest.digest.hex()}"
         if not manifest.folder:
             try:
-                content = await self._lake.exchange.held(right)
+                content = await self._lake.copies.held(right)
             except NotFound:
                 content = None
             if content:

@@ -11,7 +11,7 @@ from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import Changes
-from lidc_agent.lake.store import Store
+from lidc_agent.lake.catalog import Catalog
 from lidc_agent.protocol.codec import decode, encode
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import State
@@ -22,7 +22,7 @@ _NEXT_TURN = "(SELECT coalesce(max(turn), 0) + 1 FROM jobs)"
 
 
 class Records:
-    def __init__(self, database: Database, store: Store, audit: Audit, host: Host) -> None:
+    def __init__(self, database: Database, store: Catalog, audit: Audit, host: Host) -> None:
         self.on_change: Callable[[Job], None] = lambda job: None
         # Called within the transaction, with whether the job is new.
         self.on_write: Callable[[Job, bool], None] = lambda job, is_new: None

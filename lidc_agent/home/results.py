@@ -61,7 +61,7 @@ class Results:
         self._database = database
         self._records = records
         self._descriptions = descriptions
-        self._store = lake.store
+        self._store = lake.catalog
         self._integrity = lake.integrity
         self._integrity.result_dropped.connect(self._forget)
         self._shared = lake.options.share_results

@@ -59,7 +59,7 @@ class Home:
         self._tasks = Tasks()
         self._stopped = False
         self.authority = authority = Authority(node, database)
-        self.records = records = Records(database, lake.store, node.audit, node.host)
+        self.records = records = Records(database, lake.catalog, node.audit, node.host)
         self.descriptions = descriptions = Descriptions(node, policies)
         self.tally = Tally(node.view)
         self.outlook = outlook = Outlook(node, database, lake)

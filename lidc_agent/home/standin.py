@@ -12,7 +12,7 @@ from lidc_agent.home.copies import Copies
 from lidc_agent.home.job import Job
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.recent import Recent
-from lidc_agent.host.tasks import Tasks, side_by_side
+from lidc_agent.host.tasks import Tasks, concurrently
 from lidc_agent.overlay.node import Node
 from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol.calls import HOLD_S
@@ -122,7 +122,7 @@ class StandIn:
         others = (c for peer, c in view.clusters.items() if c.usable and peer != view.me and c.profile.apps)
         nearest = sorted(others, key=lambda c: view.rtt_ms(c) or 1e9)
         try:
-            async with side_by_side(ask(cluster.principal) for cluster in nearest) as asking:
+            async with concurrently(ask(cluster.principal) for cluster in nearest) as asking:
                 found = None
                 for answer in asyncio.as_completed(asking):
                     if found := await answer:

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from lidc_agent.errors import LidcError, Unwritable
+from lidc_agent.host.database_check import DamagedDatabase, as_damage
 from lidc_agent.host.formats import steps_after
-from lidc_agent.host.soundness import DamagedDatabase, as_damage
 
 log = logging.getLogger(__name__)
 

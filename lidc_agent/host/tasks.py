@@ -43,7 +43,7 @@ async def finished(work: asyncio.Future[T]) -> T:
 
 
 @asynccontextmanager
-async def side_by_side(works: Iterable[Coroutine[Any, Any, T]]) -> AsyncIterator[list[asyncio.Task[T]]]:
+async def concurrently(works: Iterable[Coroutine[Any, Any, T]]) -> AsyncIterator[list[asyncio.Task[T]]]:
     """Unlike in a TaskGroup, what still runs at the end of the block is cancelled, and a failure ends no other."""
     tasks = [asyncio.create_task(work) for work in works]
     try:
@@ -62,7 +62,7 @@ async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[object]], a
         for item in left:
             await work(item)
 
-    async with side_by_side(take_in_turn() for _ in range(at_once)) as workers:
+    async with concurrently(take_in_turn() for _ in range(at_once)) as workers:
         await asyncio.gather(*workers)
 
 
@@ -108,7 +108,7 @@ class Tasks:
             log.error("background work failed", exc_info=error)
 
 
-class Turnstiles:
+class KeyedLocks:
     """Lets `width` tasks at a time work on each subject."""
 
     def __init__(self, width: int = 1) -> None:
@@ -120,7 +120,7 @@ class Turnstiles:
         return subject in self._gates
 
     @asynccontextmanager
-    async def turn(self, subject: Hashable) -> AsyncIterator[None]:
+    async def hold(self, subject: Hashable) -> AsyncIterator[None]:
         self._users[subject] += 1
         try:
             async with self._gates.setdefault(subject, asyncio.Semaphore(self._width)):

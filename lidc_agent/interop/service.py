@@ -16,9 +16,9 @@ from lidc_agent.interop.registry import Registry
 from lidc_agent.matching.rules import expression
 from lidc_agent.net.address import plain_address
 from lidc_agent.net.face import Face, Scope
+from lidc_agent.net.fair_queue import oldest_of_the_largest
 from lidc_agent.net.name import text_of
 from lidc_agent.net.packet import Data, Interest, make_data
-from lidc_agent.net.rota import oldest_of_the_largest
 from lidc_agent.net.sockets import listen_plain
 from lidc_agent.net.stream import StreamFace
 from lidc_agent.overlay.node import Node
@@ -59,7 +59,7 @@ class Interop:
             with file.at("ndn", "listen", index):
                 running.callback(await listen_plain(address, partial(self._accept, address)))
         if options.nfd is not None:
-            node.door.serve_through_nfd()
+            node.listener.serve_through_nfd()
             running.push_async_callback((tasks := Tasks()).close)
             address = plain_address(options.nfd)
             tasks.start(

@@ -15,8 +15,8 @@ from lidc_agent.errors import LidcError
 from lidc_agent.host.formats import steps_after
 from lidc_agent.host.recent import Recent
 from lidc_agent.host.storage import Storage
-from lidc_agent.lake.drafts import Draft, survey
 from lidc_agent.lake.files import Source, good_bytes, good_chunks, joined, open_file, set_time
+from lidc_agent.lake.partial import PartialCopy, find_missing
 from lidc_agent.lake.steps import Steps
 from lidc_agent.protocol.data import CHUNK_BYTES, Entry, Listing
 from lidc_agent.trust.keys import Untrusted
@@ -84,7 +84,7 @@ class Blobs:
     def open(self, entry: Entry) -> BinaryIO:
         return open_file(self.path(entry))
 
-    def survey(self, content: int, listing: Listing, usable: Container[bytes]) -> Steps[Draft]:
+    def find_missing(self, content: int, listing: Listing, usable: Container[bytes]) -> Steps[PartialCopy]:
         """Stored blobs that are `usable`, and still good, need not come again; nor need a file that is listed twice."""
         folder, seen = f"{self._incoming}/{content}", set()
 
@@ -94,8 +94,8 @@ class Blobs:
             seen.add(blob)
             return blob not in usable or (yield from good_bytes(entry, self.open)) != entry.size_bytes
 
-        return survey(
-            listing, lambda e: f"{folder}/{blob_of(e).hex()}", is_needed, not self.has_draft(content)
+        return find_missing(
+            listing, lambda e: f"{folder}/{blob_of(e).hex()}", is_needed, not self.has_incoming(content)
         )
 
     def damaged(self, listing: Listing, afresh: bool) -> Steps[list[Entry]]:
@@ -145,27 +145,27 @@ class Blobs:
             with self._remembering:
                 self._sound[blob_of(entry)] = stamp
 
-    def has_draft(self, content: int) -> bool:
+    def has_incoming(self, content: int) -> bool:
         return os.path.exists(f"{self._incoming}/{content}")
 
-    def adopt(self, content: int, draft: Draft) -> Steps[None]:
-        for entry in draft.entries:
-            self._storage.sync(draft.place(entry))
+    def adopt(self, content: int, incoming: PartialCopy) -> Steps[None]:
+        for entry in incoming.entries:
+            self._storage.sync(incoming.place(entry))
             yield entry.size_bytes
-        for entry in draft.entries:
+        for entry in incoming.entries:
             # Only the agent can enter the lake, but a job under another account may be given a link.
-            os.chmod(path := draft.place(entry), 0o444)
+            os.chmod(path := incoming.place(entry), 0o444)
             os.replace(path, self.path(entry))
             self._remember(entry, self._stamp(entry))  # Each chunk was checked as it came.
             yield 0
-        if draft.entries:
+        if incoming.entries:
             self._storage.sync(self._blobs)
         try:
             os.rmdir(f"{self._incoming}/{content}")
         except OSError:
-            self.drop_draft(content)
+            self.drop_incoming(content)
 
-    def drop_draft(self, content: int) -> None:
+    def drop_incoming(self, content: int) -> None:
         shutil.rmtree(f"{self._incoming}/{content}", ignore_errors=True)
 
     def delete(self, blobs: Iterable[bytes]) -> Steps[None]:

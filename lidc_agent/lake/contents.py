@@ -15,16 +15,16 @@ from pathlib import Path
 from lidc_agent.errors import LidcError, NoRoom
 from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database
-from lidc_agent.host.tasks import Turnstiles
+from lidc_agent.host.tasks import KeyedLocks
 from lidc_agent.lake import files
 from lidc_agent.lake.blobs import Blobs, blob_of
-from lidc_agent.lake.drafts import Pull, fill
+from lidc_agent.lake.partial import Pull, fill
 from lidc_agent.lake.space import Account, Excess, Space
 from lidc_agent.lake.steps import Progress, at_once, stepwise, unseen
 from lidc_agent.protocol.codec import encode
 from lidc_agent.protocol.data import Entry, Listing
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.rpc import parcels
+from lidc_agent.rpc import payloads
 from lidc_agent.rpc.transfers import Reader
 
 UNUSED_FOR_S = 7 * 86400
@@ -57,7 +57,7 @@ class Contents:
         self._host = host
         # Held while blobs are claimed or deleted, so that none is deleted as another content comes to use it.
         self._changing = asyncio.Lock()
-        self._receiving, self._large = Turnstiles(), Turnstiles(LARGE_AT_ONCE_PER_ORG)
+        self._receiving, self._large = KeyedLocks(), KeyedLocks(LARGE_AT_ONCE_PER_ORG)
         self._in_use: Counter[int] = Counter()
         self._loaded: OrderedDict[int, Content] = OrderedDict()
         for row in database.execute("SELECT org, user, sum(size) FROM contents GROUP BY org, user"):
@@ -69,15 +69,15 @@ class Contents:
         )
         return found
 
-    def has_copies_of(self, keeper: Principal) -> bool:
-        return bool(self._database.value("SELECT 1 FROM contents WHERE authority = ?", keeper.uid))
+    def has_copies_of(self, origin: Principal) -> bool:
+        return bool(self._database.value("SELECT 1 FROM contents WHERE authority = ?", origin.uid))
 
     async def load(self, number: int) -> Content:
         if number not in self._loaded:
             query = "SELECT body, root FROM listings JOIN contents ON id = content WHERE id = ?"
             if not (row := self._database.execute(query, number).fetchone()):
                 raise LidcError(f"it has just been removed from the lake of {self._me}")
-            return self._remember(Content(number, await parcels.read(row[0], Listing), row[1]))
+            return self._remember(Content(number, await payloads.read(row[0], Listing), row[1]))
         self._loaded.move_to_end(number)
         return self._loaded[number]
 
@@ -127,7 +127,7 @@ class Contents:
     ) -> Content:
         """Fetch what is missing or damaged. Without `reuse`, the sender must show that it has every byte."""
         digest = listing.digest
-        async with self._receiving.turn((account.authority, digest)):
+        async with self._receiving.hold((account.authority, digest)):
             number, usable = await self._claim(account, listing, digest)
             try:
                 with self.using(number):
@@ -141,7 +141,7 @@ class Contents:
     async def compose(self, account: Account, listing: Listing) -> Content:
         """From the files of stored contents that the account may read, and that the caller is `using`. Reads none."""
         digest = listing.digest
-        async with self._receiving.turn((account.authority, digest)):
+        async with self._receiving.hold((account.authority, digest)):
             number, _ = await self._claim(account, listing, digest)
             return self._mark_whole(number, listing)
 
@@ -225,12 +225,12 @@ class Contents:
         progress: Progress,
         usable: set[bytes],
     ) -> None:
-        steps, owed = self._blobs.survey(number, listing, usable), self._space.owed
-        is_quick = len(listing.entries) <= _ROWS_AT_ONCE and not (usable or self._blobs.has_draft(number))
-        draft = at_once(steps) if is_quick else await stepwise(steps)
+        steps, owed = self._blobs.find_missing(number, listing, usable), self._space.owed
+        is_quick = len(listing.entries) <= _ROWS_AT_ONCE and not (usable or self._blobs.has_incoming(number))
+        incoming = at_once(steps) if is_quick else await stepwise(steps)
         usable.clear()
-        progress(listing.size_bytes - (missing := draft.missing_bytes))
-        if not draft.entries:
+        progress(listing.size_bytes - (missing := incoming.missing_bytes))
+        if not incoming.entries:
             return
 
         def came(size_bytes: int) -> None:
@@ -241,11 +241,11 @@ class Contents:
             await self._evict(self._space.over_disk(missing))
         owed[number] = missing
         try:
-            async with self._large.turn(account.org if missing >= LARGE_BYTES else number):
-                await fill(draft, pull, came)
+            async with self._large.hold(account.org if missing >= LARGE_BYTES else number):
+                await fill(incoming, pull, came)
         finally:
             del owed[number]
-        await stepwise(self._blobs.adopt(number, draft))
+        await stepwise(self._blobs.adopt(number, incoming))
 
     def _number(self, authority: str, digest: bytes) -> int | None:
         found: int | None = self._database.value(
@@ -334,7 +334,7 @@ class Contents:
                         row[0],
                         number,
                     )
-        await asyncio.to_thread(self._blobs.drop_draft, number)
+        await asyncio.to_thread(self._blobs.drop_incoming, number)
         with self._database.transaction():
             execute("DELETE FROM contents WHERE id = ?", number)
             execute("DELETE FROM listings WHERE content = ?", number)

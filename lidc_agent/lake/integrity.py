@@ -12,8 +12,8 @@ from lidc_agent.host.recent import Recent
 from lidc_agent.host.signal import Signal
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.lake.blobs import blob_of
+from lidc_agent.lake.catalog import Catalog
 from lidc_agent.lake.contents import Content, Contents
-from lidc_agent.lake.store import Store
 from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.data import JOBS, UPLOADS, Entry, Manifest
 from lidc_agent.protocol.identity import Principal
@@ -24,10 +24,10 @@ REMEMBERED_CHECKS = 4096
 
 
 class Integrity:
-    def __init__(self, store: Store, contents: Contents, me: Principal) -> None:
+    def __init__(self, catalog: Catalog, contents: Contents, me: Principal) -> None:
         # The id of each job whose result or log is dropped. Emitted inside the transaction that drops it.
         self.result_dropped: Signal[str] = Signal()
-        self._store = store
+        self._catalog = catalog
         self._contents = contents
         self._me = me
         self._tasks = Tasks()
@@ -39,7 +39,7 @@ class Integrity:
 
     async def check(self, path: str, wait_s: float | None = None) -> bool | None:
         """Whether the newest version is there and sound. None if that is not known within `wait_s`."""
-        if (version := self._store.version(path)) is None:
+        if (version := self._catalog.version(path)) is None:
             return False
         key = version.content, version.manifest.digest
         self._tasks.start(self._check(key, None, afresh=False), key)
@@ -47,12 +47,12 @@ class Integrity:
         return None if key in self._tasks else key not in self._problems
 
     def is_being_checked(self, path: str) -> bool:
-        version = self._store.version(path)
+        version = self._catalog.version(path)
         return version is not None and (version.content, version.manifest.digest) in self._tasks
 
     def is_lost(self, path: str) -> bool:
         """Whether it is gone, or was damaged at its last check. Reads no file."""
-        version = self._store.version(path)
+        version = self._catalog.version(path)
         return version is None or isinstance(
             self._problems.get((version.content, version.manifest.digest)), Entry
         )
@@ -90,7 +90,7 @@ class Integrity:
     def _drop_results(self, damaged: Collection[Entry]) -> None:
         """Equal files are stored once, so the results of several jobs may have been hit."""
         blobs = {blob_of(entry) for entry in damaged}
-        for path in self._store.drop_results_using(blobs, self._dropped):
+        for path in self._catalog.drop_results_using(blobs, self._dropped):
             log.warning("%s is damaged in the lake and has been dropped, so its job will be run again", path)
 
     def _dropped(self, path: str) -> None:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from lidc_agent.host.storage import Database
+from lidc_agent.lake.access.permits import Right
 from lidc_agent.lake.contents import Contents
-from lidc_agent.lake.permits import Right
 from lidc_agent.protocol.data import DataName, Manifest
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.trust.signed import unverified
@@ -13,7 +13,7 @@ from lidc_agent.trust.signed import unverified
 @dataclass(frozen=True)
 class Pinned:
     user: Principal
-    keeper: Principal
+    origin: Principal
     signed_manifest: bytes
 
     @property
@@ -33,7 +33,7 @@ class Pins:
             user and user.uid,
         )
         return [
-            Pinned(Principal.of_uid(owner), Principal.of_uid(keeper), wire) for owner, keeper, wire in rows
+            Pinned(Principal.of_uid(owner), Principal.of_uid(origin), wire) for owner, origin, wire in rows
         ]
 
     def version(self, user: Principal, name: DataName) -> int | None:

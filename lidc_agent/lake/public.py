@@ -10,10 +10,10 @@ from typing import NamedTuple
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.recent import Recent
-from lidc_agent.host.tasks import Turnstiles, side_by_side
+from lidc_agent.host.tasks import KeyedLocks, concurrently
+from lidc_agent.lake.catalog import Catalog
 from lidc_agent.lake.contents import Content, Contents
-from lidc_agent.lake.finding import Finder
-from lidc_agent.lake.store import Store
+from lidc_agent.lake.resolve import Resolver
 from lidc_agent.net import name as names
 from lidc_agent.net import tlv
 from lidc_agent.net.face import Face
@@ -32,8 +32,8 @@ METADATA = tlv.element(names.KEYWORD, b"metadata")
 # Leaves room for the longest name, a signature and a link's headers.
 SEGMENT_BYTES = 7000
 SEGMENT_FRESH_MS, METADATA_FRESH_MS = 3_600_000, 10
-CACHED_CHUNKS, CACHED_SEGMENTS, KNOWN_KEEPERS = 8, 2048, 1024
-KEEPER_STANDS_S, ASK_S, MAX_SEARCHES = 10.0, 2.0, 16
+CACHED_CHUNKS, CACHED_SEGMENTS, KNOWN_ORIGINS = 8, 2048, 1024
+ORIGIN_STANDS_S, ASK_S, MAX_SEARCHES = 10.0, 2.0, 16
 
 
 class _Wanted(NamedTuple):
@@ -43,15 +43,15 @@ class _Wanted(NamedTuple):
 
 
 class Public:
-    def __init__(self, node: Node, store: Store, contents: Contents, finder: Finder) -> None:
+    def __init__(self, node: Node, catalog: Catalog, contents: Contents, resolver: Resolver) -> None:
         self._node = node
-        self._store = store
+        self._catalog = catalog
         self._contents = contents
-        self._finder = finder
+        self._resolver = resolver
         self._chunks: Recent[bytes, bytes] = Recent(CACHED_CHUNKS)
-        self._reading, self._searching, self._searches = Turnstiles(), Turnstiles(), 0
+        self._reading, self._searching, self._searches = KeyedLocks(), KeyedLocks(), 0
         # Of other agents' datasets.
-        self._keepers: Recent[DataName, tuple[Principal, float]] = Recent(KNOWN_KEEPERS)
+        self._origins: Recent[DataName, tuple[Principal, float]] = Recent(KNOWN_ORIGINS)
         self._segments: Recent[tuple[Principal, Name], Data] = Recent(CACHED_SEGMENTS)
         self._certificates: dict[Name, Data] = {}
         node.endpoint.serve(DATA, self._serve)
@@ -61,7 +61,7 @@ class Public:
     async def _serve(self, interest: Interest, face: Face) -> Data | None:
         try:
             wanted = _read(interest)
-            if found := await self._store.public(wanted.dataset):
+            if found := await self._catalog.public(wanted.dataset):
                 return await self._produce(wanted, *found)
             # One with a hint was sent here by another agent, and goes no further.
             return None if interest.hint == self._node.me.prefix else await self._pass_on(interest, wanted)
@@ -96,7 +96,7 @@ class Public:
         """Checked, since we sign it, and a file that is published in place can change."""
         [entry], offset = content.listing.entries, number * CHUNK_BYTES
         digest = entry.digest_at(offset)
-        async with self._reading.turn(None):
+        async with self._reading.hold(None):
             if digest not in self._chunks:
                 chunk = await self._contents.reader(content)(
                     offset, min(CHUNK_BYTES, entry.size_bytes - offset)
@@ -108,31 +108,31 @@ class Public:
             return self._chunks[digest]
 
     async def _pass_on(self, interest: Interest, wanted: _Wanted) -> Data | None:
-        node, keeper = self._node, await self._keeper(wanted.dataset)
-        if cached := self._segments.get((keeper, interest.name)):
+        node, origin = self._node, await self._origin(wanted.dataset)
+        if cached := self._segments.get((origin, interest.name)):
             return cached
-        await node.rpc.reach(keeper)
-        if not (cluster := node.view.clusters.get(keeper)):
+        await node.rpc.reach(origin)
+        if not (cluster := node.view.clusters.get(origin)):
             return None
         self._show(cluster.identity)
-        if (data := await node.callee.pass_on(interest, keeper)) and data.name == interest.name:
+        if (data := await node.callee.pass_on(interest, origin)) and data.name == interest.name:
             cluster.identity.verify(data.signature)
-            self._segments[keeper, data.name] = data
+            self._segments[origin, data.name] = data
         return data
 
-    async def _keeper(self, dataset: DataName) -> Principal:
-        async with self._searching.turn(dataset):
-            keeper, until = self._keepers.get(dataset, (self._node.me, 0))
+    async def _origin(self, dataset: DataName) -> Principal:
+        async with self._searching.hold(dataset):
+            origin, until = self._origins.get(dataset, (self._node.me, 0))
             if monotonic() >= until:
-                keeper = await self._search(dataset)
-                self._keepers[dataset] = keeper, monotonic() + KEEPER_STANDS_S
-        if keeper == self._node.me:
+                origin = await self._search(dataset)
+                self._origins[dataset] = origin, monotonic() + ORIGIN_STANDS_S
+        if origin == self._node.me:
             raise LidcError("no cluster publishes it")
-        return keeper
+        return origin
 
     async def _search(self, dataset: DataName) -> Principal:
         """Ourselves if no other has it. Anyone can ask for any name, so few searches run at once."""
-        node, org = self._node, self._finder.org_named(dataset.org)
+        node, org = self._node, self._resolver.org_named(dataset.org)
         if self._searches >= MAX_SEARCHES:
             raise LidcError("too many searches are under way")
 
@@ -143,7 +143,7 @@ class Public:
         peers = (peer for peer in node.view.clusters if peer.org == org and peer != node.me)
         self._searches += 1
         try:
-            async with side_by_side(map(ask, filter(node.view.is_usable, peers))) as asking:
+            async with concurrently(map(ask, filter(node.view.is_usable, peers))) as asking:
                 for answer in asyncio.as_completed(asking):
                     with suppress(LidcError):
                         return await answer
@@ -152,7 +152,7 @@ class Public:
             self._searches -= 1
 
     async def _publishes(self, asked: Asked[Named]) -> Nothing:
-        if not await self._store.public(DataName.parse(asked.body.name)):
+        if not await self._catalog.public(DataName.parse(asked.body.name)):
             raise LidcError(f"{self._node.me} publishes no such file")
         return Nothing()
 

@@ -11,24 +11,24 @@ from lidc_agent.folder.layout import Folder
 from lidc_agent.host.steady import SteadyClock
 from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import Tasks
-from lidc_agent.lake import permits
+from lidc_agent.lake.access import permits
+from lidc_agent.lake.access.delegations import ActiveDelegations
+from lidc_agent.lake.access.permit_cache import PermitCache
+from lidc_agent.lake.access.sharing import changed, narrows
+from lidc_agent.lake.access.withdrawal_sync import WithdrawalSync
+from lidc_agent.lake.access.withdrawals import Withdrawals
 from lidc_agent.lake.blobs import Blobs
+from lidc_agent.lake.catalog import Catalog, NotFound
 from lidc_agent.lake.contents import Contents
-from lidc_agent.lake.delegations import ActiveDelegations
-from lidc_agent.lake.exchange import Exchange
-from lidc_agent.lake.finding import Finder
 from lidc_agent.lake.holders import Holders
 from lidc_agent.lake.integrity import Integrity
 from lidc_agent.lake.lineage import Lineage
-from lidc_agent.lake.permit_cache import PermitCache
 from lidc_agent.lake.pins import Pins
 from lidc_agent.lake.public import Public
-from lidc_agent.lake.putting import Putting
-from lidc_agent.lake.recall import Recall
-from lidc_agent.lake.sharing import changed, narrows
+from lidc_agent.lake.resolve import Resolver
 from lidc_agent.lake.space import Space
-from lidc_agent.lake.store import NotFound, Store
-from lidc_agent.lake.withdrawals import Withdrawals
+from lidc_agent.lake.transfer import Exchange
+from lidc_agent.lake.upload import Putting
 from lidc_agent.matching.policy import Book
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import lake
@@ -67,20 +67,22 @@ class Lake:
         space = Space(folder.lake, node.me, parse_size(options.cache) if options.cache else None, policies)
         self.contents = contents = Contents(blobs, space, database, node.me, node.host)
         self.clock = SteadyClock(database, node.host)
-        self.store = store = Store(contents, database, node.credential, self.clock, lineage)
-        self.integrity = integrity = Integrity(store, contents, node.me)
+        self.catalog = catalog = Catalog(contents, database, node.credential, self.clock, lineage)
+        self.integrity = integrity = Integrity(catalog, contents, node.me)
         self.holders = holders = Holders(node, database)
         self.withdrawals = withdrawals = Withdrawals(node, database, announce)
         pins = Pins(database, contents)
         self._permits = PermitCache(database, pins, withdrawals, node.host)
-        self._recall = Recall(node, withdrawals, contents, self._permits, pins)
-        self.finder = finder = Finder(node, store, holders, self._permits, withdrawals, policies)
-        self.exchange = Exchange(node, store, contents, holders, withdrawals, integrity, self.delegations)
+        self._withdrawal_sync = WithdrawalSync(node, withdrawals, contents, self._permits, pins)
+        self.resolver = resolver = Resolver(node, catalog, holders, self._permits, withdrawals, policies)
+        self.exchange = Exchange(node, catalog, contents, holders, withdrawals, integrity, self.delegations)
         self.copies = self.fetcher = self.exchange
         self.cache = contents
-        self.issuer = finder
-        self.putting = Putting(node, pins, store, contents, finder, holders, self.exchange, self._roots_of)
-        Public(node, store, contents, finder)
+        self.issuer = resolver
+        self.putting = Putting(
+            node, pins, catalog, contents, resolver, holders, self.exchange, self._roots_of
+        )
+        Public(node, catalog, contents, resolver)
         node.rpc.serve(lake.OPEN, self._open)
         node.rpc.serve(lake.LIST, self._list)
         node.rpc.serve(lake.SHARE, self._share)
@@ -88,13 +90,13 @@ class Lake:
 
     def start(self) -> None:
         self.clock.save()
-        self._tasks.start(self._recall.review())
+        self._tasks.start(self._withdrawal_sync.review())
         self._tasks.start(self._tidy())
 
     async def close(self) -> None:
         await self._tasks.close()
         await self.putting.close()
-        await self._recall.close()
+        await self._withdrawal_sync.close()
         await self.integrity.close()
 
     async def _tidy(self) -> None:
@@ -103,11 +105,11 @@ class Lake:
             try:
                 self.clock.save()
                 if self.options.keep_results:
-                    await self.store.expire(parse_duration(self.options.keep_results))
+                    await self.catalog.expire(parse_duration(self.options.keep_results))
                 await self.contents.tidy()
                 self.holders.tidy()
                 self._permits.tidy()
-                await self._recall.review()
+                await self._withdrawal_sync.review()
                 self.withdrawals.tidy()
             except (LidcError, OSError) as error:
                 log.warning("the lake could not be tidied: %s", error)
@@ -121,38 +123,38 @@ class Lake:
 
     async def _open(self, asked: Asked[Named]) -> Located:
         node, reference = self._node, Reference(asked.body.name)
-        right = await self.finder.right(reference, asked.by, asked.proof)
-        nearest = self.holders.nearest(right.keeper, self.holders.of(right))
+        right = await self.resolver.right(reference, asked.by, asked.proof)
+        nearest = self.holders.nearest(right.origin, self.holders.of(right))
         holders = [
-            peer for place, peer in enumerate(nearest) if place < TOLD_HOLDERS - 1 or peer == right.keeper
+            peer for place, peer in enumerate(nearest) if place < TOLD_HOLDERS - 1 or peer == right.origin
         ]
         for holder in holders:
             self._tasks.start(node.rpc.reach(holder), holder)
         if holders:
             node.rpc.expect(holders[0], right.manifest.size_bytes)
             await self._tasks.join(holders[0], HOLD_S)
-        keeper, *others = (node.view.clusters[peer].identity.certs for peer in (right.keeper, *holders))
-        return Located(permits.lend(right, asked.by, node.credential, node.host), keeper, tuple(others))
+        origin, *others = (node.view.clusters[peer].identity.certs for peer in (right.origin, *holders))
+        return Located(permits.delegate(right, asked.by, node.credential, node.host), origin, tuple(others))
 
     async def _list(self, asked: Asked[After]) -> Datasets:
-        found = self.store.owned_by(asked.by, asked.body.path, PAGE)
+        found = self.catalog.owned_by(asked.by, asked.body.path, PAGE)
         if len(found) == PAGE:
             return Datasets(tuple(found), found[-1].manifest.path)
         return Datasets((*found, *self.putting.copies_of(asked.by)))
 
     async def _share(self, asked: Asked[Change]) -> Described:
         name = DataName.parse(asked.body.name)
-        kept = self.store.owned(name, asked.by, "shared or restricted")
-        access = changed(kept.access, asked.body, self._node.view, self.finder)
+        kept = self.catalog.owned(name, asked.by, "shared or restricted")
+        access = changed(kept.access, asked.body, self._node.view, self.resolver)
         with self.withdrawals.making(name.path) if narrows(kept.access, access) else nullcontext():
-            self.store.set_access(name.path, asked.by, access)
+            self.catalog.set_access(name.path, asked.by, access)
         return Described(kept.manifest, access)
 
     async def _remove(self, asked: Asked[Named]) -> Nothing:
         name = DataName.parse(asked.body.name)
         try:
             with self.withdrawals.making(name.path):
-                contents = tuple(self.store.remove(name, asked.by))
+                contents = tuple(self.catalog.remove(name, asked.by))
         except NotFound:
             if any(name.covers(copy.manifest.name) for copy in self.putting.copies_of(asked.by)):
                 raise LidcError(

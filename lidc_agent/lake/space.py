@@ -19,7 +19,7 @@ HEADROOM_BYTES = 64 * 2**20
 class Account:
     """Bytes are reused only under one authority, so that knowing their hashes gets nobody else a copy.
 
-    It is the user who put them, or for a copy, their keeper. `org` and `user` are whose quota they count against.
+    It is the user who put them, or for a copy, their origin. `org` and `user` are whose quota they count against.
     """
 
     authority: Principal

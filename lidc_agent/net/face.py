@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable
 from enum import IntEnum
 from typing import Protocol
 
+from lidc_agent.net.fair_queue import FairQueue
 from lidc_agent.net.packet import MAX_PACKET_BYTES, MAX_WIDE_PACKET_BYTES, Packet
-from lidc_agent.net.rota import Rota
 
 
 class Scope(IntEnum):
@@ -38,7 +38,7 @@ class Face(ABC):
         # Whose limits it counts against: where a stranger connects from, and then who it has proven to be.
         self.party: Hashable = self
         # A forwarder's faces share one.
-        self.rota = Rota()
+        self.fair_queue = FairQueue()
         self.on_packet: Callable[[Face, Packet, bytes], None] = lambda *_: None
         self.on_close: list[Callable[[Face], None]] = []
 

@@ -17,10 +17,10 @@ from msgspec.structs import replace
 from lidc_agent.host.clock import Host
 from lidc_agent.host.recent import Recent
 from lidc_agent.net.face import Face, Scope
+from lidc_agent.net.fair_queue import FairQueue
 from lidc_agent.net.fib import Fib
 from lidc_agent.net.name import Name, generic
 from lidc_agent.net.packet import Data, Interest, Nack, Packet, Reason
-from lidc_agent.net.rota import Rota
 
 LOCALHOP = generic("localhop")
 _UNFORWARDED = (*LOCALHOP, *generic("localhost"))
@@ -63,13 +63,13 @@ class Forwarder:
         self._pit: dict[tuple[Name, bool], _Pending] = {}
         self._pending_from: Counter[Face] = Counter()
         self._pending_of: Counter[Hashable] = Counter()
-        self._rota = Rota()
+        self._fair_queue = FairQueue()
         self._nonces: Recent[int, None] = Recent(REMEMBERED_NONCES)
 
     def attach(self, face: Face) -> None:
         self.faces[face] = None
         face.used_at = self._loop.time()
-        face.rota, face.on_packet = self._rota, self._receive
+        face.fair_queue, face.on_packet = self._fair_queue, self._receive
         face.on_close.append(self._detach)
 
     def close(self) -> None:

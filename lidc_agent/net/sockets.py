@@ -15,7 +15,7 @@ from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.net.address import is_on_ndn, is_path, plain_address, split_address
 from lidc_agent.net.face import Face, Scope
-from lidc_agent.net.rota import oldest_of_the_largest
+from lidc_agent.net.fair_queue import oldest_of_the_largest
 from lidc_agent.net.stream import StreamFace
 
 HANDSHAKE_S = 5.0

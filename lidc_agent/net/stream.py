@@ -74,7 +74,7 @@ class StreamFace(Face, asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._writable.set()
-        self.rota.forget(self.party, self._transport)
+        self.fair_queue.forget(self.party, self._transport)
         super().close()
 
     def pause_writing(self) -> None:
@@ -99,7 +99,7 @@ class StreamFace(Face, asyncio.Protocol):
         buffer, end = b"".join(self._partial), 0
         try:
             while not self.closed and (end := _packet_end(buffer, start, self.most_bytes)) <= len(buffer):
-                if not self.rota.take(self.party, self._resume):
+                if not self.fair_queue.take(self.party, self._resume):
                     self._partial, self._held_at = [buffer], start
                     self._transport.pause_reading()
                     return
@@ -112,7 +112,7 @@ class StreamFace(Face, asyncio.Protocol):
         except tlv.BadPacket as error:
             log.debug("closing a face: %s", error)
             self.close()
-        except Exception:  # In its turn it is called by the rota, which must go on to the others.
+        except Exception:  # In its turn it is called by the fair_queue, which must go on to the others.
             log.exception("a packet could not be handled")
             self.close()
         self._partial, self._missing_bytes = [buffer[start:]], end - len(buffer)
@@ -125,7 +125,7 @@ class StreamFace(Face, asyncio.Protocol):
             if self._transport.get_write_buffer_size() > most_bytes:
                 self._transport.abort()
             elif self.scope != Scope.STRANGER:
-                self.rota.wrote(self.party, self._transport)
+                self.fair_queue.wrote(self.party, self._transport)
 
 
 def _packet_end(buffer: bytes, start: int, most_bytes: int) -> int:

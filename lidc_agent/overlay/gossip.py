@@ -14,10 +14,10 @@ from lidc_agent.errors import LidcError
 from lidc_agent.grouping.survey import LANDMARKS
 from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.host.tasks import Tasks
-from lidc_agent.overlay.archive import Archive
 from lidc_agent.overlay.links import Links
-from lidc_agent.overlay.quota import NewsQuota
+from lidc_agent.overlay.rate_limit import NewsQuota
 from lidc_agent.overlay.records import Announcement, Record, announce, key_of, report_absence
+from lidc_agent.overlay.store import RecordStore
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.calls import MEDIUM_BYTES, Nothing
 from lidc_agent.protocol.gossip import (
@@ -79,7 +79,7 @@ class Gossip:
     def __init__(
         self,
         view: View,
-        archive: Archive,
+        store: RecordStore,
         links: Links,
         caller: Caller,
         callee: Callee,
@@ -88,15 +88,15 @@ class Gossip:
     ) -> None:
         self.on_news: Callable[[Record], None] = lambda record: None
         self.on_silence: Callable[[Principal], None] = lambda peer: None
-        self.left = archive.left
+        self.left = store.left
         self._view = view
-        self._archive = archive
+        self._store = store
         self._links = links
         self._caller = caller
         self._me = me
         self._host = host
         self._tasks = Tasks()
-        self._boot, self._sequence = archive.next_boot(), 0
+        self._boot, self._sequence = store.next_boot(), 0
         # What an earlier run announced stands, so a restart by itself is no news outside the zone.
         earlier = (r for r in view.records.values() if r.signer and r.signer.certs == me.identity.certs)
         self._own: dict[type, Announcement] = {
@@ -116,8 +116,8 @@ class Gossip:
 
     def restore(self) -> None:
         """Take in what a command such as `lidc join` has stored."""
-        self.left = self._archive.left
-        self.spread(self._archive.load(self._view, self._host.now()))
+        self.left = self._store.left
+        self.spread(self._store.load(self._view, self._host.now()))
 
     def announce(self, body: Announcement) -> None:
         if isinstance(body, Capacity):
@@ -144,7 +144,7 @@ class Gossip:
                 for record in self._view.accept_all([wire], self._host.now()):
                     self._quota.count(record)
                     records.append(record)
-        self._archive.save(records)
+        self._store.save(records)
         self.spread(records, source)
         return bool(records)
 
@@ -200,13 +200,11 @@ class Gossip:
                 )
             ):
                 # From before our state was lost or restored: outbid it, or peers would ignore us.
-                self._boot = self._archive.next_boot(above=record.version[0])
+                self._boot = self._store.next_boot(above=record.version[0])
                 self._tasks.start(self._soon_again(None), "outbid")
             elif isinstance(record.body, Absence) and record.prefix == me.prefix and self._view.is_absent(me):
                 self._boot = (
-                    self._archive.next_boot(record.version[0])
-                    if record.version[0] > self._boot
-                    else self._boot
+                    self._store.next_boot(record.version[0]) if record.version[0] > self._boot else self._boot
                 )
                 self._tasks.start(self._soon_again(Capacity), "refute")
             self.on_news(record)

@@ -1,4 +1,4 @@
-"""The newcomer's side of an invitation. It needs no running agent: what it learns goes to the archive."""
+"""The newcomer's side of an invitation. It needs no running agent: what it learns goes to the store."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -9,9 +9,9 @@ from lidc_agent.host.clock import Host
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Network, Scope
 from lidc_agent.net.management import Commander
-from lidc_agent.overlay.archive import Archive
 from lidc_agent.overlay.gossip import MAX_SYNC_ROUNDS, batch, known_to
 from lidc_agent.overlay.records import introduce
+from lidc_agent.overlay.store import RecordStore
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.calls import sealed_prefix
 from lidc_agent.protocol.codec import VERSION
@@ -80,17 +80,17 @@ async def redeem(token: Token, greeted: Greeted, keystore: Keystore, user: str, 
             keystore.save_chain(role, certs)
 
 
-async def exchange_records(greeted: Greeted, me: Credential, archive: Archive, host: Host) -> None:
+async def exchange_records(greeted: Greeted, me: Credential, store: RecordStore, host: Host) -> None:
     """Introduce the inviter's org in turn, and trade all that the two sides know."""
     view = View(me.principal, host)
-    archive.set_left(False)
-    ours = archive.load(view, host.now())
+    store.set_left(False)
+    ours = store.load(view, host.now())
     if greeted.listener.principal.org != view.org:
         ours += view.accept_all(
             [introduce(me, greeted.listener.principal.org, host.now(), in_return=True)], host.now()
         )
-        archive.save(ours)
-        archive.flush()
+        store.save(ours)
+        store.flush()
     await greeted.link(me, "command")
     greeted.face.scope = Scope.PEER
     greeted.endpoint.forwarder.fib.add((), greeted.face)
@@ -102,8 +102,8 @@ async def exchange_records(greeted: Greeted, me: Credential, archive: Archive, h
     for _ in range(MAX_SYNC_ROUNDS):
         answer = await caller.call(greeted.listener, SYNC, known_to(view, range(SHELVES - 1)))
         news = view.accept_all(answer.records, host.now())
-        archive.save(news)
-        archive.flush()
+        store.save(news)
+        store.flush()
         if not (answer.more and news):
             break
     await caller.call(greeted.listener, PUSH, batch(ours))

@@ -13,16 +13,16 @@ from lidc_agent.host.tasks import Tasks
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Network
 from lidc_agent.overlay.admission import Admission
-from lidc_agent.overlay.archive import Archive
-from lidc_agent.overlay.door import Door
 from lidc_agent.overlay.gossip import Gossip
 from lidc_agent.overlay.links import Links
+from lidc_agent.overlay.listener import Listener
 from lidc_agent.overlay.prober import Prober
 from lidc_agent.overlay.records import Record
 from lidc_agent.overlay.renewal import Renewal
 from lidc_agent.overlay.rpc import Rpc
+from lidc_agent.overlay.rtt_sampler import RttSampler
+from lidc_agent.overlay.store import RecordStore
 from lidc_agent.overlay.superpeer import SuperPeer
-from lidc_agent.overlay.surveyor import Surveyor
 from lidc_agent.overlay.view import Cluster, View
 from lidc_agent.protocol import admin
 from lidc_agent.protocol.calls import Nothing
@@ -59,9 +59,9 @@ class Node:
         self._distrusted: set[str] = set()
         self.invitations = invitations = Invitations(database, host)
         self.view = View(self.me, host, invitations.issued)
-        self._archive = Archive(database, host)
+        self._store = RecordStore(database, host)
         # Before anything is served or signed, so that what was revoked stays so.
-        self._stored = self._archive.load(self.view, host.now())
+        self._stored = self._store.load(self.view, host.now())
         self.renewal = Renewal(keystore, self.view, invitations, self.audit, host)
         self.renewal.renew_here()
         self.credential = me = keystore.credential("agent")
@@ -70,15 +70,17 @@ class Node:
         self.callee = Callee(self.endpoint, self.transfers, me, self.view.keyring, host)
         self._caller = Caller(self.endpoint, self.transfers, me, host)
         self._links = Links(self.endpoint, network, self.view, me, host)
-        self._gossip = Gossip(self.view, self._archive, self._links, self._caller, self.callee, me, host)
+        self._gossip = Gossip(self.view, self._store, self._links, self._caller, self.callee, me, host)
         self._prober = Prober(self.view, self._links, self._gossip, self._caller, self.callee, self.me, host)
         self.rpc = Rpc(self.view, self._links, self._prober, self._caller, self.callee, self.transfers, host)
         self.super_peer = SuperPeer(self.view, self.rpc.call, self.callee, self.me)
-        self._surveyor = Surveyor(self.view, self._links, self._gossip, self._prober, self.me, host)
+        self._rtt_sampler = RttSampler(self.view, self._links, self._gossip, self._prober, self.me, host)
         self._laid_out: object = None
         self._head: Principal | None = None
         admission = Admission(self.view, self._gossip, me, keystore, invitations, self.audit, host)
-        self.door = Door(self.endpoint, self.view, self._links, self._gossip, me, admission, self.audit, host)
+        self.listener = Listener(
+            self.endpoint, self.view, self._links, self._gossip, me, admission, self.audit, host
+        )
         self.profile = Profile()
         self._links.on_change = self._prober.probe_soon
         self._gossip.on_news = self._learnt
@@ -111,7 +113,7 @@ class Node:
         self._gossip.spread(stored if self.view.layout.flat else list(ours))
         self.announce(profile)
         self._follow_super_peer()
-        self._tasks.start(self._surveyor.run())
+        self._tasks.start(self._rtt_sampler.run())
         self._tasks.start(self.renewal.keep_renewing(self._take_certificate))
 
     async def close(self) -> None:
@@ -135,7 +137,7 @@ class Node:
         """Records that came with a call. They are on disk when this returns."""
         if wires:
             self._gossip.learn(wires)
-            self._archive.flush()
+            self._store.flush()
 
     def block(self, keys: frozenset[str]) -> None:
         if changed := keys ^ self.view.blocked:
@@ -160,7 +162,7 @@ class Node:
                 elif self.view.layout.flat:
                     self._prober.probe_soon(peer)
                 self._changed(cluster)
-        self.door.expel()
+        self.listener.expel()
         self.view.trust_changed.emit(keys)
 
     def _take_certificate(self) -> None:
@@ -184,7 +186,7 @@ class Node:
         await self._gossip.flush(FAREWELL_S)
         ours = (r for r in self.view.records.values() if r.origin.org == self.me.org)
         kept = [record for record in ours if isinstance(record.body, Revocation | Rotation | Succession)]
-        self._archive.set_left(True, kept)
+        self._store.set_left(True, kept)
         self.view.forget()
         self.view.accept_all((record.wire for record in kept), self.host.now())
         self._links.drop()

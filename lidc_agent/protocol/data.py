@@ -190,7 +190,7 @@ class Listing(Model, frozen=True):
 
 
 class Manifest(Model, frozen=True):
-    """Signed by the dataset's keeper, the agent where it was put, under the dataset's versioned name."""
+    """Signed by the dataset's origin, the agent where it was put, under the dataset's versioned name."""
 
     path: Text
     version: Count
@@ -207,7 +207,7 @@ class Manifest(Model, frozen=True):
         )
 
     def __post_init__(self) -> None:
-        # The keeper may be another org's agent, and a runner stages the dataset under the path's last part.
+        # The origin may be another org's agent, and a runner stages the dataset under the path's last part.
         if problem := path_problem(self.path):
             raise Malformed(f"a dataset cannot have the path {self.path[:100]!r}: {problem}")
         if not re.fullmatch(_VERSION, str(self.version)):

@@ -1,12 +1,12 @@
 """The calls that store, share, find and read datasets.
 
-The *keeper* of a dataset is the agent where it was put. Any agent with a copy is a *holder*, and serves it to whoever
-shows the keeper's permit, or a loan of that permit.
+The *origin* of a dataset is the agent where it was put. Any agent with a copy is a *holder*, and serves it to whoever
+shows the origin's permit, or a delegation of that permit.
 """
 
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from lidc_agent.protocol.calls import LARGE_BYTES, MEDIUM_BYTES, Call, Nonce, Nothing, Proof, Ticket
 from lidc_agent.protocol.codec import Count, Digest, Model, Signable, Text
@@ -25,15 +25,15 @@ Readers = Annotated[tuple[Text, ...], Meta(max_length=MAX_READERS)]
 
 
 class Permit(Signable, frozen=True):
-    """Signed by the keeper: the user may read this, through that agent of their org."""
+    """Signed by the origin: the user may read this, through that agent of their org."""
 
     KIND = "permit"
 
-    keeper: Principal
+    origin: Principal = field(name="keeper")
     manifest: bytes
     user: Principal
     agent: Principal
-    # None in a permit that a keeper gives itself.
+    # None in a permit that an origin gives itself.
     until: Count | None = None
     # For a part of a dataset: the digest of the whole, and the path inside it.
     whole: bytes = b""
@@ -42,12 +42,12 @@ class Permit(Signable, frozen=True):
     rules: Annotated[tuple[Rule, ...], Meta(max_length=2)] = ()
     # For a job's outputs: that job's --require. A job that has none of its own inherits it.
     makers_require: Rule | None = None
-    # The dataset's tag in its keeper's list of withdrawals, and the number of the latest when this was signed.
+    # The dataset's tag in its origin's list of withdrawals, and the number of the latest when this was signed.
     tag: Tag = b""
     withdrawals: Count = 0
 
 
-class Loan(Signable, frozen=True):
+class Delegation(Signable, frozen=True):
     """Signed by a permit's agent, for the user's own program or for the runner of one attempt."""
 
     KIND = "loan"
@@ -61,8 +61,8 @@ class Loan(Signable, frozen=True):
 
 class Read(Model, frozen=True):
     permit: bytes
-    loan: bytes = b""
-    # The reader has just got a chunk that fails its hash, so a keeper reads its files again.
+    delegation: bytes = field(name="loan", default=b"")
+    # The reader has just got a chunk that fails its hash, so an origin reads its files again.
     suspect: bool = False
 
 
@@ -129,7 +129,7 @@ class Named(Model, frozen=True):
 
 class Located(Model, frozen=True):
     read: Read
-    keeper: Chain
+    origin: Chain = field(name="keeper")
     # The nearest first. The agent has opened routes to them.
     holders: Annotated[tuple[Chain, ...], Meta(max_length=MAX_HOLDERS)]
 
@@ -157,7 +157,7 @@ class Access(Model, frozen=True):
 class Described(Model, frozen=True):
     manifest: Manifest
     access: Access = Access()
-    # The folder on the keeper's disk, if it is published in place.
+    # The folder on the origin's disk, if it is published in place.
     root: Text = ""
     # It is another agent's, and the user has pinned a copy here.
     copy: bool = False

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from lidc_agent.protocol.calls import LARGE_BYTES, MEDIUM_BYTES, Call, Nonce, Nothing, Proof, Ticket
 from lidc_agent.protocol.codec import Count, Digest, Model, Signable, Text
@@ -126,7 +126,7 @@ class Grant(Model, frozen=True):
     request: Proof
     resources: Resources
     runtime_s: Count | None = None
-    # For each file parameter, the keepers' permits, in the order of the request's values.
+    # For each file parameter, the origins' permits, in the order of the request's values.
     inputs: dict[Text, tuple[bytes, ...]] = {}
     # The groups that the user's org has put them in.
     groups: Annotated[tuple[Label, ...], Meta(max_length=256)] = ()
@@ -201,7 +201,7 @@ class InputId(Model, frozen=True):
 
 
 class Lent(Model, frozen=True):
-    loan: bytes
+    delegation: bytes = field(name="loan")
     holders: Holders = ()
 
 

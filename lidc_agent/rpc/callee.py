@@ -19,7 +19,7 @@ from lidc_agent.protocol.calls import A, Call, Envelope, Parcel, Proof, Q
 from lidc_agent.protocol.codec import VERSION, decode, encode, encode_versioned
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.request import COMPUTE, STATUS
-from lidc_agent.rpc import parcels
+from lidc_agent.rpc import payloads
 from lidc_agent.rpc.caller import Moved, call_prefix
 from lidc_agent.rpc.transfers import Transfers
 from lidc_agent.trust.chain import Credential, Identity, verify_chain
@@ -98,13 +98,13 @@ class Callee:
                 answer_key = self._me.key.message_key(signer.key, envelope.salt, b"answer")
             body = await self._fetch(parcel, signer.principal, call, face)
             large_body = body if parcel.ticket else b""
-            request = await parcels.read(body, call.request)
+            request = await payloads.read(body, call.request)
             reply = await handler(Asked(request, signer, interest, face, key, large_body))
             if not answer_key:
                 content = encode_versioned(reply)
-                parcels.check_size(len(content), MAX_PLAIN_BYTES)
+                payloads.check_size(len(content), MAX_PLAIN_BYTES)
                 return make_data(interest.name, content, self._me)
-            answer = parcels.pack(encode(reply), signer.principal, self._transfers)
+            answer = payloads.pack(encode(reply), signer.principal, self._transfers)
         except Moved as moved:
             if not answer_key:
                 return await self.pass_on(interest, verify_chain(moved.certs).principal)
@@ -173,7 +173,7 @@ class Callee:
         if parcel.ticket is None:
             return parcel.body
         size = parcel.ticket.size_bytes
-        parcels.check_size(size, call.request_bytes)
+        payloads.check_size(size, call.request_bytes)
         if self._fetching[sender.org] + size > MAX_FETCHING_BYTES_PER_ORG:
             raise Unreachable(
                 f"{self._me.principal} is busy with other large requests from {sender.org.name}; "
@@ -181,7 +181,7 @@ class Callee:
             )
         self._fetching[sender.org] += size
         try:
-            return await parcels.unpack(parcel, sender, self._transfers, size, face)
+            return await payloads.unpack(parcel, sender, self._transfers, size, face)
         finally:
             self._fetching[sender.org] -= size
 
@@ -210,5 +210,5 @@ def open_proof(
     body = interest.parameters or _EMPTY_MAP
     if (sealed := decode(body, Envelope).sealed) is not None:
         parcel = decode(unseal(proof.key, sealed), Parcel)
-        body = parcels.checked(parcel, proof.large_body) if parcel.ticket else parcel.body
+        body = payloads.checked(parcel, proof.large_body) if parcel.ticket else parcel.body
     return signer, interest, decode(body, call.request)

@@ -10,7 +10,7 @@ from lidc_agent.net.packet import signed_interest
 from lidc_agent.protocol.calls import A, Call, Envelope, Parcel, Q
 from lidc_agent.protocol.codec import VERSION, decode, encode
 from lidc_agent.protocol.identity import Chain, Principal
-from lidc_agent.rpc import parcels
+from lidc_agent.rpc import payloads
 from lidc_agent.rpc.transfers import Transfers
 from lidc_agent.trust.chain import Credential, Identity
 from lidc_agent.trust.keys import seal, unseal
@@ -50,9 +50,9 @@ class Caller:
     ) -> A:
         """Ask once. With `name`, the Interest has that name, and the callee's as its forwarding hint."""
         body = encode(request)
-        parcels.check_size(len(body), call.request_bytes)
+        payloads.check_size(len(body), call.request_bytes)
         timeout_s += len(body) / SLOWEST_PATH
-        parcel = parcels.pack(body, to.principal, self._transfers)
+        parcel = payloads.pack(body, to.principal, self._transfers)
         shown = self._me.key_locator
         answer = await self._exchange(to, call.verb, parcel, name, timeout_s)
         if answer.code == "unknown-key":
@@ -63,8 +63,8 @@ class Caller:
         if answer.error:
             raise {"usage": UsageError, "again": Unreachable}.get(answer.code, Refused)(answer.error)
         self._knows_us[to.principal] = shown
-        return await parcels.read(
-            await parcels.unpack(answer, to.principal, self._transfers, call.reply_bytes), call.reply
+        return await payloads.read(
+            await payloads.unpack(answer, to.principal, self._transfers, call.reply_bytes), call.reply
         )
 
     async def _exchange(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from lidc_agent.apps.definition import App
 from lidc_agent.errors import LidcError
-from lidc_agent.lake.permits import Right, check_permit, checked_rules
+from lidc_agent.lake.access.permits import Right, check_permit, checked_rules
 from lidc_agent.matching.ads import JobAd
 from lidc_agent.matching.offers import choose_offer
 from lidc_agent.matching.rules import expression
@@ -98,7 +98,7 @@ def _users_request(grant: Grant, home: Principal, node: Node) -> tuple[Identity,
 
 
 def _right(wire: bytes, granter: Principal, owner: Principal, node: Node) -> Right:
-    """Even where this cluster already has the bytes, their keeper must say that the user may read them."""
+    """Even where this cluster already has the bytes, their origin must say that the user may read them."""
     right = check_permit(wire, node.view.keyring, node.host.now())
     if (right.permit.user, node.view.successions.granter(right.permit.agent)) != (owner, granter):
         raise Untrusted(f"the grant does not show that {owner} may read {right.manifest.name.short}")

@@ -14,7 +14,7 @@ from lidc_agent.apps.definition import App
 from lidc_agent.backends.interface import Backend, Workspace
 from lidc_agent.errors import LidcError
 from lidc_agent.host.recent import Recent
-from lidc_agent.host.rounds import Rounds
+from lidc_agent.host.single_flight import SingleFlight
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.matching.policy import Book
 from lidc_agent.overlay.node import Node
@@ -41,7 +41,7 @@ class Installations:
         self._policies = policies
         self._current_apps = current_apps
         self._tasks = Tasks()
-        self._rounds = Rounds(self._look)
+        self._rounds = SingleFlight(self._look)
         self._answers: Recent[object, Installed] = Recent(KEPT_ANSWERS)
         node.rpc.serve(INSTALLATION, self._asked)
 

@@ -11,12 +11,12 @@ from lidc_agent.apps.params import check_file, find_param
 from lidc_agent.backends.interface import Workspace
 from lidc_agent.errors import LidcError, NoRoom, Unreachable
 from lidc_agent.host.clock import monotonic
-from lidc_agent.host.tasks import side_by_side
+from lidc_agent.host.tasks import concurrently
 from lidc_agent.lake import files
-from lidc_agent.lake.exchange import Meter
-from lidc_agent.lake.permits import Right, right_of
+from lidc_agent.lake.access.permits import Right, right_of
 from lidc_agent.lake.service import Lake
 from lidc_agent.lake.space import Account, check_disk
+from lidc_agent.lake.transfer import Meter
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.data import CHUNK_BYTES, Listing
@@ -30,7 +30,7 @@ from lidc_agent.units import format_size
 
 # How long an attempt holds its room while nothing of an input comes.
 PATIENCE_S = 600.0
-# Once its keeper is gone for good, and only copies are left.
+# Once its origin is gone for good, and only copies are left.
 SHORT_PATIENCE_S = 30.0
 AT_ONCE = 8
 TELL_EVERY_S = 1.0
@@ -47,9 +47,9 @@ class Staging:
 
     def check_room(self, work: Work, home: Principal) -> None:
         rights = [right_of(wire) for wires in work.inputs.values() for wire in wires]
-        lacking = [right for right in rights if not self._lake.exchange.has(right)]
+        lacking = [right for right in rights if not self._lake.copies.has(right)]
         if largest := max(lacking, key=lambda right: right.manifest.size_bytes, default=None):
-            self._lake.contents.check_room(Account(largest.keeper, home.org), largest.manifest.size_bytes)
+            self._lake.cache.check_room(Account(largest.origin, home.org), largest.manifest.size_bytes)
         self._work.mkdir(mode=0o700, parents=True, exist_ok=True)
         check_disk(self._work, 0, "its disk")
 
@@ -79,7 +79,7 @@ class Staging:
                 meter.done_bytes = right.manifest.size_bytes
                 await asyncio.to_thread(check_file, app.offer, param, target.name, target)
 
-        async with side_by_side(take_in_turn() for _ in wanted[:AT_ONCE]) as takers:
+        async with concurrently(take_in_turn() for _ in wanted[:AT_ONCE]) as takers:
             while not all(taker.done() for taker in takers):
                 done, pending = await asyncio.wait(
                     takers, timeout=TELL_EVERY_S, return_when=asyncio.FIRST_EXCEPTION
@@ -110,18 +110,18 @@ class Staging:
     async def _stage(
         self, home: Principal, wanted: InputId, right: Right, meter: Meter, target: Path, link: bool
     ) -> None:
-        pause, moved_bytes, moved_at = self._node.backoff(right.keeper), 0, monotonic()
+        pause, moved_bytes, moved_at = self._node.backoff(right.origin), 0, monotonic()
         sources = partial(self._sources, home, wanted, right)
         check_disk(self._work, 0 if link else right.manifest.size_bytes, "its disk")
         while True:
             try:
-                return await self._lake.exchange.stage(right, home.org, sources, meter, target, link)
+                return await self._lake.fetcher.stage(right, home.org, sources, meter, target, link)
             except (Unreachable, NoRoom) as error:
                 if isinstance(error, NoRoom):  # It is worth a wait only if other jobs' inputs are in the way.
-                    self._lake.contents.check_room(Account(right.keeper, home.org), right.manifest.size_bytes)
+                    self._lake.cache.check_room(Account(right.origin, home.org), right.manifest.size_bytes)
                 if meter.moved_bytes > moved_bytes:
                     moved_bytes, moved_at = meter.moved_bytes, monotonic()
-                gone = self._node.view.has_gone(right.keeper)
+                gone = self._node.view.has_gone(right.origin)
                 if monotonic() - moved_at > (SHORT_PATIENCE_S if gone else PATIENCE_S):
                     raise
                 await pause()
@@ -130,7 +130,7 @@ class Staging:
         self, home: Principal, wanted: InputId, right: Right
     ) -> tuple[Read, Sequence[Principal]]:
         lent = await self._node.rpc.call(self._node.view.successions.granter(home), placement.INPUT, wanted)
-        return Read(right.wire, lent.loan), lent.holders
+        return Read(right.wire, lent.delegation), lent.holders
 
 
 def _moved(meters: list[Meter], began: float) -> Moved:

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from lidc_agent.client import datasets
 from lidc_agent.client.session import Session
-from lidc_agent.lake.drafts import Pull, from_any, read_from, reporting_damage
+from lidc_agent.lake.partial import Pull, from_any, read_from, reporting_damage
 from lidc_agent.lake.space import check_disk
 from lidc_agent.protocol import lake
 from lidc_agent.protocol.data import CHUNK_BYTES, DataName, Entry, Listing, Manifest

@@ -13,7 +13,7 @@ from lidc_agent import LidcError
 from lidc_agent.agent import backups, founding, keys, restoring
 from lidc_agent.client import datasets
 from lidc_agent.folder import layout
-from lidc_agent.host.soundness import DamagedDatabase
+from lidc_agent.host.database_check import DamagedDatabase
 from lidc_agent.sim.loop import Crash
 from lidc_agent.sim.world import Machine
 from tests.lake.scenes import REF, stored, tree

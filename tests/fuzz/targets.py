@@ -92,7 +92,7 @@ class _Transport:
 def read_stream(data, chunk_bytes=2**20):
     face, heard = StreamFace(Scope.PEER), []
     face.on_packet = lambda _, *unwrapped: heard.append(unwrapped)
-    face.rota.take = lambda party, later: True  # Turns need an event loop.
+    face.fair_queue.take = lambda party, later: True  # Turns need an event loop.
     face.connection_made(_Transport())
     for at in range(0, len(data), chunk_bytes):
         if not face.closed:
@@ -194,7 +194,7 @@ def check_manifest(manifest, data):
     agent = seeds.credential("agent")
     if unless_refused(signed.verify_manifest, data, agent.identity):
         assert packet.parse_data(data).signature.covered in _genuine(seeds.manifests)
-    # Its keeper may be another org's agent, which can sign whatever it likes.
+    # Its origin may be another org's agent, which can sign whatever it likes.
     resigned = signed.sign_manifest(agent, manifest)
     if verified := unless_refused(signed.verify_manifest, resigned, agent.identity):
         assert verified == manifest

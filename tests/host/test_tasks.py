@@ -3,14 +3,14 @@ import asyncio
 import pytest
 
 from lidc_agent.host.clock import monotonic
-from lidc_agent.host.tasks import Changes, side_by_side
+from lidc_agent.host.tasks import Changes, concurrently
 
 
 async def test_work_side_by_side_outlives_a_failure_and_ends_with_its_block(world):
     async def fail():
         raise ValueError
 
-    async with side_by_side([fail(), asyncio.sleep(1, "quick"), asyncio.sleep(100)]) as (failed, quick, slow):
+    async with concurrently([fail(), asyncio.sleep(1, "quick"), asyncio.sleep(100)]) as (failed, quick, slow):
         assert await quick == "quick"
     assert slow.cancelled()
     with pytest.raises(ValueError):

@@ -92,8 +92,8 @@ def test_only_what_is_public_is_served_and_a_reader_can_check_it_up_to_the_orgs_
         return wires
 
     segment, *chain = run(a.plain, with_its_certificates)
-    (keeper := verify_chain(tuple(chain))).verify(packet.parse_data(segment).signature)
-    assert keeper.principal.org.key == b.json("info")["key"]
+    (origin := verify_chain(tuple(chain))).verify(packet.parse_data(segment).signature)
+    assert origin.principal.org.key == b.json("info")["key"]
     b.lidc("data", "share", "b/db", "--private")
     assert ask(own, f"{name}/one/v=2/seg=0") is None
 

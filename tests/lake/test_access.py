@@ -6,7 +6,7 @@ import pytest
 
 from lidc_agent import LidcError
 from lidc_agent.client import datasets, submitting
-from lidc_agent.lake import permits
+from lidc_agent.lake.access import permits
 from lidc_agent.lake.files import list_path
 from lidc_agent.lake.steps import at_once
 from lidc_agent.protocol import lake, placement
@@ -102,7 +102,7 @@ async def test_an_agent_cannot_read_in_a_users_name_without_their_request_for_th
         await found(REF, proof)
 
 
-async def test_a_loan_opens_one_input_to_one_runner_while_its_attempt_lasts(world):
+async def test_a_delegation_opens_one_input_to_one_runner_while_its_attempt_lasts(world):
     a, b, c = await orgs(world, "a", "b", "c")
     await stored(a, 100)
     await stored(a, 100, DataName("a", "other"))
@@ -111,16 +111,18 @@ async def test_a_loan_opens_one_input_to_one_runner_while_its_attempt_lasts(worl
         client, await client.submit("work", {"input": str(REF), "seconds": 9}, require='TARGET.Org == "b"')
     )
     [permit] = a.agent.home.records.get(job.id).inputs["input"]
-    loan = (
+    delegation = (
         await b.agent.node.rpc.call(home, placement.INPUT, InputId(AttemptId(job.id, 1), "input", 0))
-    ).loan
+    ).delegation
     other, _ = await datasets.locate(a.session(), DataName("a", "other"))
-    own = permits.lend(permits.right_of(permit), c.agent.node.me, c.agent.node.credential, c.host)
-    assert (await b.agent.node.rpc.call(home, lake.READ, lake.Read(permit, loan))).listing.size_bytes == 100
+    own = permits.delegate(permits.right_of(permit), c.agent.node.me, c.agent.node.credential, c.host)
+    assert (
+        await b.agent.node.rpc.call(home, lake.READ, lake.Read(permit, delegation))
+    ).listing.size_bytes == 100
     for reader, holder, read in (
-        (b, a, lake.Read(other.wire, loan)),
-        (c, a, lake.Read(permit, loan)),
-        (c, b, lake.Read(permit, loan)),
+        (b, a, lake.Read(other.wire, delegation)),
+        (c, a, lake.Read(permit, delegation)),
+        (c, b, lake.Read(permit, delegation)),
         (c, b, lake.Read(permit)),
         (c, b, own),
     ):
@@ -128,7 +130,7 @@ async def test_a_loan_opens_one_input_to_one_runner_while_its_attempt_lasts(worl
             await reader.agent.node.rpc.call(holder.agent.node.me, lake.READ, read)
     await client.wait(job)
     with pytest.raises(LidcError, match="holds no grant"):
-        await b.agent.node.rpc.call(home, lake.READ, lake.Read(permit, loan))
+        await b.agent.node.rpc.call(home, lake.READ, lake.Read(permit, delegation))
 
 
 async def test_an_org_that_knows_the_hashes_gets_nothing_from_a_runners_cache(world):
@@ -141,7 +143,7 @@ async def test_an_org_that_knows_the_hashes_gets_nothing_from_a_runners_cache(wo
         c.session().me.principal,
         c.agent.home._inputs._lake,
     )
-    stolen.store.record(
+    stolen.catalog.record(
         "guess",
         eve,
         stolen.contents.in_place(eve, listing, str(write(c.root, {"fake": bytes(1000)}) / "fake")),

@@ -5,7 +5,7 @@ import pytest
 
 from lidc_agent import LidcError
 from lidc_agent.client import datasets
-from lidc_agent.lake import withdrawals
+from lidc_agent.lake.access import withdrawals
 from lidc_agent.protocol import lake
 from lidc_agent.protocol.data import DataName
 from lidc_agent.sim.world import sees, until
@@ -35,7 +35,7 @@ async def killed(machine, seen_by):
 
 
 @pytest.mark.parametrize("reader", ["d", "ada@d"])
-async def test_a_name_without_a_version_waits_for_its_keeper_and_then_reads_the_newest(
+async def test_a_name_without_a_version_waits_for_its_origin_and_then_reads_the_newest(
     world, tmp_path, reader, seldom_probing
 ):
     a, _, d = await orgs(world, "a", "b", "d")
@@ -57,7 +57,7 @@ async def test_a_name_without_a_version_waits_for_its_keeper_and_then_reads_the_
     assert output.read_bytes() == newest
 
 
-async def test_a_job_that_waited_fails_when_the_keeper_comes_back_and_refuses(world):
+async def test_a_job_that_waited_fails_when_the_origin_comes_back_and_refuses(world):
     a, b, d, _ = await copied(world)
     drop(world, "find")
     await share(a, private=True)
@@ -67,7 +67,7 @@ async def test_a_job_that_waited_fails_when_the_keeper_comes_back_and_refuses(wo
     assert (job.state, "may not read it" in job.reason, len(b.backend.launches)) == ("Failed", True, 1)
 
 
-async def test_a_pinned_copy_is_read_by_its_name_while_the_keeper_is_down(world, tmp_path):
+async def test_a_pinned_copy_is_read_by_its_name_while_the_origin_is_down(world, tmp_path):
     a, _, d, content = await copied(world)
     await datasets.pin(d.session(), REF)
     await share(a, remove=("b",))
@@ -145,7 +145,7 @@ async def test_removing_a_result_or_an_upload_deletes_the_runners_copy(world, tm
     await until(lambda: blobs(b) == [], 20)
 
 
-async def test_a_keeper_with_endless_withdrawals_costs_its_copies_and_no_disk(world, monkeypatch):
+async def test_an_origin_with_endless_withdrawals_costs_its_copies_and_no_disk(world, monkeypatch):
     monkeypatch.setattr(withdrawals, "MAX_KEPT", 2)
     a, b, _, _ = await copied(world)
     for number in range(3):

@@ -20,8 +20,8 @@ from lidc_agent.net.forwarder import MAX_PENDING_PER_FACE, MAX_PENDING_PER_PARTY
 from lidc_agent.net.name import generic
 from lidc_agent.net.packet import MAX_PACKET_BYTES, Interest, Nack, Reason, unsigned_interest
 from lidc_agent.net.sockets import MAX_HANDSHAKES, TlsNetwork
-from lidc_agent.overlay.door import MAX_COMMAND_LINKS_PER_ORG, MAX_STRANGERS
 from lidc_agent.overlay.links import MAX_FACES_PER_LANE
+from lidc_agent.overlay.listener import MAX_COMMAND_LINKS_PER_ORG, MAX_STRANGERS
 from lidc_agent.overlay.records import Record, introduce
 from lidc_agent.overlay.view import MAX_INTRODUCED_PER_ORG
 from lidc_agent.protocol import gossip

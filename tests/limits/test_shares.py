@@ -6,7 +6,7 @@ from contextlib import aclosing
 import pytest
 
 from lidc_agent import LidcError
-from lidc_agent.overlay import door
+from lidc_agent.overlay import listener
 from lidc_agent.protocol import admin, gossip
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.rpc import transfers
@@ -35,7 +35,7 @@ async def test_an_orgs_requests_in_a_minute_are_bounded(world, monkeypatch):
 
 async def test_an_orgs_links_are_bounded(world, monkeypatch):
     a, b = await pair(world)
-    monkeypatch.setattr(door, "MAX_AGENT_LINKS_PER_ORG", 0)
+    monkeypatch.setattr(listener, "MAX_AGENT_LINKS_PER_ORG", 0)
     with pytest.raises(LidcError, match="links to this agent, which is the limit"):
         await a.agent.node._links._dial_address(b.agent.node.me, "bulk", b.address)
 

@@ -12,7 +12,7 @@ from lidc_agent.net.endpoint import Nacked
 from lidc_agent.net.forwarder import MAX_RELAYED_PER_PARTY
 from lidc_agent.net.name import generic
 from lidc_agent.net.packet import Data, Interest, make_data, unsigned_interest
-from lidc_agent.overlay.quota import MAX_NEWS_PER_MINUTE
+from lidc_agent.overlay.rate_limit import MAX_NEWS_PER_MINUTE
 from lidc_agent.overlay.records import Record, announce, key_of, report_absence
 from lidc_agent.protocol import gossip, placement
 from lidc_agent.protocol.calls import Nothing

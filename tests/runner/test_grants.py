@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from lidc_agent import LidcError
 from lidc_agent.client import datasets
-from lidc_agent.lake import permits
+from lidc_agent.lake.access import permits
 from lidc_agent.net.name import generic
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.data import DataName

@@ -3,15 +3,15 @@
 from msgspec.structs import replace
 
 from lidc_agent.errors import LidcError
-from lidc_agent.lake.finding import Finder
-from lidc_agent.lake.store import NotFound
+from lidc_agent.lake.catalog import NotFound
+from lidc_agent.lake.resolve import Resolver
 from lidc_agent.matching.rules import expression
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.identity import Org, Principal, check_label
 from lidc_agent.protocol.lake import MAX_READERS, Access, Change
 
 
-def changed(access: Access, change: Change, view: View, finder: Finder) -> Access:
+def changed(access: Access, change: Change, view: View, resolver: Resolver) -> Access:
     if change.private:
         access = replace(access, public=False, orgs=(), users=())
     orgs, users = dict.fromkeys(access.orgs), dict.fromkeys(access.users)
@@ -24,7 +24,7 @@ def changed(access: Access, change: Change, view: View, finder: Finder) -> Acces
         orgs, users = kept_orgs, kept_users
     for typed in map(str.strip, change.add):
         user, at, label = typed.rpartition("@")
-        org = _partner(label, view, finder)
+        org = _partner(label, view, resolver)
         if at:
             users[Principal(org, "user", check_label(user, "a user"))] = None
         else:
@@ -49,8 +49,8 @@ def narrows(before: Access, after: Access) -> bool:
     return before.public or not {*before.orgs, *before.users} <= {*after.orgs, *after.users}
 
 
-def _partner(label: str, view: View, finder: Finder) -> Org:
+def _partner(label: str, view: View, resolver: Resolver) -> Org:
     try:
-        return finder.org_named(label, partners_only=True)
+        return resolver.org_named(label, partners_only=True)
     except NotFound as error:
         raise LidcError(f"{error} (a user is written NAME@{view.org.name})") from None

@@ -10,7 +10,7 @@ K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
 
-class Rounds(Generic[K, V]):
+class SingleFlight(Generic[K, V]):
     """Runs `find` for one key at a time. Those who ask while it runs share the next round."""
 
     def __init__(self, find: Callable[[K], Awaitable[V]]) -> None:

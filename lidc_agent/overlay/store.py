@@ -13,7 +13,7 @@ from lidc_agent.protocol.gossip import Absence, Capacity, Introduction, Revocati
 from lidc_agent.protocol.identity import Principal
 
 
-class Archive:
+class RecordStore:
     def __init__(self, database: Database, host: Host) -> None:
         self._audit = Audit(database, host)
         self._database = database

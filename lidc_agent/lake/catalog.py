@@ -40,7 +40,7 @@ class Dataset:
     whole: Version
 
 
-class Store:
+class Catalog:
     def __init__(
         self, contents: Contents, database: Database, me: Credential, clock: SteadyClock, lineage: Lineage
     ) -> None:

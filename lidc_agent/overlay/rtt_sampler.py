@@ -28,7 +28,7 @@ def has_changed(old_ms: float, new_ms: float) -> bool:
     return abs(new_ms - old_ms) > max(CHANGE_MS, CHANGE_PART * min(old_ms, new_ms))
 
 
-class Surveyor:
+class RttSampler:
     def __init__(
         self, view: View, links: Links, gossip: Gossip, prober: Prober, me: Principal, host: Host
     ) -> None:

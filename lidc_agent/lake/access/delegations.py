@@ -7,7 +7,7 @@ home records its live attempts here, and the lake honours a job's delegation onl
 from collections.abc import Iterable
 
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.lake import Loan
+from lidc_agent.protocol.lake import Delegation
 
 
 class ActiveDelegations:
@@ -23,5 +23,5 @@ class ActiveDelegations:
         else:
             self._by_job.pop(job, None)
 
-    def __contains__(self, loan: Loan) -> bool:
-        return (loan.attempt, loan.reader) in self._by_job.get(loan.job or "", ())
+    def __contains__(self, delegation: Delegation) -> bool:
+        return (delegation.attempt, delegation.reader) in self._by_job.get(delegation.job or "", ())

@@ -11,14 +11,14 @@ from msgspec.structs import replace
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.lake import files
+from lidc_agent.lake.catalog import Catalog
 from lidc_agent.lake.contents import Content, Contents
-from lidc_agent.lake.exchange import Exchange, Meter
-from lidc_agent.lake.finding import Finder
 from lidc_agent.lake.holders import Holders
 from lidc_agent.lake.pins import Pins
+from lidc_agent.lake.resolve import Resolver
 from lidc_agent.lake.space import Account
 from lidc_agent.lake.steps import stepwise
-from lidc_agent.lake.store import Store
+from lidc_agent.lake.transfer import Exchange, Meter
 from lidc_agent.matching.data_rules import may_hold_copy, public_description
 from lidc_agent.matching.rules import expression
 from lidc_agent.overlay.node import Node
@@ -45,9 +45,9 @@ class Putting:
         self,
         node: Node,
         pins: Pins,
-        store: Store,
+        catalog: Catalog,
         contents: Contents,
-        finder: Finder,
+        resolver: Resolver,
         holders: Holders,
         exchange: Exchange,
         roots_of: Callable[[Identity], Sequence[Path]],
@@ -55,9 +55,9 @@ class Putting:
         """`roots_of` gives the folders under which a user may publish in place."""
         self._node = node
         self._pins = pins
-        self._store = store
+        self._catalog = catalog
         self._contents = contents
-        self._finder = finder
+        self._resolver = resolver
         self._holders = holders
         self._exchange = exchange
         self._roots_of = roots_of
@@ -116,14 +116,14 @@ class Putting:
         name.check_fit_for(user)
         if put.require:
             expression(put.require, "--require")
-        self._store.check_writable(name.path, user)
+        self._catalog.check_writable(name.path, user)
         if put.source is None:
             content = await self._in_place(put, asked.signer, work)
         else:
             pull = partial(self._node.transfers.fetch, user, put.source.ticket, via=asked.face)
             work.total_bytes = put.source.listing.size_bytes
             content = await self._contents.receive(Account.of(user), put.source.listing, pull, work.add)
-        return self._store.record(name.path, user, content, put.require)
+        return self._catalog.record(name.path, user, content, put.require)
 
     async def _in_place(self, put: Put, user: Identity, work: _Work) -> Content:
         path, roots = await asyncio.to_thread(Path("/", put.in_place).resolve), self._roots_of(user)
@@ -142,10 +142,10 @@ class Putting:
         user, name, reference = asked.by, DataName.parse(asked.body.name), Reference(asked.body.name)
         if not asked.body.pinned and (manifest := self._pins.remove(user, name)):
             return manifest
-        right = await self._finder.right(reference, user, asked.proof)
-        if right.keeper == self._node.me:
-            kept = self._store.owned(name, user, "pinned or unpinned")
-            self._store.set_access(name.path, user, replace(kept.access, pinned=asked.body.pinned))
+        right = await self._resolver.right(reference, user, asked.proof)
+        if right.origin == self._node.me:
+            kept = self._catalog.owned(name, user, "pinned or unpinned")
+            self._catalog.set_access(name.path, user, replace(kept.access, pinned=asked.body.pinned))
             return kept.manifest
         if not asked.body.pinned:
             raise LidcError(f"{user} has pinned no copy of {name.short} at {self._node.me}")
@@ -163,9 +163,9 @@ class Putting:
             return Read(right.wire), self._holders.of(right)
 
         work.total_bytes = right.manifest.size_bytes
-        account = Account(right.keeper, user.org, user.name)
+        account = Account(right.origin, user.org, user.name)
         content = await self._exchange.fetch(right, account, sources, work)
         await self._contents.charge(content.id, account)
         self._pins.add(user, right, content.id)
-        self._holders.note(right.keeper, right.manifest.digest, self._node.me)
+        self._holders.note(right.origin, right.manifest.digest, self._node.me)
         return right.manifest

@@ -10,9 +10,9 @@ from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Face, Scope
+from lidc_agent.net.fair_queue import oldest_of_the_largest
 from lidc_agent.net.name import Name
 from lidc_agent.net.packet import Data, Interest, make_data
-from lidc_agent.net.rota import oldest_of_the_largest
 from lidc_agent.overlay.admission import Admission
 from lidc_agent.overlay.gossip import Gossip
 from lidc_agent.overlay.links import Links, party_of
@@ -42,7 +42,7 @@ MAX_COMMAND_LINKS_PER_ORG = 256
 MAX_AGENT_LINKS_PER_ORG = 512
 
 
-class Door:
+class Listener:
     def __init__(
         self,
         endpoint: Endpoint,

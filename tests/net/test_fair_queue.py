@@ -1,7 +1,12 @@
 import asyncio
 from dataclasses import dataclass
 
-from lidc_agent.net.rota import MAX_UNREAD_BYTES_PER_PARTY, PACKETS_PER_PASS, Rota, oldest_of_the_largest
+from lidc_agent.net.fair_queue import (
+    MAX_UNREAD_BYTES_PER_PARTY,
+    PACKETS_PER_PASS,
+    FairQueue,
+    oldest_of_the_largest,
+)
 
 
 @dataclass(eq=False)
@@ -20,11 +25,11 @@ class Transport:
 
 
 async def test_a_party_with_many_connections_is_read_no_more_than_one_with_few():
-    rota, read = Rota(), []
+    fair_queue, read = FairQueue(), []
 
     def connection(party, packets):
         def go_on():
-            while packets and rota.take(party, go_on):
+            while packets and fair_queue.take(party, go_on):
                 read.append(packets.pop())
 
         go_on()
@@ -38,11 +43,11 @@ async def test_a_party_with_many_connections_is_read_no_more_than_one_with_few()
 
 
 def test_past_its_limit_of_unread_bytes_a_party_loses_its_fullest_connection():
-    rota, third = Rota(), MAX_UNREAD_BYTES_PER_PARTY // 3
+    fair_queue, third = FairQueue(), MAX_UNREAD_BYTES_PER_PARTY // 3
     other, *theirs = (Transport(size) for size in (2 * third, third, third + 9, third))
-    rota.wrote("other", other)
+    fair_queue.wrote("other", other)
     for transport in theirs:
-        rota.wrote("greedy", transport)
+        fair_queue.wrote("greedy", transport)
     assert [transport.aborted for transport in (other, *theirs)] == [False, False, True, False]
 
 

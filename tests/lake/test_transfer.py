@@ -73,7 +73,7 @@ async def test_a_holder_that_dies_halfway_is_replaced_by_the_next(world):
     assert 0 < moved["a", "c"] < 7 * MIB
 
 
-async def test_a_copy_serves_jobs_and_users_while_the_keeper_is_dead(world, tmp_path):
+async def test_a_copy_serves_jobs_and_users_while_the_origin_is_dead(world, tmp_path):
     a, _, _, d = await orgs(world, "a", "b", "c", "d")
     content = await stored(a, 2 * MIB)
     await share(a, "d")
@@ -85,7 +85,7 @@ async def test_a_copy_serves_jobs_and_users_while_the_keeper_is_dead(world, tmp_
     assert (tmp_path / "copy").read_bytes() == content
 
 
-async def test_a_reader_who_was_refused_gets_nothing_from_a_copy_when_the_keeper_dies(world, tmp_path):
+async def test_a_reader_who_was_refused_gets_nothing_from_a_copy_when_the_origin_dies(world, tmp_path):
     a, _, d = await orgs(world, "a", "b", "d")
     await stored(a, 2 * MIB)
     await share(a, "d")

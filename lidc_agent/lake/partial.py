@@ -42,7 +42,7 @@ BATCH_BYTES = 2 * 2**20
 
 
 @dataclass
-class Draft:
+class PartialCopy:
     # Where an entry is written.
     place: Callable[[Entry], str]
     # The files that belong in it, and of those that are unfinished, where each goes on.
@@ -56,33 +56,33 @@ class Draft:
         return sum(size for _, size in self.spans)
 
 
-def survey(
+def find_missing(
     listing: Listing, place: Callable[[Entry], str], is_needed: Callable[[Entry], Steps[bool]], fresh: bool
-) -> Steps[Draft]:
-    """Find what is still to come. Unless the draft is `fresh`, what is in it is checked again."""
-    draft, end = Draft(place), 0
+) -> Steps[PartialCopy]:
+    """Find what is still to come. Unless the incoming is `fresh`, what is in it is checked again."""
+    incoming, end = PartialCopy(place), 0
     for entry in listing.entries:
         end += entry.size_bytes
         if not (yield from is_needed(entry)):
             continue
-        draft.entries.append(entry)
+        incoming.entries.append(entry)
         good = None if fresh else (yield from good_bytes(entry, lambda e: open_file(place(e), os.O_NOFOLLOW)))
         if good == entry.size_bytes:
             continue
-        draft.gaps.append(entry)
+        incoming.gaps.append(entry)
         if good:
-            draft.begun[entry.path] = good
+            incoming.begun[entry.path] = good
         start = end - entry.size_bytes + (good or 0)
-        if draft.spans and sum(draft.spans[-1]) == start:
-            start = draft.spans.pop()[0]
-        draft.spans.append((start, end - start))
-    return draft
+        if incoming.spans and sum(incoming.spans[-1]) == start:
+            start = incoming.spans.pop()[0]
+        incoming.spans.append((start, end - start))
+    return incoming
 
 
-async def fill(draft: Draft, pull: Pull, progress: Progress) -> None:
+async def fill(incoming: PartialCopy, pull: Pull, progress: Progress) -> None:
     """One batch is checked and written while the next arrives."""
     loop = asyncio.get_running_loop()
-    with closing(_writer(draft)) as writer:
+    with closing(_writer(incoming)) as writer:
 
         def write(pieces: list[bytes]) -> None:
             if inspect.getgeneratorstate(writer) == inspect.GEN_CREATED:
@@ -91,12 +91,12 @@ async def fill(draft: Draft, pull: Pull, progress: Progress) -> None:
                 writer.send(piece)
 
         batch: list[bytes] = []
-        batch_bytes, left = 0, draft.missing_bytes
+        batch_bytes, left = 0, incoming.missing_bytes
         # With nothing to come, there may still be empty files to make.
         writing = None if left else loop.run_in_executor(None, write, [])
         try:
             if left:
-                async with aclosing(pull(draft.spans)) as pieces:
+                async with aclosing(pull(incoming.spans)) as pieces:
                     async for piece in pieces:
                         batch.append(piece)
                         batch_bytes, left = batch_bytes + len(piece), left - len(piece)
@@ -123,7 +123,7 @@ async def read_from(
         raise Untrusted(f"what {holder} has for {manifest.name.short} is not what its manifest says")
 
     async def pull(spans: Sequence[Span]) -> AsyncGenerator[bytes, None]:
-        # Checking a large draft, or waiting for a turn, may have outlasted the ticket.
+        # Checking a large incoming, or waiting for a turn, may have outlasted the ticket.
         ticket = opened.ticket if monotonic() - opened_at < IDLE_S / 2 else (await ask()).ticket
         async with aclosing(fetch(holder, ticket, spans)) as pieces:
             async for piece in pieces:
@@ -144,7 +144,7 @@ def blaming(manifest: Manifest, holder: Principal) -> Iterator[None]:
 async def reporting_damage(report: Callable[[], Awaitable[object]]) -> AsyncIterator[None]:
     """A disk can change a file and leave its times as they were. Its holder learns of that only from a reader.
 
-    `report` repeats the read with `suspect` set. A keeper that then finds the damage refuses, and says what to do.
+    `report` repeats the read with `suspect` set. An origin that then finds the damage refuses, and says what to do.
     """
     try:
         yield
@@ -172,10 +172,10 @@ async def from_any(holders: Iterable[H], attempt: Callable[[H], Awaitable[T]]) -
     raise kind("; ".join(str(error)[:500] for error in errors[:4]) or "no cluster that holds it is up")
 
 
-def _writer(draft: Draft) -> Generator[None, bytes, None]:
+def _writer(incoming: PartialCopy) -> Generator[None, bytes, None]:
     piece, folder = memoryview(b""), ""
-    for entry in draft.gaps:
-        path, start = draft.place(entry), draft.begun.get(entry.path, 0)
+    for entry in incoming.gaps:
+        path, start = incoming.place(entry), incoming.begun.get(entry.path, 0)
         if folder != os.path.dirname(path):
             os.makedirs(folder := os.path.dirname(path), exist_ok=True)
         if not start and os.path.lexists(path):

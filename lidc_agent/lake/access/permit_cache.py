@@ -1,6 +1,6 @@
-"""The latest permits that other agents gave our users, for when such a keeper does not answer.
+"""The latest permits that other agents gave our users, for when such an origin does not answer.
 
-Only the keeper knows which version of a dataset is the newest, and whether it has been taken back. So a stored permit
+Only the origin knows which version of a dataset is the newest, and whether it has been taken back. So a stored permit
 stands in only where the user has chosen the version: by its number, or by pinning a copy.
 """
 
@@ -9,9 +9,9 @@ from dataclasses import replace
 
 from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database
-from lidc_agent.lake.permits import Right, right_of
+from lidc_agent.lake.access.permits import Right, right_of
+from lidc_agent.lake.access.withdrawals import Withdrawals
 from lidc_agent.lake.pins import Pins
-from lidc_agent.lake.withdrawals import Withdrawals
 from lidc_agent.protocol.data import DataName
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.lake import Reference
@@ -31,7 +31,7 @@ class PermitCache:
                 _key(reference, name),
                 right.wire,
                 right.permit.until or 0,
-                right.keeper.uid,
+                right.origin.uid,
             )
             self._database.execute("REPLACE INTO permits VALUES (?, ?, ?, ?, ?)", *row)
 
@@ -65,8 +65,8 @@ class PermitCache:
             _key(reference, DataName.parse(reference.name)),
         )
 
-    def has_any_of(self, keeper: Principal) -> bool:
-        return bool(self._database.value("SELECT 1 FROM permits WHERE keeper = ?", keeper.uid))
+    def has_any_of(self, origin: Principal) -> bool:
+        return bool(self._database.value("SELECT 1 FROM permits WHERE keeper = ?", origin.uid))
 
     def tidy(self) -> None:
         self._database.execute("DELETE FROM permits WHERE until < ?", self._host.now())

@@ -1,4 +1,4 @@
-"""From a dataset's name to a permit for it: from our own store, or from whichever agent of its org keeps it."""
+"""From a dataset's name to a permit for it: from our own catalog, or from whichever agent of its org keeps it."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -6,13 +6,13 @@ from contextlib import suppress
 
 from lidc_agent.errors import LidcError, Unreachable, suggestion
 from lidc_agent.host.clock import monotonic
-from lidc_agent.host.tasks import side_by_side
-from lidc_agent.lake import permits
+from lidc_agent.host.tasks import concurrently
+from lidc_agent.lake.access import permits
+from lidc_agent.lake.access.permit_cache import PermitCache
+from lidc_agent.lake.access.permits import Right
+from lidc_agent.lake.access.withdrawals import Withdrawals
+from lidc_agent.lake.catalog import Catalog, Dataset, NotFound
 from lidc_agent.lake.holders import Holders
-from lidc_agent.lake.permit_cache import PermitCache
-from lidc_agent.lake.permits import Right
-from lidc_agent.lake.store import Dataset, NotFound, Store
-from lidc_agent.lake.withdrawals import Withdrawals
 from lidc_agent.matching.policy import Book
 from lidc_agent.net.name import generic
 from lidc_agent.net.packet import parse_interest
@@ -35,25 +35,25 @@ from lidc_agent.trust.signed import verify_manifest
 FIND_S = 3.0
 
 
-class KeeperSilent(Unreachable):
+class OriginUnreachable(Unreachable):
     """The agent that keeps a dataset, or may keep it, does not answer. It is worth waiting for."""
 
 
-Answers = dict[Reference, Right | KeeperSilent]
+Answers = dict[Reference, Right | OriginUnreachable]
 
 
-class Finder:
+class Resolver:
     def __init__(
         self,
         node: Node,
-        store: Store,
+        catalog: Catalog,
         holders: Holders,
         cache: PermitCache,
         withdrawals: Withdrawals,
         policies: Callable[[], Book],
     ) -> None:
         self._node = node
-        self._store = store
+        self._catalog = catalog
         self._holders = holders
         self._cache = cache
         self._withdrawals = withdrawals
@@ -63,7 +63,7 @@ class Finder:
 
     async def right(self, reference: Reference, user: Principal, proof: Proof | None) -> Right:
         found = (await self.rights([reference], user, proof))[reference]
-        if isinstance(found, KeeperSilent):
+        if isinstance(found, OriginUnreachable):
             raise found
         return found
 
@@ -75,7 +75,7 @@ class Finder:
             name = DataName.parse(reference.name)
             try:
                 found[reference] = self.permit(
-                    await self._store.find(name, user), user, self._node.me, reference.by_app
+                    await self._catalog.find(name, user), user, self._node.me, reference.by_app
                 )
             except NotFound:
                 elsewhere.setdefault(name.org, []).append(reference)
@@ -105,7 +105,7 @@ class Finder:
             whole.digest if inner else b"",
             inner,
             tuple(rules),
-            self._store.lineage.require_of(whole.path),
+            self._catalog.lineage.require_of(whole.path),
             self._withdrawals.tag(whole.path),
             self._withdrawals.latest,
         )
@@ -131,23 +131,23 @@ class Finder:
         org, view = self.org_named(label), self._node.view
         if org.name != label:
             raise NotFound(f"in the name of a dataset, {label} is written {org.name}")
-        keepers = [
+        origins = [
             peer for peer in view.clusters if peer.org == org and peer != view.me and not view.has_gone(peer)
         ]
         found: dict[Reference, Right] = {}
-        silent = set(keepers)
+        silent = set(origins)
 
-        async def ask(keeper: Principal) -> None:
+        async def ask(origin: Principal) -> None:
             # The request has the job's other parameters too, so another org sees it only if it must.
             for shown in (proof,) if org == view.org or proof is None else (None, proof):
                 if rest := tuple(reference for reference in references if reference not in found):
-                    answer = await self._node.rpc.call(keeper, lake.FIND, Find(rest, user, shown))
+                    answer = await self._node.rpc.call(origin, lake.FIND, Find(rest, user, shown))
                     for reference, kept in zip(rest, answer.kept, strict=False):
                         if kept.permit and reference not in found:
-                            found[reference] = self._taken(kept, reference, keeper, user)
-            silent.discard(keeper)
+                            found[reference] = self._taken(kept, reference, origin, user)
+            silent.discard(origin)
 
-        async with side_by_side(map(ask, filter(view.is_usable, keepers))) as asking:
+        async with concurrently(map(ask, filter(view.is_usable, origins))) as asking:
             pending, until = set(asking), monotonic() + FIND_S
             while pending and len(found) < len(references) and monotonic() < until:
                 _, pending = await asyncio.wait(
@@ -157,26 +157,26 @@ class Finder:
         self._cache.add_all(found)
         return {r: found.get(r) or self._without_answer(r, user, silent) for r in references}
 
-    def _taken(self, kept: Kept, reference: Reference, keeper: Principal, user: Principal) -> Right:
+    def _taken(self, kept: Kept, reference: Reference, origin: Principal, user: Principal) -> Right:
         right = permits.check_permit(kept.permit, self._node.view.keyring, self._node.host.now())
-        given = right.keeper, right.permit.user, right.permit.agent
-        if given != (keeper, user, self._node.me) or not DataName.parse(reference.name).covers(
+        given = right.origin, right.permit.user, right.permit.agent
+        if given != (origin, user, self._node.me) or not DataName.parse(reference.name).covers(
             right.manifest.name
         ):
-            raise Untrusted(f"{keeper} answered with a permit for something else")
+            raise Untrusted(f"{origin} answered with a permit for something else")
         for holder in kept.holders:
-            self._holders.note(keeper, right.manifest.digest, holder)
+            self._holders.note(origin, right.manifest.digest, holder)
         return right
 
     def _without_answer(
         self, reference: Reference, user: Principal, silent: set[Principal]
-    ) -> Right | KeeperSilent:
-        """No agent has given a permit. Raises unless the name's keeper may be among the silent ones."""
+    ) -> Right | OriginUnreachable:
+        """No agent has given a permit. Raises unless the name's origin may be among the silent ones."""
         name, last = DataName.parse(reference.name), self._cache.latest(reference, user)
-        if last and last.keeper not in silent:
+        if last and last.origin not in silent:
             self._cache.forget(reference, user)
             raise _missing(reference, user)
-        if (stand_in := self._cache.stand_in(reference, user)) and stand_in.keeper in silent:
+        if (stand_in := self._cache.stand_in(reference, user)) and stand_in.origin in silent:
             return stand_in
         if not silent:
             raise _missing(reference, user)
@@ -185,11 +185,11 @@ class Finder:
             # An unknown name of the user's own org is more likely a slip than at a cluster that is down.
             if name.org == user.org.name:
                 raise Unreachable(told)
-            return KeeperSilent(told)
-        told = f"{last.keeper}, which keeps {_label(reference)}, does not answer"
+            return OriginUnreachable(told)
+        told = f"{last.origin}, which keeps {_label(reference)}, does not answer"
         if not self._cache.is_good(last):
-            return KeeperSilent(f"{told}, and only it can say whether {user} may still read that")
-        return KeeperSilent(
+            return OriginUnreachable(f"{told}, and only it can say whether {user} may still read that")
+        return OriginUnreachable(
             f"{told}, so which version is the newest cannot be known. "
             f"The one at hand is version {last.manifest.version}; to use it, write {last.manifest.name.short}"
         )
@@ -200,13 +200,13 @@ class Finder:
             raise Untrusted(f"{asked.by} can ask only for its own org's users")
         manifest = verify_manifest(asked.body.manifest, node.credential.identity)
         try:
-            dataset = await self._store.find(manifest.name, user)
+            dataset = await self._catalog.find(manifest.name, user)
         except NotFound:
             return Renewed()
         # The user's own request was shown for her last permit, so a new one needs none.
         with suppress(LidcError):
             last = permits.check_permit(asked.body.permit, node.view.keyring, node.host.now())
-            given = last.keeper, last.permit.user, last.permit.agent, last.manifest.name
+            given = last.origin, last.permit.user, last.permit.agent, last.manifest.name
             if given == (node.me, user, asked.by, manifest.name):
                 return Renewed(True, self.permit(dataset, user, asked.by).wire)
         return Renewed(True)
@@ -218,7 +218,7 @@ class Finder:
         named = self._named(asked.body.proof, user, asked.by) if asked.body.proof else set()
         for reference in asked.body.references:
             try:
-                dataset = await self._store.find(
+                dataset = await self._catalog.find(
                     DataName.parse(reference.name), user, reference.name in named
                 )
             except NotFound:

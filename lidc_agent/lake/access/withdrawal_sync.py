@@ -1,15 +1,15 @@
-"""Deletes our copies of datasets that their keepers have withdrawn, and tells other holders what we have withdrawn."""
+"""Deletes our copies of datasets that their origins have withdrawn, and tells other holders what we have withdrawn."""
 
 import logging
 from contextlib import suppress
 
 from lidc_agent.errors import LidcError
 from lidc_agent.host.tasks import Tasks
+from lidc_agent.lake.access.permit_cache import PermitCache
+from lidc_agent.lake.access.permits import PERMIT_S, check_permit
+from lidc_agent.lake.access.withdrawals import Withdrawals
 from lidc_agent.lake.contents import Contents
-from lidc_agent.lake.permit_cache import PermitCache
-from lidc_agent.lake.permits import PERMIT_S, check_permit
 from lidc_agent.lake.pins import Pinned, Pins
-from lidc_agent.lake.withdrawals import Withdrawals
 from lidc_agent.overlay.node import Node
 from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol import lake
@@ -20,7 +20,7 @@ from lidc_agent.rpc.callee import Asked
 log = logging.getLogger(__name__)
 
 
-class Recall:
+class WithdrawalSync:
     def __init__(
         self, node: Node, withdrawals: Withdrawals, contents: Contents, permits: PermitCache, pins: Pins
     ) -> None:
@@ -37,50 +37,50 @@ class Recall:
         await self._tasks.close()
 
     async def review(self) -> None:
-        """Also finishes what was put off, because a keeper was down or a copy in use."""
+        """Also finishes what was put off, because an origin was down or a copy in use."""
         for cluster in self._node.view.clusters.values():
             self._follow(cluster)
         await self._contents.discard(self._withdrawals.withdrawn_copies())
         self._tasks.start(self._renew_old_permits(), "permits")
 
     def _follow(self, cluster: Cluster) -> None:
-        keeper = cluster.principal
-        if self._is_behind(keeper) and (
-            self._contents.has_copies_of(keeper) or self._permits.has_any_of(keeper)
+        origin = cluster.principal
+        if self._is_behind(origin) and (
+            self._contents.has_copies_of(origin) or self._permits.has_any_of(origin)
         ):
-            self._tasks.start(self._catch_up(keeper), keeper)
+            self._tasks.start(self._catch_up(origin), origin)
 
-    def _is_behind(self, keeper: Principal) -> bool:
-        announced = self._withdrawals.announced(keeper)
-        usable = keeper != self._node.me and self._node.view.is_usable(keeper)
-        return bool(announced) and usable and announced > self._withdrawals.known(keeper)
+    def _is_behind(self, origin: Principal) -> bool:
+        announced = self._withdrawals.announced(origin)
+        usable = origin != self._node.me and self._node.view.is_usable(origin)
+        return bool(announced) and usable and announced > self._withdrawals.known(origin)
 
-    async def _catch_up(self, keeper: Principal) -> None:
+    async def _catch_up(self, origin: Principal) -> None:
         try:
-            while self._is_behind(keeper):
-                await self._read_page(keeper)
+            while self._is_behind(origin):
+                await self._read_page(origin)
                 await self._contents.discard(self._withdrawals.withdrawn_copies())
         except (LidcError, OSError) as error:
-            log.debug("could not read what %s has withdrawn: %s", keeper, error)
+            log.debug("could not read what %s has withdrawn: %s", origin, error)
 
-    async def _read_page(self, keeper: Principal) -> None:
-        announced, known = self._withdrawals.announced(keeper), self._withdrawals.known(keeper)
-        page = (await self._node.rpc.call(keeper, lake.WITHDRAWN, WithdrawnSince(known))).withdrawals
+    async def _read_page(self, origin: Principal) -> None:
+        announced, known = self._withdrawals.announced(origin), self._withdrawals.known(origin)
+        page = (await self._node.rpc.call(origin, lake.WITHDRAWN, WithdrawnSince(known))).withdrawals
         last = max((withdrawal.number for withdrawal in page), default=known)
         is_last = len(page) < MAX_WITHDRAWALS or last <= known
         if is_last:
             # Before the page is noted, so that a failure here has it all done again.
             for pin in self._pins.all():
-                if pin.keeper == keeper:
+                if pin.origin == origin:
                     await self._renew(pin)
-        self._withdrawals.note(keeper, page, max(last, announced) if is_last else last)
+        self._withdrawals.note(origin, page, max(last, announced) if is_last else last)
 
     async def _renew_old_permits(self) -> None:
-        """A pinned copy must work while its keeper is down, however long ago it was last used."""
+        """A pinned copy must work while its origin is down, however long ago it was last used."""
         for pin in self._pins.all():
             right = self._permits.latest(Reference(str(pin.manifest.name)), pin.user)
             is_old = right and right.has_expired(self._node.host.now() + PERMIT_S / 2)
-            if is_old and self._node.view.is_usable(pin.keeper):
+            if is_old and self._node.view.is_usable(pin.origin):
                 with suppress(LidcError):
                     await self._renew(pin)
 
@@ -89,14 +89,14 @@ class Recall:
         node, name = self._node, pin.manifest.name
         last = self._permits.latest(reference := Reference(str(name)), pin.user)
         renewed = await node.rpc.call(
-            pin.keeper, lake.RENEW_PERMIT, Renew(pin.user, pin.signed_manifest, last.wire if last else b"")
+            pin.origin, lake.RENEW_PERMIT, Renew(pin.user, pin.signed_manifest, last.wire if last else b"")
         )
         if not renewed.readable:
             log.info("dropping %s's pinned copy of %s, which its owner has taken back", pin.user, name.short)
             self._pins.remove(pin.user, name)
         elif renewed.permit:
             right = check_permit(renewed.permit, node.view.keyring, node.host.now())
-            if (right.keeper, right.permit.user, right.manifest.name) == (pin.keeper, pin.user, name):
+            if (right.origin, right.permit.user, right.manifest.name) == (pin.origin, pin.user, name):
                 self._permits.add(reference, right)
 
     async def _asked(self, asked: Asked[WithdrawnSince]) -> Withdrawn:

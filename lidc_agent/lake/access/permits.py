@@ -1,4 +1,4 @@
-"""Who may read a dataset from any of its holders: a keeper's permit, and its agent's loan of that permit."""
+"""Who may read a dataset from any of its holders: an origin's permit, and its agent's delegation of that permit."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from lidc_agent.host.clock import Host
 from lidc_agent.net.name import generic
 from lidc_agent.protocol.data import Manifest
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.lake import Loan, Permit, Read
+from lidc_agent.protocol.lake import Delegation, Permit, Read
 from lidc_agent.protocol.request import MAX_INPUT_FILES
 from lidc_agent.protocol.terms import MAX_RULES, Rule
 from lidc_agent.trust import signed
@@ -18,8 +18,8 @@ from lidc_agent.trust.chain import Credential
 from lidc_agent.trust.keyring import Keyring
 from lidc_agent.trust.keys import Untrusted
 
-# A permit outlasts a job's wait for a cluster. A loan need only last until a transfer has begun.
-PERMIT_S, LOAN_S = 30 * 86400, 900
+# A permit outlasts a job's wait for a cluster. A delegation need only last until a transfer has begun.
+PERMIT_S, DELEGATION_S = 30 * 86400, 900
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class Right:
     manifest: Manifest
 
     @property
-    def keeper(self) -> Principal:
-        return self.permit.keeper
+    def origin(self) -> Principal:
+        return self.permit.origin
 
     @property
     def digests(self) -> tuple[bytes, ...]:
@@ -85,23 +85,23 @@ def checked_rules(rights: Iterable[Right]) -> tuple[Rule, ...]:
     return rules
 
 
-def sign(message: Permit | Loan, by: Credential, host: Host) -> bytes:
+def sign(message: Permit | Delegation, by: Credential, host: Host) -> bytes:
     return signed.sign(by, message, generic(host.secret(8).hex()), with_certs=False)
 
 
-def lend(
+def delegate(
     right: Right, to: Principal, by: Credential, host: Host, job: str | None = None, attempt: int = 0
 ) -> Read:
-    loan = Loan(sha256(right.wire).digest(), to, int(host.now()) + LOAN_S, job, attempt)
-    return Read(right.wire, sign(loan, by, host))
+    delegation = Delegation(sha256(right.wire).digest(), to, int(host.now()) + DELEGATION_S, job, attempt)
+    return Read(right.wire, sign(delegation, by, host))
 
 
 def check_permit(wire: bytes, keyring: Keyring, now: float) -> Right:
-    keeper, permit = signed.verify(wire, Permit, keyring, now)
-    if keeper.principal != permit.keeper:
-        raise Untrusted(f"the permit is not signed by {permit.keeper}")
-    keeper.check_may_sign(signed.dataset_scope(permit.manifest))
-    right = Right(wire, permit, signed.verify_manifest(permit.manifest, keeper))
+    origin, permit = signed.verify(wire, Permit, keyring, now)
+    if origin.principal != permit.origin:
+        raise Untrusted(f"the permit is not signed by {permit.origin}")
+    origin.check_may_sign(signed.dataset_scope(permit.manifest))
+    right = Right(wire, permit, signed.verify_manifest(permit.manifest, origin))
     if right.has_expired(now):
         raise Untrusted(f"the permit to read {right.manifest.name.short} has expired")
     return right
@@ -109,14 +109,14 @@ def check_permit(wire: bytes, keyring: Keyring, now: float) -> Right:
 
 def check_read(
     read: Read, reader: Principal, keyring: Keyring, granter: Callable[[Principal], Principal], now: float
-) -> tuple[Right, Loan | None]:
+) -> tuple[Right, Delegation | None]:
     """The permits of a retired agent pass, with its jobs, to its `granter`."""
     right = check_permit(read.permit, keyring, now)
     if reader == (agent := granter(right.permit.agent)):
         return right, None
-    if read.loan:
-        lender, loan = signed.verify(read.loan, Loan, keyring, now)
-        shown = lender.principal, loan.permit, loan.reader
-        if shown == (agent, sha256(read.permit).digest(), reader) and now <= loan.until:
-            return right, loan
+    if read.delegation:
+        delegator, delegation = signed.verify(read.delegation, Delegation, keyring, now)
+        shown = delegator.principal, delegation.permit, delegation.reader
+        if shown == (agent, sha256(read.permit).digest(), reader) and now <= delegation.until:
+            return right, delegation
     raise Untrusted(f"{reader} holds no grant for that dataset")

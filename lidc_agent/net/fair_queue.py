@@ -18,7 +18,7 @@ def oldest_of_the_largest(parties: Mapping[T, Hashable]) -> T:
     return next(connection for connection, party in parties.items() if party == largest)
 
 
-class Rota:
+class FairQueue:
     def __init__(self) -> None:
         self._read: Counter[Hashable] = Counter()
         self._waiting: dict[Hashable, deque[Callable[[], None]]] = {}

@@ -12,18 +12,18 @@ from msgspec.structs import replace
 
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import monotonic
-from lidc_agent.host.tasks import Turnstiles
+from lidc_agent.host.tasks import KeyedLocks
 from lidc_agent.lake import files
+from lidc_agent.lake.access.delegations import ActiveDelegations
+from lidc_agent.lake.access.permits import Right, check_read
+from lidc_agent.lake.access.withdrawals import Withdrawals
 from lidc_agent.lake.blobs import Damaged
+from lidc_agent.lake.catalog import Catalog
 from lidc_agent.lake.contents import Content, Contents
-from lidc_agent.lake.delegations import ActiveDelegations
-from lidc_agent.lake.drafts import blaming, from_any, read_from, reporting_damage
 from lidc_agent.lake.holders import Holders
 from lidc_agent.lake.integrity import Integrity
-from lidc_agent.lake.permits import Right, check_read
+from lidc_agent.lake.partial import blaming, from_any, read_from, reporting_damage
 from lidc_agent.lake.space import Account
-from lidc_agent.lake.store import Store
-from lidc_agent.lake.withdrawals import Withdrawals
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import lake
 from lidc_agent.protocol.calls import Ticket
@@ -38,7 +38,7 @@ from lidc_agent.units import format_size
 log = logging.getLogger(__name__)
 
 LOGGED_BYTES = 2**16
-# Gives what to show a holder, and who besides the keeper may be one.
+# Gives what to show a holder, and who besides the origin may be one.
 Sources = Callable[[], Awaitable[tuple[Read, Sequence[Principal]]]]
 
 
@@ -60,7 +60,7 @@ class Exchange:
     def __init__(
         self,
         node: Node,
-        store: Store,
+        catalog: Catalog,
         contents: Contents,
         holders: Holders,
         withdrawals: Withdrawals,
@@ -69,29 +69,29 @@ class Exchange:
     ) -> None:
         self._delegations = delegations
         self._node = node
-        self._store = store
+        self._catalog = catalog
         self._contents = contents
         self._holders = holders
         self._withdrawals = withdrawals
         self._integrity = integrity
-        self._fetching = Turnstiles()
+        self._fetching = KeyedLocks()
         node.rpc.serve(lake.READ, self._read)
         node.rpc.serve(lake.USER_READ, self._read)
 
     def has(self, right: Right) -> bool:
-        return right.keeper == self._node.me or any(
-            self._contents.find(right.keeper, d) for d in right.digests
+        return right.origin == self._node.me or any(
+            self._contents.find(right.origin, d) for d in right.digests
         )
 
     async def held(self, right: Right) -> Content | None:
-        """A keeper looks again at who may read it. Another holder goes by the permit, unless that is void."""
-        if right.keeper == self._node.me:
-            dataset = await self._store.find(right.manifest.name, right.permit.user)
+        """An origin looks again at who may read it. Another holder goes by the permit, unless that is void."""
+        if right.origin == self._node.me:
+            dataset = await self._catalog.find(right.manifest.name, right.permit.user)
             return dataset.content if dataset.manifest.digest == right.manifest.digest else None
         if self._withdrawals.voids(right):
             return None
         for digest, inner in zip(right.digests, ("", right.permit.inner), strict=False):
-            if number := self._contents.find(right.keeper, digest):
+            if number := self._contents.find(right.origin, digest):
                 self._contents.touch(number)
                 self._withdrawals.note_copy(number, right, right.permit.withdrawals)
                 with suppress(LidcError):
@@ -102,30 +102,30 @@ class Exchange:
         self, right: Right, org: Org, sources: Sources, meter: Meter, target: Path, link: bool
     ) -> None:
         """Put a job's input at `target`. Jobs that want the same one wait for one transfer."""
-        async with self._fetching.turn((right.keeper, right.manifest.digest)):
+        async with self._fetching.hold((right.origin, right.manifest.digest)):
             held = await self.held(right)
-            content = held or await self.fetch(right, Account(right.keeper, org), sources, meter)
-            if right.keeper != self._node.me and content.listing.times_digest != right.manifest.times_digest:
-                content = await self._with_keepers_times(content, right, org, sources)
+            content = held or await self.fetch(right, Account(right.origin, org), sources, meter)
+            if right.origin != self._node.me and content.listing.times_digest != right.manifest.times_digest:
+                content = await self._with_origins_times(content, right, org, sources)
         try:
             await self._contents.stage(content, target, link, verify=held is not None)
         except Damaged:
-            if right.keeper == self._node.me:
+            if right.origin == self._node.me:
                 if not content.root:
                     await self._integrity.require_sound(right.manifest, content, afresh=True, wait_s=None)
                 raise
-            content = await self.fetch(right, Account(right.keeper, org), sources, meter)
+            content = await self.fetch(right, Account(right.origin, org), sources, meter)
             await self._contents.stage(content, target, link, verify=True)
 
-    async def _with_keepers_times(self, copy: Content, right: Right, org: Org, sources: Sources) -> Content:
+    async def _with_origins_times(self, copy: Content, right: Right, org: Org, sources: Sources) -> Content:
         """The files were touched since this copy was made. Only the listing is fetched, as the bytes are here."""
 
-        async def keeper_alone() -> tuple[Read, Sequence[Principal]]:
+        async def origin_alone() -> tuple[Read, Sequence[Principal]]:
             return (await sources())[0], ()
 
-        if self._node.view.is_usable(right.keeper):
+        if self._node.view.is_usable(right.origin):
             with suppress(LidcError), self._contents.using(copy.id):
-                return await self.fetch(right, Account(right.keeper, org), keeper_alone, Meter())
+                return await self.fetch(right, Account(right.origin, org), origin_alone, Meter())
         return copy
 
     async def fetch(self, right: Right, account: Account, sources: Sources, meter: Meter) -> Content:
@@ -136,9 +136,9 @@ class Exchange:
                 current = read if monotonic() - asked_at < IDLE_S else (await sources())[0]
                 return await node.rpc.call(holder, lake.READ, replace(current, suspect=suspect))
 
-            # The keeper looks again at who may read, so what it gives is good also under an earlier permit.
+            # The origin looks again at who may read, so what it gives is good also under an earlier permit.
             as_of = max(
-                right.permit.withdrawals, self._withdrawals.announced(holder) if holder == right.keeper else 0
+                right.permit.withdrawals, self._withdrawals.announced(holder) if holder == right.origin else 0
             )
             node.rpc.expect(holder, manifest.size_bytes)
             listing, pull = await read_from(manifest, holder, ask, partial(self._timed, meter))
@@ -155,7 +155,7 @@ class Exchange:
                     log.info("fetched %s of %s from %s", format_size(moved), manifest.name.short, holder)
 
         (read, others), asked_at = await sources(), monotonic()
-        holders = self._holders.nearest(right.keeper, others)
+        holders = self._holders.nearest(right.origin, others)
         return await from_any((holder for holder in holders if holder != node.me), attempt)
 
     async def _timed(
@@ -169,19 +169,24 @@ class Exchange:
 
     async def _read(self, asked: Asked[Read]) -> Opened:
         node, granter = self._node, self._node.view.successions.granter
-        right, loan = check_read(asked.body, asked.by, node.view.keyring, granter, node.host.now())
-        if loan and loan.job and granter(right.permit.agent) == node.me and loan not in self._delegations:
+        right, delegation = check_read(asked.body, asked.by, node.view.keyring, granter, node.host.now())
+        if (
+            delegation
+            and delegation.job
+            and granter(right.permit.agent) == node.me
+            and delegation not in self._delegations
+        ):
             raise Untrusted(f"{asked.by} holds no grant for that dataset")
         name = right.manifest.name.short
         if (content := await self.held(right)) is None:
             raise LidcError(f"{node.me} no longer has {name}")
         listing, source = content.listing, self._contents.source(content)
-        if right.keeper == node.me and not content.root:
+        if right.origin == node.me and not content.root:
             await self._integrity.require_sound(right.manifest, content, afresh=asked.body.suspect)
         elif missing := await asyncio.to_thread(files.first_missing, listing, source):
             cause = "since it was published in place" if content.root else "in its lake"
             raise LidcError(f"{files.joined(name, missing.path)} has changed or gone at {node.me}, {cause}")
-        if right.keeper == node.me:
+        if right.origin == node.me:
             self._holders.note(node.me, right.manifest.digest, asked.by)
         return Opened(
             listing, node.transfers.offer(asked.by, listing.size_bytes, files.reader(listing, source))

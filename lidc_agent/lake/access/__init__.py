@@ -1,0 +1,1 @@
+"""Who may read a dataset: sharing, permits, their delegation to runners, and their withdrawal."""
