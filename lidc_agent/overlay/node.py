@@ -3,8 +3,6 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 
-from msgspec import structs
-
 from lidc_agent.errors import Unreachable
 from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host, monotonic
@@ -13,6 +11,7 @@ from lidc_agent.host.tasks import Tasks
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Network
 from lidc_agent.overlay.admission import Admission
+from lidc_agent.overlay.announcer import Announcer
 from lidc_agent.overlay.gossip import Gossip
 from lidc_agent.overlay.links import Links
 from lidc_agent.overlay.listener import Listener
@@ -81,7 +80,7 @@ class Node:
         self.listener = Listener(
             self.endpoint, self.view, self._links, self._gossip, me, admission, self.audit, host
         )
-        self.profile = Profile()
+        self.announcer = Announcer(self._gossip, self.view, self._store)
         self._links.on_change = self._prober.probe_soon
         self._gossip.on_news = self._learnt
         self._gossip.on_silence = self._prober.probe_soon
@@ -135,9 +134,7 @@ class Node:
 
     def learn(self, wires: Sequence[bytes]) -> None:
         """Records that came with a call. They are on disk when this returns."""
-        if wires:
-            self._gossip.learn(wires)
-            self._store.flush()
+        self.announcer.learn(wires)
 
     def block(self, keys: frozenset[str]) -> None:
         if changed := keys ^ self.view.blocked:
@@ -171,13 +168,11 @@ class Node:
             self._gossip.announce_again()
 
     def announce(self, body: Profile | Capacity) -> None:
-        if isinstance(body, Profile):
-            self._gossip.announce(
-                structs.replace(body, left=self._gossip.left and len(self.view.clusters) > 1)
-            )
-            self.profile = body
-        else:
-            self._gossip.announce(body)
+        self.announcer.announce(body)
+
+    @property
+    def profile(self) -> Profile:
+        return self.announcer.profile
 
     async def leave(self) -> None:
         """Say goodbye, and forget the overlay. Our own users and jobs are not affected."""

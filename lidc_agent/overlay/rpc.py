@@ -10,6 +10,7 @@ from lidc_agent.host.clock import Host
 from lidc_agent.host.retry import retrying
 from lidc_agent.host.tasks import Changes, Tasks
 from lidc_agent.net.name import Name
+from lidc_agent.net.packet import Data, Interest
 from lidc_agent.overlay.links import Links
 from lidc_agent.overlay.prober import Prober
 from lidc_agent.overlay.view import View
@@ -41,6 +42,7 @@ class Rpc:
     ) -> None:
         self.me = view.me
         self.transfers = transfers
+        self.replays = callee.replays
         self._view = view
         self._links = links
         self._prober = prober
@@ -78,6 +80,11 @@ class Rpc:
 
     async def reach(self, peer: Principal) -> None:
         await self._links.reach(peer)
+
+    async def pass_on(self, interest: Interest, agent: Principal) -> Data | None:
+        """Forward a stock NDN client's unsealed Interest to another agent, and return its answer."""
+        await self._links.reach(agent)
+        return await self._callee.pass_on(interest, agent)
 
     def refusal(self, peer: Principal) -> str:
         """Why the peer refuses our links, if that is why it cannot be used."""
