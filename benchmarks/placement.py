@@ -51,7 +51,7 @@ async def mean_completion_s(world: World, workload: str, load: float, learning: 
     await world.connect(home, *clusters)
     world.wires.bytes_per_s = lambda one, other: min(rates.get(one, math.inf), rates.get(other, math.inf))
     if not learning:
-        home.agent.home.outlook.estimates = lambda job, spots: dict.fromkeys(spots, Estimate())
+        home.agent.home.estimator.estimates = lambda job, spots: dict.fromkeys(spots, Estimate())
     client, path, stored, jobs = home.client(), world.root / "file", [], []
     for number in range(3 if workload == "shared" else 50):
         origin, seconds = home if workload == "shared" else draw.choice(clusters), between(*SECONDS)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from lidc_agent.agent.policies import Policies
 from lidc_agent.grouping.hierarchy import hierarchy
-from lidc_agent.home.descriptions import Descriptions
+from lidc_agent.home.scheduler.terms import TermsCache
 from lidc_agent.overlay.layout import tag
 from lidc_agent.overlay.node import Node
 from lidc_agent.overlay.view import Cluster
@@ -21,7 +21,7 @@ class Overviews:
         self,
         node: Node,
         policies: Policies,
-        descriptions: Descriptions,
+        descriptions: TermsCache,
         problems: Callable[[], Iterable[str | None]],
     ) -> None:
         self._node = node

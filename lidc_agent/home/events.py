@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lidc_agent.home.job import Attempt, Estimate, Job, Size
+from lidc_agent.home.job import Attempt, Estimate, JobRecord, Size
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.placement import Ending, Outcome, Reservation
 
@@ -17,18 +17,18 @@ class Granted:
 
 
 @dataclass(frozen=True)
-class Assembled:
+class GangGranted:
     parts: tuple[str, ...]
     clusters: str
 
 
 @dataclass(frozen=True)
-class Underway:
+class GangStarted:
     pass
 
 
 @dataclass(frozen=True)
-class Disbanded:
+class GangEnded:
     """All parts have completed, or one never will."""
 
     outcome: Outcome
@@ -40,27 +40,27 @@ class Disbanded:
 
 
 @dataclass(frozen=True)
-class Supplied:
+class InputsReady:
     inputs: dict[str, tuple[bytes, ...]]
 
 
 @dataclass(frozen=True)
-class Abandoned:
+class InputsLost:
     reason: str
 
 
 @dataclass(frozen=True)
-class Reused:
+class CacheHit:
     maker: Principal
     source: str
     # This job's own names for the earlier one's files.
     result: str | None
     log: str | None
-    earlier: Job
+    earlier: JobRecord
 
 
 @dataclass(frozen=True)
-class Shared:
+class AddedToBatch:
     """A later batch has the same row, and takes this job for it."""
 
     batch: str
@@ -105,7 +105,7 @@ class Ended:
 
 
 @dataclass(frozen=True)
-class Silent:
+class LeaseExpired:
     """The runner has been out of touch for too long. The attempt may still be running."""
 
     number: int
@@ -113,7 +113,7 @@ class Silent:
 
 
 @dataclass(frozen=True)
-class Returned:
+class SpareConfirmed:
     """The runner of a spare says that it has it."""
 
     number: int
@@ -127,14 +127,14 @@ class Recovered:
 
 
 @dataclass(frozen=True)
-class Found:
+class GrantFound:
     """A runner has shown a grant that the record lacks."""
 
     attempt: Attempt
 
 
 @dataclass(frozen=True)
-class Unfound:
+class SearchEnded:
     """No runner has it. One may remember how an attempt ended, and that the lost home took the news."""
 
     runner: Principal | None = None
@@ -151,19 +151,19 @@ class Stopped:
     number: int
 
 
-_News = Accepted | Declined | Queued | Started | Ended | Silent | Returned
-_OfGang = Assembled | Underway | Disbanded
+_News = Accepted | Declined | Queued | Started | Ended | LeaseExpired | SpareConfirmed
+_OfGang = GangGranted | GangStarted | GangEnded
 Event = (
-    Supplied
-    | Abandoned
-    | Reused
-    | Shared
+    InputsReady
+    | InputsLost
+    | CacheHit
+    | AddedToBatch
     | Granted
     | _News
     | _OfGang
     | Recovered
-    | Found
-    | Unfound
+    | GrantFound
+    | SearchEnded
     | Cancelled
     | Stopped
 )

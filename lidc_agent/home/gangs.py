@@ -3,10 +3,10 @@
 from functools import partial
 
 from lidc_agent.errors import LidcError, Unwritable
-from lidc_agent.home.combining import combine_results
-from lidc_agent.home.events import Cancelled, Disbanded, Underway
-from lidc_agent.home.job import Job
-from lidc_agent.home.records import Records
+from lidc_agent.home.combine import combine_results
+from lidc_agent.home.events import Cancelled, GangEnded, GangStarted
+from lidc_agent.home.job import JobRecord
+from lidc_agent.home.store.jobs import JobStore
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Changes, Tasks, insist
 from lidc_agent.lake.service import Lake
@@ -19,8 +19,8 @@ _WITH_GANG = "cancelled with the rest of its gang"
 
 
 class Gangs:
-    def __init__(self, records: Records, lake: Lake) -> None:
-        self._records = records
+    def __init__(self, records: JobStore, lake: Lake) -> None:
+        self._jobs = records
         self._lake = lake
         self._tasks = Tasks()
         self._wakes = Changes()
@@ -28,7 +28,7 @@ class Gangs:
     async def close(self) -> None:
         await self._tasks.close()
 
-    def follow(self, job: Job) -> None:
+    def follow(self, job: JobRecord) -> None:
         if job.part and not job.final:
             self._tasks.start(insist(partial(self._keep_with_gang, job.id)), job.id)
         if job.parts and not job.final:
@@ -38,46 +38,48 @@ class Gangs:
 
     async def _keep_with_gang(self, part_id: str) -> None:
         """Also after a restart, and for a part that a runner has shown to its lost home's successor."""
-        while (part := self._records.get(part_id)) and part.part and not part.final:
-            gang = self._records.get(part.part.gang)
+        while (part := self._jobs.get(part_id)) and part.part and not part.final:
+            gang = self._jobs.get(part.part.gang)
             if not gang or gang.final or part_id not in gang.parts:
-                self._records.apply(part_id, Cancelled(_WITH_GANG))
+                self._jobs.apply(part_id, Cancelled(_WITH_GANG))
             else:
                 await self._wakes.next(("of", gang.id))
 
     async def _watch(self, gang_id: str, part_ids: tuple[str, ...]) -> None:
         began = monotonic()
-        while (gang := self._records.get(gang_id)) and gang.parts == part_ids and not gang.final:
+        while (gang := self._jobs.get(gang_id)) and gang.parts == part_ids and not gang.final:
             assert gang.request.gang
-            within_s, parts = gang.request.gang.start_within_s, list(map(self._records.get, part_ids))
+            within_s, parts = gang.request.gang.start_within_s, list(map(self._jobs.get, part_ids))
             if ending := await self._ending(
                 gang, parts, within_s if monotonic() - began >= within_s else None
             ):
-                self._records.apply(gang_id, ending)
+                self._jobs.apply(gang_id, ending)
             elif gang.state == "Pending" and all(part and part.state != "Pending" for part in parts):
-                self._records.apply(gang_id, Underway())
+                self._jobs.apply(gang_id, GangStarted())
             else:
                 await self._wakes.next(
                     gang_id, began + within_s - monotonic() if gang.state == "Pending" else None
                 )
 
-    async def _ending(self, gang: Job, found: list[Job | None], late_s: int | None) -> Disbanded | None:
+    async def _ending(
+        self, gang: JobRecord, found: list[JobRecord | None], late_s: int | None
+    ) -> GangEnded | None:
         if len(parts := [part for part in found if part]) < len(found):
-            return Disbanded("lost", "the record of a part was lost with its home")
+            return GangEnded("lost", "the record of a part was lost with its home")
         for index, part in enumerate(parts):
             assert part.part
             where = f"part {index}, on {part.part.clusters[index]}"
             runners = (part.attempt.runner,) if part.attempt else part.failed_at
             if part.state == "Cancelled":
-                return Disbanded("cancelled", f"{where}, was cancelled")
+                return GangEnded("cancelled", f"{where}, was cancelled")
             if part.state == "Failed":
                 outcome: Outcome = (
                     "failed" if part.by_program else "lost" if part.attempt or not runners else "withdrawn"
                 )
-                return Disbanded(outcome, f"{where}: {part.reason[:2000]}", part.exit_code, failed_at=runners)
+                return GangEnded(outcome, f"{where}: {part.reason[:2000]}", part.exit_code, failed_at=runners)
             if late_s and part.state == "Pending":
                 told = f"{where}, had not started within {format_duration(late_s)}: {part.reason[:2000]}"
-                return Disbanded("lost", told, failed_at=runners)
+                return GangEnded("lost", told, failed_at=runners)
         if any(part.state != "Completed" for part in parts):
             return None
         path = f"{JOBS}/{gang.id}/{gang.base + gang.grants}/{RESULTS}"
@@ -87,6 +89,6 @@ class Gangs:
         except Unwritable:
             raise
         except LidcError as error:
-            return Disbanded("lost", f"its parts' outputs could not be put together: {error}")
+            return GangEnded("lost", f"its parts' outputs could not be put together: {error}")
         names = tuple(entry.path for entry in listing.entries[:MAX_OUTPUT_NAMES])
-        return Disbanded("succeeded", f"completed {gang.reason.partition(' ')[2]}", 0, path, names)
+        return GangEnded("succeeded", f"completed {gang.reason.partition(' ')[2]}", 0, path, names)

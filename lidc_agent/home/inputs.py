@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from lidc_agent.apps.references import output_of
 from lidc_agent.errors import LidcError, Unwritable
-from lidc_agent.home.batches import Batches
-from lidc_agent.home.events import Abandoned, Supplied
-from lidc_agent.home.job import Awaited, Job
-from lidc_agent.home.records import Records
+from lidc_agent.home.batches.service import Batches
+from lidc_agent.home.events import InputsLost, InputsReady
+from lidc_agent.home.job import Awaited, JobRecord
+from lidc_agent.home.store.jobs import JobStore
 from lidc_agent.host.tasks import Tasks, insist
 from lidc_agent.lake.access.permits import PERMIT_S, Right, checked_rules
 from lidc_agent.lake.catalog import NotFound
@@ -31,11 +31,11 @@ _ORIGINS = "origins"
 
 
 class Inputs:
-    def __init__(self, node: Node, records: Records, batches: Batches, lake: Lake) -> None:
+    def __init__(self, node: Node, records: JobStore, batches: Batches, lake: Lake) -> None:
         # Raises if the app cannot take these after all.
-        self.check: Callable[[Job, Wires], object] = lambda job, inputs: None
+        self.check: Callable[[JobRecord, Wires], object] = lambda job, inputs: None
         self._node = node
-        self._records = records
+        self._jobs = records
         self._batches = batches
         self._lake = lake
         self._tasks = Tasks()
@@ -70,7 +70,7 @@ class Inputs:
         )
         return wires, tuple(awaited)
 
-    def needs(self, job: Job) -> set[str]:
+    def needs(self, job: JobRecord) -> set[str]:
         """The paths in our lake that must stay for it. Raises if one has gone since it was found."""
         paths = {f"{JOBS}/{earlier}" for earlier in job.awaited_jobs}
         for right in (right for right in job.rights if right.origin == self._node.me):
@@ -79,7 +79,7 @@ class Inputs:
                 raise LidcError(f"{right.manifest.name.short} has just been removed")
         return paths
 
-    def problem(self, job: Job) -> str | None:
+    def problem(self, job: JobRecord) -> str | None:
         """Why one of its inputs will never be had."""
         view, lake = self._node.view, self._lake
         for right in job.rights:
@@ -92,7 +92,7 @@ class Inputs:
                 return f"its input {name} was only at {right.origin}, which has been retired"
         return None
 
-    def follow(self, job: Job) -> None:
+    def follow(self, job: JobRecord) -> None:
         for earlier in job.awaited_jobs if not job.final else ():
             self._waiting.setdefault(earlier, {})[job.id] = None
         if job.awaits and not job.final:
@@ -120,7 +120,7 @@ class Inputs:
             await insist(partial(self._look_at, job_id))
 
     async def _look_at(self, job_id: str) -> None:
-        job = self._records.get(job_id)
+        job = self._jobs.get(job_id)
         if not job or job.final or job.missing or not job.awaits:
             return
         try:
@@ -131,9 +131,9 @@ class Inputs:
         except Unwritable:
             raise
         except LidcError as error:
-            self._records.apply(job_id, Abandoned(str(error)))
+            self._jobs.apply(job_id, InputsLost(str(error)))
 
-    async def _complete(self, job: Job) -> None:
+    async def _complete(self, job: JobRecord) -> None:
         inputs = {param: list(wires) for param, wires in job.inputs.items()}
         datasets = {
             awaited: Reference(awaited.text, awaited.by_app) for awaited in job.awaits if not awaited.job
@@ -155,9 +155,9 @@ class Inputs:
         supplied = {param: tuple(wires) for param, wires in inputs.items()}
         checked_rules(replace(job, inputs=supplied).rights)
         self.check(job, supplied)
-        self._records.apply(job.id, Supplied(supplied))
+        self._jobs.apply(job.id, InputsReady(supplied))
 
-    async def _find_again(self, job: Job, references: list[Reference]) -> dict[Reference, Right] | None:
+    async def _find_again(self, job: JobRecord, references: list[Reference]) -> dict[Reference, Right] | None:
         """None while an origin is still silent."""
         if references and self._lake.clock.now() - job.submitted_at > PERMIT_S:
             raise LidcError(
@@ -174,7 +174,7 @@ class Inputs:
 
     def _has_ended(self, earlier: str, user: Principal) -> bool:
         """Raises if it will leave nothing."""
-        job = self._records.get(earlier)
+        job = self._jobs.get(earlier)
         if job and job.owner == user:
             what, state, reason = "job", job.state, job.reason
         elif self._batches.get(earlier, user):
@@ -190,7 +190,7 @@ class Inputs:
         earlier, inner = output_of(text) or ("", "")
         if not self._has_ended(earlier, user):
             return None
-        job, sample = self._records.get(earlier), inner.partition("/")[0]
+        job, sample = self._jobs.get(earlier), inner.partition("/")[0]
         if (result := job.result if job else await self._batches.gathered(earlier, user, sample)) is None:
             raise LidcError(f"job {earlier} has no outputs to read")
         try:

@@ -82,7 +82,7 @@ class Attempt(Model, frozen=True):
     instance: int = 0
 
 
-class Job(Model, frozen=True):
+class JobRecord(Model, frozen=True):
     id: str
     owner: Principal
     request: Request

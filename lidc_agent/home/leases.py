@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from lidc_agent.errors import LidcError
-from lidc_agent.home.events import Ended, Returned, Silent
-from lidc_agent.home.job import Attempt, Job
-from lidc_agent.home.records import Records
+from lidc_agent.home.events import Ended, LeaseExpired, SpareConfirmed
+from lidc_agent.home.job import Attempt, JobRecord
+from lidc_agent.home.store.jobs import JobStore
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Changes, Tasks, insist
 from lidc_agent.overlay.node import Node
@@ -33,9 +33,9 @@ class _Lease:
 
 
 class Leases:
-    def __init__(self, node: Node, records: Records) -> None:
+    def __init__(self, node: Node, records: JobStore) -> None:
         self._node = node
-        self._records = records
+        self._jobs = records
         self._tasks = Tasks()
         self._wakes = Changes()
         self._at: dict[Principal, dict[AttemptId, _Lease]] = {}
@@ -53,7 +53,7 @@ class Leases:
     def is_out(self, attempt: AttemptId, runner: Principal) -> bool:
         return attempt in self._at.get(runner, ())
 
-    def follow(self, job: Job) -> None:
+    def follow(self, job: JobRecord) -> None:
         before = {(a.runner, a.id): self._at[a.runner].pop(a.id) for a in self._of.pop(job.id, ())}
         if job.final or not job.unended:
             return
@@ -101,14 +101,14 @@ class Leases:
         except LidcError:
             cause, present = "it was out of touch", ()
         for index, then in enumerate(asked):
-            key, apply = then.attempt.id, self._records.apply
+            key, apply = then.attempt.id, self._jobs.apply
             if (lease := self._at[runner].get(key)) is None:
                 continue
             answered = index < len(present)
             if answered and (started := present[index]) is not None:
                 lease.silent_s = None
                 if lease.spare:
-                    apply(key.job, Returned(key.number, started))
+                    apply(key.job, SpareConfirmed(key.number, started))
             elif gone := self._node.view.has_gone(runner):
                 apply(key.job, Ended(key.number, "lost", gone))
             elif answered and (lease.spare or then.attempt.phase != "granted"):
@@ -117,7 +117,7 @@ class Leases:
                 passed_s = monotonic() - (began if lease.silent_s is None else since)
                 lease.silent_s = (lease.silent_s or 0) + min(passed_s, pause_s + LONGEST_CALL_S)
                 if lease.silent_s >= lease.length_s and not lease.spare:
-                    apply(key.job, Silent(key.number, f"{cause} for {format_duration(lease.length_s)}"))
+                    apply(key.job, LeaseExpired(key.number, f"{cause} for {format_duration(lease.length_s)}"))
 
 
 def _pause_s(lease: _Lease) -> float:

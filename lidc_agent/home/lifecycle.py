@@ -3,24 +3,24 @@
 A job has at most one current attempt. One whose lease has run out becomes a spare, and the first result of any of
 them is the job's. A final state never changes, and every attempt that is left over is then stopped.
 
-    awaiting  ─Supplied─▶ waiting                  its inputs have been made, or found
-    waiting   ─Reused───▶ Completed                from the result cache
-    waiting   ─Abandoned▶ Failed                   an input cannot be had
+    awaiting  ─InputsReady─▶ waiting                  its inputs have been made, or found
+    waiting   ─CacheHit───▶ Completed                from the result cache
+    waiting   ─InputsLost▶ Failed                   an input cannot be had
     waiting   ─Granted──▶ granted ─Accepted─▶ accepted ─Started─▶ started
     accepted  ─Queued───▶ queued  ─Started─▶ started       in the runner's own queue, from which it may move
     granted   ─Declined─▶ waiting                  costs no retry: the runner promises not to start it
     unstarted ─Ended(withdrawn)─▶ waiting          likewise
     any phase ─Ended────▶ Completed or Failed      by the program's own outcome
-    any phase ─Ended(lost), Silent─▶ waiting       while retries last, else Failed
-    waiting   ─Returned─▶ the spare is current again
+    any phase ─Ended(lost), LeaseExpired─▶ waiting       while retries last, else Failed
+    waiting   ─SpareConfirmed─▶ the spare is current again
     not final ─Cancelled─▶ Cancelled               and the runner is told until it acknowledges
-    not final ─Recovered─▶ missing                 from a copy or a backup; its attempts, and any Found, are spares
-    missing   ─Unfound──▶ waiting                  or Failed, if it must not start twice
+    not final ─Recovered─▶ missing                 from a copy or a backup; its attempts, and any GrantFound, are spares
+    missing   ─SearchEnded──▶ waiting                  or Failed, if it must not start twice
 
 A gang has parts in place of an attempt. Each is a job that is granted once, and never placed.
 
-    waiting   ─Assembled▶ has parts ─Underway─▶ Running
-    has parts ─Disbanded▶ Completed, Failed, or waiting while retries last
+    waiting   ─GangGranted▶ has parts ─GangStarted─▶ Running
+    has parts ─GangEnded▶ Completed, Failed, or waiting while retries last
 
 The new record is written down before any of its actions is carried out.
 """
@@ -30,29 +30,29 @@ from enum import Enum, auto
 from msgspec.structs import replace
 
 from lidc_agent.home.events import (
-    Abandoned,
     Accepted,
-    Assembled,
+    AddedToBatch,
+    CacheHit,
     Cancelled,
     Declined,
-    Disbanded,
     Ended,
     Event,
-    Found,
+    GangEnded,
+    GangGranted,
+    GangStarted,
     Granted,
+    GrantFound,
+    InputsLost,
+    InputsReady,
+    LeaseExpired,
     Queued,
     Recovered,
-    Returned,
-    Reused,
-    Shared,
-    Silent,
+    SearchEnded,
+    SpareConfirmed,
     Started,
     Stopped,
-    Supplied,
-    Underway,
-    Unfound,
 )
-from lidc_agent.home.job import Attempt, Job
+from lidc_agent.home.job import Attempt, JobRecord
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import Note, State
 from lidc_agent.protocol.placement import AttemptId, Ending
@@ -71,19 +71,19 @@ class Action(Enum):
     SEND_STOP = auto()
 
 
-def step(job: Job, event: Event, now: float) -> Job:
+def step(job: JobRecord, event: Event, now: float) -> JobRecord:
     """Return the job after the event: the very same object if the event is stale or repeated."""
     match event:
-        case Supplied(inputs) if job.waiting and job.awaits:
+        case InputsReady(inputs) if job.waiting and job.awaits:
             job = _note(
                 replace(job, inputs=inputs, awaits=()), now, "the inputs that it waited for are ready"
             )
             return note_inheritance(job, job.inherited_require, now)
-        case Shared(batch) if batch not in job.batches:
+        case AddedToBatch(batch) if batch not in job.batches:
             return replace(job, later_batches=(*job.later_batches, batch))
-        case Abandoned(reason) if job.waiting:
+        case InputsLost(reason) if job.waiting:
             return _finish(job, now, "Failed", reason)
-        case Reused() if job.waiting:
+        case CacheHit() if job.waiting:
             return _reuse(job, event, now)
         case Granted(runner, reservation, size, why, estimate) if job.waiting and not job.missing:
             key = AttemptId(job.id, job.base + job.grants + 1)
@@ -94,13 +94,13 @@ def step(job: Job, event: Event, now: float) -> Job:
             told = f"granted to {runner}{f', for {size}' * (len(job.sizes) > 1)}: {why}"
             told += f"; {estimate}" * (estimate.total_s >= 1)
             return _note(replace(job, reason=f"granted to {runner}"), now, told)
-        case Assembled(parts, clusters) if job.waiting and not job.missing:
+        case GangGranted(parts, clusters) if job.waiting and not job.missing:
             job = replace(job, parts=parts, grants=job.grants + 1, attempts=job.attempts + 1)
             return _note(replace(job, reason=f"starting on {clusters}"), now, f"granted to {clusters}")
-        case Underway() if job.parts and job.state == "Pending":
+        case GangStarted() if job.parts and job.state == "Pending":
             job = replace(job, state="Running", reason=job.reason.replace("starting", "running", 1))
             return _note(job, now, "all its parts have started")
-        case Disbanded() if job.parts and not job.final:
+        case GangEnded() if job.parts and not job.final:
             return _disband(job, event, now)
         case Cancelled(reason) if not job.final:
             return _finish(job, now, "Cancelled", reason)
@@ -113,11 +113,11 @@ def step(job: Job, event: Event, now: float) -> Job:
             if job.parts:  # Each is looked for by itself.
                 return job
             return _note(replace(job, reason=f"{reason}; looking for the job at the runners"), now, reason)
-        case Found(attempt) if not job.final:
+        case GrantFound(attempt) if not job.final:
             return _find(job, attempt, now)
-        case Unfound(runner, ending) if job.missing and not job.final:
+        case SearchEnded(runner, ending) if job.missing and not job.final:
             return _give_up_looking(replace(job, missing=False), runner, ending, now)
-        case Accepted() | Declined() | Queued() | Started() | Ended() | Silent() | Returned():
+        case Accepted() | Declined() | Queued() | Started() | Ended() | LeaseExpired() | SpareConfirmed():
             for attempt in job.unended:
                 if attempt.id.number == event.number:
                     return (_step_current if attempt is job.attempt else _step_spare)(
@@ -126,7 +126,7 @@ def step(job: Job, event: Event, now: float) -> Job:
     return job
 
 
-def actions(job: Job) -> list[Action]:
+def actions(job: JobRecord) -> list[Action]:
     """What the record calls for. It is the same after a restart, and each action is safe to repeat."""
     granting = not job.final and job.attempt is not None and job.attempt.phase == "granted"
     moving = (
@@ -137,7 +137,7 @@ def actions(job: Job) -> list[Action]:
     return [action for action, wanted in due.items() if wanted]
 
 
-def note_inheritance(job: Job, rule: Rule | None, now: float) -> Job:
+def note_inheritance(job: JobRecord, rule: Rule | None, now: float) -> JobRecord:
     """Say once in the job's history that it inherits a --require."""
     if rule is None or job.request.require:
         return job
@@ -145,7 +145,7 @@ def note_inheritance(job: Job, rule: Rule | None, now: float) -> Job:
     return job if any(note.text == told[:1000] for note in job.history) else _note(job, now, told)
 
 
-def _step_current(job: Job, attempt: Attempt, event: Event, now: float) -> Job:
+def _step_current(job: JobRecord, attempt: Attempt, event: Event, now: float) -> JobRecord:
     runner = attempt.runner
     match event:
         case Ended(log=log) if job.final:
@@ -166,11 +166,11 @@ def _step_current(job: Job, attempt: Attempt, event: Event, now: float) -> Job:
         case Started() if attempt.phase != "started":
             job = replace(job, attempt=replace(attempt, phase="started", since=now), state="Running")
             return _note(replace(job, reason=f"running on {runner}"), now, f"started on {runner}")
-        case Silent(reason=reason) if job.attempts <= job.retries:
+        case LeaseExpired(reason=reason) if job.attempts <= job.retries:
             job = replace(job, attempt=None, spares=(*job.spares, attempt), state="Pending")
             job = replace(job, failed_at=(*job.failed_at, runner)[-REMEMBERED_FAILURES:])
             return _note(job, now, f"{runner} may have failed: {reason}; trying again")
-        case Silent(reason=reason):
+        case LeaseExpired(reason=reason):
             job = replace(job, to_stop=(*job.to_stop, attempt))
             return _retry(job, attempt, now, f"outcome unknown at {runner}: {reason}")
         case Ended() if _is_result(job, event):
@@ -183,7 +183,7 @@ def _step_current(job: Job, attempt: Attempt, event: Event, now: float) -> Job:
     return job
 
 
-def _step_spare(job: Job, spare: Attempt, event: Event, now: float) -> Job:
+def _step_spare(job: JobRecord, spare: Attempt, event: Event, now: float) -> JobRecord:
     without, runner = replace(job, spares=tuple(a for a in job.spares if a is not spare)), spare.runner
     match event:
         case Ended(outcome="failed", reason=reason) if job.request.retry_failed and job.attempt:
@@ -193,18 +193,18 @@ def _step_spare(job: Job, spare: Attempt, event: Event, now: float) -> Job:
         case Ended(reason=reason):
             # Its grant may still be on its way.
             return _note(replace(without, to_stop=(*job.to_stop, spare)), now, f"over at {runner}: {reason}")
-        case Returned(started=started) if job.attempt is None:
+        case SpareConfirmed(started=started) if job.attempt is None:
             spare = replace(spare, phase="started" if started else "accepted")
             return _note(
                 _resume(replace(without, missing=False, awaits=()), spare), now, f"found at {runner}"
             )
-        case Returned(started=False):
+        case SpareConfirmed(started=False):
             told = f"{runner} is back, and has not started it; stopping it there"
             return _note(replace(without, to_stop=(*job.to_stop, spare)), now, told)
     return job
 
 
-def _disband(job: Job, event: Disbanded, now: float) -> Job:
+def _disband(job: JobRecord, event: GangEnded, now: float) -> JobRecord:
     if event.outcome == "succeeded":
         job = replace(job, exit_code=0, result=event.result, outputs=event.outputs)
         return _finish(job, now, "Completed", event.reason)
@@ -224,12 +224,12 @@ def _disband(job: Job, event: Disbanded, now: float) -> Job:
     )
 
 
-def _is_result(job: Job, ended: Ended) -> bool:
+def _is_result(job: JobRecord, ended: Ended) -> bool:
     retried = job.request.retry_failed and job.attempts <= job.retries
     return ended.outcome == "succeeded" or (ended.outcome == "failed" and not retried)
 
 
-def _conclude(job: Job, attempt: Attempt, ended: Ended, now: float) -> Job:
+def _conclude(job: JobRecord, attempt: Attempt, ended: Ended, now: float) -> JobRecord:
     job = replace(job, attempt=replace(attempt, phase="ended"), exit_code=ended.exit_code, log=ended.log)
     if ended.outcome == "failed":
         return _finish(replace(job, by_program=True), now, "Failed", _naming_column(job, ended.reason))
@@ -240,7 +240,7 @@ def _conclude(job: Job, attempt: Attempt, ended: Ended, now: float) -> Job:
     return _complete(job, now, f"completed on {attempt.runner}")
 
 
-def _reuse(job: Job, event: Reused, now: float) -> Job:
+def _reuse(job: JobRecord, event: CacheHit, now: float) -> JobRecord:
     earlier = event.earlier
     job = replace(job, made_by=event.maker, result=event.result, log=event.log)
     job = replace(job, exit_code=earlier.exit_code, outputs=earlier.outputs, note=earlier.note)
@@ -250,11 +250,11 @@ def _reuse(job: Job, event: Reused, now: float) -> Job:
     return _complete(job, now, f"the cached result of {event.source}, made on {event.maker}")
 
 
-def _complete(job: Job, now: float, reason: str) -> Job:
+def _complete(job: JobRecord, now: float, reason: str) -> JobRecord:
     return _finish(job, now, "Completed", f"{reason}; {job.note}" if job.note else reason)
 
 
-def _naming_column(job: Job, reason: str) -> str:
+def _naming_column(job: JobRecord, reason: str) -> str:
     """A runner advises --time or --mem when such a limit ends a job, but a sheet's column overrides the flag."""
     for key, header in job.sample.columns.items() if job.sample else ():
         reason = reason.replace(
@@ -264,7 +264,7 @@ def _naming_column(job: Job, reason: str) -> str:
     return reason
 
 
-def _retry(job: Job, attempt: Attempt, now: float, cause: str) -> Job:
+def _retry(job: JobRecord, attempt: Attempt, now: float, cause: str) -> JobRecord:
     if job.attempts <= job.retries:
         return _note(replace(job, attempt=None, state="Pending"), now, f"{cause}; trying again")
     if job.spares:
@@ -275,13 +275,13 @@ def _retry(job: Job, attempt: Attempt, now: float, cause: str) -> Job:
     return _finish(job, now, "Failed", cause + "; no retries are left" * job.request.is_plain)
 
 
-def _resume(job: Job, spare: Attempt) -> Job:
+def _resume(job: JobRecord, spare: Attempt) -> JobRecord:
     if spare.phase == "started":
         return replace(job, attempt=spare, state="Running", reason=f"running on {spare.runner}")
     return replace(job, attempt=spare, state="Pending", reason=f"starting on {spare.runner}")
 
 
-def _take_back(job: Job, now: float, told: str) -> Job:
+def _take_back(job: JobRecord, now: float, told: str) -> JobRecord:
     if job.part or job.request.framework:  # Each was meant for that cluster alone.
         runners = (job.attempt.runner,) if job.attempt else ()
         return _finish(replace(job, attempt=None, failed_at=runners), now, "Failed", told)
@@ -289,7 +289,7 @@ def _take_back(job: Job, now: float, told: str) -> Job:
     return _unknown(job, now) if _may_have_had_its_start(job) else job
 
 
-def _find(job: Job, attempt: Attempt, now: float) -> Job:
+def _find(job: JobRecord, attempt: Attempt, now: float) -> JobRecord:
     number = attempt.id.number
     if any(known and known.id.number == number for known in (job.attempt, *job.spares, *job.to_stop)):
         return job
@@ -300,7 +300,9 @@ def _find(job: Job, attempt: Attempt, now: float) -> Job:
     return _note(job, now, f"{attempt.runner} has shown an earlier grant")
 
 
-def _give_up_looking(job: Job, runner: Principal | None, ending: Ending | None, now: float) -> Job:
+def _give_up_looking(
+    job: JobRecord, runner: Principal | None, ending: Ending | None, now: float
+) -> JobRecord:
     if runner and ending and ending.outcome == "cancelled":
         # Its owner may have cancelled it, so it is not run again.
         return _finish(job, now, "Failed", f"outcome unknown: its lost home had it stopped at {runner}")
@@ -319,23 +321,23 @@ def _give_up_looking(job: Job, runner: Principal | None, ending: Ending | None, 
     return _note(replace(job, state="Pending", reason=""), now, f"{told}; placing it again")
 
 
-def _may_have_had_its_start(job: Job) -> bool:
+def _may_have_had_its_start(job: JobRecord) -> bool:
     """With retries, one more start does no harm."""
     return job.recovered and not job.retries
 
 
-def _unknown(job: Job, now: float) -> Job:
+def _unknown(job: JobRecord, now: float) -> JobRecord:
     told = (
         "outcome unknown: its home was lost or restored, it may have started before, and no retries are left"
     )
     return _finish(job, now, "Failed", told)
 
 
-def _finish(job: Job, now: float, state: State, reason: str) -> Job:
+def _finish(job: JobRecord, now: float, state: State, reason: str) -> JobRecord:
     job = replace(job, to_stop=(*job.to_stop, *job.unended), spares=(), missing=False)
     return _note(replace(job, state=state, reason=reason[:4000]), now, reason)
 
 
-def _note(job: Job, now: float, text: str) -> Job:
+def _note(job: JobRecord, now: float, text: str) -> JobRecord:
     history = (*job.history, Note(now, text[:1000]))
     return replace(job, history=history if len(history) <= MAX_HISTORY else history[:1] + history[2:])

@@ -1,6 +1,6 @@
 """Answers the lake's questions about the jobs that made its results. It only reads, so it can exist before the lake."""
 
-from lidc_agent.home.job import Job
+from lidc_agent.home.job import JobRecord
 from lidc_agent.host.storage import Database
 from lidc_agent.matching.rules import all_of
 from lidc_agent.protocol.codec import decode
@@ -28,19 +28,19 @@ class JobLineage:
             expr, name = all_of(map(_require, self._samples(maker))), maker
         return Rule(expr, name=f"job:{name}") if expr else None
 
-    def _job(self, job_id: str) -> Job | None:
+    def _job(self, job_id: str) -> JobRecord | None:
         body = self._database.value("SELECT body FROM jobs WHERE id = ?", job_id)
-        return decode(body, Job) if body else None
+        return decode(body, JobRecord) if body else None
 
-    def _samples(self, batch_id: str) -> list[Job]:
+    def _samples(self, batch_id: str) -> list[JobRecord]:
         rows = self._database.execute(
             "SELECT body FROM samples JOIN jobs ON id = job "
             "WHERE batch = ? AND samples.state IN ('Pending', 'Running', 'Completed') ORDER BY place",
             batch_id,
         )
-        return [decode(body, Job) for (body,) in rows]
+        return [decode(body, JobRecord) for (body,) in rows]
 
 
-def _require(job: Job) -> str:
+def _require(job: JobRecord) -> str:
     inherited = job.inherited_require
     return inherited.expr if inherited else job.request.require

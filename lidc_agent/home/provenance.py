@@ -1,7 +1,7 @@
 """Tells how a job's results came about."""
 
-from lidc_agent.home.batches import Batches
-from lidc_agent.home.job import Job
+from lidc_agent.home.batches.service import Batches
+from lidc_agent.home.job import JobRecord
 from lidc_agent.lake.access.permits import Right
 from lidc_agent.lake.catalog import NotFound
 from lidc_agent.lake.service import Lake
@@ -13,7 +13,7 @@ class Provenances:
         self._batches = batches
         self._lake = lake
 
-    async def of(self, job: Job) -> Provenance:
+    async def of(self, job: JobRecord) -> Provenance:
         inputs = {
             param: tuple([await self._input(right) for right in rights])
             for param, rights in job.rights_by_param.items()

@@ -5,33 +5,33 @@ import logging
 from collections.abc import Callable
 
 from lidc_agent.folder.layout import Folder
-from lidc_agent.home.authority import Authority
-from lidc_agent.home.batches import Batches
-from lidc_agent.home.callbacks import CallBacks
-from lidc_agent.home.collecting import Collector
-from lidc_agent.home.copier import Copier
-from lidc_agent.home.copies import Copies
-from lidc_agent.home.descriptions import Descriptions
-from lidc_agent.home.desk import Desk
+from lidc_agent.home.batches.reruns import Reruns
+from lidc_agent.home.batches.service import Batches
+from lidc_agent.home.batches.upgrades import Upgrades
+from lidc_agent.home.collect import Collector
+from lidc_agent.home.dispatch import Dispatcher
 from lidc_agent.home.events import Cancelled
-from lidc_agent.home.explainer import Explainer
+from lidc_agent.home.failover.epochs import Epochs
+from lidc_agent.home.failover.reads import FailoverReads, Witness
+from lidc_agent.home.failover.replication import Replication
+from lidc_agent.home.failover.standby import Standby
+from lidc_agent.home.failover.takeover import Takeover
 from lidc_agent.home.gangs import Gangs
-from lidc_agent.home.holdups import Holdup, Tally
 from lidc_agent.home.inputs import Inputs
-from lidc_agent.home.intake import Intake
-from lidc_agent.home.job import Job
+from lidc_agent.home.job import JobRecord
 from lidc_agent.home.leases import Leases
-from lidc_agent.home.liaison import Liaison
 from lidc_agent.home.lifecycle import Action, actions
-from lidc_agent.home.outlook import Outlook
-from lidc_agent.home.placer import Placer
-from lidc_agent.home.records import Records
-from lidc_agent.home.recovery import Recovery
-from lidc_agent.home.reruns import Reruns
-from lidc_agent.home.results import Results
-from lidc_agent.home.standin import StandIn, Witness
-from lidc_agent.home.statuses import Statuses
-from lidc_agent.home.upgrades import Upgrades
+from lidc_agent.home.pending_reasons import PendingReason, Tally
+from lidc_agent.home.queries import Queries
+from lidc_agent.home.result_cache import ResultCache
+from lidc_agent.home.scheduler.callbacks import CallBacks
+from lidc_agent.home.scheduler.driver import Placer
+from lidc_agent.home.scheduler.estimates import Estimator
+from lidc_agent.home.scheduler.explain import Explainer
+from lidc_agent.home.scheduler.terms import TermsCache
+from lidc_agent.home.status import Statuses
+from lidc_agent.home.store.jobs import JobStore
+from lidc_agent.home.submit import Submissions
 from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import Tasks, insist
 from lidc_agent.lake.service import Lake
@@ -58,34 +58,36 @@ class Home:
         self._policies = policies
         self._tasks = Tasks()
         self._stopped = False
-        self.authority = authority = Authority(node, database)
-        self.records = records = Records(database, lake.catalog, node.audit, node.host)
-        self.descriptions = descriptions = Descriptions(node, policies)
+        self.authority = authority = Epochs(node, database)
+        self.records = records = JobStore(database, lake.catalog, node.audit, node.host)
+        self.descriptions = descriptions = TermsCache(node, policies)
         self.tally = Tally(node.view)
-        self.outlook = outlook = Outlook(node, database, lake)
-        batches, copies = Batches(database, records, lake), Copies(node, database, lake)
+        self.estimator = estimator = Estimator(node, database, lake)
+        batches, copies = Batches(database, records, lake), Standby(node, database, lake)
         Reruns(node, batches, records, upgrades := Upgrades(node, database, batches, records))
         self._inputs = inputs = Inputs(node, records, batches, lake)
-        self._results = results = Results(node, database, records, descriptions, lake, policies, self._place)
-        self._placer = placer = Placer(node, records, descriptions, outlook, inputs.problem, policies)
+        self._results = results = ResultCache(
+            node, database, records, descriptions, lake, policies, self._place
+        )
+        self._placer = placer = Placer(node, records, descriptions, estimator, inputs.problem, policies)
         self._call_backs = CallBacks(node, placer)
         self._leases = leases = Leases(node, records)
-        self._recovery = recovery = Recovery(
+        self._recovery = recovery = Takeover(
             node, database, records, authority, copies, batches, inputs, policies
         )
-        self.copier = copier = Copier(node, records, authority, folder.settings.standby)
+        self.copier = copier = Replication(node, records, authority, folder.settings.standby)
         copier.reclaim = recovery.reclaim
-        collector = Collector(node, database, records, lake, results, outlook)
-        self._liaison = liaison = Liaison(
-            node, records, authority, placer, leases, recovery, collector, outlook, lake, policies
+        collector = Collector(node, database, records, lake, results, estimator)
+        self._liaison = liaison = Dispatcher(
+            node, records, authority, placer, leases, recovery, collector, estimator, lake, policies
         )
-        self.intake = intake = Intake(
+        self.intake = intake = Submissions(
             node, records, authority, placer, batches, inputs, lake, folder, policies
         )
         explainer = Explainer(node, intake, descriptions, policies)
-        statuses = Statuses(node, placer, liaison, results, outlook)
-        stand_in = StandIn(node, copies, witness, statuses.brief)
-        Desk(
+        statuses = Statuses(node, placer, liaison, results, estimator)
+        stand_in = FailoverReads(node, copies, witness, statuses.brief)
+        Queries(
             node,
             records,
             batches,
@@ -126,7 +128,7 @@ class Home:
     def runners(self) -> set[Principal]:
         return self._leases.runners()
 
-    def holdups(self) -> list[Holdup]:
+    def holdups(self) -> list[PendingReason]:
         return self.tally.of(self._placer.lines())
 
     def cancel_all(self, reason: str) -> None:
@@ -159,10 +161,10 @@ class Home:
             if cause := self._node.view.revocations.covers(job.proof.certs):
                 self.records.apply(job.id, Cancelled(f"cancelled, because {cause}"))
 
-    def _follow(self, job: Job) -> None:
+    def _follow(self, job: JobRecord) -> None:
         self._call_backs.follow(job)
         self.tally.follow(job)
-        self.outlook.follow(job)
+        self.estimator.follow(job)
         self._inputs.follow(job)
         twins = self._results.follow(job)
         self._leases.follow(job)
@@ -176,7 +178,7 @@ class Home:
             self._place(twin)
             self.records.changes.notify(twin.id)
 
-    def _place(self, job: Job) -> None:
+    def _place(self, job: JobRecord) -> None:
         results = self._results
         held_back = job.waiting and not job.missing and (results.try_reuse(job) or results.twin_of(job))
         if Action.PLACE in actions(job) and not held_back:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from lidc_agent.home.holdups import Cause
+from lidc_agent.home.pending_reasons import Cause
 from lidc_agent.protocol.jobs import LOG_PAGE_BYTES, State
 
 Value = str | int | float | bool

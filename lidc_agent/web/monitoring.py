@@ -18,7 +18,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from lidc_agent.errors import LidcError
-from lidc_agent.home.holdups import Cause
+from lidc_agent.home.pending_reasons import Cause
 from lidc_agent.host.storage import Database
 from lidc_agent.matching.usage import Usage
 from lidc_agent.protocol.jobs import STATES

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from lidc_agent.client.offered import offered
 from lidc_agent.grouping.survey import estimate
-from lidc_agent.home.holdups import PASSING, Cause
+from lidc_agent.home.pending_reasons import PASSING, Cause
 from lidc_agent.host.clock import monotonic
 from lidc_agent.matching.usage import Usage
 from lidc_agent.overlay.layout import Layout, tag

@@ -7,7 +7,7 @@ from lidc_agent import LidcError
 from lidc_agent.client import following
 from lidc_agent.client.batches import Run
 from lidc_agent.client.planning import plan
-from lidc_agent.home import reruns
+from lidc_agent.home.batches import reruns
 from lidc_agent.lake import files
 from lidc_agent.protocol import lake
 from lidc_agent.protocol.request import Request

@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 
-from lidc_agent.home import events, streaks
+from lidc_agent.home import events
+from lidc_agent.home.scheduler import circuit_breaker
 from lidc_agent.protocol.request import DEFAULT_LEASE_S
 from lidc_agent.sim.world import until
 from tests.scenes import drop, history, pair, pass_all, settled
@@ -124,4 +125,4 @@ async def test_a_cluster_that_keeps_failing_is_avoided_for_a_while(world):
     waiting = await settled(client, await client.submit("work", require=PREFER_B))
     assert "has failed several such jobs in a row" in waiting.reason
     b.backend.on_start = lambda task: None
-    assert (await client.wait(waiting, timeout=2 * streaks.FIRST_REST_S)).cluster == "b/main"
+    assert (await client.wait(waiting, timeout=2 * circuit_breaker.FIRST_REST_S)).cluster == "b/main"

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from lidc_agent.home import events, lifecycle
-from lidc_agent.home.desk import Desk
-from lidc_agent.home.job import Job
-from lidc_agent.home.statuses import Statuses
+from lidc_agent.home.job import JobRecord
+from lidc_agent.home.queries import Queries
+from lidc_agent.home.status import Statuses
 from lidc_agent.host.storage import Storage
 from lidc_agent.overlay.admission import Admission
 from lidc_agent.rpc import pipeline, transfers
@@ -59,7 +59,7 @@ def regrant_on_silence(patch):
     step = lifecycle._step_current
 
     def careless(job, attempt, event, now):
-        if isinstance(event, events.Silent):
+        if isinstance(event, events.LeaseExpired):
             return lifecycle._take_back(job, now, "it was silent")
         return step(job, attempt, event, now)
 
@@ -102,13 +102,13 @@ def nothing_is_sealed(patch):
 
 def anyone_may_ask(patch):
     async def owned(self, job_id, user):
-        return self._records.get(job_id)
+        return self._jobs.get(job_id)
 
-    patch.setattr(Desk, "_owned", owned)
+    patch.setattr(Queries, "_owned", owned)
 
 
 def never_retries(patch):
-    patch.setattr(Job, "retries", 0)
+    patch.setattr(JobRecord, "retries", 0)
 
 
 def nothing_is_cleared_away(patch):

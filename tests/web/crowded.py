@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from lidc_agent.folder.layout import Folder
 from lidc_agent.grouping.hierarchy import WITHIN_MS
 from lidc_agent.grouping.methods import surveyed
-from lidc_agent.home.job import Job
+from lidc_agent.home.job import JobRecord
 from lidc_agent.host.clock import Host
 from lidc_agent.overlay.layout import tag
 from lidc_agent.overlay.records import Record, announce, introduce
@@ -48,7 +48,7 @@ def fill(site, spare):
     with closing(folder.database()) as database, database.transaction():
         for wire in _records(folder.keystore, spare, chance):
             database.execute("REPLACE INTO records VALUES (?, ?)", Record(wire).key.hex(), wire)
-        job, now = decode(database.value("SELECT body FROM jobs"), Job), time.time()
+        job, now = decode(database.value("SELECT body FROM jobs"), JobRecord), time.time()
         for number in range(1, JOBS):
             state = "Failed" if number % 100 == 0 else "Completed"
             name = f"{job.id[:7]}{b32encode(chance.randbytes(10)).decode().lower()}"

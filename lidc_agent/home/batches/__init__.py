@@ -1,0 +1,1 @@
+"""Batches: one job for each sample of a sheet or pattern, under one id."""

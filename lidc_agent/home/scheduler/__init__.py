@@ -1,0 +1,1 @@
+"""Decides which cluster runs each waiting job. `decide` has the rules, and `driver` does the I/O."""

@@ -1,0 +1,1 @@
+"""The home's tables. All of the package's SQL is here."""
