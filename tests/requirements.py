@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 
 import pytest
 
@@ -19,3 +20,9 @@ def need_ndn_program(name):
 
 def need_program(name):
     return shutil.which(name) or missing(name)
+
+
+def need_root(purpose):
+    """With the right to make mount namespaces, which root in a container may lack."""
+    if os.geteuid() or subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+        missing(f"root, {purpose},")

@@ -1,6 +1,7 @@
 """An agent as a process on a real machine: its sockets, its signals and its log."""
 
 import asyncio
+import errno
 import logging
 import resource
 import signal
@@ -11,10 +12,12 @@ from typing import Any
 from lidc_agent.agent import http, login
 from lidc_agent.agent.backend import make_backend
 from lidc_agent.agent.profile import addresses_of
+from lidc_agent.agent.spare_room import SpareRoom
 from lidc_agent.agent.wiring import Agent
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder, make_private
 from lidc_agent.host.clock import Host
+from lidc_agent.host.tasks import concurrently
 from lidc_agent.interop.service import Interop
 from lidc_agent.net.sockets import TlsNetwork, listen_unix
 
@@ -31,8 +34,15 @@ async def serve(folder: Folder) -> None:
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    while await _run(folder, stopping):
-        log.info("starting again")
+    (spare := SpareRoom(folder.state)).release_if_full()
+    async with concurrently([spare.keep()]):
+        try:
+            while await _run(folder, stopping):
+                log.info("starting again")
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise LidcError(f"the disk of {folder.state} is full; make room on it, and start again") from None
     log.info("stopped; running jobs go on, and the next start takes them up")
 
 

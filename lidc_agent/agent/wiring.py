@@ -82,7 +82,7 @@ class Agent:
                 database,
                 backend,
                 lake,
-                folder.work,
+                folder,
                 policies,
                 lambda: self._profile,
                 lambda: self._catalog.apps,
@@ -96,7 +96,7 @@ class Agent:
                 node,
                 policies,
                 self.home.descriptions,
-                lambda: [*self._catalog.problems, backend.supply().problem],
+                lambda: [*self._catalog.problems, self.runner.supply().problem],
             )
             self.tokens = TokenDesk(node, database, folder)
             node.need(self.home.runners)

@@ -13,6 +13,7 @@ from lidc_agent.home.leases import Leases
 from lidc_agent.home.lifecycle import Action, actions
 from lidc_agent.home.scheduler.driver import Placer
 from lidc_agent.home.scheduler.estimates import Estimator
+from lidc_agent.home.scheduler.reserving import ASK_AGAIN_S
 from lidc_agent.home.store.jobs import JobStore
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Tasks, insist
@@ -123,7 +124,9 @@ class Dispatcher:
                 self._jobs.apply(job.id, events.Accepted(attempt.id.number))
             else:
                 self._jobs.apply(job.id, events.Declined(attempt.id.number, decision.refusal.reason))
-                self._placer.avoid(job.id, attempt, decision.refusal)
+                # A busy runner's call-back can overtake its decline, and find no job waiting. So we ask again soon.
+                for_s = AFTER_FAILURE_S if decision.refusal.busy else ASK_AGAIN_S
+                self._placer.avoid(job.id, attempt, decision.refusal, for_s)
             return
 
     async def _stop(self, attempt: Attempt) -> None:

@@ -16,6 +16,8 @@ from lidc_agent.host.formats import steps_after
 
 log = logging.getLogger(__name__)
 
+_FEWEST_FREE_FILES = 100
+
 # A released step is never edited.
 MIGRATIONS = (
     """
@@ -218,6 +220,15 @@ class Storage:
 
     def database(self, path: Path) -> Database:
         return Database(path, self.synchronous)
+
+    def free_bytes(self, path: Path) -> int:
+        """The room on the disk of `path`. There is none if that disk can hold hardly any more files, or is gone."""
+        try:
+            found = os.statvfs(path)
+        except OSError:
+            return 0
+        is_out_of_files = found.f_files > 0 and found.f_favail < _FEWEST_FREE_FILES
+        return 0 if is_out_of_files else found.f_bavail * found.f_frsize
 
     def sync(self, path: Path | str) -> None:
         """Flush a file, or a folder's list of names, to the disk."""

@@ -8,7 +8,7 @@ import asyncio
 from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from errno import EDQUOT, ENOSPC
 from pathlib import Path
 
@@ -184,6 +184,12 @@ class Contents:
         async with self._changing:
             for number in numbers:
                 await self._delete(number)
+
+    async def make_room(self) -> None:
+        """Drop cached copies while the disk is short of room."""
+        async with self._changing:
+            excess = self._space.over_disk(0)
+            await self._evict(excess and replace(excess, message=""))
 
     async def tidy(self) -> None:
         old = "SELECT id FROM contents WHERE NOT keepers AND used_at < ?"

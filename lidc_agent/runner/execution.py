@@ -24,6 +24,7 @@ from lidc_agent.protocol.placement import MAX_LOG_BYTES, AttemptId, Outcome, Rep
 from lidc_agent.protocol.request import JOB_ID
 from lidc_agent.runner import workspace as folders
 from lidc_agent.runner.attempts import Attempt, Attempts, Work
+from lidc_agent.runner.disks import Disks
 from lidc_agent.runner.executors import Executors
 from lidc_agent.runner.installations import Installations
 from lidc_agent.runner.reservations import Reservations
@@ -56,6 +57,7 @@ class Execution:
         usage: Usage,
         executors: Executors,
         installations: Installations,
+        disks: Disks,
     ) -> None:
         self._node = node
         self._attempts = attempts
@@ -66,6 +68,7 @@ class Execution:
         self._staging = staging
         self._usage = usage
         self._installations = installations
+        self._disks = disks
         self._executors, executors.stop = executors, self.stop
         self._tasks = Tasks()
         self.live: dict[AttemptId, Attempt] = {}
@@ -84,10 +87,14 @@ class Execution:
     async def stop(self, attempt: AttemptId, cause: str = "") -> None:
         """With a `cause`, it is this cluster's wish."""
         if attempt in self.live and self.live[attempt].phase in ("accepted", "launched"):
-            self._update(attempt, stopping=True, cause=cause)
+            # It is stopped even if the write fails, since that may be what makes room. The caller then asks again.
+            self.live[attempt] = replace(self.live[attempt], stopping=True, cause=cause)
             self._tasks.cancel(("stage", attempt))
-            if attempt in self._following:
-                await self._backend.cancel(self.workspace(attempt))
+            try:
+                self._update(attempt)
+            finally:
+                if attempt in self._following:
+                    await self._backend.cancel(self.workspace(attempt))
 
     def strays(self) -> list[Workspace]:
         """Of attempts that began after the backup from which this agent was restored."""
@@ -126,7 +133,9 @@ class Execution:
                     partial(self.stop, key, "its agent restarted, which ends the way to its framework")
                 )
             ended = await self._launch(key, work) if self.live[key].phase == "accepted" else None
-            ended = ended or await self._follow(key)
+            if ended is None:
+                self._disks.watch(workspace, work.resources.disk_mib)
+                ended = await self._disks.judge(workspace, await self._follow(key))
             self._executors.ended(key)
             if self.live[key].cause and ended.outcome == "cancelled":
                 # Only one that was never launched is sure not to have started, and so costs no retry.
@@ -170,6 +179,13 @@ class Execution:
         failures: list[Exit] = []
 
         async def stage() -> None:
+            try:
+                await self._staging.prepare(self.workspace(key))
+            except OSError as error:
+                # No fault of the job's, and it was never launched, so this costs no retry.
+                self._disks.failed(cause := f"its work folder cannot be written ({error.strerror})")
+                failures.append(Exit("withdrawn", cause))
+                return
             try:
                 image_of(app, work.values)
                 moved = await self._staging.stage(

@@ -3,7 +3,7 @@
 import asyncio
 import statistics
 from collections import deque
-from collections.abc import Container, Hashable
+from collections.abc import Callable, Container, Hashable
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -21,7 +21,7 @@ from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.calls import HOLD_S, Nothing
 from lidc_agent.protocol.identity import Org, Principal
-from lidc_agent.protocol.placement import Demand, Refusal, Reservation, Reserve, Reserved, Room, Rooms
+from lidc_agent.protocol.placement import Demand, Grant, Refusal, Reservation, Reserve, Reserved, Room, Rooms
 from lidc_agent.protocol.request import Request, demand_name, home_tag
 from lidc_agent.rpc.callee import Asked
 from lidc_agent.runner.ledger import Ledger
@@ -38,7 +38,15 @@ REMEMBERED_WAITS = 9
 
 
 class Reservations:
-    def __init__(self, node: Node, ledger: Ledger, offering: Offering, instance: int) -> None:
+    def __init__(
+        self,
+        node: Node,
+        ledger: Ledger,
+        offering: Offering,
+        instance: int,
+        disk_problem: Callable[[], str | None],
+    ) -> None:
+        self._disk_problem = disk_problem
         self.instance = instance
         self._node = node
         self._ledger = ledger
@@ -50,6 +58,8 @@ class Reservations:
         self._waits_s: deque[float] = deque(maxlen=REMEMBERED_WAITS)
         self._expiries: dict[Hashable, asyncio.TimerHandle] = {}
         self._seen: Recent[bytes, None] = Recent(REMEMBERED_DEMANDS)
+        # The reservations of this run of the agent that a grant may still name.
+        self._issued: Recent[bytes, None] = Recent(REMEMBERED_DEMANDS)
         node.rpc.serve(placement.RESERVE, self._reserve)
         node.rpc.serve(placement.PROLONG, self._prolong)
         node.rpc.serve(placement.RELEASE, self._released)
@@ -87,17 +97,26 @@ class Reservations:
             self._calls += 1
             self._tasks.start(self._call_back(*call, self._calls))
 
-    def take(self, home: Principal, room: Room, reservation: bytes, key: Hashable) -> Refusal | None:
+    def spend(self, reservation: bytes) -> None:
+        """No grant that names it is taken from now on, also after a restart."""
+        self._issued.pop(reservation, None)
+
+    def take(self, home: Principal, room: Room, grant: Grant) -> Refusal | None:
         """Claim room for an attempt in place of its reservation, which may have lapsed."""
-        reserved = self._ledger.claims.get((home, reservation))
-        self._drop((home, reservation))
-        refusal = self._busy(
-            home, room, reserved is not None and room.resources.fits(reserved.room.resources)
-        )
+        reserved = self._ledger.claims.get((home, grant.reservation))
+        self._drop((home, grant.reservation))
+        if grant.instance and grant.reservation not in self._issued:
+            refusal: Refusal | None = Refusal(
+                "its reservation was lost, as when its agent restarts", busy=True
+            )
+        else:
+            refusal = self._busy(
+                home, room, reserved is not None and room.resources.fits(reserved.room.resources)
+            )
         if refusal:
             self._wait(home, room)
         else:
-            self.claim(key, home.org, room)
+            self.claim(grant.attempt, home.org, room)
         self.settle()
         return refusal
 
@@ -121,7 +140,8 @@ class Reservations:
         limits = self._offering.limits(home.org)
         assert limits
         obstacle = (
-            self._ledger.over_quota(home.org, room, limits)
+            self._disk_problem()
+            or self._ledger.over_quota(home.org, room, limits)
             or self.reclaims.obstacle(home.org, room, monotonic())
             or self._ledger.no_room(room)
             or (None if had_turn else self._turns.obstacle(home, room, monotonic()))
@@ -172,6 +192,7 @@ class Reservations:
             key = home, demand.nonce
             self.claim(key, home.org, room)
             self._hold(key)
+            self._issued[demand.nonce] = None
         self._turns.pass_turn(home)
         if refusal is None:
             if calls_back := self._turns.waits(home, room):

@@ -5,13 +5,13 @@ import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from pathlib import Path
 
 from msgspec.structs import replace
 
 from lidc_agent.apps.definition import App
-from lidc_agent.backends.interface import Backend, Workspace
-from lidc_agent.errors import LidcError, Unreachable
+from lidc_agent.backends.interface import Backend, Supply, Workspace
+from lidc_agent.errors import LidcError, Unreachable, Unwritable
+from lidc_agent.folder.layout import Folder
 from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import Tasks, insist
 from lidc_agent.lake.files import reader
@@ -40,6 +40,7 @@ from lidc_agent.protocol.request import home_tag
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.rpc.callee import Asked
 from lidc_agent.runner.attempts import Attempt, Attempts
+from lidc_agent.runner.disks import Disks
 from lidc_agent.runner.execution import Execution
 from lidc_agent.runner.executors import Executors
 from lidc_agent.runner.grants import examine, home_for
@@ -65,7 +66,7 @@ class Runner:
         database: Database,
         backend: Backend,
         lake: Lake,
-        work: Path,
+        folder: Folder,
         policies: Callable[[], Book],
         profile: Callable[[], Profile],
         apps: Callable[[], Sequence[App]],
@@ -83,7 +84,10 @@ class Runner:
         if not database.counter("instance"):
             self._begin_anew()
         instance = database.counter("instance")
-        self._reservations = Reservations(node, Ledger(usage.spent_cpu_s), self._offering, instance)
+        work, self._disks = folder.work, Disks(folder, backend, lake.cache.make_room, self.supply_changed)
+        self._reservations = Reservations(
+            node, Ledger(usage.spent_cpu_s), self._offering, instance, self._disks.problem
+        )
         self._staging = staging = Staging(node, lake, work, backend.protects_inputs)
         self._executors = Executors(node, self._reservations)
         self._installations = Installations(node, backend, policies, current_apps)
@@ -98,6 +102,7 @@ class Runner:
             usage,
             self._executors,
             self._installations,
+            self._disks,
         )
         self.witness = Witness(node, self._attempts, self._execution)
         node.view.trust_changed.connect(self._stop_distrusted)
@@ -127,14 +132,18 @@ class Runner:
             self._stop_orphans(cluster)
         if self._database.counter("strays"):
             self._tasks.start(self._clear_away(self._execution.strays()))
+        self._tasks.start(self._disks.run())
         self.supply_changed()
 
     async def _clear_away(self, strays: list[Workspace]) -> None:
         await asyncio.gather(*map(self._execution.clear_away, strays))
         self._database.set_counter("strays", 0)
 
+    def supply(self) -> Supply:
+        return self._disks.adjusted(self._backend.supply())
+
     def supply_changed(self) -> None:
-        supply, execution = self._backend.supply(), self._execution
+        supply, execution = self.supply(), self._execution
         placed = {key for key in execution.live if execution.workspace(key).name in supply.placed}
         self._reservations.resupply(supply, placed)
 
@@ -196,12 +205,24 @@ class Runner:
             # It may have started, so it cannot be declined. The next roll call finds it lost.
             return Decision()
         try:
+            return self._decide(asked, home)
+        except Unwritable as error:
+            if not grant.instance:
+                raise
+            # A decline promises that the grant will never start. Unwritten, that rests on its reservation being spent.
+            self._reservations.spend(grant.reservation)
+            self._disks.failed("its database cannot be written")
+            return Decision(Refusal(str(error), busy=True))
+
+    def _decide(self, asked: Asked[Grant], home: Principal) -> Decision:
+        grant, granter = asked.body, asked.by
+        try:
             work = examine(asked, home, self._node, self._offering, self._apps())
             self._staging.check_room(work, home)
         except LidcError as error:
             self._reservations.release((granter, grant.reservation))
             return self._decline(home, grant.attempt, Refusal(str(error)[:4000]))
-        if refusal := self._reservations.take(granter, work.room, grant.reservation, grant.attempt):
+        if refusal := self._reservations.take(granter, work.room, grant):
             return self._decline(home, grant.attempt, refusal)
         attempt = Attempt(grant.attempt, home, "accepted", work)
         try:

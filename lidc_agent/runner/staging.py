@@ -50,16 +50,16 @@ class Staging:
         lacking = [right for right in rights if not self._lake.copies.has(right)]
         if largest := max(lacking, key=lambda right: right.manifest.size_bytes, default=None):
             self._lake.cache.check_room(Account(largest.origin, home.org), largest.manifest.size_bytes)
-        self._work.mkdir(mode=0o700, parents=True, exist_ok=True)
-        check_disk(self._work, 0, "its disk")
+
+    async def prepare(self, workspace: Workspace) -> None:
+        if workspace.root.exists():  # An earlier run of the agent had begun.
+            await asyncio.to_thread(folders.remove, workspace)
+        folders.create(workspace)
 
     async def stage(
         self, attempt: Attempt, app: App, workspace: Workspace, tell: Callable[[str, Moved], None]
     ) -> Moved:
         assert attempt.work
-        if workspace.root.exists():  # An earlier run of the agent had begun.
-            await asyncio.to_thread(folders.remove, workspace)
-        folders.create(workspace)
         wanted = [
             (InputId(attempt.id, typed, index), right_of(wire), Meter())
             for typed, wires in attempt.work.inputs.items()

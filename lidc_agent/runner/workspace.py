@@ -5,7 +5,9 @@ import os
 import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from hashlib import sha256
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO, Literal
 
@@ -13,6 +15,7 @@ from msgspec.structs import replace
 
 from lidc_agent.backends.interface import Exit, Workspace
 from lidc_agent.errors import LidcError
+from lidc_agent.host.storage import Storage
 from lidc_agent.lake import files
 from lidc_agent.lake.steps import Steps
 from lidc_agent.protocol.codec import encode
@@ -29,6 +32,8 @@ from lidc_agent.runner import outputs
 from lidc_agent.units import format_size
 
 _NAMES_IN_NOTE = 5
+_DISCARDED = "discarded"
+_LOG_BYTES_KEPT = 2**20
 
 
 def create(workspace: Workspace) -> None:
@@ -42,16 +47,74 @@ def source(workspace: Workspace, part: Literal["outputs", "log"]) -> files.Sourc
 
 
 def remove(workspace: Workspace) -> None:
+    _remove_tree(workspace.root)
+
+
+def _remove_tree(root: Path) -> None:
     with suppress(OSError):
-        shutil.rmtree(workspace.root)
-    if not workspace.root.exists():
+        shutil.rmtree(root)
+    if not root.exists():
         return
-    for parent, folders, _ in os.walk(workspace.root):
+    with suppress(OSError):
+        root.chmod(0o700)
+    for parent, folders, _ in os.walk(root):
         for folder in (Path(parent, name) for name in folders):
             if not folder.is_symlink():
                 with suppress(OSError):
                     folder.chmod(0o700)  # A program may have left it read-only.
-    shutil.rmtree(workspace.root, ignore_errors=True)
+    shutil.rmtree(root, ignore_errors=True)
+
+
+def discard(workspace: Workspace) -> None:
+    """Mark an attempt as stopped for its use of disk. A rename needs no room, and outlasts a restart of the agent."""
+    with suppress(FileNotFoundError):
+        workspace.work.rename(workspace.root / _DISCARDED)
+        Storage().sync(workspace.root)
+
+
+def is_discarded(workspace: Workspace) -> bool:
+    return os.path.lexists(workspace.root / _DISCARDED)
+
+
+def empty(workspace: Workspace) -> None:
+    """Free the disk of an ended attempt whose outputs nobody wants. Its records stay, and the start of its log."""
+    for folder in (workspace.work, workspace.root / _DISCARDED, workspace.tmp, workspace.inputs):
+        with suppress(OSError):
+            if not folder.is_symlink():
+                folder.chmod(0o700)
+                for path in list(folder.iterdir()):
+                    if path.is_dir() and not path.is_symlink():
+                        _remove_tree(path)
+                    else:
+                        path.unlink()
+    with suppress(OSError):
+        if is_discarded(workspace) and workspace.log.lstat().st_size > _LOG_BYTES_KEPT:
+            with open(os.open(workspace.log, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "wb") as file:
+                file.truncate(_LOG_BYTES_KEPT)
+
+
+@dataclass
+class DiskUse:
+    size_bytes: int = 0
+    # When each of its files was last written or made.
+    written_at: list[float] = field(default_factory=list)
+
+
+def disk_use(workspace: Workspace) -> DiskUse:
+    """Of what the job wrote itself. Every file counts as a block at least, since a disk can also run out of files."""
+    use = DiskUse()
+    below = (
+        os.path.join(parent, name)
+        for top in (workspace.work, workspace.tmp)
+        for parent, folders, names in os.walk(top)
+        for name in (*folders, *names)
+    )
+    for path in chain([str(workspace.log)], below):
+        with suppress(OSError):
+            found = os.lstat(path)
+            use.size_bytes += max(found.st_blocks * 512, 4096)
+            use.written_at.append(found.st_ctime)
+    return use
 
 
 def read_log(workspace: Workspace, offset: int, size: int) -> bytes:

@@ -25,6 +25,10 @@ class SimStorage(Storage):
             self._as_opened[path] = path.read_bytes()
         return database
 
+    def free_bytes(self, path: Path) -> int:
+        """Not that of the real disk, on which a run from a seed must not depend."""
+        return 2**40
+
     def sync(self, path: Path | str) -> None:
         self.on_step("sync")
         if os.path.isdir(path):

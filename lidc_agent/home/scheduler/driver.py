@@ -109,7 +109,7 @@ class Placer:
             if not line.jobs:
                 self.stir(line)
 
-    def avoid(self, job_id: str, attempt: Attempt, refusal: Refusal, for_s: float = ASK_AGAIN_S) -> None:
+    def avoid(self, job_id: str, attempt: Attempt, refusal: Refusal, for_s: float) -> None:
         if (line := self._line_of.get(job_id)) and attempt.size in line.sizes:
             self.reserver.remember(line, (attempt.runner, line.sizes.index(attempt.size)), refusal, for_s)
 
