@@ -5,9 +5,9 @@ import signal
 import sys
 
 import pytest
+from cachetools import FIFOCache
 from hypothesis import settings
 
-from lidc_agent.host.recent import Recent
 from lidc_agent.overlay import liveness, prober, rtt_sampler
 from lidc_agent.sim.world import simulate
 from lidc_agent.trust.keys import PrivateKey, PublicKey
@@ -33,7 +33,7 @@ def world(monkeypatch):
 
     A signature that this very key has just made over these very bytes is not worked through again. Any other is.
     """
-    made, sign, verify = Recent(4096), PrivateKey.sign, PublicKey.verify
+    made, sign, verify = FIFOCache(4096), PrivateKey.sign, PublicKey.verify
 
     def sign_and_note(key, covered):
         made[key.public.der, covered] = signature = sign(key, covered)

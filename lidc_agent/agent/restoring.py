@@ -33,8 +33,8 @@ from lidc_agent.folder.layout import Folder, make_private
 from lidc_agent.host.clock import Host
 from lidc_agent.host.database_check import DamagedDatabase, check_pages, reading
 from lidc_agent.host.storage import Database
-from lidc_agent.lake import carry_over
 from lidc_agent.lake.blobs import is_sound_blob, migrate
+from lidc_agent.lake.store import carry_over
 from lidc_agent.overlay.records import succeed
 from lidc_agent.protocol.data import path_problem
 from lidc_agent.protocol.identity import Principal

@@ -76,7 +76,18 @@ class Agent:
             await asyncio.to_thread(self._shipped.update)
             await asyncio.to_thread(self._catalog.refresh)
             self._policies = policies = Policies(folder, node, database)
-            self._lake = lake = Lake(node, database, folder, policies, self._announce, JobLineage(database))
+            self._lake = lake = Lake(
+                node.rpc,
+                node.view,
+                node.endpoint,
+                node.credential,
+                node.host,
+                database,
+                folder,
+                policies,
+                self._announce,
+                JobLineage(database),
+            )
             self.runner = Runner(
                 node,
                 database,

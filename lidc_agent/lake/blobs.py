@@ -1,4 +1,4 @@
-"""The lake's files on disk: each once under blobs/, named by its hashes. All of it blocks."""
+"""Stores each distinct file once under blobs/, named by its hashes. These calls block, so run them in a thread."""
 
 import errno
 import io
@@ -11,9 +11,10 @@ from hashlib import sha256
 from pathlib import Path
 from typing import BinaryIO, cast
 
+from cachetools import LRUCache
+
 from lidc_agent.errors import LidcError
 from lidc_agent.host.formats import steps_after
-from lidc_agent.host.recent import Recent
 from lidc_agent.host.storage import Storage
 from lidc_agent.lake.files import Source, good_bytes, good_chunks, joined, open_file, set_time
 from lidc_agent.lake.partial import PartialCopy, find_missing
@@ -23,7 +24,7 @@ from lidc_agent.trust.keys import Untrusted
 
 # The errors which mean that a file is lost. Others, such as too many open files, say nothing about it.
 _LOST = (errno.ENOENT, errno.ENOTDIR, errno.EINVAL, errno.EIO)
-# A larger file is not hashed again while its inode, size and times are those that it had when it was last sound.
+# A file above this size is not hashed again while its inode, size and times are the same as at its last good check.
 ALWAYS_HASHED_BYTES, REMEMBERED_FILES = 2**16, 32_768
 
 
@@ -71,10 +72,11 @@ def migrate(root: Path, storage: Storage) -> None:
 
 class Blobs:
     def __init__(self, root: Path, storage: Storage) -> None:
-        self._blobs, self._incoming = root / "blobs", root / "incoming"
+        self._blobs = root / "blobs"
+        self._incoming = root / "incoming"
         self._storage = storage
         self._linking = threading.Lock()
-        self._sound: Recent[bytes, int] = Recent(REMEMBERED_FILES)
+        self._sound: LRUCache[bytes, int] = LRUCache(REMEMBERED_FILES)
         self._remembering = threading.Lock()
         migrate(root, storage)
 
@@ -85,8 +87,9 @@ class Blobs:
         return open_file(self.path(entry))
 
     def find_missing(self, content: int, listing: Listing, usable: Container[bytes]) -> Steps[PartialCopy]:
-        """Stored blobs that are `usable`, and still good, need not come again; nor need a file that is listed twice."""
-        folder, seen = f"{self._incoming}/{content}", set()
+        """Find what must be fetched. Intact blobs among `usable` are skipped, and so are duplicates in the listing."""
+        folder = f"{self._incoming}/{content}"
+        seen = set()
 
         def is_needed(entry: Entry) -> Steps[bool]:
             if (blob := blob_of(entry)) in seen:
@@ -112,7 +115,7 @@ class Blobs:
                 self._remember(entry, stamp)
             else:
                 found.append((entry, stamp))
-        # One may have been mended while the others were read. A new link changes its stamp too.
+        # A file may have been repaired while the others were read. A new link changes its stamp too, so read it again.
         damaged = []
         for entry, stamp in found:
             if self._stamp(entry) == stamp or not (yield from self._is_sound(entry)):
@@ -133,7 +136,7 @@ class Blobs:
             return False
 
     def _stamp(self, entry: Entry) -> int | None:
-        """Every write changes the ctime, which no program can set back."""
+        """A value that changes with every write. It includes the ctime, which no program can set back."""
         try:
             found = os.stat(self.path(entry))
         except OSError:
@@ -149,6 +152,7 @@ class Blobs:
         return os.path.exists(f"{self._incoming}/{content}")
 
     def adopt(self, content: int, incoming: PartialCopy) -> Steps[None]:
+        """Sync the files of a finished transfer, and move them from incoming/ to blobs/."""
         for entry in incoming.entries:
             self._storage.sync(incoming.place(entry))
             yield entry.size_bytes
@@ -175,7 +179,7 @@ class Blobs:
             yield 0
 
     def stage(self, listing: Listing, source: Source, target: Path, link: bool, verify: bool) -> Steps[None]:
-        """Put the files at `target`: with `link`, and where the disk allows, as second names of their blobs."""
+        """Put the files at `target`. With `link` they are hard links to the blobs, where the disk allows that."""
         os.makedirs(folder := str(target if listing.folder else target.parent), exist_ok=True)
         for inner in listing.empty_folders:
             os.makedirs(joined(target, inner), exist_ok=True)
@@ -192,7 +196,7 @@ class Blobs:
                 raise Damaged(f"{entry.path or 'the file'} cannot be read: {error.strerror}") from None
             with file:
                 if link and not entry.executable and self._link(entry, file, path):
-                    good = (yield from good_bytes(entry, self.open)) or 0 if verify else entry.size_bytes
+                    good = ((yield from good_bytes(entry, self.open)) or 0) if verify else entry.size_bytes
                 else:
                     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
                     with open(os.open(path, flags, 0o777 if entry.executable else 0o666), "wb") as copy:
@@ -206,7 +210,7 @@ class Blobs:
                 )
 
     def _link(self, entry: Entry, file: BinaryIO, path: str) -> bool:
-        """All names of a blob share its modification time, so that changes only while no other job has a name."""
+        """Hard links share one modification time, so we can set it only while no other job has a link to the blob."""
         with self._linking, suppress(OSError):
             blob = os.fstat(file.fileno())
             on_time = entry.modified_ns is None or blob.st_mtime_ns // 10**9 == entry.modified_ns // 10**9

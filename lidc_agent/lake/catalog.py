@@ -1,4 +1,4 @@
-"""The datasets that this agent keeps: their names and versions, who may read them, and how long they stay."""
+"""The datasets that were put at this agent: their names and versions, who may read them, and when they expire."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -7,27 +7,19 @@ from msgspec.structs import replace
 
 from lidc_agent.errors import LidcError
 from lidc_agent.host.steady import SteadyClock
-from lidc_agent.host.storage import Database
+from lidc_agent.lake.cache import Cache
 from lidc_agent.lake.contents import Content, Contents
 from lidc_agent.lake.lineage import Lineage
-from lidc_agent.protocol.codec import decode, encode
+from lidc_agent.lake.store.datasets import DatasetStore, Version
 from lidc_agent.protocol.data import JOBS, UPLOADS, DataName, Manifest
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.lake import Access, Described
 from lidc_agent.trust.chain import Credential
-from lidc_agent.trust.signed import sign_manifest, unverified
+from lidc_agent.trust.signed import sign_manifest
 
 
 class NotFound(LidcError):
-    """What is missing and what is someone else's get the same answer."""
-
-
-@dataclass(frozen=True)
-class Version:
-    signed: bytes
-    manifest: Manifest
-    content: int
-    access: Access
+    """The dataset does not exist or the user may not read it. The message does not reveal which."""
 
 
 @dataclass(frozen=True)
@@ -42,27 +34,28 @@ class Dataset:
 
 class Catalog:
     def __init__(
-        self, contents: Contents, database: Database, me: Credential, clock: SteadyClock, lineage: Lineage
+        self,
+        store: DatasetStore,
+        contents: Contents,
+        cache: Cache,
+        me: Credential,
+        clock: SteadyClock,
+        lineage: Lineage,
     ) -> None:
-        self.lineage = lineage
+        self._store = store
         self._contents = contents
-        self._database = database
+        self._cache = cache
         self._me = me
         self._clock = clock
+        self._lineage = lineage
 
     def version(self, path: str, number: int | None = None) -> Version | None:
         """By default the newest."""
-        row = self._database.execute(
-            "SELECT manifest, content, access FROM versions JOIN datasets USING (path) WHERE path = ? "
-            "AND version = coalesce(?, version) AND content IS NOT NULL ORDER BY version DESC LIMIT 1",
-            path,
-            number,
-        ).fetchone()
-        return Version(row[0], unverified(row[0], Manifest), row[1], decode(row[2], Access)) if row else None
+        return self._store.version(path, number)
 
     async def find(self, name: DataName, user: Principal, proven: bool = True) -> Dataset:
-        """A user who is not `proven` to be asking counts only as one of their org."""
-        whole = self._around(name)
+        """Unless it is `proven` that this user is asking, only what their whole org may read is found."""
+        whole = self._containing(name)
         if whole and _may_read(whole, user, proven):
             inner = name.path[len(whole.manifest.path) + 1 :]
             content = (await self._contents.load(whole.content)).part(inner)
@@ -77,13 +70,13 @@ class Catalog:
 
     async def public(self, name: DataName) -> tuple[int, Content] | None:
         """The version and content of a single file that anyone may read."""
-        if not ((whole := self._around(name)) and whole.access.public):
+        if not ((whole := self._containing(name)) and whole.access.public):
             return None
         content = (await self._contents.load(whole.content)).part(name.path[len(whole.manifest.path) + 1 :])
         return (whole.manifest.version, content) if content and not content.listing.folder else None
 
     def owned(self, name: DataName, owner: Principal, verb: str) -> Version:
-        whole = self._around(name)
+        whole = self._containing(name)
         if whole is None or not _may_read(whole, owner, True):
             raise self._not_found(name, owner)
         if whole.manifest.owner != owner:
@@ -95,27 +88,16 @@ class Catalog:
         return whole
 
     def owned_by(self, owner: Principal, after: str, limit: int) -> list[Described]:
-        rows = self._database.execute(
-            "SELECT manifest, access, root, max(version) FROM datasets JOIN versions USING (path) "
-            "JOIN contents ON id = content WHERE owner = ? AND path > ? GROUP BY path ORDER BY path LIMIT ?",
-            owner.uid,
-            after,
-            limit,
-        )
-        return [
-            Described(unverified(wire, Manifest), decode(access, Access), root)
-            for wire, access, root, _ in rows
-        ]
+        return self._store.owned_by(owner, after, limit)
 
     def check_writable(self, path: str, owner: Principal) -> None:
-        parts, value = path.split("/"), self._database.value
+        parts = path.split("/")
         for above in ("/".join(parts[:depth]) for depth in range(1, len(parts))):
-            if value("SELECT 1 FROM datasets WHERE path = ?", above):
+            if self._store.owner_uid(above):
                 raise LidcError(f"{path} would lie inside the dataset {above}; choose another name")
-        # '0' is the character after '/'.
-        if value("SELECT 1 FROM datasets WHERE path > ?1 || '/' AND path < ?1 || '0'", path):
+        if self._store.has_any_under(path):
             raise LidcError(f"other datasets lie under {path}; choose another name")
-        if value("SELECT owner FROM datasets WHERE path = ?", path) not in (None, owner.uid):
+        if self._store.owner_uid(path) not in (None, owner.uid):
             raise LidcError(f"the name {path} belongs to another user; choose another")
 
     def record(self, path: str, owner: Principal, content: Content, require: str | None = None) -> Manifest:
@@ -128,52 +110,32 @@ class Catalog:
     def _record(self, manifest: Manifest, content: int, require: str | None) -> Manifest:
         path, owner = manifest.path, manifest.owner
         self.check_writable(path, owner)
-        execute, newest = self._database.execute, self.version(path)
+        newest = self.version(path)
         access = newest.access if newest else Access()
-        with self._database.transaction():
+        same = newest if newest and newest.manifest.digest == manifest.digest else None
+        with self._store.transaction():
             self.set_access(path, owner, access if require is None else replace(access, require=require))
-            if newest and newest.manifest.digest == manifest.digest:
-                manifest = replace(manifest, version=newest.manifest.version)
-                self._contents.keep(newest.content, -1)
-            else:
-                number = (
-                    self._database.value("SELECT max(version) FROM versions WHERE path = ?", path) or 0
-                ) + 1
-                manifest = replace(manifest, version=number)
+            number = same.manifest.version if same else self._store.last_number(path) + 1
+            manifest = replace(manifest, version=number)
             signed = sign_manifest(self._me, manifest)
-            execute("REPLACE INTO versions VALUES (?, ?, ?, ?)", path, manifest.version, signed, content)
-            self._contents.keep(content)
+            self._store.save_version(manifest, signed, content, same.content if same else None)
         return manifest
 
     def set_access(self, path: str, owner: Principal, access: Access) -> None:
-        used_at = self._clock.stamp() if _is_of_jobs(path) and not access.pinned else None
-        self._database.execute(
-            "REPLACE INTO datasets VALUES (?, ?, ?, ?)", path, owner.uid, encode(access), used_at
-        )
+        can_expire = _is_of_jobs(path) and not access.pinned
+        self._store.save_access(path, owner, access, self._clock.stamp() if can_expire else None)
 
     def need(self, job: str, paths: Iterable[str]) -> None:
-        """They stay until `release`. `jobs/ID` stands for whatever that job, or a job of that batch, leaves."""
+        """Keep these datasets until `release`. `jobs/ID` stands for all outputs of that job, or of that batch."""
         for path in paths:
-            self._database.execute("INSERT OR IGNORE INTO needs VALUES (?, ?)", job, path)
+            self._store.need(job, path)
 
     def hold(self, job: str, content: int) -> None:
-        """Likewise a copy of another agent's data."""
-        with self._database.transaction():
-            if self._database.execute("INSERT OR IGNORE INTO holds VALUES (?, ?)", job, content).rowcount:
-                self._contents.keep(content)
+        """Keep a copy of another agent's data until `release`."""
+        self._store.hold(job, content)
 
     def release(self, job: str) -> None:
-        for (path,) in self._database.execute(
-            "DELETE FROM needs WHERE job = ? RETURNING path", job
-        ).fetchall():
-            self._database.execute(
-                "UPDATE datasets SET used_at = ? WHERE path = ? AND used_at IS NOT NULL",
-                self._clock.stamp(),
-                path,
-            )
-        held = self._database.execute("DELETE FROM holds WHERE job = ? RETURNING content", job)
-        for (content,) in held.fetchall():
-            self._contents.keep(content, -1)
+        self._store.release(job, self._clock.stamp())
 
     def remove(self, name: DataName, owner: Principal) -> list[int]:
         """Returns the contents to discard."""
@@ -184,25 +146,19 @@ class Catalog:
         return self._remove(name.path)
 
     async def expire(self, after_s: float) -> None:
-        old, before = "SELECT path FROM datasets WHERE used_at < ?", self._clock.now() - after_s
-        for (path,) in self._database.execute(old, before).fetchall():
-            if self._database.value(f"{old} AND path = ?", before, path) and not self._needed_by(path):
-                await self._contents.discard(self._remove(path))
+        before = self._clock.now() - after_s
+        for path in self._store.unused_since(before):
+            # It may have been used while an earlier one was being deleted.
+            if self._store.is_unused_since(path, before) and not self._needed_by(path):
+                await self._cache.discard(self._remove(path))
 
     def drop_results_using(self, blobs: Iterable[bytes], on_drop: Callable[[str], None]) -> list[str]:
         """Remove the results and logs that have one of these files, unless they are pinned. Returns their paths.
 
-        Their files stay as an unused copy does, so that an admin can still save the sound ones.
+        Their files stay in the cache, so that an admin can still save the undamaged ones.
         """
-        execute, uses = self._database.execute, "SELECT content FROM blob_uses WHERE blob = ?"
-        contents = {content for blob in blobs for (content,) in execute(uses, blob)}
-        # Only a pinned dataset under jobs/ has no `used_at`.
-        query = (
-            "SELECT DISTINCT path FROM versions JOIN datasets USING (path) WHERE path GLOB ? "
-            "AND used_at IS NOT NULL AND content IN (SELECT value FROM json_each(?))"
-        )
-        paths = [path for (path,) in execute(query, f"{JOBS}/*", str(sorted(contents)))]
-        with self._database.transaction():
+        paths = self._store.unpinned_results_using(blobs)
+        with self._store.transaction():
             for path in paths:
                 self._remove(path)
                 on_drop(path)
@@ -212,23 +168,13 @@ class Catalog:
         needed_as = [path]
         if path.startswith(f"{JOBS}/"):
             maker = path.split("/")[1]
-            needed_as += (f"{JOBS}/{name}" for name in (maker, *self.lineage.batches_of(maker)))
-        jobs = (self._database.value("SELECT job FROM needs WHERE path = ?", name) for name in needed_as)
-        return next(filter(None, jobs), None)
+            needed_as += (f"{JOBS}/{name}" for name in (maker, *self._lineage.batches_of(maker)))
+        return next(filter(None, map(self._store.needed_by, needed_as)), None)
 
     def _remove(self, path: str) -> list[int]:
-        execute = self._database.execute
-        with self._database.transaction():
-            rows = execute("DELETE FROM versions WHERE path = ? RETURNING version, content", path).fetchall()
-            execute("DELETE FROM datasets WHERE path = ?", path)
-            if not _is_of_jobs(path):
-                execute("INSERT INTO versions VALUES (?, ?, x'', NULL)", path, max(row[0] for row in rows))
-            contents = [content for _, content in rows if content]
-            for content in contents:
-                self._contents.keep(content, -1)
-        return contents
+        return self._store.remove(path, keep_number=not _is_of_jobs(path))
 
-    def _around(self, name: DataName) -> Version | None:
+    def _containing(self, name: DataName) -> Version | None:
         parts = name.path.split("/") if name.org == self._me.principal.org.name else []
         found = (self.version("/".join(parts[:depth]), name.version) for depth in range(len(parts), 0, -1))
         return next(filter(None, found), None)

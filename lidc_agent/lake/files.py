@@ -1,4 +1,4 @@
-"""Reading files: making a listing of them, checking them against one, and serving them as one stream."""
+"""Reads files: hashes them into a listing, verifies them against one, and serves them as one stream of bytes."""
 
 import asyncio
 import errno
@@ -111,7 +111,7 @@ def list_file(opener: Opener, path: str = "") -> Steps[Listing]:
 
 
 def list_start(opener: Opener, most_bytes: int) -> Steps[Listing]:
-    """Of one file that may still be growing, as if it ended there."""
+    """List the first bytes of a file that may still be growing, such as a log."""
     with opener("") as file:
         size_bytes = min(os.fstat(file.fileno()).st_size, most_bytes)
         return Listing(False, (Entry("", size_bytes, (yield from _hash_chunks("", file, size_bytes))),))
@@ -179,7 +179,7 @@ def good_bytes(entry: Entry, source: Source) -> Steps[int | None]:
 
 
 def first_missing(listing: Listing, source: Source) -> Entry | None:
-    """A quick look, by size alone."""
+    """The first file that is gone or too short. Only sizes are checked."""
     for entry in listing.entries:
         try:
             with source(entry) as file:

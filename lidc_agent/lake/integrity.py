@@ -1,14 +1,15 @@
-"""Checks the files of the datasets that this agent keeps, before they are reused or served.
+"""Verifies the files of this agent's own datasets before they are reused or served.
 
-A damaged result or log loses its name, so that its job is run again. What a user put or pinned is never dropped:
-its readers are told to put it again, which mends it.
+A damaged result or log is removed from the catalog, so that its job is run again. What a user put or pinned is never
+removed. Its readers are told that putting it again repairs it.
 """
 
 import logging
 from collections.abc import Collection
 
+from cachetools import LRUCache
+
 from lidc_agent.errors import LidcError
-from lidc_agent.host.recent import Recent
 from lidc_agent.host.signal import Signal
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.lake.blobs import blob_of
@@ -32,7 +33,7 @@ class Integrity:
         self._me = me
         self._tasks = Tasks()
         # By a content's id and the digest of the part that was checked: what its last check found.
-        self._problems: Recent[tuple[int, bytes], Entry | OSError] = Recent(REMEMBERED_CHECKS)
+        self._problems: LRUCache[tuple[int, bytes], Entry | OSError] = LRUCache(REMEMBERED_CHECKS)
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -65,7 +66,7 @@ class Integrity:
         With `afresh`, files that look untouched are read too, as after a reader has got a wrong chunk.
         """
         key = content.id, manifest.digest
-        # It does not count as done by a check that is under way, which may have skipped those files.
+        # A check that is under way may have skipped those files, so an `afresh` one does not share it.
         task_key = (key, "afresh") if afresh else key
         self._tasks.start(self._check(key, content, afresh), task_key)
         await self._tasks.join(task_key, wait_s)

@@ -1,5 +1,7 @@
-"""Writing files that arrive. No chunk is written before its hash has been checked, and what was written stays, so that
-a transfer goes on from where it broke off, from the same holder or another.
+"""Writes the files of an upload or a download as they arrive.
+
+Each chunk is written only after its hash has been checked, and what was written stays. So a transfer that broke off
+can resume, from the same holder or from another.
 """
 
 import asyncio
@@ -35,7 +37,7 @@ from lidc_agent.trust.keys import Untrusted
 
 H = TypeVar("H")
 T = TypeVar("T")
-# Yields those parts of a listing's stream.
+# A listing's files, end to end, form one stream of bytes. A Pull yields the given spans of that stream.
 Pull = Callable[[Sequence[Span]], AsyncGenerator[bytes, None]]
 
 BATCH_BYTES = 2 * 2**20
@@ -45,7 +47,7 @@ BATCH_BYTES = 2 * 2**20
 class PartialCopy:
     # Where an entry is written.
     place: Callable[[Entry], str]
-    # The files that belong in it, and of those that are unfinished, where each goes on.
+    # All files to be written, those that are unfinished, and by path how many good bytes each of those has.
     entries: list[Entry] = field(default_factory=list)
     gaps: list[Entry] = field(default_factory=list)
     begun: dict[str, int] = field(default_factory=dict)
@@ -59,7 +61,7 @@ class PartialCopy:
 def find_missing(
     listing: Listing, place: Callable[[Entry], str], is_needed: Callable[[Entry], Steps[bool]], fresh: bool
 ) -> Steps[PartialCopy]:
-    """Find what is still to come. Unless the incoming is `fresh`, what is in it is checked again."""
+    """Find what must still be fetched. Unless the copy is `fresh`, the bytes already on disk are verified first."""
     incoming, end = PartialCopy(place), 0
     for entry in listing.entries:
         end += entry.size_bytes
@@ -80,7 +82,7 @@ def find_missing(
 
 
 async def fill(incoming: PartialCopy, pull: Pull, progress: Progress) -> None:
-    """One batch is checked and written while the next arrives."""
+    """Fetch the missing bytes. A thread verifies and writes one batch while the next arrives."""
     loop = asyncio.get_running_loop()
     with closing(_writer(incoming)) as writer:
 
@@ -91,7 +93,8 @@ async def fill(incoming: PartialCopy, pull: Pull, progress: Progress) -> None:
                 writer.send(piece)
 
         batch: list[bytes] = []
-        batch_bytes, left = 0, incoming.missing_bytes
+        batch_bytes = 0
+        left = incoming.missing_bytes
         # With nothing to come, there may still be empty files to make.
         writing = None if left else loop.run_in_executor(None, write, [])
         try:
@@ -99,12 +102,14 @@ async def fill(incoming: PartialCopy, pull: Pull, progress: Progress) -> None:
                 async with aclosing(pull(incoming.spans)) as pieces:
                     async for piece in pieces:
                         batch.append(piece)
-                        batch_bytes, left = batch_bytes + len(piece), left - len(piece)
+                        batch_bytes += len(piece)
+                        left -= len(piece)
                         progress(len(piece))
                         if batch_bytes >= BATCH_BYTES or not left:
                             if writing:
                                 await finished(writing)
-                            writing, batch, batch_bytes = loop.run_in_executor(None, write, batch), [], 0
+                            writing = loop.run_in_executor(None, write, batch)
+                            batch, batch_bytes = [], 0
         finally:
             if writing:
                 await finished(writing)
@@ -123,7 +128,7 @@ async def read_from(
         raise Untrusted(f"what {holder} has for {manifest.name.short} is not what its manifest says")
 
     async def pull(spans: Sequence[Span]) -> AsyncGenerator[bytes, None]:
-        # Checking a large incoming, or waiting for a turn, may have outlasted the ticket.
+        # Checking a large partial copy, or waiting for a turn, may have outlasted the ticket.
         ticket = opened.ticket if monotonic() - opened_at < IDLE_S / 2 else (await ask()).ticket
         async with aclosing(fetch(holder, ticket, spans)) as pieces:
             async for piece in pieces:
@@ -142,7 +147,7 @@ def blaming(manifest: Manifest, holder: Principal) -> Iterator[None]:
 
 @asynccontextmanager
 async def reporting_damage(report: Callable[[], Awaitable[object]]) -> AsyncIterator[None]:
-    """A disk can change a file and leave its times as they were. Its holder learns of that only from a reader.
+    """Tell the holder if a chunk fails its hash. A disk can corrupt a file silently, so only a reader may notice.
 
     `report` repeats the read with `suspect` set. An origin that then finds the damage refuses, and says what to do.
     """
@@ -159,7 +164,7 @@ async def reporting_damage(report: Callable[[], Awaitable[object]]) -> AsyncIter
 
 
 async def from_any(holders: Iterable[H], attempt: Callable[[H], Awaitable[T]]) -> T:
-    """Try each in turn. The error is Unreachable if one of them may yet come back."""
+    """Try each holder in turn. If all fail, the error is Unreachable if any of them may still come back."""
     errors: list[LidcError] = []
     for holder in holders:
         try:

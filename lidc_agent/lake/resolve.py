@@ -1,42 +1,34 @@
-"""From a dataset's name to a permit for it: from our own catalog, or from whichever agent of its org keeps it."""
+"""Resolves a dataset's name to a permit: from our own catalog, or by asking the agents of the org in the name."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 
-from lidc_agent.errors import LidcError, Unreachable, suggestion
+from lidc_agent.errors import Unreachable
 from lidc_agent.host.clock import monotonic
-from lidc_agent.host.tasks import concurrently
-from lidc_agent.lake.access import permits
+from lidc_agent.host.tasks import Tasks, concurrently
+from lidc_agent.lake.access.issuer import PermitIssuer
 from lidc_agent.lake.access.permit_cache import PermitCache
 from lidc_agent.lake.access.permits import Right
-from lidc_agent.lake.access.withdrawals import Withdrawals
-from lidc_agent.lake.catalog import Catalog, Dataset, NotFound
+from lidc_agent.lake.catalog import NotFound
 from lidc_agent.lake.holders import Holders
-from lidc_agent.matching.policy import Book
-from lidc_agent.net.name import generic
-from lidc_agent.net.packet import parse_interest
-from lidc_agent.overlay.node import Node
+from lidc_agent.lake.orgs import OrgLabels
+from lidc_agent.overlay.rpc import Rpc
+from lidc_agent.overlay.view import View
 from lidc_agent.protocol import lake
-from lidc_agent.protocol.calls import Proof
+from lidc_agent.protocol.calls import HOLD_S, Proof
 from lidc_agent.protocol.data import JOBS, DataName
-from lidc_agent.protocol.identity import Org, Principal
-from lidc_agent.protocol.jobs import SUBMIT
-from lidc_agent.protocol.lake import Find, Found, Kept, Permit, Reference, Renew, Renewed
-from lidc_agent.protocol.request import COMPUTE, read_request
-from lidc_agent.protocol.terms import Rule
-from lidc_agent.rpc.callee import Asked, open_proof
-from lidc_agent.rpc.caller import call_prefix
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.lake import Find, Kept, Located, Named, Reference
+from lidc_agent.rpc.callee import Asked
 from lidc_agent.trust.keys import Untrusted
-from lidc_agent.trust.replay import WINDOW_S
-from lidc_agent.trust.signed import verify_manifest
 
-# The user's own call is waiting for the answer.
+# How long to wait for other agents. It is short because the user's own call is waiting.
 FIND_S = 3.0
+TOLD_HOLDERS = 4
 
 
 class OriginUnreachable(Unreachable):
-    """The agent that keeps a dataset, or may keep it, does not answer. It is worth waiting for."""
+    """An agent that is, or may be, the dataset's origin does not answer. A job can wait for it to come back."""
 
 
 Answers = dict[Reference, Right | OriginUnreachable]
@@ -45,21 +37,24 @@ Answers = dict[Reference, Right | OriginUnreachable]
 class Resolver:
     def __init__(
         self,
-        node: Node,
-        catalog: Catalog,
+        rpc: Rpc,
+        view: View,
+        issuer: PermitIssuer,
         holders: Holders,
         cache: PermitCache,
-        withdrawals: Withdrawals,
-        policies: Callable[[], Book],
+        orgs: OrgLabels,
     ) -> None:
-        self._node = node
-        self._catalog = catalog
+        self._rpc = rpc
+        self._view = view
+        self._issuer = issuer
         self._holders = holders
         self._cache = cache
-        self._withdrawals = withdrawals
-        self._policies = policies
-        node.rpc.serve(lake.FIND, self._asked)
-        node.rpc.serve(lake.RENEW_PERMIT, self._renew)
+        self._orgs = orgs
+        self._tasks = Tasks()
+        rpc.serve(lake.OPEN, self._open)
+
+    async def close(self) -> None:
+        await self._tasks.close()
 
     async def right(self, reference: Reference, user: Principal, proof: Proof | None) -> Right:
         found = (await self.rights([reference], user, proof))[reference]
@@ -74,61 +69,34 @@ class Resolver:
         for reference in dict.fromkeys(references):
             name = DataName.parse(reference.name)
             try:
-                found[reference] = self.permit(
-                    await self._catalog.find(name, user), user, self._node.me, reference.by_app
-                )
+                found[reference] = await self._issuer.for_own_user(reference, user)
             except NotFound:
                 elsewhere.setdefault(name.org, []).append(reference)
         for more in await asyncio.gather(
-            *(self._at(org, rest, user, proof) for org, rest in elsewhere.items())
+            *(self._ask_org(org, rest, user, proof) for org, rest in elsewhere.items())
         ):
             found |= more
         return found
 
-    def permit(self, dataset: Dataset, user: Principal, agent: Principal, by_app: bool = False) -> Right:
-        node, whole, access = self._node, dataset.whole.manifest, dataset.whole.access
-        label = DataName(whole.name.org, whole.path).short[:200]
-        rules = [Rule(access.require, name=label)] if access.require else []
-        if by_app and not access.public:
-            # Otherwise a cluster could have private data sent to it, by naming that as an app's default.
-            orgs = ",".join(org.name for org in (node.me.org, *access.orgs[:50]))
-            message = "The app names this dataset, so it goes only to orgs that it is shared with"
-            rules.append(Rule(f'stringListMember(TARGET.Org, "{orgs}")', name=label, message=message))
-        inner = dataset.manifest.path[len(whole.path) + 1 :]
-        until = None if agent == node.me else int(node.host.now()) + permits.PERMIT_S
-        permit = Permit(
-            node.me,
-            dataset.signed,
-            user,
-            agent,
-            until,
-            whole.digest if inner else b"",
-            inner,
-            tuple(rules),
-            self._catalog.lineage.require_of(whole.path),
-            self._withdrawals.tag(whole.path),
-            self._withdrawals.latest,
-        )
-        return Right(permits.sign(permit, node.credential, node.host), permit, dataset.manifest)
+    async def _open(self, asked: Asked[Named]) -> Located:
+        """Give a user's program what it needs to download a dataset, and open routes to the nearest holders."""
+        right = await self.right(Reference(asked.body.name), asked.by, asked.proof)
+        nearest = self._holders.nearest(right.origin, self._holders.of(right))
+        holders = [
+            peer for place, peer in enumerate(nearest) if place < TOLD_HOLDERS - 1 or peer == right.origin
+        ]
+        for holder in holders:
+            self._tasks.start(self._rpc.reach(holder), holder)
+        if holders:
+            self._rpc.expect(holders[0], right.manifest.size_bytes)
+            await self._tasks.join(holders[0], HOLD_S)
+        origin, *others = (self._view.clusters[peer].identity.certs for peer in (right.origin, *holders))
+        return Located(self._issuer.delegate(right, asked.by), origin, tuple(others))
 
-    def org_named(self, label: str, partners_only: bool = False) -> Org:
-        """A label is ours, or the partner's whose key is pinned, or else the one member's that has it."""
-        me, members = self._node.me, self._node.view.members
-        for known in ([me.org], self._policies().partners, [] if partners_only else members):
-            named = [org for org in known if org.name.lower() == label.lower()]
-            if len(named) == 1:
-                return named[0]
-        if any(org.name.lower() == label.lower() for org in members):
-            raise LidcError(
-                f"our admin has not checked which key is {label}'s; `lidc allow {label}` does that"
-            )
-        hint = suggestion(label, (org.name for org in members))
-        raise NotFound(f"no org named {label!r} is in the overlay.{hint}".rstrip("."))
-
-    async def _at(
+    async def _ask_org(
         self, label: str, references: list[Reference], user: Principal, proof: Proof | None
     ) -> Answers:
-        org, view = self.org_named(label), self._node.view
+        org, view = self._orgs.find(label), self._view
         if org.name != label:
             raise NotFound(f"in the name of a dataset, {label} is written {org.name}")
         origins = [
@@ -138,13 +106,13 @@ class Resolver:
         silent = set(origins)
 
         async def ask(origin: Principal) -> None:
-            # The request has the job's other parameters too, so another org sees it only if it must.
+            # The user's request also holds the job's other parameters, so first ask another org without it.
             for shown in (proof,) if org == view.org or proof is None else (None, proof):
                 if rest := tuple(reference for reference in references if reference not in found):
-                    answer = await self._node.rpc.call(origin, lake.FIND, Find(rest, user, shown))
+                    answer = await self._rpc.call(origin, lake.FIND, Find(rest, user, shown))
                     for reference, kept in zip(rest, answer.kept, strict=False):
                         if kept.permit and reference not in found:
-                            found[reference] = self._taken(kept, reference, origin, user)
+                            found[reference] = self._verified(kept, reference, origin, user)
             silent.discard(origin)
 
         async with concurrently(map(ask, filter(view.is_usable, origins))) as asking:
@@ -154,13 +122,13 @@ class Resolver:
                     pending, timeout=until - monotonic() + 0.001, return_when=asyncio.FIRST_COMPLETED
                 )
 
-        self._cache.add_all(found)
+        self._cache.add(found)
         return {r: found.get(r) or self._without_answer(r, user, silent) for r in references}
 
-    def _taken(self, kept: Kept, reference: Reference, origin: Principal, user: Principal) -> Right:
-        right = permits.check_permit(kept.permit, self._node.view.keyring, self._node.host.now())
+    def _verified(self, kept: Kept, reference: Reference, origin: Principal, user: Principal) -> Right:
+        right = self._cache.verify(kept.permit)
         given = right.origin, right.permit.user, right.permit.agent
-        if given != (origin, user, self._node.me) or not DataName.parse(reference.name).covers(
+        if given != (origin, user, self._rpc.me) or not DataName.parse(reference.name).covers(
             right.manifest.name
         ):
             raise Untrusted(f"{origin} answered with a permit for something else")
@@ -171,84 +139,28 @@ class Resolver:
     def _without_answer(
         self, reference: Reference, user: Principal, silent: set[Principal]
     ) -> Right | OriginUnreachable:
-        """No agent has given a permit. Raises unless the name's origin may be among the silent ones."""
+        """Decide what to do when no agent gave a permit. Raises unless the origin may be one that did not answer."""
         name, last = DataName.parse(reference.name), self._cache.latest(reference, user)
         if last and last.origin not in silent:
             self._cache.forget(reference, user)
             raise _missing(reference, user)
-        if (stand_in := self._cache.stand_in(reference, user)) and stand_in.origin in silent:
-            return stand_in
+        if (fallback := self._cache.fallback(reference, user)) and fallback.origin in silent:
+            return fallback
         if not silent:
             raise _missing(reference, user)
         if last is None:
             told = f"{_label(reference)} is not in the lake of a cluster that answers; {min(map(str, silent))} does not"
-            # An unknown name of the user's own org is more likely a slip than at a cluster that is down.
+            # An unknown name in the user's own org is more likely a typo, so the job is refused and does not wait.
             if name.org == user.org.name:
                 raise Unreachable(told)
             return OriginUnreachable(told)
         told = f"{last.origin}, which keeps {_label(reference)}, does not answer"
-        if not self._cache.is_good(last):
+        if not self._cache.is_valid(last):
             return OriginUnreachable(f"{told}, and only it can say whether {user} may still read that")
         return OriginUnreachable(
             f"{told}, so which version is the newest cannot be known. "
             f"The one at hand is version {last.manifest.version}; to use it, write {last.manifest.name.short}"
         )
-
-    async def _renew(self, asked: Asked[Renew]) -> Renewed:
-        node, user = self._node, asked.body.user
-        if (user.org, user.role) != (asked.by.org, "user"):
-            raise Untrusted(f"{asked.by} can ask only for its own org's users")
-        manifest = verify_manifest(asked.body.manifest, node.credential.identity)
-        try:
-            dataset = await self._catalog.find(manifest.name, user)
-        except NotFound:
-            return Renewed()
-        # The user's own request was shown for her last permit, so a new one needs none.
-        with suppress(LidcError):
-            last = permits.check_permit(asked.body.permit, node.view.keyring, node.host.now())
-            given = last.origin, last.permit.user, last.permit.agent, last.manifest.name
-            if given == (node.me, user, asked.by, manifest.name):
-                return Renewed(True, self.permit(dataset, user, asked.by).wire)
-        return Renewed(True)
-
-    async def _asked(self, asked: Asked[Find]) -> Found:
-        user, kept = asked.body.user, []
-        if (user.org, user.role) != (asked.by.org, "user"):
-            raise Untrusted(f"{asked.by} can ask only for its own org's users")
-        named = self._named(asked.body.proof, user, asked.by) if asked.body.proof else set()
-        for reference in asked.body.references:
-            try:
-                dataset = await self._catalog.find(
-                    DataName.parse(reference.name), user, reference.name in named
-                )
-            except NotFound:
-                kept.append(Kept())
-            else:
-                right = self.permit(dataset, user, asked.by, reference.by_app)
-                kept.append(Kept(right.wire, self._holders.told(right)))
-        return Found(tuple(kept))
-
-    def _named(self, proof: Proof, user: Principal, agent: Principal) -> set[str]:
-        """What the user has asked that agent to read."""
-        keyring = self._node.view.keyring
-        now = self._node.host.now()
-        name = parse_interest(proof.interest).name
-        if name[: len(COMPUTE)] == COMPUTE:
-            signer, interest, submission = open_proof(proof, SUBMIT, COMPUTE, keyring, now)
-            params = read_request(name, submission).params if submission.home in ("", agent.uid) else {}
-            names = {value for values in params.values() for value in values}
-            signed_at = submission.expires_at and submission.expires_at - WINDOW_S
-            # Its job may have been waiting for us to come back.
-            longest_s = permits.PERMIT_S
-        else:
-            signer, interest, opened = open_proof(proof, lake.OPEN, call_prefix(agent), keyring, now)
-            names = {opened.name} if name[-2] in generic(lake.OPEN.verb, lake.PIN.verb) else set()
-            signed_at, longest_s = None, 2 * WINDOW_S
-        assert interest.signature
-        age_s = now - (signed_at or interest.signature.time_s or 0)
-        if signer.principal != user or not -2 * WINDOW_S <= age_s <= longest_s:
-            raise Untrusted(f"the request is not a recent one of {user}")
-        return names
 
 
 def _label(reference: Reference) -> str:

@@ -32,7 +32,8 @@ def select(root: Path, selection: Selection) -> Selected:
 
 
 def _select(root: Path, selection: Selection) -> Selected:
-    selected, secrets = Selected(), dict[str, str]()
+    selected = Selected()
+    secrets: dict[str, str] = {}
     real_root = os.path.realpath(root)
     # A pattern may begin with the folder as it was typed, as in `--exclude data/.env`.
     excluded, included = (_Patterns(globs, root) for globs in (selection.exclude, selection.include))

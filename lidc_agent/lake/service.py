@@ -1,55 +1,66 @@
-"""The parts of a lake, put together, and its quick answers to users: open, list, share and remove."""
+"""Assembles the lake from its parts, and runs its periodic clean-up."""
 
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import nullcontext
 from pathlib import Path
 
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
+from lidc_agent.host.clock import Host
 from lidc_agent.host.steady import SteadyClock
 from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import Tasks
-from lidc_agent.lake.access import permits
 from lidc_agent.lake.access.delegations import ActiveDelegations
+from lidc_agent.lake.access.issuer import PermitIssuer, PermitServer
 from lidc_agent.lake.access.permit_cache import PermitCache
-from lidc_agent.lake.access.sharing import changed, narrows
 from lidc_agent.lake.access.withdrawal_sync import WithdrawalSync
 from lidc_agent.lake.access.withdrawals import Withdrawals
 from lidc_agent.lake.blobs import Blobs
-from lidc_agent.lake.catalog import Catalog, NotFound
+from lidc_agent.lake.cache import Cache
+from lidc_agent.lake.catalog import Catalog
+from lidc_agent.lake.commands import DataCommands
 from lidc_agent.lake.contents import Contents
+from lidc_agent.lake.copies import LocalCopies, ReadServer
 from lidc_agent.lake.holders import Holders
 from lidc_agent.lake.integrity import Integrity
 from lidc_agent.lake.lineage import Lineage
-from lidc_agent.lake.pins import Pins
-from lidc_agent.lake.public import Public
+from lidc_agent.lake.operations import Operations
+from lidc_agent.lake.orgs import OrgLabels
+from lidc_agent.lake.pinning import Pinning
+from lidc_agent.lake.public import PublicFiles
+from lidc_agent.lake.public_relay import Certificates, PublicRelay
 from lidc_agent.lake.resolve import Resolver
 from lidc_agent.lake.space import Space
-from lidc_agent.lake.transfer import Exchange
-from lidc_agent.lake.upload import Putting
+from lidc_agent.lake.store.contents import ContentStore
+from lidc_agent.lake.store.datasets import DatasetStore
+from lidc_agent.lake.store.holders import HolderStore
+from lidc_agent.lake.store.permits import PermitStore
+from lidc_agent.lake.store.pins import PinStore
+from lidc_agent.lake.store.withdrawals import WithdrawalStore
+from lidc_agent.lake.transfer import Fetcher
+from lidc_agent.lake.upload import Uploads
 from lidc_agent.matching.policy import Book
-from lidc_agent.overlay.node import Node
+from lidc_agent.net.endpoint import Endpoint
+from lidc_agent.overlay.rpc import Rpc
+from lidc_agent.overlay.view import View
 from lidc_agent.protocol import lake
-from lidc_agent.protocol.calls import HOLD_S, Nothing
-from lidc_agent.protocol.data import DataName
-from lidc_agent.protocol.lake import After, Change, Datasets, Described, Located, Named, Reference
-from lidc_agent.rpc.callee import Asked
-from lidc_agent.trust.chain import Identity
+from lidc_agent.trust.chain import Credential, Identity
 from lidc_agent.units import parse_duration, parse_size
 
 log = logging.getLogger(__name__)
 
-PAGE = 1000
 TIDY_EVERY_S = 60.0
-TOLD_HOLDERS = 4
 
 
 class Lake:
     def __init__(
         self,
-        node: Node,
+        rpc: Rpc,
+        view: View,
+        endpoint: Endpoint,
+        credential: Credential,
+        host: Host,
         database: Database,
         folder: Folder,
         policies: Callable[[], Book],
@@ -59,34 +70,46 @@ class Lake:
         """`announce` is called when `withdrawals.latest` has changed."""
         self.options = options = folder.settings.lake
         self.lineage = lineage
-        self.delegations = ActiveDelegations()
-        self._node = node
+        self.clock = SteadyClock(database, host)
         self._folder = folder
         self._tasks = Tasks()
+
+        # What is stored here.
         blobs = Blobs(folder.lake, folder.storage)
-        space = Space(folder.lake, node.me, parse_size(options.cache) if options.cache else None, policies)
-        self.contents = contents = Contents(blobs, space, database, node.me, node.host)
-        self.clock = SteadyClock(database, node.host)
-        self.catalog = catalog = Catalog(contents, database, node.credential, self.clock, lineage)
-        self.integrity = integrity = Integrity(catalog, contents, node.me)
-        self.holders = holders = Holders(node, database)
-        self.withdrawals = withdrawals = Withdrawals(node, database, announce)
-        pins = Pins(database, contents)
-        self._permits = PermitCache(database, pins, withdrawals, node.host)
-        self._withdrawal_sync = WithdrawalSync(node, withdrawals, contents, self._permits, pins)
-        self.resolver = resolver = Resolver(node, catalog, holders, self._permits, withdrawals, policies)
-        self.exchange = Exchange(node, catalog, contents, holders, withdrawals, integrity, self.delegations)
-        self.copies = self.fetcher = self.exchange
-        self.cache = contents
-        self.issuer = resolver
-        self.putting = Putting(
-            node, pins, catalog, contents, resolver, holders, self.exchange, self._roots_of
+        space = Space(folder.lake, view.me, parse_size(options.cache) if options.cache else None, policies)
+        content_store = ContentStore(database, host)
+        datasets = DatasetStore(database, content_store)
+        pins = PinStore(database, content_store)
+        self.cache = cache = Cache(blobs, space, content_store)
+        self.contents = contents = Contents(blobs, space, cache, content_store, view.me)
+        self.catalog = catalog = Catalog(datasets, contents, cache, credential, self.clock, lineage)
+        self.integrity = Integrity(catalog, contents, view.me)
+
+        # Who may read it.
+        orgs = OrgLabels(view, policies)
+        self.delegations = ActiveDelegations()
+        self.withdrawals = withdrawals = Withdrawals(
+            WithdrawalStore(database), view, credential, host, announce
         )
-        Public(node, catalog, contents, resolver)
-        node.rpc.serve(lake.OPEN, self._open)
-        node.rpc.serve(lake.LIST, self._list)
-        node.rpc.serve(lake.SHARE, self._share)
-        node.rpc.serve(lake.REMOVE, self._remove)
+        self.issuer = PermitIssuer(catalog, withdrawals, lineage, credential, host)
+        self._permits = PermitCache(PermitStore(database), pins, withdrawals, view.keyring, host)
+        self._withdrawal_sync = WithdrawalSync(rpc, view, withdrawals, cache, self._permits, pins)
+
+        # How it moves between agents.
+        self.holders = holders = Holders(view, HolderStore(database, host))
+        self.resolver = Resolver(rpc, view, self.issuer, holders, self._permits, orgs)
+        self.copies = LocalCopies(view.me, catalog, contents, withdrawals, self.integrity)
+        self.fetcher = Fetcher(rpc, self.copies, contents, cache, holders, withdrawals)
+        PermitServer(rpc, view, catalog, self.issuer, holders, host)
+        ReadServer(rpc, view, self.copies, holders, self.delegations, host)
+        relay = PublicRelay(rpc, view, catalog, orgs, Certificates(endpoint))
+        PublicFiles(endpoint, catalog, contents, relay, credential, host)
+
+        # What users ask for.
+        self._commands = DataCommands(rpc, catalog, cache, withdrawals, pins, orgs)
+        self._operations = Operations(rpc)
+        self._operations.serve(lake.PIN, Pinning(view, catalog, self.resolver, self.fetcher, pins, host).pin)
+        Uploads(rpc, self._operations, catalog, contents, self._roots_of)
 
     def start(self) -> None:
         self.clock.save()
@@ -94,10 +117,15 @@ class Lake:
         self._tasks.start(self._tidy())
 
     async def close(self) -> None:
-        await self._tasks.close()
-        await self.putting.close()
-        await self._withdrawal_sync.close()
-        await self.integrity.close()
+        for part in (
+            self._tasks,
+            self.resolver,
+            self._commands,
+            self._operations,
+            self._withdrawal_sync,
+            self.integrity,
+        ):
+            await part.close()
 
     async def _tidy(self) -> None:
         while True:
@@ -106,7 +134,7 @@ class Lake:
                 self.clock.save()
                 if self.options.keep_results:
                     await self.catalog.expire(parse_duration(self.options.keep_results))
-                await self.contents.tidy()
+                await self.cache.tidy()
                 self.holders.tidy()
                 self._permits.tidy()
                 await self._withdrawal_sync.review()
@@ -120,47 +148,3 @@ class Lake:
         if keystore.has("user") and keystore.identity("user").key.der == user.key.der:
             return [Path("/")]
         return [Path(root).resolve() for root in self.options.in_place]
-
-    async def _open(self, asked: Asked[Named]) -> Located:
-        node, reference = self._node, Reference(asked.body.name)
-        right = await self.resolver.right(reference, asked.by, asked.proof)
-        nearest = self.holders.nearest(right.origin, self.holders.of(right))
-        holders = [
-            peer for place, peer in enumerate(nearest) if place < TOLD_HOLDERS - 1 or peer == right.origin
-        ]
-        for holder in holders:
-            self._tasks.start(node.rpc.reach(holder), holder)
-        if holders:
-            node.rpc.expect(holders[0], right.manifest.size_bytes)
-            await self._tasks.join(holders[0], HOLD_S)
-        origin, *others = (node.view.clusters[peer].identity.certs for peer in (right.origin, *holders))
-        return Located(permits.delegate(right, asked.by, node.credential, node.host), origin, tuple(others))
-
-    async def _list(self, asked: Asked[After]) -> Datasets:
-        found = self.catalog.owned_by(asked.by, asked.body.path, PAGE)
-        if len(found) == PAGE:
-            return Datasets(tuple(found), found[-1].manifest.path)
-        return Datasets((*found, *self.putting.copies_of(asked.by)))
-
-    async def _share(self, asked: Asked[Change]) -> Described:
-        name = DataName.parse(asked.body.name)
-        kept = self.catalog.owned(name, asked.by, "shared or restricted")
-        access = changed(kept.access, asked.body, self._node.view, self.resolver)
-        with self.withdrawals.making(name.path) if narrows(kept.access, access) else nullcontext():
-            self.catalog.set_access(name.path, asked.by, access)
-        return Described(kept.manifest, access)
-
-    async def _remove(self, asked: Asked[Named]) -> Nothing:
-        name = DataName.parse(asked.body.name)
-        try:
-            with self.withdrawals.making(name.path):
-                contents = tuple(self.catalog.remove(name, asked.by))
-        except NotFound:
-            if any(name.covers(copy.manifest.name) for copy in self.putting.copies_of(asked.by)):
-                raise LidcError(
-                    f"{name.short} is a pinned copy; `lidc data unpin {name.short}` lets it go"
-                ) from None
-            raise
-        self._tasks.start(self.contents.discard(contents), contents)
-        await self._tasks.join(contents, HOLD_S)
-        return Nothing()

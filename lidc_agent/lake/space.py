@@ -1,4 +1,4 @@
-"""Whether there is room in the lake, and which cached copy must go to make some."""
+"""Counts the bytes in the lake, and compares them with storage quotas and with the free space on the disk."""
 
 import shutil
 from collections import Counter
@@ -17,9 +17,10 @@ HEADROOM_BYTES = 64 * 2**20
 
 @dataclass(frozen=True)
 class Account:
-    """Bytes are reused only under one authority, so that knowing their hashes gets nobody else a copy.
+    """Who answers for stored bytes. `org` and `user` say whose quota they count against.
 
-    It is the user who put them, or for a copy, their origin. `org` and `user` are whose quota they count against.
+    `authority` is the user who put them, or for a copy their origin. Stored bytes are reused only under the same
+    authority. Otherwise anyone who knew a file's hashes could claim to upload it, and so get a copy.
     """
 
     authority: Principal
@@ -33,8 +34,10 @@ class Account:
 
 @dataclass(frozen=True)
 class Excess:
+    """How many bytes must be evicted, and the message to refuse with if they cannot be."""
+
     size_bytes: int
-    # Only the copies of this org's key will do, and of this user, where they are given.
+    # If given, only evicting the copies of this org (by its key) and this user helps.
     org: str | None
     user: str | None
     message: str
@@ -48,7 +51,7 @@ class Space:
         self._me = me
         self._cache_bytes = cache_bytes
         self._policies = policies
-        # By an org's key and a user, or None for all of it.
+        # By an org's key and a user. The user None has the org's total.
         self._used: Counter[tuple[str, str | None]] = Counter()
         # What transfers under way have yet to write.
         self.owed: dict[Hashable, int] = {}
@@ -75,7 +78,7 @@ class Space:
                     f"{format_size(size_bytes)} more would take {user + '@' if user else ''}{account.org.name} "
                     f"over its storage quota of {format_size(most * MIB)} at {self._me}"
                 )
-                hint = "; `lidc data ls` and `lidc data rm` make room" * bool(account.user)
+                hint = "; `lidc data ls` and `lidc data rm` make room" if account.user else ""
                 return Excess(used + size_bytes - most * MIB, key, user, message + hint)
         return None
 

@@ -1,4 +1,7 @@
-"""Long work on a disk, as a generator of the bytes done, so that it can show progress and be stopped."""
+"""Runs long disk work in a thread, a slice at a time, so that it can show progress and be cancelled.
+
+The work is a generator that yields the number of bytes it has just handled.
+"""
 
 import asyncio
 from collections.abc import Callable, Generator

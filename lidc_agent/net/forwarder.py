@@ -12,10 +12,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import chain
 
+from cachetools import FIFOCache
 from msgspec.structs import replace
 
 from lidc_agent.host.clock import Host
-from lidc_agent.host.recent import Recent
 from lidc_agent.net.face import Face, Scope
 from lidc_agent.net.fair_queue import FairQueue
 from lidc_agent.net.fib import Fib
@@ -64,7 +64,7 @@ class Forwarder:
         self._pending_from: Counter[Face] = Counter()
         self._pending_of: Counter[Hashable] = Counter()
         self._fair_queue = FairQueue()
-        self._nonces: Recent[int, None] = Recent(REMEMBERED_NONCES)
+        self._nonces: FIFOCache[int, None] = FIFOCache(REMEMBERED_NONCES)
 
     def attach(self, face: Face) -> None:
         self.faces[face] = None

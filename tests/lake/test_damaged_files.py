@@ -5,7 +5,6 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from tests.home.test_results import caching, run
 
 from lidc_agent import LidcError
 from lidc_agent.agent import backups, restoring
@@ -13,6 +12,7 @@ from lidc_agent.client import datasets
 from lidc_agent.lake import blobs
 from lidc_agent.protocol.data import DataName
 from tests.client.test_batches import completed
+from tests.home.test_result_cache import caching, run
 from tests.lake.scenes import MIB, REF, orgs, run_on, stored, tree
 from tests.scenes import backed_up, pair, restored, texts
 

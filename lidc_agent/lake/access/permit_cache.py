@@ -1,76 +1,56 @@
-"""The latest permits that other agents gave our users, for when such an origin does not answer.
+"""Keeps the permits that other agents gave our users, to fall back on when a dataset's origin does not answer.
 
-Only the origin knows which version of a dataset is the newest, and whether it has been taken back. So a stored permit
-stands in only where the user has chosen the version: by its number, or by pinning a copy.
+Only the origin knows which version of a dataset is the newest, and whether it has been withdrawn. So a saved permit
+is used only if the user has chosen the version: by its number, or by pinning a copy.
 """
 
 from collections.abc import Mapping
 from dataclasses import replace
 
 from lidc_agent.host.clock import Host
-from lidc_agent.host.storage import Database
-from lidc_agent.lake.access.permits import Right, right_of
+from lidc_agent.lake.access.permits import PERMIT_S, Right, check_permit
 from lidc_agent.lake.access.withdrawals import Withdrawals
-from lidc_agent.lake.pins import Pins
+from lidc_agent.lake.store.permits import PermitStore
+from lidc_agent.lake.store.pins import PinStore
 from lidc_agent.protocol.data import DataName
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.lake import Reference
+from lidc_agent.trust.keyring import Keyring
 
 
 class PermitCache:
-    def __init__(self, database: Database, pins: Pins, withdrawals: Withdrawals, host: Host) -> None:
-        self._database = database
+    def __init__(
+        self, store: PermitStore, pins: PinStore, withdrawals: Withdrawals, keyring: Keyring, host: Host
+    ) -> None:
+        # The permit that this returns may have expired or been withdrawn.
+        self.latest = store.latest
+        self.forget = store.remove
+        self.has_any_of = store.has_any_of
+        self._store = store
         self._pins = pins
         self._withdrawals = withdrawals
+        self._keyring = keyring
         self._host = host
 
-    def add(self, reference: Reference, right: Right) -> None:
-        for name in {DataName.parse(reference.name), right.manifest.name}:
-            row = (
-                right.permit.user.uid,
-                _key(reference, name),
-                right.wire,
-                right.permit.until or 0,
-                right.origin.uid,
-            )
-            self._database.execute("REPLACE INTO permits VALUES (?, ?, ?, ?, ?)", *row)
+    def verify(self, wire: bytes) -> Right:
+        return check_permit(wire, self._keyring, self._host.now())
 
-    def add_all(self, rights: Mapping[Reference, Right]) -> None:
+    def add(self, rights: Mapping[Reference, Right]) -> None:
         if rights:
-            with self._database.transaction():
-                for reference, right in rights.items():
-                    self.add(reference, right)
+            self._store.add(rights)
 
-    def latest(self, reference: Reference, user: Principal) -> Right | None:
-        """It may no longer be good."""
-        key = _key(reference, DataName.parse(reference.name))
-        wire = self._database.value("SELECT wire FROM permits WHERE user = ? AND name = ?", user.uid, key)
-        return right_of(wire) if wire else None
-
-    def is_good(self, right: Right) -> bool:
+    def is_valid(self, right: Right) -> bool:
         return not (right.has_expired(self._host.now()) or self._withdrawals.voids(right))
 
-    def stand_in(self, reference: Reference, user: Principal) -> Right | None:
+    def is_due_for_renewal(self, right: Right) -> bool:
+        return right.has_expired(self._host.now() + PERMIT_S / 2)
+
+    def fallback(self, reference: Reference, user: Principal) -> Right | None:
         name = DataName.parse(reference.name)
         if (version := name.version or self._pins.version(user, name)) is None:
             return None
         right = self.latest(Reference(str(replace(name, version=version)), reference.by_app), user)
-        return right if right and self.is_good(right) else None
-
-    def forget(self, reference: Reference, user: Principal) -> None:
-        """With those for its versions; '>' is the character after '='."""
-        self._database.execute(
-            "DELETE FROM permits WHERE user = ?1 AND (name = ?2 OR name > ?2 || '/v=' AND name < ?2 || '/v>')",
-            user.uid,
-            _key(reference, DataName.parse(reference.name)),
-        )
-
-    def has_any_of(self, origin: Principal) -> bool:
-        return bool(self._database.value("SELECT 1 FROM permits WHERE keeper = ?", origin.uid))
+        return right if right and self.is_valid(right) else None
 
     def tidy(self) -> None:
-        self._database.execute("DELETE FROM permits WHERE until < ?", self._host.now())
-
-
-def _key(reference: Reference, name: DataName) -> str:
-    return f"{reference.by_app:d}{name}"
+        self._store.remove_expired(self._host.now())

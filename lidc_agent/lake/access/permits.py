@@ -1,4 +1,8 @@
-"""Who may read a dataset from any of its holders: an origin's permit, and its agent's delegation of that permit."""
+"""Signs and verifies the two documents that let a reader fetch a dataset from any holder.
+
+The dataset's origin signs a *permit* for a user and her agent. That agent signs a *delegation* of the permit for the
+user's own program, or for the runner of one attempt.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -24,7 +28,7 @@ PERMIT_S, DELEGATION_S = 30 * 86400, 900
 
 @dataclass(frozen=True)
 class Right:
-    """A permit, opened."""
+    """A signed permit, together with its decoded form and the manifest in it."""
 
     wire: bytes
     permit: Permit
@@ -36,7 +40,7 @@ class Right:
 
     @property
     def digests(self) -> tuple[bytes, ...]:
-        """Whoever has a copy of either can serve it."""
+        """The dataset's digest, and for a part also that of the whole. A holder of either can serve it."""
         return (self.manifest.digest, self.permit.whole) if self.permit.inner else (self.manifest.digest,)
 
     def has_expired(self, now: float) -> bool:
@@ -45,7 +49,7 @@ class Right:
 
 @lru_cache(maxsize=2 * MAX_INPUT_FILES)  # Each step of a job reads all its permits.
 def right_of(wire: bytes) -> Right:
-    """Unverified."""
+    """Decode a permit without verifying it."""
     permit = signed.unverified(wire, Permit)
     return Right(wire, permit, signed.unverified(permit.manifest, Manifest))
 
@@ -55,7 +59,7 @@ def rules_of(rights: Iterable[Right]) -> tuple[Rule, ...]:
 
 
 def inherited_require(rights: Iterable[Right]) -> Rule | None:
-    """For a job with no --require of its own: those of the jobs whose outputs it reads."""
+    """The --require that a job with none of its own inherits from the jobs whose outputs it reads."""
     return as_inherited([right.permit.makers_require for right in rights])
 
 
@@ -110,7 +114,7 @@ def check_permit(wire: bytes, keyring: Keyring, now: float) -> Right:
 def check_read(
     read: Read, reader: Principal, keyring: Keyring, granter: Callable[[Principal], Principal], now: float
 ) -> tuple[Right, Delegation | None]:
-    """The permits of a retired agent pass, with its jobs, to its `granter`."""
+    """Check that `reader` may use the permit. `granter` maps a retired agent to the one that took over its jobs."""
     right = check_permit(read.permit, keyring, now)
     if reader == (agent := granter(right.permit.agent)):
         return right, None

@@ -1,22 +1,21 @@
-"""A change to who may read a dataset, as its owner typed it."""
+"""Applies an owner's `lidc data share` to a dataset's access list. No I/O."""
 
 from msgspec.structs import replace
 
 from lidc_agent.errors import LidcError
 from lidc_agent.lake.catalog import NotFound
-from lidc_agent.lake.resolve import Resolver
+from lidc_agent.lake.orgs import OrgLabels
 from lidc_agent.matching.rules import expression
-from lidc_agent.overlay.view import View
 from lidc_agent.protocol.identity import Org, Principal, check_label
 from lidc_agent.protocol.lake import MAX_READERS, Access, Change
 
 
-def changed(access: Access, change: Change, view: View, resolver: Resolver) -> Access:
+def changed(access: Access, change: Change, labels: OrgLabels) -> Access:
     if change.private:
         access = replace(access, public=False, orgs=(), users=())
     orgs, users = dict.fromkeys(access.orgs), dict.fromkeys(access.users)
     for typed in map(str.strip, change.remove):
-        # By label, since the org may no longer be a partner.
+        # Compare labels, since the org may no longer be a partner.
         kept_orgs = {org: None for org in orgs if org.name.lower() != typed.lower()}
         kept_users = {user: None for user in users if str(user).lower() != typed.lower()}
         if (kept_orgs, kept_users) == (orgs, users):
@@ -24,7 +23,7 @@ def changed(access: Access, change: Change, view: View, resolver: Resolver) -> A
         orgs, users = kept_orgs, kept_users
     for typed in map(str.strip, change.add):
         user, at, label = typed.rpartition("@")
-        org = _partner(label, view, resolver)
+        org = _partner(label, labels)
         if at:
             users[Principal(org, "user", check_label(user, "a user"))] = None
         else:
@@ -49,8 +48,8 @@ def narrows(before: Access, after: Access) -> bool:
     return before.public or not {*before.orgs, *before.users} <= {*after.orgs, *after.users}
 
 
-def _partner(label: str, view: View, resolver: Resolver) -> Org:
+def _partner(label: str, labels: OrgLabels) -> Org:
     try:
-        return resolver.org_named(label, partners_only=True)
+        return labels.find(label, partners_only=True)
     except NotFound as error:
-        raise LidcError(f"{error} (a user is written NAME@{view.org.name})") from None
+        raise LidcError(f"{error} (a user is written NAME@{labels.ours.name})") from None

@@ -1,10 +1,10 @@
-"""The copies of other agents' datasets that our users have pinned here."""
+"""The table of copies that our users have pinned here, of datasets whose origin is another agent."""
 
 from dataclasses import dataclass
 
 from lidc_agent.host.storage import Database
 from lidc_agent.lake.access.permits import Right
-from lidc_agent.lake.contents import Contents
+from lidc_agent.lake.store.contents import ContentStore
 from lidc_agent.protocol.data import DataName, Manifest
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.trust.signed import unverified
@@ -21,8 +21,8 @@ class Pinned:
         return unverified(self.signed_manifest, Manifest)
 
 
-class Pins:
-    def __init__(self, database: Database, contents: Contents) -> None:
+class PinStore:
+    def __init__(self, database: Database, contents: ContentStore) -> None:
         self._database = database
         self._contents = contents
 
@@ -37,7 +37,7 @@ class Pins:
         ]
 
     def version(self, user: Principal, name: DataName) -> int | None:
-        """Of the user's pinned copy of this dataset, or of one that it lies in."""
+        """The version that the user has pinned of this dataset, or of the dataset that contains it."""
         query = "SELECT manifest FROM pinned_copies WHERE user = ? AND instr(? || '/', name || '/') = 1"
         wire = self._database.value(query, user.uid, f"{name.org}/{name.path}")
         return unverified(wire, Manifest).version if wire else None
@@ -48,7 +48,7 @@ class Pins:
             self.remove(user, name)
             row = user.uid, f"{name.org}/{name.path}", right.permit.manifest, content
             self._database.execute("INSERT INTO pinned_copies VALUES (?, ?, ?, ?)", *row)
-            self._contents.keep(content)
+            self._contents.add_references(content, 1)
 
     def remove(self, user: Principal, name: DataName) -> Manifest | None:
         query = "DELETE FROM pinned_copies WHERE user = ? AND name = ? RETURNING manifest, content"
@@ -56,6 +56,6 @@ class Pins:
             for wire, content in self._database.execute(
                 query, user.uid, f"{name.org}/{name.path}"
             ).fetchall():
-                self._contents.keep(content, -1)
+                self._contents.add_references(content, -1)
                 return unverified(wire, Manifest)
         return None

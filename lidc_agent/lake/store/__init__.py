@@ -1,0 +1,1 @@
+"""The lake's tables. All of its SQL is here."""
