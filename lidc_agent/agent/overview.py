@@ -72,6 +72,9 @@ class Overviews:
             estimated=cluster.liveness.rtt_ms is None,
             shut=bool(policy.send) and not isinstance(seen, str) and seen.terms.gate is None,
             nodes=min(sum(shape.nodes for shape in shapes), 2**53),
+            protocol=cluster.profile.protocol,
+            version=cluster.profile.version,
+            features=cluster.profile.features,
         )
 
     async def _groups(self, asked: Asked[Within]) -> Groups:

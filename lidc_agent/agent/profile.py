@@ -2,6 +2,8 @@
 
 import socket
 from datetime import datetime
+from functools import cache
+from importlib import metadata
 from zoneinfo import ZoneInfo, available_timezones
 
 from msgspec.structs import replace
@@ -16,6 +18,7 @@ from lidc_agent.matching.showing import overlaid
 from lidc_agent.net.address import WILDCARDS, join_address, split_address
 from lidc_agent.protocol.gossip import MAX_ADDRESSES, Attributes, Profile
 from lidc_agent.protocol.links import ndn_address
+from lidc_agent.protocol.versions import FEATURES, PROTOCOL_VERSION
 
 
 def addresses_of(folder: Folder) -> tuple[str, ...]:
@@ -55,7 +58,24 @@ def base_profile(folder: Folder) -> Profile:
         with file.at("attributes", name):
             attributes |= read_attribute(name, value)
     zone_of(folder)
-    return Profile(addresses_of(folder), (), attributes, settings.resources.max_runtime_s)
+    return Profile(
+        addresses_of(folder),
+        (),
+        attributes,
+        settings.resources.max_runtime_s,
+        protocol=PROTOCOL_VERSION,
+        version=_software_version(),
+        features=FEATURES,
+    )
+
+
+@cache
+def _software_version() -> str:
+    """Cached, because after `pip install` the disk has a newer version than the one that is running."""
+    try:
+        return metadata.version("lidc-agent")
+    except metadata.PackageNotFoundError:  # It runs from a source tree.
+        return ""
 
 
 def zone_of(folder: Folder) -> ZoneInfo | None:

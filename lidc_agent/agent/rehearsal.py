@@ -82,7 +82,12 @@ async def rehearse(
             else (minute + (its.utc_offset_s - profile.utc_offset_s) // 60) % (7 * 24 * 60)
         )
         seen = Description(
-            peer, showing.terms_of(terms, its, nodes), its.apps, then, 0 if peer == home else None
+            peer,
+            showing.terms_of(terms, its, nodes),
+            its.apps,
+            then,
+            0 if peer == home else None,
+            features=its.features,
         )
         send = book(peer.org).guards if org == me.org else (guard_of(Gate()),)
         for size in sizes if select(its.apps, request.app, request.version) else ():

@@ -60,7 +60,10 @@ def peers(as_json: bool) -> None:
         show_json([_peer_json(cluster) for cluster in others])
     elif others:
         show_table(
-            [("CLUSTER", "STATE", "RTT", "GROUP", "FREE CPUS", "JOBS", "APPS"), *map(_peer_row, others)]
+            [
+                ("CLUSTER", "STATE", "RTT", "GROUP", "VERSION", "FEATURES", "FREE CPUS", "JOBS", "APPS"),
+                *map(_peer_row, others),
+            ]
         )
     else:
         tell("This agent has no peers yet; use `lidc invite` or `lidc join TOKEN`.")
@@ -77,6 +80,8 @@ def _peer_json(view: ClusterView) -> dict[str, object]:
         "send": view.send,
         "accept": view.accept,
         "caution": view.caution or None,
+        "version": view.version or None,
+        "features": list(view.features),
     }
 
 
@@ -87,6 +92,8 @@ def _peer_row(view: ClusterView) -> tuple[object, ...]:
         view.state,
         f"{'~' * view.estimated}{view.rtt_ms:.1f} ms" if up and view.rtt_ms is not None else None,
         view.group,
+        view.version or None,
+        ",".join(view.features) or None,
         f"{view.free.cpu} of {view.size.cpu}" if up and view.size.cpu else None,
         view.caution or ", ".join([send] * view.send + ["accept"] * view.accept) or "not allowed",
         ", ".join(map(str, view.apps)) or None,

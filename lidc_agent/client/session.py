@@ -18,7 +18,7 @@ from lidc_agent.protocol.admin import RENEW, ROUTE, Certified
 from lidc_agent.protocol.calls import A, Call, Nothing, Q
 from lidc_agent.protocol.identity import Chain, Principal, Role
 from lidc_agent.protocol.jobs import EPOCH
-from lidc_agent.rpc.caller import Caller, Moved, Refused
+from lidc_agent.rpc.caller import Caller, Incompatible, Moved, Refused
 from lidc_agent.rpc.handshake import greet
 from lidc_agent.rpc.transfers import Transfers
 from lidc_agent.trust.chain import Credential, Identity, verify_chain
@@ -184,15 +184,20 @@ def over_network(folder: Folder, via: str | None, me: Credential, network: Netwo
         return greeted.face, greeted.listener
 
     async def dial(endpoint: Endpoint) -> tuple[Face, Identity]:
-        causes = []
+        errors: list[LidcError] = []
         for address in (via,) if via else folder.agents:
             try:
                 return await connect(endpoint, address)
+            except Incompatible as error:  # Another of the org's agents may have our version.
+                errors.append(error)
             except Refused:
                 raise
             except LidcError as error:
-                causes.append(str(error))
-        raise Unreachable(f"cannot reach an agent ({'; '.join(causes)}); ask its admin whether it is running")
+                errors.append(error)
+        if errors and all(isinstance(error, Incompatible) for error in errors):
+            raise errors[0]
+        causes = "; ".join(map(str, errors))
+        raise Unreachable(f"cannot reach an agent ({causes}); ask its admin whether it is running")
 
     return dial
 

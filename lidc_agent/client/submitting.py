@@ -91,6 +91,7 @@ async def send(
         epoch,
         request.gang,
         request.framework,
+        request.features,
     )
     tries = 0
     while True:

@@ -10,6 +10,7 @@ from lidc_agent.protocol.admin import DIAL_BACK
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import Overview
+from lidc_agent.protocol.versions import PROTOCOL_VERSION, upgrade_advice
 from lidc_agent.trust.replay import WINDOW_S
 from lidc_agent.units import format_duration
 
@@ -28,6 +29,12 @@ async def findings(admin: Session, seen: Overview, addresses: Sequence[str]) -> 
                 "none yet, to check our clock and address; use `lidc invite` or `lidc join`",
             )
         ]
+    # They may be few among many that answer, so each has a finding of its own.
+    versions = [
+        Finding("version", "warning", upgrade_advice(view.cluster, view.protocol))
+        for view in others
+        if view.protocol != PROTOCOL_VERSION
+    ]
     # Other orgs first: our own clusters may be inside our firewall.
     up = sorted(
         (view.cluster for view in others if view.state != "dead"), key=lambda peer: peer.org == seen.agent.org
@@ -37,7 +44,7 @@ async def findings(admin: Session, seen: Overview, addresses: Sequence[str]) -> 
     if not answers:
         usual = "check that they are running, and that this machine may dial out"
         advice = next((view.caution for view in others if view.caution), usual)
-        return [Finding("peers", "problem", f"none of the {len(others)} answers; {advice}")]
+        return [*versions, Finding("peers", "problem", f"none of the {len(others)} answers; {advice}")]
     blocked = ", ".join(str(peer) for peer, (reached, _) in answers.items() if not reached)
     if not addresses:
         reach = Finding("peers", "ok", "this agent only dials out, and peers answer it")
@@ -46,7 +53,7 @@ async def findings(admin: Session, seen: Overview, addresses: Sequence[str]) -> 
         reach = Finding("peers", "warning", f"{blocked} cannot reach us at {', '.join(addresses)}; {advice}")
     else:
         reach = Finding("peers", "ok", f"{', '.join(map(str, answers))} can reach us")
-    return [reach, _clock({peer: skew_s for peer, (_, skew_s) in answers.items()})]
+    return [*versions, reach, _clock({peer: skew_s for peer, (_, skew_s) in answers.items()})]
 
 
 async def _ask(admin: Session, peer: Principal) -> tuple[bool, float] | None:

@@ -111,6 +111,7 @@ class Dispatcher:
             charge.epoch,
             charge.wires,
             job.part,
+            job.request.features,
         )
         pause = self._node.backoff(attempt.runner)
         while self._current.get(job.id) == attempt:

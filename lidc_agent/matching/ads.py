@@ -67,6 +67,10 @@ class JobAd:
         return self.request.app.lower()
 
     @cached_property
+    def features(self) -> frozenset[str]:
+        return frozenset(self.request.features)
+
+    @cached_property
     def require(self) -> Check | None:
         return Check(Rule(self.request.require)) if self.request.require else None
 
@@ -101,8 +105,9 @@ class Description:
         minute: int,
         rtt_ms: float | None,
         group: str | None = None,
+        features: Iterable[str] = (),
     ) -> None:
-        self.group = group
+        self.group, self.features = group, frozenset(features)
         self.cluster, self.terms, self.minute, self.rtt_ms = cluster, terms, minute, rtt_ms
         self.guard = guard_of(terms.gate) if terms.gate else None
         self.code_apps = frozenset(

@@ -24,7 +24,9 @@ _Amounts = dict[str, int]
 def smallest_change(objection: Objection, send: Sequence[Guard]) -> str:
     """Empty if only an admin can help."""
     job, seen, check = objection.job, objection.seen, objection.check
-    if objection.cause in ("closed", "app", "code", "isolation", "user") or (check and check.rule.private):
+    if objection.cause in ("closed", "app", "code", "feature", "isolation", "user") or (
+        check and check.rule.private
+    ):
         return ""
     ways = []
     if change := _resized(job, seen, send) or _loosened(job, seen, send):

@@ -17,7 +17,8 @@ def public_description(
 ) -> Description:
     """Describe a cluster by its profile alone, as if it accepted any job."""
     terms = Terms(Gate(), (Shown(profile.attributes, (UNLIMITED,), profile.max_runtime_s),))
-    return Description(cluster, terms, (), minute_of_week(now, profile.utc_offset_s), rtt_ms, group)
+    minute = minute_of_week(now, profile.utc_offset_s)
+    return Description(cluster, terms, (), minute, rtt_ms, group, profile.features)
 
 
 def may_hold_copy(cluster: Description, rules: Iterable[Rule], user: Principal) -> bool:

@@ -106,6 +106,12 @@ def _sentence(objection: Objection) -> str:
             )
         case "code":
             return f"{job.request.app} runs the user's own code, and its terms with {org} do not name it in `apps`"
+        case "feature":
+            missing = sorted(job.features - seen.features)
+            return (
+                f"its lidc-agent lacks the {'feature' if len(missing) == 1 else 'features'} {_listed(missing)}, "
+                "which the job needs; its admin can upgrade it"
+            )
         case "isolation":
             user = seen.terms.unisolated.user if seen.terms.unisolated else None
             return (

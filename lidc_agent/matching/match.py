@@ -10,7 +10,9 @@ from lidc_agent.matching.quotas import exceeded
 from lidc_agent.matching.rules import Check, Guard
 
 Side = Literal["job", "data", "send", "accept", "cluster"]
-Cause = Literal["closed", "app", "code", "isolation", "user", "size", "time", "untimed", "quota", "rule"]
+Cause = Literal[
+    "closed", "app", "code", "feature", "isolation", "user", "size", "time", "untimed", "quota", "rule"
+]
 
 
 class Objection(Struct, frozen=True, gc=False):
@@ -37,6 +39,8 @@ def match(job: JobAd, seen: Description, send: Sequence[Guard]) -> NodeAd | Obje
         return Objection(job, seen, "accept", cause, None, accept)
     if accept.apps is None and job.app in seen.code_apps:
         return Objection(job, seen, "accept", "code")
+    if job.features and not job.features <= seen.features:
+        return Objection(job, seen, "cluster", "feature")
     if job.app in seen.unisolated_apps and seen.terms.unisolated and job.owner != seen.terms.unisolated.user:
         return Objection(job, seen, "cluster", "isolation")
 

@@ -8,13 +8,14 @@ from lidc_agent.host.clock import Host
 from lidc_agent.overlay.gossip import Gossip
 from lidc_agent.overlay.records import introduce
 from lidc_agent.overlay.view import View
-from lidc_agent.protocol.codec import VERSION, decode
+from lidc_agent.protocol.codec import decode
 from lidc_agent.protocol.identity import Chain, Principal, Role, check_not_guest
 from lidc_agent.protocol.links import (
     Join,
     Welcome,
     challenge_text,
 )
+from lidc_agent.protocol.versions import PROTOCOL_VERSION
 from lidc_agent.trust.chain import Credential, Identity, verify_chain
 from lidc_agent.trust.invitations import Invitation, Invitations
 from lidc_agent.trust.keys import PublicKey, Untrusted
@@ -71,19 +72,21 @@ class Admission:
         if org not in self._view.members:
             raise LidcError("the overlay cannot take another member")
         log.info("%s joined by invitation; its key is %s", org.name, org.key)
-        return Welcome(VERSION)
+        return Welcome(PROTOCOL_VERSION)
 
     def _enrol(self, join: Join, account: str) -> Welcome:
         if self._view.revocations.has_revoked(user := Principal(self._view.org, "user", account)):
             raise LidcError(f"{user} has been revoked, and can come back only by an invitation")
         mark = f"unix={self._me.principal.name}"
-        return Welcome(VERSION, user=self._issue("user", account, join.key, mark), above=self._above())
+        return Welcome(
+            PROTOCOL_VERSION, user=self._issue("user", account, join.key, mark), above=self._above()
+        )
 
     def _certify(self, join: Join, invitation: Invitation) -> Welcome:
         name, keystore = invitation.name, self._keystore
         assert name
         if invitation.kind == "user":
-            return Welcome(VERSION, user=self._issue("user", name, join.key), above=self._above())
+            return Welcome(PROTOCOL_VERSION, user=self._issue("user", name, join.key), above=self._above())
         if join.user is None:
             raise LidcError("a cluster must name its first user")
         root = keystore.identity("root") if keystore.has("root") else None
@@ -92,7 +95,7 @@ class Admission:
         same = admin and keystore.has("user") and keystore.identity("user").principal.name == join.user
         user = join.user if same else f"{join.user[:30]}.{name[:32]}"
         return Welcome(
-            VERSION,
+            PROTOCOL_VERSION,
             agent=self._issue("agent", name, join.key),
             user=self._issue("user", user, join.user_key, f"on={name}"),
             issuer=self._issue("issuer", name, join.issuer_key) if admin else b"",

@@ -14,10 +14,10 @@ from lidc_agent.overlay.records import introduce
 from lidc_agent.overlay.store import RecordStore
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.calls import sealed_prefix
-from lidc_agent.protocol.codec import VERSION
 from lidc_agent.protocol.gossip import PUSH, SHELVES, SYNC
 from lidc_agent.protocol.identity import Role
 from lidc_agent.protocol.links import JOIN, Join
+from lidc_agent.protocol.versions import PROTOCOL_VERSION
 from lidc_agent.rpc.caller import Caller
 from lidc_agent.rpc.handshake import Greeted, greet
 from lidc_agent.rpc.transfers import Transfers
@@ -57,7 +57,7 @@ async def redeem(token: Token, greeted: Greeted, keystore: Keystore, user: str, 
     welcome = await greeted.ask(
         JOIN,
         Join(
-            VERSION,
+            PROTOCOL_VERSION,
             token.secret,
             key.public.der,
             greeted.proof(key),

@@ -21,7 +21,7 @@ from lidc_agent.overlay.view import View
 from lidc_agent.protocol.calls import HOLD_S, sealed_prefix
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.links import Lane, ndn_address
-from lidc_agent.rpc.caller import Refused
+from lidc_agent.rpc.caller import Incompatible, Refused
 from lidc_agent.rpc.handshake import Greeted, greet
 from lidc_agent.trust.chain import Credential
 from lidc_agent.trust.keys import Untrusted
@@ -250,6 +250,8 @@ class Links:
         """A listener that was away when we joined is shown the way to us, a step at a time."""
         try:
             await greeted.link(self._me, lane)
+        except Incompatible:
+            raise
         except Refused:
             path = self._view.path_from(greeted.listener.principal.org)
             for step in path:

@@ -17,7 +17,7 @@ from lidc_agent.overlay.admission import Admission
 from lidc_agent.overlay.gossip import Gossip
 from lidc_agent.overlay.links import Links, party_of
 from lidc_agent.overlay.view import View
-from lidc_agent.protocol.codec import VERSION, Model, decode, encode
+from lidc_agent.protocol.codec import Malformed, Model, decode, encode
 from lidc_agent.protocol.identity import Org
 from lidc_agent.protocol.links import (
     HELLO,
@@ -27,11 +27,13 @@ from lidc_agent.protocol.links import (
     Hello,
     Knock,
     Link,
+    Versioned,
     Welcome,
     challenge_text,
     knock_name,
     ndn_address,
 )
+from lidc_agent.protocol.versions import PROTOCOL_VERSION, upgrade_advice
 from lidc_agent.trust.chain import Credential, Identity, verify_chain
 from lidc_agent.trust.keys import PublicKey, Untrusted, seal, unseal
 
@@ -107,7 +109,8 @@ class Listener:
                     face.account = await asyncio.to_thread(self.account_of, face.uid)
                     if face not in self._challenges:
                         return None
-                reply = handler(interest.parameters, face)
+                mismatch = None if name == HELLO else self._version_refusal(interest.parameters)
+                reply = mismatch or handler(interest.parameters, face)
             except LidcError as error:
                 reply = self._refusal(error)
             return make_data(interest.name, encode(reply))
@@ -115,10 +118,11 @@ class Listener:
         self._endpoint.serve(name, answer)
 
     def _hello(self, parameters: bytes, face: Face) -> Hello:
-        return Hello(VERSION, self._challenges[face], self._me.identity.certs)
+        return Hello(_common_version(parameters), self._challenges[face], self._me.identity.certs)
 
     async def _say_hello(self, step: Name, interest: Interest, face: Face) -> Data:
-        return make_data(interest.name, encode(Hello(VERSION, bytes(16), self._me.identity.certs)), self._me)
+        hello = Hello(_common_version(interest.parameters), bytes(16), self._me.identity.certs)
+        return make_data(interest.name, encode(hello), self._me)
 
     async def _knocked(self, step: Name, interest: Interest, face: Face) -> Data | None:
         try:
@@ -128,14 +132,23 @@ class Listener:
         except LidcError:
             return None
         try:
-            welcome = (self._link_back if step == LINK else self._admission.join)(message, knock.salt)
+            handler = self._link_back if step == LINK else self._admission.join
+            welcome = self._version_refusal(message) or handler(message, knock.salt)
         except LidcError as error:
             welcome = self._refusal(error)
         return make_data(interest.name, seal(key_for(b"welcome"), encode(welcome), self._host), self._me)
 
     def _refusal(self, error: LidcError) -> Welcome:
         self._audit.refusal("a connection", str(error))
-        return Welcome(VERSION, str(error)[:1000])
+        return Welcome(PROTOCOL_VERSION, str(error)[:1000])
+
+    def _version_refusal(self, parameters: bytes) -> Welcome | None:
+        version = decode(parameters, Versioned).v
+        if version == PROTOCOL_VERSION:
+            return None
+        self._audit.refusal("a connection", upgrade_advice("the dialler", version))
+        advice = upgrade_advice(self._me.principal, PROTOCOL_VERSION, version)
+        return Welcome(_common_version(parameters), advice)
 
     def _member(self, link: Link, challenge: bytes) -> Identity:
         verify_chain(link.certs).key.verify(link.proof, challenge_text(challenge, self._me.key.public.der))
@@ -151,7 +164,7 @@ class Listener:
             raise LidcError("it has left the overlay")
         if link.lane == "control" and who.principal.role == "agent" and who.principal != self._me.principal:
             self._links.dial_back(who.principal, partial(self._gossip.sync_with, who))
-        return Welcome(VERSION)
+        return Welcome(PROTOCOL_VERSION)
 
     def _link(self, parameters: bytes, face: Face) -> Welcome:
         who = self._member(link := decode(parameters, Link), self._challenges[face])
@@ -176,7 +189,15 @@ class Listener:
             if other.org == peer.org and not self._view.has_gone(other)
         )
         addresses = (address for cluster in ours for address in cluster.profile.addresses[:2]) if told else ()
-        return Welcome(VERSION, addresses=tuple(islice(addresses, MAX_TOLD_ADDRESSES)))
+        return Welcome(PROTOCOL_VERSION, addresses=tuple(islice(addresses, MAX_TOLD_ADDRESSES)))
+
+
+def _common_version(parameters: bytes) -> int:
+    """An older dialler cannot read a newer handshake. We answer in its version, so that it can show our refusal."""
+    try:
+        return min(decode(parameters, Versioned).v, PROTOCOL_VERSION)
+    except Malformed:
+        return PROTOCOL_VERSION
 
 
 def _count(links: dict[Org, dict[Face, Identity]], who: Identity, face: Face, most: int, what: str) -> None:

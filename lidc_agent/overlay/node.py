@@ -28,6 +28,7 @@ from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.gossip import (
     Absence,
     Capacity,
+    Extension,
     Introduction,
     Position,
     Profile,
@@ -216,6 +217,8 @@ class Node:
 
     def _learnt(self, record: Record) -> None:
         body = record.body
+        if isinstance(body, Extension):
+            return
         if not isinstance(body, Capacity | Absence | Introduction):
             self._tasks.start(self._follow_layout(), "layout")
         if isinstance(body, Revocation | Rotation | Succession):

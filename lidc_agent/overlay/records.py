@@ -7,9 +7,11 @@ from lidc_agent.net.packet import parse_data
 from lidc_agent.protocol.calls import Signed
 from lidc_agent.protocol.codec import decode
 from lidc_agent.protocol.gossip import (
+    MAX_EXTENSION_BYTES,
     SHELVES,
     Absence,
     Capacity,
+    Extension,
     Introduction,
     Position,
     Profile,
@@ -28,7 +30,7 @@ AGENT_PREFIX = len(ORGS) + 4
 _ORG_PREFIX = len(ORGS) + 2
 
 Announcement = Profile | Capacity | Position
-Body = Announcement | Introduction | Revocation | Rotation | Succession | Absence
+Body = Announcement | Introduction | Revocation | Rotation | Succession | Absence | Extension
 _KINDS: dict[bytes, type[Body]] = {names.generic(kind.KIND)[0]: kind for kind in Body.__args__}
 
 
@@ -37,8 +39,17 @@ def introduce(by: Credential, org: Org, now: float, in_return: bool = False) -> 
 
 
 def announce(by: Credential, body: Announcement, version: Version) -> bytes:
-    suffix = names.numbered(names.VERSION, version[0]) + names.numbered(names.SEQUENCE, version[1])
-    return signed.sign(by, body, suffix, with_certs=isinstance(body, Profile))
+    return signed.sign(by, body, _version_suffix(version), with_certs=isinstance(body, Profile))
+
+
+def extend(by: Credential, kind: str, subject: str, payload: bytes, version: Version) -> bytes:
+    """Signs a record of a kind that other agents may not know. It replaces older ones of that kind and subject."""
+    suffix = names.generic(kind, subject) + _version_suffix(version)
+    return signed.sign(by, Extension(payload), suffix, with_certs=False)
+
+
+def _version_suffix(version: Version) -> names.Name:
+    return names.numbered(names.VERSION, version[0]) + names.numbered(names.SEQUENCE, version[1])
 
 
 def declare(issuer: Credential, body: Revocation | Rotation) -> bytes:
@@ -127,12 +138,14 @@ class Record:
             case Absence(capacity):
                 self.inner = Record(capacity, {names.generic(Capacity.KIND)[0]: Capacity})
                 return self.inner.prefix + names.generic(Absence.KIND), self.inner.version
-        if len(name) != AGENT_PREFIX + 3:
+            case Extension() if len(self.wire) > MAX_EXTENSION_BYTES:
+                raise Untrusted(f"an extension record is over the limit of {MAX_EXTENSION_BYTES // 1024} KiB")
+        if len(name) != AGENT_PREFIX + (5 if isinstance(self.body, Extension) else 3):
             raise Untrusted("a record's name has no version")
         version = names.number_of(name[-2], names.VERSION), names.number_of(name[-1], names.SEQUENCE)
         if max(version) > 2**52:
             raise Untrusted("a record's version is out of range")
-        return name[: AGENT_PREFIX + 1], version
+        return name[:-2], version
 
 
 def _key(subject: names.Name) -> bytes:

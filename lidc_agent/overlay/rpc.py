@@ -88,7 +88,10 @@ class Rpc:
 
     def refusal(self, peer: Principal) -> str:
         """Why the peer refuses our links, if that is why it cannot be used."""
-        return "" if self._view.is_usable(peer) else self._links.refusal(peer)
+        refusal = "" if self._view.is_usable(peer) else self._links.refusal(peer)
+        # A peer that has no address cannot be dialled, so only its profile tells.
+        cluster = self._view.clusters.get(peer)
+        return refusal or (cluster.version_mismatch if cluster and not cluster.profile.left else "")
 
     def retrying(
         self,

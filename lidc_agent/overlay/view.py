@@ -20,9 +20,11 @@ from lidc_agent.overlay.liveness import Liveness
 from lidc_agent.overlay.records import AGENT_PREFIX, Record, key_of
 from lidc_agent.overlay.successions import Successions
 from lidc_agent.protocol.gossip import (
+    MAX_EXTENSIONS_PER_CLUSTER,
     SHELVES,
     Absence,
     Capacity,
+    Extension,
     Introduction,
     Position,
     Probed,
@@ -34,6 +36,7 @@ from lidc_agent.protocol.gossip import (
 )
 from lidc_agent.protocol.identity import Chain, Org, Principal
 from lidc_agent.protocol.request import home_tag
+from lidc_agent.protocol.versions import PROTOCOL_VERSION, upgrade_advice
 from lidc_agent.trust.chain import Identity
 from lidc_agent.trust.keyring import Keyring
 from lidc_agent.trust.keys import Untrusted
@@ -57,6 +60,8 @@ class Cluster:
     capacity: Capacity | None = None
     boot: int = 0
     position: Position | None = None
+    # The keys of its extension records.
+    extensions: set[bytes] = field(default_factory=set)
     # Why we have no dealings with it: it is revoked or retired, or its org is blocked.
     barred: str = ""
 
@@ -67,6 +72,13 @@ class Cluster:
     @property
     def usable(self) -> bool:
         return not (self.profile.left or self.barred) and self.liveness.state != "dead"
+
+    @property
+    def version_mismatch(self) -> str:
+        """Who must upgrade, if it does not answer and its last profile was of another protocol."""
+        if self.profile.protocol == PROTOCOL_VERSION or self.liveness.state == "alive":
+            return ""
+        return upgrade_advice("by its last announcement, it", self.profile.protocol)
 
     @property
     def place(self) -> Place | None:
@@ -238,11 +250,11 @@ class View:
         held, body = self.records.get(record.key), record.body
         if held and held.version >= record.version:
             return False
-        if isinstance(body, Capacity | Position | Absence):
+        if isinstance(body, Capacity | Position | Absence | Extension):
             cluster = self._by_prefix.get(record.prefix)
             if cluster is None:
                 raise Untrusted("a record is about a cluster that has announced no profile")
-            if not (isinstance(body, Position) or self.is_near(cluster.principal)):
+            if not (isinstance(body, Position | Extension) or self.is_near(cluster.principal)):
                 return False
         at = body.issued_at if isinstance(body, Introduction | Succession) else now
         signer = record.verify(self.keyring, at)
@@ -264,6 +276,8 @@ class View:
             case Capacity():
                 cluster = self.subject_of(record)
                 cluster.capacity, cluster.boot = body, record.version[0]
+            case Extension():
+                self._add_extension(self.subject_of(record), record.key)
             case Absence() if record.inner:
                 self._take(record.inner, now)
         if replaced := self.records.get(record.key):
@@ -283,6 +297,14 @@ class View:
             raise LidcError(f"the overlay has {MAX_MEMBERS:,} members, which is the limit")
         self._introduced[by] += 1
         self.members.setdefault(org, []).append(by)
+
+    def _add_extension(self, cluster: Cluster, key: bytes) -> None:
+        """The signer's own view refuses it too, so it is never sent, and all agents hold the same ones."""
+        if key not in cluster.extensions and len(cluster.extensions) >= MAX_EXTENSIONS_PER_CLUSTER:
+            raise LidcError(
+                f"{cluster.principal} has {MAX_EXTENSIONS_PER_CLUSTER} extension records, which is the limit"
+            )
+        cluster.extensions.add(key)
 
     def _declare(self, signer: Identity, body: Revocation | Rotation, first: bool, now: float) -> None:
         org = signer.principal.org
@@ -305,6 +327,8 @@ class View:
         cluster.barred = revoked or blocked or self.successions.retirement(peer)
         for kind in (Profile, Position, Capacity, Absence) if revoked else ():
             self._drop(key_of(peer, kind))
+        while revoked and cluster.extensions:
+            self._drop(cluster.extensions.pop())
 
     def _set_profile(self, signer: Identity, profile: Profile, record: Record) -> None:
         principal = signer.principal

@@ -6,8 +6,9 @@ from typing import Annotated, Generic, Literal, TypeVar
 from msgspec import Meta
 
 from lidc_agent.net.name import OFFSET, Name, generic, numbered
-from lidc_agent.protocol.codec import Count, Digest, Model, Text, Versioned
+from lidc_agent.protocol.codec import Count, Digest, Malformed, Model, Text
 from lidc_agent.protocol.identity import Chain, Principal
+from lidc_agent.protocol.versions import SIGNED_VERSION
 
 Q = TypeVar("Q", bound=Model)
 A = TypeVar("A", bound=Model)
@@ -93,8 +94,15 @@ class Proof(Model, frozen=True):
     large_body: bytes = b""
 
 
-class Signed(Versioned, frozen=True):
+class Signed(Model, frozen=True):
     """The content of a signed Data object that is passed on or stored."""
 
+    v: Count
     body: bytes
     certs: Chain = ()
+
+    def __post_init__(self) -> None:
+        if self.v > SIGNED_VERSION:
+            raise Malformed(
+                f"a signed object has version {self.v}, from a newer lidc-agent; upgrade this one"
+            )

@@ -5,12 +5,14 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from lidc_agent.protocol.calls import MEDIUM_BYTES, Call, Nothing
-from lidc_agent.protocol.codec import Count, Model, Scalar, Signable, Text, Word
+from lidc_agent.protocol.codec import Count, Model, OpenEnum, Scalar, Signable, Text, Word
 from lidc_agent.protocol.identity import Fingerprint, Label, Org, Principal
 from lidc_agent.protocol.offer import Offer
 from lidc_agent.protocol.resources import Resources
+from lidc_agent.protocol.versions import Features, SoftwareVersion
 
 MAX_RECORD_BYTES = 256 * 2**10
+MAX_EXTENSION_BYTES, MAX_EXTENSIONS_PER_CLUSTER = 16 * 2**10, 32
 MAX_APPS, MAX_ADDRESSES = 256, 8
 MAX_SHAPES, MAX_FREE_PER_SHAPE = 32, 8
 
@@ -43,7 +45,8 @@ class Revocation(Signable, frozen=True):
 
     KIND = "revocation"
 
-    role: Literal["agent", "user"]
+    # One of an unknown role is kept and passed on. No certificate here has that role, so it covers none.
+    role: OpenEnum[Literal["agent", "user"]]
     name: Label
     through: Count
 
@@ -86,6 +89,10 @@ class Profile(Signable, frozen=True):
     standby: Label | None = None
     # The number of its latest withdrawal of a dataset.
     withdrawals: Count = 0
+    # Profiles that were signed before these fields existed are still stored and passed on.
+    protocol: Count = 1
+    version: SoftwareVersion = ""
+    features: Features = ()
 
 
 class Shape(Model, frozen=True):
@@ -133,6 +140,17 @@ class Absence(Signable, frozen=True):
 
     # The other's last, as it signed it.
     capacity: bytes
+
+
+class Extension(Signable, frozen=True):
+    """A record of a kind that was added after protocol 2 began. The kind and the subject are in its name.
+
+    Every agent stores it and passes it on, whether or not it can read the payload.
+    """
+
+    KIND = "record"
+
+    payload: bytes
 
 
 class Summary(Model, frozen=True):

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from lidc_agent.protocol.calls import LARGE_BYTES, MEDIUM_BYTES, Call, Nothing
-from lidc_agent.protocol.codec import Count, Model, Scalar, Text
+from lidc_agent.protocol.codec import Count, Model, OpenEnum, Scalar, Text, replace_unknown
 from lidc_agent.protocol.gossip import Position
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.offer import AppName, AppVersion, Offer
@@ -13,10 +13,12 @@ from lidc_agent.protocol.request import MAX_REQUEST_BYTES, JobId, Request, Submi
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.sets import MAX_PARTS
 from lidc_agent.protocol.terms import MAX_RULES, Rule
+from lidc_agent.protocol.versions import PROTOCOL_VERSION, Features, SoftwareVersion
 
 State = Literal["Pending", "Running", "Completed", "Failed", "Cancelled"]
 FINAL: tuple[State, ...] = ("Completed", "Failed", "Cancelled")
 STATES: tuple[State, ...] = ("Pending", "Running", *FINAL)
+ClusterState = Literal["alive", "suspect", "dead", "left"]
 LOG_PAGE_BYTES = 256 * 2**10
 MAX_OUTPUT_NAMES = 1000
 
@@ -24,7 +26,7 @@ MAX_OUTPUT_NAMES = 1000
 class Status(Model, frozen=True):
     id: JobId
     app: Text
-    state: State
+    state: OpenEnum[State]
     reason: Text
     cluster: Text | None = None
     exit_code: int | None = None
@@ -51,11 +53,16 @@ class Status(Model, frozen=True):
     # Of a gang: the ids of its parts, in order.
     parts: Annotated[tuple[JobId, ...], Meta(max_length=MAX_PARTS)] = ()
 
+    def __post_init__(self) -> None:
+        # A later release may add states, but no final one. The job's `reason` still says what it is doing.
+        replace_unknown(self, "state", State, "Pending")
+
 
 class Watch(Model, frozen=True):
     """Asks for a status. With `state` and `reason`, the answer is held a moment for them to change."""
 
-    state: State | None = None
+    # An unknown state differs from the job's, so the answer is not held.
+    state: OpenEnum[State] | None = None
     reason: Text = ""
 
 
@@ -87,8 +94,8 @@ class Latest(Model, frozen=True):
 class Tally(Model, frozen=True):
     # Without their outputs.
     jobs: tuple[Status, ...]
-    # Of all the user's jobs.
-    counts: dict[State, Count]
+    # Of all the user's jobs. A reader looks up the states that it knows.
+    counts: dict[OpenEnum[State], Count]
     next: Count | None = None
 
 
@@ -206,7 +213,7 @@ class Offers(Model, frozen=True):
 
 class ClusterView(Model, frozen=True):
     cluster: Principal
-    state: Literal["alive", "suspect", "dead", "left"]
+    state: OpenEnum[ClusterState]
     apps: tuple[Offer, ...]
     rtt_ms: float | None = None
     size: Resources = Resources()
@@ -222,6 +229,12 @@ class ClusterView(Model, frozen=True):
     nodes: Count = 0
     # We would send jobs there, and it takes none of ours.
     shut: bool = False
+    protocol: Count = PROTOCOL_VERSION
+    version: SoftwareVersion = ""
+    features: Features = ()
+
+    def __post_init__(self) -> None:
+        replace_unknown(self, "state", ClusterState, "suspect")
 
 
 class Within(Model, frozen=True):

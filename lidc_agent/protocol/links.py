@@ -7,7 +7,7 @@ from msgspec import Meta
 from lidc_agent.net.address import ON_NDN
 from lidc_agent.net.name import Name, generic
 from lidc_agent.protocol.calls import Nonce
-from lidc_agent.protocol.codec import Text, Versioned
+from lidc_agent.protocol.codec import Count, Model, Text
 from lidc_agent.protocol.gossip import Address
 from lidc_agent.protocol.identity import ORGS, Chain, Label, Principal
 
@@ -18,6 +18,12 @@ MAX_TOLD_ADDRESSES = 24
 
 # "control" and "bulk" links carry an agent's routes. A "command" link is a program's, and has none.
 Lane = Literal["control", "bulk", "command"]
+
+
+class Versioned(Model, frozen=True):
+    """A message of the handshake. These keep their shape in every version, so any two can say who must upgrade."""
+
+    v: Count
 
 
 class Hello(Versioned, frozen=True):

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, field
 
 from lidc_agent.protocol.calls import LARGE_BYTES, MEDIUM_BYTES, Call, Nonce, Nothing, Proof, Ticket
-from lidc_agent.protocol.codec import Count, Digest, Model, Signable, Text
+from lidc_agent.protocol.codec import Count, Digest, Model, OpenEnum, Signable, Text, replace_unknown
 from lidc_agent.protocol.data import Listing
 from lidc_agent.protocol.gossip import Tag
 from lidc_agent.protocol.identity import Label
@@ -14,6 +14,7 @@ from lidc_agent.protocol.offer import AppName, AppVersion
 from lidc_agent.protocol.request import FrameworkId, JobId
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.sets import Part
+from lidc_agent.protocol.versions import Features
 
 RESERVATION_S = 5.0
 SHORT_LOG_BYTES = 1024
@@ -47,6 +48,7 @@ class Demand(Signable, frozen=True):
     # A place in the cluster's own queue will not do.
     at_once: bool = False
     framework: FrameworkId = ""
+    needs: Features = ()
 
 
 class Reserve(Model, frozen=True):
@@ -135,6 +137,8 @@ class Grant(Model, frozen=True):
     epoch: Count = 0
     successions: Successions = ()
     part: Part | None = None
+    # The home's list. A runner that lacks a feature does not know its fields, so it could not tell from the request.
+    needs: Features = ()
 
 
 class Decision(Model, frozen=True):
@@ -144,7 +148,7 @@ class Decision(Model, frozen=True):
 
 
 class Ending(Model, frozen=True):
-    outcome: Outcome
+    outcome: OpenEnum[Outcome]
     reason: Text
     exit_code: ExitCode | None = None
     outputs: Listing | None = None
@@ -161,6 +165,10 @@ class Ending(Model, frozen=True):
     # What the user should know about a success, such as the links that were left out of its outputs.
     note: Annotated[str, Meta(max_length=MAX_NOTE_CHARS)] = ""
     app_version: AppVersion = ""
+
+    def __post_init__(self) -> None:
+        # The program may have run, so it is not started again unless the user asked to retry failures.
+        replace_unknown(self, "outcome", Outcome, "failed")
 
 
 class Moved(Model, frozen=True):

@@ -17,6 +17,7 @@ from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.offer import AppName, AppVersion, Offer
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.sets import Gang
+from lidc_agent.protocol.versions import FEATURE_OF_FIELD, MAX_FEATURES, Features
 from lidc_agent.units import parse_duration, parse_mib
 
 COMPUTE = generic("ndn", "k8s", "compute")
@@ -85,6 +86,8 @@ class Submission(Model, frozen=True):
     epoch: Count | None = None
     gang: Gang | None = None
     framework: FrameworkId = ""
+    # Features that the runner must have, besides those that follow from the other fields.
+    needs: Features = ()
 
 
 class Request(Model, frozen=True):
@@ -113,6 +116,20 @@ class Request(Model, frozen=True):
     gang: Gang | None = None
     # The job is an executor of this framework, which is offered each reservation before it is granted.
     framework: FrameworkId = ""
+    needs: Features = ()
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """The features that a runner must have: those that are listed, and those that the fields call for."""
+        implied = [feature for field, feature in FEATURE_OF_FIELD.items() if getattr(self, field)]
+        return tuple(sorted({*self.needs, *implied}))
+
+    def needing(self, features: Iterable[str] = ()) -> "Request":
+        """A copy that lists all its features in `needs`, and these too."""
+        needs = tuple(sorted({*self.features, *features}))
+        if len(needs) > MAX_FEATURES:
+            raise UsageError(f"a request may need at most {MAX_FEATURES} features")
+        return structs.replace(self, needs=needs)
 
     @property
     def is_plain(self) -> bool:
@@ -243,7 +260,7 @@ def read_request(name: Name, body: Submission) -> Request:
         raise UsageError(
             f"a request may have 64 parameters, each of {MAX_INPUT_FILES:,} values of 4,096 characters"
         )
-    return structs.replace(
+    request = structs.replace(
         request,
         require=body.require,
         rank=body.rank,
@@ -254,7 +271,10 @@ def read_request(name: Name, body: Submission) -> Request:
         retry_failed=body.retry_failed,
         gang=body.gang,
         framework=body.framework,
+        needs=body.needs,
     )
+    # The whole list is stored, because an older standby could not work it out from fields that it does not know.
+    return request.needing()
 
 
 @lru_cache(maxsize=256)

@@ -8,7 +8,7 @@ from typing import Any, Generic
 
 from msgspec.structs import replace
 
-from lidc_agent.errors import LidcError, Unreachable, Unwritable, UsageError
+from lidc_agent.errors import LidcError, Unreachable, Unwritable, UsageError, suggestion
 from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Face, Scope
@@ -16,11 +16,12 @@ from lidc_agent.net.forwarder import FIRST_HAND_HOPS
 from lidc_agent.net.name import Name, text_of
 from lidc_agent.net.packet import Data, Interest, make_data, parse_interest
 from lidc_agent.protocol.calls import A, Call, Envelope, Parcel, Proof, Q
-from lidc_agent.protocol.codec import VERSION, decode, encode, encode_versioned
+from lidc_agent.protocol.codec import Model, decode, encode, encode_plain, skipped_fields
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.request import COMPUTE, STATUS
+from lidc_agent.protocol.versions import PLAIN_VERSION, PROTOCOL_VERSION, upgrade_advice
 from lidc_agent.rpc import payloads
-from lidc_agent.rpc.caller import Moved, call_prefix
+from lidc_agent.rpc.caller import Incompatible, Moved, UnknownVerb, call_prefix
 from lidc_agent.rpc.transfers import Transfers
 from lidc_agent.trust.chain import Credential, Identity, verify_chain
 from lidc_agent.trust.keyring import Keyring, UnknownKey
@@ -34,7 +35,13 @@ MAX_CALLS_PER_S = 5000
 MAX_FETCHING_BYTES_PER_ORG = 64 * 2**20
 MAX_PLAIN_BYTES = 6000
 _EMPTY_MAP = b"\x80"
-_CODES = ((UsageError, "usage"), (Unreachable | Replayed | Unwritable, "again"), (UnknownKey, "unknown-key"))
+_CODES = (
+    (UsageError, "usage"),
+    (Unreachable | Replayed | Unwritable, "again"),
+    (UnknownKey, "unknown-key"),
+    (UnknownVerb, "unknown-verb"),
+    (Incompatible, "version"),
+)
 
 
 @dataclass(frozen=True)
@@ -84,12 +91,13 @@ class Callee:
         self._handlers[call.verb, "user" if "user" in call.caller else "agent"] = call, handler
 
     async def _answer(self, interest: Interest, face: Face) -> Data | None:
-        answer_key, signer = b"", None
+        answer_key, signer, version = b"", None, PROTOCOL_VERSION
         try:
             self._check_rate(interest, face)
             if diverted := self.divert(interest, face):
                 return await diverted
             envelope = decode(interest.parameters or _EMPTY_MAP, Envelope)
+            version = PLAIN_VERSION if envelope.sealed is None else PROTOCOL_VERSION
             signer, call, handler = self._authenticate(interest, envelope)
             key, parcel = b"", Parcel(interest.parameters or _EMPTY_MAP)
             if envelope.sealed is not None:
@@ -99,9 +107,10 @@ class Callee:
             body = await self._fetch(parcel, signer.principal, call, face)
             large_body = body if parcel.ticket else b""
             request = await payloads.read(body, call.request)
+            self._check_fields(call, body, request, sealed=bool(key))
             reply = await handler(Asked(request, signer, interest, face, key, large_body))
             if not answer_key:
-                content = encode_versioned(reply)
+                content = encode_plain(reply)
                 payloads.check_size(len(content), MAX_PLAIN_BYTES)
                 return make_data(interest.name, content, self._me)
             answer = payloads.pack(encode(reply), signer.principal, self._transfers)
@@ -118,9 +127,9 @@ class Callee:
             log.exception("a request could not be handled")
             answer = Parcel(error=f"{self._me.principal} had an internal error; see its log", code="again")
         if answer_key:
-            envelope = Envelope(VERSION, sealed=seal(answer_key, encode(answer), self._host))
+            envelope = Envelope(PROTOCOL_VERSION, sealed=seal(answer_key, encode(answer), self._host))
         else:
-            envelope = Envelope(VERSION, error=answer.error, code=answer.code)
+            envelope = Envelope(version, error=answer.error, code=answer.code)
         return make_data(interest.name, encode(envelope), self._me)
 
     def _check_rate(self, interest: Interest, face: Face) -> None:
@@ -144,16 +153,20 @@ class Callee:
         signature, now = interest.signature, self._host.now()
         if signature is None:
             raise Untrusted("the request is not signed")
-        if envelope.v > VERSION:
-            raise LidcError(
-                f"{self._me.principal} speaks protocol {VERSION}, not {envelope.v}; it needs an upgrade"
-            )
+        # A stock client's unsealed request need not give a version.
+        if envelope.v > PROTOCOL_VERSION or (envelope.sealed is not None and envelope.v != PROTOCOL_VERSION):
+            raise Incompatible(upgrade_advice(self._me.principal, PROTOCOL_VERSION, envelope.v))
         prefix = next(prefix for prefix in self._prefixes if interest.name[: len(prefix)] == prefix)
         signer = self._keyring.signer(prefix, signature, envelope.certs, now)
         by = signer.principal
         self.check_caller(by)
         verb = text_of(prefix[-1] if prefix in (COMPUTE, STATUS) else interest.name[len(prefix)])
         if (verb, by.role) not in self._handlers:
+            if all(verb != served for served, _ in self._handlers):
+                raise UnknownVerb(
+                    f"{self._me.principal} does not know the request {verb[:40]!r}; "
+                    "its admin may have to upgrade lidc-agent"
+                )
             raise LidcError(f"{self._me.principal} takes no {verb[:40]!r} request from this {by.role}")
         call, handler = self._handlers[verb, by.role]
         if call.caller.startswith("own") and by.org != self._me.principal.org:
@@ -168,6 +181,22 @@ class Callee:
         if call.replay == "window":
             self.replays.check(signature, by.org, now, envelope.expires_at)
         return signer, call, handler
+
+    def _check_fields(self, call: Call[Any, Any], body: bytes, request: Model, sealed: bool) -> None:
+        """Refuses a person's request that has an unknown field, since without it we would do something else.
+
+        Agents may send each other unknown fields: they check the peer's features before they rely on one. A stock
+        client may send a whole status back to wait for the next.
+        """
+        if "agent" in call.caller or (not sealed and call.verb == "status"):
+            return
+        envelope_fields = () if sealed else Envelope.__struct_encode_fields__
+        for field in skipped_fields(body, request):
+            if field not in envelope_fields:
+                raise UsageError(
+                    f"{self._me.principal} does not know the request's field {field[:64]!r}; leave it out, or ask "
+                    f"its admin to upgrade lidc-agent.{suggestion(field, request.__struct_encode_fields__)}"
+                )
 
     async def _fetch(self, parcel: Parcel, sender: Principal, call: Call[Any, Any], face: Face) -> bytes:
         if parcel.ticket is None:

@@ -8,8 +8,9 @@ from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.name import Name, generic
 from lidc_agent.net.packet import signed_interest
 from lidc_agent.protocol.calls import A, Call, Envelope, Parcel, Q
-from lidc_agent.protocol.codec import VERSION, decode, encode
+from lidc_agent.protocol.codec import decode, encode
 from lidc_agent.protocol.identity import Chain, Principal
+from lidc_agent.protocol.versions import PROTOCOL_VERSION, upgrade_advice
 from lidc_agent.rpc import payloads
 from lidc_agent.rpc.transfers import Transfers
 from lidc_agent.trust.chain import Credential, Identity
@@ -24,12 +25,29 @@ class Refused(LidcError):
     """The callee itself said no."""
 
 
+class Incompatible(Refused):
+    """The other side speaks another version of the protocol."""
+
+
+class UnknownVerb(Refused):
+    """The callee has no such call, and did nothing. It may be of an earlier release."""
+
+
 class Moved(LidcError):
     """Another agent has the answer."""
 
     def __init__(self, certs: Chain) -> None:
         super().__init__("the request must go to another agent")
         self.certs = certs
+
+
+# By the `code` of an error. Any other code is a refusal.
+_ERRORS: dict[str, type[LidcError]] = {
+    "usage": UsageError,
+    "again": Unreachable,
+    "version": Incompatible,
+    "unknown-verb": UnknownVerb,
+}
 
 
 def call_prefix(agent: Principal) -> Name:
@@ -61,7 +79,7 @@ class Caller:
         if answer.moved:
             raise Moved(answer.moved)
         if answer.error:
-            raise {"usage": UsageError, "again": Unreachable}.get(answer.code, Refused)(answer.error)
+            raise _ERRORS.get(answer.code, Refused)(answer.error)
         self._knows_us[to.principal] = shown
         return await payloads.read(
             await payloads.unpack(answer, to.principal, self._transfers, call.reply_bytes), call.reply
@@ -76,7 +94,7 @@ class Caller:
         sealed = seal(me.key.message_key(to.key, salt, b"request"), encode(parcel), host)
         interest = signed_interest(
             name or call_prefix(to.principal) + generic(verb),
-            encode(Envelope(VERSION, certs, salt, sealed)),
+            encode(Envelope(PROTOCOL_VERSION, certs, salt, sealed)),
             me,
             host.now(),
             host.secret(8),
@@ -88,6 +106,8 @@ class Caller:
             )
             to.verify(data.signature)
             envelope = decode(data.content, Envelope)
+            if envelope.v != PROTOCOL_VERSION:
+                return Parcel(error=upgrade_advice(to.principal, envelope.v), code="version")
             if envelope.sealed is None:
                 return Parcel(error=envelope.error or "the answer was not sealed", code=envelope.code)
             return decode(unseal(me.key.message_key(to.key, salt, b"answer"), envelope.sealed), Parcel)

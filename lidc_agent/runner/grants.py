@@ -88,7 +88,7 @@ def _users_request(grant: Grant, home: Principal, node: Node) -> tuple[Identity,
         made_from = part.request_id
     if grant.attempt.job != job_id(home, user.key.der, made_from):
         raise Untrusted("the job's id does not follow from the request")
-    request = read_request(interest.name, submission)
+    request = read_request(interest.name, submission).needing(grant.needs)
     if not any(
         option.resources(grant.resources) == grant.resources and option.runtime_s in (None, grant.runtime_s)
         for option in request.options

@@ -90,6 +90,7 @@ class Offering:
                 minute,
                 node.view.rtt_ms(home) if home else None,
                 node.view.layout.groups.get(node.me),
+                profile.features,
             ),
             _SENT,
         )

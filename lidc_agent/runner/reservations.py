@@ -180,7 +180,8 @@ class Reservations:
         self._check_fresh(demand)
         user = (asked.by == home and asked.body.user) or ""
         fit = self._offering.judge(
-            JobAd(home, home, Request(demand.app), demand.resources, demand.runtime_s), whole=False
+            JobAd(home, home, Request(demand.app, needs=demand.needs), demand.resources, demand.runtime_s),
+            whole=False,
         )
         limit_s = demand.runtime_s or (None if isinstance(fit, Refusal) else fit.max_runtime_s)
         room = Room(demand.app.lower(), demand.resources, limit_s, demand.at_once, user, demand.framework)
@@ -233,6 +234,7 @@ class Reservations:
             and cluster.capacity
             and cluster.capacity.fits_now(demand.resources)
             and select(cluster.profile.apps, demand.app, demand.version)
+            and set(demand.needs) <= set(cluster.profile.features)
             and home_tag(cluster.principal) not in asked
         ]
         if not candidates:

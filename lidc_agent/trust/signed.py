@@ -5,8 +5,9 @@ from typing import TypeVar
 from lidc_agent.net.name import Name, generic
 from lidc_agent.net.packet import make_data, parse_data
 from lidc_agent.protocol.calls import Signed
-from lidc_agent.protocol.codec import VERSION, Model, Signable, decode, encode
+from lidc_agent.protocol.codec import Model, Signable, decode, encode
 from lidc_agent.protocol.data import DATA, Manifest
+from lidc_agent.protocol.versions import SIGNED_VERSION
 from lidc_agent.trust.chain import Credential, Identity
 from lidc_agent.trust.keyring import Keyring
 from lidc_agent.trust.keys import Untrusted
@@ -19,7 +20,7 @@ def sign(by: Credential, message: Signable, suffix: Name, with_certs: bool = Tru
     """Sign under `<agent>/<kind>/<suffix>`."""
     name = by.principal.prefix + generic(message.KIND) + suffix
     certs = by.identity.certs if with_certs else ()
-    return make_data(name, encode(Signed(VERSION, encode(message), certs)), by).wire
+    return make_data(name, encode(Signed(SIGNED_VERSION, encode(message), certs)), by).wire
 
 
 def verify(wire: bytes, model: type[S], keyring: Keyring, now: float) -> tuple[Identity, S]:
@@ -40,7 +41,7 @@ def claimed_signer(wire: bytes) -> Identity:
 
 
 def sign_manifest(by: Credential, manifest: Manifest) -> bytes:
-    return make_data(manifest.name.name, encode(Signed(VERSION, encode(manifest))), by).wire
+    return make_data(manifest.name.name, encode(Signed(SIGNED_VERSION, encode(manifest))), by).wire
 
 
 def verify_manifest(wire: bytes, holder: Identity) -> Manifest:

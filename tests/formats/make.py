@@ -10,16 +10,12 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-import msgpack
-
 from lidc_agent.agent import backups, keys
 from lidc_agent.client import following
-from lidc_agent.host.clock import monotonic
-from lidc_agent.net.packet import Data, Interest, Nack
 from lidc_agent.sim.backend import APP
 from lidc_agent.sim.world import simulate
 from tests.lake.scenes import REF, share, stored
-from tests.scenes import ONE_SLOT, history, invited, is_call, pair, settled
+from tests.scenes import ONE_SLOT, history, invited, pair, settled
 
 PARAMS = {
     "completed": {"text": "a result", "input": f"lake:{REF.short}"},
@@ -31,14 +27,6 @@ PARAMS = {
 
 
 async def populate(world):
-    packets = []
-
-    def tap(sender, receiver, packet):
-        repeated = monotonic() > 1 and is_call(packet, "probe", Interest | Data)
-        packets.extend([] if isinstance(packet, Nack) or repeated else [packet.wire])
-        return [packet]
-
-    world.wires.tap = tap
     a, b = await pair(world, nodes=ONE_SLOT)
     spare = await invited(world, a, "cluster", "spare")
     for app in spare.folder.apps.iterdir():
@@ -64,7 +52,6 @@ async def populate(world):
     backups.back_up(a.folder, world.root / "backup.tar")
     facts = {"jobs": {name: job.id for name, job in jobs.items()}, "dataset": content.hex()}
     (world.root / "facts.json").write_text(json.dumps(facts))
-    (world.root / "packets.msgpack").write_bytes(msgpack.packb(list(dict.fromkeys(packets))))
 
 
 def anonymous(member):

@@ -40,6 +40,8 @@ def choices(annotation):
     """The strings of the Literals in a type."""
     if isinstance(annotation, str):
         return [annotation]
+    if isinstance(annotation, msgspec.Meta):
+        return list((annotation.extra or {}).get("values", ()))
     return [choice for part in get_args(annotation) for choice in choices(part)]
 
 

@@ -55,6 +55,8 @@ def text():
                 return f"{{{kind(of.key_type)}: {kind(of.value_type)}}}"
             case inspect.UnionType():
                 return "/".join(sorted(map(kind, of.types), key=lambda word: (word == "nil", word)))
+            case inspect.Metadata():  # An OpenEnum.
+                return "/".join([*(f'"{value}"' for value in sorted(of.extra["values"])), "…"])
             case inspect.LiteralType():
                 return "/".join(f'"{value}"' for value in of.values)
         return _SCALARS[type(of).__name__.removesuffix("Type")]

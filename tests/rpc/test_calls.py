@@ -14,9 +14,9 @@ from lidc_agent.net.name import generic
 from lidc_agent.net.packet import Data, Interest, make_data, signed_interest, unsigned_interest
 from lidc_agent.protocol import admin, data, gossip, lake
 from lidc_agent.protocol.calls import Nothing
-from lidc_agent.protocol.codec import VERSION
 from lidc_agent.protocol.links import LINK, Link
 from lidc_agent.protocol.request import COMPUTE, STATUS
+from lidc_agent.protocol.versions import PROTOCOL_VERSION
 from lidc_agent.rpc.caller import Caller, call_prefix
 from lidc_agent.rpc.handshake import greet
 from lidc_agent.rpc.transfers import Transfers
@@ -51,7 +51,7 @@ async def test_the_papers_flat_name_is_a_request_on_the_wire_and_gets_a_plain_an
     status = await stock.ask(stock.signed(STATUS + generic(answer["id"])))
     [(_, task)] = b.backend.launches
     assert (task.resources.cpu, task.resources.memory_mib, task.values["text"]) == (2, 4096, ("a&b",))
-    assert (status["v"], status["state"], status["cluster"]) == (VERSION, "Completed", "b/main")
+    assert (status["v"], status["state"], status["cluster"]) == (1, "Completed", "b/main")
 
 
 async def test_a_plain_status_interest_is_passed_on_to_the_home(world):
@@ -103,7 +103,7 @@ async def test_a_stale_unsigned_or_altered_request_is_refused(world):
         (Interest(name), "not signed"),
         (unsigned_interest(name, b"\x80"), "not signed"),
         (altered, "altered or forged"),
-        (stock.signed(name, v=VERSION + 1), "needs an upgrade"),
+        (stock.signed(name, v=PROTOCOL_VERSION + 1), "its admin must upgrade"),
         (stock.signed(name, retries="many"), "malformed"),
         (stock.signed(call_prefix(a.agent.node.me) + generic("jobs")), "must be sealed"),
     ):
@@ -111,10 +111,24 @@ async def test_a_stale_unsigned_or_altered_request_is_refused(world):
     assert await all_jobs(a.session()) == []
 
 
-async def test_fields_from_a_later_release_are_ignored(world):
+async def test_a_stock_request_with_an_unknown_field_is_refused_by_name(world):
+    a, _ = await pair(world)
+    stock, name = await Stock.at(a), COMPUTE + generic("app=work")
+    for fields, cause in (
+        ({"retires": 0}, "Did you mean 'retries'?"),
+        ({"alternatives": [{"cpu": 1}, {"nodes": 4}]}, "field 'alternatives.nodes'"),
+    ):
+        answer = await stock.ask(stock.signed(name, **fields))
+        assert (answer["v"], answer["code"]) == (1, "usage") and cause in answer["error"]
+    assert await all_jobs(a.session()) == []
+
+
+async def test_a_stock_client_may_give_version_1_and_send_a_whole_status_back(world):
     a, _ = await pair(world)
     stock = await Stock.at(a)
-    assert "id" in await stock.ask(stock.signed(COMPUTE + generic("app=work"), v=VERSION, novelty={"a": [1]}))
+    fields = {"v": 1, "certs": stock.user.identity.certs, "retries": 0, "require": ""}
+    status = await stock.ask(stock.signed(COMPUTE + generic("app=work"), **fields))
+    assert (await stock.ask(stock.signed(STATUS + generic(status["id"]), **status)))["id"] == status["id"]
 
 
 async def test_a_replayed_call_is_not_carried_out_again(world, tmp_path):
@@ -168,7 +182,9 @@ async def test_a_members_public_certificates_do_not_make_a_link(world):
     passed_on = dataclasses.replace(to_stranger, challenge=to_a.challenge).proof(b_key)
     for proof in (to_a.proof(stranger.agent.node.credential.key), passed_on):
         with pytest.raises(LidcError, match="signature is wrong"):
-            await to_a.ask(LINK, Link(VERSION, "control", b.agent.node.credential.identity.certs, proof))
+            await to_a.ask(
+                LINK, Link(PROTOCOL_VERSION, "control", b.agent.node.credential.identity.certs, proof)
+            )
 
 
 async def test_a_listener_must_hold_the_key_of_the_agent_that_it_claims_to_be(world):

@@ -137,7 +137,7 @@ class Takeover:
         key, size, now = grant.attempt, Size(grant.resources, grant.runtime_s), self._node.host.now()
         if not self._jobs.get(key.job):
             user, interest, body = open_proof(grant.request, SUBMIT, COMPUTE, self._node.view.keyring, now)
-            request = read_request(interest.name, body)
+            request = read_request(interest.name, body).needing(grant.needs)
             told = Note(now, "its record was made anew from a grant")
             job = JobRecord(
                 key.job, user.principal, request, grant.request, (size,), grant.inputs, now, history=(told,)

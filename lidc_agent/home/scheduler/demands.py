@@ -22,6 +22,7 @@ def sign_demand(node: Node, line: Queue, option: int, limit_s: int | None = None
         size.runtime_s or limit_s,
         at_once=line.queued_at is not None,
         framework=request.framework,
+        needs=request.features,
     )
     return demand, signed.sign(node.credential, demand, generic(demand.nonce.hex()), with_certs=False)
 

@@ -61,8 +61,8 @@ class TermsCache:
         """Or why there is none."""
         view, peer = self._node.view, cluster.principal
         rtt_ms, group = view.rtt_ms(cluster), view.layout.groups.get(peer)
-        if not self._is_up(cluster):
-            return self._node.view.has_gone(peer) or "it is not answering"
+        if not self._is_up(cluster) or cluster.version_mismatch:
+            return view.has_gone(peer) or self._node.rpc.refusal(peer) or "it is not answering"
         if cluster.profile.leaving and peer != view.me:
             return "it is leaving the overlay"
         if not self._policies()(peer.org).send:
@@ -76,7 +76,9 @@ class TermsCache:
             rtt_ms,
             group,
         ):
-            known.seen = Description(peer, seen.terms, cluster.profile.apps, minute, rtt_ms, group)
+            known.seen = Description(
+                peer, seen.terms, cluster.profile.apps, minute, rtt_ms, group, cluster.profile.features
+            )
         return known.seen
 
     def public(self, cluster: Cluster) -> Description:
@@ -91,7 +93,13 @@ class TermsCache:
         if known is None or isinstance(known.seen, str):
             return public
         return Description(
-            cluster.principal, known.seen.terms, (), public.minute, public.rtt_ms, public.group
+            cluster.principal,
+            known.seen.terms,
+            (),
+            public.minute,
+            public.rtt_ms,
+            public.group,
+            public.features,
         )
 
     def _is_up(self, cluster: Cluster) -> bool:
