@@ -1,1 +1,1 @@
-"""Names and messages: all that the parties to a job have in common. See docs/protocol.md."""
+"""The names and messages that users, homes and runners share. See docs/protocol.md."""

@@ -1,4 +1,4 @@
-"""What an admin asks of their own agent, and of its peers in its name."""
+"""Calls that an admin makes to their own agent, or to its peers with the agent's key."""
 
 from typing import Annotated, Literal
 
@@ -37,18 +37,18 @@ class Definition(Model, frozen=True):
 class DialledBack(Model, frozen=True):
     # The peer's clock.
     now: float
-    # Whether one of the caller's announced addresses led to it. None while they are being tried.
+    # Whether the peer reached the caller at one of its announced addresses. None while it is still trying.
     reached: bool | None = None
 
 
 RELOAD = Call("reload", "admin", Nothing, Nothing)
 LEAVE = Call("leave", "admin", Leave, Remaining)
-# Has the agent open a route to a peer, over which the admin then calls it.
+# Asks the agent to open a route to a peer, so that the admin can call that peer.
 ROUTE = Call("route", "admin", Principal, Certified)
 RENEW = Call("renew", "own user", Certified, Certified)
 RENEW_FOR = Call("renew", "own agent", Certified, Certified)
-# From one that cannot dial the callee, and has much to fetch from it: dial a bulk link to me.
+# The caller has much to fetch from the callee but cannot dial it, so it asks the callee to dial a bulk link.
 WIDEN = Call("widen", "agent", Nothing, Nothing)
 DEFINE = Call("define", "agent", OfApp, Definition, reply_bytes=MEDIUM_BYTES)
-# Uses no clock, since one of its uses is to find that the clocks differ.
+# Skips the replay window, because `lidc doctor` uses this call to find out that two clocks differ.
 DIAL_BACK = Call("dial-back", "agent", Nothing, DialledBack, replay="own")

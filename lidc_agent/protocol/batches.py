@@ -1,4 +1,4 @@
-"""Many jobs under one id. A batch's id has a job's form, and the calls about a job take it too."""
+"""Calls for batches, which are many jobs under one id. The calls about a job also take a batch's id."""
 
 from collections.abc import Mapping
 from typing import Annotated
@@ -25,7 +25,7 @@ _WORDS: dict[str | None, str] = {
 
 
 def tally(counts: Mapping[str | None, int]) -> str:
-    """From the number of samples in each state, with None for those that have no job."""
+    """Puts the number of samples in each state into words. The state None is for samples that have no job."""
     return ", ".join(f"{counts[state]:,} {word}" for state, word in _WORDS.items() if counts.get(state))
 
 
@@ -36,7 +36,7 @@ class Series(Model, frozen=True):
 
 
 class LatestBatch(Model, frozen=True):
-    """Of a series, the batch that was run last. Empty if there is none."""
+    """The batch of a series that was run last. Its fields are empty if there is none."""
 
     batch: JobId | None = None
     edition: Text = ""
@@ -44,7 +44,7 @@ class LatestBatch(Model, frozen=True):
 
 class Row(Model, frozen=True, array_like=True):
     sample: SampleName
-    # The client's digest of the sample's request. The first half is of what decides the result, the second of the rest.
+    # The client's digest of the sample's request. The first half covers what decides the result.
     mark: Digest
 
     @property
@@ -53,7 +53,7 @@ class Row(Model, frozen=True, array_like=True):
 
 
 class Plan(Model, frozen=True):
-    """The same rows in the same series are the same batch, so a command that is run again finds what it has done."""
+    """Asks for a batch with these rows. The same rows in the same series give the same batch, so a rerun resumes it."""
 
     key: Digest
     # A new batch's id follows from it, so a repeated call makes no second one.
@@ -73,10 +73,10 @@ class Planned(Model, frozen=True):
 
 
 class Reuse(Model, frozen=True):
-    """Gives the batch's rows, from place `start` on, the jobs that the rest of its series has for them."""
+    """Asks the home to give the batch's rows, from `start` on, the matching jobs of other batches in its series."""
 
     batch: JobId
-    # The plan's.
+    # The nonce of the plan that made the batch.
     nonce: Nonce
     start: Count = 0
 
@@ -84,7 +84,7 @@ class Reuse(Model, frozen=True):
 class Reused(Model, frozen=True):
     # Where to go on, if there are more rows.
     next: Count | None = None
-    # After the last row: other batches of the series, each with how many unfinished jobs this one has no use for.
+    # Set after the last row. For each other batch of the series: its unfinished jobs that this batch does not need.
     unneeded: dict[JobId, Count] = {}
 
 
@@ -114,7 +114,7 @@ class Member(Model, frozen=True):
 
 
 class Members(Model, frozen=True):
-    """Those that have changed since a turn."""
+    """The samples that have changed since the caller's `turn`, which is the home's sequence number."""
 
     members: tuple[Member, ...]
     turn: Count

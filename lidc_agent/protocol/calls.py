@@ -1,4 +1,4 @@
-"""The shape of every exchange: a signed Interest with a sealed body, and its signed, sealed answer."""
+"""The parts of every call: a signed Interest with a sealed body, and a signed, sealed answer."""
 
 from dataclasses import dataclass
 from typing import Annotated, Generic, Literal, TypeVar
@@ -13,10 +13,10 @@ from lidc_agent.protocol.versions import SIGNED_VERSION
 Q = TypeVar("Q", bound=Model)
 A = TypeVar("A", bound=Model)
 
-# An Interest that waits for news is answered by then, so that none waits for work.
+# The longest that a callee holds an Interest. For slower work it answers "not yet", and the caller asks again.
 HOLD_S = 0.8
 SMALL_BYTES, MEDIUM_BYTES, LARGE_BYTES = 16 * 2**10, 2 * 2**20, 32 * 2**20
-# The most that one Interest may ask for of a sealed object: in a standard packet, and on a wide face.
+# How much of a sealed object one Interest may ask for: in a standard NDN packet, and on our own wide links.
 NARROW_PIECE_BYTES, WIDE_PIECE_BYTES = 8000, 2**19
 
 Nonce = Annotated[bytes, Meta(min_length=16, max_length=16)]
@@ -24,15 +24,17 @@ Nonce = Annotated[bytes, Meta(min_length=16, max_length=16)]
 
 @dataclass(frozen=True)
 class Call(Generic[Q, A]):
+    """Defines a verb: who may call it, its request and reply, and the limits on their sizes."""
+
     verb: str
-    # An agent or user of any member or, with "own", of the callee's org. "admin" holds the callee's own key.
+    # "agent" and "user" may be of any member org, and "own" ones of the callee's. "admin" has the callee's own key.
     caller: Literal["agent", "user", "own agent", "own user", "admin"]
     request: type[Q]
     reply: type[A]
     request_bytes: int = SMALL_BYTES
     reply_bytes: int = SMALL_BYTES
-    # "window": signed within minutes, and seen once. "own": the handler has its own rule, which holds
-    # across restarts and whatever the clocks say.
+    # How replays are stopped. "window": the callee takes a call once, within minutes of its signing. "own": the
+    # handler is safe to repeat, also after a restart and whatever the clocks say.
     replay: Literal["window", "own"] = "window"
 
 
@@ -41,7 +43,7 @@ class Nothing(Model, frozen=True):
 
 
 class Ticket(Model, frozen=True):
-    """Opens one sealed object at the party that issued it."""
+    """The id and key with which a reader fetches and decrypts one sealed object from its holder."""
 
     id: Nonce
     key: Digest
@@ -53,7 +55,7 @@ def sealed_prefix(holder: Principal) -> Name:
 
 
 def piece_name(holder: Principal, ticket_id: bytes) -> Name:
-    """`piece_place` follows it."""
+    """The prefix of an object's pieces. A piece's name is this, followed by `piece_place`."""
     return sealed_prefix(holder) + generic(ticket_id.hex())
 
 
@@ -62,7 +64,10 @@ def piece_place(offset: int, size: int) -> Name:
 
 
 class Envelope(Model, frozen=True):
-    """The parameters of a call, or the content of its answer. Without `sealed`, it is the body itself."""
+    """The parameters of a call, or the content of its answer.
+
+    A stock client's request has no `sealed`. Its own fields are in the same map as these.
+    """
 
     v: Count = 0
     certs: Chain = ()
@@ -75,7 +80,7 @@ class Envelope(Model, frozen=True):
 
 
 class Parcel(Model, frozen=True):
-    """What an envelope seals: a body, the ticket for a large one, a refusal, or whom to ask instead."""
+    """What an envelope seals. It is one of: a body, the ticket for a large body, an error, or another agent to ask."""
 
     body: bytes = b""
     ticket: Ticket | None = None
@@ -86,7 +91,7 @@ class Parcel(Model, frozen=True):
 
 
 class Proof(Model, frozen=True):
-    """A call as its signer sent it, with what a third party needs to open it and check it."""
+    """A call exactly as it was signed, with the key and certificates that let a third party read and verify it."""
 
     interest: bytes
     certs: Chain

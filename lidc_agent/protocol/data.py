@@ -21,7 +21,7 @@ DATA_URI = "/ndn/k8s/data/"
 CHUNK_BYTES = 2**20
 MAX_FILES = 200_000
 MAX_DEPTH = 48
-# The files of jobs lie under these, and only they expire.
+# The results and uploads of jobs are stored under these paths. Only they expire.
 JOBS, UPLOADS = "jobs", "uploads"
 # The last part of the name of a job's results, and so of their folder when another job takes them whole.
 RESULTS = "out"
@@ -79,7 +79,7 @@ class DataName:
         return f"{self.org}/{self.path}" + ("" if self.version is None else f"@{self.version}")
 
     def check_fit_for(self, user: Principal) -> None:
-        """As the name of something that the user puts."""
+        """Raises unless the user may put a dataset under this name."""
         top = self.path.split("/")[:2]
         if self.org != user.org.name:
             raise LidcError(f"{user} can put data only under {user.org.name}/")
@@ -103,7 +103,7 @@ class DataName:
 
 
 class Entry(Model, frozen=True, array_like=True, gc=False):
-    """Written as an array, since a listing may have very many."""
+    """One file of a listing. It is encoded as an array, since a listing may have very many."""
 
     path: str
     size_bytes: Count
@@ -121,7 +121,7 @@ class Entry(Model, frozen=True, array_like=True, gc=False):
         return f"sha256:{(self.chunks or sha256().digest()).hex()}"
 
     def digest_at(self, offset: int) -> bytes:
-        """Of the chunk that holds this byte."""
+        """The SHA-256 of the chunk that holds this byte."""
         start = offset // CHUNK_BYTES * 32
         return self.chunks[start : start + 32]
 

@@ -1,4 +1,4 @@
-"""Between a framework and the agents: offers of slots, and the way to an executor."""
+"""Calls from a framework: getting and answering offers of slots, and connecting to an executor."""
 
 from lidc_agent.protocol.calls import MEDIUM_BYTES, Call, Nonce, Ticket
 from lidc_agent.protocol.codec import Model
@@ -13,12 +13,12 @@ VANISHED_S = 30.0
 
 
 class Offered(Model, frozen=True):
-    """How an executor's job stands, with the slot that is on offer to it now."""
+    """The status of an executor's job, with the slot that is offered to it now."""
 
     status: Status
     slot: Seen | None = None
     reservation: bytes = b""
-    # Of the cluster that makes the offer.
+    # The certificates of the cluster that makes the offer.
     certs: Chain = ()
 
 

@@ -31,12 +31,14 @@ Version = tuple[Count, Count]
 
 
 class Introduction(Signable, frozen=True):
+    """Signed by an agent of a member. It makes `org` a member too."""
+
     KIND = "introduction"
 
     org: Org
-    # The signer's certificate must have been valid then: a member stays one after its introducer has gone.
+    # The signer's certificate is checked as of this time, so an org stays a member after its introducer has gone.
     issued_at: Count
-    # Signed by a newcomer, of the org that invited it.
+    # True when a newcomer introduces the org that invited it.
     in_return: bool = False
 
 
@@ -52,7 +54,7 @@ class Revocation(Signable, frozen=True):
 
 
 class Rotation(Signable, frozen=True):
-    """Signed by an issuer under a new root. Of the earlier roots' issuers, only these keys stay good."""
+    """Replaces an org's root key, and is signed by an issuer under the new root. Only the `kept` issuers stay valid."""
 
     KIND = "rotation"
 
@@ -60,17 +62,22 @@ class Rotation(Signable, frozen=True):
 
 
 class Succession(Signable, frozen=True):
-    """From this epoch on, the signer's cluster grants the jobs of `home`: itself restored, or a retired one."""
+    """From this epoch on, the signer's cluster grants the jobs of `home`.
+
+    `home` is either a retired cluster, or the signer itself after a restore from a backup.
+    """
 
     KIND = "succession"
 
     home: Label
     epoch: Count
-    # The signer's certificate must have been valid then.
+    # The signer's certificate is checked as of this time.
     issued_at: Count
 
 
 class Profile(Signable, frozen=True):
+    """What a cluster announces to every member. It changes rarely."""
+
     KIND = "profile"
 
     addresses: Addresses = ()
@@ -79,13 +86,13 @@ class Profile(Signable, frozen=True):
     max_runtime_s: Count | None = None
     utc_offset_s: Annotated[int, Meta(ge=-86400, le=86400)] = 0
     left: bool = False
-    # It finishes the jobs that it has, and takes no other.
+    # It is finishing its jobs, and takes no new ones.
     leaving: bool = False
     # The issuing key that it holds.
     issuer: Fingerprint | None = None
-    # The version of its org's charter that it holds.
+    # The version of its org's policy that it holds.
     charter: Count = 0
-    # The cluster of its org to which it copies its jobs.
+    # The cluster of its org to which it replicates its jobs.
     standby: Label | None = None
     # The number of its latest withdrawal of a dataset.
     withdrawals: Count = 0
@@ -104,10 +111,12 @@ class Shape(Model, frozen=True):
 
 
 class Capacity(Signable, frozen=True):
+    """A cluster's nodes and free room, as it announces them to its zone. It is only a hint for placement."""
+
     KIND = "capacity"
 
     shapes: Annotated[tuple[Shape, ...], Meta(max_length=MAX_SHAPES)] = ()
-    # Counts changes to what it shows any org, so that homes know to ask for its terms again.
+    # Rises whenever its terms for any org change, which tells homes to fetch them again.
     terms: Count = 0
     # Places left in the cluster's own queue, and how long our jobs have lately waited there.
     queue_places: Count = 0
@@ -134,11 +143,11 @@ class Position(Signable, frozen=True):
 
 
 class Absence(Signable, frozen=True):
-    """Signed by an agent that could not reach another, nor could its helpers. Any newer capacity refutes it."""
+    """Reports that neither the signer nor its helpers could reach an agent. Its next capacity record refutes that."""
 
     KIND = "absence"
 
-    # The other's last, as it signed it.
+    # The missing agent's last capacity record, as that agent signed it.
     capacity: bytes
 
 
@@ -173,20 +182,20 @@ class Checked(Model, frozen=True):
 
 
 class Probed(Model, frozen=True):
-    # Each is equal on two agents that hold the same records: those for everyone, and those for one zone.
+    # Digests of the records that go to everyone, and of those that stay in a zone. If one differs, the agents sync.
     everyone: int
     zone: int
 
 
 class Shelves(Model, frozen=True):
-    """Records are kept on shelves by their keys, each with a digest, so two agents compare only those that differ."""
+    """Records are hashed into buckets by key. Two agents compare each bucket's digest, and sync those that differ."""
 
     digests: Annotated[tuple[int, ...], Meta(min_length=SHELVES, max_length=SHELVES)]
 
 
 class Known(Model, frozen=True):
     versions: dict[bytes, Version] = {}
-    # If any are named, only these.
+    # The buckets to sync. Empty means all.
     shelves: Annotated[tuple[int, ...], Meta(max_length=SHELVES)] = ()
 
 
@@ -195,7 +204,7 @@ class Records(Model, frozen=True):
     more: bool = False
 
 
-# None of these depends on a clock: an answer is bound to its question, and records have versions.
+# These work whatever the clocks say. A replay is harmless: each answer is bound to its call, and records have versions.
 PROBE = Call("probe", "agent", Nothing, Probed, replay="own")
 CHECK = Call("check", "agent", Principal, Checked, replay="own")
 COMPARE = Call("shelves", "agent", Nothing, Shelves, replay="own")

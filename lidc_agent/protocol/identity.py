@@ -1,4 +1,4 @@
-"""Who is who: orgs, and the agents and users that they certify."""
+"""The names of orgs, and of the agents and users that they certify."""
 
 import re
 from functools import lru_cache
@@ -11,14 +11,14 @@ from lidc_agent.net.name import Name, generic
 from lidc_agent.protocol.codec import Model
 
 ORGS = generic("ndn", "k8s", "org")
-# Begins the name of a user who stands for anyone at all. No person is certified under one.
+# A user name with this prefix stands for anonymous guests. No person is certified under such a name.
 GUEST = "guest-"
 LABEL = r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}"
 
 Label = Annotated[str, Meta(pattern=rf"\A{LABEL}\Z")]
 Fingerprint = Annotated[str, Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
 Role = Literal["root", "issuer", "agent", "user"]
-# A holder, an issuer, and the roots. Two chains must fit in one packet.
+# The holder's certificate, its issuer's, and up to five roots. Two chains must fit in one packet.
 MAX_CHAIN = 7
 # Certificates from the holder's own up to the org's first root.
 Chain = Annotated[tuple[Annotated[bytes, Meta(max_length=1024)], ...], Meta(max_length=MAX_CHAIN)]

@@ -1,4 +1,4 @@
-"""Before a home reuses a result, it asks the cluster that made it what that cluster would run now."""
+"""Before a home reuses a cached result, it asks the cluster that made it whether the app's program has changed."""
 
 from typing import Annotated
 
@@ -11,7 +11,7 @@ from lidc_agent.protocol.gossip import MAX_APPS
 
 class InstallationQuery(Model, frozen=True):
     app: Digest
-    # The same in each repeat of the question.
+    # Stays the same when the home asks again after `pending`.
     nonce: Nonce
 
 

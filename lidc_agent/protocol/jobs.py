@@ -1,4 +1,4 @@
-"""Between a user and an agent: jobs, and the overlay as the agent sees it."""
+"""Calls from a user to an agent, about jobs and about the overlay."""
 
 from typing import Annotated, Literal
 
@@ -35,19 +35,19 @@ class Status(Model, frozen=True):
     # The folder that holds the outputs, and the names of the first MAX_OUTPUT_NAMES files in it.
     result: Text | None = None
     outputs: tuple[Text, ...] = ()
-    # Told by the runner or the standby, because the home is out of touch.
+    # This status comes from the runner or the standby, because the home is out of touch.
     provisional: bool = False
     submitted_at: float = 0.0
-    # When it is expected to finish, and how that comes about.
+    # When the job is expected to finish, and how that was estimated.
     expected_at: float | None = None
     estimate: Text = ""
     advice: Text = ""
     batch: JobId | None = None
     sample: Text | None = None
-    # Only a batch has any.
+    # The number of samples, for a batch.
     samples: Count = 0
-    # In answer to a submission: the home is still copying the job to its standby, and the same request tells when
-    # it has; or why it could not.
+    # Only in the answer to a submission. While `copying` is set, the home is still replicating the job to its standby,
+    # and the client repeats the request. `warning` says why replication failed.
     copying: bool = False
     warning: Text = ""
     # Of a gang: the ids of its parts, in order.
@@ -103,7 +103,7 @@ class LogPosition(Model, frozen=True):
     job: JobId
     attempt: Count = 0
     offset: Count = 0
-    # Of a log that has come home, only so much of its end is wanted.
+    # If the home already has the whole log, return only this many bytes from its end.
     last_bytes: Count | None = None
 
 
@@ -121,6 +121,8 @@ class Note(Model, frozen=True):
 
 
 class Verdict(Model, frozen=True):
+    """Whether one cluster would take a job and, if not, why. `lidc why` prints these."""
+
     cluster: Text
     text: Text
     # Who says no: the "job", its "data", our "send" terms, its "accept" terms, or the "cluster" itself.
@@ -142,11 +144,11 @@ class Verdicts(Model, frozen=True):
 
 
 class Trial(Model, frozen=True):
-    # Its file parameters are base names.
+    # Its file parameters have only the files' base names, since nothing has been uploaded.
     request: Request
     # The constraints of the datasets that it would read, and the --require that it would inherit.
     rules: Annotated[tuple[Rule, ...], Meta(max_length=MAX_RULES + 1)] = ()
-    # For `takers`: any app that a cluster offers will do, in place of the request's.
+    # For the verb `takers`: ignore the request's app, and match any app that a cluster offers.
     any_app: bool = False
 
 
@@ -160,7 +162,7 @@ class Seen(Model, frozen=True):
 
 class Takers(Model, frozen=True):
     clusters: tuple[Seen, ...]
-    # Those whose terms are still on their way.
+    # How many clusters have not sent their terms yet.
     awaited: Count = 0
 
 
@@ -184,7 +186,7 @@ class Input(Model, frozen=True):
 
 
 class Provenance(Model, frozen=True):
-    """How a job's results came about."""
+    """The request, inputs and app definition that produced a job's results."""
 
     request: Request
     inputs: dict[Text, tuple[Input, ...]] = {}
@@ -220,14 +222,14 @@ class ClusterView(Model, frozen=True):
     free: Resources = Resources()
     send: bool = False
     accept: bool = False
-    # Why it is not what it seems, or is shut out.
+    # What the admin should know, such as that it is revoked, refuses us, or has a partner's name with another key.
     caution: Text = ""
     group: Text | None = None
     # `rtt_ms` is worked out from positions, and not measured from here.
     estimated: bool = False
-    # `size` is of the largest of these, and `free` of the emptiest.
+    # The number of nodes. `size` is that of the largest, and `free` is the room on the emptiest.
     nodes: Count = 0
-    # We would send jobs there, and it takes none of ours.
+    # Our policy allows sending jobs there, but it accepts none of ours.
     shut: bool = False
     protocol: Count = PROTOCOL_VERSION
     version: SoftwareVersion = ""
@@ -238,12 +240,12 @@ class ClusterView(Model, frozen=True):
 
 
 class Within(Model, frozen=True):
-    # By default, what the agents themselves use.
+    # The round-trip time within which clusters form a group. None means the one that the agents use.
     ms: float | None = None
 
 
 class Groups(Model, frozen=True):
-    # Of groups of sites of clusters.
+    # Each zone is a tuple of groups, each group of sites, and each site of clusters.
     zones: tuple[tuple[tuple[tuple[Text, ...], ...], ...], ...]
     super_peers: tuple[Text, ...] = ()
     unplaced: tuple[Text, ...] = ()
@@ -254,7 +256,7 @@ class Overview(Model, frozen=True):
     clusters: tuple[ClusterView, ...]
     # Files in apps/ and policies/ that are not in force, and why.
     problems: tuple[Text, ...] = ()
-    # What only the running agent can know of: namesakes, the charter, its own revocation.
+    # What only a running agent can notice: two orgs with one name, a missing org policy, or its own revocation.
     warnings: tuple[Text, ...] = ()
 
 

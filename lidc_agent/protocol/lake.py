@@ -25,7 +25,7 @@ Readers = Annotated[tuple[Text, ...], Meta(max_length=MAX_READERS)]
 
 
 class Permit(Signable, frozen=True):
-    """Signed by the origin: the user may read this, through that agent of their org."""
+    """Signed by a dataset's origin. It lets `user` read the dataset through `agent`, which is of the user's org."""
 
     KIND = "permit"
 
@@ -48,7 +48,7 @@ class Permit(Signable, frozen=True):
 
 
 class Delegation(Signable, frozen=True):
-    """Signed by a permit's agent, for the user's own program or for the runner of one attempt."""
+    """Signed by a permit's agent. It lets the user's own program, or the runner of one attempt, use the permit."""
 
     KIND = "loan"
 
@@ -86,7 +86,7 @@ class Find(Model, frozen=True):
 
 
 class Kept(Model, frozen=True):
-    # Empty for what is not there, or not for this user.
+    # Empty if the dataset does not exist, or if this user may not read it.
     permit: bytes = b""
     holders: Holders = ()
 
@@ -105,7 +105,7 @@ class WithdrawnSince(Model, frozen=True):
 
 
 class Withdrawn(Model, frozen=True):
-    """In order of number. A full page may have more after it."""
+    """An origin's withdrawals, in order of number. After a full page there may be more."""
 
     withdrawals: Annotated[tuple[Withdrawal, ...], Meta(max_length=MAX_WITHDRAWALS)]
 
@@ -135,13 +135,13 @@ class Located(Model, frozen=True):
 
 
 class Change(Model, frozen=True):
-    """To who may read a dataset, and where it may go. A reader is an org, a user or USER@ORG."""
+    """Changes who may read a dataset, and where it may go. A reader is an org, a user or USER@ORG."""
 
     name: Text
     add: Readers = ()
     remove: Readers = ()
     public: bool | None = None
-    # Before the rest, take it from everyone.
+    # Remove all readers before the other changes are applied.
     private: bool = False
     require: Text | None = None
 
@@ -174,7 +174,7 @@ WHOLE_FOLDER = Selection()
 
 
 class Put(Model, frozen=True):
-    # Names this piece of work for `await-put`.
+    # Identifies this put in later `await-put` calls.
     id: Nonce
     name: Text
     # Either the user's files, or a path on the agent's own disk.
@@ -222,7 +222,7 @@ REMOVE = Call("remove", "own user", Named, Nothing)
 FIND = Call("find", "agent", Find, Found, MEDIUM_BYTES, LARGE_BYTES)
 WITHDRAWN = Call("withdrawn", "agent", WithdrawnSince, Withdrawn, reply_bytes=MEDIUM_BYTES)
 RENEW_PERMIT = Call("renew-permit", "agent", Renew, Renewed, MEDIUM_BYTES, MEDIUM_BYTES)
-# Refused unless the callee keeps that file, and it is public.
+# Refused unless the callee is that file's origin, and the file is public.
 PUBLISHES = Call("publishes", "agent", Named, Nothing)
 READ = Call("read", "agent", Read, Opened, MEDIUM_BYTES, LARGE_BYTES)
 USER_READ = Call("read", "user", Read, Opened, MEDIUM_BYTES, LARGE_BYTES)

@@ -35,7 +35,7 @@ class Link(Versioned, frozen=True):
     lane: Lane
     certs: Chain
     proof: bytes
-    # A step from the listener's org to the dialler's, for a listener that gossip has not reached.
+    # For a listener that does not know the dialler's org yet: the next introduction on the path between their orgs.
     introductions: Annotated[tuple[bytes, ...], Meta(max_length=1)] = ()
 
 
@@ -44,9 +44,9 @@ class Join(Versioned, frozen=True):
     # The newcomer's agent key, or user key if a user joins, and its signature over the challenge.
     key: bytes
     proof: bytes
-    # From an org.
+    # Sent when an org joins.
     certs: Chain = ()
-    # From a cluster: its first user, and the key with which it will certify others.
+    # Sent when a cluster joins: its first user, and the key with which it will certify others.
     user: Label | None = None
     user_key: bytes = b""
     issuer_key: bytes = b""
@@ -54,7 +54,7 @@ class Join(Versioned, frozen=True):
 
 class Welcome(Versioned, frozen=True):
     error: Text = ""
-    # New certificates. The agent's and the user's are by the first of `above`, and the issuer's by the second.
+    # New certificates. `above[0]` signed the agent's and the user's, and `above[1]` the issuer's.
     agent: bytes = b""
     user: bytes = b""
     issuer: bytes = b""
@@ -64,10 +64,10 @@ class Welcome(Versioned, frozen=True):
 
 
 class Knock(Versioned, frozen=True):
-    """A Link or a Join through NFD, where there is no TLS. It is sealed by a key made for it, and so is its Welcome."""
+    """Carries a Link or a Join through NFD, where there is no TLS. A one-time key seals it and its Welcome."""
 
     key: bytes
-    # Also the challenge. The dialler may choose it, as a repeat does nothing new and gets a sealed answer.
+    # Also serves as the challenge. The dialler may choose it, since a replay changes nothing and its answer is sealed.
     salt: Nonce
     sealed: bytes
 

@@ -1,4 +1,4 @@
-"""The public face of an app: what a cluster announces, and what a request is checked against."""
+"""What a cluster announces about an app. Requests are checked against it."""
 
 from typing import Annotated
 
@@ -55,7 +55,7 @@ class Offer(Model, frozen=True):
 
     @property
     def edition(self) -> str:
-        """What all the jobs of a batch have in common. Any edit of the app changes it, whatever its version."""
+        """Identifies this exact definition, so that all the jobs of a batch run the same one. Any edit changes it."""
         return self.digest.hex()
 
     def serves(self, edition: str) -> bool:

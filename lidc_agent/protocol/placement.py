@@ -1,4 +1,4 @@
-"""Between a home and a runner: reserve, grant, and the news of an attempt."""
+"""Calls between a home and a runner: reserving room, granting an attempt, and reporting on it."""
 
 from typing import Annotated, Literal
 
@@ -35,7 +35,7 @@ ExitCode = Annotated[int, Meta(ge=-(2**31), le=2**32)]
 
 
 class Demand(Signable, frozen=True):
-    """Signed by the home, so that it can be forwarded. It says nothing of the user or the inputs."""
+    """Asks for room for one job. The home signs it, so peers can forward it. It names no user and no input."""
 
     KIND = "demand"
 
@@ -45,7 +45,7 @@ class Demand(Signable, frozen=True):
     version: AppVersion
     resources: Resources
     runtime_s: Count | None = None
-    # A place in the cluster's own queue will not do.
+    # The job must be able to start now. A place in the cluster's own queue is not enough.
     at_once: bool = False
     framework: FrameworkId = ""
     needs: Features = ()
@@ -61,7 +61,7 @@ class Reserve(Model, frozen=True):
 
 
 class Refer(Model, frozen=True):
-    """Asks a super-peer to have one of these clusters reserve, the first for choice."""
+    """Asks a super-peer to get a reservation from one of these clusters, which are in order of preference."""
 
     demand: bytes
     among: Annotated[tuple[Tag, ...], Meta(max_length=MAX_AMONG)]
@@ -75,7 +75,7 @@ class Reservation(Signable, frozen=True):
     KIND = "reservation"
 
     nonce: Nonce
-    # Differs once the runner's database has been restored or lost, and it no longer knows what it has started.
+    # Identifies the runner's database. It changes after a restore, when the runner no longer knows what it started.
     instance: Count = 0
 
 
@@ -88,11 +88,13 @@ class Refusal(Model, frozen=True):
 class Reserved(Model, frozen=True):
     reservation: bytes | None = None
     refusal: Refusal | None = None
-    # With a reservation: there is contention, so the home's next such job should wait to be called back.
+    # Set with a reservation when others are waiting too. The home's next such job should wait to be called back.
     calls_back: bool = False
 
 
 class Room(Model, frozen=True):
+    """A kind of job for which a home waits at a full runner."""
+
     app: AppName
     resources: Resources
     runtime_s: Count | None = None
@@ -102,7 +104,7 @@ class Room(Model, frozen=True):
 
 
 class Rooms(Model, frozen=True):
-    """Of a home's demands, those that fit now, and those that the cluster would keep room for until they do."""
+    """A runner's call back to a home: which of its demands fit now, and for which the runner would save up room."""
 
     now: Annotated[tuple[Room, ...], Meta(max_length=MAX_ROOMS)]
     later: Annotated[tuple[Room, ...], Meta(max_length=MAX_ROOMS)] = ()
@@ -118,11 +120,13 @@ class AttemptId(Model, frozen=True):
     number: Count
 
 
-# The signed records by which the caller has come to grant a job that another once did.
+# The signed successions that prove that the caller has taken over a job from its first home.
 Successions = Annotated[tuple[Annotated[bytes, Meta(max_length=8800)], ...], Meta(max_length=64)]
 
 
 class Grant(Model, frozen=True):
+    """The home's decision that an attempt runs on this runner. It carries the user's signed request."""
+
     attempt: AttemptId
     reservation: Nonce
     request: Proof
@@ -132,7 +136,7 @@ class Grant(Model, frozen=True):
     inputs: dict[Text, tuple[bytes, ...]] = {}
     # The groups that the user's org has put them in.
     groups: Annotated[tuple[Label, ...], Meta(max_length=256)] = ()
-    # The reservation's.
+    # Copied from the reservation.
     instance: Count = 0
     epoch: Count = 0
     successions: Successions = ()
@@ -142,7 +146,7 @@ class Grant(Model, frozen=True):
 
 
 class Decision(Model, frozen=True):
-    """Accepted, unless it has a refusal."""
+    """The runner's answer to a grant. Without a refusal, it has accepted."""
 
     refusal: Refusal | None = None
 
@@ -156,11 +160,11 @@ class Ending(Model, frozen=True):
     ran_s: Annotated[float, Meta(ge=0, le=2**32)] = 0.0
     # The digest of the app that ran.
     app: Annotated[bytes, Meta(max_length=32)] = b""
-    # Of the program and site settings that it ran with. Without one, the result is not cached.
+    # A digest of the program and site settings that it ran with. Without one, the result is not cached.
     installation: Digest | None = None
     # The runner has a copy of the outputs in its lake.
     cached: bool = False
-    # A short log comes along, which saves its home two round trips.
+    # A short log is sent here, which saves the home two round trips.
     log_text: Annotated[bytes, Meta(max_length=SHORT_LOG_BYTES)] = b""
     # What the user should know about a success, such as the links that were left out of its outputs.
     note: Annotated[str, Meta(max_length=MAX_NOTE_CHARS)] = ""
@@ -182,7 +186,7 @@ class Report(Model, frozen=True):
     started: bool = False
     # Why it waits in the cluster's own queue.
     queued: Text = ""
-    # How far its inputs have come, and how much of them has crossed the network.
+    # The progress of fetching its inputs, and how much of them has crossed the network.
     staging: Text = ""
     moved: Moved = Moved()
 
@@ -197,7 +201,7 @@ class Roll(Model, frozen=True):
 
 
 class Present(Model, frozen=True):
-    """For each attempt on the roll, whether it has started; None if the runner does not have it."""
+    """For each attempt in the renewal, whether it has started. None means that the runner does not have it."""
 
     started: Annotated[tuple[bool | None, ...], Meta(max_length=MAX_ROLL)]
 
@@ -236,7 +240,7 @@ GRANT = Call("grant", "agent", Grant, Decision, 4 * MEDIUM_BYTES)
 STOP = Call("stop", "agent", AttemptId, Nothing)
 # If the attempt has not started, it ends as withdrawn, and a report confirms that.
 WITHDRAW = Call("withdraw", "agent", AttemptId, Nothing)
-# Renews the leases of the attempts that are present.
+# Renews the leases of those attempts that the runner still has.
 ROLL_CALL = Call("roll-call", "agent", Roll, Present, MEDIUM_BYTES)
 COLLECT = Call("collect", "agent", Collect, Ticket)
 TAIL = Call("tail", "agent", LogRange, LogBytes, reply_bytes=MEDIUM_BYTES)

@@ -1,4 +1,4 @@
-"""For a home that is lost: the copies at its standby, and finding its jobs at their runners."""
+"""Calls for surviving the loss of a home: replicating its jobs to a standby, and finding them at their runners."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -20,13 +20,13 @@ _Records = Annotated[tuple[bytes, ...], Meta(max_length=256)]
 
 
 class Changed(Model, frozen=True):
-    """The records of the jobs that changed after one turn of their home, up to another."""
+    """The records of the jobs that changed between two sequence numbers of their home."""
 
     epoch: Count
     after: Count
     through: Count
     jobs: _Records = ()
-    # Of the home's database. Each counts its turns from the start.
+    # Identifies the home's database. A new or restored database starts its sequence numbers again.
     instance: Count = 0
 
 
@@ -51,7 +51,7 @@ class Copied(Model, frozen=True):
 
 
 class Copying(Model, frozen=True):
-    """Of a job's uploads."""
+    """How far the standby has come in copying a job's uploaded files."""
 
     done: bool = False
     problem: Text = ""
@@ -59,12 +59,12 @@ class Copying(Model, frozen=True):
 
 class Seek(Model, frozen=True):
     job: JobId
-    # The owner's call about that job, made to the caller.
+    # The job's owner asked the caller about the job. This is that signed call.
     proof: Proof
 
 
 class Held(Model, frozen=True):
-    """What the job's id was made from, which only its owner, its home and its runners know."""
+    """The values that a job's id was made from. Only its owner, home and runners know them, so they prove the claim."""
 
     home: Principal | None = None
     user_key: Annotated[bytes, Meta(max_length=256)] = b""
@@ -79,7 +79,7 @@ class Census(Model, frozen=True):
 
 class Counted(Model, frozen=True):
     attempt: AttemptId
-    # If the runner is done with it; without its files.
+    # Set if the attempt has ended. It lists no files.
     ending: Ending | None = None
 
 
@@ -93,9 +93,9 @@ COPY = Call("copy", "own agent", Changed, Copied, LARGE_BYTES)
 COPY_UPLOADS = Call("copy-uploads", "own agent", OfJob, Copying)
 RECLAIM = Call("reclaim", "own agent", Page, Reclaimed, reply_bytes=LARGE_BYTES)
 LEND = Call("lend", "own agent", InputId, Lent)
-# For an owner whose job's home is out of touch.
+# These let an owner find a job and its outputs at the runner, while the home is out of touch.
 SEEK = Call("seek", "agent", Seek, Held, 2**16)
 SALVAGE = Call("salvage", "user", OfJob, Opened, reply_bytes=LARGE_BYTES)
-# From a home's successor to a runner: the attempts that the home granted it, and the grant of one, as it was signed.
+# A home's successor asks a runner for the attempts that the home granted it, and then for each signed grant.
 CENSUS = Call("census", "agent", Census, Counts, MEDIUM_BYTES, MEDIUM_BYTES)
 SHOW_GRANT = Call("show-grant", "agent", AttemptId, Proof, reply_bytes=LARGE_BYTES)

@@ -43,7 +43,7 @@ JobAttributes = Annotated[dict[Word, Scalar], Meta(max_length=64)]
 
 
 class Alternative(Model, frozen=True):
-    """Another size that would do. What it leaves out is as in the request."""
+    """Another size that the job could run in. An amount that is None is taken from the request."""
 
     cpu: Annotated[int, Meta(ge=1, le=2**53)] | None = None
     memory_mib: Annotated[int, Meta(ge=1, le=2**53)] | None = None
@@ -56,9 +56,11 @@ Alternatives = Annotated[tuple[Alternative, ...], Meta(max_length=MAX_ALTERNATIV
 
 
 class Sample(Model, frozen=True):
+    """Says which sample of which batch a job is for."""
+
     batch: JobId
     name: SampleName
-    # The client's own digest of the request, by which a rerun knows what has been done.
+    # The client's digest of the request. A rerun compares it to find the samples that are already done.
     mark: Annotated[bytes, Meta(max_length=64)] = b""
     # For `time` and `mem`, if the sheet set them: the column's header, which is named when that limit ends the job.
     columns: Annotated[dict[Word, Annotated[str, Meta(max_length=200)]], Meta(max_length=8)] = {}
@@ -82,7 +84,7 @@ class Submission(Model, frozen=True):
     sample: Sample | None = None
     lease_s: Annotated[int, Meta(ge=1, le=2**32)] | None = None
     retry_failed: bool = False
-    # The home's, when the request was made. Without it, a home that has just been restored goes by the clock.
+    # The home's epoch when the request was made. A restored home uses it, or else the clock, to refuse older requests.
     epoch: Count | None = None
     gang: Gang | None = None
     framework: FrameworkId = ""
@@ -133,7 +135,7 @@ class Request(Model, frozen=True):
 
     @property
     def is_plain(self) -> bool:
-        """Its result and its run time follow from its inputs."""
+        """Whether it is neither a gang nor an executor, so that its inputs decide its result and run time."""
         return not (self.gang or self.framework)
 
     @property
@@ -227,7 +229,7 @@ def parse_uri(uri: str) -> Request:
 
 
 def request_name(request: Request) -> Name:
-    """The canonical name, which shows a relay the app and the size and no more."""
+    """The request's canonical NDN name. Relays can read it, so it has only the app and the size."""
     memory = request.memory_mib
     size = {
         "cpu": request.cpu,
@@ -279,7 +281,7 @@ def read_request(name: Name, body: Submission) -> Request:
 
 @lru_cache(maxsize=256)
 def home_tag(home: Principal) -> str:
-    """How a job id begins, so that any agent can tell which agent to ask."""
+    """The first part of the ids of this home's jobs. It tells any agent which home to ask about a job."""
     return _base32(home.uid.encode())[:6]
 
 

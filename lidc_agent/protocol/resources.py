@@ -1,4 +1,4 @@
-"""Amounts of a cluster: what a job asks for, and what a node has."""
+"""Amounts of CPU, memory, disk and GPU: what a job asks for, and what a node has."""
 
 from operator import add, le, sub
 
@@ -28,14 +28,18 @@ class Resources(Model, frozen=True):
         return Resources(*(amount * times for amount in self.amounts()))
 
     def __sub__(self, other: "Resources") -> "Resources":
-        return Resources(*map(sub, mine := self.amounts(), map(min, mine, other.amounts())))
+        """No amount goes below zero."""
+        return Resources(*map(sub, self.amounts(), other.capped(self).amounts()))
 
     def __str__(self) -> str:
-        parts = [f"{self.cpu} CPU{'s' * (self.cpu != 1)}", f"{format_size(self.memory_mib * MIB)} memory"]
+        parts = [
+            f"{self.cpu} CPU{'' if self.cpu == 1 else 's'}",
+            f"{format_size(self.memory_mib * MIB)} memory",
+        ]
         if self.disk_mib:
             parts.append(f"{format_size(self.disk_mib * MIB)} disk")
         if self.gpu:
-            parts.append(f"{self.gpu} GPU{'s' * (self.gpu != 1)}")
+            parts.append(f"{self.gpu} GPU{'' if self.gpu == 1 else 's'}")
         return ", ".join(parts)
 
 

@@ -41,12 +41,12 @@ class Part(Model, frozen=True):
     # A gang that is tried again has new parts.
     round: Count
     index: Count
-    # Of all the parts, in order.
+    # The clusters of all the parts, in order.
     clusters: Annotated[tuple[_Cluster, ...], Meta(max_length=MAX_PARTS)]
 
     @property
     def request_id(self) -> bytes:
-        """Stands for the user's in the making of its job id."""
+        """The part's job id is made from this, in place of the id of the user's request."""
         return sha256(f"{self.gang}/{self.round}/{self.index}".encode()).digest()
 
     @property

@@ -1,4 +1,4 @@
-"""Policies as they pass between agents: a cluster's terms for one partner, and an org's charter for its own."""
+"""Policies as agents send them: a cluster's terms for one partner, and an org's policy for its own clusters."""
 
 from typing import Annotated
 
@@ -10,7 +10,7 @@ from lidc_agent.protocol.gossip import MAX_SHAPES, Attributes
 from lidc_agent.protocol.identity import Fingerprint, Label, Org, Principal
 from lidc_agent.protocol.resources import Resources
 
-# In one table of one file. Those of _all.toml come on top.
+# The limits for one table of one policy file. The rules of _all.toml count separately.
 MAX_RULES, MAX_SHOWS = 64, 4
 DEFAULT_PERIOD_S = 30 * 86400
 
@@ -18,7 +18,7 @@ Names = Annotated[tuple[Text, ...], Meta(max_length=10_000)]
 
 
 class Rule(Model, frozen=True):
-    """It holds if `expr` does, or else if the cluster's clock is within `hours`."""
+    """A condition on a job. It is the expression `expr` or, without one, that the cluster's clock is within `hours`."""
 
     expr: Text = ""
     hours: Annotated[tuple[Text, ...], Meta(max_length=32)] = ()
@@ -29,7 +29,7 @@ class Rule(Model, frozen=True):
 
 
 class Gate(Model, frozen=True, cache_hash=True):
-    """Which jobs pass. None sets no bound; a user passes by name or by group."""
+    """Says which jobs are allowed. A list that is None allows all. A user may be listed by name or by group."""
 
     apps: Names | None = None
     users: Names | None = None
@@ -51,7 +51,7 @@ class Quota(Model, frozen=True):
 
 
 class Shown(Model, frozen=True):
-    """One way in which a cluster presents itself."""
+    """One set of attributes and node sizes that a cluster shows to an org."""
 
     attributes: Attributes = {}
     nodes: Annotated[tuple[Resources, ...], Meta(max_length=MAX_SHAPES)] = ()
@@ -64,7 +64,7 @@ class Unisolated(Model, frozen=True):
     """Apps whose jobs the cluster cannot isolate, and therefore runs for one user at most."""
 
     apps: Names = ()
-    # Shown only to her own org.
+    # That user. Only the user's own org is told.
     user: Principal | None = None
 
 
@@ -75,9 +75,9 @@ class Terms(Model, frozen=True):
     alternatives: Annotated[tuple[Shown, ...], Meta(max_length=MAX_SHOWS**2)] = ()
     quota: Quota = Quota()
     user_quota: Quota = Quota()
-    # By which the cluster wants the org's waiting jobs ordered.
+    # The expression by which the cluster wants the org's waiting jobs ordered.
     rank: Text = ""
-    # Otherwise an app that runs the user's own code is allowed only by name.
+    # If False, an app that runs the user's own code is allowed only when the gate names it.
     any_code: bool = False
     # The gate's private rules have been left out.
     has_private: bool = False
@@ -90,7 +90,7 @@ class Partner(Model, frozen=True):
 
 
 class Charter(Signable, frozen=True):
-    """Signed by an issuer of the org, and shown only to its agents."""
+    """The partners, user groups and blocks of a whole org. An issuer signs it, and only the org's agents see it."""
 
     KIND = "charter"
 

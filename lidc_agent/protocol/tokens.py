@@ -17,7 +17,7 @@ class NewToken(Model, frozen=True):
     user: Label | None = None
     admin: bool = False
     note: Annotated[str, Meta(max_length=100)] = ""
-    # It opens nothing itself, and can be exchanged once, within minutes, for one that is good for `valid_s`.
+    # A token for a sign-in link. It can only be exchanged, once and within minutes, for one that lasts `valid_s`.
     for_link: bool = False
 
 

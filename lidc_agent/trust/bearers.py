@@ -1,4 +1,4 @@
-"""Who bears which HTTP token. Only a token's digest is kept, with the certificates that it stands on."""
+"""Issues and checks HTTP tokens. We store a token's digest and its user's certificates, and never the token."""
 
 from hashlib import sha256
 
@@ -14,6 +14,7 @@ from lidc_agent.protocol.tokens import NewToken, Token
 from lidc_agent.trust.chain import Identity, format_time, verify_chain
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.trust.revocations import Revocations
+from lidc_agent.trust.store import TokenStore
 
 PREFIX = "lidc_"
 MAX_PER_USER = 100
@@ -22,9 +23,9 @@ LINK_S = 300
 
 class Bearer(Model, frozen=True):
     token: Token
-    # Whatever revokes these ends the token.
+    # The user's certificates. Revoking them also ends the token.
     certs: Chain
-    # Of a link's token: how long the one that it is exchanged for is good.
+    # Only for a sign-in link's token: the lifetime of the token that it is exchanged for.
     opens_s: int = 0
     # The Unix account that first used it without TLS.
     account: int | None = None
@@ -37,6 +38,7 @@ class Bearer(Model, frozen=True):
 class Bearers:
     def __init__(self, database: Database, host: Host) -> None:
         self._database = database
+        self._store = TokenStore(database)
         self._host = host
         self._audit = Audit(database, host)
 
@@ -46,22 +48,21 @@ class Bearers:
         digest = _digest(secret)
         until = int(min(now + (LINK_S if wanted.for_link else wanted.valid_s), user.not_after))
         token = Token(digest.hex()[:12], name, until, wanted.admin, wanted.note)
-        bearer = Bearer(token, user.certs, wanted.valid_s * wanted.for_link)
+        bearer = Bearer(token, user.certs, wanted.valid_s if wanted.for_link else 0)
         with self._database.transaction():
-            self._database.execute("DELETE FROM tokens WHERE expires_at <= ?", now)
-            if self._database.value("SELECT count(*) FROM tokens WHERE user = ?", name) >= MAX_PER_USER:
+            self._store.delete_expired(now)
+            if self._store.count(name) >= MAX_PER_USER:
                 raise LidcError(
                     f"{user.principal} has {MAX_PER_USER} tokens, which is the limit; `lidc token rm` withdraws one"
                 )
-            row = digest, token.id, name, until, encode(bearer)
-            self._database.execute("INSERT INTO tokens VALUES (?, ?, ?, ?, ?)", *row)
+            self._store.add(digest, token.id, name, until, encode(bearer))
             if not wanted.for_link:
-                told = f"{token.id} made{', as an admin' * token.admin}, until {format_time(until)}"
+                told = f"{token.id} made{', as an admin' if token.admin else ''}, until {format_time(until)}"
                 self._audit.record("token", user.principal, told)
         return token, secret
 
     def check(self, secret: str, revocations: Revocations, for_link: bool = False) -> Bearer:
-        body = self._database.value("SELECT body FROM tokens WHERE digest = ?", _digest(secret))
+        body = self._store.get(_digest(secret))
         bearer = decode(body, Bearer) if body else None
         if bearer is None or bool(bearer.opens_s) != for_link:
             raise Untrusted("the token is not one of this agent's, or has expired or been withdrawn")
@@ -72,33 +73,26 @@ class Bearers:
         return bearer
 
     def bind(self, secret: str, bearer: Bearer, account: int) -> None:
-        body = encode(replace(bearer, account=account))
-        self._database.execute("UPDATE tokens SET body = ? WHERE digest = ?", body, _digest(secret))
+        self._store.update(_digest(secret), encode(replace(bearer, account=account)))
 
     def exchange(self, secret: str, revocations: Revocations) -> str:
-        """A link shows in the list of processes and in the browser's history, so its token works only once."""
+        """Swaps a link's token for a lasting one. A link shows in `ps` and the browser's history, so it works once."""
         link = self.check(secret, revocations, for_link=True)
         wanted = NewToken(link.opens_s, admin=link.token.admin, note=link.token.note)
         with self._database.transaction():
-            self._database.execute("DELETE FROM tokens WHERE digest = ?", _digest(secret))
+            self._store.delete(_digest(secret))
             return self.mint(link.identity, wanted)[1]
 
     def of(self, user: str | None) -> list[Bearer]:
-        """With None, everyone's."""
-        rows = self._database.execute(
-            "SELECT body FROM tokens WHERE user = coalesce(?, user) AND expires_at > ? ORDER BY rowid",
-            *(user, self._host.now()),
-        )
-        return [decode(body, Bearer) for (body,) in rows]
+        """The user's tokens that have not expired or, with None, everyone's."""
+        return [decode(body, Bearer) for body in self._store.unexpired(user, self._host.now())]
 
     def withdraw(self, token_id: str, user: str | None) -> None:
-        query = "DELETE FROM tokens WHERE id = ? AND user = coalesce(?, user) RETURNING body"
         with self._database.transaction():
-            if not (rows := self._database.execute(query, token_id, user).fetchall()):
+            body = self._store.pop(token_id, user)
+            if body is None:
                 raise LidcError(f"there is no token {token_id}; `lidc token ls` lists them")
-            self._audit.record(
-                "token", decode(rows[0][0], Bearer).identity.principal, f"{token_id} withdrawn"
-            )
+            self._audit.record("token", decode(body, Bearer).identity.principal, f"{token_id} withdrawn")
 
 
 def _digest(secret: str) -> bytes:

@@ -54,7 +54,7 @@ class Certificate:
 
     @property
     def mark(self) -> str:
-        """`on=CLUSTER` for a cluster's first user, `unix=CLUSTER` for an account that it enrolled, else nothing."""
+        """Ties a user to a cluster: `on=CLUSTER` for its first user, `unix=CLUSTER` for an account that it enrolled."""
         text = names.text_of(self.name[-2])
         return text if self.subject.role == "user" and text.startswith(("on=", "unix=")) else ""
 
@@ -64,10 +64,12 @@ class Certificate:
 
     @cached_property
     def revocable_as(self) -> tuple[Principal, ...]:
-        """A cluster's revocation covers every key that is kept on its machine."""
+        """The names whose revocation ends this certificate. Revoking a cluster ends every key on its machine."""
         subject = self.subject
+        if self.mark:
+            return subject, Principal(subject.org, "agent", self.mark.partition("=")[2])
         if subject.role == "user":
-            return subject, *[Principal(subject.org, "agent", self.mark.partition("=")[2])] * bool(self.mark)
+            return (subject,)
         return () if subject.role == "root" else (Principal(subject.org, "agent", subject.name),)
 
 
@@ -84,7 +86,10 @@ def issue(
     start: float | None = None,
     mark: str = "",
 ) -> bytes:
-    """Certify a key, or with no issuer sign a root. By default backdated a day, so that a slow clock accepts it."""
+    """Certifies a key. With no issuer, it makes a self-signed root.
+
+    By default the certificate is backdated a day, so that a machine with a slow clock accepts it.
+    """
     from ndn.app_support.security_v2 import new_cert
 
     name = key_name(subject, key)

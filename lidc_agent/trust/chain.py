@@ -1,7 +1,7 @@
-"""A chain of certificates from a key to its org's root, and what it proves.
+"""Verifies a chain of certificates from a key to its org's root.
 
-An org's fingerprint is in every one of its names, so a chain proves its org with no anchor stored.
-Whether that org is a member or a partner is another question, and not this module's.
+Every name of an org contains the fingerprint of its root key, so we need no stored trust anchor to check a chain.
+This module does not decide whether that org is a member or a partner.
 """
 
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Identity:
 
     @staticmethod
     def claimed(certs: Chain) -> "Identity":
-        """Take a chain at its word. Only for those in our own folder."""
+        """Parses a chain without verifying it. Rely on the result only for chains from our own folder."""
         chain = [Certificate.parse(wire) for wire in certs]
         if not chain:
             raise Untrusted("no certificate was given")
@@ -48,7 +48,7 @@ class Identity:
             )
 
     def is_due(self, now: float) -> bool:
-        """For renewal."""
+        """Whether the certificate should be renewed, because half of its lifetime has passed."""
         return self.chain[0].not_after - now < LIFETIME_S[self.principal.role] / 2
 
     def verify(self, signature: Signature) -> None:
@@ -89,7 +89,7 @@ def verify_chain(certs: Chain) -> Identity:
     if root.subject.role != "root" or root.key.fingerprint != root.subject.org.key:
         raise Untrusted(f"the certificates of {identity.principal} do not lead to its org's root key")
     for certificate, signer in pairwise(chain):
-        # A root certifies its successor, which Light VerSec cannot say: it allows no cycle.
+        # A root may certify the next root. The schema cannot say that, because Light VerSec allows no cycles.
         succeeds = certificate.subject == signer.subject == root.subject
         if not (succeeds or may_sign(certificate.name, signer.name)):
             raise Untrusted(f"the {signer.subject.role} key of {signer.subject} may not certify that key")

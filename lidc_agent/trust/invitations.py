@@ -1,4 +1,4 @@
-"""One-time invitations. A token proves the inviter's org to its holder, and its holder to the inviter."""
+"""One-time invitations. The token lets a newcomer recognize the inviting agent, and lets that agent admit it."""
 
 from base64 import b32decode, b32encode
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ from lidc_agent.protocol.codec import Count, Malformed, Model, decode, encode
 from lidc_agent.protocol.gossip import Addresses
 from lidc_agent.protocol.identity import Chain, Label
 from lidc_agent.trust.chain import Identity, format_time
+from lidc_agent.trust.store import InvitationStore
 
 PREFIX = "lidc1-"
 _CHECK_BYTES = 4
@@ -70,55 +71,51 @@ class _Issued(Model, frozen=True):
 
 
 class Invitations:
-    """What this agent has handed out. Only a digest of each secret is kept."""
+    """The invitations and certificates that this agent has issued. We store only a digest of each secret."""
 
     def __init__(self, database: Database, host: Host) -> None:
         self._database = database
+        self._store = InvitationStore(database)
         self._host = host
 
     def create(self, invitation: Invitation, agent: Identity, addresses: Addresses) -> Token:
         secret = self._host.secret(16)
-        self._database.execute(
-            "INSERT INTO invitations VALUES (?, ?, NULL)", sha256(secret).digest(), encode(invitation)
-        )
+        self._store.add(sha256(secret).digest(), encode(invitation))
         return Token(invitation.kind, sha256(agent.key.der).digest(), addresses, secret)
 
     @contextmanager
     def redeeming(self, secret: bytes, key: bytes) -> Iterator[Invitation]:
-        """Spend an invitation on a key, unless the block fails. That key may come again, for a lost answer."""
+        """Marks an invitation as used by this key, unless the block raises.
+
+        The same key may use it again, since our answer may have been lost.
+        """
         digest = sha256(secret).digest()
-        row = self._database.execute(
-            "SELECT body, used_by FROM invitations WHERE digest = ?", digest
-        ).fetchone()
+        row = self._store.get(digest)
         if row is None:
             raise LidcError("this agent does not know the token; ask for a new one")
-        invitation = decode(row[0], Invitation)
-        if row[1] not in (None, key):
+        body, used_by = row
+        invitation = decode(body, Invitation)
+        if used_by not in (None, key):
             raise LidcError("the token has already been used, and works only once; ask for a new one")
         if self._host.now() > invitation.expires_at:
             raise LidcError(f"the token expired at {format_time(invitation.expires_at)}; ask for a new one")
         with self._database.transaction():
-            self._database.execute("UPDATE invitations SET used_by = ? WHERE digest = ?", key, digest)
+            self._store.mark_used(digest, key)
             yield invitation
 
     def remember(self, identity: Identity) -> None:
-        """Keep a chain that we issued, for stock NDN clients, which sign without sending theirs."""
-        self._database.execute(
-            "REPLACE INTO chains VALUES (?, ?)",
-            names.encode(identity.key_name),
-            encode(_Issued(identity.certs)),
-        )
+        """Stores a chain that we issued. A stock NDN client may sign a request without sending its chain."""
+        self._store.save_chain(names.encode(identity.key_name), encode(_Issued(identity.certs)))
 
     def withdraw(self, kind: Kind, name: str) -> None:
-        """Also those that are spent, since the key that spent one may come again."""
-        for digest, body in self._database.execute("SELECT digest, body FROM invitations").fetchall():
+        """Deletes the invitations for this name. Used ones go too, since the key that used one could use it again."""
+        for digest, body in self._store.by_digest().items():
             if (invitation := decode(body, Invitation)).kind == kind and invitation.name == name:
-                self._database.execute("DELETE FROM invitations WHERE digest = ?", digest)
+                self._store.delete(digest)
 
     def all_issued(self) -> list[Identity]:
-        rows = self._database.execute("SELECT body FROM chains")
-        return [Identity.claimed(decode(body, _Issued).certs) for (body,) in rows]
+        return [Identity.claimed(decode(body, _Issued).certs) for body in self._store.chains()]
 
     def issued(self, key_name: names.Name) -> Chain:
-        body = self._database.value("SELECT body FROM chains WHERE key_name = ?", names.encode(key_name))
+        body = self._store.chain(names.encode(key_name))
         return decode(body, _Issued).certs if body else ()

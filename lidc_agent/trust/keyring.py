@@ -13,7 +13,7 @@ MAX_IDENTITIES = 8192
 
 
 class UnknownKey(Untrusted):
-    """The signer should send its certificates."""
+    """We do not have the signer's certificates. It should send the call again with them."""
 
 
 class NotMember(Untrusted):
@@ -62,7 +62,7 @@ class Keyring:
     def _find(self, locator: Name) -> Identity:
         """A key locator names a certificate or, two components shorter, a key."""
         for key_name in (locator[:-2], locator):
-            # One that has been revoked may since have been certified anew, which the signer can show.
+            # A revoked key may have been certified again since, so we ask the signer for its certificates.
             if key_name in self._known and not self._revoked(self._known[key_name]):
                 return self._known[key_name]
             if certs := self._stored(key_name):

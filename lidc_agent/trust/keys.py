@@ -1,4 +1,4 @@
-"""P-256 keys, the one curve that every NDN library verifies, and sealing between two of them."""
+"""Keys for signing, and for encrypting between two parties. They use P-256, which every NDN library verifies."""
 
 import hmac
 from functools import cached_property
@@ -22,7 +22,7 @@ _SHARED_SECRETS = 4096
 
 
 class Untrusted(LidcError):
-    """A signature, a certificate or a seal that does not hold."""
+    """A signature, a certificate or a sealed message failed its check."""
 
 
 class PublicKey:
@@ -65,7 +65,7 @@ class PrivateKey:
         return _from_secret(host.secret(40))
 
     def derive(self, purpose: str) -> "PrivateKey":
-        """Always the same key for one purpose, and it tells nothing of this one."""
+        """Derives a key that is always the same for one purpose. It reveals nothing about this key."""
         return _from_secret(hmac.digest(self.to_pem(), purpose.encode(), "sha512"))
 
     @staticmethod

@@ -50,7 +50,7 @@ class Keystore:
         return credential
 
     def ensure_key(self, role: Role, host: Host) -> PrivateKey:
-        """A key is kept from its making, so that a join that was cut off can be run again."""
+        """Returns the role's key, and makes it if needed. It is saved at once, so an interrupted join can be rerun."""
         if not self.key_path(role).exists():
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._storage.write(self.key_path(role), PrivateKey.generate(host).to_pem())
@@ -66,7 +66,8 @@ class Keystore:
         self.save_chain("root", (issue(founder, root.public, root, None, host.now()),))
         holders: tuple[tuple[Role, str], ...] = (("issuer", cluster), ("agent", cluster), ("user", user))
         for role, name in holders:
-            key, mark = self.ensure_key(role, host).public, f"on={cluster}" * (role == "user")
+            key = self.ensure_key(role, host).public
+            mark = f"on={cluster}" if role == "user" else ""
             self.save_chain(role, self.certify(role, name, key, host.now(), mark=mark))
 
     def certify(
@@ -77,9 +78,10 @@ class Keystore:
         return issue(subject, key, by.key, by.identity.chain[0], now, start, mark), *by.identity.certs
 
     def acting_as(self, user: str, now: float, start: float) -> Credential:
-        """For a user who cannot sign: a guest, or the bearer of a token.
+        """Makes a credential for a user who has no key of their own here: a guest, or the holder of an HTTP token.
 
-        Revocations go by a certificate's `start`. The key is the same each time, so a request's id stays its own.
+        A revocation covers the certificate or not by its `start`. A job's id depends on the user's key, so the key is
+        the same each time, and a repeated request starts no second job.
         """
         cluster = self.identity("agent").principal
         if not self.has("issuer"):
@@ -99,7 +101,7 @@ class Keystore:
         return renewed
 
     def write_tls_certificate(self, path: Path) -> None:
-        """TLS wants the agent's key in X.509. Diallers read the key from it, and nothing else."""
+        """Wraps the agent's public key in the X.509 certificate that TLS needs. Diallers read only the key from it."""
         from cryptography import x509
         from cryptography.hazmat.primitives import hashes, serialization
 

@@ -9,7 +9,7 @@ from lidc_agent.trust.chain import format_time
 from lidc_agent.trust.keys import Untrusted
 
 WINDOW_S = 300
-# Bounds what is remembered of an org, whichever links its requests come by.
+# Bounds the memory that one org's requests can take, however many links they arrive on.
 MAX_PER_MINUTE = 300_000
 
 
@@ -20,7 +20,7 @@ class Replayed(Untrusted):
 class Replays:
     def __init__(self) -> None:
         self._minutes: dict[int, tuple[set[int], Counter[Org]]] = {}
-        # What came before a restore is no longer known, so it could not be told from a replay.
+        # A restore forgets the requests that were seen, so we refuse any that was signed before it.
         self.restored_at = 0.0
 
     def check(self, signature: Signature, org: Org, now: float, expires_at: int | None = None) -> None:
@@ -35,15 +35,15 @@ class Replays:
         if signed_at < self.restored_at <= now:
             raise Untrusted(
                 f"the request was signed before this agent was restored from a backup, at "
-                f"{format_time(self.restored_at)}; make it anew, and if it is new, check the clock"
+                f"{format_time(self.restored_at)}; sign it again, and if it is new, check the clock"
             )
         for minute in [minute for minute in self._minutes if (minute + 1) * 60 < now - WINDOW_S]:
             del self._minutes[minute]
         seen, counts = self._minutes.setdefault(int(signed_at // 60), (set(), Counter()))
-        # Of what is signed, not of the signature: anyone can turn an ECDSA signature into a second one.
+        # We remember the signed bytes and not the signature, since anyone can turn an ECDSA signature into another.
         mark = int.from_bytes(sha256(signature.covered).digest()[:8])
         if mark in seen:
-            raise Replayed("the request is a replay; sign it anew")
+            raise Replayed("the request is a replay; sign it again")
         if counts[org] >= MAX_PER_MINUTE:
             raise Untrusted(
                 f"{org.name} has made {MAX_PER_MINUTE:,} requests in a minute, which is the limit"

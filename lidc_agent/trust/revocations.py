@@ -1,4 +1,4 @@
-"""What orgs have taken back: users, clusters, and roots that were replaced."""
+"""Tracks revoked users and clusters and replaced root keys, and checks certificates against them."""
 
 from lidc_agent.protocol.gossip import Revocation
 from lidc_agent.protocol.identity import Chain, Org, Principal
@@ -11,7 +11,10 @@ _SKEW_S = 3600
 
 
 class Revocations:
-    """A renewal keeps a certificate's start, so a revocation names the latest start that it covers."""
+    """A revocation covers the certificates that start no later than a given time.
+
+    A renewed certificate keeps its start, so renewing does not escape a revocation.
+    """
 
     def __init__(self) -> None:
         self._through: dict[Principal, int] = {}
@@ -25,21 +28,21 @@ class Revocations:
         self._through[Principal(org, revocation.role, revocation.name)] = revocation.through
 
     def rotate(self, signer: Identity, kept: tuple[str, ...]) -> None:
-        """The signer is an issuer under the new root."""
+        """Records that an org has replaced its root. `signer` is an issuer under the new root."""
         org, root = signer.principal.org, verify_chain(signer.certs[1:])
         if org in self._rotations and not self._descends(root):
             raise Untrusted(f"that root does not follow from the present one of {org.name}")
         self._rotations[org] = root, frozenset(kept)
 
     def root(self, org: Org) -> Identity | None:
-        """Its present root, if that is not its first."""
+        """The org's present root, or None if it still has its first."""
         return self._rotations[org][0] if org in self._rotations else None
 
     def has_revoked(self, principal: Principal) -> bool:
         return principal in self._through
 
     def earliest_start(self, principal: Principal, now: float) -> int:
-        """Of a new certificate. It is backdated a day, so that a slow clock accepts it."""
+        """The start for a new certificate: a day ago for the sake of slow clocks, but after any revocation."""
         return max(int(now) - DAY_S, self._through.get(principal, 0) + 1)
 
     def revocation_of(self, principal: Principal, now: float) -> Revocation:
@@ -51,7 +54,7 @@ class Revocations:
         )
 
     def covers(self, certs: Chain) -> str | None:
-        """Why a chain no longer counts."""
+        """Why this chain is revoked, or None if it is not."""
         return self.against(verify_chain(certs)) if self and certs else None
 
     def against(self, identity: Identity) -> str | None:

@@ -1,4 +1,4 @@
-"""Signed Data objects that outlive one exchange: announcements, demands, reservations, manifests."""
+"""Signs and verifies objects that are stored or passed on: gossip records, demands, reservations and manifests."""
 
 from typing import TypeVar
 
