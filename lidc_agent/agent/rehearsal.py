@@ -31,7 +31,7 @@ from lidc_agent.protocol.jobs import Verdict
 from lidc_agent.protocol.request import Request
 from lidc_agent.protocol.resources import UNLIMITED
 from lidc_agent.protocol.terms import Gate
-from lidc_agent.runner.seating import Seating
+from lidc_agent.runner.capacity.packing import Packing
 
 
 @dataclass(frozen=True)
@@ -118,6 +118,6 @@ async def _own_cluster(folder: Folder, host: Host) -> tuple[Profile, tuple[Shape
         await asyncio.to_thread(catalog.refresh)
         profile = completed(base_profile(folder), backend, zone_of(folder), host)
         offers = tuple(app.offer for app in catalog.apps)
-        return replace(profile, apps=offers), Seating(supply).capacity().shapes
+        return replace(profile, apps=offers), Packing(supply).capacity().shapes
     finally:
         await backend.close()

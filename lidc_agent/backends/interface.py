@@ -77,7 +77,7 @@ class Exit:
 
 
 @dataclass(frozen=True)
-class Node:
+class ComputeNode:
     size: Resources
     free: Resources
 
@@ -86,11 +86,11 @@ class Node:
 class Supply:
     """What the cluster has for the overlay now."""
 
-    nodes: tuple[Node, ...] = ()
+    nodes: tuple[ComputeNode, ...] = ()
     # The attempts, by workspace name, that the nodes' `free` already leaves out.
     placed: frozenset[str] = frozenset()
     # Bounds on all our attempts together. Its `free` leaves none of them out.
-    total: Node | None = None
+    total: ComputeNode | None = None
     most_attempts: int | None = None
     # How many attempts may wait in the cluster's own queue, when no node has room.
     queue_places: int = 0
@@ -108,7 +108,7 @@ class Finding:
     text: str
 
 
-class Hatch(Protocol):
+class ExecutorChannel(Protocol):
     """A stream of bytes to and from an executor. What is written before it has started waits for it."""
 
     # What it has said and nobody has taken, and whether there will be no more. Each change calls `on_output`.
@@ -163,7 +163,7 @@ class Backend(Protocol):
     async def examine(self) -> list[Finding]:
         """Check the rights and settings that this backend needs."""
 
-    async def hatch(self, workspace: Workspace) -> Hatch:
+    async def open_channel(self, workspace: Workspace) -> ExecutorChannel:
         """For an attempt that is an executor, before its launch."""
 
     async def launch(self, task: Task) -> None:

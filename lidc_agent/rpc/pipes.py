@@ -11,7 +11,7 @@ from itertools import count
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from lidc_agent.backends.interface import Hatch
+from lidc_agent.backends.interface import ExecutorChannel
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.host.tasks import Tasks
@@ -36,14 +36,14 @@ def pipe_prefix(runner: Principal) -> names.Name:
 class PipeEnd:
     """The runner's. An answer is sealed once and kept, so no nonce is used for two messages."""
 
-    def __init__(self, hatch: Hatch, ticket: Ticket) -> None:
+    def __init__(self, channel: ExecutorChannel, ticket: Ticket) -> None:
         self.ticket, self.heard_at, self.is_busy = ticket, monotonic(), False
-        self._hatch = hatch
+        self._channel = channel
         self._cipher = AESGCM(ticket.key)
         self._answers: dict[int, asyncio.Future[bytes]] = {}
         self._early: dict[int, bytes] = {}
         self._next_in = self._next_out = self._flags = 0
-        hatch.on_output = self._answer
+        channel.on_output = self._answer
 
     @property
     def is_used(self) -> bool:
@@ -56,7 +56,7 @@ class PipeEnd:
 
     async def exchange(self, number: int, sealed: bytes) -> bytes | None:
         if number not in self._answers:
-            if not self._next_in <= number < self._next_out + WINDOW or self._hatch.is_clogged:
+            if not self._next_in <= number < self._next_out + WINDOW or self._channel.is_clogged:
                 return None
             self._early[number] = self._cipher.decrypt(_IN + number.to_bytes(8), sealed, None)
             self._answers[number], self.heard_at = asyncio.get_running_loop().create_future(), monotonic()
@@ -65,7 +65,7 @@ class PipeEnd:
                 self._next_in += 1
                 flags = int.from_bytes(message[:1])
                 self.is_busy = bool(flags & _BUSY)
-                self._hatch.write(message[1:], end=bool(flags & _END))
+                self._channel.write(message[1:], end=bool(flags & _END))
             self._answer(self._next_in - 1 - WINDOW // 2)
         answer = self._answers[number]
         if not answer.done():
@@ -76,12 +76,12 @@ class PipeEnd:
 
     def _answer(self, through: int = -1) -> None:
         """Those up to `through` even with nothing to say."""
-        hatch = self._hatch
+        channel = self._channel
         while (number := self._next_out) < self._next_in and (
-            hatch.output or hatch.closed or number <= through
+            channel.output or channel.closed or number <= through
         ):
-            piece = hatch.take(NARROW_PIECE_BYTES)
-            flags = self._flags | (_MORE if hatch.output else _END * hatch.closed)
+            piece = channel.take(NARROW_PIECE_BYTES)
+            flags = self._flags | (_MORE if channel.output else _END * channel.closed)
             self._answers[number].set_result(
                 self._cipher.encrypt(_OUT + number.to_bytes(8), bytes([flags]) + piece, None)
             )
@@ -95,8 +95,8 @@ class Pipes:
         self._ends: dict[bytes, PipeEnd] = {}
         endpoint.serve(pipe_prefix(me), self._serve)
 
-    def open(self, hatch: Hatch) -> PipeEnd:
-        end = PipeEnd(hatch, Ticket(self._host.secret(16), self._host.secret(32), 0))
+    def open(self, channel: ExecutorChannel) -> PipeEnd:
+        end = PipeEnd(channel, Ticket(self._host.secret(16), self._host.secret(32), 0))
         self._ends[names.generic(end.ticket.id.hex())[0]] = end
         return end
 

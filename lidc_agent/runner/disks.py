@@ -16,7 +16,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from lidc_agent.backends.interface import Backend, Exit, Node, Supply, Workspace
+from lidc_agent.backends.interface import Backend, ComputeNode, Exit, Supply, Workspace
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
 from lidc_agent.host.clock import monotonic
@@ -104,7 +104,7 @@ class Disks:
             supply = _with_disk(supply, supply.total, self._pool_mib)
         if self._problem is None:
             return supply
-        nodes = tuple(Node(node.size, Resources()) for node in supply.nodes)
+        nodes = tuple(ComputeNode(node.size, Resources()) for node in supply.nodes)
         return dataclasses.replace(
             supply, nodes=nodes, queue_places=0, problem=supply.problem or self._problem
         )
@@ -219,10 +219,10 @@ def _over_reservation(watched: _Watched) -> str:
     )
 
 
-def _with_disk(supply: Supply, total: Node, disk_mib: int) -> Supply:
-    def grown(node: Node) -> Node:
+def _with_disk(supply: Supply, total: ComputeNode, disk_mib: int) -> Supply:
+    def grown(node: ComputeNode) -> ComputeNode:
         if node.size.disk_mib != total.size.disk_mib:
             return node
-        return Node(replace(node.size, disk_mib=disk_mib), replace(node.free, disk_mib=disk_mib))
+        return ComputeNode(replace(node.size, disk_mib=disk_mib), replace(node.free, disk_mib=disk_mib))
 
     return dataclasses.replace(supply, nodes=tuple(map(grown, supply.nodes)), total=grown(total))

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 
-from lidc_agent.backends.interface import Hatch
+from lidc_agent.backends.interface import ExecutorChannel
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Changes, Tasks, insist
@@ -17,9 +17,9 @@ from lidc_agent.protocol.jobs import OfJob
 from lidc_agent.protocol.placement import AttemptId
 from lidc_agent.rpc.callee import Asked
 from lidc_agent.rpc.pipes import PipeEnd, Pipes
-from lidc_agent.runner.attempts import Work
-from lidc_agent.runner.reclaims import GRACE_S, Due
-from lidc_agent.runner.reservations import Reservations
+from lidc_agent.runner.capacity.preemption import GRACE_S, Due
+from lidc_agent.runner.capacity.reservations import Reservations
+from lidc_agent.runner.store import Work
 
 REVIEW_EVERY_S = 1.0
 
@@ -29,7 +29,7 @@ class _Executor:
     key: AttemptId
     home: Principal
     work: Work
-    hatch: Hatch
+    channel: ExecutorChannel
     pipe: PipeEnd
     stopped: bool = False
 
@@ -48,10 +48,10 @@ class Executors:
     async def close(self) -> None:
         await self._tasks.close()
         for executor in self._of_job.values():
-            executor.hatch.close()
+            executor.channel.close()
 
-    def open(self, key: AttemptId, home: Principal, work: Work, hatch: Hatch) -> None:
-        self._of_job[key.job] = _Executor(key, home, work, hatch, self._pipes.open(hatch))
+    def open(self, key: AttemptId, home: Principal, work: Work, channel: ExecutorChannel) -> None:
+        self._of_job[key.job] = _Executor(key, home, work, channel, self._pipes.open(channel))
         self._arrivals.notify(key.job)
         self._tasks.start(self._review(), "review")
         self._tasks.start(self._reclaim(), "reclaim")
@@ -59,7 +59,7 @@ class Executors:
     def ended(self, key: AttemptId) -> None:
         """The pipe stays a while, for what is left in it."""
         if executor := self._of_job.pop(key.job, None):
-            executor.hatch.close()
+            executor.channel.close()
             self._pipes.drop_later(executor.pipe)
 
     async def _attach(self, asked: Asked[OfJob]) -> Ticket:
@@ -81,13 +81,13 @@ class Executors:
                     executor.pipe.ask_to_close()
 
     async def _reclaim(self) -> None:
-        reclaims, is_wanted = self._reservations.reclaims, self._reservations.is_wanted
+        preemption, is_wanted = self._reservations.preemption, self._reservations.is_wanted
         while self._of_job:
             await asyncio.sleep(REVIEW_EVERY_S)
             busy: dict[Hashable, bool] = {e.key: e.pipe.is_busy for e in self._of_job.values()}
-            if not ((due := reclaims.due(busy, monotonic())) and await is_wanted(due.home, due.room)):
+            if not ((due := preemption.due(busy, monotonic())) and await is_wanted(due.home, due.room)):
                 continue
-            reclaims.begin(due, monotonic())
+            preemption.begin(due, monotonic())
             for executor in self._among(due):
                 executor.pipe.ask_to_close()
             until = monotonic() + GRACE_S

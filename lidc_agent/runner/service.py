@@ -39,17 +39,17 @@ from lidc_agent.protocol.placement import (
 from lidc_agent.protocol.request import home_tag
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.rpc.callee import Asked
-from lidc_agent.runner.attempts import Attempt, Attempts
+from lidc_agent.runner.admission import examine, home_for
+from lidc_agent.runner.capacity.ledger import Ledger
+from lidc_agent.runner.capacity.reservations import Reservations
+from lidc_agent.runner.capacity.terms import OfferedTerms
 from lidc_agent.runner.disks import Disks
-from lidc_agent.runner.execution import Execution
+from lidc_agent.runner.driver import Execution
 from lidc_agent.runner.executors import Executors
-from lidc_agent.runner.grants import examine, home_for
+from lidc_agent.runner.failover_reads import Witness
 from lidc_agent.runner.installations import Installations
-from lidc_agent.runner.ledger import Ledger
-from lidc_agent.runner.offering import Offering
-from lidc_agent.runner.reservations import Reservations
 from lidc_agent.runner.staging import Staging
-from lidc_agent.runner.witness import Witness
+from lidc_agent.runner.store import Attempt, AttemptStore
 from lidc_agent.runner.workspace import read_log, source
 from lidc_agent.trust.keys import Untrusted
 
@@ -78,9 +78,9 @@ class Runner:
         self._tasks = Tasks()
         self._apps = apps
         self._backend = backend
-        self._attempts = Attempts(database)
+        self._attempts = AttemptStore(database)
         usage = Usage(database, node.host)
-        self._offering = Offering(node, policies, profile, lambda: backend.unisolated(apps()))
+        self._offering = OfferedTerms(node, policies, profile, lambda: backend.unisolated(apps()))
         if not database.counter("instance"):
             self._begin_anew()
         instance = database.counter("instance")

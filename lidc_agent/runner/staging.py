@@ -25,7 +25,7 @@ from lidc_agent.protocol.lake import Read
 from lidc_agent.protocol.placement import InputId, Moved
 from lidc_agent.rpc.pipeline import Span
 from lidc_agent.runner import workspace as folders
-from lidc_agent.runner.attempts import Attempt, Work
+from lidc_agent.runner.store import Attempt, Work
 from lidc_agent.units import format_size
 
 # How long an attempt holds its room while nothing of an input comes.

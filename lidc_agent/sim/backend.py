@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import Context
 
 from lidc_agent.apps.definition import App
-from lidc_agent.backends.interface import Exit, Finding, Hatch, Node, Supply, Task, Workspace
+from lidc_agent.backends.interface import ComputeNode, ExecutorChannel, Exit, Finding, Supply, Task, Workspace
 from lidc_agent.host.clock import monotonic
 from lidc_agent.protocol.resources import Resources
-from lidc_agent.sim.executor import SimHatch
+from lidc_agent.sim.executor import SimChannel
 
 # The program logs its start and its end, and writes `text` and then the files of `input` to out.txt.
 APP = """\
@@ -73,7 +73,7 @@ class SimBackend:
         return {"Arch": "X86_64", "OpSys": "LINUX"}
 
     def supply(self) -> Supply:
-        nodes = tuple(Node(size, Resources() if self._held else size) for size in self._nodes)
+        nodes = tuple(ComputeNode(size, Resources() if self._held else size) for size in self._nodes)
         return Supply(nodes, queue_places=self._queue_places)
 
     def why_not(self, app: App) -> str | None:
@@ -105,12 +105,12 @@ class SimBackend:
     async def examine(self) -> list[Finding]:
         return []
 
-    async def hatch(self, workspace: Workspace) -> Hatch:
+    async def open_channel(self, workspace: Workspace) -> ExecutorChannel:
         def exit() -> None:
             if workspace in self.running:
                 self._ends[workspace].set_result(Exit("succeeded", "exited with status 0", 0))
 
-        return SimHatch(exit)
+        return SimChannel(exit)
 
     async def launch(self, task: Task) -> None:
         self._ends[task.workspace] = asyncio.get_running_loop().create_future()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from lidc_agent.executor.frames import Frames, Kind, frame, pack_plain
 
 
-class SimHatch:
+class SimChannel:
     is_clogged = False
 
     def __init__(self, on_exit: Callable[[], None]) -> None:

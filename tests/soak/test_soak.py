@@ -15,8 +15,8 @@ from lidc_agent.host.storage import Storage
 from lidc_agent.overlay.admission import Admission
 from lidc_agent.rpc import pipeline, transfers
 from lidc_agent.runner import workspace
-from lidc_agent.runner.attempts import Attempts
-from lidc_agent.runner.ledger import Ledger
+from lidc_agent.runner.capacity.ledger import Ledger
+from lidc_agent.runner.store import AttemptStore
 from lidc_agent.sim.disk import SimStorage
 from tests.soak import checkers, trial
 from tests.soak.overlay import SHAPES, make_templates
@@ -67,8 +67,10 @@ def regrant_on_silence(patch):
 
 
 def launch_unrecorded(patch):
-    save = Attempts.save
-    patch.setattr(Attempts, "save", lambda self, attempt: attempt.phase == "launched" or save(self, attempt))
+    save = AttemptStore.save
+    patch.setattr(
+        AttemptStore, "save", lambda self, attempt: attempt.phase == "launched" or save(self, attempt)
+    )
 
 
 def unsynced_database(patch):

@@ -11,8 +11,8 @@ from pathlib import Path
 from lidc_agent.apps.command import image_of, is_pinned, program
 from lidc_agent.apps.definition import App
 from lidc_agent.backends import endings, job_script, visibility
-from lidc_agent.backends.hatch import FolderHatch
-from lidc_agent.backends.interface import Exit, Finding, Hatch, Supply, Task, Wish, Workspace
+from lidc_agent.backends.executor_channel import FolderChannel
+from lidc_agent.backends.interface import ExecutorChannel, Exit, Finding, Supply, Task, Wish, Workspace
 from lidc_agent.backends.kubernetes import checkup, images, manifest, service
 from lidc_agent.backends.kubernetes.api import Api, ApiError
 from lidc_agent.backends.kubernetes.capacity import is_usable
@@ -114,8 +114,8 @@ class KubernetesBackend:
     async def examine(self) -> list[Finding]:
         return [found async for found in checkup.findings(self._api, self._cluster, self._options)]
 
-    async def hatch(self, workspace: Workspace) -> Hatch:
-        return await FolderHatch.open(workspace.tmp)
+    async def open_channel(self, workspace: Workspace) -> ExecutorChannel:
+        return await FolderChannel.open(workspace.tmp)
 
     async def launch(self, task: Task) -> None:
         try:

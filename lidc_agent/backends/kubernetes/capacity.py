@@ -9,7 +9,7 @@ from functools import lru_cache
 from kubernetes.utils.quantity import parse_quantity
 from msgspec.structs import replace
 
-from lidc_agent.backends.interface import Node, Supply
+from lidc_agent.backends.interface import ComputeNode, Supply
 from lidc_agent.backends.kubernetes import objects
 from lidc_agent.backends.kubernetes.manifest import AGENT_LABEL, ATTEMPT_LABEL
 from lidc_agent.backends.kubernetes.objects import Amounts, Pod, Quota, Scope, Taint
@@ -35,7 +35,11 @@ def supply(
         pod for pod in namespace_pods if not pod.ended and pod.metadata.labels.get(AGENT_LABEL) != agent
     ]
     total, most_attempts = _total(options, most, quotas, others)
-    found, placed, problem = [Node(size.resources, Resources()) for size in options.scales_to], set(), None
+    found, placed, problem = (
+        [ComputeNode(size.resources, Resources()) for size in options.scales_to],
+        set(),
+        None,
+    )
     if nodes is not None:
         taken: defaultdict[str, Milli] = defaultdict(Counter)
         for pod in (pod for pod in all_pods if pod.spec.node_name and not pod.ended):
@@ -46,13 +50,15 @@ def supply(
             whole = _milli(node.status.allocatable)
             free = whole - taken[node.metadata.name]
             found.append(
-                Node(_resources(whole, options), _resources(free, options) if free["pods"] else Resources())
+                ComputeNode(
+                    _resources(whole, options), _resources(free, options) if free["pods"] else Resources()
+                )
             )
         if not found:
             problem = "no node is ready, schedulable and matched by `node_selector` and `tolerations`"
     elif total.size.cpu < UNLIMITED.cpu and total.size.memory_mib < UNLIMITED.memory_mib:
         size = total.size if total.size.gpu < UNLIMITED.gpu else replace(total.size, gpu=0)
-        found.append(Node(size, size))
+        found.append(ComputeNode(size, size))
     else:
         problem = (
             "the agent may not list nodes and pods, and no ResourceQuota bounds CPU and memory; "
@@ -86,7 +92,7 @@ def _tolerates(toleration: Toleration, taint: Taint) -> bool:
 
 def _total(
     options: KubernetesOptions, most: Resources, quotas: Iterable[Quota], others: list[Pod]
-) -> tuple[Node, int | None]:
+) -> tuple[ComputeNode, int | None]:
     """Others' use is summed from their pods: the quota's own count includes ours, and lags behind them."""
     size = free = most
     counts = []
@@ -103,7 +109,7 @@ def _total(
                 used = sum(_of_pod(pod, kind)[name] for pod in covered)
                 size = size.capped(_only(index, hard // unit))
                 free = free.capped(_only(index, max(0, hard - used) // unit))
-    return Node(size, free), min(counts, default=None)
+    return ComputeNode(size, free), min(counts, default=None)
 
 
 def _only(index: int, amount: int) -> Resources:

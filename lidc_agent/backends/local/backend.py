@@ -13,8 +13,8 @@ from lidc_agent.apps.command import program, render
 from lidc_agent.apps.definition import App
 from lidc_agent.backends import endings, environment, machine, probe
 from lidc_agent.backends.containers import INSIDE
-from lidc_agent.backends.hatch import FolderHatch
-from lidc_agent.backends.interface import Exit, Finding, Hatch, Node, Supply, Task, Workspace
+from lidc_agent.backends.executor_channel import FolderChannel
+from lidc_agent.backends.interface import ComputeNode, ExecutorChannel, Exit, Finding, Supply, Task, Workspace
 from lidc_agent.backends.local import leftovers, reasons, records, tree
 from lidc_agent.backends.local.launcher import Launcher
 from lidc_agent.backends.local.records import Ending, Leader, Plan
@@ -33,7 +33,7 @@ def machine_size(work: Path) -> Resources:
 
 class LocalBackend:
     def __init__(self, size: Resources, wrapping: Wrapping) -> None:
-        self._node = Node(size, size)
+        self._node = ComputeNode(size, size)
         self._wrapping = wrapping
         self._software = Software()
         self._launcher = Launcher()
@@ -73,8 +73,8 @@ class LocalBackend:
     async def examine(self) -> list[Finding]:
         return [Finding("backend", "ok", f"local, offering {self._node.size}")]
 
-    async def hatch(self, workspace: Workspace) -> Hatch:
-        return await FolderHatch.open(workspace.tmp)
+    async def open_channel(self, workspace: Workspace) -> ExecutorChannel:
+        return await FolderChannel.open(workspace.tmp)
 
     async def launch(self, task: Task) -> None:
         if refusal := self._wrapping.refusal(task):

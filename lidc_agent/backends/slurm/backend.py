@@ -11,8 +11,17 @@ from msgspec import structs
 
 from lidc_agent.apps.definition import App
 from lidc_agent.backends import endings, machine, probe
-from lidc_agent.backends.hatch import FolderHatch
-from lidc_agent.backends.interface import Exit, Finding, Hatch, Node, Supply, Task, Wish, Workspace
+from lidc_agent.backends.executor_channel import FolderChannel
+from lidc_agent.backends.interface import (
+    ComputeNode,
+    ExecutorChannel,
+    Exit,
+    Finding,
+    Supply,
+    Task,
+    Wish,
+    Workspace,
+)
 from lidc_agent.backends.isolation import Isolation
 from lidc_agent.backends.options import SlurmOptions
 from lidc_agent.backends.slurm import batch, commands
@@ -44,7 +53,7 @@ _HOPELESS = (
 class SlurmBackend:
     def __init__(self, options: SlurmOptions, most: Resources, wrapping: Wrapping) -> None:
         self._options = options
-        self._total = Node(most, most)
+        self._total = ComputeNode(most, most)
         self._wrapping = wrapping
         # The nodes may have the bubblewrap that this machine lacks. Apps are then checked here without it.
         lacks_bubblewrap = wrapping.isolation.setting == "bubblewrap" and wrapping.isolation.obstacle
@@ -139,8 +148,8 @@ class SlurmBackend:
             )
         ]
 
-    async def hatch(self, workspace: Workspace) -> Hatch:
-        return await FolderHatch.open(workspace.tmp)
+    async def open_channel(self, workspace: Workspace) -> ExecutorChannel:
+        return await FolderChannel.open(workspace.tmp)
 
     async def launch(self, task: Task) -> None:
         partition = task.app.site.partition or ",".join(self._partitions)

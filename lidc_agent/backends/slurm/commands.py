@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lidc_agent.backends.interface import Node
+from lidc_agent.backends.interface import ComputeNode
 from lidc_agent.errors import LidcError
 from lidc_agent.protocol.resources import UNLIMITED, Resources
 
@@ -39,7 +39,7 @@ class Listed:
 @dataclass(frozen=True)
 class Partitions:
     names: tuple[str, ...] = ()
-    nodes: tuple[Node, ...] = ()
+    nodes: tuple[ComputeNode, ...] = ()
     max_runtime_s: int | None = None
     # In the order of `nodes`.
     node_names: tuple[str, ...] = ()
@@ -91,7 +91,7 @@ async def partitions(wanted: Sequence[str]) -> Partitions:
 
 
 def read_partitions(out: str, wanted: Sequence[str]) -> Partitions:
-    nodes: dict[str, Node] = {}
+    nodes: dict[str, ComputeNode] = {}
     limits_s: dict[str, int | None] = {}
     for line in out.splitlines():
         try:
@@ -110,7 +110,7 @@ def read_partitions(out: str, wanted: Sequence[str]) -> Partitions:
             found := re.fullmatch(r"(idle|mixed|allocated|completing|planned|reserved)[~#%!+@^-]?", state)
         ):
             spoken_for = found[1] in ("planned", "reserved") or state.endswith("-")
-            nodes[name] = Node(size, Resources() if spoken_for else free)
+            nodes[name] = ComputeNode(size, Resources() if spoken_for else free)
     if missing := [name for name in wanted if name not in limits_s] or ["that is the default"] * (
         not limits_s
     ):

@@ -14,7 +14,7 @@ from lidc_agent.protocol.identity import Org
 from lidc_agent.protocol.placement import Room
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.terms import Quota
-from lidc_agent.runner.seating import Seating
+from lidc_agent.runner.capacity.packing import Packing
 
 # An org and one of its users, or with "" the whole org.
 _Holder = tuple[Org, str]
@@ -38,7 +38,7 @@ class Claim:
 
 class Ledger:
     def __init__(self, spent_cpu_s: Callable[[Org, str, int], float]) -> None:
-        self.seating = Seating(Supply())
+        self.packing = Packing(Supply())
         self.claims: dict[Hashable, Claim] = {}
         self._spent_cpu_s = spent_cpu_s
         self._held: defaultdict[_Holder, Resources] = defaultdict(Resources)
@@ -47,9 +47,9 @@ class Ledger:
 
     def resupply(self, supply: Supply, placed: Container[Hashable]) -> None:
         """`placed` has the claims that the supply's nodes already count."""
-        self.seating = Seating(supply)
+        self.packing = Packing(supply)
         for key, claim in self.claims.items():
-            self.seating.add(key, claim.room.resources, key in placed)
+            self.packing.add(key, claim.room.resources, key in placed)
 
     def over_quota(self, org: Org, room: Room, limits: Limits, ended: Sequence[Claim] = ()) -> str | None:
         """As if the claims in `ended` had, after running to their time limits."""
@@ -73,12 +73,12 @@ class Ledger:
         return None
 
     def no_room(self, room: Room) -> str | None:
-        return self.seating.obstacle(room.resources, may_queue=not room.at_once)
+        return self.packing.obstacle(room.resources, may_queue=not room.at_once)
 
     def claim(self, key: Hashable, claim: Claim) -> None:
         """Count it, even with no room: an attempt from before a restart runs whether or not it fits."""
         self.claims[key] = claim
-        self.seating.add(key, claim.room.resources)
+        self.packing.add(key, claim.room.resources)
         for holder in {(claim.org, ""), (claim.org, claim.room.user)}:
             self._held[holder] += claim.room.resources
             self._jobs[holder] += 1
@@ -86,7 +86,7 @@ class Ledger:
 
     def release(self, key: Hashable) -> Claim | None:
         if claim := self.claims.pop(key, None):
-            self.seating.remove(key, claim.room.resources)
+            self.packing.remove(key, claim.room.resources)
             for holder in {(claim.org, ""), (claim.org, claim.room.user)}:
                 self._held[holder] -= claim.room.resources
                 self._jobs[holder] -= 1

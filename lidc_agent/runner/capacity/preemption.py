@@ -15,8 +15,8 @@ from typing import Literal
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.placement import Room
 from lidc_agent.protocol.resources import Resources
-from lidc_agent.runner.ledger import Claim, Ledger, Limits
-from lidc_agent.runner.turns import Turns
+from lidc_agent.runner.capacity.fair_share import Arbiter
+from lidc_agent.runner.capacity.ledger import Claim, Ledger, Limits
 
 PATIENCE_S = 5.0
 # An executor keeps its slot for at least this long, and its framework then gets no other for as long.
@@ -33,10 +33,10 @@ class Due:
     slots: dict[Hashable, bool]
 
 
-class Reclaims:
-    def __init__(self, ledger: Ledger, turns: Turns, limits_of: Callable[[Org], Limits | None]) -> None:
+class Preemption:
+    def __init__(self, ledger: Ledger, arbiter: Arbiter, limits_of: Callable[[Org], Limits | None]) -> None:
         self._ledger = ledger
-        self._turns = turns
+        self._arbiter = arbiter
         self._limits_of = limits_of
         self._resting: dict[tuple[Org, str], float] = {}
 
@@ -47,14 +47,14 @@ class Reclaims:
     def due(self, executors: Mapping[Hashable, bool], now: float) -> Due | None:
         """Those to take back for the demand whose turn it is. `executors` tells whether each is busy."""
         self._resting = {party: until for party, until in self._resting.items() if until > now}
-        shares, claims = self._turns.shares, self._ledger.claims.values()
+        shares, claims = self._arbiter.shares, self._ledger.claims.values()
 
         def place(demand: tuple[Principal, Room, float]) -> tuple[object, ...]:
             party = demand[0].org, demand[1].framework
             held = _held(claim for claim in claims if (claim.org, claim.room.framework) == party)
             return shares.turn(party[0]), shares.dominant(held), demand[2]
 
-        for home, room, since in sorted(self._turns.waiting(), key=place):
+        for home, room, since in sorted(self._arbiter.waiting(), key=place):
             if now - since >= PATIENCE_S and (taken := self._for(home.org, room, executors, now)):
                 return Due(home, room, taken)
         return None
@@ -62,7 +62,7 @@ class Reclaims:
     def begin(self, due: Due, now: float) -> None:
         for claim in filter(None, map(self._ledger.claims.get, due.slots)):
             self._rest(claim, now)
-        self._turns.owe(due.home, due.room, now + 2 * GRACE_S)
+        self._arbiter.owe(due.home, due.room, now + 2 * GRACE_S)
 
     def _for(
         self, org: Org, room: Room, executors: Mapping[Hashable, bool], now: float
@@ -72,7 +72,7 @@ class Reclaims:
             return {}
         beyond: dict[Hashable, bool] = {}
         ripe = [key for key in executors if key in claims and now - claims[key].since >= TENURE_S]
-        free = self._ledger.seating.closest(room.resources)
+        free = self._ledger.packing.closest(room.resources)
         sizes = Counter((claim.org, claim.room.framework) for claim in claims.values())
         # Of the largest framework first: an idle one, or else its youngest, which has the least in memory.
         ripe.sort(
@@ -100,7 +100,7 @@ class Reclaims:
 
         def share(of: Org, resources: Resources) -> float:
             limits = self._limits_of(of)
-            return self._turns.shares.dominant(resources) / (limits.share if limits else 1)
+            return self._arbiter.shares.dominant(resources) / (limits.share if limits else 1)
 
         waiter, holder = party(org, room), party(slot.org, slot.room)
         has, keeps = (_held(c for c in claims if party(c.org, c.room) == one) for one in (waiter, holder))
@@ -108,14 +108,14 @@ class Reclaims:
             return None
         if share(org, has + room.resources) <= share(slot.org, keeps - slot.room.resources):
             return "by share"
-        turn = self._turns.shares.turn
+        turn = self._arbiter.shares.turn
         return "in turn" if not has.cpu and turn(org) <= turn(slot.org) else None
 
     def _rest(self, claim: Claim, now: float) -> None:
         self._resting[claim.org, claim.room.framework] = now + TENURE_S
-        for home, room, _ in self._turns.waiting():
+        for home, room, _ in self._arbiter.waiting():
             if (home.org, room.framework) == (claim.org, claim.room.framework):
-                self._turns.stop_waiting(home, (room,))
+                self._arbiter.stop_waiting(home, (room,))
 
 
 def _held(claims: Iterable[Claim]) -> Resources:

@@ -21,14 +21,14 @@ from lidc_agent.protocol.placement import Refusal
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.terms import TERMS, Gate, Terms, Unisolated
 from lidc_agent.rpc.callee import Asked
-from lidc_agent.runner.ledger import Limits
+from lidc_agent.runner.capacity.ledger import Limits
 
 # Whether a job may leave its org is for its home to say.
 _SENT = (guard_of(Gate()),)
 REMEMBERED_ORGS = 256
 
 
-class Offering:
+class OfferedTerms:
     def __init__(
         self,
         node: Node,

@@ -17,7 +17,7 @@ from lidc_agent.matching.shares import Shares
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.placement import MAX_ROOMS, Room, Rooms
 from lidc_agent.protocol.resources import Resources
-from lidc_agent.runner.ledger import Claim, Ledger, Limits
+from lidc_agent.runner.capacity.ledger import Claim, Ledger, Limits
 
 MAX_DEMANDS_PER_ORG = 1024
 
@@ -34,7 +34,7 @@ class _Demand:
     rests_until: float = 0.0
 
 
-class Turns:
+class Arbiter:
     def __init__(self, ledger: Ledger, limits_of: Callable[[Org], Limits | None]) -> None:
         self.shares: Shares[Org] = Shares()
         # Free room is this home's, until it asks for some or `pass_turn` is called.
@@ -171,7 +171,7 @@ class Turns:
     def _is_kept_back(self, home: Principal, room: Room) -> bool:
         if self._owed:
             owed = self._owed[1]
-            return (home, room) != self._owed[:2] and self._ledger.seating.competes(
+            return (home, room) != self._owed[:2] and self._ledger.packing.competes(
                 room.resources, owed.resources
             )
         for demand in self._quota_kept_for:  # The first goes first, so that two never hold each other back.
@@ -182,7 +182,7 @@ class Turns:
         awaited = self._awaited
         if awaited is None or (awaited.home, awaited.room) == (home, room):
             return False
-        return self._ledger.seating.competes(room.resources, awaited.room.resources)
+        return self._ledger.packing.competes(room.resources, awaited.room.resources)
 
     def _is_worth_awaiting(self, demand: _Demand, now: float) -> bool:
         room, limits = demand.room, self._limits_of(demand.home.org)
@@ -196,7 +196,7 @@ class Turns:
         if limits is None or self._ledger.over_quota(demand.home.org, room, limits):
             return False
         short = (claim.room.resources for claim in self._short_claims(demand, now))
-        return room.resources.fits(sum(short, Resources()) + self._ledger.seating.closest(room.resources))
+        return room.resources.fits(sum(short, Resources()) + self._ledger.packing.closest(room.resources))
 
     def _short_claims(self, demand: _Demand, now: float) -> list[Claim]:
         return [c for c in self._ledger.claims.values() if now - c.since <= 2 * demand.overtaken_s]

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from lidc_agent.backends.hatch import FolderHatch
+from lidc_agent.backends.executor_channel import FolderChannel
 from lidc_agent.executor.frames import Frames, Kind, frame, pack_plain, unpack_plain
 from lidc_agent.executor.spool import SOCKET
 from lidc_agent.frameworks.bundle import write_bundle
@@ -24,20 +24,20 @@ def test_the_bundle_needs_nothing_installed_and_works_through_the_spool(tmp_path
     content, frames, came = os.urandom(6_000_000), Frames(), []
 
     async def scenario():
-        hatch = await FolderHatch.open(folder)
+        channel = await FolderChannel.open(folder)
         (folder / SOCKET).unlink()
         executor = await asyncio.create_subprocess_exec(
             sys.executable, "-I", "-S", write_bundle(tmp_path), env={"TMPDIR": str(folder)}
         )
         try:
-            hatch.write(
+            channel.write(
                 frame(Kind.SET_UP, 0, pickle.dumps(bytes)) + frame(Kind.TASK, 1, pickle.dumps(content)), False
             )
-            await until(lambda: came.extend(frames.feed(hatch.take(2**30))) or len(came) == 3)
-            hatch.write(b"", True)
+            await until(lambda: came.extend(frames.feed(channel.take(2**30))) or len(came) == 3)
+            channel.write(b"", True)
             await until(lambda: executor.returncode is not None)
         finally:
-            hatch.close()
+            channel.close()
             if executor.returncode is None:
                 executor.kill()
         return executor.returncode
@@ -54,9 +54,9 @@ def test_the_agent_reads_only_plain_files_from_the_spool(tmp_path, plant):
     plant(folder / "lidc-out-0")
 
     async def scenario():
-        hatch = await FolderHatch.open(folder)
-        await until(lambda: hatch.closed)
-        return hatch.output
+        channel = await FolderChannel.open(folder)
+        await until(lambda: channel.closed)
+        return channel.output
 
     assert asyncio.run(scenario()) == b""
 

@@ -63,7 +63,7 @@ class Attempt(Model, frozen=True):
     moved: Moved = Moved()
 
 
-class Attempts:
+class AttemptStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 

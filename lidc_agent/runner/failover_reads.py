@@ -17,9 +17,9 @@ from lidc_agent.protocol.recovery import CENSUS_PAGE, Census, Counted, Counts, H
 from lidc_agent.protocol.request import STATUS
 from lidc_agent.rpc.callee import Asked, open_proof
 from lidc_agent.rpc.caller import call_prefix
-from lidc_agent.runner.attempts import Attempt, Attempts
-from lidc_agent.runner.execution import Execution
-from lidc_agent.runner.grants import home_for
+from lidc_agent.runner.admission import home_for
+from lidc_agent.runner.driver import Execution
+from lidc_agent.runner.store import Attempt, AttemptStore
 from lidc_agent.runner.workspace import read_log, source
 from lidc_agent.trust.chain import Identity
 from lidc_agent.trust.keys import Untrusted
@@ -29,7 +29,7 @@ _STATES: dict[str, State] = {"succeeded": "Completed", "failed": "Failed", "canc
 
 
 class Witness:
-    def __init__(self, node: Node, attempts: Attempts, execution: Execution) -> None:
+    def __init__(self, node: Node, attempts: AttemptStore, execution: Execution) -> None:
         self._node = node
         self._attempts = attempts
         self._execution = execution

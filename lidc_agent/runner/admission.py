@@ -14,8 +14,8 @@ from lidc_agent.protocol.jobs import SUBMIT
 from lidc_agent.protocol.placement import Grant, Refusal
 from lidc_agent.protocol.request import COMPUTE, MAX_INPUT_FILES, Request, job_id, read_request, request_id
 from lidc_agent.rpc.callee import Asked, open_proof
-from lidc_agent.runner.attempts import Work
-from lidc_agent.runner.offering import Offering
+from lidc_agent.runner.capacity.terms import OfferedTerms
+from lidc_agent.runner.store import Work
 from lidc_agent.trust.chain import Identity
 from lidc_agent.trust.keys import Untrusted
 
@@ -30,7 +30,7 @@ def home_for(caller: Principal, job: str, node: Node) -> Principal:
 
 
 def examine(
-    asked: Asked[Grant], home: Principal, node: Node, offering: Offering, apps: Sequence[App]
+    asked: Asked[Grant], home: Principal, node: Node, offering: OfferedTerms, apps: Sequence[App]
 ) -> Work:
     """Return the work to do, or raise the reason to decline."""
     grant = asked.body

@@ -23,12 +23,12 @@ from lidc_agent.protocol import placement
 from lidc_agent.protocol.placement import MAX_LOG_BYTES, AttemptId, Outcome, Report
 from lidc_agent.protocol.request import JOB_ID
 from lidc_agent.runner import workspace as folders
-from lidc_agent.runner.attempts import Attempt, Attempts, Work
+from lidc_agent.runner.capacity.reservations import Reservations
 from lidc_agent.runner.disks import Disks
 from lidc_agent.runner.executors import Executors
 from lidc_agent.runner.installations import Installations
-from lidc_agent.runner.reservations import Reservations
 from lidc_agent.runner.staging import Staging
+from lidc_agent.runner.store import Attempt, AttemptStore, Work
 from lidc_agent.units import format_size
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Execution:
     def __init__(
         self,
         node: Node,
-        attempts: Attempts,
+        attempts: AttemptStore,
         backend: Backend,
         work: Path,
         apps: Callable[[], Sequence[App]],
@@ -217,7 +217,7 @@ class Execution:
         if work.framework:
             try:
                 self._executors.open(
-                    key, self.live[key].home, work, await self._backend.hatch(self.workspace(key))
+                    key, self.live[key].home, work, await self._backend.open_channel(self.workspace(key))
                 )
             except OSError as error:
                 return Exit("lost", f"no way to the executor could be made: {error}")

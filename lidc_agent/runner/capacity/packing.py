@@ -6,7 +6,7 @@ The backend's own scheduler decides in the end, so this is only a forecast.
 from collections import Counter
 from collections.abc import Hashable
 
-from lidc_agent.backends.interface import Node, Supply
+from lidc_agent.backends.interface import ComputeNode, Supply
 from lidc_agent.protocol.gossip import MAX_FREE_PER_SHAPE, MAX_SHAPES, Capacity, Shape
 from lidc_agent.protocol.resources import UNLIMITED, Resources
 
@@ -14,10 +14,10 @@ from lidc_agent.protocol.resources import UNLIMITED, Resources
 FOLLOWED_PER_SHAPE = 32
 
 
-class Seating:
+class Packing:
     def __init__(self, supply: Supply) -> None:
         self._supply = supply
-        self._total = supply.total or Node(UNLIMITED, UNLIMITED)
+        self._total = supply.total or ComputeNode(UNLIMITED, UNLIMITED)
         self._counts: Counter[Resources] = Counter()
         self._sizes: list[Resources] = []
         self._free: list[Resources] = []

@@ -17,7 +17,7 @@ from lidc_agent.host.tasks import Tasks
 HELD_BYTES = 4 * 2**20
 
 
-class FolderHatch(asyncio.Protocol):
+class FolderChannel(asyncio.Protocol):
     def __init__(self, folder: int) -> None:
         self.output, self.closed = bytearray(), False
         self.on_output: Callable[[], None] = lambda: None
@@ -30,15 +30,17 @@ class FolderHatch(asyncio.Protocol):
     @classmethod
     async def open(cls, folder: Path) -> Self:
         """The folder is held open, since the executor could put a link in its place."""
-        hatch = cls(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+        channel = cls(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
         listener = socket.socket(socket.AF_UNIX)
         try:
-            listener.bind(f"/proc/self/fd/{hatch._folder}/{SOCKET}")  # Its real path may be too long.
-            hatch._server = await asyncio.get_running_loop().create_unix_server(lambda: hatch, sock=listener)
+            listener.bind(f"/proc/self/fd/{channel._folder}/{SOCKET}")  # Its real path may be too long.
+            channel._server = await asyncio.get_running_loop().create_unix_server(
+                lambda: channel, sock=listener
+            )
         except OSError:
             listener.close()
-        hatch._tasks.start(hatch._spool())
-        return hatch
+        channel._tasks.start(channel._spool())
+        return channel
 
     @property
     def is_clogged(self) -> bool:

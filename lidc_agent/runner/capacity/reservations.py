@@ -24,10 +24,10 @@ from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.placement import Demand, Grant, Refusal, Reservation, Reserve, Reserved, Room, Rooms
 from lidc_agent.protocol.request import Request, demand_name, home_tag
 from lidc_agent.rpc.callee import Asked
-from lidc_agent.runner.ledger import Ledger
-from lidc_agent.runner.offering import Offering
-from lidc_agent.runner.reclaims import Reclaims
-from lidc_agent.runner.turns import Turns
+from lidc_agent.runner.capacity.fair_share import Arbiter
+from lidc_agent.runner.capacity.ledger import Ledger
+from lidc_agent.runner.capacity.preemption import Preemption
+from lidc_agent.runner.capacity.terms import OfferedTerms
 from lidc_agent.trust import signed
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.trust.replay import WINDOW_S
@@ -42,7 +42,7 @@ class Reservations:
         self,
         node: Node,
         ledger: Ledger,
-        offering: Offering,
+        offering: OfferedTerms,
         instance: int,
         disk_problem: Callable[[], str | None],
     ) -> None:
@@ -51,8 +51,8 @@ class Reservations:
         self._node = node
         self._ledger = ledger
         self._offering = offering
-        self._turns = Turns(ledger, offering.limits)
-        self.reclaims = Reclaims(ledger, self._turns, offering.limits)
+        self._arbiter = Arbiter(ledger, offering.limits)
+        self.preemption = Preemption(ledger, self._arbiter, offering.limits)
         self._tasks = Tasks()
         self._calls = 0
         self._waits_s: deque[float] = deque(maxlen=REMEMBERED_WAITS)
@@ -76,11 +76,11 @@ class Reservations:
 
     def resupply(self, supply: Supply, placed: Container[Hashable]) -> None:
         self._ledger.resupply(supply, placed)
-        self._turns.shares.total = self._ledger.seating.size
+        self._arbiter.shares.total = self._ledger.packing.size
         self.settle()
 
     def claim(self, key: Hashable, org: Org, room: Room) -> None:
-        self._turns.claim(key, org, room, monotonic())
+        self._arbiter.claim(key, org, room, monotonic())
 
     def release(self, key: Hashable, ran: bool = False) -> None:
         # Or a stream of small reservations, none of them granted, would keep a large job out for ever.
@@ -91,9 +91,9 @@ class Reservations:
         """Announce what is free, and call back the home whose turn it is."""
         wait_s = round(statistics.median(self._waits_s or [0]))
         self._offering.announce(
-            replace(self._ledger.seating.capacity(), queue_wait_s=wait_s), self._turns.shares.total
+            replace(self._ledger.packing.capacity(), queue_wait_s=wait_s), self._arbiter.shares.total
         )
-        if call := self._turns.next_call(monotonic()):
+        if call := self._arbiter.next_call(monotonic()):
             self._calls += 1
             self._tasks.start(self._call_back(*call, self._calls))
 
@@ -127,7 +127,7 @@ class Reservations:
                 await self._node.rpc.call(home, placement.CALL_BACK, Rooms((), (room,)), (), CALL_BACK_S)
             ).room:
                 return True
-        self._turns.stop_waiting(home, (room,))
+        self._arbiter.stop_waiting(home, (room,))
         self.settle()
         return False
 
@@ -142,18 +142,18 @@ class Reservations:
         obstacle = (
             self._disk_problem()
             or self._ledger.over_quota(home.org, room, limits)
-            or self.reclaims.obstacle(home.org, room, monotonic())
+            or self.preemption.obstacle(home.org, room, monotonic())
             or self._ledger.no_room(room)
-            or (None if had_turn else self._turns.obstacle(home, room, monotonic()))
+            or (None if had_turn else self._arbiter.obstacle(home, room, monotonic()))
         )
         return Refusal(obstacle, busy=True) if obstacle else None
 
     def _wait(self, home: Principal, room: Room) -> None:
-        if not self.reclaims.obstacle(home.org, room, monotonic()):
-            self._turns.wait(home, room, monotonic(), monotonic() + placement.DEMAND_S)
+        if not self.preemption.obstacle(home.org, room, monotonic()):
+            self._arbiter.wait(home, room, monotonic(), monotonic() + placement.DEMAND_S)
 
     def _drop(self, key: Hashable, ran: bool = False) -> None:
-        self._turns.release(key, monotonic(), ran)
+        self._arbiter.release(key, monotonic(), ran)
         if timer := self._expiries.pop(key, None):
             timer.cancel()
 
@@ -165,12 +165,14 @@ class Reservations:
             wanted = None
         if wanted in rooms.now:
             await asyncio.sleep(CALL_BACK_S)
-        if self._calls == number and self._turns.called:
+        if self._calls == number and self._arbiter.called:
             if wanted in rooms.later:
-                self._turns.await_room(home, wanted)
+                self._arbiter.await_room(home, wanted)
             else:
-                self._turns.stop_waiting(home, (wanted,) if wanted in rooms.now else rooms.now + rooms.later)
-            self._turns.pass_turn(home)
+                self._arbiter.stop_waiting(
+                    home, (wanted,) if wanted in rooms.now else rooms.now + rooms.later
+                )
+            self._arbiter.pass_turn(home)
             self.settle()
 
     async def _reserve(self, asked: Asked[Reserve]) -> Reserved:
@@ -194,9 +196,9 @@ class Reservations:
             self.claim(key, home.org, room)
             self._hold(key)
             self._issued[demand.nonce] = None
-        self._turns.pass_turn(home)
+        self._arbiter.pass_turn(home)
         if refusal is None:
-            if calls_back := self._turns.waits(home, room):
+            if calls_back := self._arbiter.waits(home, room):
                 self._wait(home, room)
             self.settle()
             wire = signed.sign(

@@ -1,0 +1,52 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lidc_agent.backends.interface import ComputeNode, Supply
+from lidc_agent.protocol.codec import decode, encode
+from lidc_agent.protocol.gossip import Capacity
+from lidc_agent.protocol.resources import Resources
+from lidc_agent.runner.capacity.packing import Packing
+
+SMALL, LARGE = Resources(4, 4096, 1000), Resources(16, 8192, 1000)
+
+
+def idle(*sizes):
+    return tuple(ComputeNode(size, size) for size in sizes)
+
+
+def test_a_job_needs_one_node_and_small_jobs_leave_the_large_node_whole():
+    packing = Packing(Supply(idle(SMALL, LARGE)))
+    assert packing.obstacle(Resources(17, 1), may_queue=True)
+    packing.add("small", Resources(4, 1))
+    assert packing.obstacle(LARGE, may_queue=False) is None
+
+
+def test_an_attempt_that_the_cluster_already_counts_is_not_counted_twice():
+    packing = Packing(Supply((ComputeNode(SMALL, Resources(2, 4096)),)))
+    packing.add("running", Resources(2, 1), placed=True)
+    assert packing.capacity().fits_now(Resources(2, 1))
+    packing.add("reserved", Resources(2, 1))
+    assert not packing.capacity().fits_now(Resources(1, 1))
+
+
+def test_disk_is_one_pool_for_all_nodes():
+    pool = Resources(100, 10**6, 1000)
+    packing = Packing(Supply(idle(SMALL, SMALL), total=ComputeNode(pool, pool)))
+    packing.add("first", Resources(1, 1, 600))
+    assert [packing.obstacle(Resources(1, 1, disk), True) is None for disk in (400, 401)] == [True, False]
+
+
+def test_a_queued_claim_takes_the_room_that_comes_free():
+    packing = Packing(Supply(idle(SMALL), queue_places=1))
+    for key in "ab":
+        assert packing.obstacle(SMALL, may_queue=True) is None
+        packing.add(key, SMALL)
+    assert "all 1 places" in packing.obstacle(SMALL, may_queue=True)
+    packing.remove("a", SMALL)
+    assert (packing.capacity().queue_places, packing.capacity().fits_now(SMALL)) == (1, False)
+
+
+@given(st.lists(st.builds(Resources, st.integers(1, 12), st.integers(1, 12)), min_size=1, max_size=80))
+def test_any_mix_of_nodes_is_announced_within_bounds_and_hides_no_job_that_could_run(sizes):
+    announced = decode(encode(Packing(Supply(idle(*sizes))).capacity()), Capacity)
+    assert all(announced.could_fit(size) for size in sizes)
