@@ -23,7 +23,7 @@ def starts(root):
 
 def result(site, job, *via):
     site.lidc("wait", job, *via)
-    site.lidc("fetch", job, "--out", job, *via)
+    site.lidc("fetch", job, "--out", site.cwd / job, *via)
     return (site.cwd / job / "r.out").read_text()
 
 

@@ -125,7 +125,7 @@ async def test_only_the_two_parties_to_an_attempt_can_touch_it(world, tmp_path):
     (tmp_path / "in").write_text("private")
     client = a.client()
     job = await settled(client, await client.submit("work", {"seconds": 10, "input": tmp_path / "in"}))
-    attempt, home, runner, third = AttemptId(job.id, 1), a.agent.node.me, b.agent.node.me, c.agent.node
+    attempt, home, runner, third = AttemptId(job.id, 1), a.agent.node.me, b.agent.node.me, c.agent.node.rpc
 
     for peer, call, request in (
         (home, placement.INPUT, InputId(attempt, "input", 0)),

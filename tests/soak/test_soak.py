@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from lidc_agent.folder.pairing import Pairing
 from lidc_agent.home import events, lifecycle
 from lidc_agent.home.job import JobRecord
 from lidc_agent.home.queries import Queries
@@ -75,6 +76,7 @@ def launch_unrecorded(patch):
 
 def unsynced_database(patch):
     patch.setattr(Storage, "synchronous", "NORMAL")
+    patch.setattr(Pairing, "_problem", lambda *_: None)  # Or the agent would refuse to start on what is left.
 
 
 def unsynced_lake(patch):
