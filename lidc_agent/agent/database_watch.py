@@ -17,7 +17,7 @@ class DatabaseWatch:
         self._database = database
         self._stop = stop
         self._tasks = Tasks()
-        database.on_damage = self._damaged
+        database.damaged.connect(self._damaged)
 
     def start(self) -> None:
         self._tasks.start(self._watch_file())

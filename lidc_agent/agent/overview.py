@@ -34,7 +34,7 @@ class Overviews:
     async def _overview(self, asked: Asked[Nothing]) -> Overview:
         node, view = self._node, self._node.view
         near = [cluster for peer, cluster in view.clusters.items() if view.is_near(peer)]
-        up, _ = await asyncio.gather(node.super_peer.hearsay(), self._descriptions.refresh(near))
+        up, _ = await asyncio.gather(node.super_peer.reported_liveness(), self._descriptions.refresh(near))
         problems = [*self._problems(), *self._policies.problems]
         warnings = [*self._policies.warnings, view.revocations.against(node.credential.identity)]
         return Overview(

@@ -18,6 +18,8 @@ from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder, make_private
 from lidc_agent.host.clock import Host
 from lidc_agent.host.tasks import concurrently
+from lidc_agent.interop.attachment import NfdAttachment
+from lidc_agent.interop.guests import Guests
 from lidc_agent.interop.service import Interop
 from lidc_agent.net.sockets import TlsNetwork, listen_unix
 
@@ -62,9 +64,14 @@ async def _run(folder: Folder, stopping: asyncio.Event) -> bool:
         make_private(folder.socket.parent)
         running.callback(await listen_unix(folder.socket, agent.node.endpoint.forwarder.attach))
         if folder.settings.login:
-            agent.node.listener.account_of = partial(login.account_of, groups=folder.settings.login.groups)
-            running.callback(await login.listen(folder, agent.node.listener.accept))
-        await Interop(agent.node, folder, agent.unfinished_of).start(running)
+            account_of = partial(login.account_of, groups=folder.settings.login.groups)
+            running.callback(
+                await login.listen(folder, partial(agent.node.listener.accept, account_of=account_of))
+            )
+        node = agent.node
+        guests = Guests(folder, node.credential, node.invitations, node.host, agent.unfinished_of)
+        nfd = NfdAttachment(node.endpoint, node.credential, node.announcer, node.listener, node.host)
+        await Interop(node.endpoint, node.rpc, node.view, guests, nfd, folder).start(running)
         apps = ", ".join(map(str, agent.node.profile.apps)) or "no apps"
         where = ", ".join(addresses_of(folder)) or "no address (it only dials out)"
         log.info("%s is running at %s, and offers %s", agent.node.me, where, apps)

@@ -68,7 +68,7 @@ class Agent:
             running.callback(database.close)
             database_watch = DatabaseWatch(folder, database, self._fail)
             running.push_async_callback(database_watch.close)
-            self.node = node = Node(folder.keystore, database, self._network, self._host)
+            self.node = node = Node(folder.keystore, database, self._network, self._host, self._runners)
             node.credential.identity.check_valid(self._host.now())
             running.push_async_callback(node.close)
             await backend.open(self._supply_changed)
@@ -101,7 +101,6 @@ class Agent:
             )
             self.home = Home(node, database, folder, lake, policies, self.runner.witness)
             self.home.copier.on_choice, self.home.on_end = self._announce, self._end
-            node.callee.replays.restored_at = database.counter("restored at") / 1000
             self._leaving = Leaving(node, database, self.home, self.runner, self._announce)
             Overviews(
                 node,
@@ -110,7 +109,6 @@ class Agent:
                 lambda: [*self._catalog.problems, self.runner.supply().problem],
             )
             self.tokens = TokenDesk(node, database, folder)
-            node.need(self.home.runners)
             for part in (policies, lake, self.runner, self.home, self._leaving, self._tasks):
                 running.push_async_callback(part.close)
             node.rpc.serve(admin.RELOAD, self._reload)
@@ -142,6 +140,9 @@ class Agent:
 
     def unfinished_of(self, user: Principal) -> int:
         return self.home.records.unsettled_of(user)
+
+    def _runners(self) -> set[Principal]:
+        return self.home.runners()
 
     def _end(self, reason: str) -> None:
         if not self.ended.done():

@@ -1,8 +1,9 @@
-"""The client of the LIDC paper's own implementation. It has no certificate, so the agent signs for it as a guest."""
+"""Serves the client that was published with the LIDC paper. It has no certificate, so the agent signs as a guest."""
 
 import asyncio
 import re
 from collections.abc import Callable
+from contextlib import AsyncExitStack
 from hashlib import sha256
 from typing import Annotated
 
@@ -11,13 +12,17 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from lidc_agent.client import following, submitting
-from lidc_agent.client.session import Session
+from lidc_agent.client.session import Session, over_socket
 from lidc_agent.errors import LidcError
+from lidc_agent.folder.layout import Folder
 from lidc_agent.folder.ndn import Guest
+from lidc_agent.host.clock import Host
+from lidc_agent.matching.rules import expression
+from lidc_agent.net.address import plain_address
 from lidc_agent.net.name import encode, generic
-from lidc_agent.net.packet import Interest
+from lidc_agent.net.packet import Data, Interest, make_data
 from lidc_agent.protocol import jobs, lake
-from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.identity import GUEST, Principal
 from lidc_agent.protocol.offer import FILE_TYPES, Offer
 from lidc_agent.protocol.request import (
     COMPUTE,
@@ -29,10 +34,12 @@ from lidc_agent.protocol.request import (
     with_setting,
 )
 from lidc_agent.trust.chain import Credential
+from lidc_agent.trust.invitations import Invitations
 from lidc_agent.units import parse_mib
 
 OF_STATUS = COMPUTE + generic("status")
 NAMED_OUTPUTS = 3
+_NO_GUESTS = b"this agent takes no guests here; its admin can add one under [ndn] in lidc.toml"
 _Short = Annotated[str, Meta(max_length=200)]
 
 
@@ -45,11 +52,63 @@ class _Asked(msgspec.Struct, frozen=True):
     job_name: _Short = ""
 
 
-def is_papers(interest: Interest) -> bool:
+def is_guest_request(interest: Interest) -> bool:
     return interest.name[:-1] in (COMPUTE, OF_STATUS) and interest.parameters.startswith(b"{")
 
 
-class Reception:
+class Guests:
+    """The guests in lidc.toml. Each listening address has at most one."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        me: Credential,
+        invitations: Invitations,
+        host: Host,
+        unfinished: Callable[[Principal], int],
+    ) -> None:
+        self._folder = folder
+        self._me = me
+        self._invitations = invitations
+        self._host = host
+        self._unfinished = unfinished
+        self._gateways: dict[str, Gateway] = {}
+
+    def open(self, running: AsyncExitStack) -> None:
+        for index, guest in enumerate(self._folder.settings.ndn.guests):
+            with self._folder.settings_file.at("ndn", "guests", index):
+                self._gateways[plain_address(guest.at)] = gateway = self._gateway(guest)
+            running.push_async_callback(gateway.session.close)
+
+    def are_taken_at(self, address: str) -> bool:
+        return address in self._gateways
+
+    async def answer(self, interest: Interest, address: str) -> Data:
+        gateway = self._gateways.get(address)
+        return make_data(interest.name, await gateway.answer(interest) if gateway else _NO_GUESTS, self._me)
+
+    def _gateway(self, guest: Guest) -> "Gateway":
+        name = GUEST + guest.name
+        user = Principal(self._me.principal.org, "user", name)
+        if any(issued.principal == user for issued in self._invitations.all_issued()):
+            raise LidcError(
+                f"{name} is a real user, whose results a guest could then read; choose another name"
+            )
+        expression(guest.require or "true", "require")
+
+        def certify() -> Credential:
+            # It is valid from the start of our own certificate, so that revoking the guest outlasts a restart.
+            return self._folder.keystore.acting_as(
+                name, self._host.now(), self._me.identity.chain[0].not_before
+            )
+
+        session = Session(certify(), over_socket(self._folder), self._host)
+        return Gateway(guest, session, certify, self._unfinished)
+
+
+class Gateway:
+    """Turns the paper's JSON requests into ordinary calls by one guest."""
+
     def __init__(
         self,
         guest: Guest,
@@ -123,7 +182,7 @@ class Reception:
 
 
 def _with_sample(request: Request, offer: Offer, sample: str) -> Request:
-    """It is the app's first parameter that must be given. It can never name a dataset: the app's own rule does that."""
+    """Use `sample` as the app's first required parameter. It cannot name a dataset; only the app's own rule can."""
     if not sample:
         return request
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", sample):

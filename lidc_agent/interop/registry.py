@@ -1,4 +1,4 @@
-"""Prefixes that programs on this machine register, as they would at NFD."""
+"""Lets programs on this machine register name prefixes with the agent, as they would with NFD."""
 
 from collections.abc import Callable, Sequence
 from itertools import count
@@ -24,7 +24,7 @@ class Registry:
             endpoint.serve(prefix, self._answer)
 
     async def _answer(self, interest: Interest, face: Face) -> Data | None:
-        """The command's signature is not looked at: the face says that it is local, and the owner what it may have."""
+        """The signature is not checked. The face shows that the program is local, and lidc.toml limits its prefixes."""
         if face.closed or not self._is_local(face):
             return None
         if face not in self._faces:

@@ -1,30 +1,27 @@
-"""The commands by which a program registers a prefix at NFD: giving them, and answering them as NFD does."""
+"""NFD's commands for registering a name prefix. The agent sends them to a site's NFD, and answers local programs.
+
+python-ndn encodes them. It is imported only when a command is handled, because it adds 3 MB to the process.
+"""
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import Host
 from lidc_agent.net import name as names
+from lidc_agent.net import tlv
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Face
 from lidc_agent.net.name import Name
 from lidc_agent.net.packet import Signer, signed_interest
-from lidc_agent.net.tlv import BadPacket, element, fields, natural, read_natural
 
 RIB = names.generic("localhost", "nfd", "rib")
 REMOTE_RIB = names.generic("localhop", "nfd", "rib")
-RESPONSE, STATUS_CODE, STATUS_TEXT, PARAMETERS, FACE_ID, COST, FLAGS, ORIGIN = (
-    101,
-    102,
-    103,
-    104,
-    105,
-    106,
-    108,
-    111,
-)
-CHILD_INHERIT = 1
+CONTROL_RESPONSE = 101
 
 
-class Commander:
+class NfdClient:
     def __init__(self, endpoint: Endpoint, signer: Signer, host: Host) -> None:
         self._endpoint = endpoint
         self._signer = signer
@@ -32,29 +29,62 @@ class Commander:
         self._signed_at = 0.0
 
     async def command(self, face: Face, verb: str, prefix: Name, cost: int = 0) -> None:
-        # NFD takes a key's commands only if their times, in milliseconds, rise.
+        from ndn.app_support import nfd_mgmt
+
+        parameters = nfd_mgmt.ControlParameters()
+        parameters.cp = nfd_mgmt.ControlParametersValue()
+        parameters.cp.name = list(prefix)
+        parameters.cp.cost = cost if verb == "register" else None
+        name = (*RIB, *names.generic(verb), tlv.element(names.GENERIC, bytes(parameters.encode())))
+        # NFD accepts a command only if it is at least a millisecond later than the last one from the same key.
         self._signed_at = max(self._host.now(), self._signed_at + 0.002)
-        parameters = names.encode(prefix) + element(COST, natural(cost)) * (verb == "register")
-        name = (*RIB, *names.generic(verb), element(names.GENERIC, element(PARAMETERS, parameters)))
         interest = signed_interest(name, b"", self._signer, self._signed_at, self._host.secret(8))
-        answer = fields(fields((await self._endpoint.express(interest, face)).content).get(RESPONSE, b""))
-        if (code := read_natural(answer.get(STATUS_CODE, b""))) != 200:
-            text = answer.get(STATUS_TEXT, b"")[:200].decode(errors="replace")
-            raise LidcError(f"NFD would not {verb} {names.to_uri(prefix)}: {code} {text}")
+        content = (await self._endpoint.express(interest, face)).content
+        with _parsing("NFD's answer"):
+            # Not `parse_response`, which fails on a refusal that has no body.
+            answer = nfd_mgmt.ControlResponse.parse(tlv.fields(content).get(CONTROL_RESPONSE, b""))
+        if answer.status_code != 200:
+            text = (answer.status_text or "")[:200]
+            raise LidcError(f"NFD would not {verb} {names.to_uri(prefix)}: {answer.status_code} {text}")
 
 
 def read_command(name: Name) -> tuple[str, Name]:
-    """Its verb and prefix. The older form has its signature in further components."""
+    """Return a command's verb and prefix. In the older form, the signature follows in further components."""
+    from ndn.app_support import nfd_mgmt
+
     if len(name) < len(RIB) + 2:
-        raise BadPacket("a command needs a verb and parameters")
+        raise tlv.BadPacket("a command needs a verb and parameters")
     verb, parameters = name[len(RIB) : len(RIB) + 2]
-    given = fields(fields(names.value_of(parameters)).get(PARAMETERS, b""))
-    return names.text_of(verb), names.decode(given.get(names.NAME, b""))
+    wire = names.value_of(parameters)
+    # python-ndn silently cuts short an element that overruns its container, which would register another prefix.
+    for value in tlv.fields(wire).values():
+        tlv.fields(value)
+    with _parsing("the command"):
+        given = nfd_mgmt.ControlParameters.parse(wire).cp
+        components = b"".join(given.name or ()) if given else b""
+    return names.text_of(verb), names.decode(components)
 
 
 def response(code: int, text: str, prefix: Name, face_id: int) -> bytes:
-    """python-ndn wants the body even with an error."""
-    numbers = (FACE_ID, face_id), (ORIGIN, 0), (COST, 0), (FLAGS, CHILD_INHERIT)
-    body = names.encode(prefix) + b"".join(element(kind, natural(number)) for kind, number in numbers)
-    status = element(STATUS_CODE, natural(code)) + element(STATUS_TEXT, text.encode())
-    return element(RESPONSE, status + element(PARAMETERS, body))
+    """Encode NFD's answer. It has a body even after an error, because python-ndn's client requires one."""
+    from ndn.app_support import nfd_mgmt
+
+    answer = nfd_mgmt.ControlResponse()
+    answer.status_code = code
+    answer.status_text = text.encode()  # python-ndn miscounts a `str` that is not ASCII.
+    answer.body = body = nfd_mgmt.ControlParametersValue()
+    body.name = list(prefix)
+    body.face_id = face_id
+    body.origin = body.cost = 0
+    body.flags = nfd_mgmt.RouteFlags.CHILD_INHERIT
+    return tlv.element(CONTROL_RESPONSE, bytes(answer.encode()))
+
+
+@contextmanager
+def _parsing(what: str) -> Iterator[None]:
+    from ndn.encoding import DecodeError
+
+    try:
+        yield
+    except (DecodeError, ValueError, IndexError, TypeError, struct.error):
+        raise tlv.BadPacket(f"{what} is malformed") from None

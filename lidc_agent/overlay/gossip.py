@@ -1,4 +1,4 @@
-"""Spreads records: news is pushed, and probes reveal what a push has missed.
+"""Spreads signed records. New ones are pushed, and probes compare digests to find any that a push has missed.
 
 A small overlay floods along a few standing links. In a large one, an agent tells its zone's super-peer, which tells
 the zone; what is for everyone it also tells the other super-peers. So news takes three hops over open links, and
@@ -6,16 +6,17 @@ capacity never leaves its zone.
 """
 
 import asyncio
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from itertools import islice
 
 from lidc_agent.errors import LidcError
 from lidc_agent.grouping.survey import LANDMARKS
 from lidc_agent.host.clock import Host, monotonic
+from lidc_agent.host.signal import Signal
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.overlay.links import Links
-from lidc_agent.overlay.rate_limit import NewsQuota
+from lidc_agent.overlay.rate_limit import RateLimit
 from lidc_agent.overlay.records import Announcement, Record, announce, key_of, report_absence
 from lidc_agent.overlay.store import RecordStore
 from lidc_agent.overlay.view import View
@@ -44,9 +45,9 @@ from lidc_agent.trust.chain import Credential, Identity
 
 # Capacity is only a hint, so a stream of short jobs is announced a few times a second and no more.
 CAPACITY_EVERY_S = 0.25
-# A job that takes room goes before the news of that. Room that comes free is told at once.
+# A drop in free capacity is announced this late, so that starting the job comes first. A rise is announced at once.
 CAPACITY_AFTER_S = 0.03
-# A super-peer gathers its zone's for this long, or each change would cost it a call to every member.
+# A super-peer batches its zone's capacities for this long. Otherwise each change would cost a call to every member.
 GATHER_S = 1.0
 MAX_SYNC_ROUNDS = 64
 # With no more records than this, listing them all is cheaper than first asking which shelves differ.
@@ -86,8 +87,8 @@ class Gossip:
         me: Credential,
         host: Host,
     ) -> None:
-        self.on_news: Callable[[Record], None] = lambda record: None
-        self.on_silence: Callable[[Principal], None] = lambda peer: None
+        self.learnt: Signal[Record] = Signal()
+        self.push_failed: Signal[Principal] = Signal()
         self.left = store.left
         self._view = view
         self._store = store
@@ -96,8 +97,9 @@ class Gossip:
         self._me = me
         self._host = host
         self._tasks = Tasks()
-        self._boot, self._sequence = store.next_boot(), 0
-        # What an earlier run announced stands, so a restart by itself is no news outside the zone.
+        self._boot = store.next_boot()
+        self._sequence = 0
+        # Announcements from before a restart stay valid, so a restart alone sends nothing outside the zone.
         earlier = (r for r in view.records.values() if r.signer and r.signer.certs == me.identity.certs)
         self._own: dict[type, Announcement] = {
             type(r.body): r.body for r in earlier if isinstance(r.body, Announcement)
@@ -106,7 +108,7 @@ class Gossip:
         self._outgoing: dict[Principal, dict[bytes, Record]] = {}
         self._gathered: dict[bytes, Record] = {}
         self._differs_since: float | None = None
-        self._quota = NewsQuota(me.principal)
+        self._rate_limit = RateLimit(me.principal)
         callee.serve(PUSH, self._pushed)
         callee.serve(COMPARE, self._compared)
         callee.serve(SYNC, self._synced)
@@ -140,9 +142,9 @@ class Gossip:
         """Take in records, and tell whether any was news."""
         records = []
         for wire in wires:
-            if self._quota.admits(wire, monotonic()):
+            if self._rate_limit.admits(wire, monotonic()):
                 for record in self._view.accept_all([wire], self._host.now()):
-                    self._quota.count(record)
+                    self._rate_limit.count(record)
                     records.append(record)
         self._store.save(records)
         self.spread(records, source)
@@ -199,7 +201,7 @@ class Gossip:
                     or (source and record.body not in self._own.values())
                 )
             ):
-                # From before our state was lost or restored: outbid it, or peers would ignore us.
+                # Our own record from before our state was lost or restored. Peers ignore us until we pass its version.
                 self._boot = self._store.next_boot(above=record.version[0])
                 self._tasks.start(self._soon_again(None), "outbid")
             elif isinstance(record.body, Absence) and record.prefix == me.prefix and self._view.is_absent(me):
@@ -207,7 +209,7 @@ class Gossip:
                     self._store.next_boot(record.version[0]) if record.version[0] > self._boot else self._boot
                 )
                 self._tasks.start(self._soon_again(Capacity), "refute")
-            self.on_news(record)
+            self.learnt.emit(record)
         standing = self._links.standing() if records else []
         for record in records:
             for peer in self._targets(record, source, standing):
@@ -219,7 +221,7 @@ class Gossip:
     ) -> list[Principal]:
         view, me, body = self._view, self._me.principal, record.body
         own = view.layout.zone_of(me)
-        # One that is reported absent is told, so that it can refute that.
+        # A cluster that is reported absent gets the report, so that it can refute it.
         subject = [view.subject_of(record).principal] if isinstance(body, Absence) else []
         head = view.super_peer(own)
         if view.layout.flat:
@@ -231,7 +233,7 @@ class Gossip:
         if head != me:
             # A newcomer's zone is a guess, and may be far away. It is about to dial the landmarks anyway.
             new = isinstance(body, Profile) and record.origin == me and me not in view.layout.groups
-            marks = [view.layout.by_tag[key] for key in view.layout.dialable[: LANDMARKS * new]]
+            marks = [view.layout.by_tag[key] for key in view.layout.dialable[:LANDMARKS]] if new else []
             return [*ring, *marks, *([head] if head else [])]
         if isinstance(body, Capacity):
             self._gathered[record.key] = record
@@ -273,7 +275,7 @@ class Gossip:
                     del waiting[key]
                 await self._caller.call(self._view.clusters[peer].identity, PUSH, records)
         except LidcError:
-            self.on_silence(peer)
+            self.push_failed.emit(peer)
         finally:
             del self._outgoing[peer]
 
@@ -281,7 +283,7 @@ class Gossip:
         view = self._view
         with suppress(LidcError):
             await self._links.reach(peer.principal)
-            shelves = list(range(SHELVES - (not view.is_near(peer.principal))))
+            shelves = list(range(SHELVES if view.is_near(peer.principal) else SHELVES - 1))
             if len(view.records) > LISTED_WHOLE:
                 theirs = (await self._caller.call(peer, COMPARE, Nothing())).digests
                 shelves = [shelf for shelf in shelves if theirs[shelf] != view.shelves[shelf]]

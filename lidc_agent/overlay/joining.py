@@ -8,7 +8,7 @@ from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.host.clock import Host
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Network, Scope
-from lidc_agent.net.management import Commander
+from lidc_agent.net.management import NfdClient
 from lidc_agent.overlay.gossip import MAX_SYNC_ROUNDS, batch, known_to
 from lidc_agent.overlay.records import introduce
 from lidc_agent.overlay.store import RecordStore
@@ -95,7 +95,7 @@ async def exchange_records(greeted: Greeted, me: Credential, store: RecordStore,
     greeted.face.scope = Scope.PEER
     greeted.endpoint.forwarder.fib.add((), greeted.face)
     if greeted.face.foreign:  # The inviter comes here for what does not fit in one packet.
-        await Commander(greeted.endpoint, me, host).command(
+        await NfdClient(greeted.endpoint, me, host).command(
             greeted.face, "register", sealed_prefix(me.principal)
         )
     caller = Caller(greeted.endpoint, Transfers(greeted.endpoint, me.principal, host), me, host)

@@ -1,4 +1,4 @@
-"""Links to other agents, and the routes over them.
+"""Opens links to other agents, and sets up routes over them.
 
 An agent keeps a few standing links, dials others when it has something to say, and asks its
 neighbours to relay when it cannot dial.
@@ -13,6 +13,7 @@ from itertools import islice
 
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import Host, monotonic
+from lidc_agent.host.signal import Signal
 from lidc_agent.host.tasks import Changes, Tasks
 from lidc_agent.net.address import is_on_ndn
 from lidc_agent.net.endpoint import Endpoint
@@ -29,7 +30,7 @@ from lidc_agent.trust.keys import Untrusted
 log = logging.getLogger(__name__)
 
 STANDING_LINKS = 8
-# One that cannot be dialled keeps links to two of this many dialable agents that follow it on its zone's ring.
+# An agent that cannot be dialled keeps links to two of this many dialable agents that follow it on its zone's ring.
 RELAYS = 4
 MAX_FACES_PER_LANE = 3
 IDLE_S = 30.0
@@ -42,13 +43,14 @@ DIAL_WAIT_RTTS, LONGEST_DIAL_WAIT_S, UNKNOWN_RTT_MS = 6, 4.0, 400.0
 
 
 def party_of(who: Principal, me: Principal) -> Org | Principal:
-    """Another org is one party, since it can certify as many agents and users as it likes."""
+    """Whose limits a link counts against. Another org counts as one, since it can certify any number of agents."""
     return who if who.org == me.org else who.org
 
 
 class Links:
     def __init__(self, endpoint: Endpoint, network: Network, view: View, me: Credential, host: Host) -> None:
-        self.on_change: Callable[[Principal], None] = lambda peer: None
+        # The first link to a peer has opened, or the last one that we need has closed.
+        self.changed: Signal[Principal] = Signal()
         self._endpoint = endpoint
         self._fib = endpoint.forwarder.fib
         self._network = network
@@ -59,7 +61,7 @@ class Links:
         self._changes = Changes()
         self._faces: dict[tuple[Principal, Lane], list[Face]] = {}
         self._dialled: dict[Face, tuple[Principal, Lane]] = {}
-        # When, why, and whether that was the peer's own word.
+        # For each failed dial: when, why, and whether the peer itself refused.
         self._failed: dict[tuple[Principal, Lane], tuple[float, str, bool]] = {}
         self._trials: dict[Principal, tuple[float, bool | None]] = {}
 
@@ -70,7 +72,7 @@ class Links:
         await self._tasks.close()
 
     def standing(self) -> list[Principal]:
-        """Our successors on a ring, which keep gossip connected; in a small overlay, others by a hash too."""
+        """The peers that we keep links to: our successors on a ring and, in a small overlay, a few chosen by a hash."""
         me, layout = self._me.principal, self._view.layout
         if not layout.flat:
             return list(islice(filter(self._view.is_usable, layout.zone_of(me).after(me)), 2))
@@ -97,7 +99,7 @@ class Links:
             faces[0].close()
         self._changes.notify(peer)
         if lane == "control" and len(faces) == 1:
-            self.on_change(peer)
+            self.changed.emit(peer)
 
     def drop(self, peer: Principal | None = None) -> None:
         for (other, _), faces in list(self._faces.items()):
@@ -110,7 +112,7 @@ class Links:
         return self._failed.get((peer, "control"), (0, ""))[1]
 
     def refusal(self, peer: Principal) -> str:
-        """What it said, if it is up and turned our last dial down."""
+        """The peer's reason, if it is up and refused our last dial."""
         _, cause, refused = self._failed.get((peer, "control"), (0, "", False))
         return cause[:300] if refused else ""
 
@@ -118,7 +120,7 @@ class Links:
         return (peer, lane) in self._faces
 
     def detour(self, peer: Principal, helper: Principal) -> None:
-        """Our own way to the peer does not work, and the helper's does."""
+        """Route to the peer through the helper, which can reach it while we cannot."""
         self._failed[peer, "control"] = monotonic(), "the link to it stopped working", False
         self.drop(peer)
         for face in self._faces.get((helper, "control"), [])[-1:]:
@@ -128,12 +130,12 @@ class Links:
         return next((hop.face for hop in self._fib.lookup(peer.prefix)), None)
 
     def missed(self, peer: Principal, hop: Face | None) -> None:
-        """A relay that lets a call vanish, or answers it falsely, goes to the back."""
+        """A call over this hop got no valid answer, so try the other hops first from now on."""
         if hop:
             self._fib.demote(peer.prefix, hop)
 
     async def reach(self, peer: Principal, lane: Lane = "control") -> None:
-        """Have a route to the peer if one can be had. Whether it works shows when it is used."""
+        """Set up a route to the peer, directly or through relays. This never raises; a call over a bad route fails."""
         if self.is_direct(peer) and lane == "control":
             return
         if await self._link(peer, lane, self._dial_wait_s(peer)) or lane != "control":
@@ -179,7 +181,7 @@ class Links:
         return key in self._faces or peer not in self._view.clusters
 
     def dial_back(self, peer: Principal, linked: Callable[[], None]) -> None:
-        """Through NFD, to a member that may not have announced itself yet."""
+        """Link back through NFD to a member that has linked to us, and may not have announced itself yet."""
 
         async def dial() -> None:
             with suppress(LidcError):
@@ -247,7 +249,7 @@ class Links:
         self.add(peer, lane, greeted.face)
 
     async def _prove(self, greeted: Greeted, lane: Lane) -> None:
-        """A listener that was away when we joined is shown the way to us, a step at a time."""
+        """Prove who we are. A listener that was down when we joined is shown our introductions, one at a time."""
         try:
             await greeted.link(self._me, lane)
         except Incompatible:
@@ -271,7 +273,7 @@ class Links:
                 and (ours or peer in self.standing())
                 and monotonic() - face.used_at < IDLE_S
             ):
-                self.on_change(peer)
+                self.changed.emit(peer)
 
     async def _close_idle(self) -> None:
         while True:

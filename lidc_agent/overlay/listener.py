@@ -1,4 +1,4 @@
-"""The listener's side of a link. Until it has proven itself, a connection can do nothing but try to."""
+"""Accepts connections. Until the other end has proven who it is, it may send only the handshake."""
 
 import asyncio
 from collections.abc import Callable
@@ -56,8 +56,6 @@ class Listener:
         audit: Audit,
         host: Host,
     ) -> None:
-        # The name of a login node's account, if it may use the agent. May block.
-        self.account_of: Callable[[int], str] = str
         self._audit = audit
         self._endpoint = endpoint
         self._view = view
@@ -67,18 +65,21 @@ class Listener:
         self._admission = admission
         self._host = host
         self._challenges: dict[Face, bytes] = {}
+        self._account_lookups: dict[Face, Callable[[int], str]] = {}
         self._command_links: dict[Org, dict[Face, Identity]] = {}
         self._agent_links: dict[Org, dict[Face, Identity]] = {}
         self._serve(HELLO, self._hello)
         self._serve(LINK, self._link)
         self._serve(JOIN, lambda message, face: admission.join(message, self._challenges[face], face.account))
 
-    def accept(self, face: Face) -> None:
+    def accept(self, face: Face, account_of: Callable[[int], str] = str) -> None:
+        """On a login node, `account_of` names a uid's account, or raises if it may not use the agent. It may block."""
         if len(self._challenges) >= MAX_STRANGERS:
-            # Not the newest, or idlers could keep members out.
+            # Make way for the new connection. Refusing it would let idle connections keep members out.
             oldest_of_the_largest({stranger: stranger.party for stranger in self._challenges}).close()
         self._endpoint.forwarder.attach(face)
         self._challenges[face] = self._host.secret(16)
+        self._account_lookups[face] = account_of
         face.on_close.append(self._forget)
         asyncio.get_running_loop().call_later(HANDSHAKE_S, self._turn_away, face)
 
@@ -99,6 +100,7 @@ class Listener:
 
     def _forget(self, face: Face) -> None:
         self._challenges.pop(face, None)
+        self._account_lookups.pop(face, None)
 
     def _serve(self, name: Name, handler: Callable[[bytes, Face], Model]) -> None:
         async def answer(interest: Interest, face: Face) -> Data | None:
@@ -106,7 +108,7 @@ class Listener:
                 return None
             try:
                 if face.uid is not None and name != HELLO:
-                    face.account = await asyncio.to_thread(self.account_of, face.uid)
+                    face.account = await asyncio.to_thread(self._account_lookups[face], face.uid)
                     if face not in self._challenges:
                         return None
                 mismatch = None if name == HELLO else self._version_refusal(interest.parameters)

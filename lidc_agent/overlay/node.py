@@ -17,7 +17,7 @@ from lidc_agent.overlay.links import Links
 from lidc_agent.overlay.listener import Listener
 from lidc_agent.overlay.prober import Prober
 from lidc_agent.overlay.records import Record
-from lidc_agent.overlay.renewal import Renewal
+from lidc_agent.overlay.renewal import Renewal, RenewalService
 from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.overlay.rtt_sampler import RttSampler
 from lidc_agent.overlay.store import RecordStore
@@ -42,6 +42,7 @@ from lidc_agent.rpc.caller import Caller
 from lidc_agent.rpc.transfers import Transfers
 from lidc_agent.trust.invitations import Invitations
 from lidc_agent.trust.keystore import Keystore
+from lidc_agent.trust.replay import Replays
 
 FAREWELL_S = 2.0
 # A large overlay's layout is worked out at multiples of this by the clock, so that agents change over together.
@@ -50,51 +51,53 @@ FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 15.0
 
 
 class Node:
-    def __init__(self, keystore: Keystore, database: Database, network: Network, host: Host) -> None:
+    def __init__(
+        self,
+        keystore: Keystore,
+        database: Database,
+        network: Network,
+        host: Host,
+        needed: Callable[[], Iterable[Principal]],
+    ) -> None:
+        """`needed` gives the peers whose liveness this agent must watch for itself."""
         self.me = keystore.identity("agent").principal
-        self.audit = Audit(database, host)
+        self.host = host
+        self.audit = audit = Audit(database, host)
+        self.invitations = invitations = Invitations(database, host)
+        self.view = view = View(self.me, host, invitations.issued)
         self._keystore = keystore
         self._tasks = Tasks()
-        self.host = host
         self._distrusted: set[str] = set()
-        self.invitations = invitations = Invitations(database, host)
-        self.view = View(self.me, host, invitations.issued)
-        self._store = RecordStore(database, host)
-        # Before anything is served or signed, so that what was revoked stays so.
-        self._stored = self._store.load(self.view, host.now())
-        self.renewal = Renewal(keystore, self.view, invitations, self.audit, host)
-        self.renewal.renew_here()
-        self.credential = me = keystore.credential("agent")
-        self.endpoint = Endpoint(host, self.me.prefix)
-        self.transfers = Transfers(self.endpoint, self.me, host)
-        self.callee = Callee(self.endpoint, self.transfers, me, self.view.keyring, host)
-        self._caller = Caller(self.endpoint, self.transfers, me, host)
-        self._links = Links(self.endpoint, network, self.view, me, host)
-        self._gossip = Gossip(self.view, self._store, self._links, self._caller, self.callee, me, host)
-        self._prober = Prober(self.view, self._links, self._gossip, self._caller, self.callee, self.me, host)
-        self.rpc = Rpc(self.view, self._links, self._prober, self._caller, self.callee, self.transfers, host)
-        self.super_peer = SuperPeer(self.view, self.rpc.call, self.callee, self.me)
-        self._rtt_sampler = RttSampler(self.view, self._links, self._gossip, self._prober, self.me, host)
         self._laid_out: object = None
         self._head: Principal | None = None
-        admission = Admission(self.view, self._gossip, me, keystore, invitations, self.audit, host)
-        self.listener = Listener(
-            self.endpoint, self.view, self._links, self._gossip, me, admission, self.audit, host
-        )
-        self.announcer = Announcer(self._gossip, self.view, self._store)
-        self._links.on_change = self._prober.probe_soon
-        self._gossip.on_news = self._learnt
-        self._gossip.on_silence = self._prober.probe_soon
-        self._prober.on_change = self._liveness_changed
-        self.callee.check_caller = lambda caller: self.view.check_not_blocked(caller.org)
-        self.callee.on_refusal = self.audit.refusal
-        self.renewal.serve(self.callee, lambda peer, held: self.rpc.call(peer, admin.RENEW_FOR, held))
-        self.callee.serve(admin.ROUTE, self._route)
-        self.callee.serve(admin.DIAL_BACK, self._dial_back)
 
-    @property
-    def has_left(self) -> bool:
-        return self._gossip.left
+        # Load the stored records before anything is served or signed, so that what was revoked stays revoked.
+        self._store = RecordStore(database, host)
+        self._stored = self._store.load(view, host.now())
+        self.renewal = Renewal(keystore, view, invitations, audit, host)
+        self.renewal.renew_here()
+        self.credential = me = keystore.credential("agent")
+
+        self.endpoint = endpoint = Endpoint(host, self.me.prefix)
+        self.transfers = transfers = Transfers(endpoint, self.me, host)
+        replays = Replays(restored_at=database.counter("restored at") / 1000)
+        self.callee = callee = Callee(endpoint, transfers, me, view, replays, audit, host)
+        caller = Caller(endpoint, transfers, me, host)
+        self._links = links = Links(endpoint, network, view, me, host)
+        self._gossip = gossip = Gossip(view, self._store, links, caller, callee, me, host)
+        self._prober = prober = Prober(view, links, gossip, caller, callee, host, needed)
+        self.rpc = Rpc(view, links, prober, caller, callee, transfers, host)
+        self.announcer = Announcer(gossip, view, self._store)
+        self.super_peer = SuperPeer(view, self.rpc)
+        self._rtt_sampler = RttSampler(view, links, gossip, prober, self.me, host)
+        self._renewal_service = RenewalService(self.renewal, self.rpc, view)
+        admission = Admission(view, gossip, me, keystore, invitations, audit, host)
+        self.listener = Listener(endpoint, view, links, gossip, me, admission, audit, host)
+
+        gossip.learnt.connect(self._learnt)
+        prober.liveness_changed.connect(self._liveness_changed)
+        self.rpc.serve(admin.ROUTE, self._route)
+        self.rpc.serve(admin.DIAL_BACK, self._dial_back)
 
     async def lay_out(self) -> None:
         self._laid_out = self.view.summary.everyone
@@ -106,7 +109,7 @@ class Node:
             part.start()
         if self.me in self.view.clusters:
             self.view.clusters[self.me].liveness.answered(monotonic(), 0)
-        # Our admin may have declared something while we were down. The rest, peers have or will fetch.
+        # Our admin may have signed a revocation while we were down. Peers have the other records, or will fetch them.
         ours = (
             r for r in stored if r.origin.org == self.me.org and not isinstance(r.body, Profile | Position)
         )
@@ -114,7 +117,7 @@ class Node:
         self.announce(profile)
         self._follow_super_peer()
         self._tasks.start(self._rtt_sampler.run())
-        self._tasks.start(self.renewal.keep_renewing(self._take_certificate))
+        self._tasks.start(self._renewal_service.run(self._take_certificate))
 
     async def close(self) -> None:
         for part in (
@@ -143,11 +146,11 @@ class Node:
             self._distrust(changed)
 
     def review_trust(self) -> None:
-        """For jobs that were taken up after a start."""
+        """Apply the blocks to jobs that were resumed after a start."""
         self._distrust(self.view.blocked)
 
     def _distrust(self, keys: Iterable[str]) -> None:
-        """Our trust in these orgs has changed. What follows is done once for a batch of records."""
+        """Our trust in these orgs has changed. A task acts on that, once for a whole batch of records."""
         self._distrusted.update(keys)
         self._tasks.start(self._shut_out(), "shut out")
 
@@ -188,10 +191,6 @@ class Node:
         self._links.drop()
         self._gossip.announce_again()
         self.announce(self.profile)
-
-    def need(self, peers: Callable[[], Iterable[Principal]]) -> None:
-        """These are watched, so that their silence is known first hand."""
-        self._prober.needed = peers
 
     def backoff(self, peer: Principal) -> Callable[[], Awaitable[None]]:
         """Pauses that grow, for a call that must be repeated. One is cut short when the peer comes back."""
@@ -248,15 +247,13 @@ class Node:
             self._follow_super_peer()
 
     def _follow_super_peer(self) -> None:
-        """A new one may have news that its predecessor never passed on."""
+        """Sync with a new super-peer, since it may have records that its predecessor never passed on."""
         head, before = self.view.super_peer(self.view.layout.zone_of(self.me)), self._head
         self._head = head
         if head and head not in (before, self.me):
             self._gossip.sync_with(self.view.clusters[head].identity)
 
     def _liveness_changed(self, cluster: Cluster) -> None:
-        if cluster.liveness.state == "alive":
-            self.rpc.peer_returned(cluster.principal)
         self._follow_super_peer()
         self._changed(cluster)
 

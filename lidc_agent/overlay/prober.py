@@ -1,4 +1,4 @@
-"""Probes a few peers, for liveness, RTT, and records that we lack.
+"""Probes a few peers, as in SWIM, to learn whether they are up, their RTT, and whether they have records we lack.
 
 Each agent watches the next two on its zone's ring, and those that it shares jobs with. When a probe is missed, others
 are asked to try, and only if they fail too is the absence reported to the zone.
@@ -12,6 +12,7 @@ from itertools import count, islice
 
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import Host, monotonic
+from lidc_agent.host.signal import Signal
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.overlay.gossip import Gossip
 from lidc_agent.overlay.links import RELAYS, Links
@@ -44,22 +45,24 @@ class Prober:
         gossip: Gossip,
         caller: Caller,
         callee: Callee,
-        me: Principal,
         host: Host,
+        needed: Callable[[], Iterable[Principal]],
     ) -> None:
-        self.on_change: Callable[[Cluster], None] = lambda cluster: None
-        # Peers whose loss we must notice for ourselves.
-        self.needed: Callable[[], Iterable[Principal]] = tuple
+        """`needed` gives the peers that we watch ourselves, wherever they are, because our jobs run there."""
+        self.liveness_changed: Signal[Cluster] = Signal()
+        self._needed = needed
         self._view = view
         self._links = links
         self._gossip = gossip
         self._caller = caller
-        self._me = me
+        self._me = view.me
         self._host = host
         self._tasks = Tasks()
         self._timers: dict[Principal, asyncio.TimerHandle] = {}
         self._watched: set[Principal] = set()
         self._dead_since: dict[Principal, float] = {}
+        links.changed.connect(self.probe_soon)
+        gossip.push_failed.connect(self.probe_soon)
         callee.serve(PROBE, self._probed)
         callee.serve(CHECK, self._asked_to_check)
 
@@ -87,7 +90,7 @@ class Prober:
         self._after(cluster, before)
 
     async def ping(self, cluster: Cluster) -> float | None:
-        """One probe, over whatever route there is. Its loss counts for nothing."""
+        """Send one probe over any route, and return its RTT. A lost ping does not count as a miss."""
         began = monotonic()
         try:
             answer = await self._caller.call(
@@ -101,7 +104,7 @@ class Prober:
         return rtt_ms
 
     def review(self) -> None:
-        """Choose whom to watch. One that cannot be dialled also goes on to those that will relay to it."""
+        """Choose which peers to watch. An agent that cannot be dialled also watches the peers that will relay to it."""
         view, zone = self._view, self._view.layout.zone_of(self._me)
         watched, up = set[Principal](), 0
         for peer in islice(zone.after(self._me), MOST_PASSED):
@@ -122,13 +125,13 @@ class Prober:
         for turn in count(self._host.random.randrange(ANYONE_EVERY * SUPER_PEER_EVERY)):
             self.review()
             await asyncio.sleep(PROBE_EVERY_S)
-            needed = sorted(set(self.needed()) - self._watched, key=str)
+            needed = sorted(set(self._needed()) - self._watched, key=str)
             extra = needed[turn % len(needed) :][:1] if needed else []
             if turn % ANYONE_EVERY == 0 and view.layout.dialable:
                 extra.append(view.layout.by_tag[choose(view.layout.dialable)])
             if turn % SUPER_PEER_EVERY == 0 and (head := view.super_peer(view.layout.zone_of(self._me))):
                 extra.append(head)  # Keeps its link to us open.
-            # One that is reported absent speaks up when it is back. One that only we took for dead does not know to.
+            # A peer that was reported absent announces its return. One that only we think dead must be probed.
             doubted = [
                 p
                 for p in self._dead_since
@@ -142,7 +145,7 @@ class Prober:
                     del self._dead_since[peer]
                     if cluster := view.clusters.get(peer):
                         cluster.liveness = Liveness()
-                        self.on_change(cluster)
+                        self.liveness_changed.emit(cluster)
 
     def _schedule(self, peer: Principal, delay_s: float) -> None:
         if timer := self._timers.get(peer):
@@ -203,10 +206,10 @@ class Prober:
             log.info("%s is back", peer)
         if "dead" in (state, before):
             self.review()
-        self.on_change(cluster)
+        self.liveness_changed.emit(cluster)
 
     def _helpers(self, peer: Principal) -> list[Cluster]:
-        """Two that we have links to, if we can, and any other."""
+        """Choose peers to probe it for us: if possible two that we have links to, and one other."""
         known = (self._view.clusters.get(other) for other in self._view.layout.zone_of(self._me).ring)
         up = [
             c

@@ -1,6 +1,6 @@
-"""Bounds how often one record may be news, since each time costs every agent a write and a relay.
+"""Limits how often one record may change, since each change costs every agent a write and a relay.
 
-What is left out makes the digests differ, so a sync in the next minute brings the newest.
+A change that is dropped makes the digests differ, so a sync in the next minute brings the newest version.
 """
 
 import logging
@@ -18,7 +18,7 @@ MAX_NEWS_PER_MINUTE = 60
 MAX_FLEETING_NEWS_PER_MINUTE = 600
 
 
-class NewsQuota:
+class RateLimit:
     def __init__(self, me: Principal) -> None:
         self._me = me
         self._minute = 0
@@ -34,7 +34,7 @@ class NewsQuota:
             return False
 
     def count(self, record: Record) -> None:
-        """Only for one that was valid and news, so that a forgery uses up nobody's quota."""
+        """Call this only for a record that was valid and new, so that a forgery uses up nobody's allowance."""
         if record.origin == self._me:
             return
         fleeting = isinstance(record.body, Capacity | Absence)

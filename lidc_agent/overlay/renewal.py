@@ -1,4 +1,4 @@
-"""Certificates renew themselves at half their life: by this agent's issuer, or else by another of its org's."""
+"""Renews certificates at half their life, with this agent's issuing key or else through another agent of its org."""
 
 import asyncio
 import logging
@@ -8,10 +8,11 @@ from contextlib import suppress
 from lidc_agent.errors import LidcError
 from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host
+from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.admin import RENEW, RENEW_FOR, Certified
-from lidc_agent.protocol.identity import Chain, Principal, Role
-from lidc_agent.rpc.callee import Asked, Callee
+from lidc_agent.protocol.identity import Chain, Role
+from lidc_agent.rpc.callee import Asked
 from lidc_agent.trust.chain import Identity, format_time, verify_chain
 from lidc_agent.trust.invitations import Invitations
 from lidc_agent.trust.keys import Untrusted
@@ -24,6 +25,8 @@ _OWN: tuple[Role, ...] = ("agent", "user")
 
 
 class Renewal:
+    """The part that needs no network, and so can run before the agent signs anything."""
+
     def __init__(
         self, keystore: Keystore, view: View, invitations: Invitations, audit: Audit, host: Host
     ) -> None:
@@ -33,14 +36,9 @@ class Renewal:
         self._audit = audit
         self._host = host
 
-    def serve(self, callee: Callee, ask: Callable[[Principal, Certified], Awaitable[Certified]]) -> None:
-        self._ask = ask
-        callee.serve(RENEW, self._user_asked)
-        callee.serve(RENEW_FOR, self._agent_asked)
-
     @property
     def issuer(self) -> Identity | None:
-        """Ours, if it still counts."""
+        """Our issuing certificate, unless it has expired or been revoked."""
         if not self._keystore.has("issuer"):
             return None
         issuer = self._keystore.identity("issuer")
@@ -49,7 +47,7 @@ class Renewal:
         )
 
     def renew_here(self) -> None:
-        """A cluster with an issuer of its own also moves under that, so that revoking its inviter spares it."""
+        """Renew what is due. Also move certificates under our own issuer, so that they outlive our inviter's."""
         for role in filter(self._keystore.has, _OWN):
             held = self._keystore.identity(role)
             # A pod's keys come from its Secret at each start, with the certificates of their first day.
@@ -64,42 +62,60 @@ class Renewal:
                 and (moves or held.is_due(self._host.now()))
                 and not self._view.revocations.against(held)
             ):
-                held = self._keystore.take_renewal(role, self._issue(held))
+                held = self._keystore.take_renewal(role, self.issue(held))
             self._invitations.remember(held)
 
-    async def keep_renewing(self, renewed: Callable[[], None]) -> None:
-        while True:
-            await asyncio.sleep(LOOK_EVERY_S / 60)
-            try:
-                self.renew_here()
-                for role in filter(self._keystore.has, _OWN):
-                    if (held := self._keystore.identity(role)).is_due(self._host.now()):
-                        self._invitations.remember(
-                            self._keystore.take_renewal(role, await self._renewed(held))
-                        )
-            except (LidcError, OSError) as error:
-                log.warning("a certificate could not be renewed: %s", error)
-            renewed()
-            await asyncio.sleep(LOOK_EVERY_S)
+    async def renew_due(self, renew: Callable[[Identity], Awaitable[Chain]]) -> None:
+        self.renew_here()
+        for role in filter(self._keystore.has, _OWN):
+            if (held := self._keystore.identity(role)).is_due(self._host.now()):
+                self._invitations.remember(self._keystore.take_renewal(role, await renew(held)))
 
-    def _issue(self, held: Identity) -> Chain:
+    def issue(self, held: Identity) -> Chain:
         certs = self._keystore.renew(held, self._host.now())
         renewed = Identity.claimed(certs)
         self._invitations.remember(renewed)
         self._audit.record("renewed", held.principal, f"until {format_time(renewed.not_after)}")
         return certs
 
+    def check_due(self, certs: Chain) -> Identity:
+        held = self._view.keyring.member(certs, self._host.now())
+        if held.principal.org != self._view.org or not held.is_due(self._host.now()):
+            raise LidcError(f"the certificate of {held.principal} is not ours to renew now")
+        return held
+
+
+class RenewalService:
+    """Keeps our own certificates renewed, and renews those of our org's users and agents when they ask."""
+
+    def __init__(self, renewal: Renewal, rpc: Rpc, view: View) -> None:
+        self._renewal = renewal
+        self._rpc = rpc
+        self._view = view
+        rpc.serve(RENEW, self._user_asked)
+        rpc.serve(RENEW_FOR, self._agent_asked)
+
+    async def run(self, renewed: Callable[[], None]) -> None:
+        while True:
+            await asyncio.sleep(LOOK_EVERY_S / 60)
+            try:
+                await self._renewal.renew_due(self._renewed)
+            except (LidcError, OSError) as error:
+                log.warning("a certificate could not be renewed: %s", error)
+            renewed()
+            await asyncio.sleep(LOOK_EVERY_S)
+
     async def _renewed(self, held: Identity) -> Chain:
-        if self.issuer:
-            return self._issue(held)
+        if self._renewal.issuer:
+            return self._renewal.issue(held)
         for peer, cluster in list(self._view.clusters.items()):
             if peer.org == self._view.org and cluster.usable and cluster.profile.issuer:
                 with suppress(LidcError):
-                    return (await self._ask(peer, Certified(held.certs))).certs
+                    return (await self._rpc.call(peer, RENEW_FOR, Certified(held.certs))).certs
         raise LidcError(f"none of {self._view.org.name}'s agents that have an issuing key answers")
 
     async def _user_asked(self, asked: Asked[Certified]) -> Certified:
-        held = self._due(asked.body.certs)
+        held = self._renewal.check_due(asked.body.certs)
         if held.principal != asked.by:
             raise Untrusted("a user can renew only their own certificate")
         if held.chain[0].enrolled and asked.face.account != held.principal.name:
@@ -107,13 +123,7 @@ class Renewal:
         return Certified(await self._renewed(held))
 
     async def _agent_asked(self, asked: Asked[Certified]) -> Certified:
-        held = self._due(asked.body.certs)
-        if not self.issuer or not (held.principal == asked.by or held.principal.role == "user"):
+        held = self._renewal.check_due(asked.body.certs)
+        if not self._renewal.issuer or not (held.principal == asked.by or held.principal.role == "user"):
             raise LidcError(f"the certificate of {held.principal} cannot be renewed here")
-        return Certified(self._issue(held))
-
-    def _due(self, certs: Chain) -> Identity:
-        held = self._view.keyring.member(certs, self._host.now())
-        if held.principal.org != self._view.org or not held.is_due(self._host.now()):
-            raise LidcError(f"the certificate of {held.principal} is not ours to renew now")
-        return held
+        return Certified(self._renewal.issue(held))

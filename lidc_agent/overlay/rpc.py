@@ -13,7 +13,7 @@ from lidc_agent.net.name import Name
 from lidc_agent.net.packet import Data, Interest
 from lidc_agent.overlay.links import Links
 from lidc_agent.overlay.prober import Prober
-from lidc_agent.overlay.view import View
+from lidc_agent.overlay.view import Cluster, View
 from lidc_agent.protocol import admin
 from lidc_agent.protocol.calls import A, Call, Nothing, Q, Ticket
 from lidc_agent.protocol.identity import Principal
@@ -43,6 +43,7 @@ class Rpc:
         self.me = view.me
         self.transfers = transfers
         self.replays = callee.replays
+        self.serve_stock_clients = callee.serve_stock_clients
         self._view = view
         self._links = links
         self._prober = prober
@@ -53,6 +54,7 @@ class Rpc:
         # How often each peer has been found alive again.
         self._returns: Counter[Principal] = Counter()
         self._returned = Changes()
+        prober.liveness_changed.connect(self._liveness_changed)
         self.serve(admin.WIDEN, self._widen)
 
     async def close(self) -> None:
@@ -107,12 +109,13 @@ class Rpc:
 
         return retrying(self._host.random, errors, give_up=give_up, sleep=sleep)
 
-    def peer_returned(self, peer: Principal) -> None:
-        self._returns[peer] += 1
-        self._returned.notify(peer)
+    def _liveness_changed(self, cluster: Cluster) -> None:
+        if cluster.liveness.state == "alive":
+            self._returns[cluster.principal] += 1
+            self._returned.notify(cluster.principal)
 
     def expect(self, holder: Principal, size_bytes: int) -> None:
-        """That much is about to be fetched. The transfer moves to a link of its own as soon as there is one."""
+        """Prepare to fetch that many bytes. A large transfer moves to a link of its own as soon as that is open."""
         if size_bytes >= BULK_BYTES and holder != self.me:
             self._tasks.start(self._open_bulk(holder), ("bulk", holder))
 

@@ -1,27 +1,26 @@
-"""The role of super-peer: tell the other zones' what ours has free, and refer demand to a cluster that has room.
+"""Acts as super-peer: tells the other zones what ours has free, and refers demand to a cluster with room.
 
 It decides nothing. A home checks whoever reserves, and asks clusters itself if a referral brings nothing.
 """
 
 import asyncio
-from collections.abc import Awaitable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Protocol
 
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Tasks
-from lidc_agent.net.name import Name
 from lidc_agent.overlay.layout import Zone, tag
+from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.overlay.view import Cluster, View
 from lidc_agent.protocol import placement
-from lidc_agent.protocol.calls import A, Call, Nothing, Q
+from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.gossip import MAX_APPS, SUMMARIES, SUMMARY, Summaries, Summary
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.placement import Demand, Refer, Reserve, Reserved
 from lidc_agent.protocol.request import demand_name
 from lidc_agent.protocol.resources import Resources
-from lidc_agent.rpc.callee import Asked, Callee
+from lidc_agent.rpc.callee import Asked
 from lidc_agent.trust import signed
 
 LOOK_EVERY_S = 3.0
@@ -31,23 +30,17 @@ SUMMARY_STANDS_S = 3 * REPEAT_EVERY_S
 TRIES, ROOMS_PER_APP = 3, 4
 
 
-class Calling(Protocol):
-    def __call__(
-        self, peer: Principal, call: Call[Q, A], request: Q, name: Name = (), timeout_s: float = ...
-    ) -> Awaitable[A]: ...
-
-
 class SuperPeer:
-    def __init__(self, view: View, call: Calling, callee: Callee, me: Principal) -> None:
+    def __init__(self, view: View, rpc: Rpc) -> None:
         self._view = view
-        self._call = call
-        self._me = me
+        self._call = rpc.call
+        self._me = view.me
         self._tasks = Tasks()
         # By the zone's name, with when it came.
         self._summaries: dict[str, tuple[Summary, float]] = {}
-        callee.serve(SUMMARY, self._told)
-        callee.serve(SUMMARIES, self._asked)
-        callee.serve(placement.REFER, self._refer)
+        rpc.serve(SUMMARY, self._told)
+        rpc.serve(SUMMARIES, self._asked)
+        rpc.serve(placement.REFER, self._refer)
 
     def start(self) -> None:
         self._tasks.start(self._keep_telling())
@@ -55,7 +48,7 @@ class SuperPeer:
     async def close(self) -> None:
         await self._tasks.close()
 
-    async def hearsay(self) -> dict[str, bool]:
+    async def reported_liveness(self) -> dict[str, bool]:
         """By tag, whether each cluster of the other zones is up."""
         head = self._view.super_peer(self._view.layout.zone_of(self._me))
         with suppress(LidcError):
@@ -66,7 +59,9 @@ class SuperPeer:
 
     def _summary(self) -> Summary:
         known = (self._view.clusters.get(peer) for peer in self._view.layout.zone_of(self._me).ring)
-        up, down, free = list[str](), list[str](), dict[str, set[Resources]]()
+        up: list[str] = []
+        down: list[str] = []
+        free: dict[str, set[Resources]] = {}
         for cluster in filter(None, known):
             (up if cluster.usable else down).append(tag(cluster.principal))
             for offer in cluster.profile.apps if cluster.usable and cluster.capacity else ():
@@ -78,7 +73,8 @@ class SuperPeer:
         return Summary(tuple(up), tuple(down), largest)
 
     async def _keep_telling(self) -> None:
-        view, told = self._view, dict[Principal, tuple[Summary, float]]()
+        view = self._view
+        told: dict[Principal, tuple[Summary, float]] = {}
         while True:
             await asyncio.sleep(LOOK_EVERY_S)
             own = view.layout.zone_of(self._me)
@@ -123,7 +119,7 @@ class SuperPeer:
         return summary if monotonic() - at < SUMMARY_STANDS_S else None
 
     async def _asked(self, asked: Asked[Nothing]) -> Summaries:
-        """A zone that has fallen silent has nobody up who could take over."""
+        """A silent zone is reported as all down, since any cluster there that was up would have taken over."""
         heard = (zone for zone in self._view.layout.zones if zone.name in self._summaries)
         found = (self._fresh(zone) or Summary((), tuple(map(tag, zone.ring))) for zone in heard)
         return Summaries(tuple(Summary(summary.up, summary.down) for summary in found))
@@ -176,7 +172,7 @@ def _has_room(cluster: Cluster | None, demand: Demand) -> bool:
 
 
 def _largest(rooms: set[Resources]) -> tuple[Resources, ...]:
-    """The most of each resource, with what goes with it."""
+    """For each resource, the free size that has the most of it."""
     by_each = (
         max(rooms, key=lambda room: (room.amounts()[n], room.amounts()))
         for n in range(ROOMS_PER_APP)

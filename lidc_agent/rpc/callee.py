@@ -1,14 +1,15 @@
-"""Answering calls. Every one is checked for signature, chain, validity, replay and the caller's role."""
+"""Answers calls. Every one is checked for signature, chain, validity, replay and the caller's role."""
 
 import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any, Generic, Protocol
 
 from msgspec.structs import replace
 
 from lidc_agent.errors import LidcError, Unreachable, Unwritable, UsageError, suggestion
+from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Face, Scope
@@ -63,21 +64,37 @@ class Asked(Generic[Q]):
         return Proof(self.interest.wire, self.signer.certs, self.key, self.large_body)
 
 
+# Returns the answer to an Interest, or None to leave that Interest to the callee.
+Interceptor = Callable[[Interest, Face], Awaitable[Data | None] | None]
+
+
+class Membership(Protocol):
+    """Decides who may call."""
+
+    keyring: Keyring
+
+    def check_not_blocked(self, org: Org) -> None: ...
+
+
 class Callee:
     def __init__(
-        self, endpoint: Endpoint, transfers: Transfers, me: Credential, keyring: Keyring, host: Host
+        self,
+        endpoint: Endpoint,
+        transfers: Transfers,
+        me: Credential,
+        members: Membership,
+        replays: Replays,
+        audit: Audit,
+        host: Host,
     ) -> None:
-        # Raises for a member that may not call at all.
-        self.check_caller: Callable[[Principal], None] = lambda caller: None
-        self.on_refusal: Callable[[object, str], None] = lambda subject, reason: None
-        # Takes over a stock client's request that is not ours to answer.
-        self.divert: Callable[[Interest, Face], Awaitable[Data | None] | None] = lambda interest, face: None
         self._endpoint = endpoint
         self._transfers = transfers
         self._me = me
-        self._keyring = keyring
+        self._members = members
+        self._audit = audit
         self._host = host
-        self.replays = Replays()
+        self.replays = replays
+        self._interceptors: list[Interceptor] = []
         self._second = 0
         self._calls: Counter[tuple[Hashable, bool]] = Counter()
         self._fetching: Counter[Org] = Counter()
@@ -90,12 +107,17 @@ class Callee:
         """The handler refuses by raising LidcError, or Unreachable to have the caller try again."""
         self._handlers[call.verb, "user" if "user" in call.caller else "agent"] = call, handler
 
+    def serve_stock_clients(self, interceptor: Interceptor) -> None:
+        """Add a route that is tried before authentication, for a guest's request or one meant for another home."""
+        self._interceptors.append(interceptor)
+
     async def _answer(self, interest: Interest, face: Face) -> Data | None:
         answer_key, signer, version = b"", None, PROTOCOL_VERSION
         try:
             self._check_rate(interest, face)
-            if diverted := self.divert(interest, face):
-                return await diverted
+            for intercept in self._interceptors:
+                if answering := intercept(interest, face):
+                    return await answering
             envelope = decode(interest.parameters or _EMPTY_MAP, Envelope)
             version = PLAIN_VERSION if envelope.sealed is None else PROTOCOL_VERSION
             signer, call, handler = self._authenticate(interest, envelope)
@@ -121,7 +143,7 @@ class Callee:
         except LidcError as error:
             code = next((code for kind, code in _CODES if isinstance(error, kind)), "refused")
             if isinstance(error, Untrusted) and code == "refused":
-                self.on_refusal(signer.principal if signer else "a caller", str(error))
+                self._audit.refusal(signer.principal if signer else "a caller", str(error))
             answer = Parcel(error=str(error).encode()[:4000].decode(errors="ignore"), code=code)
         except Exception:
             log.exception("a request could not be handled")
@@ -133,7 +155,7 @@ class Callee:
         return make_data(interest.name, encode(envelope), self._me)
 
     def _check_rate(self, interest: Interest, face: Face) -> None:
-        """By link, as the signer is costly to learn, and anyone can repeat another's probe.
+        """Limit calls by link and not by signer, since verifying is costly and anyone can replay another's probe.
 
         What a peer relays is counted apart, so that a flood through it does not use up its own calls.
         """
@@ -157,9 +179,9 @@ class Callee:
         if envelope.v > PROTOCOL_VERSION or (envelope.sealed is not None and envelope.v != PROTOCOL_VERSION):
             raise Incompatible(upgrade_advice(self._me.principal, PROTOCOL_VERSION, envelope.v))
         prefix = next(prefix for prefix in self._prefixes if interest.name[: len(prefix)] == prefix)
-        signer = self._keyring.signer(prefix, signature, envelope.certs, now)
+        signer = self._members.keyring.signer(prefix, signature, envelope.certs, now)
         by = signer.principal
-        self.check_caller(by)
+        self._members.check_not_blocked(by.org)
         verb = text_of(prefix[-1] if prefix in (COMPUTE, STATUS) else interest.name[len(prefix)])
         if (verb, by.role) not in self._handlers:
             if all(verb != served for served, _ in self._handlers):
@@ -170,7 +192,7 @@ class Callee:
             raise LidcError(f"{self._me.principal} takes no {verb[:40]!r} request from this {by.role}")
         call, handler = self._handlers[verb, by.role]
         if call.caller.startswith("own") and by.org != self._me.principal.org:
-            hint = "; name your own agent in `home`" * (envelope.sealed is None)
+            hint = "; name your own agent in `home`" if envelope.sealed is None else ""
             raise Untrusted(
                 f"{self._me.principal} takes this request only from its own org's {by.role}s{hint}"
             )

@@ -18,10 +18,10 @@ class Replayed(Untrusted):
 
 
 class Replays:
-    def __init__(self) -> None:
+    def __init__(self, restored_at: float = 0.0) -> None:
         self._minutes: dict[int, tuple[set[int], Counter[Org]]] = {}
         # A restore forgets the requests that were seen, so we refuse any that was signed before it.
-        self.restored_at = 0.0
+        self.restored_at = restored_at
 
     def check(self, signature: Signature, org: Org, now: float, expires_at: int | None = None) -> None:
         signed_at = signature.time_s if expires_at is None else expires_at - WINDOW_S

@@ -131,7 +131,7 @@ async def test_a_summary_counts_only_for_its_senders_zone(world):
             key for key, peer in view.layout.by_tag.items() if region(peer.name) != region(head.name)
         )
         await head.agent.node.rpc.call(me(ours), SUMMARY, Summary(down=others))
-    assert await machines[0].agent.node.super_peer.hearsay() == {}
+    assert await machines[0].agent.node.super_peer.reported_liveness() == {}
 
 
 async def test_the_longest_summaries_do_not_stall_an_agent(world):
@@ -144,7 +144,7 @@ async def test_the_longest_summaries_do_not_stall_an_agent(world):
 
     liar.agent.node.rpc.serve(SUMMARIES, longest)
     began = time.process_time()
-    assert len(await home.agent.node.super_peer.hearsay()) == len(tags)
+    assert len(await home.agent.node.super_peer.reported_liveness()) == len(tags)
     assert time.process_time() - began < 3
 
 
@@ -228,7 +228,7 @@ async def test_a_far_cluster_is_not_taken_for_dead_while_dials_to_it_fail_for_a_
     for other in machines[::3]:
         for there in machines[2::3]:
             world.wires.cut(other.name, there.name)
-    one.agent.node.need(lambda: [me(far)])
+    one.agent.home.runners = lambda: {me(far)}
     await asyncio.sleep(7)
     assert sees(one, far) == "suspect"
     world.wires.heal()
@@ -239,7 +239,7 @@ async def test_a_far_cluster_is_not_taken_for_dead_while_dials_to_it_fail_for_a_
 async def test_a_far_cluster_is_reached_through_its_relays_when_our_link_to_it_fails(world):
     machines = await regions(world)
     one, far = machines[0], machines[5]
-    one.agent.node.need(lambda: [me(far)])
+    one.agent.home.runners = lambda: {me(far)}
     await asyncio.sleep(5)
     dead = deaths([one])
     world.wires.cut(one.name, far.name)
