@@ -6,12 +6,12 @@ On the agent's own machine that is a Unix socket. From another node a socket can
 import asyncio
 import os
 import socket
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Self, cast
 
 from lidc_agent.executor.spool import SOCKET, Spool
+from lidc_agent.host.signal import Signal
 from lidc_agent.host.tasks import Tasks
 
 HELD_BYTES = 4 * 2**20
@@ -20,7 +20,7 @@ HELD_BYTES = 4 * 2**20
 class FolderChannel(asyncio.Protocol):
     def __init__(self, folder: int) -> None:
         self.output, self.closed = bytearray(), False
-        self.on_output: Callable[[], None] = lambda: None
+        self.output_changed: Signal[None] = Signal()
         self._folder = folder
         self._tasks = Tasks()
         self._unsent, self._ending = bytearray(), False
@@ -72,7 +72,7 @@ class FolderChannel(asyncio.Protocol):
                 self._server.close()
             if self._transport:
                 self._transport.abort()
-            self.on_output()
+            self.output_changed.emit(None)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         assert self._server
@@ -86,7 +86,7 @@ class FolderChannel(asyncio.Protocol):
         self.output += data
         if self._transport and len(self.output) >= HELD_BYTES:
             self._transport.pause_reading()
-        self.on_output()
+        self.output_changed.emit(None)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.close()

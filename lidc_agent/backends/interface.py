@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 from lidc_agent.apps.definition import App
+from lidc_agent.host.signal import Signal
 from lidc_agent.protocol.placement import Outcome
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.terms import Unisolated
@@ -111,10 +112,10 @@ class Finding:
 class ExecutorChannel(Protocol):
     """A stream of bytes to and from an executor. What is written before it has started waits for it."""
 
-    # What it has said and nobody has taken, and whether there will be no more. Each change calls `on_output`.
+    # What it has said and nobody has taken, and whether there will be no more. Each change emits the signal.
     output: bytearray
     closed: bool
-    on_output: Callable[[], None]
+    output_changed: Signal[None]
 
     @property
     def is_clogged(self) -> bool:

@@ -125,6 +125,7 @@ class Slot:
             self._came,
             self._ask_back,
             self.tasks.__len__,
+            self._session.host.random,
         )
         self._pipe.write(b"".join(self._unsent))
         await asyncio.wait([self._pipe.ended, self._leaving], return_when=asyncio.FIRST_COMPLETED)

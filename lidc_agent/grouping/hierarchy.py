@@ -1,4 +1,4 @@
-"""Sites within groups within zones. The same places give the same hierarchy, on any machine."""
+"""Sorts hosts into sites, sites into groups and groups into zones. The result is the same on every machine."""
 
 import heapq
 import math
@@ -26,7 +26,7 @@ Edges = dict[tuple[str, str], float]
 
 
 def hierarchy(places: Mapping[str, Place], within_ms: float = WITHIN_MS) -> list[Zone]:
-    """At each level the first is the one that has the lowest tag, but a zone's first group is its centre."""
+    """Every list is ordered by its lowest tag, except that a zone's first group is its centre."""
     measured = _measured(places, within_ms)
     votes = _votes(places, measured, within_ms)
     groups = _settled(_merged(votes), votes)
@@ -39,9 +39,9 @@ def hierarchy(places: Mapping[str, Place], within_ms: float = WITHIN_MS) -> list
 
 
 def _measured(places: Mapping[str, Place], within_ms: float) -> Edges:
-    """Of two times for a pair the longer counts, so either end can tell that a route has changed.
+    """The RTT of each measured pair. If both ends measured it the longer counts, so either can report a change.
 
-    A host that has moved cannot tell all who once measured it, but its coordinates give that away.
+    Others may still announce a short RTT to a host that has moved. Its RTTs to the landmarks reveal the move.
     """
     edges: Edges = {}
     for tag, place in places.items():
@@ -61,7 +61,7 @@ def _have_parted(one: Place, other: Place, within_ms: float) -> bool:
 
 
 def _are_far(one: Place, other: Place, within_ms: float) -> bool:
-    """By their own coordinates."""
+    """Whether their RTTs to the landmarks show that they are far apart."""
     return 3 * within_ms < apart(one, other) < math.inf
 
 
@@ -112,7 +112,7 @@ def _settled(groups: list[list[str]], votes: Votes) -> list[list[str]]:
 
 
 def _merged(given: Votes) -> list[list[str]]:
-    """Merges the two groups with the largest part of close pairs between them, for as long as that is enough."""
+    """Average linkage: merge the two groups with the highest mean vote between them, while that is high enough."""
     votes = {tag: dict(near) for tag, near in given.items()}
     members = {tag: [tag] for tag in votes}
 
@@ -142,7 +142,8 @@ def _zones(places: Mapping[str, Place], groups: list[list[str]]) -> list[list[li
         ms = estimate((one, other), Place(places[one].landmarks, {}), Place(places[other].landmarks, {}))
         return math.inf if ms is None else ms
 
-    wanted, zones = len(places) // ZONE_HOSTS, dict[str, list[list[str]]]()
+    wanted = len(places) // ZONE_HOSTS
+    zones: dict[str, list[list[str]]] = {}
     for group in groups:
         remote = len(zones) < wanted + 8 and all(distance(group[0], centre) > ZONE_MS for centre in zones)
         if len(zones) < wanted or remote:

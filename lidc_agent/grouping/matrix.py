@@ -1,4 +1,4 @@
-"""A table of round-trip times, as people save one."""
+"""Reads a matrix of round-trip times from CSV or plain text, in the layouts that people and spreadsheets save."""
 
 import csv
 import math
@@ -19,7 +19,7 @@ MAX_HOSTS, MAX_BYTES = 2000, 64 * 2**20
 _UNMEASURED = ("", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "null", "none", "inf", "-1")
 _TIME = re.compile(r"\+?((?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?)\s*(us|ms|s)?")
 
-# With its line's number.
+# A row's line number, and its cells.
 _Row = tuple[int, list[str]]
 
 

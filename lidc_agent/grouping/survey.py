@@ -1,4 +1,4 @@
-"""Which hosts a newcomer probes, and what all the hosts' probes together say of a pair that nobody has probed.
+"""Chooses which hosts a newcomer probes, and estimates the RTT of a pair that nobody has probed.
 
 A host is known by its tag, a hash of its name. Tags in ascending order are the order of rank: the first are the
 landmarks, so every host picks the same ones with no election.
@@ -48,7 +48,7 @@ def apart(one: Place, other: Place) -> float:
 
 
 def estimate(tags: tuple[str, str], one: Place, other: Place) -> float | None:
-    """As measured by either. Otherwise by hosts that both have measured, which bound it from both sides."""
+    """The RTT that either host measured, or else an estimate from the triangle inequality over shared peers."""
     if measured := [ms for ms in (one.rtt_ms(tags[1]), other.rtt_ms(tags[0])) if ms is not None]:
         return max(measured)
     pairs = [
@@ -69,14 +69,17 @@ def survey(
 ) -> Generator[list[str], Mapping[str, float], Place]:
     """Yields hosts to probe, and is sent the times of those that answered. At most BUDGET are asked.
 
-    It descends: the landmarks give its region; the hosts with the likest coordinates lead to a group; and what
-    the nearest of those have measured leads on to the rest of that group, and to its own site.
+    It probes the landmarks first, then the hosts whose RTTs to the landmarks are most like its own, and then the
+    neighbours that the nearest of those have measured.
     """
-    order, asked, landmarks = [*ranked], {me}, dict[str, float]()
+    order = list(ranked)
+    asked = {me}
+    landmarks: dict[str, float] = {}
     candidates = iter(order[:_CANDIDATES])
     while batch := list(islice(candidates, LANDMARKS - len(landmarks))):
         asked.update(batch)
-        landmarks |= {me: 0.0} if me in batch else {}
+        if me in batch:
+            landmarks[me] = 0.0
         landmarks |= yield [tag for tag in batch if tag != me]
     others: dict[str, float] = {}
     found = Place(landmarks, others)

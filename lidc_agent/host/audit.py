@@ -10,8 +10,8 @@ from lidc_agent.errors import Unwritable
 from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database
 
-# Anyone can cause refusals, so they alone are bounded: equal ones within an hour share an entry, they are written
-# once a second, and the oldest go.
+# Anyone can cause refusals, so their entries are limited. Equal refusals within an hour share an entry, they are
+# written once a second, and the oldest are deleted.
 MAX_REFUSALS, MAX_NEW_REFUSALS, SHARING_S = 100_000, 1000, 3600
 
 
@@ -48,7 +48,7 @@ class Audit:
         return changed
 
     def latest(self, event: str) -> dict[str, str]:
-        """By subject."""
+        """The detail of the latest such event, for each subject."""
         return dict(
             self._database.execute("SELECT subject, detail FROM audit WHERE event = ? ORDER BY number", event)
         )
@@ -63,7 +63,9 @@ class Audit:
         if self._timer is None:
             return
         self._timer.cancel()
-        refusals, self._refusals, self._timer, now = self._refusals, Counter(), None, self._host.now()
+        self._timer = None
+        refusals, self._refusals = self._refusals, Counter()
+        now = self._host.now()
         execute = self._database.execute
         with suppress(Unwritable), self._database.transaction():
             for (subject, detail), times in refusals.items():

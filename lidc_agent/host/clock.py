@@ -22,7 +22,7 @@ class Host:
         return time.localtime().tm_gmtoff
 
     def once(self, key: Hashable, work: Callable[[], T]) -> T:
-        """For a result that follows from `key` alone, and is never changed. Simulated machines share these."""
+        """Run `work`, whose result depends only on `key` and is immutable. The simulator shares it between machines."""
         return work()
 
     def secret(self, size: int) -> bytes:

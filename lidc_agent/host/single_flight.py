@@ -11,7 +11,7 @@ V = TypeVar("V")
 
 
 class SingleFlight(Generic[K, V]):
-    """Runs `find` for one key at a time. Those who ask while it runs share the next round."""
+    """Runs `find` for one key at a time. Callers that arrive while it runs share the next run."""
 
     def __init__(self, find: Callable[[K], Awaitable[V]]) -> None:
         self._find = find
@@ -22,7 +22,7 @@ class SingleFlight(Generic[K, V]):
         await self._tasks.close()
 
     async def ask(self, key: K) -> V:
-        """The answer of a round that began after this call."""
+        """Return the answer of a run that began after this call."""
         if key not in self._next:
             self._next[key] = asyncio.get_running_loop().create_future()
             self._tasks.start(self._run(key), key)

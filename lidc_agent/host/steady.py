@@ -1,4 +1,4 @@
-"""The time by which things are given up or deleted. A wall clock that jumps must not do either."""
+"""A clock for expiry. If the wall clock jumps forward, it must not make us give up jobs or delete data early."""
 
 from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.host.storage import Database
@@ -20,7 +20,7 @@ class SteadyClock:
         return self._time
 
     def stamp(self) -> float:
-        """For something that is used now. It is never too early, whichever clock is wrong."""
+        """A last-used time for something in use now. It is the later of the two clocks, in case either is wrong."""
         return max(self.now(), self._host.now())
 
     def save(self) -> None:

@@ -1,4 +1,4 @@
-"""Background work that is owned, taking turns, and waiting for a change without polling."""
+"""Tools for asyncio: background tasks that have an owner, locks by key, and waiting for a change without polling."""
 
 import asyncio
 import inspect
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 async def insist(work: Callable[[], object]) -> None:
-    """Do it, and again while the database takes no write. It must be safe to begin anew, as after a crash."""
+    """Run `work`, and run it again while the database cannot be written. It must be safe to repeat."""
     while True:
         try:
             if inspect.isawaitable(begun := work()):
@@ -29,7 +29,7 @@ async def insist(work: Callable[[], object]) -> None:
 
 
 async def finished(work: asyncio.Future[T]) -> T:
-    """A thread cannot be cancelled, so a caller that is waits for it, and can then clear up after it."""
+    """Await a thread. A thread cannot be cancelled, so a cancelled caller waits for it and can then clean up."""
     try:
         return await asyncio.shield(work)
     except asyncio.CancelledError:
@@ -67,7 +67,7 @@ async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[object]], a
 
 
 class Tasks:
-    """Unlike in a TaskGroup, one task's failure is logged and ends no other."""
+    """Owns background tasks, and cancels them on `close`. Unlike in a TaskGroup, a failure is only logged."""
 
     def __init__(self) -> None:
         self._running: dict[Hashable, asyncio.Task[Any]] = {}
@@ -109,7 +109,7 @@ class Tasks:
 
 
 class KeyedLocks:
-    """Lets `width` tasks at a time work on each subject."""
+    """A lock for each key, which `width` tasks can hold at once. It exists only while it is held or awaited."""
 
     def __init__(self, width: int = 1) -> None:
         self._width = width
@@ -132,7 +132,7 @@ class KeyedLocks:
 
 
 class Changes:
-    """Wakes those who wait for news of a subject."""
+    """A condition variable for each key."""
 
     def __init__(self) -> None:
         self._waiting: dict[Hashable, list[asyncio.Event]] = {}

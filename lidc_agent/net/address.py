@@ -4,7 +4,7 @@ import re
 
 from lidc_agent.errors import UsageError
 
-# Before the uid of an agent that is reached through NFD.
+# The address of an agent that is reached through NFD is this, followed by its uid.
 ON_NDN = "ndn:"
 WILDCARDS = ("0.0.0.0", "::")
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]{2,45})\]|([A-Za-z0-9_.-]{1,253})):([0-9]{1,5})")
@@ -22,7 +22,7 @@ def is_address(text: str) -> bool:
 
 
 def is_path(address: str) -> bool:
-    """Of a login node's socket, which only a user's own settings can name."""
+    """Whether it is the path of a Unix socket. Only local settings can name one."""
     return address.startswith("/")
 
 

@@ -12,7 +12,7 @@ from lidc_agent.net.forwarder import Forwarder
 from lidc_agent.net.name import Name
 from lidc_agent.net.packet import Data, Interest, Nack, Packet, Reason
 
-# Given the Interest and the face that it came by. None is a Nack.
+# A handler gets the Interest and the face that it came by. Returning None sends a Nack.
 Handler = Callable[[Interest, Face], Coroutine[Any, Any, Data | None]]
 
 _NACKS: dict[int, str] = {Reason.CONGESTION: "it is overloaded", Reason.DUPLICATE: "the request looped"}

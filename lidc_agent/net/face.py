@@ -42,6 +42,11 @@ class Face(ABC):
         self.on_packet: Callable[[Face, Packet, bytes], None] = lambda *_: None
         self.on_close: list[Callable[[Face], None]] = []
 
+    def attach(self, receive: Callable[["Face", Packet, bytes], None], fair_queue: FairQueue) -> None:
+        """Deliver packets to a forwarder from now on. A face exists first, since the network creates it."""
+        self.on_packet = receive
+        self.fair_queue = fair_queue
+
     @abstractmethod
     def send(self, packet: Packet, token: bytes = b"") -> None: ...
 

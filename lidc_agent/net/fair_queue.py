@@ -7,13 +7,13 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-# The calls in this many take some 10 ms, which is what one party's flood adds to a pass of the loop.
+# Handling this many calls takes about 10 ms, so that is the most that one party's flood adds to a pass of the loop.
 PACKETS_PER_PASS = 32
 MAX_UNREAD_BYTES_PER_PARTY = 64 * 2**20
 
 
 def oldest_of_the_largest(parties: Mapping[T, Hashable]) -> T:
-    """Which connection makes way for a new one, so that a party with many pushes out only its own."""
+    """Choose a connection to close for a new one: the oldest of the party that has the most."""
     [(largest, _)] = Counter(parties.values()).most_common(1)
     return next(connection for connection, party in parties.items() if party == largest)
 

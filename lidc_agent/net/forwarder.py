@@ -34,9 +34,9 @@ MAX_PENDING_PER_FACE = {
     Scope.LOCAL: 1024,
 }
 MAX_PENDING_PER_PARTY = 4096
-# Once the table holds this many, the rest of it is for parties that have few.
+# Once the PIT holds this many Interests, only parties that have few pending may add more.
 CROWDED, FEW_PENDING = 16384, 16
-# Half of what the next agent takes from our link, so that one party's cannot shut out our own.
+# Half of what the next agent accepts from our link, so that one party's relayed Interests cannot crowd out our own.
 MAX_RELAYED_PER_PARTY = 1024
 REMEMBERED_NONCES = 16384
 # Only an Interest of our own leaves with this many hops, so the next agent can tell it from one that we relay.
@@ -69,7 +69,7 @@ class Forwarder:
     def attach(self, face: Face) -> None:
         self.faces[face] = None
         face.used_at = self._loop.time()
-        face.fair_queue, face.on_packet = self._fair_queue, self._receive
+        face.attach(self._receive, self._fair_queue)
         face.on_close.append(self._detach)
 
     def close(self) -> None:
@@ -89,7 +89,7 @@ class Forwarder:
         if reason := self._refusal(face, interest):
             face.send(Nack(interest, reason), token)
             return
-        # By its hint, a face could draw others' Interests for the same name to itself.
+        # A later Interest never changes the route, or its hint could draw others' Interests to its sender.
         waiting = (
             pending is not None
             and face.scope != Scope.SELF
@@ -193,7 +193,7 @@ class Forwarder:
         pending.tried.append(face)
         interest = pending.interest
         if face.scope != Scope.SELF:
-            most = FIRST_HAND_HOPS - (pending.source.scope != Scope.SELF)
+            most = FIRST_HAND_HOPS if pending.source.scope == Scope.SELF else FIRST_HAND_HOPS - 1
             hops = min(most, interest.hop_limit - 1) if interest.hop_limit else most
             # Our hops are counted in agents, and an NDN network may have many routers between two.
             far = face.foreign and face.scope == Scope.PEER
@@ -206,7 +206,7 @@ class Forwarder:
             downstream.send(Nack(interest, reason), token)
 
     def _expire(self, pending: _Pending) -> None:
-        """A relay that lets an Interest of ours vanish goes to the back, even if it passes our probes on."""
+        """A relay that loses an Interest of ours is tried last from now on, even if it forwards our probes."""
         self._finish(pending)
         if pending.source.scope == Scope.SELF and pending.tried:
             self.fib.demote(self._routing_name(pending.interest), pending.tried[-1])

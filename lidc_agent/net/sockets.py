@@ -19,7 +19,7 @@ from lidc_agent.net.fair_queue import oldest_of_the_largest
 from lidc_agent.net.stream import StreamFace
 
 HANDSHAKE_S = 5.0
-# asyncio gives each a buffer of 256 KiB before the first byte has come.
+# asyncio gives each handshake a buffer of 256 KiB before the first byte has come.
 MAX_HANDSHAKES = 128
 BACKLOG = 1024
 
@@ -84,7 +84,7 @@ class TlsNetwork:
 
 
 class _Listener:
-    """Accepts by itself, as asyncio's server has no bound on the handshakes that are under way."""
+    """Accepts connections itself, because asyncio's server does not limit how many TLS handshakes are under way."""
 
     def __init__(
         self, sockets: list[socket.socket], context: ssl.SSLContext, accept: Callable[[Face], None]
@@ -144,14 +144,14 @@ class _Listener:
 
 
 class LoginNetwork(TlsNetwork):
-    """For a user, whose agent may also be a socket's path. An agent never dials one, whatever a peer announces."""
+    """Lets a user's program also dial a Unix socket. An agent never does, whatever address a peer announces."""
 
     async def dial(self, address: str) -> Face:
         return await (dial_unix(Path(address)) if is_path(address) else super().dial(address))
 
 
 async def dial_plain(typed: str) -> Face:
-    """To NFD."""
+    """Connect to NFD, without TLS."""
     if is_path(address := plain_address(typed)):
         return await dial_unix(Path(address), Scope.OPEN)
     try:
@@ -163,7 +163,7 @@ async def dial_plain(typed: str) -> Face:
 
 
 async def listen_plain(address: str, accept: Callable[[StreamFace], None]) -> Callable[[], None]:
-    """For any NDN program, as NFD listens."""
+    """Listen without TLS, as NFD does, for any NDN program."""
 
     def connected(face: Face) -> None:
         stream = cast(StreamFace, face)

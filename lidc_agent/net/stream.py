@@ -24,7 +24,9 @@ STRANGER_ABANDONED_BYTES = 2**16
 class StreamFace(Face, asyncio.Protocol):
     def __init__(self, scope: Scope, connected: Callable[[Face], None] = lambda face: None) -> None:
         super().__init__()
-        self.scope, self.wide, self.foreign = scope, scope == Scope.LOCAL, scope == Scope.OPEN
+        self.scope = scope
+        self.wide = scope == Scope.LOCAL
+        self.foreign = scope == Scope.OPEN
         self._connected = connected
         self._partial: list[bytes] = []
         self._missing_bytes = 0
@@ -42,7 +44,7 @@ class StreamFace(Face, asyncio.Protocol):
         await self._writable.wait()
 
     def peer_uid(self) -> int:
-        """Of a Unix socket, on Linux."""
+        """The uid at the other end of a Unix socket. Linux only."""
         credentials = self._transport.get_extra_info("socket").getsockopt(
             socket.SOL_SOCKET, socket.SO_PEERCRED, 12
         )
@@ -112,7 +114,7 @@ class StreamFace(Face, asyncio.Protocol):
         except tlv.BadPacket as error:
             log.debug("closing a face: %s", error)
             self.close()
-        except Exception:  # In its turn it is called by the fair_queue, which must go on to the others.
+        except Exception:  # The fair queue may be our caller, and it must go on to the other faces.
             log.exception("a packet could not be handled")
             self.close()
         self._partial, self._missing_bytes = [buffer[start:]], end - len(buffer)
@@ -129,7 +131,7 @@ class StreamFace(Face, asyncio.Protocol):
 
 
 def _packet_end(buffer: bytes, start: int, most_bytes: int) -> int:
-    """It may lie past the buffer."""
+    """Where the packet at `start` ends, which may be past the end of the buffer."""
     try:
         end = tlv.header(buffer, start, len(buffer))[2]
     except tlv.Truncated:

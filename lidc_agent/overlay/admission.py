@@ -111,7 +111,8 @@ class Admission:
             raise LidcError("it has no issuing key; its admin can run `lidc keys issue`")
         subjects = [Principal(org, "user" if role == "user" else "agent", name)]
         check_not_guest(subjects[0])
-        subjects += [Principal(org, "agent", mark.partition("=")[2])] * bool(mark)
+        if mark:
+            subjects.append(Principal(org, "agent", mark.partition("=")[2]))
         start = max(revocations.earliest_start(subject, now) for subject in subjects)
         issued = Identity.claimed(self._keystore.certify(role, name, PublicKey(key), now, start, mark))
         self._invitations.remember(issued)

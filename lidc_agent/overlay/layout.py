@@ -1,4 +1,4 @@
-"""The overlay's shape, which every agent works out alike from the announced positions. No I/O and no clock."""
+"""Computes zones and groups from the announced positions. Every agent gets the same result. No I/O and no clock."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -27,7 +27,7 @@ class Zone:
 
     name: str
     ring: tuple[Principal, ...]
-    # Those that can be dialled. The first that is up is the super-peer, and the rest are its backups.
+    # The clusters that can be dialled. The first that is up is the super-peer, and the rest are its backups.
     heads: tuple[Principal, ...]
 
     def after(self, cluster: Principal, dialable: bool = False) -> Iterator[Principal]:
@@ -57,9 +57,10 @@ class Layout:
             {} if self.flat else {str(z[0][0][0]): [p for g in z for s in g for p in s] for z in self.tree}
         )
         served = {name: peers for name, peers in named.items() if dialable.intersection(peers)} or {"": []}
-        lists, seated = list(served.values()), {peer for peers in served.values() for peer in peers}
+        lists = list(served.values())
+        assigned = {peer for peers in served.values() for peer in peers}
         for key, cluster in self.by_tag.items():
-            if cluster not in seated:
+            if cluster not in assigned:
                 lists[int(key, 16) % len(lists)].append(cluster)
         self.zones = [
             Zone(name, tuple(sorted(peers, key=tag)), tuple(sorted(dialable.intersection(peers), key=tag)))
@@ -68,5 +69,5 @@ class Layout:
         self._zone_of = {peer: zone for zone in self.zones for peer in zone.ring}
 
     def zone_of(self, cluster: Principal) -> Zone:
-        """One that has no position yet is put in a zone by its tag."""
+        """A cluster that has no position yet is put in a zone by its tag."""
         return self._zone_of.get(cluster) or self.zones[int(tag(cluster), 16) % len(self.zones)]

@@ -2,8 +2,8 @@
 
     suspect ──answer──▶ alive ──miss──▶ suspect ──misses, and others cannot reach it either──▶ dead ──answer──▶ alive
 
-Most peers are known by hearsay: alive by their announcements, and dead by a report of their absence. Hearsay never
-outweighs our own probes, and only an answer to us ends `silent_since`, by which jobs are given up.
+We probe only a few peers. The others count as alive when they announce, and as dead when someone reports their
+absence. Such reports never outweigh our own probes, and only an answer to us clears `silent_since`.
 """
 
 from typing import Literal
@@ -11,9 +11,9 @@ from typing import Literal
 PROBE_EVERY_S = 1.5
 RETRY_S = 0.1
 DEAD_AFTER_S, DEAD_AFTER_MISSES = 3.0, 3
-# If no helper answers either, the fault may be ours. If helpers keep reaching it and we cannot, it is no use to us.
+# If no helper answers either, the fault may be ours. If helpers reach it and we cannot, it is still of no use to us.
 ALONE_AFTER_S, USELESS_AFTER_S = 8.0, 15.0
-# A peer in another zone has its own to watch it, and we often have to dial it first. This is time for several dials.
+# A peer in another zone is watched by its own zone, and we often have to dial it first. This allows for several dials.
 FAR_AFTER_S = 30.0
 LONGEST_BACKOFF_S = 30.0
 RTT_SAMPLES = 8
@@ -41,7 +41,10 @@ class Liveness:
         return 1.5 if not self._rtts_ms else min(1.5, 0.5 + 2 * max(self._rtts_ms) / 1000)
 
     def answered(self, now: float, rtt_ms: float | None = None) -> None:
-        self.state, self.silent_since, self.answered_at, self.misses, self.denials = "alive", None, now, 0, 0
+        self.state = "alive"
+        self.silent_since = None
+        self.answered_at = now
+        self.misses = self.denials = 0
         if rtt_ms is not None:
             self._rtts_ms = (*self._rtts_ms[1 - RTT_SAMPLES :], rtt_ms)
 
@@ -61,7 +64,7 @@ class Liveness:
         )
 
     def checked(self, now: float, reached: bool) -> None:
-        """By a helper."""
+        """Record the result of a probe that another peer made for us."""
         if self.misses:
             self.denials = 0 if reached else self.denials + 1
             self._doubted_since = now if reached else self._doubted_since

@@ -1,4 +1,4 @@
-"""The signed records of gossip. What a record says does not depend on who reads it, so it is worked out once."""
+"""Signs and parses gossip records. A parsed record is the same for every reader, so simulated agents share it."""
 
 from hashlib import sha256
 

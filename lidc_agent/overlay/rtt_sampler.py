@@ -1,4 +1,4 @@
-"""Finds this agent's position among the others, announces it, and keeps it true."""
+"""Measures this agent's RTTs to landmarks and neighbours, and announces them again whenever they change."""
 
 import asyncio
 from itertools import count
@@ -14,12 +14,13 @@ from lidc_agent.overlay.view import View
 from lidc_agent.protocol.gossip import Position
 from lidc_agent.protocol.identity import Principal
 
-# One time is checked in each step. All of a round must fit well within the time that an idle link stays open.
+# Each step checks one RTT. A whole round must fit well within the time that an idle link stays open.
 STEP_S, ROUND, LANDMARKS_IN_ROUND = 2.0, 12, 3
-# A time that is announced stands until a new one differs by both of these, so jitter changes nothing.
+# An announced RTT is replaced only when a new one differs by both of these, so that jitter changes nothing.
 CHANGE_MS, CHANGE_PART = 2.0, 0.3
 SAMPLES = 3
-# Probes that leave together queue here, and each later check would find a near peer nearer. Only a newcomer hurries.
+# Probes that leave together queue on this machine and measure too long, which a later check would take for a change.
+# So they are sent this far apart, except in an agent's first survey.
 APART_S = 0.01
 FULL_SURVEY_EVERY_S = 3600.0
 
@@ -39,7 +40,7 @@ class RttSampler:
         self._me = me
         self._host = host
         self._tried: set[str] = set()
-        # Peers' times to us that differ from ours, and for which we have measured again.
+        # The RTTs that peers announce to us, where they differ from ours and we have already measured again.
         self._looked_into: dict[str, float] = {}
 
     async def run(self) -> None:
@@ -81,9 +82,10 @@ class RttSampler:
         return False
 
     def _disputed(self, times: dict[str, float]) -> list[str]:
-        """At most one peer that newly says it is nearer than we do.
+        """Pick at most one peer to measure again, because it now announces a shorter RTT to us than we do to it.
 
-        The longer time counts and a round skips far peers, so ours would keep it out of the group that it has come to.
+        Grouping uses the longer of the two, and our rounds skip far peers. So if the peer has moved closer, our old
+        figure would keep it out of our group.
         """
         places, me = self._view.layout.places, tag(self._me)
         theirs = {key: places[key].rtt_ms(me) for key in times if key in places}

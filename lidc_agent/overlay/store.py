@@ -1,4 +1,4 @@
-"""The records that outlast a restart: all but capacities and absences, which are too fleeting to keep."""
+"""Stores gossip records across restarts. Capacities and absences change too often, and are not stored."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -40,7 +40,7 @@ class RecordStore:
         return boot
 
     def save(self, records: list[Record]) -> None:
-        """News counts at once even if the disk is full. It is then written with the next, or by `flush`."""
+        """If the disk is full the records still take effect, and a later `save` or `flush` writes them."""
         self._unsaved |= {r.key: r for r in records if not isinstance(r.body, Capacity | Absence)}
         with suppress(Unwritable):
             self.flush()

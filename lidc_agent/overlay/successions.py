@@ -1,4 +1,4 @@
-"""Who grants a home's jobs: the home itself, until it is retired and another cluster of its org succeeds it."""
+"""Tracks who grants a home's jobs: the home itself, or the cluster of its org that took over when it was retired."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ MAX_PER_ORG = 1024
 
 @dataclass(frozen=True)
 class Charge:
-    """Of one home's jobs."""
+    """Who is in charge of one home's jobs."""
 
     granter: Principal
     # It rises with each retirement and each restore.
@@ -40,7 +40,7 @@ class Successions:
         self._by_tag[org, home_tag(home)] = home
 
     def _break_circle(self, home: Principal) -> None:
-        """Of clusters that have retired each other across a partition, the last to sign was retired by then."""
+        """Partitioned clusters may retire each other. The last to sign was already retired, so its record is void."""
         circle = [home]
         while (step := self._next.get(circle[-1])) and step.granter not in circle:
             circle.append(step.granter)
@@ -49,7 +49,7 @@ class Successions:
             self._next[void] = Charge(void)
 
     def charge(self, home: Principal) -> Charge:
-        """A successor may have been retired in its turn."""
+        """Follow the chain of successors, since a successor may itself have been retired."""
         found, passed = Charge(home), set()
         while (step := self._next.get(found.granter)) and found.granter not in passed:
             passed.add(found.granter)
@@ -68,5 +68,5 @@ class Successions:
         return self._by_tag.get((org, job_id.partition("-")[0]))
 
     def homes_of(self, granter: Principal) -> list[Principal]:
-        """Those that it has succeeded, itself included."""
+        """The homes whose jobs it has taken over. It is among them if it was restored."""
         return [home for home in self._next if home.org == granter.org and self.granter(home) == granter]

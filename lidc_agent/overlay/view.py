@@ -62,7 +62,7 @@ class Cluster:
     position: Position | None = None
     # The keys of its extension records.
     extensions: set[bytes] = field(default_factory=set)
-    # Why we have no dealings with it: it is revoked or retired, or its org is blocked.
+    # Why we do not use it: it is revoked or retired, or its org is blocked.
     barred: str = ""
 
     @property
@@ -134,7 +134,7 @@ class View:
         return peer in self.clusters and self.clusters[peer].usable
 
     def is_near(self, peer: Principal) -> bool:
-        """Whether we hear its capacity."""
+        """Whether it is in our zone, so that we receive its capacity announcements."""
         return self.layout.flat or self.layout.zone_of(peer) is self.layout.zone_of(self.me)
 
     def super_peer(self, zone: Zone) -> Principal | None:
@@ -152,7 +152,10 @@ class View:
         return estimate((tag(self.me), tag(cluster.principal)), mine, its) if mine and its else None
 
     def next_layout(self) -> Callable[[], Layout]:
-        """The work, which may be done in a thread. What is blocked here is left in, so that all agents agree."""
+        """Return a function that computes the layout and may run in a thread.
+
+        Clusters that only we have blocked are included, so that all agents get the same layout.
+        """
         present = [
             c
             for c in self.clusters.values()
@@ -176,7 +179,7 @@ class View:
                     cluster.liveness = Liveness()
 
     def subject_of(self, record: Record) -> Cluster:
-        """Of an announcement or an absence."""
+        """The cluster that an announcement or an absence is about."""
         return self._by_prefix[record.prefix]
 
     def is_absent(self, peer: Principal) -> bool:
@@ -263,7 +266,7 @@ class View:
                 self._introduce(signer.principal.org, body.org)
             case Revocation() | Rotation():
                 self._declare(signer, body, held is None, now)
-                # To the end: what its subject had signed until now must be read before it.
+                # Move it to the end. Records that its subject signed earlier must be replayed before it.
                 self._drop(record.key)
             case Succession():
                 self.successions.add(record, body)
@@ -321,7 +324,7 @@ class View:
             self._judge(cluster)
 
     def _judge(self, cluster: Cluster) -> None:
-        """A revoked cluster's announcements go, so that one which later takes its name starts afresh."""
+        """Work out whether it is barred. A revoked cluster's records are dropped, so that its name can be reused."""
         revoked, peer = self.revocations.against(cluster.identity), cluster.principal
         blocked = "our admin has blocked its org" if peer.org.key in self.blocked else ""
         cluster.barred = revoked or blocked or self.successions.retirement(peer)

@@ -1,4 +1,4 @@
-"""Making a call: sign and seal the request, then check and open the answer."""
+"""Makes a call: signs and seals the request, then verifies and opens the answer."""
 
 from msgspec.structs import replace
 

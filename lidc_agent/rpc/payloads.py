@@ -1,4 +1,4 @@
-"""Bodies of any size in a packet of 8,800 bytes: a large one travels as a sealed object."""
+"""Carries a call's body, whatever its size. One that does not fit in a packet travels as a sealed object."""
 
 import asyncio
 from contextlib import aclosing

@@ -1,15 +1,18 @@
-"""The reader's side of a transfer: how much to ask for at once, and what to do when a piece does not come."""
+"""Fetches a sealed object with many Interests in flight, under congestion control, and retries lost pieces."""
 
 import asyncio
 import math
 from collections import deque
 from collections.abc import AsyncGenerator, Iterable
+from itertools import count
+from random import Random
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from lidc_agent.errors import Unreachable
 from lidc_agent.host.clock import monotonic
+from lidc_agent.host.retry import retrying
 from lidc_agent.net import name as names
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Face
@@ -32,11 +35,14 @@ Span = tuple[int, int]
 
 
 class _TooWide(Exception):
-    """Something on the way may take only standard packets."""
+    """A large piece was lost, perhaps because something on the path takes only packets of the standard size."""
 
 
 class Window:
-    """One for all the transfers from a holder. Apart, each would take the queue that the others make for distance."""
+    """A delay-based congestion window, shared by all transfers from one holder.
+
+    With a window each, a transfer would mistake the queue that the others cause for the path's own delay.
+    """
 
     def __init__(self) -> None:
         self.transfers = 0
@@ -59,7 +65,13 @@ class Window:
 
 class Pipeline:
     def __init__(
-        self, endpoint: Endpoint, holder: Principal, ticket: Ticket, via: Face | None, window: Window
+        self,
+        endpoint: Endpoint,
+        holder: Principal,
+        ticket: Ticket,
+        via: Face | None,
+        window: Window,
+        random: Random,
     ) -> None:
         self._endpoint = endpoint
         self._holder = holder
@@ -67,12 +79,15 @@ class Pipeline:
         self._via = via
         self._cipher = AESGCM(ticket.key)
         self._window = window
+        self._random = random
         self._narrow_until = -math.inf
         self._flying: deque[tuple[Span, asyncio.Task[tuple[Data, float]]]] = deque()
 
     async def pieces(self, spans: Iterable[Span]) -> AsyncGenerator[bytes, None]:
         """Yield those parts of the object in order. No piece crosses from one span into the next."""
-        wanted, flying, flying_bytes = deque(span for span in spans if span[1]), self._flying, 0
+        wanted = deque(span for span in spans if span[1])
+        flying = self._flying
+        flying_bytes = 0
         try:
             while wanted or flying:
                 while wanted and flying_bytes < self._window.each_bytes and len(flying) < MAX_FLYING:
@@ -111,16 +126,25 @@ class Pipeline:
 
     async def _ask(self, offset: int, size: int) -> tuple[Data, float]:
         name = piece_name(self._holder, self._ticket.id) + piece_place(offset, size)
-        began, tries = monotonic(), 0
-        while True:
-            try:
-                return await self._endpoint.express(Interest(name), self._via), monotonic() - began
-            except Unreachable as error:
-                if size > NARROW_PIECE_BYTES:
-                    raise _TooWide from None
-                if (tries := tries + 1) == TRIES:
-                    raise Unreachable(f"the transfer from {self._holder} broke off: {error}") from None
-                await asyncio.sleep(0.05 * 2**tries)
+        began = monotonic()
+        try:
+            data = await self._endpoint.express(Interest(name), self._via)
+        except Unreachable:
+            if size > NARROW_PIECE_BYTES:
+                raise _TooWide from None
+            data = await self._ask_again(Interest(name))
+        return data, monotonic() - began
+
+    async def _ask_again(self, interest: Interest) -> Data:
+        """The first try is made without this, because setting up retries would slow down every piece."""
+        failures = count(2)
+        again = retrying(
+            self._random, Unreachable, first_pause_s=0.3, give_up=lambda: next(failures) == TRIES
+        )
+        try:
+            return await again(self._endpoint.express, interest, self._via)
+        except Unreachable as error:
+            raise Unreachable(f"the transfer from {self._holder} broke off: {error}") from None
 
     def _open(self, data: Data, span: Span) -> bytes:
         sealed = memoryview(data.wire)[slice(*data.spans.get(CONTENT, (0, 0, 0))[1:])]

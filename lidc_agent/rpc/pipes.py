@@ -7,6 +7,7 @@ runner holds the last one until it has something to say, so a task and its resul
 import asyncio
 from collections.abc import Awaitable, Callable
 from itertools import count
+from random import Random
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -14,6 +15,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from lidc_agent.backends.interface import ExecutorChannel
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import Host, monotonic
+from lidc_agent.host.retry import retrying
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.net import name as names
 from lidc_agent.net.endpoint import Endpoint
@@ -23,9 +25,11 @@ from lidc_agent.protocol.calls import HOLD_S, NARROW_PIECE_BYTES, Ticket
 from lidc_agent.protocol.identity import Principal
 
 WINDOW = 64
-PATIENCE_S = 15.0
+PATIENCE_S, LEAST_TRIES = 15.0, 4
+_FAILURES = LidcError, InvalidTag
 _IN, _OUT = b"in\0\0", b"out\0"
-# The first byte. Either ends its bytes; the runner has more, or wants its slot back; the user has tasks there.
+# Flags in a message's first byte: the sender has no more to send; the runner has more waiting; the runner wants its
+# slot back; the user has tasks running there.
 _END, _MORE, _ASKED_BACK, _BUSY = 1, 2, 4, 8
 
 
@@ -34,16 +38,18 @@ def pipe_prefix(runner: Principal) -> names.Name:
 
 
 class PipeEnd:
-    """The runner's. An answer is sealed once and kept, so no nonce is used for two messages."""
+    """The runner's end. An answer is sealed once and kept, so no nonce is used for two messages."""
 
     def __init__(self, channel: ExecutorChannel, ticket: Ticket) -> None:
-        self.ticket, self.heard_at, self.is_busy = ticket, monotonic(), False
+        self.ticket = ticket
+        self.heard_at = monotonic()
+        self.is_busy = False
         self._channel = channel
         self._cipher = AESGCM(ticket.key)
         self._answers: dict[int, asyncio.Future[bytes]] = {}
         self._early: dict[int, bytes] = {}
         self._next_in = self._next_out = self._flags = 0
-        channel.on_output = self._answer
+        channel.output_changed.connect(lambda _: self._answer())
 
     @property
     def is_used(self) -> bool:
@@ -59,7 +65,8 @@ class PipeEnd:
             if not self._next_in <= number < self._next_out + WINDOW or self._channel.is_clogged:
                 return None
             self._early[number] = self._cipher.decrypt(_IN + number.to_bytes(8), sealed, None)
-            self._answers[number], self.heard_at = asyncio.get_running_loop().create_future(), monotonic()
+            self._answers[number] = asyncio.get_running_loop().create_future()
+            self.heard_at = monotonic()
             self._answers.pop(number - 2 * WINDOW, None)
             while (message := self._early.pop(self._next_in, None)) is not None:
                 self._next_in += 1
@@ -75,13 +82,13 @@ class PipeEnd:
         return answer.result()
 
     def _answer(self, through: int = -1) -> None:
-        """Those up to `through` even with nothing to say."""
+        """Answer waiting Interests with the executor's output. Those up to `through` are answered even with none."""
         channel = self._channel
         while (number := self._next_out) < self._next_in and (
             channel.output or channel.closed or number <= through
         ):
             piece = channel.take(NARROW_PIECE_BYTES)
-            flags = self._flags | (_MORE if channel.output else _END * channel.closed)
+            flags = self._flags | (_MORE if channel.output else _END if channel.closed else 0)
             self._answers[number].set_result(
                 self._cipher.encrypt(_OUT + number.to_bytes(8), bytes([flags]) + piece, None)
             )
@@ -127,12 +134,15 @@ class Pipe:
         on_bytes: Callable[[bytes], None],
         on_asked_back: Callable[[], None],
         is_busy: Callable[[], object],
+        random: Random,
     ) -> None:
         # Set when the runner's bytes have ended, or to why the pipe broke.
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._express, self._on_bytes, self._on_asked_back = express, on_bytes, on_asked_back
         self._is_busy = is_busy
-        self._name, self._cipher = pipe_prefix(runner) + names.generic(ticket.id.hex()), AESGCM(ticket.key)
+        self._random = random
+        self._name = pipe_prefix(runner) + names.generic(ticket.id.hex())
+        self._cipher = AESGCM(ticket.key)
         self._tasks = Tasks()
         self._unsent, self._ending = bytearray(), False
         self._early: dict[int, bytes] = {}
@@ -161,7 +171,7 @@ class Pipe:
             last = self._ending and len(self._unsent) <= NARROW_PIECE_BYTES
             del self._unsent[:NARROW_PIECE_BYTES]
             self._ending &= not last
-            flags = _END * last | _BUSY * bool(self._is_busy())
+            flags = (_END if last else 0) | (_BUSY if self._is_busy() else 0)
             sealed = self._cipher.encrypt(_IN + self._sent.to_bytes(8), bytes([flags]) + piece, None)
             self._tasks.start(self._exchange(self._sent, sealed))
             self._sent += 1
@@ -169,15 +179,13 @@ class Pipe:
     async def _exchange(self, number: int, sealed: bytes) -> None:
         interest = unsigned_interest(self._name + names.numbered(names.SEQUENCE, number), sealed)
         began = monotonic()
-        for tries in count():
+        try:
+            self._early[number] = await self._ask(number, interest)
+        except _FAILURES:
             try:
-                data = await self._express(interest)
-                self._early[number] = self._cipher.decrypt(_OUT + number.to_bytes(8), data.content, None)
-                break
-            except (LidcError, InvalidTag) as error:
-                if tries >= 3 and monotonic() - began > PATIENCE_S:
-                    return self._end(f"its cluster cannot be reached: {error}")
-                await asyncio.sleep(min(0.01 * 2**tries, 1))
+                self._early[number] = await self._ask_again(number, interest, began + PATIENCE_S)
+            except _FAILURES as error:
+                return self._end(f"its cluster cannot be reached: {error}")
         while not self.ended.done() and (message := self._early.pop(self._received, None)) is not None:
             self._received += 1
             self._polls = min(self._polls + 1, WINDOW // 2) if message[0] & _MORE else 1
@@ -187,3 +195,17 @@ class Pipe:
             if message[0] & _END:
                 self._end("")
         return self._send()
+
+    async def _ask(self, number: int, interest: Interest) -> bytes:
+        data = await self._express(interest)
+        return self._cipher.decrypt(_OUT + number.to_bytes(8), data.content, None)
+
+    async def _ask_again(self, number: int, interest: Interest, until: float) -> bytes:
+        """The first try is made without this, because setting up retries would slow down every exchange."""
+        failures = count(2)
+
+        def give_up() -> bool:
+            return next(failures) >= LEAST_TRIES and monotonic() > until
+
+        again = retrying(self._random, _FAILURES, first_pause_s=0.02, longest_pause_s=1, give_up=give_up)
+        return await again(self._ask, number, interest)

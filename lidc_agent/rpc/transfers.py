@@ -1,4 +1,4 @@
-"""Sealed objects, which are read in pieces: `<holder>/sealed/<ticket id>/off=N/<size>`.
+"""Serves and fetches encrypted objects of any size, in pieces: `<holder>/sealed/<ticket id>/off=N/<size>`.
 
 Anyone may ask for a piece; only the ticket's holder can open it. Neither end keeps much of an object in memory.
 """
@@ -10,6 +10,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
+from cachetools import FIFOCache
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from lidc_agent.errors import LidcError
@@ -29,7 +30,7 @@ IDLE_S = 30.0
 # After its last piece, an object stays for retransmissions.
 LINGER_S = 10.0
 MAX_TICKETS_PER_READER = 256
-# Of large messages, which wait in memory. A small request can ask for one, and never fetch it.
+# A large answer waits in memory until it is fetched. This bounds an org that asks for many and fetches none.
 MAX_HELD_BYTES_PER_ORG = 128 * 2**20
 
 # Returns `size` bytes from `offset`.
@@ -43,7 +44,7 @@ class _Offered:
     read: Reader
     cipher: AESGCM
     expires_at: float
-    blocks: dict[int, asyncio.Future[bytes]] = field(default_factory=dict)
+    blocks: FIFOCache[int, asyncio.Future[bytes]] = field(default_factory=lambda: FIFOCache(CACHED_BLOCKS))
 
 
 class Transfers:
@@ -81,7 +82,7 @@ class Transfers:
         return ticket
 
     def keep(self, ticket: Ticket) -> None:
-        """Its reader will come for it, though not yet."""
+        """Extend the offer, because its reader is still waiting to fetch it."""
         if offered := self._offered.get(ticket.id.hex()):
             offered.expires_at = monotonic() + IDLE_S
 
@@ -90,7 +91,7 @@ class Transfers:
     ) -> AsyncGenerator[bytes, None]:
         """Yield the object, or those parts of it, in order. A user has no route, and is reached `via` its face."""
         window = self._windows.setdefault(holder, Window())
-        pipeline = Pipeline(self._endpoint, holder, ticket, via, window)
+        pipeline = Pipeline(self._endpoint, holder, ticket, via, window, self._host.random)
         window.transfers += 1
         try:
             async with aclosing(
@@ -135,8 +136,6 @@ class Transfers:
                 return await offered.read(offset, size)
         start, whole = offset - offset % BLOCK_BYTES, offered.ticket.size_bytes
         if (block := offered.blocks.get(start)) is None:
-            if len(offered.blocks) >= CACHED_BLOCKS:
-                del offered.blocks[next(iter(offered.blocks))]
             # Blocks overlap, so that a piece lies within one.
             reading = offered.read(start, min(BLOCK_BYTES + NARROW_PIECE_BYTES, whole - start))
             block = offered.blocks[start] = asyncio.ensure_future(reading)

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from lidc_agent.executor.frames import Frames, Kind, frame, pack_plain
+from lidc_agent.host.signal import Signal
 
 
 class SimChannel:
@@ -14,7 +15,7 @@ class SimChannel:
     def __init__(self, on_exit: Callable[[], None]) -> None:
         self.output = bytearray(frame(Kind.HELLO, 0))
         self.closed = False
-        self.on_output: Callable[[], None] = lambda: None
+        self.output_changed: Signal[None] = Signal()
         self._on_exit = on_exit
         self._frames = Frames()
         self._tasks: deque[tuple[int, float]] = deque()
@@ -37,7 +38,7 @@ class SimChannel:
 
     def close(self) -> None:
         self.closed = True
-        self.on_output()
+        self.output_changed.emit(None)
 
     def _begin(self) -> None:
         if self._tasks and not self.closed:
@@ -51,4 +52,4 @@ class SimChannel:
     def _say(self, content: bytes) -> None:
         if not self.closed:
             self.output += content
-            self.on_output()
+            self.output_changed.emit(None)
