@@ -1,10 +1,12 @@
 """The attributes by which a job and a cluster see each other."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from lidc_agent.classad import Ad
+from msgspec import structs
+
+from lidc_agent.classad import Ad, parse
 from lidc_agent.errors import UsageError
 from lidc_agent.matching.hours import DAY
 from lidc_agent.matching.quotas import NO_QUOTA
@@ -61,6 +63,14 @@ class JobAd:
     @cached_property
     def data_checks(self) -> tuple[Check, ...]:
         return tuple(Check(Rule(rule.expr, name=rule.name, message=rule.message)) for rule in self.data)
+
+    @cached_property
+    def as_data_sees_it(self) -> "JobAd":
+        """A bare name is looked up in the job first, so `--attr Region=EU` would satisfy `Region == "EU"` anywhere."""
+        references = (reference for rule in self.data for reference in parse(rule.expr).references)
+        bare = {name.lower() for scope, name in references if not scope}
+        attrs = {name: value for name, value in self.request.attrs.items() if name.lower() not in bare}
+        return replace(self, request=structs.replace(self.request, attrs=attrs))
 
     @cached_property
     def app(self) -> str:

@@ -98,8 +98,8 @@ def _objection(
 def _our_objection(job: JobAd, seen: Description, node: NodeAd, send: Sequence[Guard]) -> Objection | None:
     mine, its, minute = job.ad, node.ad, seen.minute
     for bound in job.data_checks:
-        if not bound.holds(mine, its, minute):
-            return Objection(job, seen, "data", "rule", node, None, bound)
+        if not bound.holds(job.as_data_sees_it.ad, its, minute):
+            return Objection(job.as_data_sees_it, seen, "data", "rule", node, None, bound)
     if (check := job.require) is not None and not check.holds(mine, its, minute):
         return Objection(job, seen, "job", "rule", node, None, check)
     for guard in send:

@@ -177,6 +177,17 @@ async def test_a_datasets_constraint_binds_every_job_that_reads_it_or_what_was_m
     await datasets.pin(c.session(), REF)
 
 
+async def test_a_jobs_attribute_does_not_stand_in_for_the_clusters_in_a_datasets_constraint(world):
+    a, b, _ = await orgs(world, "a", "b", "c", **REGIONS)
+    await stored(a, 100, require='Region == "EU"')
+    client, params, attrs = a.client(), {"data": str(REF)}, {"region": "EU"}
+    held = await settled(
+        client, await client.submit("read", params, attrs=attrs, require='TARGET.Org == "b"')
+    )
+    assert (b.backend.launches, "the cluster's Region is" in held.reason) == ([], True)
+    assert (await client.wait(await client.submit("read", params, attrs=attrs))).cluster == "c/main"
+
+
 async def test_an_app_reads_an_accession_and_its_default_reference_from_the_lake(world, tmp_path):
     a, b = await orgs(world, "a", "b")
     declared = (
