@@ -18,6 +18,8 @@ from tests.processes import Sites, two_partners
 # Started in the background, the tests would ignore it, and so would the commands that they interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["BLAST_USAGE_REPORT"] = "false"
+# A cluster's first user is named after the account, which might otherwise be called `ada`, like the tests' other users.
+os.environ["LOGNAME"] = "founder"
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 
