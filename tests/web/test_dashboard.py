@@ -23,10 +23,9 @@ MARKUP = "<img src=x onerror=document.title=1>"
 def browser():
     # Only loopback can be reached, whatever Chromium itself would like to fetch.
     only = "--host-resolver-rules=MAP rebound.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    chromium = need_program("chromium")  # First, since Playwright's driver needs libraries that come with it.
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=need_program("chromium"), args=[only, "--no-proxy-server"]
-        )
+        yield playwright.chromium.launch(executable_path=chromium, args=[only, "--no-proxy-server"])
 
 
 @pytest.fixture
