@@ -57,6 +57,15 @@ class LocalCopies:
                     return (await self._contents.load(number)).part(inner)
         return None
 
+    async def check_constraint(self, right: Right) -> None:
+        """A job is placed by the constraints in its permits, and the owner may have set another since then."""
+        if right.origin != self._me:
+            return
+        name = right.manifest.name
+        require = (await self._catalog.find(name, right.permit.user)).whole.access.require
+        if require and require not in (rule.expr for rule in right.permit.rules):
+            raise LidcError(f"{name.short} has a new --require since this job was submitted; submit it again")
+
     async def open(self, right: Right, suspect: bool) -> tuple[Listing, Reader]:
         """Check the files before they are served. `suspect` means that a reader has just got a bad chunk."""
         name = right.manifest.name.short
@@ -101,6 +110,8 @@ class ReadServer:
         we_are_home = granter(right.permit.agent) == me
         if delegation and delegation.job and we_are_home and delegation not in self._delegations:
             raise Untrusted(f"{asked.by} holds no grant for that dataset")
+        if delegation and delegation.job:
+            await self._copies.check_constraint(right)
         listing, reader = await self._copies.open(right, asked.body.suspect)
         if right.origin == me:
             self._holders.note(me, right.manifest.digest, asked.by)

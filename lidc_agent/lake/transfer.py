@@ -85,6 +85,7 @@ class Fetcher:
         self, right: Right, org: Org, sources: Sources, meter: Meter, target: Path, link: bool
     ) -> None:
         """Put a job's input at `target`. Jobs that want the same one wait for one transfer."""
+        await self._copies.check_constraint(right)
         async with self._fetching.hold((right.origin, right.manifest.digest)):
             held = await self._copies.held(right)
             content = held or await self.fetch(right, Account(right.origin, org), sources, meter)

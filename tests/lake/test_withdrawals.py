@@ -124,6 +124,21 @@ async def test_a_waiting_jobs_old_permit_does_not_open_a_copy_that_another_reade
     assert ((await d.client().wait(job, 900)).state, len(b.backend.launches)) == ("Failed", 1)
 
 
+@pytest.mark.parametrize("keeper", ["a", "b"])
+async def test_a_job_that_waited_does_not_take_a_dataset_where_a_later_constraint_forbids(world, keeper):
+    a, b = await orgs(world, "a", "b")
+    owner, name = (a if keeper == "a" else b), DataName(keeper, "tumours")
+    await stored(owner, MIB, name)
+    await share(owner, public=True, name=name)
+    await b.allow("a", "")
+    job = await a.client().submit("work", {"input": f"lake:{name.short}"})
+    await share(owner, require='TARGET.Org != "b"', name=name)
+    await b.allow("a", "[accept]")
+    job = await a.client().wait(job, 3600)
+    assert (job.state, b.backend.launches) == ("Failed", [])
+    assert "has a new --require" in job.reason
+
+
 async def test_withdrawing_one_dataset_or_sharing_it_further_leaves_other_copies(world):
     a, _, d, _ = await copied(world)
     await stored(a, 200, OTHER)
