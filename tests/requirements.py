@@ -25,4 +25,4 @@ def need_program(name):
 def need_root(purpose):
     """With the right to make mount namespaces, which root in a container may lack."""
     if os.geteuid() or subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
-        missing(f"root, {purpose},")
+        missing(f"root, {purpose}")

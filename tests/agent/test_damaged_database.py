@@ -3,7 +3,6 @@
 import asyncio
 import shutil
 import sqlite3
-import tarfile
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from lidc_agent.folder import layout
 from lidc_agent.host.database_check import DamagedDatabase
 from lidc_agent.sim.loop import Crash
 from lidc_agent.sim.world import Machine
+from tests.formats.archive import unpack
 from tests.lake.scenes import REF, stored, tree
 from tests.scenes import backed_up, invited, pair
 
@@ -83,8 +83,7 @@ async def test_it_is_refused_and_left_as_it_is_until_it_is_restored(world, kind)
 
 @pytest.mark.parametrize("kind", DAMAGE)
 async def test_so_is_that_of_the_first_release(world, kind):
-    with tarfile.open(Path(__file__).parents[1] / "formats/v1.tar.xz") as tar:
-        tar.extractall(world.root, filter="tar")
+    unpack(Path(__file__).parents[1] / "formats/v1.tar.xz", world.root)
     await asyncio.sleep(60)
     a = Machine(world, "a")
     DAMAGE[kind](a.folder.database_path)

@@ -10,6 +10,7 @@ from lidc_agent.apps.catalog import FIRST_RELEASE, shipped
 from lidc_agent.apps.definition import read_app
 from lidc_agent.folder.layout import Folder
 from tests.processes import eventually, unpack_genomes
+from tests.requirements import need_program
 
 SHIPPED = {path.stem: path for path in shipped()}
 OLD_BLAST = (FIRST_RELEASE / "BLAST.toml").read_text()
@@ -81,6 +82,7 @@ def test_an_edit_of_this_release_or_the_sites_own_app_is_left_in_peace(folder, t
 
 
 def test_doctor_names_an_outdated_copy_and_apps_add_updates_it_with_its_site_table(sites):
+    need_program("blastn")
     site = sites.org("a", apps={"mine.toml": OLD_BLAST + 'setup = ["true"]\n'}, start=False)
     assert "lidc apps add BLAST" in site.lidc("doctor").stdout
     site.lidc("apps", "add", "blast", "--yes")

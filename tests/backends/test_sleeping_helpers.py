@@ -11,6 +11,7 @@ from lidc_agent.backends.endings import exited
 from lidc_agent.backends.local import leftovers
 from lidc_agent.backends.local.leftovers import Look, Patience, Sleep, Wait
 from tests.backends.jobs import make_task, run
+from tests.requirements import need_program
 
 PATIENCE = Patience(idle_s=3)
 
@@ -19,6 +20,8 @@ PATIENCE = Patience(idle_s=3)
 def job(request, tmp_path, monkeypatch):
     """Runs a script under the local supervisor, or under job.sh in a shell. Returns its ending and its folder."""
     monkeypatch.setattr(leftovers, "PATIENCE", PATIENCE)
+    if request.param != "supervisor":
+        need_program(request.param.split()[0])
 
     def run_script(script):
         task = make_task(tmp_path, ["bash", "-c", script.replace("PYTHON", f"{sys.executable} -IS")])

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import shutil
-import tarfile
 from contextlib import closing
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from lidc_agent.client import datasets
 from lidc_agent.folder.layout import Folder
 from lidc_agent.host.storage import Storage
 from lidc_agent.sim.world import Machine
+from tests.formats.archive import unpack
 from tests.lake.scenes import REF
 from tests.scenes import ONE_SLOT
 
@@ -23,8 +23,7 @@ RECORDINGS = sorted(Path(__file__).parent.glob("*.tar.xz"))
 
 @pytest.fixture(params=RECORDINGS, ids=lambda path: path.name)
 def recording(request, tmp_path):
-    with tarfile.open(request.param) as tar:
-        tar.extractall(tmp_path / "world", filter="tar")
+    unpack(request.param, tmp_path / "world")
     return tmp_path / "world"
 
 
