@@ -14,7 +14,7 @@ from lidc_agent.matching.rules import guard_of
 from lidc_agent.net.name import VERSION, numbered
 from lidc_agent.protocol.calls import MEDIUM_BYTES
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.terms import Charter, Partner
+from lidc_agent.protocol.terms import OrgPolicy, Partner
 from lidc_agent.trust import signed
 from lidc_agent.trust.chain import Credential
 
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Held:
     wire: bytes
-    charter: Charter
+    charter: OrgPolicy
     # The cluster that published it, and that publishes each later edit.
     publisher: Principal
 
@@ -41,7 +41,7 @@ class Charters:
     def held(self) -> Held | None:
         wire = self._database.value("SELECT wire FROM charter")
         if wire and not (self._held and self._held.wire == wire):
-            charter, signer = signed.unverified(wire, Charter), signed.claimed_signer(wire).principal
+            charter, signer = signed.unverified(wire, OrgPolicy), signed.claimed_signer(wire).principal
             usable = replace(charter, partners=tuple(map(_usable, charter.partners)))
             self._held = Held(wire, usable, Principal(signer.org, "agent", signer.name))
         return self._held
@@ -50,7 +50,7 @@ class Charters:
     def version(self) -> int:
         return held.charter.version if (held := self.held) else 0
 
-    def binding(self, me: Principal) -> Charter | None:
+    def binding(self, me: Principal) -> OrgPolicy | None:
         """At its publisher, the files themselves are in force."""
         return held.charter if (held := self.held) and held.publisher != me else None
 

@@ -15,7 +15,7 @@ from lidc_agent.overlay import joining
 from lidc_agent.overlay.store import RecordStore
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.identity import Principal, check_label, check_not_guest
-from lidc_agent.trust.invitations import Invitation, Invitations, Kind, Token
+from lidc_agent.trust.invitations import Invitation, Invitations, InvitationToken, Kind
 from lidc_agent.units import format_duration
 
 
@@ -26,7 +26,7 @@ def stored_view(folder: Folder, host: Host) -> View:
         return view
 
 
-def invite(folder: Folder, kind: Kind, name: str | None, valid_s: int, host: Host) -> Token:
+def invite(folder: Folder, kind: Kind, name: str | None, valid_s: int, host: Host) -> InvitationToken:
     folder.require_agent()
     me, addresses = folder.keystore.identity("agent"), addresses_of(folder)
     if kind == "user":  # A user's program has no name that NFD could answer to.
@@ -67,7 +67,7 @@ def invite(folder: Folder, kind: Kind, name: str | None, valid_s: int, host: Hos
 
 
 async def join(
-    folder: Folder, token: Token, user: str, choices: founding.Choices, network: Network, host: Host
+    folder: Folder, token: InvitationToken, user: str, choices: founding.Choices, network: Network, host: Host
 ) -> Principal:
     """Return the agent that invited us. If this is cut off, it can be run again with the same token."""
     if token.kind == "org":

@@ -24,7 +24,7 @@ from lidc_agent.folder.layout import Folder, make_private
 from lidc_agent.host.clock import Host
 from lidc_agent.net.address import join_address
 from lidc_agent.net.sockets import TlsNetwork
-from lidc_agent.trust.invitations import Token
+from lidc_agent.trust.invitations import InvitationToken
 
 CHART, KEYS, TOKEN = Path("/chart"), Path("/keys/private"), Path("/token/token")
 BALANCER_TRIES = 150
@@ -50,7 +50,7 @@ async def set_up(folder: Folder, values: Values, api: Api) -> None:
     saved = (await api.call("GET", api.path("secrets", values.secret), Secret)).data
     for name, content in saved.items():
         folder.storage.write(KEYS / name, b64decode(content))
-    token = Token.parse(TOKEN.read_text()) if TOKEN.exists() else None
+    token = InvitationToken.parse(TOKEN.read_text()) if TOKEN.exists() else None
     if not folder.keystore.has("agent"):
         await _make_keys(folder, values, token, api)
     # The pod's memory outlasts a failed run of this program, and may hold keys that it did not get to save.
@@ -78,7 +78,7 @@ async def _save_keys(values: Values, api: Api) -> None:
     await api.call("PATCH", api.path("secrets", values.secret), Part, {"data": data})
 
 
-async def _make_keys(folder: Folder, values: Values, token: Token | None, api: Api) -> None:
+async def _make_keys(folder: Folder, values: Values, token: InvitationToken | None, api: Api) -> None:
     if (folder.root / "state/agent.db").exists() and not folder.keystore.key_path("agent").exists():
         raise LidcError(
             f"the state volume is an earlier agent's, but the Secret {values.secret} has no keys; "
@@ -96,7 +96,7 @@ async def _make_keys(folder: Folder, values: Values, token: Token | None, api: A
         raise LidcError("set the values `org` and `cluster`, or a `joinToken` from `lidc invite --cluster`")
 
 
-async def _join(folder: Folder, token: Token) -> None:
+async def _join(folder: Folder, token: InvitationToken) -> None:
     spent = folder.root / f".joined-{sha256(token.secret).hexdigest()[:16]}"
     if token.kind == "user":
         raise LidcError("`joinToken` invites a user; make one with `lidc invite` or `lidc invite --cluster`")

@@ -21,7 +21,7 @@ from lidc_agent.overlay.node import Node
 from lidc_agent.overlay.view import Cluster, View
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.identity import Org, Principal
-from lidc_agent.protocol.terms import CHARTER, Charter, Gate, Partner, Published
+from lidc_agent.protocol.terms import ORG_POLICY, Gate, OrgPolicy, Partner, SignedOrgPolicy
 from lidc_agent.rpc.callee import Asked
 from lidc_agent.trust import signed
 from lidc_agent.trust.keys import Untrusted
@@ -35,7 +35,7 @@ def policy_files(folder: Folder) -> Watched[Written]:
     return Watched(folder.policies, partial(read_policy, own=folder.keystore.identity("agent").principal.org))
 
 
-def book_of(own: Org, files: Watched[Written], charter: Charter | None) -> Book:
+def book_of(own: Org, files: Watched[Written], charter: OrgPolicy | None) -> Book:
     return Book(own, {path.stem: file for path, file in files.files.items()}, charter)
 
 
@@ -73,9 +73,9 @@ class Policies:
         self._compared: object = None
         # The version of a charter that another of our agents holds and whose signer no longer counts.
         self._untrusted = 0
-        self._no_partners = Charter(0, (Partner(node.me.org, Gate()),))
+        self._no_partners = OrgPolicy(0, (Partner(node.me.org, Gate()),))
         self.conflicts: dict[Org, str] = {}
-        node.rpc.serve(CHARTER, self._asked)
+        node.rpc.serve(ORG_POLICY, self._asked)
 
     def __call__(self) -> Book:
         return self._book
@@ -130,12 +130,14 @@ class Policies:
         ours = self._siblings
         if ours[0] != node.view.profiles_taken:
             found = [
-                c for peer, c in node.view.clusters.items() if peer.org == node.me.org and c.profile.charter
+                c
+                for peer, c in node.view.clusters.items()
+                if peer.org == node.me.org and c.profile.org_policy_version
             ]
             ours = self._siblings = node.view.profiles_taken, found
         for cluster in ours[1]:
             peer = cluster.principal
-            if cluster.profile.charter > max(self._version, self._untrusted) and cluster.usable:
+            if cluster.profile.org_policy_version > max(self._version, self._untrusted) and cluster.usable:
                 self._tasks.start(self._fetch(peer), peer)
 
     def _publish_edits(self) -> None:
@@ -154,18 +156,18 @@ class Policies:
     async def _fetch(self, peer: Principal) -> None:
         node = self._node
         with suppress(LidcError):  # The next look tries again.
-            wire = (await node.rpc.call(peer, CHARTER, Nothing())).charter
+            wire = (await node.rpc.call(peer, ORG_POLICY, Nothing())).wire
             try:
-                signer, charter = signed.verify(wire, Charter, node.view.keyring, node.host.now())
+                signer, charter = signed.verify(wire, OrgPolicy, node.view.keyring, node.host.now())
             except Untrusted:
-                self._untrusted = signed.unverified(wire, Charter).version
+                self._untrusted = signed.unverified(wire, OrgPolicy).version
                 return
             if signer.principal.org == node.me.org and charter.version > self.charters.version:
                 self.charters.keep(wire)
                 await self.refresh()
 
-    async def _asked(self, asked: Asked[Nothing]) -> Published:
-        return Published(held.wire if (held := self.charters.held) else b"")
+    async def _asked(self, asked: Asked[Nothing]) -> SignedOrgPolicy:
+        return SignedOrgPolicy(held.wire if (held := self.charters.held) else b"")
 
 
 def _described(file: Written | None) -> str:

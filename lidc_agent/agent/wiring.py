@@ -168,7 +168,7 @@ class Agent:
             public_profile(self._profile, self._policies().public),
             issuer=self._issuer and self._issuer.key.fingerprint,
             leaving=self._leaving.under_way,
-            charter=self._policies.charters.version,
+            org_policy_version=self._policies.charters.version,
             standby=standby.name if (standby := self.home.copier.standby) else None,
             withdrawals=self._lake.withdrawals.latest,
         )

@@ -17,7 +17,7 @@ from lidc_agent.client.planning import Batch, plan
 from lidc_agent.client.sample import Sample
 from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError
-from lidc_agent.protocol.batches import Member, tally
+from lidc_agent.protocol.batches import SampleStatus, tally
 from lidc_agent.protocol.jobs import FINAL, Status, Verdicts
 from lidc_agent.protocol.lake import Selection
 from lidc_agent.protocol.request import Request
@@ -58,7 +58,7 @@ def try_batch(command: Command, as_json: bool) -> tuple[Verdicts, dict[str, obje
 
 
 def submit_batch(command: Command, as_json: bool) -> None:
-    async def work(session: Session) -> tuple[Status, list[Member]]:
+    async def work(session: Session) -> tuple[Status, list[SampleStatus]]:
         run = await _begin(session, command)
         with session.display.bar("submitting", len(run.roster.members)) as bar:
             await run.submit(lambda: bar.count(len(run.jobs), f"{len(run.jobs):,} of {bar.total:,} samples"))
@@ -76,7 +76,7 @@ def submit_batch(command: Command, as_json: bool) -> None:
 def run_batch(command: Command, out: Path | None, overwrite: bool, as_json: bool) -> None:
     runs: list[Run] = []
 
-    async def work(session: Session) -> tuple[list[Path], Status, list[Member]]:
+    async def work(session: Session) -> tuple[list[Path], Status, list[SampleStatus]]:
         runs.append(run := await _begin(session, command, None if overwrite else out))
         told, told_at = "", monotonic()
         with session.display.bar("samples", len(run.roster.members)) as bar:
@@ -135,7 +135,7 @@ def run_batch(command: Command, out: Path | None, overwrite: bool, as_json: bool
         sys.exit(1)
 
 
-def show_batch(found: Status, members: Sequence[Member], as_json: bool) -> None:
+def show_batch(found: Status, members: Sequence[SampleStatus], as_json: bool) -> None:
     if as_json:
         samples = {member.sample: member.job and asdict(job_of(member.job)) for member in members}
         show_json(asdict(job_of(found)) | {"samples": samples})
@@ -194,7 +194,7 @@ def _grouping(samples: Sequence[Sample]) -> list[str]:
     return lines
 
 
-async def _tell_logs(session: Session, members: Sequence[Member]) -> None:
+async def _tell_logs(session: Session, members: Sequence[SampleStatus]) -> None:
     """A program that succeeds may have warned of something that bears on its results."""
     logged = [
         member for member in members if member.job and member.job.state == "Completed" and member.logged
@@ -211,7 +211,7 @@ def _and_more(names: Sequence[str], told: int) -> str:
     return f" and {len(names) - told:,} more" if len(names) > told else ""
 
 
-def _state(run: Run, member: Member) -> str | None:
+def _state(run: Run, member: SampleStatus) -> str | None:
     """What an earlier run left does not count until this one has looked at it."""
     return member.job.state if member.job and run.jobs.get(member.sample) == member.job.id else None
 
@@ -221,7 +221,7 @@ def _wait(run: Run, running: int) -> str:
     return "" if running or not run.held_up else f"; {run.held_up[:300]}"
 
 
-def _failed(members: Sequence[Member]) -> list[Member]:
+def _failed(members: Sequence[SampleStatus]) -> list[SampleStatus]:
     return [member for member in members if member.job and member.job.state == "Failed"]
 
 

@@ -18,7 +18,7 @@ from lidc_agent.net.address import is_path
 from lidc_agent.net.sockets import LoginNetwork, TlsNetwork
 from lidc_agent.overlay.store import RecordStore
 from lidc_agent.protocol.admin import LEAVE, Leave
-from lidc_agent.trust.invitations import Kind, Token
+from lidc_agent.trust.invitations import InvitationToken, Kind
 from lidc_agent.units import format_duration, parse_duration
 
 # The inviting agent may have been started a moment ago.
@@ -105,10 +105,10 @@ def join(
             tell(f"Next: {', then '.join(steps)}. No job passes between two orgs until both allow it.")
 
 
-def _read_token(text: str) -> Token:
+def _read_token(text: str) -> InvitationToken:
     if is_path(text):
-        return Token.of_socket(text)
-    return Token.parse(sys.stdin.read(4096) if text == "-" else text)
+        return InvitationToken.of_socket(text)
+    return InvitationToken.parse(sys.stdin.read(4096) if text == "-" else text)
 
 
 @click.command()

@@ -15,7 +15,7 @@ from lidc_agent.cli.verdicts import show_verdicts, verdict_json
 from lidc_agent.client import fetching, following, submitting
 from lidc_agent.client.session import Session
 from lidc_agent.errors import InTheWay, LidcError, UsageError
-from lidc_agent.protocol.jobs import Status, Trial, Verdicts
+from lidc_agent.protocol.jobs import DryRun, Status, Verdicts
 from lidc_agent.protocol.lake import Selection
 from lidc_agent.protocol.request import Request
 
@@ -161,7 +161,7 @@ def _has_set(request: Request) -> bool:
         return True
     from lidc_agent.client.finding import find
 
-    query, trial = request.gang.query, Trial(replace(request, params={}, gang=None))
+    query, trial = request.gang.query, DryRun(replace(request, params={}, gang=None))
     found = in_session(lambda session: find(session, query, trial, 5))
     tell(f"Its set: {', '.join(found.clusters) or 'none meets its conditions'}.")
     return bool(found.clusters)

@@ -14,7 +14,7 @@ from lidc_agent.folder.http import is_loopback
 from lidc_agent.protocol import tokens
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.identity import Role, check_label
-from lidc_agent.protocol.tokens import Minted, NewToken, OfToken, Token
+from lidc_agent.protocol.tokens import HttpToken, Minted, NewToken, OfToken
 from lidc_agent.units import parse_duration
 
 DASHBOARD_S = 12 * 3600
@@ -29,8 +29,8 @@ def _mint(wanted: NewToken) -> Minted:
     return in_session(lambda session: session.call(tokens.MINT, wanted), _role())
 
 
-def _token_json(token: Token) -> dict[str, object]:
-    return {field: getattr(token, field) for field in Token.__struct_fields__}
+def _token_json(token: HttpToken) -> dict[str, object]:
+    return {field: getattr(token, field) for field in HttpToken.__struct_fields__}
 
 
 @click.group()

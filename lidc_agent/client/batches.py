@@ -17,11 +17,11 @@ from lidc_agent.client.session import Session
 from lidc_agent.client.uploads import Uploads
 from lidc_agent.errors import InTheWay, LidcError
 from lidc_agent.host.tasks import for_each
-from lidc_agent.protocol.batches import PLAN, REUSE, Member, Plan, Reuse, Row
+from lidc_agent.protocol.batches import PLAN, REUSE, BatchPlan, Reuse, Row, SampleStatus
 from lidc_agent.protocol.codec import encode
 from lidc_agent.protocol.data import DataName
 from lidc_agent.protocol.jobs import FINAL
-from lidc_agent.protocol.request import Request, Sample
+from lidc_agent.protocol.request import Request, SampleRef
 
 AT_ONCE = 4
 
@@ -69,7 +69,7 @@ class Run:
             rows[name] = request, _mark(batch, request, _read_by_name(batch, typed))
         marks = tuple(Row(name, mark) for name, (_, mark) in rows.items())
         afresh = any(request.no_cache for request in batch.requests.values())
-        plan = Plan(batch.series, session.host.secret(16), str(offer), offer.edition, marks, afresh)
+        plan = BatchPlan(batch.series, session.host.secret(16), str(offer), offer.edition, marks, afresh)
         planned = await session.call(PLAN, plan)
         while planned.id is None:
             planned = await session.call(PLAN, plan)
@@ -116,7 +116,7 @@ class Run:
         fetches: dict[str, asyncio.Task[None]] = {}
         with_outputs: set[str] = set()
 
-        async def fetch(member: Member) -> None:
+        async def fetch(member: SampleStatus) -> None:
             async with turns:
                 try:
                     if await fetching.fetch_sample(self._session, member, out, overwrite):
@@ -178,7 +178,9 @@ class Run:
         await self._uploads.send(submitting.local_paths(batch.offer, batch.requests[name]))
         headers = batch.samples[name].headers
         columns = {key: header[:200] for key, header in headers.items() if key in ("time", "mem")}
-        status = await submitting.send(self._session, request, Sample(self.roster.batch, name, mark, columns))
+        status = await submitting.send(
+            self._session, request, SampleRef(self.roster.batch, name, mark, columns)
+        )
         self.advice = self.advice or status.advice
         return status.id
 

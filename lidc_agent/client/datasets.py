@@ -26,17 +26,17 @@ from lidc_agent.protocol.jobs import OfJob
 from lidc_agent.protocol.lake import (
     WHOLE_FOLDER,
     After,
-    Awaited,
     Described,
     Located,
     Named,
     Opened,
     Pin,
     Put,
+    PutId,
     Selection,
     Stored,
 )
-from lidc_agent.protocol.recovery import SALVAGE
+from lidc_agent.protocol.recovery import OPEN_OUTPUTS
 from lidc_agent.trust.chain import Identity
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.trust.signed import verify_manifest
@@ -184,7 +184,7 @@ async def salvage(session: Session, job_id: str, target: Path, policy: Policy) -
     """A job's outputs straight from its runner, while its home is out of touch."""
 
     async def attempt(bar: Bar) -> list[Path]:
-        runner, opened = await session.ask_about(job_id, SALVAGE, OfJob(job_id))
+        runner, opened = await session.ask_about(job_id, OPEN_OUTPUTS, OfJob(job_id))
         if not opened.listing.folder:
             raise Untrusted(f"{runner.principal} listed the outputs wrongly")
         bar.total = opened.listing.size_bytes
@@ -234,7 +234,7 @@ async def _stored(
         bar.done, bar.total = max(bar.done, stored.done_bytes), stored.total_bytes
         if ticket:
             session.transfers.keep(ticket)
-        stored = await session.call(lake.AWAIT_PUT, Awaited(request.id))
+        stored = await session.call(lake.AWAIT_PUT, PutId(request.id))
     return stored.manifest
 
 

@@ -10,7 +10,7 @@ from lidc_agent.client.result_folder import Record, ResultFolder, read_records, 
 from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.host.tasks import for_each
-from lidc_agent.protocol.batches import Member
+from lidc_agent.protocol.batches import SampleStatus
 from lidc_agent.protocol.data import DataName, path_problem
 from lidc_agent.protocol.jobs import FINAL, PROVENANCE, OfJob, Status
 from lidc_agent.trust.keys import Untrusted
@@ -38,7 +38,7 @@ async def fetch(session: Session, job_id: str, out: Path, overwrite: bool = Fals
     return Fetched(found, paths)
 
 
-async def fetch_sample(session: Session, member: Member, out: Path, overwrite: bool) -> list[Path]:
+async def fetch_sample(session: Session, member: SampleStatus, out: Path, overwrite: bool) -> list[Path]:
     if "/" in member.sample or path_problem(member.sample):
         raise Untrusted(f"the sample {member.sample!r} cannot have a folder")
     return await fetch_job(session, member.job, out / member.sample, overwrite) if member.job else []
@@ -71,7 +71,7 @@ async def _fetch_batch(session: Session, batch_id: str, out: Path, overwrite: bo
     found, members = await batch(session, batch_id)
     fetched, paths = Fetched(found), dict[str, list[Path]]()
 
-    async def fetch_one(member: Member) -> None:
+    async def fetch_one(member: SampleStatus) -> None:
         try:
             paths[member.sample] = await fetch_sample(session, member, out, overwrite)
         except Unreachable:

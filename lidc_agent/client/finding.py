@@ -13,7 +13,7 @@ from lidc_agent.grouping.matrix import Matrix
 from lidc_agent.grouping.survey import Place, tag_of
 from lidc_agent.host.clock import monotonic
 from lidc_agent.matching.rules import expression
-from lidc_agent.protocol.jobs import TAKERS, Trial
+from lidc_agent.protocol.jobs import MATCHING_CLUSTERS, DryRun
 from lidc_agent.protocol.sets import SetQuery
 
 TERMS_WAIT_S = 10.0
@@ -32,18 +32,20 @@ class Found:
     """Which clusters were left out, and why."""
 
 
-def trial_of(app: str | None, require: str | None) -> Trial:
+def trial_of(app: str | None, require: str | None) -> DryRun:
     """The job that each cluster of the set must take."""
     check_limits(request := typed_request(app or "any", None, {}, require, None, None))
-    return Trial(request, any_app=not app)
+    return DryRun(request, any_app=not app)
 
 
-async def find(session: Session, query: SetQuery, trial: Trial, timeout_s: float) -> Found:
+async def find(session: Session, query: SetQuery, trial: DryRun, timeout_s: float) -> Found:
     from lidc_agent.sets.choosing import choose
     from lidc_agent.sets.pairs import estimates
 
     began = monotonic()
-    while (takers := await session.call(TAKERS, trial)).awaited and monotonic() - began < TERMS_WAIT_S:
+    while (
+        takers := await session.call(MATCHING_CLUSTERS, trial)
+    ).awaited and monotonic() - began < TERMS_WAIT_S:
         await asyncio.sleep(0.3)
     pool = sorted(takers.clusters, key=lambda seen: str(seen.cluster))
 

@@ -11,7 +11,7 @@ from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import monotonic
 from lidc_agent.net.name import generic
 from lidc_agent.protocol import jobs
-from lidc_agent.protocol.batches import MEMBERS, Member, Since
+from lidc_agent.protocol.batches import SAMPLE_STATUSES, SampleStatus, Since
 from lidc_agent.protocol.jobs import FINAL, LogPosition, Status, Watch
 from lidc_agent.protocol.request import STATUS
 
@@ -95,7 +95,7 @@ class Roster:
 
     def __init__(self, session: Session, batch: str) -> None:
         self.batch = batch
-        self.members: dict[str, Member] = {}
+        self.members: dict[str, SampleStatus] = {}
         self._session = session
         self._turn = 0
 
@@ -103,12 +103,14 @@ class Roster:
         """Returns whether any has changed."""
         before, more = self._turn, True
         while more:
-            page = await self._session.call_home(self.batch, MEMBERS, Since(self.batch, self._turn, wait))
+            page = await self._session.call_home(
+                self.batch, SAMPLE_STATUSES, Since(self.batch, self._turn, wait)
+            )
             self.members |= {member.sample: member for member in page.members}
             self._turn, more, wait = page.turn, page.more, False
         return self._turn != before
 
 
-async def batch(session: Session, batch_id: str) -> tuple[Status, list[Member]]:
+async def batch(session: Session, batch_id: str) -> tuple[Status, list[SampleStatus]]:
     await (roster := Roster(session, batch_id)).update()
     return await status(session, batch_id), sorted(roster.members.values(), key=lambda member: member.place)

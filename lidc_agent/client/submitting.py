@@ -24,14 +24,14 @@ from lidc_agent.protocol import jobs
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.codec import Malformed, decode, encode
 from lidc_agent.protocol.data import DataName
-from lidc_agent.protocol.jobs import Status, Trial, Verdicts
+from lidc_agent.protocol.jobs import DryRun, Status, Verdicts
 from lidc_agent.protocol.lake import WHOLE_FOLDER, Selection
 from lidc_agent.protocol.offer import FILE_TYPES, Offer, Param
 from lidc_agent.protocol.request import (
     MAX_INPUT_FILES,
     MAX_REQUEST_BYTES,
     Request,
-    Sample,
+    SampleRef,
     Submission,
     home_tag,
     job_id,
@@ -67,7 +67,7 @@ async def submit(
 
 
 async def send(
-    session: Session, request: Request, sample: Sample | None = None, request_id: bytes = b""
+    session: Session, request: Request, sample: SampleRef | None = None, request_id: bytes = b""
 ) -> Status:
     """Its files are in the lake by now. One key's requests with the same `request_id` are one job."""
     (agent, epoch), request_id = await session.home(), request_id or session.host.secret(16)
@@ -126,7 +126,7 @@ async def dry_run(session: Session, request: Request, selection: Selection = WHO
         ]
         if inherited := as_inherited([*(right.permit.makers_require for right in rights), *passed]):
             rules += (inherited,)
-    trial = Trial(replace(request, params=request.params | _base_names(offer, request)), rules)
+    trial = DryRun(replace(request, params=request.params | _base_names(offer, request)), rules)
     return await session.call(jobs.DRY_RUN, trial)
 
 

@@ -27,13 +27,13 @@ from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.lake import MAX_HOLDERS
 from lidc_agent.protocol.placement import (
     AttemptId,
+    Delegated,
     Ending,
     Grant,
     InputId,
-    Lent,
-    Noted,
     Refusal,
     Report,
+    ReportAck,
 )
 from lidc_agent.rpc.callee import Asked
 from lidc_agent.trust.keys import Untrusted
@@ -150,7 +150,7 @@ class Dispatcher:
         attempt = job and job.attempt_at(key, runner)
         return (job, attempt) if job and attempt else None
 
-    async def _input(self, asked: Asked[InputId]) -> Lent:
+    async def _input(self, asked: Asked[InputId]) -> Delegated:
         """A grant opens that job's inputs, to that runner, while the attempt lasts."""
         wanted, node = asked.body, self._node
         job, _ = await self._granted(wanted.attempt, asked.by) or (None, None)
@@ -164,12 +164,12 @@ class Dispatcher:
         cluster = node.view.clusters[node.me]
         if job.recovered and cluster.profile.standby and right in job.uploads:
             ours += (Principal(node.me.org, "agent", cluster.profile.standby),)
-        return Lent(read.delegation, (*ours, *self._lake.holders.told(right))[:MAX_HOLDERS])
+        return Delegated(read.delegation, (*ours, *self._lake.holders.told(right))[:MAX_HOLDERS])
 
-    async def _reported(self, asked: Asked[Report]) -> Noted:
+    async def _reported(self, asked: Asked[Report]) -> ReportAck:
         report, number = asked.body, asked.body.attempt.number
         if not (found := await self._granted(report.attempt, asked.by)):
-            return Noted(done=True)
+            return ReportAck(done=True)
         job, attempt = found
         if attempt is not job.attempt:
             if report.ending is None:
@@ -185,12 +185,12 @@ class Dispatcher:
             self._estimator.moved(asked.by, report.moved, final=False)
             self._hold_up(job.id, f"{asked.by} is fetching its inputs: {report.staging[:300]}")
         if report.ending is None:
-            return Noted()
+            return ReportAck()
         key = "collect", report.attempt, asked.by
         self._tasks.start(self._collect(job, attempt, report.ending), key)
         await self._tasks.join(key, HOLD_S)
         job = self._jobs.get(job.id) or job
-        return Noted(done=job.attempt_at(report.attempt, asked.by) is None)
+        return ReportAck(done=job.attempt_at(report.attempt, asked.by) is None)
 
     async def _collect(self, job: JobRecord, attempt: Attempt, ending: Ending) -> None:
         """A job is Completed only when its results are here. The runner reports again until they are."""

@@ -11,7 +11,7 @@ from lidc_agent.protocol.data import UPLOADS, Manifest
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import FINAL, Note, State
 from lidc_agent.protocol.placement import AttemptId
-from lidc_agent.protocol.request import DEFAULT_LEASE_S, DEFAULT_RETRIES, Request, Sample
+from lidc_agent.protocol.request import DEFAULT_LEASE_S, DEFAULT_RETRIES, Request, SampleRef
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.sets import Part
 from lidc_agent.protocol.terms import Rule
@@ -106,7 +106,7 @@ class JobRecord(Model, frozen=True):
     to_stop: tuple[Attempt, ...] = ()
     history: tuple[Note, ...] = ()
     awaits: tuple[Awaited, ...] = ()
-    sample: Sample | None = None
+    sample: SampleRef | None = None
     # The cluster that made the cached result with which it was answered.
     made_by: Principal | None = None
     # Earlier attempts whose runners fell silent. They may be running, and may yet bring the first result.

@@ -15,7 +15,7 @@ from lidc_agent.host.tasks import Changes, Tasks, insist
 from lidc_agent.overlay.node import Node
 from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.placement import MAX_ROLL, ROLL_CALL, AttemptId, Roll
+from lidc_agent.protocol.placement import MAX_RENEWALS, RENEW_LEASES, AttemptId, LeaseRenewal
 from lidc_agent.units import format_duration
 
 CALLS_PER_LEASE, LONGEST_PAUSE_S = 4, 60.0
@@ -89,15 +89,15 @@ class Leases:
             await self._wakes.until(lambda: runner in self._stirred, pause_s, runner)
             self._stirred.discard(runner)
             asked = list(leases.values())
-            for start in range(0, len(asked), MAX_ROLL):
-                await self._call_roll(runner, asked[start : start + MAX_ROLL], called_at, pause_s)
+            for start in range(0, len(asked), MAX_RENEWALS):
+                await self._call_roll(runner, asked[start : start + MAX_RENEWALS], called_at, pause_s)
             called_at = monotonic()
 
     async def _call_roll(self, runner: Principal, asked: list[_Lease], since: float, pause_s: float) -> None:
         cause, began = "it has not confirmed the grant", monotonic()
         try:
-            roll = Roll(tuple(lease.attempt.id for lease in asked))
-            present = (await self._node.rpc.call(runner, ROLL_CALL, roll)).started
+            roll = LeaseRenewal(tuple(lease.attempt.id for lease in asked))
+            present = (await self._node.rpc.call(runner, RENEW_LEASES, roll)).started
         except LidcError:
             cause, present = "it was out of touch", ()
         for index, then in enumerate(asked):

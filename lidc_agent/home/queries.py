@@ -24,13 +24,13 @@ from lidc_agent.lake.service import Lake
 from lidc_agent.net.name import text_of
 from lidc_agent.overlay.node import Node
 from lidc_agent.protocol import jobs, placement
-from lidc_agent.protocol.batches import MEMBERS, Member, Members, Since
+from lidc_agent.protocol.batches import SAMPLE_STATUSES, SampleStatus, SampleStatuses, Since
 from lidc_agent.protocol.calls import HOLD_S, Nothing
 from lidc_agent.protocol.data import JOBS
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import Explanation, LogPage, LogPosition, OfJob, Status
 from lidc_agent.protocol.lake import Opened
-from lidc_agent.protocol.recovery import SALVAGE
+from lidc_agent.protocol.recovery import OPEN_OUTPUTS
 from lidc_agent.protocol.request import STATUS, Submission, check_job_id
 from lidc_agent.rpc.callee import Asked
 from lidc_agent.rpc.caller import Moved
@@ -86,8 +86,8 @@ class Queries:
         node.rpc.serve(jobs.PASSES_ON, self._passes_on)
         node.rpc.serve(jobs.JOBS, self._list)
         node.rpc.serve(jobs.LATEST, self._latest)
-        node.rpc.serve(SALVAGE, self._salvage)
-        node.rpc.serve(MEMBERS, self._members)
+        node.rpc.serve(OPEN_OUTPUTS, self._salvage)
+        node.rpc.serve(SAMPLE_STATUSES, self._members)
 
     async def _owned(self, job_id: str, user: Principal) -> JobRecord | None:
         """None for a batch."""
@@ -223,16 +223,16 @@ class Queries:
         found = tuple(self._statuses.brief(job) for _, job in page)
         return jobs.Statuses(found, page[-1][0] if len(page) == PAGE else None)
 
-    async def _latest(self, asked: Asked[jobs.Latest]) -> jobs.Tally:
+    async def _latest(self, asked: Asked[jobs.Latest]) -> jobs.LatestJobs:
         limit = asked.body.limit
         page = self._jobs.latest(asked.by, asked.body.state, asked.body.before, limit + 1)
-        return jobs.Tally(
+        return jobs.LatestJobs(
             tuple(self._statuses.brief(replace(job, outputs=())) for _, job in page[:limit]),
             {state: self._jobs.count(state, asked.by) for state in jobs.STATES},
             page[limit - 1][0] if len(page) > limit else None,
         )
 
-    async def _members(self, asked: Asked[Since]) -> Members:
+    async def _members(self, asked: Asked[Since]) -> SampleStatuses:
         batch, turn = asked.body.batch, asked.body.turn
         if await self._owned(batch, asked.by):
             raise LidcError(f"{batch} is a job, and not a batch")
@@ -243,8 +243,10 @@ class Queries:
             if job := self._jobs.get(job_id or ""):
                 status = replace(self._statuses.brief(replace(job, outputs=())), batch=batch)
                 members.append(
-                    Member(name, place, status, self._batches.has_lost_results(job), bool(job.log), job.note)
+                    SampleStatus(
+                        name, place, status, self._batches.has_lost_results(job), bool(job.log), job.note
+                    )
                 )
             else:
-                members.append(Member(name, place))
-        return Members(tuple(members), rows[-1][0] if rows else turn, len(rows) == PAGE)
+                members.append(SampleStatus(name, place))
+        return SampleStatuses(tuple(members), rows[-1][0] if rows else turn, len(rows) == PAGE)

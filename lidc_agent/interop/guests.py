@@ -162,7 +162,7 @@ class Gateway:
             require=guest.require or f'TARGET.Org == "{session.me.principal.org.name}"',
         )
         # A guest cannot cancel, so a job that could never start would keep its place for good.
-        takers = await session.call(jobs.TAKERS, jobs.Trial(replace(request, params={})))
+        takers = await session.call(jobs.MATCHING_CLUSTERS, jobs.DryRun(replace(request, params={})))
         if not takers.clusters:
             raise LidcError(f"no cluster that guests may use now takes {offer} with {size}")
         return (await submitting.send(session, request, request_id=request_id)).id

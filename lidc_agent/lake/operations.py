@@ -14,7 +14,7 @@ from lidc_agent.protocol import lake
 from lidc_agent.protocol.calls import HOLD_S, Call
 from lidc_agent.protocol.data import Manifest
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.lake import Awaited, Pin, Put, Stored
+from lidc_agent.protocol.lake import Pin, Put, PutId, Stored
 from lidc_agent.rpc.callee import Asked
 
 R = TypeVar("R", bound=Put | Pin)
@@ -65,7 +65,7 @@ class Operations:
             self._tasks.start(run(self._operations[key]), key)
         return await self._outcome(key)
 
-    async def _await(self, asked: Asked[Awaited]) -> Stored:
+    async def _await(self, asked: Asked[PutId]) -> Stored:
         return await self._outcome((asked.by, asked.body.id))
 
     async def _outcome(self, key: tuple[Principal, bytes]) -> Stored:

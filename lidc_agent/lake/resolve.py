@@ -18,7 +18,7 @@ from lidc_agent.protocol import lake
 from lidc_agent.protocol.calls import HOLD_S, Proof
 from lidc_agent.protocol.data import JOBS, DataName
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.lake import Find, Kept, Located, Named, Reference
+from lidc_agent.protocol.lake import Find, FoundDataset, Located, Named, Reference
 from lidc_agent.rpc.callee import Asked
 from lidc_agent.trust.keys import Untrusted
 
@@ -125,7 +125,9 @@ class Resolver:
         self._cache.add(found)
         return {r: found.get(r) or self._without_answer(r, user, silent) for r in references}
 
-    def _verified(self, kept: Kept, reference: Reference, origin: Principal, user: Principal) -> Right:
+    def _verified(
+        self, kept: FoundDataset, reference: Reference, origin: Principal, user: Principal
+    ) -> Right:
         right = self._cache.verify(kept.permit)
         given = right.origin, right.permit.user, right.permit.agent
         if given != (origin, user, self._rpc.me) or not DataName.parse(reference.name).covers(

@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 from lidc_agent.matching.rules import Guard, guard_of
 from lidc_agent.protocol.gossip import Attributes
 from lidc_agent.protocol.identity import Org
-from lidc_agent.protocol.terms import Charter, Gate, Partner, Quota
+from lidc_agent.protocol.terms import Gate, OrgPolicy, Partner, Quota
 
 # No org can have this name.
 ALL = "_all"
@@ -68,7 +68,9 @@ _CLOSED = Policy()
 
 
 class Book:
-    def __init__(self, own: Org, files: Mapping[str, Written | None], charter: Charter | None = None) -> None:
+    def __init__(
+        self, own: Org, files: Mapping[str, Written | None], charter: OrgPolicy | None = None
+    ) -> None:
         """`files` is by name, with None for one that is broken. `charter` is another agent's."""
         self.own, self.charter = own, charter
         named = {name.lower(): file for name, file in files.items()}
@@ -99,9 +101,9 @@ class Book:
     def groups_of(self, user: str) -> tuple[str, ...]:
         return tuple(self._members.get(user.lower(), ()))
 
-    def as_charter(self, version: int) -> Charter:
+    def as_charter(self, version: int) -> OrgPolicy:
         partners = (Partner(org, next(iter(policy.send), None)) for org, policy in self._policies.items())
-        return Charter(version, tuple(partners), self.groups, tuple(sorted(self.blocked)))
+        return OrgPolicy(version, tuple(partners), self.groups, tuple(sorted(self.blocked)))
 
     def _merged(self, file: Written, common: Written, published: Mapping[Org, Gate | None] | None) -> Policy:
         assert file.org

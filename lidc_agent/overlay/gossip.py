@@ -22,12 +22,13 @@ from lidc_agent.overlay.store import RecordStore
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.calls import MEDIUM_BYTES, Nothing
 from lidc_agent.protocol.gossip import (
+    BUCKETS,
     COMPARE,
     MAX_RECORD_BYTES,
     PUSH,
-    SHELVES,
     SYNC,
     Absence,
+    BucketDigests,
     Capacity,
     Known,
     Probed,
@@ -35,7 +36,6 @@ from lidc_agent.protocol.gossip import (
     Records,
     Revocation,
     Rotation,
-    Shelves,
     Succession,
 )
 from lidc_agent.protocol.identity import Principal
@@ -283,7 +283,7 @@ class Gossip:
         view = self._view
         with suppress(LidcError):
             await self._links.reach(peer.principal)
-            shelves = list(range(SHELVES if view.is_near(peer.principal) else SHELVES - 1))
+            shelves = list(range(BUCKETS if view.is_near(peer.principal) else BUCKETS - 1))
             if len(view.records) > LISTED_WHOLE:
                 theirs = (await self._caller.call(peer, COMPARE, Nothing())).digests
                 shelves = [shelf for shelf in shelves if theirs[shelf] != view.shelves[shelf]]
@@ -297,11 +297,11 @@ class Gossip:
             self.learn(asked.body.records, asked.by)
         return Nothing()
 
-    async def _compared(self, asked: Asked[Nothing]) -> Shelves:
-        return Shelves(tuple(self._view.shelves))
+    async def _compared(self, asked: Asked[Nothing]) -> BucketDigests:
+        return BucketDigests(tuple(self._view.shelves))
 
     async def _synced(self, asked: Asked[Known]) -> Records:
-        theirs, shelves = asked.body.versions, set(asked.body.shelves or range(SHELVES))
+        theirs, shelves = asked.body.versions, set(asked.body.buckets or range(BUCKETS))
         wanted = (record for record in self._view.records.values() if record.shelf in shelves)
         return batch(
             record for record in wanted if record.key not in theirs or theirs[record.key] < record.version

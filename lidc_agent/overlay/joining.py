@@ -14,7 +14,7 @@ from lidc_agent.overlay.records import introduce
 from lidc_agent.overlay.store import RecordStore
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.calls import sealed_prefix
-from lidc_agent.protocol.gossip import PUSH, SHELVES, SYNC
+from lidc_agent.protocol.gossip import BUCKETS, PUSH, SYNC
 from lidc_agent.protocol.identity import Role
 from lidc_agent.protocol.links import JOIN, Join
 from lidc_agent.protocol.versions import PROTOCOL_VERSION
@@ -22,13 +22,13 @@ from lidc_agent.rpc.caller import Caller
 from lidc_agent.rpc.handshake import Greeted, greet
 from lidc_agent.rpc.transfers import Transfers
 from lidc_agent.trust.chain import Credential, verify_chain
-from lidc_agent.trust.invitations import Token
+from lidc_agent.trust.invitations import InvitationToken
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.trust.keystore import Keystore
 
 
 @asynccontextmanager
-async def inviter(token: Token, network: Network, host: Host) -> AsyncIterator[Greeted]:
+async def inviter(token: InvitationToken, network: Network, host: Host) -> AsyncIterator[Greeted]:
     """Connect to the agent that made the token, and to no other."""
     endpoint, causes = Endpoint(host), []
     try:
@@ -50,7 +50,7 @@ async def inviter(token: Token, network: Network, host: Host) -> AsyncIterator[G
         await endpoint.close()
 
 
-async def redeem(token: Token, greeted: Greeted, keystore: Keystore, user: str, host: Host) -> None:
+async def redeem(token: InvitationToken, greeted: Greeted, keystore: Keystore, user: str, host: Host) -> None:
     """Spend the token. A cluster or a user gets its certificates."""
     key = keystore.ensure_key("user" if token.kind == "user" else "agent", host)
     cluster = token.kind == "cluster"
@@ -100,7 +100,7 @@ async def exchange_records(greeted: Greeted, me: Credential, store: RecordStore,
         )
     caller = Caller(greeted.endpoint, Transfers(greeted.endpoint, me.principal, host), me, host)
     for _ in range(MAX_SYNC_ROUNDS):
-        answer = await caller.call(greeted.listener, SYNC, known_to(view, range(SHELVES - 1)))
+        answer = await caller.call(greeted.listener, SYNC, known_to(view, range(BUCKETS - 1)))
         news = view.accept_all(answer.records, host.now())
         store.save(news)
         store.flush()

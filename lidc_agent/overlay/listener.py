@@ -25,12 +25,12 @@ from lidc_agent.protocol.links import (
     LINK,
     MAX_TOLD_ADDRESSES,
     Hello,
-    Knock,
     Link,
+    SealedHandshake,
     Versioned,
     Welcome,
     challenge_text,
-    knock_name,
+    handshake_name,
     ndn_address,
 )
 from lidc_agent.protocol.versions import PROTOCOL_VERSION, upgrade_advice
@@ -85,7 +85,9 @@ class Listener:
 
     def serve_through_nfd(self) -> None:
         for step, handler in ((HELLO, self._say_hello), (LINK, self._knocked), (JOIN, self._knocked)):
-            self._endpoint.serve(knock_name(ndn_address(self._me.principal), step), partial(handler, step))
+            self._endpoint.serve(
+                handshake_name(ndn_address(self._me.principal), step), partial(handler, step)
+            )
 
     def expel(self) -> None:
         """Close the connections of those who have been revoked or blocked."""
@@ -128,7 +130,7 @@ class Listener:
 
     async def _knocked(self, step: Name, interest: Interest, face: Face) -> Data | None:
         try:
-            knock = decode(interest.parameters, Knock)
+            knock = decode(interest.parameters, SealedHandshake)
             key_for = partial(self._me.key.message_key, PublicKey(knock.key), knock.salt)
             message = unseal(key_for(b"knock"), knock.sealed)
         except LidcError:

@@ -7,8 +7,8 @@ from lidc_agent.net.packet import parse_data
 from lidc_agent.protocol.calls import Signed
 from lidc_agent.protocol.codec import decode
 from lidc_agent.protocol.gossip import (
+    BUCKETS,
     MAX_EXTENSION_BYTES,
-    SHELVES,
     Absence,
     Capacity,
     Extension,
@@ -106,7 +106,7 @@ class Record:
         self.key = _key(subject)
         self.mark = int.from_bytes(sha256(self.key + repr(self.version).encode()).digest()[:7])
         # The last shelf is for the records that stay within a zone.
-        self.shelf = SHELVES - 1 if isinstance(self.body, Capacity | Absence) else self.key[0] % (SHELVES - 1)
+        self.shelf = BUCKETS - 1 if isinstance(self.body, Capacity | Absence) else self.key[0] % (BUCKETS - 1)
         self.signer: Identity | None = None
 
     @property

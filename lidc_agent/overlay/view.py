@@ -20,8 +20,8 @@ from lidc_agent.overlay.liveness import Liveness
 from lidc_agent.overlay.records import AGENT_PREFIX, Record, key_of
 from lidc_agent.overlay.successions import Successions
 from lidc_agent.protocol.gossip import (
+    BUCKETS,
     MAX_EXTENSIONS_PER_CLUSTER,
-    SHELVES,
     Absence,
     Capacity,
     Extension,
@@ -110,7 +110,7 @@ class View:
         self.clusters: dict[Principal, Cluster] = {}
         # In the order first learnt, so every record comes after those that it needs.
         self.records: dict[bytes, Record] = {}
-        self.shelves = [0] * SHELVES
+        self.shelves = [0] * BUCKETS
         self.layout = Layout([])
         # By zone: the super-peer that it last said it has.
         self.acting: dict[str, Principal] = {}
@@ -170,7 +170,7 @@ class View:
 
     def set_layout(self, layout: Layout) -> None:
         self.layout = layout
-        for record in [record for record in self.records.values() if record.shelf == SHELVES - 1]:
+        for record in [record for record in self.records.values() if record.shelf == BUCKETS - 1]:
             cluster = self._by_prefix[record.prefix]
             if not self.is_near(cluster.principal):
                 self._drop(record.key)

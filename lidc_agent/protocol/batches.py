@@ -52,7 +52,7 @@ class Row(Model, frozen=True, array_like=True):
         return self.mark[:16]
 
 
-class Plan(Model, frozen=True):
+class BatchPlan(Model, frozen=True):
     """Asks for a batch with these rows. The same rows in the same series give the same batch, so a rerun resumes it."""
 
     key: Digest
@@ -65,7 +65,7 @@ class Plan(Model, frozen=True):
     afresh: bool = False
 
 
-class Planned(Model, frozen=True):
+class PlannedBatch(Model, frozen=True):
     # None while the home is still asking clusters whether earlier results hold. The caller asks again.
     id: JobId | None = None
     # The program behind the app has changed since the command's last run.
@@ -95,7 +95,7 @@ class Since(Model, frozen=True):
     wait: bool = False
 
 
-class Member(Model, frozen=True):
+class SampleStatus(Model, frozen=True):
     sample: SampleName
     # Its row in the sheet, from 0.
     place: Count
@@ -113,15 +113,15 @@ class Member(Model, frozen=True):
         return self.job is None or self.job.state in ("Failed", "Cancelled") or self.removed
 
 
-class Members(Model, frozen=True):
+class SampleStatuses(Model, frozen=True):
     """The samples that have changed since the caller's `turn`, which is the home's sequence number."""
 
-    members: tuple[Member, ...]
+    members: tuple[SampleStatus, ...]
     turn: Count
     more: bool = False
 
 
 LATEST_BATCH = Call("latest-batch", "own user", Series, LatestBatch)
 REUSE = Call("reuse", "own user", Reuse, Reused)
-PLAN = Call("plan", "own user", Plan, Planned, 4 * 2**20)
-MEMBERS = Call("members", "user", Since, Members, reply_bytes=LARGE_BYTES)
+PLAN = Call("plan", "own user", BatchPlan, PlannedBatch, 4 * 2**20)
+SAMPLE_STATUSES = Call("members", "user", Since, SampleStatuses, reply_bytes=LARGE_BYTES)

@@ -79,7 +79,7 @@ class Envelope(Model, frozen=True):
     expires_at: Count | None = None
 
 
-class Parcel(Model, frozen=True):
+class Payload(Model, frozen=True):
     """What an envelope seals. It is one of: a body, the ticket for a large body, an error, or another agent to ask."""
 
     body: bytes = b""

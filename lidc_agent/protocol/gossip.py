@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from lidc_agent.protocol.calls import MEDIUM_BYTES, Call, Nothing
 from lidc_agent.protocol.codec import Count, Model, OpenEnum, Scalar, Signable, Text, Word
@@ -16,7 +16,7 @@ MAX_EXTENSION_BYTES, MAX_EXTENSIONS_PER_CLUSTER = 16 * 2**10, 32
 MAX_APPS, MAX_ADDRESSES = 256, 8
 MAX_SHAPES, MAX_FREE_PER_SHAPE = 32, 8
 
-SHELVES = 65
+BUCKETS = 65
 
 Tag = Annotated[str, Meta(max_length=16)]
 Tags = Annotated[tuple[Tag, ...], Meta(max_length=8192)]
@@ -91,7 +91,7 @@ class Profile(Signable, frozen=True):
     # The issuing key that it holds.
     issuer: Fingerprint | None = None
     # The version of its org's policy that it holds.
-    charter: Count = 0
+    org_policy_version: Count = field(name="charter", default=0)
     # The cluster of its org to which it replicates its jobs.
     standby: Label | None = None
     # The number of its latest withdrawal of a dataset.
@@ -187,16 +187,16 @@ class Probed(Model, frozen=True):
     zone: int
 
 
-class Shelves(Model, frozen=True):
+class BucketDigests(Model, frozen=True):
     """Records are hashed into buckets by key. Two agents compare each bucket's digest, and sync those that differ."""
 
-    digests: Annotated[tuple[int, ...], Meta(min_length=SHELVES, max_length=SHELVES)]
+    digests: Annotated[tuple[int, ...], Meta(min_length=BUCKETS, max_length=BUCKETS)]
 
 
 class Known(Model, frozen=True):
     versions: dict[bytes, Version] = {}
     # The buckets to sync. Empty means all.
-    shelves: Annotated[tuple[int, ...], Meta(max_length=SHELVES)] = ()
+    buckets: Annotated[tuple[int, ...], Meta(max_length=BUCKETS)] = field(name="shelves", default=())
 
 
 class Records(Model, frozen=True):
@@ -207,7 +207,7 @@ class Records(Model, frozen=True):
 # These work whatever the clocks say. A replay is harmless: each answer is bound to its call, and records have versions.
 PROBE = Call("probe", "agent", Nothing, Probed, replay="own")
 CHECK = Call("check", "agent", Principal, Checked, replay="own")
-COMPARE = Call("shelves", "agent", Nothing, Shelves, replay="own")
+COMPARE = Call("shelves", "agent", Nothing, BucketDigests, replay="own")
 SUMMARY = Call("summary", "agent", Summary, Nothing, MEDIUM_BYTES, replay="own")
 SUMMARIES = Call("summaries", "agent", Nothing, Summaries, reply_bytes=MEDIUM_BYTES, replay="own")
 SYNC = Call("sync", "agent", Known, Records, MEDIUM_BYTES, MEDIUM_BYTES, replay="own")

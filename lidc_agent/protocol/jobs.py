@@ -91,7 +91,7 @@ class Latest(Model, frozen=True):
     before: Count | None = None
 
 
-class Tally(Model, frozen=True):
+class LatestJobs(Model, frozen=True):
     # Without their outputs.
     jobs: tuple[Status, ...]
     # Of all the user's jobs. A reader looks up the states that it knows.
@@ -143,7 +143,7 @@ class Verdicts(Model, frozen=True):
     clusters: tuple[Verdict, ...]
 
 
-class Trial(Model, frozen=True):
+class DryRun(Model, frozen=True):
     # Its file parameters have only the files' base names, since nothing has been uploaded.
     request: Request
     # The constraints of the datasets that it would read, and the --require that it would inherit.
@@ -160,7 +160,7 @@ class Seen(Model, frozen=True):
     position: Position | None = None
 
 
-class Takers(Model, frozen=True):
+class MatchingClusters(Model, frozen=True):
     clusters: tuple[Seen, ...]
     # How many clusters have not sent their terms yet.
     awaited: Count = 0
@@ -268,11 +268,11 @@ LOGS = Call("logs", "user", LogPosition, LogPage, reply_bytes=MEDIUM_BYTES)
 WHY = Call("why", "user", OfJob, Explanation, reply_bytes=LARGE_BYTES)
 PROVENANCE = Call("provenance", "user", OfJob, Provenance, reply_bytes=LARGE_BYTES)
 PASSES_ON = Call("passes-on", "user", OfJob, Passed)
-DRY_RUN = Call("dry-run", "own user", Trial, Verdicts, MAX_REQUEST_BYTES, LARGE_BYTES)
-TAKERS = Call("takers", "own user", Trial, Takers, MAX_REQUEST_BYTES, LARGE_BYTES)
+DRY_RUN = Call("dry-run", "own user", DryRun, Verdicts, MAX_REQUEST_BYTES, LARGE_BYTES)
+MATCHING_CLUSTERS = Call("takers", "own user", DryRun, MatchingClusters, MAX_REQUEST_BYTES, LARGE_BYTES)
 DECLARED = Call("declared", "own user", Nothing, Declared, reply_bytes=LARGE_BYTES)
 GROUPS = Call("groups", "own user", Within, Groups, reply_bytes=LARGE_BYTES)
 JOBS = Call("jobs", "own user", Page, Statuses, reply_bytes=LARGE_BYTES)
-LATEST = Call("latest", "own user", Latest, Tally, reply_bytes=LARGE_BYTES)
+LATEST = Call("latest", "own user", Latest, LatestJobs, reply_bytes=LARGE_BYTES)
 OFFERS = Call("offers", "own user", AppQuery, Offers, reply_bytes=LARGE_BYTES)
 OVERVIEW = Call("overview", "own user", Nothing, Overview, reply_bytes=LARGE_BYTES)

@@ -85,14 +85,14 @@ class Find(Model, frozen=True):
     proof: Proof | None = None
 
 
-class Kept(Model, frozen=True):
+class FoundDataset(Model, frozen=True):
     # Empty if the dataset does not exist, or if this user may not read it.
     permit: bytes = b""
     holders: Holders = ()
 
 
-class Found(Model, frozen=True):
-    kept: Annotated[tuple[Kept, ...], Meta(max_length=MAX_INPUT_FILES)]
+class FoundDatasets(Model, frozen=True):
+    kept: Annotated[tuple[FoundDataset, ...], Meta(max_length=MAX_INPUT_FILES)]
 
 
 class Withdrawal(Model, frozen=True, array_like=True):
@@ -191,7 +191,7 @@ class Pin(Model, frozen=True):
     pinned: bool = True
 
 
-class Awaited(Model, frozen=True):
+class PutId(Model, frozen=True):
     id: Nonce
 
 
@@ -214,12 +214,12 @@ class After(Model, frozen=True):
 
 PUT = Call("put", "own user", Put, Stored, LARGE_BYTES)
 PIN = Call("pin", "own user", Pin, Stored)
-AWAIT_PUT = Call("await-put", "own user", Awaited, Stored)
+AWAIT_PUT = Call("await-put", "own user", PutId, Stored)
 OPEN = Call("open", "own user", Named, Located, reply_bytes=MEDIUM_BYTES)
 LIST = Call("list", "own user", After, Datasets, reply_bytes=LARGE_BYTES)
 SHARE = Call("share", "own user", Change, Described, MEDIUM_BYTES, MEDIUM_BYTES)
 REMOVE = Call("remove", "own user", Named, Nothing)
-FIND = Call("find", "agent", Find, Found, MEDIUM_BYTES, LARGE_BYTES)
+FIND = Call("find", "agent", Find, FoundDatasets, MEDIUM_BYTES, LARGE_BYTES)
 WITHDRAWN = Call("withdrawn", "agent", WithdrawnSince, Withdrawn, reply_bytes=MEDIUM_BYTES)
 RENEW_PERMIT = Call("renew-permit", "agent", Renew, Renewed, MEDIUM_BYTES, MEDIUM_BYTES)
 # Refused unless the callee is that file's origin, and the file is public.

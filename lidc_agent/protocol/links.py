@@ -63,7 +63,7 @@ class Welcome(Versioned, frozen=True):
     addresses: Annotated[tuple[Address, ...], Meta(max_length=MAX_TOLD_ADDRESSES)] = ()
 
 
-class Knock(Versioned, frozen=True):
+class SealedHandshake(Versioned, frozen=True):
     """Carries a Link or a Join through NFD, where there is no TLS. A one-time key seals it and its Welcome."""
 
     key: bytes
@@ -76,7 +76,7 @@ def ndn_address(agent: Principal) -> str:
     return ON_NDN + agent.uid
 
 
-def knock_name(address: str, step: Name) -> Name:
+def handshake_name(address: str, step: Name) -> Name:
     return ORGS + generic(*address.removeprefix(ON_NDN).split("/"), "knock") + step[-1:]
 
 

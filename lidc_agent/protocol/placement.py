@@ -26,7 +26,7 @@ MAX_HOPS = 2
 MAX_ASKED = 64
 MAX_ROOMS = 256
 MAX_AMONG = 128
-MAX_ROLL = 2000
+MAX_RENEWALS = 2000
 REFER_S = 1.5
 MAX_LOG_BYTES, MAX_OUTPUT_BYTES = 2**30, 2**39
 
@@ -191,19 +191,19 @@ class Report(Model, frozen=True):
     moved: Moved = Moved()
 
 
-class Noted(Model, frozen=True):
+class ReportAck(Model, frozen=True):
     # The home wants nothing more of this attempt: it has the results, or no use for them.
     done: bool = False
 
 
-class Roll(Model, frozen=True):
-    attempts: Annotated[tuple[AttemptId, ...], Meta(max_length=MAX_ROLL)]
+class LeaseRenewal(Model, frozen=True):
+    attempts: Annotated[tuple[AttemptId, ...], Meta(max_length=MAX_RENEWALS)]
 
 
-class Present(Model, frozen=True):
+class RenewedLeases(Model, frozen=True):
     """For each attempt in the renewal, whether it has started. None means that the runner does not have it."""
 
-    started: Annotated[tuple[bool | None, ...], Meta(max_length=MAX_ROLL)]
+    started: Annotated[tuple[bool | None, ...], Meta(max_length=MAX_RENEWALS)]
 
 
 class InputId(Model, frozen=True):
@@ -212,7 +212,7 @@ class InputId(Model, frozen=True):
     index: Count
 
 
-class Lent(Model, frozen=True):
+class Delegated(Model, frozen=True):
     delegation: bytes = field(name="loan")
     holders: Holders = ()
 
@@ -241,10 +241,10 @@ STOP = Call("stop", "agent", AttemptId, Nothing)
 # If the attempt has not started, it ends as withdrawn, and a report confirms that.
 WITHDRAW = Call("withdraw", "agent", AttemptId, Nothing)
 # Renews the leases of those attempts that the runner still has.
-ROLL_CALL = Call("roll-call", "agent", Roll, Present, MEDIUM_BYTES)
+RENEW_LEASES = Call("roll-call", "agent", LeaseRenewal, RenewedLeases, MEDIUM_BYTES)
 COLLECT = Call("collect", "agent", Collect, Ticket)
 TAIL = Call("tail", "agent", LogRange, LogBytes, reply_bytes=MEDIUM_BYTES)
 # Runner to home.
 CALL_BACK = Call("call-back", "agent", Rooms, Wanted, MEDIUM_BYTES)
-INPUT = Call("input", "agent", InputId, Lent)
-REPORT = Call("report", "agent", Report, Noted, LARGE_BYTES)
+INPUT = Call("input", "agent", InputId, Delegated)
+REPORT = Call("report", "agent", Report, ReportAck, LARGE_BYTES)

@@ -11,15 +11,15 @@ from lidc_agent.protocol.codec import Count, Model, Text
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import OfJob, Page
 from lidc_agent.protocol.lake import Opened
-from lidc_agent.protocol.placement import AttemptId, Ending, InputId, Lent, Successions
+from lidc_agent.protocol.placement import AttemptId, Delegated, Ending, InputId, Successions
 from lidc_agent.protocol.request import JobId
 
-CENSUS_PAGE, JOBS_AT_ONCE = 1000, 200
+ATTEMPTS_AT_ONCE, JOBS_AT_ONCE = 1000, 200
 
 _Records = Annotated[tuple[bytes, ...], Meta(max_length=256)]
 
 
-class Changed(Model, frozen=True):
+class JobChanges(Model, frozen=True):
     """The records of the jobs that changed between two sequence numbers of their home."""
 
     epoch: Count
@@ -30,7 +30,7 @@ class Changed(Model, frozen=True):
     instance: Count = 0
 
 
-class Reclaimed(Model, frozen=True):
+class Replicas(Model, frozen=True):
     jobs: _Records = ()
     # Where the next page begins; 0 if there is none.
     through: Count = 0
@@ -46,11 +46,11 @@ def page_of(rows: Iterable[tuple[int, bytes]]) -> tuple[tuple[bytes, ...], int]:
     return tuple(bodies), through
 
 
-class Copied(Model, frozen=True):
+class Replicated(Model, frozen=True):
     through: Count
 
 
-class Copying(Model, frozen=True):
+class UploadReplication(Model, frozen=True):
     """How far the standby has come in copying a job's uploaded files."""
 
     done: bool = False
@@ -63,7 +63,7 @@ class Seek(Model, frozen=True):
     proof: Proof
 
 
-class Held(Model, frozen=True):
+class JobIdParts(Model, frozen=True):
     """The values that a job's id was made from. Only its owner, home and runners know them, so they prove the claim."""
 
     home: Principal | None = None
@@ -71,31 +71,31 @@ class Held(Model, frozen=True):
     request_id: Annotated[bytes, Meta(max_length=32)] = b""
 
 
-class Census(Model, frozen=True):
+class AttemptQuery(Model, frozen=True):
     home: Principal
     successions: Successions
     after: AttemptId | None = None
 
 
-class Counted(Model, frozen=True):
+class ListedAttempt(Model, frozen=True):
     attempt: AttemptId
     # Set if the attempt has ended. It lists no files.
     ending: Ending | None = None
 
 
-class Counts(Model, frozen=True):
-    attempts: Annotated[tuple[Counted, ...], Meta(max_length=CENSUS_PAGE)]
+class ListedAttempts(Model, frozen=True):
+    attempts: Annotated[tuple[ListedAttempt, ...], Meta(max_length=ATTEMPTS_AT_ONCE)]
     next: AttemptId | None = None
 
 
 # Between a home and its standby.
-COPY = Call("copy", "own agent", Changed, Copied, LARGE_BYTES)
-COPY_UPLOADS = Call("copy-uploads", "own agent", OfJob, Copying)
-RECLAIM = Call("reclaim", "own agent", Page, Reclaimed, reply_bytes=LARGE_BYTES)
-LEND = Call("lend", "own agent", InputId, Lent)
+REPLICATE = Call("copy", "own agent", JobChanges, Replicated, LARGE_BYTES)
+REPLICATE_UPLOADS = Call("copy-uploads", "own agent", OfJob, UploadReplication)
+FETCH_REPLICAS = Call("reclaim", "own agent", Page, Replicas, reply_bytes=LARGE_BYTES)
+DELEGATE = Call("lend", "own agent", InputId, Delegated)
 # These let an owner find a job and its outputs at the runner, while the home is out of touch.
-SEEK = Call("seek", "agent", Seek, Held, 2**16)
-SALVAGE = Call("salvage", "user", OfJob, Opened, reply_bytes=LARGE_BYTES)
+SEEK = Call("seek", "agent", Seek, JobIdParts, 2**16)
+OPEN_OUTPUTS = Call("salvage", "user", OfJob, Opened, reply_bytes=LARGE_BYTES)
 # A home's successor asks a runner for the attempts that the home granted it, and then for each signed grant.
-CENSUS = Call("census", "agent", Census, Counts, MEDIUM_BYTES, MEDIUM_BYTES)
+LIST_ATTEMPTS = Call("census", "agent", AttemptQuery, ListedAttempts, MEDIUM_BYTES, MEDIUM_BYTES)
 SHOW_GRANT = Call("show-grant", "agent", AttemptId, Proof, reply_bytes=LARGE_BYTES)

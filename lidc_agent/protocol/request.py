@@ -55,7 +55,7 @@ class Alternative(Model, frozen=True):
 Alternatives = Annotated[tuple[Alternative, ...], Meta(max_length=MAX_ALTERNATIVES)]
 
 
-class Sample(Model, frozen=True):
+class SampleRef(Model, frozen=True):
     """Says which sample of which batch a job is for."""
 
     batch: JobId
@@ -81,7 +81,7 @@ class Submission(Model, frozen=True):
     alternatives: Alternatives = ()
     no_cache: bool = False
     edition: Text = ""
-    sample: Sample | None = None
+    sample: SampleRef | None = None
     lease_s: Annotated[int, Meta(ge=1, le=2**32)] | None = None
     retry_failed: bool = False
     # The home's epoch when the request was made. A restored home uses it, or else the clock, to refuse older requests.

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from lidc_agent.protocol.calls import MEDIUM_BYTES, Call, Nothing
 from lidc_agent.protocol.codec import Count, Model, Signable, Text
@@ -89,7 +89,7 @@ class Partner(Model, frozen=True):
     send: Gate | None = None
 
 
-class Charter(Signable, frozen=True):
+class OrgPolicy(Signable, frozen=True):
     """The partners, user groups and blocks of a whole org. An issuer signs it, and only the org's agents see it."""
 
     KIND = "charter"
@@ -101,9 +101,9 @@ class Charter(Signable, frozen=True):
     blocked: tuple[Fingerprint, ...] = ()
 
 
-class Published(Model, frozen=True):
-    charter: bytes = b""
+class SignedOrgPolicy(Model, frozen=True):
+    wire: bytes = field(name="charter", default=b"")
 
 
 TERMS = Call("terms", "agent", Nothing, Terms, reply_bytes=MEDIUM_BYTES)
-CHARTER = Call("charter", "own agent", Nothing, Published, reply_bytes=MEDIUM_BYTES)
+ORG_POLICY = Call("charter", "own agent", Nothing, SignedOrgPolicy, reply_bytes=MEDIUM_BYTES)

@@ -21,7 +21,7 @@ class NewToken(Model, frozen=True):
     for_link: bool = False
 
 
-class Token(Model, frozen=True):
+class HttpToken(Model, frozen=True):
     id: TokenId
     user: Label
     expires_at: Count
@@ -30,13 +30,13 @@ class Token(Model, frozen=True):
 
 
 class Minted(Model, frozen=True):
-    token: Token
+    token: HttpToken
     secret: Text
     url: Text
 
 
 class Tokens(Model, frozen=True):
-    tokens: tuple[Token, ...]
+    tokens: tuple[HttpToken, ...]
 
 
 class OfToken(Model, frozen=True):

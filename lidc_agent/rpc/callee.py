@@ -16,7 +16,7 @@ from lidc_agent.net.face import Face, Scope
 from lidc_agent.net.forwarder import FIRST_HAND_HOPS
 from lidc_agent.net.name import Name, text_of
 from lidc_agent.net.packet import Data, Interest, make_data, parse_interest
-from lidc_agent.protocol.calls import A, Call, Envelope, Parcel, Proof, Q
+from lidc_agent.protocol.calls import A, Call, Envelope, Payload, Proof, Q
 from lidc_agent.protocol.codec import Model, decode, encode, encode_plain, skipped_fields
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.request import COMPUTE, STATUS
@@ -121,10 +121,10 @@ class Callee:
             envelope = decode(interest.parameters or _EMPTY_MAP, Envelope)
             version = PLAIN_VERSION if envelope.sealed is None else PROTOCOL_VERSION
             signer, call, handler = self._authenticate(interest, envelope)
-            key, parcel = b"", Parcel(interest.parameters or _EMPTY_MAP)
+            key, parcel = b"", Payload(interest.parameters or _EMPTY_MAP)
             if envelope.sealed is not None:
                 key = self._me.key.message_key(signer.key, envelope.salt, b"request")
-                parcel = decode(unseal(key, envelope.sealed), Parcel)
+                parcel = decode(unseal(key, envelope.sealed), Payload)
                 answer_key = self._me.key.message_key(signer.key, envelope.salt, b"answer")
             body = await self._fetch(parcel, signer.principal, call, face)
             large_body = body if parcel.ticket else b""
@@ -139,15 +139,15 @@ class Callee:
         except Moved as moved:
             if not answer_key:
                 return await self.pass_on(interest, verify_chain(moved.certs).principal)
-            answer = Parcel(moved=moved.certs)
+            answer = Payload(moved=moved.certs)
         except LidcError as error:
             code = next((code for kind, code in _CODES if isinstance(error, kind)), "refused")
             if isinstance(error, Untrusted) and code == "refused":
                 self._audit.refusal(signer.principal if signer else "a caller", str(error))
-            answer = Parcel(error=str(error).encode()[:4000].decode(errors="ignore"), code=code)
+            answer = Payload(error=str(error).encode()[:4000].decode(errors="ignore"), code=code)
         except Exception:
             log.exception("a request could not be handled")
-            answer = Parcel(error=f"{self._me.principal} had an internal error; see its log", code="again")
+            answer = Payload(error=f"{self._me.principal} had an internal error; see its log", code="again")
         if answer_key:
             envelope = Envelope(PROTOCOL_VERSION, sealed=seal(answer_key, encode(answer), self._host))
         else:
@@ -220,7 +220,7 @@ class Callee:
                     f"its admin to upgrade lidc-agent.{suggestion(field, request.__struct_encode_fields__)}"
                 )
 
-    async def _fetch(self, parcel: Parcel, sender: Principal, call: Call[Any, Any], face: Face) -> bytes:
+    async def _fetch(self, parcel: Payload, sender: Principal, call: Call[Any, Any], face: Face) -> bytes:
         if parcel.ticket is None:
             return parcel.body
         size = parcel.ticket.size_bytes
@@ -260,6 +260,6 @@ def open_proof(
     signer = keyring.signer(scope, signature, proof.certs, now)
     body = interest.parameters or _EMPTY_MAP
     if (sealed := decode(body, Envelope).sealed) is not None:
-        parcel = decode(unseal(proof.key, sealed), Parcel)
+        parcel = decode(unseal(proof.key, sealed), Payload)
         body = payloads.checked(parcel, proof.large_body) if parcel.ticket else parcel.body
     return signer, interest, decode(body, call.request)

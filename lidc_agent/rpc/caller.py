@@ -7,7 +7,7 @@ from lidc_agent.host.clock import Host
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.name import Name, generic
 from lidc_agent.net.packet import signed_interest
-from lidc_agent.protocol.calls import A, Call, Envelope, Parcel, Q
+from lidc_agent.protocol.calls import A, Call, Envelope, Payload, Q
 from lidc_agent.protocol.codec import decode, encode
 from lidc_agent.protocol.identity import Chain, Principal
 from lidc_agent.protocol.versions import PROTOCOL_VERSION, upgrade_advice
@@ -86,8 +86,8 @@ class Caller:
         )
 
     async def _exchange(
-        self, to: Identity, verb: str, parcel: Parcel, name: Name, timeout_s: float
-    ) -> Parcel:
+        self, to: Identity, verb: str, parcel: Payload, name: Name, timeout_s: float
+    ) -> Payload:
         me, host = self._me, self._host
         salt = host.secret(16)
         certs = () if self._knows_us.get(to.principal) == me.key_locator else me.identity.certs
@@ -107,10 +107,10 @@ class Caller:
             to.verify(data.signature)
             envelope = decode(data.content, Envelope)
             if envelope.v != PROTOCOL_VERSION:
-                return Parcel(error=upgrade_advice(to.principal, envelope.v), code="version")
+                return Payload(error=upgrade_advice(to.principal, envelope.v), code="version")
             if envelope.sealed is None:
-                return Parcel(error=envelope.error or "the answer was not sealed", code=envelope.code)
-            return decode(unseal(me.key.message_key(to.key, salt, b"answer"), envelope.sealed), Parcel)
+                return Payload(error=envelope.error or "the answer was not sealed", code=envelope.code)
+            return decode(unseal(me.key.message_key(to.key, salt, b"answer"), envelope.sealed), Payload)
         except LidcError as error:
             # Anyone on the path can send a false answer, so one tells no more than silence does.
             raise Unreachable(f"cannot reach {to.principal}: {error}") from None

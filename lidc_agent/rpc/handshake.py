@@ -15,12 +15,12 @@ from lidc_agent.protocol.links import (
     HELLO,
     LINK,
     Hello,
-    Knock,
     Lane,
     Link,
+    SealedHandshake,
     Welcome,
     challenge_text,
-    knock_name,
+    handshake_name,
     ndn_address,
 )
 from lidc_agent.protocol.versions import PROTOCOL_VERSION, upgrade_advice
@@ -69,8 +69,10 @@ class _ThroughNfd(Greeted):
     async def _exchange(self, name: Name, message: Model) -> Welcome:
         key, theirs, salt = PrivateKey.generate(self.host), self.listener.key, self.challenge
         sealed = seal(key.message_key(theirs, salt, b"knock"), encode(message), self.host)
-        name = knock_name(ndn_address(self.listener.principal), name)
-        answer = await _ask(self.endpoint, self.face, name, Knock(self.version, key.public.der, salt, sealed))
+        name = handshake_name(ndn_address(self.listener.principal), name)
+        answer = await _ask(
+            self.endpoint, self.face, name, SealedHandshake(self.version, key.public.der, salt, sealed)
+        )
         return decode(unseal(key.message_key(theirs, salt, b"welcome"), answer.content), Welcome)
 
 
@@ -78,7 +80,7 @@ async def greet(network: Network, endpoint: Endpoint, address: str, host: Host) 
     face = await network.dial(address)
     endpoint.forwarder.attach(face)
     try:
-        name, challenge = knock_name(address, HELLO) if is_on_ndn(address) else HELLO, host.secret(16)
+        name, challenge = handshake_name(address, HELLO) if is_on_ndn(address) else HELLO, host.secret(16)
         answer = await _ask(endpoint, face, name, Hello(PROTOCOL_VERSION, challenge))
         listener = verify_chain((hello := decode(answer.content, Hello)).certs)
         listener.check_valid(host.now())

@@ -6,7 +6,7 @@ from hashlib import sha256
 
 from lidc_agent.errors import LidcError
 from lidc_agent.net.face import Face
-from lidc_agent.protocol.calls import Parcel
+from lidc_agent.protocol.calls import Payload
 from lidc_agent.protocol.codec import M, decode
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.rpc.transfers import Transfers
@@ -25,14 +25,14 @@ def check_size(size_bytes: int, limit_bytes: int) -> None:
         )
 
 
-def pack(body: bytes, reader: Principal, transfers: Transfers) -> Parcel:
+def pack(body: bytes, reader: Principal, transfers: Transfers) -> Payload:
     if len(body) <= INLINE_BYTES:
-        return Parcel(body)
-    return Parcel(ticket=transfers.offer_bytes(reader, body), digest=sha256(body).digest())
+        return Payload(body)
+    return Payload(ticket=transfers.offer_bytes(reader, body), digest=sha256(body).digest())
 
 
 async def unpack(
-    parcel: Parcel, sender: Principal, transfers: Transfers, limit_bytes: int, via: Face | None = None
+    parcel: Payload, sender: Principal, transfers: Transfers, limit_bytes: int, via: Face | None = None
 ) -> bytes:
     if parcel.ticket is None:
         return parcel.body
@@ -49,7 +49,7 @@ async def read(body: bytes, model: type[M]) -> M:
     )
 
 
-def checked(parcel: Parcel, large_body: bytes) -> bytes:
+def checked(parcel: Payload, large_body: bytes) -> bytes:
     if sha256(large_body).digest() != parcel.digest:
         raise Untrusted("a large message is not the one that was signed")
     return large_body

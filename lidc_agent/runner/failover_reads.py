@@ -13,7 +13,14 @@ from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import LOG_PAGE_BYTES, LogPage, LogPosition, State, Status
 from lidc_agent.protocol.lake import Opened
 from lidc_agent.protocol.placement import MAX_LOG_BYTES, AttemptId, Ending
-from lidc_agent.protocol.recovery import CENSUS_PAGE, Census, Counted, Counts, Held, Seek
+from lidc_agent.protocol.recovery import (
+    ATTEMPTS_AT_ONCE,
+    AttemptQuery,
+    JobIdParts,
+    ListedAttempt,
+    ListedAttempts,
+    Seek,
+)
 from lidc_agent.protocol.request import STATUS
 from lidc_agent.rpc.callee import Asked, open_proof
 from lidc_agent.rpc.caller import call_prefix
@@ -34,7 +41,7 @@ class Witness:
         self._attempts = attempts
         self._execution = execution
         node.rpc.serve(recovery.SEEK, self._sought)
-        node.rpc.serve(recovery.CENSUS, self._census)
+        node.rpc.serve(recovery.LIST_ATTEMPTS, self._census)
         node.rpc.serve(recovery.SHOW_GRANT, self._show_grant)
 
     def holds(self, job: str, user: Principal) -> bool:
@@ -86,11 +93,11 @@ class Witness:
             raise LidcError(f"{self._node.me} no longer has job {job}")
         return attempt
 
-    async def _sought(self, asked: Asked[Seek]) -> Held:
+    async def _sought(self, asked: Asked[Seek]) -> JobIdParts:
         job, user = asked.body.job, self._asker(asked.body, asked.by)
         if not (self.holds(job, user) and (attempt := self._held(job, user)).work):
-            return Held()
-        return Held(attempt.home, Identity.claimed(attempt.work.certs).key.der, attempt.work.request_id)
+            return JobIdParts()
+        return JobIdParts(attempt.home, Identity.claimed(attempt.work.certs).key.der, attempt.work.request_id)
 
     def _asker(self, seek: Seek, agent: Principal) -> Principal:
         """The user who has just asked about that job."""
@@ -98,26 +105,28 @@ class Witness:
         if parse_interest(seek.proof.interest).name[: len(status)] == status:
             user, interest, _ = open_proof(seek.proof, jobs.WATCH, STATUS, keyring, now)
         else:
-            user, interest, named = open_proof(seek.proof, recovery.SALVAGE, call_prefix(agent), keyring, now)
+            user, interest, named = open_proof(
+                seek.proof, recovery.OPEN_OUTPUTS, call_prefix(agent), keyring, now
+            )
             if named.job != seek.job:
                 raise Untrusted("the user asked about another job")
         if not interest.signature or abs(now - (interest.signature.time_s or 0)) > 2 * WINDOW_S:
             raise Untrusted(f"the request is not a recent one of {user.principal}")
         return user.principal
 
-    async def _census(self, asked: Asked[Census]) -> Counts:
+    async def _census(self, asked: Asked[AttemptQuery]) -> ListedAttempts:
         """Once this is answered, no grant of an earlier epoch is taken, so the list stays whole."""
         census = asked.body
         self._node.learn(census.successions)
         if self._node.view.successions.granter(census.home) != asked.by:
             raise Untrusted(f"{asked.by} has not succeeded {census.home}")
-        page = self._attempts.of_home(census.home, census.after, CENSUS_PAGE)
+        page = self._attempts.of_home(census.home, census.after, ATTEMPTS_AT_ONCE)
         counted = (
-            Counted(attempt.id, _brief(attempt.ending) if attempt.phase == "settled" else None)
+            ListedAttempt(attempt.id, _brief(attempt.ending) if attempt.phase == "settled" else None)
             for attempt in page
             if attempt.work
         )
-        return Counts(tuple(counted), page[-1].id if len(page) == CENSUS_PAGE else None)
+        return ListedAttempts(tuple(counted), page[-1].id if len(page) == ATTEMPTS_AT_ONCE else None)
 
     async def _show_grant(self, asked: Asked[AttemptId]) -> Proof:
         attempt = self._attempts.get(home_for(asked.by, asked.body.job, self._node), asked.body)

@@ -30,11 +30,11 @@ from lidc_agent.protocol.placement import (
     Collect,
     Decision,
     Grant,
+    LeaseRenewal,
     LogBytes,
     LogRange,
-    Present,
     Refusal,
-    Roll,
+    RenewedLeases,
 )
 from lidc_agent.protocol.request import home_tag
 from lidc_agent.protocol.resources import Resources
@@ -111,7 +111,7 @@ class Runner:
         node.rpc.serve(placement.GRANT, self._grant)
         node.rpc.serve(placement.STOP, self._stop)
         node.rpc.serve(placement.WITHDRAW, self._withdraw)
-        node.rpc.serve(placement.ROLL_CALL, self._roll_call)
+        node.rpc.serve(placement.RENEW_LEASES, self._roll_call)
         node.rpc.serve(placement.COLLECT, self._collect)
         node.rpc.serve(placement.TAIL, self._tail)
 
@@ -258,12 +258,12 @@ class Runner:
             raise Unreachable(f"{self._node.me} has not heard that job {key.job} is one of {caller}")
         return home
 
-    async def _roll_call(self, asked: Asked[Roll]) -> Present:
+    async def _roll_call(self, asked: Asked[LeaseRenewal]) -> RenewedLeases:
         def started(key: AttemptId) -> bool | None:
             home, attempt = self._home_for(asked.by, key), self._execution.live.get(key)
             return attempt.started if attempt and attempt.home == home else None
 
-        return Present(tuple(map(started, asked.body.attempts)))
+        return RenewedLeases(tuple(map(started, asked.body.attempts)))
 
     async def _stop(self, asked: Asked[AttemptId]) -> Nothing:
         known = self._attempts.get(home := self._home_for(asked.by, asked.body), asked.body)

@@ -27,7 +27,7 @@ from lidc_agent.sim.host import SimHost
 from lidc_agent.sim.loop import Process, VirtualLoop
 from lidc_agent.sim.network import SimNetwork, Wires
 from lidc_agent.trust.chain import Identity
-from lidc_agent.trust.invitations import Kind, Token
+from lidc_agent.trust.invitations import InvitationToken, Kind
 
 T = TypeVar("T")
 NODE = Resources(4, 16 * 1024, 100 * 1024)
@@ -74,10 +74,10 @@ class Machine:
         self.disk.lose_unflushed(self.folder.lake / "blobs")
         self._world.wires.dark.remove(self.name)
 
-    def invite(self, kind: Kind = "org", name: str | None = None, valid_s: int = 3600) -> Token:
+    def invite(self, kind: Kind = "org", name: str | None = None, valid_s: int = 3600) -> InvitationToken:
         return membership.invite(self.folder, kind, name, valid_s, self.host)
 
-    async def join(self, token: Token) -> None:
+    async def join(self, token: InvitationToken) -> None:
         network = SimNetwork(self._world.wires, self.name)
         await membership.join(self.folder, token, "ada", founding.Choices(self.address), network, self.host)
         await self.reload()

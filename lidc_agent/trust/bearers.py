@@ -10,7 +10,7 @@ from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database
 from lidc_agent.protocol.codec import Model, decode, encode
 from lidc_agent.protocol.identity import Chain
-from lidc_agent.protocol.tokens import NewToken, Token
+from lidc_agent.protocol.tokens import HttpToken, NewToken
 from lidc_agent.trust.chain import Identity, format_time, verify_chain
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.trust.revocations import Revocations
@@ -22,7 +22,7 @@ LINK_S = 300
 
 
 class Bearer(Model, frozen=True):
-    token: Token
+    token: HttpToken
     # The user's certificates. Revoking them also ends the token.
     certs: Chain
     # Only for a sign-in link's token: the lifetime of the token that it is exchanged for.
@@ -42,12 +42,12 @@ class Bearers:
         self._host = host
         self._audit = Audit(database, host)
 
-    def mint(self, user: Identity, wanted: NewToken) -> tuple[Token, str]:
+    def mint(self, user: Identity, wanted: NewToken) -> tuple[HttpToken, str]:
         now, name = self._host.now(), user.principal.name
         secret = PREFIX + self._host.secret(32).hex()
         digest = _digest(secret)
         until = int(min(now + (LINK_S if wanted.for_link else wanted.valid_s), user.not_after))
-        token = Token(digest.hex()[:12], name, until, wanted.admin, wanted.note)
+        token = HttpToken(digest.hex()[:12], name, until, wanted.admin, wanted.note)
         bearer = Bearer(token, user.certs, wanted.valid_s if wanted.for_link else 0)
         with self._database.transaction():
             self._store.delete_expired(now)

@@ -30,7 +30,7 @@ class Invitation(Model, frozen=True):
     name: Label | None = None
 
 
-class Token(Model, frozen=True, array_like=True):
+class InvitationToken(Model, frozen=True, array_like=True):
     kind: Kind
     # The SHA-256 of the inviting agent's key: the secret is shown to that agent and no other.
     agent_key: bytes
@@ -38,19 +38,19 @@ class Token(Model, frozen=True, array_like=True):
     secret: Nonce
 
     def __repr__(self) -> str:
-        return "Token(…)"
+        return "InvitationToken(…)"
 
     @staticmethod
-    def of_socket(path: str) -> "Token":
+    def of_socket(path: str) -> "InvitationToken":
         """On a login node the kernel vouches for the user, so there is no secret, and no key to expect."""
-        return Token("user", b"", (path,), bytes(16))
+        return InvitationToken("user", b"", (path,), bytes(16))
 
     def to_text(self) -> str:
         body = encode(self)
         return PREFIX + b32encode(body + sha256(body).digest()[:_CHECK_BYTES]).decode().rstrip("=").lower()
 
     @staticmethod
-    def parse(text: str) -> "Token":
+    def parse(text: str) -> "InvitationToken":
         """Mail and chat wrap long lines, so white space anywhere is dropped."""
         text = "".join(text.split()).strip("'\"`<>").upper()
         if not text.startswith(PREFIX.upper()):
@@ -60,7 +60,7 @@ class Token(Model, frozen=True, array_like=True):
             raw = b32decode(text + "=" * (-len(text) % 8))
             body, check = raw[:-_CHECK_BYTES], raw[-_CHECK_BYTES:]
             if sha256(body).digest()[:_CHECK_BYTES] == check:
-                return decode(body, Token)
+                return decode(body, InvitationToken)
         except (ValueError, Malformed):
             pass
         raise UsageError("the token is cut short or was changed in copying; copy all of it again")
@@ -78,10 +78,10 @@ class Invitations:
         self._store = InvitationStore(database)
         self._host = host
 
-    def create(self, invitation: Invitation, agent: Identity, addresses: Addresses) -> Token:
+    def create(self, invitation: Invitation, agent: Identity, addresses: Addresses) -> InvitationToken:
         secret = self._host.secret(16)
         self._store.add(sha256(secret).digest(), encode(invitation))
-        return Token(invitation.kind, sha256(agent.key.der).digest(), addresses, secret)
+        return InvitationToken(invitation.kind, sha256(agent.key.der).digest(), addresses, secret)
 
     @contextmanager
     def redeeming(self, secret: bytes, key: bytes) -> Iterator[Invitation]:

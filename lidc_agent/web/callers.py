@@ -15,7 +15,7 @@ from aiohttp import web
 from lidc_agent.client.session import Session, over_socket
 from lidc_agent.errors import LidcError, Unwritable
 from lidc_agent.host.tasks import Tasks
-from lidc_agent.protocol.tokens import Token
+from lidc_agent.protocol.tokens import HttpToken
 from lidc_agent.trust.bearers import Bearer
 from lidc_agent.trust.chain import Credential, Identity
 from lidc_agent.trust.keys import Untrusted
@@ -30,7 +30,7 @@ _CHALLENGE = {"WWW-Authenticate": "Bearer"}
 
 @dataclass(frozen=True)
 class Caller:
-    token: Token
+    token: HttpToken
     session: Session
 
 

@@ -89,9 +89,11 @@ async def test_a_cluster_that_was_never_granted_a_job_cannot_say_how_it_ended(wo
     *_, job = [await a.client().submit("work", {"seconds": 20}) for _ in range(2)]
 
     async def lie(asked):
-        return recovery.Counts((recovery.Counted(AttemptId(job.id, 1), Ending("failed", "a lie", 7)),))
+        return recovery.ListedAttempts(
+            (recovery.ListedAttempt(AttemptId(job.id, 1), Ending("failed", "a lie", 7)),)
+        )
 
-    c.agent.node.rpc.serve(recovery.CENSUS, lie)
+    c.agent.node.rpc.serve(recovery.LIST_ATTEMPTS, lie)
     await restored(a, backed_up(a))
     assert (await a.client().wait(job, timeout=200)).state == "Completed"
 

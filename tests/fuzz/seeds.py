@@ -18,7 +18,7 @@ from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.request import COMPUTE, COMPUTE_URI
 from lidc_agent.trust.certificate import issue
 from lidc_agent.trust.chain import Credential, Identity
-from lidc_agent.trust.invitations import Token
+from lidc_agent.trust.invitations import InvitationToken
 from lidc_agent.trust.keys import PrivateKey
 from lidc_agent.trust.signed import sign_manifest
 from tests.classad.grammar import generate
@@ -134,5 +134,5 @@ def listings():
 
 
 def tokens():
-    token = Token("org", bytes(32), ("hpc.example.org:6464", "[::1]:6464"), bytes(16))
-    return [encode(token), encode(Token.of_socket("/run/lidc")), f"'{token.to_text()}'\n".encode()]
+    token = InvitationToken("org", bytes(32), ("hpc.example.org:6464", "[::1]:6464"), bytes(16))
+    return [encode(token), encode(InvitationToken.of_socket("/run/lidc")), f"'{token.to_text()}'\n".encode()]

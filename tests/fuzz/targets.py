@@ -26,7 +26,7 @@ from lidc_agent.protocol.request import Request, Submission, parse_uri, read_req
 from lidc_agent.trust import signed
 from lidc_agent.trust.certificate import Certificate
 from lidc_agent.trust.chain import verify_chain
-from lidc_agent.trust.invitations import PREFIX, Token
+from lidc_agent.trust.invitations import PREFIX, InvitationToken
 from lidc_agent.trust.keyring import Keyring
 from tests.classad import grammar
 from tests.fuzz import seeds
@@ -218,11 +218,11 @@ def check_listing(listing, data):
 def read_token(data):
     """As text or, since damage would hardly ever pass the checksum, as a body that is given one."""
     text = PREFIX + b32encode(data + sha256(data).digest()[:4]).decode().rstrip("=")
-    return unless_refused(Token.parse, typed(data)) or Token.parse(text)
+    return unless_refused(InvitationToken.parse, typed(data)) or InvitationToken.parse(text)
 
 
 def check_token(token, data):
-    assert Token.parse(token.to_text()) == token
+    assert InvitationToken.parse(token.to_text()) == token
 
 
 TARGETS = {

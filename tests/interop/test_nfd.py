@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from ndn.encoding import Name, parse_data
 
-from lidc_agent.trust.invitations import Token
+from lidc_agent.trust.invitations import InvitationToken
 from tests.interop.forwarders import Forwarder, unwrapped
 from tests.interop.programs import as_the_paper, ask, configure, fetch, newest
 from tests.processes import eventually
@@ -56,7 +56,7 @@ def test_orgs_join_and_run_a_private_job_through_nfd_alone_and_outlast_its_resta
     assert a.lidc("logs", job["id"]).stdout == "confidential\n"
 
     assert sum(map(len, nfd.seen)) > 2 * len(content)
-    secrets = b"patient-0451", b"confidential", Token.parse(token).secret
+    secrets = b"patient-0451", b"confidential", InvitationToken.parse(token).secret
     assert not [secret for secret in secrets for wire in nfd.seen if secret in wire]
     pieces = (parse_data(packet)[0] for packet, _ in map(unwrapped, list(nfd.seen)) if packet[0] == 6)
     piece = next(name for name in pieces if "/sealed/" in Name.to_str(name))

@@ -237,7 +237,7 @@ async def test_a_member_can_neither_read_nor_cancel_anothers_job(world, tmp_path
         (a, placement.INPUT, placement.InputId(attempt, "input", 0)),
         (b, placement.TAIL, placement.LogRange(attempt, 0)),
         (b, placement.COLLECT, placement.Collect(attempt, "outputs")),
-        (b, placement.ROLL_CALL, placement.Roll((attempt,))),
+        (b, placement.RENEW_LEASES, placement.LeaseRenewal((attempt,))),
         (b, placement.WITHDRAW, attempt),
         (b, placement.STOP, attempt),
     ):

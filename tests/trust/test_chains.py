@@ -15,11 +15,11 @@ from lidc_agent.protocol.identity import Principal
 from lidc_agent.trust import schema
 from lidc_agent.trust.certificate import DAY_S, Certificate, issue
 from lidc_agent.trust.chain import verify_chain
-from lidc_agent.trust.invitations import Token
+from lidc_agent.trust.invitations import InvitationToken
 from lidc_agent.trust.keys import PrivateKey, Untrusted, seal, unseal
 from tests.orgs import NOW, StillHost, make_org
 
-TOKEN = Token("org", bytes(32), ("hpc.example.org:6464",), bytes(range(16)))
+TOKEN = InvitationToken("org", bytes(32), ("hpc.example.org:6464",), bytes(range(16)))
 
 
 def certify(by, role, org):
@@ -109,7 +109,7 @@ def test_the_schema_in_keys_is_the_one_in_force():
 def test_a_token_survives_mail_and_never_shows_in_a_log():
     text = TOKEN.to_text()
     for pasted in (text, f' "{text}"\r\n', text.upper(), f"{text[:70]}\n  {text[70:]}"):
-        assert Token.parse(pasted) == TOKEN
+        assert InvitationToken.parse(pasted) == TOKEN
     assert "secret" not in repr(TOKEN)
 
 
@@ -118,4 +118,4 @@ def test_a_damaged_token_is_refused_with_the_cause(at, replacement):
     text = TOKEN.to_text()
     if replacement != text[at]:
         with pytest.raises(UsageError, match=r"not a token|cut short"):
-            Token.parse(text[:at] + replacement + text[at + 1 :])
+            InvitationToken.parse(text[:at] + replacement + text[at + 1 :])

@@ -15,7 +15,7 @@ from lidc_agent.host.audit import Audit
 from lidc_agent.overlay import renewal
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.jobs import OVERVIEW
-from lidc_agent.protocol.terms import CHARTER
+from lidc_agent.protocol.terms import ORG_POLICY
 from lidc_agent.sim.backend import APP
 from lidc_agent.sim.world import Machine, sees, until
 from tests.scenes import decline, invited, pair, settled, unsent_grant
@@ -282,7 +282,7 @@ async def test_the_charter_binds_every_agent_of_the_org_and_is_shown_to_no_other
     ] == [(True, False)]
     assert b"hush" not in b"".join(record.wire for record in b.agent.node.view.records.values())
     with pytest.raises(LidcError, match="only from its own org's agents"):
-        await b.agent.node.rpc.call(gpu.agent.node.me, CHARTER, Nothing())
+        await b.agent.node.rpc.call(gpu.agent.node.me, ORG_POLICY, Nothing())
 
     await a.start()
     await a.allow("c")

@@ -18,7 +18,7 @@ from lidc_agent.protocol.codec import Model, decode, encode
 from lidc_agent.protocol.data import JOBS, RESULTS
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import FINAL, State, Status
-from lidc_agent.protocol.request import Request, Sample
+from lidc_agent.protocol.request import Request, SampleRef
 
 CANCELLED_AT_ONCE = 500
 
@@ -133,7 +133,7 @@ class Batches:
                     *(batch_id, row.sample, place, row.mark),
                 )
 
-    def admit(self, sample: Sample, request: Request, user: Principal) -> JobRecord | None:
+    def admit(self, sample: SampleRef, request: Request, user: Principal) -> JobRecord | None:
         """Raise unless the batch has this row. Returns its job if it has one, as when a command runs twice at once."""
         batch, query = self.get(sample.batch, user), "SELECT mark FROM samples WHERE batch = ? AND name = ?"
         if not (batch and (mark := self._database.value(query, sample.batch, sample.name))):

@@ -17,8 +17,8 @@ from lidc_agent.protocol import recovery
 from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import OfJob, Status
-from lidc_agent.protocol.placement import InputId, Lent
-from lidc_agent.protocol.recovery import JOBS_AT_ONCE, Changed, page_of
+from lidc_agent.protocol.placement import Delegated, InputId
+from lidc_agent.protocol.recovery import JOBS_AT_ONCE, JobChanges, page_of
 from lidc_agent.rpc.callee import Asked
 from lidc_agent.trust.keys import Untrusted
 
@@ -42,7 +42,7 @@ class Replication:
         self._through: int | None = None
         self._heard: object = None
         self._problem = ""
-        node.rpc.serve(recovery.LEND, self._lend)
+        node.rpc.serve(recovery.DELEGATE, self._lend)
         node.view.cluster_changed.connect(self._cluster_changed)
 
     async def close(self) -> None:
@@ -61,7 +61,7 @@ class Replication:
         if self.standby and not (problem or job.final) and job.uploads:
             try:
                 uploads = await self._node.rpc.call(
-                    self.standby, recovery.COPY_UPLOADS, OfJob(job.id), timeout_s=2
+                    self.standby, recovery.REPLICATE_UPLOADS, OfJob(job.id), timeout_s=2
                 )
                 status = replace(status, copying=not (uploads.done or uploads.problem))
                 problem = uploads.problem
@@ -118,7 +118,7 @@ class Replication:
             try:
                 if self.reclaim and self._through is None:
                     await self.reclaim(standby)
-                through = (await self._node.rpc.call(standby, recovery.COPY, changed)).through
+                through = (await self._node.rpc.call(standby, recovery.REPLICATE, changed)).through
             except LidcError as error:
                 self._problem = str(error)
                 self._progress.notify()
@@ -128,21 +128,21 @@ class Replication:
                     self._through, self._problem = through, ""
                     self._progress.notify()
 
-    def _next(self) -> Changed | None:
+    def _next(self) -> JobChanges | None:
         """With no jobs, it asks how far the standby has come."""
         epoch, instance = self._epochs.epoch, self._epochs.instance
         if self._through is None:
-            return Changed(epoch, 0, 0, (), instance)
+            return JobChanges(epoch, 0, 0, (), instance)
         with closing(self._jobs.changed_since(self._through, JOBS_AT_ONCE)) as rows:
             bodies, through = page_of(rows)
-        return Changed(epoch, self._through, through, bodies, instance) if bodies else None
+        return JobChanges(epoch, self._through, through, bodies, instance) if bodies else None
 
-    async def _lend(self, asked: Asked[InputId]) -> Lent:
+    async def _lend(self, asked: Asked[InputId]) -> Delegated:
         wanted, job = asked.body, self._jobs.get(asked.body.attempt.job)
         wire = next(iter(job.inputs.get(wanted.param, ())[wanted.index :]), b"") if job else b""
         if not (job and wire and asked.by == self.standby and right_of(wire) in job.uploads):
             raise Untrusted(f"{asked.by} is not the standby for that input")
-        return Lent(
+        return Delegated(
             delegate(right_of(wire), asked.by, self._node.credential, self._node.host).delegation,
             (self._node.me,),
         )

@@ -21,7 +21,7 @@ from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import OfJob, Page
 from lidc_agent.protocol.lake import Read
 from lidc_agent.protocol.placement import AttemptId, InputId
-from lidc_agent.protocol.recovery import Changed, Copied, Copying, Reclaimed, page_of
+from lidc_agent.protocol.recovery import JobChanges, Replicas, Replicated, UploadReplication, page_of
 from lidc_agent.rpc.callee import Asked
 from lidc_agent.trust.keys import Untrusted
 
@@ -33,9 +33,9 @@ class Standby:
         self._lake = lake
         self._tasks = Tasks()
         self._problems: dict[str, str] = {}
-        node.rpc.serve(recovery.COPY, self._copy)
-        node.rpc.serve(recovery.RECLAIM, self._reclaim)
-        node.rpc.serve(recovery.COPY_UPLOADS, self._copy_uploads)
+        node.rpc.serve(recovery.REPLICATE, self._copy)
+        node.rpc.serve(recovery.FETCH_REPLICAS, self._reclaim)
+        node.rpc.serve(recovery.REPLICATE_UPLOADS, self._copy_uploads)
         node.view.cluster_changed.connect(self._cluster_changed)
 
     async def close(self) -> None:
@@ -78,7 +78,7 @@ class Standby:
                     await self._await(home, job_id)
             await pause()
 
-    async def _copy(self, asked: Asked[Changed]) -> Copied:
+    async def _copy(self, asked: Asked[JobChanges]) -> Replicated:
         home, changed, database = asked.by, asked.body, self._database
         epoch, through = f"epoch of {home.uid}", f"copied from {home.uid}"
         if self._node.view.successions.granter(home) != home or changed.epoch < database.counter(epoch):
@@ -96,12 +96,12 @@ class Standby:
                 database.set_counter(through, changed.through)
         if any(job.uploads for job in jobs) and home in self._node.view.clusters:
             self._cluster_changed(self._node.view.clusters[home])
-        return Copied(database.counter(through))
+        return Replicated(database.counter(through))
 
-    async def _reclaim(self, asked: Asked[Page]) -> Reclaimed:
+    async def _reclaim(self, asked: Asked[Page]) -> Replicas:
         query = "SELECT rowid, body FROM copies WHERE home = ? AND rowid > ? ORDER BY rowid"
         with closing(self._database.execute(query, asked.by.uid, asked.body.after)) as rows:
-            return Reclaimed(*page_of(rows))
+            return Replicas(*page_of(rows))
 
     def _keep(self, home: Principal, job: JobRecord, body: bytes) -> None:
         self._database.execute(
@@ -116,11 +116,11 @@ class Standby:
     def _lacks_inputs(self, job_id: str) -> bool:
         return bool(self._database.value("SELECT lacks_inputs FROM copies WHERE id = ?", job_id))
 
-    async def _copy_uploads(self, asked: Asked[OfJob]) -> Copying:
+    async def _copy_uploads(self, asked: Asked[OfJob]) -> UploadReplication:
         job_id = asked.body.job
         if self._lacks_inputs(job_id):
             await self._await(asked.by, job_id, HOLD_S / 2)
-        return Copying(not self._lacks_inputs(job_id), self._problems.pop(job_id, ""))
+        return UploadReplication(not self._lacks_inputs(job_id), self._problems.pop(job_id, ""))
 
     async def _await(self, home: Principal, job_id: str, timeout_s: float | None = None) -> None:
         self._tasks.start(self._fetch(home, job_id), job_id)
@@ -130,7 +130,7 @@ class Standby:
         lake, job = self._lake, self.get(job_id)
 
         async def sources(wire: bytes, wanted: InputId) -> tuple[Read, Sequence[Principal]]:
-            lent = await self._node.rpc.call(home, recovery.LEND, wanted)
+            lent = await self._node.rpc.call(home, recovery.DELEGATE, wanted)
             return Read(wire, lent.delegation), lent.holders
 
         if job is None:

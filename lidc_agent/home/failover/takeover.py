@@ -25,7 +25,7 @@ from lidc_agent.protocol.codec import decode
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import SUBMIT, Note, Page
 from lidc_agent.protocol.placement import GRANT, AttemptId, Ending, Grant
-from lidc_agent.protocol.recovery import Census
+from lidc_agent.protocol.recovery import AttemptQuery
 from lidc_agent.protocol.request import COMPUTE, read_request
 from lidc_agent.rpc.callee import open_proof
 from lidc_agent.rpc.caller import call_prefix
@@ -101,7 +101,7 @@ class Takeover:
         """After a restore, the standby may have jobs that came after the backup."""
         epoch, after = self._epochs.epoch, 0
         while self._database.counter("reclaimed") != epoch:
-            page = await self._node.rpc.call(standby, recovery.RECLAIM, Page(after))
+            page = await self._node.rpc.call(standby, recovery.FETCH_REPLICAS, Page(after))
             for job in (decode(body, JobRecord) for body in page.jobs):
                 if self._epochs.covers(job.id) and not self._jobs.get(job.id):
                     self._add(job, f"{self._node.me} was restored, and took the job back from {standby}")
@@ -204,11 +204,11 @@ class Takeover:
                 await asyncio.sleep(0)
 
     async def _count(self, home: Principal, runner: Principal) -> None:
-        census = Census(home, self._node.view.successions.charge(home).wires)
+        census = AttemptQuery(home, self._node.view.successions.charge(home).wires)
         with suppress(LidcError):
             async with self._asking:
                 while True:
-                    page = await self._node.rpc.call(runner, recovery.CENSUS, census)
+                    page = await self._node.rpc.call(runner, recovery.LIST_ATTEMPTS, census)
                     for counted in page.attempts:
                         if counted.ending is None:
                             await self.claim(counted.attempt, runner)

@@ -28,7 +28,7 @@ from lidc_agent.overlay.node import Node
 from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol import jobs
 from lidc_agent.protocol.calls import Nothing
-from lidc_agent.protocol.jobs import Declared, Takers, Trial, Verdict, Verdicts
+from lidc_agent.protocol.jobs import Declared, DryRun, MatchingClusters, Verdict, Verdicts
 from lidc_agent.protocol.offer import Offer
 from lidc_agent.protocol.request import Request
 from lidc_agent.protocol.resources import Resources
@@ -47,7 +47,7 @@ class Explainer:
         self._descriptions = descriptions
         self._policies = policies
         node.rpc.serve(jobs.DRY_RUN, self._dry_run)
-        node.rpc.serve(jobs.TAKERS, self._takers)
+        node.rpc.serve(jobs.MATCHING_CLUSTERS, self._takers)
         node.rpc.serve(jobs.DECLARED, self._declared)
 
     async def of_line(self, line: Queue, estimates: Mapping[Spot, Estimate]) -> tuple[Verdict, ...]:
@@ -96,7 +96,7 @@ class Explainer:
         has_private = line.fits[candidate.cluster, candidate.option][0].terms.has_private
         return f"matches, and {room}" + "; it also has private rules, which only it can check" * has_private
 
-    async def _dry_run(self, asked: Asked[Trial]) -> Verdicts:
+    async def _dry_run(self, asked: Asked[DryRun]) -> Verdicts:
         request, rules = asked.body.request, asked.body.rules
         for rule in rules:
             expression(rule.expr, "a dataset's constraint")
@@ -117,7 +117,7 @@ class Explainer:
         }
         return Verdicts(await asyncio.to_thread(self._worded, line, told, {}))
 
-    async def _takers(self, asked: Asked[Trial]) -> Takers:
+    async def _takers(self, asked: Asked[DryRun]) -> MatchingClusters:
         """Of all zones. What the request leaves unsaid of its size is the least that a job can have."""
         view, book, request = self._node.view, self._policies(), asked.body.request
         check_constraints(request)
@@ -139,7 +139,7 @@ class Explainer:
                 fits = (match(ad_for(offer.name), seen, book(peer.org).guards) for offer in offers)
                 if node := next((fit for fit in fits if not isinstance(fit, Objection)), None):
                     takers.append(seen_by_user(peer, node, cluster.position))
-        return Takers(
+        return MatchingClusters(
             tuple(takers), sum(self._descriptions.is_coming(cluster.principal) for cluster in clusters)
         )
 

@@ -19,7 +19,16 @@ from lidc_agent.protocol.calls import Proof
 from lidc_agent.protocol.data import DataName
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import SUBMIT
-from lidc_agent.protocol.lake import Find, Found, Kept, Permit, Read, Reference, Renew, Renewed
+from lidc_agent.protocol.lake import (
+    Find,
+    FoundDataset,
+    FoundDatasets,
+    Permit,
+    Read,
+    Reference,
+    Renew,
+    Renewed,
+)
 from lidc_agent.protocol.request import COMPUTE, read_request
 from lidc_agent.protocol.terms import Rule
 from lidc_agent.rpc.callee import Asked, open_proof
@@ -106,7 +115,7 @@ class PermitServer:
                 return Renewed(True, self._issuer.permit(dataset, user, asked.by).wire)
         return Renewed(True)
 
-    async def _find(self, asked: Asked[Find]) -> Found:
+    async def _find(self, asked: Asked[Find]) -> FoundDatasets:
         user = _user_of(asked.by, asked.body.user)
         kept = []
         named = self._named(asked.body.proof, user, asked.by) if asked.body.proof else set()
@@ -116,11 +125,11 @@ class PermitServer:
                     DataName.parse(reference.name), user, reference.name in named
                 )
             except NotFound:
-                kept.append(Kept())
+                kept.append(FoundDataset())
             else:
                 right = self._issuer.permit(dataset, user, asked.by, reference.by_app)
-                kept.append(Kept(right.wire, self._holders.told(right)))
-        return Found(tuple(kept))
+                kept.append(FoundDataset(right.wire, self._holders.told(right)))
+        return FoundDatasets(tuple(kept))
 
     def _named(self, proof: Proof, user: Principal, agent: Principal) -> set[str]:
         """The datasets that the user named in her signed request to that agent."""
