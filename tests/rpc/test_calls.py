@@ -215,5 +215,5 @@ async def test_a_request_larger_than_a_packet_is_delivered_and_one_over_the_limi
     attrs = {f"Note{n}": "x" * 4000 for n in range(20)}
     job = await client.wait(await client.submit("work", attrs=attrs, require="size(Note19) == 4000"))
     assert job.state == "Completed"
-    with pytest.raises(LidcError, match="over the limit of 256KiB"):
-        await client.submit("work", attrs={f"Note{n}": "é" * 4000 for n in range(60)})
+    with pytest.raises(LidcError, match="over the limit of 512KiB"):
+        await client.submit("work", attrs={f"Note{n}": "€" * 4000 for n in range(60)})
