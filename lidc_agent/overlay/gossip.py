@@ -50,7 +50,7 @@ CAPACITY_AFTER_S = 0.03
 # A super-peer batches its zone's capacities for this long. Otherwise each change would cost a call to every member.
 GATHER_S = 1.0
 MAX_SYNC_ROUNDS = 64
-# With no more records than this, listing them all is cheaper than first asking which shelves differ.
+# With no more records than this, listing them all is cheaper than first asking which buckets differ.
 LISTED_WHOLE = 128
 # In a large overlay some news is always on its way, so a difference must last before it is looked into.
 DIFFERS_FOR_S = 4.0
@@ -68,11 +68,11 @@ def batch(records: Iterable[Record]) -> Records:
     return Records(tuple(wires))
 
 
-def known_to(view: View, shelves: Collection[int]) -> Known:
-    wanted = set(shelves)
+def known_to(view: View, buckets: Collection[int]) -> Known:
+    wanted = set(buckets)
     return Known(
-        {key: record.version for key, record in view.records.items() if record.shelf in wanted},
-        tuple(shelves),
+        {key: record.version for key, record in view.records.items() if record.bucket in wanted},
+        tuple(buckets),
     )
 
 
@@ -283,12 +283,12 @@ class Gossip:
         view = self._view
         with suppress(LidcError):
             await self._links.reach(peer.principal)
-            shelves = list(range(BUCKETS if view.is_near(peer.principal) else BUCKETS - 1))
+            buckets = list(range(BUCKETS if view.is_near(peer.principal) else BUCKETS - 1))
             if len(view.records) > LISTED_WHOLE:
                 theirs = (await self._caller.call(peer, COMPARE, Nothing())).digests
-                shelves = [shelf for shelf in shelves if theirs[shelf] != view.shelves[shelf]]
-            for _ in range(MAX_SYNC_ROUNDS if shelves else 0):
-                answer = await self._caller.call(peer, SYNC, known_to(view, shelves))
+                buckets = [bucket for bucket in buckets if theirs[bucket] != view.buckets[bucket]]
+            for _ in range(MAX_SYNC_ROUNDS if buckets else 0):
+                answer = await self._caller.call(peer, SYNC, known_to(view, buckets))
                 if self.left or not (self.learn(answer.records, peer.principal) and answer.more):
                     return
 
@@ -298,11 +298,11 @@ class Gossip:
         return Nothing()
 
     async def _compared(self, asked: Asked[Nothing]) -> BucketDigests:
-        return BucketDigests(tuple(self._view.shelves))
+        return BucketDigests(tuple(self._view.buckets))
 
     async def _synced(self, asked: Asked[Known]) -> Records:
-        theirs, shelves = asked.body.versions, set(asked.body.buckets or range(BUCKETS))
-        wanted = (record for record in self._view.records.values() if record.shelf in shelves)
+        theirs, buckets = asked.body.versions, set(asked.body.buckets or range(BUCKETS))
+        wanted = (record for record in self._view.records.values() if record.bucket in buckets)
         return batch(
             record for record in wanted if record.key not in theirs or theirs[record.key] < record.version
         )

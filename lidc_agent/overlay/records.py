@@ -80,11 +80,11 @@ class Record:
         "_certs",
         "_data",
         "body",
+        "bucket",
         "inner",
         "key",
         "mark",
         "prefix",
-        "shelf",
         "signer",
         "version",
         "wire",
@@ -105,8 +105,10 @@ class Record:
         # A newer version replaces the older one with the same key.
         self.key = _key(subject)
         self.mark = int.from_bytes(sha256(self.key + repr(self.version).encode()).digest()[:7])
-        # The last shelf is for the records that stay within a zone.
-        self.shelf = BUCKETS - 1 if isinstance(self.body, Capacity | Absence) else self.key[0] % (BUCKETS - 1)
+        # The last bucket is for the records that stay within a zone.
+        self.bucket = (
+            BUCKETS - 1 if isinstance(self.body, Capacity | Absence) else self.key[0] % (BUCKETS - 1)
+        )
         self.signer: Identity | None = None
 
     @property

@@ -110,7 +110,7 @@ class View:
         self.clusters: dict[Principal, Cluster] = {}
         # In the order first learnt, so every record comes after those that it needs.
         self.records: dict[bytes, Record] = {}
-        self.shelves = [0] * BUCKETS
+        self.buckets = [0] * BUCKETS
         self.layout = Layout([])
         # By zone: the super-peer that it last said it has.
         self.acting: dict[str, Principal] = {}
@@ -124,7 +124,7 @@ class View:
 
     @property
     def summary(self) -> Probed:
-        return Probed(reduce(xor, self.shelves[:-1]), self.shelves[-1])
+        return Probed(reduce(xor, self.buckets[:-1]), self.buckets[-1])
 
     def offering(self, app: str) -> list[Cluster]:
         """The next hops of /ndn/k8s/compute/app=<app>, dead ones included."""
@@ -170,7 +170,7 @@ class View:
 
     def set_layout(self, layout: Layout) -> None:
         self.layout = layout
-        for record in [record for record in self.records.values() if record.shelf == BUCKETS - 1]:
+        for record in [record for record in self.records.values() if record.bucket == BUCKETS - 1]:
             cluster = self._by_prefix[record.prefix]
             if not self.is_near(cluster.principal):
                 self._drop(record.key)
@@ -284,14 +284,14 @@ class View:
             case Absence() if record.inner:
                 self._take(record.inner, now)
         if replaced := self.records.get(record.key):
-            self.shelves[record.shelf] ^= replaced.mark
-        self.shelves[record.shelf] ^= record.mark
+            self.buckets[record.bucket] ^= replaced.mark
+        self.buckets[record.bucket] ^= record.mark
         self.records[record.key] = record
         return True
 
     def _drop(self, key: bytes) -> None:
         if record := self.records.pop(key, None):
-            self.shelves[record.shelf] ^= record.mark
+            self.buckets[record.bucket] ^= record.mark
 
     def _introduce(self, by: Org, org: Org) -> None:
         if self._introduced[by] >= MAX_INTRODUCED_PER_ORG:

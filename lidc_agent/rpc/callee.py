@@ -121,13 +121,13 @@ class Callee:
             envelope = decode(interest.parameters or _EMPTY_MAP, Envelope)
             version = PLAIN_VERSION if envelope.sealed is None else PROTOCOL_VERSION
             signer, call, handler = self._authenticate(interest, envelope)
-            key, parcel = b"", Payload(interest.parameters or _EMPTY_MAP)
+            key, payload = b"", Payload(interest.parameters or _EMPTY_MAP)
             if envelope.sealed is not None:
                 key = self._me.key.message_key(signer.key, envelope.salt, b"request")
-                parcel = decode(unseal(key, envelope.sealed), Payload)
+                payload = decode(unseal(key, envelope.sealed), Payload)
                 answer_key = self._me.key.message_key(signer.key, envelope.salt, b"answer")
-            body = await self._fetch(parcel, signer.principal, call, face)
-            large_body = body if parcel.ticket else b""
+            body = await self._fetch(payload, signer.principal, call, face)
+            large_body = body if payload.ticket else b""
             request = await payloads.read(body, call.request)
             self._check_fields(call, body, request, sealed=bool(key))
             reply = await handler(Asked(request, signer, interest, face, key, large_body))
@@ -220,10 +220,10 @@ class Callee:
                     f"its admin to upgrade lidc-agent.{suggestion(field, request.__struct_encode_fields__)}"
                 )
 
-    async def _fetch(self, parcel: Payload, sender: Principal, call: Call[Any, Any], face: Face) -> bytes:
-        if parcel.ticket is None:
-            return parcel.body
-        size = parcel.ticket.size_bytes
+    async def _fetch(self, payload: Payload, sender: Principal, call: Call[Any, Any], face: Face) -> bytes:
+        if payload.ticket is None:
+            return payload.body
+        size = payload.ticket.size_bytes
         payloads.check_size(size, call.request_bytes)
         if self._fetching[sender.org] + size > MAX_FETCHING_BYTES_PER_ORG:
             raise Unreachable(
@@ -232,7 +232,7 @@ class Callee:
             )
         self._fetching[sender.org] += size
         try:
-            return await payloads.unpack(parcel, sender, self._transfers, size, face)
+            return await payloads.unpack(payload, sender, self._transfers, size, face)
         finally:
             self._fetching[sender.org] -= size
 
@@ -260,6 +260,6 @@ def open_proof(
     signer = keyring.signer(scope, signature, proof.certs, now)
     body = interest.parameters or _EMPTY_MAP
     if (sealed := decode(body, Envelope).sealed) is not None:
-        parcel = decode(unseal(proof.key, sealed), Payload)
-        body = payloads.checked(parcel, proof.large_body) if parcel.ticket else parcel.body
+        payload = decode(unseal(proof.key, sealed), Payload)
+        body = payloads.checked(payload, proof.large_body) if payload.ticket else payload.body
     return signer, interest, decode(body, call.request)

@@ -70,12 +70,12 @@ class Caller:
         body = encode(request)
         payloads.check_size(len(body), call.request_bytes)
         timeout_s += len(body) / SLOWEST_PATH
-        parcel = payloads.pack(body, to.principal, self._transfers)
+        payload = payloads.pack(body, to.principal, self._transfers)
         shown = self._me.key_locator
-        answer = await self._exchange(to, call.verb, parcel, name, timeout_s)
+        answer = await self._exchange(to, call.verb, payload, name, timeout_s)
         if answer.code == "unknown-key":
             self._knows_us.pop(to.principal, None)
-            answer = await self._exchange(to, call.verb, parcel, name, timeout_s)
+            answer = await self._exchange(to, call.verb, payload, name, timeout_s)
         if answer.moved:
             raise Moved(answer.moved)
         if answer.error:
@@ -86,12 +86,12 @@ class Caller:
         )
 
     async def _exchange(
-        self, to: Identity, verb: str, parcel: Payload, name: Name, timeout_s: float
+        self, to: Identity, verb: str, payload: Payload, name: Name, timeout_s: float
     ) -> Payload:
         me, host = self._me, self._host
         salt = host.secret(16)
         certs = () if self._knows_us.get(to.principal) == me.key_locator else me.identity.certs
-        sealed = seal(me.key.message_key(to.key, salt, b"request"), encode(parcel), host)
+        sealed = seal(me.key.message_key(to.key, salt, b"request"), encode(payload), host)
         interest = signed_interest(
             name or call_prefix(to.principal) + generic(verb),
             encode(Envelope(PROTOCOL_VERSION, certs, salt, sealed)),

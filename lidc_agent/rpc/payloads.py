@@ -32,13 +32,13 @@ def pack(body: bytes, reader: Principal, transfers: Transfers) -> Payload:
 
 
 async def unpack(
-    parcel: Payload, sender: Principal, transfers: Transfers, limit_bytes: int, via: Face | None = None
+    payload: Payload, sender: Principal, transfers: Transfers, limit_bytes: int, via: Face | None = None
 ) -> bytes:
-    if parcel.ticket is None:
-        return parcel.body
-    check_size(parcel.ticket.size_bytes, limit_bytes)
-    async with aclosing(transfers.fetch(sender, parcel.ticket, via=via)) as pieces:
-        return checked(parcel, b"".join([piece async for piece in pieces]))
+    if payload.ticket is None:
+        return payload.body
+    check_size(payload.ticket.size_bytes, limit_bytes)
+    async with aclosing(transfers.fetch(sender, payload.ticket, via=via)) as pieces:
+        return checked(payload, b"".join([piece async for piece in pieces]))
 
 
 async def read(body: bytes, model: type[M]) -> M:
@@ -49,7 +49,7 @@ async def read(body: bytes, model: type[M]) -> M:
     )
 
 
-def checked(parcel: Payload, large_body: bytes) -> bytes:
-    if sha256(large_body).digest() != parcel.digest:
+def checked(payload: Payload, large_body: bytes) -> bytes:
+    if sha256(large_body).digest() != payload.digest:
         raise Untrusted("a large message is not the one that was signed")
     return large_body

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from lidc_agent.host.recent import Recent
+from cachetools import LRUCache
+
 from lidc_agent.net.name import Name
 from lidc_agent.net.packet import Signature
 from lidc_agent.protocol.identity import Chain, Org
@@ -34,7 +35,7 @@ class Keyring:
         self._is_member = is_member
         self._stored = stored
         self._revoked = revoked
-        self._known: Recent[Name, Identity] = Recent(MAX_IDENTITIES)
+        self._known: LRUCache[Name, Identity] = LRUCache(MAX_IDENTITIES)
 
     def member(self, certs: Chain, now: float) -> Identity:
         identity = verify_chain(certs)
@@ -57,7 +58,6 @@ class Keyring:
             raise Untrusted(f"{cause}; ask the admin of {identity.principal.org.name} for a new invitation")
         if identity.not_after >= self._known.get(identity.key_name, identity).not_after:
             self._known[identity.key_name] = identity
-        self._known.move_to_end(identity.key_name)
 
     def _find(self, locator: Name) -> Identity:
         """A key locator names a certificate or, two components shorter, a key."""

@@ -4,6 +4,7 @@ import hmac
 from functools import cached_property
 from hashlib import sha256
 
+from cachetools import LRUCache
 from cryptography.exceptions import InvalidSignature, InvalidTag, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -12,7 +13,6 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import Host
-from lidc_agent.host.recent import Recent
 
 # RFC 6979: a signature depends on no randomness, so a simulated run repeats to the byte.
 _ECDSA = ec.ECDSA(hashes.SHA256(), deterministic_signing=True)
@@ -58,7 +58,7 @@ class PrivateKey:
                 serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
             )
         )
-        self._shared: Recent[bytes, bytes] = Recent(_SHARED_SECRETS)
+        self._shared: LRUCache[bytes, bytes] = LRUCache(_SHARED_SECRETS)
 
     @staticmethod
     def generate(host: Host) -> "PrivateKey":
