@@ -103,8 +103,14 @@ def test_a_public_file_is_fetched_through_nfd_and_stays_in_its_cache(sites, nfd,
     assert ask(nfd.path, f"{name}/v=1/seg=100") == content[700_000:707_000]
 
 
-def test_ndnget_fetches_a_public_file_through_nfd_and_from_the_agents_socket(sites, nfd, tmp_path):
-    command = [need_ndn_program("ndnget"), "/ndn/k8s/data/a/refs/genome"]
+@pytest.fixture
+def ndnget():
+    """Ask for it before `nfd`, which fails a test that has sent it no packet."""
+    return need_ndn_program("ndnget")
+
+
+def test_ndnget_fetches_a_public_file_through_nfd_and_from_the_agents_socket(ndnget, sites, nfd, tmp_path):
+    command = [ndnget, "/ndn/k8s/data/a/refs/genome"]
     a = attached(sites, nfd, "a", {})
     (tmp_path / "genome").write_bytes(content := os.urandom(1_500_000))
     a.lidc("data", "put", "genome", "a/refs/genome")
