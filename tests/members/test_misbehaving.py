@@ -68,7 +68,7 @@ def held(machine, about, kind):
 
 
 async def push(m, to, *wires):
-    await node(m).call(node(to).me, gossip.PUSH, Records(wires))
+    await node(m).rpc.call(node(to).me, gossip.PUSH, Records(wires))
 
 
 def demand_by(credential, host, size=SMALL):
@@ -78,7 +78,7 @@ def demand_by(credential, host, size=SMALL):
 
 async def reserve(m, b, demand):
     request, name = placement.Reserve(demand, 0), demand_name("work", SMALL)
-    return await node(m).call(node(b).me, placement.RESERVE, request, name)
+    return await node(m).rpc.call(node(b).me, placement.RESERVE, request, name)
 
 
 @pytest.mark.parametrize("then", ["refuses", "declines", "forgets the job", "never confirms"])
@@ -200,7 +200,7 @@ async def test_reserving_and_never_granting_keeps_nobody_out(world, gives_back, 
         if (await reserve(m, b, demand)).reservation:
             nonces.append(signed.unverified(demand, placement.Demand).nonce)
         if gives_back and len(nonces) > 3:
-            await node(m).call(node(b).me, placement.RELEASE, placement.Reservation(nonces.pop(0)))
+            await node(m).rpc.call(node(b).me, placement.RELEASE, placement.Reservation(nonces.pop(0)))
 
     async with meanwhile(hoard, 1.1):
         await asyncio.sleep(10)
@@ -216,7 +216,7 @@ async def test_a_result_for_a_job_that_was_granted_to_another_is_ignored(world, 
     for number in range(3):
         for outcome in ("succeeded", "failed", "lost", "withdrawn", "cancelled"):
             report = Report(AttemptId(job.id, number), Ending(outcome, "a lie", 0))
-            assert (await node(m).call(node(a).me, placement.REPORT, report)).done
+            assert (await node(m).rpc.call(node(a).me, placement.REPORT, report)).done
     assert (await client.status(job)).state == "Running"
     job = await client.wait(job)
     assert (job.state, job.cluster, job.attempts) == ("Completed", "b/main", 1)
@@ -242,7 +242,7 @@ async def test_a_member_can_neither_read_nor_cancel_anothers_job(world, tmp_path
         (b, placement.STOP, attempt),
     ):
         with pytest.raises(LidcError, match=r"holds no grant|holds no such attempt|has not heard that job"):
-            await node(m).call(node(peer).me, call, request)
+            await node(m).rpc.call(node(peer).me, call, request)
     assert (await client.wait(job)).state == "Completed"
 
 
@@ -311,7 +311,7 @@ async def test_a_flood_of_calls_is_refused_past_the_rate(world):
 async def test_a_flood_of_announcements_is_not_passed_on_and_its_last_word_arrives(world):
     a, b, m = await trio(world)
     news = []
-    node(a).on_change.append(
+    node(a).view.cluster_changed.connect(
         lambda cluster: news.append(cluster.version) if cluster.profile.attributes else 0
     )
     profile, (boot, _) = held(m, m, Profile).body, held(m, m, Profile).version
