@@ -3,12 +3,15 @@
 import io
 import subprocess
 import tarfile
+import tempfile
 from importlib import metadata
 from pathlib import Path
 
 import pytest
 
 from lidc_agent.protocol.versions import FEATURES
+from tests.interop.forwarders import Forwarder
+from tests.interop.programs import configure
 from tests.processes import SHELL_APP, UNISOLATED, eventually
 
 RELEASE = "87e36fd"
@@ -81,6 +84,23 @@ def test_a_join_across_versions_tells_both_admins_and_spends_no_invitation(sites
     upgrade(old)
     old.lidc("join", token)
     eventually(lambda: new.sees(old) == "alive")
+
+
+def test_a_join_across_versions_through_nfd_says_who_must_upgrade(sites, release):
+    old, new = org(sites, "old", release), org(sites, "new")
+    with tempfile.TemporaryDirectory() as folder:  # A socket's path must be short.
+        nfd = Forwarder(Path(folder), False).start()
+        try:
+            for site in (old, new):
+                site.stop()
+                configure(site, {"nfd": f"unix://{nfd.path}"}, listen=None).start()
+                eventually(lambda site=site: "attached to NFD" in site.log.read_text())
+
+            assert UPGRADE_HERE in old.lidc("join", new.lidc("invite").stdout.strip(), status=1).stderr
+            assert UPGRADE_THERE in new.lidc("join", old.lidc("invite").stdout.strip(), status=1).stderr
+            eventually(lambda: "upgrade the older lidc-agent" in old.lidc("audit").stdout)
+        finally:
+            nfd.stop()
 
 
 def test_a_client_of_the_other_version_is_told_who_must_upgrade(sites, release):

@@ -57,6 +57,8 @@ def _example(kind):
             return {_example(kind.key_type): _example(kind.value_type)}
         case inspect.LiteralType():
             return kind.values[0]
+        case inspect.Metadata():  # An OpenEnum.
+            return kind.extra["values"][0]
         case inspect.StrType():
             for text in _TEXTS:
                 if re.search(kind.pattern or "", text):

@@ -107,6 +107,7 @@ def records():
     return [
         *announced,
         gossip.report_absence(agent, gossip.Record(announced[-1])),
+        gossip.extend(agent, "weather", "today", b"sunny", (1, 2)),
         gossip.introduce(agent, example(Org), NOW),
         *(gossip.succeed(agent, home, 1, NOW) for home in (agent.principal, retired)),
         *(gossip.declare(issuer, example(kind)) for kind in (Revocation, Rotation)),
