@@ -1,6 +1,5 @@
 """One agent's part in the overlay, as the home and the runner use it."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from lidc_agent.errors import Unreachable
@@ -13,6 +12,7 @@ from lidc_agent.net.face import Network
 from lidc_agent.overlay.admission import Admission
 from lidc_agent.overlay.announcer import Announcer
 from lidc_agent.overlay.gossip import Gossip
+from lidc_agent.overlay.layout_updates import LayoutUpdates
 from lidc_agent.overlay.links import Links
 from lidc_agent.overlay.listener import Listener
 from lidc_agent.overlay.prober import Prober
@@ -22,14 +22,13 @@ from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.overlay.rtt_sampler import RttSampler
 from lidc_agent.overlay.store import RecordStore
 from lidc_agent.overlay.superpeer import SuperPeer
-from lidc_agent.overlay.view import Cluster, View
+from lidc_agent.overlay.trust_updates import TrustUpdates
+from lidc_agent.overlay.view import View
 from lidc_agent.protocol import admin
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.gossip import (
     Absence,
     Capacity,
-    Extension,
-    Introduction,
     Position,
     Profile,
     Revocation,
@@ -45,8 +44,6 @@ from lidc_agent.trust.keystore import Keystore
 from lidc_agent.trust.replay import Replays
 
 FAREWELL_S = 2.0
-# A large overlay's layout is worked out at multiples of this by the clock, so that agents change over together.
-LAYOUT_EVERY_S = 5.0
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 15.0
 
 
@@ -67,9 +64,6 @@ class Node:
         self.view = view = View(self.me, host, invitations.issued)
         self._keystore = keystore
         self._tasks = Tasks()
-        self._distrusted: set[str] = set()
-        self._laid_out: object = None
-        self._head: Principal | None = None
 
         # Load the stored records before anything is served or signed, so that what was revoked stays revoked.
         self._store = RecordStore(database, host)
@@ -93,15 +87,16 @@ class Node:
         self._renewal_service = RenewalService(self.renewal, self.rpc, view)
         admission = Admission(view, gossip, me, keystore, invitations, audit, host)
         self.listener = Listener(endpoint, view, links, gossip, me, admission, audit, host)
+        self._layout_updates = LayoutUpdates(view, gossip, prober, host)
+        self._trust_updates = TrustUpdates(view, gossip, links, prober, self.listener)
 
         gossip.learnt.connect(self._learnt)
-        prober.liveness_changed.connect(self._liveness_changed)
+        prober.liveness_changed.connect(view.cluster_changed.emit)
         self.rpc.serve(admin.ROUTE, self._route)
         self.rpc.serve(admin.DIAL_BACK, self._dial_back)
 
     async def lay_out(self) -> None:
-        self._laid_out = self.view.summary.everyone
-        self.view.set_layout(await asyncio.to_thread(self.view.next_layout()))
+        await self._layout_updates.compute()
 
     def start(self, profile: Profile) -> None:
         stored, self._stored = self._stored, []
@@ -115,13 +110,15 @@ class Node:
         )
         self._gossip.spread(stored if self.view.layout.flat else list(ours))
         self.announce(profile)
-        self._follow_super_peer()
+        self._layout_updates.follow_super_peer()
         self._tasks.start(self._rtt_sampler.run())
         self._tasks.start(self._renewal_service.run(self._take_certificate))
 
     async def close(self) -> None:
         for part in (
             self._tasks,
+            self._layout_updates,
+            self._trust_updates,
             self.rpc,
             self.super_peer,
             self._prober,
@@ -141,30 +138,11 @@ class Node:
         self.announcer.learn(wires)
 
     def block(self, keys: frozenset[str]) -> None:
-        if changed := keys ^ self.view.blocked:
-            self.view.block(keys)
-            self._distrust(changed)
+        self._trust_updates.block(keys)
 
     def review_trust(self) -> None:
         """Apply the blocks to jobs that were resumed after a start."""
-        self._distrust(self.view.blocked)
-
-    def _distrust(self, keys: Iterable[str]) -> None:
-        """Our trust in these orgs has changed. A task acts on that, once for a whole batch of records."""
-        self._distrusted.update(keys)
-        self._tasks.start(self._shut_out(), "shut out")
-
-    async def _shut_out(self) -> None:
-        keys, self._distrusted = self._distrusted, set()
-        for peer, cluster in self.view.clusters.items():
-            if peer.org.key in keys and peer != self.me:
-                if cluster.barred:
-                    self._links.drop(peer)
-                elif self.view.layout.flat:
-                    self._prober.probe_soon(peer)
-                self._changed(cluster)
-        self.listener.expel()
-        self.view.trust_changed.emit(keys)
+        self._trust_updates.review(self.view.blocked)
 
     def _take_certificate(self) -> None:
         if (held := self._keystore.identity("agent")).certs != self.credential.identity.certs:
@@ -215,14 +193,9 @@ class Node:
         return admin.DialledBack(self.host.now(), reached)
 
     def _learnt(self, record: Record) -> None:
+        """An announcement shows that its cluster is alive, and a report of absence that it is not."""
         body = record.body
-        if isinstance(body, Extension):
-            return
-        if not isinstance(body, Capacity | Absence | Introduction):
-            self._tasks.start(self._follow_layout(), "layout")
-        if isinstance(body, Revocation | Rotation | Succession):
-            self._distrust([record.origin.org.key])
-        if isinstance(body, Revocation | Rotation | Succession | Introduction | Position):
+        if not isinstance(body, Profile | Capacity | Absence):
             return
         cluster = self.view.subject_of(record)
         if cluster.principal == self.me:
@@ -231,31 +204,4 @@ class Node:
             self._prober.heard(cluster, alive=not self.view.is_absent(cluster.principal))
         elif self.view.layout.flat or cluster.liveness.state == "dead":
             self._prober.probe_soon(cluster.principal)
-        self._changed(cluster)
-
-    async def _follow_layout(self) -> None:
-        view = self.view
-        while self._laid_out != view.summary.everyone:
-            await asyncio.sleep(
-                0.05 if view.layout.flat else LAYOUT_EVERY_S - self.host.now() % LAYOUT_EVERY_S
-            )
-            before = view.layout.zone_of(self.me).name
-            await self.lay_out()
-            self._prober.review()
-            if view.layout.zone_of(self.me).name != before:
-                self._gossip.announce_again(Capacity)
-            self._follow_super_peer()
-
-    def _follow_super_peer(self) -> None:
-        """Sync with a new super-peer, since it may have records that its predecessor never passed on."""
-        head, before = self.view.super_peer(self.view.layout.zone_of(self.me)), self._head
-        self._head = head
-        if head and head not in (before, self.me):
-            self._gossip.sync_with(self.view.clusters[head].identity)
-
-    def _liveness_changed(self, cluster: Cluster) -> None:
-        self._follow_super_peer()
-        self._changed(cluster)
-
-    def _changed(self, cluster: Cluster) -> None:
         self.view.cluster_changed.emit(cluster)
