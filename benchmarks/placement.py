@@ -72,7 +72,7 @@ async def mean_completion_s(world: World, workload: str, load: float, learning: 
             (await client.submit("work", params | ({"sample": path} if workload == "shared" else {}))).id
         )
         await asyncio.sleep(draw.expovariate(1 / every_s))
-    records = home.agent.home.records
+    records = home.agent.home.jobs
     while records.unsettled_ids():
         await asyncio.sleep(10)
     ended = list(map(records.get, ids))

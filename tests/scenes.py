@@ -79,7 +79,7 @@ async def unsent_grant(a, params=None, **options):
     """The grant that `a` would send for a job, which it holds back because it may not send."""
     await a.allow("b", "")
     submitted = await a.client().submit("work", params, **options)
-    job = a.agent.home.records.get(submitted.id)
+    job = a.agent.home.jobs.get(submitted.id)
     [size] = job.sizes
     return Grant(AttemptId(job.id, 1), bytes(16), job.proof, size.resources, size.runtime_s, job.inputs)
 

@@ -35,7 +35,8 @@ class Leaving:
         self._tasks = Tasks()
         self._deadline: float | None = None
         self._saying_goodbye = False
-        self.under_way = home.intake.closed = bool(database.counter("leaving"))
+        self.under_way = bool(database.counter("leaving"))
+        home.limits.set_leaving(self.under_way)
         node.rpc.serve(LEAVE, self._asked)
 
     def start(self) -> None:
@@ -47,11 +48,12 @@ class Leaving:
 
     def _set(self, under_way: bool) -> None:
         self._database.set_counter("leaving", under_way)
-        self.under_way = self._home.intake.closed = under_way
+        self.under_way = under_way
+        self._home.limits.set_leaving(under_way)
         self._changed()
 
     def _unfinished(self) -> list[str]:
-        return list(dict.fromkeys(self._home.records.unsettled_ids() + self._runner.jobs()))
+        return list(dict.fromkeys(self._home.jobs.unsettled_ids() + self._runner.jobs()))
 
     async def _drain(self) -> None:
         while self._unfinished() and not (self._deadline and monotonic() > self._deadline):

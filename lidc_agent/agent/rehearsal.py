@@ -15,7 +15,7 @@ from lidc_agent.agent.shipped_apps import ShippedApps
 from lidc_agent.apps.catalog import select
 from lidc_agent.errors import LidcError, UsageError, suggestion
 from lidc_agent.folder.layout import Folder
-from lidc_agent.home.submit import check_constraints, sizes_of
+from lidc_agent.home.validation import check_constraints, sizes_of
 from lidc_agent.host.clock import Host
 from lidc_agent.matching import showing
 from lidc_agent.matching.ads import Description, JobAd

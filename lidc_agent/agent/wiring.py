@@ -21,8 +21,8 @@ from lidc_agent.apps.definition import App
 from lidc_agent.backends.interface import Backend
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
-from lidc_agent.home.lineage import JobLineage
 from lidc_agent.home.service import Home
+from lidc_agent.home.store.lineage import JobLineage
 from lidc_agent.host.clock import Host
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.lake.service import Lake
@@ -100,12 +100,13 @@ class Agent:
                 self._current_apps,
             )
             self.home = Home(node, database, folder, lake, policies, self.runner.witness)
-            self.home.copier.on_choice, self.home.on_end = self._announce, self._end
+            self.home.replication.standby_changed.connect(lambda standby: self._announce())
+            self.home.must_stop.connect(self._end)
             self._leaving = Leaving(node, database, self.home, self.runner, self._announce)
             Overviews(
                 node,
                 policies,
-                self.home.descriptions,
+                self.home.terms,
                 lambda: [*self._catalog.problems, self.runner.supply().problem],
             )
             self.tokens = TokenDesk(node, database, folder)
@@ -139,10 +140,10 @@ class Agent:
         await self._running.aclose()
 
     def unfinished_of(self, user: Principal) -> int:
-        return self.home.records.unsettled_of(user)
+        return self.home.jobs.unsettled_of(user)
 
     def _runners(self) -> set[Principal]:
-        return self.home.runners()
+        return self.home.jobs.active.runners()
 
     def _end(self, reason: str) -> None:
         if not self.ended.done():
@@ -169,7 +170,7 @@ class Agent:
             issuer=self._issuer and self._issuer.key.fingerprint,
             leaving=self._leaving.under_way,
             org_policy_version=self._policies.charters.version,
-            standby=standby.name if (standby := self.home.copier.standby) else None,
+            standby=standby.name if (standby := self.home.replication.standby) else None,
             withdrawals=self._lake.withdrawals.latest,
         )
 

@@ -1,141 +1,159 @@
-"""Bringing an attempt's log and outputs home, and learning from how it went."""
+"""Brings an ended attempt's log and outputs home. A job is Completed only once its results are here."""
 
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import ExitStack, aclosing
 from typing import Literal
 
+from lidc_agent.errors import LidcError
+from lidc_agent.home.accounting import Accounting
 from lidc_agent.home.events import Ended
 from lidc_agent.home.job import Attempt, JobRecord
-from lidc_agent.home.result_cache import ResultCache
-from lidc_agent.home.scheduler.estimates import Estimator
+from lidc_agent.home.scheduler.driver import SchedulerDriver
+from lidc_agent.home.scheduler.events import AttemptEnded
 from lidc_agent.home.store.jobs import JobStore
-from lidc_agent.host.storage import Database
+from lidc_agent.host.clock import monotonic
+from lidc_agent.host.tasks import Tasks
 from lidc_agent.lake.contents import Content
 from lidc_agent.lake.service import Lake
 from lidc_agent.lake.space import Account
 from lidc_agent.lake.steps import unseen
-from lidc_agent.matching.usage import Usage
-from lidc_agent.overlay.node import Node
+from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.protocol import placement
+from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.data import JOBS, RESULTS, Listing
 from lidc_agent.protocol.jobs import MAX_OUTPUT_NAMES
 from lidc_agent.protocol.placement import MAX_LOG_BYTES, MAX_OUTPUT_BYTES, Collect, Ending
 from lidc_agent.rpc.pipeline import Span
 from lidc_agent.trust.keys import Untrusted
-
-Part = Literal["outputs", "log"]
+from lidc_agent.units import format_size
 
 
 class Collector:
     def __init__(
-        self,
-        node: Node,
-        database: Database,
-        records: JobStore,
-        lake: Lake,
-        results: ResultCache,
-        estimator: Estimator,
+        self, rpc: Rpc, jobs: JobStore, lake: Lake, accounting: Accounting, scheduler: SchedulerDriver
     ) -> None:
-        self._node = node
-        self._jobs = records
+        self._rpc = rpc
+        self._jobs = jobs
         self._lake = lake
-        self._results = results
-        self._estimator = estimator
-        self._usage = Usage(database, node.host)
+        self._accounting = accounting
+        self._scheduler = scheduler
+        self._tasks = Tasks()
 
-    async def collect(
-        self, job: JobRecord, attempt: Attempt, ending: Ending, progress: Callable[[int], None]
-    ) -> Ended:
-        """Ends the attempt in the job's record. Raises LidcError if it is worth another try."""
-        number, folder = attempt.id.number, f"{JOBS}/{job.id}/{attempt.id.number}"
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    async def collect(self, job: JobRecord, attempt: Attempt, ending: Ending) -> None:
+        """Begin, and wait a moment for the end. The runner reports again until its results are here."""
+        key = attempt.id, attempt.runner
+        self._tasks.start(self._collect(job, attempt, ending), key)
+        await self._tasks.join(key, HOLD_S)
+
+    async def _collect(self, job: JobRecord, attempt: Attempt, ending: Ending) -> None:
+        try:
+            with ExitStack() as held:
+                try:
+                    log, result = await self._fetch(job, attempt, ending, held)
+                except Untrusted as error:
+                    self._commit(
+                        attempt,
+                        ending,
+                        Ended(attempt.id.number, "lost", f"its results were damaged: {error}"),
+                        {},
+                    )
+                else:
+                    self._commit(attempt, ending, *_ended(attempt, ending, log, result))
+        except LidcError as error:
+            text = f"ended on {attempt.runner}, but its results are not home yet: {error}"
+            self._jobs.set_progress(job.id, text)
+
+    async def _fetch(
+        self, job: JobRecord, attempt: Attempt, ending: Ending, held: ExitStack
+    ) -> tuple[Content | None, Content | None]:
+        """Return the log and the outputs. `held` keeps the lake from evicting them until they have names."""
         outputs = ending.outputs if ending.outcome == "succeeded" and not job.final else None
-        log, result = f"{folder}.log", f"{folder}/{RESULTS}"
-        parts: dict[str, tuple[Part, Listing | None]] = {
-            log: ("log", ending.log),
-            result: ("outputs", outputs),
-        }
-        came: dict[str, Content] = {}
-        with ExitStack() as held:
-            try:
-                _check(outputs, ending.log)
-                for path, (part, listing) in parts.items():
-                    if listing and (listing.entries or listing.empty_folders):
-                        came[path] = await self._receive(
-                            job,
-                            attempt,
-                            part,
-                            listing,
-                            *((b"", progress) if path == result else (ending.log_text, unseen)),
-                        )
-                        held.enter_context(self._lake.cache.using(came[path].id))
-            except Untrusted as error:
-                ended, came = Ended(number, "lost", f"its results were damaged: {error}"), {}
-            else:
-                names = tuple(entry.path for entry in outputs.entries[:MAX_OUTPUT_NAMES]) if outputs else ()
-                ended = Ended(
-                    number,
-                    ending.outcome,
-                    ending.reason,
-                    ending.exit_code,
-                    result=result if result in came else None,
-                    outputs=names,
-                    log=log if log in came else None,
-                    note=ending.note,
-                    app_version=ending.app_version,
-                    app_digest=ending.app,
-                    installation=ending.installation or b"",
-                )
-            # Another attempt may have been first meanwhile. Only the one that ends the job gets a result's name.
-            job = self._jobs.get(job.id) or job
-            if job.final:
-                came.pop(result, None)
+        _check(outputs, ending.log)
 
-            def keep() -> None:
-                for path, content in came.items():
-                    self._lake.catalog.record(path, job.owner, content, job.inherited)
-                self._learn(job, attempt, ending, ended)
+        async def receive(
+            part: Literal["outputs", "log"],
+            listing: Listing | None,
+            whole: bytes,
+            progress: Callable[[int], None],
+        ) -> Content | None:
+            async def pull(spans: Sequence[Span]) -> AsyncGenerator[bytes, None]:
+                if whole and spans == [(0, len(whole))]:
+                    yield whole
+                    return
+                ticket = await self._rpc.call(attempt.runner, placement.COLLECT, Collect(attempt.id, part))
+                async with aclosing(self._rpc.fetch(attempt.runner, ticket, spans)) as pieces:
+                    async for piece in pieces:
+                        yield piece
 
-            self._jobs.apply(job.id, ended, keep)
-        return ended
-
-    async def _receive(
-        self,
-        job: JobRecord,
-        attempt: Attempt,
-        part: Part,
-        listing: Listing,
-        whole: bytes,
-        progress: Callable[[int], None],
-    ) -> Content:
-        async def pull(spans: Sequence[Span]) -> AsyncGenerator[bytes, None]:
-            if whole and spans == [(0, len(whole))]:
-                yield whole
-                return
-            ticket = await self._node.rpc.call(attempt.runner, placement.COLLECT, Collect(attempt.id, part))
-            async with aclosing(self._node.rpc.fetch(attempt.runner, ticket, spans)) as pieces:
-                async for piece in pieces:
-                    yield piece
-
-        # A runner that only knew the hashes of one of the owner's files must not get it into a result.
-        return await self._lake.contents.receive(Account.of(job.owner), listing, pull, progress, reuse=False)
-
-    def _learn(self, job: JobRecord, attempt: Attempt, ending: Ending, ended: Ended) -> None:
-        now = self._node.host.now()
-        if ran_s := min(ending.ran_s, max(0, now - job.submitted_at)):
-            self._usage.add(
-                "received",
-                attempt.id,
-                attempt.runner,
-                job.owner,
-                job.request.app,
-                attempt.size.resources,
-                ran_s,
+            if not (listing and (listing.entries or listing.empty_folders)):
+                return None
+            # No reuse: a runner that only knew the hashes of one of the owner's files must not get it into a result.
+            content = await self._lake.contents.receive(
+                Account.of(job.owner), listing, pull, progress, reuse=False
             )
-        if ended.outcome == "succeeded" and job.request.is_plain and not job.final:
-            self._estimator.ran(job, attempt, ran_s)
-            self._results.remember(job, attempt.runner, ending.app, ending.installation)
-            if ending.cached and ending.outputs:
-                self._lake.holders.note(self._node.me, ending.outputs.digest, attempt.runner)
+            held.enter_context(self._lake.cache.using(content.id))
+            return content
+
+        progress = self._show_progress(attempt, outputs.size_bytes) if outputs else unseen
+        return await receive("log", ending.log, ending.log_text, unseen), await receive(
+            "outputs", outputs, b"", progress
+        )
+
+    def _show_progress(self, attempt: Attempt, total_bytes: int) -> Callable[[int], None]:
+        job_id, text = attempt.id.job, f"ended on {attempt.runner}; bringing its results home"
+        done_bytes, shown_at = 0, monotonic()
+
+        def progress(size_bytes: int) -> None:
+            nonlocal done_bytes, shown_at
+            done_bytes += size_bytes
+            if monotonic() - shown_at >= 1 and total_bytes:
+                shown_at = monotonic()
+                percent = 100 * done_bytes // total_bytes
+                self._jobs.set_progress(job_id, f"{text}: {percent} % of {format_size(total_bytes)}")
+
+        if not self._jobs.progress(job_id).startswith("ended"):  # Keep the reason why an earlier try failed.
+            self._jobs.set_progress(job_id, text)
+        return progress
+
+    def _commit(self, attempt: Attempt, ending: Ending, ended: Ended, files: dict[str, Content]) -> None:
+        # Another attempt may have ended the job meanwhile. Only the first one's outputs get a name in the lake.
+        before = self._jobs[attempt.id.job]
+        is_result = ended.outcome == "succeeded" and not before.final
+        with self._jobs.transaction():
+            job = self._jobs.apply(before.id, ended)
+            if job is before:
+                return
+            for path, content in files.items():
+                if is_result or path == ended.log:
+                    self._lake.catalog.record(path, job.owner, content, job.inherited)
+            self._accounting.ended(before, attempt, ending, is_result, self._jobs.now())
+        self._scheduler.tell(AttemptEnded(job, attempt, ended.outcome, ended.reason))
+
+
+def _ended(
+    attempt: Attempt, ending: Ending, log: Content | None, result: Content | None
+) -> tuple[Ended, dict[str, Content]]:
+    """The event for the job's record, and the files by their paths in the lake."""
+    folder = f"{JOBS}/{attempt.id.job}/{attempt.id.number}"
+    log_path, result_path = f"{folder}.log", f"{folder}/{RESULTS}"
+    entries = result.listing.entries[:MAX_OUTPUT_NAMES] if result else ()
+    ended = Ended(
+        attempt.id.number,
+        ending.outcome,
+        ending.reason,
+        ending.exit_code,
+        result=result_path if result else None,
+        outputs=tuple(entry.path for entry in entries),
+        log=log_path if log else None,
+        note=ending.note,
+        app_version=ending.app_version,
+        app_digest=ending.app,
+        installation=ending.installation or b"",
+    )
+    return ended, {path: content for path, content in ((log_path, log), (result_path, result)) if content}
 
 
 def _check(outputs: Listing | None, log: Listing | None) -> None:

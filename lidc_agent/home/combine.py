@@ -1,4 +1,4 @@
-"""One dataset from the results of several jobs, each in a folder. No byte is copied."""
+"""Combines the results of several jobs into one dataset, with a folder for each. No byte is copied."""
 
 import asyncio
 from collections.abc import Iterable

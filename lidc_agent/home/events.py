@@ -29,7 +29,7 @@ class GangStarted:
 
 @dataclass(frozen=True)
 class GangEnded:
-    """All parts have completed, or one never will."""
+    """All of a gang's parts have completed, or one of them never will."""
 
     outcome: Outcome
     reason: str
@@ -114,7 +114,7 @@ class LeaseExpired:
 
 @dataclass(frozen=True)
 class SpareConfirmed:
-    """The runner of a spare says that it has it."""
+    """The runner of a spare attempt says that it still has the attempt."""
 
     number: int
     started: bool
@@ -122,6 +122,8 @@ class SpareConfirmed:
 
 @dataclass(frozen=True)
 class Recovered:
+    """The record has come from a standby's copy or from a backup."""
+
     reason: str
     epoch: int
 
@@ -135,7 +137,7 @@ class GrantFound:
 
 @dataclass(frozen=True)
 class SearchEnded:
-    """No runner has it. One may remember how an attempt ended, and that the lost home took the news."""
+    """No runner has the missing job. One may remember how an attempt ended, and that the lost home heard of it."""
 
     runner: Principal | None = None
     ending: Ending | None = None
@@ -148,6 +150,8 @@ class Cancelled:
 
 @dataclass(frozen=True)
 class Stopped:
+    """The runner has acknowledged a stop."""
+
     number: int
 
 

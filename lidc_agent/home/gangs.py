@@ -1,4 +1,4 @@
-"""A gang that has been granted: its parts end together, and their outputs become one result."""
+"""Watches a gang once it is granted. Its parts end together, and their outputs become one result."""
 
 from functools import partial
 
@@ -19,8 +19,8 @@ _WITH_GANG = "cancelled with the rest of its gang"
 
 
 class Gangs:
-    def __init__(self, records: JobStore, lake: Lake) -> None:
-        self._jobs = records
+    def __init__(self, jobs: JobStore, lake: Lake) -> None:
+        self._jobs = jobs
         self._lake = lake
         self._tasks = Tasks()
         self._wakes = Changes()
@@ -28,16 +28,19 @@ class Gangs:
     async def close(self) -> None:
         await self._tasks.close()
 
-    def follow(self, job: JobRecord) -> None:
+    def watch(self, job: JobRecord) -> None:
+        """For a gang, or for one of its parts."""
         if job.part and not job.final:
             self._tasks.start(insist(partial(self._keep_with_gang, job.id)), job.id)
         if job.parts and not job.final:
             self._tasks.start(insist(partial(self._watch, job.id, job.parts)), job.parts)
-        self._wakes.notify(job.part.gang if job.part else job.id)
-        self._wakes.notify(("of", job.part.gang) if job.part and job.final else ("of", job.id))
+        gang_id = job.part.gang if job.part else job.id
+        self._wakes.notify(gang_id)
+        if job.final or not job.part:
+            self._wakes.notify(("of", gang_id))
 
     async def _keep_with_gang(self, part_id: str) -> None:
-        """Also after a restart, and for a part that a runner has shown to its lost home's successor."""
+        """Cancel a part once its gang has ended or has been granted anew, or if the gang's record was lost."""
         while (part := self._jobs.get(part_id)) and part.part and not part.final:
             gang = self._jobs.get(part.part.gang)
             if not gang or gang.final or part_id not in gang.parts:
@@ -49,10 +52,10 @@ class Gangs:
         began = monotonic()
         while (gang := self._jobs.get(gang_id)) and gang.parts == part_ids and not gang.final:
             assert gang.request.gang
-            within_s, parts = gang.request.gang.start_within_s, list(map(self._jobs.get, part_ids))
-            if ending := await self._ending(
-                gang, parts, within_s if monotonic() - began >= within_s else None
-            ):
+            within_s = gang.request.gang.start_within_s
+            parts = list(map(self._jobs.get, part_ids))
+            is_late = monotonic() - began >= within_s
+            if ending := await self._ending(gang, parts, within_s if is_late else None):
                 self._jobs.apply(gang_id, ending)
             elif gang.state == "Pending" and all(part and part.state != "Pending" for part in parts):
                 self._jobs.apply(gang_id, GangStarted())
@@ -78,8 +81,8 @@ class Gangs:
                 )
                 return GangEnded(outcome, f"{where}: {part.reason[:2000]}", part.exit_code, failed_at=runners)
             if late_s and part.state == "Pending":
-                told = f"{where}, had not started within {format_duration(late_s)}: {part.reason[:2000]}"
-                return GangEnded("lost", told, failed_at=runners)
+                reason = f"{where}, had not started within {format_duration(late_s)}: {part.reason[:2000]}"
+                return GangEnded("lost", reason, failed_at=runners)
         if any(part.state != "Completed" for part in parts):
             return None
         path = f"{JOBS}/{gang.id}/{gang.base + gang.grants}/{RESULTS}"

@@ -1,7 +1,7 @@
-"""A job's inputs at its home: a permit for each, and the wait for those that cannot be had yet."""
+"""Gets a permit for each of a job's inputs, waits for inputs that do not exist yet, and lets runners read them."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 from msgspec.structs import replace
@@ -12,44 +12,51 @@ from lidc_agent.home.batches.service import Batches
 from lidc_agent.home.events import InputsLost, InputsReady
 from lidc_agent.home.job import Awaited, JobRecord
 from lidc_agent.home.store.jobs import JobStore
+from lidc_agent.host.clock import Host
 from lidc_agent.host.tasks import Tasks, insist
-from lidc_agent.lake.access.permits import PERMIT_S, Right, checked_rules
+from lidc_agent.lake.access.permits import PERMIT_S, Right, as_inherited, checked_rules, delegate, right_of
 from lidc_agent.lake.catalog import NotFound
 from lidc_agent.lake.service import Lake
-from lidc_agent.overlay.node import Node
+from lidc_agent.matching.offers import choose_offer, offers_for
+from lidc_agent.overlay.view import View
 from lidc_agent.protocol.calls import Proof
 from lidc_agent.protocol.data import JOBS, DataName
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import FINAL
-from lidc_agent.protocol.lake import Reference
+from lidc_agent.protocol.lake import MAX_HOLDERS, Reference
+from lidc_agent.protocol.placement import InputId, Lent
+from lidc_agent.protocol.terms import Rule
+from lidc_agent.trust.chain import Credential
 from lidc_agent.units import format_duration
 
-Wires = dict[str, tuple[bytes, ...]]
+Permits = dict[str, tuple[bytes, ...]]
 ASK_ORIGINS_EVERY_S = 3.0
 # Among the ids of what jobs wait for, this stands for any dataset's origin.
 _ORIGINS = "origins"
 
 
 class Inputs:
-    def __init__(self, node: Node, records: JobStore, batches: Batches, lake: Lake) -> None:
-        # Raises if the app cannot take these after all.
-        self.check: Callable[[JobRecord, Wires], object] = lambda job, inputs: None
-        self._node = node
-        self._jobs = records
+    def __init__(
+        self, view: View, jobs: JobStore, batches: Batches, lake: Lake, credential: Credential, host: Host
+    ) -> None:
+        self._view = view
+        self._jobs = jobs
         self._batches = batches
         self._lake = lake
+        self._credential = credential
+        self._host = host
         self._tasks = Tasks()
         # By the id of a job or batch: the jobs that wait for it.
         self._waiting: dict[str, dict[str, None]] = {}
-        self._stirred: set[str] = set()
+        self._woken: set[str] = set()
 
     async def close(self) -> None:
         await self._tasks.close()
 
     async def resolve(
         self, references: Mapping[str, tuple[Reference, ...]], user: Principal, proof: Proof
-    ) -> tuple[Wires, tuple[Awaited, ...]]:
-        """An input that is awaited has an empty permit."""
+    ) -> tuple[Permits, tuple[Awaited, ...]]:
+        """Return the permits, and the inputs to wait for. Those have empty permits."""
         every = dict.fromkeys(reference for each in references.values() for reference in each)
         named = [reference for reference in every if not output_of(reference.name)]
         found = await self._lake.resolver.rights(named, user, proof)
@@ -73,7 +80,7 @@ class Inputs:
     def needs(self, job: JobRecord) -> set[str]:
         """The paths in our lake that must stay for it. Raises if one has gone since it was found."""
         paths = {f"{JOBS}/{earlier}" for earlier in job.awaited_jobs}
-        for right in (right for right in job.rights if right.origin == self._node.me):
+        for right in (right for right in job.rights if right.origin == self._view.me):
             paths.add(path := right.manifest.path.removesuffix(f"/{right.permit.inner}"))
             if not self._lake.catalog.version(path, right.manifest.version):
                 raise LidcError(f"{right.manifest.name.short} has just been removed")
@@ -81,7 +88,7 @@ class Inputs:
 
     def problem(self, job: JobRecord) -> str | None:
         """Why one of its inputs will never be had."""
-        view, lake = self._node.view, self._lake
+        view, lake = self._view, self._lake
         for right in job.rights:
             name = right.manifest.name.short
             if right.has_expired(lake.clock.now()):
@@ -92,31 +99,49 @@ class Inputs:
                 return f"its input {name} was only at {right.origin}, which has been retired"
         return None
 
-    def follow(self, job: JobRecord) -> None:
-        for earlier in job.awaited_jobs if not job.final else ():
+    def inherited_require(self, job: JobRecord) -> Rule | None:
+        """The --require of the jobs whose outputs a new job reads, whether or not they have ended."""
+        awaited = (self._lake.lineage.require_of(f"{JOBS}/{maker}") for maker in job.awaited_jobs)
+        return as_inherited([*(right.permit.makers_require for right in job.rights), *awaited])
+
+    def delegate(self, job: JobRecord, wanted: InputId, runner: Principal) -> Lent:
+        """Let the runner read one input for as long as its attempt lasts, and say which clusters have it."""
+        me, right = self._view.me, right_of(job.inputs[wanted.param][wanted.index])
+        read = delegate(right, runner, self._credential, self._host, job.id, wanted.attempt.number)
+        holders = []
+        if job.recovered:  # The input's origin may be the home that was lost.
+            standby = self._view.clusters[me].profile.standby
+            if self._lake.copies.has(right):
+                holders.append(me)
+            if standby and right in job.uploads:
+                holders.append(Principal(me.org, "agent", standby))
+        return Lent(read.delegation, (*holders, *self._lake.holders.told(right))[:MAX_HOLDERS])
+
+    def delegate_to_standby(self, upload: Right, standby: Principal) -> Lent:
+        return Lent(delegate(upload, standby, self._credential, self._host).delegation, (self._view.me,))
+
+    def await_inputs(self, job: JobRecord) -> None:
+        for earlier in job.awaited_jobs:
             self._waiting.setdefault(earlier, {})[job.id] = None
-        if job.awaits and not job.final:
-            self._stir([job.id])
-        if job.final:
-            self.ended(job.id)
-            for batch in job.batches:
-                self._check_batch(batch)
+        self._wake([job.id])
 
-    def ended(self, awaited: str) -> None:
-        self._stir(self._waiting.pop(awaited, ()))
+    def wake_dependents(self, job: JobRecord) -> None:
+        self.wake_waiting_for(job.id)
+        for batch_id in job.batches:
+            if batch_id in self._waiting and self._batches.status(batch_id).state in FINAL:
+                self.wake_waiting_for(batch_id)
 
-    def _check_batch(self, batch: str) -> None:
-        if batch in self._waiting and self._batches.status(batch).state in FINAL:
-            self.ended(batch)
+    def wake_waiting_for(self, awaited: str) -> None:
+        self._wake(self._waiting.pop(awaited, ()))
 
-    def _stir(self, job_ids: Iterable[str]) -> None:
+    def _wake(self, job_ids: Iterable[str]) -> None:
         for job_id in job_ids:
-            self._stirred.add(job_id)
+            self._woken.add(job_id)
             self._tasks.start(self._supply(job_id), job_id)
 
     async def _supply(self, job_id: str) -> None:
-        while job_id in self._stirred:
-            self._stirred.remove(job_id)
+        while job_id in self._woken:
+            self._woken.remove(job_id)
             await insist(partial(self._look_at, job_id))
 
     async def _look_at(self, job_id: str) -> None:
@@ -154,8 +179,14 @@ class Inputs:
             inputs[awaited.param][awaited.index] = right.wire
         supplied = {param: tuple(wires) for param, wires in inputs.items()}
         checked_rules(replace(job, inputs=supplied).rights)
-        self.check(job, supplied)
+        self._check_app(job, supplied)
         self._jobs.apply(job.id, InputsReady(supplied))
+
+    def _check_app(self, job: JobRecord, inputs: Permits) -> None:
+        """Raise if the app cannot take these inputs after all. If no cluster has the app just now, the job waits."""
+        offers = [offer for cluster in self._view.offering(job.request.app) for offer in cluster.profile.apps]
+        if offers_for(offers, job.request):
+            choose_offer(offers, job.request, replace(job, inputs=inputs).manifests)
 
     async def _find_again(self, job: JobRecord, references: list[Reference]) -> dict[Reference, Right] | None:
         """None while an origin is still silent."""
@@ -168,20 +199,20 @@ class Inputs:
         return rights if len(rights) == len(found) else None
 
     async def _ask_origins_again(self) -> None:
-        """With many jobs waiting, less often, so that asking stays a small part of the agent's work."""
+        """The more jobs wait, the longer the pause, so that asking stays a small part of the agent's work."""
         await asyncio.sleep(ASK_ORIGINS_EVERY_S + len(self._waiting.get(_ORIGINS, ())) / 100)
-        self.ended(_ORIGINS)
+        self.wake_waiting_for(_ORIGINS)
 
     def _has_ended(self, earlier: str, user: Principal) -> bool:
-        """Raises if it will leave nothing."""
+        """Whether that job or batch has completed. Raises if it never will."""
         job = self._jobs.get(earlier)
         if job and job.owner == user:
             what, state, reason = "job", job.state, job.reason
-        elif self._batches.get(earlier, user):
+        elif self._batches.store.get(earlier, user):
             status = self._batches.status(earlier)
             what, state, reason = "batch", status.state, status.reason
         else:
-            raise LidcError(f"{user} has no job {earlier} at {self._node.me}; `lidc jobs` lists yours")
+            raise LidcError(f"{user} has no job {earlier} at {self._view.me}; `lidc jobs` lists yours")
         if state in ("Failed", "Cancelled"):
             raise LidcError(f"{what} {earlier} is {state}, and has no outputs to read: {reason[:1000]}")
         return state == "Completed"
@@ -191,7 +222,9 @@ class Inputs:
         if not self._has_ended(earlier, user):
             return None
         job, sample = self._jobs.get(earlier), inner.partition("/")[0]
-        if (result := job.result if job else await self._batches.gathered(earlier, user, sample)) is None:
+        if (
+            result := job.result if job else await self._batches.combined_results(earlier, user, sample)
+        ) is None:
             raise LidcError(f"job {earlier} has no outputs to read")
         try:
             dataset = await self._lake.catalog.find(
@@ -210,4 +243,4 @@ class Inputs:
                 f"batch {earlier} has no output {inner!r}; write job:{earlier}/SAMPLE/FILE"
             ) from None
         await self._lake.integrity.require_sound(dataset.manifest, dataset.content)
-        return self._lake.issuer.permit(dataset, user, self._node.me)
+        return self._lake.issuer.permit(dataset, user, self._view.me)

@@ -1,12 +1,16 @@
-"""Asks clusters what they would run for an app now. Announcements come too late for that."""
+"""Asks a cluster for its installation digest of an app, which changes when its admin upgrades the program.
+
+The result cache must know that at once, and an announcement would come too late.
+"""
 
 from dataclasses import dataclass
 
 from lidc_agent.errors import LidcError, Unreachable
-from lidc_agent.host.clock import monotonic
+from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.host.single_flight import SingleFlight
 from lidc_agent.host.storage import Database
-from lidc_agent.overlay.node import Node
+from lidc_agent.overlay.rpc import Rpc
+from lidc_agent.overlay.view import View
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.installations import INSTALLATION, InstallationQuery, Installed
 
@@ -21,8 +25,10 @@ class Answer:
 
 
 class Installations:
-    def __init__(self, node: Node, database: Database) -> None:
-        self._node = node
+    def __init__(self, rpc: Rpc, view: View, database: Database, host: Host) -> None:
+        self._rpc = rpc
+        self._view = view
+        self._host = host
         self._database = database
         self._rounds = SingleFlight(self._call)
 
@@ -43,19 +49,23 @@ class Installations:
 
     async def _call(self, subject: tuple[Principal, bytes]) -> Answer:
         cluster, app_digest = subject
-        query, deadline = InstallationQuery(app_digest, self._node.host.secret(16)), monotonic() + PATIENCE_S
-        installed, pause = Installed(pending=True), self._node.backoff(cluster)
-        while installed.pending and monotonic() < deadline:
-            try:
-                installed = await self._node.rpc.call(cluster, INSTALLATION, query)
-            except Unreachable:
-                # It may only be busy, or be restarting for the very upgrade that we ask about.
-                if not self._node.view.is_usable(cluster):
-                    return Answer(is_down=True)
-                await pause()
-            except LidcError:
-                return Answer()
-        seen = self._node.view.clusters.get(cluster)
+        query, deadline = InstallationQuery(app_digest, self._host.secret(16)), monotonic() + PATIENCE_S
+        installed = Installed(pending=True)
+
+        def give_up() -> bool:
+            return monotonic() > deadline or not self._view.is_usable(cluster)
+
+        try:
+            # A silent cluster may only be busy, or be restarting for the very upgrade that we ask about.
+            async for retry in self._rpc.retrying(cluster, Unreachable, give_up):
+                with retry:
+                    while installed.pending and monotonic() < deadline:
+                        installed = await self._rpc.call(cluster, INSTALLATION, query)
+        except Unreachable:
+            return Answer(is_down=not self._view.is_usable(cluster))
+        except LidcError:
+            return Answer()
+        seen = self._view.clusters.get(cluster)
         announced = {offer.digest for offer in seen.profile.apps} if seen else set()
         # A definition that we have yet to hear of may be the one that a job would get.
         installation = installed.installation if announced.issuperset(installed.definitions) else None

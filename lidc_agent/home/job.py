@@ -1,4 +1,4 @@
-"""A job's record at its home. `lifecycle` changes it."""
+"""A job's record at its home. It is stored as it is here, and only `lifecycle` changes it."""
 
 from typing import Literal
 
@@ -39,18 +39,14 @@ class Estimate(Model, frozen=True):
         return self.wait_s + self.transfer_s + (self.run_s or 0)
 
     def __str__(self) -> str:
-        parts = [f"{format_duration(self.wait_s)} to wait"] * bool(self.wait_s)
+        parts = [f"{format_duration(self.wait_s)} to wait"] if self.wait_s else []
         if self.transfer_s:
             lacking = format_size(self.lacking_bytes) if self.lacking_bytes else "its inputs"
             parts.append(f"{format_duration(self.transfer_s)} to fetch {lacking}")
         if self.run_s is None:
             return ", ".join([*parts, "no earlier run to judge its time by"])
-        return ", ".join(
-            [
-                *parts,
-                f"{format_duration(self.run_s)} to run, by {self.runs} earlier run{'s' * (self.runs != 1)}",
-            ]
-        )
+        runs = "1 earlier run" if self.runs == 1 else f"{self.runs} earlier runs"
+        return ", ".join([*parts, f"{format_duration(self.run_s)} to run, by {runs}"])
 
 
 class Awaited(Model, frozen=True):
@@ -78,7 +74,7 @@ class Attempt(Model, frozen=True):
     estimate: Estimate = Estimate()
     # When it was granted, and then when it started.
     since: float = 0.0
-    # The runner's, when it reserved.
+    # Which database the runner had when it reserved. See `Reservation.instance`.
     instance: int = 0
 
 
@@ -87,15 +83,15 @@ class JobRecord(Model, frozen=True):
     owner: Principal
     request: Request
     proof: Proof
-    # Any one will do; the first is the most wanted.
+    # Alternative sizes. Any one will do, and the first is the most wanted.
     sizes: tuple[Size, ...]
-    # Permits, by parameter. One that is awaited is empty.
+    # A permit for each input, by parameter. The permit of an awaited input is empty.
     inputs: dict[str, tuple[bytes, ...]]
     submitted_at: float
     state: State = "Pending"
     reason: str = ""
     attempt: Attempt | None = None
-    # Every grant has a number of its own; only those not declined or withdrawn count as attempts.
+    # Every grant is counted here. A grant that was declined or withdrawn does not count as an attempt.
     grants: int = 0
     attempts: int = 0
     exit_code: int | None = None
@@ -109,24 +105,24 @@ class JobRecord(Model, frozen=True):
     sample: SampleRef | None = None
     # The cluster that made the cached result with which it was answered.
     made_by: Principal | None = None
-    # Earlier attempts whose runners fell silent. They may be running, and may yet bring the first result.
+    # Earlier attempts whose leases expired. They may still be running, and may yet bring the first result.
     spares: tuple[Attempt, ...] = ()
     # The latest clusters that failed it.
     failed_at: tuple[Principal, ...] = ()
     # The record came from a copy or a backup, so there may have been attempts that it does not list.
     recovered: bool = False
-    # Since then, it is being looked for at the runners.
+    # It was recovered, and the runners are still being asked whether they have it.
     missing: bool = False
-    # Its attempts are numbered from here on, so that none has the number of one that it does not list.
+    # Attempt numbers start here. A recovery raises it, so that no number of a forgotten attempt is used again.
     base: int = 0
     # Of a gang that has been granted: its parts, which are jobs of their own.
     parts: tuple[str, ...] = ()
     part: Part | None = None
-    # It is Failed by its program, and not by a cluster.
+    # It failed because of its program, and not because of a cluster.
     by_program: bool = False
-    # Batches that share it with the one that it was submitted in.
+    # Later batches that had the same row, and so share this job.
     later_batches: tuple[str, ...] = ()
-    # Of the definition of its app that made its results.
+    # The definition of the app that made its results.
     app_version: str = ""
     app_digest: bytes = b""
     # For a cached app: the digest of the program and site settings that it ran with.
@@ -146,7 +142,7 @@ class JobRecord(Model, frozen=True):
 
     @property
     def unended(self) -> tuple[Attempt, ...]:
-        """The attempts whose news it takes."""
+        """The attempts that may still report: the current one and the spares."""
         current = self.attempt and self.attempt.phase != "ended"
         return (self.attempt, *self.spares) if self.attempt and current else self.spares
 
@@ -210,8 +206,12 @@ class JobRecord(Model, frozen=True):
         return self.attempt is None and not (self.final or self.parts)
 
     @property
+    def may_be_running(self) -> bool:
+        return self.attempt is not None and self.attempt.phase != "ended"
+
+    @property
     def returns(self) -> int:
-        """How often it has been declined or withdrawn."""
+        """How often a grant of it was declined or withdrawn."""
         return self.grants - self.attempts
 
     @property
@@ -220,4 +220,5 @@ class JobRecord(Model, frozen=True):
 
     @property
     def settled(self) -> bool:
+        """Nothing is left to do for it."""
         return self.final and not self.to_stop

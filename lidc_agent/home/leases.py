@@ -1,9 +1,10 @@
-"""Watches the attempts that are out. A lease is renewed whenever the runner says that it has the attempt.
+"""Renews the lease of each attempt that is at a runner, and reports those that expire.
 
-That a runner is up says too little: it may have lost its state, or never have taken the grant.
+A lease is renewed when the runner says that it has that attempt. It is not enough that the runner is up: it may
+have lost its database, or never have got the grant.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from lidc_agent.errors import LidcError
@@ -12,114 +13,116 @@ from lidc_agent.home.job import Attempt, JobRecord
 from lidc_agent.home.store.jobs import JobStore
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Changes, Tasks, insist
-from lidc_agent.overlay.node import Node
-from lidc_agent.overlay.view import Cluster
+from lidc_agent.overlay.rpc import Rpc
+from lidc_agent.overlay.view import Cluster, View
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.placement import MAX_RENEWALS, RENEW_LEASES, AttemptId, LeaseRenewal
+from lidc_agent.protocol.placement import MAX_ROLL, ROLL_CALL, AttemptId, Roll
 from lidc_agent.units import format_duration
 
-CALLS_PER_LEASE, LONGEST_PAUSE_S = 4, 60.0
-SHORTEST_PAUSE_S = 0.5
-# A round that took longer than its pause and this was our own agent standing still, which is no silence of theirs.
+RENEWALS_PER_LEASE = 4
+SHORTEST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 60.0
+# If a round took this much longer than its pause, our own agent stood still. That time is not held against the runner.
 LONGEST_CALL_S = 15.0
 
 
 @dataclass
-class _Lease:
-    attempt: Attempt
-    length_s: int
-    spare: bool
-    silent_s: float | None = None
+class _Watch:
+    """Of one runner."""
+
+    pause_s: float = 0.0
+    is_due: bool = False
+    known: set[AttemptId] = field(default_factory=set)
+    # For how long each unconfirmed attempt has been so.
+    silent_s: dict[AttemptId, float] = field(default_factory=dict)
 
 
 class Leases:
-    def __init__(self, node: Node, records: JobStore) -> None:
-        self._node = node
-        self._jobs = records
+    def __init__(self, rpc: Rpc, view: View, jobs: JobStore) -> None:
+        self._rpc = rpc
+        self._view = view
+        self._jobs = jobs
         self._tasks = Tasks()
         self._wakes = Changes()
-        self._at: dict[Principal, dict[AttemptId, _Lease]] = {}
-        self._of: dict[str, tuple[Attempt, ...]] = {}
-        self._seen: dict[Principal, object] = {}
-        self._stirred: set[Principal] = set()
-        node.view.cluster_changed.connect(self._cluster_changed)
+        self._watches: dict[Principal, _Watch] = {}
+        self._cluster_states: dict[Principal, object] = {}
+        view.cluster_changed.connect(self._cluster_changed)
 
     async def close(self) -> None:
         await self._tasks.close()
 
-    def runners(self) -> set[Principal]:
-        return {runner for runner, leases in self._at.items() if leases}
-
-    def is_out(self, attempt: AttemptId, runner: Principal) -> bool:
-        return attempt in self._at.get(runner, ())
-
-    def follow(self, job: JobRecord) -> None:
-        before = {(a.runner, a.id): self._at[a.runner].pop(a.id) for a in self._of.pop(job.id, ())}
-        if job.final or not job.unended:
-            return
-        self._of[job.id] = job.unended
+    def watch(self, job: JobRecord) -> None:
         for attempt in job.unended:
-            runner, earlier = attempt.runner, before.get((attempt.runner, attempt.id))
-            lease = _Lease(
-                attempt, job.lease_s, attempt is not job.attempt, earlier.silent_s if earlier else None
-            )
-            leases = self._at.setdefault(runner, {})
-            hurried = _pause_s(lease) < LONGEST_PAUSE_S and all(
-                a.length_s > job.lease_s for a in leases.values()
-            )
-            leases[attempt.id] = lease
-            if not earlier and (lease.spare or (hurried and runner in self._tasks)):
-                self._stir(runner)
-            self._tasks.start(insist(partial(self._watch, runner)), runner)
+            watch = self._watches.setdefault(attempt.runner, _Watch())
+            if attempt.id not in watch.known:
+                watch.known.add(attempt.id)
+                if attempt is not job.attempt or _pause_s(job, attempt, watch) < watch.pause_s:
+                    self._renew_now(attempt.runner)
+            if attempt.runner not in self._tasks:
+                self._tasks.start(insist(partial(self._keep_renewing, attempt.runner)), attempt.runner)
 
-    def _stir(self, runner: Principal) -> None:
-        self._stirred.add(runner)
+    def _renew_now(self, runner: Principal) -> None:
+        self._watches[runner].is_due = True
         self._wakes.notify(runner)
 
     def _cluster_changed(self, cluster: Cluster) -> None:
-        runner, now = cluster.principal, (cluster.usable, cluster.boot, cluster.barred, cluster.profile.left)
-        if self._at.get(runner) and self._seen.get(runner) != now:
-            self._stir(runner)
-        self._seen[runner] = now
+        runner, state = (
+            cluster.principal,
+            (cluster.usable, cluster.boot, cluster.barred, cluster.profile.left),
+        )
+        if runner in self._watches and self._cluster_states.get(runner) != state:
+            self._renew_now(runner)
+        self._cluster_states[runner] = state
 
-    async def _watch(self, runner: Principal) -> None:
-        leases, called_at = self._at[runner], monotonic()
-        while leases:
-            pause_s = min(map(_pause_s, leases.values()))
-            await self._wakes.until(lambda: runner in self._stirred, pause_s, runner)
-            self._stirred.discard(runner)
-            asked = list(leases.values())
-            for start in range(0, len(asked), MAX_RENEWALS):
-                await self._call_roll(runner, asked[start : start + MAX_RENEWALS], called_at, pause_s)
-            called_at = monotonic()
+    async def _keep_renewing(self, runner: Principal) -> None:
+        watch, active = self._watches[runner], self._jobs.active
+        last_round_at = monotonic()
+        while pauses_s := [_pause_s(job, attempt, watch) for job, attempt in active.attempts_at(runner)]:
+            watch.pause_s = min(pauses_s)
+            await self._wakes.until(lambda: watch.is_due, watch.pause_s, runner)
+            attempts = [attempt for _, attempt in active.attempts_at(runner)]
+            watch.is_due = False
+            watch.known = {attempt.id for attempt in attempts}
+            watch.silent_s = {key: silent_s for key, silent_s in watch.silent_s.items() if key in watch.known}
+            for start in range(0, len(attempts), MAX_ROLL):
+                await self._renew(runner, attempts[start : start + MAX_ROLL], last_round_at)
+            last_round_at = monotonic()
+        del self._watches[runner]
 
-    async def _call_roll(self, runner: Principal, asked: list[_Lease], since: float, pause_s: float) -> None:
-        cause, began = "it has not confirmed the grant", monotonic()
+    async def _renew(self, runner: Principal, attempts: list[Attempt], last_round_at: float) -> None:
+        watch, asked_at = self._watches[runner], monotonic()
         try:
-            roll = LeaseRenewal(tuple(lease.attempt.id for lease in asked))
-            present = (await self._node.rpc.call(runner, RENEW_LEASES, roll)).started
+            roll = Roll(tuple(attempt.id for attempt in attempts))
+            answers = dict(
+                zip(roll.attempts, (await self._rpc.call(runner, ROLL_CALL, roll)).started, strict=False)
+            )
+            cause = "it has not confirmed the grant"
         except LidcError:
-            cause, present = "it was out of touch", ()
-        for index, then in enumerate(asked):
-            key, apply = then.attempt.id, self._jobs.apply
-            if (lease := self._at[runner].get(key)) is None:
+            answers, cause = {}, "it was out of touch"
+        for asked in attempts:
+            key, job = asked.id, self._jobs[asked.id.job]
+            attempt = None if job.final else job.attempt_at(key, runner)
+            if attempt is None:
                 continue
-            answered = index < len(present)
-            if answered and (started := present[index]) is not None:
-                lease.silent_s = None
-                if lease.spare:
-                    apply(key.job, SpareConfirmed(key.number, started))
-            elif gone := self._node.view.has_gone(runner):
-                apply(key.job, Ended(key.number, "lost", gone))
-            elif answered and (lease.spare or then.attempt.phase != "granted"):
-                apply(key.job, Ended(key.number, "lost", "it no longer has the attempt"))
+            is_spare, started = attempt is not job.attempt, answers.get(key)
+            if started is not None:
+                watch.silent_s.pop(key, None)
+                if is_spare:
+                    self._jobs.apply(job.id, SpareConfirmed(key.number, started))
+            elif gone := self._view.has_gone(runner):
+                self._jobs.apply(job.id, Ended(key.number, "lost", gone))
+            elif key in answers and (is_spare or asked.phase != "granted"):
+                self._jobs.apply(job.id, Ended(key.number, "lost", "it no longer has the attempt"))
             else:
-                passed_s = monotonic() - (began if lease.silent_s is None else since)
-                lease.silent_s = (lease.silent_s or 0) + min(passed_s, pause_s + LONGEST_CALL_S)
-                if lease.silent_s >= lease.length_s and not lease.spare:
-                    apply(key.job, LeaseExpired(key.number, f"{cause} for {format_duration(lease.length_s)}"))
+                passed_s = monotonic() - (last_round_at if key in watch.silent_s else asked_at)
+                watch.silent_s[key] = watch.silent_s.get(key, 0) + min(
+                    passed_s, watch.pause_s + LONGEST_CALL_S
+                )
+                if watch.silent_s[key] >= job.lease_s and not is_spare:
+                    self._jobs.apply(
+                        job.id, LeaseExpired(key.number, f"{cause} for {format_duration(job.lease_s)}")
+                    )
 
 
-def _pause_s(lease: _Lease) -> float:
-    left_s = lease.length_s - (0 if lease.spare else lease.silent_s or 0)
-    return max(SHORTEST_PAUSE_S, min(lease.length_s / CALLS_PER_LEASE, LONGEST_PAUSE_S, left_s))
+def _pause_s(job: JobRecord, attempt: Attempt, watch: _Watch) -> float:
+    left_s = job.lease_s - (watch.silent_s.get(attempt.id, 0) if attempt is job.attempt else 0)
+    return max(SHORTEST_PAUSE_S, min(job.lease_s / RENEWALS_PER_LEASE, LONGEST_PAUSE_S, left_s))

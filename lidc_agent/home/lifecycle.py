@@ -1,28 +1,38 @@
-"""A job's life at its home. Events go in and actions come out; nothing here does I/O.
+"""A job's life at its home. No I/O: `step` applies an event to a record, and `actions` says what a record calls for.
 
-A job has at most one current attempt. One whose lease has run out becomes a spare, and the first result of any of
-them is the job's. A final state never changes, and every attempt that is left over is then stopped.
+A job has at most one current attempt. When that attempt's lease expires it becomes a *spare*: it may still be
+running, and the first result of any attempt is the job's. A final state never changes. Once the job has one, every
+attempt that is left is stopped.
 
-    awaiting  ─InputsReady─▶ waiting                  its inputs have been made, or found
-    waiting   ─CacheHit───▶ Completed                from the result cache
-    waiting   ─InputsLost▶ Failed                   an input cannot be had
-    waiting   ─Granted──▶ granted ─Accepted─▶ accepted ─Started─▶ started
-    accepted  ─Queued───▶ queued  ─Started─▶ started       in the runner's own queue, from which it may move
-    granted   ─Declined─▶ waiting                  costs no retry: the runner promises not to start it
-    unstarted ─Ended(withdrawn)─▶ waiting          likewise
-    any phase ─Ended────▶ Completed or Failed      by the program's own outcome
-    any phase ─Ended(lost), LeaseExpired─▶ waiting       while retries last, else Failed
-    waiting   ─SpareConfirmed─▶ the spare is current again
-    not final ─Cancelled─▶ Cancelled               and the runner is told until it acknowledges
-    not final ─Recovered─▶ missing                 from a copy or a backup; its attempts, and any GrantFound, are spares
-    missing   ─SearchEnded──▶ waiting                  or Failed, if it must not start twice
+    From        Event             To           Remarks
+    awaiting    InputsReady       waiting
+    waiting     InputsLost        Failed
+    waiting     CacheHit          Completed
+    waiting     Granted           granted
+    granted     Accepted          accepted
+    granted     Declined          waiting      Costs no retry, since the runner promises not to start it.
+    accepted    Queued            queued       In the runner's own queue. It may still move elsewhere.
+    unstarted   Started           started      Users see Running.
+    unstarted   Ended(withdrawn)  waiting      Costs no retry.
+    any         Ended             Completed    Or Failed, by the program's own outcome.
+    any         Ended(lost)       waiting      Or Failed, if no retries are left.
+    any         LeaseExpired      waiting      The same. The attempt becomes a spare.
+    waiting     SpareConfirmed    as before    The spare is the current attempt again.
+    not final   Cancelled         Cancelled    The runner is told until it acknowledges (Stopped).
 
-A gang has parts in place of an attempt. Each is a job that is granted once, and never placed.
+After its home was lost, a job's record may be out of date, so the runners are asked first:
 
-    waiting   ─GangGranted▶ has parts ─GangStarted─▶ Running
-    has parts ─GangEnded▶ Completed, Failed, or waiting while retries last
+    not final   Recovered         missing      Its attempts become spares.
+    not final   GrantFound                     A runner has shown an attempt, which becomes a spare.
+    missing     SearchEnded       waiting      Or Failed, if it must not start twice.
 
-The new record is written down before any of its actions is carried out.
+A gang has parts in place of an attempt. Each part is a job of its own, which is granted once and never placed.
+
+    waiting     GangGranted       has parts
+    has parts   GangStarted       Running
+    has parts   GangEnded         Completed    Or Failed, or waiting while retries last.
+
+`store.jobs` writes the new record, and only then does `driver` carry out its actions.
 """
 
 from enum import Enum, auto
@@ -59,16 +69,28 @@ from lidc_agent.protocol.placement import AttemptId, Ending
 from lidc_agent.protocol.terms import Rule
 
 MAX_HISTORY = 40
-# A job that has been handed back this often stays in the queue that it is in, and loses its turn at home.
+# A job that has come back this often no longer moves out of a runner's queue, and loses its place in ours.
 MAX_RETURNS = 3
 REMEMBERED_FAILURES = 8
 NUMBERS_PER_EPOCH = 1000
 
 
 class Action(Enum):
+    # Wait for the jobs and datasets that its inputs come from.
+    AWAIT_INPUTS = auto()
+    # Answer it from the result cache, or find it a cluster.
     PLACE = auto()
     SEND_GRANT = auto()
+    RENEW_LEASES = auto()
     SEND_STOP = auto()
+    # Tell the jobs that wait for its outputs.
+    WAKE_DEPENDENTS = auto()
+    # Make a gang's parts end together.
+    WATCH_GANG = auto()
+    # Cancel an executor whose framework has gone.
+    WATCH_FRAMEWORK = auto()
+    # Keep track of which recovered jobs are still missing.
+    WATCH_RECOVERY = auto()
 
 
 def step(job: JobRecord, event: Event, now: float) -> JobRecord:
@@ -85,15 +107,8 @@ def step(job: JobRecord, event: Event, now: float) -> JobRecord:
             return _finish(job, now, "Failed", reason)
         case CacheHit() if job.waiting:
             return _reuse(job, event, now)
-        case Granted(runner, reservation, size, why, estimate) if job.waiting and not job.missing:
-            key = AttemptId(job.id, job.base + job.grants + 1)
-            attempt = Attempt(
-                key, runner, reservation.nonce, size, "granted", estimate, now, reservation.instance
-            )
-            job = replace(job, attempt=attempt, grants=job.grants + 1, attempts=job.attempts + 1)
-            told = f"granted to {runner}{f', for {size}' * (len(job.sizes) > 1)}: {why}"
-            told += f"; {estimate}" * (estimate.total_s >= 1)
-            return _note(replace(job, reason=f"granted to {runner}"), now, told)
+        case Granted() if job.waiting and not job.missing:
+            return _grant(job, event, now)
         case GangGranted(parts, clusters) if job.waiting and not job.missing:
             job = replace(job, parts=parts, grants=job.grants + 1, attempts=job.attempts + 1)
             return _note(replace(job, reason=f"starting on {clusters}"), now, f"granted to {clusters}")
@@ -101,48 +116,68 @@ def step(job: JobRecord, event: Event, now: float) -> JobRecord:
             job = replace(job, state="Running", reason=job.reason.replace("starting", "running", 1))
             return _note(job, now, "all its parts have started")
         case GangEnded() if job.parts and not job.final:
-            return _disband(job, event, now)
+            return _end_gang(job, event, now)
         case Cancelled(reason) if not job.final:
             return _finish(job, now, "Cancelled", reason)
         case Stopped(number) if any(attempt.id.number == number for attempt in job.to_stop):
             return replace(job, to_stop=tuple(a for a in job.to_stop if a.id.number != number))
         case Recovered(reason, epoch) if not job.final:
-            # One backup may be restored more than once.
+            # The epoch counts too, since one backup may be restored more than once.
             job = replace(job, base=job.base + NUMBERS_PER_EPOCH * (1 + epoch % 97))
             job = replace(job, attempt=None, spares=job.unended, recovered=True, missing=not job.parts)
-            if job.parts:  # Each is looked for by itself.
+            if job.parts:  # Each part is looked for by itself.
                 return job
             return _note(replace(job, reason=f"{reason}; looking for the job at the runners"), now, reason)
         case GrantFound(attempt) if not job.final:
-            return _find(job, attempt, now)
+            return _add_found_attempt(job, attempt, now)
         case SearchEnded(runner, ending) if job.missing and not job.final:
-            return _give_up_looking(replace(job, missing=False), runner, ending, now)
+            return _end_search(replace(job, missing=False), runner, ending, now)
         case Accepted() | Declined() | Queued() | Started() | Ended() | LeaseExpired() | SpareConfirmed():
             for attempt in job.unended:
                 if attempt.id.number == event.number:
-                    return (_step_current if attempt is job.attempt else _step_spare)(
-                        job, attempt, event, now
-                    )
+                    step_attempt = _step_current if attempt is job.attempt else _step_spare
+                    return step_attempt(job, attempt, event, now)
     return job
 
 
 def actions(job: JobRecord) -> list[Action]:
-    """What the record calls for. It is the same after a restart, and each action is safe to repeat."""
-    granting = not job.final and job.attempt is not None and job.attempt.phase == "granted"
-    moving = (
-        job.queued and job.request.is_plain and job.returns < MAX_RETURNS and not _may_have_had_its_start(job)
-    )
-    placing = (job.waiting and not (job.awaits or job.missing or job.part)) or moving
-    due = {Action.PLACE: placing, Action.SEND_GRANT: granting, Action.SEND_STOP: bool(job.to_stop)}
-    return [action for action, wanted in due.items() if wanted]
+    """What the record calls for. That is the same after a restart, and each action is safe to repeat."""
+    is_placeable = job.waiting and not (job.awaits or job.missing or job.part)
+    may_move = job.queued and job.request.is_plain and job.returns < MAX_RETURNS
+    due = {
+        Action.AWAIT_INPUTS: job.awaits and not job.final,
+        Action.PLACE: is_placeable or (may_move and not _may_have_had_its_start(job)),
+        Action.SEND_GRANT: job.attempt and job.attempt.phase == "granted" and not job.final,
+        Action.RENEW_LEASES: job.unended and not job.final,
+        Action.SEND_STOP: job.to_stop,
+        Action.WAKE_DEPENDENTS: job.final,
+        Action.WATCH_GANG: job.request.gang,
+        Action.WATCH_FRAMEWORK: job.request.framework,
+        Action.WATCH_RECOVERY: job.recovered,
+    }
+    return [action for action, is_due in due.items() if is_due]
 
 
 def note_inheritance(job: JobRecord, rule: Rule | None, now: float) -> JobRecord:
     """Say once in the job's history that it inherits a --require."""
     if rule is None or job.request.require:
         return job
-    told = f"it has no --require of its own, so it inherits that of {rule.name}, whose outputs it reads: {rule.expr}"
-    return job if any(note.text == told[:1000] for note in job.history) else _note(job, now, told)
+    text = f"it has no --require of its own, so it inherits that of {rule.name}, whose outputs it reads: {rule.expr}"
+    return job if any(note.text == text[:1000] for note in job.history) else _note(job, now, text)
+
+
+def _grant(job: JobRecord, event: Granted, now: float) -> JobRecord:
+    runner, reservation = event.runner, event.reservation
+    key = AttemptId(job.id, job.base + job.grants + 1)
+    attempt = Attempt(
+        key, runner, reservation.nonce, event.size, "granted", event.estimate, now, reservation.instance
+    )
+    job = replace(
+        job, attempt=attempt, grants=job.grants + 1, attempts=job.attempts + 1, reason=f"granted to {runner}"
+    )
+    size = f", for {event.size}" if len(job.sizes) > 1 else ""
+    estimate = f"; {event.estimate}" if event.estimate.total_s >= 1 else ""
+    return _note(job, now, f"granted to {runner}{size}: {event.why}{estimate}")
 
 
 def _step_current(job: JobRecord, attempt: Attempt, event: Event, now: float) -> JobRecord:
@@ -157,10 +192,10 @@ def _step_current(job: JobRecord, attempt: Attempt, event: Event, now: float) ->
         case Declined(reason=reason) if attempt.phase == "granted":
             return _take_back(job, now, f"{runner} declined: {reason}")
         case Queued(reason=reason) if attempt.phase != "started":
-            told = f"in the queue of {runner}: {reason}"
+            text = f"in the queue of {runner}: {reason}"
             if attempt.phase == "queued":
-                return job if job.reason == told else replace(job, reason=told)
-            return _note(replace(job, attempt=replace(attempt, phase="queued"), reason=told), now, told)
+                return job if job.reason == text else replace(job, reason=text)
+            return _note(replace(job, attempt=replace(attempt, phase="queued"), reason=text), now, text)
         case Ended(outcome="withdrawn", reason=reason) if attempt.phase != "started":
             return _take_back(job, now, f"{runner} handed it back unstarted: {reason}")
         case Started() if attempt.phase != "started":
@@ -191,7 +226,7 @@ def _step_spare(job: JobRecord, spare: Attempt, event: Event, now: float) -> Job
         case Ended() if _is_result(job, event):
             return _conclude(replace(without, spares=without.unended), spare, event, now)
         case Ended(reason=reason):
-            # Its grant may still be on its way.
+            # It is stopped as well, since its grant may still be on its way to the runner.
             return _note(replace(without, to_stop=(*job.to_stop, spare)), now, f"over at {runner}: {reason}")
         case SpareConfirmed(started=started) if job.attempt is None:
             spare = replace(spare, phase="started" if started else "accepted")
@@ -199,12 +234,12 @@ def _step_spare(job: JobRecord, spare: Attempt, event: Event, now: float) -> Job
                 _resume(replace(without, missing=False, awaits=()), spare), now, f"found at {runner}"
             )
         case SpareConfirmed(started=False):
-            told = f"{runner} is back, and has not started it; stopping it there"
-            return _note(replace(without, to_stop=(*job.to_stop, spare)), now, told)
+            text = f"{runner} is back, and has not started it; stopping it there"
+            return _note(replace(without, to_stop=(*job.to_stop, spare)), now, text)
     return job
 
 
-def _disband(job: JobRecord, event: GangEnded, now: float) -> JobRecord:
+def _end_gang(job: JobRecord, event: GangEnded, now: float) -> JobRecord:
     if event.outcome == "succeeded":
         job = replace(job, exit_code=0, result=event.result, outputs=event.outputs)
         return _finish(job, now, "Completed", event.reason)
@@ -272,7 +307,7 @@ def _retry(job: JobRecord, attempt: Attempt, now: float, cause: str) -> JobRecor
         job = _resume(replace(job, spares=job.spares[:-1]), last)
         return _note(job, now, f"{cause}; waiting for the earlier attempt at {last.runner}")
     job = replace(job, attempt=replace(attempt, phase="ended"))
-    return _finish(job, now, "Failed", cause + "; no retries are left" * job.request.is_plain)
+    return _finish(job, now, "Failed", f"{cause}; no retries are left" if job.request.is_plain else cause)
 
 
 def _resume(job: JobRecord, spare: Attempt) -> JobRecord:
@@ -281,15 +316,15 @@ def _resume(job: JobRecord, spare: Attempt) -> JobRecord:
     return replace(job, attempt=spare, state="Pending", reason=f"starting on {spare.runner}")
 
 
-def _take_back(job: JobRecord, now: float, told: str) -> JobRecord:
-    if job.part or job.request.framework:  # Each was meant for that cluster alone.
+def _take_back(job: JobRecord, now: float, text: str) -> JobRecord:
+    if job.part or job.request.framework:  # These were meant for that cluster alone.
         runners = (job.attempt.runner,) if job.attempt else ()
-        return _finish(replace(job, attempt=None, failed_at=runners), now, "Failed", told)
-    job = _note(replace(job, attempt=None, attempts=job.attempts - 1), now, told)
+        return _finish(replace(job, attempt=None, failed_at=runners), now, "Failed", text)
+    job = _note(replace(job, attempt=None, attempts=job.attempts - 1), now, text)
     return _unknown(job, now) if _may_have_had_its_start(job) else job
 
 
-def _find(job: JobRecord, attempt: Attempt, now: float) -> JobRecord:
+def _add_found_attempt(job: JobRecord, attempt: Attempt, now: float) -> JobRecord:
     number = attempt.id.number
     if any(known and known.id.number == number for known in (job.attempt, *job.spares, *job.to_stop)):
         return job
@@ -300,9 +335,7 @@ def _find(job: JobRecord, attempt: Attempt, now: float) -> JobRecord:
     return _note(job, now, f"{attempt.runner} has shown an earlier grant")
 
 
-def _give_up_looking(
-    job: JobRecord, runner: Principal | None, ending: Ending | None, now: float
-) -> JobRecord:
+def _end_search(job: JobRecord, runner: Principal | None, ending: Ending | None, now: float) -> JobRecord:
     if runner and ending and ending.outcome == "cancelled":
         # Its owner may have cancelled it, so it is not run again.
         return _finish(job, now, "Failed", f"outcome unknown: its lost home had it stopped at {runner}")
@@ -311,26 +344,26 @@ def _give_up_looking(
             replace(job, exit_code=ending.exit_code), now, "Failed", f"{ending.reason}, on {runner}"
         )
     done = runner and ending and ending.outcome == "succeeded"
-    told = (
+    text = (
         f"it had succeeded on {runner}, but its results were lost with its home"
         if done
         else "no runner has it"
     )
     if _may_have_had_its_start(job) or job.attempts > job.retries:
-        return _finish(job, now, "Failed", f"{told}; no retries are left") if done else _unknown(job, now)
-    return _note(replace(job, state="Pending", reason=""), now, f"{told}; placing it again")
+        return _finish(job, now, "Failed", f"{text}; no retries are left") if done else _unknown(job, now)
+    return _note(replace(job, state="Pending", reason=""), now, f"{text}; placing it again")
 
 
 def _may_have_had_its_start(job: JobRecord) -> bool:
-    """With retries, one more start does no harm."""
+    """A recovered job may have started unknown to us. That matters only if it must not start twice."""
     return job.recovered and not job.retries
 
 
 def _unknown(job: JobRecord, now: float) -> JobRecord:
-    told = (
+    text = (
         "outcome unknown: its home was lost or restored, it may have started before, and no retries are left"
     )
-    return _finish(job, now, "Failed", told)
+    return _finish(job, now, "Failed", text)
 
 
 def _finish(job: JobRecord, now: float, state: State, reason: str) -> JobRecord:

@@ -1,12 +1,11 @@
-"""What holds up this home's jobs, for its admin: counts and causes, and nothing that a user wrote."""
+"""Sums up, for the admin, why this home's jobs are waiting. It gives counts and causes, and no text of a user's."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from lidc_agent.home.job import JobRecord
-from lidc_agent.home.scheduler.queue import Queue
+from lidc_agent.home.scheduler.queue import Queue, Target
+from lidc_agent.home.store.active import ActiveJobs
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.identity import Principal
 
@@ -16,8 +15,8 @@ Cause = Literal[
 # These pass by themselves. For the rest, someone has to act.
 PASSING: tuple[Cause, ...] = ("busy", "queued", "inputs")
 _BY_SIDE: dict[str, Cause] = {"send": "send", "accept": "accept", "job": "job", "data": "job"}
-# Of the clusters' answers, the one that comes nearest to a yes tells most.
-_NEAREST: tuple[Cause, ...] = ("busy", "down", "refused", "accept", "size", "job", "send")
+# Clusters may refuse for different causes. The one that comes nearest to a yes is shown.
+_NEAREST_FIRST: tuple[Cause, ...] = ("busy", "down", "refused", "accept", "size", "job", "send")
 
 
 @dataclass(frozen=True)
@@ -25,63 +24,51 @@ class PendingReason:
     cause: Cause
     app: str
     jobs: int
-    # When the oldest of them was submitted.
+    # When the oldest of those jobs was submitted.
     since: float
     clusters: frozenset[Principal] = frozenset()
 
 
-class Tally:
-    def __init__(self, view: View) -> None:
-        self._view = view
-        # The jobs that are granted, or that await inputs: app, submission and runner.
-        self._others: dict[str, tuple[str, float, Principal | None]] = {}
+def pending_reasons(queues: Iterable[Queue], active: ActiveJobs, view: View) -> list[PendingReason]:
+    """One for each cause and app. Those that need someone to act come first."""
+    merged: dict[tuple[Cause, str], PendingReason] = {}
+    for one in _each(queues, active, view):
+        key = one.cause, one.app.lower()
+        if other := merged.get(key):
+            since, clusters = min(one.since, other.since), one.clusters | other.clusters
+            one = PendingReason(one.cause, other.app, one.jobs + other.jobs, since, clusters)
+        merged[key] = one
+    return sorted(merged.values(), key=lambda reason: (reason.cause in PASSING, -reason.jobs))
 
-    def follow(self, job: JobRecord) -> None:
-        if not job.final and (job.attempt or job.awaits):
-            self._others[job.id] = job.request.app, job.submitted_at, job.cluster
-        else:
-            self._others.pop(job.id, None)
 
-    def granted(self) -> Counter[Principal]:
-        """By runner."""
-        return Counter(runner for _, _, runner in self._others.values() if runner)
+def _each(queues: Iterable[Queue], active: ActiveJobs, view: View) -> Iterator[PendingReason]:
+    for queue in queues:
+        if queue.jobs and (queue.queued_at is None or view.is_usable(queue.queued_at)):
+            cause, clusters = _cause_of_queue(queue, view)
+            yield PendingReason(cause, queue.ads[0].request.app, len(queue.jobs), queue.oldest_at, clusters)
+    for waiting in active.awaiting_inputs.values():
+        yield PendingReason("inputs", waiting.app, 1, waiting.submitted_at)
+    for runner in active.runners():
+        if not view.is_usable(runner):
+            for job, _ in active.granted_to(runner):
+                yield PendingReason("silent", job.request.app, 1, job.submitted_at, frozenset([runner]))
 
-    def of(self, lines: Iterable[Queue]) -> list[PendingReason]:
-        """One for each cause and app."""
-        merged: dict[tuple[Cause, str], PendingReason] = {}
-        for one in self._each(lines):
-            if other := merged.get(key := (one.cause, one.app.lower())):
-                since, clusters = min(one.since, other.since), one.clusters | other.clusters
-                one = PendingReason(one.cause, other.app, one.jobs + other.jobs, since, clusters)
-            merged[key] = one
-        return sorted(merged.values(), key=lambda holdup: (holdup.cause in PASSING, -holdup.jobs))
 
-    def _each(self, lines: Iterable[Queue]) -> Iterator[PendingReason]:
-        for line in lines:
-            if line.jobs and (line.queued_at is None or self._view.is_usable(line.queued_at)):
-                (cause, clusters), since = self._cause(line), next(iter(line.jobs.values()))
-                yield PendingReason(cause, line.ads[0].request.app, len(line.jobs), since, clusters)
-        for app, since, runner in self._others.values():
-            if runner is None:
-                yield PendingReason("inputs", app, 1, since)
-            elif not self._view.is_usable(runner):
-                yield PendingReason("silent", app, 1, since, frozenset([runner]))
+def _cause_of_queue(queue: Queue, view: View) -> tuple[Cause, frozenset[Principal]]:
+    if queue.queued_at:
+        return "queued", frozenset([queue.queued_at])
+    if not queue.matches.verdicts:  # It has not been matched yet, or lets another user's jobs go first.
+        return "busy" if view.offering(queue.app) else "no-cluster", frozenset()
+    clusters: dict[Cause, set[Principal]] = {}
+    for target in queue.matches.verdicts:
+        clusters.setdefault(_cause_at(queue, target, view), set()).add(target.cluster)
+    return next((cause, frozenset(clusters[cause])) for cause in _NEAREST_FIRST if cause in clusters)
 
-    def _cause(self, line: Queue) -> tuple[Cause, frozenset[Principal]]:
-        if line.queued_at:
-            return "queued", frozenset([line.queued_at])
-        if not line.verdicts:  # It has not been judged yet, or lets another user's jobs go first.
-            return "busy" if self._view.offering(line.ads[0].request.app) else "no-cluster", frozenset()
-        found: dict[Cause, set[Principal]] = {}
-        for spot, verdict in line.verdicts.items():
-            cause: Cause
-            if not isinstance(verdict, str):
-                cause = _BY_SIDE.get(verdict.side, "size")
-            elif not self._view.is_usable(spot[0]):
-                cause = "down"
-            elif spot in line.fits and (spot not in line.refusals or line.refusals[spot].refusal.busy):
-                cause = "busy"
-            else:
-                cause = "refused"
-            found.setdefault(cause, set()).add(spot[0])
-        return next((c, frozenset(found[c])) for c in _NEAREST if c in found)
+
+def _cause_at(queue: Queue, target: Target, view: View) -> Cause:
+    verdict = queue.matches.verdicts[target]
+    if not isinstance(verdict, str):
+        return _BY_SIDE.get(verdict.side, "size")
+    if not view.is_usable(target.cluster):
+        return "down"
+    return "busy" if target in queue.matches.fits and queue.refusals.is_hopeful(target) else "refused"

@@ -1,43 +1,61 @@
-"""The parts of a home, put together."""
+"""Assembles a home: the part of an agent that takes its own users' jobs and sees them through."""
 
 import asyncio
 import logging
 from collections.abc import Callable
 
 from lidc_agent.folder.layout import Folder
+from lidc_agent.home.accounting import Accounting
 from lidc_agent.home.batches.reruns import Reruns
 from lidc_agent.home.batches.service import Batches
 from lidc_agent.home.batches.upgrades import Upgrades
 from lidc_agent.home.collect import Collector
+from lidc_agent.home.commands import Commands
 from lidc_agent.home.dispatch import Dispatcher
+from lidc_agent.home.driver import Driver, Workers
 from lidc_agent.home.events import Cancelled
+from lidc_agent.home.failover.adoption import Adoption
 from lidc_agent.home.failover.epochs import Epochs
-from lidc_agent.home.failover.reads import FailoverReads, Witness
+from lidc_agent.home.failover.reads import FailoverReads, LocalRunner
 from lidc_agent.home.failover.replication import Replication
 from lidc_agent.home.failover.standby import Standby
 from lidc_agent.home.failover.takeover import Takeover
 from lidc_agent.home.gangs import Gangs
 from lidc_agent.home.inputs import Inputs
-from lidc_agent.home.job import JobRecord
+from lidc_agent.home.installations import Installations
 from lidc_agent.home.leases import Leases
-from lidc_agent.home.lifecycle import Action, actions
-from lidc_agent.home.pending_reasons import PendingReason, Tally
+from lidc_agent.home.logs import Logs
+from lidc_agent.home.lookup import Lookup
+from lidc_agent.home.pending_reasons import PendingReason, pending_reasons
+from lidc_agent.home.provenance import Provenances
 from lidc_agent.home.queries import Queries
+from lidc_agent.home.reports import Reports
 from lidc_agent.home.result_cache import ResultCache
-from lidc_agent.home.scheduler.callbacks import CallBacks
-from lidc_agent.home.scheduler.driver import Placer
+from lidc_agent.home.scheduler.decide import Scheduler
+from lidc_agent.home.scheduler.driver import SchedulerDriver
 from lidc_agent.home.scheduler.estimates import Estimator
+from lidc_agent.home.scheduler.events import PoliciesChanged
 from lidc_agent.home.scheduler.explain import Explainer
+from lidc_agent.home.scheduler.matcher import Matcher
+from lidc_agent.home.scheduler.offers import Offers
+from lidc_agent.home.scheduler.placement import Facts
+from lidc_agent.home.scheduler.reserve import Reserver
 from lidc_agent.home.scheduler.terms import TermsCache
 from lidc_agent.home.status import Statuses
+from lidc_agent.home.store.batches import BatchStore
 from lidc_agent.home.store.jobs import JobStore
-from lidc_agent.home.submit import Submissions
+from lidc_agent.home.store.replicas import ReplicaStore
+from lidc_agent.home.store.results import ResultStore
+from lidc_agent.home.store.runs import RunStore
+from lidc_agent.home.submit import Limits, Submissions
+from lidc_agent.home.validation import Validator
+from lidc_agent.host.signal import Signal
 from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import Tasks, insist
 from lidc_agent.lake.service import Lake
 from lidc_agent.matching.policy import Book
+from lidc_agent.matching.usage import Usage
 from lidc_agent.overlay.node import Node
-from lidc_agent.protocol.identity import Principal
 
 log = logging.getLogger(__name__)
 
@@ -45,76 +63,91 @@ log = logging.getLogger(__name__)
 class Home:
     def __init__(
         self,
-        node: Node,
+        overlay: Node,
         database: Database,
         folder: Folder,
         lake: Lake,
         policies: Callable[[], Book],
-        witness: Witness,
+        local_runner: LocalRunner,
     ) -> None:
-        # Called with a reason if this agent must stop, and with none if its retirement is void and it must start again.
-        self.on_end: Callable[[str], None] = lambda reason: None
-        self._node = node
+        # The agent must stop, for this reason. With no reason, it must start again, since its retirement is void.
+        self.must_stop: Signal[str] = Signal()
+        rpc, view, host = overlay.rpc, overlay.view, overlay.host
+        self._view = view
         self._policies = policies
         self._tasks = Tasks()
-        self._stopped = False
-        self.authority = authority = Epochs(node, database)
-        self.records = records = JobStore(database, lake.catalog, node.audit, node.host)
-        self.descriptions = descriptions = TermsCache(node, policies)
-        self.tally = Tally(node.view)
-        self.estimator = estimator = Estimator(node, database, lake)
-        batches, copies = Batches(database, records, lake), Standby(node, database, lake)
-        Reruns(node, batches, records, upgrades := Upgrades(node, database, batches, records))
-        self._inputs = inputs = Inputs(node, records, batches, lake)
-        self._results = results = ResultCache(
-            node, database, records, descriptions, lake, policies, self._place
+        self._has_lost_jobs = False
+
+        # What is stored.
+        batch_store, replicas = BatchStore(database), ReplicaStore(database)
+        self.jobs = jobs = JobStore(database, batch_store, lake.catalog, overlay.audit, host)
+        self.epochs = epochs = Epochs(rpc, view, database)
+        batches = Batches(batch_store, jobs, lake)
+        inputs = Inputs(view, jobs, batches, lake, overlay.credential, host)
+
+        # Placing jobs.
+        self.terms = terms = TermsCache(rpc, view, policies, host)
+        matcher = Matcher(view, terms, policies)
+        self.estimator = estimator = Estimator(RunStore(database), jobs.active, lake.holders, view, host)
+        self._scheduler = scheduler = Scheduler(
+            Facts(matcher, estimator, jobs.get, inputs.problem, host.random)
         )
-        self._placer = placer = Placer(node, records, descriptions, estimator, inputs.problem, policies)
-        self._call_backs = CallBacks(node, placer)
-        self._leases = leases = Leases(node, records)
-        self._recovery = recovery = Takeover(
-            node, database, records, authority, copies, batches, inputs, policies
+        installations = Installations(rpc, view, database, host)
+        result_cache = ResultCache(
+            ResultStore(database, lake.options.share_results), jobs, matcher, installations, lake
         )
-        self.copier = copier = Replication(node, records, authority, folder.settings.standby)
-        copier.reclaim = recovery.reclaim
-        collector = Collector(node, database, records, lake, results, estimator)
-        self._liaison = liaison = Dispatcher(
-            node, records, authority, placer, leases, recovery, collector, estimator, lake, policies
+        statuses = Statuses(jobs, scheduler, result_cache, estimator, rpc, view)
+        offers = Offers(rpc, view, jobs, statuses.brief)
+        reserver = Reserver(rpc, overlay.credential, view.keyring, host)
+        scheduling = SchedulerDriver(scheduler, rpc, jobs, matcher, reserver, offers)
+
+        # Surviving a lost home.
+        standby = Standby(rpc, view, replicas, lake)
+        failover_reads = FailoverReads(rpc, view, replicas, local_runner, statuses.brief)
+        takeover = Takeover(
+            rpc, matcher, jobs, epochs, Adoption(jobs, batch_store, replicas, inputs, epochs), database
         )
-        self.intake = intake = Submissions(
-            node, records, authority, placer, batches, inputs, lake, folder, policies
+        self.replication = Replication(rpc, view, jobs, takeover, inputs, folder.settings.standby)
+
+        # Seeing granted jobs through.
+        accounting = Accounting(view.me, Usage(database, host), estimator, result_cache, lake.holders)
+        collector = Collector(rpc, jobs, lake, accounting, scheduling)
+        Reports(rpc, jobs, takeover, inputs, collector, accounting)
+        self.workers = Workers(
+            inputs=inputs,
+            result_cache=result_cache,
+            scheduler=scheduling,
+            dispatcher=Dispatcher(rpc, jobs, epochs, scheduling, lake.delegations, policies),
+            leases=Leases(rpc, view, jobs),
+            gangs=Gangs(jobs, lake),
+            offers=offers,
+            takeover=takeover,
+            replication=self.replication,
         )
-        explainer = Explainer(node, intake, descriptions, policies)
-        statuses = Statuses(node, placer, liaison, results, estimator)
-        stand_in = FailoverReads(node, copies, witness, statuses.brief)
-        Queries(
-            node,
-            records,
-            batches,
-            intake,
-            inputs,
-            placer,
-            explainer,
-            statuses,
-            lake,
-            authority,
-            copier,
-            stand_in,
-            witness,
-            results,
-        )
-        placer.frameworks.status_of, self._gangs = statuses.brief, Gangs(records, lake)
-        self._deciding = self._gangs, inputs, results, placer, liaison, leases, recovery, copier
-        self._serving = descriptions, copies, stand_in, upgrades
-        recovery.after_restore()
-        records.on_change = self._follow
-        node.view.trust_changed.connect(self._trust_changed)
+        self._driver = Driver(jobs, self.workers)
+        self._collector = collector
+
+        # Answering users.
+        lookup = Lookup(jobs, batch_store, epochs, rpc, view)
+        validator = Validator(rpc, view, inputs, lake, policies)
+        upgrades = Upgrades(view, installations, batch_store, jobs)
+        self.limits = Limits(view.me, jobs, scheduler, (folder.state, folder.lake))
+        submissions = Submissions(jobs, epochs, self.limits, validator, inputs, batches)
+        Commands(rpc, lookup, submissions, batches, statuses, self.workers)
+        Queries(rpc, lookup, statuses, batches, Explainer(rpc, matcher, validator), failover_reads)
+        Logs(rpc, lookup, lake, failover_reads)
+        Provenances(rpc, lookup, lake)
+        Reruns(rpc, batches, jobs, upgrades)
+        self._serving = upgrades, installations, failover_reads, standby, terms
+
+        takeover.mark_restored_jobs()
+        view.trust_changed.connect(self._trust_changed)
 
     def start(self) -> None:
-        if not self.authority.loss:
-            for job in self.records.resume():
-                self._follow(job)
-        self._review_authority()
+        if not self.epochs.loss:
+            self._driver.act_on(self.jobs.resume())
+        self._review_epoch()
+        self._tasks.start(self._driver.run())
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -123,65 +156,40 @@ class Home:
             await part.close()
 
     def policies_changed(self) -> None:
-        self._placer.reconsider()
+        self.workers.offers.end_executors(lambda runner: not self._policies()(runner.org).send)
+        self.workers.scheduler.tell(PoliciesChanged())
 
-    def runners(self) -> set[Principal]:
-        return self._leases.runners()
-
-    def holdups(self) -> list[PendingReason]:
-        return self.tally.of(self._placer.lines())
+    def pending_reasons(self) -> list[PendingReason]:
+        return pending_reasons(self._scheduler.queues(), self.jobs.active, self._view)
 
     def cancel_all(self, reason: str) -> None:
-        for job_id in self.records.unsettled_ids():
-            self.records.apply(job_id, Cancelled(reason))
+        for job_id in self.jobs.unsettled_ids():
+            self.jobs.apply(job_id, Cancelled(reason))
 
     async def _stop_deciding(self) -> None:
-        await asyncio.gather(*(part.close() for part in self._deciding))
+        await asyncio.gather(self.workers.close(), self._collector.close())
 
-    def _review_authority(self) -> None:
-        if not (loss := self.authority.loss) and self._stopped:
-            self.on_end("")
-        elif not loss:
-            self._recovery.review()
-        elif self.authority.is_duplicate:
-            self.on_end(loss)
+    def _review_epoch(self) -> None:
+        loss = self.epochs.loss
+        if not loss:
+            if self._has_lost_jobs:
+                self.must_stop.emit("")
+            else:
+                self.workers.takeover.review()
+            return
+        if self.epochs.is_duplicate:
+            self.must_stop.emit(loss)
         else:
             log.warning("%s; its lake can still be read here", loss)
-        if loss:
-            self._stopped = True
-            self._tasks.start(self._stop_deciding())
+        self._has_lost_jobs = True
+        self._tasks.start(self._stop_deciding())
 
     def _trust_changed(self, orgs: set[str]) -> None:
-        if self._node.me.org.key in orgs:
-            self._review_authority()
+        if self._view.me.org.key in orgs:
+            self._review_epoch()
             self._tasks.start(insist(self._cancel_revoked))
 
     def _cancel_revoked(self) -> None:
-        for job in self.records.unsettled() if self._node.view.revocations else ():
-            if cause := self._node.view.revocations.covers(job.proof.certs):
-                self.records.apply(job.id, Cancelled(f"cancelled, because {cause}"))
-
-    def _follow(self, job: JobRecord) -> None:
-        self._call_backs.follow(job)
-        self.tally.follow(job)
-        self.estimator.follow(job)
-        self._inputs.follow(job)
-        twins = self._results.follow(job)
-        self._leases.follow(job)
-        self._recovery.follow(job)
-        self._liaison.follow(job)
-        self._gangs.follow(job)
-        self._placer.frameworks.follow(job)
-        self._place(job)
-        self.copier.send()
-        for twin in filter(None, map(self.records.get, twins)):
-            self._place(twin)
-            self.records.changes.notify(twin.id)
-
-    def _place(self, job: JobRecord) -> None:
-        results = self._results
-        held_back = job.waiting and not job.missing and (results.try_reuse(job) or results.twin_of(job))
-        if Action.PLACE in actions(job) and not held_back:
-            self._placer.add(job)
-        else:
-            self._placer.remove(job.id)
+        for job in self.jobs.unsettled() if self._view.revocations else ():
+            if cause := self._view.revocations.covers(job.proof.certs):
+                self.jobs.apply(job.id, Cancelled(f"cancelled, because {cause}"))

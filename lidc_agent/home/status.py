@@ -1,16 +1,17 @@
-"""A job's status in words: what holds it up, and when it is expected to finish."""
+"""Puts a job's status into words: what it waits for, and when it should finish."""
 
 from operator import indexOf
 
 from msgspec.structs import replace
 
-from lidc_agent.home.dispatch import Dispatcher
 from lidc_agent.home.job import Estimate, JobRecord
 from lidc_agent.home.result_cache import ResultCache
-from lidc_agent.home.scheduler.driver import Placer
+from lidc_agent.home.scheduler.decide import Scheduler
 from lidc_agent.home.scheduler.estimates import Estimator
-from lidc_agent.home.scheduler.queue import Queue, Spot
-from lidc_agent.overlay.node import Node
+from lidc_agent.home.scheduler.queue import Queue, Target
+from lidc_agent.home.store.jobs import JobStore
+from lidc_agent.overlay.rpc import Rpc
+from lidc_agent.overlay.view import View
 from lidc_agent.protocol.data import DataName
 from lidc_agent.protocol.jobs import Status
 from lidc_agent.units import format_duration
@@ -18,13 +19,20 @@ from lidc_agent.units import format_duration
 
 class Statuses:
     def __init__(
-        self, node: Node, placer: Placer, liaison: Dispatcher, results: ResultCache, estimator: Estimator
+        self,
+        jobs: JobStore,
+        scheduler: Scheduler,
+        result_cache: ResultCache,
+        estimator: Estimator,
+        rpc: Rpc,
+        view: View,
     ) -> None:
-        self._node = node
-        self._placer = placer
-        self._liaison = liaison
-        self._results = results
+        self._jobs = jobs
+        self._scheduler = scheduler
+        self._result_cache = result_cache
         self._estimator = estimator
+        self._rpc = rpc
+        self._view = view
 
     def brief(self, job: JobRecord) -> Status:
         org = job.owner.org.name
@@ -48,53 +56,60 @@ class Statuses:
     def advice(self, job: JobRecord) -> str:
         return self._estimator.advice(job)
 
+    def queue_of(self, job: JobRecord) -> Queue | None:
+        return self._scheduler.queue_of(job.id)
+
     def full(self, job: JobRecord) -> Status:
+        """With the expected finish, which costs more to work out."""
         status, attempt = replace(self.brief(job), advice=self.advice(job)), job.attempt
         if job.final or not job.request.is_plain:
             return status
         if attempt:
-            cluster, since, estimate = attempt.runner, attempt.since, attempt.estimate
-            # Runs that have ended since it was granted count too.
-            [fresh] = self._estimator.estimates(job, [(cluster, job.sizes.index(attempt.size))]).values()
-            estimate = (
-                fresh if attempt.phase == "started" else replace(estimate, run_s=fresh.run_s, runs=fresh.runs)
-            )
-        elif (line := self._placer.line_of(job.id)) and (found := self.in_line(job, line)):
-            (cluster, _), estimate = min(found.items(), key=lambda item: item[1].total_s)
-            since = self._node.host.now()
+            target, since = Target(attempt.runner, job.sizes.index(attempt.size)), attempt.since
+            # The run time is estimated anew, since other jobs may have ended after this one was granted.
+            estimate = self._estimator.estimates(job, [target])[target]
+            if attempt.phase != "started":
+                estimate = replace(attempt.estimate, run_s=estimate.run_s, runs=estimate.runs)
         else:
-            return status
+            queue = self.queue_of(job)
+            prospects = self.prospects(job, queue) if queue else {}
+            if not prospects:
+                return status
+            target, estimate = min(prospects.items(), key=lambda item: item[1].total_s)
+            since = self._jobs.now()
         expected_at = None if estimate.run_s is None else since + estimate.total_s
-        return replace(status, estimate=f"on {cluster}, {estimate}", expected_at=expected_at)
+        return replace(status, estimate=f"on {target.cluster}, {estimate}", expected_at=expected_at)
 
-    def in_line(self, job: JobRecord, line: Queue) -> dict[Spot, Estimate]:
-        """For each cluster that matches, and whose wait can be told."""
-        spots = list(filter(line.is_hopeful, line.fits))
-        estimates = self._estimator.estimates(job, spots)
-        found = {spot: estimate for spot, estimate in estimates.items() if spot in line.passed_over}
-        ours = [spot for spot in spots if spot not in found and self._estimator.is_at(spot[0])]
-        ahead = indexOf(line.jobs, job.id) if ours and job.id in line.jobs else 0
-        for spot in ours:
-            turn = ahead // len({peer for peer, _ in ours})
-            if (
-                wait_s := self._estimator.wait_s(spot[0], job.sizes[spot[1]], estimates[spot], turn)
-            ) is not None:
-                found[spot] = replace(estimates[spot], wait_s=wait_s)
+    def prospects(self, job: JobRecord, queue: Queue) -> dict[Target, Estimate]:
+        """For a waiting job: an estimate for each matching cluster at which its wait can be told."""
+        estimates = self._estimator.estimates(job, filter(queue.refusals.is_hopeful, queue.matches.fits))
+        found = {target: estimates[target] for target in estimates if target in queue.matches.passed_over}
+        full = [t for t in estimates if t not in found and self._estimator.has_jobs_at(t.cluster)]
+        ahead = indexOf(queue.jobs, job.id) if full and job.id in queue.jobs else 0
+        for target in full:
+            ahead_there = ahead // len({other.cluster for other in full})
+            wait_s = self._estimator.wait_s(
+                target.cluster, job.sizes[target.option], estimates[target], ahead_there
+            )
+            if wait_s is not None:
+                found[target] = replace(estimates[target], wait_s=wait_s)
         return found
 
     def _reason(self, job: JobRecord) -> str:
         if job.final or job.missing or job.parts:
             return job.reason
-        if job.awaits and not job.awaited_jobs:
-            return f"waiting for an input: {job.awaits[0].cause}"
         if earlier := job.awaited_jobs:
-            return f"waiting for the outputs of {', '.join(earlier[:3])}" + " and others" * (len(earlier) > 3)
+            others = " and others" if len(earlier) > 3 else ""
+            return f"waiting for the outputs of {', '.join(earlier[:3])}{others}"
+        if job.awaits:
+            return f"waiting for an input: {job.awaits[0].cause}"
         if job.attempt is None:
-            line = self._placer.line_of(job.id)
-            return line.reason if line else self._results.twin_of(job) or job.reason
-        if not self._node.view.is_usable(job.attempt.runner):
-            why = f" ({refusal})" if (refusal := self._node.rpc.refusal(job.attempt.runner)) else ""
+            queue = self.queue_of(job)
+            return queue.reason if queue else self._result_cache.reason_to_wait(job) or job.reason
+        if not self._view.is_usable(job.attempt.runner):
+            refusal = self._rpc.refusal(job.attempt.runner)
+            why = f" ({refusal})" if refusal else ""
             return (
                 f"{job.reason}, which is out of touch{why}; the job's lease is {format_duration(job.lease_s)}"
             )
-        return self._liaison.holdups.get(job.id, job.reason)
+        return self._jobs.progress(job.id) or job.reason

@@ -95,6 +95,10 @@ class Rpc:
         cluster = self._view.clusters.get(peer)
         return refusal or (cluster.version_mismatch if cluster and not cluster.profile.left else "")
 
+    def has_gone(self, peer: Principal) -> bool:
+        """Whether it is no use to call again: the peer is unknown, has left, or is barred."""
+        return peer not in self._view.clusters or bool(self._view.has_gone(peer))
+
     def retrying(
         self,
         peer: Principal,

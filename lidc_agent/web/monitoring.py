@@ -68,7 +68,7 @@ class Monitoring(Collector):
         if not self._parts.folder.socket.exists():
             raise Refusal(503, "this agent's local socket is not there")
         try:
-            self._parts.home.records.turn_of_last()
+            self._parts.home.jobs.last_sequence()
         except LidcError:
             raise Refusal(503, "this agent's database cannot be read") from None
         return web.Response(text="ok\n")
@@ -88,7 +88,7 @@ class Monitoring(Collector):
         }
 
     def collect(self) -> Iterator[Metric]:
-        node, holdups, held = self._parts.node, self._parts.home.holdups(), self._parts.runner.held()
+        node, holdups, held = self._parts.node, self._parts.home.pending_reasons(), self._parts.runner.held()
         view, now, causes = node.view, node.host.now(), get_args(Cause)
         yield _gauge("info", "The release.", "version", {self._version: 1})
         yield _gauge(

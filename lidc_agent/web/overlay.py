@@ -107,21 +107,21 @@ class OverlayRoutes:
                 *(one.cause, _REASONS[one.cause], one.cause not in PASSING, one.app, one.jobs, one.since),
                 sorted(map(str, one.clusters))[:MAX_NAMED],
             )
-            for one in home.holdups()[:MAX_HOLDUPS]
+            for one in home.pending_reasons()[:MAX_HOLDUPS]
         ]
         held: defaultdict[str, list[Resources]] = defaultdict(list)
         for org, resources in self._parts.runner.held():
             held[org.name].append(resources)
         return models.Activity(
-            home.records.count("Pending"),
-            home.records.count("Running"),
+            home.jobs.count("Pending"),
+            home.jobs.count("Running"),
             holdups,
-            {str(runner): count for runner, count in home.tally.granted().items()},
+            {str(runner): count for runner, count in home.jobs.active.count_by_runner().items()},
             [
                 models.Load(org, len(each), _amounts(sum(each, Resources())))
                 for org, each in sorted(held.items())
             ],
-            tuple(filter(None, (home.authority.loss, *seen.problems, *seen.warnings))),
+            tuple(filter(None, (home.epochs.loss, *seen.problems, *seen.warnings))),
         )
 
     async def _me(self, asked: Asked) -> models.Me:

@@ -108,7 +108,7 @@ async def test_a_spare_whose_program_fails_does_not_end_the_last_retry(world):
     a, _, c, job = await running_on_b(world, 60, lease="10s", retries=1, retry_failed=True)
     cut_off(world, "b")
     await until(lambda: c.backend.running)
-    a.agent.home.records.apply(job.id, events.Ended(1, "failed", "exited with status 1", 1))
+    a.agent.home.jobs.apply(job.id, events.Ended(1, "failed", "exited with status 1", 1))
     assert (await a.client().wait(job)).state == "Completed"
 
 

@@ -6,7 +6,9 @@ from lidc_agent.sim.world import until
 
 
 def holdups(machine):
-    return {one.cause: (one.jobs, set(map(str, one.clusters))) for one in machine.agent.home.holdups()}
+    return {
+        one.cause: (one.jobs, set(map(str, one.clusters))) for one in machine.agent.home.pending_reasons()
+    }
 
 
 async def test_each_cause_is_told_as_it_comes_and_goes(world):
@@ -30,7 +32,7 @@ async def test_each_cause_is_told_as_it_comes_and_goes(world):
     await told(silent=1, down=2)
     for job in jobs:
         await client.cancel(job)
-    assert (holdups(home), home.agent.home.tally.granted()) == ({}, {})
+    assert (holdups(home), home.agent.home.jobs.active.count_by_runner()) == ({}, {})
 
 
 async def test_a_job_in_a_clusters_queue_is_counted_once_and_one_whose_app_has_gone_is_stuck(world):

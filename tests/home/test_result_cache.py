@@ -196,7 +196,7 @@ async def test_identical_requests_in_flight_run_once(world):
 
 async def test_forced_runs_do_not_look_at_each_other(world, monkeypatch):
     a, _ = await caching(world)
-    results, twins = a.agent.home._results, []
+    results, twins = a.agent.home.workers.result_cache, []
     follow = results.follow
     monkeypatch.setattr(results, "follow", lambda job: twins.append(follow(job)) or twins[-1])
     await asyncio.gather(*(run(a, {"seconds": 9}, cache=False, cpu=4) for _ in range(6)))

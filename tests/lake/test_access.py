@@ -83,7 +83,7 @@ async def test_an_agent_cannot_read_in_a_users_name_without_their_request_for_th
         await stored(a, 100, name)
         await share(a, "ada@b", name=name)
     job = await b.client().submit("read", {"data": str(REF)})
-    proof, node = b.agent.home.records.get(job.id).proof, b.agent.node
+    proof, node = b.agent.home.jobs.get(job.id).proof, b.agent.node
 
     async def found(name, proof):
         answer = await node.rpc.call(
@@ -110,7 +110,7 @@ async def test_a_delegation_opens_one_input_to_one_runner_while_its_attempt_last
     job = await settled(
         client, await client.submit("work", {"input": str(REF), "seconds": 9}, require='TARGET.Org == "b"')
     )
-    [permit] = a.agent.home.records.get(job.id).inputs["input"]
+    [permit] = a.agent.home.jobs.get(job.id).inputs["input"]
     delegation = (
         await b.agent.node.rpc.call(home, placement.INPUT, InputId(AttemptId(job.id, 1), "input", 0))
     ).delegation
@@ -141,7 +141,7 @@ async def test_an_org_that_knows_the_hashes_gets_nothing_from_a_runners_cache(wo
     listing, eve, stolen = (
         at_once(list_path(a.root / "source")),
         c.session().me.principal,
-        c.agent.home._inputs._lake,
+        c.agent.home.workers.inputs._lake,
     )
     stolen.catalog.record(
         "guess",

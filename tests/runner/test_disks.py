@@ -170,7 +170,7 @@ async def test_a_grant_that_was_declined_unwritten_never_starts_even_after_a_res
 
     a.agent.node.rpc.call, b.disk.on_step = noting, full
     job = await a.client().submit("work", retries=0)
-    await until(lambda: any("declined" in note.text for note in a.agent.home.records.get(job.id).history))
+    await until(lambda: any("declined" in note.text for note in a.agent.home.jobs.get(job.id).history))
     await a.client().cancel(job)
     b.disk.on_step = lambda step: None
     await b.kill()

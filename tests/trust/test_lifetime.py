@@ -94,7 +94,7 @@ async def test_a_revoked_user_is_out_everywhere_also_on_open_links_after_restart
     await asyncio.sleep(1)
     with pytest.raises(LidcError, match="bo@a was revoked"):
         await session.call(OVERVIEW, Nothing())
-    assert (b.backend.running, gpu.agent.home.records.get(job.id).state) == ([], "Cancelled")
+    assert (b.backend.running, gpu.agent.home.jobs.get(job.id).state) == ([], "Cancelled")
     await a.kill()
     await restart(gpu)
     assert "bo@a was revoked" in await refusal(bo)

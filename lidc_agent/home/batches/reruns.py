@@ -6,25 +6,25 @@ Nothing here cancels a job.
 """
 
 import asyncio
-from functools import partial
 from hashlib import sha256
 
 from msgspec.structs import replace
 
 from lidc_agent.errors import LidcError
-from lidc_agent.home.batches.service import Batch, Batches
+from lidc_agent.home.batches.service import Batches
 from lidc_agent.home.batches.upgrades import Outdated, Upgrades
 from lidc_agent.home.events import AddedToBatch
+from lidc_agent.home.store.batches import Batch
 from lidc_agent.home.store.jobs import JobStore
 from lidc_agent.host.clock import monotonic
-from lidc_agent.overlay.node import Node
+from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.protocol.batches import (
     LATEST_BATCH,
     PLAN,
     REUSE,
-    BatchPlan,
     LatestBatch,
-    PlannedBatch,
+    Plan,
+    Planned,
     Reuse,
     Reused,
     Row,
@@ -36,26 +36,27 @@ from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.request import job_id
 from lidc_agent.rpc.callee import Asked
 
-# So that each call is answered in time.
+# Rows for each call, so that it is answered in time.
 REUSED_AT_ONCE = 500
 
 
 class Reruns:
-    def __init__(self, node: Node, batches: Batches, records: JobStore, upgrades: Upgrades) -> None:
-        self._upgrades = upgrades
-        self._node = node
+    def __init__(self, rpc: Rpc, batches: Batches, jobs: JobStore, upgrades: Upgrades) -> None:
+        self._me = rpc.me
         self._batches = batches
-        self._jobs = records
-        node.rpc.serve(LATEST_BATCH, self._latest)
-        node.rpc.serve(PLAN, self._plan)
-        node.rpc.serve(REUSE, self._reuse)
+        self._store = batches.store
+        self._jobs = jobs
+        self._upgrades = upgrades
+        rpc.serve(LATEST_BATCH, self._latest)
+        rpc.serve(PLAN, self._plan)
+        rpc.serve(REUSE, self._reuse)
 
     def _series(self, owner: Principal, key: bytes) -> dict[str, Batch]:
-        """The one whose command was run last comes first."""
+        """The batches of one command, by id. The one that was run last comes first."""
         # A batch that format 1 stored has no `series`. Its id follows from the key alone.
         by_id = self._new_id(owner, key)
         found = [
-            (id, batch) for id, batch in self._batches.owned_by(owner) if batch.series == key or id == by_id
+            (id, batch) for id, batch in self._store.owned_by(owner) if batch.series == key or id == by_id
         ]
         return dict(sorted(found, key=lambda item: -item[1].run_number))
 
@@ -63,13 +64,13 @@ class Reruns:
         return [id for id, batch in self._series(owner, key).items() if batch.edition == edition]
 
     def _new_id(self, owner: Principal, seed: bytes) -> str:
-        return job_id(self._node.me, b"batch of " + owner.uid.encode(), seed)
+        return job_id(self._me, b"batch of " + owner.uid.encode(), seed)
 
     async def _latest(self, asked: Asked[Series]) -> LatestBatch:
         series = self._series(asked.by, asked.body.key)
         return next((LatestBatch(id, batch.edition) for id, batch in series.items()), LatestBatch())
 
-    async def _plan(self, asked: Asked[BatchPlan]) -> PlannedBatch:
+    async def _plan(self, asked: Asked[Plan]) -> Planned:
         plan, owner = asked.body, asked.by
         if any("/" in row.sample or path_problem(row.sample) for row in plan.rows):
             raise LidcError("a sample's name must be fit for a folder")
@@ -77,27 +78,27 @@ class Reruns:
             raise LidcError("two samples of the batch have one name")
         earlier = [] if plan.afresh else self._sources(owner, plan.key, plan.edition)
         if (outdated := await self._upgrades.outdated((owner, plan.nonce), plan.edition, earlier)) is None:
-            return PlannedBatch()
+            return Planned()
         series, rows_digest = self._series(owner, plan.key), _digest(plan)
         batch_id = next((id for id, batch in series.items() if batch.rows_digest == rows_digest), None)
         is_outdated = any(batch_id in batch_ids for batch_ids in outdated.values())
         if batch_id is None or plan.afresh or is_outdated or self._waits_with_other_size(batch_id, plan.rows):
             batch_id = self._new_id(owner, plan.key + plan.nonce)
         batch = series.get(batch_id) or Batch(
-            plan.app, plan.edition, self._node.host.now(), False, plan.key, rows_digest, plan.afresh
+            plan.app, plan.edition, self._jobs.now(), False, plan.key, rows_digest, plan.afresh
         )
         run_number = 1 + max((other.run_number for other in series.values()), default=0)
-        self._batches.open(batch_id, owner, replace(batch, cancelled=False, run_number=run_number), plan.rows)
-        return PlannedBatch(batch_id, upgraded=any(next(iter(earlier)) in ids for ids in outdated.values()))
+        self._store.open(batch_id, owner, replace(batch, cancelled=False, run_number=run_number), plan.rows)
+        return Planned(batch_id, upgraded=any(next(iter(earlier)) in ids for ids in outdated.values()))
 
     def _waits_with_other_size(self, batch_id: str, rows: tuple[Row, ...]) -> bool:
         """Such a job may be waiting because of its size. It stays in its batch, and a new batch gets a new job."""
-        waiting = self._batches.marks(batch_id, "Pending")
+        waiting = self._store.marks(batch_id, "Pending")
         return any(waiting.get(row.sample, row.mark) != row.mark for row in rows)
 
     async def _reuse(self, asked: Asked[Reuse]) -> Reused:
         batch_id, start = asked.body.batch, asked.body.start
-        if (batch := self._batches.get(batch_id, asked.by)) is None:
+        if (batch := self._store.get(batch_id, asked.by)) is None:
             raise LidcError(f"{asked.by} has no batch {batch_id}")
         others = [id for id in self._series(asked.by, batch.series) if id != batch_id]
         sources = (
@@ -108,7 +109,7 @@ class Reruns:
         outdated = await self._upgrades.outdated((asked.by, asked.body.nonce), batch.edition, sources)
         if outdated is None:
             return Reused(next=start)
-        rows = self._batches.rows(batch_id, start, REUSED_AT_ONCE)
+        rows = self._store.rows(batch_id, start, REUSED_AT_ONCE)
         until = monotonic() + HOLD_S
         for number, row in enumerate(rows):
             if monotonic() > until or not await self._check_results(row, [batch_id, *sources], until):
@@ -119,7 +120,7 @@ class Reruns:
                 await asyncio.sleep(0)
         if len(rows) == REUSED_AT_ONCE:
             return Reused(next=start + len(rows))
-        counts = {id: self._batches.unfinished_outside(id, batch_id) for id in others}
+        counts = {id: self._store.unfinished_outside(id, batch_id) for id in others}
         return Reused(unneeded=dict([(id, count) for id, count in counts.items() if count][:5]))
 
     async def _check_results(self, row: Row, batches: list[str], until: float) -> bool:
@@ -134,16 +135,13 @@ class Reruns:
     def _share(self, batch_id: str, row: Row, sources: list[str], outdated: Outdated) -> None:
         for source in sources:
             if (job := self._batches.standing_job(source, row)) and job.installation not in outdated:
-                if batch_id in job.batches:  # The batch was cancelled, and left the job to a later one.
-                    self._batches.assign(batch_id, job)
-                else:
-                    self._jobs.apply(
-                        job.id, AddedToBatch(batch_id), partial(self._batches.assign, batch_id, job)
-                    )
+                with self._jobs.transaction():
+                    self._jobs.apply(job.id, AddedToBatch(batch_id))
+                    self._store.assign(batch_id, job)
                 return
 
 
-def _digest(plan: BatchPlan) -> bytes:
+def _digest(plan: Plan) -> bytes:
     """Of all that decides the batch's results. The order of its rows and their sizes do not."""
     rows = sorted((row.sample, row.result_mark) for row in plan.rows)
     return sha256(repr((plan.edition, rows)).encode()).digest()

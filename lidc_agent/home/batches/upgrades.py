@@ -7,13 +7,13 @@ those that the result cache would not.
 import asyncio
 from collections.abc import Iterable
 
-from lidc_agent.home.batches.service import Batches
+from cachetools import LRUCache
+
 from lidc_agent.home.installations import Installations
+from lidc_agent.home.store.batches import BatchStore
 from lidc_agent.home.store.jobs import JobStore
-from lidc_agent.host.recent import Recent
-from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import Tasks
-from lidc_agent.overlay.node import Node
+from lidc_agent.overlay.view import View
 from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.identity import Principal
 
@@ -23,21 +23,20 @@ REMEMBERED_RUNS = 256
 
 
 class Upgrades:
-    def __init__(self, node: Node, database: Database, batches: Batches, records: JobStore) -> None:
-        self._node = node
+    def __init__(self, view: View, installations: Installations, batches: BatchStore, jobs: JobStore) -> None:
+        self._view = view
+        self._installations = installations
         self._batches = batches
-        self._jobs = records
-        self._installations = Installations(node, database)
+        self._jobs = jobs
         self._tasks = Tasks()
-        self._found: Recent[object, Outdated] = Recent(REMEMBERED_RUNS)
+        self._found: LRUCache[object, Outdated] = LRUCache(REMEMBERED_RUNS)
 
     async def close(self) -> None:
         await self._tasks.close()
-        await self._installations.close()
 
     async def outdated(self, run: object, edition: str, batch_ids: list[str]) -> Outdated | None:
         """The clusters are asked once for each `run` of a command. None while one of them has yet to answer."""
-        offers = (offer for cluster in self._node.view.clusters.values() for offer in cluster.profile.apps)
+        offers = (offer for cluster in self._view.clusters.values() for offer in cluster.profile.apps)
         if not (batch_ids and any(offer.cache and offer.edition == edition for offer in offers)):
             return {}
         if run not in self._found:
@@ -54,7 +53,7 @@ class Upgrades:
                 if not number % 200:
                     await asyncio.sleep(0)
         # The results of a cluster that cannot say what it has now are as good as they were.
-        makers = list({maker for maker, _ in made if self._node.view.is_usable(maker)})
+        makers = list({maker for maker, _ in made if self._view.is_usable(maker)})
         answers = await asyncio.gather(*(self._installations.ask(maker, app_digest) for maker in makers))
         present = {maker: answer.installation for maker, answer in zip(makers, answers, strict=True)}
         self._found[run] = {

@@ -1,219 +1,225 @@
-"""When a job would finish at each cluster: the wait, the inputs that it lacks, and the run. Learnt from our jobs."""
+"""Estimates when a job would finish at each cluster: its wait, the transfer of its inputs, and its run.
+
+Everything is learnt from this home's own jobs. Nothing is known of other orgs' jobs.
+"""
 
 import dataclasses
 import math
 import statistics
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+from cachetools import LRUCache
 
 from lidc_agent.home.job import Attempt, Estimate, JobRecord, Size
-from lidc_agent.home.scheduler.queue import Queue, Spot
-from lidc_agent.host.recent import Recent
-from lidc_agent.host.storage import Database
-from lidc_agent.lake.service import Lake
+from lidc_agent.home.scheduler.queue import Queue, Target
+from lidc_agent.home.store.active import ActiveJobs
+from lidc_agent.home.store.runs import RunStore
+from lidc_agent.host.clock import Host
+from lidc_agent.lake.holders import Holders
 from lidc_agent.matching.forecast import Forecast, Run
 from lidc_agent.matching.preference import Candidate, is_sooner, just_sooner
-from lidc_agent.overlay.node import Node
-from lidc_agent.protocol.codec import decode, encode
+from lidc_agent.overlay.view import View
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.placement import Moved
-from lidc_agent.protocol.resources import Resources
 
-KEPT_RUNS, KEPT_APPS = 200, 256
-# Until a transfer has been measured. One that is both smaller and quicker than these shows only the round trips.
-USUAL_BYTES_PER_S, MEASURABLE_BYTES, MEASURABLE_S = 50e6, 2**20, 5.0
+CACHED_APPS, CACHED_JOBS = 256, 10_000
+# Assumed until a transfer has been measured.
+USUAL_BYTES_PER_S = 50e6
+# A transfer that is both smaller and quicker than these shows only the round trips, and not the rate.
+MEASURABLE_BYTES, MEASURABLE_S = 2**20, 5.0
 
 
-@dataclass(frozen=True)
-class _Out:
-    """A job of ours that holds room at a cluster."""
+class Timing(NamedTuple):
+    candidates: list[Candidate]
+    # The targets with room that should not be used, each with the reason.
+    passed_over: Mapping[Target, str]
+    # How long this judgement stands.
+    stands_s: float = math.inf
 
-    app: str
-    sizes: dict[str, int]
-    resources: Resources
+
+class _Inputs(NamedTuple):
+    bytes_by_param: dict[str, int]
     digests: frozenset[bytes]
-    lacking_bytes: int
-    since: float
-    started: bool
 
 
 class Estimator:
-    def __init__(self, node: Node, database: Database, lake: Lake) -> None:
-        self._node = node
-        self._database = database
-        self._lake = lake
-        self._rates: dict[str, float] = dict(database.execute("SELECT cluster, bytes_per_s FROM rates"))
-        # With the number of runs that have come since each was made.
-        self._forecasts: Recent[str, tuple[Forecast | None, int]] = Recent(KEPT_APPS)
-        self._out: dict[Principal, dict[str, _Out]] = {}
-        self._at: dict[str, Principal] = {}
+    def __init__(self, runs: RunStore, active: ActiveJobs, holders: Holders, view: View, host: Host) -> None:
+        self._runs = runs
+        self._active = active
+        self._holders = holders
+        self._view = view
+        self._host = host
+        self._rates = runs.rates()
+        # Each with the number of runs that have ended since it was made.
+        self._forecasts: LRUCache[str, tuple[Forecast | None, int]] = LRUCache(CACHED_APPS)
+        self._inputs: LRUCache[str, _Inputs] = LRUCache(CACHED_JOBS)
 
-    def follow(self, job: JobRecord) -> None:
-        if before := self._at.pop(job.id, None):
-            del self._out[before][job.id]
-        if (attempt := job.attempt) and not job.final:
-            self._at[job.id] = attempt.runner
-            self._out.setdefault(attempt.runner, {})[job.id] = _Out(
-                self._app(job),
-                _sizes(job),
-                attempt.size.resources,
-                frozenset(right.manifest.digest for right in job.rights),
-                attempt.estimate.lacking_bytes,
-                attempt.since,
-                attempt.phase == "started",
-            )
-
-    def ran(self, job: JobRecord, attempt: Attempt, ran_s: float) -> None:
-        app, execute = self._app(job), self._database.execute
-        run = Run(attempt.runner.uid, _sizes(job), attempt.size.resources, ran_s)
-        execute("INSERT INTO runs VALUES (NULL, ?, ?)", app, encode(run))
-        oldest = "SELECT number FROM runs WHERE app = ?1 ORDER BY number DESC LIMIT 1 OFFSET ?2"
-        execute(f"DELETE FROM runs WHERE app = ?1 AND number <= ({oldest})", app, KEPT_RUNS)
+    def note_run(self, job: JobRecord, attempt: Attempt, ran_s: float) -> None:
+        app = self._app(job)
+        run = Run(attempt.runner.uid, self._inputs_of(job).bytes_by_param, attempt.size.resources, ran_s)
+        self._runs.add(app, run)
         forecast, since = self._forecasts.pop(app, (None, 0))
         # A fit takes milliseconds, so it is made again only for a long run, a new cluster, or a tenth more runs.
         if forecast and ran_s < 1 and forecast.has_tried(run.cluster) and 10 * since < forecast.runs:
             self._forecasts[app] = forecast, since + 1
 
-    def moved(self, cluster: Principal, moved: Moved, final: bool) -> None:
+    def note_transfer(self, cluster: Principal, moved: Moved, final: bool) -> None:
         if moved.took_s >= MEASURABLE_S or (moved.size_bytes >= MEASURABLE_BYTES and moved.took_s > 0):
             rate = min(max(moved.size_bytes / moved.took_s, 1e3), 1e11)
-            self._rates[cluster.uid] = rate = math.sqrt(rate * self._rates.get(cluster.uid, rate))
+            self._rates[cluster.uid] = math.sqrt(rate * self._rates.get(cluster.uid, rate))
             if final:
-                self._database.execute("REPLACE INTO rates VALUES (?, ?)", cluster.uid, rate)
+                self._runs.set_rate(cluster.uid, self._rates[cluster.uid])
 
     def holders(self, job: JobRecord) -> list[Principal]:
-        """Of its largest input."""
+        """The clusters that have the job's largest input."""
         largest = max(job.rights, key=lambda right: right.manifest.size_bytes, default=None)
         return (
-            self._lake.holders.of(largest)
-            if largest and largest.manifest.size_bytes >= MEASURABLE_BYTES
-            else []
+            self._holders.of(largest) if largest and largest.manifest.size_bytes >= MEASURABLE_BYTES else []
         )
 
-    def estimates(self, job: JobRecord, spots: Iterable[Spot]) -> dict[Spot, Estimate]:
-        """With no wait."""
-        inputs = {r.manifest.digest: (r.manifest.size_bytes, self._lake.holders.of(r)) for r in job.rights}
-        forecast, sizes, found = self._forecast(self._app(job)), _sizes(job), {}
-        for cluster, option in spots:
-            size = job.sizes[option]
-            absent = {d: n for d, (n, holders) in inputs.items() if cluster not in holders}
-            outs = self._out.get(cluster, {}).items() if absent else ()
-            staging = [out for other, out in outs if not out.started and other != job.id]
-            lacking = sum(
-                n for digest, n in absent.items() if not any(digest in out.digests for out in staging)
-            )
-            run_s = (
-                min(forecast.run_s(cluster.uid, sizes, size.resources), size.runtime_s or math.inf)
-                if forecast
-                else None
-            )
-            transfer_s = lacking / self._rate(cluster) if lacking else 0.0
-            if sum(absent.values()) >= MEASURABLE_BYTES:
-                # It waits for, or shares the path with, what is on its way.
-                transfer_s += self._staging_s(cluster, staging)
-            found[cluster, option] = Estimate(
-                0.0, lacking, transfer_s, run_s, forecast.runs if forecast else 0
-            )
+    def estimates(self, job: JobRecord, targets: Iterable[Target]) -> dict[Target, Estimate]:
+        """For a job that need not wait for room."""
+        inputs = {r.manifest.digest: (r.manifest.size_bytes, self._holders.of(r)) for r in job.rights}
+        forecast, sizes = self._forecast(self._app(job)), self._inputs_of(job).bytes_by_param
+        found = {}
+        for target in targets:
+            absent = {
+                d: size_bytes for d, (size_bytes, holders) in inputs.items() if target.cluster not in holders
+            }
+            lacking_bytes, transfer_s = self._transfer(job, target.cluster, absent)
+            size, run_s = job.sizes[target.option], None
+            if forecast:
+                run_s = forecast.run_s(target.cluster.uid, sizes, size.resources)
+                run_s = min(run_s, size.runtime_s or math.inf)
+            found[target] = Estimate(0.0, lacking_bytes, transfer_s, run_s, forecast.runs if forecast else 0)
         return found
 
-    def is_at(self, cluster: Principal) -> bool:
-        """Whether a job of ours is there."""
-        return bool(self._out.get(cluster))
+    def has_jobs_at(self, cluster: Principal) -> bool:
+        return any(self._active.granted_to(cluster))
 
     def wait_s(self, cluster: Principal, size: Size, estimate: Estimate, ahead: int) -> float | None:
-        """At a full cluster, until the room of one of our own jobs is free. Of other orgs' jobs nothing is known."""
-        ends = sorted(self._ends_s(cluster, size))
-        return ends[ahead % len(ends)] + ahead // len(ends) * estimate.total_s if ends else None
+        """At a full cluster: the time until one of our own jobs frees its room, with `ahead` jobs before this."""
+        ends_s = sorted(self._ends_s(cluster, size))
+        if not ends_s:
+            return None
+        rounds, place = divmod(ahead, len(ends_s))
+        return ends_s[place] + rounds * estimate.total_s
 
     def weigh(
-        self, line: Queue, job: JobRecord, candidates: list[Candidate], waiting: Callable[[], int]
-    ) -> tuple[list[Candidate], float]:
-        """Times the candidates, and passes over those with room if full ones would finish sooner.
-
-        Also returns how long that judgement stands.
-        """
-        estimates, line.passed_over = self.estimates(job, line.fits), set()
-        timed = {
-            (c.cluster, c.option): dataclasses.replace(c, takes_s=estimates[c.cluster, c.option].total_s)
-            for c in candidates
-        }
-        roomy = {
-            spot: c
-            for spot, c in timed.items()
-            if c.free or c.queue_wait_s is not None or spot == line.called_to
-        }
-        if roomy and not line.queued_at:
-            finish_s, rank = min(c.finish_s for c in roomy.values()), max(c.rank for c in roomy.values())
-            full = timed.keys() - roomy.keys() | set(filter(line.is_busy, line.refusals))
-            better = {
-                spot: found
-                for spot, found in estimates.items()
-                if spot in full and is_sooner(found.total_s, finish_s) and line.our_rank(spot) >= rank
+        self,
+        queue: Queue,
+        job: JobRecord,
+        candidates: list[Candidate],
+        called_to: Target | None,
+        count_waiting: Callable[[], int],
+    ) -> Timing:
+        """Add times to the candidates, and pass over those with room if full clusters would finish sooner."""
+        estimates = self.estimates(job, queue.matches.fits)
+        timed = {}
+        for candidate in candidates:
+            target = Target(candidate.cluster, candidate.option)
+            timed[target] = dataclasses.replace(candidate, takes_s=estimates[target].total_s)
+        with_room = {t: c for t, c in timed.items() if c.free or c.queue_wait_s is not None or t == called_to}
+        if with_room and not queue.queued_at:
+            finish_s = min(candidate.finish_s for candidate in with_room.values())
+            rank = max(candidate.rank for candidate in with_room.values())
+            sooner = {
+                target: estimate
+                for target, estimate in estimates.items()
+                if target not in with_room
+                and (target in timed or queue.refusals.is_busy(target))
+                and is_sooner(estimate.total_s, finish_s)
+                and queue.rank_by_job(target) >= rank
             }
-            if better and self._is_worth_waiting(job, finish_s, better, waiting()):
-                sooner, line.passed_over = min(better, key=lambda spot: better[spot].total_s)[0], set(roomy)
-                line.verdicts |= dict.fromkeys(
-                    roomy, f"it has room, but {sooner} should finish the job sooner"
+            if sooner and self._finished_before(job, finish_s, sooner) >= count_waiting():
+                soonest = min(sooner, key=lambda target: sooner[target].total_s).cluster
+                return Timing(
+                    [candidate for target, candidate in timed.items() if target not in with_room],
+                    dict.fromkeys(with_room, f"it has room, but {soonest} should finish the job sooner"),
+                    max(1, finish_s / 10),
                 )
-                return [c for spot, c in timed.items() if spot not in roomy], max(1, finish_s / 10)
-        return list(timed.values()), math.inf
-
-    def _is_worth_waiting(
-        self, job: JobRecord, finish_s: float, better: dict[Spot, Estimate], waiting: int
-    ) -> bool:
-        """Whether full clusters would finish all that many jobs before this one finishes where there is room."""
-        if not ((forecast := self._forecast(self._app(job))) and forecast.is_sure):
-            return False
-        finished: dict[Principal, float] = {}
-        for (cluster, option), found in better.items():
-            ends = self._ends_s(cluster, job.sizes[option])
-            count = sum(max(0, just_sooner(finish_s) - end) // max(found.total_s, 0.001) for end in ends)
-            finished[cluster] = max(count, finished.get(cluster, 0))
-        return sum(finished.values()) >= waiting
+        return Timing(list(timed.values()), {})
 
     def advice(self, job: JobRecord) -> str:
         size = job.attempt.size if job.attempt else job.sizes[0]
         forecast = self._forecast(self._app(job)) if size.resources.cpu > 1 else None
         return forecast.advice(job.request.app, size.resources.cpu) if forecast else ""
 
+    def _finished_before(self, job: JobRecord, finish_s: float, full: dict[Target, Estimate]) -> float:
+        """How many such jobs the full clusters would finish before `finish_s`."""
+        forecast = self._forecast(self._app(job))
+        if not (forecast and forecast.is_sure):
+            return 0
+        finished: dict[Principal, float] = {}
+        for (cluster, option), estimate in full.items():
+            spans_s = (just_sooner(finish_s) - end_s for end_s in self._ends_s(cluster, job.sizes[option]))
+            count = sum(max(0, span_s) // max(estimate.total_s, 0.001) for span_s in spans_s)
+            finished[cluster] = max(count, finished.get(cluster, 0))
+        return sum(finished.values())
+
+    def _transfer(self, job: JobRecord, cluster: Principal, absent: dict[bytes, int]) -> tuple[int, float]:
+        """The bytes that only this job would bring to the cluster, and the time until all its inputs are there."""
+        if not absent:
+            return 0, 0.0
+        staging = [(other, attempt) for other, attempt in self._staging_at(cluster) if other.id != job.id]
+        on_their_way = {digest for other, _ in staging for digest in self._inputs_of(other).digests}
+        lacking_bytes = sum(size_bytes for digest, size_bytes in absent.items() if digest not in on_their_way)
+        transfer_s = lacking_bytes / self._rate(cluster)
+        if sum(absent.values()) >= MEASURABLE_BYTES:
+            # It waits for the transfers that are under way, or shares the path with them.
+            transfer_s += self._staging_s(cluster, [attempt for _, attempt in staging])
+        return lacking_bytes, transfer_s
+
+    def _staging_at(self, cluster: Principal) -> list[tuple[JobRecord, Attempt]]:
+        return [
+            (job, attempt) for job, attempt in self._active.granted_to(cluster) if attempt.phase != "started"
+        ]
+
     def _rate(self, cluster: Principal) -> float:
         if cluster.uid in self._rates:
             return self._rates[cluster.uid]
         return statistics.median(self._rates.values()) if self._rates else USUAL_BYTES_PER_S
 
-    def _staging_s(self, cluster: Principal, staging: list[_Out]) -> float:
-        """Until the inputs of these have all come. What is overdue is expected to take as long again."""
+    def _staging_s(self, cluster: Principal, staging: list[Attempt]) -> float:
+        """The time until these attempts have their inputs. What is overdue is expected to take as long again."""
         done_at = -math.inf
-        for out in sorted(staging, key=lambda out: out.since):
-            done_at = max(done_at, out.since) + out.lacking_bytes / self._rate(cluster)
-        return abs(done_at - self._node.host.now()) if staging else 0.0
+        for attempt in sorted(staging, key=lambda attempt: attempt.since):
+            done_at = max(done_at, attempt.since) + attempt.estimate.lacking_bytes / self._rate(cluster)
+        return abs(done_at - self._host.now()) if staging else 0.0
 
     def _ends_s(self, cluster: Principal, size: Size) -> list[float]:
-        """A job that is overdue is expected to take as long again, so nothing waits for it without end."""
-        outs, ends = self._out.get(cluster, {}).values(), []
-        staging_s = self._staging_s(cluster, [out for out in outs if not out.started])
-        for out in outs:
-            if size.resources.fits(out.resources) and (forecast := self._forecast(out.app)):
-                run_s = forecast.run_s(cluster.uid, out.sizes, out.resources)
-                since_s = self._node.host.now() - out.since
-                ends.append(abs(run_s - since_s) if out.started else run_s + staging_s)
-        return ends
+        """The times until our jobs there free enough room. An overdue job is expected to take as long again."""
+        staging_s = self._staging_s(cluster, [attempt for _, attempt in self._staging_at(cluster)])
+        ends_s = []
+        for job, attempt in self._active.granted_to(cluster):
+            held = attempt.size.resources
+            if size.resources.fits(held) and (forecast := self._forecast(self._app(job))):
+                run_s = forecast.run_s(cluster.uid, self._inputs_of(job).bytes_by_param, held)
+                ran_s = self._host.now() - attempt.since
+                ends_s.append(abs(run_s - ran_s) if attempt.phase == "started" else run_s + staging_s)
+        return ends_s
 
     def _app(self, job: JobRecord) -> str:
-        """Where the user brings the code, one user's runs say nothing of another's."""
-        name, clusters = job.request.app.lower(), self._node.view.offering(job.request.app)[:1]
-        brought = any(
-            o.user_code for cluster in clusters for o in cluster.profile.apps if o.name.lower() == name
-        )
-        return f"{name} {job.owner.name}" if brought else name
+        """The name under which runs are learnt. If users bring the code, one's runs say nothing of another's."""
+        name = job.request.app.lower()
+        offers = (offer for cluster in self._view.offering(name)[:1] for offer in cluster.profile.apps)
+        is_user_code = any(offer.user_code for offer in offers if offer.name.lower() == name)
+        return f"{name} {job.owner.name}" if is_user_code else name
 
     def _forecast(self, app: str) -> Forecast | None:
         if app not in self._forecasts:
-            rows = self._database.execute("SELECT body FROM runs WHERE app = ? ORDER BY number", app)
-            runs = [decode(body, Run) for (body,) in rows]
+            runs = self._runs.runs(app)
             self._forecasts[app] = Forecast(runs) if runs else None, 0
         return self._forecasts[app][0]
 
-
-def _sizes(job: JobRecord) -> dict[str, int]:
-    return {param.lower(): sum(m.size_bytes for m in found) for param, found in job.manifests.items()}
+    def _inputs_of(self, job: JobRecord) -> _Inputs:
+        if not job.inputs:
+            return _Inputs({}, frozenset())
+        if job.awaits or job.id not in self._inputs:
+            manifests = job.manifests
+            self._inputs[job.id] = _Inputs(
+                {param.lower(): sum(m.size_bytes for m in found) for param, found in manifests.items()},
+                frozenset(manifest.digest for found in manifests.values() for manifest in found),
+            )
+        return self._inputs.pop(job.id) if job.awaits else self._inputs[job.id]

@@ -1,7 +1,7 @@
-"""What each cluster says to a job: to one that waits, and to one that is only tried."""
+"""Explains what each cluster says to a job. This is behind `lidc why`, `--dry-run` and `lidc find`."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
 
 from msgspec.structs import replace
@@ -10,143 +10,134 @@ from lidc_agent.apps.catalog import select
 from lidc_agent.apps.params import check_request
 from lidc_agent.errors import UsageError
 from lidc_agent.home.job import Estimate, Size
-from lidc_agent.home.scheduler.queue import Queue, Spot, ads_of
+from lidc_agent.home.scheduler.matcher import Match, Matcher
+from lidc_agent.home.scheduler.queue import Queue, QueueKey, Target
 from lidc_agent.home.scheduler.search import Search
-from lidc_agent.home.scheduler.shortlist import Shortlist
-from lidc_agent.home.scheduler.terms import TermsCache, seen_by_user
-from lidc_agent.home.submit import Submissions, check_constraints, sizes_of
+from lidc_agent.home.scheduler.terms import seen_by_user
+from lidc_agent.home.validation import Validator, check_constraints, sizes_of
+from lidc_agent.host.clock import monotonic
 from lidc_agent.matching.ads import JobAd
 from lidc_agent.matching.changes import smallest_change
 from lidc_agent.matching.explaining import explain
 from lidc_agent.matching.match import Objection, match
-from lidc_agent.matching.policy import Book
-from lidc_agent.matching.preference import Candidate
 from lidc_agent.matching.rules import expression
 from lidc_agent.matching.vocabulary import vocabulary
 from lidc_agent.overlay.layout import FLAT_UP_TO
-from lidc_agent.overlay.node import Node
-from lidc_agent.overlay.view import Cluster
+from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.protocol import jobs
 from lidc_agent.protocol.calls import Nothing
-from lidc_agent.protocol.jobs import Declared, DryRun, MatchingClusters, Verdict, Verdicts
+from lidc_agent.protocol.jobs import Declared, Takers, Trial, Verdict, Verdicts
 from lidc_agent.protocol.offer import Offer
 from lidc_agent.protocol.request import Request
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.rpc.callee import Asked
 
-# Finding a change takes up to some hundred matches.
+# For how many clusters we look for a change that would make the job match. Each takes up to a few hundred matches.
 MAX_CHANGES = 50
 
 
 class Explainer:
-    def __init__(
-        self, node: Node, intake: Submissions, descriptions: TermsCache, policies: Callable[[], Book]
-    ) -> None:
-        self._node = node
-        self._intake = intake
-        self._descriptions = descriptions
-        self._policies = policies
-        node.rpc.serve(jobs.DRY_RUN, self._dry_run)
-        node.rpc.serve(jobs.MATCHING_CLUSTERS, self._takers)
-        node.rpc.serve(jobs.DECLARED, self._declared)
+    def __init__(self, rpc: Rpc, matcher: Matcher, validator: Validator) -> None:
+        self._matcher = matcher
+        self._view = matcher.view
+        self._terms = matcher.terms
+        self._policies = matcher.policies
+        self._validator = validator
+        rpc.serve(jobs.DRY_RUN, self._dry_run)
+        rpc.serve(jobs.TAKERS, self._takers)
+        rpc.serve(jobs.DECLARED, self._declared)
 
-    async def of_line(self, line: Queue, estimates: Mapping[Spot, Estimate]) -> tuple[Verdict, ...]:
-        """Objections are made anew, so that their values are of this minute."""
-        told: dict[Spot, Objection | Candidate | str] = dict(line.verdicts)
-        for (peer, option), verdict in line.verdicts.items():
-            if isinstance(verdict, Objection) and (cluster := self._node.view.clusters.get(peer)):
-                told[peer, option] = self._judge(line, cluster, option)
-        return await asyncio.to_thread(self._worded, line, told, estimates)
+    async def of_queue(self, queue: Queue, estimates: Mapping[Target, Estimate]) -> tuple[Verdict, ...]:
+        """Clusters that objected are matched again, so that the values shown are current."""
+        answers: dict[Target, Match | Objection | str] = dict(queue.matches.verdicts)
+        for target, verdict in queue.matches.verdicts.items():
+            if isinstance(verdict, Objection) and (cluster := self._view.clusters.get(target.cluster)):
+                answers[target] = self._matcher.match(queue, cluster, target.option)
+        return await asyncio.to_thread(self._verdicts, queue, answers, estimates)
 
-    def _judge(self, line: Queue, cluster: Cluster, option: int) -> Objection | Candidate | str:
-        return line.judge(
-            cluster, option, self._descriptions.of(cluster), self._policies()(cluster.principal.org)
-        )
-
-    def _worded(
-        self, line: Queue, told: dict[Spot, Objection | Candidate | str], estimates: Mapping[Spot, Estimate]
+    def _verdicts(
+        self,
+        queue: Queue,
+        answers: dict[Target, Match | Objection | str],
+        estimates: Mapping[Target, Estimate],
     ) -> tuple[Verdict, ...]:
         verdicts, changes = [], 0
-        for (peer, option), found in sorted(told.items(), key=lambda item: (str(item[0][0]), item[0][1])):
-            if isinstance(found, Objection):
-                verdict, guards = explain(found), self._policies()(peer.org).guards
-                if changes < MAX_CHANGES and (change := smallest_change(found, guards)):
-                    verdict, changes = replace(verdict, change=change), changes + 1
-            elif isinstance(found, Candidate):
-                verdict = Verdict(str(peer), self._prospect(line, found))
+        for target in sorted(answers, key=lambda target: (str(target.cluster), target.option)):
+            answer, peer = answers[target], target.cluster
+            if isinstance(answer, Objection):
+                verdict, guards = explain(answer), self._policies()(peer.org).guards
+                if changes < MAX_CHANGES and (change := smallest_change(answer, guards)):
+                    verdict = replace(verdict, change=change)
+                    changes += 1
+            elif isinstance(answer, Match):
+                verdict = Verdict(str(peer), self._prospect(queue, answer))
             else:
-                verdict = Verdict(str(peer), found[:4000], "cluster")
-            size = str(line.sizes[option]) if len(line.sizes) > 1 else ""
-            verdicts.append(replace(verdict, size=size, estimate=str(estimates.get((peer, option), ""))))
+                verdict = Verdict(str(peer), answer[:4000], "cluster")
+            size = str(queue.sizes[target.option]) if len(queue.sizes) > 1 else ""
+            verdicts.append(replace(verdict, size=size, estimate=str(estimates.get(target, ""))))
         return tuple(verdicts)
 
-    def _prospect(self, line: Queue, candidate: Candidate) -> str:
-        cluster = self._node.view.clusters.get(candidate.cluster)
-        wanted = line.sizes[candidate.option].resources
-        # What it shows to us alone is left out of the capacity that it gossips.
+    def _prospect(self, queue: Queue, found: Match) -> str:
+        candidate = found.candidate
+        cluster = self._view.clusters.get(candidate.cluster)
         capacity = cluster.capacity if cluster else None
         if candidate.free:
             room = "has room now"
         elif candidate.queue_wait_s is not None:
             room = "can queue it"
-        elif capacity and capacity.could_fit(wanted):
+        elif capacity and capacity.could_fit(queue.sizes[candidate.option].resources):
             room = "is full now"
-        else:
+        else:  # Nodes that a cluster shows to our org alone are left out of the capacity that it announces.
             room = "tells whether it has room only when asked for it"
-        has_private = line.fits[candidate.cluster, candidate.option][0].terms.has_private
-        return f"matches, and {room}" + "; it also has private rules, which only it can check" * has_private
+        if found.fit.description.terms.has_private:
+            return f"matches, and {room}; it also has private rules, which only it can check"
+        return f"matches, and {room}"
 
-    async def _dry_run(self, asked: Asked[DryRun]) -> Verdicts:
+    async def _dry_run(self, asked: Asked[Trial]) -> Verdicts:
         request, rules = asked.body.request, asked.body.rules
         for rule in rules:
             expression(rule.expr, "a dataset's constraint")
         check_constraints(request)
-        offers = self._intake.offers(request.app, request.version)
+        offers = self._validator.offers(request.app, request.version)
         sizes = sizes_of(request, next((o for o in offers if not _refusal([o], request)), offers[0]))
-        ads = ads_of(asked.by, request, sizes, rules, self._node.view, self._policies())
-        line = Queue(b"", None, sizes, ads, shortlist=Shortlist(width=FLAT_UP_TO))
-        clusters = Search(self._node, self._descriptions, self._policies).clusters(line)
-        await self._descriptions.refresh(clusters)
-        told = {
-            (cluster.principal, option): _refusal(
-                select(cluster.profile.apps, request.app, request.version), request
-            )
-            or self._judge(line, cluster, option)
-            for cluster in clusters
-            for option in range(len(sizes))
-        }
-        return Verdicts(await asyncio.to_thread(self._worded, line, told, {}))
+        queue = Queue(QueueKey(b"", None), sizes, self._matcher.ads(asked.by, request, sizes, rules))
+        clusters = Search(queue, self._matcher, width=FLAT_UP_TO).clusters(monotonic())
+        await self._terms.refresh(clusters)
+        answers = {}
+        for cluster in clusters:
+            refusal = _refusal(select(cluster.profile.apps, request.app, request.version), request)
+            for target in queue.targets_at(cluster.principal):
+                answers[target] = refusal or self._matcher.match(queue, cluster, target.option)
+        return Verdicts(await asyncio.to_thread(self._verdicts, queue, answers, {}))
 
-    async def _takers(self, asked: Asked[DryRun]) -> MatchingClusters:
-        """Of all zones. What the request leaves unsaid of its size is the least that a job can have."""
-        view, book, request = self._node.view, self._policies(), asked.body.request
+    async def _takers(self, asked: Asked[Trial]) -> Takers:
+        """The clusters, in any zone, that would take the job. A size that it does not give counts as the smallest."""
+        view, book, request = self._view, self._policies(), asked.body.request
         check_constraints(request)
         if not asked.body.any_app:
-            self._intake.offers(request.app, request.version)
+            self._validator.offers(request.app, request.version)
         clusters = [cluster for peer, cluster in view.clusters.items() if book(peer.org).send]
-        await self._descriptions.refresh(clusters)
+        await self._terms.refresh(clusters)
 
         @cache
         def ad_for(app: str) -> JobAd:
             size = Size(request.resources(Resources(1, 1)), request.runtime_s or 1)
-            return ads_of(asked.by, replace(request, app=app), [size], asked.body.rules, view, book)[0]
+            return self._matcher.ads(asked.by, replace(request, app=app), [size], asked.body.rules)[0]
 
         takers = []
         for cluster in clusters:
             apps, peer = cluster.profile.apps, cluster.principal
-            if not isinstance(seen := self._descriptions.of(cluster), str):
+            if not isinstance(seen := self._terms.of(cluster), str):
                 offers = apps if asked.body.any_app else select(apps, request.app, request.version)
                 fits = (match(ad_for(offer.name), seen, book(peer.org).guards) for offer in offers)
                 if node := next((fit for fit in fits if not isinstance(fit, Objection)), None):
                     takers.append(seen_by_user(peer, node, cluster.position))
-        return MatchingClusters(
-            tuple(takers), sum(self._descriptions.is_coming(cluster.principal) for cluster in clusters)
-        )
+        return Takers(tuple(takers), sum(self._terms.is_coming(cluster.principal) for cluster in clusters))
 
     async def _declared(self, asked: Asked[Nothing]) -> Declared:
-        clusters = [cluster for cluster in self._node.view.clusters.values() if not cluster.profile.left]
-        await self._descriptions.refresh(c for c in clusters if self._node.view.is_near(c.principal))
-        seen = (found for found in map(self._descriptions.of, clusters) if not isinstance(found, str))
+        clusters = [cluster for cluster in self._view.clusters.values() if not cluster.profile.left]
+        await self._terms.refresh(c for c in clusters if self._view.is_near(c.principal))
+        seen = (found for found in map(self._terms.of, clusters) if not isinstance(found, str))
         shown = [alternative.attributes for one in seen for alternative in one.terms.alternatives]
         return Declared(vocabulary([*(cluster.profile.attributes for cluster in clusters), *shown]))
 

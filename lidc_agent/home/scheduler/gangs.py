@@ -1,186 +1,186 @@
-"""Getting a gang a reservation at each cluster of a set, and granting them all at once.
+"""Gets a gang a reservation at each cluster of a set, so that all its parts can be granted at once. No I/O.
 
-While it waits for its turn at one cluster, a gang holds room only at those that come before it in the order of tags.
-That order is the same at every home, so gangs never wait for each other in a circle. Room that is held is idle, so a
-gang that has held it in vain does without for a while, and holds it for longer the next time.
+Two gangs that each hold room which the other needs would wait for ever. So all homes put clusters in the same
+order, by their tags, and a gang that waits at one cluster holds room only at those that come before it.
+
+Room that is held stays idle. A gang that has held room in vain therefore backs off for a while, and may hold it for
+longer the next time.
 """
 
-import asyncio
-import math
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator
 from itertools import count
+from typing import NamedTuple
 
-from lidc_agent.errors import LidcError
-from lidc_agent.home.events import GangGranted, Granted
+from lidc_agent.home.events import Granted
 from lidc_agent.home.job import Estimate, JobRecord
-from lidc_agent.home.scheduler.queue import Queue
-from lidc_agent.home.scheduler.reserving import ASK_AGAIN_S, RESERVE_TIMEOUT_S, Reserver
-from lidc_agent.home.store.jobs import JobStore
-from lidc_agent.host.clock import monotonic
+from lidc_agent.home.scheduler.actions import (
+    ASK_AGAIN_S,
+    Action,
+    ChooseSet,
+    GrantGang,
+    Prolong,
+    Release,
+    Reserve,
+)
+from lidc_agent.home.scheduler.queue import Queue, Target
 from lidc_agent.matching.preference import Candidate
 from lidc_agent.overlay.layout import tag
-from lidc_agent.overlay.node import Node
+from lidc_agent.overlay.view import View
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import Note
-from lidc_agent.protocol.placement import LONGEST_HOLD_S, PROLONG, RESERVATION_S, Reservation
+from lidc_agent.protocol.placement import LONGEST_HOLD_S, RESERVATION_S, Reservation
 from lidc_agent.protocol.request import job_id
 from lidc_agent.protocol.sets import Part
 from lidc_agent.trust.chain import Identity
 
 PROLONG_EVERY_S = RESERVATION_S / 3
-FIRST_HOLD_S, RESTS_TIMES = 60.0, 4
-# Counted, not timed, so that a simulation repeats. It comes to some tenths of a second.
-SEARCH_TURNS = 100
+FIRST_HOLD_S = 60.0
+# A gang backs off for this many times as long as it held room in vain.
+BACK_OFF_FACTOR = 4
+# A search is counted and not timed, so that a simulation repeats. This many steps take some tenths of a second.
+SEARCH_STEPS = 100
+# One search among the clusters with room, and one among all that match.
+_SEARCHES_KEPT = 2
 
 
-@dataclass
-class _Muster:
-    members: list[Principal] = field(default_factory=list)
-    held: dict[Principal, Reservation] = field(default_factory=dict)
-    prolonged_at: float = 0.0
-    # Where it waits for its turn.
-    blocked: Principal | None = None
-    held_since: float = 0.0
-    hold_s: float = FIRST_HOLD_S
-    rests_until: float = 0.0
-    # By whether it was of the clusters with room: the last pool, and the set found in it or why there is none.
-    searches: dict[bool, tuple[object, list[Principal] | str]] = field(default_factory=dict)
+class Wait(NamedTuple):
+    pause_s: float
+    reason: str
+    # No set of the matching clusters meets the gang's conditions.
+    has_no_set: bool = False
 
 
-class Gatherer:
-    def __init__(
-        self,
-        node: Node,
-        records: JobStore,
-        reserver: Reserver,
-        suits: Callable[[Queue, JobRecord, Principal, int], Awaitable[bool]],
-    ) -> None:
-        self._node = node
-        self._jobs = records
-        self._reserver = reserver
-        self._suits = suits
-        self._musters: dict[Queue, _Muster] = {}
+class GangScheduler:
+    """For the one job of a gang's queue."""
 
-    def let_go(self, line: Queue) -> None:
-        self._keep(self._musters.pop(line, _Muster()), ())
+    def __init__(self, queue: Queue, view: View) -> None:
+        # The cluster at which the gang waits for its turn.
+        self.waits_at: Principal | None = None
+        self._queue = queue
+        self._view = view
+        self._members: list[Principal] = []
+        self._held: dict[Principal, Reservation] = {}
+        self._held_since = self._prolonged_at = self._backs_off_until = 0.0
+        self._hold_s = FIRST_HOLD_S
+        self._searches: list[tuple[object, list[Principal] | str]] = []
 
-    def passes(self, line: Queue, peer: Principal) -> bool:
-        """Whether it is a gang's line that would make no use of its turn there."""
-        return line in self._musters and self._musters[line].blocked != peer
+    def reserved(self, runner: Principal, reservation: Reservation, now: float) -> None:
+        if not self._held:
+            self._held_since = self._prolonged_at = now
+        self._held[runner] = reservation
 
-    async def gather(self, line: Queue, job: JobRecord, candidates: list[Candidate]) -> tuple[float, str]:
-        """One step. Returns how long to wait before the next, and why."""
-        muster, called = self._musters.setdefault(line, _Muster()), line.called_to and line.called_to[0]
-        if muster.held and monotonic() - muster.held_since >= muster.hold_s:
-            muster.rests_until = monotonic() + RESTS_TIMES * muster.hold_s
-            muster.hold_s = min(2 * muster.hold_s, LONGEST_HOLD_S - RESERVATION_S)
-            self._keep(muster, ())
-        await self._prolong(muster)
-        busy = line.busy_clusters()
-        pool = {peer for peer, _ in line.fits if (peer, 0) not in line.refusals or peer in busy}
-        # Nothing is announced of the room in other zones.
-        hopeful = (
-            c for c in candidates if c.free or c.cluster == called or not self._node.view.is_near(c.cluster)
-        )
-        roomy = {candidate.cluster for candidate in hopeful} | (muster.held.keys() & pool)
-        found = await self._search(line, job, muster, roomy, True)
+    def lapsed(self, runner: Principal) -> Release:
+        return Release(runner, self._held.pop(runner))
+
+    def set_chosen(self, search: object, found: list[Principal] | str) -> None:
+        self._searches = [*self._searches, (search, found)][-_SEARCHES_KEPT:]
+
+    def release_all(self, but: Collection[Principal] = ()) -> list[Action]:
+        return [self.lapsed(peer) for peer in list(self._held) if peer not in but]
+
+    def step(
+        self, job: JobRecord, candidates: list[Candidate], called_by: Principal | None, now: float
+    ) -> Iterator[Action | Wait]:
+        """Ends with requests, or with a Wait."""
+        queue = self._queue
+        if self._held and now - self._held_since >= self._hold_s:
+            self._backs_off_until = now + BACK_OFF_FACTOR * self._hold_s
+            self._hold_s = min(2 * self._hold_s, LONGEST_HOLD_S - RESERVATION_S)
+            yield from self.release_all()
+        if self._held and now - self._prolonged_at >= PROLONG_EVERY_S:
+            self._prolonged_at = now
+            yield from [Prolong(queue, peer, reservation) for peer, reservation in self._held.items()]
+            return
+
+        matching = {target.cluster for target in queue.matches.fits if queue.refusals.is_hopeful(target)}
+        # Clusters in other zones do not announce their room to us, so they may have some.
+        with_room = {
+            c.cluster
+            for c in candidates
+            if c.free or c.cluster == called_by or not self._view.is_near(c.cluster)
+        }
+        with_room |= self._held.keys() & matching
+        found = self._find_set(job, with_room)
         if isinstance(found, str):
-            stands = muster.members and pool.issuperset(muster.members)
-            found = muster.members if stands else await self._search(line, job, muster, pool, False)
-        muster.members, line.called_to = [] if isinstance(found, str) else found, None
-        order = sorted(muster.members, key=tag)
-        blocked = next((peer for peer in order if peer in busy and peer not in muster.held), None)
-        # While it rests, it asks only if all may have room, or where it has left no demand.
-        full = [peer for peer in order if peer not in roomy] if monotonic() < muster.rests_until else []
-        muster.blocked = blocked
-        before = order[: order.index(blocked)] if blocked else order
-        if monotonic() < muster.rests_until and (blocked or full):
-            before = [] if blocked else full[:1]
-        self._keep(muster, before)
-        if isinstance(found, str) and line.shunned:  # There is no set without those that have failed it.
-            line.shuns_until = -math.inf
-            return 0, ""
-        if isinstance(found, str):
-            return ASK_AGAIN_S, found
-        if wanted := [peer for peer in before if peer not in muster.held]:
-            await asyncio.gather(*(self._reserve(line, muster, peer) for peer in wanted))
-            return 0, ""
-        if blocked:
-            told = f"waiting for room at {blocked}, one of the {len(order)} clusters of its set"
-            return PROLONG_EVERY_S if muster.held else ASK_AGAIN_S, told
-        if all([await self._suits(line, job, peer, 0) for peer in order]) and job.id in line.jobs:
-            self._grant(job, muster)
-        return 0, ""
+            is_still_possible = self._members and matching.issuperset(self._members)
+            found = self._members if is_still_possible else self._find_set(job, matching)
+        if isinstance(found, ChooseSet):
+            yield found
+        elif isinstance(found, str):
+            self._members, self.waits_at = [], None
+            yield from self.release_all()
+            yield Wait(ASK_AGAIN_S, found, has_no_set=True)
+        else:
+            self._members = found
+            yield from self._reserve_set(job, with_room, now)
 
-    async def _reserve(self, line: Queue, muster: _Muster, peer: Principal) -> None:
-        with self._reserver.asking(peer):
-            if reserved := await self._reserver.reserve(line, (peer, 0), forward=False):
-                if not muster.held:
-                    muster.prolonged_at = muster.held_since = monotonic()
-                muster.held[peer] = reserved[1]
+    def _reserve_set(self, job: JobRecord, with_room: set[Principal], now: float) -> Iterator[Action | Wait]:
+        order, busy = sorted(self._members, key=tag), self._queue.refusals.busy_clusters()
+        self.waits_at = next((peer for peer in order if peer in busy and peer not in self._held), None)
+        wanted = order[: order.index(self.waits_at)] if self.waits_at else order
+        if now < self._backs_off_until:
+            # It asks only if the whole set may have room, or to join the wait list of one full cluster.
+            full = [peer for peer in order if peer not in with_room]
+            wanted = [] if self.waits_at else full[:1] or order
+        yield from self.release_all(but=wanted)
+        if missing := [peer for peer in wanted if peer not in self._held]:
+            yield from [Reserve(self._queue, Target(peer, 0), forward=False) for peer in missing]
+        elif self.waits_at:
+            reason = f"waiting for room at {self.waits_at}, one of the {len(order)} clusters of its set"
+            yield Wait(PROLONG_EVERY_S if self._held else ASK_AGAIN_S, reason)
+        else:
+            reservations = {peer: self._held[peer] for peer in self._members}
+            self._members, self._held = [], {}
+            yield GrantGang(self._queue, job, reservations)
 
-    def _keep(self, muster: _Muster, kept: Sequence[Principal]) -> None:
-        for peer in [peer for peer in muster.held if peer not in kept]:
-            self._reserver.release(peer, muster.held.pop(peer))
-
-    async def _prolong(self, muster: _Muster) -> None:
-        async def prolong(peer: Principal) -> None:
-            try:
-                await self._node.rpc.call(peer, PROLONG, muster.held[peer], (), RESERVE_TIMEOUT_S)
-            except LidcError:
-                self._reserver.release(peer, muster.held.pop(peer))
-
-        if monotonic() - muster.prolonged_at >= PROLONG_EVERY_S:
-            muster.prolonged_at = monotonic()
-            await asyncio.gather(*map(prolong, list(muster.held)))
-
-    async def _search(
-        self, line: Queue, job: JobRecord, muster: _Muster, peers: set[Principal], roomy: bool
-    ) -> list[Principal] | str:
+    def _find_set(self, job: JobRecord, peers: set[Principal]) -> list[Principal] | str | ChooseSet:
+        """Return a set among `peers`, the reason why there is none, or the search that will tell."""
         assert job.request.gang
-        query, clusters, pool = job.request.gang.query, self._node.view.clusters, sorted(peers, key=str)
+        query, pool = job.request.gang.query, sorted(peers, key=str)
         if len(pool) < query.least:
             return f"waiting for {query.least} clusters that will take it; {len(pool)} would, see `lidc why`"
-        ads, places = [line.fits[peer, 0][1].ad for peer in pool], [clusters[peer].place for peer in pool]
-        basis = pool, [line.fits[peer, 0][0].terms for peer in pool], query.is_spatial and places
+        fits = [self._queue.matches.fits[Target(peer, 0)] for peer in pool]
+        places = [self._view.clusters[peer].place for peer in pool]
+        search = pool, [fit.description.terms for fit in fits], query.is_spatial and places
+        for index, (earlier, found) in enumerate(self._searches):
+            if earlier == search:
+                self._searches.append(self._searches.pop(index))
+                return found
 
-        def search() -> list[Principal] | str:
+        def run() -> list[Principal] | str:
             from lidc_agent.sets.choosing import choose
             from lidc_agent.sets.pairs import estimates
 
-            turns, rtts_ms = count(), estimates(list(map(tag, pool)), places)[0] if query.is_spatial else None
-            choice = choose(query, ads, rtts_ms, lambda: next(turns) < SEARCH_TURNS + 2 * query.most)
+            steps, ads = count(), [fit.node.ad for fit in fits]
+            rtts_ms = estimates(list(map(tag, pool)), places)[0] if query.is_spatial else None
+            choice = choose(query, ads, rtts_ms, lambda: next(steps) < SEARCH_STEPS + 2 * query.most)
+            if choice.members:
+                return [pool[index] for index in choice.members]
             none = "there is none" if choice.verdict == "impossible" else "none has been found"
-            told = f"waiting for a set that meets its conditions; among {len(pool)} clusters, {none}"
-            return [pool[place] for place in choice.members] or "; ".join(filter(None, (told, choice.note)))
+            reason = f"waiting for a set that meets its conditions; among {len(pool)} clusters, {none}"
+            return f"{reason}; {choice.note}" if choice.note else reason
 
-        if muster.searches.get(roomy, (None,))[0] != basis:
-            muster.searches[roomy] = basis, await asyncio.to_thread(search)
-        return muster.searches[roomy][1]
+        return ChooseSet(self._queue, search, run)
 
-    def _grant(self, job: JobRecord, muster: _Muster) -> None:
-        node, names, now = self._node, tuple(map(str, muster.members)), self._node.host.now()
-        home = node.view.successions.home_of(job.id, node.me.org) or node.me
-        key = Identity.claimed(job.proof.certs).key
-        parts = []
-        for index, peer in enumerate(muster.members):
-            part = Part(job.id, job.base + job.grants + 1, index, names)
-            record = JobRecord(
-                job_id(home, key.der, part.request_id),
-                job.owner,
-                job.request,
-                job.proof,
-                job.sizes,
-                job.inputs,
-                now,
-                history=(Note(now, f"part {index} of the gang {job.id}"),),
-                part=part,
-            )
-            parts.append(
-                (record, Granted(peer, muster.held[peer], job.sizes[0], "one of its set", Estimate()))
-            )
-        self._jobs.assemble(
-            job.id, GangGranted(tuple(record.id for record, _ in parts), ", ".join(names)), parts
+
+def parts_of(
+    gang: JobRecord, home: Principal, reservations: dict[Principal, Reservation], now: float
+) -> list[tuple[JobRecord, Granted]]:
+    """The new record of each part, with its grant. `home` is the agent that first took the gang."""
+    clusters, user_key = tuple(map(str, reservations)), Identity.claimed(gang.proof.certs).key
+    parts = []
+    for index, (peer, reservation) in enumerate(reservations.items()):
+        part = Part(gang.id, gang.base + gang.grants + 1, index, clusters)
+        record = JobRecord(
+            job_id(home, user_key.der, part.request_id),
+            gang.owner,
+            gang.request,
+            gang.proof,
+            gang.sizes,
+            gang.inputs,
+            now,
+            history=(Note(now, f"part {index} of the gang {gang.id}"),),
+            part=part,
         )
-        muster.members, muster.held = [], {}
+        parts.append((record, Granted(peer, reservation, gang.sizes[0], "one of its set", Estimate())))
+    return parts

@@ -1,4 +1,4 @@
-"""A framework's side of placing its executors: each reservation is offered to it, and granted only if it accepts."""
+"""Offers each reservation for an executor to its framework. The executor is granted only if the framework accepts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,21 +7,19 @@ from functools import partial
 from lidc_agent.errors import LidcError
 from lidc_agent.home.events import Cancelled
 from lidc_agent.home.job import JobRecord
+from lidc_agent.home.scheduler.queue import Fit
 from lidc_agent.home.scheduler.terms import seen_by_user
 from lidc_agent.home.store.jobs import JobStore
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Tasks, insist
-from lidc_agent.matching.ads import Description, NodeAd
-from lidc_agent.overlay.node import Node
+from lidc_agent.overlay.rpc import Rpc
+from lidc_agent.overlay.view import View
 from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.frameworks import ANSWER, NEXT_OFFER, OFFER_S, VANISHED_S, Answer, Answered, Offered
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import OfJob, Seen, Status
 from lidc_agent.protocol.placement import Reservation
 from lidc_agent.rpc.callee import Asked
-
-# A cluster whose offer was rejected, or went unanswered, makes the next after this long.
-REJECTED_S = 5.0
 
 
 @dataclass
@@ -31,40 +29,44 @@ class _Offer:
     accepted: bool | None = None
 
 
-class Frameworks:
-    def __init__(self, node: Node, records: JobStore) -> None:
-        self.status_of: Callable[[JobRecord], Status]
-        self._node = node
-        self._jobs = records
+class Offers:
+    def __init__(
+        self, rpc: Rpc, view: View, jobs: JobStore, status_of: Callable[[JobRecord], Status]
+    ) -> None:
+        self._view = view
+        self._jobs = jobs
+        self._status_of = status_of
         self._tasks = Tasks()
         self._open: dict[str, _Offer] = {}
+        # For each waiting executor: when its framework last asked for an offer.
         self._heard_at: dict[str, float] = {}
         self._runners: dict[str, Principal] = {}
-        node.rpc.serve(NEXT_OFFER, self._next)
-        node.rpc.serve(ANSWER, self._answer)
+        rpc.serve(NEXT_OFFER, self._next)
+        rpc.serve(ANSWER, self._answer)
 
     async def close(self) -> None:
         await self._tasks.close()
 
-    def end_where(self, is_closed: Callable[[Principal], bool]) -> None:
-        """A job runs to its end, but an executor would go on taking new tasks and data."""
+    def end_executors(self, is_closed: Callable[[Principal], bool]) -> None:
+        """For clusters that our org no longer sends to. A job may finish there, but an executor would take new data."""
         for job_id in [job_id for job_id, runner in self._runners.items() if is_closed(runner)]:
             self._jobs.apply(job_id, Cancelled("our org no longer sends jobs there"))
 
-    def follow(self, job: JobRecord) -> None:
+    def watch(self, job: JobRecord) -> None:
         self._runners.pop(job.id, None)
         if job.request.framework and job.attempt and not job.final:
             self._runners[job.id] = job.attempt.runner
         if job.request.framework and job.waiting:
             self._heard_at.setdefault(job.id, monotonic())
-            self._tasks.start(insist(partial(self._outlast, job.id)), job.id)
+            self._tasks.start(insist(partial(self._cancel_if_vanished, job.id)), job.id)
         elif self._heard_at.pop(job.id, None) is not None:
             self._jobs.changes.notify(job.id)
 
-    async def accepted(
-        self, job: JobRecord, fit: tuple[Description, NodeAd], reservation: Reservation
-    ) -> bool:
-        self._open[job.id] = offer = _Offer(seen_by_user(fit[0].cluster, fit[1]), reservation.nonce)
+    async def offer(self, job: JobRecord, fit: Fit, reservation: Reservation) -> bool:
+        """Return whether the framework has accepted in time."""
+        self._open[job.id] = offer = _Offer(
+            seen_by_user(fit.description.cluster, fit.node), reservation.nonce
+        )
         changes = self._jobs.changes
         changes.notify(job.id)
         try:
@@ -75,7 +77,7 @@ class Frameworks:
             del self._open[job.id]
         return bool(offer.accepted)
 
-    async def _outlast(self, job_id: str) -> None:
+    async def _cancel_if_vanished(self, job_id: str) -> None:
         while job_id in self._heard_at:
             if (left_s := self._heard_at[job_id] + VANISHED_S - monotonic()) <= 0:
                 self._jobs.apply(job_id, Cancelled("its framework has vanished"))
@@ -83,7 +85,7 @@ class Frameworks:
 
     def _owned(self, job_id: str, user: Principal) -> JobRecord:
         if not ((job := self._jobs.get(job_id)) and job.owner == user and job.request.framework):
-            raise LidcError(f"{user} has no executor {job_id} at {self._node.me}")
+            raise LidcError(f"{user} has no executor {job_id} at {self._view.me}")
         if job_id in self._heard_at:
             self._heard_at[job_id] = monotonic()
         return job
@@ -95,10 +97,10 @@ class Frameworks:
             return offer if (offer := self._open.get(job_id)) and offer.accepted is None else None
 
         await self._jobs.changes.until(lambda: unanswered() or job_id not in self._heard_at, HOLD_S, job_id)
-        status = self.status_of(self._owned(job_id, asked.by))
+        status = self._status_of(self._owned(job_id, asked.by))
         if offer := unanswered():
             return Offered(
-                status, offer.slot, offer.nonce, self._node.view.clusters[offer.slot.cluster].identity.certs
+                status, offer.slot, offer.nonce, self._view.clusters[offer.slot.cluster].identity.certs
             )
         return Offered(status)
 

@@ -1,12 +1,22 @@
-"""The durable record of each job. Every change goes through here, and is on disk before anyone hears of it."""
+"""The durable record of each job. Every change goes through here, and is on disk before anyone hears of it.
+
+A commit calls nobody. It puts the job's id in an outbox, from which `home.driver` takes it and does what the new
+record calls for.
+"""
 
 import logging
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from cachetools import LRUCache
 
 from lidc_agent.home.events import Event, GangGranted, Granted
 from lidc_agent.home.job import JobRecord
 from lidc_agent.home.lifecycle import step
+from lidc_agent.home.store.active import ActiveJobs
+from lidc_agent.home.store.batches import BatchStore
 from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database
@@ -18,145 +28,219 @@ from lidc_agent.protocol.jobs import State
 
 log = logging.getLogger(__name__)
 
+# Of encoded records. They are several times as large in memory.
+CACHE_BYTES = 2**20
+# The `turn` column numbers the changes that the standby must hear of.
 _NEXT_TURN = "(SELECT coalesce(max(turn), 0) + 1 FROM jobs)"
 
 
+class _Stored(NamedTuple):
+    job: JobRecord
+    size_bytes: int
+
+
 class JobStore:
-    def __init__(self, database: Database, store: Catalog, audit: Audit, host: Host) -> None:
-        self.on_change: Callable[[JobRecord], None] = lambda job: None
-        # Called within the transaction, with whether the job is new.
-        self.on_write: Callable[[JobRecord, bool], None] = lambda job, is_new: None
-        self.changes = Changes()
-        self.unfinished = 0
+    def __init__(
+        self, database: Database, batches: BatchStore, catalog: Catalog, audit: Audit, host: Host
+    ) -> None:
+        self.audit = audit
+        self.now = host.now
+        self.active = ActiveJobs()
+        # Wakes those who wait for news of a job or a batch, by its id.
+        self.changes = batches.changes
         self._database = database
-        self._store = store
-        self._audit = audit
-        self._host = host
-        # One step of a job reads it many times.
-        self._last: tuple[bytes, JobRecord | None] = b"", None
+        self._batches = batches
+        self._catalog = catalog
+        self.unfinished = self.count("Pending") + self.count("Running")
+        self._cache: LRUCache[str, _Stored] = LRUCache(
+            CACHE_BYTES, lambda stored: min(stored.size_bytes, CACHE_BYTES)
+        )
+        # Within a transaction: the new records, and whether each job was unfinished when it began.
+        self._uncommitted: dict[str, tuple[_Stored, bool]] | None = None
+        self._progress: dict[str, str] = {}
+        self._outbox: dict[str, None] = {}
+        self._outbox_changed = Changes()
 
     def get(self, job_id: str) -> JobRecord | None:
+        if self._uncommitted and job_id in self._uncommitted:
+            return self._uncommitted[job_id][0].job
+        if job := self.active.get(job_id):
+            return job
+        if stored := self._cache.get(job_id):
+            return stored.job
         body = self._database.value("SELECT body FROM jobs WHERE id = ?", job_id)
-        if body and body != self._last[0]:
-            self._last = body, decode(body, JobRecord)
-        return self._last[1] if body else None
+        if body is None:
+            return None
+        self._cache[job_id] = stored = _Stored(decode(body, JobRecord), len(body))
+        return stored.job
 
-    def unsettled_ids(self) -> list[str]:
-        return [
-            row[0] for row in self._database.execute("SELECT id FROM jobs WHERE NOT settled ORDER BY number")
-        ]
+    def __getitem__(self, job_id: str) -> JobRecord:
+        job = self.get(job_id)
+        assert job, job_id
+        return job
 
-    def unsettled_of(self, owner: Principal) -> int:
-        return int(
-            self._database.value("SELECT count(*) FROM jobs WHERE owner = ? AND NOT settled", owner.uid)
-        )
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Commit several changes, and any other statements, at once. Memory changes only if the commit succeeds."""
+        if self._uncommitted is not None:
+            yield
+            return
+        self._uncommitted = written = {}
+        try:
+            with self._database.transaction():
+                yield
+        finally:
+            self._uncommitted = None
+        for stored, was_unfinished in written.values():
+            self._committed(stored, was_unfinished)
+
+    def add(self, job: JobRecord, needs: Iterable[str] = ()) -> None:
+        """`needs` are the paths in the lake that must stay until the job ends."""
+        body = encode(job)
+        with self.transaction():
+            self._database.execute(
+                f"INSERT INTO jobs VALUES (NULL, ?, ?, ?, ?, {_NEXT_TURN}, ?)",
+                *(job.id, job.owner.uid, job.settled, job.state, body),
+            )
+            self._catalog.need(job.id, needs)
+            for batch_id in job.batches:
+                self._batches.assign(batch_id, job)
+            self._written(job, body, was_unfinished=False)
+
+    def apply(self, job_id: str, event: Event) -> JobRecord:
+        """Return the job after the event. That is the very same object if the event was stale."""
+        before = self[job_id]
+        job = step(before, event, self.now())
+        if job is before:
+            return job
+        body = encode(job)
+        turn = "turn" if _for_standby(job) == _for_standby(before) else _NEXT_TURN
+        with self.transaction():
+            self._database.execute(
+                f"UPDATE jobs SET settled = ?, state = ?, turn = {turn}, body = ? WHERE id = ?",
+                *(job.settled, job.state, body, job.id),
+            )
+            if isinstance(event, Granted):
+                detail = f"job {job.id} to {event.runner}: {job.request.app_label}, {event.size.resources}"
+                self.audit.record("granted", job.owner, detail)
+            if job.final and job.inputs:
+                self._catalog.release(job.id)
+            self._batches.job_changed(job)
+            self._written(job, body, was_unfinished=not before.final)
+        return job
+
+    def grant_gang(
+        self, gang_id: str, event: GangGranted, parts: Sequence[tuple[JobRecord, Granted]]
+    ) -> None:
+        """All of a gang's grants are one commit."""
+        with self.transaction():
+            before = self[gang_id]
+            if self.apply(gang_id, event) is not before:
+                for part, granted in parts:
+                    self.add(part)
+                    self.apply(part.id, granted)
+
+    def progress(self, job_id: str) -> str:
+        """What a granted job is waiting for, if its record does not say."""
+        return self._progress.get(job_id, "")
+
+    def set_progress(self, job_id: str, text: str) -> None:
+        """This is not stored. It lasts until the job's next change."""
+        if (job := self.active.get(job_id)) and job.attempt:
+            self._progress[job_id] = text[:2000]
+            self.changes.notify(job_id)
+
+    def revisit(self, job_id: str) -> None:
+        """Have the driver look at a job again, although its record has not changed."""
+        self._outbox[job_id] = None
+        self._outbox_changed.notify("filled")
+
+    async def next_changes(self) -> list[str]:
+        """Wait for changed jobs, and empty the outbox. Only the driver calls this."""
+        self._outbox_changed.notify("emptied")
+        await self._outbox_changed.until(lambda: self._outbox, None, "filled")
+        changed, self._outbox = list(self._outbox), {}
+        return changed
+
+    async def caught_up(self) -> None:
+        """Return once the driver has acted on every change so far."""
+        if self._outbox:
+            await self._outbox_changed.next("emptied")
 
     def resume(self) -> Iterator[JobRecord]:
-        """After a start: the jobs that call for anything."""
+        """After a start: the jobs that may call for something."""
         for job in self.unsettled():
-            self.unfinished += not job.final
+            self.active.update(job)
             yield job
 
     def unsettled(self) -> Iterator[JobRecord]:
-        return filter(None, map(self.get, self.unsettled_ids()))
+        return (self[job_id] for job_id in self.unsettled_ids())
+
+    def unsettled_ids(self) -> list[str]:
+        rows = self._database.execute("SELECT id FROM jobs WHERE NOT settled ORDER BY number")
+        return [job_id for (job_id,) in rows]
+
+    def unsettled_of(self, owner: Principal) -> int:
+        query = "SELECT count(*) FROM jobs WHERE owner = ? AND NOT settled"
+        return int(self._database.value(query, owner.uid))
 
     def owned_by(self, owner: Principal, after: int, limit: int) -> list[tuple[int, JobRecord]]:
-        rows = self._database.execute(
-            "SELECT number, body FROM jobs WHERE owner = ? AND number > ? ORDER BY number LIMIT ?",
-            owner.uid,
-            after,
-            limit,
-        )
+        """The oldest first, each with its row number."""
+        query = "SELECT number, body FROM jobs WHERE owner = ? AND number > ? ORDER BY number LIMIT ?"
+        rows = self._database.execute(query, owner.uid, after, limit)
         return [(number, decode(body, JobRecord)) for number, body in rows]
 
     def latest(
         self, owner: Principal, state: State | None, before: int | None, limit: int
     ) -> list[tuple[int, JobRecord]]:
-        """The newest first."""
+        """The newest first, each with its row number."""
+        in_state = "state = ?" if state else "? IS NULL"
         rows = self._database.execute(
-            f"SELECT number, body FROM jobs WHERE owner = ? AND number < ? AND {'state = ?' if state else '? IS NULL'} "
+            f"SELECT number, body FROM jobs WHERE owner = ? AND number < ? AND {in_state} "
             "ORDER BY number DESC LIMIT ?",
             *(owner.uid, 2**62 if before is None else before, state, limit),
         )
         return [(number, decode(body, JobRecord)) for number, body in rows]
 
     def count(self, state: State, owner: Principal | None = None) -> int:
-        whose = ("AND owner = ?", owner.uid) if owner else ("",)
-        return int(
-            self._database.value(f"SELECT count(*) FROM jobs WHERE state = ? {whose[0]}", state, *whose[1:])
-        )
+        query = "SELECT count(*) FROM jobs WHERE state = ?"
+        if owner:
+            return int(self._database.value(f"{query} AND owner = ?", state, owner.uid))
+        return int(self._database.value(query, state))
 
-    def changed_since(self, turn: int, limit: int) -> sqlite3.Cursor:
-        """For the standby. Each comes with the turn of its last change that matters there."""
-        return self._database.execute(
-            "SELECT turn, body FROM jobs WHERE turn > ? ORDER BY turn LIMIT ?", turn, limit
-        )
+    def changed_since(self, sequence: int, limit: int) -> sqlite3.Cursor:
+        """For the standby: rows of a sequence number and an encoded record."""
+        query = "SELECT turn, body FROM jobs WHERE turn > ? ORDER BY turn LIMIT ?"
+        return self._database.execute(query, sequence, limit)
 
-    def turn_of_last(self) -> int:
+    def last_sequence(self) -> int:
         return int(self._database.value("SELECT max(turn) FROM jobs") or 0)
 
-    def turn_of(self, job_id: str) -> int:
+    def sequence_of(self, job_id: str) -> int:
         return int(self._database.value("SELECT turn FROM jobs WHERE id = ?", job_id) or 0)
 
-    def add(self, job: JobRecord, needs: Iterable[str], also: Callable[[], object] = tuple) -> None:
-        """`needs` are the paths in the lake that must stay until it ends. `also` is done in the same transaction."""
-        with self._database.transaction():
-            also()
-            self._insert(job)
-            self._store.need(job.id, needs)
-            self.on_write(job, True)
-        self.unfinished += not job.final
-        log.debug("job %s of %s: taken, for %s", job.id, job.owner, job.request.app_label)
-        self.on_change(job)
+    def _written(self, job: JobRecord, body: bytes, was_unfinished: bool) -> None:
+        assert self._uncommitted is not None
+        if job.id in self._uncommitted:
+            was_unfinished = self._uncommitted[job.id][1]
+        self._uncommitted[job.id] = _Stored(job, len(body)), was_unfinished
 
-    def assemble(self, gang_id: str, event: GangGranted, parts: Sequence[tuple[JobRecord, Granted]]) -> None:
-        """All of a gang's grants are one write."""
-        granted = [step(part, grant, self._host.now()) for part, grant in parts]
-        written = []
-
-        def write() -> None:
-            for job, (_, grant) in zip(granted, parts, strict=True):
-                self._insert(job)
-                self._note_grant(job, grant)
-                written.append(job)
-
-        self.apply(gang_id, event, write)
-        self.unfinished += len(written)
-        for job in written:
-            self.on_change(job)
-
-    def _insert(self, job: JobRecord) -> None:
-        row = job.id, job.owner.uid, job.settled, job.state, encode(job)
-        self._database.execute(f"INSERT INTO jobs VALUES (NULL, ?, ?, ?, ?, {_NEXT_TURN}, ?)", *row)
-
-    def _note_grant(self, job: JobRecord, event: Granted) -> None:
-        told = f"job {job.id} to {event.runner}: {job.request.app_label}, {event.size.resources}"
-        self._audit.record("granted", job.owner, told)
-
-    def apply(self, job_id: str, event: Event, also: Callable[[], object] = tuple) -> JobRecord:
-        """`also` is done in the same transaction, unless the event is stale."""
-        before = self.get(job_id)
-        assert before
-        job = step(before, event, self._host.now())
-        if job is not before:
-            with self._database.transaction():
-                also()
-                turn = "turn" if _gist(job) == _gist(before) else _NEXT_TURN
-                update = f"UPDATE jobs SET settled = ?, state = ?, turn = {turn}, body = ? WHERE id = ?"
-                self._database.execute(update, job.settled, job.state, encode(job), job.id)
-                if isinstance(event, Granted):
-                    self._note_grant(job, event)
-                if job.final and job.inputs:
-                    self._store.release(job.id)
-                self.on_write(job, False)
-            if job.final and not before.final:
-                self.unfinished -= 1
-                log.info("job %s of %s: %s", job.id, job.owner, job.reason)
-            self.changes.notify(job.id)
-            self.on_change(job)
-        return job
+    def _committed(self, stored: _Stored, was_unfinished: bool) -> None:
+        job = stored.job
+        self._cache[job.id] = stored
+        self.active.update(job)
+        self._progress.pop(job.id, None)
+        if was_unfinished and job.final:
+            self.unfinished -= 1
+            log.info("job %s of %s: %s", job.id, job.owner, job.reason)
+        elif not (was_unfinished or job.final):
+            self.unfinished += 1
+            log.debug("job %s of %s: taken, for %s", job.id, job.owner, job.request.app_label)
+        self.revisit(job.id)
+        self.changes.notify(job.id)
 
 
-def _gist(job: JobRecord) -> object:
+def _for_standby(job: JobRecord) -> object:
+    """What the standby needs to know of a job. Other changes are not copied until one of these is."""
     unended = [attempt.id for attempt in job.unended]
     return job.final, job.grants, job.attempts, job.awaits, job.parts, job.later_batches, unended

@@ -1,0 +1,60 @@
+"""Handles requests for a job's log: from its runner while it runs, and from the lake afterwards."""
+
+from lidc_agent.errors import LidcError, Unreachable
+from lidc_agent.home.failover.reads import FailoverReads
+from lidc_agent.home.job import Attempt, JobRecord
+from lidc_agent.home.lookup import Lookup
+from lidc_agent.lake.service import Lake
+from lidc_agent.overlay.rpc import Rpc
+from lidc_agent.protocol import placement
+from lidc_agent.protocol.jobs import LOG_PAGE_BYTES, LOGS, LogPage, LogPosition
+from lidc_agent.rpc.callee import Asked
+
+
+class Logs:
+    def __init__(self, rpc: Rpc, lookup: Lookup, lake: Lake, failover: FailoverReads) -> None:
+        self._rpc = rpc
+        self._lookup = lookup
+        self._lake = lake
+        self._failover = failover
+        rpc.serve(LOGS, self._logs)
+
+    async def _logs(self, asked: Asked[LogPosition]) -> LogPage:
+        position = asked.body
+        if page := await self._failover.log(asked):
+            return page
+        job = await self._lookup.owned(position.job, asked.by)
+        if job is None:
+            raise LidcError(f"{position.job} is a batch; `lidc jobs` lists the id of each sample's job")
+        if job.parts:
+            raise LidcError(f"{job.id} is a gang, and each part has its own log: {', '.join(job.parts)}")
+        if job.attempt and job.attempt.phase in ("accepted", "queued", "started"):
+            try:
+                return await self._from_runner(job.attempt, position)
+            except LidcError as error:
+                job = self._lookup.jobs[job.id]
+                if job.may_be_running:
+                    raise Unreachable(f"the log is still at its runner: {error}") from None
+        return await self._from_lake(job, position)
+
+    async def _from_runner(self, attempt: Attempt, position: LogPosition) -> LogPage:
+        number = attempt.id.number
+        wanted = placement.LogRange(attempt.id, position.offset if position.attempt == number else 0)
+        tail = await self._rpc.call(attempt.runner, placement.TAIL, wanted, timeout_s=2)
+        return LogPage(number, tail.content[:LOG_PAGE_BYTES])
+
+    async def _from_lake(self, job: JobRecord, position: LogPosition) -> LogPage:
+        if job.log is None:
+            return LogPage(position.attempt, final=job.final)
+        stored = self._lake.catalog.version(job.log)
+        if stored is None:
+            raise LidcError(f"the log of job {job.id} has been removed, or was damaged and dropped")
+        number = int(job.log.rpartition("/")[2].removesuffix(".log"))
+        offset, total_bytes = position.offset if position.attempt == number else 0, stored.manifest.size_bytes
+        if position.last_bytes is not None:
+            offset = max(0, total_bytes - position.last_bytes)
+        content = await self._lake.contents.load(stored.content)
+        await self._lake.integrity.require_sound(stored.manifest, content, wait_s=None)
+        size = max(0, min(LOG_PAGE_BYTES, total_bytes - offset))
+        text = await self._lake.contents.reader(content)(offset, size)
+        return LogPage(number, text, job.final and offset + size >= total_bytes)

@@ -1,0 +1,250 @@
+"""The scheduler: a batch of events goes in, and actions come out. No I/O and no clock.
+
+It sorts waiting jobs into queues, wakes the queues that an event concerns, and steps each (see `placement`). When a
+cluster calls back with room, it chooses which queue gets that room.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from lidc_agent.home.job import Attempt, JobRecord
+from lidc_agent.home.lifecycle import MAX_RETURNS
+from lidc_agent.home.scheduler import events
+from lidc_agent.home.scheduler.actions import ASK_AGAIN_S, Action, Request, SetTimer
+from lidc_agent.home.scheduler.circuit_breaker import CircuitBreaker
+from lidc_agent.home.scheduler.placement import Facts, Placement
+from lidc_agent.home.scheduler.queue import Queue, QueueKey, Target
+from lidc_agent.home.scheduler.terms import stamp
+from lidc_agent.matching.shares import Shares
+from lidc_agent.overlay.view import Cluster
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.placement import Refusal, Room, Rooms
+from lidc_agent.protocol.resources import Resources
+
+MAX_QUEUES = 10_000
+# How long a job stays away from the cluster that has just sent it back.
+AFTER_RETURN_S = 5.0
+
+
+class _Return(NamedTuple):
+    """Why a runner has sent a job back. The job's next queue treats that as the runner's refusal."""
+
+    attempt: Attempt
+    refusal: Refusal
+    until: float
+
+
+class _Choice(NamedTuple):
+    placement: Placement
+    target: Target
+    room: Room
+
+
+class Scheduler:
+    def __init__(self, facts: Facts) -> None:
+        self.breaker = CircuitBreaker()
+        self._facts = facts
+        self._placements: dict[QueueKey, Placement] = {}
+        self._queue_of: dict[str, Queue] = {}
+        self._awake: dict[QueueKey, None] = {}
+        self._unanswered: Counter[QueueKey] = Counter()
+        self._returns: dict[str, _Return] = {}
+        # Fair share among our own users. It counts only clusters that have called back, as only there do users compete.
+        self._user_shares: Shares[Principal] = Shares()
+        self._contended: dict[Principal, Resources] = {}
+
+    def handle(self, batch: Iterable[events.Event], now: float) -> Iterator[Action]:
+        for event in batch:
+            yield from self._apply(event, now)
+        while ready := [key for key in self._awake if key not in self._unanswered]:
+            for key in ready:
+                del self._awake[key]
+                yield from self._step(self._placements[key], now)
+
+    def called_back(self, cluster: Cluster, rooms: Rooms, now: float) -> Room | None:
+        """A cluster says that it is our turn. Return the room that we want, and wake the queue that gets it.
+
+        The choice is by the cluster's rank of the jobs, then by our users' fair shares, then by age.
+        """
+        choices = self._choices(cluster.principal, rooms)
+        if not choices:
+            return None
+        first = choices[0]
+        self._note_contention(cluster, first.placement.queue.matches.fits[first.target].node.size, now)
+
+        def order(choice: _Choice) -> tuple[float, ...]:
+            queue = choice.placement.queue
+            return (
+                -queue.rank_by_cluster(choice.target),
+                self._user_shares.turn(queue.owner),
+                queue.oldest_at,
+                choice.room not in rooms.now,
+                choice.target.option,
+            )
+
+        chosen = min(choices, key=order)
+        if chosen.room in rooms.now:
+            chosen.placement.called_back(chosen.target)
+            self._wake(chosen.placement.queue)
+        return chosen.room
+
+    def queue_of(self, job_id: str) -> Queue | None:
+        return self._queue_of.get(job_id)
+
+    def queues(self) -> list[Queue]:
+        return [placement.queue for placement in self._placements.values()]
+
+    def has_place_for(self, job: JobRecord) -> bool:
+        if len(self._placements) < MAX_QUEUES:
+            return True
+        return QueueKey(self._facts.matcher.kind_of(job), None) in self._placements
+
+    def is_dealing_with(self, peer: Principal) -> bool:
+        """Whether a request to that cluster may be under way, or the grant that follows from it."""
+        busy = (self._placements[key] for key in self._unanswered)
+        return any(placement.is_dealing_with(peer) for placement in busy)
+
+    def must_yield(self, queue: Queue) -> bool:
+        """Free room goes to a job that waits at home before it goes to a like one in a runner's queue."""
+        at_home = self._placements.get(QueueKey(queue.key.kind, None))
+        return bool(queue.queued_at and at_home and at_home.queue.jobs)
+
+    def waiting_for_app(self, app: str) -> int:
+        return sum(len(queue.jobs) for queue in self.queues() if queue.app == app and not queue.queued_at)
+
+    def _apply(self, event: events.Event, now: float) -> Iterator[Action]:
+        match event:
+            case events.JobChanged(job, place):
+                self._job_changed(job, place, now)
+            case events.GrantDeclined(attempt, refusal):
+                # A busy runner's call-back can overtake its decline, and find no job waiting. So we ask again soon.
+                pause_s = AFTER_RETURN_S if refusal.busy else ASK_AGAIN_S
+                self._returns[attempt.id.job] = _Return(attempt, refusal, now + pause_s)
+            case events.AttemptEnded():
+                self._attempt_ended(event, now)
+            case events.ClusterChanged(cluster):
+                self._cluster_changed(cluster, now)
+            case events.PoliciesChanged():
+                self._awake.update(dict.fromkeys(self._placements))
+            case events.TimerFired(queue):
+                self._wake(queue)
+            case events.Reply(queue):
+                self._unanswered[queue.key] -= 1
+                if not self._unanswered[queue.key]:
+                    del self._unanswered[queue.key]
+                self._wake(queue)
+                yield from self._placements[queue.key].replied(event, now)
+
+    def _step(self, placement: Placement, now: float) -> Iterator[Action]:
+        key, is_asleep = placement.queue.key, False
+        while not (is_asleep or key in self._unanswered or placement.is_finished):
+            for action in placement.step(now):
+                if isinstance(action, Request):
+                    self._unanswered[key] += 1
+                is_asleep = isinstance(action, SetTimer)
+                yield action
+        if placement.is_finished and key not in self._unanswered:
+            yield from self._remove(placement)
+
+    def _remove(self, placement: Placement) -> Iterator[Action]:
+        queue = placement.queue
+        del self._placements[queue.key]
+        yield SetTimer(queue, None)
+        if placement.gang:
+            yield from placement.gang.release_all()
+        if not queue.queued_at:  # Like jobs in runners' queues no longer have to yield.
+            self._awake.update((key, None) for key in self._placements if key.kind == queue.key.kind)
+
+    def _wake(self, queue: Queue) -> None:
+        if queue.key in self._placements:
+            self._awake[queue.key] = None
+
+    def _job_changed(self, job: JobRecord, place: bool, now: float) -> None:
+        if job.attempt and not job.final:
+            self._user_shares.hold(job.id, job.owner, job.attempt.size.resources, now)
+        else:
+            self._user_shares.release(job.id, now)
+        queued_at = job.attempt.runner if job.attempt else None
+        queue = self._queue_of.get(job.id)
+        if queue and not (place and queue.queued_at == queued_at):
+            del self._queue_of[job.id], queue.jobs[job.id]
+            if not queue.jobs:
+                self._wake(queue)
+        if place and job.id not in self._queue_of:
+            self._enqueue(job, queued_at, now)
+        returned = self._returns.pop(job.id, None)
+        if returned and place and returned.attempt.size in job.sizes:
+            target = Target(returned.attempt.runner, job.sizes.index(returned.attempt.size))
+            self._placements[self._queue_of[job.id].key].refused(target, returned.refusal, returned.until)
+
+    def _enqueue(self, job: JobRecord, queued_at: Principal | None, now: float) -> None:
+        matcher = self._facts.matcher
+        key = QueueKey(matcher.kind_of(job), queued_at)
+        if key not in self._placements:
+            ads = matcher.ads(job.owner, job.request, job.sizes, job.rules)
+            queue = Queue(key, job.sizes, ads, frozenset(job.failed_at))
+            self._placements[key] = Placement(queue, self._facts, self)
+            self._wake(queue)
+        placement = self._placements[key]
+        queue = self._queue_of[job.id] = placement.queue
+        queue.jobs[job.id] = job.submitted_at
+        # A job that comes back keeps its turn, unless it comes back so often that it would block the rest.
+        if job.grants and job.returns < MAX_RETURNS:
+            queue.jobs.move_to_end(job.id, last=False)
+        if job.failed_at and len(queue.jobs) == 1:
+            placement.avoid_failed_clusters(now)
+
+    def _attempt_ended(self, ended: events.AttemptEnded, now: float) -> None:
+        job = ended.job
+        route = ended.attempt.runner, job.owner, job.request.app.lower()
+        if ended.outcome == "lost":
+            self.breaker.failed(route, job.id, ended.reason, now)
+        elif ended.outcome in ("succeeded", "failed"):
+            self.breaker.ran(route)
+        if job.waiting:
+            refusal = Refusal(f"it has just given this job up: {ended.reason[:1000]}")
+            self._returns[job.id] = _Return(ended.attempt, refusal, now + AFTER_RETURN_S)
+
+    def _cluster_changed(self, cluster: Cluster, now: float) -> None:
+        offered = {offer.name.lower() for offer in cluster.profile.apps}
+        for queue in self.queues():
+            targets = queue.targets_at(cluster.principal)
+            is_concerned = queue.app in offered or targets[0] in queue.matches.verdicts
+            is_refused = all(queue.refusals.stands(target, stamp(cluster), now) for target in targets)
+            if is_concerned and not (cluster.usable and is_refused):
+                self._wake(queue)
+
+    def _choices(self, peer: Principal, rooms: Rooms) -> list[_Choice]:
+        choices = []
+        for placement in self._placements.values():
+            queue = placement.queue
+            if not queue.jobs or self.must_yield(queue):
+                continue
+            usable = [
+                _Choice(placement, target, room)
+                for target in queue.targets_at(peer)
+                if target in queue.matches.fits
+                and target not in queue.matches.passed_over
+                and queue.refusals.is_hopeful(target)
+                for room in (*rooms.now, *rooms.later)
+                if queue.would_ask_for(target, room)
+            ]
+            if placement.gang is None or placement.gang.waits_at == peer:
+                choices += usable
+                continue
+            # A gang that waits elsewhere cannot use this turn, but another set of clusters may now have room.
+            for choice in usable:
+                if choice.room in rooms.now and choice.target in queue.refusals:
+                    queue.refusals.forget(choice.target)
+                    self._wake(queue)
+        return choices
+
+    def _note_contention(self, cluster: Cluster, shown_node: Resources, now: float) -> None:
+        """If we do not hear a cluster's capacity, it counts as the one node that it has shown us."""
+        shapes = cluster.capacity.shapes if cluster.capacity else ()
+        total = sum((shape.size * shape.nodes for shape in shapes), Resources())
+        self._contended[cluster.principal] = total if shapes else shown_node
+        self._user_shares.total = sum(self._contended.values(), Resources())
+        waiting = (q.owner for q in self.queues() if q.jobs and q.matches.fits and not q.queued_at)
+        self._user_shares.contend(dict.fromkeys(waiting, 1.0), now)
