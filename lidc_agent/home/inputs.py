@@ -24,7 +24,7 @@ from lidc_agent.protocol.data import JOBS, DataName
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import FINAL
 from lidc_agent.protocol.lake import MAX_HOLDERS, Reference
-from lidc_agent.protocol.placement import InputId, Lent
+from lidc_agent.protocol.placement import Delegated, InputId
 from lidc_agent.protocol.terms import Rule
 from lidc_agent.trust.chain import Credential
 from lidc_agent.units import format_duration
@@ -104,7 +104,7 @@ class Inputs:
         awaited = (self._lake.lineage.require_of(f"{JOBS}/{maker}") for maker in job.awaited_jobs)
         return as_inherited([*(right.permit.makers_require for right in job.rights), *awaited])
 
-    def delegate(self, job: JobRecord, wanted: InputId, runner: Principal) -> Lent:
+    def delegate(self, job: JobRecord, wanted: InputId, runner: Principal) -> Delegated:
         """Let the runner read one input for as long as its attempt lasts, and say which clusters have it."""
         me, right = self._view.me, right_of(job.inputs[wanted.param][wanted.index])
         read = delegate(right, runner, self._credential, self._host, job.id, wanted.attempt.number)
@@ -115,10 +115,10 @@ class Inputs:
                 holders.append(me)
             if standby and right in job.uploads:
                 holders.append(Principal(me.org, "agent", standby))
-        return Lent(read.delegation, (*holders, *self._lake.holders.told(right))[:MAX_HOLDERS])
+        return Delegated(read.delegation, (*holders, *self._lake.holders.told(right))[:MAX_HOLDERS])
 
-    def delegate_to_standby(self, upload: Right, standby: Principal) -> Lent:
-        return Lent(delegate(upload, standby, self._credential, self._host).delegation, (self._view.me,))
+    def delegate_to_standby(self, upload: Right, standby: Principal) -> Delegated:
+        return Delegated(delegate(upload, standby, self._credential, self._host).delegation, (self._view.me,))
 
     def await_inputs(self, job: JobRecord) -> None:
         for earlier in job.awaited_jobs:

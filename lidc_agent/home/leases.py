@@ -16,7 +16,7 @@ from lidc_agent.host.tasks import Changes, Tasks, insist
 from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.overlay.view import Cluster, View
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.placement import MAX_ROLL, ROLL_CALL, AttemptId, Roll
+from lidc_agent.protocol.placement import MAX_RENEWALS, RENEW_LEASES, AttemptId, LeaseRenewal
 from lidc_agent.units import format_duration
 
 RENEWALS_PER_LEASE = 4
@@ -83,17 +83,21 @@ class Leases:
             watch.is_due = False
             watch.known = {attempt.id for attempt in attempts}
             watch.silent_s = {key: silent_s for key, silent_s in watch.silent_s.items() if key in watch.known}
-            for start in range(0, len(attempts), MAX_ROLL):
-                await self._renew(runner, attempts[start : start + MAX_ROLL], last_round_at)
+            for start in range(0, len(attempts), MAX_RENEWALS):
+                await self._renew(runner, attempts[start : start + MAX_RENEWALS], last_round_at)
             last_round_at = monotonic()
         del self._watches[runner]
 
     async def _renew(self, runner: Principal, attempts: list[Attempt], last_round_at: float) -> None:
         watch, asked_at = self._watches[runner], monotonic()
         try:
-            roll = Roll(tuple(attempt.id for attempt in attempts))
+            renewal = LeaseRenewal(tuple(attempt.id for attempt in attempts))
             answers = dict(
-                zip(roll.attempts, (await self._rpc.call(runner, ROLL_CALL, roll)).started, strict=False)
+                zip(
+                    renewal.attempts,
+                    (await self._rpc.call(runner, RENEW_LEASES, renewal)).started,
+                    strict=False,
+                )
             )
             cause = "it has not confirmed the grant"
         except LidcError:

@@ -12,7 +12,7 @@ from lidc_agent.home.store.batches import SampleChange
 from lidc_agent.net.name import text_of
 from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.protocol import jobs
-from lidc_agent.protocol.batches import MEMBERS, Member, Members, Since
+from lidc_agent.protocol.batches import SAMPLE_STATUSES, SampleStatus, SampleStatuses, Since
 from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.jobs import Explanation, OfJob, Status
 from lidc_agent.protocol.request import STATUS, check_job_id
@@ -43,7 +43,7 @@ class Queries:
         rpc.serve(jobs.WHY, self._why)
         rpc.serve(jobs.JOBS, self._list)
         rpc.serve(jobs.LATEST, self._latest)
-        rpc.serve(MEMBERS, self._samples)
+        rpc.serve(SAMPLE_STATUSES, self._samples)
 
     def _status(self, job_id: str, full: bool = False) -> Status:
         job = self._jobs.get(job_id)
@@ -87,16 +87,16 @@ class Queries:
         found = tuple(self._statuses.brief(job) for _, job in page)
         return jobs.Statuses(found, page[-1][0] if len(page) == PAGE else None)
 
-    async def _latest(self, asked: Asked[jobs.Latest]) -> jobs.Tally:
+    async def _latest(self, asked: Asked[jobs.Latest]) -> jobs.LatestJobs:
         limit = asked.body.limit
         page = self._jobs.latest(asked.by, asked.body.state, asked.body.before, limit + 1)
-        return jobs.Tally(
+        return jobs.LatestJobs(
             tuple(self._statuses.brief(replace(job, outputs=())) for _, job in page[:limit]),
             {state: self._jobs.count(state, asked.by) for state in jobs.STATES},
             page[limit - 1][0] if len(page) > limit else None,
         )
 
-    async def _samples(self, asked: Asked[Since]) -> Members:
+    async def _samples(self, asked: Asked[Since]) -> SampleStatuses:
         """The samples of a batch that have changed since the caller last asked."""
         batch_id, since, store = asked.body.batch, asked.body.turn, self._lookup.batches
         if await self._lookup.owned(batch_id, asked.by):
@@ -105,13 +105,13 @@ class Queries:
             await store.changes.until(lambda: store.changed_since(batch_id, since, 1), HOLD_S, batch_id)
         changes = store.changed_since(batch_id, since, PAGE)
         samples = tuple(self._sample(batch_id, change) for change in changes)
-        return Members(samples, changes[-1].sequence if changes else since, len(changes) == PAGE)
+        return SampleStatuses(samples, changes[-1].sequence if changes else since, len(changes) == PAGE)
 
-    def _sample(self, batch_id: str, change: SampleChange) -> Member:
+    def _sample(self, batch_id: str, change: SampleChange) -> SampleStatus:
         job = self._jobs.get(change.job) if change.job else None
         if job is None:
-            return Member(change.name, change.place)
+            return SampleStatus(change.name, change.place)
         status = replace(self._statuses.brief(replace(job, outputs=())), batch=batch_id)
-        return Member(
+        return SampleStatus(
             change.name, change.place, status, self._batches.has_lost_results(job), bool(job.log), job.note
         )

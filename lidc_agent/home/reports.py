@@ -11,7 +11,7 @@ from lidc_agent.home.store.jobs import JobStore
 from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.placement import AttemptId, InputId, Lent, Noted, Report
+from lidc_agent.protocol.placement import AttemptId, Delegated, InputId, Report, ReportAck
 from lidc_agent.rpc.callee import Asked
 from lidc_agent.trust.keys import Untrusted
 
@@ -41,7 +41,7 @@ class Reports:
         attempt = job and job.attempt_at(key, runner)
         return (job, attempt) if job and attempt else None
 
-    async def _input(self, asked: Asked[InputId]) -> Lent:
+    async def _input(self, asked: Asked[InputId]) -> Delegated:
         wanted = asked.body
         job, _ = await self._attempt(wanted.attempt, asked.by) or (None, None)
         if job is None or job.final or wanted.index >= len(job.inputs.get(wanted.param, ())):
@@ -51,17 +51,17 @@ class Reports:
         await self._jobs.caught_up()
         return self._inputs.delegate(job, wanted, asked.by)
 
-    async def _report(self, asked: Asked[Report]) -> Noted:
+    async def _report(self, asked: Asked[Report]) -> ReportAck:
         report, runner = asked.body, asked.by
         found = await self._attempt(report.attempt, runner)
         if found is None:
-            return Noted(done=True)
+            return ReportAck(done=True)
         job, attempt = found
         self._note_progress(job, attempt, report)
         if report.ending is None:
-            return Noted()
+            return ReportAck()
         await self._collector.collect(job, attempt, report.ending)
-        return Noted(done=self._jobs[job.id].attempt_at(report.attempt, runner) is None)
+        return ReportAck(done=self._jobs[job.id].attempt_at(report.attempt, runner) is None)
 
     def _note_progress(self, job: JobRecord, attempt: Attempt, report: Report) -> None:
         number = attempt.id.number

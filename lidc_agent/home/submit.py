@@ -9,7 +9,8 @@ from lidc_agent.home.failover.epochs import Epochs
 from lidc_agent.home.inputs import Inputs
 from lidc_agent.home.job import JobRecord
 from lidc_agent.home.lifecycle import note_inheritance
-from lidc_agent.home.scheduler.decide import MAX_QUEUES, Scheduler
+from lidc_agent.home.scheduler import decide
+from lidc_agent.home.scheduler.decide import Scheduler
 from lidc_agent.home.store.jobs import JobStore
 from lidc_agent.home.validation import Validator, check_constraints, sizes_of
 from lidc_agent.lake.space import check_disk
@@ -54,8 +55,8 @@ class Limits:
     def check(self, job: JobRecord) -> None:
         if not self._scheduler.has_place_for(job):
             raise LidcError(
-                f"jobs of {MAX_QUEUES:,} different sizes and constraints wait at {self._me}, which is the limit; "
-                "submit this one when some have started"
+                f"jobs of {decide.MAX_QUEUES:,} different sizes and constraints wait at {self._me}, "
+                "which is the limit; submit this one when some have started"
             )
 
 

@@ -125,4 +125,4 @@ async def test_a_cluster_that_keeps_failing_is_avoided_for_a_while(world):
     waiting = await settled(client, await client.submit("work", require=PREFER_B))
     assert "has failed several such jobs in a row" in waiting.reason
     b.backend.on_start = lambda task: None
-    assert (await client.wait(waiting, timeout=2 * circuit_breaker.FIRST_REST_S)).cluster == "b/main"
+    assert (await client.wait(waiting, timeout=2 * circuit_breaker.FIRST_PAUSE_S)).cluster == "b/main"

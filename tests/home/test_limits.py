@@ -4,7 +4,7 @@ import pytest
 
 from lidc_agent import LidcError
 from lidc_agent.home import submit
-from lidc_agent.home.scheduler import driver
+from lidc_agent.home.scheduler import decide
 from lidc_agent.protocol.placement import MAX_OUTPUT_BYTES
 from lidc_agent.runner import workspace
 from tests.processes import SHELL_APP
@@ -17,7 +17,7 @@ DATA_CAP = f"--data={2**29}"
 
 @pytest.mark.parametrize(
     ("module", "limit", "cause"),
-    [(submit, "MAX_UNFINISHED", "3 unfinished"), (driver, "MAX_LINES", "3 different")],
+    [(submit, "MAX_UNFINISHED", "3 unfinished"), (decide, "MAX_QUEUES", "3 different")],
 )
 async def test_a_full_queue_refuses_until_there_is_room_also_after_a_restart(
     world, monkeypatch, module, limit, cause

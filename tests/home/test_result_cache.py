@@ -7,6 +7,7 @@ import pytest
 
 from lidc_agent import LidcError
 from lidc_agent.apps.definition import read_app
+from lidc_agent.home import result_cache
 from lidc_agent.protocol import lake
 from lidc_agent.protocol.installations import INSTALLATION, InstallationQuery
 from lidc_agent.sim.backend import APP
@@ -196,9 +197,8 @@ async def test_identical_requests_in_flight_run_once(world):
 
 async def test_forced_runs_do_not_look_at_each_other(world, monkeypatch):
     a, _ = await caching(world)
-    results, twins = a.agent.home.workers.result_cache, []
-    follow = results.follow
-    monkeypatch.setattr(results, "follow", lambda job: twins.append(follow(job)) or twins[-1])
+    update, twins = result_cache._Twins.update, []
+    monkeypatch.setattr(result_cache._Twins, "update", lambda *both: twins.append(update(*both)) or twins[-1])
     await asyncio.gather(*(run(a, {"seconds": 9}, cache=False, cpu=4) for _ in range(6)))
     assert twins and not any(twins)
 

@@ -10,7 +10,7 @@ import pytest
 from lidc_agent.folder.pairing import Pairing
 from lidc_agent.home import events, lifecycle
 from lidc_agent.home.job import JobRecord
-from lidc_agent.home.queries import Queries
+from lidc_agent.home.lookup import Lookup
 from lidc_agent.home.status import Statuses
 from lidc_agent.host.storage import Storage
 from lidc_agent.overlay.admission import Admission
@@ -106,9 +106,9 @@ def nothing_is_sealed(patch):
 
 def anyone_may_ask(patch):
     async def owned(self, job_id, user):
-        return self._jobs.get(job_id)
+        return self.jobs.get(job_id)
 
-    patch.setattr(Queries, "_owned", owned)
+    patch.setattr(Lookup, "owned", owned)
 
 
 def never_retries(patch):

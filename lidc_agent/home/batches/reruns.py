@@ -22,9 +22,9 @@ from lidc_agent.protocol.batches import (
     LATEST_BATCH,
     PLAN,
     REUSE,
+    BatchPlan,
     LatestBatch,
-    Plan,
-    Planned,
+    PlannedBatch,
     Reuse,
     Reused,
     Row,
@@ -70,7 +70,7 @@ class Reruns:
         series = self._series(asked.by, asked.body.key)
         return next((LatestBatch(id, batch.edition) for id, batch in series.items()), LatestBatch())
 
-    async def _plan(self, asked: Asked[Plan]) -> Planned:
+    async def _plan(self, asked: Asked[BatchPlan]) -> PlannedBatch:
         plan, owner = asked.body, asked.by
         if any("/" in row.sample or path_problem(row.sample) for row in plan.rows):
             raise LidcError("a sample's name must be fit for a folder")
@@ -78,7 +78,7 @@ class Reruns:
             raise LidcError("two samples of the batch have one name")
         earlier = [] if plan.afresh else self._sources(owner, plan.key, plan.edition)
         if (outdated := await self._upgrades.outdated((owner, plan.nonce), plan.edition, earlier)) is None:
-            return Planned()
+            return PlannedBatch()
         series, rows_digest = self._series(owner, plan.key), _digest(plan)
         batch_id = next((id for id, batch in series.items() if batch.rows_digest == rows_digest), None)
         is_outdated = any(batch_id in batch_ids for batch_ids in outdated.values())
@@ -89,7 +89,7 @@ class Reruns:
         )
         run_number = 1 + max((other.run_number for other in series.values()), default=0)
         self._store.open(batch_id, owner, replace(batch, cancelled=False, run_number=run_number), plan.rows)
-        return Planned(batch_id, upgraded=any(next(iter(earlier)) in ids for ids in outdated.values()))
+        return PlannedBatch(batch_id, upgraded=any(next(iter(earlier)) in ids for ids in outdated.values()))
 
     def _waits_with_other_size(self, batch_id: str, rows: tuple[Row, ...]) -> bool:
         """Such a job may be waiting because of its size. It stays in its batch, and a new batch gets a new job."""
@@ -141,7 +141,7 @@ class Reruns:
                 return
 
 
-def _digest(plan: Plan) -> bytes:
+def _digest(plan: BatchPlan) -> bytes:
     """Of all that decides the batch's results. The order of its rows and their sizes do not."""
     rows = sorted((row.sample, row.result_mark) for row in plan.rows)
     return sha256(repr((plan.edition, rows)).encode()).digest()

@@ -16,7 +16,7 @@ from lidc_agent.protocol.batches import Row, tally
 from lidc_agent.protocol.data import JOBS, RESULTS
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import FINAL, State, Status
-from lidc_agent.protocol.request import Request, Sample
+from lidc_agent.protocol.request import Request, SampleRef
 
 CANCELLED_PER_CALL, CANCELLED_PER_COMMIT = 500, 50
 
@@ -65,7 +65,7 @@ class Batches:
         self._slow_checks.pop(job.result, None)
         return True
 
-    def admit(self, sample: Sample, request: Request, user: Principal) -> JobRecord | None:
+    def admit(self, sample: SampleRef, request: Request, user: Principal) -> JobRecord | None:
         """Raise unless the batch has this row. Return its job if it has one, as when a command runs twice at once."""
         batch, mark = self.store.get(sample.batch, user), self.store.mark_of(sample.batch, sample.name)
         if not (batch and mark):

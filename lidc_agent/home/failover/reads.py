@@ -19,7 +19,7 @@ from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import LogPage, LogPosition, OfJob, Status
 from lidc_agent.protocol.lake import Opened
-from lidc_agent.protocol.recovery import SALVAGE, SEEK, Seek
+from lidc_agent.protocol.recovery import OPEN_OUTPUTS, SEEK, Seek
 from lidc_agent.protocol.request import job_id
 from lidc_agent.rpc.callee import Asked
 from lidc_agent.rpc.caller import Moved
@@ -61,7 +61,7 @@ class FailoverReads:
         self._runners: TTLCache[_UsersJob, Principal | None] = TTLCache(
             REMEMBERED, ANSWER_STANDS_S, monotonic
         )
-        rpc.serve(SALVAGE, self._outputs)
+        rpc.serve(OPEN_OUTPUTS, self._outputs)
 
     async def close(self) -> None:
         await self._tasks.close()

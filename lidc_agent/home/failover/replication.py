@@ -18,8 +18,8 @@ from lidc_agent.protocol import recovery
 from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import OfJob, Status
-from lidc_agent.protocol.placement import InputId, Lent
-from lidc_agent.protocol.recovery import JOBS_AT_ONCE, Changed, page_of
+from lidc_agent.protocol.placement import Delegated, InputId
+from lidc_agent.protocol.recovery import JOBS_AT_ONCE, JobChanges, page_of
 from lidc_agent.rpc.callee import Asked
 from lidc_agent.trust.keys import Untrusted
 
@@ -49,7 +49,7 @@ class Replication:
         self._copied_through: int | None = None
         self._standby_boot: object = None
         self._problem = ""
-        rpc.serve(recovery.LEND, self._delegate_upload)
+        rpc.serve(recovery.DELEGATE, self._delegate_upload)
         view.cluster_changed.connect(self._cluster_changed)
 
     async def close(self) -> None:
@@ -68,7 +68,7 @@ class Replication:
         if self.standby and not (problem or job.final) and job.uploads:
             try:
                 uploads = await self._rpc.call(
-                    self.standby, recovery.COPY_UPLOADS, OfJob(job.id), timeout_s=2
+                    self.standby, recovery.REPLICATE_UPLOADS, OfJob(job.id), timeout_s=2
                 )
                 status = replace(status, copying=not (uploads.done or uploads.problem))
                 problem = uploads.problem
@@ -141,7 +141,7 @@ class Replication:
         try:
             if self._copied_through is None:
                 await self._takeover.reclaim(standby)
-            copied = await self._rpc.call(standby, recovery.COPY, changed)
+            copied = await self._rpc.call(standby, recovery.REPLICATE, changed)
             if standby == self.standby:
                 self._copied_through = copied.through
                 self._problem = ""
@@ -152,16 +152,16 @@ class Replication:
             self._progress.notify()
         return True
 
-    def _next_page(self) -> Changed | None:
+    def _next_page(self) -> JobChanges | None:
         """A page with no jobs asks the standby how far it has come."""
         epoch, instance = self._epochs.epoch, self._epochs.instance
         if self._copied_through is None:
-            return Changed(epoch, 0, 0, (), instance)
+            return JobChanges(epoch, 0, 0, (), instance)
         with closing(self._jobs.changed_since(self._copied_through, JOBS_AT_ONCE)) as rows:
             bodies, through = page_of(rows)
-        return Changed(epoch, self._copied_through, through, bodies, instance) if bodies else None
+        return JobChanges(epoch, self._copied_through, through, bodies, instance) if bodies else None
 
-    async def _delegate_upload(self, asked: Asked[InputId]) -> Lent:
+    async def _delegate_upload(self, asked: Asked[InputId]) -> Delegated:
         wanted, job = asked.body, self._jobs.get(asked.body.attempt.job)
         wires = job.inputs.get(wanted.param, ()) if job else ()
         wire = wires[wanted.index] if wanted.index < len(wires) else b""

@@ -21,7 +21,7 @@ from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import OfJob, Page
 from lidc_agent.protocol.lake import Read
 from lidc_agent.protocol.placement import AttemptId, InputId
-from lidc_agent.protocol.recovery import Changed, Copied, Copying, Reclaimed
+from lidc_agent.protocol.recovery import JobChanges, Replicas, Replicated, UploadReplication
 from lidc_agent.rpc.callee import Asked
 from lidc_agent.trust.keys import Untrusted
 
@@ -35,9 +35,9 @@ class Standby:
         self._tasks = Tasks()
         # By job: why its uploads could not be copied.
         self._problems: dict[str, str] = {}
-        rpc.serve(recovery.COPY, self._copy)
-        rpc.serve(recovery.RECLAIM, self._give_back)
-        rpc.serve(recovery.COPY_UPLOADS, self._copy_uploads)
+        rpc.serve(recovery.REPLICATE, self._copy)
+        rpc.serve(recovery.FETCH_REPLICAS, self._give_back)
+        rpc.serve(recovery.REPLICATE_UPLOADS, self._copy_uploads)
         view.cluster_changed.connect(self._cluster_changed)
 
     async def close(self) -> None:
@@ -66,7 +66,7 @@ class Standby:
                     if self._replicas.ids(home, lacking_inputs=True):
                         raise Unreachable("some uploads are still missing")
 
-    async def _copy(self, asked: Asked[Changed]) -> Copied:
+    async def _copy(self, asked: Asked[JobChanges]) -> Replicated:
         home, changed, replicas = asked.by, asked.body, self._replicas
         if self._view.successions.granter(home) != home or changed.epoch < replicas.epoch_of(home):
             raise Untrusted(f"{home} has been retired or restored")
@@ -84,16 +84,16 @@ class Standby:
                 replicas.set_copied_through(home, changed.through)
         if any(job.uploads for job in jobs) and home in self._view.clusters:
             self._cluster_changed(self._view.clusters[home])
-        return Copied(replicas.copied_through(home))
+        return Replicated(replicas.copied_through(home))
 
-    async def _give_back(self, asked: Asked[Page]) -> Reclaimed:
+    async def _give_back(self, asked: Asked[Page]) -> Replicas:
         return self._replicas.page(asked.by, asked.body.after)
 
-    async def _copy_uploads(self, asked: Asked[OfJob]) -> Copying:
+    async def _copy_uploads(self, asked: Asked[OfJob]) -> UploadReplication:
         job_id = asked.body.job
         if self._replicas.lacks_inputs(job_id):
             await self._await_uploads(asked.by, job_id, HOLD_S / 2)
-        return Copying(not self._replicas.lacks_inputs(job_id), self._problems.pop(job_id, ""))
+        return UploadReplication(not self._replicas.lacks_inputs(job_id), self._problems.pop(job_id, ""))
 
     async def _await_uploads(self, home: Principal, job_id: str, timeout_s: float | None = None) -> None:
         self._tasks.start(self._fetch_uploads(home, job_id), job_id)
@@ -129,5 +129,5 @@ class Standby:
     async def _sources(
         self, home: Principal, wire: bytes, wanted: InputId
     ) -> tuple[Read, Sequence[Principal]]:
-        lent = await self._rpc.call(home, recovery.LEND, wanted)
-        return Read(wire, lent.delegation), lent.holders
+        delegated = await self._rpc.call(home, recovery.DELEGATE, wanted)
+        return Read(wire, delegated.delegation), delegated.holders

@@ -21,7 +21,7 @@ from lidc_agent.protocol.codec import decode
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import SUBMIT, Note, Page
 from lidc_agent.protocol.placement import GRANT, AttemptId, Ending, Grant
-from lidc_agent.protocol.recovery import Census
+from lidc_agent.protocol.recovery import AttemptQuery
 from lidc_agent.protocol.request import COMPUTE, read_request
 from lidc_agent.rpc.callee import open_proof
 from lidc_agent.rpc.caller import call_prefix
@@ -99,7 +99,7 @@ class Takeover:
         """After a restore, the standby may have jobs that came after the backup."""
         epoch, after = self.epochs.epoch, 0
         while self._database.counter("reclaimed") != epoch:
-            page = await self._rpc.call(standby, recovery.RECLAIM, Page(after))
+            page = await self._rpc.call(standby, recovery.FETCH_REPLICAS, Page(after))
             for job in (decode(body, JobRecord) for body in page.jobs):
                 if self.epochs.covers(job.id) and not self._jobs.get(job.id):
                     self._add(job, f"{self._view.me} was restored, and took the job back from {standby}")
@@ -204,19 +204,19 @@ class Takeover:
                 await asyncio.sleep(0)
 
     async def _ask_runner(self, home: Principal, runner: Principal) -> None:
-        census = Census(home, self._view.successions.charge(home).wires)
+        query = AttemptQuery(home, self._view.successions.charge(home).wires)
         with suppress(LidcError):
             async with self._asking:
                 while True:
-                    page = await self._rpc.call(runner, recovery.CENSUS, census)
+                    page = await self._rpc.call(runner, recovery.LIST_ATTEMPTS, query)
                     for counted in page.attempts:
                         if counted.ending is None:
                             await self.claim(counted.attempt, runner)
                         elif (counted.attempt, runner) in self._granted.get(counted.attempt.job, ()):
                             self._note(counted.attempt.job, runner, counted.ending)
-                    if page.next is None or (census.after and page.next.job < census.after.job):
+                    if page.next is None or (query.after and page.next.job < query.after.job):
                         break
-                    census = replace(census, after=page.next)
+                    query = replace(query, after=page.next)
             self._answered.add((home, runner))
 
     def _note(self, job_id: str, runner: Principal, ending: Ending) -> None:

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from lidc_agent.errors import LidcError, Unwritable
-from lidc_agent.home.events import GangGranted, Granted
+from lidc_agent.home.events import GangGranted, Granted, InputsLost
 from lidc_agent.home.job import Attempt
 from lidc_agent.home.scheduler import actions, events
 from lidc_agent.home.scheduler.decide import Scheduler
@@ -127,12 +127,7 @@ class SchedulerDriver:
             case actions.ChooseSet(queue, search, run):
                 return events.SetChosen(queue, search, await asyncio.to_thread(run))
             case actions.Commit(queue, job, event):
-                attempt = self._jobs.apply(job.id, event).attempt
-                await self._jobs.caught_up()
-                if isinstance(event, Granted):
-                    return events.Confirmed(
-                        queue, bool(attempt and attempt.reservation == event.reservation.nonce)
-                    )
+                return events.Confirmed(queue, await self._commit(job.id, event))
             case actions.GrantGang(_, job, reservations):
                 me = self._view.me
                 first_home = self._view.successions.home_of(job.id, me.org) or me
@@ -141,6 +136,15 @@ class SchedulerDriver:
                 self._jobs.grant_gang(job.id, granted, parts)
                 await self._jobs.caught_up()
         return events.Reply(request.queue)
+
+    async def _commit(self, job_id: str, event: Granted | InputsLost) -> bool:
+        """Return whether the event took effect."""
+        # A twin of this job may just have been granted. The result cache then takes this one out of its queue.
+        await self._jobs.caught_up()
+        before = self._jobs[job_id]
+        took_effect = bool(self._scheduler.queue_of(job_id)) and self._jobs.apply(job_id, event) is not before
+        await self._jobs.caught_up()
+        return took_effect
 
     async def _withdraw(self, attempt: Attempt) -> bool:
         """Only the runner's report makes the job ours again, so wait for that."""

@@ -26,7 +26,7 @@ from lidc_agent.overlay.layout import FLAT_UP_TO
 from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.protocol import jobs
 from lidc_agent.protocol.calls import Nothing
-from lidc_agent.protocol.jobs import Declared, Takers, Trial, Verdict, Verdicts
+from lidc_agent.protocol.jobs import Declared, DryRun, MatchingClusters, Verdict, Verdicts
 from lidc_agent.protocol.offer import Offer
 from lidc_agent.protocol.request import Request
 from lidc_agent.protocol.resources import Resources
@@ -44,7 +44,7 @@ class Explainer:
         self._policies = matcher.policies
         self._validator = validator
         rpc.serve(jobs.DRY_RUN, self._dry_run)
-        rpc.serve(jobs.TAKERS, self._takers)
+        rpc.serve(jobs.MATCHING_CLUSTERS, self._matching_clusters)
         rpc.serve(jobs.DECLARED, self._declared)
 
     async def of_queue(self, queue: Queue, estimates: Mapping[Target, Estimate]) -> tuple[Verdict, ...]:
@@ -93,7 +93,7 @@ class Explainer:
             return f"matches, and {room}; it also has private rules, which only it can check"
         return f"matches, and {room}"
 
-    async def _dry_run(self, asked: Asked[Trial]) -> Verdicts:
+    async def _dry_run(self, asked: Asked[DryRun]) -> Verdicts:
         request, rules = asked.body.request, asked.body.rules
         for rule in rules:
             expression(rule.expr, "a dataset's constraint")
@@ -110,7 +110,7 @@ class Explainer:
                 answers[target] = refusal or self._matcher.match(queue, cluster, target.option)
         return Verdicts(await asyncio.to_thread(self._verdicts, queue, answers, {}))
 
-    async def _takers(self, asked: Asked[Trial]) -> Takers:
+    async def _matching_clusters(self, asked: Asked[DryRun]) -> MatchingClusters:
         """The clusters, in any zone, that would take the job. A size that it does not give counts as the smallest."""
         view, book, request = self._view, self._policies(), asked.body.request
         check_constraints(request)
@@ -124,15 +124,17 @@ class Explainer:
             size = Size(request.resources(Resources(1, 1)), request.runtime_s or 1)
             return self._matcher.ads(asked.by, replace(request, app=app), [size], asked.body.rules)[0]
 
-        takers = []
+        matching = []
         for cluster in clusters:
             apps, peer = cluster.profile.apps, cluster.principal
             if not isinstance(seen := self._terms.of(cluster), str):
                 offers = apps if asked.body.any_app else select(apps, request.app, request.version)
                 fits = (match(ad_for(offer.name), seen, book(peer.org).guards) for offer in offers)
                 if node := next((fit for fit in fits if not isinstance(fit, Objection)), None):
-                    takers.append(seen_by_user(peer, node, cluster.position))
-        return Takers(tuple(takers), sum(self._terms.is_coming(cluster.principal) for cluster in clusters))
+                    matching.append(seen_by_user(peer, node, cluster.position))
+        return MatchingClusters(
+            tuple(matching), sum(self._terms.is_coming(cluster.principal) for cluster in clusters)
+        )
 
     async def _declared(self, asked: Asked[Nothing]) -> Declared:
         clusters = [cluster for cluster in self._view.clusters.values() if not cluster.profile.left]

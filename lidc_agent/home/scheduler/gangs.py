@@ -64,6 +64,10 @@ class GangScheduler:
         self._hold_s = FIRST_HOLD_S
         self._searches: list[tuple[object, list[Principal] | str]] = []
 
+    def is_asking(self, peer: Principal) -> bool:
+        """While the queue has a request out: whether that may be for a reservation there."""
+        return peer in self._members and peer not in self._held
+
     def reserved(self, runner: Principal, reservation: Reservation, now: float) -> None:
         if not self._held:
             self._held_since = self._prolonged_at = now

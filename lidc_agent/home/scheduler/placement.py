@@ -99,7 +99,7 @@ class Placement:
         self._audited: set[object] = set()
 
     def is_dealing_with(self, peer: Principal) -> bool:
-        return self._try is not None and self._try.asked == peer
+        return self.gang.is_asking(peer) if self.gang else self._try is not None and self._try.asked == peer
 
     def avoid_failed_clusters(self, now: float) -> None:
         self._avoids_failed_until = now + AVOID_FAILED_S

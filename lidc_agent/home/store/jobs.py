@@ -85,7 +85,8 @@ class JobStore:
         if self._uncommitted is not None:
             yield
             return
-        self._uncommitted = written = {}
+        written: dict[str, tuple[_Stored, bool]] = {}
+        self._uncommitted = written
         try:
             with self._database.transaction():
                 yield
@@ -157,14 +158,15 @@ class JobStore:
 
     async def next_changes(self) -> list[str]:
         """Wait for changed jobs, and empty the outbox. Only the driver calls this."""
-        self._outbox_changed.notify("emptied")
+        if not self._outbox:
+            self._outbox_changed.notify("emptied")
         await self._outbox_changed.until(lambda: self._outbox, None, "filled")
         changed, self._outbox = list(self._outbox), {}
         return changed
 
     async def caught_up(self) -> None:
         """Return once the driver has acted on every change so far."""
-        if self._outbox:
+        while self._outbox:
             await self._outbox_changed.next("emptied")
 
     def resume(self) -> Iterator[JobRecord]:

@@ -6,7 +6,7 @@ from lidc_agent.home.job import JobRecord
 from lidc_agent.host.storage import Database
 from lidc_agent.protocol.codec import decode
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.recovery import Reclaimed, page_of
+from lidc_agent.protocol.recovery import Replicas, page_of
 
 
 class ReplicaStore:
@@ -28,10 +28,10 @@ class ReplicaStore:
         )
         return [job_id for (job_id,) in rows]
 
-    def page(self, home: Principal, after: int) -> Reclaimed:
+    def page(self, home: Principal, after: int) -> Replicas:
         query = "SELECT rowid, body FROM copies WHERE home = ? AND rowid > ? ORDER BY rowid"
         with closing(self._database.execute(query, home.uid, after)) as rows:
-            return Reclaimed(*page_of(rows))
+            return Replicas(*page_of(rows))
 
     def save(self, home: Principal, job: JobRecord, body: bytes) -> None:
         self._database.execute(
