@@ -89,7 +89,13 @@ class Agent:
                 JobLineage(database),
             )
             self.runner = Runner(
-                node,
+                node.rpc,
+                node.view,
+                node.announcer,
+                node.endpoint,
+                node.credential,
+                node.audit,
+                node.host,
                 database,
                 backend,
                 lake,
@@ -99,7 +105,7 @@ class Agent:
                 lambda: self._catalog.apps,
                 self._current_apps,
             )
-            self.home = Home(node, database, folder, lake, policies, self.runner.witness)
+            self.home = Home(node, database, folder, lake, policies, self.runner.failover_reads)
             self.home.replication.standby_changed.connect(lambda standby: self._announce())
             self.home.must_stop.connect(self._end)
             self._leaving = Leaving(node, database, self.home, self.runner, self._announce)

@@ -1,1 +1,1 @@
-"""The agent as a runner: it reserves room, decides on grants, and sees attempts through."""
+"""The agent as a runner: it reserves room, accepts grants, and runs attempts. Start with `lifecycle`."""

@@ -1,105 +1,84 @@
-"""Decides on a grant: is it what the user signed, and does the full symmetric match hold?"""
+"""Accepts or declines a grant. Either answer is written down first, so a repeated grant gets the same one."""
 
-from collections.abc import Sequence
+import logging
+from collections import Counter
 
-from lidc_agent.apps.definition import App
-from lidc_agent.errors import LidcError
-from lidc_agent.lake.access.permits import Right, check_permit, checked_rules
-from lidc_agent.matching.ads import JobAd
-from lidc_agent.matching.offers import choose_offer
-from lidc_agent.matching.rules import expression
-from lidc_agent.overlay.node import Node
-from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.jobs import SUBMIT
-from lidc_agent.protocol.placement import Grant, Refusal
-from lidc_agent.protocol.request import COMPUTE, MAX_INPUT_FILES, Request, job_id, read_request, request_id
-from lidc_agent.rpc.callee import Asked, open_proof
-from lidc_agent.runner.capacity.terms import OfferedTerms
-from lidc_agent.runner.store import Work
-from lidc_agent.trust.chain import Identity
-from lidc_agent.trust.keys import Untrusted
+from lidc_agent.errors import LidcError, Unwritable
+from lidc_agent.host.audit import Audit
+from lidc_agent.protocol.identity import Org, Principal
+from lidc_agent.protocol.placement import AttemptId, Decision, Grant, Refusal
+from lidc_agent.rpc.callee import Asked
+from lidc_agent.runner.capacity.allocator import Allocator
+from lidc_agent.runner.capacity.reservations import Reservations
+from lidc_agent.runner.disks import Disks
+from lidc_agent.runner.grant_check import GrantCheck
+from lidc_agent.runner.store import AttemptStore
 
+log = logging.getLogger(__name__)
 
-def home_for(caller: Principal, job: str, node: Node) -> Principal:
-    """The job's first home. Raises if the caller is no longer the one that grants its attempts."""
-    successions = node.view.successions
-    home = successions.home_of(job, caller.org) or caller
-    if (granter := successions.granter(home)) != caller:
-        raise Untrusted(f"the jobs of {home} are now those of {granter}")
-    return home
+# Each decline is a row in the database. This bounds the rows that an org whose jobs we do not accept can cause.
+MAX_DECLINES_OF_OUTSIDERS = 1000
 
 
-def examine(
-    asked: Asked[Grant], home: Principal, node: Node, offering: OfferedTerms, apps: Sequence[App]
-) -> Work:
-    """Return the work to do, or raise the reason to decline."""
-    grant = asked.body
-    user, request, made_from = _users_request(grant, home, node)
-    owner = user.principal
-    if request.require:
-        expression(request.require, "--require")
-    if sum(map(len, grant.inputs.values())) > MAX_INPUT_FILES:
-        raise Untrusted("the grant has too many inputs")
-    rights = {p: [_right(wire, asked.by, owner, node) for wire in wires] for p, wires in grant.inputs.items()}
-    rules = checked_rules(right for found in rights.values() for right in found)
-    job = JobAd(owner, asked.by, request, grant.resources, grant.runtime_s, grant.groups, data=rules)
-    fit = offering.judge(job, whole=True)
-    if isinstance(fit, Refusal):
-        raise LidcError(fit.reason)
-    inputs = {param: [right.manifest for right in found] for param, found in rights.items()}
-    offer, values = choose_offer([app.offer for app in apps], request, inputs)
-    outputs = next(app.outputs for app in apps if app.offer == offer)
-    runtime_s = grant.runtime_s or fit.max_runtime_s
-    return Work(
-        owner,
-        offer.name,
-        offer.digest,
-        outputs,
-        values,
-        grant.inputs,
-        grant.resources,
-        runtime_s,
-        user.certs,
-        made_from,
-        asked.proof,
-        grant.part,
-        request.framework,
-        offer.version,
-    )
+class Admission:
+    def __init__(
+        self,
+        attempts: AttemptStore,
+        check: GrantCheck,
+        reservations: Reservations,
+        allocator: Allocator,
+        disks: Disks,
+        audit: Audit,
+    ) -> None:
+        self._attempts = attempts
+        self._check = check
+        self._reservations = reservations
+        self._allocator = allocator
+        self._disks = disks
+        self._audit = audit
+        self._declines_of_outsiders: Counter[Org] = Counter()
 
+    async def grant(self, asked: Asked[Grant]) -> Decision:
+        grant, home = asked.body, self._check.home_of(asked)
+        if known := self._attempts.stored(home, grant.attempt):
+            return Decision(known.refusal)
+        self._check.check_epoch(asked, home)
+        if grant.instance not in (0, self._reservations.instance):
+            # It was meant for a database that we have lost. It may have started, so it cannot be declined. The
+            # home's next lease renewal finds it missing.
+            return Decision()
+        try:
+            return self._decide(asked, home)
+        except Unwritable as error:
+            if not grant.instance:
+                raise
+            # A decline promises that the grant will never start. We cannot write that down, so we void its reservation.
+            self._reservations.void(grant.reservation)
+            self._disks.failed("its database cannot be written")
+            return Decision(Refusal(str(error), busy=True))
 
-def _users_request(grant: Grant, home: Principal, node: Node) -> tuple[Identity, Request, bytes]:
-    user, interest, submission = open_proof(
-        grant.request, SUBMIT, COMPUTE, node.view.keyring, node.host.now()
-    )
-    assert interest.signature
-    if (
-        user.principal.role != "user"
-        or user.principal.org != home.org
-        or submission.home not in ("", home.uid)
-    ):
-        raise Untrusted(f"the request was not made to {home} by one of its users")
-    made_from = request_id(submission, interest.signature.covered)
-    if (part := grant.part) or submission.gang:
-        if not (part and submission.gang and part.gang == job_id(home, user.key.der, made_from)):
-            raise Untrusted("the grant is not for a part of the user's gang")
-        if part.clusters[part.index : part.index + 1] != (str(node.me),):
-            raise Untrusted("the part is another cluster's")
-        made_from = part.request_id
-    if grant.attempt.job != job_id(home, user.key.der, made_from):
-        raise Untrusted("the job's id does not follow from the request")
-    request = read_request(interest.name, submission).needing(grant.needs)
-    if not any(
-        option.resources(grant.resources) == grant.resources and option.runtime_s in (None, grant.runtime_s)
-        for option in request.options
-    ):
-        raise Untrusted("the grant is for another size than the user asked for")
-    return user, request, made_from
+    def decline(self, home: Principal, key: AttemptId, refusal: Refusal) -> Decision:
+        self._audit.refusal(home, f"job {key.job}: {refusal.reason}")
+        if self._allocator.terms.limits(home.org) is None:
+            self._declines_of_outsiders[home.org] += 1
+            if self._declines_of_outsiders[home.org] > MAX_DECLINES_OF_OUTSIDERS:
+                raise LidcError(refusal.reason)
+        self._attempts.decline(key, home, refusal)
+        return Decision(refusal)
 
-
-def _right(wire: bytes, granter: Principal, owner: Principal, node: Node) -> Right:
-    """Even where this cluster already has the bytes, their origin must say that the user may read them."""
-    right = check_permit(wire, node.view.keyring, node.host.now())
-    if (right.permit.user, node.view.successions.granter(right.permit.agent)) != (owner, granter):
-        raise Untrusted(f"the grant does not show that {owner} may read {right.manifest.name.short}")
-    return right
+    def _decide(self, asked: Asked[Grant], home: Principal) -> Decision:
+        grant, granter = asked.body, asked.by
+        try:
+            work = self._check.examine(asked, home)
+        except LidcError as error:
+            self._reservations.release(granter, grant.reservation)
+            return self.decline(home, grant.attempt, Refusal(str(error)[:4000]))
+        if refusal := self._reservations.redeem(granter, work.room, grant):
+            return self.decline(home, grant.attempt, refusal)
+        try:
+            self._attempts.accept(grant.attempt, home, work)
+        except BaseException:
+            self._allocator.release(grant.attempt, ran=False)
+            raise
+        log.info("accepted job %s of %s: %s, %s", grant.attempt.job, work.owner, work.app, work.resources)
+        return Decision()

@@ -1,12 +1,15 @@
-"""What a runner tells of a job whose home is lost: to its owner, to an agent that looks for it, and to a successor."""
+"""Answers questions about a job whose home is lost: from its owner, from agents that seek it, and from a successor."""
 
 import asyncio
 
 from lidc_agent.errors import LidcError
+from lidc_agent.host.clock import Host
 from lidc_agent.lake.files import reader
 from lidc_agent.net.name import generic
 from lidc_agent.net.packet import parse_interest
-from lidc_agent.overlay.node import Node
+from lidc_agent.overlay.announcer import Announcer
+from lidc_agent.overlay.rpc import Rpc
+from lidc_agent.overlay.view import View
 from lidc_agent.protocol import jobs, recovery
 from lidc_agent.protocol.calls import Proof
 from lidc_agent.protocol.identity import Principal
@@ -24,9 +27,9 @@ from lidc_agent.protocol.recovery import (
 from lidc_agent.protocol.request import STATUS
 from lidc_agent.rpc.callee import Asked, open_proof
 from lidc_agent.rpc.caller import call_prefix
-from lidc_agent.runner.admission import home_for
-from lidc_agent.runner.driver import Execution
-from lidc_agent.runner.store import Attempt, AttemptStore
+from lidc_agent.runner.attempt import Attempt
+from lidc_agent.runner.grant_check import first_home
+from lidc_agent.runner.store import AttemptStore
 from lidc_agent.runner.workspace import read_log, source
 from lidc_agent.trust.chain import Identity
 from lidc_agent.trust.keys import Untrusted
@@ -35,26 +38,31 @@ from lidc_agent.trust.replay import WINDOW_S
 _STATES: dict[str, State] = {"succeeded": "Completed", "failed": "Failed", "cancelled": "Cancelled"}
 
 
-class Witness:
-    def __init__(self, node: Node, attempts: AttemptStore, execution: Execution) -> None:
-        self._node = node
+class RunnerReads:
+    def __init__(
+        self, rpc: Rpc, view: View, announcer: Announcer, host: Host, attempts: AttemptStore
+    ) -> None:
+        self._rpc = rpc
+        self._view = view
+        self._announcer = announcer
+        self._host = host
         self._attempts = attempts
-        self._execution = execution
-        node.rpc.serve(recovery.SEEK, self._sought)
-        node.rpc.serve(recovery.LIST_ATTEMPTS, self._census)
-        node.rpc.serve(recovery.SHOW_GRANT, self._show_grant)
+        rpc.serve(recovery.SEEK, self._sought)
+        rpc.serve(recovery.LIST_ATTEMPTS, self._list_attempts)
+        rpc.serve(recovery.SHOW_GRANT, self._show_grant)
 
     def holds(self, job: str, user: Principal) -> bool:
         """Whether an attempt runs here, or its result waits here."""
-        attempt = self._latest(job, user)
+        attempt = self._attempts.latest(job, user)
         if attempt is None or attempt.phase == "settled":
             return False
         return attempt.ending.outcome in ("succeeded", "failed") if attempt.ending else not attempt.stopping
 
     def status(self, job: str, user: Principal) -> Status | None:
-        if not ((attempt := self._latest(job, user)) and attempt.work):
+        attempt = self._attempts.latest(job, user)
+        if attempt is None:
             return None
-        ending, me = attempt.ending, self._node.me
+        ending, me = attempt.ending, self._rpc.me
         unended: State = "Running" if attempt.started else "Pending"
         told = f"according to {me}, as its home {attempt.home} is out of touch"
         return Status(
@@ -72,7 +80,7 @@ class Witness:
         attempt = self._held(position.job, user)
         offset = position.offset if position.attempt == attempt.id.number else 0
         size = max(0, min(LOG_PAGE_BYTES, MAX_LOG_BYTES - offset))
-        content = await asyncio.to_thread(read_log, self._execution.workspace(attempt.id), offset, size)
+        content = await asyncio.to_thread(read_log, attempt.workspace, offset, size)
         return LogPage(
             attempt.id.number, content, attempt.ending is not None and len(content) < LOG_PAGE_BYTES
         )
@@ -80,28 +88,25 @@ class Witness:
     def outputs(self, job: str, user: Principal) -> Opened:
         attempt = self._held(job, user)
         if not (attempt.ending and (listing := attempt.ending.outputs)):
-            raise LidcError(f"job {job} has no results at {self._node.me}")
-        read = reader(listing, source(self._execution.workspace(attempt.id), "outputs"))
-        return Opened(listing, self._node.transfers.offer(user, listing.size_bytes, read))
-
-    def _latest(self, job: str, user: Principal) -> Attempt | None:
-        stored = next((a for a in self._attempts.of_job(job) if a.work and a.work.owner == user), None)
-        return self._execution.live.get(stored.id, stored) if stored else None
+            raise LidcError(f"job {job} has no results at {self._rpc.me}")
+        read = reader(listing, source(attempt.workspace, "outputs"))
+        return Opened(listing, self._rpc.transfers.offer(user, listing.size_bytes, read))
 
     def _held(self, job: str, user: Principal) -> Attempt:
-        if not ((attempt := self._latest(job, user)) and self.holds(job, user)):
-            raise LidcError(f"{self._node.me} no longer has job {job}")
+        if not ((attempt := self._attempts.latest(job, user)) and self.holds(job, user)):
+            raise LidcError(f"{self._rpc.me} no longer has job {job}")
         return attempt
 
     async def _sought(self, asked: Asked[Seek]) -> JobIdParts:
         job, user = asked.body.job, self._asker(asked.body, asked.by)
-        if not (self.holds(job, user) and (attempt := self._held(job, user)).work):
+        if not self.holds(job, user):
             return JobIdParts()
+        attempt = self._held(job, user)
         return JobIdParts(attempt.home, Identity.claimed(attempt.work.certs).key.der, attempt.work.request_id)
 
     def _asker(self, seek: Seek, agent: Principal) -> Principal:
-        """The user who has just asked about that job."""
-        keyring, now, status = self._node.view.keyring, self._node.host.now(), STATUS + generic(seek.job)
+        """The user on whose behalf the agent seeks the job. Her signed request must be recent, and for that job."""
+        keyring, now, status = self._view.keyring, self._host.now(), STATUS + generic(seek.job)
         if parse_interest(seek.proof.interest).name[: len(status)] == status:
             user, interest, _ = open_proof(seek.proof, jobs.WATCH, STATUS, keyring, now)
         else:
@@ -114,24 +119,24 @@ class Witness:
             raise Untrusted(f"the request is not a recent one of {user.principal}")
         return user.principal
 
-    async def _census(self, asked: Asked[AttemptQuery]) -> ListedAttempts:
-        """Once this is answered, no grant of an earlier epoch is taken, so the list stays whole."""
-        census = asked.body
-        self._node.learn(census.successions)
-        if self._node.view.successions.granter(census.home) != asked.by:
-            raise Untrusted(f"{asked.by} has not succeeded {census.home}")
-        page = self._attempts.of_home(census.home, census.after, ATTEMPTS_AT_ONCE)
-        counted = (
+    async def _list_attempts(self, asked: Asked[AttemptQuery]) -> ListedAttempts:
+        """List a lost home's attempts for its successor. From now on we refuse its grants, so none is missed."""
+        query = asked.body
+        self._announcer.learn(query.successions)
+        if self._view.successions.granter(query.home) != asked.by:
+            raise Untrusted(f"{asked.by} has not succeeded {query.home}")
+        page = self._attempts.of_home(query.home, query.after, ATTEMPTS_AT_ONCE)
+        listed = (
             ListedAttempt(attempt.id, _brief(attempt.ending) if attempt.phase == "settled" else None)
             for attempt in page
             if attempt.work
         )
-        return ListedAttempts(tuple(counted), page[-1].id if len(page) == ATTEMPTS_AT_ONCE else None)
+        return ListedAttempts(tuple(listed), page[-1].id if len(page) == ATTEMPTS_AT_ONCE else None)
 
     async def _show_grant(self, asked: Asked[AttemptId]) -> Proof:
-        attempt = self._attempts.get(home_for(asked.by, asked.body.job, self._node), asked.body)
+        attempt = self._attempts.stored(first_home(asked.body.job, asked.by, self._view), asked.body)
         if not (attempt and attempt.work and attempt.work.grant):
-            raise LidcError(f"{self._node.me} holds no such attempt for {asked.by}")
+            raise LidcError(f"{self._rpc.me} holds no such attempt for {asked.by}")
         return attempt.work.grant
 
 

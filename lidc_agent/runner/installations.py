@@ -9,18 +9,19 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 
 import msgspec
+from cachetools import FIFOCache
 
 from lidc_agent.apps.definition import App
 from lidc_agent.backends.interface import Backend, Workspace
 from lidc_agent.errors import LidcError
-from lidc_agent.host.recent import Recent
 from lidc_agent.host.single_flight import SingleFlight
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.matching.policy import Book
-from lidc_agent.overlay.node import Node
+from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.installations import INSTALLATION, InstallationQuery, Installed
 from lidc_agent.rpc.callee import Asked
+from lidc_agent.trust.chain import Credential
 
 log = logging.getLogger(__name__)
 
@@ -31,19 +32,21 @@ _NOTE = "installation"
 class Installations:
     def __init__(
         self,
-        node: Node,
+        rpc: Rpc,
+        credential: Credential,
         backend: Backend,
         policies: Callable[[], Book],
         current_apps: Callable[[], Awaitable[Sequence[App]]],
     ) -> None:
-        self._node = node
+        self._me = rpc.me
+        self._credential = credential
         self._backend = backend
         self._policies = policies
         self._current_apps = current_apps
         self._tasks = Tasks()
         self._rounds = SingleFlight(self._look)
-        self._answers: Recent[object, Installed] = Recent(KEPT_ANSWERS)
-        node.rpc.serve(INSTALLATION, self._asked)
+        self._answers: FIFOCache[object, Installed] = FIFOCache(KEPT_ANSWERS)
+        rpc.serve(INSTALLATION, self._asked)
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -76,7 +79,7 @@ class Installations:
         """`software` is the backend's name for the program or image."""
         if not software:
             return None
-        key = self._node.credential.key
+        key = self._credential.key
         secret = key.message_key(key.public, b"", b"installation")
         covered = msgspec.json.encode((app.offer.digest, app.site, software), order="deterministic")
         return hmac.digest(secret, covered, "sha256")
@@ -92,7 +95,7 @@ class Installations:
 
     async def _asked(self, asked: Asked[InstallationQuery]) -> Installed:
         if not self._policies()(asked.by.org).accept:
-            raise LidcError(f"{self._node.me} takes no jobs from {asked.by.org.name}")
+            raise LidcError(f"{self._me} takes no jobs from {asked.by.org.name}")
         # Setup lines may take longer than a call may be held, so the caller repeats its question.
         key = asked.by, asked.body
         if key not in self._answers:

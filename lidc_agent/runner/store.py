@@ -1,61 +1,39 @@
-"""The runner's durable record of each attempt that it was granted.
+"""The record of each attempt that this runner was granted. Every change goes through here.
 
-    (grant) ─▶ accepted ─▶ launched ─▶ ended ─▶ settled
-    (grant, or a stop that came first) ─▶ settled, with a refusal
-
-`launched` is written before the launch, so an attempt is never launched twice. A settled record stays,
-so that a grant which comes again gets the same answer.
+Unsettled attempts are also kept in memory. A commit calls nobody. It puts the attempt's id in an outbox, from which
+`runner.driver` takes it and does what the new record calls for.
 """
 
+import asyncio
 from collections.abc import Iterator
-from typing import Literal
+from contextlib import contextmanager
+from pathlib import Path
 
+from msgspec import field
+
+from lidc_agent.backends.interface import Workspace
+from lidc_agent.host.audit import Audit
 from lidc_agent.host.storage import Database
-from lidc_agent.protocol.calls import Proof
+from lidc_agent.host.tasks import insist
 from lidc_agent.protocol.codec import Model, decode, encode
-from lidc_agent.protocol.identity import Chain, Principal
-from lidc_agent.protocol.placement import AttemptId, Ending, Moved, Refusal, Room
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.placement import AttemptId, Ending, Moved, Refusal
 from lidc_agent.protocol.request import home_tag
-from lidc_agent.protocol.resources import Resources
-from lidc_agent.protocol.sets import Part
+from lidc_agent.runner.attempt import Attempt, Work
+from lidc_agent.runner.events import Durability, Event, Stop
+from lidc_agent.runner.lifecycle import STORED_PHASES, StoredPhase, step
 
 
-class Work(Model, frozen=True):
-    owner: Principal
-    app: str
-    digest: bytes
-    outputs: tuple[str, ...]
-    values: dict[str, tuple[str, ...]]
-    # Permits, by the request's spelling of each parameter.
-    inputs: dict[str, tuple[bytes, ...]]
-    resources: Resources
-    runtime_s: int | None
-    # The owner's, by which a revocation is known to cover the attempt.
-    certs: Chain = ()
-    request_id: bytes = b""
-    # As the home signed it, to show to that home's successor.
-    grant: Proof | None = None
-    part: Part | None = None
-    framework: str = ""
-    app_version: str = ""
+class StoredAttempt(Model, frozen=True):
+    """The part of an `Attempt` that outlasts a restart. A declined grant has a `refusal` in place of `work`."""
 
-    @property
-    def room(self) -> Room:
-        return Room(
-            self.app.lower(), self.resources, self.runtime_s, user=self.owner.name, framework=self.framework
-        )
-
-
-class Attempt(Model, frozen=True):
     id: AttemptId
-    # The one that took the job from its user, whoever grants its attempts now.
     home: Principal
-    phase: Literal["accepted", "launched", "ended", "settled"]
+    phase: StoredPhase
     work: Work | None = None
     refusal: Refusal | None = None
     stopping: bool = False
-    # Why this cluster stops it, if that is not its home's wish.
-    cause: str = ""
+    stop_cause: str = field(name="cause", default="")
     started: bool = False
     queued: str = ""
     ending: Ending | None = None
@@ -64,44 +42,150 @@ class Attempt(Model, frozen=True):
 
 
 class AttemptStore:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, audit: Audit, work_folder: Path) -> None:
         self._database = database
+        self._audit = audit
+        self._work_folder = work_folder
+        rows = database.execute("SELECT body FROM attempts WHERE NOT settled")
+        loaded = (self._load(decode(body, StoredAttempt)) for (body,) in rows)
+        # The unsettled attempts. Only this class changes it.
+        self.live = {attempt.id: attempt for attempt in loaded}
+        # Within a transaction: the new records.
+        self._uncommitted: dict[AttemptId, Attempt] | None = None
+        self._outbox = dict.fromkeys(self.live)
+        self._outbox_filled = asyncio.Event()
 
-    def get(self, home: Principal, attempt: AttemptId) -> Attempt | None:
-        body = self._database.value(
-            "SELECT body FROM attempts WHERE job = ? AND home = ? AND attempt = ?",
-            attempt.job,
-            home.uid,
-            attempt.number,
-        )
-        return decode(body, Attempt) if body else None
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Commit several changes, and any other statements, at once. Memory changes only if the commit succeeds."""
+        if self._uncommitted is not None:
+            yield
+            return
+        changed: dict[AttemptId, Attempt] = {}
+        self._uncommitted = changed
+        try:
+            with self._database.transaction():
+                yield
+        finally:
+            self._uncommitted = None
+        for attempt in changed.values():
+            self._committed(attempt)
 
-    def save(self, attempt: Attempt) -> None:
-        self._database.execute(
-            "REPLACE INTO attempts VALUES (?, ?, ?, ?, ?)",
-            attempt.home.uid,
-            attempt.id.job,
-            attempt.id.number,
-            attempt.phase == "settled",
-            encode(attempt),
-        )
+    def accept(self, key: AttemptId, home: Principal, work: Work) -> None:
+        attempt = Attempt(key, home, work, self._workspace(key))
+        with self.transaction():
+            self._write(_to_store(attempt))
+            detail = f"job {key.job} from {home}: {work.app}, {work.resources}"
+            self._audit.record("accepted", work.owner, detail)
+            self._changed(attempt)
 
-    def unsettled(self) -> list[Attempt]:
-        return [
-            decode(body, Attempt)
-            for (body,) in self._database.execute("SELECT body FROM attempts WHERE NOT settled")
-        ]
+    def decline(self, key: AttemptId, home: Principal, refusal: Refusal) -> None:
+        self._write(StoredAttempt(key, home, "settled", refusal=refusal))
 
-    def of_home(self, home: Principal, after: AttemptId | None, limit: int) -> list[Attempt]:
+    def apply(self, key: AttemptId, event: Event) -> None:
+        """Does nothing if the event is stale or the attempt is settled. Raises Unwritable if a write fails."""
+        committed = self.live.get(key)
+        before = self._uncommitted.get(key, committed) if self._uncommitted else committed
+        if before is None or (attempt := step(before, event)) is before:
+            return
+        if event.durability is Durability.URGENT and committed:
+            self._committed(step(committed, event))
+        if event.durability is not Durability.MEMORY:
+            self._write(_to_store(attempt))
+        self._changed(attempt)
+
+    async def record(self, key: AttemptId, event: Event) -> None:
+        """Like `apply`, but if the database cannot be written, wait until it can."""
+        await insist(lambda: self.apply(key, event))
+
+    async def stop(self, key: AttemptId, cause: str = "") -> None:
+        await self.record(key, Stop(cause))
+
+    def take_changes(self) -> list[Attempt]:
+        """Empty the outbox. Only the driver calls this."""
+        changed = [self.live[key] for key in self._outbox if key in self.live]
+        self._outbox.clear()
+        self._outbox_filled.clear()
+        return changed
+
+    async def wait_for_changes(self) -> None:
+        await self._outbox_filled.wait()
+
+    def stored(self, home: Principal, key: AttemptId) -> StoredAttempt | None:
+        query = "SELECT body FROM attempts WHERE job = ? AND home = ? AND attempt = ?"
+        body = self._database.value(query, key.job, home.uid, key.number)
+        return decode(body, StoredAttempt) if body else None
+
+    def of_home(self, home: Principal, after: AttemptId | None, limit: int) -> list[StoredAttempt]:
         start = (after.job, after.number) if after else (f"{home_tag(home)}-", 0)
         rows = self._database.execute(
             "SELECT body FROM attempts WHERE job >= ?1 AND (job, attempt) > (?1, ?2) AND job < ?3 AND home = ?4 "
             "ORDER BY job, attempt LIMIT ?5",
             *(*start, f"{home_tag(home)}.", home.uid, limit),  # '.' is the character after '-'.
         )
-        return [decode(body, Attempt) for (body,) in rows]
+        return [decode(body, StoredAttempt) for (body,) in rows]
 
-    def of_job(self, job: str) -> Iterator[Attempt]:
-        """The newest first."""
+    def latest(self, job: str, owner: Principal) -> Attempt | None:
+        """The last attempt that was accepted for that user's job."""
         rows = self._database.execute("SELECT body FROM attempts WHERE job = ? ORDER BY attempt DESC", job)
-        return (decode(body, Attempt) for (body,) in rows.fetchall())
+        for (body,) in rows.fetchall():
+            stored = decode(body, StoredAttempt)
+            if stored.work and stored.work.owner == owner:
+                return self.live.get(stored.id) or self._load(stored)
+        return None
+
+    def _workspace(self, key: AttemptId) -> Workspace:
+        return Workspace(self._work_folder / f"{key.job}-{key.number}")
+
+    def _load(self, stored: StoredAttempt) -> Attempt:
+        assert stored.work
+        return Attempt(
+            stored.id,
+            stored.home,
+            stored.work,
+            self._workspace(stored.id),
+            stored.phase,
+            stopping=stored.stopping,
+            stop_cause=stored.stop_cause,
+            staging=stored.staging,
+            moved=stored.moved,
+            queued=stored.queued,
+            started=stored.started,
+            ending=stored.ending,
+        )
+
+    def _write(self, stored: StoredAttempt) -> None:
+        self._database.execute(
+            "REPLACE INTO attempts VALUES (?, ?, ?, ?, ?)",
+            *(stored.home.uid, stored.id.job, stored.id.number, stored.phase == "settled", encode(stored)),
+        )
+
+    def _changed(self, attempt: Attempt) -> None:
+        if self._uncommitted is None:
+            self._committed(attempt)
+        else:
+            self._uncommitted[attempt.id] = attempt
+
+    def _committed(self, attempt: Attempt) -> None:
+        if attempt.phase == "settled":
+            self.live.pop(attempt.id, None)
+            return
+        self.live[attempt.id] = attempt
+        self._outbox[attempt.id] = None
+        self._outbox_filled.set()
+
+
+def _to_store(attempt: Attempt) -> StoredAttempt:
+    return StoredAttempt(
+        attempt.id,
+        attempt.home,
+        STORED_PHASES[attempt.phase],
+        attempt.work,
+        stopping=attempt.stopping,
+        stop_cause=attempt.stop_cause,
+        started=attempt.started,
+        queued=attempt.queued,
+        ending=attempt.ending,
+        staging=attempt.staging,
+        moved=attempt.moved,
+    )

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -28,6 +29,7 @@ from lidc_agent.protocol.placement import (
     SHORT_LOG_BYTES,
     Ending,
 )
+from lidc_agent.protocol.request import JOB_ID
 from lidc_agent.runner import outputs
 from lidc_agent.units import format_size
 
@@ -40,6 +42,11 @@ def create(workspace: Workspace) -> None:
     workspace.root.mkdir(mode=0o700, parents=True)
     for folder in (workspace.inputs, workspace.work, workspace.tmp):
         folder.mkdir()
+
+
+def find_all(work_folder: Path) -> list[Workspace]:
+    paths = sorted(work_folder.glob("*"))
+    return [Workspace(path) for path in paths if re.fullmatch(rf"{JOB_ID}-\d+", path.name)]
 
 
 def source(workspace: Workspace, part: Literal["outputs", "log"]) -> files.Source:

@@ -85,7 +85,7 @@ async def reserve(m, b, demand):
 async def test_a_lie_about_capacity_only_delays_a_job(world, then):
     a, b, m = await trio(world, offers=True)
     vast, asked = Resources(4096, 2**24, 2**24), []
-    m.agent.runner._offering.announce = lambda *_: None
+    m.agent.runner._allocator.terms.announce = lambda *_: None
     node(m).announce(replace(held(m, m, Capacity).body, shapes=(Shape(vast, 1000, (vast,)),)))
 
     async def answer(request):

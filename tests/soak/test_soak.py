@@ -17,7 +17,7 @@ from lidc_agent.overlay.admission import Admission
 from lidc_agent.rpc import pipeline, transfers
 from lidc_agent.runner import workspace
 from lidc_agent.runner.capacity.ledger import Ledger
-from lidc_agent.runner.store import AttemptStore
+from lidc_agent.runner.events import Durability, Staged
 from lidc_agent.sim.disk import SimStorage
 from tests.soak import checkers, trial
 from tests.soak.overlay import SHAPES, make_templates
@@ -68,10 +68,7 @@ def regrant_on_silence(patch):
 
 
 def launch_unrecorded(patch):
-    save = AttemptStore.save
-    patch.setattr(
-        AttemptStore, "save", lambda self, attempt: attempt.phase == "launched" or save(self, attempt)
-    )
+    patch.setattr(Staged, "durability", Durability.MEMORY)
 
 
 def unsynced_database(patch):

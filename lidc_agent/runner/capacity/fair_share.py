@@ -48,6 +48,10 @@ class Arbiter:
         # The demand for which slots are being taken back, and until when.
         self._owed: tuple[Principal, Room, float] | None = None
 
+    def resize(self) -> None:
+        """Call this when the size of the cluster may have changed."""
+        self.shares.total = self._ledger.packing.size
+
     def claim(self, key: Hashable, org: Org, room: Room, now: float) -> None:
         self._ledger.claim(key, Claim(org, room, now))
         if self._owed and (self._owed[0].org, self._owed[1]) == (org, room):

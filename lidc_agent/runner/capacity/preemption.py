@@ -26,7 +26,7 @@ GRACE_S = 30.0
 
 
 @dataclass(frozen=True)
-class Due:
+class Victims:
     home: Principal
     room: Room
     # With whether each is beyond its party's share, so that its task may be stopped.
@@ -44,7 +44,7 @@ class Preemption:
         resting = self._resting.get((org, room.framework), now) > now
         return "it is busy, and has just asked this framework for a slot back" if resting else None
 
-    def due(self, executors: Mapping[Hashable, bool], now: float) -> Due | None:
+    def due(self, executors: Mapping[Hashable, bool], now: float) -> Victims | None:
         """Those to take back for the demand whose turn it is. `executors` tells whether each is busy."""
         self._resting = {party: until for party, until in self._resting.items() if until > now}
         shares, claims = self._arbiter.shares, self._ledger.claims.values()
@@ -56,10 +56,10 @@ class Preemption:
 
         for home, room, since in sorted(self._arbiter.waiting(), key=place):
             if now - since >= PATIENCE_S and (taken := self._for(home.org, room, executors, now)):
-                return Due(home, room, taken)
+                return Victims(home, room, taken)
         return None
 
-    def begin(self, due: Due, now: float) -> None:
+    def begin(self, due: Victims, now: float) -> None:
         for claim in filter(None, map(self._ledger.claims.get, due.slots)):
             self._rest(claim, now)
         self._arbiter.owe(due.home, due.room, now + 2 * GRACE_S)

@@ -1,267 +1,151 @@
-"""Answers compute Interests from homes: reserve, refuse with a reason, or forward to a better peer."""
+"""Answers a home that asks for room: reserves it, refuses with a reason, or forwards the demand to a peer."""
 
 import asyncio
-import statistics
-from collections import deque
-from collections.abc import Callable, Container, Hashable
-from contextlib import suppress
 
-from msgspec.structs import replace
+from cachetools import FIFOCache
 
-from lidc_agent.apps.catalog import select
-from lidc_agent.backends.interface import Supply
 from lidc_agent.errors import LidcError
+from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import monotonic
-from lidc_agent.host.recent import Recent
-from lidc_agent.host.tasks import Tasks
 from lidc_agent.matching.ads import JobAd
-from lidc_agent.matching.preference import Candidate, best
 from lidc_agent.net.name import generic
-from lidc_agent.overlay.node import Node
+from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.protocol import placement
-from lidc_agent.protocol.calls import HOLD_S, Nothing
-from lidc_agent.protocol.identity import Org, Principal
-from lidc_agent.protocol.placement import Demand, Grant, Refusal, Reservation, Reserve, Reserved, Room, Rooms
-from lidc_agent.protocol.request import Request, demand_name, home_tag
+from lidc_agent.protocol.calls import Nothing
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.placement import Demand, Grant, Refusal, Reservation, Reserve, Reserved, Room
+from lidc_agent.protocol.request import Request
+from lidc_agent.protocol.terms import TERMS
 from lidc_agent.rpc.callee import Asked
-from lidc_agent.runner.capacity.fair_share import Arbiter
-from lidc_agent.runner.capacity.ledger import Ledger
-from lidc_agent.runner.capacity.preemption import Preemption
-from lidc_agent.runner.capacity.terms import OfferedTerms
+from lidc_agent.runner.capacity.allocator import Allocator
+from lidc_agent.runner.capacity.demands import REMEMBERED_DEMANDS, Demands
 from lidc_agent.trust import signed
-from lidc_agent.trust.keys import Untrusted
-from lidc_agent.trust.replay import WINDOW_S
+from lidc_agent.trust.chain import Credential
 
-CALL_BACK_S = 2.0
-REMEMBERED_DEMANDS = 65536
-REMEMBERED_WAITS = 9
+# A home, and the nonce of its demand.
+_Key = tuple[Principal, bytes]
 
 
 class Reservations:
     def __init__(
         self,
-        node: Node,
-        ledger: Ledger,
-        offering: OfferedTerms,
+        rpc: Rpc,
+        demands: Demands,
+        allocator: Allocator,
+        credential: Credential,
+        audit: Audit,
         instance: int,
-        disk_problem: Callable[[], str | None],
     ) -> None:
-        self._disk_problem = disk_problem
+        """`instance` identifies this runner's database. A grant copies it from its reservation."""
         self.instance = instance
-        self._node = node
-        self._ledger = ledger
-        self._offering = offering
-        self._arbiter = Arbiter(ledger, offering.limits)
-        self.preemption = Preemption(ledger, self._arbiter, offering.limits)
-        self._tasks = Tasks()
-        self._calls = 0
-        self._waits_s: deque[float] = deque(maxlen=REMEMBERED_WAITS)
-        self._expiries: dict[Hashable, asyncio.TimerHandle] = {}
-        self._seen: Recent[bytes, None] = Recent(REMEMBERED_DEMANDS)
-        # The reservations of this run of the agent that a grant may still name.
-        self._issued: Recent[bytes, None] = Recent(REMEMBERED_DEMANDS)
-        node.rpc.serve(placement.RESERVE, self._reserve)
-        node.rpc.serve(placement.PROLONG, self._prolong)
-        node.rpc.serve(placement.RELEASE, self._released)
+        self._demands = demands
+        self._allocator = allocator
+        self._terms = allocator.terms
+        self._credential = credential
+        self._audit = audit
+        self._expiries: dict[_Key, asyncio.TimerHandle] = {}
+        # The reservations that a grant may still name. A restart forgets them.
+        self._issued: FIFOCache[bytes, None] = FIFOCache(REMEMBERED_DEMANDS)
+        rpc.serve(TERMS, self._terms.show)
+        rpc.serve(placement.RESERVE, self._reserve)
+        rpc.serve(placement.PROLONG, self._prolong)
+        rpc.serve(placement.RELEASE, self._release)
 
     async def close(self) -> None:
-        await self._tasks.close()
         for timer in self._expiries.values():
             timer.cancel()
 
-    def waited(self, wait_s: float) -> None:
-        """An attempt has left the cluster's own queue after this long."""
-        self._waits_s.append(wait_s)
-        self.settle()
+    def release(self, home: Principal, nonce: bytes) -> None:
+        self._cancel_expiry((home, nonce))
+        # It counts as having run. Otherwise small reservations that are never granted could keep a large job out.
+        self._allocator.release((home, nonce), ran=True)
 
-    def resupply(self, supply: Supply, placed: Container[Hashable]) -> None:
-        self._ledger.resupply(supply, placed)
-        self._arbiter.shares.total = self._ledger.packing.size
-        self.settle()
+    def void(self, nonce: bytes) -> None:
+        """From now on no grant that names this reservation is accepted, even after a restart."""
+        self._issued.pop(nonce, None)
 
-    def claim(self, key: Hashable, org: Org, room: Room) -> None:
-        self._arbiter.claim(key, org, room, monotonic())
-
-    def release(self, key: Hashable, ran: bool = False) -> None:
-        # Or a stream of small reservations, none of them granted, would keep a large job out for ever.
-        self._drop(key, ran or key in self._expiries)
-        self.settle()
-
-    def settle(self) -> None:
-        """Announce what is free, and call back the home whose turn it is."""
-        wait_s = round(statistics.median(self._waits_s or [0]))
-        self._offering.announce(
-            replace(self._ledger.packing.capacity(), queue_wait_s=wait_s), self._arbiter.shares.total
-        )
-        if call := self._arbiter.next_call(monotonic()):
-            self._calls += 1
-            self._tasks.start(self._call_back(*call, self._calls))
-
-    def spend(self, reservation: bytes) -> None:
-        """No grant that names it is taken from now on, also after a restart."""
-        self._issued.pop(reservation, None)
-
-    def take(self, home: Principal, room: Room, grant: Grant) -> Refusal | None:
-        """Claim room for an attempt in place of its reservation, which may have lapsed."""
-        reserved = self._ledger.claims.get((home, grant.reservation))
-        self._drop((home, grant.reservation))
+    def redeem(self, home: Principal, room: Room, grant: Grant) -> Refusal | None:
+        """Claim room for an attempt in place of its reservation, which may have expired."""
+        allocator, key = self._allocator, (home, grant.reservation)
+        reserved = allocator.ledger.claims.get(key)
+        allocator.arbiter.release(key, monotonic(), ran=False)
+        self._cancel_expiry(key)
+        refusal: Refusal | None
         if grant.instance and grant.reservation not in self._issued:
-            refusal: Refusal | None = Refusal(
-                "its reservation was lost, as when its agent restarts", busy=True
-            )
+            refusal = Refusal("its reservation was lost, as when its agent restarts", busy=True)
         else:
-            refusal = self._busy(
-                home, room, reserved is not None and room.resources.fits(reserved.room.resources)
-            )
+            had_turn = reserved is not None and room.resources.fits(reserved.room.resources)
+            refusal = allocator.busy(home, room, had_turn)
         if refusal:
-            self._wait(home, room)
+            allocator.add_to_wait_list(home, room)
         else:
-            self.claim(grant.attempt, home.org, room)
-        self.settle()
+            allocator.claim(grant.attempt, home.org, room)
+        allocator.offer_room()
         return refusal
 
-    async def is_wanted(self, home: Principal, room: Room) -> bool:
-        """A demand stays listed for a while after its job has started or gone."""
-        with suppress(LidcError):
-            if (
-                await self._node.rpc.call(home, placement.CALL_BACK, Rooms((), (room,)), (), CALL_BACK_S)
-            ).room:
-                return True
-        self._arbiter.stop_waiting(home, (room,))
-        self.settle()
-        return False
-
-    def would_refuse(self, home: Principal, room: Room) -> bool:
-        """By the policy in force now."""
-        job = JobAd(home, home, Request(room.app), room.resources, room.runtime_s)
-        return isinstance(self._offering.judge(job, whole=False), Refusal)
-
-    def _busy(self, home: Principal, room: Room, had_turn: bool = False) -> Refusal | None:
-        limits = self._offering.limits(home.org)
-        assert limits
-        obstacle = (
-            self._disk_problem()
-            or self._ledger.over_quota(home.org, room, limits)
-            or self.preemption.obstacle(home.org, room, monotonic())
-            or self._ledger.no_room(room)
-            or (None if had_turn else self._arbiter.obstacle(home, room, monotonic()))
-        )
-        return Refusal(obstacle, busy=True) if obstacle else None
-
-    def _wait(self, home: Principal, room: Room) -> None:
-        if not self.preemption.obstacle(home.org, room, monotonic()):
-            self._arbiter.wait(home, room, monotonic(), monotonic() + placement.DEMAND_S)
-
-    def _drop(self, key: Hashable, ran: bool = False) -> None:
-        self._arbiter.release(key, monotonic(), ran)
-        if timer := self._expiries.pop(key, None):
-            timer.cancel()
-
-    async def _call_back(self, home: Principal, rooms: Rooms, number: int) -> None:
-        """The turn ends when the home asks for room, or here, if it wants none or does not come."""
-        try:
-            wanted = (await self._node.rpc.call(home, placement.CALL_BACK, rooms, (), CALL_BACK_S)).room
-        except LidcError:
-            wanted = None
-        if wanted in rooms.now:
-            await asyncio.sleep(CALL_BACK_S)
-        if self._calls == number and self._arbiter.called:
-            if wanted in rooms.later:
-                self._arbiter.await_room(home, wanted)
-            else:
-                self._arbiter.stop_waiting(
-                    home, (wanted,) if wanted in rooms.now else rooms.now + rooms.later
-                )
-            self._arbiter.pass_turn(home)
-            self.settle()
-
     async def _reserve(self, asked: Asked[Reserve]) -> Reserved:
-        node = self._node
-        signer, demand = signed.verify(asked.body.demand, Demand, node.view.keyring, node.host.now())
-        home = signer.principal
-        self._check_fresh(demand)
-        user = (asked.by == home and asked.body.user) or ""
-        fit = self._offering.judge(
-            JobAd(home, home, Request(demand.app, needs=demand.needs), demand.resources, demand.runtime_s),
-            whole=False,
-        )
+        allocator = self._allocator
+        home, demand = self._demands.verify(asked.body)
+        user = asked.body.user if asked.by == home else None
+        room, refusal = self._judge(home, demand, user or "")
+        if refusal is None:
+            return self._issue(home, demand.nonce, room)
+        allocator.arbiter.pass_turn(home)
+        self._audit.refusal(home, f"room for {demand.app}: {refusal.reason}")
+        allocator.offer_room()
+        if self._terms.limits(home.org) and (found := await self._demands.forward(asked.body, demand)):
+            return Reserved(found)
+        if asked.by != home:
+            # The reason may reveal our terms for the home's org, which a forwarder must not learn.
+            return Reserved(refusal=Refusal("it cannot take the job"))
+        if refusal.busy:
+            allocator.add_to_wait_list(home, room)
+            allocator.offer_room()
+        return Reserved(refusal=refusal)
+
+    def _judge(self, home: Principal, demand: Demand, user: str) -> tuple[Room, Refusal | None]:
+        job = JobAd(home, home, Request(demand.app, needs=demand.needs), demand.resources, demand.runtime_s)
+        fit = self._terms.judge(job, whole=False)
         limit_s = demand.runtime_s or (None if isinstance(fit, Refusal) else fit.max_runtime_s)
         room = Room(demand.app.lower(), demand.resources, limit_s, demand.at_once, user, demand.framework)
         if isinstance(fit, Refusal):
-            refusal: Refusal | None = fit
-        elif not select(node.profile.apps, demand.app, demand.version):
-            refusal = Refusal(f"it does not offer {Request(demand.app, demand.version).app_label}")
-        elif not (refusal := self._busy(home, room)):
-            key = home, demand.nonce
-            self.claim(key, home.org, room)
-            self._hold(key)
-            self._issued[demand.nonce] = None
-        self._arbiter.pass_turn(home)
-        if refusal is None:
-            if calls_back := self._arbiter.waits(home, room):
-                self._wait(home, room)
-            self.settle()
-            wire = signed.sign(
-                node.credential,
-                Reservation(demand.nonce, self.instance),
-                generic(demand.nonce.hex()),
-                with_certs=False,
-            )
-            return Reserved(wire, calls_back=calls_back)
-        node.audit.refusal(home, f"room for {demand.app}: {refusal.reason}")
-        self.settle()
-        if self._offering.limits(home.org) and (found := await self._forward(asked.body, demand)):
-            return Reserved(found)
-        if asked.by != home:
-            return Reserved(refusal=Refusal("it cannot take the job"))  # Our terms are for that org's ears.
-        if refusal.busy:
-            self._wait(home, room)
-            self.settle()
-        return Reserved(refusal=refusal)
+            return room, fit
+        if not self._terms.offers(demand.app, demand.version):
+            return room, Refusal(f"it does not offer {Request(demand.app, demand.version).app_label}")
+        return room, self._allocator.busy(home, room)
 
-    def _check_fresh(self, demand: Demand) -> None:
-        if not 0 <= demand.expires_at - self._node.host.now() <= 2 * WINDOW_S:
-            raise Untrusted("the demand has expired, or the clock of its home or of this cluster is wrong")
-        if demand.nonce in self._seen:
-            raise Untrusted("the demand has been here before")
-        self._seen[demand.nonce] = None
-
-    async def _forward(self, reserve: Reserve, demand: Demand) -> bytes | None:
-        node, hops = self._node, min(reserve.hops, placement.MAX_HOPS)
-        asked = (*reserve.asked[: placement.MAX_ASKED - 1], home_tag(node.me))
-        candidates = [
-            Candidate(cluster.principal, True, 0, node.view.rtt_ms(cluster))
-            for cluster in (node.view.offering(demand.app) if hops else ())
-            if cluster.liveness.state == "alive"
-            and cluster.capacity
-            and cluster.capacity.fits_now(demand.resources)
-            and select(cluster.profile.apps, demand.app, demand.version)
-            and set(demand.needs) <= set(cluster.profile.features)
-            and home_tag(cluster.principal) not in asked
-        ]
-        if not candidates:
-            return None
-        peer = best(candidates, node.host.random)[0].cluster
-        onward, name = Reserve(reserve.demand, hops - 1, asked), demand_name(demand.app, demand.resources)
-        try:
-            async with asyncio.timeout(HOLD_S):
-                return (await node.rpc.call(peer, placement.RESERVE, onward, name)).reservation
-        except (LidcError, TimeoutError):
-            return None
-
-    def _hold(self, key: Hashable) -> None:
-        self._expiries[key] = asyncio.get_running_loop().call_later(
-            placement.RESERVATION_S, self.release, key
-        )
+    def _issue(self, home: Principal, nonce: bytes, room: Room) -> Reserved:
+        allocator = self._allocator
+        allocator.claim((home, nonce), home.org, room)
+        self._set_expiry((home, nonce))
+        self._issued[nonce] = None
+        allocator.arbiter.pass_turn(home)
+        # A home that was on the wait list probably has more such jobs, so it stays there.
+        calls_back = allocator.arbiter.waits(home, room)
+        if calls_back:
+            allocator.add_to_wait_list(home, room)
+        allocator.offer_room()
+        reservation = Reservation(nonce, self.instance)
+        wire = signed.sign(self._credential, reservation, generic(nonce.hex()), with_certs=False)
+        return Reserved(wire, calls_back=calls_back)
 
     async def _prolong(self, asked: Asked[Reservation]) -> Nothing:
-        claim = self._ledger.claims.get(key := (asked.by, asked.body.nonce))
+        key = asked.by, asked.body.nonce
+        claim = self._allocator.ledger.claims.get(key)
         if claim is None or monotonic() - claim.since > placement.LONGEST_HOLD_S:
             raise LidcError("the reservation has lapsed")
-        self._expiries[key].cancel()
-        self._hold(key)
+        self._set_expiry(key)
         return Nothing()
 
-    async def _released(self, asked: Asked[Reservation]) -> Nothing:
-        self.release((asked.by, asked.body.nonce))
+    async def _release(self, asked: Asked[Reservation]) -> Nothing:
+        self.release(asked.by, asked.body.nonce)
         return Nothing()
+
+    def _set_expiry(self, key: _Key) -> None:
+        self._cancel_expiry(key)
+        loop = asyncio.get_running_loop()
+        self._expiries[key] = loop.call_later(placement.RESERVATION_S, self.release, *key)
+
+    def _cancel_expiry(self, key: _Key) -> None:
+        if timer := self._expiries.pop(key, None):
+            timer.cancel()

@@ -3,9 +3,11 @@
 import dataclasses
 from collections.abc import Callable
 
+from cachetools import LRUCache
 from msgspec.structs import replace
 
-from lidc_agent.host.recent import Recent
+from lidc_agent.apps.catalog import select
+from lidc_agent.host.clock import Host
 from lidc_agent.matching import showing
 from lidc_agent.matching.ads import Description, JobAd, NodeAd
 from lidc_agent.matching.explaining import explain, sentence
@@ -13,13 +15,15 @@ from lidc_agent.matching.hours import minute_of_week
 from lidc_agent.matching.match import Objection, match
 from lidc_agent.matching.policy import Book
 from lidc_agent.matching.rules import guard_of
-from lidc_agent.overlay.node import Node
+from lidc_agent.overlay.announcer import Announcer
+from lidc_agent.overlay.view import View
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.gossip import Capacity, Profile, Shape
-from lidc_agent.protocol.identity import Org
-from lidc_agent.protocol.placement import Refusal
+from lidc_agent.protocol.identity import Org, Principal
+from lidc_agent.protocol.placement import Refusal, Room
+from lidc_agent.protocol.request import Request
 from lidc_agent.protocol.resources import Resources
-from lidc_agent.protocol.terms import TERMS, Gate, Terms, Unisolated
+from lidc_agent.protocol.terms import Gate, Terms, Unisolated
 from lidc_agent.rpc.callee import Asked
 from lidc_agent.runner.capacity.ledger import Limits
 
@@ -31,13 +35,17 @@ REMEMBERED_ORGS = 256
 class OfferedTerms:
     def __init__(
         self,
-        node: Node,
+        view: View,
+        announcer: Announcer,
+        host: Host,
         policies: Callable[[], Book],
         profile: Callable[[], Profile],
         unisolated: Callable[[], Unisolated | None],
     ) -> None:
         """`profile` is the cluster as it is, whatever is shown."""
-        self._node = node
+        self._view = view
+        self._announcer = announcer
+        self._host = host
         self._policies = policies
         self._profile = profile
         self._unisolated = unisolated
@@ -46,8 +54,7 @@ class OfferedTerms:
         self._basis: object = None
         self._edition = 0
         # Worked out once for each org that asks, until what they rest on changes.
-        self._offers: Recent[Org, tuple[object, Terms, Limits | None]] = Recent(REMEMBERED_ORGS)
-        node.rpc.serve(TERMS, self._asked)
+        self._offers: LRUCache[Org, tuple[object, Terms, Limits | None]] = LRUCache(REMEMBERED_ORGS)
 
     def announce(self, capacity: Capacity, size: Resources) -> None:
         self._size = size
@@ -62,34 +69,42 @@ class OfferedTerms:
         )
         if basis != self._basis:
             self._basis, self._edition = basis, self._edition + 1
-        self._node.announce(replace(showing.public_capacity(capacity, book.public), terms=self._edition))
+        self._announcer.announce(replace(showing.public_capacity(capacity, book.public), terms=self._edition))
 
     def limits(self, org: Org) -> Limits | None:
         return self._offer(org)[1]
 
+    def offers(self, app: str, version: str | None) -> bool:
+        return bool(select(self._announcer.profile.apps, app, version))
+
+    def would_refuse(self, home: Principal, room: Room) -> bool:
+        """Whether the policy now in force would refuse room that was given earlier."""
+        job = JobAd(home, home, Request(room.app), room.resources, room.runtime_s)
+        return isinstance(self.judge(job, whole=False), Refusal)
+
     def judge(self, job: JobAd, whole: bool) -> NodeAd | Refusal:
         """Whether the job could run here if the cluster were empty. Unless `whole`, by its app and size alone."""
-        if self._node.profile.leaving and job.home != self._node.me:
+        if self._announcer.profile.leaving and job.home != self._view.me:
             return Refusal("it is leaving the overlay")
         if not (job.resources.cpu and job.resources.memory_mib):
             return Refusal("a job must ask for a CPU and some memory")
-        node, profile, terms = self._node, self._profile(), self._offer(job.home.org)[0]
+        view, profile, terms = self._view, self._profile(), self._offer(job.home.org)[0]
         if terms.gate and not whole:
             terms = replace(terms, gate=Gate(terms.gate.apps))
             if terms.unisolated and terms.unisolated.user:  # It may be hers. The grant will say.
                 terms = replace(terms, unisolated=None)
-        home = node.view.clusters.get(job.home)
-        job = dataclasses.replace(job, group=node.view.layout.groups.get(job.home))
-        minute = minute_of_week(node.host.now(), profile.utc_offset_s)
+        home = view.clusters.get(job.home)
+        job = dataclasses.replace(job, group=view.layout.groups.get(job.home))
+        minute = minute_of_week(self._host.now(), profile.utc_offset_s)
         found = match(
             job,
             Description(
-                node.me,
+                view.me,
                 terms,
                 profile.apps,
                 minute,
-                node.view.rtt_ms(home) if home else None,
-                node.view.layout.groups.get(node.me),
+                view.rtt_ms(home) if home else None,
+                view.layout.groups.get(view.me),
                 profile.features,
             ),
             _SENT,
@@ -114,5 +129,5 @@ class OfferedTerms:
             self._offers[org] = basis, terms, limits
         return self._offers[org][1:]
 
-    async def _asked(self, asked: Asked[Nothing]) -> Terms:
+    async def show(self, asked: Asked[Nothing]) -> Terms:
         return showing.announced(self._offer(asked.by.org)[0])

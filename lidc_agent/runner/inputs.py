@@ -1,0 +1,123 @@
+"""Puts an attempt's input files in its workspace, from the lake's cache or from the nearest cluster that has them."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from lidc_agent.apps.definition import App
+from lidc_agent.apps.params import check_file, find_param
+from lidc_agent.errors import NoRoom, Unreachable
+from lidc_agent.host.clock import monotonic
+from lidc_agent.host.tasks import concurrently
+from lidc_agent.lake.access.permits import Right, right_of
+from lidc_agent.lake.service import Lake
+from lidc_agent.lake.space import Account, check_disk
+from lidc_agent.lake.transfer import Meter
+from lidc_agent.overlay.rpc import Rpc
+from lidc_agent.overlay.view import View
+from lidc_agent.protocol import placement
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.lake import Read
+from lidc_agent.protocol.placement import InputId, Moved
+from lidc_agent.runner.attempt import Attempt, Work
+from lidc_agent.units import format_size
+
+# How long an attempt keeps its room while no byte of an input arrives.
+PATIENCE_S = 600.0
+# The same, once the input's origin has left for good and only copies can help.
+SHORT_PATIENCE_S = 30.0
+AT_ONCE = 8
+PROGRESS_EVERY_S = 1.0
+
+
+class Inputs:
+    def __init__(
+        self, rpc: Rpc, view: View, lake: Lake, work_folder: Path, protects_inputs: Callable[[App], bool]
+    ) -> None:
+        self._rpc = rpc
+        self._view = view
+        self._lake = lake
+        self._work_folder = work_folder
+        self._protects_inputs = protects_inputs
+
+    def check_room(self, work: Work, home: Principal) -> None:
+        """Raise if the cache could never hold the largest input that it lacks."""
+        rights = [right_of(wire) for wires in work.inputs.values() for wire in wires]
+        lacking = [right for right in rights if not self._lake.copies.has(right)]
+        if largest := max(lacking, key=lambda right: right.manifest.size_bytes, default=None):
+            self._lake.cache.check_room(Account(largest.origin, home.org), largest.manifest.size_bytes)
+
+    async def fetch(self, attempt: Attempt, app: App, progress: Callable[[str, Moved], None]) -> Moved:
+        wanted = [
+            (InputId(attempt.id, typed, index), right_of(wire), Meter())
+            for typed, wires in attempt.work.inputs.items()
+            for index, wire in enumerate(wires)
+        ]
+        if not wanted:
+            return Moved()
+        left = iter(wanted)
+        total_bytes = sum(right.manifest.size_bytes for _, right, _ in wanted)
+        meters = [meter for *_, meter in wanted]
+        began_at = monotonic()
+
+        async def fetch_in_turn() -> None:
+            for input_id, right, meter in left:
+                param = find_param(app.offer, input_id.param) or input_id.param
+                target = attempt.workspace.inputs / param / right.manifest.name.base
+                await self._fetch_one(
+                    attempt.home, input_id, right, meter, target, self._protects_inputs(app)
+                )
+                meter.done_bytes = right.manifest.size_bytes
+                await asyncio.to_thread(check_file, app.offer, param, target.name, target)
+
+        async with concurrently(fetch_in_turn() for _ in wanted[:AT_ONCE]) as fetchers:
+            while not all(fetcher.done() for fetcher in fetchers):
+                done, pending = await asyncio.wait(
+                    fetchers, timeout=PROGRESS_EVERY_S, return_when=asyncio.FIRST_EXCEPTION
+                )
+                for fetcher in done:
+                    fetcher.result()
+                if pending:
+                    progress(_progress(meters, total_bytes), _moved(meters, began_at))
+        return _moved(meters, began_at)
+
+    async def _fetch_one(
+        self, home: Principal, wanted: InputId, right: Right, meter: Meter, target: Path, link: bool
+    ) -> None:
+        size_bytes, moved_bytes, moved_at = right.manifest.size_bytes, 0, monotonic()
+
+        def has_stalled() -> bool:
+            nonlocal moved_bytes, moved_at
+            if meter.moved_bytes > moved_bytes:
+                moved_bytes, moved_at = meter.moved_bytes, monotonic()
+            patience_s = SHORT_PATIENCE_S if self._view.has_gone(right.origin) else PATIENCE_S
+            return monotonic() - moved_at > patience_s
+
+        sources = partial(self._sources, home, wanted, right)
+        check_disk(self._work_folder, 0 if link else size_bytes, "its disk")
+        async for trial in self._rpc.retrying(right.origin, (Unreachable, NoRoom), has_stalled):
+            with trial:
+                await self._lake.fetcher.stage(right, home.org, sources, meter, target, link)
+            if trial.retry_state.outcome and isinstance(trial.retry_state.outcome.exception(), NoRoom):
+                # Waiting helps only if other jobs' inputs are in the way. This raises if they are not.
+                self._lake.cache.check_room(Account(right.origin, home.org), size_bytes)
+
+    async def _sources(
+        self, home: Principal, wanted: InputId, right: Right
+    ) -> tuple[Read, Sequence[Principal]]:
+        lent = await self._rpc.call(self._view.successions.granter(home), placement.INPUT, wanted)
+        return Read(right.wire, lent.delegation), lent.holders
+
+
+def _moved(meters: list[Meter], began_at: float) -> Moved:
+    """Inputs are fetched side by side, so their times may overlap."""
+    took_s = min(sum(meter.moved_s for meter in meters), monotonic() - began_at)
+    return Moved(sum(meter.moved_bytes for meter in meters), took_s)
+
+
+def _progress(meters: list[Meter], total_bytes: int) -> str:
+    done_bytes = min(total_bytes, sum(meter.done_bytes for meter in meters))
+    text = f"{100 * done_bytes // max(total_bytes, 1)} % of {format_size(total_bytes)}"
+    holders = sorted({str(meter.holder) for meter in meters if meter.holder})
+    return f"{text}, from {', '.join(holders[:3])}" if holders else text

@@ -1,0 +1,91 @@
+"""Handles what a home asks about its attempts: grant, stop, withdraw, renew leases, and read logs and outputs."""
+
+import asyncio
+
+from lidc_agent.errors import LidcError, Unreachable
+from lidc_agent.lake.files import reader
+from lidc_agent.overlay.rpc import Rpc
+from lidc_agent.overlay.view import View
+from lidc_agent.protocol import placement
+from lidc_agent.protocol.calls import Nothing, Ticket
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.jobs import LOG_PAGE_BYTES
+from lidc_agent.protocol.placement import (
+    AttemptId,
+    Collect,
+    LeaseRenewal,
+    LogBytes,
+    LogRange,
+    Refusal,
+    RenewedLeases,
+)
+from lidc_agent.protocol.request import home_tag
+from lidc_agent.rpc.callee import Asked
+from lidc_agent.runner.admission import Admission
+from lidc_agent.runner.attempt import Attempt
+from lidc_agent.runner.events import Stop, Withdraw
+from lidc_agent.runner.grant_check import first_home
+from lidc_agent.runner.store import AttemptStore
+from lidc_agent.runner.workspace import read_log, source
+
+
+class HomeRequests:
+    def __init__(self, rpc: Rpc, view: View, attempts: AttemptStore, admission: Admission) -> None:
+        self._rpc = rpc
+        self._view = view
+        self._attempts = attempts
+        self._admission = admission
+        rpc.serve(placement.GRANT, admission.grant)
+        rpc.serve(placement.STOP, self._stop)
+        rpc.serve(placement.WITHDRAW, self._withdraw)
+        rpc.serve(placement.RENEW_LEASES, self._renew_leases)
+        rpc.serve(placement.COLLECT, self._collect)
+        rpc.serve(placement.TAIL, self._tail)
+
+    async def _stop(self, asked: Asked[AttemptId]) -> Nothing:
+        """If the write fails, the home gets the error and asks again."""
+        key, home = asked.body, self._home_of(asked.body, asked.by)
+        known = self._attempts.stored(home, key)
+        if known is None:
+            self._admission.decline(home, key, Refusal("it was stopped before its grant came"))
+        elif known.phase != "settled":
+            self._attempts.apply(key, Stop())
+        return Nothing()
+
+    async def _withdraw(self, asked: Asked[AttemptId]) -> Nothing:
+        self._attempts.apply(self._live(asked.body, asked.by).id, Withdraw())
+        return Nothing()
+
+    async def _renew_leases(self, asked: Asked[LeaseRenewal]) -> RenewedLeases:
+        def has_started(key: AttemptId) -> bool | None:
+            home, attempt = self._home_of(key, asked.by), self._attempts.live.get(key)
+            return attempt.started if attempt and attempt.home == home else None
+
+        return RenewedLeases(tuple(map(has_started, asked.body.attempts)))
+
+    async def _collect(self, asked: Asked[Collect]) -> Ticket:
+        attempt, part = self._live(asked.body.attempt, asked.by), asked.body.part
+        listing = None
+        if ending := attempt.ending:
+            listing = ending.log if part == "log" else ending.outputs
+        if listing is None:
+            raise LidcError(f"the attempt has no {part} to collect")
+        read = reader(listing, source(attempt.workspace, part))
+        return self._rpc.transfers.offer(asked.by, listing.size_bytes, read)
+
+    async def _tail(self, asked: Asked[LogRange]) -> LogBytes:
+        workspace = self._live(asked.body.attempt, asked.by).workspace
+        return LogBytes(await asyncio.to_thread(read_log, workspace, asked.body.offset, LOG_PAGE_BYTES))
+
+    def _live(self, key: AttemptId, caller: Principal) -> Attempt:
+        attempt = self._attempts.live.get(key)
+        if attempt is None or self._view.successions.granter(attempt.home) != caller:
+            raise LidcError(f"{self._rpc.me} holds no such attempt for {caller}")
+        return attempt
+
+    def _home_of(self, key: AttemptId, caller: Principal) -> Principal:
+        """The caller may be a successor that we have not heard of yet. It must not be told that its attempt is gone."""
+        home = first_home(key.job, caller, self._view)
+        if not key.job.startswith(home_tag(home)):
+            raise Unreachable(f"{self._rpc.me} has not heard that job {key.job} is one of {caller}")
+        return home
