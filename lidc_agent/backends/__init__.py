@@ -1,1 +1,1 @@
-"""What starts programs: the interface that a runner uses, and its implementations."""
+"""Backends start programs: on this machine, under Slurm, or in Kubernetes. `interface` says what each must do."""

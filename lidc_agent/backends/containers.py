@@ -26,7 +26,7 @@ GPU_DEVICES = tuple(f"/dev/{name}" for name in (*_GPU_FILES, *(f"nvidia{n}" for 
 
 
 def own_folders(outside: Workspace) -> list[tuple[Path, Path, bool]]:
-    """(source, where the program sees it, whether it may write there)"""
+    """For each of the job's folders: its real path, where the program sees it, and whether it is writable."""
     return [
         (outside.tmp, Path("/tmp"), True),
         (outside.tmp, INSIDE.tmp, True),
@@ -36,7 +36,7 @@ def own_folders(outside: Workspace) -> list[tuple[Path, Path, bool]]:
 
 
 def bubblewrap(app: App, outside: Workspace, progress: Path, gpus: int, view: View) -> list[str]:
-    """Only the job's own folders and what is in the view are there."""
+    """The bwrap command. The job sees only its own folders and what is in `view`."""
     argv = [*bubblewrap_words(app.network), *PROC_AND_DEV]
     argv += ["--bind", str(progress), str(INSIDE.root / progress.name)]
     for folder, inside, writable in own_folders(outside):
@@ -61,9 +61,9 @@ def apptainer(app: App, image: str, outside: Workspace, gpus: int) -> list[str]:
     # Without this, the folders that a site binds for everyone would come along, and /home is often one.
     argv += ["--no-mount", "bind-paths,hostfs,home,cwd,tmp"]
     argv += [] if app.network else ["--net", "--network", "none"]
-    argv += ["--nv"] * bool(gpus)
+    argv += ["--nv"] if gpus else []
     for source, target, writable in (*own_folders(outside), *((*bind, False) for bind in binds(app))):
-        fields = (f"src={source}", f"dst={target}", *["ro"] * (not writable))
+        fields = [f"src={source}", f"dst={target}"] + ([] if writable else ["ro"])
         argv += [
             "--mount",
             ",".join(['"' + field.replace('"', '""') + '"' for field in ("type=bind", *fields)]),
@@ -73,6 +73,6 @@ def apptainer(app: App, image: str, outside: Workspace, gpus: int) -> list[str]:
 
 
 def apptainer_variables(inside: Mapping[str, str]) -> dict[str, str]:
-    """Apptainer passes on only variables with this prefix, and takes HOME by another way."""
+    """Apptainer passes on only variables with this prefix, and HOME has an option of its own."""
     passed = {f"APPTAINERENV_{name}": value for name, value in inside.items() if name != "HOME"}
     return passed | {"APPTAINER_HOME": inside["HOME"]}

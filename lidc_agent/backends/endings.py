@@ -1,4 +1,4 @@
-"""How an attempt ended, in words that a scientist can act on, and the same on every backend."""
+"""Words how an attempt ended, so that its user can act on it. Every backend uses the same words."""
 
 import errno
 import os
@@ -26,7 +26,7 @@ _MISSING_NETWORK = re.compile(rb"network is unreachable|name resolution|could no
 
 
 def in_sandbox(ended: Exit, log: Path, names_unseen_path: bool) -> Exit:
-    """Adds the setting that would help, if a job may have failed for what the sandbox keeps from it."""
+    """If the job may have failed because the sandbox hid something from it, name the setting that would help."""
     could_not_start = ended.outcome == "lost" and "start" in ended.reason and TELL_THE_ADMIN in ended.reason
     if not (ended.exit_code or could_not_start or "setup line" in ended.reason):
         return ended
@@ -63,7 +63,7 @@ def for_the_admin(cause: str) -> Exit:
 
 
 def not_launched(error: OSError) -> Exit:
-    """For an attempt that is sure not to have started. A disk that takes no writes costs it no retry."""
+    """The exit of an attempt that certainly never started. If the disk was unwritable, that costs no retry."""
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
         return Exit("withdrawn", f"the cluster's work folder cannot be written to: {error.strerror}")
     return for_the_admin(f"the job could not be launched: {error.strerror or error}")
@@ -100,7 +100,7 @@ def exited(program: str, status: int, report: str = "") -> Exit:
         return Exit("succeeded", f"{name} finished", 0, note="; ".join(notes))
     known = {number.value: number.name for number in signal.Signals}
     if status > 0:
-        # A shell, a sandbox and a container all pass a signal on as 128 and its number.
+        # A shell, a sandbox and a container all report a signal as 128 plus its number.
         like = f", as when killed by {known[status - 128]}" if status - 128 in known else ""
         return Exit("failed", f"{name} exited with status {status}{like}; its log may say why", status)
     reason = f"{name} was killed by {known.get(-status, f'signal {-status}')}"
@@ -112,7 +112,7 @@ def exited(program: str, status: int, report: str = "") -> Exit:
 
 
 def setup_failure(program: str, step: str, status: int) -> str:
-    """The line itself is left out: it is the site's own, and users read this."""
+    """Users read this, so it does not quote the setup line, which is private to the site."""
     if step == SETUP_NO_PROGRAM:
         return f"the program {os.path.basename(program)!r} was not found, or could not be started"
     if step:

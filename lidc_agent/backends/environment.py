@@ -1,4 +1,4 @@
-"""What a job's program finds around it: its variables, and the site's `setup` lines."""
+"""Builds a job's environment: its variables, and the shell that runs the site's `setup` lines."""
 
 import os
 import secrets
@@ -56,12 +56,12 @@ def agents_path() -> dict[str, str]:
 
 
 def variables(site: Site, tmp: Path, cpus: int) -> dict[str, str]:
-    """All but PATH, which an image has of its own."""
+    """The job's variables except PATH, since an image has its own."""
     return {
         "HOME": str(tmp),
         "TMPDIR": str(tmp),
         "LANG": "en_US.UTF-8" if sys.platform == "darwin" else "C.UTF-8",
-        # For every app, since many call BLAST+, which otherwise reports each run to NCBI.
+        # BLAST+ otherwise reports each run to NCBI. This is set for every app, since many of them call it.
         "BLAST_USAGE_REPORT": "false",
         **dict.fromkeys(_THREAD_COUNTS, str(max(1, cpus))),
         **site.env,
@@ -93,14 +93,14 @@ def after_setup(
         f"cd {quote(str(work))} || exit",
         "lidc_setup() {",
         *(f"{tell(number)}; eval {quote(line)} || exit" for number, line in enumerate(setup, 1)),
-        # Marks a run to the last line: one of them may `return`.
+        # Shows that the last line was reached. An earlier one may `return`.
         "lidc_setup_done=1",
         "}",
         # A daemon that a line starts must not keep the program's standard output, or job.sh's report.
         "lidc_setup 7>&- 9>&-",
         '[ "${lidc_setup_done-}" ] || exit',
         f"cd {quote(str(work))} || exit",
-        # Without any function of that name, which `exec` could not run.
+        # Ignore a shell function of that name, since `exec` could not run it.
         f'if (unset -f -- "$1" 2>/dev/null; {_CAN_BE_OPENED if dry_run else _IS_FOUND}) >/dev/null; then',
         tell(SETUP_READY),
         # So that bash goes on to report an `exec` that fails.

@@ -1,6 +1,7 @@
-"""The way to an executor through its temporary folder, which every backend shares with it. It needs no network.
+"""Connects the agent to an executor through the job's temporary folder, so that the job needs no network.
 
-On the agent's own machine that is a Unix socket. From another node a socket cannot be used, and it is a spool of files.
+On the agent's own machine the channel is a Unix socket. A socket does not work from another node, so there it is a
+spool of files.
 """
 
 import asyncio
@@ -19,11 +20,13 @@ HELD_BYTES = 4 * 2**20
 
 class FolderChannel(asyncio.Protocol):
     def __init__(self, folder: int) -> None:
-        self.output, self.closed = bytearray(), False
+        self.output = bytearray()
+        self.closed = False
         self.output_changed: Signal[None] = Signal()
         self._folder = folder
         self._tasks = Tasks()
-        self._unsent, self._ending = bytearray(), False
+        self._unsent = bytearray()
+        self._ending = False
         self._transport: asyncio.Transport | None = None
         self._server: asyncio.Server | None = None
 
@@ -79,7 +82,8 @@ class FolderChannel(asyncio.Protocol):
         if self._transport:
             return self.close()
         self._server.close()
-        self._transport, unsent, self._unsent = cast(asyncio.Transport, transport), self._unsent, bytearray()
+        self._transport = cast(asyncio.Transport, transport)
+        unsent, self._unsent = self._unsent, bytearray()
         return self._pass_on(bytes(unsent))
 
     def data_received(self, data: bytes) -> None:
@@ -100,8 +104,9 @@ class FolderChannel(asyncio.Protocol):
                     self._transport.write_eof()
 
     async def _spool(self) -> None:
-        """Until the executor comes by the socket, if it does."""
-        spool, begun = Spool(self._folder, sends="in", receives="out"), False
+        """Exchange files with the executor, unless and until it connects to the socket."""
+        spool = Spool(self._folder, sends="in", receives="out")
+        begun = False
 
         def turn(content: bytes, end: bool, wanted: bool) -> bytes | None:
             if content:
@@ -114,7 +119,8 @@ class FolderChannel(asyncio.Protocol):
             ended = False
             while not (self.closed or self._transport):
                 content = bytes(self._unsent) if begun else b""
-                end, ended = begun and self._ending and not ended, begun and self._ending
+                end = begun and self._ending and not ended
+                ended = begun and self._ending
                 del self._unsent[: len(content)]
                 came = await asyncio.to_thread(turn, content, end, len(self.output) < HELD_BYTES)
                 if came is not None:

@@ -14,7 +14,7 @@ _MAX_LINKS = 40
 
 
 class Installed:
-    """Blocks while it looks. `paths` have no links in them, and `links` are those that lead there."""
+    """Searches the disk, and so blocks. `paths` are real paths, and `links` are the symlinks that lead to them."""
 
     def __init__(self, path: str, programs: Sequence[str]) -> None:
         self.paths: set[Path] = set()
@@ -23,7 +23,7 @@ class Installed:
         self._programs: set[Path] = set()
         home = Path(os.path.realpath(os.path.expanduser("~")))
         shared = map(Path, ("/tmp", "/var/tmp", "/dev/shm", "/run", "/proc", "/job", "/home"))
-        # These hold more than software, so none is ever shown whole, and nor is a folder above it.
+        # These folders hold more than software. We never show the whole of one, or of a folder above it.
         self._mixed = (home / ".local/share", home / ".config", *shared)
         for entry in filter(os.path.isabs, path.split(os.pathsep)):
             self._add_path_entry(Path(entry))

@@ -1,4 +1,4 @@
-"""What a runner needs from whatever starts programs."""
+"""The interface between the runner and a backend. A new backend implements `Backend`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from lidc_agent.protocol.placement import Outcome
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.terms import Unisolated
 
-# What `cancel` has asked for, until it can be done.
+# A request to `cancel` that a backend has noted, and not yet carried out.
 Wish = Literal["cancel", "withdraw"]
 
 
@@ -23,7 +23,7 @@ class Workspace:
 
     @property
     def name(self) -> str:
-        """Unique to the attempt: lower-case letters, digits and '-'."""
+        """Unique to the attempt. It has only lower-case letters, digits and '-'."""
         return self.root.name
 
     @property
@@ -52,7 +52,7 @@ class Task:
 
     workspace: Workspace
     app: App
-    # Checked values by parameter; for a file parameter, base names in its folder under `inputs`.
+    # Each parameter's checked values. For a file parameter, these are names in its folder under `inputs`.
     values: Mapping[str, tuple[str, ...]]
     resources: Resources
     runtime_s: int | None
@@ -65,7 +65,7 @@ class Exit:
     """How an attempt ended.
 
     `lost` is a failure of the cluster, and worth a retry. `withdrawn` is a promise that the program never
-    started, and costs none.
+    started, and costs no retry.
     """
 
     outcome: Outcome
@@ -79,18 +79,20 @@ class Exit:
 
 @dataclass(frozen=True)
 class ComputeNode:
+    """One machine that jobs can run on."""
+
     size: Resources
     free: Resources
 
 
 @dataclass(frozen=True)
 class Supply:
-    """What the cluster has for the overlay now."""
+    """The room that the cluster can offer the overlay now."""
 
     nodes: tuple[ComputeNode, ...] = ()
-    # The attempts, by workspace name, that the nodes' `free` already leaves out.
+    # The workspace names of the attempts that are already subtracted from the nodes' `free`.
     placed: frozenset[str] = frozenset()
-    # Bounds on all our attempts together. Its `free` leaves none of them out.
+    # A limit on all our attempts together. None of them is subtracted from its `free`.
     total: ComputeNode | None = None
     most_attempts: int | None = None
     # How many attempts may wait in the cluster's own queue, when no node has room.
@@ -112,14 +114,14 @@ class Finding:
 class ExecutorChannel(Protocol):
     """A stream of bytes to and from an executor. What is written before it has started waits for it."""
 
-    # What it has said and nobody has taken, and whether there will be no more. Each change emits the signal.
+    # The executor's unread output, and whether that is the last of it. A change of either emits the signal.
     output: bytearray
     closed: bool
     output_changed: Signal[None]
 
     @property
     def is_clogged(self) -> bool:
-        """It is not reading."""
+        """Whether the executor has fallen far behind in reading."""
 
     def write(self, content: bytes, end: bool) -> None: ...
 
@@ -144,36 +146,36 @@ class Backend(Protocol):
         """
 
     def has_run(self, workspace: Workspace, software: str) -> bool:
-        """False if the cluster's own record of an ended attempt does not bear out what `identify` says."""
+        """False if the cluster's own record shows that an ended attempt ran something other than `software`."""
 
     def isolation(self) -> Finding:
         """How jobs are isolated, in one line. Needs no `open`."""
 
     def unisolated(self, apps: Sequence[App]) -> Unisolated | None:
-        """Those of the apps that it should isolate and cannot."""
+        """Which of these apps need isolation that this backend cannot give."""
 
     def protects_inputs(self, app: App) -> bool:
         """Whether the program cannot write to its inputs, which may then be links to the lake's own files."""
 
     async def open(self, changed: Callable[[], None]) -> None:
-        """From now on, call `changed` when the supply has. A cluster that is down is a problem of the supply."""
+        """From now on, call `changed` when the supply changes. If the cluster is down, say so in `Supply.problem`."""
 
     async def close(self) -> None:
-        """Let go of running attempts, and leave them running."""
+        """Stop following attempts. They go on running."""
 
     async def examine(self) -> list[Finding]:
         """Check the rights and settings that this backend needs."""
 
     async def open_channel(self, workspace: Workspace) -> ExecutorChannel:
-        """For an attempt that is an executor, before its launch."""
+        """Open the channel to an attempt that is an executor. Called before its launch."""
 
     async def launch(self, task: Task) -> None:
-        """Start an attempt. Called at most once for it; a failure to start is told by `wait`."""
+        """Start an attempt. Called at most once for each. If it cannot be started, `wait` says so."""
 
     async def wait(
         self, workspace: Workspace, started: Callable[[], None], queued: Callable[[str], None]
     ) -> Exit:
-        """Follow an attempt to its end, also one launched before a restart of the agent.
+        """Follow an attempt to its end, even one that was launched before a restart of the agent.
 
         Calls `queued` with each new reason for which the cluster keeps it waiting, and `started` once the
         program is known to have started. When this returns, nothing of the attempt still runs, and nothing
@@ -181,7 +183,7 @@ class Backend(Protocol):
         """
 
     async def cancel(self, workspace: Workspace, unless_started: bool = False) -> None:
-        """Have a launched attempt ended, with all its processes, by the time that `wait` returns.
+        """Ask for a launched attempt to be ended. Its processes are all gone by the time that `wait` returns.
 
         With `unless_started`, it is either withdrawn or left alone. Harmless if it has ended.
         """

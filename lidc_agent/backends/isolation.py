@@ -27,7 +27,7 @@ class Isolation:
     mechanism: Mechanism = "none"
     # Why bubblewrap does not work on this machine, if it was wanted.
     obstacle: str = ""
-    # The user whose key is in the agent's folder. A job of hers can read nothing that she cannot.
+    # The user whose key is in the agent's folder. Her jobs need no isolation: she can read it all anyway.
     owner: Principal | None = None
 
     @property
@@ -88,7 +88,7 @@ def bubblewrap_words(network: bool) -> list[str]:
 
 
 def landlock_words(rules: landlock.Rules) -> list[str]:
-    """The words before a program, whose path must be absolute."""
+    """The prefix of a command that runs under Landlock. The program's path must be absolute."""
     binding = find_spec("landlockpy")
     assert binding and binding.origin
     libraries = str(Path(binding.origin).parent.parent)

@@ -14,7 +14,7 @@ from lidc_agent.backends.interface import Workspace
 from lidc_agent.backends.local import leftovers
 
 _SCRIPT = Path(__file__).with_name("job.sh").read_bytes()
-# Among the inputs, which every kind of isolation shows read-only. No parameter's name begins with a dot.
+# It goes among the inputs, which isolation always makes read-only. No parameter's name begins with a dot.
 _NAME = ".job.sh"
 
 
@@ -23,18 +23,18 @@ def install(workspace: Workspace) -> None:
 
 
 def isolated(app: App) -> list[str]:
-    """The words between a shell and the program, in a sandbox, a container or a pod."""
+    """A shell's arguments that run the program under job.sh in a sandbox, a container or a pod."""
     # Not every volume of a pod can hold a FIFO.
     return _arguments(app, INSIDE, mark="", fifo_folder=Path("/dev/shm"))
 
 
 def on_host(app: App, workspace: Workspace) -> list[str]:
-    """The same on a node that the job shares with others' processes."""
+    """Like `isolated`, on a node where the job can see other people's processes."""
     return _arguments(app, workspace, mark=secrets.token_hex(8), fifo_folder=workspace.tmp)
 
 
 def with_apptainer(app: App, workspace: Workspace, apptainer: list[str]) -> list[str]:
-    """The words before the program. `apptainer` is the command that enters the image.
+    """The prefix of the program's command. `apptainer` is the command that enters the image.
 
     Apptainer kills what is left when the program exits, so job.sh has to run inside. If the image has no
     shell, it runs outside, where it can still save the standard output. The first try says through a pipe

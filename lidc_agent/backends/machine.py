@@ -1,4 +1,4 @@
-"""What the agent's own machine says of itself."""
+"""Reads the architecture, system and free disk of the agent's own machine."""
 
 import platform
 import shutil
@@ -14,6 +14,6 @@ def attributes(machine: str = platform.machine(), system: str = platform.system(
 
 
 def free_disk_mib(folder: Path) -> int:
-    """Where the folder is, or will be."""
+    """The free space on the folder's disk. The folder need not exist yet."""
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     return shutil.disk_usage(existing).free // MIB

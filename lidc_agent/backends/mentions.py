@@ -1,6 +1,6 @@
-"""The words in a command or a script that may name programs and files. No I/O.
+"""Finds the words in a command or a script that may name programs and files. No I/O.
 
-Nothing is parsed. A word that names no file costs only a look, so it is better to find too many than too few.
+Nothing is parsed. A word that names no file costs only a `stat`, so it is better to find too many than too few.
 """
 
 import re
@@ -24,7 +24,7 @@ _SHELL = re.compile(r"(?!#!)|#!.*\b(ba|da|k|z|c|tc)?sh\b")
 @dataclass(frozen=True)
 class Mentions:
     words: tuple[str, ...] = ()
-    # Those that it writes to, such as a log.
+    # The files that the script writes to, such as a log.
     written: tuple[str, ...] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
 
@@ -54,7 +54,7 @@ def in_script(text: str) -> Mentions:
 
 
 def expand(word: str, variables: Mapping[str, str]) -> str:
-    """Fill in the variables. Of a path that still has an unknown one, only what follows that is left."""
+    """Fill in the variables. If one is unknown, keep only the part of the path that follows it."""
     for _ in range(3):
         if "$" not in word or len(word) > 4096:
             break

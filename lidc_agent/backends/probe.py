@@ -1,4 +1,4 @@
-"""Whether an app can run on this machine, and what it would run, with its program looked for as a job would look."""
+"""Checks whether an app can run on this machine, and what it would run. It looks for the program as a job would."""
 
 import os
 import shutil
@@ -69,7 +69,7 @@ def identify(app: App, wrapping: Wrapping, software: Software) -> str | None:
     if variables is None or "PATH" not in variables or (app.image_param and wrapping.uses_image(app)):
         return None
     words = [word for item in app.command for word in ((item,) if isinstance(item, str) else item)]
-    # PATH counts by what is found on it.
+    # PATH itself is left out, since the programs that are found on it are in the digest.
     values = sorted((name, value) for name, value in variables.items() if name != "PATH")
     texts = [*words, *setup, *(value for _, value in values)]
     found: object
@@ -85,7 +85,7 @@ def identify(app: App, wrapping: Wrapping, software: Software) -> str | None:
 
 
 def _after_setup(app: App, wrapping: Wrapping) -> dict[str, str] | None:
-    """The variables that a job of the app would start with, less those that differ for each job."""
+    """The variables that a job of the app would start with, without those that differ for each job."""
     with tempfile.TemporaryDirectory(prefix="lidc-probe-", ignore_cleanup_errors=True) as folder:
         space = Workspace(Path(folder))
         if _try_wrapped("/bin/sh", app, space, wrapping, "-c", "/usr/bin/env -0 >variables"):
@@ -96,7 +96,7 @@ def _after_setup(app: App, wrapping: Wrapping) -> dict[str, str] | None:
 
 
 def _try_wrapped(name: str, app: App, space: Workspace, wrapping: Wrapping, *arguments: str) -> str | None:
-    """Returns why the program could not be started after the setup lines. Only with `arguments` is it run."""
+    """Why the program cannot be started after the setup lines. It is really run only if there are `arguments`."""
     task = Task(space, app, {}, app.offer.resources, None)
     progress = space.root / "progress"
     progress.touch()

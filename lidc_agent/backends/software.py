@@ -29,7 +29,7 @@ MAX_FILES = 2000
 MAX_SCRIPT_BYTES = 2**18
 # A larger file, such as an image or a database, is known by its `stat` alone.
 MAX_HASHED_BYTES = 2**25
-# How many unnamed files count: in one place near a script, and in all.
+# Limits on the files that no word names: for each place near a script, and in total.
 MAX_NEARBY_FILES = 1000
 MAX_UNNAMED_FILES = 20_000
 LDD_TIMEOUT_S = 10.0
@@ -176,7 +176,7 @@ class Software:
 
 
 class _Search:
-    """Finds the files behind words, as things are at one moment."""
+    """Finds the files that words refer to. Use a new one for each digest."""
 
     def __init__(self, env: Mapping[str, str], binds: Sequence[tuple[str, str]]) -> None:
         self._env = env
@@ -274,7 +274,7 @@ def _mentions(path: str, head: bytes, is_program: bool) -> Mentions | None:
 
 
 def _python_packages(interpreter: str, env: Mapping[str, str]) -> list[str]:
-    """The name of each package's metadata folder has its version."""
+    """Lists the packages' metadata folders, whose names include their versions."""
     prefix = glob.escape(os.path.dirname(os.path.dirname(interpreter)))
     folders = [
         folder

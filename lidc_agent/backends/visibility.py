@@ -1,6 +1,6 @@
-"""What a sandboxed job sees of the machine: the system, the installed programs and `binds`, less all secrets.
+"""Works out what a sandboxed job may see: the system, the installed programs and `binds`, but no secrets.
 
-Looking takes too long to do for each job. So what was found is kept until a folder near the top of the search
+The search is too slow to do for each job. So its result is cached until a folder near the top of the search
 changes, or until the agent next checks its apps.
 """
 
@@ -31,14 +31,14 @@ _ETC, _OPT = Path("/etc"), Path("/opt")
 # Parts of an installation that are large, and where nobody keeps an agent.
 _NOT_SEARCHED = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "pkgs", "conda-meta", "man")
 
-Found = TypeVar("Found")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Mount:
     source: Path
     target: Path
-    # What is kept from the job, as real paths in the source.
+    # The real paths inside the source that are hidden from the job.
     covered: tuple[Path, ...]
     # It is from `binds`, so a job must not start without it.
     is_required: bool = False
@@ -60,7 +60,7 @@ class View:
 
     @cached_property
     def readable(self) -> list[str]:
-        """For Landlock, which cannot cover a path. It gets all that lies beside the way to it."""
+        """Landlock cannot hide a path inside an allowed folder. So list every sibling along the way to that path."""
         return [
             str(path)
             for mount in self.mounts
@@ -69,9 +69,9 @@ class View:
 
 
 @dataclass(frozen=True)
-class _Kept(Generic[Found]):
-    found: Found
-    # The folders, with their times of change before they were read.
+class _Cached(Generic[T]):
+    found: T
+    # Each searched folder's time of change, taken before it was read.
     stamps: dict[Path, int]
     at: float
 
@@ -83,8 +83,8 @@ class Visibility:
     def __init__(self, hidden: Sequence[Path]) -> None:
         """`hidden` are the agent's own folders."""
         self._hidden = hidden
-        self._views: dict[object, _Kept[View]] = {}
-        self._secrets: dict[Path, _Kept[list[Path]]] = {}
+        self._views: dict[object, _Cached[View]] = {}
+        self._secrets: dict[Path, _Cached[list[Path]]] = {}
 
     def of(self, app: App, setup: Sequence[str], refresh: bool = False) -> View:
         path = app.site.env.get("PATH", os.pathsep.join(os.get_exec_path()))
@@ -96,7 +96,7 @@ class Visibility:
             kept = self._views[key] = self._look(app, path, (*paths_in_env, *setup), most_age_s)
         return kept.found
 
-    def _look(self, app: App, path: str, texts: Sequence[str], most_age_s: float) -> _Kept[View]:
+    def _look(self, app: App, path: str, texts: Sequence[str], most_age_s: float) -> _Cached[View]:
         stamps = {
             Path(entry): _stamp(Path(entry)) for entry in path.split(os.pathsep) if os.path.isabs(entry)
         }
@@ -138,7 +138,7 @@ class Visibility:
             mounts.append(mount(source, Path(os.path.realpath(place)) if is_linked else place, True))
         mounts.sort(key=lambda found: len(found.target.parts))
         unseen = any(_is_unseen(word, mounts) for word in mentions.in_command((*words, *texts)).words)
-        return _Kept(View(tuple(mounts), tuple(links), unseen), stamps, monotonic())
+        return _Cached(View(tuple(mounts), tuple(links), unseen), stamps, monotonic())
 
 
 def binds(app: App) -> list[tuple[str, str]]:
@@ -162,7 +162,7 @@ def _is_unseen(word: str, mounts: Sequence[Mount]) -> bool:
     return os.path.exists(word) or bool(glob.glob(f"{glob.escape(word)}.*"))
 
 
-def _search(top: Path) -> _Kept[list[Path]]:
+def _search(top: Path) -> _Cached[list[Path]]:
     """Finds agents' folders and backups. In /etc and /opt, also all else that other accounts cannot read."""
     secrets = [top] if _is_agents(str(top), stat.S_IFDIR) else []
     stamps: dict[Path, int] = {}
@@ -186,11 +186,11 @@ def _search(top: Path) -> _Kept[list[Path]]:
                     left.append((Path(entry.path), depth + 1))
         if len(stamps) < WATCHED_FOLDERS or len(secrets) > before:
             stamps[folder] = stamp
-    return _Kept(secrets, stamps, monotonic())
+    return _Cached(secrets, stamps, monotonic())
 
 
 def _is_agents(path: str, mode: int) -> bool:
-    """An agent's or a user's folder, a copy of its keys, its state, or a backup."""
+    """Whether this is an agent's or a user's folder, a copy of its keys or state, or a backup."""
     if stat.S_ISDIR(mode):
         marks = ("lidc.toml", "root.key", "agent.key", "user.key", "agent.db")
         return any(os.path.lexists(os.path.join(path, mark)) for mark in marks)
@@ -206,7 +206,7 @@ def _around(path: Path, covered: Sequence[Path]) -> Iterator[Path]:
         yield path
     elif path not in inside:
         names = {secret.relative_to(path).parts[0] for secret in inside}
-        # A rule for a link would be one for what it leads to.
+        # Skip symlinks, since Landlock would apply the rule to their targets.
         for entry in (entry for entry in _entries(path) if not entry.is_symlink()):
             yield from _around(Path(entry.path), inside if entry.name in names else ())
 

@@ -1,4 +1,4 @@
-"""What stands between a backend and a program on a shared filesystem: setup lines, the sandbox, Apptainer."""
+"""Wraps a program's command in its setup lines, sandbox or Apptainer image, for the local and Slurm backends."""
 
 import os
 from collections.abc import Sequence
@@ -32,14 +32,14 @@ class Wrapping:
         return bool(self.setup_of(app)) or self.uses_image(app) or self.uses_sandbox(app)
 
     def has_own_mounts(self, app: App) -> bool:
-        """Then the job's folders are under /job, and it can do nothing at all to a file that it is not given."""
+        """Whether the job has a mount namespace. Its folders are then under /job, and it can touch no other file."""
         return self.uses_image(app) or self.isolation.mechanism == "bubblewrap"
 
     def uses_image(self, app: App) -> bool:
         return self.apptainer and bool(app.site.image or app.image)
 
     def uses_sandbox(self, app: App) -> bool:
-        """bubblewrap or Landlock."""
+        """Whether the job runs under bubblewrap or Landlock."""
         return self.isolation.mechanism != "none" and not self.uses_image(app)
 
     def setup_of(self, app: App) -> tuple[str, ...]:
@@ -55,7 +55,7 @@ class Wrapping:
         return Unisolated(names, self.isolation.owner)
 
     def refusal(self, task: Task) -> Exit | None:
-        """The terms keep such jobs away, but one may have been accepted before the agent's restart."""
+        """Refuse a job that cannot be isolated. Our terms exclude it, but it may date from before a restart."""
         if self.isolation.is_owner_only and not self.uses_image(task.app):
             return (
                 None
@@ -65,7 +65,7 @@ class Wrapping:
         return None
 
     def command(self, task: Task, progress: Path, tmp: Path, with_job_script: bool = False) -> list[str]:
-        """The shell in it writes its steps to `progress`, which must exist when it starts.
+        """The wrapped command. Its shell writes each step to `progress`, which must exist when it starts.
 
         `tmp` is the path by which the temporary folder is reached by a job without mounts of its own. Where
         no supervisor watches the job, it needs the `job_script`. The caller applies `landlock_rules`.

@@ -1,4 +1,4 @@
-"""What a framework and its executor say to each other."""
+"""The messages between a framework and its executor, and their encoding."""
 
 import struct
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ _HEAD = struct.Struct("!BQI")
 _PLAIN: tuple[Any, ...] = (int, float, str, bytes, list, dict)
 _KINDS: tuple[Any, ...] = (tuple, set, frozenset)
 _LONG = len(_KINDS)
-# An item of one byte can take 70 in memory.
+# An item that is one byte on the wire can take 70 bytes in memory.
 MAX_PLAIN_ITEMS = 2**23
 
 
@@ -20,10 +20,10 @@ class Kind(IntEnum):
     # To the executor. Its first frame is the pickled callable; the number says whether results may be pickled.
     SET_UP = 0
     TASK = 1
-    # Like TASK, and its start is told.
+    # Like TASK, but the executor also reports when it starts.
     WATCHED_TASK = 2
     KILL = 3
-    # From it. Its first frame only says that it is there, and then comes READY or the FAILED of its set-up.
+    # From the executor. It sends HELLO first, and then READY, or FAILED if its set-up raised.
     HELLO = 4
     READY = 5
     RUNNING = 6
@@ -45,7 +45,7 @@ class Frames:
         self._buffer = bytearray()
 
     def feed(self, content: bytes) -> Iterator[tuple[Kind, int, bytes]]:
-        """Raises ValueError for what is no frame."""
+        """Yield each frame that is now complete. Raises ValueError if the bytes are not a frame."""
         buffer = self._buffer
         buffer += content
         while len(buffer) >= _HEAD.size:

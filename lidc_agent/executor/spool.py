@@ -17,11 +17,11 @@ class Spool:
 
     @property
     def pause_s(self) -> float:
-        """Before the next look. It grows with the quiet."""
+        """How long to wait before the next poll. It grows while nothing is sent or received."""
         return min(max((time.monotonic() - self._used_at) / 10, SHORTEST_PAUSE_S), LONGEST_PAUSE_S)
 
     def send(self, content: bytes) -> None:
-        """An empty file is the end."""
+        """Empty content ends the stream."""
         for start in range(0, len(content) or 1, FILE_BYTES):
             name, folder = f"lidc-{self._sends}-{self._sent}", self._folder
             with open(

@@ -1,4 +1,4 @@
-"""The executor: runs its tasks one after another, and ends when its framework has no more to say."""
+"""The executor: runs its tasks one after another, and exits when its framework closes the stream."""
 
 import os
 import queue
@@ -17,7 +17,7 @@ import cloudpickle
 from .frames import Frames, Kind, frame, pack_plain
 from .spool import SOCKET, Spool
 
-# A task that has not ended this long after it was killed takes its executor with it.
+# If a killed task has not ended after this long, the whole executor exits.
 KILL_S = 5.0
 
 
@@ -26,7 +26,7 @@ class Killed(BaseException):
 
 
 def connect(folder: str) -> tuple[Callable[[bytes], None], Callable[[], bytes]]:
-    """How to send, and how to wait for more."""
+    """Return a function that sends bytes to the agent, and one that waits for bytes from it."""
     descriptor, link = os.open(folder, os.O_RDONLY), socket.socket(socket.AF_UNIX)
     if not link.connect_ex(f"/proc/self/fd/{descriptor}/{SOCKET}"):
         return link.sendall, lambda: link.recv(2**16)

@@ -35,15 +35,15 @@ LEAST_EXCESS_BYTES = 4 * MIB
 # The disk is looked at again before a job that writes this fast could have filled it.
 FASTEST_BYTES_PER_S = 2 * 2**30
 LEAST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 10.0
-# After a write has failed for a cause that free space does not show, such as a quota.
+# How long jobs are refused after a write has failed for a cause that free space does not show, such as a quota.
 REFUSE_FOR_S = 20.0
 
-_SPOILT = Exit("lost", "the cluster's disk was full while it wrote, through no fault of its own")
+_WRITE_FAILED = Exit("lost", "the cluster's disk was full while it wrote, through no fault of its own")
 
 
 @dataclasses.dataclass(eq=False)
-class _Spell:
-    """A time during which the disk was full. Its beginning is unknown if that was before the agent's start."""
+class _FullPeriod:
+    """A time during which the disk was full. `began_at` is None if it was full when the agent started."""
 
     began_at: float | None
     ended_at: float = math.inf
@@ -54,7 +54,7 @@ class _Watched:
     reserved_bytes: int
     # What it was using when it was chosen to be stopped.
     used_bytes: int = 0
-    full: set[_Spell] = dataclasses.field(default_factory=set)
+    full: set[_FullPeriod] = dataclasses.field(default_factory=set)
 
 
 class Disks:
@@ -65,7 +65,7 @@ class Disks:
         drop_copies: Callable[[], Awaitable[None]],
         changed: Callable[[], None],
     ) -> None:
-        """`drop_copies` has the lake give up cached copies if its disk is short. `changed` is told of a new supply."""
+        """`drop_copies` makes the lake evict cached copies. `changed` is called when the supply has changed."""
         self._work, self._state = folder.work, folder.state
         self._free_bytes = folder.storage.free_bytes
         self._backend = backend
@@ -74,13 +74,15 @@ class Disks:
         self._watched: dict[Workspace, _Watched] = {}
         self._relieving = asyncio.Lock()
         self._began_to_watch = Changes()
-        self._failure, self._failed_until = "", 0.0
+        self._failure = ""
+        self._failed_until = 0.0
         self._problem: str | None = None
-        # Unless the admin has set it, jobs share what is free. That is little if the agent began on a full disk.
+        # Unless the admin has set a size, jobs share what was free at the agent's start. If the disk was full then,
+        # that is next to nothing, so we let the pool grow.
         self._pool_is_fixed = "disk_mib" in folder.settings.resources.amounts
         self._pool_mib = 0
         self._had_room_at: float | None = None
-        self._full: _Spell | None = None
+        self._full: _FullPeriod | None = None
 
     def problem(self) -> str | None:
         """Why no job can be taken now."""
@@ -95,7 +97,8 @@ class Disks:
         return problem
 
     def failed(self, cause: str) -> None:
-        self._failure, self._failed_until = cause, monotonic() + REFUSE_FOR_S
+        self._failure = cause
+        self._failed_until = monotonic() + REFUSE_FOR_S
         self.problem()
 
     def adjusted(self, supply: Supply) -> Supply:
@@ -115,14 +118,16 @@ class Disks:
             self._began_to_watch.notify()
 
     async def judge(self, workspace: Workspace, ended: Exit) -> Exit:
-        """How a watched attempt has really ended. If it failed, its files are removed, all but its log."""
+        """Correct an attempt's exit for what happened to the disk. If it failed, remove all its files but the log."""
         await self._relieve(workspace, ended)
         watched, is_culprit = self._watched[workspace], folders.is_discarded(workspace)
         if is_culprit:
             ended = Exit("failed", _over_reservation(watched), ran_s=ended.ran_s)
-        elif len(watched.full) > 0 and await asyncio.to_thread(_is_spoilt, workspace, ended, watched.full):
+        elif len(watched.full) > 0 and await asyncio.to_thread(
+            _may_have_lost_a_write, workspace, ended, watched.full
+        ):
             # Its files stay: if the agent died now, the next start would find a success, and look for them.
-            ended = dataclasses.replace(_SPOILT, ran_s=ended.ran_s)
+            ended = dataclasses.replace(_WRITE_FAILED, ran_s=ended.ran_s)
         if is_culprit or ended.outcome in ("failed", "cancelled"):
             await asyncio.to_thread(folders.empty, workspace)
         del self._watched[workspace]
@@ -189,25 +194,28 @@ class Disks:
             await self._backend.cancel(worst)
 
     def _note_room(self) -> int:
-        """Returns what is free. The wall clock is the one that files are stamped with."""
+        """Return the free bytes, and note when the disk is full. That is in wall-clock time, as files' times are."""
         free_bytes, now = self._free_bytes(self._work), time.time()
         if free_bytes < FULL_BYTES:
-            self._full = self._full or _Spell(self._had_room_at)
+            self._full = self._full or _FullPeriod(self._had_room_at)
             for watched in self._watched.values():
                 watched.full.add(self._full)
         else:
             if self._full:
                 self._full.ended_at = now
-            self._had_room_at, self._full = now, None
+            self._had_room_at = now
+            self._full = None
         return free_bytes
 
 
-def _is_spoilt(workspace: Workspace, ended: Exit, spells: Iterable[_Spell]) -> bool:
-    """Whether a write of its own may have failed. A script that goes on after one still exits with 0."""
+def _may_have_lost_a_write(workspace: Workspace, ended: Exit, periods: Iterable[_FullPeriod]) -> bool:
+    """A script may go on after a failed write and exit with 0, so after a success we check its files' times."""
     if ended.outcome != "succeeded":
         return ended.outcome == "failed"
     times = folders.disk_use(workspace).written_at
-    return any(spell.began_at and spell.began_at <= at <= spell.ended_at for spell in spells for at in times)
+    return any(
+        period.began_at and period.began_at <= at <= period.ended_at for period in periods for at in times
+    )
 
 
 def _over_reservation(watched: _Watched) -> str:

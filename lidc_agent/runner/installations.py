@@ -96,7 +96,7 @@ class Installations:
     async def _asked(self, asked: Asked[InstallationQuery]) -> Installed:
         if not self._policies()(asked.by.org).accept:
             raise LidcError(f"{self._me} takes no jobs from {asked.by.org.name}")
-        # Setup lines may take longer than a call may be held, so the caller repeats its question.
+        # Setup lines may run for longer than we may hold a call. The caller then gets `pending`, and asks again.
         key = asked.by, asked.body
         if key not in self._answers:
             self._answers[key] = Installed(pending=True)

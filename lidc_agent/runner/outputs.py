@@ -119,7 +119,7 @@ def _lstat(path: str) -> os.stat_result:
 
 
 class _Search:
-    """A `path` is as the user will get it, and a `real` one is where that lies."""
+    """A `path` is the name under which the user gets a file. A `real` path is where it is, with links resolved."""
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace

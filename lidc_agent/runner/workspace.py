@@ -84,7 +84,7 @@ def is_discarded(workspace: Workspace) -> bool:
 
 
 def empty(workspace: Workspace) -> None:
-    """Free the disk of an ended attempt whose outputs nobody wants. Its records stay, and the start of its log."""
+    """Remove the files of an ended attempt whose outputs nobody wants. Keep its records and the start of its log."""
     for folder in (workspace.work, workspace.root / _DISCARDED, workspace.tmp, workspace.inputs):
         with suppress(OSError):
             if not folder.is_symlink():
@@ -108,7 +108,7 @@ class DiskUse:
 
 
 def disk_use(workspace: Workspace) -> DiskUse:
-    """Of what the job wrote itself. Every file counts as a block at least, since a disk can also run out of files."""
+    """What the job wrote itself. Every file counts as at least a block, since a disk can also run out of inodes."""
     use = DiskUse()
     below = (
         os.path.join(parent, name)
@@ -159,8 +159,7 @@ def describe(workspace: Workspace, patterns: Iterable[str], ended: Exit) -> Step
 
 
 def still_there(workspace: Workspace, ending: Ending) -> Ending:
-    """The ending, less what has gone since it was described, as when a scratch disk is purged."""
-
+    """The ending without the files that have gone since it was described, as when a scratch disk is purged."""
     log = None if ending.log and files.first_missing(ending.log, source(workspace, "log")) else ending.log
     if not (ending.outputs and files.first_missing(ending.outputs, source(workspace, "outputs"))):
         return replace(ending, log=log)

@@ -24,7 +24,7 @@ _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class ApiError(LidcError):
-    """With a `code` of 0, no answer came."""
+    """`code` is the HTTP status, or 0 if no answer came."""
 
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message[:1000])
@@ -49,7 +49,7 @@ def _has_kubeconfig(options: KubernetesOptions) -> bool:
 
 
 def namespace_of(options: KubernetesOptions) -> str:
-    """As kubectl would choose it."""
+    """Our namespace, chosen as kubectl would choose it."""
     if options.namespace:
         return options.namespace
     with suppress(Exception):  # The first request says what is wrong with the credentials.
@@ -73,7 +73,7 @@ class Api:
         self.namespace = namespace_of(options)
 
     def path(self, kind: str, name: str = "") -> str:
-        """Of a kind of object in our namespace."""
+        """The URL path of an object in our namespace, or of all objects of that kind."""
         group = "/apis/batch/v1" if kind == "jobs" else "/api/v1"
         return f"{group}/namespaces/{self.namespace}/{kind}/{name}".rstrip("/")
 

@@ -19,7 +19,7 @@ from lidc_agent.backends.kubernetes.capacity import is_usable
 from lidc_agent.backends.kubernetes.cluster import Cluster
 from lidc_agent.backends.kubernetes.following import Following, Patience, delete
 from lidc_agent.backends.kubernetes.objects import Page, Part, Pod
-from lidc_agent.backends.kubernetes.pods import DELETED, Plan
+from lidc_agent.backends.kubernetes.pods import DELETED, PodRequest
 from lidc_agent.backends.options import KubernetesOptions
 from lidc_agent.protocol.codec import decode, encode
 from lidc_agent.protocol.resources import Resources
@@ -48,10 +48,10 @@ class KubernetesBackend:
         self._following: dict[str, Following] = {}
         self._wishes: dict[Workspace, Wish] = {}
         self._refusals: dict[Workspace, Exit] = {}
-        # How an attempt ended if it turns out to have no Job, after a request that may have made one.
+        # Attempts whose request for a Job failed, but may have made one. Each ends with this exit if it has none.
         self._doubts: dict[Workspace, Exit] = {}
         self._requests: dict[Workspace, asyncio.Task[Exit]] = {}
-        # Attempts whose image may turn out to have no shell, and the apps' images that have.
+        # Attempts whose image may turn out to lack a shell, and the apps' images that are known to lack one.
         self._may_lack_shell: dict[Workspace, Task] = {}
         self._images_without_shell: set[str | None] = set()
 
@@ -150,7 +150,7 @@ class KubernetesBackend:
             del self._requests[workspace]
             return endings.CANCELLED if request.cancelled() else request.result()
         try:
-            plan = decode(await asyncio.to_thread((workspace.root / _PLAN).read_bytes), Plan)
+            plan = decode(await asyncio.to_thread((workspace.root / _PLAN).read_bytes), PodRequest)
         except OSError:
             return endings.NO_TRACE
         if plan.service:
@@ -224,7 +224,7 @@ class KubernetesBackend:
 def _prepare(task: Task) -> None:
     space, app = task.workspace, task.app
     name = app.service.name if app.service else program(app, "python3")
-    plan = Plan(
+    plan = PodRequest(
         name, image_of(app, task.values) or "", task.resources.memory_mib, task.runtime_s, bool(app.service)
     )
     draft = space.root / f"{_PLAN}.new"

@@ -1,4 +1,4 @@
-"""What nodes, pods and quotas leave for our jobs. No I/O."""
+"""Works out from nodes, pods and quotas how much room is left for our jobs. No I/O."""
 
 import math
 from collections import Counter, defaultdict

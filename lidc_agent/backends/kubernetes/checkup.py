@@ -1,4 +1,4 @@
-"""What `lidc doctor` asks of Kubernetes: our rights, and the claim."""
+"""The checks of `lidc doctor` for Kubernetes: our permissions, and the volume claim."""
 
 from collections.abc import AsyncIterator
 

@@ -1,4 +1,4 @@
-"""The watches on a cluster, and the supply that follows from them."""
+"""Watches a cluster's nodes, pods and quotas, and keeps its supply up to date."""
 
 import asyncio
 import logging

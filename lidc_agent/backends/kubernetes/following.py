@@ -1,4 +1,4 @@
-"""Sees one attempt's Job and pod to their end, and ends them when we or the clock say so."""
+"""Follows one attempt's Job and pod until they end, and deletes them on a cancel or a time-out."""
 
 import asyncio
 import logging
@@ -13,7 +13,7 @@ from lidc_agent.backends.kubernetes import logs, pods
 from lidc_agent.backends.kubernetes.api import Api, ApiError
 from lidc_agent.backends.kubernetes.manifest import ATTEMPT_LABEL, job_name
 from lidc_agent.backends.kubernetes.objects import Event, Job, Object, Page, Part, Pod
-from lidc_agent.backends.kubernetes.pods import Plan
+from lidc_agent.backends.kubernetes.pods import PodRequest
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Tasks
 
@@ -36,7 +36,7 @@ class Following:
         self,
         api: Api,
         workspace: Workspace,
-        plan: Plan,
+        plan: PodRequest,
         patience: Patience,
         no_job: Exit,
         create_without_shell: Callable[[], Awaitable[None]] | None = None,
@@ -53,13 +53,13 @@ class Following:
         self._news = asyncio.Event()
         self._pod: Pod | None = None
         self._wish: Wish | None = None
-        # How it will have ended, once we have set out to end it.
+        # The exit to report, once we have decided to end the attempt.
         self._verdict: Exit | None = None
         self._since: dict[str, float] = {}
         self._queued_for = ""
 
     def tell(self, pod: Pod | None) -> None:
-        """The pod's latest state, also its last one; or None, to have us look for ourselves."""
+        """Take the pod's latest state, even if it is deleted. None means that we must ask the server ourselves."""
         if not (pod and pod.metadata.uid == self._replaced_uid):
             self._pod = pod
             self._news.set()
@@ -112,7 +112,7 @@ class Following:
         return self._pod
 
     async def _replace_if_without_shell(self, pod: Pod) -> bool:
-        """Only a try shows whether an image has a shell. Nothing has run then, so the Job can be made anew."""
+        """Only starting an image shows whether it has a shell. If it has none, nothing ran, so we replace the Job."""
         if self._verdict or not (self._create_without_shell and pods.lacks_shell(pod)):
             return False
         self._replaced_uid, self._pod = pod.metadata.uid, None
@@ -154,7 +154,7 @@ class Following:
         overdue = self._lasted("unscheduled") > self._patience.schedule_s
         if not (self._wish or overdue):
             return None
-        # Refused if the pod has changed since we saw it, so one that is deleted has never had a node.
+        # The server refuses this if the pod has changed since we saw it. So a deleted pod never had a node.
         precondition = {"resourceVersion": pod.metadata.resource_version}
         self._pod = None
         if not await self._delete("pods", pod.metadata.name, preconditions=precondition):

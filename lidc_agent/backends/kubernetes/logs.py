@@ -27,7 +27,7 @@ async def copy(api: Api, pod: str, workspace: Workspace, follow: bool) -> None:
         "GET", api.path("pods", f"{pod}/log"), query, SILENCE_S if follow else 30
     ) as response:
         async for chunk in response.content.iter_any():
-            # Also when cancelled, or it could write after the next copier has begun.
+            # Wait even if we are cancelled, or the thread could write after the next copier has begun.
             await finished(asyncio.get_running_loop().run_in_executor(None, copier.write, chunk))
 
 
@@ -39,7 +39,7 @@ class Copier:
             stamp, size = self._mark.read_bytes().split()
             self.since, self._size = stamp, int(size)
         self._log.touch()
-        # Of the line that is coming; None while its stamp is.
+        # The current line's time stamp. None until all of it has arrived.
         self._stamp: bytes | None = None
         self._head = b""
         self._caught_up = not self.since

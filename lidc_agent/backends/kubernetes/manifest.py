@@ -1,4 +1,4 @@
-"""An attempt as a batch/v1 Job that passes the `restricted` Pod Security level. No I/O."""
+"""Builds an attempt's batch/v1 Job, which passes the `restricted` Pod Security level. No I/O."""
 
 import os
 from pathlib import Path
@@ -27,7 +27,7 @@ def job_name(workspace: Workspace) -> str:
 
 
 def account() -> tuple[int, int]:
-    """The agent's own user and group, so that each can read what the other writes; but never root."""
+    """The agent's own user and group, so that agent and pod can read each other's files. Never root."""
     return os.getuid() or _NOBODY, os.getgid() or _NOBODY
 
 

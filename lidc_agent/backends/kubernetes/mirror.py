@@ -29,7 +29,7 @@ class Mirror(Generic[Kind]):
         return self.error is not None and self.error.code == 403
 
     async def run(self, changed: Callable[[Kind | None], None]) -> None:
-        """`changed` gets each object that comes, changes or goes; or None, when anything may have."""
+        """`changed` gets each object that is added, changed or deleted, or None if anything may have changed."""
         pause_s = FIRST_PAUSE_S
         while True:
             try:
@@ -39,7 +39,7 @@ class Mirror(Generic[Kind]):
                 await self._watch(changed)
                 pause_s = FIRST_PAUSE_S
             except ApiError as error:
-                # A watch that breaks is no news; the list that follows says whether the server is there.
+                # Watches break all the time. Only a list that fails shows that the server is down.
                 if not self.version or error.code == 403:
                     self.error = error
                     changed(None)
@@ -56,7 +56,10 @@ class Mirror(Generic[Kind]):
             items |= {item.metadata.uid: item for item in page.items}
             if not (after := page.metadata.next_page):
                 break
-        self.items, self.version, self.listed, self.error = items, page.metadata.resource_version, True, None
+        self.items = items
+        self.version = page.metadata.resource_version
+        self.listed = True
+        self.error = None
 
     async def _watch(self, changed: Callable[[Kind | None], None]) -> None:
         query = self._selectors | {

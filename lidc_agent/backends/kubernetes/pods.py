@@ -12,8 +12,8 @@ FAILING = ("ErrImagePull", "ImagePullBackOff", "CreateContainerConfigError", "Cr
 _NEVER_RAN = ("StartError", "ContainerCannotRun", "ContainerStatusUnknown")
 
 
-class Plan(Model, frozen=True):
-    """Kept in the workspace, for the words of an ending after a restart."""
+class PodRequest(Model, frozen=True):
+    """What the pod was asked to run. It is kept in the workspace, to explain an ending after a restart."""
 
     program: str
     image: str
@@ -41,7 +41,7 @@ def lacks_shell(pod: Pod) -> bool:
 
 
 def ran_s(pod: Pod) -> float:
-    """To the second, or 0 if its node has not said."""
+    """How long the program ran, to the second, or 0 if its node has not said."""
     ended = state_of(pod).terminated
     if not (ended and ended.started_at and ended.finished_at):
         return 0.0
@@ -49,7 +49,7 @@ def ran_s(pod: Pod) -> float:
 
 
 def interference(pod: Pod) -> Exit | None:
-    """Known before the pod ends. A program that is told to stop may exit 0, and has not succeeded."""
+    """The exit if the cluster is stopping the pod. The program may then exit with 0, yet has not succeeded."""
     if pod.status.reason == "Evicted":
         return Exit("lost", f"its node evicted it: {pod.status.message}")
     if disruption := pod.status.condition("DisruptionTarget"):
@@ -58,7 +58,7 @@ def interference(pod: Pod) -> Exit | None:
     return DELETED if pod.metadata.deletion_timestamp else None
 
 
-def ending(pod: Pod, plan: Plan) -> Exit | None:
+def ending(pod: Pod, plan: PodRequest) -> Exit | None:
     """None while the program runs, or has yet to."""
     ended = state_of(pod).terminated
     if not (pod.ended or ended):
@@ -85,7 +85,7 @@ def ending(pod: Pod, plan: Plan) -> Exit | None:
     return endings.exited(plan.program, ended.exit_code, ended.message)
 
 
-def unstartable(pod: Pod, plan: Plan, warning: str) -> Exit:
+def unstartable(pod: Pod, plan: PodRequest, warning: str) -> Exit:
     waiting = state_of(pod).waiting
     cause = warning or (waiting and (waiting.message or waiting.reason)) or "its node does not say why"
     if waiting and "Image" in waiting.reason:

@@ -1,4 +1,4 @@
-"""An app that is a Service: the request is posted to it as a form, and the reply is the result."""
+"""Runs an app that is a Kubernetes Service: posts the request to it as a form, and saves the reply as the result."""
 
 import asyncio
 import shutil
@@ -64,7 +64,7 @@ def _form(task: Task) -> aiohttp.MultipartWriter:
 
 
 class _File(aiohttp.AsyncIterablePayload):
-    """Opened only when its turn comes, and of known size, since simple servers need a Content-Length."""
+    """A file that is opened only when it is sent. Its size is given, since simple servers need a Content-Length."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(_chunks(path))

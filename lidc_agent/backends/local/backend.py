@@ -17,7 +17,7 @@ from lidc_agent.backends.executor_channel import FolderChannel
 from lidc_agent.backends.interface import ComputeNode, ExecutorChannel, Exit, Finding, Supply, Task, Workspace
 from lidc_agent.backends.local import leftovers, reasons, records, tree
 from lidc_agent.backends.local.launcher import Launcher
-from lidc_agent.backends.local.records import Ending, Leader, Plan
+from lidc_agent.backends.local.records import Ending, JobSpec, Leader
 from lidc_agent.backends.software import Software
 from lidc_agent.backends.wrapping import Wrapping
 from lidc_agent.protocol.resources import Resources
@@ -37,7 +37,7 @@ class LocalBackend:
         self._wrapping = wrapping
         self._software = Software()
         self._launcher = Launcher()
-        # Not on disk, since a full or broken disk is the likeliest cause.
+        # Why a launch failed. This is kept in memory, since a full or broken disk is the likeliest cause.
         self._refusals: dict[Workspace, Exit] = {}
 
     def attributes(self) -> Mapping[str, str]:
@@ -88,7 +88,7 @@ class LocalBackend:
                     ours.callback(os.close, fd)
                     return fd
 
-                # All before the first await, so that a `wait` or `cancel` can never come too early.
+                # The files are made before the first await, so that `wait` and `cancel` always find them.
                 events = held(records.make_fifo(str(root / records.EVENTS)))
                 cancel = held(records.make_fifo(str(root / records.CANCEL)))
                 records.reserve(str(root))
@@ -110,7 +110,7 @@ class LocalBackend:
                 started()
 
         await _follow(root / records.EVENTS, look)
-        plan = records.read(str(root / records.PLAN), Plan)
+        plan = records.read(str(root / records.PLAN), JobSpec)
         ending = records.read(str(root / records.ENDING), Ending)
         if plan and ending:
             ran_s = endings.between(root / records.STARTED, root / records.ENDING)
@@ -141,12 +141,12 @@ class LocalBackend:
         """Nothing is kept outside the workspace."""
 
 
-def _plan(task: Task, wrapping: Wrapping) -> Plan:
+def _plan(task: Task, wrapping: Wrapping) -> JobSpec:
     space, app = Workspace(task.workspace.root.absolute()), task.app
     wrapped, has_own_mounts = wrapping.is_needed(app), wrapping.has_own_mounts(app)
     alias = None if has_own_mounts else environment.new_alias()
     tmp = Workspace(alias or space.root).tmp
-    return Plan(
+    return JobSpec(
         program=program(app),
         argv=wrapping.command(task, space.root / records.SETUP, tmp)
         if wrapped
@@ -179,7 +179,7 @@ async def _follow(events: Path, look: Callable[[], None]) -> None:
         loop.add_reader(fd, readable.set)
         while True:
             try:
-                # To the end before waiting: if the last writer left before we opened, no event will come.
+                # Read to the end before waiting: if the last writer left before we opened, no event will come.
                 while os.read(fd, 64):
                     pass
             except BlockingIOError:

@@ -1,4 +1,4 @@
-"""The small process that finds each attempt a supervisor: one that has just come free, or a new fork.
+"""A small fork server. It gives each attempt a supervisor, by reusing an idle one or forking a new one.
 
 Starting Python for every job would cost tens of milliseconds, and the agent, with its threads, keys
 and sockets, is not safe to fork. This module and those it imports are loaded without the rest of the
@@ -28,7 +28,7 @@ def serve(channel_fd: int) -> None:
     gc.freeze()  # A collection in a child would copy every page that it shares with us.
     channel = socket.socket(fileno=channel_fd)
     selector = selectors.PollSelector()
-    # With when each came free, the earliest first.
+    # The idle supervisors and when each became idle, the earliest first.
     idle: dict[socket.socket, float] = {}
     selector.register(channel, selectors.EVENT_READ, channel)
 
@@ -85,7 +85,7 @@ def _fork(fds: Sequence[int]) -> socket.socket:
 
 
 def _reset_signals() -> None:
-    """What the agent was told to ignore or block, as by `nohup`, would pass on to every job."""
+    """Every job would otherwise inherit the signals that the agent ignores or blocks, as under `nohup`."""
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
         if signal.getsignal(number) == signal.SIG_IGN:
@@ -118,7 +118,7 @@ def _become_supervisor(link: socket.socket, fds: Sequence[int]) -> NoReturn:
 
 
 def _inheritance() -> object:
-    """What a job could change in its supervisor, and the next would get from that."""
+    """The state of this supervisor that one job could change, and that the next job would then inherit."""
     limits = [
         resource.getrlimit(getattr(resource, name)) for name in dir(resource) if name.startswith("RLIMIT_")
     ]
@@ -131,5 +131,5 @@ def _inheritance() -> object:
 
 def _close_all_but(*kept: int) -> None:
     for fd in set(map(int, os.listdir("/dev/fd"))) - {0, 1, 2, *kept}:
-        with suppress(OSError):  # That of the listing itself.
+        with suppress(OSError):  # The listing's own descriptor is closed by now.
             os.close(fd)

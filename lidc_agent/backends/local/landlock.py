@@ -117,7 +117,7 @@ def filter_calls(abi: int, network: bool) -> None:
 
 
 def _drop_capabilities() -> None:
-    """Or the job of an agent that runs as root would keep them, and could read /proc/kcore."""
+    """If the agent runs as root, the job would otherwise keep its capabilities, and could read /proc/kcore."""
     _prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_CLEAR_ALL)
     # It ends at the kernel's last capability, or at once for an ordinary account, which has none.
     with suppress(OSError):
@@ -131,7 +131,7 @@ def _prctl(option: int, first: int, second: int = 0) -> None:
 
 
 def _copy_linked_inputs(inputs: str) -> None:
-    """The agent links them if it expects bubblewrap. Landlock would let the job `chmod` the lake's file."""
+    """The agent hard-links inputs if it expects bubblewrap. Under Landlock, a job could `chmod` the lake's file."""
     for folder, _, names in os.walk(inputs):
         for path in (os.path.join(folder, name) for name in names):
             if os.lstat(path).st_nlink > 1:

@@ -33,13 +33,13 @@ class Launcher:
         self._used_at = 0.0
 
     def _channel(self) -> socket.socket:
-        """Does not wait for the forker: what is sent meanwhile waits in the socket."""
+        """Start the forker if need be. What we send before it is ready waits in the socket."""
         if self._forker is None:
             self._forker = _start_forker()
         return self._forker[1]
 
     async def stop(self) -> None:
-        """The forker first serves what it was sent."""
+        """End the forker. It first starts the attempts that it has been sent."""
         await self._tasks.close()
         async with self._turn:
             await self._stop()
@@ -86,7 +86,7 @@ def _start_forker() -> tuple[subprocess.Popen[bytes], socket.socket]:
             ours.close()
             raise
     ours.setblocking(False)
-    # Open files on their way count against the account's limit, so let few be.
+    # Descriptors that wait in the socket count against the account's limit, so keep the buffer small.
     ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16 * 1024)
     return process, ours
 

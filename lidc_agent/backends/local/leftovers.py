@@ -70,7 +70,7 @@ class Look(NamedTuple):
 
 
 class Wait:
-    """Takes a look now and then, and says when to stop waiting."""
+    """Is given a `Look` now and then, and says when to stop waiting."""
 
     def __init__(self, patience: Patience, ran_s: float, now: float) -> None:
         self._patience = patience

@@ -1,19 +1,19 @@
-"""From a supervisor's record to an outcome."""
+"""Turns a supervisor's record of how a job ended into an `Exit`."""
 
 import os
 from pathlib import Path
 
 from lidc_agent.backends import endings
 from lidc_agent.backends.interface import Exit
-from lidc_agent.backends.local.records import Ending, Plan
+from lidc_agent.backends.local.records import Ending, JobSpec
 
 
-def explain(plan: Plan, ending: Ending) -> Exit:
+def explain(plan: JobSpec, ending: Ending) -> Exit:
     ended = _outcome(plan, ending)
     return endings.in_sandbox(ended, Path(plan.log), plan.names_unseen_path) if plan.sandboxed else ended
 
 
-def _outcome(plan: Plan, ending: Ending) -> Exit:
+def _outcome(plan: JobSpec, ending: Ending) -> Exit:
     match ending.cause:
         case "exited":
             return endings.exited(plan.program, ending.status, ending.detail)

@@ -34,7 +34,9 @@ _RECORD_BYTES = 1024
 Cause = Literal["exited", "cancelled", "memory", "time", "stopped", "setup", "unstartable"]
 
 
-class Plan(NamedTuple):
+class JobSpec(NamedTuple):
+    """What the supervisor must run, and within which limits."""
+
     program: str
     argv: list[str]
     env: dict[str, str]
@@ -70,7 +72,7 @@ class Ending(NamedTuple):
     detail: str = ""  # After "exited", the report.
 
 
-Record = TypeVar("Record", Plan, Leader, Ending)
+Record = TypeVar("Record", JobSpec, Leader, Ending)
 
 
 def reserve(root: str) -> None:
@@ -113,7 +115,7 @@ def read(path: str, model: type[Record]) -> Record | None:
         return None
 
 
-def remove_alias(plan: Plan) -> None:
+def remove_alias(plan: JobSpec) -> None:
     if plan.alias:
         with suppress(OSError):
             os.unlink(plan.alias)

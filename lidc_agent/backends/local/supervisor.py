@@ -18,7 +18,7 @@ from functools import partial
 import psutil
 
 from . import landlock, leftovers, records, tree
-from .records import Cause, Ending, Leader, Plan
+from .records import Cause, Ending, JobSpec, Leader
 from .relay import Relay
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -39,7 +39,7 @@ _USUAL_LOOK_S = 1.0
 def supervise(root: int, events: int, cancel: int) -> bool:
     """`root` is the open workspace, which becomes the working folder. Returns whether it may take another attempt."""
     os.fchdir(root)
-    plan = records.read(records.PLAN, Plan)
+    plan = records.read(records.PLAN, JobSpec)
     if plan is None:
         return True
     try:
@@ -61,7 +61,7 @@ def supervise(root: int, events: int, cancel: int) -> bool:
     return ending.cause != "stopped"
 
 
-def _record(ending: Ending, plan: Plan) -> None:
+def _record(ending: Ending, plan: JobSpec) -> None:
     has_succeeded = (ending.cause, ending.status) == ("exited", 0)
     try:
         if has_succeeded:
@@ -77,7 +77,7 @@ def _record(ending: Ending, plan: Plan) -> None:
 
 
 class _Supervisor:
-    def __init__(self, plan: Plan, events: int, cancel: int, log: int) -> None:
+    def __init__(self, plan: JobSpec, events: int, cancel: int, log: int) -> None:
         self._plan = plan
         self._events = events
         self._cancel = cancel
@@ -144,8 +144,8 @@ class _Supervisor:
             cwd=self._plan.work,
             stdout=self._relays[-1].writer,
             stderr=self._relays[0].writer,
-            start_new_session=True,  # Or a script's `kill 0` would reach us.
-            # Ours all close on exec. Closed any sooner, `events` could end before the program shows.
+            start_new_session=True,  # A script's `kill 0` would otherwise reach us.
+            # Our descriptors close on exec. If `events` closed sooner, it could end before the program exists.
             close_fds=False,
             preexec_fn=confine,
         )
@@ -242,7 +242,7 @@ class _Supervisor:
                 self._status = self._program.returncode = os.waitstatus_to_exitcode(status)
 
     def _processes(self) -> list[psutil.Process]:
-        self._copy_output()  # Or one that is asked to end could block on its last words.
+        self._copy_output()  # A process that is asked to end could otherwise block on a full pipe.
         if not self._adopts:
             self._reap()
             return tree.marked(self._plan.tmp, self._leader)
@@ -273,7 +273,7 @@ def _drain(fd: int) -> bytes:
 
 
 def _sync_results(work: str) -> None:
-    """Or a power cut could leave a record of success beside outputs that are cut short."""
+    """Sync the outputs first. A power cut could otherwise leave a record of success beside truncated files."""
     for folder, subfolders, names in os.walk(work):
         paths = (os.path.join(folder, name) for name in names)
         files = [path for path in paths if os.path.isfile(path) and not os.path.islink(path)]

@@ -1,4 +1,4 @@
-"""A job's processes: finding them, weighing them and ending them.
+"""Finds a job's processes, measures their memory, and ends them.
 
 Signals go through psutil, which makes sure that an id still belongs to the process that was found.
 """
@@ -21,7 +21,7 @@ _PF_FORKNOEXEC = 0x40
 
 
 def leader_of(child_pid: int) -> Leader:
-    """For a child that has not been waited for, and whose id therefore cannot have been reused."""
+    """The child must not have been waited for yet, so that its id cannot have been reused."""
     return Leader(child_pid, psutil.Process(child_pid).create_time())
 
 
@@ -61,7 +61,7 @@ def uses_more_than(processes: list[psutil.Process], limit_bytes: int) -> bool:
 
 
 def end(find: Callable[[], list[psutil.Process]], grace_s: float = GRACE_S) -> None:
-    """Ask, then force, until `find` has nothing left. Blocks."""
+    """Send SIGTERM, and after the grace period SIGKILL, until `find` returns nothing. Blocks."""
     deadline = time.monotonic() + grace_s
     asked: set[psutil.Process] = set()
     pause_s = 0.001

@@ -1,4 +1,4 @@
-"""The agent's side of the Slurm backend. A job is known by its name, so a restart needs nothing kept."""
+"""The agent's side of the Slurm backend. It finds a job by its name, so it keeps nothing across a restart."""
 
 import asyncio
 import logging
@@ -43,7 +43,7 @@ FIRST_ANSWER_S = 5.0
 # NFS can hide a file that another machine has written for a minute.
 RECORD_PATIENCE_S = 120.0
 _WAITS = {"Resources": "its nodes are busy", "Priority": "other jobs come first"}
-# No turn in the queue will end these.
+# Reasons for waiting that no amount of time in the queue will remove.
 _HOPELESS = (
     *("PartitionConfig", "PartitionNodeLimit", "PartitionTimeLimit", "BadConstraints"),
     *("InvalidAccount", "InvalidQOS", "launch failed requeued held"),
@@ -171,7 +171,7 @@ class SlurmBackend:
             self._refusals[task.workspace] = endings.not_launched(error)
             self._wishes.setdefault(task.workspace, "withdraw")
         except LidcError as error:
-            # It may have been taken all the same, as after a time-out; `wait` settles that.
+            # Slurm may have taken the job anyway, as after a time-out. `wait` finds that out.
             passing = any(words in str(error) for words in ("SubmitJob", "MaxSubmit", "temporarily"))
             self._refusals[task.workspace] = (
                 Exit("withdrawn", f"Slurm takes no more jobs from the agent's account now ({error})")
@@ -203,7 +203,9 @@ class SlurmBackend:
     async def _follow(
         self, workspace: Workspace, started: Callable[[], None], queued: Callable[[str], None]
     ) -> Exit:
-        seen_at, has_started, reason = monotonic(), False, "None"
+        seen_at = monotonic()
+        has_started = False
+        reason = "None"
         verdict: Exit | None = None
         ended_at: float | None = None
         while True:
@@ -231,7 +233,7 @@ class SlurmBackend:
                 queued(f"{_WAITS.get(reason, 'Slurm keeps it waiting')} ({reason})")
 
     async def _verdict(self, workspace: Workspace, job: Listed | None) -> Exit | None:
-        """The outcome, if it is we who end the job."""
+        """The outcome if we must end the job ourselves, or else None."""
         wish = self._wishes.pop(workspace, None)
         hopeless = job and _is_hopeless(job)
         if not (wish or hopeless):

@@ -1,8 +1,10 @@
-"""An attempt as a batch job: its files in the workspace, its sbatch command, and what its remains say.
+"""Writes an attempt's batch script and sbatch command, and reads how it ended from the files that it leaves.
 
-The script is the same for every job, and reads its commands from files. Before anything else it makes the
-link `claim`. The agent withdraws an attempt by making that link first. Only one of them can, even over NFS,
-so a program never starts twice or after a withdrawal, whatever Slurm does with the job.
+The script is the same for every job, and reads its commands from files.
+
+Before a queued job moves to another cluster we must know that it never started, and `scancel` does not tell us. So
+the script and the agent both try to create the symlink `claim`, which is atomic even on NFS. If the link is already
+there, the script exits without running the program. This also keeps a requeued job from starting twice.
 """
 
 import os
@@ -75,7 +77,7 @@ _LOSSES = {
 }
 
 
-class _Plan(Model, frozen=True):
+class _Submitted(Model, frozen=True):
     program: str
     memory_mib: int
     runtime_s: int | None
@@ -92,7 +94,7 @@ class Unfit(NamedTuple):
 
 
 def mechanisms(app: App, wrapping: Wrapping) -> tuple[Mechanism, ...]:
-    """Those that a node may use for the app, the best first. A node need not be like the agent's machine."""
+    """The ways in which a node may isolate the app, the best first. A node may differ from the agent's machine."""
     if wrapping.uses_image(app) or wrapping.isolation.setting == "none":
         return ("none",)
     if wrapping.isolation.is_owner_only:
@@ -114,7 +116,9 @@ def prepare(
     root, app, wanted = task.workspace.root.absolute(), task.app, task.resources
     choices, sandboxed = mechanisms(app, wrapping), wrapping.uses_sandbox(app)
     unseen = sandboxed and wrapping.view_of(app).names_unseen_path
-    plan = _Plan(program(app), wanted.memory_mib, task.runtime_s, wrapping.uses_image(app), choices, unseen)
+    plan = _Submitted(
+        program(app), wanted.memory_mib, task.runtime_s, wrapping.uses_image(app), choices, unseen
+    )
     (root / "plan.new").write_bytes(encode(plan))
     (root / "plan.new").replace(root / "plan")
     # Each gets its first block now, so that the job can still write its few words after the disk has filled.
@@ -187,17 +191,17 @@ def unfit(workspace: Workspace) -> Unfit | None:
     word, _, node = _read(workspace.root / "exit").strip().partition(" ")
     if word != "unfit":
         return None
-    return Unfit(node, decode((workspace.root / "plan").read_bytes(), _Plan).mechanisms)
+    return Unfit(node, decode((workspace.root / "plan").read_bytes(), _Submitted).mechanisms)
 
 
 def ending(workspace: Workspace, job: Listed | None) -> Exit | None:
-    """How a job that Slurm has done with ended, or None if it began but no record says how it ended."""
+    """How a job ended, once Slurm is done with it. None if it started, but left no record of its end."""
     root = workspace.root
     with suppress(OSError):
         os.listdir(root)  # Makes NFS forget that `exit` was not there.
     if not (root / "plan").exists():
         return endings.NO_TRACE
-    plan, told = decode((root / "plan").read_bytes(), _Plan), _read(root / "slurm.out")
+    plan, told = decode((root / "plan").read_bytes(), _Submitted), _read(root / "slurm.out")
     state = next((state for words, state in _TOLD if re.search(words, told)), "")
     state = state if state == "OUT_OF_MEMORY" or job is None else job.state
     if state in _LOSSES:
@@ -224,7 +228,7 @@ def ending(workspace: Workspace, job: Listed | None) -> Exit | None:
     return endings.in_sandbox(ended, workspace.log, plan.names_unseen_path)
 
 
-def _exited(workspace: Workspace, plan: _Plan, status: int) -> Exit:
+def _exited(workspace: Workspace, plan: _Submitted, status: int) -> Exit:
     root = workspace.root
     step = "".join(_read(root / "progress").split()[-1:])
     if step != SETUP_READY:

@@ -1,4 +1,4 @@
-"""Slurm's commands, and what their output means."""
+"""Runs Slurm's commands, and parses their output."""
 
 import asyncio
 import os
@@ -12,7 +12,7 @@ from lidc_agent.protocol.resources import UNLIMITED, Resources
 
 TIMEOUT_S = 120.0
 JOB_PREFIX = "lidc-"
-# A job inherits these from sbatch. SBATCH_* and its kin would change what the commands do and print.
+# A job inherits these from sbatch. Others, such as SBATCH_*, would change what the commands do.
 _PASSED = ("PATH", "HOME", "USER", "LOGNAME", "SLURM_CONF", "SLURM_CONF_SERVER", "LD_LIBRARY_PATH")
 _FINAL = (
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"),
@@ -27,7 +27,7 @@ class Listed:
 
     id: str
     state: str
-    # While it waits, all that it was submitted to, with commas.
+    # While the job waits, this lists every partition that it was submitted to, with commas.
     partition: str
     reason: str
 
@@ -70,7 +70,7 @@ async def run(*argv: str) -> str:
 
 
 async def our_jobs() -> dict[str, Listed]:
-    """By workspace name. Slurm goes on listing an ended job for some minutes."""
+    """Our jobs, by workspace name. Slurm goes on listing an ended job for some minutes."""
     out = await run(
         "squeue", "--noheader", "--all", f"--user={os.getuid()}", "--states=all", "--format=%j|%i|%T|%P|%r"
     )
@@ -111,24 +111,22 @@ def read_partitions(out: str, wanted: Sequence[str]) -> Partitions:
         ):
             spoken_for = found[1] in ("planned", "reserved") or state.endswith("-")
             nodes[name] = ComputeNode(size, Resources() if spoken_for else free)
-    if missing := [name for name in wanted if name not in limits_s] or ["that is the default"] * (
-        not limits_s
-    ):
-        raise LidcError(
-            f"Slurm has no partition {missing[0]}; set `partition` under [slurm] to one from `sinfo`"
-        )
+    missing = [name for name in wanted if name not in limits_s]
+    if missing or not limits_s:
+        name = missing[0] if missing else "that is the default"
+        raise LidcError(f"Slurm has no partition {name}; set `partition` under [slurm] to one from `sinfo`")
     longest_s = None if None in limits_s.values() else max(filter(None, limits_s.values()), default=None)
     return Partitions(tuple(limits_s), tuple(nodes.values()), longest_s, tuple(nodes))
 
 
 def _gpus(gres: str) -> int:
-    """Of `gpu:4`, or `gpu:a100:2(S:0-1),gpu:v100:1(IDX:0,2)`."""
+    """Count the GPUs in `gpu:4` or `gpu:a100:2(S:0-1),gpu:v100:1(IDX:0,2)`."""
     items = [item.split(":") for item in re.sub(r"\([^)]*\)", "", gres).split(",")]
     return sum(int(item[-1]) if item[-1].isdigit() else 1 for item in items if item[0] == "gpu")
 
 
 def _seconds(limit: str) -> int | None:
-    """Of `[[days-]hours:]minutes:seconds`."""
+    """Parse `[[days-]hours:]minutes:seconds`."""
     if limit.lower() in ("infinite", "n/a"):
         return None
     parts = reversed(re.split("[-:]", limit))

@@ -1,4 +1,4 @@
-"""One squeue for all our jobs and one sinfo: soon after a change, and ever less often while there is none."""
+"""Polls squeue and sinfo for all our jobs at once: soon after a change, and less often while nothing changes."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ from lidc_agent.host.tasks import Changes
 log = logging.getLogger(__name__)
 
 SHORTEST_PAUSE_S = 0.5
-# Of the longest pause: how often the nodes are looked at while our own jobs do not change.
+# While our own jobs do not change, sinfo runs once in this many of the longest pauses.
 NODES_EVERY = 3
 _UNASKED = "Slurm has not answered yet"
 
@@ -59,11 +59,13 @@ class Poller:
 
     async def _poll(self) -> bool:
         """Whether our jobs have changed."""
-        began, moved = monotonic(), False
+        began = monotonic()
+        moved = False
         try:
             if self.followers:
                 jobs = await commands.our_jobs()
-                moved, self.jobs, self.jobs_at = jobs != self.jobs, jobs, began
+                moved = jobs != self.jobs
+                self.jobs, self.jobs_at = jobs, began
             if moved or self.problem or began - self._nodes_at >= NODES_EVERY * self._longest_s:
                 self.partitions, self._nodes_at = await commands.partitions(self._wanted), began
             self.problem = None

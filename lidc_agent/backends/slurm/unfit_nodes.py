@@ -12,7 +12,7 @@ FIRST_REST_S, LONGEST_REST_S = 600.0, 86400.0
 
 class UnfitNodes:
     def __init__(self) -> None:
-        # By node and mechanism: until when it counts as lacking, and how long that rest is.
+        # By node and mechanism: until when the node is avoided, and for how long it was last avoided.
         self._lacks: dict[tuple[str, Mechanism], tuple[float, float]] = {}
 
     def failed(self, node: str, mechanisms: Sequence[Mechanism], now: float) -> None:

@@ -1,10 +1,12 @@
-"""Whose turn it is for free room. No I/O and no clock.
+"""The fair-share arbiter: decides which home gets free room next. No I/O and no clock.
 
-Orgs go by fair share, and an org's homes in rotation. One home is called back at a time, and chooses among its
-own jobs. If the job whose turn it is does not fit, smaller ones go past it; but once one of those has come and
-gone, room is kept for it. That is done only while it would fit after the end of jobs that are about as short as
-those, so a large job that waits for a week-long one blocks nobody meanwhile. A quota is kept for a large
-job in the same way, from the jobs that count against it.
+A home that was refused because the cluster is busy goes on a wait list. When room comes free, the arbiter picks an
+org by fair share, and that org's homes in rotation. One home at a time is called back, and it chooses among its jobs.
+
+If the job whose turn it is does not fit, smaller jobs are backfilled. That could starve it, so once a backfilled job
+has begun and ended, free room is kept for the large one. This is done only while the large job would fit after the
+end of jobs about as short as the backfilled ones. So one that waits for a week-long job blocks nobody meanwhile.
+Quota is kept for a large job in the same way, from the other jobs that count against that quota.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -23,29 +25,30 @@ MAX_DEMANDS_PER_ORG = 1024
 
 
 @dataclass(eq=False)
-class _Demand:
+class _Waiter:
     home: Principal
     room: Room
     since: float
     until: float
     # The longest attempt that has begun and ended while this waited.
     overtaken_s: float = 0.0
-    # After room was kept for it in vain, none is until then.
+    # If room was kept for it and that did not help, none is kept for it again before this time.
     rests_until: float = 0.0
 
 
 class Arbiter:
     def __init__(self, ledger: Ledger, limits_of: Callable[[Org], Limits | None]) -> None:
         self.shares: Shares[Org] = Shares()
-        # Free room is this home's, until it asks for some or `pass_turn` is called.
+        # The home whose turn it is. No other gets free room until `pass_turn` is called.
         self.called: Principal | None = None
         self._ledger = ledger
         self._limits_of = limits_of
-        # The longest unserved home first.
-        self._demands: dict[Principal, dict[Room, _Demand]] = {}
-        self._awaited: _Demand | None = None
-        self._quota_kept_for: list[_Demand] = []
-        # The demand for which slots are being taken back, and until when.
+        # The wait list. The home that has gone longest without a turn is first.
+        self._demands: dict[Principal, dict[Room, _Waiter]] = {}
+        # The large job for which free room is being kept.
+        self._awaited: _Waiter | None = None
+        self._quota_kept_for: list[_Waiter] = []
+        # The demand for which executors are being preempted, and until when their room is kept for it.
         self._owed: tuple[Principal, Room, float] | None = None
 
     def resize(self) -> None:
@@ -62,9 +65,11 @@ class Arbiter:
     def release(self, key: Hashable, now: float, ran: bool) -> None:
         claim = self._ledger.release(key)
         self.shares.release(key, now)
-        for demands in self._demands.values() if claim and ran else ():
+        if not (claim and ran):
+            return
+        for demands in self._demands.values():
             for demand in demands.values():
-                if claim and claim.since >= demand.since:
+                if claim.since >= demand.since:
                     demand.overtaken_s = max(demand.overtaken_s, now - claim.since)
 
     def waits(self, home: Principal, room: Room) -> bool:
@@ -77,7 +82,7 @@ class Arbiter:
             sum(len(rooms) for other, rooms in self._demands.items() if other.org == home.org)
             < MAX_DEMANDS_PER_ORG
         ):
-            self._demands.setdefault(home, {})[room] = _Demand(home, room, now, until)
+            self._demands.setdefault(home, {})[room] = _Waiter(home, room, now, until)
 
     def waiting(self) -> list[tuple[Principal, Room, float]]:
         """Each demand, with when it was first made."""
@@ -102,7 +107,7 @@ class Arbiter:
             self.called = None
 
     def obstacle(self, home: Principal, room: Room, now: float) -> str | None:
-        """Why it may not have room that is free."""
+        """Why the home may not have that room, although it is free."""
         if self._is_kept_back(home, room):
             return "it is busy, and keeps its free room for a larger job whose turn it is"
         others = (
@@ -130,8 +135,9 @@ class Arbiter:
                 self._awaited = None
                 return self._call(awaited.home, contending[awaited.home], now)
             if not (listed and self._is_worth_awaiting(awaited, now)):
-                awaited.rests_until, self._awaited = now + (now - awaited.since), None
-        passed: list[_Demand] = []
+                awaited.rests_until = now + (now - awaited.since)
+                self._awaited = None
+        passed: list[_Waiter] = []
         for home in sorted(contending, key=lambda home: self.shares.turn(home.org)):
             self._keep_quota_for_earlier_homes(home, contending[home], now)
             if self._awaited is None and any(map(self._fits, contending[home])):
@@ -143,8 +149,8 @@ class Arbiter:
             passed += contending[home]
         return None
 
-    def _contending(self, now: float) -> dict[Principal, list[_Demand]]:
-        """The demands that only want for room."""
+    def _contending(self, now: float) -> dict[Principal, list[_Waiter]]:
+        """Drop expired demands, and return those that their quotas allow."""
         contending, weights = {}, {}
         for home, demands in list(self._demands.items()):
             limits = self._limits_of(home.org)
@@ -156,11 +162,12 @@ class Arbiter:
             elif found := [
                 d for d in demands.values() if not self._ledger.over_quota(home.org, d.room, limits)
             ]:
-                contending[home], weights[home.org] = found, limits.share
+                contending[home] = found
+                weights[home.org] = limits.share
         self.shares.contend(weights, now)
         return contending
 
-    def _call(self, home: Principal, demands: list[_Demand], now: float) -> tuple[Principal, Rooms]:
+    def _call(self, home: Principal, demands: list[_Waiter], now: float) -> tuple[Principal, Rooms]:
         self.called = home
         self._demands[home] = self._demands.pop(home)
         later = [] if self._awaited else [d.room for d in demands if self._is_worth_awaiting(d, now)]
@@ -169,7 +176,7 @@ class Arbiter:
         self._quota_kept_for = [d for d in self._quota_kept_for if d.home != home or d.room not in fitting]
         return home, Rooms(tuple(fitting[:MAX_ROOMS]), tuple(later[:MAX_ROOMS]))
 
-    def _fits(self, demand: _Demand) -> bool:
+    def _fits(self, demand: _Waiter) -> bool:
         return not (self._ledger.no_room(demand.room) or self._is_kept_back(demand.home, demand.room))
 
     def _is_kept_back(self, home: Principal, room: Room) -> bool:
@@ -178,7 +185,7 @@ class Arbiter:
             return (home, room) != self._owed[:2] and self._ledger.packing.competes(
                 room.resources, owed.resources
             )
-        for demand in self._quota_kept_for:  # The first goes first, so that two never hold each other back.
+        for demand in self._quota_kept_for:  # In order, so that two never block each other.
             if (demand.home, demand.room) == (home, room):
                 break
             if self._takes_quota(home, room, demand):
@@ -188,7 +195,7 @@ class Arbiter:
             return False
         return self._ledger.packing.competes(room.resources, awaited.room.resources)
 
-    def _is_worth_awaiting(self, demand: _Demand, now: float) -> bool:
+    def _is_worth_awaiting(self, demand: _Waiter, now: float) -> bool:
         room, limits = demand.room, self._limits_of(demand.home.org)
         if (
             not demand.overtaken_s
@@ -202,15 +209,15 @@ class Arbiter:
         short = (claim.room.resources for claim in self._short_claims(demand, now))
         return room.resources.fits(sum(short, Resources()) + self._ledger.packing.closest(room.resources))
 
-    def _short_claims(self, demand: _Demand, now: float) -> list[Claim]:
+    def _short_claims(self, demand: _Waiter, now: float) -> list[Claim]:
         return [c for c in self._ledger.claims.values() if now - c.since <= 2 * demand.overtaken_s]
 
     def _is_over_quota(self, org: Org, room: Room, ended: Sequence[Claim] = ()) -> bool:
         limits = self._limits_of(org)
         return limits is None or bool(self._ledger.over_quota(org, room, limits, ended))
 
-    def _takes_quota(self, home: Principal, room: Room, demand: _Demand) -> bool:
-        """Whether it would count against a quota that has too little left for both."""
+    def _takes_quota(self, home: Principal, room: Room, demand: _Waiter) -> bool:
+        """Whether `room` counts against a quota that has too little left for both it and `demand`."""
         if home.org != demand.home.org or (home, room) == (demand.home, demand.room):
             return False
         both = room.resources + demand.room.resources
@@ -218,8 +225,8 @@ class Arbiter:
         user = room.user if room.user == demand.room.user else ""
         return self._is_over_quota(home.org, replace(room, resources=both, runtime_s=None, user=user))
 
-    def _deserves_quota(self, demand: _Demand, home: Principal, rooms: Sequence[Room], now: float) -> bool:
-        """Whether a quota should be kept for it, from one of these that would go past it."""
+    def _deserves_quota(self, demand: _Waiter, home: Principal, rooms: Sequence[Room], now: float) -> bool:
+        """Whether quota should be kept for `demand`, because one of `rooms` would otherwise overtake it again."""
         org, room = demand.home.org, demand.room
         return (
             bool(demand.overtaken_s and not room.at_once and now >= demand.rests_until)
@@ -229,7 +236,7 @@ class Arbiter:
             and not self._is_over_quota(org, room, self._short_claims(demand, now))
         )
 
-    def _keep_quota_for_earlier_homes(self, home: Principal, demands: list[_Demand], now: float) -> None:
+    def _keep_quota_for_earlier_homes(self, home: Principal, demands: list[_Waiter], now: float) -> None:
         earlier = takewhile(lambda other: other != home, self._demands)
         for demand in (
             d for other in earlier if other.org == home.org for d in self._demands[other].values()

@@ -1,7 +1,7 @@
 """Who holds how much of this cluster, and whether there is room and quota for more. No I/O and no clock.
 
-A claim is a reservation or an attempt. Both count alike against the cluster and against the quotas. Against
-CPU-hours, a claim counts as if it ran to its time limit.
+A claim is a reservation or an attempt. Both count in the same way against the cluster and against the quotas. For a
+quota of CPU-hours, a claim counts as if it will run to its time limit.
 """
 
 from collections import Counter, defaultdict
@@ -16,7 +16,7 @@ from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.terms import Quota
 from lidc_agent.runner.capacity.packing import Packing
 
-# An org and one of its users, or with "" the whole org.
+# An org and one of its users. An empty user stands for the whole org.
 _Holder = tuple[Org, str]
 
 
@@ -25,7 +25,7 @@ class Limits:
     quota: Quota
     user_quota: Quota
     share: float
-    # What the org was shown. All that it holds must fit in one of these.
+    # The sizes that our terms show to the org. Everything that it holds together must fit in one of them.
     totals: tuple[Resources, ...]
 
 
@@ -46,13 +46,13 @@ class Ledger:
         self._cpu_s: Counter[_Holder] = Counter()
 
     def resupply(self, supply: Supply, placed: Container[Hashable]) -> None:
-        """`placed` has the claims that the supply's nodes already count."""
+        """`placed` are the claims that the backend has already subtracted from its nodes' free room."""
         self.packing = Packing(supply)
         for key, claim in self.claims.items():
             self.packing.add(key, claim.room.resources, key in placed)
 
     def over_quota(self, org: Org, room: Room, limits: Limits, ended: Sequence[Claim] = ()) -> str | None:
-        """As if the claims in `ended` had, after running to their time limits."""
+        """Why the quotas do not allow that room, if the claims in `ended` had run to their time limits and gone."""
 
         def then_held(user: str) -> tuple[Resources, int]:
             gone = [c.room.resources for c in ended if c.org == org and user in ("", c.room.user)]
@@ -65,9 +65,8 @@ class Ledger:
             cpu_s += 0 if quota.cpu_s is None else self._spent_cpu_s(org, user, period_s(quota))
             if limit := exceeded(quota, *then_held(user), cpu_s):
                 who = f"{user}@{org.name} is using a user's" if user else f"{org.name} is using its"
-                return f"{who} quota of {limit}" + ", counting each job up to its time limit" * (
-                    "hours" in limit
-                )
+                how = ", counting each job up to its time limit" if "hours" in limit else ""
+                return f"{who} quota of {limit}{how}"
         if not any(then_held("")[0].fits(total) for total in limits.totals):
             return f"it is busy, with no room for {room.resources}"
         return None
@@ -76,7 +75,7 @@ class Ledger:
         return self.packing.obstacle(room.resources, may_queue=not room.at_once)
 
     def claim(self, key: Hashable, claim: Claim) -> None:
-        """Count it, even with no room: an attempt from before a restart runs whether or not it fits."""
+        """This never refuses, because an attempt from before a restart is running whether or not it fits."""
         self.claims[key] = claim
         self.packing.add(key, claim.room.resources)
         for holder in {(claim.org, ""), (claim.org, claim.room.user)}:

@@ -1,4 +1,4 @@
-"""Where claims would go among a backend's nodes or in its queue, and what is then left. No I/O.
+"""Bin packing: which node or queue place each claim would take, and what room is then left. No I/O.
 
 The backend's own scheduler decides in the end, so this is only a forecast.
 """
@@ -10,8 +10,8 @@ from lidc_agent.backends.interface import ComputeNode, Supply
 from lidc_agent.protocol.gossip import MAX_FREE_PER_SHAPE, MAX_SHAPES, Capacity, Shape
 from lidc_agent.protocol.resources import UNLIMITED, Resources
 
-# Only the emptiest nodes are followed, so that a decision costs no more on a cluster of thousands.
-FOLLOWED_PER_SHAPE = 32
+# Only the emptiest nodes of each size are tracked, so that a decision costs no more on a cluster of thousands.
+TRACKED_PER_SHAPE = 32
 
 
 class Packing:
@@ -24,16 +24,17 @@ class Packing:
         for node in sorted(supply.nodes, key=lambda node: _bulk(node.free), reverse=True):
             size = node.size.capped(self._total.size)
             self._counts[size] += 1
-            if self._counts[size] <= FOLLOWED_PER_SHAPE:
+            if self._counts[size] <= TRACKED_PER_SHAPE:
                 self._sizes.append(size)
                 self._free.append(node.free)
-        self._seats: dict[Hashable, int] = {}
+        self._node_of: dict[Hashable, int] = {}
         self._queued: dict[Hashable, Resources] = {}
-        self._used, self._claims = Resources(), 0
+        self._used = Resources()
+        self._claims = 0
 
     @property
     def size(self) -> Resources:
-        """Of the whole cluster, as far as the overlay may use it."""
+        """The total of all nodes, capped at what the overlay may use."""
         return sum((size * count for size, count in self._counts.items()), Resources()).capped(
             self._total.size
         )
@@ -48,7 +49,7 @@ class Packing:
         return min(rooms, key=lambda room: _bulk(wanted - room), default=Resources())
 
     def competes(self, wanted: Resources, awaited: Resources) -> bool:
-        """Whether it would take any of what another job needs. The backend may put it on any node that has room."""
+        """Whether `wanted` could take room that `awaited` needs. The backend may put it on any node where it fits."""
         spare = self.closest(awaited) - awaited
         elsewhere = not any(
             wanted.fits(free)
@@ -60,20 +61,20 @@ class Packing:
     def add(self, key: Hashable, wanted: Resources, placed: bool = False) -> None:
         self._used += wanted
         self._claims += 1
-        if not placed and not self._seat(key, wanted):
+        if not placed and not self._place(key, wanted):
             self._queued[key] = wanted
 
     def remove(self, key: Hashable, wanted: Resources) -> None:
         self._used -= wanted
         self._claims -= 1
         self._queued.pop(key, None)
-        if key in self._seats:
-            self._free[self._seats.pop(key)] += wanted
-            self._queued = {key: size for key, size in self._queued.items() if not self._seat(key, size)}
+        if key in self._node_of:
+            self._free[self._node_of.pop(key)] += wanted
+            self._queued = {key: size for key, size in self._queued.items() if not self._place(key, size)}
 
     def obstacle(self, wanted: Resources, may_queue: bool) -> str | None:
         if wanted.fits(self._left()):
-            if self._node_for(wanted) is not None or (may_queue and self._places()):
+            if self._node_for(wanted) is not None or (may_queue and self._free_queue_places()):
                 return None
             if may_queue and self._supply.queue_places:
                 return f"it is busy, and all {self._supply.queue_places} places in its queue are taken"
@@ -89,22 +90,22 @@ class Packing:
             for size, free in rooms.items()
         ]
         if len(shapes) > MAX_SHAPES:
-            # First those that can take a job which no other can; then, as they are, the emptiest.
+            # Keep first the shapes that no other shape contains. The rest stay in order, the emptiest first.
             shapes.sort(key=lambda shape: any(shape.size.fits(size) for size in rooms.keys() - {shape.size}))
         shapes = sorted(shapes[:MAX_SHAPES], key=lambda shape: _bulk(shape.size))
-        return Capacity(tuple(shapes), queue_places=self._places() if left.cpu else 0)
+        return Capacity(tuple(shapes), queue_places=self._free_queue_places() if left.cpu else 0)
 
     def _left(self) -> Resources:
         most = self._supply.most_attempts
         return Resources() if most is not None and self._claims >= most else self._total.free - self._used
 
-    def _places(self) -> int:
+    def _free_queue_places(self) -> int:
         return max(0, self._supply.queue_places - len(self._queued))
 
-    def _seat(self, key: Hashable, wanted: Resources) -> bool:
+    def _place(self, key: Hashable, wanted: Resources) -> bool:
         node = self._node_for(wanted)
         if node is not None:
-            self._seats[key] = node
+            self._node_of[key] = node
             self._free[node] -= wanted
         return node is not None
 

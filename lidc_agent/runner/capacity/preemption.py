@@ -1,10 +1,11 @@
-"""Which executors must give their slots back. No I/O and no clock.
+"""Decides which executors must give their slots back. No I/O and no clock.
 
-A job frees its room by ending, and an executor never ends by itself. So when another has waited a while, executors are
-taken from a party that would still hold as much as that other, by dominant share and weight. A party that holds nothing
-also gets the last slot, in its turn, but only between tasks.
-Between orgs the parties are the orgs; within one, they are each framework and the
-ordinary jobs.
+A job frees its room by ending, but an executor never ends by itself. So when a demand has waited for a while, we
+preempt the executors of a party that would afterwards still hold as much as the waiting party. Holdings are compared
+by dominant share and weight. A party that holds nothing may also get another's last slot when it is its turn, but
+then no task is interrupted.
+
+Between orgs, the parties are the orgs. Within an org, each framework is a party, and the ordinary jobs are one more.
 """
 
 from collections import Counter
@@ -18,18 +19,21 @@ from lidc_agent.protocol.resources import Resources
 from lidc_agent.runner.capacity.fair_share import Arbiter
 from lidc_agent.runner.capacity.ledger import Claim, Ledger, Limits
 
+# How long a demand waits before anything is preempted for it.
 PATIENCE_S = 5.0
-# An executor keeps its slot for at least this long, and its framework then gets no other for as long.
+# An executor keeps its slot for at least this long, and after a preemption its framework waits as long for a new one.
 TENURE_S = 20.0
-# The time that a task has to end in, once its slot has been asked for.
+# How long a running task may go on, once its executor has been asked to close.
 GRACE_S = 30.0
 
 
 @dataclass(frozen=True)
 class Victims:
+    """The executors to preempt, so that `home` can have `room`."""
+
     home: Principal
     room: Room
-    # With whether each is beyond its party's share, so that its task may be stopped.
+    # For each executor, whether it is beyond its party's share. Only then may its task be interrupted.
     slots: dict[Hashable, bool]
 
 
@@ -45,7 +49,7 @@ class Preemption:
         return "it is busy, and has just asked this framework for a slot back" if resting else None
 
     def due(self, executors: Mapping[Hashable, bool], now: float) -> Victims | None:
-        """Those to take back for the demand whose turn it is. `executors` tells whether each is busy."""
+        """Whom to preempt for the demand whose turn it is. `executors` says whether each is running a task."""
         self._resting = {party: until for party, until in self._resting.items() if until > now}
         shares, claims = self._arbiter.shares, self._ledger.claims.values()
 
@@ -55,7 +59,7 @@ class Preemption:
             return shares.turn(party[0]), shares.dominant(held), demand[2]
 
         for home, room, since in sorted(self._arbiter.waiting(), key=place):
-            if now - since >= PATIENCE_S and (taken := self._for(home.org, room, executors, now)):
+            if now - since >= PATIENCE_S and (taken := self._choose(home.org, room, executors, now)):
                 return Victims(home, room, taken)
         return None
 
@@ -64,18 +68,20 @@ class Preemption:
             self._rest(claim, now)
         self._arbiter.owe(due.home, due.room, now + 2 * GRACE_S)
 
-    def _for(
+    def _choose(
         self, org: Org, room: Room, executors: Mapping[Hashable, bool], now: float
     ) -> dict[Hashable, bool]:
-        claims, limits, taken = dict(self._ledger.claims), self._limits_of(org), dict[Hashable, Claim]()
+        claims = dict(self._ledger.claims)
+        limits = self._limits_of(org)
+        taken: dict[Hashable, Claim] = {}
         if limits is None or room.at_once:
             return {}
         beyond: dict[Hashable, bool] = {}
-        ripe = [key for key in executors if key in claims and now - claims[key].since >= TENURE_S]
+        eligible = [key for key in executors if key in claims and now - claims[key].since >= TENURE_S]
         free = self._ledger.packing.closest(room.resources)
         sizes = Counter((claim.org, claim.room.framework) for claim in claims.values())
-        # Of the largest framework first: an idle one, or else its youngest, which has the least in memory.
-        ripe.sort(
+        # Begin with the largest framework. Take an idle executor, or else the youngest, which has least in memory.
+        eligible.sort(
             key=lambda key: (
                 sizes[claims[key].org, claims[key].room.framework],
                 not executors[key],
@@ -83,7 +89,7 @@ class Preemption:
             ),
             reverse=True,
         )
-        for key in (*ripe, None):
+        for key in (*eligible, None):
             over_quota = self._ledger.over_quota(org, room, limits, list(taken.values()))
             if not over_quota and room.resources.fits(free + _held(taken.values())):
                 return beyond
@@ -96,7 +102,7 @@ class Preemption:
         self, org: Org, room: Room, slot: Claim, claims: Collection[Claim]
     ) -> Literal["by share", "in turn"] | None:
         def party(of: Org, held: Room) -> object:
-            return of, held.framework * (slot.org == org)
+            return of, held.framework if slot.org == org else ""
 
         def share(of: Org, resources: Resources) -> float:
             limits = self._limits_of(of)

@@ -27,7 +27,7 @@ from lidc_agent.protocol.terms import Gate, Terms, Unisolated
 from lidc_agent.rpc.callee import Asked
 from lidc_agent.runner.capacity.ledger import Limits
 
-# Whether a job may leave its org is for its home to say.
+# The job's home has already checked that the job may leave its org, so our match lets every job leave.
 _SENT = (guard_of(Gate()),)
 REMEMBERED_ORGS = 256
 
@@ -42,7 +42,7 @@ class OfferedTerms:
         profile: Callable[[], Profile],
         unisolated: Callable[[], Unisolated | None],
     ) -> None:
-        """`profile` is the cluster as it is, whatever is shown."""
+        """`profile` gives the whole cluster, before the policy hides any of it."""
         self._view = view
         self._announcer = announcer
         self._host = host
@@ -53,12 +53,13 @@ class OfferedTerms:
         self._size = Resources()
         self._basis: object = None
         self._edition = 0
-        # Worked out once for each org that asks, until what they rest on changes.
+        # Computed once for each org that asks, and again when anything that they depend on changes.
         self._offers: LRUCache[Org, tuple[object, Terms, Limits | None]] = LRUCache(REMEMBERED_ORGS)
 
     def announce(self, capacity: Capacity, size: Resources) -> None:
         self._size = size
-        book, profile, self._shapes = self._policies(), self._profile(), capacity.shapes
+        self._shapes = capacity.shapes
+        book, profile = self._policies(), self._profile()
         basis = (
             book,
             profile.attributes,
@@ -68,7 +69,8 @@ class OfferedTerms:
             {shape.size for shape in capacity.shapes},
         )
         if basis != self._basis:
-            self._basis, self._edition = basis, self._edition + 1
+            self._basis = basis
+            self._edition += 1
         self._announcer.announce(replace(showing.public_capacity(capacity, book.public), terms=self._edition))
 
     def limits(self, org: Org) -> Limits | None:
@@ -91,7 +93,9 @@ class OfferedTerms:
         view, profile, terms = self._view, self._profile(), self._offer(job.home.org)[0]
         if terms.gate and not whole:
             terms = replace(terms, gate=Gate(terms.gate.apps))
-            if terms.unisolated and terms.unisolated.user:  # It may be hers. The grant will say.
+            if (
+                terms.unisolated and terms.unisolated.user
+            ):  # The job may be that user's. Only the grant tells.
                 terms = replace(terms, unisolated=None)
         home = view.clusters.get(job.home)
         job = dataclasses.replace(job, group=view.layout.groups.get(job.home))
@@ -114,7 +118,7 @@ class OfferedTerms:
     def _offer(self, org: Org) -> tuple[Terms, Limits | None]:
         book, profile = self._policies(), self._profile()
         accept = book(org).accept
-        # The book, which is new at each edit: an `Accept` that shows 1 equals one that shows true.
+        # Compare the policy set, which is a new object after each edit. An `Accept` would not do, since 1 == true.
         unisolated = self._unisolated()
         basis = book, profile, unisolated, self._size, [(shape.size, shape.nodes) for shape in self._shapes]
         if org not in self._offers or self._offers[org][0] != basis:
