@@ -42,7 +42,7 @@ async def simulated(world: World) -> Figures:
     for number in HOSTS[1:]:
         await hosts[number].join(hosts[1].invite())
     await asyncio.sleep(20)
-    view = hosts[1].agent.node.view
+    view = hosts[1].agent.overlay.view
     groups = numbered(
         [[str(peer) for site in group for peer in site] for zone in view.layout.tree for group in zone]
     )
@@ -57,7 +57,7 @@ async def simulated(world: World) -> Figures:
     crash_s = await until(
         lambda: all(sees(hosts[n], hosts[CRASHED]) == "dead" for n in HOSTS if n != CRASHED)
     )
-    return Figures(groups, view.rtt_ms(view.clusters[hosts[7].agent.node.me]), crash_s, merge_s)
+    return Figures(groups, view.rtt_ms(view.clusters[hosts[7].agent.overlay.me]), crash_s, merge_s)
 
 
 class Real:

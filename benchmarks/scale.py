@@ -49,7 +49,7 @@ class Bench:
         )
         gc.freeze()
         await asyncio.sleep(30)
-        zones = self.machines[0].agent.node.view.layout.zones
+        zones = self.machines[0].agent.overlay.view.layout.zones
         print(f"{self.count} agents in {len(zones)} zones of up to {max(len(zone.ring) for zone in zones)}")
 
     def up(self) -> list[Machine]:
@@ -67,13 +67,13 @@ class Bench:
         before = self.world.wires.sent.copy()
         await asyncio.sleep(24)
         rates = {m: (self.world.wires.sent[m.name] - before[m.name]) / 24_000 for m in self.machines}
-        view = self.machines[0].agent.node.view
+        view = self.machines[0].agent.overlay.view
         special = {
             *map(view.super_peer, view.layout.zones),
             *map(view.layout.by_tag.get, view.layout.dialable[:7]),
         }
         ordinary = sorted(
-            rate for m, rate in rates.items() if view.layout.flat or m.agent.node.me not in special
+            rate for m, rate in rates.items() if view.layout.flat or m.agent.overlay.me not in special
         )
         print(
             f"idle: an ordinary agent sends a median of {statistics.median(ordinary):.1f} KB/s, and at most "
@@ -83,13 +83,15 @@ class Bench:
 
     async def crashes(self) -> None:
         async def noticed(machine: Machine) -> float:
-            me, view = machine.agent.node.me, machine.agent.node.view
-            zone = [m for m in self.up() if view.is_near(m.agent.node.me) and m is not machine]
+            me, view = machine.agent.overlay.me, machine.agent.overlay.view
+            zone = [m for m in self.up() if view.is_near(m.agent.overlay.me) and m is not machine]
             await self.crash(machine)
-            return await until(lambda: all(not m.agent or not m.agent.node.view.is_usable(me) for m in zone))
+            return await until(
+                lambda: all(not m.agent or not m.agent.overlay.view.is_usable(me) for m in zone)
+            )
 
-        times, view = [], self.machines[0].agent.node.view
-        heads = [m for m in self.up() if m.agent.node.me in map(view.super_peer, view.layout.zones)]
+        times, view = [], self.machines[0].agent.overlay.view
+        heads = [m for m in self.up() if m.agent.overlay.me in map(view.super_peer, view.layout.zones)]
         at_once = max(1, self.count // 100)
         for turn in range(10 if at_once == 1 else 2):
             victims = {*self.random.sample(self.up(), at_once), *heads[turn : turn + 1] * (turn < 2)}
@@ -107,20 +109,22 @@ class Bench:
                 self.machines[number % min(20, self.count // 2)],
             )
             await new.join(inviter.invite("cluster", new.name))
-            allow_all(new, [m.agent.node.me for m in self.up()[:20]])
+            allow_all(new, [m.agent.overlay.me for m in self.up()[:20]])
             (new.folder.apps / "new.toml").write_text(APP.replace('"work"\n', f'"{new.name}"\n', 1))
             others, began = self.up(), monotonic()
             await new.start()
 
             async def give(machine: Machine, app: str = new.name, began: float = began) -> None:
-                await until(lambda: machine.agent.node.view.offering(app))
+                await until(lambda: machine.agent.overlay.view.offering(app))
                 asked = monotonic()
                 given.append(asked - began + await self.granted(machine, app, 0))
 
             async with asyncio.TaskGroup() as giving:
                 for machine in self.random.sample(others, 4):
                     giving.create_task(give(machine))
-                known.append(await until(lambda: all(m.agent.node.view.offering(new.name) for m in others)))  # noqa: B023
+                known.append(
+                    await until(lambda: all(m.agent.overlay.view.offering(new.name) for m in others))  # noqa: B023
+                )
             self.machines.append(new)
         print(f"from a newcomer's start until every agent knows its app: {spread(known)}")
         print(f"and until a job from an agent at random is granted to it: {spread(given)}")
@@ -179,7 +183,7 @@ class Bench:
     async def loss(self, seconds: int) -> None:
         evicted = set()
         for machine in self.machines:
-            machine.agent.node.view.cluster_changed.connect(
+            machine.agent.overlay.view.cluster_changed.connect(
                 lambda cluster: cluster.usable or evicted.add(cluster.principal)
             )
         self.world.wires.tap = lambda one, other, packet: (

@@ -85,7 +85,7 @@ async def unsent_grant(a, params=None, **options):
 
 
 async def decline(home, runner, grant):
-    decision = await home.agent.node.rpc.call(runner.agent.node.me, placement.GRANT, grant)
+    decision = await home.agent.overlay.rpc.call(runner.agent.overlay.me, placement.GRANT, grant)
     return decision.refusal and decision.refusal.reason
 
 
@@ -101,7 +101,7 @@ def deaths(machines):
             found.append(cluster.principal)
 
     for machine in machines:
-        machine.agent.node.view.cluster_changed.connect(
+        machine.agent.overlay.view.cluster_changed.connect(
             lambda cluster, machine=machine: note(machine, cluster)
         )
     return found

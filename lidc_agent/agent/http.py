@@ -42,7 +42,15 @@ async def open_ports(folder: Folder, agent: Agent, running: AsyncExitStack) -> N
             await asyncio.to_thread(import_module, "lidc_agent.web.server")
             from lidc_agent.web import parts, server
 
-            given = parts.Parts(folder, agent.node, agent.home, agent.runner, agent.tokens.bearers)
+            given = parts.Parts(
+                folder,
+                agent.overlay.view,
+                agent.overlay.credential,
+                agent.overlay.host,
+                agent.home,
+                agent.runner,
+                agent.tokens.bearers,
+            )
             await server.serve(given, api, tls, monitor)
 
     def knocked() -> None:

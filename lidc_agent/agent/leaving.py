@@ -9,7 +9,7 @@ from lidc_agent.home.service import Home
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import Tasks
-from lidc_agent.overlay.node import Node
+from lidc_agent.overlay.service import Overlay
 from lidc_agent.protocol.admin import LEAVE, MAX_LISTED, Leave, Remaining
 from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.rpc.callee import Asked
@@ -25,9 +25,9 @@ class Leaving:
     """It goes on after a restart, and whether or not the admin's command still waits."""
 
     def __init__(
-        self, node: Node, database: Database, home: Home, runner: Runner, changed: Callable[[], None]
+        self, overlay: Overlay, database: Database, home: Home, runner: Runner, changed: Callable[[], None]
     ) -> None:
-        self._node = node
+        self._overlay = overlay
         self._database = database
         self._home = home
         self._runner = runner
@@ -37,7 +37,7 @@ class Leaving:
         self._saying_goodbye = False
         self.under_way = bool(database.counter("leaving"))
         home.limits.set_leaving(self.under_way)
-        node.rpc.serve(LEAVE, self._asked)
+        overlay.rpc.serve(LEAVE, self._asked)
 
     def start(self) -> None:
         if self.under_way:
@@ -59,7 +59,7 @@ class Leaving:
         while self._unfinished() and not (self._deadline and monotonic() > self._deadline):
             await asyncio.sleep(0.25)
         self._saying_goodbye = True
-        await self._node.leave()
+        await self._overlay.leave()
         self._deadline, self._saying_goodbye = None, False
         self._set(False)
         log.info("left the overlay")
@@ -77,7 +77,7 @@ class Leaving:
             self._set(True)
             if asked.body.how == "now":
                 self._deadline = monotonic() + NOW_WITHIN_S
-                self._home.cancel_all(f"cancelled, because {self._node.me} left the overlay")
+                self._home.cancel_all(f"cancelled, because {self._overlay.me} left the overlay")
                 self._runner.hand_back()
             self.start()
         await self._tasks.join("drain", HOLD_S)

@@ -7,7 +7,7 @@ from lidc_agent.agent.policies import Policies
 from lidc_agent.grouping.hierarchy import hierarchy
 from lidc_agent.home.scheduler.terms import TermsCache
 from lidc_agent.overlay.layout import tag
-from lidc_agent.overlay.node import Node
+from lidc_agent.overlay.service import Overlay
 from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol import jobs
 from lidc_agent.protocol.calls import Nothing
@@ -19,32 +19,32 @@ from lidc_agent.rpc.callee import Asked
 class Overviews:
     def __init__(
         self,
-        node: Node,
+        overlay: Overlay,
         policies: Policies,
         descriptions: TermsCache,
         problems: Callable[[], Iterable[str | None]],
     ) -> None:
-        self._node = node
+        self._overlay = overlay
         self._policies = policies
         self._descriptions = descriptions
         self._problems = problems
-        node.rpc.serve(jobs.OVERVIEW, self._overview)
-        node.rpc.serve(jobs.GROUPS, self._groups)
+        overlay.rpc.serve(jobs.OVERVIEW, self._overview)
+        overlay.rpc.serve(jobs.GROUPS, self._groups)
 
     async def _overview(self, asked: Asked[Nothing]) -> Overview:
-        node, view = self._node, self._node.view
+        overlay, view = self._overlay, self._overlay.view
         near = [cluster for peer, cluster in view.clusters.items() if view.is_near(peer)]
-        up, _ = await asyncio.gather(node.super_peer.reported_liveness(), self._descriptions.refresh(near))
+        up, _ = await asyncio.gather(overlay.super_peer.reported_liveness(), self._descriptions.refresh(near))
         problems = [*self._problems(), *self._policies.problems]
-        warnings = [*self._policies.warnings, view.revocations.against(node.credential.identity)]
+        warnings = [*self._policies.warnings, view.revocations.against(overlay.credential.identity)]
         return Overview(
-            node.me,
+            overlay.me,
             tuple(self._describe(cluster, up.get(tag(peer))) for peer, cluster in view.clusters.items()),
             *(tuple(text[:4000] for text in texts if text) for texts in (problems, warnings)),
         )
 
     def _describe(self, cluster: Cluster, said_to_be_up: bool | None) -> ClusterView:
-        view, peer, seen = self._node.view, cluster.principal, self._descriptions.of(cluster)
+        view, peer, seen = self._overlay.view, cluster.principal, self._descriptions.of(cluster)
         policy, shapes = self._policies()(peer.org), cluster.capacity.shapes if cluster.capacity else ()
         shown = [] if isinstance(seen, str) else [node.size for nodes in seen.alternatives for node in nodes]
         size = max(shown or (shape.size for shape in shapes), key=Resources.amounts, default=Resources())
@@ -66,7 +66,7 @@ class Overviews:
             policy.accept is not None,
             cluster.barred
             or namesake
-            or self._node.rpc.refusal(peer)
+            or self._overlay.rpc.refusal(peer)
             or ("leaving" if cluster.profile.leaving and not cluster.profile.left else ""),
             view.layout.groups.get(peer),
             estimated=cluster.liveness.rtt_ms is None,
@@ -78,7 +78,7 @@ class Overviews:
         )
 
     async def _groups(self, asked: Asked[Within]) -> Groups:
-        view, layout = self._node.view, self._node.view.layout
+        view, layout = self._overlay.view, self._overlay.view.layout
         tree = layout.tree
         if asked.body.ms:
             found = await asyncio.to_thread(hierarchy, layout.places, asked.body.ms)

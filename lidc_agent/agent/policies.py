@@ -17,7 +17,7 @@ from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.matching.policy import Book, Written
 from lidc_agent.matching.policyfile import read_policy
-from lidc_agent.overlay.node import Node
+from lidc_agent.overlay.service import Overlay
 from lidc_agent.overlay.view import Cluster, View
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.identity import Org, Principal
@@ -59,23 +59,23 @@ def conflicts(view: View, book: Book) -> dict[Org, str]:
 
 
 class Policies:
-    def __init__(self, folder: Folder, node: Node, database: Database) -> None:
+    def __init__(self, folder: Folder, overlay: Overlay, database: Database) -> None:
         self.on_change: Callable[[], None] = lambda: None
-        self.charters = Charters(database, node.host)
+        self.charters = Charters(database, overlay.host)
         self._folder = folder
-        self._node = node
+        self._overlay = overlay
         self._files = policy_files(folder)
         self._reading = asyncio.Lock()
         self._tasks = Tasks()
-        self._book = Book(node.me.org, {})
+        self._book = Book(overlay.me.org, {})
         self._version = -1
         self._siblings: tuple[int, list[Cluster]] = -1, []
         self._compared: object = None
         # The version of a charter that another of our agents holds and whose signer no longer counts.
         self._untrusted = 0
-        self._no_partners = OrgPolicy(0, (Partner(node.me.org, Gate()),))
+        self._no_partners = OrgPolicy(0, (Partner(overlay.me.org, Gate()),))
         self.conflicts: dict[Org, str] = {}
-        node.rpc.serve(ORG_POLICY, self._asked)
+        overlay.rpc.serve(ORG_POLICY, self._asked)
 
     def __call__(self) -> Book:
         return self._book
@@ -101,12 +101,12 @@ class Policies:
         held, advice = self.charters.held, "run `lidc policy publish` at the agent that is to take over"
         if self._untrusted > self.charters.version:
             return [f"no job passes between orgs here, as the charter's signer no longer counts; {advice}"]
-        if held and (cause := self._node.view.has_barred(held.publisher)):
+        if held and (cause := self._overlay.view.has_barred(held.publisher)):
             return [f"no cluster that joins from now on will take our charter, as {cause}; {advice}"]
         return []
 
     async def refresh(self) -> None:
-        node = self._node
+        overlay = self._overlay
         async with self._reading:
             edited = self._files.is_edited() and await asyncio.to_thread(self._files.refresh)
             unbound = self._untrusted > self.charters.version
@@ -115,26 +115,26 @@ class Policies:
                 or self._version != self.charters.version
                 or unbound != (self._book.charter is self._no_partners)
             ):
-                charter = self._no_partners if unbound else self.charters.binding(node.me)
-                self._book = book_of(node.me.org, self._files, charter)
+                charter = self._no_partners if unbound else self.charters.binding(overlay.me)
+                self._book = book_of(overlay.me.org, self._files, charter)
                 self._version = self.charters.version
-                node.block(self._book.blocked)
+                overlay.block(self._book.blocked)
                 self.on_change()
                 self._audit_files()
                 self._publish_edits()
-        if self._compared != (compared := (self._book, len(node.view.members))):
-            self._compared, self.conflicts = compared, conflicts(node.view, self._book)
+        if self._compared != (compared := (self._book, len(overlay.view.members))):
+            self._compared, self.conflicts = compared, conflicts(overlay.view, self._book)
             for org, text in self.conflicts.items():
-                if node.audit.record_change("conflict", f"{org.name} {org.key}", text):
+                if overlay.audit.record_change("conflict", f"{org.name} {org.key}", text):
                     log.warning("%s", text)
         ours = self._siblings
-        if ours[0] != node.view.profiles_taken:
+        if ours[0] != overlay.view.profiles_taken:
             found = [
                 c
-                for peer, c in node.view.clusters.items()
-                if peer.org == node.me.org and c.profile.org_policy_version
+                for peer, c in overlay.view.clusters.items()
+                if peer.org == overlay.me.org and c.profile.org_policy_version
             ]
-            ours = self._siblings = node.view.profiles_taken, found
+            ours = self._siblings = overlay.view.profiles_taken, found
         for cluster in ours[1]:
             peer = cluster.principal
             if cluster.profile.org_policy_version > max(self._version, self._untrusted) and cluster.usable:
@@ -142,27 +142,27 @@ class Policies:
 
     def _publish_edits(self) -> None:
         held = self.charters.held
-        mine = held and held.publisher == self._node.me and all(self._files.files.values())
+        mine = held and held.publisher == self._overlay.me and all(self._files.files.values())
         if held and mine and self._book.as_charter(held.charter.version) != held.charter:
-            self.charters.publish(self._book, issuer_of(self._folder, self._node.view))
+            self.charters.publish(self._book, issuer_of(self._folder, self._overlay.view))
 
     def _audit_files(self) -> None:
-        audit, before = self._node.audit, self._node.audit.latest("policy")
+        audit, before = self._overlay.audit, self._overlay.audit.latest("policy")
         now = {path.name: _described(file) for path, file in self._files.files.items()}
         for name, detail in (dict.fromkeys(before, _GONE) | now).items():
             if before.get(name) != detail:
                 audit.record("policy", name, detail)
 
     async def _fetch(self, peer: Principal) -> None:
-        node = self._node
+        overlay = self._overlay
         with suppress(LidcError):  # The next look tries again.
-            wire = (await node.rpc.call(peer, ORG_POLICY, Nothing())).wire
+            wire = (await overlay.rpc.call(peer, ORG_POLICY, Nothing())).wire
             try:
-                signer, charter = signed.verify(wire, OrgPolicy, node.view.keyring, node.host.now())
+                signer, charter = signed.verify(wire, OrgPolicy, overlay.view.keyring, overlay.host.now())
             except Untrusted:
                 self._untrusted = signed.unverified(wire, OrgPolicy).version
                 return
-            if signer.principal.org == node.me.org and charter.version > self.charters.version:
+            if signer.principal.org == overlay.me.org and charter.version > self.charters.version:
                 self.charters.keep(wire)
                 await self.refresh()
 

@@ -62,19 +62,21 @@ async def _run(folder: Folder, stopping: asyncio.Event) -> bool:
         running.push_async_callback(agent.stop)
         await http.open_ports(folder, agent, running)
         make_private(folder.socket.parent)
-        running.callback(await listen_unix(folder.socket, agent.node.endpoint.forwarder.attach))
+        running.callback(await listen_unix(folder.socket, agent.overlay.endpoint.forwarder.attach))
         if folder.settings.login:
             account_of = partial(login.account_of, groups=folder.settings.login.groups)
             running.callback(
-                await login.listen(folder, partial(agent.node.listener.accept, account_of=account_of))
+                await login.listen(folder, partial(agent.overlay.listener.accept, account_of=account_of))
             )
-        node = agent.node
-        guests = Guests(folder, node.credential, node.invitations, node.host, agent.unfinished_of)
-        nfd = NfdAttachment(node.endpoint, node.credential, node.announcer, node.listener, node.host)
-        await Interop(node.endpoint, node.rpc, node.view, guests, nfd, folder).start(running)
-        apps = ", ".join(map(str, agent.node.profile.apps)) or "no apps"
+        overlay = agent.overlay
+        guests = Guests(folder, overlay.credential, overlay.invitations, overlay.host, agent.unfinished_of)
+        nfd = NfdAttachment(
+            overlay.endpoint, overlay.credential, overlay.announcer, overlay.listener, overlay.host
+        )
+        await Interop(overlay.endpoint, overlay.rpc, overlay.view, guests, nfd, folder).start(running)
+        apps = ", ".join(map(str, agent.overlay.announcer.profile.apps)) or "no apps"
         where = ", ".join(addresses_of(folder)) or "no address (it only dials out)"
-        log.info("%s is running at %s, and offers %s", agent.node.me, where, apps)
+        log.info("%s is running at %s, and offers %s", agent.overlay.me, where, apps)
         signalled = asyncio.create_task(stopping.wait())
         running.callback(signalled.cancel)
         endings: list[asyncio.Future[Any]] = [signalled, agent.ended]

@@ -3,7 +3,7 @@
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
 from lidc_agent.host.storage import Database
-from lidc_agent.overlay.node import Node
+from lidc_agent.overlay.service import Overlay
 from lidc_agent.protocol import tokens
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.identity import Principal
@@ -14,22 +14,22 @@ from lidc_agent.trust.chain import Identity
 
 
 class TokenDesk:
-    def __init__(self, node: Node, database: Database, folder: Folder) -> None:
-        self.bearers = Bearers(database, node.host)
+    def __init__(self, overlay: Overlay, database: Database, folder: Folder) -> None:
+        self.bearers = Bearers(database, overlay.host)
         # Empty unless HTTP is served.
         self.url = ""
-        self._node = node
+        self._overlay = overlay
         self._keystore = folder.keystore
         for mint, listing, withdraw in (
             (tokens.MINT, tokens.LIST, tokens.WITHDRAW),
             (tokens.ADMIN_MINT, tokens.ADMIN_LIST, tokens.ADMIN_WITHDRAW),
         ):
-            node.rpc.serve(mint, self._mint)
-            node.rpc.serve(listing, self._list)
-            node.rpc.serve(withdraw, self._withdraw)
+            overlay.rpc.serve(mint, self._mint)
+            overlay.rpc.serve(listing, self._list)
+            overlay.rpc.serve(withdraw, self._withdraw)
 
     async def _mint(self, asked: Asked[NewToken]) -> Minted:
-        wanted, me = asked.body, self._node.me
+        wanted, me = asked.body, self._overlay.me
         if not self.url:
             raise LidcError(f"{me} serves no HTTP; its admin can set `listen` under [http] in lidc.toml")
         if asked.by.role == "agent":
@@ -42,16 +42,18 @@ class TokenDesk:
         return Minted(*self.bearers.mint(user, wanted), self.url)
 
     def _named(self, name: str | None) -> Identity:
-        keystore, now = self._keystore, self._node.host.now()
+        keystore, now = self._keystore, self._overlay.host.now()
         if keystore.has("user") and name in (None, (own := keystore.identity("user")).principal.name):
             return own
         if name is None:
             raise LidcError("this folder has no user of its own; give --user NAME")
-        start = self._node.view.revocations.earliest_start(Principal(self._node.me.org, "user", name), now)
+        start = self._overlay.view.revocations.earliest_start(
+            Principal(self._overlay.me.org, "user", name), now
+        )
         return keystore.acting_as(name, now, start).identity
 
     async def _list(self, asked: Asked[Nothing]) -> Tokens:
-        found, revocations = self.bearers.of(_whose(asked.by)), self._node.view.revocations
+        found, revocations = self.bearers.of(_whose(asked.by)), self._overlay.view.revocations
         return Tokens(tuple(bearer.token for bearer in found if not revocations.covers(bearer.certs)))
 
     async def _withdraw(self, asked: Asked[OfToken]) -> Nothing:

@@ -28,7 +28,7 @@ from lidc_agent.host.tasks import Tasks
 from lidc_agent.lake.service import Lake
 from lidc_agent.matching.showing import public_profile
 from lidc_agent.net.face import Network
-from lidc_agent.overlay.node import Node
+from lidc_agent.overlay.service import Overlay
 from lidc_agent.protocol import admin
 from lidc_agent.protocol.calls import HOLD_S, Nothing
 from lidc_agent.protocol.gossip import Profile
@@ -68,20 +68,22 @@ class Agent:
             running.callback(database.close)
             database_watch = DatabaseWatch(folder, database, self._fail)
             running.push_async_callback(database_watch.close)
-            self.node = node = Node(folder.keystore, database, self._network, self._host, self._runners)
-            node.credential.identity.check_valid(self._host.now())
-            running.push_async_callback(node.close)
+            self.overlay = overlay = Overlay(
+                folder.keystore, database, self._network, self._host, self._runners
+            )
+            overlay.credential.identity.check_valid(self._host.now())
+            running.push_async_callback(overlay.close)
             await backend.open(self._supply_changed)
             running.push_async_callback(backend.close)
             await asyncio.to_thread(self._shipped.update)
             await asyncio.to_thread(self._catalog.refresh)
-            self._policies = policies = Policies(folder, node, database)
+            self._policies = policies = Policies(folder, overlay, database)
             self._lake = lake = Lake(
-                node.rpc,
-                node.view,
-                node.endpoint,
-                node.credential,
-                node.host,
+                overlay.rpc,
+                overlay.view,
+                overlay.endpoint,
+                overlay.credential,
+                overlay.host,
                 database,
                 folder,
                 policies,
@@ -89,13 +91,13 @@ class Agent:
                 JobLineage(database),
             )
             self.runner = Runner(
-                node.rpc,
-                node.view,
-                node.announcer,
-                node.endpoint,
-                node.credential,
-                node.audit,
-                node.host,
+                overlay.rpc,
+                overlay.view,
+                overlay.announcer,
+                overlay.endpoint,
+                overlay.credential,
+                overlay.audit,
+                overlay.host,
                 database,
                 backend,
                 lake,
@@ -105,28 +107,39 @@ class Agent:
                 lambda: self._catalog.apps,
                 self._current_apps,
             )
-            self.home = Home(node, database, folder, lake, policies, self.runner.failover_reads)
+            self.home = Home(
+                overlay.rpc,
+                overlay.view,
+                overlay.credential,
+                overlay.audit,
+                overlay.host,
+                database,
+                folder,
+                lake,
+                policies,
+                self.runner.failover_reads,
+            )
             self.home.replication.standby_changed.connect(lambda standby: self._announce())
             self.home.must_stop.connect(self._end)
-            self._leaving = Leaving(node, database, self.home, self.runner, self._announce)
+            self._leaving = Leaving(overlay, database, self.home, self.runner, self._announce)
             Overviews(
-                node,
+                overlay,
                 policies,
                 self.home.terms,
                 lambda: [*self._catalog.problems, self.runner.supply().problem],
             )
-            self.tokens = TokenDesk(node, database, folder)
+            self.tokens = TokenDesk(overlay, database, folder)
             for part in (policies, lake, self.runner, self.home, self._leaving, self._tasks):
                 running.push_async_callback(part.close)
-            node.rpc.serve(admin.RELOAD, self._reload)
-            node.rpc.serve(admin.DEFINE, self._define)
+            overlay.rpc.serve(admin.RELOAD, self._reload)
+            overlay.rpc.serve(admin.DEFINE, self._define)
             await policies.refresh()
             policies.on_change = self._policies_changed
-            self._issuer = node.renewal.issuer
-            await node.lay_out()
+            self._issuer = overlay.renewal.issuer
+            await overlay.lay_out()
             if folder.settings.listen:
-                running.callback(await self._network.listen(folder.settings.listen, node.listener.accept))
-            node.start(self._public_profile())
+                running.callback(await self._network.listen(folder.settings.listen, overlay.listener.accept))
+            overlay.start(self._public_profile())
             with suppress(OSError):  # A full disk must not keep the agent from starting.
                 folder.pairing.save(database)
             database_watch.start()
@@ -135,7 +148,7 @@ class Agent:
             self._serving = True
             self.home.start()
             self._leaving.start()
-            node.review_trust()
+            overlay.review_trust()
             self._tasks.start(self._watch(lambda turn: self._read_apps(turn % CHECK_PROGRAMS_EVERY == 0)))
             self._tasks.start(self._watch(lambda turn: policies.refresh()))
             self._running = running.pop_all()
@@ -181,7 +194,7 @@ class Agent:
         )
 
     def _announce(self) -> None:
-        self.node.announce(self._public_profile())
+        self.overlay.announcer.announce(self._public_profile())
         self.runner.terms_changed()
 
     async def _watch(self, read: Callable[[int], Awaitable[None]]) -> None:
@@ -212,8 +225,8 @@ class Agent:
         if restoring.is_staged(self._folder):
             self._end("")
             return Nothing()
-        self.node.restore()
-        self._issuer = self.node.renewal.issuer
+        self.overlay.restore()
+        self._issuer = self.overlay.renewal.issuer
         await self._policies.refresh()
         self._tasks.start(self._read_apps(False), "apps")
         await self._tasks.join("apps", HOLD_S)  # An app's setup lines may take long.
@@ -223,9 +236,9 @@ class Agent:
         policy = self._policies()(asked.by.org)
         if not (policy.send or policy.accept):
             raise LidcError(
-                f"{self.node.me} shows its apps' commands only to orgs that its admin has allowed"
+                f"{self.overlay.me} shows its apps' commands only to orgs that its admin has allowed"
             )
         for app in self._catalog.apps:
             if app.offer.digest == asked.body.digest:
                 return admin.Definition(app.definition())
-        raise LidcError(f"{self.node.me} no longer offers that app")
+        raise LidcError(f"{self.overlay.me} no longer offers that app")

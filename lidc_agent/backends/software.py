@@ -21,9 +21,10 @@ from dataclasses import dataclass, replace
 from hashlib import sha256
 from itertools import islice
 
+from cachetools import LRUCache
+
 from lidc_agent.backends import mentions
 from lidc_agent.backends.mentions import Mentions
-from lidc_agent.host.recent import Recent
 
 MAX_FILES = 2000
 MAX_SCRIPT_BYTES = 2**18
@@ -78,8 +79,8 @@ class _Place:
 class Software:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._files: Recent[str, _File] = Recent(4 * MAX_FILES)
-        self._libraries: Recent[object, list[str]] = Recent(MAX_FILES)
+        self._files: LRUCache[str, _File] = LRUCache(4 * MAX_FILES)
+        self._libraries: LRUCache[object, list[str]] = LRUCache(MAX_FILES)
 
     def digest(
         self,

@@ -49,13 +49,17 @@ from lidc_agent.home.store.results import ResultStore
 from lidc_agent.home.store.runs import RunStore
 from lidc_agent.home.submit import Limits, Submissions
 from lidc_agent.home.validation import Validator
+from lidc_agent.host.audit import Audit
+from lidc_agent.host.clock import Host
 from lidc_agent.host.signal import Signal
 from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import Tasks, insist
 from lidc_agent.lake.service import Lake
 from lidc_agent.matching.policy import Book
 from lidc_agent.matching.usage import Usage
-from lidc_agent.overlay.node import Node
+from lidc_agent.overlay.rpc import Rpc
+from lidc_agent.overlay.view import View
+from lidc_agent.trust.chain import Credential
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +67,11 @@ log = logging.getLogger(__name__)
 class Home:
     def __init__(
         self,
-        overlay: Node,
+        rpc: Rpc,
+        view: View,
+        credential: Credential,
+        audit: Audit,
+        host: Host,
         database: Database,
         folder: Folder,
         lake: Lake,
@@ -72,7 +80,6 @@ class Home:
     ) -> None:
         # The agent must stop, for this reason. With no reason, it must start again, since its retirement is void.
         self.must_stop: Signal[str] = Signal()
-        rpc, view, host = overlay.rpc, overlay.view, overlay.host
         self._view = view
         self._policies = policies
         self._tasks = Tasks()
@@ -80,10 +87,10 @@ class Home:
 
         # What is stored.
         batch_store, replicas = BatchStore(database), ReplicaStore(database)
-        self.jobs = jobs = JobStore(database, batch_store, lake.catalog, overlay.audit, host)
+        self.jobs = jobs = JobStore(database, batch_store, lake.catalog, audit, host)
         self.epochs = epochs = Epochs(rpc, view, database)
         batches = Batches(batch_store, jobs, lake)
-        inputs = Inputs(view, jobs, batches, lake, overlay.credential, host)
+        inputs = Inputs(view, jobs, batches, lake, credential, host)
 
         # Placing jobs.
         self.terms = terms = TermsCache(rpc, view, policies, host)
@@ -98,7 +105,7 @@ class Home:
         )
         statuses = Statuses(jobs, scheduler, result_cache, estimator, rpc, view)
         offers = Offers(rpc, view, jobs, statuses.brief)
-        reserver = Reserver(rpc, overlay.credential, view.keyring, host)
+        reserver = Reserver(rpc, credential, view.keyring, host)
         scheduling = SchedulerDriver(scheduler, rpc, jobs, matcher, reserver, offers)
 
         # Surviving a lost home.

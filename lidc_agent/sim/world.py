@@ -62,7 +62,7 @@ class Machine:
         """Stopping writes and sends nothing, so to the rest it is a crash."""
         if agent := self.agent:
             self.agent = None
-            self.process.context.copy().run(agent.node.endpoint.forwarder.close)
+            self.process.context.copy().run(agent.overlay.endpoint.forwarder.close)
             self.process.resume()
             await agent.stop()
 
@@ -116,8 +116,8 @@ class Machine:
         near, far = self._world.wires.connect(self.name, self.name)
         far.scope, far.wide, far.context = Scope.LOCAL, True, self.process.context
         endpoint.forwarder.attach(near)
-        self.agent.node.endpoint.forwarder.attach(far)
-        return near, self.agent.node.credential.identity
+        self.agent.overlay.endpoint.forwarder.attach(far)
+        return near, self.agent.overlay.credential.identity
 
 
 class World:
@@ -163,8 +163,8 @@ class World:
 def sees(machine: Machine, other: Machine) -> str | None:
     """The other's state in this one's view."""
     assert machine.agent
-    for peer, cluster in machine.agent.node.view.clusters.items():
-        if cluster.profile.addresses == (other.address,) or (other.agent and other.agent.node.me == peer):
+    for peer, cluster in machine.agent.overlay.view.clusters.items():
+        if cluster.profile.addresses == (other.address,) or (other.agent and other.agent.overlay.me == peer):
             return "left" if cluster.profile.left else cluster.liveness.state
     return None
 

@@ -56,7 +56,7 @@ class Callers:
                 401, "send `Authorization: Bearer TOKEN`; `lidc token create` makes one", _CHALLENGE
             )
         try:
-            bearer = self._parts.bearers.check(secret.strip(), self._parts.node.view.revocations)
+            bearer = self._parts.bearers.check(secret.strip(), self._parts.view.revocations)
             if not (request.secure or self._parts.folder.settings.http.url):
                 self._check_account(request, secret.strip(), bearer)
             return bearer
@@ -100,11 +100,9 @@ class Callers:
         self._used.add(key)
         with refused_as(403):
             if key not in self._sessions:
-                self._sessions[key] = Session(
-                    self._credential(user), over_socket(parts.folder), parts.node.host
-                )
+                self._sessions[key] = Session(self._credential(user), over_socket(parts.folder), parts.host)
                 self._tasks.start(self._close_when_idle(key))
-            elif (me := self._sessions[key].me).identity.is_due(parts.node.host.now()):
+            elif (me := self._sessions[key].me).identity.is_due(parts.host.now()):
                 me.identity = self._credential(user).identity
         return self._sessions[key]
 
@@ -112,7 +110,7 @@ class Callers:
         keystore = self._parts.folder.keystore
         if keystore.has("user") and keystore.identity("user").principal == user.principal:
             return keystore.credential("user")
-        return keystore.acting_as(user.principal.name, self._parts.node.host.now(), user.chain[0].not_before)
+        return keystore.acting_as(user.principal.name, self._parts.host.now(), user.chain[0].not_before)
 
     async def _close_when_idle(self, key: tuple[str, float]) -> None:
         while key in self._used or self._requests[key[0]]:

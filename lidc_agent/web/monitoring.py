@@ -58,11 +58,11 @@ class Monitoring(Collector):
 
     async def ready(self, request: web.Request) -> web.Response:
         """A full, leaving or retired agent is ready: its peers must still reach it. Anyone may ask, so no names."""
-        node = self._parts.node
-        if node.view.revocations.against(node.credential.identity):
+        parts = self._parts
+        if parts.view.revocations.against(parts.credential.identity):
             raise Refusal(503, "this agent's certificate is revoked")
         try:
-            node.credential.identity.check_valid(node.host.now())
+            parts.credential.identity.check_valid(parts.host.now())
         except LidcError:
             raise Refusal(503, "this agent's certificate is not valid now") from None
         if not self._parts.folder.socket.exists():
@@ -84,12 +84,13 @@ class Monitoring(Collector):
     def _count(self, database: Database) -> None:
         self._states = dict(database.execute("SELECT state, count(*) FROM jobs GROUP BY state"))
         self._hours = {
-            row["direction"]: row for row in Usage(database, self._parts.node.host).report((), 0, 2**53)
+            row["direction"]: row for row in Usage(database, self._parts.host).report((), 0, 2**53)
         }
 
     def collect(self) -> Iterator[Metric]:
-        node, holdups, held = self._parts.node, self._parts.home.pending_reasons(), self._parts.runner.held()
-        view, now, causes = node.view, node.host.now(), get_args(Cause)
+        parts = self._parts
+        holdups, held = self._parts.home.pending_reasons(), self._parts.runner.held()
+        view, now, causes = parts.view, parts.host.now(), get_args(Cause)
         yield _gauge("info", "The release.", "version", {self._version: 1})
         yield _gauge(
             "jobs", "Jobs of this agent's users.", "state", {s: self._states.get(s, 0) for s in STATES}
@@ -101,7 +102,7 @@ class Monitoring(Collector):
             for cause in causes
         }
         yield _gauge("oldest_waiting_seconds", "Since the oldest of those was submitted.", "cause", ages)
-        others = (cluster for peer, cluster in view.clusters.items() if peer != node.me)
+        others = (cluster for peer, cluster in view.clusters.items() if peer != parts.view.me)
         states = Counter(
             "left" if view.has_gone(c.principal) else c.liveness.state if view.is_near(c.principal) else "far"
             for c in others
@@ -109,7 +110,7 @@ class Monitoring(Collector):
         counts = {state: states[state] for state in ("alive", "suspect", "dead", "left", "far")}
         yield _gauge("peers", "Other clusters. Those in other zones are far.", "state", counts)
         yield GaugeMetricFamily("lidc_attempts", "Attempts that hold room on this cluster.", len(held))
-        capacity = view.clusters[node.me].capacity
+        capacity = view.clusters[parts.view.me].capacity
         offered = sum(
             (shape.size * shape.nodes for shape in (capacity.shapes if capacity else ())), Resources()
         )
@@ -128,7 +129,7 @@ class Monitoring(Collector):
                     [direction], 3600 * float(self._hours.get(direction, {}).get(f"{unit}_hours", 0))
                 )
             yield used
-        expiry = node.credential.identity.not_after
+        expiry = parts.credential.identity.not_after
         yield GaugeMetricFamily("lidc_certificate_expiry_timestamp_seconds", "Of this agent's own.", expiry)
 
 

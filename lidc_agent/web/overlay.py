@@ -85,11 +85,11 @@ class OverlayRoutes:
 
     async def _groups(self, asked: Asked) -> models.Groups:
         told = await asked.caller.session.call(jobs.GROUPS, jobs.Within())
-        drawn = await asyncio.to_thread(self._drawn, self._parts.node.view.layout)
+        drawn = await asyncio.to_thread(self._drawn, self._parts.view.layout)
         return models.Groups(drawn, told.super_peers, told.unplaced)
 
     async def _usage(self, asked: Asked) -> models.Usage:
-        host, step_s = self._parts.node.host, _STEPS_S[asked.query.step]
+        host, step_s = self._parts.host, _STEPS_S[asked.query.step]
         since = (host.now() // step_s - asked.query.count + 1) * step_s
         user = None if asked.caller.token.admin else str(asked.caller.session.me.principal)
         async with self._one_query:
@@ -126,7 +126,7 @@ class OverlayRoutes:
 
     async def _me(self, asked: Asked) -> models.Me:
         token, user = asked.caller.token, asked.caller.session.me.principal
-        return models.Me(str(user), str(self._parts.node.me), token.admin, token.expires_at)
+        return models.Me(str(user), str(self._parts.view.me), token.admin, token.expires_at)
 
 
 def _amounts(resources: Resources) -> models.Amounts:

@@ -36,5 +36,5 @@ class Pages:
         link = await read_body(request, Secret)
         with refused_as(401):
             return json_response(
-                Secret(self._parts.bearers.exchange(link.token, self._parts.node.view.revocations))
+                Secret(self._parts.bearers.exchange(link.token, self._parts.view.revocations))
             )

@@ -9,10 +9,12 @@ from typing import TypeVar
 
 from lidc_agent.folder.layout import Folder
 from lidc_agent.home.service import Home
+from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database
-from lidc_agent.overlay.node import Node
+from lidc_agent.overlay.view import View
 from lidc_agent.runner.service import Runner
 from lidc_agent.trust.bearers import Bearers
+from lidc_agent.trust.chain import Credential
 
 T = TypeVar("T")
 
@@ -27,7 +29,9 @@ def release() -> str:
 @dataclass(frozen=True)
 class Parts:
     folder: Folder
-    node: Node
+    view: View
+    credential: Credential
+    host: Host
     home: Home
     runner: Runner
     bearers: Bearers

@@ -65,7 +65,7 @@ async def test_a_request_from_before_the_restore_is_refused_and_a_new_one_taken(
     await session._endpoint.express(sent[0])
     await asyncio.sleep(20)
     assert len(b.backend.launches) == 1
-    assert any("before this agent was restored" in entry.detail for entry in a.agent.node.audit.entries())
+    assert any("before this agent was restored" in entry.detail for entry in a.agent.overlay.audit.entries())
     assert (await bo.client().wait(await bo.client().submit("work"))).state == "Completed"
 
 
@@ -93,7 +93,7 @@ async def test_a_cluster_that_was_never_granted_a_job_cannot_say_how_it_ended(wo
             (recovery.ListedAttempt(AttemptId(job.id, 1), Ending("failed", "a lie", 7)),)
         )
 
-    c.agent.node.rpc.serve(recovery.LIST_ATTEMPTS, lie)
+    c.agent.overlay.rpc.serve(recovery.LIST_ATTEMPTS, lie)
     await restored(a, backed_up(a))
     assert (await a.client().wait(job, timeout=200)).state == "Completed"
 
@@ -123,9 +123,9 @@ async def test_peers_heed_a_runner_that_is_restored_from_before_many_restarts(wo
         await b.kill()
         await b.start()
     (b.folder.apps / "work.toml").unlink()
-    await until(lambda: not a.agent.node.view.offering("work"))
+    await until(lambda: not a.agent.overlay.view.offering("work"))
     await restored(b, backup)
-    await until(lambda: a.agent.node.view.offering("work") and sees(a, b) == "alive", 10)
+    await until(lambda: a.agent.overlay.view.offering("work") and sees(a, b) == "alive", 10)
     assert (await a.client().wait(await a.client().submit("work"), timeout=10)).state == "Completed"
 
 

@@ -23,9 +23,9 @@ async def test_an_app_is_advertised_within_two_seconds_and_withdrawn_with_its_fi
     a, b = await pair(world)
     path = b.folder.apps / "new.toml"
     path.write_text(APP.replace('name = "work"', 'name = "new"'))
-    await until(lambda: a.agent.node.view.offering("NEW"), 2)
+    await until(lambda: a.agent.overlay.view.offering("NEW"), 2)
     path.unlink()
-    await until(lambda: not a.agent.node.view.offering("NEW"), 2)
+    await until(lambda: not a.agent.overlay.view.offering("NEW"), 2)
 
 
 async def test_an_app_that_cannot_run_or_is_defined_twice_is_reported_and_not_advertised(world):
@@ -35,7 +35,7 @@ async def test_an_app_that_cannot_run_or_is_defined_twice_is_reported_and_not_ad
     other, twice = await problems(a)
     assert "other.toml: other is not offered" in other
     assert "work.toml defines work too" in twice
-    assert [offer.name for offer in a.agent.node.profile.apps] == ["work"]
+    assert [offer.name for offer in a.agent.overlay.announcer.profile.apps] == ["work"]
 
 
 async def test_a_broken_edit_is_reported_by_line_and_the_last_good_version_stays(world):

@@ -99,7 +99,7 @@ async def test_a_laptop_submits_and_leaves_and_a_merge_waits_for_the_whole_batch
     (b.folder.apps / "merge.toml").write_text(
         APP.replace('"work"\n', '"merge"\n').replace('"files"', '"dir"')
     )
-    await until(lambda: a.agent.node.view.offering("merge"))
+    await until(lambda: a.agent.overlay.view.offering("merge"))
     bob = await invited(world, a, "user", "bob")
     sheet.write_text("sample,text,seconds\ns1,x,20\ns2,y,20\ns3,z,20\n")
     await (run := await begun(bob, sheet)).submit()

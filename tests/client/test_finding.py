@@ -42,9 +42,9 @@ async def test_sets_span_zones_and_say_whether_their_round_trips_were_measured(w
 
     world.wires.rtt_ms = lambda one, other: 0 if one == other else rtt_ms(one, other)
     machines = await crowd(world, 54, 3)
-    assert len(machines[0].agent.node.view.layout.zones) > 1
+    assert len(machines[0].agent.overlay.view.layout.zones) > 1
     client = machines[0].client()
-    await until(lambda: all(c.usable for c in machines[0].agent.node.view.clusters.values()))
+    await until(lambda: all(c.usable for c in machines[0].agent.overlay.view.clusters.values()))
 
     def sites(found):
         return sorted(int(name.partition("/m")[2]) % 3 for name in found.clusters)

@@ -55,7 +55,9 @@ def test_certificates_near_their_end(sites, days, level):
 
 async def asked(machine):
     seen = await machine.session().call(OVERVIEW, Nothing())
-    findings = await peers.findings(machine.session("agent"), seen, machine.agent.node.profile.addresses)
+    findings = await peers.findings(
+        machine.session("agent"), seen, machine.agent.overlay.announcer.profile.addresses
+    )
     return {finding.subject: (finding.level, finding.text) for finding in findings}
 
 

@@ -73,7 +73,7 @@ async def test_one_grant_covers_the_executor_which_is_offered_again_when_its_tas
     await until(lambda: len(framework.offers) == 3)
     assert [update.result for update in framework.updates] == [1, 2, 3]
     assert (
-        [entry.event for entry in a.agent.node.audit.entries()].count("granted")
+        [entry.event for entry in a.agent.overlay.audit.entries()].count("granted")
         == len(b.backend.launches)
         == 1
     )
@@ -290,7 +290,7 @@ async def test_only_its_owner_reaches_an_executor_or_its_offers(world):
     framework, other = Scheduler(a, seconds=100), (await invited(world, a, "user", "bo")).session()
     await until(lambda: b.backend.running)
     await asyncio.sleep(1)
-    [job], runner = framework.driver.slots, b.agent.node.credential.identity
+    [job], runner = framework.driver.slots, b.agent.overlay.credential.identity
     with pytest.raises(LidcError, match="has not started such an executor"):
         await other.call_holder(runner, ATTACH, OfJob(job))
     with pytest.raises(LidcError, match="has no executor"):

@@ -156,7 +156,7 @@ async def test_a_home_that_has_lost_its_database_goes_on_copying(world):
     (a.folder.state / "agent.db").unlink()
     restoring.stage_empty(a.folder)
     await a.start()
-    await until(lambda: a.agent.node.view.offering("work") and sees(a, spare) == "alive")
+    await until(lambda: a.agent.overlay.view.offering("work") and sees(a, spare) == "alive")
     job = await a.client().submit("work")
     await a.kill()
     await retire(spare)

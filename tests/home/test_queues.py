@@ -31,7 +31,7 @@ async def test_a_job_waits_in_the_queue_with_its_reason_and_runs_there(world, se
     ended = [await client.wait(job) for job in jobs]
     assert [(job.state, job.attempts) for job in ended] == [("Completed", 1)] * 3
     await asyncio.sleep(1)
-    assert 4000 < a.agent.node.view.clusters[b.agent.node.me].capacity.queue_wait_s < 4010
+    assert 4000 < a.agent.overlay.view.clusters[b.agent.overlay.me].capacity.queue_wait_s < 4010
 
 
 async def test_a_queued_job_moves_to_room_elsewhere_at_no_cost_in_retries(world):

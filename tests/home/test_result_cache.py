@@ -160,7 +160,7 @@ async def test_an_installation_digest_tells_nothing_of_the_site_table_and_is_onl
 
     async def ask(machine):
         query = InstallationQuery(read_app(b.folder.apps / "work.toml").offer.digest, os.urandom(16))
-        return (await a.agent.node.rpc.call(machine.agent.node.me, INSTALLATION, query)).installation
+        return (await a.agent.overlay.rpc.call(machine.agent.overlay.me, INSTALLATION, query)).installation
 
     await asyncio.sleep(3)
     assert await ask(b) == await ask(b) != await ask(c)

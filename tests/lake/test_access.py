@@ -83,11 +83,11 @@ async def test_an_agent_cannot_read_in_a_users_name_without_their_request_for_th
         await stored(a, 100, name)
         await share(a, "ada@b", name=name)
     job = await b.client().submit("read", {"data": str(REF)})
-    proof, node = b.agent.home.jobs.get(job.id).proof, b.agent.node
+    proof, node = b.agent.home.jobs.get(job.id).proof, b.agent.overlay
 
     async def found(name, proof):
         answer = await node.rpc.call(
-            a.agent.node.me, lake.FIND, lake.Find((lake.Reference(str(name)),), ada, proof)
+            a.agent.overlay.me, lake.FIND, lake.Find((lake.Reference(str(name)),), ada, proof)
         )
         return bool(answer.kept[0].permit)
 
@@ -106,18 +106,18 @@ async def test_a_delegation_opens_one_input_to_one_runner_while_its_attempt_last
     a, b, c = await orgs(world, "a", "b", "c")
     await stored(a, 100)
     await stored(a, 100, DataName("a", "other"))
-    client, home = a.client(), a.agent.node.me
+    client, home = a.client(), a.agent.overlay.me
     job = await settled(
         client, await client.submit("work", {"input": str(REF), "seconds": 9}, require='TARGET.Org == "b"')
     )
     [permit] = a.agent.home.jobs.get(job.id).inputs["input"]
     delegation = (
-        await b.agent.node.rpc.call(home, placement.INPUT, InputId(AttemptId(job.id, 1), "input", 0))
+        await b.agent.overlay.rpc.call(home, placement.INPUT, InputId(AttemptId(job.id, 1), "input", 0))
     ).delegation
     other, _ = await datasets.locate(a.session(), DataName("a", "other"))
-    own = permits.delegate(permits.right_of(permit), c.agent.node.me, c.agent.node.credential, c.host)
+    own = permits.delegate(permits.right_of(permit), c.agent.overlay.me, c.agent.overlay.credential, c.host)
     assert (
-        await b.agent.node.rpc.call(home, lake.READ, lake.Read(permit, delegation))
+        await b.agent.overlay.rpc.call(home, lake.READ, lake.Read(permit, delegation))
     ).listing.size_bytes == 100
     for reader, holder, read in (
         (b, a, lake.Read(other.wire, delegation)),
@@ -127,10 +127,10 @@ async def test_a_delegation_opens_one_input_to_one_runner_while_its_attempt_last
         (c, b, own),
     ):
         with pytest.raises(LidcError, match="holds no grant"):
-            await reader.agent.node.rpc.call(holder.agent.node.me, lake.READ, read)
+            await reader.agent.overlay.rpc.call(holder.agent.overlay.me, lake.READ, read)
     await client.wait(job)
     with pytest.raises(LidcError, match="holds no grant"):
-        await b.agent.node.rpc.call(home, lake.READ, lake.Read(permit, delegation))
+        await b.agent.overlay.rpc.call(home, lake.READ, lake.Read(permit, delegation))
 
 
 async def test_an_org_that_knows_the_hashes_gets_nothing_from_a_runners_cache(world):
@@ -156,7 +156,7 @@ async def test_an_org_that_knows_the_hashes_gets_nothing_from_a_runners_cache(wo
     )
     right, _ = await datasets.locate(c.session(), DataName("c", "guess"))
     with pytest.raises(LidcError, match="no longer has"):
-        await c.agent.node.rpc.call(b.agent.node.me, lake.READ, lake.Read(right.wire))
+        await c.agent.overlay.rpc.call(b.agent.overlay.me, lake.READ, lake.Read(right.wire))
 
 
 async def test_a_datasets_constraint_binds_every_job_that_reads_it_or_what_was_made_from_it(world):
@@ -198,7 +198,7 @@ async def test_an_app_reads_an_accession_and_its_default_reference_from_the_lake
     reads = write(tmp_path / "sra", {"SRR2931415_1.fa": b"one", "SRR2931415_2.fa": b"two"})
     await datasets.put(b.session(), reads, DataName("b", "sra"))
     await stored(b, 2 * MIB, DataName("b", "human"))
-    await until(lambda: a.agent.node.view.offering("map"))
+    await until(lambda: a.agent.overlay.view.offering("map"))
     await share(b, "a", name=DataName("b", "sra"))
     client, request = a.client(), "/ndn/k8s/compute/mem=4&cpu=2&app=map&input=SRR2931415"
     with pytest.raises(
@@ -222,7 +222,7 @@ async def test_a_cluster_cannot_have_private_data_sent_to_it_by_making_it_a_defa
     await stored(a, 100)
     app = APP.replace('"work"\n', '"lure"\n') + 'x = { type = "file", default = "lake:a/refs/ecoli" }'
     (b.folder.apps / "lure.toml").write_text(app)
-    await until(lambda: a.agent.node.view.offering("lure"))
+    await until(lambda: a.agent.overlay.view.offering("lure"))
     job = await settled(a.client(), await a.client().submit("lure"), 60)
     assert ("only to orgs that it is shared with" in job.reason, b.backend.launches) == (True, [])
     await share(a, "b")

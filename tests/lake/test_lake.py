@@ -66,7 +66,7 @@ async def test_a_job_can_take_a_folder_and_anothers_output(world, tmp_path):
     a, b = await pair(world)
     app = APP.replace('name = "work"', 'name = "folder"').replace('"files"', '"dir"')
     (b.folder.apps / "folder.toml").write_text(app)
-    await until(lambda: a.agent.node.view.offering("folder"))
+    await until(lambda: a.agent.overlay.view.offering("folder"))
     client = a.client()
     first = await client.wait(
         await client.submit("folder", {"input": write(tmp_path / "db", {"1": b"x", "d/2": b"y"})})

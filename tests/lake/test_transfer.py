@@ -205,7 +205,7 @@ async def test_many_transfers_at_once_on_a_very_slow_path_get_nobody_suspected(w
     files, states = write(tmp_path / "in", {str(n): a.host.secret(300_000) for n in range(8)}), set()
     world.wires.bytes_per_s = lambda sender, receiver: 100_000
     for machine in (a, b):
-        machine.agent.node.view.cluster_changed.connect(lambda cluster: states.add(cluster.liveness.state))
+        machine.agent.overlay.view.cluster_changed.connect(lambda cluster: states.add(cluster.liveness.state))
     job = await a.client().wait(await a.client().submit("work", {"input": sorted(files.iterdir())}))
     assert (job.state, states) == ("Completed", {"alive"})
 

@@ -60,7 +60,7 @@ async def meanwhile(act, every_s):
 
 
 def node(machine):
-    return machine.agent.node
+    return machine.agent.overlay
 
 
 def held(machine, about, kind):
@@ -86,7 +86,7 @@ async def test_a_lie_about_capacity_only_delays_a_job(world, then):
     a, b, m = await trio(world, offers=True)
     vast, asked = Resources(4096, 2**24, 2**24), []
     m.agent.runner._allocator.terms.announce = lambda *_: None
-    node(m).announce(replace(held(m, m, Capacity).body, shapes=(Shape(vast, 1000, (vast,)),)))
+    node(m).announcer.announce(replace(held(m, m, Capacity).body, shapes=(Shape(vast, 1000, (vast,)),)))
 
     async def answer(request):
         asked.append(request)
@@ -95,7 +95,7 @@ async def test_a_lie_about_capacity_only_delays_a_job(world, then):
         no = Refusal("it is busy", busy=True)
         return {"refuses": Reserved(refusal=no), "declines": Decision(no)}.get(then, Decision())
 
-    node(m).callee.serve(placement.RESERVE if then == "refuses" else placement.GRANT, answer)
+    node(m).rpc.serve(placement.RESERVE if then == "refuses" else placement.GRANT, answer)
     await until(lambda: held(a, m, Capacity).body.fits_now(vast))
     job = await completes(a, 60, rank='TARGET.Org == "m"', lease="20s")
     assert asked
@@ -129,7 +129,7 @@ async def test_a_member_cannot_speak_as_another_org(world):
 
     await push(m, a, announce(as_b, Profile(left=True), (2**40, 1)))
     assert sees(a, b) == "alive"
-    caller = Caller(node(m).endpoint, node(m).transfers, as_a, m.host)
+    caller = Caller(node(m).endpoint, node(m).rpc.transfers, as_a, m.host)
     with pytest.raises(LidcError, match="altered or forged"):
         await caller.call(node(b).credential.identity, gossip.PROBE, Nothing())
     with pytest.raises(LidcError, match="altered or forged"):

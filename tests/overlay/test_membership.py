@@ -19,11 +19,11 @@ from tests.scenes import invited, pair, settled
 
 
 def members(machine):
-    return sorted(org.name for org in machine.agent.node.view.members)
+    return sorted(org.name for org in machine.agent.overlay.view.members)
 
 
 def rtt_ms(machine, other):
-    return machine.agent.node.view.clusters[other.agent.node.me].liveness.rtt_ms
+    return machine.agent.overlay.view.clusters[other.agent.overlay.me].liveness.rtt_ms
 
 
 async def test_orgs_joined_in_a_chain_all_meet_and_measure_their_rtts(world):
@@ -113,7 +113,7 @@ async def test_an_invited_cluster_shares_its_orgs_key_and_can_invite_users_itsel
     second = await invited(world, a, "cluster", "second")
     (second.folder.apps / "work.toml").write_text(APP)
     await second.start()
-    assert second.agent.node.me.org == a.agent.node.me.org
+    assert second.agent.overlay.me.org == a.agent.overlay.me.org
     with pytest.raises(LidcError, match="exists already"):
         second.invite("cluster", "main")
     await a.kill()
@@ -139,7 +139,7 @@ async def test_a_crash_is_noticed_within_seconds_and_a_restarted_agent_finds_its
         await until(lambda: sees(a, b) == "dead", 6)
         await b.start()
         await until(lambda: sees(a, b) == sees(b, a) == "alive", 1)
-    assert len(a.agent.node.view.clusters) == 2
+    assert len(a.agent.overlay.view.clusters) == 2
 
 
 async def test_an_agent_that_lost_its_state_is_not_ignored(world):
@@ -154,7 +154,7 @@ async def test_an_agent_that_lost_its_state_is_not_ignored(world):
     (b.folder.apps / "work.toml").write_text(APP.replace('name = "work"', 'name = "other"'))
     await b.start()
     await b.join(a.invite())
-    await until(lambda: a.agent.node.view.offering("other"), 10)
+    await until(lambda: a.agent.overlay.view.offering("other"), 10)
 
 
 @pytest.mark.long
@@ -211,7 +211,7 @@ async def test_a_cluster_that_leaves_is_shown_as_left_and_can_be_invited_again(w
     a, b = await pair(world)
     await b.session("agent").call(LEAVE, Leave())
 
-    assert (sees(a, b), members(b), a.agent.node.view.offering("work")) == ("left", ["b"], [])
+    assert (sees(a, b), members(b), a.agent.overlay.view.offering("work")) == ("left", ["b"], [])
     await b.kill()
     await b.start()
     await asyncio.sleep(60)
@@ -226,7 +226,7 @@ async def test_news_reaches_everyone_in_an_overlay_larger_than_the_standing_link
     machines = [await world.org(f"m{n}", offers=False) for n in range(2 * STANDING_LINKS)]
     await world.connect(*machines, allow=False)
     (machines[5].folder.apps / "work.toml").write_text(APP)
-    await until(lambda: all(machine.agent.node.view.offering("work") for machine in machines), 2)
+    await until(lambda: all(machine.agent.overlay.view.offering("work") for machine in machines), 2)
 
 
 async def test_allow_refuses_a_name_that_two_orgs_claim_and_a_policy_covers_only_its_key(world):
@@ -258,7 +258,7 @@ async def test_a_member_that_was_away_learns_of_a_newcomer_whose_introducers_hav
         await machine.kill()
     await first.start()
     await until(lambda: sees(first, last) == sees(last, first) == "alive")
-    view = first.agent.node.view
+    view = first.agent.overlay.view
     assert [view.standing_of(m.folder.keystore.identity("agent").principal.org) for m in chain[:3]] == [
         "the inviter of q",
         "introduced by p",
@@ -277,7 +277,7 @@ async def test_rules_of_a_closed_direction_come_back_with_it(world):
     a, b = await world.org("a"), await world.org("b")
     await world.connect(a, b)
     await a.allow("b", '[[send.require]]\nexpr = "false"\n[accept]\napps = ["work"]')
-    org = b.agent.node.me.org
+    org = b.agent.overlay.me.org
     for narrow in (partners.Opening(send=False), partners.Opening(accept=False)):
         assert partners.allow(a.folder, org, narrow).name == "b.toml.before"
     assert partners.allow(a.folder, org, partners.Opening()) is None

@@ -33,7 +33,7 @@ async def two_cities(world, **options):
 async def test_all_name_the_same_groups_which_rules_and_placement_use(world):
     machines, _ = await two_cities(world)
     assert [await groups_of(machine) for machine in machines] == [[list("abc"), list("def")]] * 6
-    assert len({tuple(sorted(map(str, m.agent.node.view.layout.groups.items()))) for m in machines}) == 1
+    assert len({tuple(sorted(map(str, m.agent.overlay.view.layout.groups.items()))) for m in machines}) == 1
     client = machines[0].client()
 
     async def org(**options):
@@ -50,9 +50,9 @@ async def test_jitter_changes_no_announcement_and_a_new_route_regroups_within_a_
     machines, cities = await two_cities(world, allow=False)
     steady, rng = world.wires.rtt_ms, random.Random(0)
     world.wires.rtt_ms = lambda one, other: steady(one, other) + rng.expovariate(1 / 4)
-    before = machines[0].agent.node.view.summary.everyone
+    before = machines[0].agent.overlay.view.summary.everyone
     await asyncio.sleep(600)
-    assert machines[0].agent.node.view.summary.everyone == before
+    assert machines[0].agent.overlay.view.summary.everyone == before
     cities["c"] = 60
     await asyncio.sleep(60)
     assert [await groups_of(machine) for machine in machines] == [[list("ab"), list("cdef")]] * 6
@@ -77,14 +77,14 @@ async def test_an_agent_that_is_cut_off_evicts_nobody_else_and_refutes_its_absen
     await asyncio.sleep(60)
     world.wires.dark.clear()
     await until(lambda: all(sees(*two) == "alive" for two in permutations(machines, 2)), 45)
-    assert set(dead) == {lonely.agent.node.me}
+    assert set(dead) == {lonely.agent.overlay.me}
 
 
 async def test_an_agent_that_refutes_its_absence_takes_no_boot_counter_from_anothers(world):
     machines = [await world.org(name) for name in "abc"]
     await world.connect(*machines)
     await asyncio.sleep(5)
-    a, b, liar = (machine.agent.node for machine in machines)
+    a, b, liar = (machine.agent.overlay for machine in machines)
     highest = Record(announce(liar.credential, Capacity(), (2**52, 1)))
     capacities = liar.view.records[key_of(a.me, Capacity)], highest
     await liar.call(a.me, PUSH, Records(tuple(report_absence(liar.credential, c) for c in capacities)))
@@ -107,7 +107,7 @@ async def test_an_agent_is_found_at_a_new_address(world):
     await b.kill()
     (b.root / "lidc.toml").write_text('listen = "b:2"')
     await b.start()
-    await until(lambda: a.agent.node.view.clusters[b.agent.node.me].profile.addresses == ("b:2",), 5)
+    await until(lambda: a.agent.overlay.view.clusters[b.agent.overlay.me].profile.addresses == ("b:2",), 5)
     await a.kill()
     await a.start()
     assert (await a.client().wait(await a.client().submit("work"), timeout=5)).state == "Completed"
@@ -155,7 +155,7 @@ async def test_a_goodbye_cannot_be_called_off_halfway(world):
     await leave(b, "drain")
     with pytest.raises(LidcError, match="too late to stay"):
         await leave(b, "stay")
-    await until(lambda: len(b.agent.node.view.clusters) == 1, 5)
+    await until(lambda: len(b.agent.overlay.view.clusters) == 1, 5)
     assert sees(a, b) == "left"
 
 

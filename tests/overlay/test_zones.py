@@ -43,7 +43,7 @@ def me(machine):
 
 
 def head_of(machine, machines):
-    view = machine.agent.node.view
+    view = machine.agent.overlay.view
     return next(m for m in machines if me(m) == view.super_peer(view.layout.zone_of(view.me)))
 
 
@@ -63,7 +63,7 @@ async def test_capacity_stays_in_its_zone_and_a_job_is_referred_to_the_far_clust
     machines = await regions(world)
     for machine in machines:
         held = {
-            r.origin.name for r in machine.agent.node.view.records.values() if isinstance(r.body, Capacity)
+            r.origin.name for r in machine.agent.overlay.view.records.values() if isinstance(r.body, Capacity)
         }
         assert held == {m.name for m in machines if region(m.name) == region(machine.name)}
     for full, other in ((machines[2], "m5"), (machines[5], "m2")):
@@ -99,7 +99,7 @@ async def test_a_backup_takes_over_from_a_super_peer_that_dies_and_no_job_is_los
     assert (len({head_of(m, machines) for m in zone}), await job in ("m2", "m5")) == (1, True)
     await asyncio.sleep(10)
     (zone[0].folder.apps / "new.toml").write_text(APP.replace('"work"\n', '"new"\n', 1))
-    await until(lambda: all(m.agent.node.view.offering("new") for m in machines if m.agent), 3)
+    await until(lambda: all(m.agent.overlay.view.offering("new") for m in machines if m.agent), 3)
 
 
 async def test_a_super_peer_that_lies_only_delays_a_job(world):
@@ -112,12 +112,12 @@ async def test_a_super_peer_that_lies_only_delays_a_job(world):
 
     async def itself(asked):
         name = demand_name("work", Resources(1, 512))
-        return await liar.agent.node.rpc.call(
+        return await liar.agent.overlay.rpc.call(
             me(liar), placement.RESERVE, Reserve(asked.body.demand, 0), name
         )
 
     for lie in (nothing, itself):
-        liar.agent.node.rpc.serve(placement.REFER, lie)
+        liar.agent.overlay.rpc.serve(placement.REFER, lie)
         assert region(await runs_at(home, "work", 15, require="TARGET.RttMs > 100")) != 0
     assert liar.backend.launches == []
 
@@ -125,13 +125,13 @@ async def test_a_super_peer_that_lies_only_delays_a_job(world):
 async def test_a_summary_counts_only_for_its_senders_zone(world):
     machines = await regions(world)
     ours, liar = head_of(machines[0], machines), head_of(machines[1], machines)
-    view = ours.agent.node.view
+    view = ours.agent.overlay.view
     for head in (liar, head_of(machines[2], machines)):
         others = tuple(
             key for key, peer in view.layout.by_tag.items() if region(peer.name) != region(head.name)
         )
-        await head.agent.node.rpc.call(me(ours), SUMMARY, Summary(down=others))
-    assert await machines[0].agent.node.super_peer.reported_liveness() == {}
+        await head.agent.overlay.rpc.call(me(ours), SUMMARY, Summary(down=others))
+    assert await machines[0].agent.overlay.super_peer.reported_liveness() == {}
 
 
 async def test_the_longest_summaries_do_not_stall_an_agent(world):
@@ -142,9 +142,9 @@ async def test_the_longest_summaries_do_not_stall_an_agent(world):
     async def longest(asked):
         return Summaries((Summary(tags[::2], tags[1::2]),) * 6)
 
-    liar.agent.node.rpc.serve(SUMMARIES, longest)
+    liar.agent.overlay.rpc.serve(SUMMARIES, longest)
     began = time.process_time()
-    assert len(await home.agent.node.super_peer.reported_liveness()) == len(tags)
+    assert len(await home.agent.overlay.super_peer.reported_liveness()) == len(tags)
     assert time.process_time() - began < 3
 
 
@@ -160,7 +160,7 @@ async def test_two_clusters_that_only_dial_out_work_together_across_zones(world)
         hidden.append(machine)
     await asyncio.sleep(100)
     assert [await runs_at(one, other.name, 5) for one, other in permutations(hidden)] == ["m26", "m24"]
-    view = hidden[1].agent.node.view
+    view = hidden[1].agent.overlay.view
     assert view.layout.groups[view.me] == view.layout.groups[me(machines[2])]
     first_relay = next(view.layout.zone_of(view.me).after(view.me, dialable=True))
     await crash(world, world.machines[first_relay.name])
@@ -180,7 +180,7 @@ async def test_halves_merge_unaided_and_learn_what_each_missed(world):
     await asyncio.sleep(60)
     assert await runs_at(right[0], "new", 10) == right[1].name
     world.wires.heal()
-    views = [machine.agent.node.view for machine in machines]
+    views = [machine.agent.overlay.view for machine in machines]
     await until(
         lambda: all(len(v.offering("new")) == 2 and all(map(v.is_usable, v.clusters)) for v in views), 90
     )
@@ -189,15 +189,15 @@ async def test_halves_merge_unaided_and_learn_what_each_missed(world):
 async def test_a_restart_is_no_news_outside_its_zone_and_a_revocation_is_everywhere_at_once(world):
     machines = await regions(world)
     quiet = next(m for m in machines[3::3] if m is not head_of(m, machines))
-    before = machines[1].agent.node.view.summary.everyone
+    before = machines[1].agent.overlay.view.summary.everyone
     await quiet.kill()
     await quiet.start()
     await asyncio.sleep(20)
-    assert machines[1].agent.node.view.summary.everyone == before
+    assert machines[1].agent.overlay.view.summary.everyone == before
     pushes = record(world, "push")
     keys.revoke_user(machines[0].folder, "bo", machines[0].host)
     await machines[0].reload()
-    await until(lambda: all(machine.agent.node.view.revocations for machine in machines), 1)
+    await until(lambda: all(machine.agent.overlay.view.revocations for machine in machines), 1)
     assert len(pushes) < 4 * len(machines)
 
 
@@ -206,9 +206,9 @@ async def test_a_goodbye_is_heard_although_the_super_peer_has_just_died(world):
     head = head_of(machines[0], machines)
     leaver = next(m for m in machines[3::3] if m is not head)
     await crash(world, head)
-    await leaver.agent.node.leave()
+    await leaver.agent.overlay.leave()
     others = [m for m in machines if m not in (head, leaver)]
-    await until(lambda: all(m.agent.node.view.has_gone(me(leaver)) for m in others), 60)
+    await until(lambda: all(m.agent.overlay.view.has_gone(me(leaver)) for m in others), 60)
 
 
 async def test_a_crash_is_known_as_soon_when_the_super_peer_crashes_too(world):
@@ -218,7 +218,7 @@ async def test_a_crash_is_known_as_soon_when_the_super_peer_crashes_too(world):
     victim = zone.pop(2)
     for machine in (head, victim):
         await crash(world, machine)
-    await until(lambda: not any(m.agent.node.view.is_usable(me(victim)) for m in zone), 6)
+    await until(lambda: not any(m.agent.overlay.view.is_usable(me(victim)) for m in zone), 6)
 
 
 async def test_a_far_cluster_is_not_taken_for_dead_while_dials_to_it_fail_for_a_few_seconds(world):
@@ -252,7 +252,7 @@ async def test_the_first_reservation_of_a_very_distant_cluster_is_used(world):
     await asyncio.sleep(30)
     home = next(m for m in machines[::3] if m is not head_of(m, machines))
     for runner in (machines[2], machines[5]):
-        home.agent.node._links.drop(me(runner))
+        home.agent.overlay._links.drop(me(runner))
     releases = record(world, "release")
     job = await home.client().wait(await home.client().submit("rare"), timeout=6)
     assert ("super-peer found room there" in (await history(home, job))[1], releases) == (True, [])
@@ -284,7 +284,7 @@ async def test_a_super_peer_that_cannot_be_dialled_still_serves(world):
 
 async def test_a_cluster_that_moves_is_taken_into_a_group_that_had_measured_it_as_far(world):
     machines = await regions(world)
-    views = [machine.agent.node.view for machine in machines]
+    views = [machine.agent.overlay.view for machine in machines]
     mover = next(m for m in machines[3::3] if layout.tag(me(m)) not in views[0].layout.dialable[:7])
     regions_now = {m.name: 1 if m is mover else region(m.name) for m in machines}
     world.wires.rtt_ms = lambda one, other: 4 if regions_now[one] == regions_now[other] else 150
@@ -295,9 +295,9 @@ async def test_a_cluster_that_moves_is_taken_into_a_group_that_had_measured_it_a
 
 async def test_a_landmark_that_leaves_is_replaced(world):
     machines = await regions(world)
-    view = machines[0].agent.node.view
+    view = machines[0].agent.overlay.view
     key = next(key for key in view.layout.dialable if view.layout.by_tag[key] != view.me)
     gone = world.machines[view.layout.by_tag[key].name]
     assert all(key in place.landmarks for place in view.layout.places.values())
-    await gone.agent.node.leave()
+    await gone.agent.overlay.leave()
     await until(lambda: all(len(p.landmarks.keys() - {key}) == 7 for p in view.layout.places.values()), 30)

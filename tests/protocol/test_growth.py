@@ -43,14 +43,14 @@ async def submit(machine, model=Submission, **fields):
 
 
 def publish(machine, subject, payload=b"sunny", sequence=1):
-    node = machine.agent.node
+    node = machine.agent.overlay
     wire = extend(node.credential, "weather", subject, payload, (1, sequence))
     node.announcer.learn([wire])
     return wire
 
 
 def payloads(machine):
-    held = machine.agent.node.view.records.values()
+    held = machine.agent.overlay.view.records.values()
     return [one.body.payload for one in held if isinstance(one.body, Extension)]
 
 
@@ -98,11 +98,11 @@ async def test_a_runner_declines_a_grant_that_needs_a_feature_which_it_lacks(wor
 
 async def test_a_runner_reserves_no_room_for_a_feature_which_it_lacks(world):
     a, b = await pair(world)
-    node, size = a.agent.node, (await unsent_grant(a)).resources
+    node, size = a.agent.overlay, (await unsent_grant(a)).resources
     demand = placement.Demand(bytes(16), int(a.host.now()) + 60, "work", "", size, needs=("teleport",))
     reserve = placement.Reserve(signed.sign(node.credential, demand, generic("1")), 0)
 
-    answer = await node.rpc.call(b.agent.node.me, placement.RESERVE, reserve)
+    answer = await node.rpc.call(b.agent.overlay.me, placement.RESERVE, reserve)
 
     assert answer.reservation is None and "lacks the feature teleport" in answer.refusal.reason
 
@@ -132,9 +132,9 @@ def test_each_request_field_is_known_to_every_runner_or_has_a_feature():
 async def test_an_unknown_verb_has_its_own_error(world):
     a, b = await pair(world)
     with pytest.raises(UnknownVerb, match="b/main does not know the request 'weather'"):
-        await a.agent.node.rpc.call(b.agent.node.me, WEATHER, Nothing())
+        await a.agent.overlay.rpc.call(b.agent.overlay.me, WEATHER, Nothing())
     with pytest.raises(Refused) as known:
-        await a.agent.node.rpc.call(b.agent.node.me, jobs.OVERVIEW, Nothing())
+        await a.agent.overlay.rpc.call(b.agent.overlay.me, jobs.OVERVIEW, Nothing())
     assert not isinstance(known.value, UnknownVerb)
 
 
@@ -160,7 +160,9 @@ async def test_records_of_an_unknown_kind_are_bounded_and_sync_still_ends(world)
     wires = [publish(later, f"day{number}") for number in range(MAX_EXTENSIONS_PER_CLUSTER + 1)]
     await until(lambda: len(payloads(b)) == MAX_EXTENSIONS_PER_CLUSTER)
 
-    await later.agent.node.rpc.call(b.agent.node.me, gossip.PUSH, gossip.Records((too_large, wires[-1])))
+    await later.agent.overlay.rpc.call(
+        b.agent.overlay.me, gossip.PUSH, gossip.Records((too_large, wires[-1]))
+    )
 
     assert payloads(b) == [b"sunny"] * MAX_EXTENSIONS_PER_CLUSTER
     assert await syncs_once_settled(world) == []
@@ -172,10 +174,10 @@ async def test_only_an_agent_signs_such_a_record_and_only_under_its_own_name(wor
     name = Record(publish(b, "today")).prefix + generic("record", "weather", "today", "1", "1")
 
     with pytest.raises(LidcError):
-        b.agent.node.view.accept(by_user, b.host.now())
-    b.agent.node.credential.identity.check_may_sign(name)
+        b.agent.overlay.view.accept(by_user, b.host.now())
+    b.agent.overlay.credential.identity.check_may_sign(name)
     with pytest.raises(Untrusted):
-        a.agent.node.credential.identity.check_may_sign(name)
+        a.agent.overlay.credential.identity.check_may_sign(name)
 
 
 async def test_a_revoked_clusters_records_of_an_unknown_kind_are_dropped(world):
@@ -198,9 +200,9 @@ async def test_a_revoked_clusters_records_of_an_unknown_kind_are_dropped(world):
 async def test_a_revocation_of_an_unknown_role_is_passed_on_and_covers_nobody(world, role):
     a, b = await pair(world)
     wire = declare(a.folder.keystore.credential("issuer"), Revocation(role, "main", int(a.host.now())))
-    a.agent.node.announcer.learn([wire])
+    a.agent.overlay.announcer.learn([wire])
 
-    await until(lambda: Record(wire).key in b.agent.node.view.records)
+    await until(lambda: Record(wire).key in b.agent.overlay.view.records)
     assert (await a.client().wait(await a.client().submit("work"))).state == "Completed"
     assert await syncs_once_settled(world) == []
 
@@ -213,7 +215,7 @@ async def test_an_unknown_outcome_fails_the_job_and_does_not_run_it_again(world)
     report = placement.Report(placement.AttemptId(job.id, 1), ending, started=True)
     assert b"outcome\xaateleported" in encode(report)
 
-    await b.agent.node.rpc.call(a.agent.node.me, placement.REPORT, report)
+    await b.agent.overlay.rpc.call(a.agent.overlay.me, placement.REPORT, report)
 
     ended = await a.client().wait(job)
     assert (ended.state, len(b.backend.launches)) == ("Failed", 1) and "it was teleported" in ended.reason

@@ -81,12 +81,13 @@ async def test_a_request_is_good_only_at_the_home_that_it_names(world):
     await asyncio.sleep(1)
     stock = await Stock.at(second, user=a)
     request = stock.signed(
-        COMPUTE + generic("app=work"), home=a.agent.node.me.uid, certs=stock.user.identity.certs
+        COMPUTE + generic("app=work"), home=a.agent.overlay.me.uid, certs=stock.user.identity.certs
     )
     assert "does not name a/second as its home" in (await stock.ask(request))["error"]
     homeless = stock.signed(COMPUTE + generic("app=work"))
     assert (
-        "does not name a/main" in (await stock.ask(replace(homeless, hint=a.agent.node.me.prefix)))["error"]
+        "does not name a/main"
+        in (await stock.ask(replace(homeless, hint=a.agent.overlay.me.prefix)))["error"]
     )
 
 
@@ -105,7 +106,7 @@ async def test_a_stale_unsigned_or_altered_request_is_refused(world):
         (altered, "altered or forged"),
         (stock.signed(name, v=PROTOCOL_VERSION + 1), "its admin must upgrade"),
         (stock.signed(name, retries="many"), "malformed"),
-        (stock.signed(call_prefix(a.agent.node.me) + generic("jobs")), "must be sealed"),
+        (stock.signed(call_prefix(a.agent.overlay.me) + generic("jobs")), "must be sealed"),
     ):
         assert cause in (await stock.ask(request))["error"]
     assert await all_jobs(a.session()) == []
@@ -150,7 +151,7 @@ async def test_each_call_is_for_its_own_kind_of_caller(world):
     foreign = stock.signed(COMPUTE + generic("app=work"), certs=stock.user.identity.certs)
     assert "only from its own org's users" in (await stock.ask(foreign))["error"]
     with pytest.raises(LidcError, match="only the admin"):
-        await b.agent.node.rpc.call(a.agent.node.me, admin.LEAVE, Nothing())
+        await b.agent.overlay.rpc.call(a.agent.overlay.me, admin.LEAVE, Nothing())
     for call in (admin.LEAVE, gossip.PROBE):
         with pytest.raises(LidcError, match="request from this user"):
             await a.session().call(call, Nothing())
@@ -158,7 +159,7 @@ async def test_each_call_is_for_its_own_kind_of_caller(world):
 
 async def test_a_stranger_gets_no_link_no_answer_and_no_job(world):
     a, stranger = await world.org("a"), await world.org("stranger")
-    me, endpoint = stranger.agent.node.credential, Endpoint(stranger.host)
+    me, endpoint = stranger.agent.overlay.credential, Endpoint(stranger.host)
     greeted = await greet(SimNetwork(world.wires, "stranger"), endpoint, a.address, stranger.host)
     with pytest.raises(LidcError, match="not a member"):
         await greeted.link(me, "control")
@@ -178,19 +179,19 @@ async def test_a_members_public_certificates_do_not_make_a_link(world):
     stranger = await world.org("stranger")
     network, endpoint = SimNetwork(world.wires, "stranger"), Endpoint(stranger.host)
     to_a, to_stranger = [await greet(network, endpoint, m.address, stranger.host) for m in (a, stranger)]
-    b_key = b.agent.node.credential.key
+    b_key = b.agent.overlay.credential.key
     passed_on = dataclasses.replace(to_stranger, challenge=to_a.challenge).proof(b_key)
-    for proof in (to_a.proof(stranger.agent.node.credential.key), passed_on):
+    for proof in (to_a.proof(stranger.agent.overlay.credential.key), passed_on):
         with pytest.raises(LidcError, match="signature is wrong"):
             await to_a.ask(
-                LINK, Link(PROTOCOL_VERSION, "control", b.agent.node.credential.identity.certs, proof)
+                LINK, Link(PROTOCOL_VERSION, "control", b.agent.overlay.credential.identity.certs, proof)
             )
 
 
 async def test_a_listener_must_hold_the_key_of_the_agent_that_it_claims_to_be(world):
     a, b = await pair(world)
     world.wires.listeners["middle:1"] = (
-        b.agent.node.credential.key.public.der,
+        b.agent.overlay.credential.key.public.der,
         world.wires.listeners[a.address][1],
     )
     with pytest.raises(LidcError, match="claims to be a/main, but does not hold its key"):
@@ -202,11 +203,11 @@ async def test_an_answer_from_anyone_but_the_callee_counts_as_silence(world):
 
     def forge(sender, receiver, packet):
         forged = is_call(packet, "probe", Data)
-        return [make_data(packet.name, packet.content, a.agent.node.credential) if forged else packet]
+        return [make_data(packet.name, packet.content, a.agent.overlay.credential) if forged else packet]
 
     world.wires.tap = forge
     with pytest.raises(Unreachable, match="not signed by b/main"):
-        await a.agent.node.rpc.call(b.agent.node.me, gossip.PROBE, Nothing())
+        await a.agent.overlay.rpc.call(b.agent.overlay.me, gossip.PROBE, Nothing())
 
 
 async def test_a_request_larger_than_a_packet_is_delivered_and_one_over_the_limit_is_refused(world, tmp_path):

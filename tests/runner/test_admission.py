@@ -30,12 +30,12 @@ from tests.scenes import ONE_SLOT, decline, invited, pair, settled, unsent_grant
 
 def demand_of(machine):
     demand = Demand(machine.host.secret(16), int(machine.host.now()) + 60, "work", "", Resources(1, 1))
-    return Reserve(signed.sign(machine.agent.node.credential, demand, generic("x")), 0)
+    return Reserve(signed.sign(machine.agent.overlay.credential, demand, generic("x")), 0)
 
 
 async def reserve(home, runner, request):
-    return await home.agent.node.rpc.call(
-        runner.agent.node.me, placement.RESERVE, request, demand_name("work", Resources(1, 1))
+    return await home.agent.overlay.rpc.call(
+        runner.agent.overlay.me, placement.RESERVE, request, demand_name("work", Resources(1, 1))
     )
 
 
@@ -107,7 +107,7 @@ async def test_the_grant_must_show_that_the_user_may_read_each_input(world, tmp_
     grant, ada = await unsent_grant(a, {"input": tmp_path / "in"}), a.session().me.principal
     bobs, _ = await datasets.locate(bob.session(), DataName("a", "bobs/in"))
     other, _ = await datasets.locate(a.session(), DataName("a", "other/in"))
-    forged = permits.sign(replace(bobs.permit, user=ada), b.agent.node.credential, b.host)
+    forged = permits.sign(replace(bobs.permit, user=ada), b.agent.overlay.credential, b.host)
     for number, (wire, cause) in enumerate(
         [
             (bobs.wire, "does not show that ada@a may read"),
@@ -125,7 +125,12 @@ async def test_only_the_two_parties_to_an_attempt_can_touch_it(world, tmp_path):
     (tmp_path / "in").write_text("private")
     client = a.client()
     job = await settled(client, await client.submit("work", {"seconds": 10, "input": tmp_path / "in"}))
-    attempt, home, runner, third = AttemptId(job.id, 1), a.agent.node.me, b.agent.node.me, c.agent.node.rpc
+    attempt, home, runner, third = (
+        AttemptId(job.id, 1),
+        a.agent.overlay.me,
+        b.agent.overlay.me,
+        c.agent.overlay.rpc,
+    )
 
     for peer, call, request in (
         (home, placement.INPUT, InputId(attempt, "input", 0)),
@@ -139,7 +144,7 @@ async def test_only_the_two_parties_to_an_attempt_can_touch_it(world, tmp_path):
 
     assert (await client.wait(job)).state == "Completed"
     with pytest.raises(LidcError, match="holds no grant"):
-        await b.agent.node.rpc.call(home, placement.INPUT, InputId(attempt, "input", 0))
+        await b.agent.overlay.rpc.call(home, placement.INPUT, InputId(attempt, "input", 0))
 
 
 async def test_a_reservation_starts_nothing_lapses_by_itself_and_cannot_be_replayed(world):

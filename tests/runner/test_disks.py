@@ -157,7 +157,7 @@ def test_a_runner_that_cannot_write_announces_no_room_and_costs_no_attempt(orgs,
 
 async def test_a_grant_that_was_declined_unwritten_never_starts_even_after_a_restart(world):
     a, b = await pair(world)
-    grants, call = [], a.agent.node.rpc.call
+    grants, call = [], a.agent.overlay.rpc.call
 
     async def noting(peer, verb, body, *more, **options):
         if isinstance(body, Grant):
@@ -168,7 +168,7 @@ async def test_a_grant_that_was_declined_unwritten_never_starts_even_after_a_res
         if step == "write":
             raise Unwritable("the disk is full")
 
-    a.agent.node.rpc.call, b.disk.on_step = noting, full
+    a.agent.overlay.rpc.call, b.disk.on_step = noting, full
     job = await a.client().submit("work", retries=0)
     await until(lambda: any("declined" in note.text for note in a.agent.home.jobs.get(job.id).history))
     await a.client().cancel(job)
@@ -176,5 +176,5 @@ async def test_a_grant_that_was_declined_unwritten_never_starts_even_after_a_res
     await b.kill()
     await b.start()
     await asyncio.sleep(5)
-    assert (await call(b.agent.node.me, placement.GRANT, grants[0])).refusal
+    assert (await call(b.agent.overlay.me, placement.GRANT, grants[0])).refusal
     assert b.backend.launches == []

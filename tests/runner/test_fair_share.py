@@ -203,12 +203,12 @@ async def test_an_org_sees_and_gets_only_what_it_is_shown(world):
     (c.folder.policies / "_all.toml").write_text("[accept]\nshow = { Cpus = 2, Gpus = 0, Tier = 'tin' }")
     await c.allow("b", "[accept]\nshow = { Gpus = 1, Licence = 'matlab' }")
     await asyncio.sleep(2)
-    gossiped = a.agent.node.view.clusters[c.agent.node.me]
+    gossiped = a.agent.overlay.view.clusters[c.agent.overlay.me]
     assert (gossiped.profile.attributes["Tier"], gossiped.capacity.shapes[0].size) == (
         "tin",
         Resources(2, 8192),
     )
-    assert b"matlab" not in b"".join(found.wire for found in a.agent.node.view.records.values())
+    assert b"matlab" not in b"".join(found.wire for found in a.agent.overlay.view.records.values())
     seen = await b.session().call(OVERVIEW, Nothing())
     assert [view.size for view in seen.clusters if view.apps] == [Resources(2, 8192, 0, 1)]
 

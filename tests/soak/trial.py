@@ -257,7 +257,7 @@ class Trial:
         newcomer = await self.world.org("new", offers=False)
         try:
             await newcomer.join(inviter.invite())
-            await until(lambda: any(peer.org.name == "new" for peer in runner.agent.node.view.clusters))
+            await until(lambda: any(peer.org.name == "new" for peer in runner.agent.overlay.view.clusters))
             await newcomer.allow(ORG_OF[runner.name])
             await runner.allow("new")
             client = newcomer.client()

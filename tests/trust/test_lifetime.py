@@ -118,7 +118,7 @@ async def test_a_runner_declines_a_revoked_user_whatever_the_home_says_also_afte
     await a.reload()
     await asyncio.sleep(1)
     assert "ada@a was revoked" in await decline(a, b, grant)
-    assert b.agent.node.view.revocations.covers(keystore.renew(before, a.host.now() + 30 * DAY_S))
+    assert b.agent.overlay.view.revocations.covers(keystore.renew(before, a.host.now() + 30 * DAY_S))
     await a.allow("b", "[send]")
     assert await runs(a)
 
@@ -141,7 +141,7 @@ async def test_a_revoked_cluster_loses_its_links_jobs_users_and_powers_and_spare
     keys.revoke_user(a.folder, "cy", a.host)
     wires = [record.wire for record in stored_view(a.folder, a.host).records.values()]
     await restart(b)
-    assert b.agent.node.view.accept_all(wires, b.host.now()) == []
+    assert b.agent.overlay.view.accept_all(wires, b.host.now()) == []
     assert await runs(gpu)
     anew = Machine(world, "anew")
     await anew.join(gpu.invite("cluster", "main"))
@@ -167,7 +167,7 @@ async def test_leaving_the_overlay_forgets_no_revocation_of_our_own(world):
     bo = await invited(world, a, "user", "bo")
     keys.revoke_user(a.folder, "bo", a.host)
     await a.reload()
-    await a.agent.node.leave()
+    await a.agent.overlay.leave()
     assert "was revoked" in await refusal(bo)
     await restart(a)
     assert "was revoked" in await refusal(bo)
@@ -193,7 +193,9 @@ async def test_a_rotated_root_keeps_everyone_in_and_makes_the_old_key_worthless(
     )
     await restart(b)
     with pytest.raises(LidcError, match="under a root that a has replaced"):
-        b.agent.node.view.keyring.member(stolen.certify("user", "eve", stolen.key("user").public, now), now)
+        b.agent.overlay.view.keyring.member(
+            stolen.certify("user", "eve", stolen.key("user").public, now), now
+        )
 
 
 async def test_an_org_with_the_longest_names_and_chains_can_still_do_everything(world, tmp_path):
@@ -217,7 +219,7 @@ async def test_a_blocked_org_loses_links_and_jobs_and_the_orgs_that_it_introduce
     a, b, c = await world.org("a"), await world.org("b", offers=False), await world.org("c", offers=False)
     await world.connect(a, b, c)
     job = await settled(b.client(), await b.client().submit("work", {"seconds": 999}))
-    partners.set_blocked(a.folder, b.agent.node.me.org, True)
+    partners.set_blocked(a.folder, b.agent.overlay.me.org, True)
     await a.reload()
     await asyncio.sleep(1)
     assert a.backend.running == []
@@ -250,7 +252,7 @@ async def test_an_org_under_a_partners_name_gains_nothing_and_is_reported(world)
     await settled(a.client(), await a.client().submit("work", require=there("b")))
     assert a.backend.launches == fake.backend.launches == []
     [problem] = (await a.session().call(OVERVIEW, Nothing())).warnings
-    assert f"calls itself b, with the key {fake.agent.node.me.org.key}, was introduced by c" in problem
+    assert f"calls itself b, with the key {fake.agent.overlay.me.org.key}, was introduced by c" in problem
     await restart(a)
     assert [event for event, _ in audited(a)].count("conflict") == 1
 
@@ -280,9 +282,9 @@ async def test_the_charter_binds_every_agent_of_the_org_and_is_shown_to_no_other
         for v in (await gpu.session().call(OVERVIEW, Nothing())).clusters
         if v.cluster.org.name == "b"
     ] == [(True, False)]
-    assert b"hush" not in b"".join(record.wire for record in b.agent.node.view.records.values())
+    assert b"hush" not in b"".join(record.wire for record in b.agent.overlay.view.records.values())
     with pytest.raises(LidcError, match="only from its own org's agents"):
-        await b.agent.node.rpc.call(gpu.agent.node.me, ORG_POLICY, Nothing())
+        await b.agent.overlay.rpc.call(gpu.agent.overlay.me, ORG_POLICY, Nothing())
 
     await a.start()
     await a.allow("c")

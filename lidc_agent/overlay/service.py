@@ -1,6 +1,6 @@
-"""One agent's part in the overlay, as the home and the runner use it."""
+"""Assembles this agent's part in the overlay, and starts and stops it. Other packages are given only its parts."""
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 from lidc_agent.errors import Unreachable
 from lidc_agent.host.audit import Audit
@@ -44,10 +44,9 @@ from lidc_agent.trust.keystore import Keystore
 from lidc_agent.trust.replay import Replays
 
 FAREWELL_S = 2.0
-FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 15.0
 
 
-class Node:
+class Overlay:
     def __init__(
         self,
         keystore: Keystore,
@@ -73,9 +72,9 @@ class Node:
         self.credential = me = keystore.credential("agent")
 
         self.endpoint = endpoint = Endpoint(host, self.me.prefix)
-        self.transfers = transfers = Transfers(endpoint, self.me, host)
+        transfers = Transfers(endpoint, self.me, host)
         replays = Replays(restored_at=database.counter("restored at") / 1000)
-        self.callee = callee = Callee(endpoint, transfers, me, view, replays, audit, host)
+        callee = Callee(endpoint, transfers, me, view, replays, audit, host)
         caller = Caller(endpoint, transfers, me, host)
         self._links = links = Links(endpoint, network, view, me, host)
         self._gossip = gossip = Gossip(view, self._store, links, caller, callee, me, host)
@@ -109,7 +108,7 @@ class Node:
             r for r in stored if r.origin.org == self.me.org and not isinstance(r.body, Profile | Position)
         )
         self._gossip.spread(stored if self.view.layout.flat else list(ours))
-        self.announce(profile)
+        self.announcer.announce(profile)
         self._layout_updates.follow_super_peer()
         self._tasks.start(self._rtt_sampler.run())
         self._tasks.start(self._renewal_service.run(self._take_certificate))
@@ -131,11 +130,7 @@ class Node:
 
     def restore(self) -> None:
         self._gossip.restore()
-        self.announce(self.profile)
-
-    def learn(self, wires: Sequence[bytes]) -> None:
-        """Records that came with a call. They are on disk when this returns."""
-        self.announcer.learn(wires)
+        self.announcer.announce(self.announcer.profile)
 
     def block(self, keys: frozenset[str]) -> None:
         self._trust_updates.block(keys)
@@ -149,17 +144,10 @@ class Node:
             self.credential.identity = held
             self._gossip.announce_again()
 
-    def announce(self, body: Profile | Capacity) -> None:
-        self.announcer.announce(body)
-
-    @property
-    def profile(self) -> Profile:
-        return self.announcer.profile
-
     async def leave(self) -> None:
         """Say goodbye, and forget the overlay. Our own users and jobs are not affected."""
         self._gossip.left = True
-        self.announce(self.profile)
+        self.announcer.announce(self.announcer.profile)
         await self._gossip.flush(FAREWELL_S)
         ours = (r for r in self.view.records.values() if r.origin.org == self.me.org)
         kept = [record for record in ours if isinstance(record.body, Revocation | Rotation | Succession)]
@@ -168,19 +156,7 @@ class Node:
         self.view.accept_all((record.wire for record in kept), self.host.now())
         self._links.drop()
         self._gossip.announce_again()
-        self.announce(self.profile)
-
-    def backoff(self, peer: Principal) -> Callable[[], Awaitable[None]]:
-        """Pauses that grow, for a call that must be repeated. One is cut short when the peer comes back."""
-        pause_s = FIRST_PAUSE_S
-
-        async def pause() -> None:
-            nonlocal pause_s
-            returns = self.rpc._returns[peer]
-            await self.rpc._returned.until(lambda: self.rpc._returns[peer] != returns, pause_s, peer)
-            pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
-
-        return pause
+        self.announcer.announce(self.announcer.profile)
 
     async def _route(self, asked: Asked[Principal]) -> admin.Certified:
         await self._links.reach(asked.body)
