@@ -14,7 +14,7 @@ test: .venv/installed-test
 lint: .venv/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict lidc_agent
+	$(BIN)/mypy --strict lidc_agent simulator
 	$(BIN)/lint-imports
 
 soak: .venv/installed-test .venv/installed-fuzz

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lidc_agent.host.clock import monotonic
 from lidc_agent.protocol.resources import Resources
-from lidc_agent.sim.world import Machine, World, simulate
+from simulator.world import Machine, World, simulate
 
 SPAN_S = 1200
 # The cluster's CPUs, and the CPUs and seconds of each org's jobs.

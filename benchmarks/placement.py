@@ -25,8 +25,8 @@ from lidc_agent.home.job import Estimate
 from lidc_agent.protocol.data import DataName
 from lidc_agent.protocol.lake import SHARE, Change
 from lidc_agent.protocol.resources import Resources
-from lidc_agent.sim.backend import APP
-from lidc_agent.sim.world import World, simulate
+from simulator.backend import APP
+from simulator.world import World, simulate
 
 CLUSTERS, SLOTS, JOBS = 5, 4, 150
 PARAMS = 'reference.type = "file"\nsample = { type = "file", optional = true }'

@@ -22,9 +22,9 @@ from lidc_agent.errors import LidcError
 from lidc_agent.grouping.matrix import Matrix, read_matrix
 from lidc_agent.host.clock import monotonic
 from lidc_agent.protocol.jobs import WHY, OfJob
-from lidc_agent.sim.backend import APP
-from lidc_agent.sim.crowd import allow_all, crowd, name_of
-from lidc_agent.sim.world import Machine, World, simulate, until
+from simulator.backend import APP
+from simulator.crowd import allow_all, crowd, name_of
+from simulator.world import Machine, World, simulate, until
 
 
 def spread(samples: Sequence[float]) -> str:

@@ -8,8 +8,8 @@ from lidc_agent.errors import LidcError
 if TYPE_CHECKING:
     from lidc_agent.client.asynchronous import AsyncClient
     from lidc_agent.client.blocking import Client
-    from lidc_agent.client.finding import Found
-    from lidc_agent.client.job import Job
+    from lidc_agent.client.cluster_sets import Found
+    from lidc_agent.client.jobs.job import Job
     from lidc_agent.frameworks.events import Offer, Update
     from lidc_agent.frameworks.framework import Framework
     from lidc_agent.frameworks.pool import Pool
@@ -20,8 +20,8 @@ __all__ = ["AsyncClient", "Client", "Found", "Framework", "Job", "LidcError", "O
 _HOMES = {
     "AsyncClient": "client.asynchronous",
     "Client": "client.blocking",
-    "Found": "client.finding",
-    "Job": "client.job",
+    "Found": "client.cluster_sets",
+    "Job": "client.jobs.job",
     "Framework": "frameworks.framework",
     "Offer": "frameworks.events",
     "Update": "frameworks.events",

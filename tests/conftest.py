@@ -9,8 +9,8 @@ from cachetools import FIFOCache
 from hypothesis import settings
 
 from lidc_agent.overlay import liveness, prober, rtt_sampler
-from lidc_agent.sim.world import simulate
 from lidc_agent.trust.keys import PrivateKey, PublicKey
+from simulator.world import simulate
 from tests.lab.clusters import Kubernetes, Slurm
 from tests.lab.namespaces import Lab
 from tests.processes import Sites, two_partners

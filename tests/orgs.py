@@ -1,8 +1,8 @@
 """Keys for tests that need no agent."""
 
-from lidc_agent.sim.disk import SimStorage
-from lidc_agent.sim.host import EPOCH, SimHost
 from lidc_agent.trust.keystore import Keystore
+from simulator.disk import SimStorage
+from simulator.host import EPOCH, SimHost
 
 NOW = EPOCH
 

@@ -3,14 +3,14 @@
 import asyncio
 import shutil
 
-from lidc_agent.agent import backups, restoring
+from lidc_agent.admin import backups, restore
 from lidc_agent.net.name import generic
 from lidc_agent.net.packet import Data, Interest
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.jobs import WHY, OfJob
 from lidc_agent.protocol.placement import AttemptId, Grant
 from lidc_agent.protocol.resources import Resources
-from lidc_agent.sim.world import Machine
+from simulator.world import Machine
 
 ONE_SLOT = (Resources(1, 4096),)
 
@@ -116,5 +116,5 @@ async def restored(machine, backup):
     """On an empty disk."""
     await machine.kill()
     shutil.rmtree(machine.root)
-    assert restoring.stage_restore(machine.folder, backup).fresh
+    assert restore.stage_restore(machine.folder, backup).fresh
     await machine.start()

@@ -1,1 +1,1 @@
-"""A whole agent: setting its folder up, its admin's commands, and wiring, start-up and shutdown."""
+"""The running agent: its wiring, start and stop, and the reloading of its apps and policies."""

@@ -3,22 +3,19 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import closing, suppress
-from functools import partial
+from contextlib import suppress
 from hashlib import sha256
 
-from lidc_agent.agent.charter import Charters
-from lidc_agent.agent.keys import issuer_of
-from lidc_agent.agent.watched import Watched
+from lidc_agent.admin.keys import issuer_of
+from lidc_agent.admin.org_policy import Charters
+from lidc_agent.admin.policies import book_of, conflicts, policy_files
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
-from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.matching.policy import Book, Written
-from lidc_agent.matching.policyfile import read_policy
 from lidc_agent.overlay.service import Overlay
-from lidc_agent.overlay.view import Cluster, View
+from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.terms import ORG_POLICY, Gate, OrgPolicy, Partner, SignedOrgPolicy
@@ -29,33 +26,6 @@ from lidc_agent.trust.keys import Untrusted
 log = logging.getLogger(__name__)
 
 _GONE = "removed"
-
-
-def policy_files(folder: Folder) -> Watched[Written]:
-    return Watched(folder.policies, partial(read_policy, own=folder.keystore.identity("agent").principal.org))
-
-
-def book_of(own: Org, files: Watched[Written], charter: OrgPolicy | None) -> Book:
-    return Book(own, {path.stem: file for path, file in files.files.items()}, charter)
-
-
-def stored_book(folder: Folder, host: Host, chartered: bool = True) -> Book:
-    """As an agent that started now would have it. Raises for a file with a mistake."""
-    files, me = policy_files(folder), folder.keystore.identity("agent").principal
-    files.refresh(strict=True)
-    with closing(folder.database()) as database:
-        return book_of(me.org, files, Charters(database, host).binding(me) if chartered else None)
-
-
-def conflicts(view: View, book: Book) -> dict[Org, str]:
-    """Members that bear the name of our org or a partner, and not its key."""
-    real = {org.name.lower(): org for org in (*book.partners, view.org)}
-    return {
-        org: f"an org that calls itself {org.name}, with the key {org.key}, was {view.standing_of(org)}. It is not "
-        f"the {org.name} that we know, and gets nothing; to shut it out, run `lidc deny {org.name} --block --key KEY`"
-        for org in view.members
-        if org.name.lower() in real and org not in (*book.partners, view.org) and org.key not in book.blocked
-    }
 
 
 class Policies:

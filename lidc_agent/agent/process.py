@@ -10,12 +10,12 @@ from functools import partial
 from typing import Any
 
 from lidc_agent.agent import http, login
-from lidc_agent.agent.backend import make_backend
-from lidc_agent.agent.profile import addresses_of
 from lidc_agent.agent.spare_room import SpareRoom
 from lidc_agent.agent.wiring import Agent
 from lidc_agent.errors import LidcError
+from lidc_agent.folder.backend import make_backend
 from lidc_agent.folder.layout import Folder, make_private
+from lidc_agent.folder.profile import addresses_of
 from lidc_agent.host.clock import Host
 from lidc_agent.host.tasks import concurrently
 from lidc_agent.interop.attachment import NfdAttachment

@@ -8,19 +8,19 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from lidc_agent.agent import restoring
-from lidc_agent.agent.catalog import Catalog
+from lidc_agent.admin import restore
+from lidc_agent.admin.shipped_apps import ShippedApps
 from lidc_agent.agent.database_watch import DatabaseWatch
 from lidc_agent.agent.leaving import Leaving
 from lidc_agent.agent.overview import Overviews
 from lidc_agent.agent.policies import Policies
-from lidc_agent.agent.profile import base_profile, completed, zone_of
-from lidc_agent.agent.shipped_apps import ShippedApps
 from lidc_agent.agent.tokens import TokenDesk
 from lidc_agent.apps.definition import App
 from lidc_agent.backends.interface import Backend
 from lidc_agent.errors import LidcError
+from lidc_agent.folder.catalog import Catalog
 from lidc_agent.folder.layout import Folder
+from lidc_agent.folder.profile import base_profile, completed, zone_of
 from lidc_agent.home.service import Home
 from lidc_agent.home.store.lineage import JobLineage
 from lidc_agent.host.clock import Host
@@ -63,7 +63,7 @@ class Agent:
     async def start(self) -> None:
         folder, backend = self._folder, self._backend
         async with AsyncExitStack() as running:
-            await asyncio.to_thread(restoring.finish_restore, folder, self._host)
+            await asyncio.to_thread(restore.finish_restore, folder, self._host)
             database = folder.database()
             running.callback(database.close)
             database_watch = DatabaseWatch(folder, database, self._fail)
@@ -222,7 +222,7 @@ class Agent:
 
     async def _reload(self, asked: Asked[Nothing]) -> Nothing:
         """Spares the admin's commands the wait for the next look at the folder."""
-        if restoring.is_staged(self._folder):
+        if restore.is_staged(self._folder):
             self._end("")
             return Nothing()
         self.overlay.restore()

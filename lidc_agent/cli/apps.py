@@ -9,7 +9,7 @@ import click
 from lidc_agent.cli.connect import chosen_folder, in_session, reload_agent
 from lidc_agent.cli.output import dir_option, json_option, show, show_json, show_table, tell
 from lidc_agent.cli.overview import overview
-from lidc_agent.client.offered import offered
+from lidc_agent.client.apps import offered
 from lidc_agent.errors import LidcError
 from lidc_agent.protocol.jobs import ClusterView
 from lidc_agent.protocol.offer import Offer
@@ -84,23 +84,23 @@ def _where(view: ClusterView) -> str:
 @dir_option
 def add(app: str, source: str | None, yes: bool) -> None:
     """Show a peer's or a shipped definition of APP, and offer the same app here."""
-    from lidc_agent.agent import adding
-    from lidc_agent.agent.backend import make_backend
-    from lidc_agent.agent.shipped_apps import ShippedApps
+    from lidc_agent.admin import app_import
+    from lidc_agent.admin.shipped_apps import ShippedApps
+    from lidc_agent.folder.backend import make_backend
 
     folder = chosen_folder()
     folder.require_agent()
     path: Path | None
-    if not source and (outdated := adding.outdated_copy(folder, app)):
+    if not source and (outdated := app_import.outdated_copy(folder, app)):
         path, copy = outdated
     else:
-        found = adding.offered(overview(), app, source) if source or folder.agent_is_running() else None
+        found = app_import.offered(overview(), app, source) if source or folder.agent_is_running() else None
         copy = (
-            in_session(lambda session: adding.from_peer(session, *found), "agent")
+            in_session(lambda session: app_import.from_peer(session, *found), "agent")
             if found
-            else adding.from_package(app)
+            else app_import.from_package(app)
         )
-        path = adding.place_for(folder, copy.app)
+        path = app_import.place_for(folder, copy.app)
     offer = copy.app.offer
     if path is None:
         tell(f"This cluster already has the same {offer} as {copy.source}.")

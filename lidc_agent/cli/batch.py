@@ -10,11 +10,11 @@ from time import monotonic
 
 from lidc_agent.cli.connect import in_session
 from lidc_agent.cli.output import show, show_json, show_table, tell
-from lidc_agent.client import following, submitting
-from lidc_agent.client.batches import Run
-from lidc_agent.client.job import job_of
-from lidc_agent.client.planning import Batch, plan
-from lidc_agent.client.sample import Sample
+from lidc_agent.client.batches.plan import Batch, plan
+from lidc_agent.client.batches.run import Run
+from lidc_agent.client.jobs import queries, submission
+from lidc_agent.client.jobs.job import job_of
+from lidc_agent.client.samples.sample import Sample
 from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError
 from lidc_agent.protocol.batches import SampleStatus, tally
@@ -44,7 +44,7 @@ def try_batch(command: Command, as_json: bool) -> tuple[Verdicts, dict[str, obje
 
     async def work(session: Session) -> tuple[Batch, Verdicts]:
         batch = await _plan(session, command)
-        return batch, await submitting.dry_run(
+        return batch, await submission.dry_run(
             session, next(iter(batch.requests.values())), command.selection
         )
 
@@ -67,7 +67,7 @@ def submit_batch(command: Command, as_json: bool) -> None:
             raise LidcError(
                 f"{run.error}. {len(run.jobs):,} samples are in; the same command submits the rest"
             )
-        return await following.batch(session, run.roster.batch)
+        return await queries.batch(session, run.roster.batch)
 
     found, members = in_session(work)
     show_batch(found, members, as_json) if as_json else show(found.id)
@@ -92,7 +92,7 @@ def run_batch(command: Command, out: Path | None, overwrite: bool, as_json: bool
                     tell(told)
 
             folders = await run.complete(out or Path(run.roster.batch), changed, overwrite)
-        found, members = await following.batch(session, run.roster.batch)
+        found, members = await queries.batch(session, run.roster.batch)
         await _tell_logs(session, members)
         return folders, found, members
 
@@ -155,7 +155,7 @@ def show_batch(found: Status, members: Sequence[SampleStatus], as_json: bool) ->
 
 async def _plan(session: Session, command: Command) -> Batch:
     request = command.request
-    await submitting.warn_of_slips(session, request.require, request.rank, request.attrs)
+    await submission.warn_of_slips(session, request.require, request.rank, request.attrs)
     return await plan(session, request, command.each, command.columns, command.selection)
 
 
@@ -201,7 +201,7 @@ async def _tell_logs(session: Session, members: Sequence[SampleStatus]) -> None:
     ]
     for member in logged[:MOST_TOLD]:
         assert member.job
-        for line in await following.log_tail(session, member.job.id, MOST_TOLD):
+        for line in await queries.log_tail(session, member.job.id, MOST_TOLD):
             tell(f"  {member.sample} | {line}")
     if len(logged) > MOST_TOLD:
         tell(f"  {len(logged) - MOST_TOLD:,} more samples printed something; `lidc logs JOB` shows it")

@@ -8,7 +8,7 @@ import click
 from click.shell_completion import CompletionItem, get_completion_class
 
 from lidc_agent.cli.output import plain
-from lidc_agent.client.offered import offered
+from lidc_agent.client.apps import offered
 from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder

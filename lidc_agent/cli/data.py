@@ -16,7 +16,8 @@ from lidc_agent.cli.output import (
     show_table,
     tell,
 )
-from lidc_agent.client import datasets, submitting
+from lidc_agent.client import datasets
+from lidc_agent.client.jobs import submission
 from lidc_agent.client.session import Session
 from lidc_agent.errors import UsageError
 from lidc_agent.lake.steps import stepwise
@@ -77,7 +78,7 @@ def _notes(found: Described) -> str:
 async def _check_constraint(session: Session, require: str | None) -> None:
     if require and len(require) > 4096:
         raise UsageError("--require is longer than 4,096 characters")
-    await submitting.warn_of_slips(session, require or "", "", None)
+    await submission.warn_of_slips(session, require or "", "", None)
 
 
 @data.command()
@@ -100,7 +101,7 @@ def put(
     as_json: bool,
 ) -> None:
     """Store a file, a folder or what a URL has, for you alone to read. Changed content makes a new version."""
-    from lidc_agent.client.downloads import download, is_url
+    from lidc_agent.client.url_download import download, is_url
 
     if in_place and is_url(source):
         raise UsageError("--in-place is for files that are on the agent's disk, and not for a URL")

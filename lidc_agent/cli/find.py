@@ -10,9 +10,10 @@ from lidc_agent.cli.connect import in_session
 from lidc_agent.cli.groups import matrix_options
 from lidc_agent.cli.output import dir_option, json_option, show, show_json, tell
 from lidc_agent.cli.request import all_of, set_options
-from lidc_agent.client import finding, submitting
+from lidc_agent.client import cluster_sets
+from lidc_agent.client.jobs import submission
+from lidc_agent.client.jobs.request import typed_query
 from lidc_agent.client.session import Session
-from lidc_agent.client.typed import typed_query
 from lidc_agent.errors import UsageError
 from lidc_agent.grouping.matrix import read_matrix
 from lidc_agent.units import parse_ms
@@ -57,14 +58,14 @@ def find(
         raise UsageError("--unit goes with --matrix, and --app does not")
     query = typed_query(count, all_of(such_that), rank, within, apart)
     timeout_s = parse_ms(timeout, "--timeout") / 1000
-    trial = finding.trial_of(app, all_of(require))
+    trial = cluster_sets.trial_of(app, all_of(require))
 
-    async def live(session: Session) -> finding.Found:
-        await submitting.warn_of_slips(session, trial.request.require, "", {})
-        return await finding.find(session, query, trial, timeout_s)
+    async def live(session: Session) -> cluster_sets.Found:
+        await submission.warn_of_slips(session, trial.request.require, "", {})
+        return await cluster_sets.find(session, query, trial, timeout_s)
 
     if matrix:
-        found = finding.find_in_matrix(
+        found = cluster_sets.find_in_matrix(
             read_matrix(matrix, unit or "ms"), query, trial.request.require, timeout_s
         )
     else:

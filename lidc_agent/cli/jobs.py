@@ -26,8 +26,8 @@ from lidc_agent.cli.output import (
     via_option,
 )
 from lidc_agent.cli.verdicts import show_verdicts, verdict_json
-from lidc_agent.client import following
-from lidc_agent.client.job import job_of
+from lidc_agent.client.jobs import queries
+from lidc_agent.client.jobs.job import job_of
 from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError
 from lidc_agent.protocol.jobs import FINAL, WHY, OfJob, Status
@@ -77,7 +77,7 @@ def show_job(found: Status, as_json: bool) -> None:
     if found.samples:
         from lidc_agent.cli.batch import show_batch
 
-        show_batch(*in_session(lambda session: following.batch(session, found.id)), as_json)
+        show_batch(*in_session(lambda session: queries.batch(session, found.id)), as_json)
         return
     if as_json:
         show_json(asdict(job_of(found)))
@@ -101,7 +101,7 @@ async def follow(session: Session, job_id: str) -> Status:
     shape, told_at = "", 0.0
     with ExitStack() as showing:
         bar = None
-        async for found in following.changes(session, job_id):
+        async for found in queries.changes(session, job_id):
             line = f"{found.state}: {found.reason}"
             if found.state in FINAL and not found.provisional:
                 continue
@@ -124,7 +124,7 @@ async def follow(session: Session, job_id: str) -> Status:
 @dir_option
 def status(job_id: str, as_json: bool) -> None:
     """Show a job's state, with the reason for it; or a batch's, with the samples that have not completed."""
-    show_job(in_session(lambda session: following.status(session, job_id)), as_json)
+    show_job(in_session(lambda session: queries.status(session, job_id)), as_json)
 
 
 @click.command()
@@ -146,7 +146,7 @@ def wait(job_id: str, as_json: bool) -> None:
 @dir_option
 def cancel(job_id: str, as_json: bool) -> None:
     """Cancel a job or a batch, and end its processes. Exits 1 if it had already completed or failed."""
-    found = in_session(lambda session: following.cancel(session, job_id))
+    found = in_session(lambda session: queries.cancel(session, job_id))
     show_job(found, as_json)
     if found.state != "Cancelled":
         tell("lidc: the job had already ended")
@@ -163,7 +163,7 @@ def logs(job_id: str, live: bool) -> None:
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     async def copy(session: Session) -> None:
-        async for page in following.logs(session, job_id, live):
+        async for page in queries.logs(session, job_id, live):
             if sys.stdout.isatty():
                 page = "".join(c if c in "\n\r\t" else plain(c) for c in decoder.decode(page)).encode()
             click.echo(page, nl=False)
@@ -183,7 +183,7 @@ def fetch(job_id: str, out: Path | None, overwrite: bool, as_json: bool) -> None
 
     Exits 1 unless every sample has completed and was fetched.
     """
-    from lidc_agent.client import fetching
+    from lidc_agent.client.results import fetching
 
     fetched = in_session(lambda session: fetching.fetch(session, job_id, out or Path(job_id), overwrite))
     if as_json:
@@ -235,7 +235,7 @@ def why(job_id: str, as_json: bool) -> None:
 @dir_option
 def jobs(as_json: bool) -> None:
     """List the jobs that you have submitted at this agent, the newest last."""
-    found = in_session(following.all_jobs)
+    found = in_session(queries.all_jobs)
     if as_json:
         show_json([asdict(job_of(job)) for job in found])
     elif found:

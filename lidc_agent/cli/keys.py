@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from lidc_agent.agent import keys as folder_keys
+from lidc_agent.admin import keys as folder_keys
 from lidc_agent.cli.connect import chosen_folder, reload_agent
 from lidc_agent.cli.output import dir_option, show, tell
 from lidc_agent.errors import LidcError, UsageError

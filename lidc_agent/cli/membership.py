@@ -7,7 +7,7 @@ from contextlib import closing
 
 import click
 
-from lidc_agent.agent import founding, membership
+from lidc_agent.admin import init, membership
 from lidc_agent.cli import setup
 from lidc_agent.cli.connect import chosen_folder, in_session, reload_agent
 from lidc_agent.cli.output import dir_option, show, tell
@@ -72,8 +72,8 @@ def join(
     the options of `lidc init`.
     """
     parsed, folder = _read_token(token), chosen_folder()
-    choices = founding.Choices(listen, cpu, mem, backend, setup.chosen_isolation(isolation, sandbox), nfd)
-    if parsed.kind != "cluster" and choices != founding.Choices():
+    choices = init.Choices(listen, cpu, mem, backend, setup.chosen_isolation(isolation, sandbox), nfd)
+    if parsed.kind != "cluster" and choices != init.Choices():
         raise UsageError("those options are for a token that invites a cluster; edit lidc.toml instead")
     fresh, began = not folder.settings_path.exists(), time.monotonic()
     while True:
@@ -84,7 +84,7 @@ def join(
                 else TlsNetwork(nfd=nfd if fresh else folder.settings.ndn.nfd)
             )
             inviter = asyncio.run(
-                membership.join(folder, parsed, founding.account_name(), choices, network, Host())
+                membership.join(folder, parsed, init.account_name(), choices, network, Host())
             )
             break
         except Unreachable:

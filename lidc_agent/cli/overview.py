@@ -21,7 +21,7 @@ def overview() -> Overview:
 @dir_option
 def info(as_json: bool) -> None:
     """Show who and where this agent is. It need not be running."""
-    from lidc_agent.agent.profile import addresses_of
+    from lidc_agent.folder.profile import addresses_of
 
     folder = chosen_folder()
     is_agent = not folder.settings.agents

@@ -5,17 +5,17 @@ from contextlib import closing
 
 import click
 
-from lidc_agent.agent import partners
-from lidc_agent.agent.backend import make_backend
-from lidc_agent.agent.charter import Charters
-from lidc_agent.agent.membership import stored_view
-from lidc_agent.agent.policies import book_of, policy_files
-from lidc_agent.agent.proofreading import unknown_names
-from lidc_agent.agent.watched import toml_files
+from lidc_agent.admin import partners
+from lidc_agent.admin.membership import stored_view
+from lidc_agent.admin.org_policy import Charters
+from lidc_agent.admin.policies import book_of, policy_files
+from lidc_agent.admin.policy_check import unknown_names
 from lidc_agent.cli.connect import chosen_folder, reload_agent
 from lidc_agent.cli.output import dir_option, show, tell
 from lidc_agent.errors import LidcError, UsageError
+from lidc_agent.folder.backend import make_backend
 from lidc_agent.folder.layout import Folder
+from lidc_agent.folder.watched import toml_files
 from lidc_agent.host.clock import Host
 from lidc_agent.matching.policy import Policy
 from lidc_agent.matching.policyfile import read_fingerprint, read_policy

@@ -32,9 +32,9 @@ def check(as_json: bool) -> None:
 
     Besides wrong syntax and keys, it finds attributes that no cluster declares, or that are of another type.
     """
-    from lidc_agent.agent.membership import stored_view
-    from lidc_agent.agent.proofreading import attribute_slips, own_vocabulary, unknown_names
-    from lidc_agent.agent.watched import toml_files
+    from lidc_agent.admin.membership import stored_view
+    from lidc_agent.admin.policy_check import attribute_slips, own_vocabulary, unknown_names
+    from lidc_agent.folder.watched import toml_files
     from lidc_agent.matching.policy import Written
     from lidc_agent.matching.policyfile import read_policy
     from lidc_agent.matching.vocabulary import vocabulary
@@ -84,7 +84,7 @@ def test(user: str, group: tuple[str, ...], at: str | None, as_json: bool, **typ
 
     For one of our own users, it also says where [send] lets the job go. Exits 1 if everything says no.
     """
-    from lidc_agent.agent.rehearsal import rehearse
+    from lidc_agent.admin.policy_test import rehearse
     from lidc_agent.matching.hours import read_moment
     from lidc_agent.matching.quotas import bounds
 
@@ -111,10 +111,10 @@ def publish() -> None:
 
     From then on, this agent publishes each edit by itself, until another takes over with this command.
     """
-    from lidc_agent.agent.charter import Charters
-    from lidc_agent.agent.keys import issuer_of
-    from lidc_agent.agent.membership import stored_view
-    from lidc_agent.agent.policies import stored_book
+    from lidc_agent.admin.keys import issuer_of
+    from lidc_agent.admin.membership import stored_view
+    from lidc_agent.admin.org_policy import Charters
+    from lidc_agent.admin.policies import stored_book
 
     folder, host = chosen_folder(), Host()
     issuer, book = issuer_of(folder, stored_view(folder, host)), stored_book(folder, host, chartered=False)

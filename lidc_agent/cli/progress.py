@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from time import monotonic
 
 from lidc_agent.cli.output import plain, tell
-from lidc_agent.client.display import Bar, Display
+from lidc_agent.client.progress import Bar, Display
 from lidc_agent.units import format_duration, format_size
 
 SHOWN_AFTER_S, MOST_BARS = 0.3, 8

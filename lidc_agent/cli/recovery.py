@@ -8,7 +8,8 @@ from pathlib import Path
 
 import click
 
-from lidc_agent.agent import backups, restoring, retiring
+from lidc_agent.admin import backups, retirement
+from lidc_agent.admin import restore as folder_restore
 from lidc_agent.cli.connect import chosen_folder, in_session, reload_agent
 from lidc_agent.cli.output import dir_option, show, tell
 from lidc_agent.client.session import START_WAIT_S, Session
@@ -82,19 +83,19 @@ def restore(file: Path | None, empty: bool) -> None:
 def _restore_backup(folder: Folder, file: Path) -> None:
     runs_here = folder.settings_path.exists() and folder.agent_is_running()
     with nullcontext() if runs_here else folder.lock_out_other_machines():
-        staged = restoring.stage_restore(folder, file)
+        staged = folder_restore.stage_restore(folder, file)
     if running := folder.agent_is_running():
         with suppress(Unreachable):  # It may stop before its answer is out.
             reload_agent(folder)
         began = time.monotonic()
-        while restoring.is_staged(folder) and folder.agent_is_running():
+        while folder_restore.is_staged(folder) and folder.agent_is_running():
             if time.monotonic() - began > START_WAIT_S:
                 raise LidcError("the agent has not taken the backup up; restart it, and it will")
             time.sleep(0.05)
-    if restoring.is_staged(folder):
+    if folder_restore.is_staged(folder):
         running = False
         with folder.lock():
-            restoring.finish_restore(folder, Host())
+            folder_restore.finish_restore(folder, Host())
     show(f"Restored {folder.keystore.identity('agent').principal} in {folder.root}.")
     if not staged.fresh:
         tell("The keys, settings, apps and policies here were left as they are.")
@@ -118,13 +119,13 @@ def _restore_backup(folder: Folder, file: Path) -> None:
 def _restore_empty(folder: Folder) -> None:
     folder.require_agent()
     with folder.lock():
-        restoring.stage_empty(folder)
-        restoring.finish_restore(folder, Host())
+        folder_restore.stage_empty(folder)
+        folder_restore.finish_restore(folder, Host())
     show(f"{folder.keystore.identity('agent').principal} has an empty database in {folder.state}.")
     tell(
         "What was left of the old one is kept beside it. The keys, settings, apps and policies are as they were."
     )
-    if (aside := folder.lake / restoring.SET_ASIDE).exists():
+    if (aside := folder.lake / folder_restore.SET_ASIDE).exists():
         tell(f"The lake's files have lost their names, and are kept in {aside} until you remove them.")
     tell("Revocations come back from peers; with no peer, make them again.")
     tell("Next: `lidc agent`. If `lidc peers` then stays empty, join again with a new invitation.")
@@ -140,7 +141,7 @@ def retire(clusters: tuple[str, ...]) -> None:
     """
     folder, host = chosen_folder(), Host()
     folder.require_agent()
-    lost = dict(retiring.lost_cluster(folder, name, host, clusters) for name in clusters)
+    lost = dict(retirement.lost_cluster(folder, name, host, clusters) for name in clusters)
     if not folder.agent_is_running():
         raise LidcError("the agent here must be running to take jobs over; start it with `lidc agent`")
     for cluster in lost:
@@ -149,7 +150,7 @@ def retire(clusters: tuple[str, ...]) -> None:
                 f"{cluster} is answering, so it is not lost; to give it up, run `lidc leave` there"
             )
     for cluster, copies in lost.items():
-        retiring.retire(folder, cluster, host)
+        retirement.retire(folder, cluster, host)
         show(
             f"Retired {cluster}. Its jobs are now here: {copies:,} from copies, and any that runners still have."
         )

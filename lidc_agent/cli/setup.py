@@ -50,7 +50,7 @@ def init(
 
     For a further cluster of the same org, use `lidc invite --cluster` and `lidc join`.
     """
-    from lidc_agent.agent.founding import Choices, account_name, found_org
+    from lidc_agent.admin.init import Choices, account_name, found_org
 
     folder = chosen_folder()
     choices = Choices(listen, cpu, mem, backend, chosen_isolation(isolation, sandbox), nfd)
@@ -67,8 +67,8 @@ def chosen_isolation(isolation: str | None, sandbox: bool) -> str:
 
 
 def finish_cluster(folder: Folder) -> None:
-    from lidc_agent.agent.backend import make_backend
-    from lidc_agent.agent.founding import enable_shipped_apps
+    from lidc_agent.admin.init import enable_shipped_apps
+    from lidc_agent.folder.backend import make_backend
 
     me = folder.keystore.identity("agent").principal
     backend = make_backend(folder)

@@ -12,7 +12,8 @@ from lidc_agent.cli.jobs import follow, out_option, show_job
 from lidc_agent.cli.output import overwrite_option, show, show_json, tell
 from lidc_agent.cli.request import job_options, read_job, submit_options
 from lidc_agent.cli.verdicts import show_verdicts, verdict_json
-from lidc_agent.client import fetching, following, submitting
+from lidc_agent.client.jobs import queries, submission
+from lidc_agent.client.results import fetching
 from lidc_agent.client.session import Session
 from lidc_agent.errors import InTheWay, LidcError, UsageError
 from lidc_agent.protocol.jobs import DryRun, Status, Verdicts
@@ -68,10 +69,10 @@ def submit(
         return
 
     async def work(session: Session) -> Status | Verdicts:
-        await submitting.warn_of_slips(session, request.require, request.rank, request.attrs)
+        await submission.warn_of_slips(session, request.require, request.rank, request.attrs)
         if dry_run:
-            return await submitting.dry_run(session, request, selection)
-        return await submitting.submit(session, request, selection)
+            return await submission.dry_run(session, request, selection)
+        return await submission.submit(session, request, selection)
 
     found = in_session(work)
     if isinstance(found, Verdicts):
@@ -112,13 +113,13 @@ def run(
 
     async def work(session: Session) -> tuple[Status, list[Path]]:
         nonlocal job_id
-        await submitting.warn_of_slips(session, request.require, request.rank, request.attrs)
-        submitted = await submitting.submit(session, request, selection, None if overwrite else out)
+        await submission.warn_of_slips(session, request.require, request.rank, request.attrs)
+        submitted = await submission.submit(session, request, selection, None if overwrite else out)
         tell(f"Submitted job {(job_id := submitted.id)}")
         _tell_advice(submitted)
         found = await follow(session, job_id)
         # A program that succeeds may have warned of something that bears on its results.
-        for line in await following.log_tail(session, job_id, LOG_TAIL_LINES):
+        for line in await queries.log_tail(session, job_id, LOG_TAIL_LINES):
             tell(f"  | {line}")
         if found.state == "Completed":
             tell(f"Completed: {found.reason}" if found.cached else f"C{found.reason[1:]}")
@@ -159,7 +160,7 @@ def _end_dry_run(request: Request, found: Verdicts, more: dict[str, object], as_
 def _has_set(request: Request) -> bool:
     if request.gang is None:
         return True
-    from lidc_agent.client.finding import find
+    from lidc_agent.client.cluster_sets import find
 
     query, trial = request.gang.query, DryRun(replace(request, params={}, gang=None))
     found = in_session(lambda session: find(session, query, trial, 5))

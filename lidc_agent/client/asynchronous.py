@@ -7,11 +7,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from lidc_agent.client import fetching, finding, following, submitting
-from lidc_agent.client.finding import Found
-from lidc_agent.client.job import Job, job_of
+from lidc_agent.client import cluster_sets
+from lidc_agent.client.cluster_sets import Found
+from lidc_agent.client.jobs import queries, submission
+from lidc_agent.client.jobs.job import Job, job_of
+from lidc_agent.client.jobs.request import (
+    Attrs,
+    Params,
+    Sizes,
+    as_gang,
+    typed_query,
+    typed_request,
+    typed_selection,
+)
+from lidc_agent.client.results import fetching
 from lidc_agent.client.session import Session
-from lidc_agent.client.typed import Attrs, Params, Sizes, as_gang, typed_query, typed_request, typed_selection
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
 from lidc_agent.protocol.jobs import Watch
@@ -74,7 +84,7 @@ class AsyncClient:
             app, params, settings, require, rank, attrs, alternatives, cache, retry_failed
         )
         request = as_gang(request, count, such_that, within, apart, start_within)
-        return job_of(await submitting.submit(self._session, request, typed_selection(exclude, include)))
+        return job_of(await submission.submit(self._session, request, typed_selection(exclude, include)))
 
     async def find(
         self,
@@ -90,26 +100,26 @@ class AsyncClient:
     ) -> Found:
         """Return the best set of clusters that `timeout` seconds of search give. It reserves nothing."""
         query = typed_query(count, such_that, rank, within, apart)
-        return await finding.find(self._session, query, finding.trial_of(app, require), timeout)
+        return await cluster_sets.find(self._session, query, cluster_sets.trial_of(app, require), timeout)
 
     async def status(self, job: Job | str) -> Job:
-        return job_of(await following.status(self._session, _id_of(job)))
+        return job_of(await queries.status(self._session, _id_of(job)))
 
     async def wait(self, job: Job | str, timeout: float | None = None) -> Job:
         """Return the job once it has ended, or raise TimeoutError after `timeout` seconds."""
         seen = Watch("Pending", job.reason) if isinstance(job, Job) and job.state == "Pending" else None
         async with asyncio.timeout(timeout):
-            async for status in following.changes(self._session, _id_of(job), seen):
+            async for status in queries.changes(self._session, _id_of(job), seen):
                 last = status
         return job_of(last)
 
     async def cancel(self, job: Job | str) -> Job:
         """A job that has already ended stays as it is."""
-        return job_of(await following.cancel(self._session, _id_of(job)))
+        return job_of(await queries.cancel(self._session, _id_of(job)))
 
     def logs(self, job: Job | str, *, follow: bool = False) -> AsyncIterator[bytes]:
         """Yield what the program has printed so far or, with `follow`, until the job ends."""
-        return following.logs(self._session, _id_of(job), follow)
+        return queries.logs(self._session, _id_of(job), follow)
 
     async def fetch(
         self, job: Job | str, out: str | os.PathLike[str], *, overwrite: bool = False

@@ -6,8 +6,8 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from lidc_agent.client.asynchronous import AsyncClient
-from lidc_agent.client.job import Job
-from lidc_agent.client.looping import Looping
+from lidc_agent.client.jobs.job import Job
+from lidc_agent.client.loop_thread import Looping
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lidc_agent.client.display import Bar
-from lidc_agent.client.landing import Landing, Policy, Replaceable, named
+from lidc_agent.client.partial_download import Landing, Policy, Replaceable, named
+from lidc_agent.client.progress import Bar
 from lidc_agent.client.session import PATIENCE_S, Session
 from lidc_agent.errors import InTheWay, LidcError, Unreachable
 from lidc_agent.host.clock import monotonic

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from lidc_agent.client.display import Display
+from lidc_agent.client.progress import Display
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.folder.layout import Folder
 from lidc_agent.host.clock import Host, monotonic

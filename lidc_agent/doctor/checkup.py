@@ -4,13 +4,13 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
-from lidc_agent.agent.profile import addresses_of
 from lidc_agent.backends.interface import Finding
 from lidc_agent.client.session import Session
 from lidc_agent.doctor import folder as own
 from lidc_agent.doctor import peers, trial
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
+from lidc_agent.folder.profile import addresses_of
 from lidc_agent.host.clock import Host
 from lidc_agent.net.sockets import dial_plain
 from lidc_agent.protocol.calls import Nothing

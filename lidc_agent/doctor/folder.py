@@ -5,13 +5,13 @@ import socket
 import tempfile
 from collections.abc import Iterator
 
-from lidc_agent.agent.membership import stored_view
-from lidc_agent.agent.profile import base_profile
-from lidc_agent.agent.watched import toml_files
+from lidc_agent.admin.membership import stored_view
 from lidc_agent.backends.interface import Finding
 from lidc_agent.backends.machine import free_disk_mib
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
+from lidc_agent.folder.profile import base_profile
+from lidc_agent.folder.watched import toml_files
 from lidc_agent.host.clock import Host
 from lidc_agent.matching.policyfile import read_policy
 from lidc_agent.net.address import split_address

@@ -5,13 +5,13 @@ import dataclasses
 import secrets
 from collections.abc import AsyncIterator, Sequence
 
-from lidc_agent.agent.backend import make_backend
-from lidc_agent.agent.catalog import Catalog
-from lidc_agent.agent.shipped_apps import ShippedApps
+from lidc_agent.admin.shipped_apps import ShippedApps
 from lidc_agent.apps import placeholders
 from lidc_agent.apps.definition import App
 from lidc_agent.backends.endings import TELL_THE_ADMIN
 from lidc_agent.backends.interface import Backend, Finding, Task, Workspace
+from lidc_agent.folder.backend import make_backend
+from lidc_agent.folder.catalog import Catalog
 from lidc_agent.folder.layout import Folder
 from lidc_agent.protocol.offer import Offer, Param
 from lidc_agent.protocol.resources import Resources

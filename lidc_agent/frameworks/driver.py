@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from lidc_agent.client import following, submitting, uploads
+from lidc_agent.client.jobs import queries, submission, uploads
 from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError
 from lidc_agent.frameworks.bundle import write_bundle
@@ -112,12 +112,12 @@ class Driver:
                 self._unfit.clear()
                 raise LidcError(refusal)
             await asyncio.sleep(2)
-        sending = asyncio.create_task(submitting.send(session, self._narrowed()))
+        sending = asyncio.create_task(submission.send(session, self._narrowed()))
         try:
             return await asyncio.shield(sending)
         except asyncio.CancelledError:  # The home may have taken it all the same.
             with suppress(LidcError):
-                await following.cancel(session, (await sending).id)
+                await queries.cancel(session, (await sending).id)
             raise
 
     def _narrowed(self) -> Request:
@@ -130,7 +130,7 @@ class Driver:
         """If it has no executor, and no cluster would run one."""
         if self.slots:
             return None
-        verdicts = (await submitting.dry_run(self._session, self._narrowed())).clusters
+        verdicts = (await submission.dry_run(self._session, self._narrowed())).clusters
         causes = "; ".join(f"{v.cluster}: {self._unfit.get(v.cluster) or sentence(v)}" for v in verdicts[:5])
         return (
             printable(f"no cluster will run an executor. {causes}") if all(v.side for v in verdicts) else None
@@ -152,7 +152,7 @@ class Driver:
         finally:
             if job not in self.slots:
                 with suppress(LidcError):
-                    await following.cancel(session, job)
+                    await queries.cancel(session, job)
 
     async def _offer(self, job: str, offered: Offered) -> bool:
         """Returns whether the job has become an executor."""

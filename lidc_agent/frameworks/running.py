@@ -9,10 +9,10 @@ from typing import TypedDict
 
 import cloudpickle
 
-from lidc_agent.client.looping import Looping
+from lidc_agent.client.jobs.request import Attrs, typed_request
+from lidc_agent.client.jobs.submission import check_limits
+from lidc_agent.client.loop_thread import Looping
 from lidc_agent.client.session import Session
-from lidc_agent.client.submitting import check_limits
-from lidc_agent.client.typed import Attrs, typed_request
 from lidc_agent.errors import LidcError
 from lidc_agent.executor.frames import MAX_FRAME_BYTES
 from lidc_agent.folder.layout import Folder

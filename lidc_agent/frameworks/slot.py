@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-from lidc_agent.client import following
+from lidc_agent.client.jobs import queries
 from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.executor.frames import Frames, Kind, frame
@@ -98,7 +98,7 @@ class Slot:
             if self._pipe:
                 await self._pipe.close()
         with suppress(LidcError):
-            await following.cancel(self._session, self.job)
+            await queries.cancel(self._session, self.job)
         return reason
 
     def lose_tasks(self, reason: str) -> None:
@@ -113,7 +113,7 @@ class Slot:
             try:
                 return await self._session.call_holder(self._runner, ATTACH, OfJob(self.job))
             except Unreachable:
-                if (status := await following.status(self._session, self.job)).state in FINAL:
+                if (status := await queries.status(self._session, self.job)).state in FINAL:
                     raise LidcError(status.reason) from None
                 await asyncio.sleep(0.1)
 
@@ -139,7 +139,7 @@ class Slot:
         pipe.write(b"", end=True)
         with suppress(TimeoutError):
             async with asyncio.timeout(PARTING_S):
-                async for status in following.changes(self._session, self.job):
+                async for status in queries.changes(self._session, self.job):
                     if status.state in FINAL:
                         return asked or f"{status.reason}{await self._last_words()}"
         return asked or "it ended without a word"
@@ -147,7 +147,7 @@ class Slot:
     async def _last_words(self) -> str:
         if self.is_ready:
             return f"; `lidc logs {self.job}` may say more"
-        page = await anext(following.logs(self._session, self.job, False), b"")
+        page = await anext(queries.logs(self._session, self.job, False), b"")
         return ": " * bool(page) + page.decode(errors="replace").strip().rpartition("\n")[2][:300]
 
     def _write(self, content: bytes) -> None:

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
-from lidc_agent.client import following, submitting
+from lidc_agent.client.jobs import queries, submission
 from lidc_agent.client.session import Session, over_socket
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
@@ -152,7 +152,7 @@ class Gateway:
         if self._unfinished(session.me.principal) >= guest.jobs:
             repeated = job_id((await session.agent()).principal, session.me.key.public.der, request_id)
             try:
-                return (await following.status(session, repeated)).id
+                return (await queries.status(session, repeated)).id
             except LidcError:
                 raise LidcError(f"guests may have {guest.jobs} unfinished jobs; try again later") from None
         request = replace(
@@ -165,12 +165,12 @@ class Gateway:
         takers = await session.call(jobs.MATCHING_CLUSTERS, jobs.DryRun(replace(request, params={})))
         if not takers.clusters:
             raise LidcError(f"no cluster that guests may use now takes {offer} with {size}")
-        return (await submitting.send(session, request, request_id=request_id)).id
+        return (await submission.send(session, request, request_id=request_id)).id
 
     async def _status(self, asked: _Asked) -> dict[str, str]:
         if not asked.job_name:
             raise LidcError("`job_name` is required")
-        found = await following.status(self.session, check_job_id(asked.job_name))
+        found = await queries.status(self.session, check_job_id(asked.job_name))
         if found.state != "Completed" or found.result is None:
             return {"status": found.state, "reason": found.reason[:1000]}
         # A guest has no key that a result could be sealed to.

@@ -8,9 +8,9 @@ from typing import TypeVar
 import msgspec
 from aiohttp import web
 
-from lidc_agent.client import following, submitting
+from lidc_agent.client.jobs import queries, submission
+from lidc_agent.client.jobs.request import typed_request
 from lidc_agent.client.session import Session
-from lidc_agent.client.typed import typed_request
 from lidc_agent.protocol import jobs
 from lidc_agent.protocol.jobs import FINAL, LOG_PAGE_BYTES, LogPosition, OfJob, Status, Watch
 from lidc_agent.protocol.request import check_job_id
@@ -90,39 +90,39 @@ class JobRoutes:
             given.cache,
             given.retry_failed,
         )
-        submitting.check_limits(request)
+        submission.check_limits(request)
         request_id = b""
         if key := asked.request.headers.get("Idempotency-Key"):
             told = msgspec.json.encode(request, order="sorted")
             request_id = sha256(told + key.encode(errors="surrogateescape")).digest()
         # Never `submit`, which would take a file parameter for a path on this machine's disk.
-        found = await submitting.send(asked.caller.session, request, request_id=request_id)
+        found = await submission.send(asked.caller.session, request, request_id=request_id)
         return json_response(_job(found), 201, {"Location": _JOB.format(id=found.id)})
 
     async def _status(self, asked: Asked) -> models.Job:
         session, job_id = _subject(asked)
         with refused_as(404):
-            found = await following.status(session, job_id)
+            found = await queries.status(session, job_id)
             with suppress(TimeoutError):
                 async with asyncio.timeout(asked.query.wait):
                     while asked.query.wait and found.state not in FINAL:
-                        await asyncio.sleep(following.QUIET_PAUSE_S * found.provisional)
-                        found = await following.status(session, job_id, Watch(found.state, found.reason))
+                        await asyncio.sleep(queries.QUIET_PAUSE_S * found.provisional)
+                        found = await queries.status(session, job_id, Watch(found.state, found.reason))
         return _job(found)
 
     async def _cancel(self, asked: Asked) -> models.Job:
         with refused_as(404):
-            return _job(await following.cancel(*_subject(asked)))
+            return _job(await queries.cancel(*_subject(asked)))
 
     async def _logs(self, asked: Asked) -> web.StreamResponse:
         (session, job_id), request = _subject(asked), asked.request
         response = web.StreamResponse(headers={"Content-Type": "text/plain; charset=utf-8"})
         with refused_as(404):
-            await following.status(session, job_id)
+            await queries.status(session, job_id)
         with refused_as(409):
             start = await _last(session, job_id, asked.query.tail)
             await send_piece(self._callers, request, response, b"")
-            async for page in following.logs(session, job_id, asked.query.follow, start):
+            async for page in queries.logs(session, job_id, asked.query.follow, start):
                 await send_piece(self._callers, request, response, page)
         return response
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import lru_cache
 
-from lidc_agent.client.offered import offered
+from lidc_agent.client.apps import offered
 from lidc_agent.grouping.survey import estimate
 from lidc_agent.home.pending_reasons import PASSING, Cause
 from lidc_agent.host.clock import monotonic

@@ -6,13 +6,13 @@ from contextlib import suppress
 import pytest
 
 from lidc_agent import LidcError
-from lidc_agent.agent import backups, keys, restoring
+from lidc_agent.admin import backups, keys, restore
 from lidc_agent.client import datasets
 from lidc_agent.protocol import lake, recovery
 from lidc_agent.protocol.data import DataName
 from lidc_agent.protocol.placement import AttemptId, Ending
-from lidc_agent.sim.loop import Crash
-from lidc_agent.sim.world import Machine, sees, until
+from simulator.loop import Crash
+from simulator.world import Machine, sees, until
 from tests.lake.scenes import MIB, REF, blobs, orgs, run_on, share, stored
 from tests.scenes import (
     ONE_SLOT,
@@ -103,7 +103,7 @@ async def test_a_restore_in_place_undoes_no_revocation(world):
     bo, backup = await invited(world, a, "user", "bo"), backed_up(a)
     keys.revoke_user(a.folder, "bo", a.host)
     await a.kill()
-    restoring.stage_restore(a.folder, backup)
+    restore.stage_restore(a.folder, backup)
     await a.start()
     with pytest.raises(LidcError, match="revoked"):
         await bo.client().submit("work")
@@ -112,8 +112,8 @@ async def test_a_restore_in_place_undoes_no_revocation(world):
 async def test_a_restore_into_a_new_folder_leaves_the_originals_state_alone(world, tmp_path):
     a = await world.org("a", settings={"folders": {"state": str(tmp_path / "local")}})
     with pytest.raises(LidcError, match="which holds an agent's"):
-        restoring.stage_restore(Machine(world, "trial").folder, backed_up(a))
-    assert not restoring.is_staged(a.folder)
+        restore.stage_restore(Machine(world, "trial").folder, backed_up(a))
+    assert not restore.is_staged(a.folder)
 
 
 async def test_peers_heed_a_runner_that_is_restored_from_before_many_restarts(world):
@@ -148,7 +148,7 @@ async def test_a_restored_runner_stops_and_clears_away_the_attempts_that_it_has_
     await settled(a.client(), await a.client().submit("work", {"seconds": 100}, retries=0))
     await b.kill()
     (b.folder.state / "agent.db").unlink()
-    restoring.stage_restore(b.folder, backup)
+    restore.stage_restore(b.folder, backup)
     await b.start()
     await asyncio.sleep(1)
     assert [space.root for space in b.backend.running] == list(b.folder.work.iterdir())
@@ -158,7 +158,7 @@ async def test_a_restored_runner_stops_and_clears_away_the_attempts_that_it_has_
 async def test_the_original_stops_when_it_hears_that_it_was_restored_elsewhere(world):
     a, _ = await pair(world)
     twin = Machine(world, "twin")
-    restoring.stage_restore(twin.folder, backed_up(a))
+    restore.stage_restore(twin.folder, backed_up(a))
     twin.folder.settings_path.write_text('listen = "twin:1"')
     await twin.start()
     assert "restored from a backup elsewhere" in await asyncio.wait_for(a.agent.ended, 60)
@@ -180,8 +180,8 @@ async def test_a_restore_that_is_cut_off_leaves_the_old_state_or_the_new(world, 
 
     a.disk.on_step = step
     with suppress(Crash):
-        restoring.stage_restore(a.folder, backup)
-        restoring.finish_restore(a.folder, a.host)
+        restore.stage_restore(a.folder, backup)
+        restore.finish_restore(a.folder, a.host)
     a.disk.on_step = lambda step: None
     await a.start()
     assert (await a.client().status(first)).state == "Completed"
@@ -208,8 +208,8 @@ async def test_what_is_not_this_agents_whole_backup_changes_nothing(world, tmp_p
         backed_up(b): "of another agent, b/main",
     }.items():
         with pytest.raises(LidcError, match=cause):
-            restoring.stage_restore(a.folder, path)
-        assert not restoring.is_staged(a.folder)
+            restore.stage_restore(a.folder, path)
+        assert not restore.is_staged(a.folder)
     with pytest.raises(LidcError, match="exists and is not a backup"):
         backups.back_up(a.folder, tmp_path / "text")
 
@@ -227,7 +227,7 @@ async def test_a_backup_replaces_only_one_of_the_same_agent(world):
 async def rolled_back(machine, backup):
     """In its own folder."""
     await machine.kill()
-    assert not restoring.stage_restore(machine.folder, backup).fresh
+    assert not restore.stage_restore(machine.folder, backup).fresh
     await machine.start()
 
 

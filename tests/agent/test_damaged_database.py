@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 from lidc_agent import LidcError
-from lidc_agent.agent import backups, founding, keys, restoring
+from lidc_agent.admin import backups, init, keys, restore
 from lidc_agent.client import datasets
 from lidc_agent.folder import layout
 from lidc_agent.host.database_check import DamagedDatabase
-from lidc_agent.sim.loop import Crash
-from lidc_agent.sim.world import Machine
+from simulator.loop import Crash
+from simulator.world import Machine
 from tests.formats.archive import unpack
 from tests.lake.scenes import REF, stored, tree
 from tests.scenes import backed_up, invited, pair
@@ -74,7 +74,7 @@ async def test_it_is_refused_and_left_as_it_is_until_it_is_restored(world, kind)
             command()
     assert (content(path), backup.read_bytes()) == before
 
-    restoring.stage_restore(a.folder, backup)
+    restore.stage_restore(a.folder, backup)
     await a.start()
     assert (await a.client().status(job)).state == "Completed"
     with closing(a.folder.database()) as database:
@@ -89,7 +89,7 @@ async def test_so_is_that_of_the_first_release(world, kind):
     DAMAGE[kind](a.folder.database_path)
     with pytest.raises(DamagedDatabase):
         await a.start()
-    restoring.stage_restore(a.folder, world.root / "backup.tar")
+    restore.stage_restore(a.folder, world.root / "backup.tar")
     await a.start()
     assert len(await datasets.get(a.session(), REF, a.root / "ref")) == 1
 
@@ -97,7 +97,7 @@ async def test_so_is_that_of_the_first_release(world, kind):
 @pytest.mark.parametrize("steps", range(12))
 async def test_a_first_start_that_is_cut_off_can_be_made_again(world, steps):
     a, left = Machine(world, "a"), iter(range(steps))
-    founding.found_org(a.folder, "a", "main", "ada", founding.Choices(a.address), a.host)
+    init.found_org(a.folder, "a", "main", "ada", init.Choices(a.address), a.host)
 
     def step(step):
         if next(left, None) is None:
@@ -131,9 +131,9 @@ async def test_an_empty_restore_keeps_the_lakes_files_and_the_revocations_that_c
     keys.revoke_user(a.folder, "bo", a.host)
     await a.kill()
     with pytest.raises(LidcError, match="is sound"):
-        restoring.stage_empty(a.folder)
+        restore.stage_empty(a.folder)
     zero_table(a.folder.database_path)
-    restoring.stage_empty(a.folder)
+    restore.stage_empty(a.folder)
     await a.start()
     assert (await a.client().wait(await a.client().submit("work"))).state == "Completed"
     assert list(tree(a.folder.lake / "set-aside").values()) == [kept]

@@ -9,8 +9,8 @@ import pytest
 from lidc_agent import LidcError
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.jobs import OVERVIEW
-from lidc_agent.sim.backend import APP
-from lidc_agent.sim.world import until
+from simulator.backend import APP
+from simulator.world import until
 from tests.scenes import pair, settled
 
 

@@ -1,4 +1,4 @@
-from lidc_agent.agent import partners
+from lidc_agent.admin import partners
 from lidc_agent.matching.policyfile import read_policy
 from tests.scenes import pair
 

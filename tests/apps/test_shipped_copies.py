@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from lidc_agent.agent import shipped_apps
-from lidc_agent.agent.shipped_apps import ShippedApps
+from lidc_agent.admin import shipped_apps
+from lidc_agent.admin.shipped_apps import ShippedApps
 from lidc_agent.apps.catalog import FIRST_RELEASE, shipped
 from lidc_agent.apps.definition import read_app
 from lidc_agent.folder.layout import Folder

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from lidc_agent.client.job import job_of
+from lidc_agent.client.jobs.job import job_of
 from lidc_agent.protocol.jobs import Status
 from tests.chaos.jobs import Start, Tracked
 from tests.chaos.promises import violations

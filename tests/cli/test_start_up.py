@@ -31,5 +31,5 @@ def test_status_loads_nothing_for_data_placement_or_completion(partners):
     modules = imported(a, "status", a.lidc("submit", "sh", "script=true").stdout.strip())
     ours = ("lake", "client.datasets", "protocol.placement", "matching", "classad", "apps", "cli.completion")
     others = ("aiohttp", "ndn", "numpy", "psutil", "rich", "tempfile", "tomlkit", "click.shell_completion")
-    assert "lidc_agent.client.following" in modules
+    assert "lidc_agent.client.jobs.queries" in modules
     assert among(modules, *(f"lidc_agent.{name}" for name in ours), *others) == set()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from lidc_agent.client.each import read_samples
+from lidc_agent.client.batches.each import read_samples
 from lidc_agent.errors import UsageError
 from lidc_agent.protocol.offer import Offer, Param
 from lidc_agent.protocol.resources import Resources

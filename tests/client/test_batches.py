@@ -4,15 +4,15 @@ import os
 import pytest
 
 from lidc_agent import LidcError
-from lidc_agent.client import following
-from lidc_agent.client.batches import Run
-from lidc_agent.client.planning import plan
+from lidc_agent.client.batches.plan import plan
+from lidc_agent.client.batches.run import Run
+from lidc_agent.client.jobs import queries
 from lidc_agent.home.batches import reruns
 from lidc_agent.lake import files
 from lidc_agent.protocol import lake
 from lidc_agent.protocol.request import Request
-from lidc_agent.sim.backend import APP
-from lidc_agent.sim.world import until
+from simulator.backend import APP
+from simulator.world import until
 from tests.lake.scenes import MIB, tree, write
 from tests.scenes import ONE_SLOT, invited, pair, texts
 
@@ -60,7 +60,7 @@ async def test_bad_rows_are_named_before_anything_is_sent(world, sheet, tmp_path
         with pytest.raises(LidcError) as refused:
             await begun(a, sheet)
         assert all(part in line for part, line in zip(lines, refused.value.lines, strict=True))
-    assert (await following.all_jobs(a.session()), tree(a.folder.lake / "blobs")) == ([], {})
+    assert (await queries.all_jobs(a.session()), tree(a.folder.lake / "blobs")) == ([], {})
 
 
 async def test_a_rerun_does_only_what_failed_changed_or_is_new_and_fetches_what_is_missing(
@@ -139,7 +139,7 @@ async def test_a_corrected_size_gets_a_new_job_and_the_waiting_one_is_left_to_it
 
 
 async def states(machine):
-    return sorted(job.state for job in await following.all_jobs(machine.session()))
+    return sorted(job.state for job in await queries.all_jobs(machine.session()))
 
 
 async def fetched(machine, batch, out):
@@ -305,7 +305,7 @@ async def test_taking_a_batchs_outputs_reads_none_of_them_and_one_sample_needs_n
     with monkeypatch.context() as patch:
         patch.setattr(files, "good_chunks", None)
         merge = await a.client().submit("merge", {"input": f"job:{batch.id}"})
-    _, [first, _] = await following.batch(a.session(), batch.id)
+    _, [first, _] = await queries.batch(a.session(), batch.id)
     await a.session().call(lake.REMOVE, lake.Named(first.job.result))
     one = await a.client().submit("work", {"input": f"job:{batch.id}/s2/out.txt"})
     with pytest.raises(LidcError, match="has no output 's3/"):

@@ -4,8 +4,8 @@ import pytest
 
 from lidc_agent import LidcError
 from lidc_agent.protocol.resources import Resources
-from lidc_agent.sim.crowd import crowd
-from lidc_agent.sim.world import until
+from simulator.crowd import crowd
+from simulator.world import until
 
 
 async def test_only_clusters_that_would_accept_the_user_count_with_what_they_show(world):

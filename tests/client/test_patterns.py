@@ -11,7 +11,7 @@ import pytest
 from hypothesis import HealthCheck, assume, example, given, settings
 from hypothesis import strategies as st
 
-from lidc_agent.client.sample import Sample
+from lidc_agent.client.samples.sample import Sample
 from lidc_agent.errors import UsageError
 from lidc_agent.protocol.offer import Param
 from tests.client.sample_files import (

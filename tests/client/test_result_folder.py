@@ -6,13 +6,14 @@ from hashlib import sha256
 import pytest
 
 from lidc_agent import LidcError
-from lidc_agent.client import datasets, submitting
-from lidc_agent.client.batches import Run
-from lidc_agent.client.planning import plan
+from lidc_agent.client import datasets
+from lidc_agent.client.batches.plan import plan
+from lidc_agent.client.batches.run import Run
+from lidc_agent.client.jobs import submission
 from lidc_agent.host.storage import Storage
 from lidc_agent.protocol.request import Request
-from lidc_agent.sim.backend import APP
-from lidc_agent.sim.world import until
+from simulator.backend import APP
+from simulator.world import until
 from tests.lake.scenes import MIB, REF, overwritten, traffic, tree, write
 from tests.scenes import invited, pair
 
@@ -94,7 +95,7 @@ async def test_a_clash_that_can_be_foreseen_is_refused_before_the_job_runs(world
     a, b = await pair(world)
     write(out, {"out.txt": b"raw", "s2/out.txt": b"raw"})
     with pytest.raises(LidcError, match="the job was not submitted"):
-        await submitting.submit(a.session(), Request("work"), out=out)
+        await submission.submit(a.session(), Request("work"), out=out)
     with pytest.raises(LidcError, match="sample s2: the outputs would replace"):
         await run_sheet(a, tmp_path / "sheet.csv", "sample,text\ns1,x\ns2,y\n", out)
     await asyncio.sleep(5)

@@ -5,7 +5,7 @@ from unicodedata import normalize
 
 import pytest
 
-from lidc_agent.client.sample import Sample
+from lidc_agent.client.samples.sample import Sample
 from lidc_agent.protocol.offer import Param
 from tests.client.sample_files import (
     MATE_LISTS,

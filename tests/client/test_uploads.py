@@ -4,9 +4,10 @@ import os
 import pytest
 
 from lidc_agent import LidcError
-from lidc_agent.client import datasets, following
-from lidc_agent.sim.backend import APP
-from lidc_agent.sim.world import until
+from lidc_agent.client import datasets
+from lidc_agent.client.jobs import queries
+from simulator.backend import APP
+from simulator.world import until
 from tests.lake.scenes import MIB, REF, blobs, mibs, traffic, tree, write
 from tests.scenes import invited, pair
 
@@ -80,7 +81,7 @@ async def test_a_file_that_grows_while_it_is_sent_is_refused_by_name(world, tmp_
         file.write(b"more")
     with pytest.raises(LidcError, match=r"reads\.fq changed while it was read or sent"):
         await submitting
-    assert await following.all_jobs(bob.session()) == []
+    assert await queries.all_jobs(bob.session()) == []
 
 
 async def test_nothing_is_uploaded_for_a_job_whose_folder_holds_a_secret(world, tmp_path):

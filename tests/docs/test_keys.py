@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from lidc_agent.agent.membership import stored_view
+from lidc_agent.admin.membership import stored_view
 from lidc_agent.folder.layout import Folder
 from lidc_agent.host.clock import Host
 from lidc_agent.trust.keys import Untrusted

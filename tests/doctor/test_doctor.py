@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from lidc_agent.agent import keys
+from lidc_agent.admin import keys
 from lidc_agent.doctor import folder, peers
 from lidc_agent.folder.layout import Folder
 from lidc_agent.protocol.calls import Nothing

@@ -10,10 +10,10 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from lidc_agent.agent import backups, keys
-from lidc_agent.client import following
-from lidc_agent.sim.backend import APP
-from lidc_agent.sim.world import simulate
+from lidc_agent.admin import backups, keys
+from lidc_agent.client.jobs import queries
+from simulator.backend import APP
+from simulator.world import simulate
 from tests.lake.scenes import REF, share, stored
 from tests.scenes import ONE_SLOT, history, invited, pair, settled
 
@@ -46,7 +46,7 @@ async def populate(world):
             await client.cancel(job)
     await anext(client.logs(jobs["running"]))
     await history(a, jobs["waiting"])
-    await following.all_jobs(a.session())
+    await queries.all_jobs(a.session())
     await client.fetch(jobs["completed"], world.root.parent / "out")
     await asyncio.sleep(1)
     backups.back_up(a.folder, world.root / "backup.tar")

@@ -15,7 +15,7 @@ from msgspec import inspect
 import lidc_agent
 from lidc_agent.backends.local import landlock, leftovers
 from lidc_agent.backends.local import records as supervisor
-from lidc_agent.client import result_folder
+from lidc_agent.client.results import result_folder
 from lidc_agent.folder import pairing
 from lidc_agent.protocol.calls import Call
 from lidc_agent.protocol.codec import Model

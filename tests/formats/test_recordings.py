@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from lidc_agent import LidcError
-from lidc_agent.agent import restoring
+from lidc_agent.admin import restore
 from lidc_agent.client import datasets
 from lidc_agent.folder.layout import Folder
 from lidc_agent.host.storage import Storage
-from lidc_agent.sim.world import Machine
+from simulator.world import Machine
 from tests.formats.archive import unpack
 from tests.lake.scenes import REF
 from tests.scenes import ONE_SLOT
@@ -38,7 +38,7 @@ async def test_agents_take_up_their_folders(world, recording, tmp_path, source):
     a, b, eve = Machine(world, "a"), Machine(world, "b", ONE_SLOT), Machine(world, "eve")
     if source == "backup":
         shutil.rmtree(a.root)
-        restoring.stage_restore(a.folder, recording / "backup.tar")
+        restore.stage_restore(a.folder, recording / "backup.tar")
     for machine in (a, b, Machine(world, "spare")):
         await machine.start()
     client, content = a.client(), bytes.fromhex(facts["dataset"])

@@ -6,7 +6,7 @@ import pickle
 import pytest
 
 from lidc_agent import LidcError
-from lidc_agent.client import following
+from lidc_agent.client.jobs import queries
 from lidc_agent.frameworks.driver import Driver
 from lidc_agent.frameworks.slot import Terms
 from lidc_agent.net.packet import Data, Interest
@@ -14,8 +14,8 @@ from lidc_agent.protocol.frameworks import ATTACH, NEXT_OFFER, VANISHED_S
 from lidc_agent.protocol.jobs import OfJob
 from lidc_agent.protocol.request import Request
 from lidc_agent.protocol.resources import Resources
-from lidc_agent.sim.backend import EXECUTOR_APP
-from lidc_agent.sim.world import until
+from simulator.backend import EXECUTOR_APP
+from simulator.world import until
 from tests.scenes import ONE_SLOT, invited, is_call, settled
 
 EIGHT_SLOTS = (Resources(8, 65536),)
@@ -307,4 +307,4 @@ async def test_with_no_cluster_that_allows_it_a_framework_is_told_why(world):
     framework = Scheduler(a)
     await until(lambda: framework.errors, 5)
     assert "no cluster will run an executor. b/main:" in str(framework.errors[0])
-    assert await following.all_jobs(framework.session) == []
+    assert await queries.all_jobs(framework.session) == []

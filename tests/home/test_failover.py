@@ -5,10 +5,10 @@ import asyncio
 import pytest
 
 from lidc_agent import LidcError
-from lidc_agent.agent import restoring, retiring
-from lidc_agent.client import following
+from lidc_agent.admin import restore, retirement
+from lidc_agent.client.jobs import queries
 from lidc_agent.net.packet import Data
-from lidc_agent.sim.world import sees, until
+from simulator.world import sees, until
 from tests.scenes import ONE_SLOT, backed_up, drop, invited, is_call, pair, pass_all, restored, settled, texts
 
 
@@ -24,7 +24,7 @@ async def with_standby(world, **runner):
 
 
 async def retire(spare):
-    retiring.retire(spare.folder, retiring.lost_cluster(spare.folder, "main", spare.host)[0], spare.host)
+    retirement.retire(spare.folder, retirement.lost_cluster(spare.folder, "main", spare.host)[0], spare.host)
     await spare.reload()
 
 
@@ -102,7 +102,7 @@ async def test_a_job_that_was_never_copied_is_made_anew_from_its_grant(world):
     pass_all(world)
     await retire(spare)
     await asyncio.sleep(10)
-    assert [found.id for found in await following.all_jobs(a.session(via=spare))] == [job.id]
+    assert [found.id for found in await queries.all_jobs(a.session(via=spare))] == [job.id]
     assert ((await a.client(via=spare).wait(job)).state, len(b.backend.launches)) == ("Completed", 1)
 
 
@@ -139,7 +139,7 @@ async def test_only_another_cluster_of_ours_can_be_retired_and_only_once(world):
     a, spare, _ = await with_standby(world)
     for name, cause in {"spare": "this very cluster", "mian": "Did you mean 'main'"}.items():
         with pytest.raises(LidcError, match=cause):
-            retiring.lost_cluster(spare.folder, name, spare.host)
+            retirement.lost_cluster(spare.folder, name, spare.host)
     await a.kill()
     await retire(spare)
     with pytest.raises(LidcError, match="it was retired"):
@@ -154,7 +154,7 @@ async def test_a_home_that_has_lost_its_database_goes_on_copying(world):
     earlier = [await a.client().submit("work") for _ in range(3)]
     await a.kill()
     (a.folder.state / "agent.db").unlink()
-    restoring.stage_empty(a.folder)
+    restore.stage_empty(a.folder)
     await a.start()
     await until(lambda: a.agent.overlay.view.offering("work") and sees(a, spare) == "alive")
     job = await a.client().submit("work")
@@ -198,7 +198,7 @@ async def test_of_two_clusters_that_retire_each_other_the_first_stays(world):
         world.wires.cut("spare", other)
     await retire(spare)
     await asyncio.sleep(5)
-    retiring.retire(a.folder, retiring.lost_cluster(a.folder, "spare", a.host)[0], a.host)
+    retirement.retire(a.folder, retirement.lost_cluster(a.folder, "spare", a.host)[0], a.host)
     await a.reload()
     world.wires.heal()
     assert ((await a.client(via=spare).wait(job, timeout=300)).state, len(b.backend.launches)) == (

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from lidc_agent.net.packet import Data, Interest
-from lidc_agent.sim.world import until
+from simulator.world import until
 from tests.scenes import ONE_SLOT, drop, history, is_call, pair, pass_all, settled
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from lidc_agent import LidcError
 from lidc_agent.errors import Unwritable
 from lidc_agent.protocol.sets import Part
-from lidc_agent.sim.world import until
+from simulator.world import until
 from tests.scenes import ONE_SLOT, decline, drop, history, pair, pass_all, settled, unsent_grant
 
 

@@ -7,7 +7,7 @@ import pytest
 from lidc_agent.home import events
 from lidc_agent.home.scheduler import circuit_breaker
 from lidc_agent.protocol.request import DEFAULT_LEASE_S
-from lidc_agent.sim.world import until
+from simulator.world import until
 from tests.scenes import drop, history, pair, pass_all, settled
 
 PREFER_B = 'TARGET.Org == "b"'

@@ -1,7 +1,7 @@
 import pytest
 
 from lidc_agent import LidcError
-from lidc_agent.sim.world import sees, until
+from simulator.world import sees, until
 from tests.scenes import invited, pair, settled
 
 

@@ -5,11 +5,11 @@ from itertools import pairwise
 import pytest
 
 from lidc_agent import LidcError
-from lidc_agent.client.following import all_jobs
+from lidc_agent.client.jobs.queries import all_jobs
 from lidc_agent.protocol.jobs import WHY, OfJob
 from lidc_agent.protocol.resources import Resources
-from lidc_agent.sim.backend import APP
-from lidc_agent.sim.world import sees, until
+from simulator.backend import APP
+from simulator.world import sees, until
 from tests.scenes import ONE_SLOT, history, hold_back_gossip, pair, record, settled, texts
 
 

@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from lidc_agent.client import following, submitting
-from lidc_agent.client.batches import Run
-from lidc_agent.client.planning import plan
+from lidc_agent.client.batches.plan import plan
+from lidc_agent.client.batches.run import Run
+from lidc_agent.client.jobs import queries, submission
 from lidc_agent.protocol.jobs import WHY, OfJob
 from lidc_agent.protocol.request import Request
 from tests.scenes import history
@@ -52,7 +52,7 @@ async def test_why_and_a_dry_run_name_the_job_whose_require_is_inherited(world):
     second = await a.client().submit("work", params)
     await asyncio.sleep(30)
     told = await a.session().call_home(second.id, WHY, OfJob(second.id))
-    tried = await submitting.dry_run(a.session(), Request("work", params=params))
+    tried = await submission.dry_run(a.session(), Request("work", params=params))
     for verdicts in (told.clusters, tried.clusters):
         [at_c] = [verdict for verdict in verdicts if verdict.cluster == "c/main"]
         assert f"inherits the --require of job:{first.id}" in at_c.message
@@ -67,5 +67,5 @@ async def test_the_outputs_of_a_batch_pass_its_require_on(world, tmp_path):
         run := await Run.begin(session, await plan(session, Request("work", require=AT_B), [str(sheet)]))
     ).submit()
     job = await reading(a, f"job:{run.roster.batch}/s2/out.txt")
-    _, members = await following.batch(session, run.roster.batch)
+    _, members = await queries.batch(session, run.roster.batch)
     assert [job.cluster, (await reading(a, f"job:{members[0].job.id}/out.txt")).cluster] == ["b/main"] * 2

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from lidc_agent.sim.world import until
+from simulator.world import until
 from tests.scenes import ONE_SLOT, drop, history, pair, pass_all, settled, texts
 
 

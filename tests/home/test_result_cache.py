@@ -10,7 +10,7 @@ from lidc_agent.apps.definition import read_app
 from lidc_agent.home import result_cache
 from lidc_agent.protocol import lake
 from lidc_agent.protocol.installations import INSTALLATION, InstallationQuery
-from lidc_agent.sim.backend import APP
+from simulator.backend import APP
 from tests.scenes import history, hold_back_gossip, invited, pair, record, settled
 
 CACHED = APP.replace("outputs =", "cache = true\noutputs =")

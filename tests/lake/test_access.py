@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 from lidc_agent import LidcError
-from lidc_agent.client import datasets, submitting
+from lidc_agent.client import datasets
+from lidc_agent.client.jobs import submission
 from lidc_agent.lake.access import permits
 from lidc_agent.lake.files import list_path
 from lidc_agent.lake.steps import at_once
@@ -13,8 +14,8 @@ from lidc_agent.protocol import lake, placement
 from lidc_agent.protocol.data import DataName
 from lidc_agent.protocol.placement import AttemptId, InputId
 from lidc_agent.protocol.request import Request
-from lidc_agent.sim.backend import APP
-from lidc_agent.sim.world import sees, until
+from simulator.backend import APP
+from simulator.world import sees, until
 from tests.lake.scenes import MIB, REF, mibs, orgs, run_on, share, stored, traffic, tree, write
 from tests.scenes import invited, settled
 
@@ -170,7 +171,7 @@ async def test_a_datasets_constraint_binds_every_job_that_reads_it_or_what_was_m
         a.client(), await a.client().submit("read", {"data": str(REF)}, require='TARGET.Org == "b"')
     )
     assert "b/main: the constraint of the dataset 'a/refs/ecoli' says no" in held.reason
-    tried = await submitting.dry_run(a.session(), Request("read", params={"data": (str(REF),)}))
+    tried = await submission.dry_run(a.session(), Request("read", params={"data": (str(REF),)}))
     assert [verdict.side for verdict in tried.clusters] == ["data", ""]
     with pytest.raises(LidcError, match="may not go to b/main"):
         await datasets.pin(b.session(), REF)

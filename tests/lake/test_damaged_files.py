@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from lidc_agent import LidcError
-from lidc_agent.agent import backups, restoring
+from lidc_agent.admin import backups, restore
 from lidc_agent.client import datasets
 from lidc_agent.lake import blobs
 from lidc_agent.protocol.data import DataName
@@ -143,7 +143,7 @@ async def test_a_backup_of_an_emptier_database_goes_beside_the_good_one(world):
     good = (path := backed_up(a)).read_bytes()
     await a.kill()
     a.folder.database_path.unlink()
-    restoring.stage_empty(a.folder)
+    restore.stage_empty(a.folder)
     await a.start()
     made = backups.back_up(a.folder, path)
     assert ("it has jobs" in made.kept_because, path.read_bytes()) == (True, good)
@@ -156,11 +156,11 @@ async def test_a_restore_mends_the_lake_and_never_damages_it(world, tmp_path):
     content, good = await stored(a, 1000), backed_up(a)
     (bad := tmp_path / "bad.tar").write_bytes(good.read_bytes().replace(content, b"XXXX" + content[4:]))
     await a.kill()
-    assert restoring.stage_restore(a.folder, bad) == restoring.Staged(False, 1, [])
-    restoring.finish_restore(a.folder, a.host)
+    assert restore.stage_restore(a.folder, bad) == restore.Staged(False, 1, [])
+    restore.finish_restore(a.folder, a.host)
     overwrite(blob_with(a, content))
-    assert restoring.stage_restore(a.folder, bad).damaged_datasets == [REF.short]
-    restoring.stage_restore(a.folder, good)
+    assert restore.stage_restore(a.folder, bad).damaged_datasets == [REF.short]
+    restore.stage_restore(a.folder, good)
     await a.start()
     assert (await datasets.get(a.session(), REF, tmp_path / "ref"))[0].read_bytes() == content
 
@@ -172,7 +172,7 @@ async def test_a_changed_byte_in_a_backups_settings_or_database_is_noticed(world
     for old, new in ((b'listen = "a:1"', b'listen = "a:2"'), (b"agent key", b"agent kez")):
         (tmp_path / "bad.tar").write_bytes(whole.replace(old, new))
         with pytest.raises(LidcError, match="is damaged"):
-            restoring.stage_restore(a.folder, tmp_path / "bad.tar")
+            restore.stage_restore(a.folder, tmp_path / "bad.tar")
 
 
 async def test_a_backup_carries_the_history_of_shipped_apps(world):

@@ -12,8 +12,8 @@ from lidc_agent.net.packet import Data, make_data
 from lidc_agent.protocol import lake
 from lidc_agent.protocol.codec import Malformed, decode
 from lidc_agent.protocol.data import CHUNK_BYTES, DataName, Listing
-from lidc_agent.sim.backend import APP
-from lidc_agent.sim.world import until
+from simulator.backend import APP
+from simulator.world import until
 from tests.lake.scenes import REF, overwritten, tree, write
 from tests.scenes import invited, is_call, pair, settled
 

@@ -1,7 +1,7 @@
 import pytest
 
 from lidc_agent import LidcError
-from lidc_agent.agent import backups
+from lidc_agent.admin import backups
 from lidc_agent.client import datasets
 from lidc_agent.lake.selection import select
 from lidc_agent.protocol.lake import Selection

@@ -9,7 +9,7 @@ import pytest
 from lidc_agent import LidcError
 from lidc_agent.client import datasets
 from lidc_agent.net.packet import MAX_PACKET_BYTES, Data
-from lidc_agent.sim.world import sees, until
+from simulator.world import sees, until
 from tests.lake.scenes import MIB, REF, mibs, orgs, overwritten, run_on, share, stored, traffic, tree, write
 from tests.scenes import deaths, invited, settled
 

@@ -8,7 +8,7 @@ from lidc_agent.client import datasets
 from lidc_agent.lake.access import withdrawals
 from lidc_agent.protocol import lake
 from lidc_agent.protocol.data import DataName
-from lidc_agent.sim.world import sees, until
+from simulator.world import sees, until
 from tests.lake.scenes import MIB, REF, blobs, mibs, orgs, run_on, share, stored, traffic
 from tests.scenes import drop, pass_all
 

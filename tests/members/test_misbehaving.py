@@ -23,10 +23,10 @@ from lidc_agent.protocol.resources import Resources
 from lidc_agent.rpc.callee import MAX_CALLS_PER_S
 from lidc_agent.rpc.caller import Caller, call_prefix
 from lidc_agent.rpc.handshake import greet
-from lidc_agent.sim.network import SimNetwork
-from lidc_agent.sim.world import sees, until
 from lidc_agent.trust import signed
 from lidc_agent.trust.chain import Credential
+from simulator.network import SimNetwork
+from simulator.world import sees, until
 from tests.scenes import decline, is_call, settled, unsent_grant
 
 SMALL = Resources(1, 1)

@@ -5,7 +5,7 @@ from lidc_agent.net.face import Face, Scope
 from lidc_agent.net.forwarder import Forwarder
 from lidc_agent.net.name import generic
 from lidc_agent.net.packet import Interest, Nack, Reason, make_data
-from lidc_agent.sim.host import SimHost
+from simulator.host import SimHost
 
 NAME = generic("a", "b")
 DATA = make_data(NAME, b"content")

@@ -5,16 +5,16 @@ import pytest
 from msgspec.structs import replace
 
 from lidc_agent import LidcError
-from lidc_agent.agent import membership, partners, restoring
-from lidc_agent.agent.founding import Choices
-from lidc_agent.agent.policies import stored_book
+from lidc_agent.admin import membership, partners, restore
+from lidc_agent.admin.init import Choices
+from lidc_agent.admin.policies import stored_book
 from lidc_agent.overlay.links import STANDING_LINKS
 from lidc_agent.protocol.admin import LEAVE, Leave
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.jobs import OVERVIEW
-from lidc_agent.sim.backend import APP
-from lidc_agent.sim.network import SimNetwork
-from lidc_agent.sim.world import Machine, sees, until
+from simulator.backend import APP
+from simulator.network import SimNetwork
+from simulator.world import Machine, sees, until
 from tests.scenes import invited, pair, settled
 
 
@@ -150,7 +150,7 @@ async def test_an_agent_that_lost_its_state_is_not_ignored(world):
     await asyncio.sleep(1)
     await b.kill()
     (b.folder.state / "agent.db").unlink()
-    restoring.stage_empty(b.folder)
+    restore.stage_empty(b.folder)
     (b.folder.apps / "work.toml").write_text(APP.replace('name = "work"', 'name = "other"'))
     await b.start()
     await b.join(a.invite())

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.real_network import CUT_OFF, HIDDEN, HOSTS, Real, simulated
-from lidc_agent.sim.world import simulate
+from simulator.world import simulate
 from tests.processes import SHELL_APP, eventually
 
 

@@ -6,7 +6,7 @@ from itertools import permutations
 
 import pytest
 
-from lidc_agent.agent import keys
+from lidc_agent.admin import keys
 from lidc_agent.overlay import layout
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.calls import Nothing
@@ -15,9 +15,9 @@ from lidc_agent.protocol.jobs import OVERVIEW
 from lidc_agent.protocol.placement import Reserve, Reserved
 from lidc_agent.protocol.request import demand_name
 from lidc_agent.protocol.resources import Resources
-from lidc_agent.sim.backend import APP
-from lidc_agent.sim.crowd import allow_all, crowd
-from lidc_agent.sim.world import Machine, sees, until
+from simulator.backend import APP
+from simulator.crowd import allow_all, crowd
+from simulator.world import Machine, sees, until
 from tests.scenes import deaths, history, record, settled
 
 

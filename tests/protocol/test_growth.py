@@ -5,9 +5,10 @@ import asyncio
 import msgspec
 import pytest
 
-from lidc_agent.agent import keys, profile
-from lidc_agent.client.following import all_jobs
+from lidc_agent.admin import keys
+from lidc_agent.client.jobs.queries import all_jobs
 from lidc_agent.errors import LidcError, UsageError
+from lidc_agent.folder import profile
 from lidc_agent.net.name import generic
 from lidc_agent.overlay.records import Record, declare, extend
 from lidc_agent.protocol import admin, gossip, jobs, placement
@@ -17,9 +18,9 @@ from lidc_agent.protocol.gossip import MAX_EXTENSION_BYTES, MAX_EXTENSIONS_PER_C
 from lidc_agent.protocol.request import Request, Submission, request_name
 from lidc_agent.protocol.versions import FEATURE_OF_FIELD, FEATURES
 from lidc_agent.rpc.caller import Refused, UnknownVerb
-from lidc_agent.sim.world import until
 from lidc_agent.trust import signed
 from lidc_agent.trust.keys import Untrusted
+from simulator.world import until
 from tests.scenes import decline, invited, pair, record, settled, unsent_grant
 
 WEATHER = Call("weather", "agent", Nothing, Nothing)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from lidc_agent import LidcError
 from lidc_agent.client import datasets
-from lidc_agent.client.following import all_jobs
+from lidc_agent.client.jobs.queries import all_jobs
 from lidc_agent.errors import Unreachable
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.name import generic
@@ -20,7 +20,7 @@ from lidc_agent.protocol.versions import PROTOCOL_VERSION
 from lidc_agent.rpc.caller import Caller, call_prefix
 from lidc_agent.rpc.handshake import greet
 from lidc_agent.rpc.transfers import Transfers
-from lidc_agent.sim.network import SimNetwork
+from simulator.network import SimNetwork
 from tests.scenes import invited, is_call, pair, settled
 
 

@@ -23,8 +23,8 @@ from lidc_agent.protocol.placement import (
 )
 from lidc_agent.protocol.request import demand_name
 from lidc_agent.protocol.resources import Resources
-from lidc_agent.sim.backend import APP
 from lidc_agent.trust import signed
+from simulator.backend import APP
 from tests.scenes import ONE_SLOT, decline, invited, pair, settled, unsent_grant
 
 

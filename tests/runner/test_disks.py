@@ -13,7 +13,7 @@ import pytest
 from lidc_agent.errors import Unwritable
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.placement import Grant
-from lidc_agent.sim.world import until
+from simulator.world import until
 from tests.processes import SHELL_APP, eventually
 from tests.requirements import need_root
 from tests.scenes import pair

@@ -7,13 +7,13 @@ from contextlib import closing
 import pytest
 
 from benchmarks.fair_share import CASES, split
-from lidc_agent.client.submitting import dry_run
-from lidc_agent.client.typed import typed_request
+from lidc_agent.client.jobs.request import typed_request
+from lidc_agent.client.jobs.submission import dry_run
 from lidc_agent.matching.usage import Usage
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.jobs import OVERVIEW
 from lidc_agent.protocol.resources import Resources
-from lidc_agent.sim.world import until
+from simulator.world import until
 from tests.scenes import ONE_SLOT, decline, invited, pair, record, settled, texts, unsent_grant
 
 

@@ -7,11 +7,11 @@ from collections import Counter
 from contextlib import suppress
 from errno import EIO
 
-from lidc_agent.agent import backups, restoring, retiring
+from lidc_agent.admin import backups, restore, retirement
 from lidc_agent.errors import LidcError, Unwritable
 from lidc_agent.host.clock import monotonic
 from lidc_agent.net.packet import Interest
-from lidc_agent.sim.loop import Crash
+from simulator.loop import Crash
 
 log = logging.getLogger(__name__)
 
@@ -121,8 +121,8 @@ class Faults:
         await asyncio.sleep(for_s)
         self.recovered[machine.name], self.recovered_until[machine.name] = None, math.inf
         async with self._turns["spare"]:
-            retiring.retire(
-                spare.folder, retiring.lost_cluster(spare.folder, "main", spare.host)[0], spare.host
+            retirement.retire(
+                spare.folder, retirement.lost_cluster(spare.folder, "main", spare.host)[0], spare.host
             )
             await self._reload(spare)
         await asyncio.sleep(for_s / 2)
@@ -135,7 +135,7 @@ class Faults:
         await machine.kill()
         if self._random.random() < 0.5:
             (machine.folder.state / "agent.db").unlink()
-        restoring.stage_restore(machine.folder, backup)
+        restore.stage_restore(machine.folder, backup)
         self.recovered_until[machine.name] = monotonic()
         await machine.start()
 

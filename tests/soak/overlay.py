@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import permutations
 
-from lidc_agent.sim.backend import APP
-from lidc_agent.sim.world import NODE, Machine, sees, simulate, until
+from simulator.backend import APP
+from simulator.world import NODE, Machine, sees, simulate, until
 
 ORG_OF = {"a": "a", "spare": "a", "b": "b", "c": "c"}
 CPUS = NODE.cpu

@@ -18,7 +18,7 @@ from lidc_agent.rpc import pipeline, transfers
 from lidc_agent.runner import workspace
 from lidc_agent.runner.capacity.ledger import Ledger
 from lidc_agent.runner.events import Durability, Staged
-from lidc_agent.sim.disk import SimStorage
+from simulator.disk import SimStorage
 from tests.soak import checkers, trial
 from tests.soak.overlay import SHAPES, make_templates
 from tests.soak.trial import run_trial

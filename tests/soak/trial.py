@@ -12,7 +12,7 @@ from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import monotonic
 from lidc_agent.net.packet import Nack
 from lidc_agent.protocol.jobs import FINAL
-from lidc_agent.sim.world import Machine, simulate, until
+from simulator.world import Machine, simulate, until
 from tests.soak.faults import Faults
 from tests.soak.overlay import LARGE, ORG_OF, SHAPES, Terms, start_overlay
 

@@ -7,17 +7,17 @@ from contextlib import closing
 import pytest
 
 from lidc_agent import LidcError
-from lidc_agent.agent import keys, partners
-from lidc_agent.agent.charter import Charters
-from lidc_agent.agent.membership import stored_view
-from lidc_agent.agent.policies import stored_book
+from lidc_agent.admin import keys, partners
+from lidc_agent.admin.membership import stored_view
+from lidc_agent.admin.org_policy import Charters
+from lidc_agent.admin.policies import stored_book
 from lidc_agent.host.audit import Audit
 from lidc_agent.overlay import renewal
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.jobs import OVERVIEW
 from lidc_agent.protocol.terms import ORG_POLICY
-from lidc_agent.sim.backend import APP
-from lidc_agent.sim.world import Machine, sees, until
+from simulator.backend import APP
+from simulator.world import Machine, sees, until
 from tests.scenes import decline, invited, pair, settled, unsent_grant
 
 DAY_S = 86400

@@ -22,10 +22,10 @@ from lidc_agent.protocol.codec import decode, encode
 from lidc_agent.protocol.gossip import Position, Profile
 from lidc_agent.protocol.offer import Offer
 from lidc_agent.protocol.resources import Resources
-from lidc_agent.sim.disk import SimStorage
 from lidc_agent.trust.chain import Credential, verify_chain
 from lidc_agent.trust.keys import PrivateKey
 from lidc_agent.trust.keystore import Keystore
+from simulator.disk import SimStorage
 
 CLUSTERS, JOBS = 200, 10_000
 # Where each lies, in milliseconds.

@@ -5,7 +5,7 @@ import re
 
 from lidc_agent.apps.references import is_accession
 from lidc_agent.apps.values import quote
-from lidc_agent.client.globs import MAGIC, Globs
+from lidc_agent.client.samples.globs import MAGIC, Globs
 from lidc_agent.errors import UsageError
 from lidc_agent.protocol.data import DataName
 from lidc_agent.protocol.offer import FILE_TYPES, Param

@@ -9,9 +9,9 @@ from unicodedata import normalize
 
 from lidc_agent.apps.params import find_param
 from lidc_agent.apps.values import quote
-from lidc_agent.client.marks import is_fastq
-from lidc_agent.client.mate_params import mate_params
-from lidc_agent.client.sample import Sample, refuse
+from lidc_agent.client.samples.mate_params import mate_params
+from lidc_agent.client.samples.read_marks import is_fastq
+from lidc_agent.client.samples.sample import Sample, refuse
 from lidc_agent.client.samplesheets.grid import Row
 from lidc_agent.client.samplesheets.table import Table
 from lidc_agent.errors import UsageError, suggestion

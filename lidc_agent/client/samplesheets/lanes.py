@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lidc_agent.apps.values import quote
-from lidc_agent.client.marks import is_fastq
-from lidc_agent.client.mate_params import mate_params
+from lidc_agent.client.samples.mate_params import mate_params
+from lidc_agent.client.samples.read_marks import is_fastq
 from lidc_agent.client.samplesheets.columns import Columns, differing, ignore_flags
 from lidc_agent.client.samplesheets.grid import Row
 from lidc_agent.errors import UsageError

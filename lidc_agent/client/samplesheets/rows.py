@@ -8,10 +8,10 @@ from pathlib import Path
 from unicodedata import normalize
 
 from lidc_agent.apps.values import quote
-from lidc_agent.client.globs import Globs
-from lidc_agent.client.mate_params import mate_problem, step_problem
-from lidc_agent.client.mates import are_mates
-from lidc_agent.client.sample import Sample, folder_stem, name_problem, refuse, stem
+from lidc_agent.client.samples.globs import Globs
+from lidc_agent.client.samples.mate_params import mate_problem, step_problem
+from lidc_agent.client.samples.mates import are_mates
+from lidc_agent.client.samples.sample import Sample, folder_stem, name_problem, refuse, stem
 from lidc_agent.client.samplesheets.cells import param_values, size_value
 from lidc_agent.client.samplesheets.columns import (
     Columns,

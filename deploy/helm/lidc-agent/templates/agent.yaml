@@ -34,7 +34,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       initContainers:
         - name: set-up
-          command: [python3, -m, lidc_agent.agent.pod]
+          command: [python3, -m, lidc_agent.admin.pod]
           {{- include "lidc.container" . | nindent 10 }}
             - {name: token, mountPath: /token, readOnly: true}
       containers:

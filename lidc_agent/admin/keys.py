@@ -1,0 +1,155 @@
+"""Revoking, and what takes the org's root key. All work on the folder, whether or not its agent is running."""
+
+from contextlib import closing
+from pathlib import Path
+
+from lidc_agent.admin.membership import stored_view
+from lidc_agent.errors import LidcError, suggestion
+from lidc_agent.folder.layout import Folder
+from lidc_agent.host.audit import Audit
+from lidc_agent.host.clock import Host
+from lidc_agent.overlay.records import declare
+from lidc_agent.overlay.store import RecordStore
+from lidc_agent.overlay.view import View
+from lidc_agent.protocol.gossip import Rotation
+from lidc_agent.protocol.identity import MAX_CHAIN, Principal, check_label
+from lidc_agent.trust.bearers import Bearers
+from lidc_agent.trust.certificate import issue
+from lidc_agent.trust.chain import Credential, Identity, verify_chain
+from lidc_agent.trust.invitations import Invitations
+from lidc_agent.trust.keys import PrivateKey
+from lidc_agent.trust.keystore import read_key
+
+
+def issuer_of(folder: Folder, view: View) -> Credential:
+    me = folder.keystore.identity("agent").principal
+    if not folder.keystore.has("issuer"):
+        raise LidcError(
+            f"{me} has no issuing key; do this at another of {me.org.name}'s agents, or see `lidc keys issue`"
+        )
+    issuer = folder.keystore.credential("issuer")
+    if cause := view.revocations.against(issuer.identity):
+        raise LidcError(f"this agent's issuing key no longer counts: {cause}")
+    return issuer
+
+
+def revoke_user(folder: Folder, name: str, host: Host) -> bool:
+    """Returns whether this agent has ever certified that name. Another may have, so it is revoked anyway."""
+    view, keystore = stored_view(folder, host), folder.keystore
+    user = Principal(view.org, "user", check_label(name.removesuffix(f"@{view.org.name}"), "a user"))
+    with closing(folder.database()) as database:
+        invitations = Invitations(database, host)
+        known = {
+            identity.principal.name
+            for identity in invitations.all_issued()
+            if identity.principal.role == "user"
+        }
+        known |= {bearer.token.user for bearer in Bearers(database, host).of(None)}
+        if user.name not in known and (other := [k for k in known if k.lower() == user.name.lower()]):
+            raise LidcError(f"a user's name is taken as it is written.{suggestion(user.name, other)}")
+        invitations.withdraw("user", user.name)
+    keep_record(
+        folder, view, declare(issuer_of(folder, view), view.revocations.revocation_of(user, host.now())), host
+    )
+    if keystore.has("user") and (first := keystore.identity("user")).principal == user:
+        # It is the admin's own name, as when their laptop is lost: the key in this folder is not the lost one.
+        start = view.revocations.earliest_start(user, host.now())
+        keystore.save_chain(
+            "user", keystore.certify("user", user.name, first.key, host.now(), start, first.chain[0].mark)
+        )
+    return user.name in known
+
+
+def revoke_cluster(folder: Folder, name: str, host: Host) -> list[Principal]:
+    """Returns our other clusters that it had certified, and that therefore go with it."""
+    view = stored_view(folder, host)
+    issuer, me = issuer_of(folder, view), folder.keystore.identity("agent")
+    cluster = Principal(view.org, "agent", check_label(name.removeprefix(f"{view.org.name}/"), "a cluster"))
+    ours = [peer for peer, found in view.clusters.items() if peer.org == view.org and not found.barred]
+    if cluster == me.principal:
+        raise LidcError(f"{cluster} is this very cluster; revoke it from another, or use `lidc leave`")
+    if me.chain[1].subject.name == cluster.name:
+        raise LidcError(
+            f"this agent is still certified by {cluster}; start it once, so that it certifies itself"
+        )
+    with closing(folder.database()) as database:
+        invitations = Invitations(database, host)
+        known = {*ours, *(i.principal for i in invitations.all_issued() if i.principal.role == "agent")}
+        if cluster not in known:
+            raise LidcError(
+                f"there is no cluster {cluster}; ours are {', '.join(sorted(p.name for p in known))}"
+            )
+        invitations.withdraw("cluster", cluster.name)
+    keep_record(folder, view, declare(issuer, view.revocations.revocation_of(cluster, host.now())), host)
+    return [peer for peer in ours if peer != cluster and view.clusters[peer].barred]
+
+
+def make_issuer(folder: Folder, root_file: Path | None, host: Host) -> Identity:
+    view = stored_view(folder, host)
+    issuer = _issuer_under(_root(folder, view, root_file), folder, view, host)
+    folder.keystore.save_chain("issuer", issuer.identity.certs)
+    with closing(folder.database()) as database:
+        Audit(database, host).record("certified", issuer.principal, "as an issuer, by the root")
+    return issuer.identity
+
+
+def rotate(folder: Folder, root_file: Path | None, host: Host) -> list[str]:
+    """Replace the root key in its file. Returns the clusters whose issuers stay good. Safe to run again if cut off."""
+    view, keystore = stored_view(folder, host), folder.keystore
+    if root_file is None and keystore.folder.is_symlink():
+        raise LidcError(
+            "the keys here are a copy, as in a pod, so a new root would be lost; give --root FILE"
+        )
+    path = root_file or keystore.key_path("root")
+    draft, present = path.with_name(f"{path.name}.new"), view.revocations.root(view.org)
+    ours = {
+        p.name: c for p, c in view.clusters.items() if p.org == view.org and not (c.barred or c.profile.left)
+    }
+    if not (draft.exists() and present and read_key(draft).public.der == present.key.der):
+        old, key = _root(folder, view, root_file), PrivateKey.generate(host)
+        if len(old.identity.certs) + 3 > MAX_CHAIN:
+            raise LidcError(f"an org's root can be replaced {MAX_CHAIN - 3} times, and ours has been")
+        folder.storage.write(draft, key.to_pem())
+        certificate = issue(old.principal, key.public, old.key, old.identity.chain[0], host.now())
+        root = Credential(verify_chain((certificate, *old.identity.certs)), key)
+        issuer = _issuer_under(root, folder, view, host)
+        with closing(folder.database()) as database:
+            issued = [i for i in Invitations(database, host).all_issued() if not view.revocations.against(i)]
+        chains = [issuer.identity, keystore.identity("agent"), *issued, *(c.identity for c in ours.values())]
+        kept = {
+            c.key.fingerprint for identity in chains for c in identity.chain if c.subject.role == "issuer"
+        }
+        kept |= {cluster.profile.issuer for cluster in ours.values() if cluster.profile.issuer}
+        keep_record(folder, view, declare(issuer, Rotation(tuple(sorted(kept)))), host)
+        keystore.save_chain("issuer", issuer.identity.certs)
+        present = root.identity
+    if root_file is None:
+        keystore.save_chain("root", present.certs)
+    draft.replace(path)
+    folder.storage.sync(path.parent)
+    return sorted({*ours, keystore.identity("agent").principal.name})
+
+
+def _root(folder: Folder, view: View, root_file: Path | None) -> Credential:
+    path = root_file or folder.keystore.key_path("root")
+    if root_file is None and not path.exists():
+        raise LidcError("the org's root key is not in this folder; give --root FILE")
+    present = view.revocations.root(view.org) or verify_chain(folder.keystore.identity("agent").certs[2:])
+    if (key := read_key(path)).public.der != present.key.der:
+        raise LidcError(f"{path} is not the present root key of {view.org.name}")
+    return Credential(present, key)
+
+
+def _issuer_under(root: Credential, folder: Folder, view: View, host: Host) -> Credential:
+    me, key = folder.keystore.identity("agent").principal, folder.keystore.ensure_key("issuer", host)
+    subject, start = Principal(view.org, "issuer", me.name), view.revocations.earliest_start(me, host.now())
+    certificate = issue(subject, key.public, root.key, root.identity.chain[0], host.now(), start)
+    return Credential(verify_chain((certificate, *root.identity.certs)), key)
+
+
+def keep_record(folder: Folder, view: View, wire: bytes, host: Host) -> None:
+    record = view.accept(wire, host.now())
+    assert record
+    with closing(folder.database()) as database:
+        (archive := RecordStore(database, host)).save([record])
+        archive.flush()

@@ -1,0 +1,154 @@
+"""`lidc allow` and `lidc deny`: edits to policies/ that keep what the admin has written there."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from lidc_agent.errors import LidcError, suggestion
+from lidc_agent.folder.layout import Folder
+from lidc_agent.folder.watched import toml_files
+from lidc_agent.matching.policy import ALL
+from lidc_agent.matching.policyfile import read_policy
+from lidc_agent.overlay.view import View
+from lidc_agent.protocol.identity import Org, check_label
+from lidc_agent.tomlfile import TomlFile
+
+_NEW = """\
+# Terms with {org}. Edits take effect within two seconds; `lidc policy check` finds mistakes.
+# Our jobs go there only if there is a [send] table; theirs run here only if there is an [accept] table.
+key = "{key}"
+"""
+
+
+class UnknownOrg(LidcError):
+    pass
+
+
+@dataclass(frozen=True)
+class Opening:
+    send: bool = True
+    accept: bool = True
+    apps: tuple[str, ...] | None = None
+    cpu: int | None = None
+
+
+def policy_path(folder: Folder, org: str) -> Path:
+    return folder.policies / f"{check_label(org, 'an org')}.toml"
+
+
+def _own(folder: Folder) -> Org:
+    return folder.keystore.identity("agent").principal.org
+
+
+def _set_aside(path: Path) -> Path:
+    return path.with_name(f"{path.name}.denied")
+
+
+def _pinned_key(folder: Folder, name: str) -> str | None:
+    path = policy_path(folder, name)
+    for candidate in (path, _set_aside(path)):
+        if candidate.exists():
+            return org.key if (org := read_policy(candidate, _own(folder)).org) else None
+    return None
+
+
+def find_org(folder: Folder, view: View, name: str, key: str | None) -> Org:
+    """A name is only a label, so where it could mean two keys, the admin must say which."""
+    if name.lower() == view.org.name.lower() and key in (None, view.org.key):
+        raise LidcError(
+            f"{view.org.name} is our own org; to limit its users, write {view.org.name}.toml in policies/"
+        )
+    named = [org for org in view.members if org.name.lower() == name.lower()]
+    if not named:
+        others = sorted({org.name for org in view.members} - {view.org.name})
+        known = (
+            f"the members are {', '.join(others[:50])}"
+            if others
+            else "use `lidc invite` or `lidc join` first"
+        )
+        raise UnknownOrg(f"no org named {name!r} has joined this overlay; {known}.{suggestion(name, others)}")
+    pinned = None if key else _pinned_key(folder, named[0].name)
+    matching = [org for org in named if (key or pinned) in (None, org.key)]
+    if len(matching) == 1:
+        return matching[0]
+    listed = "; ".join(f"{org.key}, {view.standing_of(org)}" for org in named)
+    if matching:
+        raise LidcError(
+            f"{len(named)} orgs call themselves {name}: {listed}. Ask its admin which, and give --key"
+        )
+    expected = f"the key that you gave is {key}" if key else f"its policy pins {pinned}"
+    raise LidcError(
+        f"{name} in this overlay has the key {listed}, but {expected}; ask its admin, and give --key"
+    )
+
+
+def allow(folder: Folder, org: Org, opening: Opening) -> Path | None:
+    """Rules already written stay, and those set aside come back. Returns where any are set aside now."""
+    path, kept_in = policy_path(folder, org.name), None
+    _check_ours(path)
+    before = path.with_name(f"{path.name}.before")
+    closed = tomlkit.parse(TomlFile(before).text if before.exists() else "")
+    source = next((found for found in (path, _set_aside(path)) if found.exists()), None)
+    if source:
+        read_policy(source, _own(folder))
+    text = TomlFile(source).text if source else _NEW.format(org=org.name, key=org.key)
+    document = tomlkit.parse(text)
+    document["key"] = org.key
+    for table, wanted in (("send", opening.send), ("accept", opening.accept)):
+        if wanted and table not in document:
+            document.add(tomlkit.nl()).add(table, closed.get(table, tomlkit.table()))
+        elif not wanted and table in document:
+            kept_in = before if document.pop(table) else None
+            if kept_in or table in closed:  # Or rules that have since been deleted would come back.
+                folder.storage.write(before, text.encode(), 0o644)
+    accept: Any = document.get("accept")
+    if opening.apps is not None:
+        accept["apps"] = list(opening.apps)
+    if opening.cpu is not None:
+        accept.setdefault("quota", tomlkit.inline_table())["cpu"] = opening.cpu
+    folder.policies.mkdir(exist_ok=True)
+    folder.storage.write(path, document.as_string().encode(), 0o644)
+    if source == _set_aside(path):
+        source.unlink()
+    set_blocked(folder, org, False)
+    return kept_in
+
+
+def set_blocked(folder: Folder, org: Org, blocked: bool) -> None:
+    path = next(
+        (p for p in toml_files(folder.policies) if p.stem.lower() == ALL), folder.policies / f"{ALL}.toml"
+    )
+    keys = read_policy(path, _own(folder)).blocked if path.exists() else ()
+    if (org.key in keys) != blocked:
+        _check_ours(path)
+        document: Any = tomlkit.parse(TomlFile(path).text if path.exists() else "")
+        if blocked:
+            document.setdefault("blocked", tomlkit.array().multiline(True)).add_line(
+                org.key, comment=org.name
+            )
+        for index in reversed([index for index, key in enumerate(keys) if key == org.key]):
+            del document["blocked"][index]
+        folder.storage.write(path, document.as_string().encode(), 0o644)
+
+
+def _check_ours(path: Path) -> None:
+    if path.is_symlink():
+        raise LidcError(
+            f"{path} is a link, so it is kept elsewhere, such as in Helm's values; change it there"
+        )
+
+
+def deny(folder: Folder, name: str) -> Path | None:
+    """Return where the org's policy was set aside, or None if it had none."""
+    check_label(name, "an org")
+    if name.lower() == _own(folder).name.lower():
+        raise LidcError(f"{name} is our own org; to limit its users, write {policy_path(folder, name)}")
+    aside = None
+    for path in toml_files(folder.policies):
+        if path.stem.lower() == name.lower():
+            _check_ours(path)
+            aside = path.replace(_set_aside(path.with_suffix(".toml")))
+            folder.storage.sync(folder.policies)
+    return aside

@@ -1,0 +1,44 @@
+"""`lidc policy check`: names in the policies that match no attribute, app or group."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from lidc_agent.apps.definition import read_app
+from lidc_agent.errors import suggestion
+from lidc_agent.folder.layout import Folder
+from lidc_agent.folder.profile import base_profile
+from lidc_agent.folder.watched import Watched
+from lidc_agent.matching.policy import Written
+from lidc_agent.matching.policyfile import expressions
+from lidc_agent.matching.vocabulary import Vocabulary, slips, vocabulary
+from lidc_agent.tomlfile import TomlFile
+
+
+def attribute_slips(path: Path, own: Vocabulary, anywhere: Vocabulary) -> Iterator[str]:
+    file = TomlFile(path)
+    for text, place in expressions(file):
+        if place[0] == "send":
+            found = slips(text, "MY", anywhere, None, "no cluster declares")
+        else:
+            found = slips(text, "TARGET", own, None, "this cluster does not declare")
+        yield from (str(file.error(slip.rstrip("."), *place)) for slip in found)
+
+
+def unknown_names(folder: Folder, files: dict[Path, Written]) -> Iterator[str]:
+    """A misspelt name shuts users out with no other sign."""
+    apps = Watched(folder.apps, read_app)
+    apps.refresh()
+    offered = [app.offer.name for app in apps.files.values() if app]
+    groups = [group for file in files.values() for group in file.groups]
+    for path, file in files.items():
+        for name in (file.accept.gate.apps if file.accept else None) or ():
+            if name.lower() not in map(str.lower, offered):
+                yield f"{path} names the app {name}, which is not in apps/.{suggestion(name, offered)}"
+        for name in (file.send.groups if file.send else None) or ():
+            if name.lower() not in map(str.lower, groups):
+                yield f"{path} names the group {name}, which is under no [groups] here.{suggestion(name, groups)}"
+
+
+def own_vocabulary(folder: Folder, files: list[Written]) -> Vocabulary:
+    shown = [show.attributes for file in files if file.accept for show in file.accept.show]
+    return vocabulary([base_profile(folder).attributes, *shown])

@@ -1,0 +1,123 @@
+"""`lidc policy test`: a request, tried against the policies on the folder alone."""
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from lidc_agent.admin.membership import stored_view
+from lidc_agent.admin.policies import stored_book
+from lidc_agent.admin.shipped_apps import ShippedApps
+from lidc_agent.apps.catalog import select
+from lidc_agent.errors import LidcError, UsageError, suggestion
+from lidc_agent.folder.backend import make_backend
+from lidc_agent.folder.catalog import Catalog
+from lidc_agent.folder.layout import Folder
+from lidc_agent.folder.profile import base_profile, completed, zone_of
+from lidc_agent.home.validation import check_constraints, sizes_of
+from lidc_agent.host.clock import Host
+from lidc_agent.matching import showing
+from lidc_agent.matching.ads import Description, JobAd
+from lidc_agent.matching.changes import smallest_change
+from lidc_agent.matching.explaining import explain
+from lidc_agent.matching.hours import minute_of_week
+from lidc_agent.matching.match import Objection, match
+from lidc_agent.matching.policy import Accept
+from lidc_agent.matching.rules import Guard, guard_of
+from lidc_agent.protocol.gossip import Profile, Shape
+from lidc_agent.protocol.identity import Principal, check_label
+from lidc_agent.protocol.jobs import Verdict
+from lidc_agent.protocol.request import Request
+from lidc_agent.protocol.resources import UNLIMITED
+from lidc_agent.protocol.terms import Gate
+from lidc_agent.runner.capacity.packing import Packing
+
+
+@dataclass(frozen=True)
+class Rehearsed:
+    # This cluster first. For one of our own users, also what [send] says of each other cluster with the app.
+    verdicts: list[Verdict]
+    accept: Accept | None
+
+
+async def rehearse(
+    folder: Folder, user: str, groups: tuple[str, ...], request: Request, minute: int | None, host: Host
+) -> Rehearsed:
+    check_constraints(request)
+    book, view = stored_book(folder, host), stored_view(folder, host)
+    me = folder.keystore.identity("agent").principal
+    name, _, org_name = user.partition("@")
+    orgs = {org.name.lower(): org for org in (*view.members, *book.partners, me.org)}
+    if (org := orgs.get((org_name or me.org.name).lower())) is None:
+        raise LidcError(f"there is no org named {org_name!r}.{suggestion(org_name, orgs)}")
+    if groups and org == me.org:
+        raise UsageError(
+            f"our own users' groups come from [groups] in {me.org.name}.toml, so leave --group out"
+        )
+    owner, accept = Principal(org, "user", check_label(name, "a user")), book(org).accept
+    home = (
+        me
+        if org == me.org
+        else next((p for p in view.clusters if p.org == org), replace(owner, role="agent"))
+    )
+    profile, shapes = await _own_cluster(folder, host)
+    others = [c for c in view.offering(request.app) if c.principal != me] if org == me.org else []
+    offers = select(
+        [*profile.apps, *(o for c in others for o in c.profile.apps)], request.app, request.version
+    )
+    if not offers:
+        raise LidcError(
+            f"{me} does not offer {request.app_label}; it offers {', '.join(map(str, profile.apps)) or 'no app'}"
+        )
+    sizes, groups = sizes_of(request, offers[0]), book.groups_of(name) if org == me.org else groups
+
+    def verdicts(
+        peer: Principal, its: Profile, terms: Accept | None, nodes: tuple[Shape, ...], yes: str
+    ) -> Iterator[Verdict]:
+        now = minute_of_week(host.now(), its.utc_offset_s)
+        then = (
+            now
+            if minute is None
+            else (minute + (its.utc_offset_s - profile.utc_offset_s) // 60) % (7 * 24 * 60)
+        )
+        seen = Description(
+            peer,
+            showing.terms_of(terms, its, nodes),
+            its.apps,
+            then,
+            0 if peer == home else None,
+            features=its.features,
+        )
+        send = book(peer.org).guards if org == me.org else (guard_of(Gate()),)
+        for size in sizes if select(its.apps, request.app, request.version) else ():
+            job = JobAd(owner, home, request, size.resources, size.runtime_s, groups)
+            yield replace(_verdict(job, seen, send, yes), size=str(size) if len(sizes) > 1 else "")
+
+    found = list(verdicts(me, profile, accept, shapes, "accepts it"))
+    for cluster in others:
+        anything = Accept(any_code=True), (Shape(UNLIMITED, 1, ()),)
+        found += verdicts(cluster.principal, cluster.profile, *anything, "it may be sent there")
+    return Rehearsed(found, accept)
+
+
+def _verdict(job: JobAd, seen: Description, send: tuple[Guard, ...], yes: str) -> Verdict:
+    found = match(job, seen, send)
+    if isinstance(found, Objection):
+        return replace(explain(found, show_private=True), change=smallest_change(found, send))
+    return Verdict(str(seen.cluster), yes)
+
+
+async def _own_cluster(folder: Folder, host: Host) -> tuple[Profile, tuple[Shape, ...]]:
+    backend = make_backend(folder)
+    await backend.open(lambda: None)
+    try:
+        catalog, supply = Catalog(folder.apps, backend, ShippedApps(folder).read), backend.supply()
+        if supply.problem:
+            raise LidcError(f"this cluster's size cannot be told: {supply.problem}")
+        await asyncio.to_thread(catalog.refresh)
+        profile = completed(base_profile(folder), backend, zone_of(folder), host)
+        offers = tuple(app.offer for app in catalog.apps)
+        return replace(profile, apps=offers), Packing(supply).capacity().shapes
+    finally:
+        await backend.close()

@@ -1,0 +1,1 @@
+"""Submits one job, and reads its status and its log."""

@@ -1,0 +1,287 @@
+"""From what a user typed to a job: check it, upload its files, and send the compute Interest."""
+
+import asyncio
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from lidc_agent.apps.params import check_file, check_request
+from lidc_agent.apps.references import base_name, expand, is_accession, output_of
+from lidc_agent.client import datasets
+from lidc_agent.client.jobs.queries import status
+from lidc_agent.client.jobs.uploads import Uploads, sent_name
+from lidc_agent.client.results.result_folder import check_room
+from lidc_agent.client.session import Session
+from lidc_agent.errors import LidcError, Unreachable, UsageError
+from lidc_agent.lake.access.permits import as_inherited, checked_rules
+from lidc_agent.lake.selection import select
+from lidc_agent.matching.offers import offers_for
+from lidc_agent.matching.rules import expression
+from lidc_agent.matching.vocabulary import slips, vocabulary
+from lidc_agent.protocol import jobs
+from lidc_agent.protocol.calls import Nothing
+from lidc_agent.protocol.codec import Malformed, decode, encode
+from lidc_agent.protocol.data import DataName
+from lidc_agent.protocol.jobs import DryRun, Status, Verdicts
+from lidc_agent.protocol.lake import WHOLE_FOLDER, Selection
+from lidc_agent.protocol.offer import FILE_TYPES, Offer, Param
+from lidc_agent.protocol.request import (
+    MAX_INPUT_FILES,
+    MAX_REQUEST_BYTES,
+    Request,
+    SampleRef,
+    Submission,
+    home_tag,
+    job_id,
+    request_name,
+)
+from lidc_agent.protocol.sets import MAX_PARTS
+from lidc_agent.trust.replay import WINDOW_S
+from lidc_agent.units import format_size
+
+TRIES = 4
+# What a submission has besides its request.
+_SUBMISSION_BYTES = 2048
+
+
+async def submit(
+    session: Session, request: Request, selection: Selection = WHOLE_FOLDER, out: Path | None = None
+) -> Status:
+    """With `out`, refuse now if the job's outputs would replace files of the user's there."""
+    check_limits(request)
+    if not (request.params or (out and out.exists())):
+        return await send(session, request)
+    offer, uploads = await _checked_offer(session, request, selection), Uploads(session, selection)
+    if out:
+        await check_room(out, known_outputs(offer, request))
+    paths = local_paths(offer, request)
+    await uploads.read(paths)
+    request = await with_lake_names(session, offer, request, uploads)
+    try:
+        await uploads.send(paths)
+    finally:
+        await uploads.close()
+    return await send(session, request)
+
+
+async def send(
+    session: Session, request: Request, sample: SampleRef | None = None, request_id: bytes = b""
+) -> Status:
+    """Its files are in the lake by now. One key's requests with the same `request_id` are one job."""
+    (agent, epoch), request_id = await session.home(), request_id or session.host.secret(16)
+    home = agent.principal
+    submission = Submission(
+        request_id,
+        int(session.host.now()) + WINDOW_S,
+        home.uid,
+        request.params,
+        request.runtime_s,
+        request.retries,
+        request.require,
+        request.rank,
+        request.attrs,
+        request.alternatives,
+        request.no_cache,
+        request.edition,
+        sample,
+        request.lease_s,
+        request.retry_failed,
+        epoch,
+        request.gang,
+        request.framework,
+        request.features,
+    )
+    tries = 0
+    while True:
+        try:
+            found = await session.call_holder(agent, jobs.SUBMIT, submission, request_name(request))
+            if not found.copying:
+                session.warn(found.warning)
+                return found
+        except Unreachable as error:
+            # The same request id makes the same job, so asking again is safe.
+            if (tries := tries + 1) == TRIES:
+                maybe = job_id(home, session.me.key.public.der, request_id)
+                raise Unreachable(f"{error}; if the job was taken, its id is {maybe}") from None
+            await asyncio.sleep(0.25 * tries)
+
+
+async def dry_run(session: Session, request: Request, selection: Selection = WHOLE_FOLDER) -> Verdicts:
+    """Uploads nothing."""
+    check_limits(request)
+    offer, rights, makers = await _checked_offer(session, request, selection), [], dict[str, None]()
+    for _, declared, value in file_values(offer, request):
+        if output := output_of(value):
+            makers[output[0]] = None
+        elif not is_local(declared, value):
+            rights += [
+                (await datasets.locate(session, DataName.parse(r.name)))[0] for r in expand(declared, value)
+            ]
+    rules = checked_rules(rights)
+    if not request.require:
+        passed = [
+            (await session.call_home(maker, jobs.PASSES_ON, jobs.OfJob(maker))).rule for maker in makers
+        ]
+        if inherited := as_inherited([*(right.permit.makers_require for right in rights), *passed]):
+            rules += (inherited,)
+    trial = DryRun(replace(request, params=request.params | _base_names(offer, request)), rules)
+    return await session.call(jobs.DRY_RUN, trial)
+
+
+async def warn_of_slips(
+    session: Session, require: str, rank: str, attrs: Mapping[str, object] | None
+) -> None:
+    """`attrs` is None for a dataset's constraint, which is for jobs with any."""
+    if require or rank:
+        declared, own = (
+            (await session.call(jobs.DECLARED, Nothing())).kinds,
+            None if attrs is None else vocabulary([attrs]),
+        )
+        for flag, text in (("--require", require), ("--rank", rank)):
+            for slip in slips(
+                expression(text or "true", flag).text, "MY", declared, own, "no cluster declares"
+            ):
+                session.display.note(f"warning: {flag}: {slip}")
+
+
+def check_limits(request: Request) -> None:
+    if request.gang and request.gang.query.most > MAX_PARTS:
+        raise UsageError(f"a gang has at most {MAX_PARTS} parts")
+    for what, text in (("--require", request.require), ("--rank", request.rank)):
+        if len(text) > 4096:
+            raise UsageError(f"{what} is longer than 4,096 characters")
+    for param, values in request.params.items():
+        if len(values) > MAX_INPUT_FILES:
+            raise UsageError(
+                f"a job may name {MAX_INPUT_FILES:,} files, and {param!r} has {len(values):,}; pass a folder instead"
+            )
+    try:
+        decode(encode(request), Request)
+    except (UnicodeEncodeError, OverflowError, TypeError):
+        raise UsageError(
+            "a parameter or attribute is not UTF-8 text, a boolean or a number of 64 bits"
+        ) from None
+    except Malformed as error:
+        raise UsageError(
+            f"a request may have 64 parameters of up to {MAX_INPUT_FILES:,} values, and 64 attributes named by "
+            f"letters, digits and '_'; a value may have 4,096 characters ({str(error).rpartition(' - ')[2]})"
+        ) from None
+
+
+def file_values(offer: Offer, request: Request) -> Iterator[tuple[str, Param, str]]:
+    """Each value of each file parameter, with the app's defaults for those that are not given."""
+    for name, declared in offer.params.items():
+        if declared.type in FILE_TYPES:
+            given = [
+                (typed, v)
+                for typed, values in request.params.items()
+                if typed.lower() == name.lower()
+                for v in values
+            ]
+            for typed, value in given or ([] if declared.default is None else [(name, declared.default)]):
+                yield typed, declared, value
+
+
+def is_local(declared: Param, value: str) -> bool:
+    """A file of that name comes before an accession."""
+    return not expand(declared, value) or (is_accession(declared, value) and os.path.lexists(value))
+
+
+def local_paths(offer: Offer, request: Request) -> list[Path]:
+    values = file_values(offer, request)
+    return [Path(value).expanduser() for _, declared, value in values if is_local(declared, value)]
+
+
+def known_outputs(offer: Offer, request: Request) -> tuple[str, ...]:
+    """The paths that the job will write if it completes. A gang's are in a folder for each part."""
+    return () if request.gang else offer.outputs
+
+
+def check_locally(
+    offer: Offer, request: Request, selection: Selection, checked: set[tuple[str, str]]
+) -> None:
+    """Refuse what the home would, before any upload. `checked` has the files that have passed. Blocks."""
+    count = sum(len(expand(declared, value)) or 1 for _, declared, value in file_values(offer, request))
+    if count > MAX_INPUT_FILES:
+        raise UsageError(
+            f"a job may name {MAX_INPUT_FILES:,} files, and this names {count:,}; pass a folder instead"
+        )
+    check_request(offer, request.params | _base_names(offer, request))
+    check_files(offer, request, selection, checked)
+
+
+def check_files(offer: Offer, request: Request, selection: Selection, checked: set[tuple[str, str]]) -> None:
+    for param, declared, value in file_values(offer, request):
+        if is_local(declared, value) and (param, value) not in checked:
+            path, wants_folder = Path(value).expanduser(), declared.type == "dir"
+            if not path.exists():
+                hint = ", and that is not an accession" if declared.accession else ""
+                raise LidcError(
+                    f"parameter {param!r}: there is no {'folder' if wants_folder else 'file'} {value!r}{hint}"
+                )
+            if path.is_dir() != wants_folder:
+                kinds = "a folder, and {} is a file" if wants_folder else "a file, and {} is a folder"
+                raise UsageError(f"parameter {param!r} of {offer} takes {kinds.format(repr(value))}")
+            if wants_folder:
+                select(path, selection)
+            check_file(offer, param, value, path)
+            checked.add((param, value))
+
+
+async def with_lake_names(session: Session, offer: Offer, request: Request, uploads: Uploads) -> Request:
+    """The request as it is sent. Its local files must have been read."""
+    params: dict[str, list[str]] = {}
+    for param, declared, value in file_values(offer, request):
+        if param in request.params:
+            local = is_local(declared, value)
+            name = (
+                str(uploads.name_of(Path(value).expanduser())) if local else await _reference(session, value)
+            )
+            params.setdefault(param, []).append(name)
+    request = replace(
+        request, params=request.params | {param: tuple(names) for param, names in params.items()}
+    )
+    if len(encode(request)) > MAX_REQUEST_BYTES - _SUBMISSION_BYTES:
+        raise UsageError(
+            f"the request's values and file names have over {format_size(MAX_REQUEST_BYTES)}; pass a folder instead"
+        )
+    return request
+
+
+async def _reference(session: Session, value: str) -> str:
+    """Only a job's own home can wait for its outputs."""
+    if not (output := output_of(value)) or output[0].startswith(home_tag((await session.agent()).principal)):
+        return value
+    found = await status(session, output[0])
+    if found.result is None:
+        raise LidcError(
+            f"job {found.id} is {found.state} at another agent; only there can a job wait for its outputs"
+        )
+    result = DataName.parse(found.result)
+    return str(DataName(result.org, f"{result.path}/{output[1]}".rstrip("/")))
+
+
+async def _checked_offer(session: Session, request: Request, selection: Selection) -> Offer:
+    errors = []
+    for offer in offers_for(
+        (await session.call(jobs.OFFERS, jobs.AppQuery(request.app, request.version))).offers, request
+    ):
+        try:
+            await asyncio.to_thread(check_locally, offer, request, selection, set())
+            return offer
+        except LidcError as error:
+            errors.append(error)
+    raise errors[0] if errors else LidcError(f"no cluster offers {request.app_label}")
+
+
+def _base_names(offer: Offer, request: Request) -> dict[str, tuple[str, ...]]:
+    names: dict[str, tuple[str, ...]] = {}
+    for param, declared, value in file_values(offer, request):
+        if not value:
+            raise UsageError(f"parameter {param!r} is empty; it needs a file's name")
+        if param in request.params:
+            local = [sent_name(Path(value).expanduser())] if is_local(declared, value) else []
+            names[param] = (*names.get(param, ()), *(local or map(base_name, expand(declared, value))))
+    return names

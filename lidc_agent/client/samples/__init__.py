@@ -1,0 +1,1 @@
+"""Turns file patterns into samples, and decides which files are the two reads (mates) of a pair."""

@@ -1,0 +1,164 @@
+"""A backend whose one program takes virtual time. Like a real one, it outlives its agent's restarts."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import Context
+
+from lidc_agent.apps.definition import App
+from lidc_agent.backends.interface import ComputeNode, ExecutorChannel, Exit, Finding, Supply, Task, Workspace
+from lidc_agent.host.clock import monotonic
+from lidc_agent.protocol.resources import Resources
+from simulator.executor import SimChannel
+
+# The program logs its start and its end, and writes `text` and then the files of `input` to out.txt.
+APP = """\
+name = "work"
+command = ["work", "{seconds}", "{exit}", ["{text}"], ["{input}"]]
+outputs = ["out.txt"]
+
+[params]
+seconds = { type = "float", min = 0, default = 0 }
+exit = { type = "int", default = 0 }
+text = { type = "string", optional = true }
+input = { type = "files", optional = true }
+"""
+# It runs until its framework lets go of it.
+EXECUTOR_APP = """\
+name = "python"
+command = ["work", "{program}", "{seconds}"]
+params = { program.type = "file", seconds = { type = "float", default = 1e8 } }
+"""
+
+
+class SimBackend:
+    def __init__(self, nodes: tuple[Resources, ...]) -> None:
+        self._nodes = nodes
+        # How many of a job's `seconds` pass in one.
+        self.speed = 1.0
+        # Stands for the installed program: changing it is an upgrade.
+        self.software: str | None = "1"
+        self.identifies_in_s = 0.0
+        self._ends: dict[Workspace, asyncio.Future[Exit]] = {}
+        # While `held`, the nodes are full of other people's work, and attempts wait in `queue`.
+        self._held, self._queue_places = False, 0
+        self._queue: dict[Workspace, tuple[Task, asyncio.Event]] = {}
+        self._changed: Callable[[], None] = lambda: None
+        # Every start of the program, counted from outside the agent: (time, task).
+        self.launches: list[tuple[float, Task]] = []
+        self.on_start: Callable[[Task], None] = lambda task: None
+
+    @property
+    def running(self) -> list[Workspace]:
+        return [
+            workspace for workspace, end in self._ends.items() if not (end.done() or workspace in self._queue)
+        ]
+
+    def hold(self, queue_places: int) -> None:
+        self._held, self._queue_places = True, queue_places
+        self._changed()
+
+    def let_go(self) -> None:
+        self._held = False
+        for task, left in self._queue.values():
+            self._start(task)
+            left.set()
+        self._queue.clear()
+        self._changed()
+
+    def lose_all(self) -> None:
+        for workspace in self.running:
+            self._ends[workspace].set_result(Exit("lost", "its node went down"))
+
+    def attributes(self) -> Mapping[str, str]:
+        return {"Arch": "X86_64", "OpSys": "LINUX"}
+
+    def supply(self) -> Supply:
+        nodes = tuple(ComputeNode(size, Resources() if self._held else size) for size in self._nodes)
+        return Supply(nodes, queue_places=self._queue_places)
+
+    def why_not(self, app: App) -> str | None:
+        return None if app.command[0] == "work" else "the simulator has only the program `work`"
+
+    async def identify(self, app: App) -> str | None:
+        software = self.software
+        await asyncio.sleep(self.identifies_in_s)
+        return software
+
+    def has_run(self, workspace: Workspace, software: str) -> bool:
+        return True
+
+    def isolation(self) -> Finding:
+        return Finding("isolation", "ok", "jobs are simulated")
+
+    def unisolated(self, apps: Sequence[App]) -> None:
+        return None
+
+    def protects_inputs(self, app: App) -> bool:
+        return True
+
+    async def open(self, changed: Callable[[], None]) -> None:
+        self._changed = changed
+
+    async def close(self) -> None:
+        pass
+
+    async def examine(self) -> list[Finding]:
+        return []
+
+    async def open_channel(self, workspace: Workspace) -> ExecutorChannel:
+        def exit() -> None:
+            if workspace in self.running:
+                self._ends[workspace].set_result(Exit("succeeded", "exited with status 0", 0))
+
+        return SimChannel(exit)
+
+    async def launch(self, task: Task) -> None:
+        self._ends[task.workspace] = asyncio.get_running_loop().create_future()
+        if self._held:
+            self._queue[task.workspace] = task, asyncio.Event()
+        else:
+            self._start(task)
+
+    async def wait(
+        self, workspace: Workspace, started: Callable[[], None], queued: Callable[[str], None]
+    ) -> Exit:
+        if workspace not in self._ends or not workspace.root.exists():
+            return Exit("lost", "it left no trace")
+        if workspace in self._queue:
+            queued("its nodes are full")
+            await self._queue[workspace][1].wait()
+        if workspace.log.exists():
+            started()
+        return await asyncio.shield(self._ends[workspace])
+
+    async def cancel(self, workspace: Workspace, unless_started: bool = False) -> None:
+        if workspace in self._queue:
+            self._queue.pop(workspace)[1].set()
+            self._ends[workspace].set_result(
+                Exit("withdrawn" if unless_started else "cancelled", "on request")
+            )
+        elif workspace in self.running and not unless_started:
+            self._ends[workspace].set_result(Exit("cancelled", "cancelled"))
+
+    async def forget(self, workspace: Workspace) -> None:
+        pass
+
+    def _start(self, task: Task) -> None:
+        self.launches.append((monotonic(), task))
+        self.on_start(task)
+        task.workspace.log.write_text("started\n")
+        takes_s = float(task.values.get("seconds", ("0",))[0]) / self.speed
+        asyncio.get_running_loop().call_later(takes_s, self._finish, task, context=Context())
+
+    def _finish(self, task: Task) -> None:
+        space = task.workspace
+        if space not in self.running:
+            return
+        files = sorted(path for path in (space.inputs / "input").rglob("*") if path.is_file())
+        text = "".join(task.values.get("text", ())).encode()
+        (space.work / "out.txt").write_bytes(text + b"".join(path.read_bytes() for path in files))
+        space.log.write_text("started\nended\n")
+        code = int(task.values.get("exit", ("0",))[0])
+        self._ends[space].set_result(
+            Exit("failed" if code else "succeeded", f"exited with status {code}", code)
+        )
