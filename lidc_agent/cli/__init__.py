@@ -54,14 +54,16 @@ _SECTIONS = {
         "backup": ("recovery", "Write this agent's keys, jobs and datasets to a file."),
         "restore": ("recovery", "Bring an agent back from a backup."),
         "retire": ("recovery", "Take over the jobs of a cluster that is lost for good."),
-        "usage": ("accounts", "Hours given and received, by org, user and app."),
-        "audit": ("accounts", "List accepts, refusals, grants and changes of trust."),
+        "usage": ("accounting", "Hours given and received, by org, user and app."),
+        "audit": ("accounting", "List accepts, refusals, grants and changes of trust."),
     },
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, (module, _) in section.items()}
 
 
 class _Lidc(click.Group):
+    """The root command, which imports each subcommand on first use."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
 
@@ -79,7 +81,7 @@ class _Lidc(click.Group):
         return command
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> "list[CompletionItem]":
-        """Without importing every command, as click would."""
+        """Complete a command's name. Click's own method would import every command."""
         from click.shell_completion import CompletionItem
 
         lines = {name: line for section in _SECTIONS.values() for name, (_, line) in section.items()}
@@ -102,7 +104,7 @@ def lidc() -> None:
 
 
 def main() -> None:
-    # Looking for garbage among modules, as they load and at the exit, would take a fifth of a short command's time.
+    # Garbage collection, during imports and at exit, would take a fifth of a short command's time.
     gc.disable()
     atexit.register(gc.freeze)
     try:

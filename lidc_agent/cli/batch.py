@@ -11,7 +11,7 @@ from time import monotonic
 from lidc_agent.cli.connect import in_session
 from lidc_agent.cli.output import show, show_json, show_table, tell
 from lidc_agent.client.batches.plan import Batch, plan
-from lidc_agent.client.batches.run import Run
+from lidc_agent.client.batches.run import BatchRun
 from lidc_agent.client.jobs import queries, submission
 from lidc_agent.client.jobs.job import job_of
 from lidc_agent.client.samples.sample import Sample
@@ -22,10 +22,10 @@ from lidc_agent.protocol.jobs import FINAL, Status, Verdicts
 from lidc_agent.protocol.lake import Selection
 from lidc_agent.protocol.request import Request
 
-# Where there is no terminal to draw on.
+# How often to print progress when there is no terminal.
 LINE_EVERY_S = 10.0
 MOST_FAILURES_TOLD = 20
-# Of the samples of a run, and of the lines of their logs.
+# How many samples, and how many lines of each log, a summary shows.
 MOST_TOLD = 5
 
 
@@ -60,30 +60,30 @@ def try_batch(command: Command, as_json: bool) -> tuple[Verdicts, dict[str, obje
 def submit_batch(command: Command, as_json: bool) -> None:
     async def work(session: Session) -> tuple[Status, list[SampleStatus]]:
         run = await _begin(session, command)
-        with session.display.bar("submitting", len(run.roster.members)) as bar:
+        with session.display.bar("submitting", len(run.tracker.samples)) as bar:
             await run.submit(lambda: bar.count(len(run.jobs), f"{len(run.jobs):,} of {bar.total:,} samples"))
         _tell_hints(run)
         if run.error:
             raise LidcError(
                 f"{run.error}. {len(run.jobs):,} samples are in; the same command submits the rest"
             )
-        return await queries.batch(session, run.roster.batch)
+        return await queries.batch(session, run.tracker.batch)
 
     found, members = in_session(work)
     show_batch(found, members, as_json) if as_json else show(found.id)
 
 
 def run_batch(command: Command, out: Path | None, overwrite: bool, as_json: bool) -> None:
-    runs: list[Run] = []
+    runs: list[BatchRun] = []
 
     async def work(session: Session) -> tuple[list[Path], Status, list[SampleStatus]]:
         runs.append(run := await _begin(session, command, None if overwrite else out))
         told, told_at = "", monotonic()
-        with session.display.bar("samples", len(run.roster.members)) as bar:
+        with session.display.bar("samples", len(run.tracker.samples)) as bar:
 
             def changed() -> None:
                 nonlocal told, told_at
-                counts = Counter(_state(run, m) for m in run.roster.members.values())
+                counts = Counter(_state(run, m) for m in run.tracker.samples.values())
                 bar.count(
                     sum(counts[state] for state in FINAL), tally(counts) + _wait(run, counts["Running"])
                 )
@@ -91,8 +91,8 @@ def run_batch(command: Command, out: Path | None, overwrite: bool, as_json: bool
                     told, told_at = bar.text, monotonic()
                     tell(told)
 
-            folders = await run.complete(out or Path(run.roster.batch), changed, overwrite)
-        found, members = await queries.batch(session, run.roster.batch)
+            folders = await run.complete(out or Path(run.tracker.batch), changed, overwrite)
+        found, members = await queries.batch(session, run.tracker.batch)
         await _tell_logs(session, members)
         return folders, found, members
 
@@ -101,7 +101,7 @@ def run_batch(command: Command, out: Path | None, overwrite: bool, as_json: bool
     except (KeyboardInterrupt, LidcError):
         for run in runs:
             tell(
-                f"The batch is kept: the same command goes on with it, and `lidc cancel {run.roster.batch}` ends it."
+                f"The batch is kept: the same command goes on with it, and `lidc cancel {run.tracker.batch}` ends it."
             )
         raise
     [run] = runs
@@ -155,18 +155,18 @@ def show_batch(found: Status, members: Sequence[SampleStatus], as_json: bool) ->
 
 async def _plan(session: Session, command: Command) -> Batch:
     request = command.request
-    await submission.warn_of_slips(session, request.require, request.rank, request.attrs)
+    await submission.warn_of_mistakes(session, request.require, request.rank, request.attrs)
     return await plan(session, request, command.each, command.columns, command.selection)
 
 
-async def _begin(session: Session, command: Command, out: Path | None = None) -> Run:
-    """With `out`, refuses if the outputs would replace files of the user's there."""
+async def _begin(session: Session, command: Command, out: Path | None = None) -> BatchRun:
+    """Start a run. With `out`, refuse if its outputs would replace the user's files there."""
     batch = await _plan(session, command)
-    run, samples = await Run.begin(session, batch), list(batch.samples.values())
+    run, samples = await BatchRun.begin(session, batch), list(batch.samples.values())
     if out:
         await run.check_room(out)
     tell(
-        f"Batch {run.roster.batch}: {len(samples):,} sample{'' if len(samples) == 1 else 's'} on {batch.offer}"
+        f"Batch {run.tracker.batch}: {len(samples):,} sample{'' if len(samples) == 1 else 's'} on {batch.offer}"
     )
     for line in _grouping(samples[:MOST_TOLD]):
         tell(f"  {line}")
@@ -195,7 +195,7 @@ def _grouping(samples: Sequence[Sample]) -> list[str]:
 
 
 async def _tell_logs(session: Session, members: Sequence[SampleStatus]) -> None:
-    """A program that succeeds may have warned of something that bears on its results."""
+    """Show the logs of completed samples, since a program that succeeds may still warn about its results."""
     logged = [
         member for member in members if member.job and member.job.state == "Completed" and member.logged
     ]
@@ -211,21 +211,21 @@ def _and_more(names: Sequence[str], told: int) -> str:
     return f" and {len(names) - told:,} more" if len(names) > told else ""
 
 
-def _state(run: Run, member: SampleStatus) -> str | None:
-    """What an earlier run left does not count until this one has looked at it."""
+def _state(run: BatchRun, member: SampleStatus) -> str | None:
+    """Return a sample's state. A job from an earlier run counts only once this run has adopted it."""
     return member.job.state if member.job and run.jobs.get(member.sample) == member.job.id else None
 
 
-def _wait(run: Run, running: int) -> str:
-    """While nothing runs, the reason is worth showing."""
-    return "" if running or not run.held_up else f"; {run.held_up[:300]}"
+def _wait(run: BatchRun, running: int) -> str:
+    """Return why the batch waits, if none of its jobs is running."""
+    return "" if running or not run.pending_reason else f"; {run.pending_reason[:300]}"
 
 
 def _failed(members: Sequence[SampleStatus]) -> list[SampleStatus]:
     return [member for member in members if member.job and member.job.state == "Failed"]
 
 
-def _tell_hints(run: Run) -> None:
+def _tell_hints(run: BatchRun) -> None:
     if run.done_before:
         tell(f"{run.done_before:,} had completed before, and did not run again")
     if run.advice:

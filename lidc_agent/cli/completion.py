@@ -20,9 +20,9 @@ from lidc_agent.protocol.offer import Offer
 Q = TypeVar("Q", bound=Model)
 A = TypeVar("A", bound=Model)
 
-# Someone is waiting with a finger on the tab key.
+# Short, because the user has pressed tab and is waiting.
 PATIENCE_S = 2.0
-# To click's scripts: `KEY=` takes no space after it, and a file's name may follow it.
+# Patches for click's scripts: `KEY=` takes no space after it, and a file's name may follow it.
 _AMENDMENTS = {
     "bash": {
         "complete -o nosort": "complete -o default -o nosort",
@@ -70,7 +70,7 @@ def app_names(context: click.Context, param: click.Parameter, begun: str) -> lis
 
 def parameters(context: click.Context, param: click.Parameter, begun: str) -> list[CompletionItem]:
     given = context.params.get("params") or ()
-    if "=" in begun or "=" in given[-1:]:  # bash makes a word of the '='.
+    if "=" in begun or "=" in given[-1:]:  # bash splits words at '='.
         return [CompletionItem(begun, type="file")]
     app = str(context.params.get("app")).partition("@")[0].lower()
     found = {

@@ -1,4 +1,4 @@
-"""The folder and the session that the command line names."""
+"""Opens the folder and the session that the command line names."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -23,8 +23,8 @@ def chosen_folder() -> Folder:
 
 def in_session(work: Callable[[Session], Awaitable[T]], role: Role = "user") -> T:
     async def run() -> T:
-        session = Session.of(chosen_folder(), role, click.get_current_context().meta.get("via"))
-        session.display, session.settle_s = Terminal(), SETTLE_S
+        via = click.get_current_context().meta.get("via")
+        session = Session.of(chosen_folder(), role, via, Terminal(), SETTLE_S)
         try:
             return await work(session)
         finally:
@@ -34,7 +34,7 @@ def in_session(work: Callable[[Session], Awaitable[T]], role: Role = "user") -> 
 
 
 def reload_agent(folder: Folder) -> bool:
-    """Have the agent take in a change to its folder now. Returns whether one is running."""
+    """Tell the agent to reload its folder now. Returns whether an agent is running."""
     if running := folder.agent_is_running():
         in_session(lambda session: session.call(RELOAD, Nothing()), "agent")
     return running

@@ -78,7 +78,7 @@ def _notes(found: Described) -> str:
 async def _check_constraint(session: Session, require: str | None) -> None:
     if require and len(require) > 4096:
         raise UsageError("--require is longer than 4,096 characters")
-    await submission.warn_of_slips(session, require or "", "", None)
+    await submission.warn_of_mistakes(session, require or "", "", None)
 
 
 @data.command()
@@ -132,7 +132,7 @@ def put(
 @overwrite_option
 @dir_option
 def get(name: DataName, path: Path, overwrite: bool) -> None:
-    """Write a dataset, or one file or folder of it, to PATH. After a break, the same command goes on."""
+    """Download a dataset, or one file or folder of it, to PATH. If interrupted, run it again to resume."""
 
     async def work(session: Session) -> list[Path]:
         return await datasets.get(
@@ -154,7 +154,7 @@ def ls(as_json: bool) -> None:
     elif found:
         rows = [
             (
-                f"{m.name.org}/{m.path}{'/' * m.folder}",
+                f"{m.name.org}/{m.path}{'/' if m.folder else ''}",
                 m.version,
                 format_size(m.size_bytes),
                 _notes(described),

@@ -12,7 +12,7 @@ from lidc_agent.cli.output import dir_option, json_option, show, show_json, tell
 from lidc_agent.cli.request import all_of, set_options
 from lidc_agent.client import cluster_sets
 from lidc_agent.client.jobs import submission
-from lidc_agent.client.jobs.request import typed_query
+from lidc_agent.client.jobs.request import build_query
 from lidc_agent.client.session import Session
 from lidc_agent.errors import UsageError
 from lidc_agent.grouping.matrix import read_matrix
@@ -56,12 +56,12 @@ def find(
         raise UsageError("say how many clusters, as in --count 3 or --count 2..5")
     if (app and matrix) or (unit and not matrix):
         raise UsageError("--unit goes with --matrix, and --app does not")
-    query = typed_query(count, all_of(such_that), rank, within, apart)
+    query = build_query(count, all_of(such_that), rank, within, apart)
     timeout_s = parse_ms(timeout, "--timeout") / 1000
-    trial = cluster_sets.trial_of(app, all_of(require))
+    trial = cluster_sets.dry_run_of(app, all_of(require))
 
     async def live(session: Session) -> cluster_sets.Found:
-        await submission.warn_of_slips(session, trial.request.require, "", {})
+        await submission.warn_of_mistakes(session, trial.request.require, "", {})
         return await cluster_sets.find(session, query, trial, timeout_s)
 
     if matrix:

@@ -9,7 +9,7 @@ from lidc_agent.cli.output import dir_option, json_option, show, show_json, stac
 from lidc_agent.errors import UsageError
 from lidc_agent.units import UNITS_MS, parse_ms
 
-# Zones of groups of sites of names.
+# Cluster names, nested by zone, group and site.
 Tree = Sequence[Sequence[Sequence[Sequence[str]]]]
 
 matrix_options = stacked(
@@ -96,6 +96,5 @@ def _draw(tree: Tree, roles: dict[str, str]) -> None:
             show(f"{'└' if last else '├'}── group {group[0][0]}")
             for site in group:
                 names = ", ".join(name + roles.get(name, "") for name in site)
-                show(
-                    f"{' ' if last else '│'}   {'└' if site is group[-1] else '├'}── {'site ' * (len(site) > 1)}{names}"
-                )
+                label = f"site {names}" if len(site) > 1 else names
+                show(f"{' ' if last else '│'}   {'└' if site is group[-1] else '├'}── {label}")

@@ -44,7 +44,7 @@ def _job_ids(context: click.Context, param: click.Parameter, begun: str) -> "lis
 
 
 def _writable(context: click.Context, param: click.Parameter, out: Path | None) -> Path | None:
-    """Found out now, and not when the job has run."""
+    """Check the output folder now, so that the user does not find out after the job has run."""
     folder = out or Path()
     nearest = next(path for path in (folder, *folder.parents, Path()) if os.path.exists(path))
     if not (context.resilient_parsing or (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK))):
@@ -97,7 +97,9 @@ def show_job(found: Status, as_json: bool) -> None:
 
 
 async def follow(session: Session, job_id: str) -> Status:
-    """Lines that differ only in their numbers take one bar, or with no terminal, come at most every 10 seconds."""
+    """Show a job's changes. Updates that differ only in numbers share one bar or, with no terminal,
+    print every 10 s.
+    """
     shape, told_at = "", 0.0
     with ExitStack() as showing:
         bar = None
@@ -206,7 +208,7 @@ def fetch(job_id: str, out: Path | None, overwrite: bool, as_json: bool) -> None
 @via_option
 @dir_option
 def why(job_id: str, as_json: bool) -> None:
-    """Tell a job's history and, if it waits, what stands in its way at each cluster."""
+    """Show a job's history and, if it is waiting, why each cluster has not taken it."""
     told = in_session(lambda session: session.call_home(job_id, WHY, OfJob(job_id)))
     if as_json:
         history = [{"at": note.at, "text": note.text} for note in told.history]

@@ -48,7 +48,7 @@ def revoke(user: str | None, cluster: str | None) -> None:
 
 @click.group()
 def keys() -> None:
-    """Export your own key, and do what takes the org's root key."""
+    """Export your own key, or use the org's root key to rotate it or to make an issuer."""
 
 
 @keys.command()

@@ -98,9 +98,9 @@ def join(
     else:
         running = reload_agent(folder)
         tell(f"Joined the overlay through {inviter}, whose org's key is {inviter.org.key}.")
-        steps = ["`lidc agent`"] * (not running) + [f"`lidc allow {inviter.org.name}`"] * (
-            parsed.kind == "org"
-        )
+        steps = [] if running else ["`lidc agent`"]
+        if parsed.kind == "org":
+            steps.append(f"`lidc allow {inviter.org.name}`")
         if steps:
             tell(f"Next: {', then '.join(steps)}. No job passes between two orgs until both allow it.")
 
@@ -131,7 +131,7 @@ def leave(now: bool, stay: bool) -> None:
         while found.leaving:
             if found.jobs not in (0, told):
                 tell(
-                    f"Waiting for {found.jobs} job{'s' * (found.jobs != 1)}, such as {', '.join(found.first)}."
+                    f"Waiting for {found.jobs} job{'' if found.jobs == 1 else 's'}, such as {', '.join(found.first)}."
                 )
             found, told = await session.call(LEAVE, Leave("watch")), found.jobs
 

@@ -1,4 +1,4 @@
-"""Results go to stdout, and progress and hints to stderr. Peers' text never reaches a terminal as control codes."""
+"""Prints results on stdout, and progress and hints on stderr. It escapes control codes, which peers could send."""
 
 import re
 from collections.abc import Callable, Sequence

@@ -90,11 +90,13 @@ def _peer_row(view: ClusterView) -> tuple[object, ...]:
     return (
         view.cluster,
         view.state,
-        f"{'~' * view.estimated}{view.rtt_ms:.1f} ms" if up and view.rtt_ms is not None else None,
+        f"{'~' if view.estimated else ''}{view.rtt_ms:.1f} ms" if up and view.rtt_ms is not None else None,
         view.group,
         view.version or None,
         ",".join(view.features) or None,
         f"{view.free.cpu} of {view.size.cpu}" if up and view.size.cpu else None,
-        view.caution or ", ".join([send] * view.send + ["accept"] * view.accept) or "not allowed",
+        view.caution
+        or ", ".join(word for word, is_open in ((send, view.send), ("accept", view.accept)) if is_open)
+        or "not allowed",
         ", ".join(map(str, view.apps)) or None,
     )

@@ -61,7 +61,7 @@ def allow(
             if opened.accept.gate.apps is None
             else ", ".join(opened.accept.gate.apps) or "no app"
         )
-        cpus = "any number of CPUs" if limit is None else f"up to {limit} CPU{'s' * (limit != 1)}"
+        cpus = "any number of CPUs" if limit is None else f"up to {limit} CPU{'' if limit == 1 else 's'}"
         show(f"Its users may run {which} here, on {cpus}.")
         tell(f"Isolation: {make_backend(folder).isolation().text}.")
     else:
@@ -80,7 +80,7 @@ def allow(
 
 
 def _in_force(folder: Folder, org: Org) -> tuple[Policy, Principal | None]:
-    """With the other agent whose charter binds this one, if there is one."""
+    """Return the policies in force, and the agent that published them if it is not this one."""
     files, me = policy_files(folder), folder.keystore.identity("agent").principal
     files.refresh()
     with closing(folder.database()) as database:
@@ -133,7 +133,7 @@ def deny(org: str, block: bool, key: str | None) -> None:
         known = ", ".join(path.stem for path in toml_files(folder.policies)) or "none"
         if not any(member.name.lower() == org.lower() for member in stored_view(folder, Host()).members):
             raise LidcError(f"there is no org named {org!r}; the orgs that are allowed are: {known}")
-        show(f"{org} was not allowed, and is not now.")
+        show(f"{org} was not allowed before, so nothing has changed.")
         return
     reload_agent(folder)
     show(f"No new job goes to {org}, or comes from it.")

@@ -48,7 +48,8 @@ def check(as_json: bool) -> None:
             problems.append(str(error))
     own = own_vocabulary(folder, list(files.values()))
     anywhere = own | vocabulary(cluster.profile.attributes for cluster in view.clusters.values())
-    if folder.agent_is_running():  # It also knows what partners show to us alone.
+    # The running agent also knows the attributes that partners show only to us.
+    if folder.agent_is_running():
         anywhere |= in_session(lambda session: session.call(DECLARED, Nothing())).kinds
     for warning in unknown_names(folder, files):
         tell(f"warning: {warning}")

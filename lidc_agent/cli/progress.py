@@ -14,8 +14,10 @@ SHOWN_AFTER_S, MOST_BARS = 0.3, 8
 
 
 class Terminal(Display):
+    """Draws progress bars and notes on stderr."""
+
     def __init__(self) -> None:
-        # With when each began.
+        # Each bar with its start time.
         self._bars: dict[Bar, float] = {}
         self._idle = threading.Event()
         self._drawing: threading.Thread | None = None

@@ -85,12 +85,14 @@ def _restore_backup(folder: Folder, file: Path) -> None:
     with nullcontext() if runs_here else folder.lock_out_other_machines():
         staged = folder_restore.stage_restore(folder, file)
     if running := folder.agent_is_running():
-        with suppress(Unreachable):  # It may stop before its answer is out.
+        with suppress(Unreachable):  # The agent may stop before it has answered.
             reload_agent(folder)
         began = time.monotonic()
         while folder_restore.is_staged(folder) and folder.agent_is_running():
             if time.monotonic() - began > START_WAIT_S:
-                raise LidcError("the agent has not taken the backup up; restart it, and it will")
+                raise LidcError(
+                    "the agent has not loaded the backup yet; restart the agent to finish the restore"
+                )
             time.sleep(0.05)
     if folder_restore.is_staged(folder):
         running = False

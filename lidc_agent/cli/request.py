@@ -6,7 +6,7 @@ import click
 
 from lidc_agent.cli.completion import app_names, parameters
 from lidc_agent.cli.output import dir_option, json_option, selection_options, stacked
-from lidc_agent.client.jobs.request import as_gang, typed_request
+from lidc_agent.client.jobs.request import as_gang, build_request
 from lidc_agent.errors import UsageError
 from lidc_agent.protocol.request import Request
 
@@ -85,7 +85,7 @@ def read_job(
     for key, value in map(split_pair, params):
         values.setdefault(key, []).append(value)
     attrs = {key: _attribute(value) for key, value in map(split_pair, attr)}
-    request = typed_request(
+    request = build_request(
         app,
         values,
         settings,

@@ -93,7 +93,7 @@ def agent(verbose: bool, log_format: str) -> None:
     folder.require_agent()
     with folder.lock():
         from lidc_agent.agent.process import serve
-        from lidc_agent.cli.journal import start_logging
+        from lidc_agent.cli.log_format import start_logging
 
         start_logging(log_format, verbose)
         asyncio.run(serve(folder))

@@ -24,6 +24,8 @@ LOG_TAIL_LINES = 10
 
 
 class _JobCommand(click.Command):
+    """A command that explains how to write an app's parameter when the user types it as an option."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
             return super().parse_args(ctx, args)
@@ -69,7 +71,7 @@ def submit(
         return
 
     async def work(session: Session) -> Status | Verdicts:
-        await submission.warn_of_slips(session, request.require, request.rank, request.attrs)
+        await submission.warn_of_mistakes(session, request.require, request.rank, request.attrs)
         if dry_run:
             return await submission.dry_run(session, request, selection)
         return await submission.submit(session, request, selection)
@@ -113,7 +115,7 @@ def run(
 
     async def work(session: Session) -> tuple[Status, list[Path]]:
         nonlocal job_id
-        await submission.warn_of_slips(session, request.require, request.rank, request.attrs)
+        await submission.warn_of_mistakes(session, request.require, request.rank, request.attrs)
         submitted = await submission.submit(session, request, selection, None if overwrite else out)
         tell(f"Submitted job {(job_id := submitted.id)}")
         _tell_advice(submitted)

@@ -1,4 +1,4 @@
-"""`lidc token` and `lidc dashboard`: the ways in by HTTP."""
+"""`lidc token` and `lidc dashboard`, which give access to the HTTP API."""
 
 import os
 import re
@@ -88,7 +88,8 @@ def ls(as_json: bool) -> None:
 @dir_option
 def rm(token_id: str) -> None:
     """Withdraw a token, at once."""
-    if not re.fullmatch("[0-9a-f]{12}", token_id):  # It may be the token itself, so it is not repeated.
+    # The user may have pasted the token itself, so the error does not repeat the argument.
+    if not re.fullmatch("[0-9a-f]{12}", token_id):
         raise UsageError("give the token's id, of 12 characters; `lidc token ls` lists them")
     in_session(lambda session: session.call(tokens.WITHDRAW, OfToken(token_id)), _role())
     show(f"Withdrew the token {token_id}.")
@@ -102,11 +103,11 @@ def dashboard(no_browser: bool) -> None:
     is_admin = _role() == "agent"
     made = _mint(NewToken(DASHBOARD_S, admin=is_admin, note="dashboard", for_link=True))
     show(link := f"{made.url}/#sign-in={made.secret}")
-    # Without a screen, a text browser would take over the terminal, and spend the link.
+    # Without a display, a text browser would take over the terminal and use up the one-time link.
     has_screen = sys.platform != "linux" or {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"} & set(os.environ)
     parts = urlsplit(made.url)
     local = is_loopback(parts.hostname or "")
-    # Loopback here is not the agent's, and whatever listens on that port must not be handed the link.
+    # The agent is on another machine, so whatever listens on that port here must not be given the link.
     if not no_browser and has_screen and (is_admin or not local):
         import webbrowser
 

@@ -14,7 +14,8 @@ def verdict_json(verdict: Verdict) -> dict[str, object]:
 
 def show_verdicts(verdicts: Sequence[Verdict]) -> None:
     for verdict in verdicts:
-        show(f"{verdict.cluster}{f', for {verdict.size}' * bool(verdict.size)}: {verdict.text}")
+        size = f", for {verdict.size}" if verdict.size else ""
+        show(f"{verdict.cluster}{size}: {verdict.text}")
         details = {
             "clause": verdict.clause,
             "applies if": verdict.when,

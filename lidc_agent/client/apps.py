@@ -5,7 +5,7 @@ from lidc_agent.protocol.offer import Offer
 
 
 def offered(seen: Overview) -> list[tuple[Offer, list[ClusterView]]]:
-    """By name. Two definitions under one name are two apps."""
+    """Sorted by name. Two different definitions under one name count as two apps."""
     found: dict[tuple[str, bytes], tuple[Offer, list[ClusterView]]] = {}
     for cluster in seen.clusters:
         for offer in cluster.apps if cluster.state != "left" else ():

@@ -16,9 +16,9 @@ from lidc_agent.client.jobs.request import (
     Params,
     Sizes,
     as_gang,
-    typed_query,
-    typed_request,
-    typed_selection,
+    build_query,
+    build_request,
+    build_selection,
 )
 from lidc_agent.client.results import fetching
 from lidc_agent.client.session import Session
@@ -77,14 +77,14 @@ class AsyncClient:
         exclude: str | Iterable[str] = (),
         include: str | Iterable[str] = (),
     ) -> Job:
-        """Return once the job is written down at its home. The options are those of `lidc submit`."""
+        """Submit a job, and return once its home has stored it. The options are those of `lidc submit`."""
         size = {"cpu": cpu, "mem": mem, "disk": disk, "gpu": gpu, "time": time}
         settings = size | {"retries": retries, "lease": lease}
-        request = typed_request(
+        request = build_request(
             app, params, settings, require, rank, attrs, alternatives, cache, retry_failed
         )
         request = as_gang(request, count, such_that, within, apart, start_within)
-        return job_of(await submission.submit(self._session, request, typed_selection(exclude, include)))
+        return job_of(await submission.submit(self._session, request, build_selection(exclude, include)))
 
     async def find(
         self,
@@ -99,8 +99,8 @@ class AsyncClient:
         timeout: float = 5,
     ) -> Found:
         """Return the best set of clusters that `timeout` seconds of search give. It reserves nothing."""
-        query = typed_query(count, such_that, rank, within, apart)
-        return await cluster_sets.find(self._session, query, cluster_sets.trial_of(app, require), timeout)
+        query = build_query(count, such_that, rank, within, apart)
+        return await cluster_sets.find(self._session, query, cluster_sets.dry_run_of(app, require), timeout)
 
     async def status(self, job: Job | str) -> Job:
         return job_of(await queries.status(self._session, _id_of(job)))

@@ -7,7 +7,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from lidc_agent.client.asynchronous import AsyncClient
 from lidc_agent.client.jobs.job import Job
-from lidc_agent.client.loop_thread import Looping
+from lidc_agent.client.loop_thread import LoopThread
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -28,8 +28,8 @@ class Client:
 
     def __init__(self, dir: str | os.PathLike[str] | None = None) -> None:
         self._client = AsyncClient(dir)
-        self._looping = Looping()
-        self._run = self._looping.run
+        self._loop_thread = LoopThread()
+        self._run = self._loop_thread.run
 
     def __enter__(self) -> Self:
         return self
@@ -38,9 +38,9 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        if not self._looping.closed:
+        if not self._loop_thread.closed:
             self._run(self._client.close())
-            self._looping.close()
+            self._loop_thread.close()
 
     submit = _blocking(AsyncClient.submit)
     status = _blocking(AsyncClient.status)

@@ -1,4 +1,4 @@
-"""Finding a set of clusters. The agent tells which would take the user's job, and the search runs here."""
+"""Finds a set of clusters. The agent says which clusters would take the user's job, and the client searches."""
 
 import asyncio
 import time
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from lidc_agent.classad import Ad, is_true
-from lidc_agent.client.jobs.request import typed_request
+from lidc_agent.client.jobs.request import build_request
 from lidc_agent.client.jobs.submission import check_limits
 from lidc_agent.client.session import Session
 from lidc_agent.grouping.matrix import Matrix
@@ -22,6 +22,8 @@ _UNPROVEN = {"optimal": "found", "impossible": "unknown"}
 
 @dataclass(frozen=True, kw_only=True)
 class Found:
+    """The result of a search for a set of clusters."""
+
     clusters: tuple[str, ...]
     verdict: str
     """optimal; found, the best in the time allowed; impossible; or unknown, if none was found in that time."""
@@ -32,9 +34,9 @@ class Found:
     """Which clusters were left out, and why."""
 
 
-def trial_of(app: str | None, require: str | None) -> DryRun:
+def dry_run_of(app: str | None, require: str | None) -> DryRun:
     """The job that each cluster of the set must take."""
-    check_limits(request := typed_request(app or "any", None, {}, require, None, None))
+    check_limits(request := build_request(app or "any", None, {}, require, None, None))
     return DryRun(request, any_app=not app)
 
 
@@ -87,7 +89,7 @@ async def find(session: Session, query: SetQuery, trial: DryRun, timeout_s: floa
 
 
 def find_in_matrix(matrix: Matrix, query: SetQuery, require: str, timeout_s: float) -> Found:
-    """A host's one attribute is `Cluster`, its name."""
+    """Search a matrix of round-trip times. Each host in it has one attribute, `Cluster`, which is its name."""
     from lidc_agent.sets.choosing import choose
 
     ads, wanted = [Ad({"Cluster": name}) for name in matrix.names], expression(require or "true", "--require")

@@ -1,4 +1,4 @@
-"""Moving files between the user's disk and the lake. A transfer that breaks off goes on from where it was."""
+"""Moves files between the user's disk and the lake. An interrupted transfer resumes where it stopped."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
@@ -8,9 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lidc_agent.client.partial_download import Landing, Policy, Replaceable, named
+from lidc_agent.client.partial_download import PartialDownload, Replaceable, ReplacePolicy, named
 from lidc_agent.client.progress import Bar
-from lidc_agent.client.session import PATIENCE_S, Session
+from lidc_agent.client.retry import retry_unreachable
+from lidc_agent.client.session import PATIENCE_S, RETRY_PAUSE_S, Session
 from lidc_agent.errors import InTheWay, LidcError, Unreachable
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import concurrently
@@ -60,7 +61,7 @@ async def read_listing(session: Session, path: Path, selection: Selection = WHOL
 async def put(
     session: Session, path: Path, name: DataName, listing: Listing | None = None, require: str | None = None
 ) -> Manifest:
-    """The agent fetches from us what it does not yet have from this user."""
+    """Store a file or folder. The agent pulls from us only the parts that this user has not sent before."""
     name.check_fit_for(session.me.principal)
     agent = await session.agent()
     listing = listing or await read_listing(session, path)
@@ -83,7 +84,7 @@ async def put(
     # The agent would learn of a changed file only when its requests time out, and not which file it is.
     async with (
         session.uploads,
-        concurrently([_persist(session, f"sending {path.name}", attempt)]) as [sending],
+        concurrently([_resuming(session, f"sending {path.name}", attempt)]) as [sending],
     ):
         either: list[asyncio.Future[Any]] = [sending, changed]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -99,16 +100,16 @@ async def publish(
     require: str | None = None,
     selection: Selection = WHOLE_FOLDER,
 ) -> Manifest:
-    """The agent reads the files where they are, on its own disk."""
+    """Add files that are on the agent's own disk to the lake, without copying them."""
     request = Put(session.host.secret(16), str(name), None, str(path.absolute()), require, selection)
-    return await _persist(session, f"reading {path.name}", partial(_stored, session, lake.PUT, request))
+    return await _resuming(session, f"reading {path.name}", partial(_stored, session, lake.PUT, request))
 
 
 async def pin(session: Session, name: DataName, pinned: bool = True) -> Manifest:
     async def attempt(bar: Bar) -> Manifest:
         return await _stored(session, lake.PIN, Pin(session.host.secret(16), str(name), pinned), bar)
 
-    return await _persist(session, f"copying {name.base}", attempt)
+    return await _resuming(session, f"copying {name.base}", attempt)
 
 
 async def locate(session: Session, name: DataName, agent: Identity | None = None) -> tuple[Right, Located]:
@@ -120,7 +121,7 @@ async def locate(session: Session, name: DataName, agent: Identity | None = None
 
 
 class OtherVersions:
-    """The landing policy of `data get`: a file may be replaced if another version of the dataset has its content."""
+    """Lets `data get` replace a local file only if some version of the dataset has that file's content."""
 
     def __init__(self, session: Session, name: DataName, overwrite: bool = False) -> None:
         self.overwrite = overwrite
@@ -144,10 +145,10 @@ class OtherVersions:
             "so nothing was written. Give another path, or --overwrite to replace what is there"
         )
 
-    def before_landing(self, entries: Sequence[Entry], written: Collection[str]) -> Collection[str]:
+    def before_move(self, entries: Sequence[Entry], written: Collection[str]) -> Collection[str]:
         return {entry.path for entry in entries if entry.path not in written}
 
-    def after_landing(self) -> None:
+    def after_move(self) -> None:
         pass
 
 
@@ -156,7 +157,7 @@ async def get(
     name: DataName,
     target: Path,
     agent: Identity | None = None,
-    policy: Policy | None = None,
+    policy: ReplacePolicy | None = None,
 ) -> list[Path]:
     """Write a file to `target`, or a folder's files into it. Nothing appears there until all is verified."""
     policy = policy or OtherVersions(session, name)
@@ -172,27 +173,27 @@ async def get(
         async def fetch(certs: Chain) -> list[Path]:
             listing, pull = await _open(session, right, located, certs)
             with blaming(manifest, session.agent_with(certs).principal):
-                return await _land(landing, listing, pull, bar)
+                return await _complete(download, listing, pull, bar)
 
-        with _landing(path, manifest, policy) as landing:
+        with _partial_download(path, manifest, policy) as download:
             return await from_any(located.holders, fetch)
 
-    return await _persist(session, f"fetching {target.name or name.base}", attempt)
+    return await _resuming(session, f"fetching {target.name or name.base}", attempt)
 
 
-async def salvage(session: Session, job_id: str, target: Path, policy: Policy) -> list[Path]:
-    """A job's outputs straight from its runner, while its home is out of touch."""
+async def get_from_runner(session: Session, job_id: str, target: Path, policy: ReplacePolicy) -> list[Path]:
+    """Fetch a job's outputs from its runner, for when its home cannot be reached."""
 
     async def attempt(bar: Bar) -> list[Path]:
         runner, opened = await session.ask_about(job_id, OPEN_OUTPUTS, OfJob(job_id))
         if not opened.listing.folder:
             raise Untrusted(f"{runner.principal} listed the outputs wrongly")
         bar.total = opened.listing.size_bytes
-        with _landing(target, opened.listing, policy) as landing:
+        with _partial_download(target, opened.listing, policy) as download:
             pull = partial(session.transfers.fetch, runner.principal, opened.ticket)
-            return await _land(landing, opened.listing, pull, bar)
+            return await _complete(download, opened.listing, pull, bar)
 
-    return await _persist(session, f"fetching {target.name}", attempt)
+    return await _resuming(session, f"fetching {target.name}", attempt)
 
 
 async def _open(session: Session, right: Right, located: Located, certs: Chain) -> tuple[Listing, Pull]:
@@ -202,19 +203,21 @@ async def _open(session: Session, right: Right, located: Located, certs: Chain) 
 
 
 @contextmanager
-def _landing(path: Path, content: Manifest | Listing, policy: Policy) -> Iterator[Landing]:
+def _partial_download(
+    path: Path, content: Manifest | Listing, policy: ReplacePolicy
+) -> Iterator[PartialDownload]:
     try:
-        with Landing(path, content, policy) as landing:
-            yield landing
+        with PartialDownload(path, content, policy) as download:
+            yield download
     except OSError as error:
         raise LidcError(f"cannot write to {path}: {error.strerror}") from None
 
 
-async def _land(landing: Landing, listing: Listing, pull: Pull, bar: Bar) -> list[Path]:
-    draft = await landing.find_missing(listing)
-    bar.done = bar.total - draft.missing_bytes
-    await fill(draft, pull, bar.add)
-    return await landing.finish(listing, draft)
+async def _complete(download: PartialDownload, listing: Listing, pull: Pull, bar: Bar) -> list[Path]:
+    copy = await download.find_missing(listing)
+    bar.done = bar.total - copy.missing_bytes
+    await fill(copy, pull, bar.add)
+    return await download.finish(listing, copy)
 
 
 async def listed(session: Session) -> list[Described]:
@@ -238,17 +241,20 @@ async def _stored(
     return stored.manifest
 
 
-async def _persist(session: Session, label: str, attempt: Callable[[Bar], Awaitable[T]]) -> T:
-    """Once it has begun, a transfer outlasts a restart of the other end."""
+async def _resuming(session: Session, label: str, attempt: Callable[[Bar], Awaitable[T]]) -> T:
+    """Run a transfer with a progress bar. If it has made any progress, retry while the other end restarts."""
     with session.display.bar(label) as bar:
-        best, moved_at = 0, monotonic()
-        while True:
-            try:
-                return await attempt(bar)
-            except Unreachable as error:
-                if bar.done > best:
-                    best, moved_at = bar.done, monotonic()
-                    session.display.note(f"{error}; trying again")
-                if not best or monotonic() - moved_at > PATIENCE_S:
-                    raise
-            await asyncio.sleep(0.5)
+        most_done = 0
+        progressed_at = monotonic()
+
+        def should_retry(error: Unreachable) -> bool:
+            nonlocal most_done, progressed_at
+            if bar.done > most_done:
+                most_done = bar.done
+                progressed_at = monotonic()
+                session.display.note(f"{error}; trying again")
+            return most_done > 0 and monotonic() - progressed_at <= PATIENCE_S
+
+        return await retry_unreachable(
+            partial(attempt, bar), should_retry, RETRY_PAUSE_S, session.host.random
+        )

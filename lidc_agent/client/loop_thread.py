@@ -10,7 +10,9 @@ from lidc_agent.errors import LidcError
 T = TypeVar("T")
 
 
-class Looping:
+class LoopThread:
+    """Runs coroutines on a background thread, and blocks the caller until they end."""
+
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="lidc-client", daemon=True)

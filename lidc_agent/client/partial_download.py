@@ -1,7 +1,7 @@
-"""Brings a dataset onto the user's disk without destroying what is there.
+"""Downloads a dataset onto the user's disk without destroying what is there.
 
-It arrives in a hidden folder beside its place, which a later try takes up again. Once all of it is verified and synced,
-each file is renamed into place. An existing file is replaced only if the caller's `Policy` knows its content.
+The files arrive in a hidden folder beside their destination, where a later try can resume. Once all are verified and
+synced, each is renamed into place. An existing file is replaced only if the caller's `ReplacePolicy` allows it.
 """
 
 import asyncio
@@ -29,58 +29,62 @@ MAX_NAMED = 5
 Replaceable = Mapping[str, Collection[str]]
 
 
-class Policy(Protocol):
-    """Which of the files in a folder lidc may change."""
+class ReplacePolicy(Protocol):
+    """Decides which existing files a download may replace."""
 
     # Every file may be replaced.
     overwrite: bool
 
     async def replaceable(self, paths: Sequence[str]) -> Replaceable:
-        """Asked about the paths at which a file with other content lies."""
+        """Return the checksums that the existing files at these paths may have, if they are to be replaced."""
 
     def refusal(self, target: Path, paths: Sequence[str]) -> InTheWay: ...
 
-    def before_landing(self, entries: Sequence[Entry], written: Collection[str]) -> Collection[str]:
-        """The entries that are not `written` are there already. Returns those of them that are lidc's. Blocks."""
+    def before_move(self, entries: Sequence[Entry], written: Collection[str]) -> Collection[str]:
+        """Called before the `written` entries are renamed into place. The other entries already exist with the right
+        content. Returns those of them that lidc wrote. Blocks.
+        """
 
-    def after_landing(self) -> None: ...
+    def after_move(self) -> None: ...
 
 
-class Landing:
-    def __init__(self, target: Path, content: Manifest | Listing, policy: Policy) -> None:
+class PartialDownload:
+    """One download in its hidden folder. Use it as a context manager, which locks the folder and cleans it up."""
+
+    def __init__(self, target: Path, content: Manifest | Listing, policy: ReplacePolicy) -> None:
         self._target = target
         self._policy = policy
         self._beside = target if content.folder else target.parent
-        token = sha256(content.digest + os.fsencode(target.name)).hexdigest()[:16]
-        self._draft = self._beside / f"{OWN_PREFIX}{token}"
-        # How each file that was found replaceable looked then, so that an edit during the transfer is noticed.
+        tag = sha256(content.digest + os.fsencode(target.name)).hexdigest()[:16]
+        self._hidden = self._beside / f"{OWN_PREFIX}{tag}"
+        # The inode, size and ctime of each file when we checked it, so that an edit during the transfer is noticed.
         self._checked: dict[str, object] = {}
 
     def __enter__(self) -> Self:
         self._beside.mkdir(parents=True, exist_ok=True)
-        if not self._take():  # It is someone else's, or another program is using it.
-            self._draft = Path(tempfile.mkdtemp(prefix=OWN_PREFIX, dir=self._beside))
-            self._lock = os.open(self._draft / "lock", os.O_WRONLY | os.O_CREAT, 0o600)
+        if not self._lock_hidden():  # It is someone else's, or another program is using it.
+            self._hidden = Path(tempfile.mkdtemp(prefix=OWN_PREFIX, dir=self._beside))
+            self._lock = os.open(self._hidden / "lock", os.O_WRONLY | os.O_CREAT, 0o600)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         broke_off = error is not None and (isinstance(error, Unreachable) or not isinstance(error, Exception))
         os.close(self._lock)
-        if not (broke_off and (self._draft / "new").exists()):
-            shutil.rmtree(self._draft, ignore_errors=True)
+        if not (broke_off and (self._hidden / "new").exists()):
+            shutil.rmtree(self._hidden, ignore_errors=True)
 
     async def find_missing(self, listing: Listing) -> PartialCopy:
-        """Find what is still to come, and refuse now if it could not be put in place."""
-        draft = await stepwise(self._survey(listing))
-        await self._check_replaceable(draft.entries)
-        return draft
+        """Work out what is still to be downloaded. Fail now if it could not be moved into place."""
+        copy = await stepwise(self._scan(listing))
+        await self._check_replaceable(copy.entries)
+        return copy
 
-    async def finish(self, listing: Listing, draft: PartialCopy) -> list[Path]:
-        await stepwise(_synced(draft))
-        await self._check_replaceable(draft.entries)
-        return await asyncio.to_thread(self._move_in, listing, draft)
+    async def finish(self, listing: Listing, copy: PartialCopy) -> list[Path]:
+        await stepwise(_synced(copy))
+        await self._check_replaceable(copy.entries)
+        return await asyncio.to_thread(self._move_in, listing, copy)
 
-    def _survey(self, listing: Listing) -> Steps[PartialCopy]:
+    def _scan(self, listing: Listing) -> Steps[PartialCopy]:
         def is_needed(entry: Entry) -> Steps[bool]:
             if _is_reserved(entry.path):
                 return False
@@ -94,7 +98,7 @@ class Landing:
                 raise InTheWay(f"{path} is a link, and nothing is written through one; choose another folder")
             if os.path.isfile(path):
                 raise InTheWay(f"{path} is a file, and a folder of that name is to come; move it away")
-        new = self._draft / "new"
+        new = self._hidden / "new"
         return (
             yield from find_missing(listing, lambda e: files.joined(new, e.path), is_needed, not new.exists())
         )
@@ -110,7 +114,7 @@ class Landing:
             raise self._policy.refusal(self._target, foreign)
 
     def _occupied(self, entries: Sequence[Entry]) -> list[Entry]:
-        """Those in whose place a file lies, unless it has been checked and has not changed since."""
+        """Return the entries whose destination holds a file that we have not checked, or that has changed since."""
         occupied = []
         for entry in entries:
             with suppress(FileNotFoundError):
@@ -123,34 +127,34 @@ class Landing:
                     occupied.append(entry)
         return occupied
 
-    def _move_in(self, listing: Listing, draft: PartialCopy) -> list[Path]:
+    def _move_in(self, listing: Listing, copy: PartialCopy) -> list[Path]:
         entries = [entry for entry in listing.entries if not _is_reserved(entry.path)]
-        ours = self._policy.before_landing(entries, {entry.path for entry in draft.entries})
+        ours = self._policy.before_move(entries, {entry.path for entry in copy.entries})
         folders = [self._target / folder for folder in _folders(listing)]
         for folder in folders:
             folder.mkdir(exist_ok=True)
-        for entry in draft.entries:
-            os.replace(draft.place(entry), self._place(entry))
+        for entry in copy.entries:
+            os.replace(copy.place(entry), self._place(entry))
         # An index that came out the same as before must not be left older than its new BAM.
         for entry in (entry for entry in entries if entry.path in ours):
             with suppress(PermissionError):
                 files.set_time(self._place(entry), entry)
-        for folder in (*folders, self._beside) if draft.entries else ():
+        for folder in (*folders, self._beside) if copy.entries else ():
             Storage().sync(folder)
-        self._policy.after_landing()
+        self._policy.after_move()
         empty = (path for path in listing.empty_folders if not _is_reserved(path))
         return [self._target / path for path in (*(entry.path for entry in entries), *empty)]
 
     def _place(self, entry: Entry) -> str:
         return files.joined(self._target, entry.path)
 
-    def _take(self) -> bool:
+    def _lock_hidden(self) -> bool:
         with suppress(FileExistsError):
-            self._draft.mkdir(mode=0o700)
-        found = self._draft.lstat()
+            self._hidden.mkdir(mode=0o700)
+        found = self._hidden.lstat()
         if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid():
             return False
-        self._lock = os.open(self._draft / "lock", os.O_WRONLY | os.O_CREAT, 0o600)
+        self._lock = os.open(self._hidden / "lock", os.O_WRONLY | os.O_CREAT, 0o600)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:
@@ -160,7 +164,7 @@ class Landing:
 
 
 def not_among(root: Path, allowed: Replaceable) -> Steps[list[str]]:
-    """The paths whose files have none of the checksums that are allowed for them. A link or a pipe has none."""
+    """Return the paths whose files have none of their allowed checksums. Links and pipes are always returned."""
     foreign = []
     for path, checksums in allowed.items():
         try:
@@ -176,16 +180,16 @@ def not_among(root: Path, allowed: Replaceable) -> Steps[list[str]]:
 
 
 def named(root: Path, paths: Sequence[str]) -> str:
-    """For a message."""
+    """List the first few paths, for a message."""
     more = f" and {len(paths) - MAX_NAMED:,} more" if len(paths) > MAX_NAMED else ""
     return ", ".join(files.joined(root, path) for path in paths[:MAX_NAMED]) + more
 
 
-def _synced(draft: PartialCopy) -> Steps[None]:
-    """Otherwise a power cut could leave an empty file under a result's name."""
-    for entry in draft.entries:
-        files.set_time(draft.place(entry), entry)
-        Storage().sync(draft.place(entry))
+def _synced(copy: PartialCopy) -> Steps[None]:
+    """Sync the files before the rename. Otherwise a power cut could leave an empty file under a result's name."""
+    for entry in copy.entries:
+        files.set_time(copy.place(entry), entry)
+        Storage().sync(copy.place(entry))
         yield entry.size_bytes
 
 
@@ -195,7 +199,7 @@ def _is_reserved(path: str) -> bool:
 
 
 def _folders(listing: Listing) -> list[str]:
-    """Each after the one that holds it."""
+    """Return the listing's folders, parents first."""
     leaves = {entry.path.rpartition("/")[0] for entry in listing.entries}.union(listing.empty_folders) - {""}
     return sorted({folder for leaf in leaves for folder in _with_parents(leaf) if not _is_reserved(folder)})
 

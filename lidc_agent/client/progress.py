@@ -1,4 +1,4 @@
-"""How long work shows itself. Here it does not; the command line draws it."""
+"""How the client reports progress. These classes show nothing; the command line subclasses them to draw bars."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 @dataclass(eq=False)
 class Bar:
+    """The progress of one piece of work."""
+
     label: str
     total: int = 0
     done: int = 0
@@ -24,6 +26,8 @@ class Bar:
 
 
 class Display:
+    """Receives progress bars and notes for the user, and drops them."""
+
     @contextmanager
     def bar(self, label: str, total: int = 0) -> Iterator[Bar]:
         yield Bar(label, total)

@@ -3,9 +3,12 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
+from random import Random
 from typing import TypeVar
 
 from lidc_agent.client.progress import Display
+from lidc_agent.client.retry import retry_unreachable
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.folder.layout import Folder
 from lidc_agent.host.clock import Host, monotonic
@@ -25,10 +28,11 @@ from lidc_agent.trust.chain import Credential, Identity, verify_chain
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.trust.keystore import Keystore
 
-# `lidc agent &` may be the line before ours: it gets this long to take its lock, and then to answer.
+# A script may run us right after `lidc agent &`. We wait this long for the agent to take its lock, and then to answer.
 LOCK_WAIT_S, START_WAIT_S = 1.5, 30.0
-# A follower or a transfer outlasts a restart of its agent, or a break in the network, of up to this long.
+# Waits and transfers survive a restart of the agent, or a break in the network, that lasts up to this long.
 PATIENCE_S = 600.0
+RETRY_PAUSE_S = 0.5
 MAX_MOVES = 4
 
 T = TypeVar("T")
@@ -36,14 +40,25 @@ Dial = Callable[[Endpoint], Awaitable[tuple[Face, Identity]]]
 
 
 class Session:
-    def __init__(self, me: Credential, dial: Dial, host: Host, keystore: Keystore | None = None) -> None:
+    """Calls an agent as one user or admin. It connects at the first call, and again if the connection breaks."""
+
+    def __init__(
+        self,
+        me: Credential,
+        dial: Dial,
+        host: Host,
+        keystore: Keystore | None = None,
+        display: Display | None = None,
+        settle_s: float = 0.0,
+    ) -> None:
         """With a `keystore`, a user's certificate is renewed when it is due."""
         self._keystore = keystore
         self.me = me
         self.host = host
-        self.display = Display()
-        # How long a file must have been left alone before it is sent. A program knows when it has finished writing.
-        self.settle_s = 0.0
+        self.display = display or Display()
+        # A file is sent only once it has not changed for this long. The Python API leaves it at 0, since a program
+        # knows when it has finished writing.
+        self.settle_s = settle_s
         self._dial = dial
         self._endpoint = Endpoint(host)
         self.transfers = Transfers(self._endpoint, me.principal, host)
@@ -57,13 +72,21 @@ class Session:
         self._homes: dict[str, Identity] = {}
 
     @staticmethod
-    def of(folder: Folder, role: Role = "user", via: str | None = None) -> "Session":
-        """To the folder's own agent, or else to the agents that a user's folder lists."""
+    def of(
+        folder: Folder,
+        role: Role = "user",
+        via: str | None = None,
+        display: Display | None = None,
+        settle_s: float = 0.0,
+    ) -> "Session":
+        """Connect to the folder's own agent or, from a user's folder, to one of the agents that it lists."""
         remote = via or folder.agents  # First, so that a folder which is not set up says so.
-        host, me = Host(), folder.keystore.credential(role)
+        host = Host()
+        me = folder.keystore.credential(role)
         if remote:
-            return Session(me, over_network(folder, via, me, LoginNetwork(), host), host, folder.keystore)
-        return Session(me, over_socket(folder), host)
+            dial = over_network(folder, via, me, LoginNetwork(), host)
+            return Session(me, dial, host, folder.keystore, display, settle_s)
+        return Session(me, over_socket(folder), host, None, display, settle_s)
 
     async def close(self) -> None:
         await self._endpoint.close()
@@ -94,7 +117,7 @@ class Session:
         return await self._caller.call(agent, call, request, name)
 
     async def home(self) -> tuple[Identity, int]:
-        """Our agent, with its epoch. A restore ends the connection."""
+        """Return our agent and its epoch. The epoch is read once per connection, since a restore drops connections."""
         agent, link = await self.agent(), self._link
         if self._epoch[0] is not link:
             self._epoch = link, (await self.call(EPOCH, Nothing())).number
@@ -106,7 +129,7 @@ class Session:
     async def ask_about(
         self, job_id: str, call: Call[Q, A], request: Q, name: Name = ()
     ) -> tuple[Identity, A]:
-        """Follows our agent's word on who answers for a job: its home, or while that is lost, its runner or standby."""
+        """Ask about a job, following redirects. Its home answers or, while the home is lost, its runner or standby."""
         agent = await self.agent()
         for _ in range(MAX_MOVES):
             try:
@@ -127,7 +150,7 @@ class Session:
         return identity
 
     async def holder(self, job_id: str | None) -> Identity:
-        """The agent that has a job's results, once the job has been asked about; else our own."""
+        """Return the agent that has a job's results, if we have asked about that job. Otherwise return our own."""
         return self._homes.get((job_id or "").partition("-")[0]) or await self.agent()
 
     async def call_peer(self, peer: Principal, call: Call[Q, A], request: Q) -> A:
@@ -135,7 +158,7 @@ class Session:
         return await self._caller.call(verify_chain((await self.call(ROUTE, peer)).certs), call, request)
 
     async def call_holder(self, holder: Identity, call: Call[Q, A], request: Q, name: Name = ()) -> A:
-        """Of any org, by way of our agent."""
+        """Call an agent of any org, through our own agent."""
         await self.agent()
         return await self._caller.call(holder, call, request, name)
 
@@ -144,23 +167,26 @@ class Session:
         return await self._endpoint.express(interest)
 
     def warn(self, text: str) -> None:
-        """Once for a whole sheet."""
+        """Show the first warning only, so that a sample sheet does not repeat it for every row."""
         if text and not self._warned:
             self.display.note(f"warning: {text}")
         self._warned = self._warned or text
 
-    async def patiently(self, ask: Callable[[], Awaitable[T]]) -> T:
-        began, told = monotonic(), False
-        while True:
-            try:
-                return await ask()
-            except Unreachable as error:
-                if monotonic() - began > PATIENCE_S:
-                    raise
-                if not told:
-                    self.display.note(f"{error}; trying again")
-                told = True
-                await asyncio.sleep(0.5)
+    async def retrying(self, ask: Callable[[], Awaitable[T]]) -> T:
+        """Repeat `ask` for up to PATIENCE_S while the agent cannot be reached, and tell the user once."""
+        deadline = monotonic() + PATIENCE_S
+        told = False
+
+        def should_retry(error: Unreachable) -> bool:
+            nonlocal told
+            if monotonic() > deadline:
+                return False
+            if not told:
+                self.display.note(f"{error}; trying again")
+            told = True
+            return True
+
+        return await retry_unreachable(ask, should_retry, RETRY_PAUSE_S, self.host.random)
 
     async def call_at(self, agent: Identity, call: Call[Q, A], request: Q) -> A:
         if agent.principal.org != self.me.principal.org:
@@ -205,17 +231,15 @@ def over_network(folder: Folder, via: str | None, me: Credential, network: Netwo
 def over_socket(folder: Folder) -> Dial:
     async def dial(endpoint: Endpoint) -> tuple[Face, Identity]:
         began = monotonic()
-        while True:
-            try:
-                face = await dial_unix(folder.socket)
-            except Unreachable:
-                if monotonic() - began > (START_WAIT_S if folder.agent_is_running() else LOCK_WAIT_S):
-                    raise Unreachable(
-                        f"no agent is running on {folder.root}; start one with `lidc agent`"
-                    ) from None
-                await asyncio.sleep(0.02)
-            else:
-                endpoint.forwarder.attach(face)
-                return face, folder.keystore.identity("agent")
+
+        def may_be_starting(error: Unreachable) -> bool:
+            return monotonic() - began <= (START_WAIT_S if folder.agent_is_running() else LOCK_WAIT_S)
+
+        try:
+            face = await retry_unreachable(partial(dial_unix, folder.socket), may_be_starting, 0.02, Random())
+        except Unreachable:
+            raise Unreachable(f"no agent is running on {folder.root}; start one with `lidc agent`") from None
+        endpoint.forwarder.attach(face)
+        return face, folder.keystore.identity("agent")
 
     return dial

@@ -1,4 +1,4 @@
-"""A file from a URL, for `data put`. The user's own program fetches it: an agent contacts only its peers."""
+"""Downloads a URL for `data put`. The client does this because an agent may contact only its peers."""
 
 import hashlib
 import re

@@ -91,7 +91,7 @@ class Driver:
     async def _seek(self) -> None:
         try:
             while self._wanted > len(self.slots):
-                submitted = self._session.patiently(self._submit) if self._has_worked else self._submit()
+                submitted = self._session.retrying(self._submit) if self._has_worked else self._submit()
                 await self._await_offers((await submitted).id)
         except Exception as error:  # Or its futures would wait for ever.
             if not self.slots:
@@ -140,14 +140,14 @@ class Driver:
         session, unfit, checked_at = self._session, len(self._unfit), monotonic()
         try:
             while self._wanted > len(self.slots) and len(self._unfit) == unfit:
-                offered = await session.patiently(partial(session.call, NEXT_OFFER, OfJob(job)))
+                offered = await session.retrying(partial(session.call, NEXT_OFFER, OfJob(job)))
                 if not (offered.slot or offered.status.state == "Pending") or offered.status.cluster:
                     return
                 if offered.slot and await self._offer(job, offered):
                     return
                 if monotonic() - checked_at > CHECK_EVERY_S:
                     checked_at = monotonic()
-                    if await session.patiently(self._refusal):
+                    if await session.retrying(self._refusal):
                         return
         finally:
             if job not in self.slots:
@@ -165,7 +165,7 @@ class Driver:
             await self._changes.until(lambda: slot.offer is None, OFFER_S)
             slot.offer = None
             answer = partial(self._session.call, ANSWER, Answer(job, offered.reservation, self._accepted))
-            granted = (await self._session.patiently(answer)).granted
+            granted = (await self._session.retrying(answer)).granted
         finally:
             self._offered = None
             if granted:

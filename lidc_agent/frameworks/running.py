@@ -9,9 +9,9 @@ from typing import TypedDict
 
 import cloudpickle
 
-from lidc_agent.client.jobs.request import Attrs, typed_request
+from lidc_agent.client.jobs.request import Attrs, build_request
 from lidc_agent.client.jobs.submission import check_limits
-from lidc_agent.client.loop_thread import Looping
+from lidc_agent.client.loop_thread import LoopThread
 from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError
 from lidc_agent.executor.frames import MAX_FRAME_BYTES
@@ -65,7 +65,7 @@ class Running:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise TypeError(f"there is no option {min(unknown)!r}")
         size = {key: options.get(key) for key in ("cpu", "mem", "gpu", "time")}
-        request = typed_request(
+        request = build_request(
             options.get("app", "python"),
             None,
             size,
@@ -89,7 +89,7 @@ class Running:
             self._session = Session.of(Folder(options.get("dir")))
             self.driver = Driver(self._session, request, terms, on_error)
 
-        self.looping = Looping()
+        self.looping = LoopThread()
         try:
             self.looping.run(begin())
         except BaseException:

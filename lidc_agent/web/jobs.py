@@ -9,7 +9,7 @@ import msgspec
 from aiohttp import web
 
 from lidc_agent.client.jobs import queries, submission
-from lidc_agent.client.jobs.request import typed_request
+from lidc_agent.client.jobs.request import build_request
 from lidc_agent.client.session import Session
 from lidc_agent.protocol import jobs
 from lidc_agent.protocol.jobs import FINAL, LOG_PAGE_BYTES, LogPosition, OfJob, Status, Watch
@@ -79,7 +79,7 @@ class JobRoutes:
     async def _submit(self, asked: Asked) -> web.Response:
         given: models.Details = asked.body
         name = asked.request.rel_url.raw_path
-        request = typed_request(
+        request = build_request(
             name,
             given.params,
             {},

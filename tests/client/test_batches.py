@@ -5,7 +5,7 @@ import pytest
 
 from lidc_agent import LidcError
 from lidc_agent.client.batches.plan import plan
-from lidc_agent.client.batches.run import Run
+from lidc_agent.client.batches.run import BatchRun
 from lidc_agent.client.jobs import queries
 from lidc_agent.home.batches import reruns
 from lidc_agent.lake import files
@@ -24,13 +24,13 @@ def sheet(tmp_path):
 
 async def begun(machine, sheet, request=None):
     session = machine.session()
-    return await Run.begin(session, await plan(session, request or Request("work"), [str(sheet)]))
+    return await BatchRun.begin(session, await plan(session, request or Request("work"), [str(sheet)]))
 
 
 async def completed(machine, sheet, request=None):
     run = await begun(machine, sheet, request)
     await run.complete(sheet.parent / "out", lambda: None)
-    return await machine.client().status(run.roster.batch)
+    return await machine.client().status(run.tracker.batch)
 
 
 async def test_each_row_is_a_job_with_its_own_size_and_folder(world, sheet, tmp_path):
@@ -103,25 +103,25 @@ async def test_a_laptop_submits_and_leaves_and_a_merge_waits_for_the_whole_batch
     bob = await invited(world, a, "user", "bob")
     sheet.write_text("sample,text,seconds\ns1,x,20\ns2,y,20\ns3,z,20\n")
     await (run := await begun(bob, sheet)).submit()
-    merge = await bob.client().submit("merge", {"input": f"job:{run.roster.batch}"})
+    merge = await bob.client().submit("merge", {"input": f"job:{run.tracker.batch}"})
     world.wires.dark.add("bob")
     await asyncio.sleep(100)
     world.wires.dark.clear()
     assert (await bob.client().fetch(merge, tmp_path / "merged"))[0].read_text() == "xyz"
-    await bob.client().fetch(run.roster.batch, tmp_path / "out")
+    await bob.client().fetch(run.tracker.batch, tmp_path / "out")
     assert tree(tmp_path / "out") == {"s1/out.txt": b"x", "s2/out.txt": b"y", "s3/out.txt": b"z"}
     with pytest.raises(LidcError, match="has no job"):
-        await a.client().status(run.roster.batch)
+        await a.client().status(run.tracker.batch)
 
 
 async def test_one_id_cancels_them_all_and_a_rerun_takes_them_up_again(world, sheet):
     a, b = await pair(world, nodes=ONE_SLOT)
     sheet.write_text("sample,seconds\ns1,1\ns2,50\ns3,50\ns4,50\n")
     await (run := await begun(a, sheet)).submit()
-    assert (await a.client().status(run.roster.batch)).state in ("Pending", "Running")
+    assert (await a.client().status(run.tracker.batch)).state in ("Pending", "Running")
     await until(lambda: len(b.backend.launches) == 2)
     await asyncio.sleep(1)
-    batch = await a.client().cancel(run.roster.batch)
+    batch = await a.client().cancel(run.tracker.batch)
     await asyncio.sleep(10)
     assert (batch.state, batch.reason) == ("Cancelled", "4 samples: 1 completed, 3 cancelled")
     assert (b.backend.running, len(b.backend.launches)) == ([], 2)
@@ -133,7 +133,7 @@ async def test_a_corrected_size_gets_a_new_job_and_the_waiting_one_is_left_to_it
     sheet.write_text("sample,text,cpu\ns1,x,400\ns2,y,1\n")
     await (first := await begun(a, sheet)).submit()
     sheet.write_text("sample,text,cpu\ns1,x,4\ns2,y,1\n")
-    assert (await begun(a, sheet)).unneeded == {first.roster.batch: 1}
+    assert (await begun(a, sheet)).unneeded == {first.tracker.batch: 1}
     assert ((await completed(a, sheet)).state, len(b.backend.launches)) == ("Completed", 2)
     assert await states(a) == ["Completed", "Completed", "Pending"]
 
@@ -156,7 +156,7 @@ async def test_the_next_plate_in_the_same_sheet_leaves_the_first_alone(world, sh
     for rows in ("A1,1.fa\nA2,2.fa\n", second_plate):
         sheet.write_text(f"sample,input\n{rows}")
         await (run := await begun(a, sheet, slow)).submit()
-        ids.append(run.roster.batch)
+        ids.append(run.tracker.batch)
     assert sorted((await fetched(a, ids[1], tmp_path / "second")).values()) == [b"3", b"4"]
     assert await fetched(a, ids[0], tmp_path / "first") == {"A1/out.txt": b"1", "A2/out.txt": b"2"}
     assert await states(a) == ["Completed"] * 4
@@ -199,7 +199,7 @@ async def test_cancelling_the_earlier_batch_spares_the_jobs_that_the_corrected_o
         sheet.write_text(f"sample,seconds,text\nsame,50,same\nedited,50,{text}\n")
         runs.append(await begun(a, sheet))
         await runs[-1].submit()
-    first, second = (run.roster.batch for run in runs)
+    first, second = (run.tracker.batch for run in runs)
     assert (await a.client().cancel(first)).reason == "2 samples: 1 cancelled, 1 left to a later batch"
     assert (await a.client().wait(second)).state == "Completed"
     sheet.write_text("sample,seconds,text\nsame,50,same\nedited,50,wrong\n")
@@ -212,7 +212,7 @@ async def test_cancelling_the_latest_batch_ends_the_jobs_that_it_shares(world, s
     for rows in ("s1,50\n", "s1,50\ns2,50\n"):
         sheet.write_text(f"sample,seconds\n{rows}")
         await (run := await begun(a, sheet)).submit()
-    await a.client().cancel(run.roster.batch)
+    await a.client().cancel(run.tracker.batch)
     assert await states(a) == ["Cancelled"] * 2
 
 
@@ -320,9 +320,9 @@ async def test_a_merge_gets_the_rows_of_the_batch_that_it_names_whatever_the_she
     a, _ = await merging(world)
     sheet.write_text("sample,text,seconds\ns1,x,20\ns2,y,20\n")
     await (run := await begun(a, sheet)).submit()
-    first = await a.client().submit("merge", {"input": f"job:{run.roster.batch}"})
+    first = await a.client().submit("merge", {"input": f"job:{run.tracker.batch}"})
     sheet.write_text("sample,text,seconds\ns1,x,20\n")
-    second = await a.client().submit("merge", {"input": f"job:{(await begun(a, sheet)).roster.batch}"})
+    second = await a.client().submit("merge", {"input": f"job:{(await begun(a, sheet)).tracker.batch}"})
     assert [await merged(a, job, tmp_path / job.id) for job in (first, second)] == ["xy", "x"]
 
 
@@ -344,7 +344,7 @@ async def test_early_samples_do_not_expire_while_a_merge_waits_for_the_last(worl
     a, _ = await merging(world, lake={"keep_results": "1m"})
     sheet.write_text("sample,text,seconds\ns1,x,1\ns2,y,200\n")
     await (run := await begun(a, sheet)).submit()
-    merge = await a.client().submit("merge", {"input": f"job:{run.roster.batch}"})
+    merge = await a.client().submit("merge", {"input": f"job:{run.tracker.batch}"})
     assert await merged(a, merge, tmp_path / "merged") == "xy"
 
 

@@ -8,7 +8,7 @@ import pytest
 from lidc_agent import LidcError
 from lidc_agent.client import datasets
 from lidc_agent.client.batches.plan import plan
-from lidc_agent.client.batches.run import Run
+from lidc_agent.client.batches.run import BatchRun
 from lidc_agent.client.jobs import submission
 from lidc_agent.host.storage import Storage
 from lidc_agent.protocol.request import Request
@@ -30,7 +30,7 @@ async def ended(machine, **params):
 async def run_sheet(machine, sheet, text, out):
     sheet.write_text(text)
     session = machine.session()
-    run = await Run.begin(session, await plan(session, Request("work"), [str(sheet)]))
+    run = await BatchRun.begin(session, await plan(session, Request("work"), [str(sheet)]))
     await run.check_room(out)
     await run.complete(out, lambda: None)
     return run
@@ -108,11 +108,11 @@ async def test_a_failed_samples_old_output_is_moved_aside_unless_it_was_edited(w
     first = await run_sheet(a, sheet, "sample,text,exit\ns1,x,0\ns2,y,0\ns3,z,0\n", out)
     sheet.write_text("sample,text,exit\ns1,x,0\ns2,y,1\ns3,z,1\n")
     await (
-        second := await Run.begin(a.session(), await plan(a.session(), Request("work"), [str(sheet)]))
+        second := await BatchRun.begin(a.session(), await plan(a.session(), Request("work"), [str(sheet)]))
     ).submit()
-    await a.client().wait(second.roster.batch)
+    await a.client().wait(second.tracker.batch)
     write(out, {"s3/out.txt": b"edited"})
-    await a.client().fetch(second.roster.batch, out)
+    await a.client().fetch(second.tracker.batch, out)
     aside = f"s2/.lidc-stale-{first.jobs['s2']}/out.txt"
     assert tree(out) == {"s1/out.txt": b"x", aside: b"y", "s3/out.txt": b"edited"}
 
@@ -121,7 +121,7 @@ async def test_an_old_failure_does_not_move_a_newer_result(world, tmp_path, out)
     a, _ = await pair(world)
     first = await run_sheet(a, tmp_path / "sheet.csv", "sample,text,exit\ns1,x,0\ns2,y,1\n", out)
     await run_sheet(a, tmp_path / "sheet.csv", "sample,text,exit\ns1,x,0\ns2,y,0\n", out)
-    await a.client().fetch(first.roster.batch, out)
+    await a.client().fetch(first.tracker.batch, out)
     assert tree(out) == {"s1/out.txt": b"x", "s2/out.txt": b"y"}
 
 

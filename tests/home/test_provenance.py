@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from lidc_agent.client.batches.plan import plan
-from lidc_agent.client.batches.run import Run
+from lidc_agent.client.batches.run import BatchRun
 from lidc_agent.client.jobs import queries, submission
 from lidc_agent.protocol.jobs import WHY, OfJob
 from lidc_agent.protocol.request import Request
@@ -64,8 +64,8 @@ async def test_the_outputs_of_a_batch_pass_its_require_on(world, tmp_path):
     (sheet := tmp_path / "sheet.csv").write_text("sample,text\ns1,x\ns2,y\n")
     session = a.session()
     await (
-        run := await Run.begin(session, await plan(session, Request("work", require=AT_B), [str(sheet)]))
+        run := await BatchRun.begin(session, await plan(session, Request("work", require=AT_B), [str(sheet)]))
     ).submit()
-    job = await reading(a, f"job:{run.roster.batch}/s2/out.txt")
-    _, members = await queries.batch(session, run.roster.batch)
+    job = await reading(a, f"job:{run.tracker.batch}/s2/out.txt")
+    _, members = await queries.batch(session, run.tracker.batch)
     assert [job.cluster, (await reading(a, f"job:{members[0].job.id}/out.txt")).cluster] == ["b/main"] * 2

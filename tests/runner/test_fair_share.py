@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from benchmarks.fair_share import CASES, split
-from lidc_agent.client.jobs.request import typed_request
+from lidc_agent.client.jobs.request import build_request
 from lidc_agent.client.jobs.submission import dry_run
 from lidc_agent.matching.usage import Usage
 from lidc_agent.protocol.calls import Nothing
@@ -214,7 +214,7 @@ async def test_an_org_sees_and_gets_only_what_it_is_shown(world):
 
     special = {"gpu": 1, "require": 'TARGET.Licence == "matlab"'}
     assert "no GPU" in (await settled(a.client(), await a.client().submit("work", **special))).reason
-    [told] = (await dry_run(b.session(), typed_request("work", {}, {"gpu": "1"}, "", None, {}, ()))).clusters
+    [told] = (await dry_run(b.session(), build_request("work", {}, {"gpu": "1"}, "", None, {}, ()))).clusters
     assert told.text == "matches, and tells whether it has room only when asked for it"
     await flood(b, 2, "b", 5, **special)
     await flood(a, 5, "a", 5)

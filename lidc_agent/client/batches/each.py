@@ -1,4 +1,4 @@
-"""What `--each` names: the rows of a sheet, or the matches of file patterns."""
+"""Reads the samples that `--each` names: the rows of a sheet, or the matches of file patterns."""
 
 import os
 from collections.abc import Callable, Collection, Sequence

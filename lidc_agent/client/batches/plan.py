@@ -1,4 +1,4 @@
-"""From `--each` to a request for every sample. All are checked before anything is sent."""
+"""Builds a request for each sample of a batch, and checks them all before anything is sent."""
 
 import asyncio
 import os
@@ -34,16 +34,18 @@ AT_ONCE = 16
 
 @dataclass(frozen=True)
 class Batch:
-    # The key of the command, which all the batches that it makes have in common.
+    """The checked requests of one `--each` command, before anything is uploaded."""
+
+    # Identifies the command. Running it again makes another batch of the same series.
     series: bytes
     offer: Offer
     selection: Selection
-    # Both by sample.
+    # Both are keyed by the sample's name.
     samples: dict[str, Sample]
     requests: dict[str, Request]
-    # The datasets that they read, by name as typed or as the app has it.
+    # Our right to read each input dataset, keyed by the name that the user or the app's default gave.
     rights: dict[str, Right]
-    # By the id of each batch whose outputs they take, and by sample: the job that makes them.
+    # For inputs that are outputs of earlier batches: batch id -> sample -> the job that makes the output.
     makers: dict[str, dict[str, str]]
 
 
@@ -56,7 +58,8 @@ async def plan(
 ) -> Batch:
     check_limits(request)
     offers = (await session.call(jobs.OFFERS, jobs.AppQuery(request.app, request.version))).offers
-    series, errors = _key(request, each, offers), []
+    series = _series_key(request, each, offers)
+    errors = []
     latest = LatestBatch() if request.no_cache else await session.call(LATEST_BATCH, Series(series))
     # Only jobs of the same edition can be reused, so the last run's is tried first.
     for offer in sorted(offers, key=lambda offer: offer.edition != latest.edition):
@@ -90,8 +93,8 @@ def _edition_notes(offer: Offer, newest: Offer, latest: LatestBatch) -> list[str
     return []
 
 
-def _key(request: Request, each: Sequence[str], offers: Sequence[Offer]) -> bytes:
-    """The same app, parameters and sheet are one series of batches, however the sizes or the sheet's rows change."""
+def _series_key(request: Request, each: Sequence[str], offers: Sequence[Offer]) -> bytes:
+    """Identify a series by its app, parameters and sheet. Changing the sizes or the sheet's rows keeps the series."""
 
     def placed(text: str) -> str:
         return os.path.realpath(path) if os.path.exists(path := os.path.expanduser(text)) else text
@@ -110,9 +113,11 @@ def _key(request: Request, each: Sequence[str], offers: Sequence[Offer]) -> byte
 def _rows(
     offer: Offer, request: Request, samples: list[Sample], selection: Selection
 ) -> list[tuple[Sample, Request]]:
-    rows, checked = [], set[tuple[str, str]]()
+    rows = []
+    checked: set[tuple[str, str]] = set()
     problems: dict[str, list[str]] = {}
-    # Even if every row has its own value: a slip on the command line shows that something else was meant.
+    # Check the command line's files even if every row overrides them: a mistake there shows that the user meant
+    # something else.
     check_files(offer, request, selection, checked)
     for sample in samples:
         shared = {
@@ -152,7 +157,9 @@ async def _look_up(
         if param in request.params and not is_local(declared, value):
             for reference in expand(declared, value):
                 wanted.setdefault((param, reference.name), ["the command line"])
-    rights, problems, batches = dict[str, Right](), dict[str, list[str]](), set[str]()
+    rights: dict[str, Right] = {}
+    problems: dict[str, list[str]] = {}
+    batches: set[str] = set()
 
     async def look(item: tuple[str, str]) -> None:
         param, name = item
@@ -161,7 +168,7 @@ async def _look_up(
                 if output[0] not in batches and (await queries.status(session, output[0])).samples:
                     batches.add(output[0])
             else:
-                rights[name], _ = await session.patiently(
+                rights[name], _ = await session.retrying(
                     partial(datasets.locate, session, DataName.parse(name))
                 )
                 check_kinds(offer, {param: [rights[name].manifest]})
@@ -179,7 +186,7 @@ async def _look_up(
 
 
 def _refuse(problems: dict[str, list[str]], count: int) -> None:
-    """What is wrong with every row is told once: its cause is on the command line or in the header."""
+    """Raise for all problems. One that every row has is shown once, since the command line or the header caused it."""
     refuse(
         [
             line

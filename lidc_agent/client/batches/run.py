@@ -1,4 +1,4 @@
-"""Runs a batch: submits each sample as soon as its files are up, and fetches each as it ends."""
+"""Runs a batch: submits each sample once its files are uploaded, and fetches its results when it ends."""
 
 import asyncio
 from collections.abc import Callable
@@ -27,7 +27,7 @@ from lidc_agent.protocol.request import Request, SampleRef
 AT_ONCE = 4
 
 
-class Run:
+class BatchRun:
     """One run of a command. Make it with `begin`."""
 
     def __init__(
@@ -41,33 +41,35 @@ class Run:
         self._session = session
         self._batch = batch
         self._uploads = uploads
-        # By sample: its request as it is sent, and its mark.
+        # For each sample: its request with lake names, and that request's fingerprint.
         self._rows = rows
-        self.roster = queries.Roster(session, batch_id)
-        # By sample: the job that stands for it in this run.
+        self.tracker = queries.SampleTracker(session, batch_id)
+        # For each sample: the id of its job, which may be reused from an earlier run.
         self.jobs: dict[str, str] = {}
         self.done_before = 0
-        # Earlier batches of the same command, each with how many of its jobs go on though this one does not need them.
+        # For each earlier batch of this command: how many of its unfinished jobs this batch does not need.
         self.unneeded: dict[str, int] = {}
         self.advice = ""
-        # Why the first of its jobs waits, while none runs.
-        self.held_up = ""
-        # Why submitting stopped, and by sample, why its results could not be fetched.
+        # The pending reason of the batch's first job, while none of its jobs is running.
+        self.pending_reason = ""
+        # The error that stopped submission, and for each sample, the error that stopped its fetch.
         self.error: LidcError | None = None
         self.unfetched: dict[str, LidcError] = {}
         # The samples that completed and wrote nothing.
         self.without_outputs: list[str] = []
 
     @staticmethod
-    async def begin(session: Session, batch: Batch) -> "Run":
-        """Read every file first, since the rows and their contents decide which batch this is. Sends no file."""
-        uploads, offer, rows = Uploads(session, batch.selection), batch.offer, {}
+    async def begin(session: Session, batch: Batch) -> "BatchRun":
+        """Hash the inputs and register the batch. The rows and their files' contents identify it. Uploads nothing."""
+        uploads = Uploads(session, batch.selection)
+        offer = batch.offer
+        rows = {}
         await uploads.read(
             path for row in batch.requests.values() for path in submission.local_paths(offer, row)
         )
         for name, typed in batch.requests.items():
             request = await submission.with_lake_names(session, offer, _with_versions(batch, typed), uploads)
-            rows[name] = request, _mark(batch, request, _read_by_name(batch, typed))
+            rows[name] = request, _fingerprint(batch, request, _read_by_name(batch, typed))
         marks = tuple(Row(name, mark) for name, (_, mark) in rows.items())
         afresh = any(request.no_cache for request in batch.requests.values())
         plan = BatchPlan(batch.series, session.host.secret(16), str(offer), offer.edition, marks, afresh)
@@ -78,7 +80,7 @@ class Run:
             session.display.note(
                 f"The program behind {offer} has changed, so the samples that it made run again."
             )
-        run = Run(session, batch, planned.id, uploads, rows)
+        run = BatchRun(session, batch, planned.id, uploads, rows)
         await run._reuse(plan.nonce)
         return run
 
@@ -92,11 +94,12 @@ class Run:
                 problems.append(f"sample {name}: {error}")
         if problems:
             raise InTheWay(
-                problems[0] + (f". So it is with {len(problems) - 1:,} more" if problems[1:] else "")
+                problems[0]
+                + (f". {len(problems) - 1:,} more samples have the same problem" if problems[1:] else "")
             )
 
     async def submit(self, changed: Callable[[], None] = lambda: None) -> None:
-        """The first refusal stops it, since the cause is seldom one sample's own."""
+        """Submit the samples that have no job. Stop at the first refusal, whose cause usually affects all samples."""
 
         async def submit_one(name: str) -> None:
             try:
@@ -113,33 +116,34 @@ class Run:
 
     async def complete(self, out: Path, changed: Callable[[], None], overwrite: bool = False) -> list[Path]:
         """Submit, and follow until every job has ended. Returns the folders of the samples that have outputs."""
-        submitting_task, turns = asyncio.create_task(self.submit()), asyncio.Semaphore(AT_ONCE)
+        submitting_task = asyncio.create_task(self.submit())
+        fetch_slots = asyncio.Semaphore(AT_ONCE)
         fetches: dict[str, asyncio.Task[None]] = {}
         with_outputs: set[str] = set()
 
-        async def fetch(member: SampleStatus) -> None:
-            async with turns:
+        async def fetch(entry: SampleStatus) -> None:
+            async with fetch_slots:
                 try:
-                    if await fetching.fetch_sample(self._session, member, out, overwrite):
-                        with_outputs.add(member.sample)
-                    elif member.job and member.job.state == "Completed":
-                        self.without_outputs.append(member.sample)
+                    if await fetching.fetch_sample(self._session, entry, out, overwrite):
+                        with_outputs.add(entry.sample)
+                    elif entry.job and entry.job.state == "Completed":
+                        self.without_outputs.append(entry.sample)
                 except LidcError as error:
-                    self.unfetched[member.sample] = error
+                    self.unfetched[entry.sample] = error
 
         try:
             while True:
                 submitted = submitting_task.done()
-                if not await self._session.patiently(
-                    partial(self.roster.update, not (submitted and self._ended()))
+                if not await self._session.retrying(
+                    partial(self.tracker.update, not (submitted and self._ended()))
                 ):
                     await self._ask_why()
                 for name in self.jobs.keys() - fetches.keys():
-                    member = self.roster.members[name]
-                    # Until the roster shows this run's job, it may show one that failed in an earlier run.
-                    is_current = submitted or (member.job and member.job.id == self.jobs[name])
-                    if is_current and member.job and member.job.state in FINAL:
-                        fetches[name] = asyncio.create_task(fetch(member))
+                    entry = self.tracker.samples[name]
+                    # Until the tracker shows this run's job, it may show one that failed in an earlier run.
+                    is_current = submitted or (entry.job and entry.job.id == self.jobs[name])
+                    if is_current and entry.job and entry.job.state in FINAL:
+                        fetches[name] = asyncio.create_task(fetch(entry))
                 changed()
                 if submitted and self._ended():
                     await asyncio.gather(submitting_task, *fetches.values())
@@ -152,42 +156,41 @@ class Run:
     async def _reuse(self, nonce: bytes) -> None:
         start: int | None = 0
         while start is not None:
-            reused = await self._session.call(REUSE, Reuse(self.roster.batch, nonce, start))
+            reused = await self._session.call(REUSE, Reuse(self.tracker.batch, nonce, start))
             start, self.unneeded = reused.next, reused.unneeded
-        await self.roster.update()
-        for name, member in self.roster.members.items():
-            if member.job and not member.needs_job:
-                self.jobs[name] = member.job.id
-                self.done_before += member.job.state == "Completed"
+        await self.tracker.update()
+        for name, entry in self.tracker.samples.items():
+            if entry.job and not entry.needs_job:
+                self.jobs[name] = entry.job.id
+                self.done_before += entry.job.state == "Completed"
 
     async def _ask_why(self) -> None:
         jobs = [
-            member.job
-            for member in self.roster.members.values()
-            if member.job and member.job.state not in FINAL
+            entry.job for entry in self.tracker.samples.values() if entry.job and entry.job.state not in FINAL
         ]
-        self.held_up = ""
+        self.pending_reason = ""
         if jobs and all(job.state == "Pending" for job in jobs):
             with suppress(LidcError):
-                self.held_up = (await queries.status(self._session, jobs[0].id)).reason
+                self.pending_reason = (await queries.status(self._session, jobs[0].id)).reason
 
     def _ended(self) -> bool:
-        return all(member.job is None or member.job.state in FINAL for member in self.roster.members.values())
+        return all(entry.job is None or entry.job.state in FINAL for entry in self.tracker.samples.values())
 
     async def _submit(self, name: str) -> str:
-        batch, (request, mark) = self._batch, self._rows[name]
+        batch = self._batch
+        request, mark = self._rows[name]
         await self._uploads.send(submission.local_paths(batch.offer, batch.requests[name]))
         headers = batch.samples[name].headers
         columns = {key: header[:200] for key, header in headers.items() if key in ("time", "mem")}
         status = await submission.send(
-            self._session, request, SampleRef(self.roster.batch, name, mark, columns)
+            self._session, request, SampleRef(self.tracker.batch, name, mark, columns)
         )
         self.advice = self.advice or status.advice
         return status.id
 
 
 def _with_versions(batch: Batch, request: Request) -> Request:
-    """All samples read one version of each dataset that the user names."""
+    """Pin each named dataset to one version, so that all samples read the same data."""
     params: dict[str, tuple[str, ...]] = {}
     for param, _, value in submission.file_values(batch.offer, request):
         if param in request.params:
@@ -197,7 +200,7 @@ def _with_versions(batch: Batch, request: Request) -> Request:
 
 
 def _read_by_name(batch: Batch, request: Request) -> list[str]:
-    """What stands behind the inputs whose names do not fix their content: defaults, accessions and `job:BATCH`."""
+    """Resolve the inputs whose names do not fix their content: defaults, accessions and `job:BATCH`."""
     read: list[str] = []
     for param, declared, value in submission.file_values(batch.offer, request):
         if not (
@@ -210,16 +213,18 @@ def _read_by_name(batch: Batch, request: Request) -> list[str]:
 
 
 def _makers(batch: Batch, value: str) -> list[str]:
-    """A sample of an earlier batch gets another job when it is run again."""
+    """Return the ids of the jobs behind `job:BATCH`. They change when a sample of that batch is run again."""
     earlier, inner = output_of(value) or ("", "")
     jobs = batch.makers.get(earlier, {})
     return [jobs.get(inner.partition("/")[0], "")] if jobs and inner else list(jobs.values())
 
 
-def _mark(batch: Batch, request: Request, read: list[str]) -> bytes:
-    """The first half is what decides the result. The second has what may keep a job waiting, such as its size.
+def _fingerprint(batch: Batch, request: Request, read: list[str]) -> bytes:
+    """Hash a sample's request, so that the home can tell whether an earlier job can be reused.
 
-    Two batches can share the job that makes an input, so the id in `job:BATCH/SAMPLE/FILE` is in the second half.
+    The first 16 bytes cover what decides the result. The last 16 cover what only affects scheduling, such as the
+    size. The batch id in `job:BATCH/SAMPLE/FILE` is in the second half, because two batches can share the job that
+    makes that file.
     """
     awaited = []
 

@@ -1,4 +1,4 @@
-"""Following a job or a batch: its status and its log."""
+"""Reads the status and log of a job or a batch, waits for changes, and cancels."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -17,7 +17,7 @@ from lidc_agent.protocol.request import STATUS
 
 LOG_EVERY_S = 0.2
 TAIL_BYTES = 16 * 2**10
-# After a minute with no news, a follower asks less often.
+# Once a job has not changed for a minute, we ask less often.
 QUIET_AFTER_S, QUIET_PAUSE_S = 60.0, 2.0
 
 
@@ -27,11 +27,11 @@ async def status(session: Session, job_id: str, seen: Watch | None = None) -> St
 
 
 async def changes(session: Session, job_id: str, seen: Watch | None = None) -> AsyncIterator[Status]:
-    """Yield the job's status unless it was `seen`, and each change of it, up to the home's final word."""
+    """Yield the job's status each time it differs from `seen`, until its home reports a final state."""
     await session.agent()
     changed_at = monotonic()
     while True:
-        found = await session.patiently(partial(status, session, job_id, seen))
+        found = await session.retrying(partial(status, session, job_id, seen))
         if seen != (now := Watch(found.state, found.reason)):
             seen, changed_at = now, monotonic()
             yield found
@@ -42,7 +42,7 @@ async def changes(session: Session, job_id: str, seen: Watch | None = None) -> A
 
 
 async def cancel(session: Session, job_id: str) -> Status:
-    """A large batch is cancelled a part at a time."""
+    """Cancel a job or a batch. A large batch takes several calls."""
     while True:
         found = await session.call_home(job_id, jobs.CANCEL, jobs.OfJob(job_id))
         if found.state in FINAL:
@@ -57,7 +57,7 @@ async def logs(
     position = start or LogPosition(job_id)
     while True:
         ask = partial(session.call_home, job_id, jobs.LOGS, position)
-        page = await (session.patiently(ask) if follow else ask())
+        page = await (session.retrying(ask) if follow else ask())
         offset = position.offset if page.attempt == position.attempt else 0
         position = LogPosition(job_id, page.attempt, offset + len(page.content))
         if page.content:
@@ -70,7 +70,7 @@ async def logs(
 
 
 async def log_tail(session: Session, job_id: str, count: int) -> list[str]:
-    """The last lines of an ended job's log, each cut to fit a terminal. None if the log cannot be had."""
+    """Return the last lines of an ended job's log, cut to fit a terminal, or no lines if it cannot be read."""
     try:
         page = await session.call_home(job_id, jobs.LOGS, LogPosition(job_id, last_bytes=TAIL_BYTES))
     except LidcError:
@@ -90,27 +90,28 @@ async def all_jobs(session: Session) -> list[Status]:
     return found
 
 
-class Roster:
-    """A batch's samples, kept up to date."""
+class SampleTracker:
+    """Holds the status of each sample in a batch. An update fetches only those that have changed."""
 
     def __init__(self, session: Session, batch: str) -> None:
         self.batch = batch
-        self.members: dict[str, SampleStatus] = {}
+        self.samples: dict[str, SampleStatus] = {}
         self._session = session
         self._turn = 0
 
     async def update(self, wait: bool = False) -> bool:
-        """Returns whether any has changed."""
+        """Return whether any sample has changed."""
         before, more = self._turn, True
         while more:
             page = await self._session.call_home(
                 self.batch, SAMPLE_STATUSES, Since(self.batch, self._turn, wait)
             )
-            self.members |= {member.sample: member for member in page.members}
+            self.samples |= {entry.sample: entry for entry in page.members}
             self._turn, more, wait = page.turn, page.more, False
         return self._turn != before
 
 
 async def batch(session: Session, batch_id: str) -> tuple[Status, list[SampleStatus]]:
-    await (roster := Roster(session, batch_id)).update()
-    return await status(session, batch_id), sorted(roster.members.values(), key=lambda member: member.place)
+    tracker = SampleTracker(session, batch_id)
+    await tracker.update()
+    return await status(session, batch_id), sorted(tracker.samples.values(), key=lambda entry: entry.place)

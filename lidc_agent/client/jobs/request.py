@@ -1,4 +1,4 @@
-"""A request from the words and options that a user gives, in Python or on the command line."""
+"""Builds a request from the arguments of the Python API or the options of the command line."""
 
 import os
 import re
@@ -29,7 +29,7 @@ Sizes = Iterable[Mapping[str, str | int]]
 Attrs = Mapping[str, str | int | float | bool]
 
 
-def typed_request(
+def build_request(
     app: str,
     params: Params | None,
     settings: Mapping[str, object],
@@ -81,16 +81,18 @@ def _text(value: Value) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def typed_selection(exclude: str | Iterable[str], include: str | Iterable[str]) -> Selection:
+def build_selection(exclude: str | Iterable[str], include: str | Iterable[str]) -> Selection:
     return Selection(*((globs,) if isinstance(globs, str) else tuple(globs) for globs in (exclude, include)))
 
 
-def typed_query(
+def build_query(
     count: int | str | None, such_that: str | None, rank: str | None, within: str | None, apart: str | None
 ) -> SetQuery:
     """`count` is 3, or a range such as "2..5"."""
     found = re.fullmatch(r"\s*([0-9]{1,6})\s*(?:(?:\.\.|-)\s*([0-9]{1,6})\s*)?", str(count))
-    if not found or not 1 <= (least := int(found[1])) <= (most := int(found[2] or least)):
+    least = int(found[1]) if found else 0
+    most = int(found[2] or least) if found else 0
+    if not 1 <= least <= most:
         raise UsageError(f"the count {str(count)[:40]!r} is not a number of clusters, such as 3 or 2..5")
     if most > MAX_SET:
         raise UsageError(f"a set has at most {MAX_SET} clusters")
@@ -113,12 +115,12 @@ def as_gang(
     apart: str | None,
     start_within: str | None,
 ) -> Request:
-    """With a count, the request's rank is of the set."""
+    """Make the request a gang if `count` is given. Its rank then orders sets of clusters, not single ones."""
     if count is None:
         if any(option is not None for option in (such_that, within, apart, start_within)):
             raise UsageError("the options of a gang need its count of clusters too")
         return request
-    query = typed_query(count, such_that, request.rank, within, apart)
+    query = build_query(count, such_that, request.rank, within, apart)
     return replace(
         request, rank="", gang=Gang(query, parse_duration(start_within) if start_within else START_WITHIN_S)
     )

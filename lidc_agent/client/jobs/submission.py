@@ -1,8 +1,9 @@
-"""From what a user typed to a job: check it, upload its files, and send the compute Interest."""
+"""Submits a job: checks the request, uploads its local files, and sends it to the agent."""
 
 import asyncio
 import os
 from collections.abc import Iterator, Mapping
+from itertools import count
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from lidc_agent.client import datasets
 from lidc_agent.client.jobs.queries import status
 from lidc_agent.client.jobs.uploads import Uploads, sent_name
 from lidc_agent.client.results.result_folder import check_room
+from lidc_agent.client.retry import retry_unreachable
 from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError, Unreachable, UsageError
 from lidc_agent.lake.access.permits import as_inherited, checked_rules
@@ -42,7 +44,8 @@ from lidc_agent.trust.replay import WINDOW_S
 from lidc_agent.units import format_size
 
 TRIES = 4
-# What a submission has besides its request.
+RETRY_PAUSE_S = 0.75
+# Room for the fields that a submission adds to its request.
 _SUBMISSION_BYTES = 2048
 
 
@@ -53,7 +56,8 @@ async def submit(
     check_limits(request)
     if not (request.params or (out and out.exists())):
         return await send(session, request)
-    offer, uploads = await _checked_offer(session, request, selection), Uploads(session, selection)
+    offer = await _checked_offer(session, request, selection)
+    uploads = Uploads(session, selection)
     if out:
         await check_room(out, known_outputs(offer, request))
     paths = local_paths(offer, request)
@@ -69,8 +73,9 @@ async def submit(
 async def send(
     session: Session, request: Request, sample: SampleRef | None = None, request_id: bytes = b""
 ) -> Status:
-    """Its files are in the lake by now. One key's requests with the same `request_id` are one job."""
-    (agent, epoch), request_id = await session.home(), request_id or session.host.secret(16)
+    """Submit a request whose files are in the lake. Sending the same `request_id` again gives the same job."""
+    agent, epoch = await session.home()
+    request_id = request_id or session.host.secret(16)
     home = agent.principal
     submission = Submission(
         request_id,
@@ -93,25 +98,31 @@ async def send(
         request.framework,
         request.features,
     )
-    tries = 0
-    while True:
-        try:
-            found = await session.call_holder(agent, jobs.SUBMIT, submission, request_name(request))
-            if not found.copying:
-                session.warn(found.warning)
-                return found
-        except Unreachable as error:
-            # The same request id makes the same job, so asking again is safe.
-            if (tries := tries + 1) == TRIES:
-                maybe = job_id(home, session.me.key.public.der, request_id)
-                raise Unreachable(f"{error}; if the job was taken, its id is {maybe}") from None
-            await asyncio.sleep(0.25 * tries)
+
+    async def ask() -> Status:
+        while True:
+            answer = await session.call_holder(agent, jobs.SUBMIT, submission, request_name(request))
+            if not answer.copying:  # Otherwise the home is still copying the job to its standby.
+                session.warn(answer.warning)
+                return answer
+
+    # The same request id makes the same job, so asking again is safe.
+    failures = count(1)
+    try:
+        return await retry_unreachable(
+            ask, lambda _: next(failures) < TRIES, RETRY_PAUSE_S, session.host.random
+        )
+    except Unreachable as error:
+        maybe = job_id(home, session.me.key.public.der, request_id)
+        raise Unreachable(f"{error}; if the job was taken, its id is {maybe}") from None
 
 
 async def dry_run(session: Session, request: Request, selection: Selection = WHOLE_FOLDER) -> Verdicts:
-    """Uploads nothing."""
+    """Ask what each cluster would say to the request. Nothing is uploaded."""
     check_limits(request)
-    offer, rights, makers = await _checked_offer(session, request, selection), [], dict[str, None]()
+    offer = await _checked_offer(session, request, selection)
+    rights = []
+    makers: dict[str, None] = {}
     for _, declared, value in file_values(offer, request):
         if output := output_of(value):
             makers[output[0]] = None
@@ -130,15 +141,13 @@ async def dry_run(session: Session, request: Request, selection: Selection = WHO
     return await session.call(jobs.DRY_RUN, trial)
 
 
-async def warn_of_slips(
+async def warn_of_mistakes(
     session: Session, require: str, rank: str, attrs: Mapping[str, object] | None
 ) -> None:
-    """`attrs` is None for a dataset's constraint, which is for jobs with any."""
+    """Warn of unknown attributes and wrong types. For a dataset's constraint `attrs` is None: jobs may have any."""
     if require or rank:
-        declared, own = (
-            (await session.call(jobs.DECLARED, Nothing())).kinds,
-            None if attrs is None else vocabulary([attrs]),
-        )
+        declared = (await session.call(jobs.DECLARED, Nothing())).kinds
+        own = None if attrs is None else vocabulary([attrs])
         for flag, text in (("--require", require), ("--rank", rank)):
             for slip in slips(
                 expression(text or "true", flag).text, "MY", declared, own, "no cluster declares"
@@ -185,7 +194,7 @@ def file_values(offer: Offer, request: Request) -> Iterator[tuple[str, Param, st
 
 
 def is_local(declared: Param, value: str) -> bool:
-    """A file of that name comes before an accession."""
+    """Whether the value names a local path. If it is also a valid accession, an existing file wins."""
     return not expand(declared, value) or (is_accession(declared, value) and os.path.lexists(value))
 
 
@@ -202,11 +211,11 @@ def known_outputs(offer: Offer, request: Request) -> tuple[str, ...]:
 def check_locally(
     offer: Offer, request: Request, selection: Selection, checked: set[tuple[str, str]]
 ) -> None:
-    """Refuse what the home would, before any upload. `checked` has the files that have passed. Blocks."""
-    count = sum(len(expand(declared, value)) or 1 for _, declared, value in file_values(offer, request))
-    if count > MAX_INPUT_FILES:
+    """Make the home's checks before anything is uploaded. Files in `checked` have passed already. Blocks."""
+    files = sum(len(expand(declared, value)) or 1 for _, declared, value in file_values(offer, request))
+    if files > MAX_INPUT_FILES:
         raise UsageError(
-            f"a job may name {MAX_INPUT_FILES:,} files, and this names {count:,}; pass a folder instead"
+            f"a job may name {MAX_INPUT_FILES:,} files, and this names {files:,}; pass a folder instead"
         )
     check_request(offer, request.params | _base_names(offer, request))
     check_files(offer, request, selection, checked)
@@ -231,7 +240,7 @@ def check_files(offer: Offer, request: Request, selection: Selection, checked: s
 
 
 async def with_lake_names(session: Session, offer: Offer, request: Request, uploads: Uploads) -> Request:
-    """The request as it is sent. Its local files must have been read."""
+    """Replace the request's local paths by their lake names. `uploads` must have read those files."""
     params: dict[str, list[str]] = {}
     for param, declared, value in file_values(offer, request):
         if param in request.params:
@@ -251,7 +260,7 @@ async def with_lake_names(session: Session, offer: Offer, request: Request, uplo
 
 
 async def _reference(session: Session, value: str) -> str:
-    """Only a job's own home can wait for its outputs."""
+    """Turn `job:ID/FILE` into a lake name if that job has another home, since a home waits only for its own jobs."""
     if not (output := output_of(value)) or output[0].startswith(home_tag((await session.agent()).principal)):
         return value
     found = await status(session, output[0])

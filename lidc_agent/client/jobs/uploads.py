@@ -22,6 +22,8 @@ def sent_name(path: Path) -> str:
 
 
 class Uploads:
+    """Uploads the inputs of one command in two steps: `read` hashes and names them, and `send` transfers them."""
+
     def __init__(self, session: Session, selection: Selection = WHOLE_FOLDER) -> None:
         self._session = session
         self._selection = selection
@@ -44,7 +46,7 @@ class Uploads:
         return self._read[path][0]
 
     async def send(self, paths: Iterable[Path]) -> None:
-        """They must have been read."""
+        """Upload files that `read` has hashed."""
         await for_each(paths, self._send_once, SENT_AT_ONCE)
 
     async def close(self) -> None:
@@ -53,7 +55,7 @@ class Uploads:
         await asyncio.gather(*self._sending.values(), return_exceptions=True)
 
     def _name(self, path: Path, listing: Listing) -> DataName:
-        """It follows from the content, so the same file is the same dataset."""
+        """The name includes the content's digest, so uploading the same file again gives the same dataset."""
         base, user = sent_name(path), self._session.me.principal
         if problem := path_problem(base):
             raise LidcError(f"cannot send {str(path)!r} under its name: {problem}")

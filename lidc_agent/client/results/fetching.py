@@ -1,4 +1,4 @@
-"""Fetches the results of a job or a batch, and moves aside earlier results that would pass for them."""
+"""Fetches the results of a job or a batch, and moves aside older results that could be mistaken for them."""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -20,6 +20,8 @@ AT_ONCE = 4
 
 @dataclass
 class Fetched:
+    """What a fetch wrote, and what it could not."""
+
     # The job or batch, as it was when its results were fetched.
     job: Status
     paths: list[Path] = field(default_factory=list)
@@ -28,7 +30,7 @@ class Fetched:
 
 
 async def fetch(session: Session, job_id: str, out: Path, overwrite: bool = False) -> Fetched:
-    """Of a batch: the results of the samples that have completed, each in its folder."""
+    """Fetch a job's outputs. For a batch, fetch those of each completed sample into its own folder."""
     found = await status(session, job_id)
     if found.samples:
         return await _fetch_batch(session, job_id, out, overwrite)
@@ -38,17 +40,17 @@ async def fetch(session: Session, job_id: str, out: Path, overwrite: bool = Fals
     return Fetched(found, paths)
 
 
-async def fetch_sample(session: Session, member: SampleStatus, out: Path, overwrite: bool) -> list[Path]:
-    if "/" in member.sample or path_problem(member.sample):
-        raise Untrusted(f"the sample {member.sample!r} cannot have a folder")
-    return await fetch_job(session, member.job, out / member.sample, overwrite) if member.job else []
+async def fetch_sample(session: Session, entry: SampleStatus, out: Path, overwrite: bool) -> list[Path]:
+    if "/" in entry.sample or path_problem(entry.sample):
+        raise Untrusted(f"the sample {entry.sample!r} cannot have a folder")
+    return await fetch_job(session, entry.job, out / entry.sample, overwrite) if entry.job else []
 
 
 async def fetch_job(session: Session, job: Status, folder: Path, overwrite: bool) -> list[Path]:
-    """Make the folder show how the job ended. Only a completed job has outputs."""
+    """Fetch a job's outputs if it completed. However it ended, move aside the stale outputs of earlier jobs."""
     if job.provisional and job.state == "Completed":
         session.display.note("The job's home is out of touch, so these are its runner's outputs.")
-        return await datasets.salvage(
+        return await datasets.get_from_runner(
             session, job.id, folder, ResultFolder(folder, Record.of(job, None), overwrite)
         )
     if job.provisional or job.state not in FINAL:
@@ -56,9 +58,11 @@ async def fetch_job(session: Session, job: Status, folder: Path, overwrite: bool
     has_earlier = any(record.job != job.id for record in await asyncio.to_thread(read_records, folder))
     if not (job.result or has_earlier):
         return []
-    record, paths = Record.of(job, await session.call_home(job.id, PROVENANCE, OfJob(job.id))), []
+    record = Record.of(job, await session.call_home(job.id, PROVENANCE, OfJob(job.id)))
+    paths = []
     if job.result:
-        policy, holder = ResultFolder(folder, record, overwrite), await session.holder(job.id)
+        policy = ResultFolder(folder, record, overwrite)
+        holder = await session.holder(job.id)
         paths = await datasets.get(session, DataName.parse(job.result), folder, holder, policy)
     if has_earlier:
         completed = job.state == "Completed"
@@ -68,21 +72,22 @@ async def fetch_job(session: Session, job: Status, folder: Path, overwrite: bool
 
 
 async def _fetch_batch(session: Session, batch_id: str, out: Path, overwrite: bool) -> Fetched:
-    found, members = await batch(session, batch_id)
-    fetched, paths = Fetched(found), dict[str, list[Path]]()
+    found, entries = await batch(session, batch_id)
+    fetched = Fetched(found)
+    paths: dict[str, list[Path]] = {}
 
-    async def fetch_one(member: SampleStatus) -> None:
+    async def fetch_one(entry: SampleStatus) -> None:
         try:
-            paths[member.sample] = await fetch_sample(session, member, out, overwrite)
+            paths[entry.sample] = await fetch_sample(session, entry, out, overwrite)
         except Unreachable:
             raise
         except LidcError as error:
-            fetched.errors[member.sample] = error
+            fetched.errors[entry.sample] = error
 
-    await for_each(members, fetch_one, AT_ONCE)
-    if not any(member.job and member.job.state == "Completed" for member in members):
+    await for_each(entries, fetch_one, AT_ONCE)
+    if not any(entry.job and entry.job.state == "Completed" for entry in entries):
         raise LidcError(f"batch {batch_id} has no results: {found.reason}")
-    fetched.paths = [path for member in members for path in paths.get(member.sample, ())]
+    fetched.paths = [path for entry in entries for path in paths.get(entry.sample, ())]
     return fetched
 
 
@@ -97,7 +102,7 @@ def _is_stale(old: Record, path: str, new: Record, completed: bool) -> bool:
         return False
     is_same_command = old.series == new.series if new.sample else _values(old) == _values(new)
     if not completed:
-        # With other values too: the new job would have replaced the old one's files, had it completed.
+        # The same input files are enough: had the new job completed, it would have replaced the old one's files.
         return is_same_command or _input_names(old) == _input_names(new)
     # Runs of one command on the same files may be meant to add up, as when their outputs are named by the time.
     return is_same_command and (new.sample is not None or _checksums(old) != _checksums(new))

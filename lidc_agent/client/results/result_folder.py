@@ -28,6 +28,8 @@ _LEFT_OUT_OF_REQUEST = ("edition", "framework")
 
 
 class Output(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One fetched file, as lidc wrote it."""
+
     size_bytes: int
     checksum: str
     # The user had a file with the same content there already, so it stays hers.
@@ -35,6 +37,8 @@ class Output(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Record(msgspec.Struct, frozen=True):
+    """Which job made the files in a folder, and from what."""
+
     job: JobId
     app: str
     app_version: str = ""
@@ -91,7 +95,7 @@ def read_records(folder: Path) -> list[Record]:
 
 
 class ResultFolder:
-    """The landing policy for one job's outputs: it replaces only what lidc wrote, and nobody has changed since."""
+    """Lets a job's outputs replace only files that lidc wrote and that nobody has changed since."""
 
     def __init__(self, folder: Path, record: Record, overwrite: bool) -> None:
         self.overwrite = overwrite
@@ -108,8 +112,8 @@ class ResultFolder:
             f"`{fetch} --out OTHER` puts the outputs elsewhere, and --overwrite replaces what is there"
         )
 
-    def before_landing(self, entries: Sequence[Entry], written: Collection[str]) -> Collection[str]:
-        """The record comes first, so that after a crash both the old files and the new are known as ours."""
+    def before_move(self, entries: Sequence[Entry], written: Collection[str]) -> Collection[str]:
+        """Write the record before the files, so that after a crash both old and new files are known to be ours."""
         known = _written_by_us(self._folder)
         ours = {e.path for e in entries if e.path not in written and e.checksum in known.get(e.path, ())}
         outputs = {
@@ -122,7 +126,7 @@ class ResultFolder:
         _save(self._folder, self._record)
         return ours
 
-    def after_landing(self) -> None:
+    def after_move(self) -> None:
         for other in read_records(self._folder):
             if other.job != self._record.job and not other.outputs.keys().isdisjoint(self._record.outputs):
                 _forget(self._folder, other, self._record.outputs)

@@ -1,4 +1,4 @@
-"""Braces round a mate's mark, as in `*_{1,2}.fq`: reads them in a pattern, and proposes them in a refusal."""
+"""Handles braces around a read number, as in `*_{1,2}.fq`: reads them in a pattern, and suggests them in errors."""
 
 import glob
 import os
@@ -17,7 +17,7 @@ MAX_PROPOSED = 8
 
 
 def stated_reads(patterns: Sequence[str], globs: Globs) -> dict[str, int]:
-    """The read that each file is, where its pattern says so: `*_{1,2}.fq`, `*_[12].fq`, or two patterns."""
+    """Return each file's read number, where its pattern gives it: `*_{1,2}.fq`, `*_[12].fq`, or two patterns."""
     numbers = defaultdict(set)
     for number, pattern in _by_read(patterns):
         for path in globs.find(pattern):
@@ -51,7 +51,7 @@ def explain(
     globs: Globs,
     works: Callable[[list[str]], bool],
 ) -> list[str]:
-    """The lines of a refusal. Only patterns that `works` has tried are proposed."""
+    """Return the lines of an error about ambiguous mates. It suggests only patterns that pass `works`."""
     matched = {path for pattern in patterns for path in globs.find(pattern)}
     example, proposals = max(readings, key=lambda path: len(readings[path])), {}
     for index, reading in enumerate(readings[example]):
@@ -99,7 +99,7 @@ def _candidates(
     shared = "".join(
         same[0] for same in takewhile(lambda some: len(set(some)) == 1, zip(*heads, strict=False))
     )
-    # What stands before the mark, where None is each file's own start, and whether the rest is spelt out.
+    # Each candidate has a prefix before the mark (None: each file's own), and the rest is literal or a wildcard.
     for start, spelt in (("*", False), ("*", True), (f"{_escape(shared)}*", True), (None, True)):
         braced = {
             os.path.join(folders[path], (start or _escape(head)) + _from_mark(path, reading, most, spelt))

@@ -17,6 +17,8 @@ from lidc_agent.protocol.offer import Offer
 
 @dataclass(frozen=True)
 class _Read:
+    """A file that a sample uses as one read of a pair."""
+
     path: str
     marks: list[Mark]
     place: str
@@ -32,7 +34,7 @@ class _Read:
 
 
 _Pair = tuple[_Read, _Read]
-# The reads that have a mark, by folder, template and number. The folder None stands for any.
+# Index the reads that have a mark by folder, template and number. A folder of None matches any folder.
 _Index = dict[tuple[str | None, str, int], _Read]
 
 
@@ -88,7 +90,7 @@ def _pairs_in_list(reads: list[_Read]) -> list[_Pair]:
 
 
 def _crossed_problem(pair: _Pair, index: _Index, matched: dict[str, _Read]) -> str | None:
-    """`matched` has the mate of each file that some job pairs with one of a matching name."""
+    """Say why this pair looks crossed. `matched` maps each file to its mate, for the pairs whose names do match."""
     alike = pair[0].is_named_like(pair[1])
     if alike and pair[0].folder == pair[1].folder:
         return None

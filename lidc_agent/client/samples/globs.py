@@ -21,6 +21,8 @@ BRACES = re.compile(r"\{([^{},]*,[^{}]*)\}")
 
 
 class Globs:
+    """Expands patterns relative to one folder, and lists each folder only once."""
+
     def __init__(self, root: str) -> None:
         self.root = root
         # A sheet may have `reads/NAME_*` in every row, and listing the folder for each would be quadratic.
@@ -34,7 +36,7 @@ class Globs:
         return found
 
     def matches(self, pattern: str, folders: bool = False) -> list[str]:
-        """Absolute, in natural order, and at least one."""
+        """Return the matching paths, absolute and in natural order. Raises if there are none."""
         if not (found := self.find(pattern, folders)):
             raise UsageError(
                 f"no {'folder' if folders else 'file'} matches {quote(pattern)}; "
@@ -92,7 +94,7 @@ class Globs:
                 yield from self._descend(path, (*above, this))
 
     def _starting(self, folder: str, prefix: str) -> list[tuple[str, str]]:
-        """The folder's entries that start with the prefix: each one composed, and as it is on the disk."""
+        """Return the folder's entries that start with the prefix, each in Unicode NFC and as it is on the disk."""
         if folder not in self._listings:
             try:
                 entries = os.listdir(folder)
@@ -121,7 +123,8 @@ def _alternatives(pattern: str) -> list[str]:
         raise UsageError(f"{quote(pattern)} is too long for a path, or has a NUL character")
     done, left = [], [pattern]
     while left:
-        if found := BRACES.search(one := left.pop()):
+        one = left.pop()
+        if found := BRACES.search(one):
             left += [one[: found.start()] + choice + one[found.end() :] for choice in found[1].split(",")]
         else:
             done.append(one)

@@ -1,4 +1,4 @@
-"""Which two parameters of an app take the two reads of a pair, and what may be given to them."""
+"""Finds the two parameters of an app that take the reads of a pair, and checks the files given to them."""
 
 import re
 from collections.abc import Mapping, Sequence

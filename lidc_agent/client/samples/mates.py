@@ -45,6 +45,8 @@ class Reading:
 
 
 class Ambiguous(Exception):
+    """The file names can be paired in more than one way, so the user must choose."""
+
     def __init__(self, readings: dict[str, list[Reading]]) -> None:
         # For each file in doubt, the ways in which it could have mates, from the end of its name.
         self.readings = readings
@@ -148,7 +150,7 @@ def _choose(readings: dict[str, list[Reading]], stated: Mapping[str, int]) -> di
 
 
 def _plausible(ways: list[Reading]) -> list[Reading]:
-    """Leave out the marks of one name that surely stand for something else."""
+    """Drop the marks in a name that clearly are not read numbers."""
     ways = [one for one in ways if not one.counts_samples]
     if ways and ways[0].mark.echoed:
         # In s_1_val_1, beside s_1_val_2, the first number is a part of the sample's name.
@@ -180,7 +182,7 @@ def _is_clear(reading: Reading, counting: set[Kind]) -> bool:
 
 
 def _checked(chosen: dict[str, Reading]) -> dict[str, Mark]:
-    """Refuse pairs that are not whole. If there are no pairs, keep the marks of single-end reads."""
+    """Refuse pairs that lack a read. If there are no pairs, keep the marks of single-end reads."""
     if any(len(one.numbers) > 1 for one in chosen.values()):
         refuse([problem for path, one in chosen.items() if (problem := _pair_problem(path, one, chosen))])
         marks = {path: one.mark for path, one in chosen.items()}

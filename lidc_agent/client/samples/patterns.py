@@ -1,4 +1,4 @@
-"""Samples from file patterns: a match, or a set of paired reads, for each."""
+"""Makes samples from file patterns. Each match, or each set of paired reads, is one sample."""
 
 import os
 import re
@@ -74,6 +74,8 @@ def _only_key(pattern: str, offer: Offer, free: list[str]) -> str:
 
 @dataclass(frozen=True)
 class _Grouper:
+    """Groups the files that the patterns match into samples, and names the samples."""
+
     offer: Offer
     globs: Globs
     # As in `runs/*/reads.fq`, where it is the folder that names a sample, even if only one matches.
@@ -210,7 +212,7 @@ class _Grouper:
         shared: Callable[[Mark], str] | None,
         stem_of: Callable[[str], str] = stem,
     ) -> _Table:
-        """Marked files of one folder go together if they have the same `shared`."""
+        """Group files into samples. Marked files in one folder are one sample if `shared` gives the same for them."""
         by_group: dict[object, list[str]] = {}
         for path in paths:
             group = (os.path.dirname(path), shared(marks[path])) if shared and path in marks else path
@@ -272,7 +274,7 @@ def _marks_against(paths: list[str], others: list[list[str]]) -> dict[str, Mark]
 
 
 def _marks_beside(paths: list[str], others: list[list[str]]) -> dict[str, Mark]:
-    """The marks to take off, so that `a_R1.fq` joins the `a.fa` of another pattern."""
+    """Return the marks to remove from the names, so that `a_R1.fq` joins the `a.fa` of another pattern."""
     stems = {stem(path) for other in others for path in other}
     return {
         path: mark
@@ -284,7 +286,7 @@ def _marks_beside(paths: list[str], others: list[list[str]]) -> dict[str, Mark]:
 
 
 def _in_step(files: list[str], marks: dict[str, Mark]) -> tuple[str, ...]:
-    """Lane by lane, each first read and then its mate. Index reads come last."""
+    """Order the files lane by lane, each first read followed by its mate. Index reads come last."""
 
     def order(path: str) -> tuple[bool, object, int]:
         return marks[path].kind is Kind.INDEX, natural(marks[path].pair), marks[path].number
@@ -293,7 +295,7 @@ def _in_step(files: list[str], marks: dict[str, Mark]) -> tuple[str, ...]:
 
 
 def _differences(folders: list[str]) -> list[str]:
-    """What is left of each without the start and the end that all share."""
+    """Strip the prefix and suffix that all the names share."""
     parts = [folder.split("/") for folder in folders]
     start = min(_shared(parts), min(map(len, parts)) - 1)
     end = _shared([one[:start:-1] for one in parts])

@@ -1,7 +1,7 @@
-"""The places in a file's name that may say which read of a pair it holds: the `R1` of `liver_R1.fq`.
+"""Finds the marks in a file's name. A mark is text that may be a read number, such as the `R1` of `liver_R1.fq`.
 
-A name can have several such marks, as `wt_R1_2.fq` does. This module only finds them and says how much each
-can be trusted. `mates` chooses among them, by looking at the other files.
+A name can have several marks, as `wt_R1_2.fq` does. This module only finds them and says how far each can be trusted.
+`mates` chooses among them, by looking at the other files.
 """
 
 import re
@@ -13,6 +13,8 @@ from lidc_agent.client.samples.sample import base_name, stem
 
 
 class Kind(Enum):
+    """How sure we are that a mark is a read number."""
+
     # Written by a sequencer or an archive: `a_S1_L001_R1_001`, `SRR123_1`.
     CERTAIN = auto()
     # Says that it is a read: `a_R1`, `a.read1`, `a_fwd`. Some people number their replicates `R1` and `R2`.
@@ -32,6 +34,8 @@ SAYS_READ = (Kind.CERTAIN, Kind.READ)
 
 @dataclass(frozen=True)
 class Mark:
+    """One possible read number in a file's name."""
+
     kind: Kind
     number: int
     # Where the number, or the word that stands for it, is in the file's base name.
@@ -50,10 +54,10 @@ class Mark:
 
     @property
     def lanes(self) -> str:
-        """What the lanes of one sample share.
+        """Return a key that is equal for all lanes of one sample.
 
-        Two samples of one name differ in their `_S` numbers. A file with no lane may be the lanes merged,
-        so it does not join them.
+        Two samples with the same name differ in their `_S` numbers. A file with no lane may be the lanes merged, so
+        it gets another key.
         """
         return _ILLUMINA.sub(lambda found: f"{found[1] or ''}\0" if found[3] is None else found[3], self.pair)
 
@@ -115,7 +119,7 @@ def read_marks(path: str) -> list[Mark]:
 
 
 def find_marks(path: str) -> list[Mark]:
-    """From left to right. A file of reads that lost their mates in trimming has none."""
+    """Return the name's marks from left to right. A file of reads that lost their mates in trimming has none."""
     name, fastq = stem(path), is_fastq(path)
     if _UNPAIRED.search(name):
         return []

@@ -1,4 +1,4 @@
-"""One job of many: its values, and what may name its folder."""
+"""A sample of a batch, and the rules for its name, which is also its results folder."""
 
 import os
 import re
@@ -16,7 +16,9 @@ _FOLDER_FORMATS = re.compile(r"(?<=.)\.(zarr|n5|d|raw)\Z", re.I)
 
 @dataclass(frozen=True)
 class Sample:
-    # Its folder.
+    """The parameters and settings of one job in a batch."""
+
+    # Also the name of its results folder.
     name: str
     # For messages: "samples.csv, line 7 (rice-3)" or "sample rice-3".
     place: str
@@ -27,7 +29,7 @@ class Sample:
 
 
 def stem(path: str) -> str:
-    """Only the format and the compression go, since other dots tell samples apart: `rice.v2.fq.gz`."""
+    """Strip the format and compression suffixes only, since other dots tell samples apart: `rice.v2.fq.gz`."""
     return _EXTENSIONS.sub("", base_name(path), count=1)
 
 
@@ -37,7 +39,7 @@ def folder_stem(path: str) -> str:
 
 
 def base_name(path: str) -> str:
-    """With its accents composed, so that names which look the same are equal."""
+    """Return the base name in Unicode NFC, so that names which look the same are equal."""
     return normalize("NFC", os.path.basename(path.rstrip("/")))
 
 

@@ -1,6 +1,7 @@
-"""The last check on a grouping by names: files that run apart may be mates, and files named as mates may not be.
+"""Checks a pairing that was made from names: separate samples may really be mates, and named mates may not be.
 
-No list of namings is complete, so this also looks inside. The two files of a pair begin with reads of one name.
+No list of naming schemes is complete, so this also looks inside the files. The first read in each file of a pair has
+the same name.
 """
 
 import gzip
@@ -73,7 +74,7 @@ def _mate_tag(header: bytes) -> bytes | None:
 
 
 def _first_read(path: str) -> tuple[bytes, bytes]:
-    """Its header and its bases. Both are empty if the file cannot be read, which the upload or the job reports."""
+    """Return the first read's header and bases. Both are empty for an unreadable file, which the upload reports."""
     if not os.path.isfile(path):
         return b"", b""
     try:

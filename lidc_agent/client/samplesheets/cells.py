@@ -1,4 +1,4 @@
-"""From a cell's text to the value of a parameter or a size."""
+"""Converts a cell's text to the value of a parameter or a size."""
 
 import os
 import re

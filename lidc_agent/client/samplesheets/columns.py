@@ -1,4 +1,4 @@
-"""Which column of a sheet gives each parameter, each size and the samples' names."""
+"""Decides which column of a sheet gives each parameter, each size and the samples' names."""
 
 import re
 import shlex
@@ -39,7 +39,7 @@ _ABOUT_SAMPLE = re.compile(r"plate|well|project|type|group|model|date|size|rate|
 
 @dataclass(frozen=True)
 class Columns:
-    """Positions in a row, from 0."""
+    """The column that each name is read from, counted from 0."""
 
     sample: int | None
     params: dict[str, list[int]]
@@ -317,7 +317,7 @@ def _check_enough(sheet: str, table: Table, offer: Offer, given: Collection[str]
 
 
 def _example(table: Table, offer: Offer, columns: Columns, keys: list[str], unset: list[str]) -> str:
-    """Options for the first of `keys`: real ones if the sheet has columns of reads that nothing takes."""
+    """Suggest `--column` options for the first of `keys`, with the sheet's unused columns of reads if it has any."""
     header, used = table.header.cells, columns.used
     reads = {
         title: cells[0]

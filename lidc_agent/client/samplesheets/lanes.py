@@ -29,7 +29,7 @@ MAX_LANE_HEADER = 40
 
 @dataclass(frozen=True)
 class Lane:
-    """What one row gives."""
+    """The parameters and sizes from one row of a sample."""
 
     row: Row
     params: dict[str, tuple[str, ...]]

@@ -1,4 +1,4 @@
-"""Samples from the rows of a sheet."""
+"""Makes samples from the rows of a sheet."""
 
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -36,7 +36,7 @@ def read_sheet(
     choices = parse_choices(column_words, offer)
     table = read_table(path, lambda title: is_known(title, offer, choices), warn)
     columns = find_columns(str(path), table, offer, given, choices, warn)
-    reader = _Reader(path, table.header, columns, offer, Globs(str(path.parent.resolve())))
+    reader = _RowReader(path, table.header, columns, offer, Globs(str(path.parent.resolve())))
     samples, problems = [], []
     for name, lanes in reader.lanes_by_name(table.rows).items():
         try:
@@ -53,7 +53,9 @@ def read_sheet(
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _RowReader:
+    """Reads the rows of one sheet, and collects their problems."""
+
     path: Path
     header: Row
     columns: Columns

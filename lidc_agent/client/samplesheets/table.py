@@ -24,6 +24,8 @@ _DATA_SECTIONS = ("[data]", "[bclconvert_data]")
 
 @dataclass(frozen=True)
 class Table:
+    """A sheet's header and the rows below it."""
+
     header: Row
     rows: list[Row]
 
@@ -36,6 +38,8 @@ class Table:
 
 @dataclass(frozen=True)
 class _Header:
+    """A row that may be the header."""
+
     row: Row
     # How many of its cells are headers that we know.
     known: int

@@ -21,13 +21,13 @@ def read_lines(path: Path, content: bytes) -> list[str]:
 
 
 def separators(lines: list[str]) -> str:
-    """Those that the sheet may use. Excel lets a first line such as `sep=|` state it."""
+    """Return the separators that the sheet may use. Excel lets a first line such as `sep=|` name one."""
     stated = re.match(r'"?sep=([^\w"\n])', lines[0], re.I) if lines else None
     return stated[1] if stated else ",;\t"
 
 
 def text_rows(path: Path, lines: list[str], separator: str, strict: bool) -> Iterator[Row]:
-    """Without `strict`, which is for a separator that may be the wrong one, a bad quote is no error."""
+    """Split lines into cells. Pass `strict=False` when the separator is a guess, so that a bad quote is no error."""
     reader, done = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
     try:
         for cells in reader:

@@ -1,4 +1,4 @@
-"""The agent's log, for people or for programs."""
+"""Formats the agent's log as text or as JSON lines."""
 
 import json
 import logging
@@ -12,11 +12,15 @@ _JOB = re.compile(rf"\b{JOB_ID}\b")
 
 
 class _Text(logging.Formatter):
+    """Writes a log record as one line of text."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         return plain(super().formatMessage(record))
 
 
 class _Json(logging.Formatter):
+    """Writes a log record as one JSON object."""
+
     def format(self, record: logging.LogRecord) -> str:
         message = record.getMessage()
         entry = {
@@ -25,7 +29,7 @@ class _Json(logging.Formatter):
             "logger": record.name,
             "message": message,
         }
-        # A line about a job names it before any text of a user's or a peer's.
+        # The first job id in a line is the job's own, since it comes before any text from a user or a peer.
         if job := _JOB.search(message):
             entry["job"] = job[0]
         if record.exc_info:
