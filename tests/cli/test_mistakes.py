@@ -91,7 +91,7 @@ def test_a_folder_that_is_not_ready_says_what_to_do(sites):
         ("[resources]\nmem = 64", "lidc.toml:2: resources.mem: expected str, got int; write it in quotes"),
         ('addresses = "x:1"', "lidc.toml:1: addresses: expected array, got str; put it in [brackets]"),
         ("listen = 127.0.0.1:1", "lidc.toml:1: not valid TOML"),
-        ("format = 2\nnovelty = 1", "from a newer lidc-agent"),
+        ("format = 99\nnovelty = 1", "from a newer lidc-agent"),
     ],
 )
 def test_a_bad_settings_file_is_placed_by_line(sites, text, cause):

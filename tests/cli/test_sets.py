@@ -64,5 +64,5 @@ def test_the_cheapest_set_is_found_and_a_gang_runs_on_it(sites, tmp_path):
     assert "b/main, d/main" in home.lidc("submit", "sh", script, *query, "--dry-run").stderr
     home.lidc("submit", "sh", script, "--count", 4, "--dry-run", status=1)
     home.lidc("run", "sh", script, *query, "--out", "out")
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["0", "1"]
+    assert sorted(path.name for path in (tmp_path / "out").glob("[!.]*")) == ["0", "1"]
     assert (tmp_path / "out/1/who.out").read_text() == "1 of 2: b/main,d/main\n"

@@ -1,10 +1,10 @@
-"""Unpacks a release's recording."""
+"""Unpacks a release's recording or source."""
 
 import tarfile
 
 
-def unpack(recording, folder):
-    with tarfile.open(recording) as tar:
+def unpack(archive, folder):
+    with tarfile.open(archive) as tar:
         # Debian 12 has Python 3.11.2, which is from before extraction filters.
         tar.extraction_filter = getattr(tarfile, "tar_filter", None)
         tar.extractall(folder)

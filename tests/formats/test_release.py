@@ -1,8 +1,6 @@
 """Release 0.1.0, taken from git's history, beside this code: real processes on loopback."""
 
-import io
 import subprocess
-import tarfile
 import tempfile
 from importlib import metadata
 from pathlib import Path
@@ -10,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from lidc_agent.protocol.versions import FEATURES
+from tests.formats.archive import unpack
 from tests.interop.forwarders import Forwarder
 from tests.interop.programs import configure
 from tests.processes import SHELL_APP, UNISOLATED, eventually
@@ -30,8 +29,8 @@ def release(tmp_path_factory):
     except (OSError, subprocess.CalledProcessError):
         pytest.skip(f"this clone lacks the commit of release 0.1.0, {RELEASE}")
     folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
-        tar.extractall(folder, filter="data")
+    (folder / "release.tar").write_bytes(archive.stdout)
+    unpack(folder / "release.tar", folder)
     return folder
 
 
