@@ -162,6 +162,7 @@ class Parameter(Told, frozen=True):
     optional: bool
     default: str | None
     help: str
+    choices: list[str]
 
 
 class App(Told, frozen=True):
@@ -169,6 +170,7 @@ class App(Told, frozen=True):
     version: str | None
     description: str
     params: dict[str, Parameter]
+    one_of: list[list[str]]
     clusters: list[str]
 
 

@@ -135,11 +135,12 @@ def _amounts(resources: Resources) -> models.Amounts:
 
 def _app(offer: Offer, clusters: list[ClusterView]) -> models.App:
     params = {
-        name: models.Parameter(param.type, param.optional, param.default, param.help)
+        name: models.Parameter(param.type, param.optional, param.default, param.help, list(param.choices))
         for name, param in offer.params.items()
     }
     names = [str(view.cluster) for view in clusters]
-    return models.App(offer.name, offer.version or None, offer.description, params, names)
+    one_of = [list(group) for group in offer.one_of]
+    return models.App(offer.name, offer.version or None, offer.description, params, one_of, names)
 
 
 def _peer(view: ClusterView) -> models.Peer:

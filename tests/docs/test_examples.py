@@ -204,7 +204,7 @@ def test_an_admin_sets_up_invites_backs_up_and_retires(sites):
     events = json.loads(shell(hpc, filled(accounts, {"[--since WHEN] [--json]": "--since 1h --json"})))
     assert {"invited", "certified", "policy"} <= {entry["event"] for entry in events}
 
-    _, retire, back_up_and_restore = blocks("recovery", "sh")
+    _, retire, back_up_and_restore, _ = blocks("recovery", "sh")
     assert "Restored uni-a/hpc" in shell(hpc, back_up_and_restore)
     eventually(lambda: "uni-a/hpc" in [peer["cluster"] for peer in gpu.json("peers")])
     hpc.stop()

@@ -87,7 +87,7 @@ async def test_an_agent_that_refutes_its_absence_takes_no_boot_counter_from_anot
     a, b, liar = (machine.agent.overlay for machine in machines)
     highest = Record(announce(liar.credential, Capacity(), (2**52, 1)))
     capacities = liar.view.records[key_of(a.me, Capacity)], highest
-    await liar.call(a.me, PUSH, Records(tuple(report_absence(liar.credential, c) for c in capacities)))
+    await liar.rpc.call(a.me, PUSH, Records(tuple(report_absence(liar.credential, c) for c in capacities)))
     await asyncio.sleep(5)
     assert not b.view.is_absent(a.me)
 
