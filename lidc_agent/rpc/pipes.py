@@ -148,6 +148,7 @@ class Pipe:
         self._early: dict[int, bytes] = {}
         self._sent = self._received = 0
         self._polls = 1
+        self._heard_at = monotonic()
         self._send()
 
     def write(self, content: bytes, end: bool = False) -> None:
@@ -183,7 +184,7 @@ class Pipe:
             self._early[number] = await self._ask(number, interest)
         except _FAILURES:
             try:
-                self._early[number] = await self._ask_again(number, interest, began + PATIENCE_S)
+                self._early[number] = await self._ask_again(number, interest, began)
             except _FAILURES as error:
                 return self._end(f"its cluster cannot be reached: {error}")
         while not self.ended.done() and (message := self._early.pop(self._received, None)) is not None:
@@ -198,14 +199,17 @@ class Pipe:
 
     async def _ask(self, number: int, interest: Interest) -> bytes:
         data = await self._express(interest)
-        return self._cipher.decrypt(_OUT + number.to_bytes(8), data.content, None)
+        message = self._cipher.decrypt(_OUT + number.to_bytes(8), data.content, None)
+        self._heard_at = monotonic()
+        return message
 
-    async def _ask_again(self, number: int, interest: Interest, until: float) -> bytes:
+    async def _ask_again(self, number: int, interest: Interest, began: float) -> bytes:
         """The first try is made without this, because setting up retries would slow down every exchange."""
         failures = count(2)
 
         def give_up() -> bool:
-            return next(failures) >= LEAST_TRIES and monotonic() > until
+            # Answers come in order, so this one may only be waiting behind lost ones. Any answer renews our patience.
+            return next(failures) >= LEAST_TRIES and monotonic() - max(began, self._heard_at) > PATIENCE_S
 
         again = retrying(self._random, _FAILURES, first_pause_s=0.02, longest_pause_s=1, give_up=give_up)
         return await again(self._ask, number, interest)
