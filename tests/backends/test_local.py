@@ -2,15 +2,18 @@ import asyncio
 import json
 import os
 import signal
+import subprocess
 import sys
 
 import psutil
 import pytest
 
 from lidc_agent.backends.interface import Workspace
+from lidc_agent.backends.local import tree
 from lidc_agent.backends.local.backend import LocalBackend, machine_size
 from lidc_agent.backends.wrapping import Wrapping
 from tests.backends.jobs import SIZE, finish, is_gone, make_task, noted, opened, run, until
+from tests.processes import eventually
 
 # Three children that try to get away, and a main program that ends when told to.
 FAMILY = """
@@ -243,3 +246,24 @@ def test_a_supervisor_takes_the_next_job_and_passes_nothing_on_from_the_last(tmp
 
     # The fourth descriptor is that of the listing.
     assert {tuple(inherited) for _, inherited in asyncio.run(scenario())} == {(str(os.nice(0)), *"0123")}
+
+
+def test_a_shell_is_ended_before_it_can_report_the_end_of_its_child(monkeypatch):
+    nested = '[ "$1" = 0 ] && { echo ready; exec sleep 600; }; sh -c "$0" "$0" $(($1 - 1)); :'
+    send_signal = psutil.Process.send_signal
+
+    def send_slowly(process, number):
+        """As on a crowded machine, where a signal has had all its effects before the next is sent."""
+        parent = process.parent()
+        send_signal(process, number)
+        for affected in {process, parent} & set(family):
+            eventually(lambda affected=affected: not tree._is_alive(affected))
+
+    command = ["sh", "-c", nested, nested, "6"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as shell:
+        shell.stdout.readline()
+        top = psutil.Process(shell.pid)
+        family = [top, *top.children(recursive=True)]
+        monkeypatch.setattr(psutil.Process, "send_signal", send_slowly)
+        tree.end(lambda: list(filter(tree._is_alive, reversed(family))), grace_s=600)
+        assert shell.stderr.read() == b""

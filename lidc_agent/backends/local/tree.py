@@ -6,7 +6,7 @@ Signals go through psutil, which makes sure that an id still belongs to the proc
 import os
 import signal
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -91,8 +91,21 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def _send(processes: Iterable[psutil.Process], *signals: int) -> None:
+def _send(processes: set[psutil.Process], *signals: int) -> None:
+    """Parents go first. A shell that outlives its child even briefly logs "Terminated", and runs its next command."""
+    parents: dict[int, int] = {}
     for process in processes:
+        with suppress(psutil.Error):
+            parents[process.pid] = process.ppid()
+
+    def depth(process: psutil.Process) -> int:
+        pid, ancestors = process.pid, set()
+        while pid in parents and pid not in ancestors:  # A reused id could make a loop.
+            ancestors.add(pid)
+            pid = parents[pid]
+        return len(ancestors)
+
+    for process in sorted(processes, key=depth):
         with suppress(psutil.Error):
             for number in signals:
                 process.send_signal(number)
