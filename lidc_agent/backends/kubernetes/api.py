@@ -5,22 +5,26 @@ Answers are read straight into the few fields that we use: the client's own mode
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from random import Random
 from typing import Any, TypeVar
 
 import aiohttp
 import msgspec
 from kubernetes.aio import client, config
+from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, stop_never
 
 from lidc_agent.backends.kubernetes.objects import Status
 from lidc_agent.backends.options import KubernetesOptions
 from lidc_agent.errors import LidcError
+from lidc_agent.host.retry import retrying
 
 T = TypeVar("T")
 TIMEOUT_S = 20.0
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+LONGEST_PAUSE_S = 5.0
 
 
 class ApiError(LidcError):
@@ -33,6 +37,19 @@ class ApiError(LidcError):
     @property
     def passing(self) -> bool:
         return self.code in (0, 401, 408, 429) or self.code >= 500
+
+
+def is_transient(error: BaseException) -> bool:
+    return isinstance(error, ApiError) and error.passing
+
+
+def retrying_if(
+    is_worth_retrying: Callable[[BaseException], bool], tries: int | None = None, first_pause_s: float = 0.2
+) -> AsyncRetrying:
+    """Repeat a request to the API server: up to `tries` times, or by default for ever."""
+    return retrying(Random(), Exception, first_pause_s=first_pause_s, longest_pause_s=LONGEST_PAUSE_S).copy(
+        retry=retry_if_exception(is_worth_retrying), stop=stop_after_attempt(tries) if tries else stop_never
+    )
 
 
 def _in_cluster(options: KubernetesOptions) -> bool:

@@ -14,7 +14,7 @@ from lidc_agent.backends import endings, job_script, visibility
 from lidc_agent.backends.executor_channel import FolderChannel
 from lidc_agent.backends.interface import ExecutorChannel, Exit, Finding, Supply, Task, Wish, Workspace
 from lidc_agent.backends.kubernetes import checkup, images, manifest, service
-from lidc_agent.backends.kubernetes.api import Api, ApiError
+from lidc_agent.backends.kubernetes.api import Api, ApiError, is_transient, retrying_if
 from lidc_agent.backends.kubernetes.capacity import is_usable
 from lidc_agent.backends.kubernetes.cluster import Cluster
 from lidc_agent.backends.kubernetes.following import Following, Patience, delete
@@ -131,7 +131,7 @@ class KubernetesBackend:
                 self._may_lack_shell[task.workspace] = task
                 await self._create(task)
         except (ApiError, OSError) as error:
-            unsure = isinstance(error, ApiError) and (error.passing or error.code == 409)
+            unsure = _may_yet_be_created(error)
             (self._doubts if unsure else self._refusals)[task.workspace] = (
                 Exit("withdrawn", f"the namespace's quota is used up ({error})")
                 if "exceeded quota" in str(error)
@@ -177,22 +177,20 @@ class KubernetesBackend:
 
     async def forget(self, workspace: Workspace) -> None:
         self._wishes.pop(workspace, None)
-        selector = f"{manifest.ATTEMPT_LABEL}={workspace.name}"
-        while True:
-            try:
-                if not await delete(self._api, "jobs", manifest.job_name(workspace)):
-                    # A pod may have been left when its Job went.
-                    left = await self._api.call(
-                        "GET", self._api.path("pods"), Page[Pod], labelSelector=selector
-                    )
-                    for pod in left.items:
-                        await delete(self._api, "pods", pod.metadata.name)
-                return
-            except ApiError as error:
-                if not error.passing:
-                    log.warning("the Job %s is left behind: %s", manifest.job_name(workspace), error)
-                    return
-            await asyncio.sleep(5)
+        try:
+            async for trial in retrying_if(is_transient):
+                with trial:
+                    await self._delete_job(workspace)
+        except ApiError as error:
+            log.warning("the Job %s is left behind: %s", manifest.job_name(workspace), error)
+
+    async def _delete_job(self, workspace: Workspace) -> None:
+        if not await delete(self._api, "jobs", manifest.job_name(workspace)):
+            # A pod may have been left when its Job went.
+            selector = f"{manifest.ATTEMPT_LABEL}={workspace.name}"
+            left = await self._api.call("GET", self._api.path("pods"), Page[Pod], labelSelector=selector)
+            for pod in left.items:
+                await delete(self._api, "pods", pod.metadata.name)
 
     async def _create_without_shell(self, task: Task) -> None:
         if not task.app.image_param:  # Users can name any number of images, and change what a name means.
@@ -202,16 +200,13 @@ class KubernetesBackend:
     async def _create(self, task: Task, has_shell: bool = True) -> None:
         """A second request for the same name makes no second Job, so one that got no answer is sent again."""
         job = manifest.job(task, self._options, self._agent, self._volume, has_shell)
-        for tries in range(1, CREATE_TRIES + 1):
-            try:
-                await self._api.call("POST", self._api.path("jobs"), Part, job)
-                return
-            except ApiError as error:
-                if error.code == 409 and "already exists" in str(error):
-                    return
-                if tries == CREATE_TRIES or not (error.passing or error.code == 409):
-                    raise
-            await asyncio.sleep(0.1 * 2**tries)
+        async for trial in retrying_if(_may_yet_be_created, CREATE_TRIES):
+            with trial:
+                try:
+                    await self._api.call("POST", self._api.path("jobs"), Part, job)
+                except ApiError as error:
+                    if not (error.code == 409 and "already exists" in str(error)):
+                        raise
 
     def _pod_changed(self, pod: Pod | None) -> None:
         if pod is None:
@@ -219,6 +214,10 @@ class KubernetesBackend:
                 each.tell(None)
         elif following := self._following.get(pod.metadata.labels.get(manifest.ATTEMPT_LABEL, "")):
             following.tell(pod)
+
+
+def _may_yet_be_created(error: BaseException) -> bool:
+    return isinstance(error, ApiError) and (error.passing or error.code == 409)
 
 
 def _prepare(task: Task) -> None:

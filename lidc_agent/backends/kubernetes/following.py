@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from lidc_agent.backends import endings
 from lidc_agent.backends.interface import Exit, Wish, Workspace
 from lidc_agent.backends.kubernetes import logs, pods
-from lidc_agent.backends.kubernetes.api import Api, ApiError
+from lidc_agent.backends.kubernetes.api import Api, ApiError, is_transient, retrying_if
 from lidc_agent.backends.kubernetes.manifest import ATTEMPT_LABEL, job_name
 from lidc_agent.backends.kubernetes.objects import Event, Job, Object, Page, Part, Pod
 from lidc_agent.backends.kubernetes.pods import PodRequest
@@ -230,14 +230,10 @@ class Following:
             await asyncio.sleep(LOOK_EVERY_S)
 
     async def _finish_log(self, pod: Pod) -> None:
-        for _ in range(3):
-            try:
-                await logs.copy(self._api, pod.metadata.name, self._workspace, follow=False)
-                return
-            except (ApiError, OSError) as error:
-                if not (isinstance(error, ApiError) and error.passing):
-                    return
-            await asyncio.sleep(LOOK_EVERY_S)
+        with suppress(ApiError, OSError):
+            async for trial in retrying_if(is_transient, tries=3, first_pause_s=LOOK_EVERY_S):
+                with trial:
+                    await logs.copy(self._api, pod.metadata.name, self._workspace, follow=False)
 
 
 async def delete(api: Api, kind: str, name: str, **options: object) -> bool:
