@@ -17,7 +17,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from lidc_agent.agent import wiring
+from lidc_agent.agent import reloading
 from lidc_agent.errors import LidcError
 from lidc_agent.grouping.matrix import Matrix, read_matrix
 from lidc_agent.host.clock import monotonic
@@ -204,7 +204,7 @@ def main() -> None:
     parser.add_argument("--loss", type=int, metavar="SECONDS", help="measure only this")
     given = parser.parse_args()
     logging.disable(logging.WARNING)
-    wiring.WATCH_EVERY_S = 60
+    reloading.WATCH_EVERY_S = 60
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
     async def scenario(world: World) -> None:

@@ -19,6 +19,8 @@ Key = str | int
 
 
 class TomlFile:
+    """A parsed TOML file that can name the line of any key."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
@@ -106,7 +108,7 @@ def _lookup(value: Any, keys: tuple[Key, ...]) -> Any:
 
 
 def _mended(cause: str, model: Any, keys: list[Key]) -> str:
-    """With what to write instead."""
+    """Add advice on what to write instead."""
     if cause.startswith("invalid enum value "):
         kinds = (field.type for field in _fields(model) if [field.encode_name] == keys[-1:])
         if choices := ", ".join(dict.fromkeys(choice for kind in kinds for choice in _choices(kind))):

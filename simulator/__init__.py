@@ -1,1 +1,1 @@
-"""Real agents on virtual time, with links in memory. A run follows from its seed."""
+"""Runs real agents on virtual time, with links in memory. A run is determined by its seed."""

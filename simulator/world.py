@@ -32,6 +32,9 @@ from simulator.network import SimNetwork, Wires
 T = TypeVar("T")
 NODE = Resources(4, 16 * 1024, 100 * 1024)
 
+# No HTTP is served, but an agent makes tokens only if it has a URL to give with them.
+HTTP_URL = "http://127.0.0.1:1"
+
 
 class Machine:
     """One folder: a cluster's or, if it never starts an agent, a user's."""
@@ -54,7 +57,7 @@ class Machine:
 
     async def start(self) -> None:
         network = SimNetwork(self._world.wires, self.name, self.folder.keystore.identity("agent").key.der)
-        agent = Agent(self.folder, self.host, network, self.backend)
+        agent = Agent(self.folder, self.host, network, self.backend, HTTP_URL)
         await asyncio.create_task(agent.start(), context=self.process.context.copy())
         self.agent = agent
 

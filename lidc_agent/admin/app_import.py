@@ -1,4 +1,4 @@
-"""`lidc apps add`: an app's definition from a peer or from the package, checked, and then put in apps/."""
+"""`lidc apps add`: gets an app's definition from a peer or from the package, checks it, and puts it in apps/."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,6 +22,8 @@ from lidc_agent.trust.keys import Untrusted
 
 @dataclass(frozen=True)
 class Copy:
+    """An app's definition that is about to be added, with where it came from."""
+
     app: App
     text: str
     source: str
@@ -54,7 +56,7 @@ async def from_peer(session: Session, peer: Principal, offer: Offer) -> Copy:
         raise LidcError(f"{offer} of {peer} cannot be used here: {error}") from None
     if app.offer.digest != offer.digest:
         raise Untrusted(f"what {peer} sent is not the {offer} that it announces")
-    # Written out anew, so that nothing but what the digest covers is shown or kept.
+    # Write the file afresh from its parsed form, so that we show and keep only what the digest covers.
     return Copy(app, app.definition(), str(peer))
 
 
@@ -71,7 +73,7 @@ def from_package(name: str) -> Copy:
 
 
 def outdated_copy(folder: Folder, name: str) -> tuple[Path, Copy] | None:
-    """A file that has an earlier release's definition of a shipped app, and what it should have."""
+    """Find a file with an earlier release's definition of a shipped app. Return it with its updated text."""
     for path in toml_files(folder.apps):
         with suppress(LidcError):
             if text := ShippedApps(folder).updated_text(TomlFile(path)):
@@ -82,7 +84,7 @@ def outdated_copy(folder: Folder, name: str) -> tuple[Path, Copy] | None:
 
 
 def place_for(folder: Folder, app: App) -> Path | None:
-    """None if this cluster has the very same app already."""
+    """Choose the new app's file. Return None if this cluster already has the identical app."""
     path = folder.apps / f"{app.offer}.toml"
     for other in toml_files(folder.apps):
         try:

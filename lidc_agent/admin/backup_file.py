@@ -8,9 +8,7 @@ import io
 import os
 import re
 import shutil
-import sqlite3
 import tarfile
-from collections.abc import Collection
 from pathlib import Path
 from typing import IO
 
@@ -19,7 +17,6 @@ from lidc_agent.host.storage import Storage
 FORMAT = 1
 MARK, DATABASE, LAKE_FORMAT, SHIPPED = "lidc-backup", "state/agent.db", "lake/format", "state/shipped"
 SET_UP = ("keys", "apps", "policies")
-KEPT_BLOBS = "SELECT DISTINCT blob FROM blob_uses JOIN contents ON id = content WHERE keepers"
 
 
 def add_mark(tar: tarfile.TarFile) -> None:
@@ -61,18 +58,6 @@ def unpack(tar: tarfile.TarFile, member: tarfile.TarInfo, path: Path, storage: S
             what = "database" if member.name == DATABASE else repr(member.name[:100])
             raise tarfile.ReadError(f"its {what} is damaged")
     storage.sync(path)
-
-
-def datasets_using(database: sqlite3.Connection, blobs: Collection[bytes], org: str) -> list[str]:
-    """The names of the datasets, results and logs that have one of these files."""
-    uses = "SELECT content FROM blob_uses WHERE blob = ?"
-    contents = {content for blob in blobs for (content,) in database.execute(uses, (blob,))}
-    names = "SELECT ? || '/' || path, content FROM versions UNION ALL SELECT name, content FROM pinned_copies"
-    return (
-        sorted({path for path, content in database.execute(names, (org,)) if content in contents})
-        if blobs
-        else []
-    )
 
 
 def _checksum(file: IO[bytes]) -> str:

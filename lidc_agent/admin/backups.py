@@ -1,6 +1,5 @@
-"""`lidc backup`. It copies only what is sound, and never replaces a backup with a worse one."""
+"""`lidc backup`. It copies only undamaged files, and never replaces a backup with a worse one."""
 
-import sqlite3
 import tarfile
 import tempfile
 from collections.abc import Iterator
@@ -9,27 +8,18 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from lidc_agent.admin import backup_file
-from lidc_agent.admin.backup_file import DATABASE, FORMAT, KEPT_BLOBS, LAKE_FORMAT, MARK, SET_UP, SHIPPED
+from lidc_agent.admin import backup_file, store
+from lidc_agent.admin.backup_file import DATABASE, FORMAT, LAKE_FORMAT, MARK, SET_UP, SHIPPED
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
-from lidc_agent.folder.pairing import ID
 from lidc_agent.host.database_check import DamagedDatabase, check_pages, reading
 from lidc_agent.lake.blobs import is_sound_blob
-from lidc_agent.protocol.data import JOBS, UPLOADS
-
-# An agent never deletes these rows, so a database that lacks some of a backup's does not descend from it.
-_HISTORY = {
-    "jobs": "SELECT id FROM {}.jobs",
-    "datasets": f"SELECT path FROM {{}}.versions WHERE path NOT GLOB '{JOBS}/*' AND path NOT GLOB '{UPLOADS}/*'",
-    "usage records": "SELECT job, attempt, direction, key FROM {}.usage",
-}
-# Leaving the overlay deletes these, so they are compared only between databases with different ids.
-_OVERLAY = {"records of members and revocations": "SELECT key FROM {}.records"}
 
 
 @dataclass(frozen=True)
 class Backup:
+    """What a backup wrote, and what it had to leave out."""
+
     path: Path
     # Why it was not written under the name that was asked for.
     kept_because: str
@@ -50,7 +40,7 @@ def back_up(folder: Folder, target: Path) -> Backup:
         lacking = _still_kept(folder, left_out)
         path, kept_because = _choose_path(folder, target, snapshot, lacking)
         with reading(snapshot) as then:
-            damaged = backup_file.datasets_using(
+            damaged = store.datasets_using(
                 then, lacking, folder.keystore.identity("agent").principal.org.name
             )
         folder.storage.sync(draft)
@@ -79,7 +69,7 @@ def _write(folder: Folder, snapshot: Path, draft: Path) -> set[bytes]:
         backup_file.add_mark(tar)
         for path, name in (*_small_files(folder), (snapshot, DATABASE)):
             backup_file.add_with_checksum(tar, path, name)
-        for (blob,) in then.execute(KEPT_BLOBS):
+        for blob in store.kept_blobs(then):
             path = folder.lake / "blobs" / blob.hex()
             with suppress(FileNotFoundError):
                 if is_sound_blob(path):
@@ -103,7 +93,7 @@ def _small_files(folder: Folder) -> Iterator[tuple[Path, str]]:
 
 def _still_kept(folder: Folder, blobs: set[bytes]) -> set[bytes]:
     with reading(folder.database_path) as now:
-        return {blob for blob in blobs if now.execute(f"{KEPT_BLOBS} AND blob = ?", (blob,)).fetchone()}
+        return {blob for blob in blobs if store.is_kept(now, blob)}
 
 
 def _choose_path(folder: Folder, target: Path, snapshot: Path, lacking: set[bytes]) -> tuple[Path, str]:
@@ -120,7 +110,7 @@ def _choose_path(folder: Folder, target: Path, snapshot: Path, lacking: set[byte
 
 
 def _not_ours(folder: Folder, path: Path) -> str:
-    """Another agent's backup may hold the last copy of its keys."""
+    """Say why the file is not this agent's backup, if so. Another agent's may hold the last copy of its keys."""
     key = folder.keystore.key_path("agent")
     ours, name = key.read_bytes(), str(key.relative_to(folder.root))
     with suppress(OSError, EOFError, tarfile.TarError), tarfile.open(path) as tar:
@@ -135,7 +125,7 @@ def _not_ours(folder: Folder, path: Path) -> str:
 
 
 def _loss(folder: Folder, earlier: Path, snapshot: Path, lacking: set[bytes]) -> str:
-    """How the new backup is worse than the earlier one, if it is."""
+    """Say what the earlier backup has that the new one lacks, if anything."""
     worse_files = "the new backup lacks files that are damaged or missing in the lake"
     with tempfile.TemporaryDirectory(dir=snapshot.parent) as scratch, tarfile.open(earlier) as tar:
         theirs = Path(scratch, "agent.db")
@@ -143,24 +133,12 @@ def _loss(folder: Folder, earlier: Path, snapshot: Path, lacking: set[bytes]) ->
             member = next(member for member in tar if member.name == DATABASE)
             backup_file.unpack(tar, member, theirs, folder.storage)
             with reading(theirs) as database:
-                if lost := _lost_history(database, snapshot):
+                if lost := store.lost_history(database, snapshot):
                     return f"it has {lost} that the agent's database does not"
                 # Files that the earlier backup lacked too are no new loss.
-                lacked = {blob for (blob,) in database.execute(KEPT_BLOBS) if blob in lacking}
+                lacked = {blob for blob in store.kept_blobs(database) if blob in lacking}
                 if lacked:
                     lacked -= {backup_file.blob_named(name) for name in tar.getnames()}
         except (StopIteration, EOFError, tarfile.TarError, DamagedDatabase):
             lacked = set()  # It cannot be restored, but may have the only good copy of a file.
     return worse_files if lacking - lacked else ""
-
-
-def _lost_history(earlier: sqlite3.Connection, snapshot: Path) -> str:
-    earlier.execute("ATTACH ? AS new", (f"{snapshot.absolute().as_uri()}?mode=ro",))
-    same_id = "SELECT 1 FROM main.counters JOIN new.counters USING (name, value) WHERE name = ?"
-    compared = _HISTORY if earlier.execute(same_id, (ID,)).fetchone() else _HISTORY | _OVERLAY
-    lost = (
-        what
-        for what, rows in compared.items()
-        if earlier.execute(f"{rows.format('main')} EXCEPT {rows.format('new')} LIMIT 1").fetchone()
-    )
-    return " and ".join(lost)

@@ -1,4 +1,4 @@
-"""Setting a folder up: for a new org, or for a cluster or a user that an org has invited."""
+"""`lidc init`: sets up a folder for a new org, or for a cluster or a user that an org has invited."""
 
 import getpass
 import random
@@ -90,7 +90,7 @@ class Choices:
 
 
 def check_unused(folder: Folder) -> None:
-    """The settings are written last, so a set-up that was cut off can be run again."""
+    """Refuse a folder that has settings. They are written last, so an interrupted set-up can be run again."""
     if folder.settings_path.exists():
         raise LidcError(
             f"{folder.root} is already set up; for another agent or user, name a new folder with --dir"
@@ -149,9 +149,9 @@ def _toml(text: str) -> str:
 
 
 def _free_port() -> int:
-    """Chosen now and written down, so that many agents can be set up on a machine before any starts.
+    """Choose a port now, so that several agents can be set up on one machine before any of them starts.
 
-    Below Linux's range for outgoing connections, one of which could otherwise take it meanwhile.
+    It is below Linux's range for outgoing connections, so none of those can take it in the meantime.
     """
     for port in random.sample(range(20000, 32000), 100):
         with socket.socket() as probe, suppress(OSError):

@@ -1,4 +1,4 @@
-"""Revoking, and what takes the org's root key. All work on the folder, whether or not its agent is running."""
+"""`lidc revoke` and `lidc keys`. They work on the folder, whether or not its agent is running."""
 
 from contextlib import closing
 from pathlib import Path
@@ -29,7 +29,7 @@ def issuer_of(folder: Folder, view: View) -> Credential:
         )
     issuer = folder.keystore.credential("issuer")
     if cause := view.revocations.against(issuer.identity):
-        raise LidcError(f"this agent's issuing key no longer counts: {cause}")
+        raise LidcError(f"this agent's issuing key is no longer trusted: {cause}")
     return issuer
 
 
@@ -52,7 +52,7 @@ def revoke_user(folder: Folder, name: str, host: Host) -> bool:
         folder, view, declare(issuer_of(folder, view), view.revocations.revocation_of(user, host.now())), host
     )
     if keystore.has("user") and (first := keystore.identity("user")).principal == user:
-        # It is the admin's own name, as when their laptop is lost: the key in this folder is not the lost one.
+        # The admin revokes their own name, as after losing a laptop. The key in this folder was not lost.
         start = view.revocations.earliest_start(user, host.now())
         keystore.save_chain(
             "user", keystore.certify("user", user.name, first.key, host.now(), start, first.chain[0].mark)
@@ -61,7 +61,7 @@ def revoke_user(folder: Folder, name: str, host: Host) -> bool:
 
 
 def revoke_cluster(folder: Folder, name: str, host: Host) -> list[Principal]:
-    """Returns our other clusters that it had certified, and that therefore go with it."""
+    """Revoke a cluster. Return our other clusters that it had certified, which are revoked with it."""
     view = stored_view(folder, host)
     issuer, me = issuer_of(folder, view), folder.keystore.identity("agent")
     cluster = Principal(view.org, "agent", check_label(name.removeprefix(f"{view.org.name}/"), "a cluster"))

@@ -1,4 +1,4 @@
-"""Inviting and joining. Both work on the folder, whether or not its agent is running."""
+"""`lidc invite` and `lidc join`. They work on the folder, whether or not its agent is running."""
 
 from contextlib import closing
 from itertools import filterfalse
@@ -77,7 +77,7 @@ async def join(
                 "and join again, or to be a user of the inviter's org, ask for a token from `lidc invite --user NAME`"
             )
         folder.require_agent()
-        folder.database().close()  # Refused now, and not after the token is spent.
+        folder.database().close()  # Refuse now, before the one-time token is used up.
     resumed = token.kind == "cluster" and folder.settings_path.exists() and folder.keystore.has("agent")
     if token.kind != "org" and not resumed:
         init.check_unused(folder)

@@ -1,10 +1,11 @@
-"""The charter: an org's partners, [send] terms and groups, signed at one agent and binding on all."""
+"""The org policy: an org's partners, [send] terms and groups. One agent signs it, and it binds all the org's agents."""
 
 import logging
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from lidc_agent.admin import store
 from lidc_agent.errors import LidcError
 from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Held:
+    """The org policy that this agent has stored."""
+
     wire: bytes
     charter: OrgPolicy
     # The cluster that published it, and that publishes each later edit.
@@ -30,7 +33,7 @@ class Held:
 
 
 class Charters:
-    """The one that is held stays in force even if its publisher is revoked, until another is published."""
+    """Stores and publishes the org policy. It stays in force until the next one, even if its publisher is revoked."""
 
     def __init__(self, database: Database, host: Host) -> None:
         self._database = database
@@ -39,7 +42,7 @@ class Charters:
 
     @property
     def held(self) -> Held | None:
-        wire = self._database.value("SELECT wire FROM charter")
+        wire = store.read_org_policy(self._database)
         if wire and not (self._held and self._held.wire == wire):
             charter, signer = signed.unverified(wire, OrgPolicy), signed.claimed_signer(wire).principal
             usable = replace(charter, partners=tuple(map(_usable, charter.partners)))
@@ -51,7 +54,7 @@ class Charters:
         return held.charter.version if (held := self.held) else 0
 
     def binding(self, me: Principal) -> OrgPolicy | None:
-        """At its publisher, the files themselves are in force."""
+        """Return the org policy if another agent published it. The publisher follows its own files instead."""
         return held.charter if (held := self.held) and held.publisher != me else None
 
     def publish(self, book: Book, issuer: Credential) -> None:
@@ -64,7 +67,7 @@ class Charters:
 
     def keep(self, wire: bytes) -> None:
         with self._database.transaction():
-            self._database.execute("REPLACE INTO charter VALUES (0, ?)", wire)
+            store.write_org_policy(self._database, wire)
             held = self.held
             assert held
             names = ", ".join(p.org.name for p in held.charter.partners if p.org != held.publisher.org)
@@ -74,7 +77,7 @@ class Charters:
 
 
 def _usable(partner: Partner) -> Partner:
-    """Terms that this release cannot read let no job go."""
+    """Close [send] for a partner whose terms this release cannot read."""
     try:
         if partner.send:
             guard_of(partner.send)

@@ -1,4 +1,4 @@
-"""`lidc allow` and `lidc deny`: edits to policies/ that keep what the admin has written there."""
+"""`lidc allow` and `lidc deny`. They edit the files in policies/, and keep what the admin has written there."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,11 +23,13 @@ key = "{key}"
 
 
 class UnknownOrg(LidcError):
-    pass
+    """No member of the overlay has that name, as far as this agent has heard."""
 
 
 @dataclass(frozen=True)
 class Opening:
+    """The directions and limits that `lidc allow` was asked for."""
+
     send: bool = True
     accept: bool = True
     apps: tuple[str, ...] | None = None
@@ -55,7 +57,7 @@ def _pinned_key(folder: Folder, name: str) -> str | None:
 
 
 def find_org(folder: Folder, view: View, name: str, key: str | None) -> Org:
-    """A name is only a label, so where it could mean two keys, the admin must say which."""
+    """Find an org by name. If two keys have that name, the admin must give the key."""
     if name.lower() == view.org.name.lower() and key in (None, view.org.key):
         raise LidcError(
             f"{view.org.name} is our own org; to limit its users, write {view.org.name}.toml in policies/"
@@ -85,7 +87,7 @@ def find_org(folder: Folder, view: View, name: str, key: str | None) -> Org:
 
 
 def allow(folder: Folder, org: Org, opening: Opening) -> Path | None:
-    """Rules already written stay, and those set aside come back. Returns where any are set aside now."""
+    """Open the given directions, keeping or restoring their rules. Return where a closed one's rules were saved."""
     path, kept_in = policy_path(folder, org.name), None
     _check_ours(path)
     before = path.with_name(f"{path.name}.before")
@@ -101,7 +103,7 @@ def allow(folder: Folder, org: Org, opening: Opening) -> Path | None:
             document.add(tomlkit.nl()).add(table, closed.get(table, tomlkit.table()))
         elif not wanted and table in document:
             kept_in = before if document.pop(table) else None
-            if kept_in or table in closed:  # Or rules that have since been deleted would come back.
+            if kept_in or table in closed:  # Otherwise rules that have since been deleted would come back.
                 folder.storage.write(before, text.encode(), 0o644)
     accept: Any = document.get("accept")
     if opening.apps is not None:

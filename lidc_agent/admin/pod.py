@@ -32,6 +32,8 @@ USER = "admin"
 
 
 class Values(Part, frozen=True):
+    """The part of the chart's values that this program reads."""
+
     org: str
     cluster: str
     secret: str
@@ -53,7 +55,7 @@ async def set_up(folder: Folder, values: Values, api: Api) -> None:
     token = InvitationToken.parse(TOKEN.read_text()) if TOKEN.exists() else None
     if not folder.keystore.has("agent"):
         await _make_keys(folder, values, token, api)
-    # The pod's memory outlasts a failed run of this program, and may hold keys that it did not get to save.
+    # The pod's memory volume survives a failed run of this program, and may hold keys that were not saved yet.
     if {path.name for path in KEYS.glob("[!.]*")} - set(saved):
         await _save_keys(values, api)
     _link(folder.apps, [*(p for p in shipped() if p.stem in values.shipped_apps), *CHART.glob("apps/*.toml")])
@@ -107,7 +109,7 @@ async def _join(folder: Folder, token: InvitationToken) -> None:
 
 
 def _link(folder: Path, sources: list[Path]) -> None:
-    """Links are the chart's. Real files, made by `lidc allow` or `lidc apps add`, stay unless one has their name."""
+    """Replace the chart's symlinks. Files from `lidc allow` or `lidc apps add` stay, unless a link needs the name."""
     folder.mkdir(exist_ok=True)
     for path in [path for path in folder.iterdir() if path.is_symlink()]:
         path.unlink()

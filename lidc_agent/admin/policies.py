@@ -23,7 +23,7 @@ def book_of(own: Org, files: Watched[Written], charter: OrgPolicy | None) -> Boo
 
 
 def stored_book(folder: Folder, host: Host, chartered: bool = True) -> Book:
-    """As an agent that started now would have it. Raises for a file with a mistake."""
+    """Return the policies that an agent starting now would use. Raises if a file has a mistake."""
     files, me = policy_files(folder), folder.keystore.identity("agent").principal
     files.refresh(strict=True)
     with closing(folder.database()) as database:
@@ -31,7 +31,7 @@ def stored_book(folder: Folder, host: Host, chartered: bool = True) -> Book:
 
 
 def conflicts(view: View, book: Book) -> dict[Org, str]:
-    """Members that bear the name of our org or a partner, and not its key."""
+    """Return a warning for each member that has the name of our org or of a partner, but another key."""
     real = {org.name.lower(): org for org in (*book.partners, view.org)}
     return {
         org: f"an org that calls itself {org.name}, with the key {org.key}, was {view.standing_of(org)}. It is not "

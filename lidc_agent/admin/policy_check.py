@@ -1,4 +1,4 @@
-"""`lidc policy check`: names in the policies that match no attribute, app or group."""
+"""`lidc policy check`: finds names in the policies that match no attribute, app or group."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`lidc policy test`: a request, tried against the policies on the folder alone."""
+"""`lidc policy test`: tries a request against the folder's policies, with no running agent."""
 
 import asyncio
 from collections.abc import Iterator
@@ -36,6 +36,8 @@ from lidc_agent.runner.capacity.packing import Packing
 
 @dataclass(frozen=True)
 class Rehearsed:
+    """What the policies say to a request."""
+
     # This cluster first. For one of our own users, also what [send] says of each other cluster with the app.
     verdicts: list[Verdict]
     accept: Accept | None
@@ -114,7 +116,7 @@ async def _own_cluster(folder: Folder, host: Host) -> tuple[Profile, tuple[Shape
     try:
         catalog, supply = Catalog(folder.apps, backend, ShippedApps(folder).read), backend.supply()
         if supply.problem:
-            raise LidcError(f"this cluster's size cannot be told: {supply.problem}")
+            raise LidcError(f"this cluster's size is unknown: {supply.problem}")
         await asyncio.to_thread(catalog.refresh)
         profile = completed(base_profile(folder), backend, zone_of(folder), host)
         offers = tuple(app.offer for app in catalog.apps)

@@ -1,25 +1,22 @@
-"""`lidc restore`: puts a backup's database, or an empty one, in the place of the agent's.
+"""`lidc restore`: replaces the agent's database with a backup's, or with an empty one.
 
-A restore is first unpacked beside the state. One rename makes it count, and from then on any start finishes it.
+The backup is first unpacked into a staging folder. One rename commits it, and if the restore is interrupted after
+that, the agent's next start finishes it.
 """
 
 import os
 import shutil
-import sqlite3
 import tarfile
 import tempfile
-from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import count
 from pathlib import Path
 
-from lidc_agent.admin import backup_file
+from lidc_agent.admin import backup_file, store
 from lidc_agent.admin.backup_file import (
     DATABASE,
     FORMAT,
-    KEPT_BLOBS,
     LAKE_FORMAT,
     MARK,
     SET_UP,
@@ -34,24 +31,19 @@ from lidc_agent.host.clock import Host
 from lidc_agent.host.database_check import DamagedDatabase, check_pages, reading
 from lidc_agent.host.storage import Database
 from lidc_agent.lake.blobs import is_sound_blob, migrate
-from lidc_agent.lake.store import carry_over
 from lidc_agent.overlay.records import succeed
 from lidc_agent.protocol.data import path_problem
-from lidc_agent.protocol.identity import Principal
 
 # Under the lake: the files that an empty database does not know. The agent never touches them.
 SET_ASIDE = "set-aside"
-# Beside a staged database: it is an empty one.
+# A file of this name beside the staged database says that the database is empty.
 _IS_EMPTY = "empty"
-# What this cluster has since done for others, and whom it has certified, is not the backup's to undo.
-_CARRIED_OVER = ("attempts", "usage", "chains", "charter")
-# Nor is a revocation. Records keep their order, in which each comes after those that it needs.
-_NEWER_RECORDS = """INSERT INTO main.records SELECT * FROM present.records WHERE true ORDER BY rowid
-    ON CONFLICT DO UPDATE SET wire = excluded.wire"""
 
 
 @dataclass(frozen=True)
 class Staged:
+    """What staging a restore found."""
+
     # The folder was new, and so took the backup's keys, settings, apps and policies too.
     fresh: bool
     # Of the files that are damaged or missing in the backup: how many the lake has a good copy of,
@@ -97,7 +89,7 @@ def is_staged(folder: Folder) -> bool:
 
 
 def finish_restore(folder: Folder, host: Host) -> None:
-    """No agent may be using the database."""
+    """Move a staged restore into place, if there is one. No agent may be using the database."""
     if not is_staged(folder):
         return
     staged, storage, now = folder.state / "restored", folder.storage, host.now()
@@ -127,7 +119,7 @@ def _swap_database(folder: Folder, new: Path) -> None:
     with closing(folder.storage.database(new)) as database:
         folder.pairing.label(database, anew=True)
         if folder.pairing.is_this_agents():
-            _carry_over(present, database, folder.keystore.identity("agent").principal)
+            store.copy_newer_rows(present, database, folder.keystore.identity("agent").principal)
     names = (f"agent.db.replaced{number if number > 1 else ''}" for number in count(1))
     aside = next(folder.state / name for name in names if not (folder.state / name).exists())
     # Also if the database itself is gone: SQLite would apply its write-ahead log to the new one.
@@ -139,31 +131,6 @@ def _swap_database(folder: Folder, new: Path) -> None:
     folder.storage.sync(folder.state)
 
 
-def _carry_over(present: Path, database: Database, me: Principal) -> None:
-    """From each table that can still be read. Damage elsewhere in the file must not undo a revocation."""
-    copies = {table: f"REPLACE INTO main.{table} SELECT * FROM present.{table}" for table in _CARRIED_OVER}
-    copies["records"] = _NEWER_RECORDS
-    # By the tables that they read.
-    steps: dict[tuple[str, ...], Callable[[], object]] = {
-        **{(table,): partial(database.execute, statement) for table, statement in copies.items()},
-        ("datasets", "versions"): partial(carry_over.restrictions, database),
-        ("versions",): partial(carry_over.version_numbers, database),
-        ("withdrawals",): partial(carry_over.withdrawals, database, me),
-    }
-    possible = [step for tables, step in steps.items() if all(_is_sound(present, table) for table in tables)]
-    if possible:
-        database.execute("ATTACH ? AS present", str(present))
-    for step in possible:
-        with suppress(sqlite3.DatabaseError):  # A newer release's table may have other columns.
-            step()
-
-
-def _is_sound(path: Path, table: str) -> bool:
-    with suppress(LidcError), reading(path) as connection:
-        return bool(connection.execute(f"PRAGMA integrity_check({table})").fetchone() == ("ok",))
-    return False
-
-
 def _move_files(folder: Folder, source: Path, target: Path) -> None:
     for path in source.glob("*"):
         target.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -173,10 +140,8 @@ def _move_files(folder: Folder, source: Path, target: Path) -> None:
 
 
 def _forget_what_may_have_changed(database: Database, epoch: int, now: float) -> None:
-    database.execute("DELETE FROM invitations")
-    database.execute("DELETE FROM tokens")
-    database.execute("UPDATE contents SET whole = 0 WHERE NOT keepers")
-    # Announcements are ordered by the boot counter, and there have been fewer starts than seconds.
+    store.forget_tokens_and_cache(database)
+    # Peers order announcements by the boot counter, so it must not go back. The time in seconds is always higher.
     boot = max(database.counter("boot"), int(now))
     counters = {"epoch": epoch, "restored at": int(1000 * now), "instance": 0, "boot": boot}
     for name, value in (counters | {"restoring": 1, "strays": 1}).items():
@@ -246,7 +211,7 @@ def _unpack_state(
     try:
         check_pages(staging / "agent.db", thorough=True)
         with reading(staging / "agent.db") as database:
-            database.execute("SELECT count(*) FROM counters")
+            store.check_is_an_agents(database)
     except DamagedDatabase:
         raise tarfile.ReadError("its database is damaged") from None
     for name, member in members.items():
@@ -263,7 +228,7 @@ def _unpack_lake(
     database: Path,
     org: str,
 ) -> tuple[int, list[str]]:
-    """Stages only the sound files, so none that is damaged can replace a good copy."""
+    """Stage only the undamaged files, so that a damaged one cannot replace a good copy."""
     staging, sound = lake / "restored", set()
     (staging / "blobs").mkdir(mode=0o700, parents=True)
     if LAKE_FORMAT in members:
@@ -278,9 +243,9 @@ def _unpack_lake(
     migrate(staging, folder.storage)
     folder.storage.sync(staging / "blobs")
     with reading(database) as then:
-        lacking = {blob for (blob,) in then.execute(KEPT_BLOBS) if blob not in sound}
+        lacking = {blob for blob in store.kept_blobs(then) if blob not in sound}
         lost = {blob for blob in lacking if not is_sound_blob(lake / "blobs" / blob.hex())}
-        return len(lacking - lost), backup_file.datasets_using(then, lost, org)
+        return len(lacking - lost), store.datasets_using(then, lost, org)
 
 
 def _move_set_up(theirs: Folder, folder: Folder) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from contextlib import closing
 
+from lidc_agent.admin import store
 from lidc_agent.admin.keys import issuer_of, keep_record
 from lidc_agent.admin.membership import stored_view
 from lidc_agent.errors import LidcError, suggestion
@@ -15,7 +16,7 @@ from lidc_agent.protocol.identity import Principal, check_label
 def lost_cluster(
     folder: Folder, name: str, host: Host, together: Collection[str] = ()
 ) -> tuple[Principal, int]:
-    """Raises unless it can be retired here. Also returns how many of its jobs have a copy here."""
+    """Return the named cluster, and how many of its jobs have a copy here. Raises unless it can be retired here."""
     view = stored_view(folder, host)
     me, lost = (
         view.me,
@@ -27,7 +28,7 @@ def lost_cluster(
         if retirement := view.successions.retirement(cluster):
             raise LidcError(f"nothing more can be done for {cluster}: {retirement}")
     with closing(folder.database()) as database:
-        copies = int(database.value("SELECT count(*) FROM copies WHERE home = ?", lost.uid))
+        copies = store.count_standby_copies(database, lost)
     if lost not in view.clusters and not copies:
         ours = sorted(peer.name for peer in view.clusters if peer.org == view.org)
         raise LidcError(

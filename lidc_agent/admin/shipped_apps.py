@@ -32,12 +32,12 @@ from lidc_agent.tomlfile import TomlFile
 
 log = logging.getLogger(__name__)
 
-# What a site sets for itself, without making the app another.
+# The keys that a site may change while the file still counts as a copy of the shipped app.
 _LOCAL_KEYS = ("version", "site")
 
 
 class ShippedApps:
-    """All methods block."""
+    """Recognises and updates the copies of shipped apps. All methods block."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
@@ -55,7 +55,9 @@ class ShippedApps:
                 self._folder.storage.write(path, content)
 
     def update(self) -> None:
-        """Replace the copies that were never edited. One that cannot be replaced still follows, through `read`."""
+        """Replace the copies that were never edited. If a file cannot be written, `read` still gives the new
+        definition.
+        """
         for path in toml_files(self._folder.apps):
             with suppress(LidcError, OSError):
                 file = TomlFile(path)

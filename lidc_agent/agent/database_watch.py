@@ -12,6 +12,8 @@ LOOK_EVERY_S = 1.0
 
 
 class DatabaseWatch:
+    """Checks the database's file and pages in the background, and calls back when it finds damage."""
+
     def __init__(self, folder: Folder, database: Database, stop: Callable[[DamagedDatabase], None]) -> None:
         self._folder = folder
         self._database = database
@@ -41,7 +43,9 @@ class DatabaseWatch:
                 self._folder.suspicion_path.unlink(missing_ok=True)
 
     async def _watch_file(self) -> None:
-        """SQLite goes on with a file that was deleted or cut short, from its cache, and the writes are lost."""
+        """Notice a database file that was deleted or truncated. SQLite would go on from its cache, and lose the
+        writes.
+        """
         path = self._folder.database_path
         last = path.stat()
         while True:

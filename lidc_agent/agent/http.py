@@ -1,12 +1,13 @@
 """The agent's HTTP ports. They are bound at the start, and the server is loaded when someone first connects.
 
-An agent that nobody asks over HTTP so pays neither its memory nor its time to import.
+That saves the server's memory and import time at an agent that nobody asks over HTTP.
 """
 
 import asyncio
 import socket
 import ssl
 from contextlib import AsyncExitStack, nullcontext, suppress
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -18,18 +19,38 @@ from lidc_agent.host.tasks import Tasks
 from lidc_agent.net.address import WILDCARDS, join_address, split_address
 
 
-async def open_ports(folder: Folder, agent: Agent, running: AsyncExitStack) -> None:
-    options, tls = folder.settings.http, _tls(folder)
+@dataclass(frozen=True)
+class Ports:
+    """The bound sockets. `url` is empty if there is no API."""
+
+    api: socket.socket | None
+    monitor: socket.socket | None
+    tls: ssl.SSLContext | None
+    url: str
+
+
+def bind(folder: Folder, running: AsyncExitStack) -> Ports:
+    options = folder.settings.http
+    tls = _tls(folder)
     api = monitor = None
+    url = ""
     if isinstance(options.listen, str):
         api = running.enter_context(_bind_again(options.listen, folder.http_url))
         host = split_address(options.listen)[0]
         address = join_address(socket.gethostname() if host in WILDCARDS else host, api.getsockname()[1])
-        agent.tokens.url = url = (options.url or f"{'https' if tls else 'http'}://{address}").rstrip("/")
-        folder.remember_http_url(url)
+        url = (options.url or f"{'https' if tls else 'http'}://{address}").rstrip("/")
     if options.monitor:
         monitor = running.enter_context(_bind(*split_address(options.monitor), "monitor"))
-    loop, tasks, ports = asyncio.get_running_loop(), Tasks(), [port for port in (api, monitor) if port]
+    return Ports(api, monitor, tls, url)
+
+
+def serve_on_demand(bound: Ports, folder: Folder, agent: Agent, running: AsyncExitStack) -> None:
+    if bound.url:
+        folder.remember_http_url(bound.url)
+    api, monitor = bound.api, bound.monitor
+    loop = asyncio.get_running_loop()
+    tasks = Tasks()
+    ports = [port for port in (api, monitor) if port]
 
     def stop_watching() -> None:
         for port in ports:
@@ -47,20 +68,22 @@ async def open_ports(folder: Folder, agent: Agent, running: AsyncExitStack) -> N
                 agent.overlay.view,
                 agent.overlay.credential,
                 agent.overlay.host,
-                agent.home,
-                agent.runner,
+                agent.home.jobs,
+                agent.home.epochs,
+                agent.home.pending_reasons,
+                agent.runner.held,
                 agent.tokens.bearers,
             )
-            await server.serve(given, api, tls, monitor)
+            await server.serve(given, api, bound.tls, monitor)
 
-    def knocked() -> None:
+    def first_connection() -> None:
         stop_watching()
         tasks.start(serve())
 
     running.push_async_callback(tasks.close)
     running.callback(stop_watching)
     for port in ports:
-        loop.add_reader(port.fileno(), knocked)
+        loop.add_reader(port.fileno(), first_connection)
 
 
 def _bind_again(address: str, earlier: str | None) -> socket.socket:

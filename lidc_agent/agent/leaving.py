@@ -1,15 +1,15 @@
-"""Leaving the overlay: take no new job, see the others through, and then say goodbye."""
+"""`lidc leave`: takes no new job, waits for the unfinished ones, and then leaves the overlay."""
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from lidc_agent.errors import LidcError
 from lidc_agent.home.service import Home
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import Tasks
-from lidc_agent.overlay.service import Overlay
+from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.protocol.admin import LEAVE, MAX_LISTED, Leave, Remaining
 from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.rpc.callee import Asked
@@ -17,17 +17,24 @@ from lidc_agent.runner.service import Runner
 
 log = logging.getLogger(__name__)
 
-# With `now`, how long homes and runners get to hear of their jobs. The goodbye tells those that miss it.
+# With `--now`, how long we try to tell homes and runners about their jobs. The others learn when we leave.
 NOW_WITHIN_S = 10.0
 
 
 class Leaving:
-    """It goes on after a restart, and whether or not the admin's command still waits."""
+    """Drains the cluster. It continues after a restart, and whether or not the admin's command still waits."""
 
     def __init__(
-        self, overlay: Overlay, database: Database, home: Home, runner: Runner, changed: Callable[[], None]
+        self,
+        rpc: Rpc,
+        database: Database,
+        home: Home,
+        runner: Runner,
+        leave_overlay: Callable[[], Awaitable[None]],
+        changed: Callable[[], None],
     ) -> None:
-        self._overlay = overlay
+        self._me = rpc.me
+        self._leave_overlay = leave_overlay
         self._database = database
         self._home = home
         self._runner = runner
@@ -37,7 +44,7 @@ class Leaving:
         self._saying_goodbye = False
         self.under_way = bool(database.counter("leaving"))
         home.limits.set_leaving(self.under_way)
-        overlay.rpc.serve(LEAVE, self._asked)
+        rpc.serve(LEAVE, self._asked)
 
     def start(self) -> None:
         if self.under_way:
@@ -59,8 +66,9 @@ class Leaving:
         while self._unfinished() and not (self._deadline and monotonic() > self._deadline):
             await asyncio.sleep(0.25)
         self._saying_goodbye = True
-        await self._overlay.leave()
-        self._deadline, self._saying_goodbye = None, False
+        await self._leave_overlay()
+        self._deadline = None
+        self._saying_goodbye = False
         self._set(False)
         log.info("left the overlay")
 
@@ -77,7 +85,7 @@ class Leaving:
             self._set(True)
             if asked.body.how == "now":
                 self._deadline = monotonic() + NOW_WITHIN_S
-                self._home.cancel_all(f"cancelled, because {self._overlay.me} left the overlay")
+                self._home.cancel_all(f"cancelled, because {self._me} left the overlay")
                 self._runner.hand_back()
             self.start()
         await self._tasks.join("drain", HOLD_S)

@@ -1,4 +1,4 @@
-"""A socket that every account of a login node can reach. The kernel says who connects."""
+"""A Unix socket that every account of a login node can reach. The kernel tells us which account connects."""
 
 import grp
 import os

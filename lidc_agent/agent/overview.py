@@ -1,14 +1,16 @@
-"""The overlay as this agent tells it to its users: `lidc peers`, `lidc apps` and `lidc groups`."""
+"""Answers `lidc peers`, `lidc apps` and `lidc groups` from this agent's view of the overlay."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from typing import NamedTuple
 
 from lidc_agent.agent.policies import Policies
 from lidc_agent.grouping.hierarchy import hierarchy
 from lidc_agent.home.scheduler.terms import TermsCache
 from lidc_agent.overlay.layout import tag
-from lidc_agent.overlay.service import Overlay
-from lidc_agent.overlay.view import Cluster
+from lidc_agent.overlay.rpc import Rpc
+from lidc_agent.overlay.superpeer import SuperPeer
+from lidc_agent.overlay.view import Cluster, View
 from lidc_agent.protocol import jobs
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.jobs import ClusterView, Groups, Overview, Within
@@ -16,36 +18,50 @@ from lidc_agent.protocol.resources import Resources
 from lidc_agent.rpc.callee import Asked
 
 
+class Notices(NamedTuple):
+    """What the admin should know about this agent. Empty entries are left out."""
+
+    problems: list[str | None]
+    warnings: list[str | None]
+
+
 class Overviews:
+    """Serves the overview and groups calls."""
+
     def __init__(
         self,
-        overlay: Overlay,
+        rpc: Rpc,
+        view: View,
+        super_peer: SuperPeer,
         policies: Policies,
         descriptions: TermsCache,
-        problems: Callable[[], Iterable[str | None]],
+        notices: Callable[[], Notices],
     ) -> None:
-        self._overlay = overlay
+        self._rpc = rpc
+        self._view = view
+        self._super_peer = super_peer
         self._policies = policies
         self._descriptions = descriptions
-        self._problems = problems
-        overlay.rpc.serve(jobs.OVERVIEW, self._overview)
-        overlay.rpc.serve(jobs.GROUPS, self._groups)
+        self._notices = notices
+        rpc.serve(jobs.OVERVIEW, self._overview)
+        rpc.serve(jobs.GROUPS, self._groups)
 
     async def _overview(self, asked: Asked[Nothing]) -> Overview:
-        overlay, view = self._overlay, self._overlay.view
+        view = self._view
         near = [cluster for peer, cluster in view.clusters.items() if view.is_near(peer)]
-        up, _ = await asyncio.gather(overlay.super_peer.reported_liveness(), self._descriptions.refresh(near))
-        problems = [*self._problems(), *self._policies.problems]
-        warnings = [*self._policies.warnings, view.revocations.against(overlay.credential.identity)]
+        up, _ = await asyncio.gather(self._super_peer.reported_liveness(), self._descriptions.refresh(near))
         return Overview(
-            overlay.me,
+            view.me,
             tuple(self._describe(cluster, up.get(tag(peer))) for peer, cluster in view.clusters.items()),
-            *(tuple(text[:4000] for text in texts if text) for texts in (problems, warnings)),
+            *(tuple(text[:4000] for text in texts if text) for texts in self._notices()),
         )
 
     def _describe(self, cluster: Cluster, said_to_be_up: bool | None) -> ClusterView:
-        view, peer, seen = self._overlay.view, cluster.principal, self._descriptions.of(cluster)
-        policy, shapes = self._policies()(peer.org), cluster.capacity.shapes if cluster.capacity else ()
+        view = self._view
+        peer = cluster.principal
+        seen = self._descriptions.of(cluster)
+        policy = self._policies()(peer.org)
+        shapes = cluster.capacity.shapes if cluster.capacity else ()
         shown = [] if isinstance(seen, str) else [node.size for nodes in seen.alternatives for node in nodes]
         size = max(shown or (shape.size for shape in shapes), key=Resources.amounts, default=Resources())
         free = max(
@@ -66,7 +82,7 @@ class Overviews:
             policy.accept is not None,
             cluster.barred
             or namesake
-            or self._overlay.rpc.refusal(peer)
+            or self._rpc.refusal(peer)
             or ("leaving" if cluster.profile.leaving and not cluster.profile.left else ""),
             view.layout.groups.get(peer),
             estimated=cluster.liveness.rtt_ms is None,
@@ -78,7 +94,7 @@ class Overviews:
         )
 
     async def _groups(self, asked: Asked[Within]) -> Groups:
-        view, layout = self._overlay.view, self._overlay.view.layout
+        view, layout = self._view, self._view.layout
         tree = layout.tree
         if asked.body.ms:
             found = await asyncio.to_thread(hierarchy, layout.places, asked.body.ms)

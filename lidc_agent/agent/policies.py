@@ -1,27 +1,23 @@
-"""The policies in force at an agent: its files as they are saved, and its org's charter as it is published."""
+"""Keeps an agent's policies up to date as its files are saved and as its org publishes an org policy."""
 
 import asyncio
 import logging
-from collections.abc import Callable
 from contextlib import suppress
-from hashlib import sha256
 
 from lidc_agent.admin.keys import issuer_of
 from lidc_agent.admin.org_policy import Charters
 from lidc_agent.admin.policies import book_of, conflicts, policy_files
+from lidc_agent.agent.org_policy_sync import OrgPolicySync
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
-from lidc_agent.host.storage import Database
+from lidc_agent.host.audit import Audit
+from lidc_agent.host.signal import Signal
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.matching.policy import Book, Written
-from lidc_agent.overlay.service import Overlay
-from lidc_agent.overlay.view import Cluster
-from lidc_agent.protocol.calls import Nothing
+from lidc_agent.matching.policy_digest import policy_digest
+from lidc_agent.overlay.view import View
 from lidc_agent.protocol.identity import Org, Principal
-from lidc_agent.protocol.terms import ORG_POLICY, Gate, OrgPolicy, Partner, SignedOrgPolicy
-from lidc_agent.rpc.callee import Asked
-from lidc_agent.trust import signed
-from lidc_agent.trust.keys import Untrusted
+from lidc_agent.protocol.terms import Gate, OrgPolicy, Partner
 
 log = logging.getLogger(__name__)
 
@@ -29,23 +25,28 @@ _GONE = "removed"
 
 
 class Policies:
-    def __init__(self, folder: Folder, overlay: Overlay, database: Database) -> None:
-        self.on_change: Callable[[], None] = lambda: None
-        self.charters = Charters(database, overlay.host)
+    """Call it for the policy set that is in force now."""
+
+    def __init__(
+        self, folder: Folder, view: View, audit: Audit, store: Charters, sync: OrgPolicySync
+    ) -> None:
         self._folder = folder
-        self._overlay = overlay
+        self._view = view
+        self._audit = audit
+        self._store = store
+        self._sync = sync
         self._files = policy_files(folder)
         self._reading = asyncio.Lock()
         self._tasks = Tasks()
-        self._book = Book(overlay.me.org, {})
+        self._book = Book(view.org, {})
+        # The version of the org policy that the policy set was built from.
         self._version = -1
-        self._siblings: tuple[int, list[Cluster]] = -1, []
-        self._compared: object = None
-        # The version of a charter that another of our agents holds and whose signer no longer counts.
-        self._untrusted = 0
-        self._no_partners = OrgPolicy(0, (Partner(overlay.me.org, Gate()),))
+        # Stands in for an org policy that we know to exist but cannot trust.
+        self._no_partners = OrgPolicy(0, (Partner(view.org, Gate()),))
+        # The policy set and the number of members when `conflicts` was last worked out.
+        self._conflicts_of: tuple[Book, int] | None = None
         self.conflicts: dict[Org, str] = {}
-        overlay.rpc.serve(ORG_POLICY, self._asked)
+        self.changed: Signal[Book] = Signal()
 
     def __call__(self) -> Book:
         return self._book
@@ -59,90 +60,87 @@ class Policies:
 
     @property
     def warnings(self) -> list[str]:
-        idle = [
-            f"{path} has no effect: {file.org.name} is not among the partners that {held.publisher} has published"
-            for path, file in self._files.files.items()
-            if (held := self.charters.held) and self._book.charter and file and file.org
-            if file.org not in (partner.org for partner in held.charter.partners)
-        ]
-        return [*idle, *self._orphaned(), *self.conflicts.values()]
-
-    def _orphaned(self) -> list[str]:
-        held, advice = self.charters.held, "run `lidc policy publish` at the agent that is to take over"
-        if self._untrusted > self.charters.version:
-            return [f"no job passes between orgs here, as the charter's signer no longer counts; {advice}"]
-        if held and (cause := self._overlay.view.has_barred(held.publisher)):
-            return [f"no cluster that joins from now on will take our charter, as {cause}; {advice}"]
-        return []
+        return [*self._files_without_effect(), *self._publisher_lost(), *self.conflicts.values()]
 
     async def refresh(self) -> None:
-        overlay = self._overlay
         async with self._reading:
             edited = self._files.is_edited() and await asyncio.to_thread(self._files.refresh)
-            unbound = self._untrusted > self.charters.version
+            was_untrusted = self._book.charter is self._no_partners
             if (
                 edited
-                or self._version != self.charters.version
-                or unbound != (self._book.charter is self._no_partners)
+                or self._version != self._store.version
+                or was_untrusted != self._sync.newest_is_untrusted
             ):
-                charter = self._no_partners if unbound else self.charters.binding(overlay.me)
-                self._book = book_of(overlay.me.org, self._files, charter)
-                self._version = self.charters.version
-                overlay.block(self._book.blocked)
-                self.on_change()
-                self._audit_files()
-                self._publish_edits()
-        if self._compared != (compared := (self._book, len(overlay.view.members))):
-            self._compared, self.conflicts = compared, conflicts(overlay.view, self._book)
-            for org, text in self.conflicts.items():
-                if overlay.audit.record_change("conflict", f"{org.name} {org.key}", text):
-                    log.warning("%s", text)
-        ours = self._siblings
-        if ours[0] != overlay.view.profiles_taken:
-            found = [
-                c
-                for peer, c in overlay.view.clusters.items()
-                if peer.org == overlay.me.org and c.profile.org_policy_version
-            ]
-            ours = self._siblings = overlay.view.profiles_taken, found
-        for cluster in ours[1]:
-            peer = cluster.principal
-            if cluster.profile.org_policy_version > max(self._version, self._untrusted) and cluster.usable:
-                self._tasks.start(self._fetch(peer), peer)
+                self._rebuild()
+        self._find_conflicts()
+        for peer in self._sync.peers_with_newer(self._version):
+            self._tasks.start(self._fetch(peer), peer)
 
-    def _publish_edits(self) -> None:
-        held = self.charters.held
-        mine = held and held.publisher == self._overlay.me and all(self._files.files.values())
-        if held and mine and self._book.as_charter(held.charter.version) != held.charter:
-            self.charters.publish(self._book, issuer_of(self._folder, self._overlay.view))
+    def _rebuild(self) -> None:
+        charter = self._no_partners if self._sync.newest_is_untrusted else self._store.binding(self._view.me)
+        self._book = book_of(self._view.org, self._files, charter)
+        self._version = self._store.version
+        self.changed.emit(self._book)
+        self._audit_files()
+        self._publish_edits()
 
     def _audit_files(self) -> None:
-        audit, before = self._overlay.audit, self._overlay.audit.latest("policy")
+        before = self._audit.latest("policy")
         now = {path.name: _described(file) for path, file in self._files.files.items()}
         for name, detail in (dict.fromkeys(before, _GONE) | now).items():
             if before.get(name) != detail:
-                audit.record("policy", name, detail)
+                self._audit.record("policy", name, detail)
+
+    def _publish_edits(self) -> None:
+        """If this agent is the publisher, publish its files again once they differ and none is broken."""
+        held = self._store.held
+        if not (held and held.publisher == self._view.me and all(self._files.files.values())):
+            return
+        if self._book.as_charter(held.charter.version) != held.charter:
+            self._store.publish(self._book, issuer_of(self._folder, self._view))
+
+    def _find_conflicts(self) -> None:
+        inputs = self._book, len(self._view.members)
+        if inputs == self._conflicts_of:
+            return
+        self._conflicts_of = inputs
+        self.conflicts = conflicts(self._view, self._book)
+        for org, text in self.conflicts.items():
+            if self._audit.record_change("conflict", f"{org.name} {org.key}", text):
+                log.warning("%s", text)
 
     async def _fetch(self, peer: Principal) -> None:
-        overlay = self._overlay
-        with suppress(LidcError):  # The next look tries again.
-            wire = (await overlay.rpc.call(peer, ORG_POLICY, Nothing())).wire
-            try:
-                signer, charter = signed.verify(wire, OrgPolicy, overlay.view.keyring, overlay.host.now())
-            except Untrusted:
-                self._untrusted = signed.unverified(wire, OrgPolicy).version
-                return
-            if signer.principal.org == overlay.me.org and charter.version > self.charters.version:
-                self.charters.keep(wire)
+        with suppress(LidcError):  # The next refresh tries again.
+            if await self._sync.fetch(peer):
                 await self.refresh()
 
-    async def _asked(self, asked: Asked[Nothing]) -> SignedOrgPolicy:
-        return SignedOrgPolicy(held.wire if (held := self.charters.held) else b"")
+    def _files_without_effect(self) -> list[str]:
+        held = self._store.held
+        if not (held and self._book.charter):
+            return []
+        partners = {partner.org for partner in held.charter.partners}
+        return [
+            f"{path} has no effect: {file.org.name} is not among the partners that {held.publisher} has published"
+            for path, file in self._files.files.items()
+            if file and file.org and file.org not in partners
+        ]
+
+    def _publisher_lost(self) -> list[str]:
+        advice = "run `lidc policy publish` at the agent that is to take over"
+        if self._sync.newest_is_untrusted:
+            return [
+                f"no job passes between orgs here, as the org policy's signer is no longer trusted; {advice}"
+            ]
+        held = self._store.held
+        if held and (cause := self._view.has_barred(held.publisher)):
+            return [f"no cluster that joins from now on will take our org policy, as {cause}; {advice}"]
+        return []
 
 
 def _described(file: Written | None) -> str:
+    """Describe a policy file for the audit log. A file gets a new entry when this text changes."""
     if file is None:
         return "has a mistake, so it lets nothing pass"
-    facts = ["[send]"] * bool(file.send) + ["[accept]"] * bool(file.accept)
+    facts = [name for name, table in (("[send]", file.send), ("[accept]", file.accept)) if table]
     facts += [f"for {file.org.key}"] if file.org else [f"blocks {key}" for key in file.blocked[:20]]
-    return " ".join([*facts, f"(terms {sha256(repr(file).encode()).hexdigest()[:12]})"])
+    return " ".join([*facts, f"(terms {policy_digest(file)})"])

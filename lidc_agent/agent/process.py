@@ -1,4 +1,4 @@
-"""An agent as a process on a real machine: its sockets, its signals and its log."""
+"""Runs an agent as a process on a real machine, with real sockets and signals."""
 
 import asyncio
 import errno
@@ -45,7 +45,7 @@ async def serve(folder: Folder) -> None:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
             raise LidcError(f"the disk of {folder.state} is full; make room on it, and start again") from None
-    log.info("stopped; running jobs go on, and the next start takes them up")
+    log.info("stopped; running jobs go on, and the next start resumes watching them")
 
 
 async def _run(folder: Folder, stopping: asyncio.Event) -> bool:
@@ -56,11 +56,12 @@ async def _run(folder: Folder, stopping: asyncio.Event) -> bool:
     backend = make_backend(folder)
     isolation = backend.isolation()
     log.log(logging.INFO if isolation.level == "ok" else logging.WARNING, "%s", isolation.text)
-    agent = Agent(folder, Host(), network, backend)
-    await agent.start()
     async with AsyncExitStack() as running:
+        ports = http.bind(folder, running)
+        agent = Agent(folder, Host(), network, backend, ports.url)
+        await agent.start()
         running.push_async_callback(agent.stop)
-        await http.open_ports(folder, agent, running)
+        http.serve_on_demand(ports, folder, agent, running)
         make_private(folder.socket.parent)
         running.callback(await listen_unix(folder.socket, agent.overlay.endpoint.forwarder.attach))
         if folder.settings.login:

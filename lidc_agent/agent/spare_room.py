@@ -1,4 +1,4 @@
-"""Keeps room for the agent's own records: a file beside the database, which is deleted when that disk fills."""
+"""Reserves disk space for the database with a spare file, which is deleted when the disk fills."""
 
 import asyncio
 import logging
@@ -11,25 +11,27 @@ from lidc_agent.lake.space import HEADROOM_BYTES
 
 log = logging.getLogger(__name__)
 
-# Twice what SQLite lets its log grow to. Too little for the agent to take new jobs, so it goes to those that it has.
+# Twice the size of SQLite's log. That is below the free space needed to accept a job, so only existing jobs get it.
 SIZE_BYTES = 8 * 2**20
 FULL_BYTES = 2**20
 LOOK_EVERY_S = 2.0
 
 
 class SpareRoom:
+    """Creates the spare file while there is room, and deletes it when there is none."""
+
     def __init__(self, state: Path) -> None:
         self._path = state / "spare-room"
 
     def release_if_full(self) -> None:
         if self._free_bytes() < FULL_BYTES and self._path.exists():
             self._path.unlink()
-            log.warning(
-                "the disk of %s is full; going on with the room that was kept spare", self._path.parent
-            )
+            log.warning("the disk of %s is full; using the space that was kept in reserve", self._path.parent)
 
     async def keep(self) -> None:
-        """A job that fills the disk would take the spare room too, so the runner gets a moment to stop it first."""
+        """Watch the disk. Wait a moment before freeing the space, so that the runner can stop the
+        job that filled it.
+        """
         was_full = False
         while True:
             with suppress(OSError):

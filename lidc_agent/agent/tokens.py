@@ -1,9 +1,10 @@
-"""What `lidc token` and `lidc dashboard` ask of the agent."""
+"""Serves `lidc token` and `lidc dashboard`: makes, lists and withdraws HTTP tokens."""
 
 from lidc_agent.errors import LidcError
-from lidc_agent.folder.layout import Folder
+from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database
-from lidc_agent.overlay.service import Overlay
+from lidc_agent.overlay.rpc import Rpc
+from lidc_agent.overlay.view import View
 from lidc_agent.protocol import tokens
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.identity import Principal
@@ -11,26 +12,33 @@ from lidc_agent.protocol.tokens import Minted, NewToken, OfToken, Tokens
 from lidc_agent.rpc.callee import Asked
 from lidc_agent.trust.bearers import Bearers
 from lidc_agent.trust.chain import Identity
+from lidc_agent.trust.keystore import Keystore
 
 
-class TokenDesk:
-    def __init__(self, overlay: Overlay, database: Database, folder: Folder) -> None:
-        self.bearers = Bearers(database, overlay.host)
-        # Empty unless HTTP is served.
-        self.url = ""
-        self._overlay = overlay
-        self._keystore = folder.keystore
+class TokenService:
+    """Users manage their own tokens, and the admin everyone's."""
+
+    def __init__(
+        self, rpc: Rpc, view: View, keystore: Keystore, database: Database, host: Host, url: str
+    ) -> None:
+        """`url` is empty if the agent serves no HTTP."""
+        self.bearers = Bearers(database, host)
+        self._view = view
+        self._keystore = keystore
+        self._host = host
+        self._url = url
         for mint, listing, withdraw in (
             (tokens.MINT, tokens.LIST, tokens.WITHDRAW),
             (tokens.ADMIN_MINT, tokens.ADMIN_LIST, tokens.ADMIN_WITHDRAW),
         ):
-            overlay.rpc.serve(mint, self._mint)
-            overlay.rpc.serve(listing, self._list)
-            overlay.rpc.serve(withdraw, self._withdraw)
+            rpc.serve(mint, self._mint)
+            rpc.serve(listing, self._list)
+            rpc.serve(withdraw, self._withdraw)
 
     async def _mint(self, asked: Asked[NewToken]) -> Minted:
-        wanted, me = asked.body, self._overlay.me
-        if not self.url:
+        wanted = asked.body
+        me = self._view.me
+        if not self._url:
             raise LidcError(f"{me} serves no HTTP; its admin can set `listen` under [http] in lidc.toml")
         if asked.by.role == "agent":
             user = self._named(wanted.user)
@@ -39,21 +47,21 @@ class TokenDesk:
         else:
             user = asked.signer
             self._named(asked.by.name)  # Refuses now, if the agent could not sign for them later.
-        return Minted(*self.bearers.mint(user, wanted), self.url)
+        return Minted(*self.bearers.mint(user, wanted), self._url)
 
     def _named(self, name: str | None) -> Identity:
-        keystore, now = self._keystore, self._overlay.host.now()
+        keystore = self._keystore
+        now = self._host.now()
         if keystore.has("user") and name in (None, (own := keystore.identity("user")).principal.name):
             return own
         if name is None:
             raise LidcError("this folder has no user of its own; give --user NAME")
-        start = self._overlay.view.revocations.earliest_start(
-            Principal(self._overlay.me.org, "user", name), now
-        )
+        start = self._view.revocations.earliest_start(Principal(self._view.me.org, "user", name), now)
         return keystore.acting_as(name, now, start).identity
 
     async def _list(self, asked: Asked[Nothing]) -> Tokens:
-        found, revocations = self.bearers.of(_whose(asked.by)), self._overlay.view.revocations
+        found = self.bearers.of(_whose(asked.by))
+        revocations = self._view.revocations
         return Tokens(tuple(bearer.token for bearer in found if not revocations.covers(bearer.certs)))
 
     async def _withdraw(self, asked: Asked[OfToken]) -> Nothing:

@@ -1,165 +1,201 @@
-"""The agent itself. Its host, network, storage and backend are handed in, so that `sim` can run it too."""
+"""Builds an agent from its parts, and starts and stops them in order.
+
+The host, network, storage and backend are passed in, so that the simulator can run the same agent.
+"""
 
 import asyncio
-import logging
-from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
-from itertools import count
 
 from msgspec.structs import replace
 
 from lidc_agent.admin import restore
-from lidc_agent.admin.shipped_apps import ShippedApps
+from lidc_agent.admin.org_policy import Charters
+from lidc_agent.agent.app_definitions import serve_app_definitions
 from lidc_agent.agent.database_watch import DatabaseWatch
 from lidc_agent.agent.leaving import Leaving
-from lidc_agent.agent.overview import Overviews
+from lidc_agent.agent.org_policy_sync import OrgPolicySync
+from lidc_agent.agent.overview import Notices, Overviews
+from lidc_agent.agent.own_profile import OwnProfile
 from lidc_agent.agent.policies import Policies
-from lidc_agent.agent.tokens import TokenDesk
-from lidc_agent.apps.definition import App
+from lidc_agent.agent.reloading import Reloader
+from lidc_agent.agent.tokens import TokenService
 from lidc_agent.backends.interface import Backend
 from lidc_agent.errors import LidcError
-from lidc_agent.folder.catalog import Catalog
 from lidc_agent.folder.layout import Folder
-from lidc_agent.folder.profile import base_profile, completed, zone_of
 from lidc_agent.home.service import Home
 from lidc_agent.home.store.lineage import JobLineage
 from lidc_agent.host.clock import Host
-from lidc_agent.host.tasks import Tasks
+from lidc_agent.host.storage import Database
 from lidc_agent.lake.service import Lake
 from lidc_agent.matching.showing import public_profile
 from lidc_agent.net.face import Network
 from lidc_agent.overlay.service import Overlay
-from lidc_agent.protocol import admin
-from lidc_agent.protocol.calls import HOLD_S, Nothing
 from lidc_agent.protocol.gossip import Profile
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.rpc.callee import Asked
 from lidc_agent.runner.service import Runner
-
-log = logging.getLogger(__name__)
-
-WATCH_EVERY_S = 1.0
-CHECK_PROGRAMS_EVERY = 60
 
 
 class Agent:
-    def __init__(self, folder: Folder, host: Host, network: Network, backend: Backend) -> None:
+    """One running agent. `http_url` is where its HTTP API is served, if it is."""
+
+    def __init__(
+        self, folder: Folder, host: Host, network: Network, backend: Backend, http_url: str = ""
+    ) -> None:
         self._folder = folder
         self._host = host
         self._network = network
         self._backend = backend
-        self._base = base_profile(folder)
-        self._shipped = ShippedApps(folder)
-        self._catalog = Catalog(folder.apps, backend, self._shipped.read)
-        self._zone = zone_of(folder)
-        self._profile = self._base
-        self._reading_apps = asyncio.Lock()
-        self._tasks = Tasks()
+        self._http_url = http_url
+        self._profile = OwnProfile(folder, backend, host)
         self._running = AsyncExitStack()
         self._serving = False
-        # Set when it must stop: with the reason, or with none if it is to start again. Damage is set as its exception.
+        # Resolves when the agent must stop: to the reason, or to "" for a restart. Damage is set as its exception.
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
     async def start(self) -> None:
-        folder, backend = self._folder, self._backend
         async with AsyncExitStack() as running:
-            await asyncio.to_thread(restore.finish_restore, folder, self._host)
-            database = folder.database()
+            await asyncio.to_thread(restore.finish_restore, self._folder, self._host)
+            database = self._folder.database()
             running.callback(database.close)
-            database_watch = DatabaseWatch(folder, database, self._fail)
+            database_watch = DatabaseWatch(self._folder, database, self._fail)
             running.push_async_callback(database_watch.close)
-            self.overlay = overlay = Overlay(
-                folder.keystore, database, self._network, self._host, self._runners
-            )
-            overlay.credential.identity.check_valid(self._host.now())
-            running.push_async_callback(overlay.close)
-            await backend.open(self._supply_changed)
-            running.push_async_callback(backend.close)
-            await asyncio.to_thread(self._shipped.update)
-            await asyncio.to_thread(self._catalog.refresh)
-            self._policies = policies = Policies(folder, overlay, database)
-            self._lake = lake = Lake(
-                overlay.rpc,
-                overlay.view,
-                overlay.endpoint,
-                overlay.credential,
-                overlay.host,
-                database,
-                folder,
-                policies,
-                self._announce,
-                JobLineage(database),
-            )
-            self.runner = Runner(
-                overlay.rpc,
-                overlay.view,
-                overlay.announcer,
-                overlay.endpoint,
-                overlay.credential,
-                overlay.audit,
-                overlay.host,
-                database,
-                backend,
-                lake,
-                folder,
-                policies,
-                lambda: self._profile,
-                lambda: self._catalog.apps,
-                self._current_apps,
-            )
-            self.home = Home(
-                overlay.rpc,
-                overlay.view,
-                overlay.credential,
-                overlay.audit,
-                overlay.host,
-                database,
-                folder,
-                lake,
-                policies,
-                self.runner.failover_reads,
-            )
-            self.home.replication.standby_changed.connect(lambda standby: self._announce())
-            self.home.must_stop.connect(self._end)
-            self._leaving = Leaving(overlay, database, self.home, self.runner, self._announce)
-            Overviews(
-                overlay,
-                policies,
-                self.home.terms,
-                lambda: [*self._catalog.problems, self.runner.supply().problem],
-            )
-            self.tokens = TokenDesk(overlay, database, folder)
-            for part in (policies, lake, self.runner, self.home, self._leaving, self._tasks):
+            self.overlay = Overlay(self._folder.keystore, database, self._network, self._host, self._runners)
+            self.overlay.credential.identity.check_valid(self._host.now())
+            running.push_async_callback(self.overlay.close)
+            await self._backend.open(self._supply_changed)
+            running.push_async_callback(self._backend.close)
+            await self._profile.load()
+
+            self._build_job_path(database)
+            self._build_admin_services(database)
+            for part in (self._policies, self._lake, self.runner, self.home, self._leaving, self._reloader):
                 running.push_async_callback(part.close)
-            overlay.rpc.serve(admin.RELOAD, self._reload)
-            overlay.rpc.serve(admin.DEFINE, self._define)
-            await policies.refresh()
-            policies.on_change = self._policies_changed
-            self._issuer = overlay.renewal.issuer
-            await overlay.lay_out()
-            if folder.settings.listen:
-                running.callback(await self._network.listen(folder.settings.listen, overlay.listener.accept))
-            overlay.start(self._public_profile())
+            await self._policies.refresh()
+            self._connect_signals()
+
+            await self._go_online(running)
             with suppress(OSError):  # A full disk must not keep the agent from starting.
-                folder.pairing.save(database)
+                self._folder.pairing.save(database)
             database_watch.start()
-            lake.start()
+            self._lake.start()
             self.runner.start()
             self._serving = True
             self.home.start()
             self._leaving.start()
-            overlay.review_trust()
-            self._tasks.start(self._watch(lambda turn: self._read_apps(turn % CHECK_PROGRAMS_EVERY == 0)))
-            self._tasks.start(self._watch(lambda turn: policies.refresh()))
+            self.overlay.review_trust()
+            self._reloader.start()
             self._running = running.pop_all()
 
     async def stop(self) -> None:
-        """Jobs go on running, and the next start takes them up again."""
+        """Stop the agent. Its jobs keep running, and the next start resumes watching them."""
         self._serving = False
         await self._running.aclose()
 
     def unfinished_of(self, user: Principal) -> int:
         return self.home.jobs.unsettled_of(user)
+
+    def _build_job_path(self, database: Database) -> None:
+        overlay, folder, profile = self.overlay, self._folder, self._profile
+        self._org_policy = Charters(database, self._host)
+        sync = OrgPolicySync(overlay.rpc, overlay.view, self._org_policy, self._host)
+        self._policies = policies = Policies(folder, overlay.view, overlay.audit, self._org_policy, sync)
+        policies.changed.connect(lambda policy_set: overlay.block(policy_set.blocked))
+        self._lake = lake = Lake(
+            overlay.rpc,
+            overlay.view,
+            overlay.endpoint,
+            overlay.credential,
+            overlay.host,
+            database,
+            folder,
+            policies,
+            self._announce,
+            JobLineage(database),
+        )
+        self.runner = Runner(
+            overlay.rpc,
+            overlay.view,
+            overlay.announcer,
+            overlay.endpoint,
+            overlay.credential,
+            overlay.audit,
+            overlay.host,
+            database,
+            self._backend,
+            lake,
+            folder,
+            policies,
+            lambda: profile.latest,
+            lambda: profile.catalog.apps,
+            profile.current_apps,
+        )
+        self.home = Home(
+            overlay.rpc,
+            overlay.view,
+            overlay.credential,
+            overlay.audit,
+            overlay.host,
+            database,
+            folder,
+            lake,
+            policies,
+            self.runner.failover_reads,
+        )
+        self.home.replication.standby_changed.connect(lambda _: self._announce())
+        self.home.must_stop.connect(self._end)
+
+    def _build_admin_services(self, database: Database) -> None:
+        overlay, folder, policies = self.overlay, self._folder, self._policies
+        rpc, view = overlay.rpc, overlay.view
+        self._leaving = Leaving(rpc, database, self.home, self.runner, overlay.leave, self._announce)
+        self._reloader = Reloader(
+            rpc, folder, self._profile, policies, self._reload_trust, lambda: self._end("")
+        )
+        self.tokens = TokenService(rpc, view, folder.keystore, database, self._host, self._http_url)
+        Overviews(rpc, view, overlay.super_peer, policies, self.home.terms, self._notices)
+        serve_app_definitions(rpc, self._profile.catalog, policies)
+
+    def _connect_signals(self) -> None:
+        self._profile.refreshed.connect(lambda _: self._announce())
+        self._policies.changed.connect(lambda _: self._announce())
+        self._policies.changed.connect(lambda _: self.home.policies_changed())
+
+    async def _go_online(self, running: AsyncExitStack) -> None:
+        self._issuer = self.overlay.renewal.issuer
+        await self.overlay.lay_out()
+        if address := self._folder.settings.listen:
+            running.callback(await self._network.listen(address, self.overlay.listener.accept))
+        self.overlay.start(self._public_profile())
+
+    def _public_profile(self) -> Profile:
+        standby = self.home.replication.standby
+        return replace(
+            public_profile(self._profile.rebuild(), self._policies().public),
+            issuer=self._issuer and self._issuer.key.fingerprint,
+            leaving=self._leaving.under_way,
+            org_policy_version=self._org_policy.version,
+            standby=standby.name if standby else None,
+            withdrawals=self._lake.withdrawals.latest,
+        )
+
+    def _announce(self) -> None:
+        self.overlay.announcer.announce(self._public_profile())
+        self.runner.terms_changed()
+
+    def _notices(self) -> Notices:
+        revoked = self.overlay.view.revocations.against(self.overlay.credential.identity)
+        return Notices(
+            problems=[
+                *self._profile.catalog.problems,
+                self.runner.supply().problem,
+                *self._policies.problems,
+            ],
+            warnings=[*self._policies.warnings, revoked],
+        )
+
+    def _reload_trust(self) -> None:
+        self.overlay.restore()
+        self._issuer = self.overlay.renewal.issuer
 
     def _runners(self) -> set[Principal]:
         return self.home.jobs.active.runners()
@@ -176,69 +212,3 @@ class Agent:
     def _supply_changed(self) -> None:
         if self._serving:
             self.runner.supply_changed()
-
-    def _policies_changed(self) -> None:
-        self._announce()
-        self.home.policies_changed()
-
-    def _public_profile(self) -> Profile:
-        apps = tuple(app.offer for app in self._catalog.apps)
-        self._profile = replace(completed(self._base, self._backend, self._zone, self._host), apps=apps)
-        return replace(
-            public_profile(self._profile, self._policies().public),
-            issuer=self._issuer and self._issuer.key.fingerprint,
-            leaving=self._leaving.under_way,
-            org_policy_version=self._policies.charters.version,
-            standby=standby.name if (standby := self.home.replication.standby) else None,
-            withdrawals=self._lake.withdrawals.latest,
-        )
-
-    def _announce(self) -> None:
-        self.overlay.announcer.announce(self._public_profile())
-        self.runner.terms_changed()
-
-    async def _watch(self, read: Callable[[int], Awaitable[None]]) -> None:
-        last_problem = ""
-        for turn in count(1):
-            await asyncio.sleep(WATCH_EVERY_S)
-            try:
-                await read(turn)
-            except (LidcError, OSError) as error:
-                if str(error) != last_problem:
-                    log.warning("%s", last_problem := str(error))
-
-    async def _read_apps(self, check_all: bool) -> None:
-        async with self._reading_apps:
-            if check_all or self._catalog.is_edited():
-                await asyncio.to_thread(self._catalog.refresh, check_all)
-            if check_all:  # The machine's addresses may have changed.
-                self._base = await asyncio.to_thread(base_profile, self._folder)
-            self._announce()
-
-    async def _current_apps(self) -> tuple[App, ...]:
-        if self._catalog.is_edited():
-            await self._read_apps(False)
-        return self._catalog.apps
-
-    async def _reload(self, asked: Asked[Nothing]) -> Nothing:
-        """Spares the admin's commands the wait for the next look at the folder."""
-        if restore.is_staged(self._folder):
-            self._end("")
-            return Nothing()
-        self.overlay.restore()
-        self._issuer = self.overlay.renewal.issuer
-        await self._policies.refresh()
-        self._tasks.start(self._read_apps(False), "apps")
-        await self._tasks.join("apps", HOLD_S)  # An app's setup lines may take long.
-        return Nothing()
-
-    async def _define(self, asked: Asked[admin.OfApp]) -> admin.Definition:
-        policy = self._policies()(asked.by.org)
-        if not (policy.send or policy.accept):
-            raise LidcError(
-                f"{self.overlay.me} shows its apps' commands only to orgs that its admin has allowed"
-            )
-        for app in self._catalog.apps:
-            if app.offer.digest == asked.body.digest:
-                return admin.Definition(app.definition())
-        raise LidcError(f"{self.overlay.me} no longer offers that app")

@@ -1,4 +1,4 @@
-"""From an app and a job's checked values to the argument list that starts it."""
+"""Builds the argument list that starts a job, from its app and its checked values."""
 
 import re
 import sys

@@ -1,4 +1,4 @@
-"""The `[params]` table of an app file: from what an admin writes to the parameters of an offer."""
+"""Reads the `[params]` table of an app file into the parameters of an offer."""
 
 import math
 import re

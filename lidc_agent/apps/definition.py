@@ -1,4 +1,4 @@
-"""An app file: read, checked as a whole, and reduced to an `App`."""
+"""Reads and checks an app file, and returns an `App`."""
 
 import hashlib
 import re
@@ -54,6 +54,8 @@ class Service(Struct, frozen=True, forbid_unknown_fields=True):
 
 @dataclass(frozen=True)
 class App:
+    """An app as its own cluster knows it: the public offer, and how to run it."""
+
     offer: Offer
     # Empty for a service.
     command: Command
@@ -84,7 +86,7 @@ class App:
 class _ResourcesTable(Struct, frozen=True, forbid_unknown_fields=True):
     cpu: Annotated[int, Meta(ge=1, le=2**20)] = 1
     gpu: Annotated[int, Meta(ge=0, le=2**20)] = 0
-    # A bare number is let through, to be told that it needs a unit.
+    # A bare number is accepted here, so that the error can say that it needs a unit.
     mem: str | int | float = "512MiB"
     disk: str | int | float = "0B"
     time: str | int | float | None = None

@@ -1,4 +1,4 @@
-"""A request's parameters against an offer, which may come from a peer that is not trusted."""
+"""Checks a request's parameters against an offer, which may come from a peer that is not trusted."""
 
 from collections import Counter
 from collections.abc import Mapping

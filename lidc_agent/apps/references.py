@@ -1,4 +1,4 @@
-"""Which datasets a request's file parameters stand for: as typed, by an accession, or by the app's default."""
+"""Resolves a request's file parameters to datasets: by name, by accession, or by the app's default."""
 
 import re
 from collections.abc import Mapping

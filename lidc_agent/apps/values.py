@@ -79,7 +79,7 @@ def compile_pattern(pattern: str) -> Callable[[str], object]:
 
 def quote(text: str) -> str:
     """Show someone else's text briefly, and with no control characters."""
-    short = text[:100] + "..." * (len(text) > 100)
+    short = text[:100] + ("..." if len(text) > 100 else "")
     return f"'{short}'" if short.isprintable() else repr(short)
 
 

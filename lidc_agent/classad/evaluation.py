@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import TypeAlias, final
 
 from lidc_agent.classad.limits import BYTES_PER_STEP, MAX_DEPTH, MAX_STEPS, LimitExceeded
-from lidc_agent.classad.values import ERROR, UNDEFINED, Datum, Special, weight
+from lidc_agent.classad.values import ERROR, UNDEFINED, Special, weight
 
+Datum: TypeAlias = "bool | int | float | bytes | Special | tuple[Datum, ...] | Record"
 Code: TypeAlias = Callable[["Evaluation"], Datum]
 
 # A value with nothing left to evaluate: each ad in it has become a dict.
@@ -21,6 +22,8 @@ Settled: TypeAlias = "bool | int | float | bytes | Special | tuple[Settled, ...]
 @final
 @dataclass(frozen=True, slots=True)
 class Program:
+    """A compiled expression, with the steps that it costs and how deep it nests."""
+
     code: Code
     steps: int
     height: int

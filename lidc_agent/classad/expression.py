@@ -5,22 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Final, TypeAlias
 
-from lidc_agent.classad.evaluation import Attributes, Evaluation, Program, Record, Settled, Slot
+from lidc_agent.classad.evaluation import Attributes, Datum, Evaluation, Program, Record, Settled, Slot
 from lidc_agent.classad.lexer import error_at
 from lidc_agent.classad.limits import MAX_LENGTH, MAX_STEPS, LimitExceeded, check_string_size
 from lidc_agent.classad.parser import Parser
-from lidc_agent.classad.values import (
-    ERROR,
-    INT_MAX,
-    INT_MIN,
-    Datum,
-    Special,
-    decode,
-    encode,
-    key_of,
-    truth,
-    weight,
-)
+from lidc_agent.classad.values import ERROR, INT_MAX, INT_MIN, Special, decode, encode, key_of, truth, weight
 
 Value: TypeAlias = "bool | int | float | str | Special | tuple[Value, ...] | Ad"
 Attribute: TypeAlias = "Value | Expression | Sequence[Value]"

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Final, NamedTuple
 
-from lidc_agent.classad.values import ERROR, UNDEFINED, Datum, encode
+from lidc_agent.classad.evaluation import Datum
+from lidc_agent.classad.values import ERROR, UNDEFINED, encode
 from lidc_agent.errors import UsageError
 
 

@@ -20,7 +20,7 @@ MAX_PATTERN_MEMORY_BYTES: Final = 65_536
 
 
 class LimitExceeded(Exception):
-    """Abandons the evaluation. As a value, `isError` could turn an exhausted budget into a match."""
+    """Aborts the evaluation. It is not an `error` value, because `isError` could then turn it into a match."""
 
 
 def check_string_size(size_bytes: int) -> None:

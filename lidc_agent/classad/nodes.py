@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
-from lidc_agent.classad.evaluation import Attributes, Code, Evaluation, Program, Record
+from lidc_agent.classad.evaluation import Attributes, Code, Datum, Evaluation, Program, Record
 from lidc_agent.classad.functions import FUNCTIONS
 from lidc_agent.classad.operators import BINARY, UNARY
-from lidc_agent.classad.values import ERROR, UNDEFINED, Datum, failure, key_of, truth, weight
+from lidc_agent.classad.values import ERROR, UNDEFINED, failure, key_of, truth, weight
 
 # These decide for themselves whether, and where, to evaluate their arguments.
 LAZY_FUNCTIONS: Final = ("ifThenElse", "evalInEachContext", "countMatches")

@@ -5,8 +5,8 @@ import operator
 from collections.abc import Callable
 from typing import Any, Final, TypeAlias
 
-from lidc_agent.classad.evaluation import Record
-from lidc_agent.classad.values import ERROR, INT_MAX, UNDEFINED, Datum, Special, failure, truth, wrap
+from lidc_agent.classad.evaluation import Datum, Record
+from lidc_agent.classad.values import ERROR, INT_MAX, UNDEFINED, Special, failure, truth, wrap
 
 Binary: TypeAlias = Callable[[Datum, Datum], Datum]
 

@@ -1,4 +1,4 @@
-"""An expression's parts as they were written, for explaining it and for finding slips in it."""
+"""Splits an expression into its parts as they were written, to explain it and to find mistakes in it."""
 
 from collections.abc import Iterator
 from itertools import accumulate, pairwise

@@ -198,7 +198,7 @@ class Parser:
     def _unexpected(self, wanted: str) -> ExpressionError:
         token = self._next
         found = "the end" if token.kind == "end" else repr(token.text[:30])
-        # `not` passes for an attribute, so the slip shows one token late.
+        # `not` parses as an attribute, so the mistake shows one token late.
         after_not = self._position > 0 and self._tokens[self._position - 1].text.lower() == "not"
         hint = _HINTS.get("not" if after_not else token.text.lower(), "")
         return error_at(self._text, token.offset, f"expected {wanted}, found {found}. {hint}".rstrip())

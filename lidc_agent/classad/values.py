@@ -1,16 +1,13 @@
-"""Values as the evaluator holds them.
+"""The evaluator's scalar values. Lists are tuples, and ads are in `evaluation`.
 
-Strings are UTF-8 `bytes` here, because HTCondor measures, cuts, orders and case-folds bytes. They are
-`str` again once they leave the package. Integers have 64 bits and wrap around.
+Strings are UTF-8 `bytes` here, because HTCondor measures, cuts, orders and case-folds bytes. They are `str` again
+once they leave the package. Integers have 64 bits and wrap around.
 """
 
 from enum import Enum
-from typing import TYPE_CHECKING, Final, TypeAlias
+from typing import Final
 
 from lidc_agent.classad.limits import BYTES_PER_STEP
-
-if TYPE_CHECKING:
-    from lidc_agent.classad.evaluation import Record
 
 
 class Special(Enum):
@@ -28,8 +25,6 @@ class Special(Enum):
 UNDEFINED: Final = Special.UNDEFINED
 ERROR: Final = Special.ERROR
 
-Datum: TypeAlias = "bool | int | float | bytes | Special | tuple[Datum, ...] | Record"
-
 INT_MIN: Final = -(2**63)
 INT_MAX: Final = 2**63 - 1
 
@@ -45,12 +40,12 @@ def truth(value: object) -> bool | Special:
     return UNDEFINED if value is UNDEFINED else ERROR
 
 
-def failure(*values: Datum) -> Special:
+def failure(*values: object) -> Special:
     """The result for operands that do not fit: `undefined` if one is and none is `error`, else `error`."""
     return UNDEFINED if UNDEFINED in values and ERROR not in values else ERROR
 
 
-def weight(value: Datum) -> int:
+def weight(value: object) -> int:
     """The steps that one pass over a value takes."""
     if isinstance(value, bytes):
         return 1 + len(value) // BYTES_PER_STEP

@@ -11,13 +11,15 @@ from lidc_agent.admin import init, membership
 from lidc_agent.cli import setup
 from lidc_agent.cli.connect import chosen_folder, in_session, reload_agent
 from lidc_agent.cli.output import dir_option, show, tell
+from lidc_agent.client.retry import retry_unreachable
 from lidc_agent.client.session import Session
-from lidc_agent.errors import LidcError, Unreachable, UsageError
+from lidc_agent.errors import LidcError, UsageError
 from lidc_agent.host.clock import Host
 from lidc_agent.net.address import is_path
 from lidc_agent.net.sockets import LoginNetwork, TlsNetwork
 from lidc_agent.overlay.store import RecordStore
 from lidc_agent.protocol.admin import LEAVE, Leave
+from lidc_agent.protocol.identity import Principal
 from lidc_agent.trust.invitations import InvitationToken, Kind
 from lidc_agent.units import format_duration, parse_duration
 
@@ -75,22 +77,16 @@ def join(
     choices = init.Choices(listen, cpu, mem, backend, setup.chosen_isolation(isolation, sandbox), nfd)
     if parsed.kind != "cluster" and choices != init.Choices():
         raise UsageError("those options are for a token that invites a cluster; edit lidc.toml instead")
-    fresh, began = not folder.settings_path.exists(), time.monotonic()
-    while True:
-        try:
-            network = (
-                LoginNetwork()
-                if is_path(token)
-                else TlsNetwork(nfd=nfd if fresh else folder.settings.ndn.nfd)
-            )
-            inviter = asyncio.run(
-                membership.join(folder, parsed, init.account_name(), choices, network, Host())
-            )
-            break
-        except Unreachable:
-            if time.monotonic() - began > JOIN_PATIENCE_S:
-                raise
-            time.sleep(0.2)
+    fresh = not folder.settings_path.exists()
+    deadline = time.monotonic() + JOIN_PATIENCE_S
+
+    async def ask() -> Principal:
+        network = (
+            LoginNetwork() if is_path(token) else TlsNetwork(nfd=nfd if fresh else folder.settings.ndn.nfd)
+        )
+        return await membership.join(folder, parsed, init.account_name(), choices, network, Host())
+
+    inviter = asyncio.run(retry_unreachable(ask, lambda _: time.monotonic() <= deadline, 0.2, Host().random))
     if parsed.kind == "user":
         tell(f"You are {folder.keystore.identity('user').principal}. `lidc apps` lists what you can run.")
     elif fresh:

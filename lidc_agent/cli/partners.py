@@ -1,5 +1,6 @@
 """`lidc allow` and `lidc deny`."""
 
+import asyncio
 import time
 from contextlib import closing
 
@@ -17,6 +18,7 @@ from lidc_agent.folder.backend import make_backend
 from lidc_agent.folder.layout import Folder
 from lidc_agent.folder.watched import toml_files
 from lidc_agent.host.clock import Host
+from lidc_agent.host.retry import retrying
 from lidc_agent.matching.policy import Policy
 from lidc_agent.matching.policyfile import read_fingerprint, read_policy
 from lidc_agent.overlay.view import View
@@ -90,15 +92,18 @@ def _in_force(folder: Folder, org: Org) -> tuple[Policy, Principal | None]:
 
 
 def _member(folder: Folder, name: str, key: str | None) -> tuple[Org, View]:
-    began = time.monotonic()
-    while True:
+    deadline = time.monotonic() + NEWS_PATIENCE_S
+
+    async def find() -> tuple[Org, View]:
         view = stored_view(folder, Host())
-        try:
-            return partners.find_org(folder, view, name, key), view
-        except partners.UnknownOrg:
-            if not folder.agent_is_running() or time.monotonic() - began > NEWS_PATIENCE_S:
-                raise
-            time.sleep(0.1)
+        return partners.find_org(folder, view, name, key), view
+
+    def give_up() -> bool:
+        return not folder.agent_is_running() or time.monotonic() > deadline
+
+    return asyncio.run(
+        retrying(Host().random, partners.UnknownOrg, longest_pause_s=0.1, give_up=give_up)(find)
+    )
 
 
 @click.command()

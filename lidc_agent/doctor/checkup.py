@@ -1,4 +1,4 @@
-"""Every check, in order. One that cannot be made is a finding too, and stops no other."""
+"""Runs every check in order. A check that cannot run is reported as a finding, and the others still run."""
 
 import time
 from collections.abc import AsyncIterator

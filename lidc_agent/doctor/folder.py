@@ -95,7 +95,7 @@ def storage(folder: Folder) -> Iterator[Finding]:
 
 
 def port(folder: Folder) -> Iterator[Finding]:
-    """Of an agent that is not running. The probe does not listen, so it keeps none from starting."""
+    """Check that a stopped agent's port is free. We bind but do not listen, so an agent can still start meanwhile."""
     if listen := folder.settings.listen:
         host, number = split_address(listen)
         try:
@@ -110,7 +110,7 @@ def port(folder: Folder) -> Iterator[Finding]:
 
 
 def standbys(folder: Folder, host: Host) -> Iterator[Finding]:
-    """Ours, and this cluster as that of others. Without an issuing key, one could not take over."""
+    """Check our standby, and this cluster as the standby of others. A standby needs an issuing key to take over."""
     view = stored_view(folder, host)
     ours = {p.name: c for p, c in view.clusters.items() if p.org == view.org and not view.has_gone(p)}
     others = sorted(ours.keys() - {view.me.name}, key=lambda name: (not ours[name].profile.issuer, name))

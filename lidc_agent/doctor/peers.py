@@ -26,10 +26,10 @@ async def findings(admin: Session, seen: Overview, addresses: Sequence[str]) -> 
             Finding(
                 "peers",
                 "warning",
-                "none yet, to check our clock and address; use `lidc invite` or `lidc join`",
+                "none yet, so our clock and address are unchecked; use `lidc invite` or `lidc join`",
             )
         ]
-    # They may be few among many that answer, so each has a finding of its own.
+    # Report each of these separately, or they would be lost among the many peers that answer.
     versions = [
         Finding("version", "warning", upgrade_advice(view.cluster, view.protocol))
         for view in others

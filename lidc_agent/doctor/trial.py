@@ -59,7 +59,7 @@ def _runs_a_parameter(app: App) -> bool:
 
 
 async def _try(folder: Folder, runs: Backend, apps: Sequence[App]) -> list[Finding]:
-    """The trial is wrapped as an app of this cluster is: one without an image, or else one whose image has sh."""
+    """Run the trial job as this cluster runs an app: without an image if it can, or else in an image that has sh."""
     offer = Offer("doctor", "", b"", {"input": Param("file"), "key": Param()}, _SIZE)
     command = ("sh", "-c", _SCRIPT, "sh", "{input}", "{key}")
     models = {
@@ -84,7 +84,9 @@ async def _run(folder: Folder, runs: Backend, app: App) -> list[Finding]:
     if obstacle := await asyncio.to_thread(runs.why_not, app):
         return [
             Finding(
-                "trial job", "warning", f"none could be run, for want of an app to borrow from: {obstacle}"
+                "trial job",
+                "warning",
+                f"no trial job was run, because it needs an app whose settings it can use: {obstacle}",
             )
         ]
     space, token = Workspace(folder.work / f"doctor-{secrets.token_hex(8)}"), secrets.token_hex(8)

@@ -13,6 +13,8 @@ log = logging.getLogger(__name__)
 
 
 class Catalog:
+    """Reads apps/, and asks the backend which of the apps it can run."""
+
     def __init__(self, folder: Path, backend: Backend, read: Callable[[Path], App] = read_app) -> None:
         self._watched = Watched(folder, read)
         self._offered_from = self._watched.files
@@ -26,11 +28,11 @@ class Catalog:
         return [*self._watched.problems.values(), *self._unusable.values()]
 
     def is_edited(self) -> bool:
-        """Whether `apps` is behind the folder, which it also is during a refresh."""
+        """Whether `apps` is out of date. It still is while a refresh is under way."""
         return self._watched.is_edited() or self._watched.files is not self._offered_from
 
     def refresh(self, check_all: bool = False) -> None:
-        """Blocks. With `check_all`, notices programs that were installed or removed."""
+        """Read the folder again. With `check_all`, also notice programs that were installed or removed. Blocks."""
         self._watched.refresh()
         if self._watched.files is self._offered_from and not check_all:
             return

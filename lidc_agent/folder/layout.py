@@ -37,6 +37,8 @@ _NETWORK_FILESYSTEMS = (
 
 
 class Folder:
+    """The paths, keys, settings and database of an agent's or a user's folder."""
+
     def __init__(self, root: str | os.PathLike[str] | None = None, storage: Storage | None = None) -> None:
         if not (root := root or os.environ.get("LIDC_DIR")):
             from platformdirs import user_data_dir
@@ -123,7 +125,7 @@ class Folder:
 
     @property
     def suspicion_path(self) -> Path:
-        """Left by whoever found damage. A running agent then checks the database, and so does whoever opens it."""
+        """A file that says damage was seen. The running agent, and whoever opens the database next, then check it."""
         return self.state / "agent.db.suspect"
 
     @property
@@ -184,7 +186,9 @@ class Folder:
 
     @contextmanager
     def lock_out_other_machines(self) -> Iterator[None]:
-        """Where the file system has no locks, a second agent is still stopped by not having the database."""
+        """Lock the shared folder. If the file system has no locks, a second agent still stops for lack of the
+        database.
+        """
         with ExitStack() as held:
             try:
                 fcntl.lockf(held.enter_context(open(self._shared_lock, "a")), fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -16,7 +16,7 @@ _OURS = generic("ndn", "k8s"), generic("localhost"), generic("localhop")
 
 
 class Guest(Table, frozen=True):
-    """Whoever sends the paper's requests by one listener, or by NFD, and what they may run."""
+    """The user that stands for clients of the paper's protocol on one listener or on NFD, and what they may run."""
 
     at: str
     # Its user is called this, after "guest-".
@@ -44,8 +44,12 @@ def prefix_of(uri: str) -> Name:
 
 def check_ndn(options: NdnOptions, file: TomlFile) -> None:
     free = set()
-    places = [(("listen", index), address) for index, address in enumerate(options.listen)]
-    for place, address in places + [(("nfd",), options.nfd or "")] * (options.nfd is not None):
+    places: list[tuple[tuple[str | int, ...], str]] = [
+        (("listen", index), address) for index, address in enumerate(options.listen)
+    ]
+    if options.nfd is not None:
+        places.append((("nfd",), options.nfd))
+    for place, address in places:
         with file.at("ndn", *place):
             free.add(plain_address(address))
     for index, prefix in enumerate(map(prefix_of, options.register)):

@@ -15,13 +15,16 @@ from pathlib import Path
 import msgspec
 
 from lidc_agent.errors import LidcError
-from lidc_agent.host.database_check import DamagedDatabase, reading, size_of
+from lidc_agent.folder.store import read_counters
+from lidc_agent.host.database_check import DamagedDatabase, size_of
 from lidc_agent.host.storage import Database, Storage
 
 ID, OWNER = "database id", "agent key"
 
 
 class Record(msgspec.Struct, frozen=True):
+    """What the folder remembers about its database."""
+
     id: int
     boot: int
     # Where the database was last used. These two are only for messages.
@@ -31,6 +34,8 @@ class Record(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Pairing:
+    """Checks and records which database belongs to a folder."""
+
     record_path: Path
     database_path: Path
     # The first start makes this file, after the database. The first release kept no record, so it is the only sign.
@@ -71,7 +76,7 @@ class Pairing:
             ) from None
 
     def label(self, database: Database, anew: bool = False) -> None:
-        """Give the database an id unless it has one. With `anew`, no earlier copy of it will pass as the same."""
+        """Give the database an id unless it has one. With `anew`, replace the id, so that older copies are refused."""
         if anew or not database.counter(ID):
             with database.transaction():
                 if anew or not database.counter(ID):
@@ -91,12 +96,7 @@ class Pairing:
         return int.from_bytes(sha256(self.agent_key).digest()[:7])
 
     def _counters(self) -> dict[str, int] | None:
-        """None for a database with no tables, as a first start that was cut off leaves it."""
-        with reading(self.database_path) as connection:
-            if not connection.execute("SELECT count(*) FROM sqlite_schema").fetchone()[0]:
-                return None
-            query = "SELECT name, value FROM counters WHERE name IN (?, ?, 'boot')"
-            return dict(connection.execute(query, (ID, OWNER)))
+        return read_counters(self.database_path, (ID, OWNER, "boot"))
 
     def _problem(self, counters: dict[str, int] | None, record: Record | None) -> str:
         if counters is None:

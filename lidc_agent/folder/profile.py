@@ -1,4 +1,4 @@
-"""What an agent says of itself, from its settings."""
+"""Builds the profile that an agent announces, from its settings and its backend."""
 
 import socket
 from datetime import datetime
@@ -22,7 +22,7 @@ from lidc_agent.protocol.versions import FEATURES, PROTOCOL_VERSION
 
 
 def addresses_of(folder: Folder) -> tuple[str, ...]:
-    """Peers try them in this order."""
+    """Return the agent's addresses, in the order in which peers should try them."""
     direct = _direct_addresses(folder.settings)
     if folder.settings.ndn.nfd is None:
         return direct
@@ -51,7 +51,7 @@ def _direct_addresses(settings: Settings) -> tuple[str, ...]:
 
 
 def base_profile(folder: Folder) -> Profile:
-    """All but the apps, which change while the agent runs."""
+    """Return the profile without its apps, which change while the agent runs."""
     settings, file = folder.settings, folder.settings_file
     attributes: Attributes = {}
     for name, value in settings.attributes.items():
@@ -89,7 +89,7 @@ def zone_of(folder: Folder) -> ZoneInfo | None:
 
 
 def completed(base: Profile, backend: Backend, zone: ZoneInfo | None, host: Host) -> Profile:
-    """With what the backend and the clock say now."""
+    """Add the parts of the profile that depend on the backend and on the time of year."""
     offset = datetime.fromtimestamp(host.now(), zone).utcoffset() if zone else None
     return replace(
         base,

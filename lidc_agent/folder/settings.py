@@ -27,7 +27,7 @@ def _sandbox_to_isolation(data: dict[str, Any]) -> None:
         data["isolation"] = "bubblewrap"
 
 
-# Each changes what was read, and never the admin's file. A file that names no format has the first.
+# Migrations change the settings as read, and never the admin's file. A file with no `format` has format 1.
 MIGRATIONS: tuple[Callable[[dict[str, Any]], None], ...] = (lambda first: None, _sandbox_to_isolation)
 FORMAT = len(MIGRATIONS)
 _WITH_UNITS = (

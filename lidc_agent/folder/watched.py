@@ -18,6 +18,8 @@ def toml_files(folder: Path) -> list[Path]:
 
 
 class Watched(Generic[T]):
+    """The parsed files of one folder, with the problem of each that could not be read."""
+
     def __init__(self, folder: Path, read: Callable[[Path], T]) -> None:
         self._folder = folder
         self._read = read
@@ -52,7 +54,7 @@ class Watched(Generic[T]):
 
 
 def _stamps(folder: Path) -> dict[str, object]:
-    """Editors' hidden copies are passed over."""
+    """Return a stamp for each file that changes when it is edited. Editors' hidden copies are skipped."""
     with suppress(FileNotFoundError, NotADirectoryError, PermissionError), os.scandir(folder) as entries:
         return {
             e.name: _stamp(e) for e in entries if e.name.lower().endswith(".toml") and e.name[0] not in ".#"

@@ -11,7 +11,7 @@ from lidc_agent import executor
 
 # msgpack without its compiled part falls back on plain Python.
 _PACKAGES = {"lidc_executor": executor, "cloudpickle": cloudpickle, "msgpack": msgpack}
-# In words that any Python can read.
+# Written in syntax that every Python version can parse.
 _MAIN = f"""import sys
 if sys.version_info[:2] != {sys.version_info[:2]}:
     told = "it runs Python %d.%d, and this program %d.%d; they must be the same"

@@ -1,4 +1,4 @@
-"""Gets a framework its offers. While it wants more slots, one executor's job waits at its home for the next."""
+"""Gets offers for a framework. While it wants more slots, one executor job is kept waiting at its home."""
 
 import asyncio
 import tempfile
@@ -24,18 +24,22 @@ from lidc_agent.protocol.frameworks import ANSWER, NEXT_OFFER, OFFER_S, Answer, 
 from lidc_agent.protocol.jobs import OfJob, Status
 from lidc_agent.protocol.request import Request
 
-# A cluster at which this many executors in a row never came up is left alone.
+# A cluster is avoided after this many executors in a row have failed to start there.
 FALSE_STARTS = 2
-# Once there has been an executor, how long it may last that no cluster would take one.
+# Once an executor has worked, how long to keep trying while no cluster would take another.
 PATIENCE_S = 60.0
 CHECK_EVERY_S = 20.0
 
 
 class Driver:
+    """Submits executor jobs, turns their reservations into offers, and keeps the running slots."""
+
     def __init__(
         self, session: Session, request: Request, terms: Terms, on_error: Callable[[LidcError], None]
     ) -> None:
-        """`on_error` is called when it has no executor and can get none. It then wants no slots until told to."""
+        """`on_error` is called when there is no executor and none can be had. The driver then stops until the next
+        `want`.
+        """
         self.slots: dict[str, Slot] = {}
         self._session, self._terms, self._on_error = session, terms, on_error
         self._request = replace(request, framework=session.host.secret(8).hex(), retries=0)
@@ -47,7 +51,7 @@ class Driver:
         self._unfit: dict[str, str] = {}
 
     def want(self, slots: int) -> None:
-        """The most executors at once."""
+        """Set the most executors to have at once."""
         self._wanted = slots
         if slots > len(self.slots):
             self._changes.notify()
@@ -93,7 +97,7 @@ class Driver:
             while self._wanted > len(self.slots):
                 submitted = self._session.retrying(self._submit) if self._has_worked else self._submit()
                 await self._await_offers((await submitted).id)
-        except Exception as error:  # Or its futures would wait for ever.
+        except Exception as error:  # Report any error, or the framework's futures would wait for ever.
             if not self.slots:
                 self._wanted = 0
                 self._on_error(
@@ -102,7 +106,8 @@ class Driver:
 
     async def _submit(self) -> Status:
         """Raises with each cluster's reason if none would take it."""
-        session, began = self._session, monotonic()
+        session = self._session
+        began = monotonic()
         if not self._request.params:
             with tempfile.TemporaryDirectory() as folder:
                 program = await uploads.upload(session, await asyncio.to_thread(write_bundle, Path(folder)))
@@ -121,13 +126,13 @@ class Driver:
             raise
 
     def _narrowed(self) -> Request:
-        rules = [f"({self._request.require})"] * bool(self._request.require)
+        rules = [f"({self._request.require})"] if self._request.require else []
         return replace(
             self._request, require=" && ".join(rules + [f'TARGET.Cluster != "{c}"' for c in self._unfit])
         )
 
     async def _refusal(self) -> str | None:
-        """If it has no executor, and no cluster would run one."""
+        """Return the clusters' reasons if there is no executor and no cluster would run one."""
         if self.slots:
             return None
         verdicts = (await submission.dry_run(self._session, self._narrowed())).clusters

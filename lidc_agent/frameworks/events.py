@@ -1,4 +1,4 @@
-"""What a framework is told."""
+"""The offers and task updates that a framework receives."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

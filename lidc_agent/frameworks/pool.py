@@ -35,7 +35,7 @@ class Pool(Executor):
             raise ValueError("max_workers must be at least 1")
         # Dask reads this name, as it does of the standard executors.
         self._max_workers = max_workers
-        # Submitting threads append to it. All the rest is the driver's thread's.
+        # Any thread may append to this. All other state belongs to the driver's thread.
         self._queue: deque[_Task] = deque()
         self._offers: list[Offer] = []
         # By executor: when it was sent a batch, and how many tasks that had.
@@ -96,7 +96,7 @@ class Pool(Executor):
 
     def _hand_out(self) -> None:
         while self._queue and self._offers:
-            # The last to come free, so that the others stay idle and are given back.
+            # Take the executor that came free last, so that the others stay idle and are given back.
             if self._driver.is_open(offer := self._offers.pop()):
                 size = min(self._batch, -(-len(self._queue) // self._max_workers))
                 if tasks := self._take(size):
@@ -108,7 +108,7 @@ class Pool(Executor):
         self._driver.want(min(self._max_workers, busy + len(self._queue)))
 
     def _take(self, most: int) -> list[_Task]:
-        """One that has been lost before goes alone, so that it takes no others with it again."""
+        """Take the next batch of tasks. A task that was lost before goes alone, in case it is what kills executors."""
         tasks: list[_Task] = []
         while (
             self._queue and len(tasks) < most and not (tasks and (tasks[0].losses or self._queue[0].losses))

@@ -15,7 +15,7 @@ _CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")
 def result_of(body: bytes, trusted: bool) -> object:
     if trusted:
         return pickle.loads(body)
-    # msgpack makes room for the length that an array claims, and skipping through first shows that the items are there.
+    # msgpack allocates the length that an array claims, so skip through first to prove that the items are there.
     msgspec.msgpack.decode(body, type=msgspec.Raw)
     return unpack_plain(body)
 
@@ -43,7 +43,7 @@ def _unpickled(pickled: bytes) -> Exception | None:
 
 
 def _built_in(name: str, text: str) -> Exception | None:
-    """Or the nearest of its base classes that can be made from a text."""
+    """Rebuild a built-in exception, or the nearest base class whose constructor takes a message."""
     kind = getattr(builtins, name, None)
     for base in kind.__mro__ if isinstance(kind, type) else ():
         with suppress(TypeError):

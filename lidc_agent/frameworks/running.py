@@ -47,12 +47,14 @@ def pickled(value: object) -> bytes:
 
 
 def at_exit(close: Callable[[], object]) -> None:
-    """As the standard executors do it. By the time of `atexit`, the event loop can start no more threads."""
+    """Register the way the standard executors do. `atexit` is too late: by then no thread can be started."""
     method = weakref.WeakMethod(close)
     threading._register_atexit(lambda: (method() or bool)())  # type: ignore[attr-defined]
 
 
 class Running:
+    """Runs a driver and its session on a background thread."""
+
     def __init__(
         self,
         executor: object,

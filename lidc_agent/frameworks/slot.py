@@ -13,13 +13,14 @@ from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.executor.frames import Frames, Kind, frame
 from lidc_agent.frameworks.events import Offer, Update
 from lidc_agent.frameworks.results import error_of, printable, result_of
+from lidc_agent.host.retry import retrying
 from lidc_agent.protocol.calls import Ticket
 from lidc_agent.protocol.frameworks import ATTACH
 from lidc_agent.protocol.jobs import FINAL, OfJob, Seen
 from lidc_agent.rpc.pipes import Pipe
 from lidc_agent.trust.chain import Identity
 
-# How long an executor has to end by itself, and its home to learn why it has.
+# How long to wait for an executor to exit, and for its home to learn why it did.
 PARTING_S = 3.0
 # A task, with its pickle.
 Packed = tuple[object, bytes]
@@ -37,11 +38,17 @@ class Terms:
     on_update: Callable[[Update], None]
 
 
+class _NotStarted(Exception):
+    """The executor cannot be reached yet."""
+
+
 class Slot:
+    """Sends tasks to one executor, and reports their results."""
+
     def __init__(self, session: Session, job: str, seen: Seen, runner: Identity, terms: Terms) -> None:
         self.job, self.cluster = job, str(runner.principal)
         self.tasks: dict[int, object] = {}
-        # The one that may still be answered.
+        # The offer that the framework has not answered yet.
         self.offer: Offer | None = None
         self.is_ready = False
         # Why no executor of this framework will ever work at that cluster.
@@ -109,13 +116,17 @@ class Slot:
             self._terms.on_update(Update(task=task, state="lost", executor=self.job, error=error))
 
     async def _attach(self) -> Ticket:
-        while True:
+        """Connect to the executor. Retry for as long as its home says that the job has not ended."""
+
+        async def attach() -> Ticket:
             try:
                 return await self._session.call_holder(self._runner, ATTACH, OfJob(self.job))
             except Unreachable:
                 if (status := await queries.status(self._session, self.job)).state in FINAL:
                     raise LidcError(status.reason) from None
-                await asyncio.sleep(0.1)
+                raise _NotStarted from None
+
+        return await retrying(self._session.host.random, _NotStarted, longest_pause_s=0.1)(attach)
 
     async def _use(self, ticket: Ticket) -> None:
         self._pipe = Pipe(
@@ -132,7 +143,7 @@ class Slot:
         self._withdraw_offer()
 
     async def _part(self) -> str:
-        """An executor that ends by itself leaves a Completed job, and one that crashed its reason."""
+        """Wait for the executor's job to end, and return the reason if it crashed. A clean exit leaves it Completed."""
         pipe, asked = self._pipe, self._leaving.result() if self._leaving.done() else ""
         if pipe is None or (pipe.ended.done() and pipe.ended.result()):
             return asked or (pipe.ended.result() if pipe else "")
@@ -148,7 +159,7 @@ class Slot:
         if self.is_ready:
             return f"; `lidc logs {self.job}` may say more"
         page = await anext(queries.logs(self._session, self.job, False), b"")
-        return ": " * bool(page) + page.decode(errors="replace").strip().rpartition("\n")[2][:300]
+        return ": " + page.decode(errors="replace").strip().rpartition("\n")[2][:300] if page else ""
 
     def _write(self, content: bytes) -> None:
         if self._pipe:

@@ -1,1 +1,1 @@
-"""Whether a job and a cluster accept each other, and which cluster is best. No I/O but reading policies."""
+"""Decides whether a job and a cluster accept each other, and which cluster is best. Also reads policies and usage."""

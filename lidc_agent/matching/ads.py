@@ -32,7 +32,7 @@ CLUSTER_ATTRIBUTES = {
     ),
     **dict.fromkeys(("TotalCpus", "TotalMemory", "TotalGpus"), "number"),
 }
-# What a cluster cannot declare. With an `Owner` of its own, a rule's bare Owner would not be the job's.
+# Names that a cluster may not declare. If it had an `Owner`, a bare Owner in a rule would not mean the job's.
 CLUSTER_RESERVED = (*CLUSTER_ATTRIBUTES, "Owner", "OwnerGroups")
 _JOB_FIXED = frozenset(name.lower() for name in JOB_ATTRIBUTES)
 _CLUSTER_FIXED = frozenset(name.lower() for name in CLUSTER_RESERVED)
@@ -66,7 +66,9 @@ class JobAd:
 
     @cached_property
     def as_data_sees_it(self) -> "JobAd":
-        """A bare name is looked up in the job first, so `--attr Region=EU` would satisfy `Region == "EU"` anywhere."""
+        """The ad for a dataset's rule, without the job's own attributes. Otherwise `--attr Region=EU` would satisfy
+        `Region == "EU"` on any cluster, since a bare name is looked up in the job first.
+        """
         references = (reference for rule in self.data for reference in parse(rule.expr).references)
         bare = {name.lower() for scope, name in references if not scope}
         attrs = {name: value for name, value in self.request.attrs.items() if name.lower() not in bare}

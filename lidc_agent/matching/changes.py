@@ -1,4 +1,4 @@
-"""The smallest change to a job with which a cluster would match it. Each is found by trying the match itself."""
+"""Suggests the smallest change that would let a job match a cluster. Each suggestion is tested with the real match."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from lidc_agent.matching.rules import Guard
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.units import MIB, format_duration
 
-# In the order in which they are kept as asked.
+# The order of priority for leaving a size as the user asked for it.
 _LEAST = {"gpu": 0, "cpu": 1, "mem": 1, "disk": 0, "time": 60}
 _NO_LIMIT_S = 3650 * 86400
 
@@ -22,7 +22,7 @@ _Amounts = dict[str, int]
 
 
 def smallest_change(objection: Objection, send: Sequence[Guard]) -> str:
-    """Empty if only an admin can help."""
+    """Describe the change, or return "" if only an admin can help."""
     job, seen, check = objection.job, objection.seen, objection.check
     if objection.cause in ("closed", "app", "code", "feature", "isolation", "user") or (
         check and check.rule.private
@@ -87,7 +87,7 @@ def _towards(good: int, wish: int, matches: Callable[[int], bool]) -> int:
 
 
 def _typed(key: str, amount: int) -> str:
-    """Exactly, so that typing it gives the very amount that was tried."""
+    """Format an amount without rounding, so that typing it gives the amount that was tested."""
     if key == "time":
         units = (("d", 86400, _NO_LIMIT_S), ("h", 3600, 24), ("m", 60, 60), ("s", 1, 60))
         parts = [f"{count}{unit}" for unit, each, most in units if (count := amount // each % most)]

@@ -1,4 +1,4 @@
-"""An objection in words: which side said no, by which clause, and with what values."""
+"""Puts an objection into words: which side said no, by which clause, and with what values."""
 
 from collections.abc import Iterable
 
@@ -65,7 +65,7 @@ def _of_rule(
     for text in filter(None, (clause if check.expr else "", rule.when)):
         for scope, name in parse(text).references:
             if name.isidentifier() and name.isascii() and len(values) < _SHOWN_VALUES:
-                # A bare name that neither side has is told as the other side's, unless only a job could have it.
+                # A bare name that neither side has is shown as the other side's, unless only a job could have it.
                 mine = name in my or (me == "the job's" and name.lower() in _JOBS_OWN)
                 owner, ad = (me, my) if scope == "MY" or (not scope and mine) else (other, target)
                 values[f"{owner} {name[:64]}"] = unparse(parse(f"MY.{name}").evaluate(ad))[:60]
@@ -97,9 +97,8 @@ def _sentence(objection: Objection) -> str:
                 else f"it lets {org} run only {apps}"
             )
         case "user" if guard:
-            named = ["some users by name"] * bool(guard.users) + [
-                f"the group {g}" for g in guard.gate.groups or ()
-            ]
+            named = ["some users by name"] if guard.users else []
+            named += [f"the group {g}" for g in guard.gate.groups or ()]
             return (
                 f"{'our [send]' if ours else 'its [accept]'} terms are for {_listed(named) or 'no user'}, "
                 f"and not for {job.owner} (groups: {_listed(job.groups) or 'none'})"

@@ -18,15 +18,17 @@ _USUAL_FOR_SIZE, _STIFFNESS = 1.0, 0.01
 MAX_SIZES = 6
 # Below these, start-up is most of a run, and a size tells nothing.
 _LEAST_S, _LEAST_BYTES = 0.05, 1024
-# How much clusters are taken to differ, as a logarithm: noisy runs move a cluster's factor less.
+# The expected spread of clusters' speeds, as a logarithm. Against it, noisy runs move a cluster's factor less.
 _SPREAD_OF_CLUSTERS = 0.5
-# A cluster that has not run the app is taken for a little faster than the best, so that each is tried once.
+# A cluster that has not run the app is assumed a little faster than the best, so that each is tried once.
 UNTRIED = 0.85
 # Twice the CPUs must save a tenth of the time to count as help.
 _HELPING_SLOPE = math.log2(0.9)
 
 
 class Run(Model, frozen=True):
+    """One earlier run of the app."""
+
     cluster: str
     # By parameter.
     sizes: dict[str, int]
@@ -35,6 +37,8 @@ class Run(Model, frozen=True):
 
 
 class Forecast:
+    """The fitted model for one app."""
+
     def __init__(self, runs: Sequence[Run]) -> None:
         self.runs = len(runs)
         self._params = sorted({param for run in runs for param in run.sizes})[:MAX_SIZES]
@@ -52,7 +56,7 @@ class Forecast:
         levels = {name: [row[-1] - self._line(row) for row in own] for name, own in by_cluster.items()}
         spare = len(rows) - len(levels)
         variance = sum((row[-1] - self._line(row)) ** 2 for row in rows) / spare if spare else 0.0
-        # The runs follow the line well enough to keep a job waiting on its word.
+        # Whether the fit is good enough to hold a job back for a faster cluster.
         self.is_sure = spare > 0 and variance < 0.5**2
         mean = fmean(level for own in levels.values() for level in own)
         self._levels = {
@@ -96,7 +100,9 @@ def _centred(rows: list[list[float]]) -> list[list[float]]:
 
 
 def _ridge(rows: list[list[float]], usual: list[float]) -> tuple[list[float], list[float]]:
-    """The slopes, and how little the rows say of each. Solved here, since numpy would double an agent's memory."""
+    """Ridge regression: the slopes, and the uncertainty of each. It avoids numpy, which would double an agent's
+    memory.
+    """
     count = len(usual)
     table = [
         [

@@ -1,4 +1,4 @@
-"""The symmetric match. It puts nothing into words: `explaining` does, for the few objections that are read."""
+"""Matches a job and a cluster, in both directions. `explaining` puts an objection into words when someone asks."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -16,6 +16,8 @@ Cause = Literal[
 
 
 class Objection(Struct, frozen=True, gc=False):
+    """Why a job and a cluster do not match."""
+
     job: JobAd
     seen: Description
     side: Side
@@ -63,7 +65,7 @@ def match(job: JobAd, seen: Description, send: Sequence[Guard]) -> NodeAd | Obje
 
 
 def would_send(job: JobAd, seen: Description, send: Sequence[Guard]) -> bool:
-    """The match, but for what only matters to running there now: room, time, quotas and the cluster's rules."""
+    """Whether we would send the job there. It ignores room, time, quotas and the cluster's own rules."""
     if seen.guard is None or any(_barred(job, guard) for guard in (*send, seen.guard)):
         return False
     nodes = (node for nodes in seen.alternatives for node in nodes)

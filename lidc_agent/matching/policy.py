@@ -1,7 +1,7 @@
-"""The terms in force with each org: its own file over _all.toml, within the charter if there is one."""
+"""Works out the policy for each org: its own file on top of _all.toml, limited by the org policy if there is one."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
@@ -30,6 +30,8 @@ class Show(Struct, frozen=True):
 
 
 class Accept(Struct, frozen=True):
+    """An [accept] table: which of an org's jobs may run here, and within what limits."""
+
     gate: Gate = Gate()
     quota: Quota = Quota()
     user_quota: Quota = Quota()
@@ -40,8 +42,7 @@ class Accept(Struct, frozen=True):
     any_code: bool = False
 
 
-@dataclass(frozen=True)
-class Written:
+class Written(Struct, frozen=True):
     """One file. `org` is None for _all.toml."""
 
     org: Org | None
@@ -49,12 +50,14 @@ class Written:
     accept: Accept | None = None
     # The tables that take nothing from _all.toml.
     exempt: tuple[str, ...] = ()
-    groups: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    groups: Mapping[str, tuple[str, ...]] = {}
     blocked: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Policy:
+    """The terms in force with one org."""
+
     # A job must pass each. With none, no job goes.
     send: tuple[Gate, ...] = ()
     accept: Accept | None = None
@@ -68,10 +71,12 @@ _CLOSED = Policy()
 
 
 class Book:
+    """All the policies of an agent. Call it with an org to get the policy for that org."""
+
     def __init__(
         self, own: Org, files: Mapping[str, Written | None], charter: OrgPolicy | None = None
     ) -> None:
-        """`files` is by name, with None for one that is broken. `charter` is another agent's."""
+        """`files` is keyed by name, with None for a broken file. `charter` is given if another agent published one."""
         self.own, self.charter = own, charter
         named = {name.lower(): file for name, file in files.items()}
         common, ours = named.get(ALL, Written(None)), named.get(own.name.lower(), Written(own))

@@ -249,8 +249,9 @@ def _cap(cap: str, value: object) -> int:
     """A bare number is in the attribute's own unit."""
     if isinstance(value, str) and cap not in ("cpu", "gpu"):
         return parse_duration(value) if cap == "max_runtime_s" else parse_mib(value)
-    if type(value) is not int or not (cap == "max_runtime_s") <= value < 2**48:
-        raise LidcError("expected a whole number" + " above zero" * (cap == "max_runtime_s"))
+    least = 1 if cap == "max_runtime_s" else 0
+    if type(value) is not int or not least <= value < 2**48:
+        raise LidcError("expected a whole number above zero" if least else "expected a whole number")
     return value // 1024 if cap == "disk_mib" else value
 
 

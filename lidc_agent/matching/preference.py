@@ -31,6 +31,8 @@ def rank_of(expression: str, my: Ad, target: Ad) -> float:
 
 @dataclass(frozen=True)
 class Candidate:
+    """A cluster that matches the job, with what is known about running it there."""
+
     cluster: Principal
     free: bool
     rank: float

@@ -15,7 +15,7 @@ def period_s(quota: Quota) -> int:
 
 
 def exceeded(quota: Quota, held: Resources, jobs: int, cpu_s: float) -> str | None:
-    """The first bound that this passes, in words."""
+    """Describe the first limit of the quota that these amounts exceed, if any."""
     return next(_passed(quota, held, jobs, cpu_s), None)
 
 
@@ -31,7 +31,7 @@ def _passed(quota: Quota, held: Resources, jobs: int, cpu_s: float) -> Iterator[
         (quota.jobs, jobs, "job"),
     ):
         if most is not None and amount > most:
-            yield f"{most} {word}{'s' * (most != 1)}"
+            yield f"{most} {word}{'' if most == 1 else 's'}"
     if quota.memory_mib is not None and held.memory_mib > quota.memory_mib:
         yield f"{format_size(quota.memory_mib * MIB)} of memory"
     if quota.cpu_s is not None and cpu_s > quota.cpu_s:

@@ -21,7 +21,7 @@ def expression(text: str, where: str = "") -> Expression:
 
 
 def all_of(texts: Iterable[str]) -> str:
-    """One expression that holds where all of these do. If that would be too long, one that holds nowhere."""
+    """Join expressions with `&&`. If the result would be too long, return an expression that is always false."""
     distinct = list(dict.fromkeys(filter(None, texts)))
     closed = (f"({text}\n)" if "//" in text else f"({text})" for text in distinct)  # It may end in a comment.
     joined = distinct[0] if len(distinct) == 1 else " && ".join(closed)
@@ -29,6 +29,8 @@ def all_of(texts: Iterable[str]) -> str:
 
 
 class Check:
+    """One rule, compiled."""
+
     __slots__ = ("expr", "rule", "when", "windows")
 
     def __init__(self, rule: Rule) -> None:
@@ -38,7 +40,9 @@ class Check:
         self.when = parse(rule.when) if rule.when else None
 
     def holds(self, my: Ad, target: Ad, minute: int) -> bool:
-        """A rule is skipped only when `when` is plainly false: leaving an attribute out evades nothing."""
+        """A rule is skipped only if its `when` is false, not undefined, so a job cannot evade it by omitting an
+        attribute.
+        """
         if self.when is not None and self.when.evaluate(my, target) in (False, 0):
             return True
         if self.expr is None:

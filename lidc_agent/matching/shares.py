@@ -1,9 +1,11 @@
-"""Fair turns among orgs or users, by dominant resource and weight. No I/O and no clock.
+"""Fair share among orgs or users, by dominant resource and weight. No I/O and no clock.
 
-Each party's *service* is its dominant share over its weight, summed over the time in which some party waits.
-Who has had the least goes first. One who begins to wait starts level with the others, so idle time earns no
-credit, and use of an idle cluster costs nothing. What a party holds now counts as if it lasted one more typical
-job, which spreads room that comes free all at once.
+A party's *service* is its dominant share divided by its weight, summed over the time in which any party waits. The
+party with the least service goes first. A party that begins to wait starts level with the others, so idle time earns
+no credit, and using an idle cluster costs nothing.
+
+What a party holds now is charged as if it lasted one more typical job. Otherwise, when many slots come free at once,
+the same party would get them all.
 """
 
 from collections import defaultdict
@@ -18,6 +20,8 @@ _MEMORY = 0.99
 
 
 class Shares(Generic[Party]):
+    """The service that each party has had."""
+
     def __init__(self) -> None:
         self.total = Resources()
         self._claims: dict[Hashable, tuple[Party, Resources, float]] = {}
@@ -60,7 +64,7 @@ class Shares(Generic[Party]):
         self._weights.update(weights)
 
     def turn(self, party: Party) -> float:
-        """The least goes first."""
+        """Return the party's sort key. The lowest goes first."""
         return self._service[party] + self._rate(party) * self._squares / self._lengths_s
 
     def dominant(self, held: Resources) -> float:

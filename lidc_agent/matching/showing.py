@@ -1,4 +1,4 @@
-"""`show`: how a cluster presents itself to one org, and to the overlay at large."""
+"""Applies a policy's `show` table, which decides how a cluster appears to one org and to the whole overlay."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from lidc_agent.protocol.terms import Shown, Terms
 def terms_of(
     accept: Accept | None, profile: Profile, shapes: Sequence[Shape], size: Resources = UNLIMITED
 ) -> Terms:
-    """With the private rules still in. `size` bounds all the nodes together."""
+    """Build the terms for one org, private rules included. `size` limits all the nodes together."""
     if accept is None:
         return Terms()
     quota = accept.quota

@@ -1,4 +1,4 @@
-"""What ended attempts have used: given, if they ran here, and received, if they were our users'."""
+"""The usage table, with a row for each ended attempt: "given" if it ran here, "received" if it was our user's."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -10,12 +10,13 @@ from lidc_agent.protocol.placement import AttemptId
 from lidc_agent.protocol.resources import Resources
 
 GROUPINGS = ("org", "user", "app", "cluster")
-AMOUNTS = ("jobs", "cpu_hours", "memory_gib_hours", "gpu_hours")
-# Use only ever slides out of a period, so a sum this old errs on the safe side.
-_SUM_STANDS_S = 60
+# How long a quota's sum is cached. New use is added to it at once, so a stale sum can only be too high.
+_SUM_CACHED_S = 60
 
 
 class Period(NamedTuple):
+    """The usage with one org in one step of time."""
+
     start: float
     direction: Literal["given", "received"]
     org: str
@@ -25,7 +26,20 @@ class Period(NamedTuple):
     gpu_hours: float
 
 
+class Total(NamedTuple):
+    """One row of a report. `group` has the value of each column that the report is grouped by."""
+
+    direction: Literal["given", "received"]
+    group: dict[str, str]
+    jobs: int
+    cpu_hours: float
+    memory_gib_hours: float
+    gpu_hours: float
+
+
 class Usage:
+    """Records usage, and sums it for quotas and reports."""
+
     def __init__(self, database: Database, host: Host) -> None:
         self._database = database
         self._host = host
@@ -54,9 +68,9 @@ class Usage:
                 self._sums[key] += held.cpu * ran_s
 
     def spent_cpu_s(self, org: Org, user: str, period_s: int) -> float:
-        """By the attempts that ended here within the period: of one user, or with "" of all."""
+        """Sum the attempts that ended here within the period, for one user or, if `user` is "", for the whole org."""
         now = self._host.now()
-        if not 0 <= now - self._summed_at < _SUM_STANDS_S:
+        if not 0 <= now - self._summed_at < _SUM_CACHED_S:
             self._sums, self._summed_at = {}, now
         if (org, user, period_s) not in self._sums:
             self._sums[org, user, period_s] = self._database.value(
@@ -77,8 +91,9 @@ class Usage:
         )
         return list(map(Period._make, rows))
 
-    def report(self, by: Sequence[str], since: float, until: float) -> list[dict[str, str | int | float]]:
-        columns = ["direction", *(column for column in by if column in GROUPINGS)]
+    def report(self, by: Sequence[str], since: float, until: float) -> list[Total]:
+        grouped = [column for column in by if column in GROUPINGS]
+        columns = ["direction", *grouped]
         listed = ", ".join(f"{column} COLLATE NOCASE" if column == "app" else column for column in columns)
         rows = self._database.execute(
             f"SELECT {', '.join(columns)}, count(DISTINCT job), "
@@ -86,5 +101,7 @@ class Usage:
             f"FROM usage WHERE ended_at >= ? AND ended_at < ? GROUP BY {listed} ORDER BY {listed}",
             *(since, until),
         )
-        names = [*columns, *AMOUNTS]
-        return [dict(zip(names, row, strict=True)) for row in rows]
+        return [
+            Total(direction, dict(zip(grouped, group, strict=True)), jobs, cpu, memory, gpu)
+            for direction, *group, jobs, cpu, memory, gpu in rows
+        ]

@@ -17,6 +17,8 @@ _EXAMPLE = "sum(Cpus) >= 200 && max(Price) < 5"
 
 @dataclass(frozen=True)
 class Aggregate:
+    """One term of a formula, such as `sum(Memory)`."""
+
     kind: str
     # Of one member.
     of: Expression
@@ -88,7 +90,7 @@ def _bounded(formula: Formula) -> Formula:
 
 
 class _Reader:
-    """The text is known to be an expression, so its brackets match."""
+    """Parses a formula. The text is already known to be a valid expression, so its brackets match."""
 
     def __init__(self, text: str) -> None:
         self._text, self._tokens, self._at = text, list(tokenize(text)), 0

@@ -12,8 +12,10 @@ Flags = NDArray[np.bool_]
 
 
 class Pairs:
+    """For each cluster, the others that it may share a set with."""
+
     def __init__(self, rtts_ms: Numbers, within_ms: float | None, apart_ms: float | None) -> None:
-        """A pair whose time is NaN is not known to be either."""
+        """A pair whose round trip is unknown (NaN) counts as neither close nor far."""
         self._close = within_ms is not None
         self._allowed = rtts_ms <= within_ms if within_ms is not None else rtts_ms > (apart_ms or 0)
         np.fill_diagonal(self._allowed, False)
@@ -47,7 +49,9 @@ class Pairs:
 
 
 def beyond_rivals(candidates: int, mates: list[int], count: int) -> int:
-    """Those left after `count` bands of rivals are taken out. A larger set has at most one of each band."""
+    """Greedily remove `count` groups of mutually incompatible clusters, and return the rest. A set has at most one
+    cluster of each group, so a larger set needs one of the rest.
+    """
     for _ in range(count):
         band = candidates
         while band:

@@ -1,7 +1,7 @@
-"""What each condition is worth against the rank, from the problem in which a cluster may be taken in part.
+"""Computes Lagrange multipliers for the conditions, from the linear relaxation of the search.
 
-It is solved by the dual simplex method with long steps. Any multipliers that are not negative give a true bound, so a
-rounding error here can slow a search, and cannot change its answer.
+It uses the dual simplex method with long steps. Any multipliers that are not negative give a valid bound, so a
+rounding error here can slow a search but cannot change its answer.
 """
 
 import numpy as np

@@ -1,4 +1,4 @@
-"""A formula in numbers, with one for each cluster."""
+"""A formula as a row of numbers, with a coefficient for each cluster."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -41,7 +41,7 @@ class Row:
         return float(self.weights[members].sum() + sum(c * x[members].min() for c, x in self.minima))
 
     def hope(self, pool: Indices) -> float:
-        """The most that the minima can add."""
+        """An upper bound on what the minima can add."""
         return float(sum((factor * numbers[pool]).max() for factor, numbers in self.minima))
 
     def most(self, pool: Indices, size: int) -> float:

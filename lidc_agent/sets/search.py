@@ -21,6 +21,8 @@ WIDER_BY, FIRST_SPARES, MANY_TIED = 1.5, 4, 4
 
 
 class Search:
+    """One search for the best set, which can be stopped at any time."""
+
     def __init__(self, conditions: Sequence[Row], rank: Row, pairs: Pairs | None) -> None:
         self._conditions, self._pairs = conditions, pairs
         # Its floor is what a set needs to beat the best so far.
@@ -28,7 +30,9 @@ class Search:
         self._best: list[int] = []
 
     def run(self, sizes: range, goes_on: Callable[[], bool]) -> tuple[list[int], Verdict]:
-        """Sizes take turns, the most promising first, so that a hard one does not hide the answer of an easy one."""
+        """Search the sizes in turns, the most promising first, so that a hard size does not hide an easy one's
+        answer.
+        """
         everyone = np.arange(len(self._rank.weights))
         sizes = range(sizes.start, min(sizes.stop, len(everyone) + 1))
         turns = [(0, -self._rank.most(everyone, size), size, self._of_size(size)) for size in sizes]

@@ -14,7 +14,7 @@ NODES_AT_ONCE = 1000
 
 
 class _Ladder:
-    """Tells in one look-up which clusters have at least some number."""
+    """Finds in one look-up the clusters whose value is at least a threshold."""
 
     def __init__(self, numbers: Numbers, size: int) -> None:
         order = np.argsort(numbers, kind="stable").tolist()
@@ -26,6 +26,8 @@ class _Ladder:
 
 
 class Tree:
+    """The search tree for one size."""
+
     def __init__(
         self, rows: Sequence[Row], pool: Indices, size: int, mates: list[int] | None, guided: bool
     ) -> None:

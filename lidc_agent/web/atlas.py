@@ -1,4 +1,4 @@
-"""Points in a plane whose distances are about the round-trip times. No I/O."""
+"""Places groups on the dashboard's map, so that distances approximate round-trip times. No I/O."""
 
 from collections.abc import Callable
 
@@ -47,7 +47,7 @@ def _scaled(count: int, rtt_ms: Callable[[int, int], float | None]) -> list[tupl
 
 
 def _survey(count: int, rtt_ms: Callable[[int, int], float | None]) -> tuple[list[int], np.ndarray]:
-    """Each pivot is the point farthest from those before it. A time that is not known is taken as the mean."""
+    """Choose the pivots, each the farthest from those before it. An unknown time is taken as the mean."""
     pivots, rows = [0], []
     while True:
         told = [0.0 if other == pivots[-1] else rtt_ms(pivots[-1], other) for other in range(count)]

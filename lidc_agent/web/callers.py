@@ -1,6 +1,6 @@
-"""From a request's token to a session as its user, over the agent's own socket.
+"""Turns a request's token into a session as its user, over the agent's own socket.
 
-So the agent and every runner check an HTTP request just as one from the command line.
+The agent and every runner therefore check an HTTP request just as they check one from the command line.
 """
 
 import asyncio
@@ -30,11 +30,15 @@ _CHALLENGE = {"WWW-Authenticate": "Bearer"}
 
 @dataclass(frozen=True)
 class Caller:
+    """The token of a request, and the session of its user."""
+
     token: HttpToken
     session: Session
 
 
 class Callers:
+    """Checks tokens, and keeps a session for each user until it has been idle for a while."""
+
     def __init__(self, parts: Parts) -> None:
         # The connections on which a user's request is being answered.
         self.busy: set[object] = set()
@@ -49,7 +53,9 @@ class Callers:
         await asyncio.gather(*(session.close() for session in self._sessions.values()))
 
     def bearer(self, request: web.Request) -> Bearer:
-        """A long answer asks again as it goes, so that it ends with its token."""
+        """Check the request's token. A long response calls this repeatedly, so that it ends if the token is
+        withdrawn.
+        """
         scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not secret.strip():
             raise Refusal(
@@ -74,7 +80,7 @@ class Callers:
             if account is not None:
                 with suppress(
                     Unwritable
-                ):  # A full agent still answers, and binds the token once there is room.
+                ):  # An agent whose disk is full still answers, and binds the token once there is room.
                     self._parts.bearers.bind(secret, bearer, account)
         elif account not in (bearer.account, 0, os.geteuid()):
             raise Untrusted("without TLS, a token works only for the Unix account that first used it")

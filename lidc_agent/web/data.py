@@ -1,11 +1,10 @@
 """Routes for datasets: read one or a range of it, put a file, remove one."""
 
 import asyncio
-import re
 import shutil
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
@@ -29,7 +28,7 @@ from lidc_agent.web.refusals import Refusal, json_response, refused_as
 from lidc_agent.web.routes import Asked, Route, next_piece, send_piece
 
 MAX_UPLOAD_BYTES = 16 * 2**30
-# Fetched and checked before any of them is sent on. A slow reader so holds no transfer open.
+# This many chunks are fetched and checked before any is sent on, so a slow reader holds no transfer open.
 CHUNKS_AT_ONCE = 4
 _DATA = "/ndn/k8s/data/{org}/{path}"
 
@@ -47,7 +46,10 @@ class DataRoutes:
                 "A file's bytes, or a folder's list of files.",
                 self._get,
                 models.Dataset,
-                refusals={416: "The range lies outside the file.", 502: "No holder has a sound copy."},
+                refusals={
+                    416: "The range is malformed, or lies outside the file.",
+                    502: "No holder has a sound copy.",
+                },
                 headers={
                     "Range": "One range: `bytes=FIRST-LAST`.",
                     "If-Range": "The ETag of an earlier answer.",
@@ -82,8 +84,8 @@ class DataRoutes:
             ),
         ]
 
-    def clear_away(self) -> None:
-        """What a crash has left. Blocks."""
+    def delete_leftovers(self) -> None:
+        """Delete the uploads that a crash left behind. Blocks."""
         shutil.rmtree(self._incoming, ignore_errors=True)
 
     async def _get(self, asked: Asked) -> web.StreamResponse:
@@ -105,11 +107,12 @@ class DataRoutes:
             "Accept-Ranges": "bytes",
             "ETag": tag,
         }
-        wanted = request.headers.get("Range", "") if request.headers.get("If-Range", tag) == tag else ""
-        if span := _range(wanted, manifest.size_bytes):
+        span = _range(request, manifest.size_bytes) if request.headers.get("If-Range", tag) == tag else None
+        if span:
             headers["Content-Range"] = f"bytes {span.start}-{span.stop - 1}/{manifest.size_bytes}"
         response = web.StreamResponse(status=206 if span else 200, headers=headers)
-        response.content_length = len(span := span or range(manifest.size_bytes))
+        span = span or range(manifest.size_bytes)
+        response.content_length = len(span)
         if request.method != "HEAD":
             with refused_as(502):
                 async with reporting_damage(report):
@@ -169,34 +172,32 @@ def _dataset(manifest: Manifest, listing: Listing) -> models.Dataset:
 async def _open(
     session: Session, manifest: Manifest, read: lake.Read, certs: Chain
 ) -> tuple[Listing, Pull, Callable[[], Awaitable[object]]]:
-    """The last is for telling the holder that a chunk failed its hash."""
+    """Open a dataset at one holder. The third result reports a chunk that failed its hash to that holder."""
     holder = session.agent_with(certs)
     ask = partial(session.call_holder, holder, lake.USER_READ, read)
     listing, pull = await read_from(manifest, holder.principal, ask, session.transfers.fetch)
     return listing, pull, partial(session.call_holder, holder, lake.USER_READ, replace(read, suspect=True))
 
 
-def _range(header: str, size: int) -> range | None:
-    """None for the whole file, which HTTP allows as the answer to several ranges or another unit."""
+def _range(request: web.Request, size: int) -> range | None:
+    """Return None for the whole file, which HTTP allows as the answer to several ranges or another unit."""
+    header = request.headers.get("Range", "")
     if not header.lower().startswith("bytes=") or "," in header:
         return None
-    found = re.fullmatch(r"([0-9]{0,19})-([0-9]{0,19})", header[6:].strip())
-    if not found or not any(found.groups()):
-        raise Refusal(400, f"the Range {header[:60]!r} is not bytes=FIRST-LAST, bytes=FIRST- or bytes=-COUNT")
-    first, last = found.groups()
-    span = (
-        range(int(first), min(int(last or size) + 1, size))
-        if first
-        else range(max(0, size - int(last)), size)
+    with suppress(ValueError):
+        # aiohttp reads a request for the last 0 bytes as one for all of them.
+        if header.rstrip("0").lower() != "bytes=-" and (span := range(size)[request.http_range]):
+            return span
+    raise Refusal(
+        416,
+        f"the Range {header[:60]!r} has none of the file's {size:,} bytes; write bytes=FIRST-LAST, bytes=FIRST- "
+        "or bytes=-COUNT",
+        {"Content-Range": f"bytes */{size}"},
     )
-    if not span:
-        cause = f"the Range {header!r} has none of the file's {size:,} bytes"
-        raise Refusal(416, cause, {"Content-Range": f"bytes */{size}"})
-    return span
 
 
 async def _checked(entry: Entry, pull: Pull, span: range) -> AsyncIterator[bytes]:
-    """The holder may be another org's, so whole chunks are fetched, and held against the signed hashes."""
+    """Yield the bytes in `span`. The holder may be another org's, so whole chunks are checked against signed hashes."""
     end = min(entry.size_bytes, -(-span.stop // CHUNK_BYTES) * CHUNK_BYTES)
     for start in range(span.start - span.start % CHUNK_BYTES, end, CHUNKS_AT_ONCE * CHUNK_BYTES):
         size = min(CHUNKS_AT_ONCE * CHUNK_BYTES, end - start)

@@ -1,4 +1,4 @@
-"""What every request passes: who may send it from a browser, how it fails, and the headers of its answer."""
+"""Middleware for every request: refuses other sites' pages, turns errors into responses, and adds security headers."""
 
 import logging
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from lidc_agent.web.refusals import Refusal
 
 log = logging.getLogger(__name__)
 
-# Only the dashboard's own files replace the policy, so nothing that a user or a peer made can run as a page.
+# Only the dashboard's files get a looser policy, so nothing that a user or a peer made can run as a page.
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; frame-ancestors 'none'; sandbox",
     "X-Content-Type-Options": "nosniff",
@@ -32,7 +32,7 @@ async def add_headers(request: web.Request, response: web.StreamResponse) -> Non
 
 
 def own_site_only(url: str | None) -> Middleware:
-    """There are no cookies, so another site's page has no token to send. This is a second line."""
+    """Refuse requests from other sites' pages. This is defence in depth: with no cookies, they have no token anyway."""
     public = urlsplit(url or "")
 
     @web.middleware
@@ -62,7 +62,8 @@ def told_failures(observe: Callable[[str, int, float], None]) -> Middleware:
         except Exception as error:
             response = _refusal(error, request, route).response()
             if request.writer.output_size and request.transport:
-                request.transport.abort()  # The answer has begun, and must not pass for whole.
+                # The response has begun, so break the connection. The client must not take it for complete.
+                request.transport.abort()
         observe(route, response.status, monotonic() - began)
         return response
 

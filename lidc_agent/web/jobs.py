@@ -38,7 +38,7 @@ class JobRoutes:
                 body=models.Details,
                 status=201,
                 refusals={413: "The body is too large.", 422: "The request is understood, and refused."},
-                headers={"Idempotency-Key": "Your equal requests with the same key are one job."},
+                headers={"Idempotency-Key": "Repeating a request with the same key gives the same job."},
             ),
             Route(
                 "GET",

@@ -10,21 +10,21 @@ from lidc_agent.protocol.jobs import LOG_PAGE_BYTES, State
 Value = str | int | float | bool
 
 
-class Given(Struct, frozen=True, forbid_unknown_fields=True):
-    pass
+class RequestModel(Struct, frozen=True, forbid_unknown_fields=True):
+    """The base of request bodies and queries."""
 
 
-class Told(Struct, frozen=True):
-    pass
+class ResponseModel(Struct, frozen=True):
+    """The base of responses."""
 
 
-class Problem(Told, frozen=True):
+class Problem(ResponseModel, frozen=True):
     """The cause, and what to do about it."""
 
     error: str
 
 
-class Details(Given, frozen=True):
+class Details(RequestModel, frozen=True):
     """What a request has besides its name. A file is `lake:ORG/PATH`, a full NDN name or `job:ID/FILE`."""
 
     params: dict[str, Value | list[Value]] = {}
@@ -35,16 +35,16 @@ class Details(Given, frozen=True):
     retry_failed: bool = False
 
 
-class Waiting(Given, frozen=True):
+class Waiting(RequestModel, frozen=True):
     wait: Annotated[int, Meta(ge=0, le=60, description="Seconds to wait for the job to end.")] = 0
 
 
-class LogPart(Given, frozen=True):
+class LogPart(RequestModel, frozen=True):
     follow: Annotated[bool, Meta(description="Go on until the job ends.")] = False
     tail: Annotated[int, Meta(ge=0, le=LOG_PAGE_BYTES, description="Only so many last bytes; 0 is all.")] = 0
 
 
-class JobPage(Given, frozen=True):
+class JobPage(RequestModel, frozen=True):
     state: State | UnsetType = UNSET
     limit: Annotated[int, Meta(ge=1, le=200)] = 50
     before: Annotated[int, Meta(ge=0, le=2**53, description="The `next` of the page before.")] | UnsetType = (
@@ -52,12 +52,12 @@ class JobPage(Given, frozen=True):
     )
 
 
-class Span(Given, frozen=True):
+class Span(RequestModel, frozen=True):
     step: Annotated[Literal["minute", "hour", "day"], Meta(description="Days begin at midnight UTC.")] = "day"
     count: Annotated[int, Meta(ge=1, le=366, description="How many steps, up to the present one.")] = 30
 
 
-class Job(Told, frozen=True):
+class Job(ResponseModel, frozen=True):
     """Times are seconds since 1970. `result` and `outputs` are paths on this server."""
 
     id: str
@@ -81,7 +81,7 @@ class Job(Told, frozen=True):
     parts: tuple[str, ...]
 
 
-class Jobs(Told, frozen=True):
+class Jobs(ResponseModel, frozen=True):
     """The newest first, without their `outputs`. `counts` is of all your jobs."""
 
     jobs: list[Job]
@@ -89,12 +89,12 @@ class Jobs(Told, frozen=True):
     next: int | None
 
 
-class Event(Told, frozen=True):
+class Event(ResponseModel, frozen=True):
     at: float
     text: str
 
 
-class Verdict(Told, frozen=True):
+class Verdict(ResponseModel, frozen=True):
     cluster: str
     reason: str
     size: str
@@ -108,18 +108,18 @@ class Verdict(Told, frozen=True):
     estimate: str
 
 
-class Why(Told, frozen=True):
+class Why(ResponseModel, frozen=True):
     job: Job
     history: list[Event]
     clusters: list[Verdict]
 
 
-class File(Told, frozen=True):
+class File(ResponseModel, frozen=True):
     path: str
     size_bytes: int
 
 
-class Dataset(Told, frozen=True):
+class Dataset(ResponseModel, frozen=True):
     """`name` has the version. `files` is empty unless it is a folder."""
 
     name: str
@@ -127,13 +127,13 @@ class Dataset(Told, frozen=True):
     files: list[File]
 
 
-class Amounts(Told, frozen=True):
+class Amounts(ResponseModel, frozen=True):
     cpu: int
     memory_mib: int
     gpu: int
 
 
-class Peer(Told, frozen=True):
+class Peer(ResponseModel, frozen=True):
     """`size` is of its largest node and `free` of its emptiest. Both are null for a cluster in another zone."""
 
     cluster: str
@@ -150,14 +150,14 @@ class Peer(Told, frozen=True):
     free: Amounts | None
 
 
-class Peers(Told, frozen=True):
+class Peers(ResponseModel, frozen=True):
     """`clusters` has this agent's own too."""
 
     agent: str
     clusters: list[Peer]
 
 
-class Parameter(Told, frozen=True):
+class Parameter(ResponseModel, frozen=True):
     type: str
     optional: bool
     default: str | None
@@ -165,7 +165,7 @@ class Parameter(Told, frozen=True):
     choices: list[str]
 
 
-class App(Told, frozen=True):
+class App(ResponseModel, frozen=True):
     name: str
     version: str | None
     description: str
@@ -174,7 +174,7 @@ class App(Told, frozen=True):
     clusters: list[str]
 
 
-class Group(Told, frozen=True):
+class Group(ResponseModel, frozen=True):
     """The distance between two groups' `x_ms` and `y_ms` is about their round-trip time."""
 
     name: str
@@ -184,13 +184,13 @@ class Group(Told, frozen=True):
     y_ms: float
 
 
-class Groups(Told, frozen=True):
+class Groups(ResponseModel, frozen=True):
     groups: list[Group]
     super_peers: tuple[str, ...]
     unplaced: tuple[str, ...]
 
 
-class Period(Told, frozen=True):
+class Period(ResponseModel, frozen=True):
     """`org` is the other side: the job's if given, and the one that ran it if received."""
 
     start: float
@@ -202,13 +202,13 @@ class Period(Told, frozen=True):
     gpu_hours: float
 
 
-class Usage(Told, frozen=True):
+class Usage(ResponseModel, frozen=True):
     since: float
     step_s: int
     periods: list[Period]
 
 
-class Holdup(Told, frozen=True):
+class Holdup(ResponseModel, frozen=True):
     """Jobs of one app that wait for one cause. If they are `stuck`, someone has to act."""
 
     cause: Cause
@@ -220,13 +220,13 @@ class Holdup(Told, frozen=True):
     clusters: list[str]
 
 
-class Load(Told, frozen=True):
+class Load(ResponseModel, frozen=True):
     org: str
     jobs: int
     held: Amounts
 
 
-class Activity(Told, frozen=True):
+class Activity(ResponseModel, frozen=True):
     """Of all this agent's users. `granted` counts their jobs by cluster, and `running_here` is by org."""
 
     pending: int
@@ -237,12 +237,12 @@ class Activity(Told, frozen=True):
     problems: tuple[str, ...]
 
 
-class Me(Told, frozen=True):
+class Me(ResponseModel, frozen=True):
     user: str
     agent: str
     admin: bool
     expires_at: int
 
 
-class Secret(Given, frozen=True):
+class Secret(RequestModel, frozen=True):
     token: Annotated[str, Meta(max_length=200)]

@@ -19,8 +19,9 @@ from prometheus_client.registry import Collector
 
 from lidc_agent.errors import LidcError
 from lidc_agent.home.pending_reasons import Cause
+from lidc_agent.home.store.jobs import count_by_state
 from lidc_agent.host.storage import Database
-from lidc_agent.matching.usage import Usage
+from lidc_agent.matching.usage import Total, Usage
 from lidc_agent.protocol.jobs import STATES
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.units import MIB
@@ -31,12 +32,14 @@ _DIRECTIONS = ("given", "received")
 
 
 class Monitoring(Collector):
+    """Serves the liveness and readiness probes, and the Prometheus metrics."""
+
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self._version = release()
         self._one_scrape = asyncio.Lock()
         self._states: Mapping[str, float] = {}
-        self._hours: dict[object, dict[str, str | int | float]] = {}
+        self._totals: dict[str, Total] = {}
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -53,11 +56,13 @@ class Monitoring(Collector):
         self._requests.labels(route, f"{status // 100}xx").observe(took_s)
 
     async def live(self, request: web.Request) -> web.Response:
-        """That the event loop turns. A restart would mend nothing else."""
+        """Answer as long as the event loop runs. A restart would fix no other problem."""
         return web.Response(text="ok\n")
 
     async def ready(self, request: web.Request) -> web.Response:
-        """A full, leaving or retired agent is ready: its peers must still reach it. Anyone may ask, so no names."""
+        """A full, leaving or retired agent is still ready, since peers must reach it. Anyone may
+        ask, so name nobody.
+        """
         parts = self._parts
         if parts.view.revocations.against(parts.credential.identity):
             raise Refusal(503, "this agent's certificate is revoked")
@@ -68,37 +73,40 @@ class Monitoring(Collector):
         if not self._parts.folder.socket.exists():
             raise Refusal(503, "this agent's local socket is not there")
         try:
-            self._parts.home.jobs.last_sequence()
+            self._parts.jobs.last_sequence()
         except LidcError:
             raise Refusal(503, "this agent's database cannot be read") from None
         return web.Response(text="ok\n")
 
     async def metrics(self, request: web.Request) -> web.Response:
         async with self._one_scrape:
-            await self._parts.survey(self._count)
+            await self._parts.read_in_thread(self._count)
             content = generate_latest(self._registry)
         return web.Response(
             body=content, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
         )
 
     def _count(self, database: Database) -> None:
-        self._states = dict(database.execute("SELECT state, count(*) FROM jobs GROUP BY state"))
-        self._hours = {
-            row["direction"]: row for row in Usage(database, self._parts.host).report((), 0, 2**53)
+        self._states = count_by_state(database)
+        self._totals = {
+            total.direction: total for total in Usage(database, self._parts.host).report((), 0, 2**53)
         }
 
     def collect(self) -> Iterator[Metric]:
         parts = self._parts
-        holdups, held = self._parts.home.pending_reasons(), self._parts.runner.held()
-        view, now, causes = parts.view, parts.host.now(), get_args(Cause)
+        reasons = parts.pending_reasons()
+        held = parts.held()
+        view = parts.view
+        now = parts.host.now()
+        causes = get_args(Cause)
         yield _gauge("info", "The release.", "version", {self._version: 1})
         yield _gauge(
             "jobs", "Jobs of this agent's users.", "state", {s: self._states.get(s, 0) for s in STATES}
         )
-        waiting = {cause: sum(one.jobs for one in holdups if one.cause == cause) for cause in causes}
+        waiting = {cause: sum(one.jobs for one in reasons if one.cause == cause) for cause in causes}
         yield _gauge("waiting_jobs", "Jobs of this agent's users that are held up.", "cause", waiting)
         ages = {
-            cause: max((now - one.since for one in holdups if one.cause == cause), default=0)
+            cause: max((now - one.since for one in reasons if one.cause == cause), default=0)
             for cause in causes
         }
         yield _gauge("oldest_waiting_seconds", "Since the oldest of those was submitted.", "cause", ages)
@@ -125,9 +133,8 @@ class Monitoring(Collector):
                 f"lidc_usage_{unit}_seconds", "By ended attempts.", labels=["direction"]
             )
             for direction in _DIRECTIONS:
-                used.add_metric(
-                    [direction], 3600 * float(self._hours.get(direction, {}).get(f"{unit}_hours", 0))
-                )
+                total = self._totals.get(direction)
+                used.add_metric([direction], 3600 * getattr(total, f"{unit}_hours") if total else 0)
             yield used
         expiry = parts.credential.identity.not_after
         yield GaugeMetricFamily("lidc_certificate_expiry_timestamp_seconds", "Of this agent's own.", expiry)

@@ -21,7 +21,7 @@ from lidc_agent.web.parts import Parts
 from lidc_agent.web.refusals import Refusal
 from lidc_agent.web.routes import Asked, Route
 
-# Every user is told the same overview, so many open pages cost as much as one.
+# All users get the same overview, so it is cached briefly and many open pages cost as much as one.
 OVERVIEW_STANDS_S = 1.0
 MAX_HOLDUPS, MAX_NAMED = 100, 5
 _STEPS_S = {"minute": 60, "hour": 3600, "day": 86400}
@@ -93,7 +93,7 @@ class OverlayRoutes:
         since = (host.now() // step_s - asked.query.count + 1) * step_s
         user = None if asked.caller.token.admin else str(asked.caller.session.me.principal)
         async with self._one_query:
-            periods = await self._parts.survey(
+            periods = await self._parts.read_in_thread(
                 lambda database: Usage(database, host).over_time(since, step_s, user)
             )
         return models.Usage(since, step_s, [models.Period(*period) for period in periods])
@@ -101,27 +101,27 @@ class OverlayRoutes:
     async def _activity(self, asked: Asked) -> models.Activity:
         if not asked.caller.token.admin:
             raise Refusal(403, "this takes an admin's token, from `lidc token create --admin`")
-        seen, home = await self._overview(asked), self._parts.home
+        seen = await self._overview(asked)
         holdups = [
             models.Holdup(
                 *(one.cause, _REASONS[one.cause], one.cause not in PASSING, one.app, one.jobs, one.since),
                 sorted(map(str, one.clusters))[:MAX_NAMED],
             )
-            for one in home.pending_reasons()[:MAX_HOLDUPS]
+            for one in self._parts.pending_reasons()[:MAX_HOLDUPS]
         ]
         held: defaultdict[str, list[Resources]] = defaultdict(list)
-        for org, resources in self._parts.runner.held():
+        for org, resources in self._parts.held():
             held[org.name].append(resources)
         return models.Activity(
-            home.jobs.count("Pending"),
-            home.jobs.count("Running"),
+            self._parts.jobs.count("Pending"),
+            self._parts.jobs.count("Running"),
             holdups,
-            {str(runner): count for runner, count in home.jobs.active.count_by_runner().items()},
+            {str(runner): count for runner, count in self._parts.jobs.active.count_by_runner().items()},
             [
                 models.Load(org, len(each), _amounts(sum(each, Resources())))
                 for org, each in sorted(held.items())
             ],
-            tuple(filter(None, (home.epochs.loss, *seen.problems, *seen.warnings))),
+            tuple(filter(None, (self._parts.epochs.loss, *seen.problems, *seen.warnings))),
         )
 
     async def _me(self, asked: Asked) -> models.Me:

@@ -8,11 +8,14 @@ from importlib import metadata
 from typing import TypeVar
 
 from lidc_agent.folder.layout import Folder
-from lidc_agent.home.service import Home
+from lidc_agent.home.failover.epochs import Epochs
+from lidc_agent.home.pending_reasons import PendingReason
+from lidc_agent.home.store.jobs import JobStore
 from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database
 from lidc_agent.overlay.view import View
-from lidc_agent.runner.service import Runner
+from lidc_agent.protocol.identity import Org
+from lidc_agent.protocol.resources import Resources
 from lidc_agent.trust.bearers import Bearers
 from lidc_agent.trust.chain import Credential
 
@@ -32,12 +35,15 @@ class Parts:
     view: View
     credential: Credential
     host: Host
-    home: Home
-    runner: Runner
+    jobs: JobStore
+    epochs: Epochs
+    pending_reasons: Callable[[], list[PendingReason]]
+    # What each attempt on this cluster holds, with its org.
+    held: Callable[[], list[tuple[Org, Resources]]]
     bearers: Bearers
 
-    async def survey(self, read: Callable[[Database], T]) -> T:
-        """For a query over a whole table, which must stay off the event loop."""
+    async def read_in_thread(self, read: Callable[[Database], T]) -> T:
+        """Run a slow query in a thread, on a connection of its own."""
 
         def work() -> T:
             with closing(self.folder.database()) as database:

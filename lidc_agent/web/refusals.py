@@ -1,4 +1,4 @@
-"""How a failure is told over HTTP."""
+"""Maps failures to HTTP statuses."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +11,8 @@ from lidc_agent.web.models import Problem
 
 
 class Refusal(Exception):
+    """An error with the HTTP status to answer with."""
+
     def __init__(self, status: int, cause: str, headers: dict[str, str] | None = None) -> None:
         super().__init__(cause)
         self.status, self.headers = status, headers or {}

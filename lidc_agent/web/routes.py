@@ -12,10 +12,10 @@ from aiohttp import web
 from lidc_agent.protocol.request import MAX_REQUEST_BYTES
 from lidc_agent.units import format_size
 from lidc_agent.web.callers import Caller, Callers
-from lidc_agent.web.models import Given
+from lidc_agent.web.models import RequestModel
 from lidc_agent.web.refusals import Refusal, json_response
 
-G = TypeVar("G", bound=Given)
+G = TypeVar("G", bound=RequestModel)
 
 # A client that sends or takes nothing for this long is cut off.
 STALL_S = 60.0
@@ -23,6 +23,8 @@ STALL_S = 60.0
 
 @dataclass(frozen=True)
 class Asked:
+    """A request that has been authenticated and parsed."""
+
     request: web.Request
     caller: Caller
     # Of the route's own models.
@@ -39,8 +41,8 @@ class Route:
     # Returns a model, or a response of its own.
     handler: Callable[[Asked], Awaitable[object]]
     reply: object
-    query: type[Given] = Given
-    body: type[Given] | Literal["bytes"] | None = None
+    query: type[RequestModel] = RequestModel
+    body: type[RequestModel] | Literal["bytes"] | None = None
     status: int = 200
     # Besides those that any route may answer with.
     refusals: dict[int, str] = field(default_factory=dict)
@@ -63,7 +65,9 @@ class Route:
 
 
 def _check_encoding(request: web.Request) -> None:
-    """Decoding would put U+FFFD for such bytes, and so change a parameter, or give two datasets one name."""
+    """Refuse a URL that is not UTF-8. Replacing its bad bytes would change a parameter, or merge
+    two datasets' names.
+    """
     try:
         unquote_to_bytes(request.raw_path).decode()
     except UnicodeError:

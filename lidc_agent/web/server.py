@@ -55,11 +55,11 @@ def _with_probes(monitoring: Monitoring) -> web.Application:
 async def _api(parts: Parts, monitoring: Monitoring, callers: Callers) -> web.Application:
     app, data = _with_probes(monitoring), DataRoutes(callers, parts.folder.lake)
     app.middlewares.append(guard.own_site_only(parts.folder.settings.http.url))
-    await asyncio.to_thread(data.clear_away)
+    await asyncio.to_thread(data.delete_leftovers)
     routes = [*JobRoutes(callers).routes, *data.routes, *OverlayRoutes(parts).routes]
     for route in routes:
         resource = app.router.add_resource(route.pattern, name=route.name)
-        for method in (route.method, *["HEAD"] * ("Range" in route.headers)):
+        for method in (route.method, "HEAD") if "Range" in route.headers else (route.method,):
             resource.add_route(method, partial(route.answer, callers))
     described, pages = document(routes), await asyncio.to_thread(Pages, parts)
 
@@ -100,7 +100,7 @@ async def _listen(
     assert server
 
     def make_room() -> None:
-        """Connections that prove nothing cannot shut a user out: the oldest of them go."""
+        """Close the oldest unauthenticated connections, so that they cannot lock users out."""
         present = [connection for connection in server.connections if connection.transport]
         idle = (connection for connection in present if connection not in busy)
         for connection in islice(idle, max(0, len(present) - MAX_CONNECTIONS)):

@@ -12,6 +12,7 @@ from lidc_agent import LidcError
 from lidc_agent.admin import restore
 from lidc_agent.client import datasets
 from lidc_agent.folder.layout import Folder
+from lidc_agent.host.audit import Audit
 from lidc_agent.host.storage import Storage
 from simulator.world import Machine
 from tests.formats.archive import unpack
@@ -62,6 +63,18 @@ async def test_agents_take_up_their_folders(world, recording, tmp_path, source):
     assert (await eve.client().wait(await eve.client().submit("work"))).state == "Completed"
     with pytest.raises(LidcError, match="revoked"):
         await Machine(world, "gone").client().submit("work")
+
+
+async def test_an_upgrade_logs_no_edit_of_a_policy(world, recording):
+    def policy_entries():
+        with closing(machine.folder.database()) as database:
+            return [entry for entry in Audit(database, machine.host).entries(0) if entry.event == "policy"]
+
+    await asyncio.sleep(60)
+    machine = Machine(world, "b", ONE_SLOT)
+    before = policy_entries()
+    await machine.start()
+    assert before and policy_entries() == before
 
 
 def test_a_migrated_database_is_like_a_new_one(recording, tmp_path):

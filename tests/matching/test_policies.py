@@ -7,6 +7,7 @@ from lidc_agent import LidcError
 from lidc_agent.classad import parse
 from lidc_agent.matching.hours import minute_of_week, minutes_until_open, read_moment, read_windows
 from lidc_agent.matching.policy import Book
+from lidc_agent.matching.policy_digest import policy_digest
 from lidc_agent.matching.policyfile import read_policy
 from lidc_agent.matching.showing import announced
 from lidc_agent.protocol.identity import Org
@@ -18,6 +19,16 @@ EXAMPLES = Path(__file__).parents[2] / "policies"
 
 def example(name):
     return (EXAMPLES / f"{name}.toml").read_text()
+
+
+def test_a_digest_ignores_layout_and_follows_every_term(tmp_path):
+    def digest(text):
+        (tmp_path / "_all.toml").write_text(text)
+        return policy_digest(read_policy(tmp_path / "_all.toml", HOME.org))
+
+    assert digest("[accept]\nquota.cpu = 4") == digest("# Ours.\n[accept.quota]\ncpu = 4\n")
+    terms = ("", "quota.cpu = 4", "user_quota.cpu = 4", "show.Cpus = 4", 'require = [{ expr = "Cpus < 4" }]')
+    assert len({digest(f"[accept]\n{term}") for term in terms}) == len(terms)
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.toml")), ids=lambda path: path.name)

@@ -268,8 +268,8 @@ async def test_usage_agrees_on_both_sides_and_counts_failed_and_cancelled_jobs(w
     for machine, direction, org in ((a, "received", "b"), (b, "given", "a")):
         with closing(machine.folder.database()) as database:
             [row] = Usage(database, machine.host).report(["org", "user", "app"], 0, 2**40)
-        assert (row["direction"], row["org"], row["user"], row["jobs"]) == (direction, org, "ada@a", 2)
-        assert (row["cpu_hours"], row["memory_gib_hours"]) == pytest.approx((0.15, 0.25), rel=0.01)
+        assert (row.direction, row.group["org"], row.group["user"], row.jobs) == (direction, org, "ada@a", 2)
+        assert (row.cpu_hours, row.memory_gib_hours) == pytest.approx((0.15, 0.25), rel=0.01)
 
 
 async def test_a_job_that_suits_a_later_alternative_is_called_back(world):

@@ -307,7 +307,7 @@ async def test_a_charter_whose_publisher_is_revoked_is_reported_until_another_ag
     keys.revoke_cluster(a.folder, "gpu", a.host)
     await a.reload()
     new = await cluster(world, a, "new")
-    assert "will take our charter, as a/gpu was revoked" in await problems(a)
+    assert "will take our org policy, as a/gpu was revoked" in await problems(a)
     assert "no job passes between orgs here" in await problems(new)
     publish(a)
     assert [await problems(machine) for machine in (a, new)] == ["", ""]

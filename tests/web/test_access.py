@@ -115,7 +115,7 @@ def test_the_account_at_a_connections_other_end_is_known_until_it_closes(host):
 
 async def test_tokens_expire_and_are_bounded_and_a_links_opens_nothing_but_once(world):
     a = await world.org("a")
-    a.agent.tokens.url, session, none = "http://127.0.0.1:1", a.session(), Revocations()
+    session, none = a.session(), Revocations()
     bearers: Bearers = a.agent.tokens.bearers
     plain = (await session.call(tokens.MINT, NewToken(2 * LINK_S))).secret
     link, late = [(await session.call(tokens.MINT, NewToken(9999, for_link=True))).secret for _ in range(2)]

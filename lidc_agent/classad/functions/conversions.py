@@ -5,7 +5,7 @@ import re
 from functools import partial
 from typing import Final
 
-from lidc_agent.classad.evaluation import Evaluation, Record, Settled
+from lidc_agent.classad.evaluation import Datum, Evaluation, Record, Settled
 from lidc_agent.classad.functions.signature import Function
 from lidc_agent.classad.limits import check_string_size
 from lidc_agent.classad.values import (
@@ -13,7 +13,6 @@ from lidc_agent.classad.values import (
     INT_MAX,
     INT_MIN,
     UNDEFINED,
-    Datum,
     Special,
     encode,
     escape,

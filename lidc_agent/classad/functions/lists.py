@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Final
 
-from lidc_agent.classad.evaluation import Evaluation, Record
+from lidc_agent.classad.evaluation import Datum, Evaluation, Record
 from lidc_agent.classad.functions.signature import Function
 from lidc_agent.classad.operators import BINARY, identical
-from lidc_agent.classad.values import ERROR, UNDEFINED, Datum, failure, weight
+from lidc_agent.classad.values import ERROR, UNDEFINED, failure, weight
 
 _COMPARISONS: Final = {
     name.encode(): BINARY[name] for name in ("<", "<=", "==", "!=", ">=", ">", "is", "isnt")

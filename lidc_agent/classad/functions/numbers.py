@@ -5,11 +5,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Final
 
-from lidc_agent.classad.evaluation import Evaluation
+from lidc_agent.classad.evaluation import Datum, Evaluation
 from lidc_agent.classad.functions.conversions import to_real
 from lidc_agent.classad.functions.signature import Function
 from lidc_agent.classad.operators import quotient
-from lidc_agent.classad.values import ERROR, INT_MAX, INT_MIN, Datum, Special, wrap
+from lidc_agent.classad.values import ERROR, INT_MAX, INT_MIN, Special, wrap
 
 # HTCondor takes a smaller quantum for none at all.
 _SMALLEST_QUANTUM: Final = 1e-8

@@ -4,12 +4,12 @@ import re
 from functools import partial
 from typing import Final
 
-from lidc_agent.classad.evaluation import Evaluation
+from lidc_agent.classad.evaluation import Datum, Evaluation
 from lidc_agent.classad.functions.signature import Function
 from lidc_agent.classad.functions.string_lists import DELIMITERS, items_of
 from lidc_agent.classad.functions.strings import joined
 from lidc_agent.classad.regexp import compile_regexp
-from lidc_agent.classad.values import ERROR, UNDEFINED, Datum, failure, weight
+from lidc_agent.classad.values import ERROR, UNDEFINED, failure, weight
 
 _GROUP_REFERENCE: Final = re.compile(rb"\\(\d)")
 

@@ -7,7 +7,7 @@ functions differ, for no deeper reason than that HTCondor's do, in what they mak
 from collections.abc import Callable
 from typing import NamedTuple
 
-from lidc_agent.classad.values import Datum
+from lidc_agent.classad.evaluation import Datum
 
 
 class Function(NamedTuple):

@@ -5,11 +5,11 @@ from functools import partial, reduce
 from operator import add
 from typing import Final
 
-from lidc_agent.classad.evaluation import Evaluation
+from lidc_agent.classad.evaluation import Datum, Evaluation
 from lidc_agent.classad.functions.conversions import to_int, to_real
 from lidc_agent.classad.functions.signature import Function
 from lidc_agent.classad.limits import BYTES_PER_STEP
-from lidc_agent.classad.values import ERROR, UNDEFINED, Datum, Special, failure
+from lidc_agent.classad.values import ERROR, UNDEFINED, Special, failure
 
 DELIMITERS: Final = b", "
 _MEMBER_DELIMITERS: Final = b", \t\r\n"

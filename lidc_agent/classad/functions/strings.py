@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Final
 
-from lidc_agent.classad.evaluation import Evaluation
+from lidc_agent.classad.evaluation import Datum, Evaluation
 from lidc_agent.classad.functions.conversions import to_int, to_string
 from lidc_agent.classad.functions.signature import Function
 from lidc_agent.classad.functions.string_lists import cut
 from lidc_agent.classad.limits import BYTES_PER_STEP, MAX_LENGTH, check_string_size
-from lidc_agent.classad.values import ERROR, UNDEFINED, Datum, Special, weight
+from lidc_agent.classad.values import ERROR, UNDEFINED, Special, weight
 
 
 def joined(state: Evaluation, parts: Sequence[bytes], separator: bytes = b"") -> bytes:

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Final
 
-from lidc_agent.classad.evaluation import Evaluation
+from lidc_agent.classad.evaluation import Datum, Evaluation
 from lidc_agent.classad.functions.conversions import to_string
 from lidc_agent.classad.functions.signature import Function
-from lidc_agent.classad.values import ERROR, UNDEFINED, Datum
+from lidc_agent.classad.values import ERROR, UNDEFINED
 
 _DIGITS: Final = re.compile(rb"\d*")
 

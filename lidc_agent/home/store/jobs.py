@@ -242,6 +242,11 @@ class JobStore:
         self.changes.notify(job.id)
 
 
+def count_by_state(database: Database) -> dict[str, int]:
+    """Reads the whole table, so run it in a thread."""
+    return dict(database.execute("SELECT state, count(*) FROM jobs GROUP BY state"))
+
+
 def _for_standby(job: JobRecord) -> object:
     """What the standby needs to know of a job. Other changes are not copied until one of these is."""
     unended = [attempt.id for attempt in job.unended]
