@@ -89,7 +89,7 @@ class Machine:
         """`terms` is the policy file after its key. Without it, both directions are open."""
         folder = self.folder
         found = partners.find_org(folder, membership.stored_view(folder, self.host), org, None)
-        partners.allow(folder, found, partners.Opening())
+        partners.allow(folder, found, partners.Allowance())
         if terms is not None:
             folder.storage.write(partners.policy_path(folder, org), f'key = "{found.key}"\n{terms}'.encode())
         await self.reload()
@@ -143,7 +143,7 @@ class World:
         """Found an org, called `name` unless `org` is given, and start its cluster `main`."""
         machine = Machine(self, name, nodes)
         folder = machine.folder
-        init.found_org(folder, org or name, "main", "ada", init.Choices(machine.address), machine.host)
+        init.create_org(folder, org or name, "main", "ada", init.Choices(machine.address), machine.host)
         written = {"listen": machine.address} | dict(settings or {})
         folder.settings_path.write_text(tomlkit.dumps({k: v for k, v in written.items() if v is not None}))
         if offers:

@@ -106,7 +106,7 @@ def account_name() -> str:
     return re.sub(r"[^A-Za-z0-9._-]", "-", name).lstrip("._-")[:63] or "admin"
 
 
-def found_org(folder: Folder, org: str, cluster: str, user: str, choices: Choices, host: Host) -> None:
+def create_org(folder: Folder, org: str, cluster: str, user: str, choices: Choices, host: Host) -> None:
     check_unused(folder)
     check_label(org, "an org")
     check_label(cluster, "a cluster")

@@ -10,7 +10,7 @@ from lidc_agent.errors import LidcError
 from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database
-from lidc_agent.matching.policy import Book
+from lidc_agent.matching.policy import PolicySet
 from lidc_agent.matching.rules import guard_of
 from lidc_agent.net.name import VERSION, numbered
 from lidc_agent.protocol.calls import MEDIUM_BYTES
@@ -23,44 +23,44 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Held:
+class StoredOrgPolicy:
     """The org policy that this agent has stored."""
 
     wire: bytes
-    charter: OrgPolicy
+    org_policy: OrgPolicy
     # The cluster that published it, and that publishes each later edit.
     publisher: Principal
 
 
-class Charters:
+class OrgPolicyStore:
     """Stores and publishes the org policy. It stays in force until the next one, even if its publisher is revoked."""
 
     def __init__(self, database: Database, host: Host) -> None:
         self._database = database
         self._host = host
-        self._held: Held | None = None
+        self._held: StoredOrgPolicy | None = None
 
     @property
-    def held(self) -> Held | None:
+    def held(self) -> StoredOrgPolicy | None:
         wire = store.read_org_policy(self._database)
         if wire and not (self._held and self._held.wire == wire):
-            charter, signer = signed.unverified(wire, OrgPolicy), signed.claimed_signer(wire).principal
-            usable = replace(charter, partners=tuple(map(_usable, charter.partners)))
-            self._held = Held(wire, usable, Principal(signer.org, "agent", signer.name))
+            org_policy, signer = signed.unverified(wire, OrgPolicy), signed.claimed_signer(wire).principal
+            usable = replace(org_policy, partners=tuple(map(_usable, org_policy.partners)))
+            self._held = StoredOrgPolicy(wire, usable, Principal(signer.org, "agent", signer.name))
         return self._held
 
     @property
     def version(self) -> int:
-        return held.charter.version if (held := self.held) else 0
+        return held.org_policy.version if (held := self.held) else 0
 
     def binding(self, me: Principal) -> OrgPolicy | None:
         """Return the org policy if another agent published it. The publisher follows its own files instead."""
-        return held.charter if (held := self.held) and held.publisher != me else None
+        return held.org_policy if (held := self.held) and held.publisher != me else None
 
-    def publish(self, book: Book, issuer: Credential) -> None:
+    def publish(self, policy_set: PolicySet, issuer: Credential) -> None:
         # In milliseconds, so that two agents which publish unaware of each other do not tie.
         version = max(self.version + 1, int(1000 * self._host.now()))
-        wire = signed.sign(issuer, book.as_charter(version), numbered(VERSION, version))
+        wire = signed.sign(issuer, policy_set.as_org_policy(version), numbered(VERSION, version))
         if len(wire) > MEDIUM_BYTES - 1024:
             raise LidcError("the partners, their [send] terms and the groups take over 2 MiB to publish")
         self.keep(wire)
@@ -70,7 +70,7 @@ class Charters:
             store.write_org_policy(self._database, wire)
             held = self.held
             assert held
-            names = ", ".join(p.org.name for p in held.charter.partners if p.org != held.publisher.org)
+            names = ", ".join(p.org.name for p in held.org_policy.partners if p.org != held.publisher.org)
             Audit(self._database, self._host).record(
                 "published", held.publisher, f"partners: {names or 'none'}"
             )

@@ -27,7 +27,7 @@ class UnknownOrg(LidcError):
 
 
 @dataclass(frozen=True)
-class Opening:
+class Allowance:
     """The directions and limits that `lidc allow` was asked for."""
 
     send: bool = True
@@ -86,7 +86,7 @@ def find_org(folder: Folder, view: View, name: str, key: str | None) -> Org:
     )
 
 
-def allow(folder: Folder, org: Org, opening: Opening) -> Path | None:
+def allow(folder: Folder, org: Org, allowance: Allowance) -> Path | None:
     """Open the given directions, keeping or restoring their rules. Return where a closed one's rules were saved."""
     path, kept_in = policy_path(folder, org.name), None
     _check_ours(path)
@@ -98,7 +98,7 @@ def allow(folder: Folder, org: Org, opening: Opening) -> Path | None:
     text = TomlFile(source).text if source else _NEW.format(org=org.name, key=org.key)
     document = tomlkit.parse(text)
     document["key"] = org.key
-    for table, wanted in (("send", opening.send), ("accept", opening.accept)):
+    for table, wanted in (("send", allowance.send), ("accept", allowance.accept)):
         if wanted and table not in document:
             document.add(tomlkit.nl()).add(table, closed.get(table, tomlkit.table()))
         elif not wanted and table in document:
@@ -106,10 +106,10 @@ def allow(folder: Folder, org: Org, opening: Opening) -> Path | None:
             if kept_in or table in closed:  # Otherwise rules that have since been deleted would come back.
                 folder.storage.write(before, text.encode(), 0o644)
     accept: Any = document.get("accept")
-    if opening.apps is not None:
-        accept["apps"] = list(opening.apps)
-    if opening.cpu is not None:
-        accept.setdefault("quota", tomlkit.inline_table())["cpu"] = opening.cpu
+    if allowance.apps is not None:
+        accept["apps"] = list(allowance.apps)
+    if allowance.cpu is not None:
+        accept.setdefault("quota", tomlkit.inline_table())["cpu"] = allowance.cpu
     folder.policies.mkdir(exist_ok=True)
     folder.storage.write(path, document.as_string().encode(), 0o644)
     if source == _set_aside(path):

@@ -93,7 +93,7 @@ async def _make_keys(folder: Folder, values: Values, token: InvitationToken | No
         await _save_keys(values, api)  # The token is about to be spent on these keys.
         await _join(folder, token)
     elif values.org and values.cluster:
-        init.found_org(folder, values.org, values.cluster, USER, init.Choices(), Host())
+        init.create_org(folder, values.org, values.cluster, USER, init.Choices(), Host())
     else:
         raise LidcError("set the values `org` and `cluster`, or a `joinToken` from `lidc invite --cluster`")
 

@@ -8,23 +8,23 @@ from lidc_agent.errors import suggestion
 from lidc_agent.folder.layout import Folder
 from lidc_agent.folder.profile import base_profile
 from lidc_agent.folder.watched import Watched
-from lidc_agent.matching.policy import Written
+from lidc_agent.matching.policy import PolicyFile
 from lidc_agent.matching.policyfile import expressions
-from lidc_agent.matching.vocabulary import Vocabulary, slips, vocabulary
+from lidc_agent.matching.vocabulary import Vocabulary, find_mistakes, vocabulary
 from lidc_agent.tomlfile import TomlFile
 
 
-def attribute_slips(path: Path, own: Vocabulary, anywhere: Vocabulary) -> Iterator[str]:
+def attribute_mistakes(path: Path, own: Vocabulary, anywhere: Vocabulary) -> Iterator[str]:
     file = TomlFile(path)
     for text, place in expressions(file):
         if place[0] == "send":
-            found = slips(text, "MY", anywhere, None, "no cluster declares")
+            found = find_mistakes(text, "MY", anywhere, None, "no cluster declares")
         else:
-            found = slips(text, "TARGET", own, None, "this cluster does not declare")
-        yield from (str(file.error(slip.rstrip("."), *place)) for slip in found)
+            found = find_mistakes(text, "TARGET", own, None, "this cluster does not declare")
+        yield from (str(file.error(mistake.rstrip("."), *place)) for mistake in found)
 
 
-def unknown_names(folder: Folder, files: dict[Path, Written]) -> Iterator[str]:
+def unknown_names(folder: Folder, files: dict[Path, PolicyFile]) -> Iterator[str]:
     """A misspelt name shuts users out with no other sign."""
     apps = Watched(folder.apps, read_app)
     apps.refresh()
@@ -39,6 +39,6 @@ def unknown_names(folder: Folder, files: dict[Path, Written]) -> Iterator[str]:
                 yield f"{path} names the group {name}, which is under no [groups] here.{suggestion(name, groups)}"
 
 
-def own_vocabulary(folder: Folder, files: list[Written]) -> Vocabulary:
+def own_vocabulary(folder: Folder, files: list[PolicyFile]) -> Vocabulary:
     shown = [show.attributes for file in files if file.accept for show in file.accept.show]
     return vocabulary([base_profile(folder).attributes, *shown])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from lidc_agent.admin.membership import stored_view
-from lidc_agent.admin.policies import stored_book
+from lidc_agent.admin.policies import stored_policy_set
 from lidc_agent.admin.shipped_apps import ShippedApps
 from lidc_agent.apps.catalog import select
 from lidc_agent.errors import LidcError, UsageError, suggestion
@@ -35,7 +35,7 @@ from lidc_agent.runner.capacity.packing import Packing
 
 
 @dataclass(frozen=True)
-class Rehearsed:
+class PolicyTestResult:
     """What the policies say to a request."""
 
     # This cluster first. For one of our own users, also what [send] says of each other cluster with the app.
@@ -43,21 +43,21 @@ class Rehearsed:
     accept: Accept | None
 
 
-async def rehearse(
+async def try_request(
     folder: Folder, user: str, groups: tuple[str, ...], request: Request, minute: int | None, host: Host
-) -> Rehearsed:
+) -> PolicyTestResult:
     check_constraints(request)
-    book, view = stored_book(folder, host), stored_view(folder, host)
+    policy_set, view = stored_policy_set(folder, host), stored_view(folder, host)
     me = folder.keystore.identity("agent").principal
     name, _, org_name = user.partition("@")
-    orgs = {org.name.lower(): org for org in (*view.members, *book.partners, me.org)}
+    orgs = {org.name.lower(): org for org in (*view.members, *policy_set.partners, me.org)}
     if (org := orgs.get((org_name or me.org.name).lower())) is None:
         raise LidcError(f"there is no org named {org_name!r}.{suggestion(org_name, orgs)}")
     if groups and org == me.org:
         raise UsageError(
             f"our own users' groups come from [groups] in {me.org.name}.toml, so leave --group out"
         )
-    owner, accept = Principal(org, "user", check_label(name, "a user")), book(org).accept
+    owner, accept = Principal(org, "user", check_label(name, "a user")), policy_set(org).accept
     home = (
         me
         if org == me.org
@@ -72,7 +72,7 @@ async def rehearse(
         raise LidcError(
             f"{me} does not offer {request.app_label}; it offers {', '.join(map(str, profile.apps)) or 'no app'}"
         )
-    sizes, groups = sizes_of(request, offers[0]), book.groups_of(name) if org == me.org else groups
+    sizes, groups = sizes_of(request, offers[0]), policy_set.groups_of(name) if org == me.org else groups
 
     def verdicts(
         peer: Principal, its: Profile, terms: Accept | None, nodes: tuple[Shape, ...], yes: str
@@ -91,7 +91,7 @@ async def rehearse(
             0 if peer == home else None,
             features=its.features,
         )
-        send = book(peer.org).guards if org == me.org else (guard_of(Gate()),)
+        send = policy_set(peer.org).guards if org == me.org else (guard_of(Gate()),)
         for size in sizes if select(its.apps, request.app, request.version) else ():
             job = JobAd(owner, home, request, size.resources, size.runtime_s, groups)
             yield replace(_verdict(job, seen, send, yes), size=str(size) if len(sizes) > 1 else "")
@@ -100,7 +100,7 @@ async def rehearse(
     for cluster in others:
         anything = Accept(any_code=True), (Shape(UNLIMITED, 1, ()),)
         found += verdicts(cluster.principal, cluster.profile, *anything, "it may be sent there")
-    return Rehearsed(found, accept)
+    return PolicyTestResult(found, accept)
 
 
 def _verdict(job: JobAd, seen: Description, send: tuple[Guard, ...], yes: str) -> Verdict:

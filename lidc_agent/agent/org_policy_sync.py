@@ -1,6 +1,6 @@
 """Spreads the org policy among an org's agents. Each announces its version, and fetches any newer one."""
 
-from lidc_agent.admin.org_policy import Charters
+from lidc_agent.admin.org_policy import OrgPolicyStore
 from lidc_agent.host.clock import Host
 from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.overlay.view import Cluster, View
@@ -15,7 +15,7 @@ from lidc_agent.trust.keys import Untrusted
 class OrgPolicySync:
     """Serves our org policy to the org's other agents, and fetches theirs."""
 
-    def __init__(self, rpc: Rpc, view: View, store: Charters, host: Host) -> None:
+    def __init__(self, rpc: Rpc, view: View, store: OrgPolicyStore, host: Host) -> None:
         self._rpc = rpc
         self._view = view
         self._store = store

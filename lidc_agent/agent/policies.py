@@ -5,15 +5,15 @@ import logging
 from contextlib import suppress
 
 from lidc_agent.admin.keys import issuer_of
-from lidc_agent.admin.org_policy import Charters
-from lidc_agent.admin.policies import book_of, conflicts, policy_files
+from lidc_agent.admin.org_policy import OrgPolicyStore
+from lidc_agent.admin.policies import conflicts, policy_files, policy_set_of
 from lidc_agent.agent.org_policy_sync import OrgPolicySync
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
 from lidc_agent.host.audit import Audit
 from lidc_agent.host.signal import Signal
 from lidc_agent.host.tasks import Tasks
-from lidc_agent.matching.policy import Book, Written
+from lidc_agent.matching.policy import PolicyFile, PolicySet
 from lidc_agent.matching.policy_digest import policy_digest
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.identity import Org, Principal
@@ -28,7 +28,7 @@ class Policies:
     """Call it for the policy set that is in force now."""
 
     def __init__(
-        self, folder: Folder, view: View, audit: Audit, store: Charters, sync: OrgPolicySync
+        self, folder: Folder, view: View, audit: Audit, store: OrgPolicyStore, sync: OrgPolicySync
     ) -> None:
         self._folder = folder
         self._view = view
@@ -38,18 +38,18 @@ class Policies:
         self._files = policy_files(folder)
         self._reading = asyncio.Lock()
         self._tasks = Tasks()
-        self._book = Book(view.org, {})
+        self._policy_set = PolicySet(view.org, {})
         # The version of the org policy that the policy set was built from.
         self._version = -1
         # Stands in for an org policy that we know to exist but cannot trust.
         self._no_partners = OrgPolicy(0, (Partner(view.org, Gate()),))
         # The policy set and the number of members when `conflicts` was last worked out.
-        self._conflicts_of: tuple[Book, int] | None = None
+        self._conflicts_of: tuple[PolicySet, int] | None = None
         self.conflicts: dict[Org, str] = {}
-        self.changed: Signal[Book] = Signal()
+        self.changed: Signal[PolicySet] = Signal()
 
-    def __call__(self) -> Book:
-        return self._book
+    def __call__(self) -> PolicySet:
+        return self._policy_set
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -65,7 +65,7 @@ class Policies:
     async def refresh(self) -> None:
         async with self._reading:
             edited = self._files.is_edited() and await asyncio.to_thread(self._files.refresh)
-            was_untrusted = self._book.charter is self._no_partners
+            was_untrusted = self._policy_set.org_policy is self._no_partners
             if (
                 edited
                 or self._version != self._store.version
@@ -77,10 +77,12 @@ class Policies:
             self._tasks.start(self._fetch(peer), peer)
 
     def _rebuild(self) -> None:
-        charter = self._no_partners if self._sync.newest_is_untrusted else self._store.binding(self._view.me)
-        self._book = book_of(self._view.org, self._files, charter)
+        org_policy = (
+            self._no_partners if self._sync.newest_is_untrusted else self._store.binding(self._view.me)
+        )
+        self._policy_set = policy_set_of(self._view.org, self._files, org_policy)
         self._version = self._store.version
-        self.changed.emit(self._book)
+        self.changed.emit(self._policy_set)
         self._audit_files()
         self._publish_edits()
 
@@ -96,15 +98,15 @@ class Policies:
         held = self._store.held
         if not (held and held.publisher == self._view.me and all(self._files.files.values())):
             return
-        if self._book.as_charter(held.charter.version) != held.charter:
-            self._store.publish(self._book, issuer_of(self._folder, self._view))
+        if self._policy_set.as_org_policy(held.org_policy.version) != held.org_policy:
+            self._store.publish(self._policy_set, issuer_of(self._folder, self._view))
 
     def _find_conflicts(self) -> None:
-        inputs = self._book, len(self._view.members)
+        inputs = self._policy_set, len(self._view.members)
         if inputs == self._conflicts_of:
             return
         self._conflicts_of = inputs
-        self.conflicts = conflicts(self._view, self._book)
+        self.conflicts = conflicts(self._view, self._policy_set)
         for org, text in self.conflicts.items():
             if self._audit.record_change("conflict", f"{org.name} {org.key}", text):
                 log.warning("%s", text)
@@ -116,9 +118,9 @@ class Policies:
 
     def _files_without_effect(self) -> list[str]:
         held = self._store.held
-        if not (held and self._book.charter):
+        if not (held and self._policy_set.org_policy):
             return []
-        partners = {partner.org for partner in held.charter.partners}
+        partners = {partner.org for partner in held.org_policy.partners}
         return [
             f"{path} has no effect: {file.org.name} is not among the partners that {held.publisher} has published"
             for path, file in self._files.files.items()
@@ -137,7 +139,7 @@ class Policies:
         return []
 
 
-def _described(file: Written | None) -> str:
+def _described(file: PolicyFile | None) -> str:
     """Describe a policy file for the audit log. A file gets a new entry when this text changes."""
     if file is None:
         return "has a mistake, so it lets nothing pass"

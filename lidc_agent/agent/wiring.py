@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack, suppress
 from msgspec.structs import replace
 
 from lidc_agent.admin import restore
-from lidc_agent.admin.org_policy import Charters
+from lidc_agent.admin.org_policy import OrgPolicyStore
 from lidc_agent.agent.app_definitions import serve_app_definitions
 from lidc_agent.agent.database_watch import DatabaseWatch
 from lidc_agent.agent.leaving import Leaving
@@ -96,7 +96,7 @@ class Agent:
 
     def _build_job_path(self, database: Database) -> None:
         overlay, folder, profile = self.overlay, self._folder, self._profile
-        self._org_policy = Charters(database, self._host)
+        self._org_policy = OrgPolicyStore(database, self._host)
         sync = OrgPolicySync(overlay.rpc, overlay.view, self._org_policy, self._host)
         self._policies = policies = Policies(folder, overlay.view, overlay.audit, self._org_policy, sync)
         policies.changed.connect(lambda policy_set: overlay.block(policy_set.blocked))

@@ -122,7 +122,7 @@ class _AppFile(Struct, forbid_unknown_fields=True):
 def read_app(path: Path) -> App:
     """Raise LidcError with the file, the line and the cause, if anything in it is wrong."""
     file = TomlFile(path)
-    _check_common_slips(file)
+    _check_common_mistakes(file)
     written = file.convert(_AppFile)
     _refuse_nul(file, file.data)
     _check_name_and_version(file)
@@ -192,7 +192,7 @@ def parse_app(text: str) -> App:
             raise LidcError(str(error).removeprefix(f"{folder}/")) from None
 
 
-def _check_common_slips(file: TomlFile) -> None:
+def _check_common_mistakes(file: TomlFile) -> None:
     if isinstance(file.data.get("version"), int | float):
         raise file.error('put it in quotes, as in version = "2.10"; as a number, 2.10 is 2.1', "version")
     if isinstance(file.data.get("command"), str):

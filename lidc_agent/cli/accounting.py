@@ -14,7 +14,7 @@ from lidc_agent.cli.output import dir_option, json_option, local_time, show, sho
 from lidc_agent.errors import UsageError
 from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host
-from lidc_agent.matching.usage import GROUPINGS, Usage
+from lidc_agent.matching.store import GROUPINGS, UsageStore
 from lidc_agent.units import parse_duration
 
 AMOUNTS = ("jobs", "cpu_hours", "memory_gib_hours", "gpu_hours")
@@ -55,7 +55,7 @@ def usage(by: str, since: float | None, until: float | None, as_json: bool, as_c
     if as_json and as_csv:
         raise UsageError("give one of --json and --csv")
     with closing(chosen_folder().database()) as database:
-        totals = Usage(database, Host()).report(columns, since or 0, until or float("inf"))
+        totals = UsageStore(database, Host()).report(columns, since or 0, until or float("inf"))
     rows = [
         {"direction": total.direction, **total.group, **{name: getattr(total, name) for name in AMOUNTS}}
         for total in totals

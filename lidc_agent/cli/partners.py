@@ -8,8 +8,8 @@ import click
 
 from lidc_agent.admin import partners
 from lidc_agent.admin.membership import stored_view
-from lidc_agent.admin.org_policy import Charters
-from lidc_agent.admin.policies import book_of, policy_files
+from lidc_agent.admin.org_policy import OrgPolicyStore
+from lidc_agent.admin.policies import policy_files, policy_set_of
 from lidc_agent.admin.policy_check import unknown_names
 from lidc_agent.cli.connect import chosen_folder, reload_agent
 from lidc_agent.cli.output import dir_option, show, tell
@@ -45,12 +45,12 @@ def allow(
 ) -> None:
     """Pin a member's key, and let jobs go both ways. Its admin must allow our org too."""
     names = tuple(name for listed in apps for name in listed.replace(",", " ").split())
-    opening = partners.Opening(send or not accept, accept or not send, names if apps else None, cpu)
-    if not opening.accept and (apps or cpu):
+    allowance = partners.Allowance(send or not accept, accept or not send, names if apps else None, cpu)
+    if not allowance.accept and (apps or cpu):
         raise UsageError("--apps and --cpu limit what we accept, so they cannot go with --send alone")
     folder = chosen_folder()
     found, view = _member(folder, org, key and read_fingerprint(key))
-    kept_in = partners.allow(folder, found, opening)
+    kept_in = partners.allow(folder, found, allowance)
     reload_agent(folder)
     opened, publisher = _in_force(folder, found)
     show(f"{found.name} has the key {found.key}")
@@ -86,9 +86,9 @@ def _in_force(folder: Folder, org: Org) -> tuple[Policy, Principal | None]:
     files, me = policy_files(folder), folder.keystore.identity("agent").principal
     files.refresh()
     with closing(folder.database()) as database:
-        charters = Charters(database, Host())
-        charter, held = charters.binding(me), charters.held
-    return book_of(me.org, files, charter)(org), held.publisher if held and charter else None
+        store = OrgPolicyStore(database, Host())
+        org_policy, held = store.binding(me), store.held
+    return policy_set_of(me.org, files, org_policy)(org), held.publisher if held and org_policy else None
 
 
 def _member(folder: Folder, name: str, key: str | None) -> tuple[Org, View]:

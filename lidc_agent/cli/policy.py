@@ -33,14 +33,14 @@ def check(as_json: bool) -> None:
     Besides wrong syntax and keys, it finds attributes that no cluster declares, or that are of another type.
     """
     from lidc_agent.admin.membership import stored_view
-    from lidc_agent.admin.policy_check import attribute_slips, own_vocabulary, unknown_names
+    from lidc_agent.admin.policy_check import attribute_mistakes, own_vocabulary, unknown_names
     from lidc_agent.folder.watched import toml_files
-    from lidc_agent.matching.policy import Written
+    from lidc_agent.matching.policy import PolicyFile
     from lidc_agent.matching.policyfile import read_policy
     from lidc_agent.matching.vocabulary import vocabulary
 
     folder, problems = chosen_folder(), []
-    view, paths, files = stored_view(folder, Host()), toml_files(folder.policies), dict[Path, Written]()
+    view, paths, files = stored_view(folder, Host()), toml_files(folder.policies), dict[Path, PolicyFile]()
     for path in paths:
         try:
             files[path] = read_policy(path, view.org)
@@ -54,7 +54,7 @@ def check(as_json: bool) -> None:
     for warning in unknown_names(folder, files):
         tell(f"warning: {warning}")
     for path, file in files.items():
-        problems += attribute_slips(path, own, anywhere)
+        problems += attribute_mistakes(path, own, anywhere)
         if file.org and file.org not in view.members:
             named = [org.name for org in view.members if org.key == file.org.key]
             advice = (
@@ -85,12 +85,12 @@ def test(user: str, group: tuple[str, ...], at: str | None, as_json: bool, **typ
 
     For one of our own users, it also says where [send] lets the job go. Exits 1 if everything says no.
     """
-    from lidc_agent.admin.policy_test import rehearse
+    from lidc_agent.admin.policy_test import try_request
     from lidc_agent.matching.hours import read_moment
     from lidc_agent.matching.quotas import bounds
 
     folder, minute = chosen_folder(), None if at is None else read_moment(at)
-    found = asyncio.run(rehearse(folder, user, group, read_job(**typed), minute, Host()))
+    found = asyncio.run(try_request(folder, user, group, read_job(**typed), minute, Host()))
     accept = found.accept
     terms = accept and {"quota": bounds(accept.quota), "user_quota": bounds(accept.user_quota)}
     if as_json:
@@ -114,20 +114,22 @@ def publish() -> None:
     """
     from lidc_agent.admin.keys import issuer_of
     from lidc_agent.admin.membership import stored_view
-    from lidc_agent.admin.org_policy import Charters
-    from lidc_agent.admin.policies import stored_book
+    from lidc_agent.admin.org_policy import OrgPolicyStore
+    from lidc_agent.admin.policies import stored_policy_set
 
     folder, host = chosen_folder(), Host()
-    issuer, book = issuer_of(folder, stored_view(folder, host)), stored_book(folder, host, chartered=False)
-    with closing(folder.database()) as database:
-        charters = Charters(database, host)
-        before = {partner.org for partner in charters.held.charter.partners} if charters.held else set()
-        charters.publish(book, issuer)
-    running = reload_agent(folder)
-    show(
-        f"Published for all agents of {book.own.name}. Partners: {', '.join(o.name for o in book.partners) or 'none'}."
+    issuer, policy_set = (
+        issuer_of(folder, stored_view(folder, host)),
+        stored_policy_set(folder, host, with_org_policy=False),
     )
-    if dropped := before - {*book.partners, book.own}:
+    with closing(folder.database()) as database:
+        store = OrgPolicyStore(database, host)
+        before = {partner.org for partner in store.held.org_policy.partners} if store.held else set()
+        store.publish(policy_set, issuer)
+    running = reload_agent(folder)
+    names = ", ".join(org.name for org in policy_set.partners) or "none"
+    show(f"Published for all agents of {policy_set.own.name}. Partners: {names}.")
+    if dropped := before - {*policy_set.partners, policy_set.own}:
         tell(
             f"No longer partners, since this folder has no file for them: {', '.join(o.name for o in dropped)}."
         )

@@ -50,11 +50,11 @@ def init(
 
     For a further cluster of the same org, use `lidc invite --cluster` and `lidc join`.
     """
-    from lidc_agent.admin.init import Choices, account_name, found_org
+    from lidc_agent.admin.init import Choices, account_name, create_org
 
     folder = chosen_folder()
     choices = Choices(listen, cpu, mem, backend, chosen_isolation(isolation, sandbox), nfd)
-    found_org(folder, org, cluster, account_name(), choices, Host())
+    create_org(folder, org, cluster, account_name(), choices, Host())
     finish_cluster(folder)
 
 

@@ -4,14 +4,19 @@ from lidc_agent.home.job import Attempt, JobRecord
 from lidc_agent.home.result_cache import ResultCache
 from lidc_agent.home.scheduler.estimates import Estimator
 from lidc_agent.lake.holders import Holders
-from lidc_agent.matching.usage import Usage
+from lidc_agent.matching.store import UsageStore
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.placement import Ending, Moved
 
 
 class Accounting:
     def __init__(
-        self, me: Principal, usage: Usage, estimator: Estimator, result_cache: ResultCache, holders: Holders
+        self,
+        me: Principal,
+        usage: UsageStore,
+        estimator: Estimator,
+        result_cache: ResultCache,
+        holders: Holders,
     ) -> None:
         self._me = me
         self._usage = usage

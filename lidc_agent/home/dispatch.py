@@ -13,7 +13,7 @@ from lidc_agent.home.scheduler.events import GrantDeclined
 from lidc_agent.home.store.jobs import JobStore
 from lidc_agent.host.tasks import Tasks, insist
 from lidc_agent.lake.access.delegations import ActiveDelegations
-from lidc_agent.matching.policy import Book
+from lidc_agent.matching.policy import PolicySet
 from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.placement import Grant
@@ -27,7 +27,7 @@ class Dispatcher:
         epochs: Epochs,
         scheduler: SchedulerDriver,
         delegations: ActiveDelegations,
-        policies: Callable[[], Book],
+        policies: Callable[[], PolicySet],
     ) -> None:
         self._rpc = rpc
         self._jobs = jobs

@@ -55,8 +55,8 @@ from lidc_agent.host.signal import Signal
 from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import Tasks, insist
 from lidc_agent.lake.service import Lake
-from lidc_agent.matching.policy import Book
-from lidc_agent.matching.usage import Usage
+from lidc_agent.matching.policy import PolicySet
+from lidc_agent.matching.store import UsageStore
 from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.overlay.view import View
 from lidc_agent.trust.chain import Credential
@@ -75,7 +75,7 @@ class Home:
         database: Database,
         folder: Folder,
         lake: Lake,
-        policies: Callable[[], Book],
+        policies: Callable[[], PolicySet],
         local_runner: LocalRunner,
     ) -> None:
         # The agent must stop, for this reason. With no reason, it must start again, since its retirement is void.
@@ -117,7 +117,7 @@ class Home:
         self.replication = Replication(rpc, view, jobs, takeover, inputs, folder.settings.standby)
 
         # Seeing granted jobs through.
-        accounting = Accounting(view.me, Usage(database, host), estimator, result_cache, lake.holders)
+        accounting = Accounting(view.me, UsageStore(database, host), estimator, result_cache, lake.holders)
         collector = Collector(rpc, jobs, lake, accounting, scheduling)
         Reports(rpc, jobs, takeover, inputs, collector, accounting)
         self.workers = Workers(

@@ -15,7 +15,7 @@ from lidc_agent.lake.access.permits import right_of
 from lidc_agent.lake.service import Lake
 from lidc_agent.matching.ads import JOB_ATTRIBUTES, check_not_built_in
 from lidc_agent.matching.offers import check_kinds, offers_for
-from lidc_agent.matching.policy import Book
+from lidc_agent.matching.policy import PolicySet
 from lidc_agent.matching.rules import expression
 from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.overlay.view import View
@@ -37,7 +37,7 @@ class Valid(NamedTuple):
 
 class Validator:
     def __init__(
-        self, rpc: Rpc, view: View, inputs: Inputs, lake: Lake, policies: Callable[[], Book]
+        self, rpc: Rpc, view: View, inputs: Inputs, lake: Lake, policies: Callable[[], PolicySet]
     ) -> None:
         self._view = view
         self._inputs = inputs

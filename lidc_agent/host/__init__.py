@@ -1,1 +1,1 @@
-"""What an agent takes from the machine: the clock, randomness and storage. `sim` hands in its own."""
+"""What an agent takes from the machine: the clock, randomness and storage. The simulator passes its own."""

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from lidc_agent.errors import LidcError, suggestion
 from lidc_agent.lake.catalog import NotFound
-from lidc_agent.matching.policy import Book
+from lidc_agent.matching.policy import PolicySet
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.identity import Org
 
 
 class OrgLabels:
-    def __init__(self, view: View, policies: Callable[[], Book]) -> None:
+    def __init__(self, view: View, policies: Callable[[], PolicySet]) -> None:
         self.ours = view.org
         self._view = view
         self._policies = policies

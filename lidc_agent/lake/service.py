@@ -40,7 +40,7 @@ from lidc_agent.lake.store.pins import PinStore
 from lidc_agent.lake.store.withdrawals import WithdrawalStore
 from lidc_agent.lake.transfer import Fetcher
 from lidc_agent.lake.upload import Uploads
-from lidc_agent.matching.policy import Book
+from lidc_agent.matching.policy import PolicySet
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.overlay.view import View
@@ -63,7 +63,7 @@ class Lake:
         host: Host,
         database: Database,
         folder: Folder,
-        policies: Callable[[], Book],
+        policies: Callable[[], PolicySet],
         announce: Callable[[], None],
         lineage: Lineage,
     ) -> None:

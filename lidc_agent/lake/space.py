@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lidc_agent.errors import NoRoom
-from lidc_agent.matching.policy import Book
+from lidc_agent.matching.policy import PolicySet
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.units import MIB, format_size
 
@@ -45,7 +45,7 @@ class Excess:
 
 class Space:
     def __init__(
-        self, root: Path, me: Principal, cache_bytes: int | None, policies: Callable[[], Book]
+        self, root: Path, me: Principal, cache_bytes: int | None, policies: Callable[[], PolicySet]
     ) -> None:
         self._root = root
         self._me = me

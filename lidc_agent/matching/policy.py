@@ -42,7 +42,7 @@ class Accept(Struct, frozen=True):
     any_code: bool = False
 
 
-class Written(Struct, frozen=True):
+class PolicyFile(Struct, frozen=True):
     """One file. `org` is None for _all.toml."""
 
     org: Org | None
@@ -70,24 +70,26 @@ class Policy:
 _CLOSED = Policy()
 
 
-class Book:
+class PolicySet:
     """All the policies of an agent. Call it with an org to get the policy for that org."""
 
     def __init__(
-        self, own: Org, files: Mapping[str, Written | None], charter: OrgPolicy | None = None
+        self, own: Org, files: Mapping[str, PolicyFile | None], org_policy: OrgPolicy | None = None
     ) -> None:
-        """`files` is keyed by name, with None for a broken file. `charter` is given if another agent published one."""
-        self.own, self.charter = own, charter
+        """`files` is keyed by name, with None for a broken file. `org_policy` is one that another agent published."""
+        self.own, self.org_policy = own, org_policy
         named = {name.lower(): file for name, file in files.items()}
-        common, ours = named.get(ALL, Written(None)), named.get(own.name.lower(), Written(own))
+        common, ours = named.get(ALL, PolicyFile(None)), named.get(own.name.lower(), PolicyFile(own))
         self.public = common.accept.show if common and common.accept else (Show(),)
-        self.blocked = frozenset((*(common.blocked if common else ()), *(charter.blocked if charter else ())))
-        self.groups = dict(charter.groups if charter else ours.groups if ours else {})
+        self.blocked = frozenset(
+            (*(common.blocked if common else ()), *(org_policy.blocked if org_policy else ()))
+        )
+        self.groups = dict(org_policy.groups if org_policy else ours.groups if ours else {})
         self._policies: dict[Org, Policy] = {}
         written = {file.org: file for file in (*files.values(), ours) if file and file.org}
-        published = {partner.org: partner.send for partner in charter.partners} if charter else None
+        published = {partner.org: partner.send for partner in org_policy.partners} if org_policy else None
         for org in (written if published is None else published) if common else ():
-            file = written.get(org, Written(org))
+            file = written.get(org, PolicyFile(org))
             if common and org.key not in self.blocked and named.get(org.name.lower(), file):
                 self._policies[org] = self._merged(file, common, published)
         self._members: dict[str, list[str]] = {}
@@ -106,11 +108,13 @@ class Book:
     def groups_of(self, user: str) -> tuple[str, ...]:
         return tuple(self._members.get(user.lower(), ()))
 
-    def as_charter(self, version: int) -> OrgPolicy:
+    def as_org_policy(self, version: int) -> OrgPolicy:
         partners = (Partner(org, next(iter(policy.send), None)) for org, policy in self._policies.items())
         return OrgPolicy(version, tuple(partners), self.groups, tuple(sorted(self.blocked)))
 
-    def _merged(self, file: Written, common: Written, published: Mapping[Org, Gate | None] | None) -> Policy:
+    def _merged(
+        self, file: PolicyFile, common: PolicyFile, published: Mapping[Org, Gate | None] | None
+    ) -> Policy:
         assert file.org
         own = file.org == self.own
         under_send = (None if "send" in file.exempt else common.send) or Gate()

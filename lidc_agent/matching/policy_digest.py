@@ -9,13 +9,13 @@ from hashlib import sha256
 from msgspec import Struct
 from msgspec.structs import fields
 
-from lidc_agent.matching.policy import Accept, Show, Written
+from lidc_agent.matching.policy import Accept, PolicyFile, Show
 from lidc_agent.protocol.identity import Org
 from lidc_agent.protocol.terms import Gate, Quota, Rule
 
 # Each model's name, and the fields that are always hashed. Never extend these: a new field is hashed when it is set.
 _MODELS: dict[type[Struct], tuple[str, str]] = {
-    Written: ("Written", "org send accept exempt groups blocked"),
+    PolicyFile: ("Written", "org send accept exempt groups blocked"),
     Org: ("Org", "name key"),
     Gate: ("Gate", "apps users groups rules"),
     Rule: ("Rule", "expr hours name when message private"),
@@ -25,7 +25,7 @@ _MODELS: dict[type[Struct], tuple[str, str]] = {
 }
 
 
-def policy_digest(file: Written) -> str:
+def policy_digest(file: PolicyFile) -> str:
     return sha256(_text(file).encode()).hexdigest()[:12]
 
 

@@ -11,7 +11,7 @@ from msgspec import Meta
 from lidc_agent.errors import LidcError, UsageError
 from lidc_agent.matching.ads import CLUSTER_RESERVED, check_not_built_in
 from lidc_agent.matching.hours import read_windows
-from lidc_agent.matching.policy import ALL, Accept, Show, Written
+from lidc_agent.matching.policy import ALL, Accept, PolicyFile, Show
 from lidc_agent.matching.rules import expression
 from lidc_agent.protocol.codec import Count, Text
 from lidc_agent.protocol.gossip import Attributes
@@ -80,7 +80,7 @@ class _File(_Table, frozen=True):
     blocked: tuple[str, ...] = ()
 
 
-def read_policy(path: Path, own: Org | None) -> Written:
+def read_policy(path: Path, own: Org | None) -> PolicyFile:
     """The file's name is the org's. `own` is None for a file that belongs to no agent."""
     file = TomlFile(path)
     written, name = file.convert(_File), path.name.removesuffix(".denied")[: -len(".toml")]
@@ -101,7 +101,7 @@ def read_policy(path: Path, own: Org | None) -> Written:
         with file.at("groups", group):
             groups[check_label(group, "a group")] = _users(users, org)
     tables = {"send": written.send, "accept": written.accept}
-    return Written(
+    return PolicyFile(
         org,
         _gate(file, "send", written.send, own) if written.send else None,
         _accept(file, written.accept, org) if written.accept else None,

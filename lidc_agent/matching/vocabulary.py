@@ -21,7 +21,7 @@ def vocabulary(declared: Iterable[Mapping[str, object]]) -> Vocabulary:
     return {name: tuple(sorted(found)) for name, found in kinds.items()}
 
 
-def slips(
+def find_mistakes(
     text: str, job_scope: str, clusters: Vocabulary, attrs: Vocabulary | None, nobody: str
 ) -> Iterator[str]:
     """`job_scope` is MY or TARGET. `attrs` is None for a policy, which is for jobs with any --attr."""

@@ -16,7 +16,7 @@ from lidc_agent.backends.interface import Backend, Workspace
 from lidc_agent.errors import LidcError
 from lidc_agent.host.single_flight import SingleFlight
 from lidc_agent.host.tasks import Tasks
-from lidc_agent.matching.policy import Book
+from lidc_agent.matching.policy import PolicySet
 from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.installations import INSTALLATION, InstallationQuery, Installed
@@ -35,7 +35,7 @@ class Installations:
         rpc: Rpc,
         credential: Credential,
         backend: Backend,
-        policies: Callable[[], Book],
+        policies: Callable[[], PolicySet],
         current_apps: Callable[[], Awaitable[Sequence[App]]],
     ) -> None:
         self._me = rpc.me

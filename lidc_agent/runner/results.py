@@ -15,7 +15,7 @@ from lidc_agent.lake import files
 from lidc_agent.lake.contents import Contents
 from lidc_agent.lake.space import Account
 from lidc_agent.lake.steps import stepwise
-from lidc_agent.matching.usage import Usage
+from lidc_agent.matching.store import UsageStore
 from lidc_agent.protocol.data import CHUNK_BYTES, Listing
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.rpc.pipeline import Span
@@ -37,7 +37,7 @@ class Results:
         me: Principal,
         backend: Backend,
         contents: Contents,
-        usage: Usage,
+        usage: UsageStore,
         allocator: Allocator,
         installations: Installations,
     ) -> None:

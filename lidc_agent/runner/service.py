@@ -11,8 +11,8 @@ from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.lake.service import Lake
-from lidc_agent.matching.policy import Book
-from lidc_agent.matching.usage import Usage
+from lidc_agent.matching.policy import PolicySet
+from lidc_agent.matching.store import UsageStore
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.overlay.announcer import Announcer
 from lidc_agent.overlay.rpc import Rpc
@@ -60,7 +60,7 @@ class Runner:
         backend: Backend,
         lake: Lake,
         folder: Folder,
-        policies: Callable[[], Book],
+        policies: Callable[[], PolicySet],
         profile: Callable[[], Profile],
         apps: Callable[[], Sequence[App]],
         current_apps: Callable[[], Awaitable[Sequence[App]]],
@@ -75,7 +75,7 @@ class Runner:
         if not database.counter("instance"):
             self._begin_instance(host)
 
-        usage = Usage(database, host)
+        usage = UsageStore(database, host)
         self._disks = disks = Disks(folder, backend, lake.cache.make_room, self.supply_changed)
         terms = OfferedTerms(view, announcer, host, policies, profile, lambda: backend.unisolated(apps()))
         self._allocator = allocator = Allocator(rpc, Ledger(usage.spent_cpu_s), terms, disks.problem)

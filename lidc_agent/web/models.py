@@ -41,7 +41,9 @@ class Waiting(RequestModel, frozen=True):
 
 class LogPart(RequestModel, frozen=True):
     follow: Annotated[bool, Meta(description="Go on until the job ends.")] = False
-    tail: Annotated[int, Meta(ge=0, le=LOG_PAGE_BYTES, description="Only so many last bytes; 0 is all.")] = 0
+    tail: Annotated[
+        int, Meta(ge=0, le=LOG_PAGE_BYTES, description="Only this many bytes from the end; 0 means all.")
+    ] = 0
 
 
 class JobPage(RequestModel, frozen=True):

@@ -21,7 +21,7 @@ from lidc_agent.errors import LidcError
 from lidc_agent.home.pending_reasons import Cause
 from lidc_agent.home.store.jobs import count_by_state
 from lidc_agent.host.storage import Database
-from lidc_agent.matching.usage import Total, Usage
+from lidc_agent.matching.store import Total, UsageStore
 from lidc_agent.protocol.jobs import STATES
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.units import MIB
@@ -89,7 +89,7 @@ class Monitoring(Collector):
     def _count(self, database: Database) -> None:
         self._states = count_by_state(database)
         self._totals = {
-            total.direction: total for total in Usage(database, self._parts.host).report((), 0, 2**53)
+            total.direction: total for total in UsageStore(database, self._parts.host).report((), 0, 2**53)
         }
 
     def collect(self) -> Iterator[Metric]:

@@ -9,7 +9,7 @@ from lidc_agent.client.apps import offered
 from lidc_agent.grouping.survey import estimate
 from lidc_agent.home.pending_reasons import PASSING, Cause
 from lidc_agent.host.clock import monotonic
-from lidc_agent.matching.usage import Usage
+from lidc_agent.matching.store import UsageStore
 from lidc_agent.overlay.layout import Layout, tag
 from lidc_agent.protocol import jobs
 from lidc_agent.protocol.calls import Nothing
@@ -94,7 +94,7 @@ class OverlayRoutes:
         user = None if asked.caller.token.admin else str(asked.caller.session.me.principal)
         async with self._one_query:
             periods = await self._parts.read_in_thread(
-                lambda database: Usage(database, host).over_time(since, step_s, user)
+                lambda database: UsageStore(database, host).over_time(since, step_s, user)
             )
         return models.Usage(since, step_s, [models.Period(*period) for period in periods])
 

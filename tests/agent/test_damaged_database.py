@@ -97,7 +97,7 @@ async def test_so_is_that_of_the_first_release(world, kind):
 @pytest.mark.parametrize("steps", range(12))
 async def test_a_first_start_that_is_cut_off_can_be_made_again(world, steps):
     a, left = Machine(world, "a"), iter(range(steps))
-    init.found_org(a.folder, "a", "main", "ada", init.Choices(a.address), a.host)
+    init.create_org(a.folder, "a", "main", "ada", init.Choices(a.address), a.host)
 
     def step(step):
         if next(left, None) is None:

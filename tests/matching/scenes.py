@@ -5,7 +5,7 @@ from lidc_agent.matching.changes import smallest_change
 from lidc_agent.matching.explaining import explain
 from lidc_agent.matching.hours import read_moment
 from lidc_agent.matching.match import Objection, match
-from lidc_agent.matching.policy import Book
+from lidc_agent.matching.policy import PolicySet
 from lidc_agent.matching.policyfile import read_policy
 from lidc_agent.matching.showing import terms_of
 from lidc_agent.protocol.gossip import Profile, Shape
@@ -18,7 +18,7 @@ HOME, RUNNER = Principal(Org("uni-a", KEY), "agent", "hpc"), Principal(Org("lab-
 NODE = Resources(64, 48 * 1024, 3, 2)
 
 
-def book(folder, own, **texts):
+def policy_set(folder, own, **texts):
     """By file name, with _ for -. A partner's file gets its key."""
     files = {}
     for name, text in texts.items():
@@ -26,7 +26,7 @@ def book(folder, own, **texts):
         keyed = name in ("_all", own.name) or "key =" in text
         (folder / f"{name}.toml").write_bytes((text if keyed else f'key = "{KEY}"\n{text}').encode())
         files[name] = read_policy(folder / f"{name}.toml", own)
-    return Book(own, files)
+    return PolicySet(own, files)
 
 
 def job(cpu=1, mem=512, gpu=0, time=None, user="ada", groups=(), require="", app="BLAST", **attrs):
@@ -36,8 +36,8 @@ def job(cpu=1, mem=512, gpu=0, time=None, user="ada", groups=(), require="", app
 
 class Pair:
     def __init__(self, folder, accept="[accept]", send="[send]", **attributes):
-        self.accept = book(folder, RUNNER.org, uni_a=accept)(HOME.org).accept
-        self.send = book(folder, HOME.org, lab_b=send)(RUNNER.org).guards
+        self.accept = policy_set(folder, RUNNER.org, uni_a=accept)(HOME.org).accept
+        self.send = policy_set(folder, HOME.org, lab_b=send)(RUNNER.org).guards
         self.terms = terms_of(self.accept, Profile(attributes=attributes), [Shape(NODE, 1, ())])
 
     def match(self, job, at="Wed 12:00"):

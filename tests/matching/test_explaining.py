@@ -1,7 +1,7 @@
 import pytest
 
 from lidc_agent.classad.outline import clauses
-from lidc_agent.matching.vocabulary import slips, vocabulary
+from lidc_agent.matching.vocabulary import find_mistakes, vocabulary
 from tests.matching.scenes import Pair, job
 
 
@@ -84,6 +84,6 @@ def test_closed_hours_say_when_they_open_and_nothing_is_suggested_that_would_not
         ('TARGET.Project == "x" && size(MY.Region) > 1 && MY.Region =!= undefined', "TARGET", None),
     ],
 )
-def test_slips(text, job_scope, words):
-    found = list(slips(text, job_scope, vocabulary([{"Region": "EU"}]), None, "no cluster declares"))
-    assert [words in slip for slip in found] == [True] * bool(words), found
+def test_unknown_attributes_and_wrong_types_are_found(text, job_scope, words):
+    found = list(find_mistakes(text, job_scope, vocabulary([{"Region": "EU"}]), None, "no cluster declares"))
+    assert [words in mistake for mistake in found] == [True] * bool(words), found

@@ -6,13 +6,13 @@ import pytest
 from lidc_agent import LidcError
 from lidc_agent.classad import parse
 from lidc_agent.matching.hours import minute_of_week, minutes_until_open, read_moment, read_windows
-from lidc_agent.matching.policy import Book
+from lidc_agent.matching.policy import PolicySet
 from lidc_agent.matching.policy_digest import policy_digest
 from lidc_agent.matching.policyfile import read_policy
 from lidc_agent.matching.showing import announced
 from lidc_agent.protocol.identity import Org
 from lidc_agent.protocol.terms import Quota
-from tests.matching.scenes import HOME, KEY, RUNNER, Pair, book, job
+from tests.matching.scenes import HOME, KEY, RUNNER, Pair, job, policy_set
 
 EXAMPLES = Path(__file__).parents[2] / "policies"
 
@@ -115,7 +115,7 @@ def test_a_private_rule_is_not_announced_and_its_refusal_shows_only_its_message(
 def test_the_file_for_all_orgs_adds_rules_and_defaults_but_opens_nothing(tmp_path):
     common = "[accept]\napps = ['a']\nquota = { cpu = 8, gpu = 1 }\nshow = { Gpus = 0 }\nrequire = [{ expr = '1' }]"
     theirs = "[accept]\nquota = { cpu = 16 }\nshow = { Licence = true }\nrequire = [{ expr = '2' }]"
-    found = book(tmp_path, RUNNER.org, _all=common + "\n[send]", uni_a=theirs)
+    found = policy_set(tmp_path, RUNNER.org, _all=common + "\n[send]", uni_a=theirs)
     accept = found(HOME.org).accept
     assert (accept.quota, accept.gate.apps, [r.expr for r in accept.gate.rules]) == (
         Quota(16, gpu=1),
@@ -125,13 +125,13 @@ def test_the_file_for_all_orgs_adds_rules_and_defaults_but_opens_nothing(tmp_pat
     assert [(show.gpu, show.attributes) for show in accept.show] == [(0, {"Licence": True})]
     assert (found(HOME.org).send, found(Org("other", KEY)).accept) == ((), None)
     assert found(RUNNER.org).accept.quota.cpu == 8
-    exempt = book(tmp_path, RUNNER.org, _all=common, lab_b="[accept]\ninherit = false")(RUNNER.org)
+    exempt = policy_set(tmp_path, RUNNER.org, _all=common, lab_b="[accept]\ninherit = false")(RUNNER.org)
     assert (exempt.accept.quota, len(exempt.send)) == (Quota(), 1)
 
 
 def test_a_broken_file_for_all_orgs_closes_everything(tmp_path):
     (tmp_path / "uni-a.toml").write_text(f'key = "{KEY}"\n[send]\n[accept]')
-    found = Book(RUNNER.org, {"_all": None, "uni-a": read_policy(tmp_path / "uni-a.toml", RUNNER.org)})
+    found = PolicySet(RUNNER.org, {"_all": None, "uni-a": read_policy(tmp_path / "uni-a.toml", RUNNER.org)})
     assert [(found(org).send, found(org).accept) for org in (HOME.org, RUNNER.org)] == [((), None)] * 2
 
 
@@ -174,4 +174,4 @@ def test_a_window_passes_the_end_of_the_week():
 )
 def test_a_mistake_in_a_policy_is_placed(tmp_path, text, cause):
     with pytest.raises(LidcError, match=re.escape(cause)):
-        book(tmp_path, RUNNER.org, uni_a=text)
+        policy_set(tmp_path, RUNNER.org, uni_a=text)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from lidc_agent import LidcError
 from lidc_agent.admin import membership, partners, restore
 from lidc_agent.admin.init import Choices
-from lidc_agent.admin.policies import stored_book
+from lidc_agent.admin.policies import stored_policy_set
 from lidc_agent.overlay.links import STANDING_LINKS
 from lidc_agent.protocol.admin import LEAVE, Leave
 from lidc_agent.protocol.calls import Nothing
@@ -278,10 +278,10 @@ async def test_rules_of_a_closed_direction_come_back_with_it(world):
     await world.connect(a, b)
     await a.allow("b", '[[send.require]]\nexpr = "false"\n[accept]\napps = ["work"]')
     org = b.agent.overlay.me.org
-    for narrow in (partners.Opening(send=False), partners.Opening(accept=False)):
+    for narrow in (partners.Allowance(send=False), partners.Allowance(accept=False)):
         assert partners.allow(a.folder, org, narrow).name == "b.toml.before"
-    assert partners.allow(a.folder, org, partners.Opening()) is None
-    policy = stored_book(a.folder, a.host)(org)
+    assert partners.allow(a.folder, org, partners.Allowance()) is None
+    policy = stored_policy_set(a.folder, a.host)(org)
     assert ([rule.expr for rule in policy.send[0].rules], policy.accept.gate.apps) == (["false"], ("work",))
 
 

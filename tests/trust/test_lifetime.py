@@ -1,4 +1,4 @@
-"""Keys over the life of a collaboration: renewal, revocation, rotation, blocking, and the charter."""
+"""Keys over the life of a collaboration: renewal, revocation, rotation, blocking, and the org policy."""
 
 import asyncio
 import shutil
@@ -9,8 +9,8 @@ import pytest
 from lidc_agent import LidcError
 from lidc_agent.admin import keys, partners
 from lidc_agent.admin.membership import stored_view
-from lidc_agent.admin.org_policy import Charters
-from lidc_agent.admin.policies import stored_book
+from lidc_agent.admin.org_policy import OrgPolicyStore
+from lidc_agent.admin.policies import stored_policy_set
 from lidc_agent.host.audit import Audit
 from lidc_agent.overlay import renewal
 from lidc_agent.protocol.calls import Nothing
@@ -257,7 +257,7 @@ async def test_an_org_under_a_partners_name_gains_nothing_and_is_reported(world)
     assert [event for event, _ in audited(a)].count("conflict") == 1
 
 
-async def test_the_charter_binds_every_agent_of_the_org_and_is_shown_to_no_other(world):
+async def test_the_org_policy_binds_every_agent_of_the_org_and_is_shown_to_no_other(world):
     a, b, c = await world.org("a", offers=False), await world.org("b"), await world.org("c")
     await world.connect(a, b, c)
     gpu = await cluster(world, a, "gpu", "c")
@@ -268,7 +268,9 @@ async def test_the_charter_binds_every_agent_of_the_org_and_is_shown_to_no_other
     await b.allow("a", "[accept]\ngroups = ['lab']")
     with closing(a.folder.database()) as database:
         issuer = a.folder.keystore.credential("issuer")
-        Charters(database, a.host).publish(stored_book(a.folder, a.host, chartered=False), issuer)
+        OrgPolicyStore(database, a.host).publish(
+            stored_policy_set(a.folder, a.host, with_org_policy=False), issuer
+        )
     await asyncio.sleep(3)
 
     assert await runs(bo)
@@ -291,11 +293,13 @@ async def test_the_charter_binds_every_agent_of_the_org_and_is_shown_to_no_other
     assert (await bo.client().wait(large, timeout=10)).cluster == "c/main"
 
 
-async def test_a_charter_whose_publisher_is_revoked_is_reported_until_another_agent_takes_over(world):
+async def test_an_org_policy_whose_publisher_is_revoked_is_reported_until_another_agent_takes_over(world):
     def publish(machine):
         with closing(machine.folder.database()) as database:
-            book = stored_book(machine.folder, machine.host, chartered=False)
-            Charters(database, machine.host).publish(book, machine.folder.keystore.credential("issuer"))
+            policy_set = stored_policy_set(machine.folder, machine.host, with_org_policy=False)
+            OrgPolicyStore(database, machine.host).publish(
+                policy_set, machine.folder.keystore.credential("issuer")
+            )
 
     async def problems(machine):
         await asyncio.sleep(5)

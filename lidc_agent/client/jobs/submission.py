@@ -21,7 +21,7 @@ from lidc_agent.lake.access.permits import as_inherited, checked_rules
 from lidc_agent.lake.selection import select
 from lidc_agent.matching.offers import offers_for
 from lidc_agent.matching.rules import expression
-from lidc_agent.matching.vocabulary import slips, vocabulary
+from lidc_agent.matching.vocabulary import find_mistakes, vocabulary
 from lidc_agent.protocol import jobs
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.codec import Malformed, decode, encode
@@ -149,10 +149,10 @@ async def warn_of_mistakes(
         declared = (await session.call(jobs.DECLARED, Nothing())).kinds
         own = None if attrs is None else vocabulary([attrs])
         for flag, text in (("--require", require), ("--rank", rank)):
-            for slip in slips(
+            for mistake in find_mistakes(
                 expression(text or "true", flag).text, "MY", declared, own, "no cluster declares"
             ):
-                session.display.note(f"warning: {flag}: {slip}")
+                session.display.note(f"warning: {flag}: {mistake}")
 
 
 def check_limits(request: Request) -> None:

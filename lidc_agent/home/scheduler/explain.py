@@ -112,11 +112,11 @@ class Explainer:
 
     async def _matching_clusters(self, asked: Asked[DryRun]) -> MatchingClusters:
         """The clusters, in any zone, that would take the job. A size that it does not give counts as the smallest."""
-        view, book, request = self._view, self._policies(), asked.body.request
+        view, policy_set, request = self._view, self._policies(), asked.body.request
         check_constraints(request)
         if not asked.body.any_app:
             self._validator.offers(request.app, request.version)
-        clusters = [cluster for peer, cluster in view.clusters.items() if book(peer.org).send]
+        clusters = [cluster for peer, cluster in view.clusters.items() if policy_set(peer.org).send]
         await self._terms.refresh(clusters)
 
         @cache
@@ -129,7 +129,7 @@ class Explainer:
             apps, peer = cluster.profile.apps, cluster.principal
             if not isinstance(seen := self._terms.of(cluster), str):
                 offers = apps if asked.body.any_app else select(apps, request.app, request.version)
-                fits = (match(ad_for(offer.name), seen, book(peer.org).guards) for offer in offers)
+                fits = (match(ad_for(offer.name), seen, policy_set(peer.org).guards) for offer in offers)
                 if node := next((fit for fit in fits if not isinstance(fit, Objection)), None):
                     matching.append(seen_by_user(peer, node, cluster.position))
         return MatchingClusters(

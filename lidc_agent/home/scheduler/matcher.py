@@ -16,7 +16,7 @@ from lidc_agent.home.scheduler.terms import TermsCache
 from lidc_agent.matching.ads import JobAd
 from lidc_agent.matching.match import Objection, match, would_send
 from lidc_agent.matching.offers import choose_offer
-from lidc_agent.matching.policy import Book
+from lidc_agent.matching.policy import PolicySet
 from lidc_agent.matching.preference import Candidate, rank_of
 from lidc_agent.overlay.view import Cluster, View
 from lidc_agent.protocol.codec import encode
@@ -35,7 +35,7 @@ class Match(NamedTuple):
 
 
 class Matcher:
-    def __init__(self, view: View, terms: TermsCache, policies: Callable[[], Book]) -> None:
+    def __init__(self, view: View, terms: TermsCache, policies: Callable[[], PolicySet]) -> None:
         self.view = view
         self.terms = terms
         self.policies = policies

@@ -13,7 +13,7 @@ from lidc_agent.host.tasks import Tasks
 from lidc_agent.matching.ads import Description, NodeAd
 from lidc_agent.matching.data_rules import public_description
 from lidc_agent.matching.hours import minute_of_week
-from lidc_agent.matching.policy import Book
+from lidc_agent.matching.policy import PolicySet
 from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.overlay.view import Cluster, View
 from lidc_agent.protocol.calls import HOLD_S, Nothing
@@ -52,7 +52,7 @@ class _Entry:
 
 
 class TermsCache:
-    def __init__(self, rpc: Rpc, view: View, policies: Callable[[], Book], host: Host) -> None:
+    def __init__(self, rpc: Rpc, view: View, policies: Callable[[], PolicySet], host: Host) -> None:
         self.fetched: Signal[Cluster] = Signal()
         self._rpc = rpc
         self._view = view

@@ -13,7 +13,7 @@ from lidc_agent.matching.ads import Description, JobAd, NodeAd
 from lidc_agent.matching.explaining import explain, sentence
 from lidc_agent.matching.hours import minute_of_week
 from lidc_agent.matching.match import Objection, match
-from lidc_agent.matching.policy import Book
+from lidc_agent.matching.policy import PolicySet
 from lidc_agent.matching.rules import guard_of
 from lidc_agent.overlay.announcer import Announcer
 from lidc_agent.overlay.view import View
@@ -38,7 +38,7 @@ class OfferedTerms:
         view: View,
         announcer: Announcer,
         host: Host,
-        policies: Callable[[], Book],
+        policies: Callable[[], PolicySet],
         profile: Callable[[], Profile],
         unisolated: Callable[[], Unisolated | None],
     ) -> None:
@@ -59,9 +59,9 @@ class OfferedTerms:
     def announce(self, capacity: Capacity, size: Resources) -> None:
         self._size = size
         self._shapes = capacity.shapes
-        book, profile = self._policies(), self._profile()
+        policy_set, profile = self._policies(), self._profile()
         basis = (
-            book,
+            policy_set,
             profile.attributes,
             profile.max_runtime_s,
             size,
@@ -71,7 +71,9 @@ class OfferedTerms:
         if basis != self._basis:
             self._basis = basis
             self._edition += 1
-        self._announcer.announce(replace(showing.public_capacity(capacity, book.public), terms=self._edition))
+        self._announcer.announce(
+            replace(showing.public_capacity(capacity, policy_set.public), terms=self._edition)
+        )
 
     def limits(self, org: Org) -> Limits | None:
         return self._offer(org)[1]
@@ -116,11 +118,17 @@ class OfferedTerms:
         return Refusal(sentence(explain(found))) if isinstance(found, Objection) else found
 
     def _offer(self, org: Org) -> tuple[Terms, Limits | None]:
-        book, profile = self._policies(), self._profile()
-        accept = book(org).accept
+        policy_set, profile = self._policies(), self._profile()
+        accept = policy_set(org).accept
         # Compare the policy set, which is a new object after each edit. An `Accept` would not do, since 1 == true.
         unisolated = self._unisolated()
-        basis = book, profile, unisolated, self._size, [(shape.size, shape.nodes) for shape in self._shapes]
+        basis = (
+            policy_set,
+            profile,
+            unisolated,
+            self._size,
+            [(shape.size, shape.nodes) for shape in self._shapes],
+        )
         if org not in self._offers or self._offers[org][0] != basis:
             limits = None
             if accept:

@@ -37,7 +37,7 @@ class Total(NamedTuple):
     gpu_hours: float
 
 
-class Usage:
+class UsageStore:
     """Records usage, and sums it for quotas and reports."""
 
     def __init__(self, database: Database, host: Host) -> None:

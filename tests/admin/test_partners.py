@@ -8,6 +8,6 @@ async def test_a_direction_that_is_opened_again_has_the_rules_with_which_it_was_
     org, path = b.agent.overlay.me.org, partners.policy_path(a.folder, "b")
     for terms, apps in (("apps = ['work']", ("work",)), ("", None)):
         await a.allow("b", f"[accept]\n{terms}")
-        partners.allow(a.folder, org, partners.Opening(accept=False))
-        partners.allow(a.folder, org, partners.Opening())
+        partners.allow(a.folder, org, partners.Allowance(accept=False))
+        partners.allow(a.folder, org, partners.Allowance())
         assert read_policy(path, None).accept.gate.apps == apps
