@@ -2,11 +2,12 @@
 
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import ExitStack, aclosing
+from hashlib import sha256
 from typing import Literal
 
 from lidc_agent.errors import LidcError
 from lidc_agent.home.accounting import Accounting
-from lidc_agent.home.events import Ended
+from lidc_agent.home.events import Ended, Event
 from lidc_agent.home.job import Attempt, JobRecord
 from lidc_agent.home.scheduler.driver import SchedulerDriver
 from lidc_agent.home.scheduler.events import AttemptEnded
@@ -42,24 +43,32 @@ class Collector:
     async def close(self) -> None:
         await self._tasks.close()
 
-    async def collect(self, job: JobRecord, attempt: Attempt, ending: Ending) -> None:
-        """Begin, and wait a moment for the end. The runner reports again until its results are here."""
-        key = attempt.id, attempt.runner
-        self._tasks.start(self._collect(job, attempt, ending), key)
-        await self._tasks.join(key, HOLD_S)
+    def end_at_once(self, attempt: Attempt, ending: Ending, progress: Sequence[Event]) -> bool:
+        """End an attempt that has nothing to fetch, in the caller's transaction. Return whether it was such."""
+        if _is_filled(_wanted_outputs(self._jobs[attempt.id.job], ending)) or (
+            ending.log and not _short_log(ending)
+        ):
+            return False
+        self._commit(attempt, ending, *_ended(attempt, ending, None, None), progress)
+        return True
 
-    async def _collect(self, job: JobRecord, attempt: Attempt, ending: Ending) -> None:
+    async def collect(self, ended: Sequence[tuple[Attempt, Ending]]) -> None:
+        """Begin, and wait a moment for the end. The runner reports again until its results are here."""
+        for attempt, ending in ended:
+            self._tasks.start(self._collect(attempt, ending), (attempt.id, attempt.runner))
+        until = monotonic() + HOLD_S
+        for attempt, _ in ended:
+            await self._tasks.join((attempt.id, attempt.runner), max(0, until - monotonic()))
+
+    async def _collect(self, attempt: Attempt, ending: Ending) -> None:
+        job = self._jobs[attempt.id.job]
         try:
             with ExitStack() as held:
                 try:
                     log, result = await self._fetch(job, attempt, ending, held)
                 except Untrusted as error:
-                    self._commit(
-                        attempt,
-                        ending,
-                        Ended(attempt.id.number, "lost", f"its results were damaged: {error}"),
-                        {},
-                    )
+                    damaged = Ended(attempt.id.number, "lost", f"its results were damaged: {error}")
+                    self._commit(attempt, ending, damaged, {})
                 else:
                     self._commit(attempt, ending, *_ended(attempt, ending, log, result))
         except LidcError as error:
@@ -70,25 +79,21 @@ class Collector:
         self, job: JobRecord, attempt: Attempt, ending: Ending, held: ExitStack
     ) -> tuple[Content | None, Content | None]:
         """Return the log and the outputs. `held` keeps the lake from evicting them until they have names."""
-        outputs = ending.outputs if ending.outcome == "succeeded" and not job.final else None
+        outputs = _wanted_outputs(job, ending)
         _check(outputs, ending.log)
 
         async def receive(
             part: Literal["outputs", "log"],
             listing: Listing | None,
-            whole: bytes,
             progress: Callable[[int], None],
         ) -> Content | None:
             async def pull(spans: Sequence[Span]) -> AsyncGenerator[bytes, None]:
-                if whole and spans == [(0, len(whole))]:
-                    yield whole
-                    return
                 ticket = await self._rpc.call(attempt.runner, placement.COLLECT, Collect(attempt.id, part))
                 async with aclosing(self._rpc.fetch(attempt.runner, ticket, spans)) as pieces:
                     async for piece in pieces:
                         yield piece
 
-            if not (listing and (listing.entries or listing.empty_folders)):
+            if not (listing and _is_filled(listing)):
                 return None
             # No reuse: a runner that only knew the hashes of one of the owner's files must not get it into a result.
             content = await self._lake.contents.receive(
@@ -98,9 +103,8 @@ class Collector:
             return content
 
         progress = self._show_progress(attempt, outputs.size_bytes) if outputs else unseen
-        return await receive("log", ending.log, ending.log_text, unseen), await receive(
-            "outputs", outputs, b"", progress
-        )
+        log = None if _short_log(ending) else await receive("log", ending.log, unseen)
+        return log, await receive("outputs", outputs, progress)
 
     def _show_progress(self, attempt: Attempt, total_bytes: int) -> Callable[[int], None]:
         job_id, text = attempt.id.job, f"ended on {attempt.runner}; bringing its results home"
@@ -118,12 +122,19 @@ class Collector:
             self._jobs.set_progress(job_id, text)
         return progress
 
-    def _commit(self, attempt: Attempt, ending: Ending, ended: Ended, files: dict[str, Content]) -> None:
+    def _commit(
+        self,
+        attempt: Attempt,
+        ending: Ending,
+        ended: Ended,
+        files: dict[str, Content],
+        progress: Sequence[Event] = (),
+    ) -> None:
         # Another attempt may have ended the job meanwhile. Only the first one's outputs get a name in the lake.
         before = self._jobs[attempt.id.job]
         is_result = ended.outcome == "succeeded" and not before.final
         with self._jobs.transaction():
-            job = self._jobs.apply(before.id, ended)
+            job = self._jobs.apply(before.id, *progress, ended)
             if job is before:
                 return
             for path, content in files.items():
@@ -147,13 +158,30 @@ def _ended(
         ending.exit_code,
         result=result_path if result else None,
         outputs=tuple(entry.path for entry in entries),
-        log=log_path if log else None,
+        log=log_path if ending.log else None,
+        log_text=_short_log(ending),
         note=ending.note,
         app_version=ending.app_version,
         app_digest=ending.app,
         installation=ending.installation or b"",
     )
     return ended, {path: content for path, content in ((log_path, log), (result_path, result)) if content}
+
+
+def _wanted_outputs(job: JobRecord, ending: Ending) -> Listing | None:
+    return ending.outputs if ending.outcome == "succeeded" and not job.final else None
+
+
+def _is_filled(listing: Listing | None) -> bool:
+    return bool(listing and (listing.entries or listing.empty_folders))
+
+
+def _short_log(ending: Ending) -> bytes:
+    """The whole log, if it came with the report."""
+    is_whole = ending.log and [entry.chunks for entry in ending.log.entries] == [
+        sha256(ending.log_text).digest()
+    ]
+    return ending.log_text if is_whole else b""
 
 
 def _check(outputs: Listing | None, log: Listing | None) -> None:

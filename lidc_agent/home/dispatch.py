@@ -1,6 +1,6 @@
 """Sends a job's grant, and later any stop, to its runner. Each is sent again until the runner answers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -11,12 +11,14 @@ from lidc_agent.home.job import Attempt, JobRecord
 from lidc_agent.home.scheduler.driver import SchedulerDriver
 from lidc_agent.home.scheduler.events import GrantDeclined
 from lidc_agent.home.store.jobs import JobStore
+from lidc_agent.host.batcher import Batcher
 from lidc_agent.host.tasks import Tasks, insist
 from lidc_agent.lake.access.delegations import ActiveDelegations
 from lidc_agent.matching.policy import PolicySet
 from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.protocol import placement
-from lidc_agent.protocol.placement import Grant
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.placement import BATCH_BYTES, MAX_BATCH, Decision, Grant, Grants
 
 
 class Dispatcher:
@@ -36,9 +38,11 @@ class Dispatcher:
         self._delegations = delegations
         self._policies = policies
         self._tasks = Tasks()
+        self._grants = Batcher(self._send_grants, MAX_BATCH, BATCH_BYTES)
 
     async def close(self) -> None:
         await self._tasks.close()
+        await self._grants.close()
 
     def update_access(self, job: JobRecord) -> None:
         """A runner may read a job's inputs from our lake only while it has an attempt of that job."""
@@ -47,7 +51,7 @@ class Dispatcher:
 
     def send_grant(self, job: JobRecord) -> None:
         assert job.attempt
-        self._tasks.start(insist(partial(self._grant, job, job.attempt)), ("grant", job.attempt.id))
+        self._tasks.start(self._grant(job, job.attempt), ("grant", job.attempt.id))
 
     def send_stops(self, job: JobRecord) -> None:
         for attempt in job.to_stop:
@@ -55,22 +59,38 @@ class Dispatcher:
 
     async def _grant(self, job: JobRecord, attempt: Attempt) -> None:
         """Only a signed decline says that the job has not started. So after silence, the same grant is sent again."""
-        grant = self._grant_for(job, attempt)
+        wire = self._rpc.sign_for(attempt.runner, placement.GRANT, self._grant_for(job, attempt))
         async for retry in self._rpc.retrying(attempt.runner):
             current = self._jobs[job.id]
             if current.final or current.attempt != attempt:
                 return
             with retry:
                 try:
-                    decision = await self._rpc.call(attempt.runner, placement.GRANT, grant)
+                    decision = await self._grants.submit(attempt.runner, (attempt, wire), len(wire))
+                    if decision.error:
+                        raise LidcError(decision.error)
                 except LidcError as error:
                     text = f"granted to {attempt.runner}, which has not confirmed it: {error}"
                     self._jobs.set_progress(job.id, text)
                     raise
-        if decision.refusal is None:
-            self._jobs.apply(job.id, events.Accepted(attempt.id.number))
-        elif self._jobs.apply(job.id, events.Declined(attempt.id.number, decision.refusal.reason)).waiting:
-            self._scheduler.tell(GrantDeclined(attempt, decision.refusal))
+
+    async def _send_grants(
+        self, runner: Principal, grants: list[tuple[Attempt, bytes]]
+    ) -> Sequence[Decision]:
+        answer = await self._rpc.call(runner, placement.GRANT, Grants(tuple(wire for _, wire in grants)))
+        if len(answer.decisions) != len(grants):
+            raise LidcError("it did not answer every grant")
+        decided = [(a, d.refusal) for (a, _), d in zip(grants, answer.decisions, strict=True) if not d.error]
+        # If an acceptance is lost in a power cut, the grant is sent again and gets the same answer.
+        with self._jobs.transaction(synced=any(refusal for _, refusal in decided)):
+            for attempt, refusal in decided:
+                number = attempt.id.number
+                event = events.Declined(number, refusal.reason) if refusal else events.Accepted(number)
+                self._jobs.apply(attempt.id.job, event)
+        for attempt, refusal in decided:
+            if refusal and self._jobs[attempt.id.job].waiting:
+                self._scheduler.tell(GrantDeclined(attempt, refusal))
+        return answer.decisions
 
     def _grant_for(self, job: JobRecord, attempt: Attempt) -> Grant:
         charge = self._epochs.charge(job.id)

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from lidc_agent.home.job import Attempt, Estimate, JobRecord, Size
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.placement import Ending, Outcome, Reservation
+from lidc_agent.protocol.placement import Ending, Outcome, Slot
 
 
 @dataclass(frozen=True)
 class Granted:
     runner: Principal
-    reservation: Reservation
+    slot: Slot
     size: Size
     why: str
     estimate: Estimate
@@ -57,6 +57,7 @@ class CacheHit:
     result: str | None
     log: str | None
     earlier: JobRecord
+    log_text: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,14 @@ class Ended:
     app_version: str = ""
     app_digest: bytes = b""
     installation: bytes = b""
+    log_text: bytes = b""
+
+
+@dataclass(frozen=True)
+class LogStored:
+    """The short log in the record has become a dataset in the lake."""
+
+    path: str
 
 
 @dataclass(frozen=True)
@@ -170,4 +179,5 @@ Event = (
     | SearchEnded
     | Cancelled
     | Stopped
+    | LogStored
 )

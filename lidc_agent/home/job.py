@@ -129,6 +129,8 @@ class JobRecord(Model, frozen=True):
     installation: bytes = b""
     # What its owner should know about its results, such as the links that were left out.
     note: str = ""
+    # A short log is kept here until someone opens `log` as a dataset, which saves every job several writes.
+    log_text: bytes = b""
 
     @property
     def retries(self) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from lidc_agent.errors import LidcError
-from lidc_agent.home.events import Ended, LeaseExpired, SpareConfirmed
+from lidc_agent.home.events import Ended, LeaseExpired, SpareConfirmed, Started
 from lidc_agent.home.job import Attempt, JobRecord
 from lidc_agent.home.store.jobs import JobStore
 from lidc_agent.host.clock import monotonic
@@ -112,6 +112,9 @@ class Leases:
                 watch.silent_s.pop(key, None)
                 if is_spare:
                     self._jobs.apply(job.id, SpareConfirmed(key.number, started))
+                elif started and asked.phase != "started":  # We may have lost that news in a power cut.
+                    with self._jobs.transaction(synced=False):
+                        self._jobs.apply(job.id, Started(key.number))
             elif gone := self._view.has_gone(runner):
                 self._jobs.apply(job.id, Ended(key.number, "lost", gone))
             elif key in answers and (is_spare or asked.phase != "granted"):

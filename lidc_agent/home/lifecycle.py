@@ -55,6 +55,7 @@ from lidc_agent.home.events import (
     InputsLost,
     InputsReady,
     LeaseExpired,
+    LogStored,
     Queued,
     Recovered,
     SearchEnded,
@@ -117,6 +118,8 @@ def step(job: JobRecord, event: Event, now: float) -> JobRecord:
             return _note(job, now, "all its parts have started")
         case GangEnded() if job.parts and not job.final:
             return _end_gang(job, event, now)
+        case LogStored(path) if job.log_text and job.log == path:
+            return replace(job, log_text=b"")
         case Cancelled(reason) if not job.final:
             return _finish(job, now, "Cancelled", reason)
         case Stopped(number) if any(attempt.id.number == number for attempt in job.to_stop):
@@ -167,11 +170,9 @@ def note_inheritance(job: JobRecord, rule: Rule | None, now: float) -> JobRecord
 
 
 def _grant(job: JobRecord, event: Granted, now: float) -> JobRecord:
-    runner, reservation = event.runner, event.reservation
+    runner, slot = event.runner, event.slot
     key = AttemptId(job.id, job.base + job.grants + 1)
-    attempt = Attempt(
-        key, runner, reservation.nonce, event.size, "granted", event.estimate, now, reservation.instance
-    )
+    attempt = Attempt(key, runner, slot.nonce, event.size, "granted", event.estimate, now, slot.instance)
     job = replace(
         job, attempt=attempt, grants=job.grants + 1, attempts=job.attempts + 1, reason=f"granted to {runner}"
     )
@@ -183,8 +184,8 @@ def _grant(job: JobRecord, event: Granted, now: float) -> JobRecord:
 def _step_current(job: JobRecord, attempt: Attempt, event: Event, now: float) -> JobRecord:
     runner = attempt.runner
     match event:
-        case Ended(log=log) if job.final:
-            return replace(job, attempt=replace(attempt, phase="ended"), log=log or job.log)
+        case Ended() if job.final:
+            return _with_log(replace(job, attempt=replace(attempt, phase="ended")), event)
         case _ if job.final:
             return job
         case Accepted() if attempt.phase == "granted":
@@ -210,10 +211,10 @@ def _step_current(job: JobRecord, attempt: Attempt, event: Event, now: float) ->
             return _retry(job, attempt, now, f"outcome unknown at {runner}: {reason}")
         case Ended() if _is_result(job, event):
             return _conclude(job, attempt, event, now)
-        case Ended(outcome="failed", reason=reason, log=log):
-            return _retry(replace(job, log=log or job.log), attempt, now, f"it failed on {runner}: {reason}")
-        case Ended(reason=reason, log=log):
-            job = replace(job, log=log or job.log, failed_at=(*job.failed_at, runner)[-REMEMBERED_FAILURES:])
+        case Ended(outcome="failed", reason=reason):
+            return _retry(_with_log(job, event), attempt, now, f"it failed on {runner}: {reason}")
+        case Ended(reason=reason):
+            job = replace(_with_log(job, event), failed_at=(*job.failed_at, runner)[-REMEMBERED_FAILURES:])
             return _retry(job, attempt, now, f"{runner} failed: {reason}")
     return job
 
@@ -259,13 +260,18 @@ def _end_gang(job: JobRecord, event: GangEnded, now: float) -> JobRecord:
     )
 
 
+def _with_log(job: JobRecord, ended: Ended) -> JobRecord:
+    return replace(job, log=ended.log, log_text=ended.log_text) if ended.log else job
+
+
 def _is_result(job: JobRecord, ended: Ended) -> bool:
     retried = job.request.retry_failed and job.attempts <= job.retries
     return ended.outcome == "succeeded" or (ended.outcome == "failed" and not retried)
 
 
 def _conclude(job: JobRecord, attempt: Attempt, ended: Ended, now: float) -> JobRecord:
-    job = replace(job, attempt=replace(attempt, phase="ended"), exit_code=ended.exit_code, log=ended.log)
+    job = replace(job, attempt=replace(attempt, phase="ended"), exit_code=ended.exit_code)
+    job = replace(job, log=ended.log, log_text=ended.log_text)
     if ended.outcome == "failed":
         return _finish(replace(job, by_program=True), now, "Failed", _naming_column(job, ended.reason))
     job = replace(job, result=ended.result, outputs=ended.outputs, note=ended.note)
@@ -277,7 +283,7 @@ def _conclude(job: JobRecord, attempt: Attempt, ended: Ended, now: float) -> Job
 
 def _reuse(job: JobRecord, event: CacheHit, now: float) -> JobRecord:
     earlier = event.earlier
-    job = replace(job, made_by=event.maker, result=event.result, log=event.log)
+    job = replace(job, made_by=event.maker, result=event.result, log=event.log, log_text=event.log_text)
     job = replace(job, exit_code=earlier.exit_code, outputs=earlier.outputs, note=earlier.note)
     job = replace(
         job, app_version=earlier.app_version, app_digest=earlier.app_digest, installation=earlier.installation

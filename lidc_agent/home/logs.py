@@ -1,6 +1,7 @@
-"""Handles requests for a job's log: from its runner while it runs, and from the lake afterwards."""
+"""Handles requests for a job's log: from its runner while it runs, and afterwards from its record or the lake."""
 
 from lidc_agent.errors import LidcError, Unreachable
+from lidc_agent.home.events import LogStored
 from lidc_agent.home.failover.reads import FailoverReads
 from lidc_agent.home.job import Attempt, JobRecord
 from lidc_agent.home.lookup import Lookup
@@ -9,6 +10,7 @@ from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.jobs import LOG_PAGE_BYTES, LOGS, LogPage, LogPosition
 from lidc_agent.rpc.callee import Asked
+from lidc_agent.units import parse_duration
 
 
 class Logs:
@@ -18,6 +20,14 @@ class Logs:
         self._lake = lake
         self._failover = failover
         rpc.serve(LOGS, self._logs)
+        lake.catalog.short_log_stored.connect(self._short_log_stored)
+
+    def _short_log_stored(self, path: str) -> None:
+        self._lookup.jobs.apply(path.split("/")[1], LogStored(path))
+
+    def _has_expired(self, job: JobRecord) -> bool:
+        keep = self._lake.options.keep_results
+        return bool(keep and job.final and self._lake.clock.now() - job.history[-1].at > parse_duration(keep))
 
     async def _logs(self, asked: Asked[LogPosition]) -> LogPage:
         position = asked.body
@@ -35,7 +45,7 @@ class Logs:
                 job = self._lookup.jobs[job.id]
                 if job.may_be_running:
                     raise Unreachable(f"the log is still at its runner: {error}") from None
-        return await self._from_lake(job, position)
+        return await self._from_home(job, position)
 
     async def _from_runner(self, attempt: Attempt, position: LogPosition) -> LogPage:
         number = attempt.id.number
@@ -43,16 +53,19 @@ class Logs:
         tail = await self._rpc.call(attempt.runner, placement.TAIL, wanted, timeout_s=2)
         return LogPage(number, tail.content[:LOG_PAGE_BYTES])
 
-    async def _from_lake(self, job: JobRecord, position: LogPosition) -> LogPage:
+    async def _from_home(self, job: JobRecord, position: LogPosition) -> LogPage:
         if job.log is None:
             return LogPage(position.attempt, final=job.final)
-        stored = self._lake.catalog.version(job.log)
-        if stored is None:
+        stored = None if job.log_text else self._lake.catalog.version(job.log)
+        if stored is None and (not job.log_text or self._has_expired(job)):
             raise LidcError(f"the log of job {job.id} has been removed, or was damaged and dropped")
         number = int(job.log.rpartition("/")[2].removesuffix(".log"))
-        offset, total_bytes = position.offset if position.attempt == number else 0, stored.manifest.size_bytes
+        offset = position.offset if position.attempt == number else 0
+        total_bytes = stored.manifest.size_bytes if stored else len(job.log_text)
         if position.last_bytes is not None:
             offset = max(0, total_bytes - position.last_bytes)
+        if stored is None:
+            return LogPage(number, job.log_text[offset:], job.final)
         content = await self._lake.contents.load(stored.content)
         await self._lake.integrity.require_sound(stored.manifest, content, wait_s=None)
         size = max(0, min(LOG_PAGE_BYTES, total_bytes - offset))

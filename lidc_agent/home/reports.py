@@ -11,12 +11,12 @@ from lidc_agent.home.store.jobs import JobStore
 from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.placement import AttemptId, Delegated, InputId, Report, ReportAck
+from lidc_agent.protocol.placement import AttemptId, Delegated, InputId, Report, ReportAcks, Reports
 from lidc_agent.rpc.callee import Asked
 from lidc_agent.trust.keys import Untrusted
 
 
-class Reports:
+class ReportHandler:
     def __init__(
         self,
         rpc: Rpc,
@@ -34,16 +34,16 @@ class Reports:
         rpc.serve(placement.REPORT, self._report)
         rpc.serve(placement.INPUT, self._input)
 
-    async def _attempt(self, key: AttemptId, runner: Principal) -> tuple[JobRecord, Attempt] | None:
+    def _attempt(self, key: AttemptId, runner: Principal) -> tuple[JobRecord, Attempt] | None:
         """The attempt, if it is that runner's and we still want news of it."""
-        await self._takeover.claim(key, runner)
         job = self._jobs.get(key.job)
         attempt = job and job.attempt_at(key, runner)
         return (job, attempt) if job and attempt else None
 
     async def _input(self, asked: Asked[InputId]) -> Delegated:
         wanted = asked.body
-        job, _ = await self._attempt(wanted.attempt, asked.by) or (None, None)
+        await self._takeover.claim(wanted.attempt, asked.by)
+        job, _ = self._attempt(wanted.attempt, asked.by) or (None, None)
         if job is None or job.final or wanted.index >= len(job.inputs.get(wanted.param, ())):
             raise Untrusted(f"{asked.by} holds no grant for that input")
         if not job.inputs[wanted.param][wanted.index]:
@@ -51,31 +51,43 @@ class Reports:
         await self._jobs.caught_up()
         return self._inputs.delegate(job, wanted, asked.by)
 
-    async def _report(self, asked: Asked[Report]) -> ReportAck:
-        report, runner = asked.body, asked.by
-        found = await self._attempt(report.attempt, runner)
-        if found is None:
-            return ReportAck(done=True)
-        job, attempt = found
-        self._note_progress(job, attempt, report)
-        if report.ending is None:
-            return ReportAck()
-        await self._collector.collect(job, attempt, report.ending)
-        return ReportAck(done=self._jobs[job.id].attempt_at(report.attempt, runner) is None)
+    async def _report(self, asked: Asked[Reports]) -> ReportAcks:
+        reports, runner = asked.body.reports, asked.by
+        for report in reports:
+            await self._takeover.claim(report.attempt, runner)
+        slow = []
+        # If news of a start is lost in a power cut, the next lease renewal brings it again.
+        with self._jobs.transaction(synced=any(self._must_sync(report, runner) for report in reports)):
+            for report in reports:
+                if found := self._attempt(report.attempt, runner):
+                    job, attempt = found
+                    progress = self._progress(job, attempt, report)
+                    if report.ending and self._collector.end_at_once(attempt, report.ending, progress):
+                        continue
+                    self._jobs.apply(job.id, *progress)
+                    if report.ending:
+                        slow.append((attempt, report.ending))
+        await self._collector.collect(slow)
+        return ReportAcks(tuple(self._attempt(report.attempt, runner) is None for report in reports))
 
-    def _note_progress(self, job: JobRecord, attempt: Attempt, report: Report) -> None:
+    def _must_sync(self, report: Report, runner: Principal) -> bool:
+        job = self._jobs.active.get(report.attempt.job)
+        return bool(report.ending or (job and job.spares))
+
+    def _progress(self, job: JobRecord, attempt: Attempt, report: Report) -> list[events.Event]:
+        """Take note of what the report says besides its ending, and return the events for the job's record."""
         number = attempt.id.number
         if attempt is not job.attempt:
-            if report.ending is None:
-                self._jobs.apply(job.id, events.SpareConfirmed(number, report.started))
-        elif report.started:
+            return [] if report.ending else [events.SpareConfirmed(number, report.started)]
+        if report.started:
             if attempt.phase != "started":
                 self._accounting.staged(job, attempt.runner, report.moved)
-            self._jobs.apply(job.id, events.Started(number))
-        elif report.queued and report.ending is None:
-            self._jobs.apply(job.id, events.Queued(number, report.queued[:1000]))
-        elif report.staging and attempt.phase == "accepted":
+            return [events.Started(number)]
+        if report.queued and report.ending is None:
+            return [events.Queued(number, report.queued[:1000])]
+        if report.staging and attempt.phase == "accepted":
             self._accounting.staging(attempt.runner, report.moved)
             self._jobs.set_progress(
                 job.id, f"{attempt.runner} is fetching its inputs: {report.staging[:300]}"
             )
+        return []

@@ -104,6 +104,10 @@ class ResultCache:
             if not (twins.waiting or twins.running):
                 del self._twins[key]
 
+    def keys_of(self, job_id: str) -> list[bytes]:
+        """Jobs that share one of these are twins, and should not be granted together."""
+        return self._keys.get(job_id, []) if not self._jobs[job_id].request.no_cache else []
+
     def holds_back(self, job: JobRecord) -> bool:
         """Whether the job should not be placed for now, since a result for it exists or is being made."""
         if not job.waiting:
@@ -225,14 +229,15 @@ class ResultCache:
         # Another user's log may show their names for things.
         logged = self._catalog.version(earlier.log) if earlier.log and own else None
         result = f"{JOBS}/{job.id}/0/{RESULTS}" if kept else None
-        log = f"{JOBS}/{job.id}/0.log" if logged else None
+        log_text = earlier.log_text if own else b""
+        log = f"{JOBS}/{job.id}/0.log" if logged or log_text else None
         source = f"job {earlier.id}" if own else "an earlier job"
         with self._jobs.transaction():
             for path, version in ((result, kept), (log, logged)):
                 if path and version:
                     self._catalog.alias(path, job.owner, version, job.inherited)
             self._store.add(entry.key, entry.installation, maker, job)
-            self._jobs.apply(job.id, CacheHit(maker, source, result, log, earlier))
+            self._jobs.apply(job.id, CacheHit(maker, source, result, log, earlier, log_text))
 
     def _would_run(self, job: JobRecord, key: bytes) -> bool:
         """Whether a cluster that the job accepts would now choose that definition, and not a newer one."""

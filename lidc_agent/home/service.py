@@ -29,7 +29,7 @@ from lidc_agent.home.lookup import Lookup
 from lidc_agent.home.pending_reasons import PendingReason, pending_reasons
 from lidc_agent.home.provenance import Provenances
 from lidc_agent.home.queries import Queries
-from lidc_agent.home.reports import Reports
+from lidc_agent.home.reports import ReportHandler
 from lidc_agent.home.result_cache import ResultCache
 from lidc_agent.home.scheduler.decide import Scheduler
 from lidc_agent.home.scheduler.driver import SchedulerDriver
@@ -96,13 +96,12 @@ class Home:
         self.terms = terms = TermsCache(rpc, view, policies, host)
         matcher = Matcher(view, terms, policies)
         self.estimator = estimator = Estimator(RunStore(database), jobs.active, lake.holders, view, host)
-        self._scheduler = scheduler = Scheduler(
-            Facts(matcher, estimator, jobs.get, inputs.problem, host.random)
-        )
         installations = Installations(rpc, view, database, host)
         result_cache = ResultCache(
             ResultStore(database, lake.options.share_results), jobs, matcher, installations, lake
         )
+        facts = Facts(matcher, estimator, jobs.get, inputs.problem, result_cache.keys_of, host.random)
+        self._scheduler = scheduler = Scheduler(facts)
         statuses = Statuses(jobs, scheduler, result_cache, estimator, rpc, view)
         offers = Offers(rpc, view, jobs, statuses.brief)
         reserver = Reserver(rpc, credential, view.keyring, host)
@@ -119,7 +118,7 @@ class Home:
         # Seeing granted jobs through.
         accounting = Accounting(view.me, UsageStore(database, host), estimator, result_cache, lake.holders)
         collector = Collector(rpc, jobs, lake, accounting, scheduling)
-        Reports(rpc, jobs, takeover, inputs, collector, accounting)
+        ReportHandler(rpc, jobs, takeover, inputs, collector, accounting)
         self.workers = Workers(
             inputs=inputs,
             result_cache=result_cache,

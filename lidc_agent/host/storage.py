@@ -50,6 +50,8 @@ class Database:
         self._path = path
         self._damage: DamagedDatabase | None = None
         self._warned_at = -math.inf
+        self._synchronous = synchronous
+        self._is_synced = True
         try:
             self._connection = sqlite3.connect(path, isolation_level=None, timeout=10)
             self.execute("PRAGMA journal_mode = WAL")
@@ -78,17 +80,28 @@ class Database:
         return row[0] if row else None
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
-        """Nests. Never await inside: another task's statements would join the transaction."""
+    def transaction(self, synced: bool = True) -> Iterator[None]:
+        """Nests, and then the outer one decides on `synced`. Never await inside: other tasks would join it.
+
+        A commit that is not `synced` survives a crash of the agent. A power cut may lose it, until the next synced one.
+        """
         if self._connection.in_transaction:
             yield
             return
-        self.execute("BEGIN IMMEDIATE")
+        self._set_synced(synced)
         try:
+            self.execute("BEGIN IMMEDIATE")
             with self._connection:
                 yield
         except sqlite3.DatabaseError as error:
             raise self._failure(error) from None
+        finally:
+            self._set_synced(True)
+
+    def _set_synced(self, synced: bool) -> None:
+        if synced != self._is_synced and self._synchronous == "FULL":
+            self._connection.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
+        self._is_synced = synced
 
     def counter(self, name: str) -> int:
         return int(self.value("SELECT value FROM counters WHERE name = ?", name) or 0)

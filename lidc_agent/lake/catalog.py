@@ -1,17 +1,20 @@
 """The datasets that were put at this agent: their names and versions, who may read them, and when they expire."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from dataclasses import dataclass
+from hashlib import sha256
 
 from msgspec.structs import replace
 
 from lidc_agent.errors import LidcError
+from lidc_agent.host.signal import Signal
 from lidc_agent.host.steady import SteadyClock
 from lidc_agent.lake.cache import Cache
 from lidc_agent.lake.contents import Content, Contents
 from lidc_agent.lake.lineage import Lineage
+from lidc_agent.lake.space import Account
 from lidc_agent.lake.store.datasets import DatasetStore, Version
-from lidc_agent.protocol.data import JOBS, UPLOADS, DataName, Manifest
+from lidc_agent.protocol.data import JOBS, UPLOADS, DataName, Entry, Listing, Manifest
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.lake import Access, Described
 from lidc_agent.trust.chain import Credential
@@ -48,6 +51,22 @@ class Catalog:
         self._me = me
         self._clock = clock
         self._lineage = lineage
+        # With the path of a log that its job's record need no longer keep.
+        self.short_log_stored: Signal[str] = Signal()
+
+    async def store_short_log(self, name: DataName, user: Principal) -> None:
+        """A short log stays in its job's record until its owner names it as a dataset. Call this before using a name."""
+        log = self._lineage.short_log(name.path, user)
+        if log is None:
+            return
+
+        async def pull(spans: object) -> AsyncGenerator[bytes, None]:
+            yield log.text
+
+        listing = Listing(False, (Entry("", len(log.text), sha256(log.text).digest()),))
+        content = await self._contents.receive(Account.of(user), listing, pull, reuse=False)
+        self.record(name.path, user, content, log.require)
+        self.short_log_stored.emit(name.path)
 
     def version(self, path: str, number: int | None = None) -> Version | None:
         """By default the newest."""
@@ -55,6 +74,8 @@ class Catalog:
 
     async def find(self, name: DataName, user: Principal, proven: bool = True) -> Dataset:
         """Unless it is `proven` that this user is asking, only what their whole org may read is found."""
+        if proven:
+            await self.store_short_log(name, user)
         whole = self._containing(name)
         if whole and _may_read(whole, user, proven):
             inner = name.path[len(whole.manifest.path) + 1 :]

@@ -54,6 +54,7 @@ class DataCommands:
 
     async def _share(self, asked: Asked[Change]) -> Described:
         name = DataName.parse(asked.body.name)
+        await self._catalog.store_short_log(name, asked.by)
         kept = self._catalog.owned(name, asked.by, "shared or restricted")
         access = changed(kept.access, asked.body, self._orgs)
         with self._withdrawals.withdrawing(name.path) if narrows(kept.access, access) else nullcontext():
@@ -62,6 +63,7 @@ class DataCommands:
 
     async def _remove(self, asked: Asked[Named]) -> Nothing:
         name = DataName.parse(asked.body.name)
+        await self._catalog.store_short_log(name, asked.by)
         try:
             with self._withdrawals.withdrawing(name.path):
                 contents = tuple(self._catalog.remove(name, asked.by))

@@ -9,16 +9,17 @@ from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.host.clock import Host
 from lidc_agent.host.retry import retrying
 from lidc_agent.host.tasks import Changes, Tasks
-from lidc_agent.net.name import Name
+from lidc_agent.net.name import Name, generic
 from lidc_agent.net.packet import Data, Interest
 from lidc_agent.overlay.links import Links
 from lidc_agent.overlay.prober import Prober
 from lidc_agent.overlay.view import Cluster, View
 from lidc_agent.protocol import admin
 from lidc_agent.protocol.calls import A, Call, Nothing, Q, Ticket
+from lidc_agent.protocol.codec import Model
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.rpc.callee import Asked, Callee
-from lidc_agent.rpc.caller import TIMEOUT_S, Caller
+from lidc_agent.rpc.caller import TIMEOUT_S, Caller, call_prefix
 from lidc_agent.rpc.pipeline import Span
 from lidc_agent.rpc.transfers import Transfers
 
@@ -79,6 +80,10 @@ class Rpc:
             raise
         self._prober.answered(cluster)
         return answer
+
+    def sign_for(self, peer: Principal, call: Call[Q, A], body: Model) -> bytes:
+        """Sign one item of a batch call, so that the peer can later show it to others."""
+        return self._caller.sign_item(call_prefix(peer) + generic(call.verb), body)
 
     async def reach(self, peer: Principal) -> None:
         await self._links.reach(peer)

@@ -1,5 +1,6 @@
 """Calls between a home and a runner: reserving room, granting an attempt, and reporting on it."""
 
+from hashlib import sha256
 from typing import Annotated, Literal
 
 from msgspec import Meta, field
@@ -22,6 +23,10 @@ MAX_NOTE_CHARS = 1000
 # A gang that waits for its other clusters may have a reservation prolonged until it is this old.
 LONGEST_HOLD_S = 600.0
 DEMAND_S = 60.0
+# The most slots in a reservation, and the most grants or reports in a call.
+MAX_BATCH = 128
+# A batch is cut at this size, unless it has only one item.
+BATCH_BYTES = 2**19
 MAX_HOPS = 2
 MAX_ASKED = 64
 MAX_ROOMS = 256
@@ -35,7 +40,7 @@ ExitCode = Annotated[int, Meta(ge=-(2**31), le=2**32)]
 
 
 class Demand(Signable, frozen=True):
-    """Asks for room for one job. The home signs it, so peers can forward it. It names no user and no input."""
+    """Asks for room for like jobs. The home signs it, so peers can forward it. It names no user and no input."""
 
     KIND = "demand"
 
@@ -49,6 +54,8 @@ class Demand(Signable, frozen=True):
     at_once: bool = False
     framework: FrameworkId = ""
     needs: Features = ()
+    # How many such jobs wait. The runner may reserve for fewer.
+    jobs: Annotated[int, Meta(ge=1, le=2**32)] = 1
 
 
 class Reserve(Model, frozen=True):
@@ -69,14 +76,33 @@ class Refer(Model, frozen=True):
     onward: bool = False
 
 
+class Slot(Model, frozen=True):
+    """Room for one job, from a reservation."""
+
+    nonce: Nonce
+    instance: Count = 0
+
+
+class Slots(Model, frozen=True):
+    slots: Annotated[tuple[Slot, ...], Meta(max_length=MAX_BATCH)]
+
+
+def slot_nonce(reservation_nonce: bytes, index: int) -> bytes:
+    return sha256(reservation_nonce + index.to_bytes(2)).digest()[:16]
+
+
 class Reservation(Signable, frozen=True):
-    """Signed by the runner. It holds room for RESERVATION_S, and starts nothing."""
+    """Signed by the runner. It holds room for `count` jobs for RESERVATION_S, and starts nothing."""
 
     KIND = "reservation"
 
     nonce: Nonce
     # Identifies the runner's database. It changes after a restore, when the runner no longer knows what it started.
     instance: Count = 0
+    count: Annotated[int, Meta(ge=1, le=MAX_BATCH)] = 1
+
+    def slots(self) -> list[Slot]:
+        return [Slot(slot_nonce(self.nonce, index), self.instance) for index in range(self.count)]
 
 
 class Refusal(Model, frozen=True):
@@ -88,7 +114,7 @@ class Refusal(Model, frozen=True):
 class Reserved(Model, frozen=True):
     reservation: bytes | None = None
     refusal: Refusal | None = None
-    # Set with a reservation when others are waiting too. The home's next such job should wait to be called back.
+    # With a reservation: the home is on the wait list, so its other such jobs should wait to be called back.
     calls_back: bool = False
 
 
@@ -103,16 +129,24 @@ class Room(Model, frozen=True):
     framework: FrameworkId = ""
 
 
-class Rooms(Model, frozen=True):
-    """A runner's call back to a home: which of its demands fit now, and for which the runner would save up room."""
+class CallBack(Model, frozen=True):
+    """A runner tells a home on its wait list that its turn has come."""
 
+    # The home's demands that fit now, and those for which the runner would save up room.
     now: Annotated[tuple[Room, ...], Meta(max_length=MAX_ROOMS)]
     later: Annotated[tuple[Room, ...], Meta(max_length=MAX_ROOMS)] = ()
+    # The runner has guessed which demand the home will choose, and holds slots for it. That saves a round trip.
+    room: Room | None = None
+    reservation: Reservation | None = None
 
 
 class Wanted(Model, frozen=True):
-    # None if the home wants none of them any more.
-    room: Room | None = None
+    # How many of the reservation's slots the home takes, from the first on. The runner frees the others.
+    slots: Count = 0
+    # The demand whose turn is next at the home. None if it has no more.
+    next: Room | None = None
+    # How many jobs still wait for each demand in `now`, and then in `later`.
+    waiting: Annotated[tuple[Count, ...], Meta(max_length=2 * MAX_ROOMS)] = ()
 
 
 class AttemptId(Model, frozen=True):
@@ -125,9 +159,13 @@ Successions = Annotated[tuple[Annotated[bytes, Meta(max_length=8800)], ...], Met
 
 
 class Grant(Model, frozen=True):
-    """The home's decision that an attempt runs on this runner. It carries the user's signed request."""
+    """The home's decision that an attempt runs on this runner. It carries the user's signed request.
+
+    Each grant is signed by itself, so that the runner can show it to the successor of a lost home.
+    """
 
     attempt: AttemptId
+    # The nonce of its slot.
     reservation: Nonce
     request: Proof
     resources: Resources
@@ -146,9 +184,20 @@ class Grant(Model, frozen=True):
 
 
 class Decision(Model, frozen=True):
-    """The runner's answer to a grant. Without a refusal, it has accepted."""
+    """The runner's answer to a grant. With neither field, it has accepted."""
 
     refusal: Refusal | None = None
+    # It has decided nothing, and the home must ask again.
+    error: Text = ""
+
+
+class Grants(Model, frozen=True):
+    # Signed Interests, each with a Grant as its parameters.
+    grants: Annotated[tuple[bytes, ...], Meta(max_length=MAX_BATCH)]
+
+
+class Decisions(Model, frozen=True):
+    decisions: Annotated[tuple[Decision, ...], Meta(max_length=MAX_BATCH)]
 
 
 class Ending(Model, frozen=True):
@@ -191,9 +240,13 @@ class Report(Model, frozen=True):
     moved: Moved = Moved()
 
 
-class ReportAck(Model, frozen=True):
-    # The home wants nothing more of this attempt: it has the results, or no use for them.
-    done: bool = False
+class Reports(Model, frozen=True):
+    reports: Annotated[tuple[Report, ...], Meta(max_length=MAX_BATCH)]
+
+
+class ReportAcks(Model, frozen=True):
+    # For each report, whether the home wants nothing more of its attempt: it has the results, or no use for them.
+    done: Annotated[tuple[bool, ...], Meta(max_length=MAX_BATCH)]
 
 
 class LeaseRenewal(Model, frozen=True):
@@ -234,9 +287,9 @@ class LogBytes(Model, frozen=True):
 # Home to runner.
 RESERVE = Call("compute", "agent", Reserve, Reserved)
 REFER = Call("refer", "agent", Refer, Reserved)
-RELEASE = Call("release", "agent", Reservation, Nothing)
-PROLONG = Call("prolong", "agent", Reservation, Nothing)
-GRANT = Call("grant", "agent", Grant, Decision, 4 * MEDIUM_BYTES)
+RELEASE = Call("release", "agent", Slots, Nothing)
+PROLONG = Call("prolong", "agent", Slot, Nothing)
+GRANT = Call("grant", "agent", Grants, Decisions, 4 * MEDIUM_BYTES, MEDIUM_BYTES)
 STOP = Call("stop", "agent", AttemptId, Nothing)
 # If the attempt has not started, it ends as withdrawn, and a report confirms that.
 WITHDRAW = Call("withdraw", "agent", AttemptId, Nothing)
@@ -245,6 +298,6 @@ RENEW_LEASES = Call("roll-call", "agent", LeaseRenewal, RenewedLeases, MEDIUM_BY
 COLLECT = Call("collect", "agent", Collect, Ticket)
 TAIL = Call("tail", "agent", LogRange, LogBytes, reply_bytes=MEDIUM_BYTES)
 # Runner to home.
-CALL_BACK = Call("call-back", "agent", Rooms, Wanted, MEDIUM_BYTES)
+CALL_BACK = Call("call-back", "agent", CallBack, Wanted, MEDIUM_BYTES)
 INPUT = Call("input", "agent", InputId, Delegated)
-REPORT = Call("report", "agent", Report, ReportAck, LARGE_BYTES)
+REPORT = Call("report", "agent", Reports, ReportAcks, LARGE_BYTES)

@@ -14,8 +14,8 @@ from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Face, Scope
 from lidc_agent.net.forwarder import FIRST_HAND_HOPS
-from lidc_agent.net.name import Name, text_of
-from lidc_agent.net.packet import Data, Interest, make_data, parse_interest
+from lidc_agent.net.name import text_of
+from lidc_agent.net.packet import Data, Interest, make_data
 from lidc_agent.protocol.calls import A, Call, Envelope, Payload, Proof, Q
 from lidc_agent.protocol.codec import Model, decode, encode, encode_plain, skipped_fields
 from lidc_agent.protocol.identity import Org, Principal
@@ -23,6 +23,7 @@ from lidc_agent.protocol.request import COMPUTE, STATUS
 from lidc_agent.protocol.versions import PLAIN_VERSION, PROTOCOL_VERSION, upgrade_advice
 from lidc_agent.rpc import payloads
 from lidc_agent.rpc.caller import Incompatible, Moved, UnknownVerb, call_prefix
+from lidc_agent.rpc.proofs import EMPTY_MAP
 from lidc_agent.rpc.transfers import Transfers
 from lidc_agent.trust.chain import Credential, Identity, verify_chain
 from lidc_agent.trust.keyring import Keyring, UnknownKey
@@ -35,7 +36,6 @@ log = logging.getLogger(__name__)
 MAX_CALLS_PER_S = 5000
 MAX_FETCHING_BYTES_PER_ORG = 64 * 2**20
 MAX_PLAIN_BYTES = 6000
-_EMPTY_MAP = b"\x80"
 _CODES = (
     (UsageError, "usage"),
     (Unreachable | Replayed | Unwritable, "again"),
@@ -118,10 +118,10 @@ class Callee:
             for intercept in self._interceptors:
                 if answering := intercept(interest, face):
                     return await answering
-            envelope = decode(interest.parameters or _EMPTY_MAP, Envelope)
+            envelope = decode(interest.parameters or EMPTY_MAP, Envelope)
             version = PLAIN_VERSION if envelope.sealed is None else PROTOCOL_VERSION
             signer, call, handler = self._authenticate(interest, envelope)
-            key, payload = b"", Payload(interest.parameters or _EMPTY_MAP)
+            key, payload = b"", Payload(interest.parameters or EMPTY_MAP)
             if envelope.sealed is not None:
                 key = self._me.key.message_key(signer.key, envelope.salt, b"request")
                 payload = decode(unseal(key, envelope.sealed), Payload)
@@ -247,19 +247,3 @@ class Callee:
             )
         except Unreachable:
             return None
-
-
-def open_proof(
-    proof: Proof, call: Call[Q, Any], scope: Name, keyring: Keyring, now: float
-) -> tuple[Identity, Interest, Q]:
-    """Check a call that was made to someone else, and return its signer, its Interest and its body."""
-    interest = parse_interest(proof.interest)
-    signature = interest.signature
-    if signature is None or interest.name[: len(scope)] != scope:
-        raise Untrusted("the request is not a signed request of the right kind")
-    signer = keyring.signer(scope, signature, proof.certs, now)
-    body = interest.parameters or _EMPTY_MAP
-    if (sealed := decode(body, Envelope).sealed) is not None:
-        payload = decode(unseal(proof.key, sealed), Payload)
-        body = payloads.checked(payload, proof.large_body) if payload.ticket else payload.body
-    return signer, interest, decode(body, call.request)

@@ -8,10 +8,11 @@ from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.name import Name, generic
 from lidc_agent.net.packet import signed_interest
 from lidc_agent.protocol.calls import A, Call, Envelope, Payload, Q
-from lidc_agent.protocol.codec import decode, encode
+from lidc_agent.protocol.codec import Model, decode, encode
 from lidc_agent.protocol.identity import Chain, Principal
 from lidc_agent.protocol.versions import PROTOCOL_VERSION, upgrade_advice
 from lidc_agent.rpc import payloads
+from lidc_agent.rpc.proofs import sign_request
 from lidc_agent.rpc.transfers import Transfers
 from lidc_agent.trust.chain import Credential, Identity
 from lidc_agent.trust.keys import seal, unseal
@@ -84,6 +85,9 @@ class Caller:
         return await payloads.read(
             await payloads.unpack(answer, to.principal, self._transfers, call.reply_bytes), call.reply
         )
+
+    def sign_item(self, name: Name, body: Model) -> bytes:
+        return sign_request(name, body, self._me, self._host)
 
     async def _exchange(
         self, to: Identity, verb: str, payload: Payload, name: Name, timeout_s: float

@@ -12,6 +12,8 @@ from lidc_agent.protocol.placement import Ending, Moved, Report
 class Durability(Enum):
     # Not written. After a restart the same action runs again, and gives the event again.
     MEMORY = auto()
+    # Written first, but a power cut may lose it. The same action then runs again.
+    WRITTEN = auto()
     # Written and synced first. If that fails, the event has not happened.
     SYNCED = auto()
     # Written and synced, but it takes effect in memory even if that fails.
@@ -87,7 +89,7 @@ class Reported(Event):
 
 @dataclass(frozen=True)
 class CleanedUp(Event):
-    durability = Durability.SYNCED
+    durability = Durability.WRITTEN
 
 
 @dataclass(frozen=True)

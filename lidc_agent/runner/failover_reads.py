@@ -25,8 +25,9 @@ from lidc_agent.protocol.recovery import (
     Seek,
 )
 from lidc_agent.protocol.request import STATUS
-from lidc_agent.rpc.callee import Asked, open_proof
+from lidc_agent.rpc.callee import Asked
 from lidc_agent.rpc.caller import call_prefix
+from lidc_agent.rpc.proofs import open_proof
 from lidc_agent.runner.attempt import Attempt
 from lidc_agent.runner.grant_check import first_home
 from lidc_agent.runner.store import AttemptStore
@@ -108,10 +109,10 @@ class RunnerReads:
         """The user on whose behalf the agent seeks the job. Her signed request must be recent, and for that job."""
         keyring, now, status = self._view.keyring, self._host.now(), STATUS + generic(seek.job)
         if parse_interest(seek.proof.interest).name[: len(status)] == status:
-            user, interest, _ = open_proof(seek.proof, jobs.WATCH, STATUS, keyring, now)
+            user, interest, _ = open_proof(seek.proof, jobs.WATCH.request, STATUS, keyring, now)
         else:
             user, interest, named = open_proof(
-                seek.proof, recovery.OPEN_OUTPUTS, call_prefix(agent), keyring, now
+                seek.proof, recovery.OPEN_OUTPUTS.request, call_prefix(agent), keyring, now
             )
             if named.job != seek.job:
                 raise Untrusted("the user asked about another job")

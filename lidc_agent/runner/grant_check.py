@@ -11,11 +11,12 @@ from lidc_agent.matching.offers import choose_offer
 from lidc_agent.matching.rules import expression
 from lidc_agent.overlay.announcer import Announcer
 from lidc_agent.overlay.view import View
+from lidc_agent.protocol.calls import Proof
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import SUBMIT
 from lidc_agent.protocol.placement import Grant, Refusal
 from lidc_agent.protocol.request import COMPUTE, MAX_INPUT_FILES, Request, job_id, read_request, request_id
-from lidc_agent.rpc.callee import Asked, open_proof
+from lidc_agent.rpc.proofs import open_proof
 from lidc_agent.runner.attempt import Work
 from lidc_agent.runner.capacity.terms import OfferedTerms
 from lidc_agent.runner.inputs import Inputs
@@ -49,18 +50,18 @@ class GrantCheck:
         self._apps = apps
         self._inputs = inputs
 
-    def home_of(self, asked: Asked[Grant]) -> Principal:
+    def home_of(self, grant: Grant, granter: Principal) -> Principal:
         """The job's first home. A successor's grant carries the records that prove its succession."""
-        self._announcer.learn(asked.body.successions)
-        return first_home(asked.body.attempt.job, asked.by, self._view)
+        self._announcer.learn(grant.successions)
+        return first_home(grant.attempt.job, granter, self._view)
 
-    def check_epoch(self, asked: Asked[Grant], home: Principal) -> None:
-        if asked.body.epoch < self._view.successions.charge(home).epoch:
-            raise Untrusted(f"{asked.by} has been restored from a backup, and the grant is from before that")
+    def check_epoch(self, grant: Grant, granter: Principal, home: Principal) -> None:
+        if grant.epoch < self._view.successions.charge(home).epoch:
+            raise Untrusted(f"{granter} has been restored from a backup, and the grant is from before that")
 
-    def examine(self, asked: Asked[Grant], home: Principal) -> Work:
+    def examine(self, grant: Grant, granter: Principal, home: Principal, proof: Proof) -> Work:
         """Return the work to do, or raise the reason to decline."""
-        grant, apps = asked.body, self._apps()
+        apps = self._apps()
         user, request, made_from = self._users_request(grant, home)
         owner = user.principal
         if request.require:
@@ -68,10 +69,10 @@ class GrantCheck:
         if sum(map(len, grant.inputs.values())) > MAX_INPUT_FILES:
             raise Untrusted("the grant has too many inputs")
         rights = {
-            p: [self._right(wire, asked.by, owner) for wire in wires] for p, wires in grant.inputs.items()
+            p: [self._right(wire, granter, owner) for wire in wires] for p, wires in grant.inputs.items()
         }
         rules = checked_rules(right for found in rights.values() for right in found)
-        job = JobAd(owner, asked.by, request, grant.resources, grant.runtime_s, grant.groups, data=rules)
+        job = JobAd(owner, granter, request, grant.resources, grant.runtime_s, grant.groups, data=rules)
         fit = self._terms.judge(job, whole=True)
         if isinstance(fit, Refusal):
             raise LidcError(fit.reason)
@@ -90,7 +91,7 @@ class GrantCheck:
             runtime_s,
             user.certs,
             made_from,
-            asked.proof,
+            proof,
             grant.part,
             request.framework,
             offer.version,
@@ -100,7 +101,7 @@ class GrantCheck:
 
     def _users_request(self, grant: Grant, home: Principal) -> tuple[Identity, Request, bytes]:
         user, interest, submission = open_proof(
-            grant.request, SUBMIT, COMPUTE, self._view.keyring, self._host.now()
+            grant.request, SUBMIT.request, COMPUTE, self._view.keyring, self._host.now()
         )
         assert interest.signature
         if (

@@ -5,12 +5,15 @@ import logging
 from contextlib import suppress
 
 from lidc_agent.errors import LidcError
+from lidc_agent.host.batcher import Batcher
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol import placement
-from lidc_agent.protocol.placement import AttemptId, Report, ReportAck
+from lidc_agent.protocol.codec import encode
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.placement import BATCH_BYTES, MAX_BATCH, AttemptId, Report, Reports
 from lidc_agent.runner.attempt import Attempt
 from lidc_agent.runner.events import FilesLost, NewsHeard, Reported
 from lidc_agent.runner.store import AttemptStore
@@ -34,9 +37,11 @@ class Reporter:
         self._view = view
         self._attempts = attempts
         self._tasks = Tasks()
+        self._batcher = Batcher(self._send_batch, MAX_BATCH, BATCH_BYTES)
 
     async def close(self) -> None:
         await self._tasks.close()
+        await self._batcher.close()
 
     def send_news(self, attempt: Attempt) -> None:
         """Report until the home has heard the latest news."""
@@ -72,21 +77,27 @@ class Reporter:
                         return
                     report = self._attempts.live[key].report
                     try:
-                        answer = await self._rpc.call(home, placement.REPORT, report)
+                        is_unwanted = await self._batcher.submit(home, report, len(encode(report)))
                     except LidcError as error:
                         log.debug("could not report on job %s: %s", key.job, error)
                         raise
                     heard_at = monotonic()
-                    if not await self._is_done(report, answer):
+                    if not await self._is_done(report, is_unwanted):
                         raise _NotDone("the home needs another report")
 
-    async def _is_done(self, report: Report, answer: ReportAck) -> bool:
+    async def _send_batch(self, home: Principal, reports: list[Report]) -> tuple[bool, ...]:
+        acks = await self._rpc.call(home, placement.REPORT, Reports(tuple(reports)))
+        if len(acks.done) != len(reports):
+            raise LidcError("the home did not answer every report")
+        return acks.done
+
+    async def _is_done(self, report: Report, is_unwanted: bool) -> bool:
         if report.ending:
-            return answer.done
+            return is_unwanted
         self._attempts.apply(report.attempt, NewsHeard(report))
-        if answer.done:  # The home has no more use for the attempt.
+        if is_unwanted:  # The home has no more use for the attempt.
             await self._attempts.stop(report.attempt)
-        return answer.done or not self._attempts.live[report.attempt].has_news
+        return is_unwanted or not self._attempts.live[report.attempt].has_news
 
     async def _check_files(self, attempt: Attempt) -> None:
         """A home would ask for ever for files that are gone, as when a scratch disk has been purged."""

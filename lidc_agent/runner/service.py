@@ -78,9 +78,11 @@ class Runner:
         usage = UsageStore(database, host)
         self._disks = disks = Disks(folder, backend, lake.cache.make_room, self.supply_changed)
         terms = OfferedTerms(view, announcer, host, policies, profile, lambda: backend.unisolated(apps()))
-        self._allocator = allocator = Allocator(rpc, Ledger(usage.spent_cpu_s), terms, disks.problem)
+        self._allocator = allocator = Allocator(
+            rpc, Ledger(usage.spent_cpu_s), terms, disks.problem, host, database.counter("instance")
+        )
         demands = Demands(rpc, view, host)
-        reservations = Reservations(rpc, demands, allocator, credential, audit, database.counter("instance"))
+        reservations = Reservations(rpc, demands, allocator, credential, audit)
 
         inputs = Inputs(rpc, view, lake, folder.work, backend.protects_inputs)
         check = GrantCheck(view, announcer, host, terms, apps, inputs)
@@ -94,7 +96,7 @@ class Runner:
         self._results = Results(rpc.me, backend, lake.contents, usage, allocator, installations)
         reporter = Reporter(rpc, view, attempts)
         self._driver = Driver(attempts, staging, execution, self._results, reporter)
-        self._parts = self._driver, reporter, execution, installations, executors, allocator, reservations
+        self._parts = self._driver, reporter, execution, installations, executors, allocator, attempts
         view.trust_changed.connect(self._stop_distrusted)
         view.cluster_changed.connect(self._stop_orphans)
 

@@ -13,11 +13,12 @@ from msgspec import field
 
 from lidc_agent.backends.interface import Workspace
 from lidc_agent.host.audit import Audit
+from lidc_agent.host.batcher import Batcher
 from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import insist
 from lidc_agent.protocol.codec import Model, decode, encode
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.placement import AttemptId, Ending, Moved, Refusal
+from lidc_agent.protocol.placement import MAX_BATCH, AttemptId, Ending, Moved, Refusal
 from lidc_agent.protocol.request import home_tag
 from lidc_agent.runner.attempt import Attempt, Work
 from lidc_agent.runner.events import Durability, Event, Stop
@@ -54,9 +55,13 @@ class AttemptStore:
         self._uncommitted: dict[AttemptId, Attempt] | None = None
         self._outbox = dict.fromkeys(self.live)
         self._outbox_filled = asyncio.Event()
+        self._group_commit = Batcher(self._commit_group, MAX_BATCH)
+
+    async def close(self) -> None:
+        await self._group_commit.close()
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
+    def transaction(self, synced: bool = True) -> Iterator[None]:
         """Commit several changes, and any other statements, at once. Memory changes only if the commit succeeds."""
         if self._uncommitted is not None:
             yield
@@ -64,7 +69,7 @@ class AttemptStore:
         changed: dict[AttemptId, Attempt] = {}
         self._uncommitted = changed
         try:
-            with self._database.transaction():
+            with self._database.transaction(synced):
                 yield
         finally:
             self._uncommitted = None
@@ -95,8 +100,17 @@ class AttemptStore:
         self._changed(attempt)
 
     async def record(self, key: AttemptId, event: Event) -> None:
-        """Like `apply`, but if the database cannot be written, wait until it can."""
-        await insist(lambda: self.apply(key, event))
+        """Like `apply`, but share the commit with other attempts, and wait while the database cannot be written."""
+        if event.durability in (Durability.MEMORY, Durability.URGENT):
+            await insist(lambda: self.apply(key, event))
+        else:
+            await insist(lambda: self._group_commit.submit(None, (key, event)))
+
+    async def _commit_group(self, _: None, group: list[tuple[AttemptId, Event]]) -> list[None]:
+        with self.transaction(synced=any(event.durability is Durability.SYNCED for _, event in group)):
+            for key, event in group:
+                self.apply(key, event)
+        return [None] * len(group)
 
     async def stop(self, key: AttemptId, cause: str = "") -> None:
         await self.record(key, Stop(cause))

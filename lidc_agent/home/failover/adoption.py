@@ -27,7 +27,7 @@ class Adoption:
 
     def adopt(self, job: JobRecord, reason: str) -> JobRecord:
         needs: set[str] = set()
-        if job.final and (job.result or job.log):
+        if job.final and (job.result or (job.log and not job.log_text)):
             job = replace(job, reason=f"{job.reason[:3000]}; its files were lost with its home")
         with suppress(LidcError):  # An input may be gone, and the job be running all the same.
             needs = set() if job.final else self._inputs.needs(job)

@@ -20,11 +20,11 @@ from lidc_agent.protocol import recovery
 from lidc_agent.protocol.codec import decode
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import SUBMIT, Note, Page
-from lidc_agent.protocol.placement import GRANT, AttemptId, Ending, Grant
+from lidc_agent.protocol.placement import AttemptId, Ending, Grant
 from lidc_agent.protocol.recovery import AttemptQuery
 from lidc_agent.protocol.request import COMPUTE, read_request
-from lidc_agent.rpc.callee import open_proof
 from lidc_agent.rpc.caller import call_prefix
+from lidc_agent.rpc.proofs import open_proof
 from lidc_agent.trust.keys import Untrusted
 
 ASKED_AT_ONCE, MARKED_PER_COMMIT = 32, 500
@@ -124,7 +124,7 @@ class Takeover:
         try:
             proof = await self._rpc.call(runner, recovery.SHOW_GRANT, key)
             signer, _, grant = open_proof(
-                proof, GRANT, call_prefix(runner), self._view.keyring, self._jobs.now()
+                proof, Grant, call_prefix(runner), self._view.keyring, self._jobs.now()
             )
             by = signer.principal
             if (
@@ -143,7 +143,7 @@ class Takeover:
     def _take_up(self, grant: Grant, runner: Principal) -> None:
         key, size, now = grant.attempt, Size(grant.resources, grant.runtime_s), self._jobs.now()
         if not self._jobs.get(key.job):
-            user, interest, body = open_proof(grant.request, SUBMIT, COMPUTE, self._view.keyring, now)
+            user, interest, body = open_proof(grant.request, SUBMIT.request, COMPUTE, self._view.keyring, now)
             request = read_request(interest.name, body).needing(grant.needs)
             note = Note(now, "its record was made anew from a grant")
             job = JobRecord(

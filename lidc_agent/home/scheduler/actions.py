@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lidc_agent.home import events
+from lidc_agent.home.events import Granted, InputsLost
 from lidc_agent.home.job import Attempt, JobRecord
 from lidc_agent.home.scheduler.queue import Fit, Queue, Target
 from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.placement import DEMAND_S, Reservation
+from lidc_agent.protocol.placement import DEMAND_S, Slot
 
 # How often to ask again after a refusal. This keeps our place in the cluster's wait list, and picks up
 # time-of-day rules.
@@ -34,6 +34,8 @@ class Reserve(Request):
     target: Target
     # Whether the cluster may pass the request on when it cannot take the job.
     forward: bool
+    # For how many jobs.
+    jobs: int
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Refer(Request):
 @dataclass(frozen=True)
 class Prolong(Request):
     runner: Principal
-    reservation: Reservation
+    slot: Slot
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Withdraw(Request):
 class OfferToFramework(Request):
     job: JobRecord
     fit: Fit
-    reservation: Reservation
+    slot: Slot
 
 
 @dataclass(frozen=True)
@@ -74,23 +76,22 @@ class ChooseSet(Request):
 
 @dataclass(frozen=True)
 class Commit(Request):
-    """Apply an event to a job's record."""
+    """Apply an event to each of these jobs' records, in one commit. The slot of a stale grant is released."""
 
-    job: JobRecord
-    event: events.Granted | events.InputsLost
+    events: dict[str, Granted | InputsLost]
 
 
 @dataclass(frozen=True)
 class GrantGang(Request):
     job: JobRecord
     # In the order of the parts.
-    reservations: dict[Principal, Reservation]
+    slots: dict[Principal, Slot]
 
 
 @dataclass(frozen=True)
 class Release:
     runner: Principal
-    reservation: Reservation
+    slots: list[Slot]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,10 @@ cluster calls back with room, it chooses which queue gets that room.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from lidc_agent.home.job import Attempt, JobRecord
 from lidc_agent.home.lifecycle import MAX_RETURNS
@@ -19,7 +22,7 @@ from lidc_agent.home.scheduler.terms import stamp
 from lidc_agent.matching.shares import Shares
 from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.placement import Refusal, Room, Rooms
+from lidc_agent.protocol.placement import CallBack, Refusal, Room, Slot, Wanted
 from lidc_agent.protocol.resources import Resources
 
 MAX_QUEUES = 10_000
@@ -62,32 +65,52 @@ class Scheduler:
                 del self._awake[key]
                 yield from self._step(self._placements[key], now)
 
-    def called_back(self, cluster: Cluster, rooms: Rooms, now: float) -> Room | None:
-        """A cluster says that it is our turn. Return the room that we want, and wake the queue that gets it.
+    def called_back(self, cluster: Cluster, call: CallBack, now: float) -> Wanted:
+        """A cluster says that our turn has come, and holds slots for us. Give each to the queue whose turn it is.
 
-        The choice is by the cluster's rank of the jobs, then by our users' fair shares, then by age.
+        That goes by the cluster's rank of the jobs, then by our users' fair shares, then by age. We stop at the first
+        turn of a queue that needs other room, and tell the cluster so.
         """
-        choices = self._choices(cluster.principal, rooms)
-        if not choices:
-            return None
-        first = choices[0]
-        self._note_contention(cluster, first.placement.queue.matches.fits[first.target].node.size, now)
+        choices = self._choices(cluster.principal, call)
+        if choices:
+            first = choices[0]
+            self._note_contention(cluster, first.placement.queue.matches.fits[first.target].node.size, now)
+        left = {choice.placement: choice.placement.unplaced for choice in choices}
+        ranks = {choice: choice.placement.queue.rank_by_cluster(choice.target) for choice in choices}
 
         def order(choice: _Choice) -> tuple[float, ...]:
             queue = choice.placement.queue
-            return (
-                -queue.rank_by_cluster(choice.target),
-                self._user_shares.turn(queue.owner),
-                queue.oldest_at,
-                choice.room not in rooms.now,
-                choice.target.option,
-            )
+            next_at = next(islice(queue.jobs.values(), len(queue.jobs) - left[choice.placement], None))
+            share = self._user_shares.turn(queue.owner)
+            return -ranks[choice], share, next_at, choice.room not in call.now, choice.target.option
 
-        chosen = min(choices, key=order)
-        if chosen.room in rooms.now:
-            chosen.placement.called_back(chosen.target)
-            self._wake(chosen.placement.queue)
-        return chosen.room
+        def next_choice() -> _Choice | None:
+            waiting = [choice for choice in choices if left[choice.placement] > 0]
+            return min(waiting, key=order) if len(waiting) > 1 else next(iter(waiting), None)
+
+        given: dict[_Choice, list[Slot]] = {}
+        for slot in call.reservation.slots() if call.reservation else ():
+            chosen = next_choice()
+            if not (
+                chosen and call.room and chosen.room in call.now and _is_same_size(chosen.room, call.room)
+            ):
+                break
+            given.setdefault(chosen, []).append(slot)
+            left[chosen.placement] -= 1
+            self._user_shares.hold(slot, chosen.placement.queue.owner, chosen.room.resources, now)
+        following = next_choice()
+        for choice, slots in given.items():
+            for slot in slots:
+                self._user_shares.release(slot, now)
+            choice.placement.called_back(choice.target, slots, now)
+            self._wake(choice.placement.queue)
+        waiting: Counter[Room] = Counter()
+        for choice in choices:
+            waiting[choice.room] += max(0, left[choice.placement])
+            if left[choice.placement] <= 0:  # It leaves the wait list, so a later job must ask anew.
+                choice.placement.queue.refusals.forget(choice.target)
+        counts = tuple(waiting[room] for room in (*call.now, *call.later))
+        return Wanted(sum(map(len, given.values())), following.room if following else None, counts)
 
     def queue_of(self, job_id: str) -> Queue | None:
         return self._queue_of.get(job_id)
@@ -100,10 +123,10 @@ class Scheduler:
             return True
         return QueueKey(self._facts.matcher.kind_of(job), None) in self._placements
 
-    def is_dealing_with(self, peer: Principal) -> bool:
-        """Whether a request to that cluster may be under way, or the grant that follows from it."""
+    def is_asking(self, peer: Principal) -> bool:
+        """Whether a request for a reservation may be on its way to that cluster."""
         busy = (self._placements[key] for key in self._unanswered)
-        return any(placement.is_dealing_with(peer) for placement in busy)
+        return any(placement.is_asking(peer) for placement in busy)
 
     def must_yield(self, queue: Queue) -> bool:
         """Free room goes to a job that waits at home before it goes to a like one in a runner's queue."""
@@ -112,6 +135,10 @@ class Scheduler:
 
     def waiting_for_app(self, app: str) -> int:
         return sum(len(queue.jobs) for queue in self.queues() if queue.app == app and not queue.queued_at)
+
+    def users_waiting_for(self, peer: Principal) -> int:
+        offered = {offer.name.lower() for offer in self._facts.matcher.view.clusters[peer].profile.apps}
+        return len({q.owner for q in self.queues() if q.jobs and q.app in offered and not q.queued_at})
 
     def _apply(self, event: events.Event, now: float) -> Iterator[Action]:
         match event:
@@ -215,7 +242,7 @@ class Scheduler:
             if is_concerned and not (cluster.usable and is_refused):
                 self._wake(queue)
 
-    def _choices(self, peer: Principal, rooms: Rooms) -> list[_Choice]:
+    def _choices(self, peer: Principal, call: CallBack) -> list[_Choice]:
         choices = []
         for placement in self._placements.values():
             queue = placement.queue
@@ -227,7 +254,7 @@ class Scheduler:
                 if target in queue.matches.fits
                 and target not in queue.matches.passed_over
                 and queue.refusals.is_hopeful(target)
-                for room in (*rooms.now, *rooms.later)
+                for room in (*call.now, *call.later)
                 if queue.would_ask_for(target, room)
             ]
             if placement.gang is None or placement.gang.waits_at == peer:
@@ -235,7 +262,7 @@ class Scheduler:
                 continue
             # A gang that waits elsewhere cannot use this turn, but another set of clusters may now have room.
             for choice in usable:
-                if choice.room in rooms.now and choice.target in queue.refusals:
+                if choice.room in call.now and choice.target in queue.refusals:
                     queue.refusals.forget(choice.target)
                     self._wake(queue)
         return choices
@@ -248,3 +275,8 @@ class Scheduler:
         self._user_shares.total = sum(self._contended.values(), Resources())
         waiting = (q.owner for q in self.queues() if q.jobs and q.matches.fits and not q.queued_at)
         self._user_shares.contend(dict.fromkeys(waiting, 1.0), now)
+
+
+def _is_same_size(room: Room, held: Room) -> bool:
+    """Whether a slot that is held for one demand will do for another. The app does not matter to the runner's room."""
+    return replace(room, app=held.app, runtime_s=held.runtime_s) == held

@@ -20,7 +20,7 @@ from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.calls import HOLD_S
-from lidc_agent.protocol.placement import Rooms, Wanted
+from lidc_agent.protocol.placement import CallBack, Wanted
 from lidc_agent.rpc.callee import Asked
 
 # While a super-peer looks, the terms of the likeliest clusters are fetched.
@@ -76,13 +76,13 @@ class SchedulerDriver:
     def _cluster_changed(self, cluster: Cluster) -> None:
         self.tell(events.ClusterChanged(cluster))
 
-    async def _called_back(self, asked: Asked[Rooms]) -> Wanted:
+    async def _called_back(self, asked: Asked[CallBack]) -> Wanted:
         # The call may have overtaken that cluster's answer to our last request.
-        await self._decided.until(lambda: not self._scheduler.is_dealing_with(asked.by), HOLD_S)
+        await self._decided.until(lambda: not self._scheduler.is_asking(asked.by), HOLD_S)
         cluster = self._view.clusters.get(asked.by)
-        room = self._scheduler.called_back(cluster, asked.body, monotonic()) if cluster else None
+        wanted = self._scheduler.called_back(cluster, asked.body, monotonic()) if cluster else Wanted()
         self.decide()
-        return Wanted(room)
+        return wanted
 
     def _carry_out(self, action: actions.Action) -> None:
         match action:
@@ -106,7 +106,7 @@ class SchedulerDriver:
             reply = await self._perform(request)
         except Unwritable:
             await asyncio.sleep(WRITE_AGAIN_S)
-            reply = events.Confirmed(request.queue, ok=False)
+            reply = events.Reply(request.queue)
         self.tell(reply)
 
     async def _perform(self, request: actions.Request) -> events.Reply:
@@ -122,29 +122,39 @@ class SchedulerDriver:
                 return await self._reserver.prolong(request)
             case actions.Withdraw(queue, attempt):
                 return events.Confirmed(queue, await self._withdraw(attempt))
-            case actions.OfferToFramework(queue, job, fit, reservation):
-                return events.Confirmed(queue, await self._offers.offer(job, fit, reservation))
+            case actions.OfferToFramework(queue, job, fit, slot):
+                return events.Confirmed(queue, await self._offers.offer(job, fit, slot))
             case actions.ChooseSet(queue, search, run):
                 return events.SetChosen(queue, search, await asyncio.to_thread(run))
-            case actions.Commit(queue, job, event):
-                return events.Confirmed(queue, await self._commit(job.id, event))
-            case actions.GrantGang(_, job, reservations):
+            case actions.Commit(_, changes):
+                await self._commit(changes)
+            case actions.GrantGang(_, job, slots):
                 me = self._view.me
                 first_home = self._view.successions.home_of(job.id, me.org) or me
-                parts = parts_of(job, first_home, reservations, self._jobs.now())
-                granted = GangGranted(tuple(part.id for part, _ in parts), ", ".join(map(str, reservations)))
+                parts = parts_of(job, first_home, slots, self._jobs.now())
+                granted = GangGranted(tuple(part.id for part, _ in parts), ", ".join(map(str, slots)))
                 self._jobs.grant_gang(job.id, granted, parts)
                 await self._jobs.caught_up()
         return events.Reply(request.queue)
 
-    async def _commit(self, job_id: str, event: Granted | InputsLost) -> bool:
-        """Return whether the event took effect."""
-        # A twin of this job may just have been granted. The result cache then takes this one out of its queue.
+    async def _commit(self, changes: dict[str, Granted | InputsLost]) -> None:
+        # A twin of one of these jobs may just have been granted. The result cache then takes the job out of its queue.
         await self._jobs.caught_up()
-        before = self._jobs[job_id]
-        took_effect = bool(self._scheduler.queue_of(job_id)) and self._jobs.apply(job_id, event) is not before
+        applied = []
+        try:
+            with self._jobs.transaction():
+                for job_id, event in changes.items():
+                    before = self._jobs[job_id]
+                    if self._scheduler.queue_of(job_id) and self._jobs.apply(job_id, event) is not before:
+                        applied.append(job_id)
+        except Unwritable:
+            applied = []
+            raise
+        finally:
+            unused = [changes[job_id] for job_id in changes if job_id not in applied]
+            if grants := [event for event in unused if isinstance(event, Granted)]:
+                self._carry_out(actions.Release(grants[0].runner, [grant.slot for grant in grants]))
         await self._jobs.caught_up()
-        return took_effect
 
     async def _withdraw(self, attempt: Attempt) -> bool:
         """Only the runner's report makes the job ours again, so wait for that."""

@@ -36,6 +36,8 @@ class Timing(NamedTuple):
     passed_over: Mapping[Target, str]
     # How long this judgement stands.
     stands_s: float = math.inf
+    # For how many jobs it holds. The rest of the queue may do better to wait for a faster cluster.
+    most_jobs: float = math.inf
 
 
 class _Inputs(NamedTuple):
@@ -111,7 +113,6 @@ class Estimator:
         queue: Queue,
         job: JobRecord,
         candidates: list[Candidate],
-        called_to: Target | None,
         count_waiting: Callable[[], int],
     ) -> Timing:
         """Add times to the candidates, and pass over those with room if full clusters would finish sooner."""
@@ -120,7 +121,7 @@ class Estimator:
         for candidate in candidates:
             target = Target(candidate.cluster, candidate.option)
             timed[target] = dataclasses.replace(candidate, takes_s=estimates[target].total_s)
-        with_room = {t: c for t, c in timed.items() if c.free or c.queue_wait_s is not None or t == called_to}
+        with_room = {t: c for t, c in timed.items() if c.free or c.queue_wait_s is not None}
         if with_room and not queue.queued_at:
             finish_s = min(candidate.finish_s for candidate in with_room.values())
             rank = max(candidate.rank for candidate in with_room.values())
@@ -132,7 +133,10 @@ class Estimator:
                 and is_sooner(estimate.total_s, finish_s)
                 and queue.rank_by_job(target) >= rank
             }
-            if sooner and self._finished_before(job, finish_s, sooner) >= count_waiting():
+            finished = self._finished_before(job, finish_s, sooner) if sooner else 0
+            if finished and (surplus := count_waiting() - finished) > 0:
+                return Timing(list(timed.values()), {}, most_jobs=surplus)
+            if finished:
                 soonest = min(sooner, key=lambda target: sooner[target].total_s).cluster
                 return Timing(
                     [candidate for target, candidate in timed.items() if target not in with_room],

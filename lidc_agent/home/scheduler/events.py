@@ -6,7 +6,7 @@ from lidc_agent.home.job import Attempt, JobRecord
 from lidc_agent.home.scheduler.queue import Queue, Target
 from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.placement import Outcome, Refusal, Reservation
+from lidc_agent.protocol.placement import Outcome, Refusal, Slot
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,9 @@ class Reserved(Reply):
     asked: Target
     # Not the cluster that was asked, if that one forwarded the request.
     runner: Principal
-    reservation: Reservation
-    # Others wait at that cluster too, so the queue must wait for its turn before it asks again.
-    contended: bool = False
+    slots: list[Slot]
+    # The queue is on that cluster's wait list, so it must wait for its turn and not ask again.
+    waits: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class NotReferred(Reply):
 
 @dataclass(frozen=True)
 class Confirmed(Reply):
-    """Whether the job was withdrawn, the offer accepted, or the grant recorded."""
+    """Whether the job was withdrawn, or the offer accepted."""
 
     ok: bool
 

@@ -28,7 +28,7 @@ from lidc_agent.overlay.layout import tag
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import Note
-from lidc_agent.protocol.placement import LONGEST_HOLD_S, RESERVATION_S, Reservation
+from lidc_agent.protocol.placement import LONGEST_HOLD_S, RESERVATION_S, Slot
 from lidc_agent.protocol.request import job_id
 from lidc_agent.protocol.sets import Part
 from lidc_agent.trust.chain import Identity
@@ -59,7 +59,7 @@ class GangScheduler:
         self._queue = queue
         self._view = view
         self._members: list[Principal] = []
-        self._held: dict[Principal, Reservation] = {}
+        self._held: dict[Principal, Slot] = {}
         self._held_since = self._prolonged_at = self._backs_off_until = 0.0
         self._hold_s = FIRST_HOLD_S
         self._searches: list[tuple[object, list[Principal] | str]] = []
@@ -68,13 +68,15 @@ class GangScheduler:
         """While the queue has a request out: whether that may be for a reservation there."""
         return peer in self._members and peer not in self._held
 
-    def reserved(self, runner: Principal, reservation: Reservation, now: float) -> None:
+    def reserved(self, runner: Principal, slot: Slot, now: float) -> None:
         if not self._held:
             self._held_since = self._prolonged_at = now
-        self._held[runner] = reservation
+        self._held[runner] = slot
+        if runner == self.waits_at:
+            self.waits_at = None
 
     def lapsed(self, runner: Principal) -> Release:
-        return Release(runner, self._held.pop(runner))
+        return Release(runner, [self._held.pop(runner)])
 
     def set_chosen(self, search: object, found: list[Principal] | str) -> None:
         self._searches = [*self._searches, (search, found)][-_SEARCHES_KEPT:]
@@ -82,9 +84,7 @@ class GangScheduler:
     def release_all(self, but: Collection[Principal] = ()) -> list[Action]:
         return [self.lapsed(peer) for peer in list(self._held) if peer not in but]
 
-    def step(
-        self, job: JobRecord, candidates: list[Candidate], called_by: Principal | None, now: float
-    ) -> Iterator[Action | Wait]:
+    def step(self, job: JobRecord, candidates: list[Candidate], now: float) -> Iterator[Action | Wait]:
         """Ends with requests, or with a Wait."""
         queue = self._queue
         if self._held and now - self._held_since >= self._hold_s:
@@ -93,16 +93,12 @@ class GangScheduler:
             yield from self.release_all()
         if self._held and now - self._prolonged_at >= PROLONG_EVERY_S:
             self._prolonged_at = now
-            yield from [Prolong(queue, peer, reservation) for peer, reservation in self._held.items()]
+            yield from [Prolong(queue, peer, slot) for peer, slot in self._held.items()]
             return
 
         matching = {target.cluster for target in queue.matches.fits if queue.refusals.is_hopeful(target)}
         # Clusters in other zones do not announce their room to us, so they may have some.
-        with_room = {
-            c.cluster
-            for c in candidates
-            if c.free or c.cluster == called_by or not self._view.is_near(c.cluster)
-        }
+        with_room = {c.cluster for c in candidates if c.free or not self._view.is_near(c.cluster)}
         with_room |= self._held.keys() & matching
         found = self._find_set(job, with_room)
         if isinstance(found, str):
@@ -128,14 +124,14 @@ class GangScheduler:
             wanted = [] if self.waits_at else full[:1] or order
         yield from self.release_all(but=wanted)
         if missing := [peer for peer in wanted if peer not in self._held]:
-            yield from [Reserve(self._queue, Target(peer, 0), forward=False) for peer in missing]
+            yield from [Reserve(self._queue, Target(peer, 0), forward=False, jobs=1) for peer in missing]
         elif self.waits_at:
             reason = f"waiting for room at {self.waits_at}, one of the {len(order)} clusters of its set"
             yield Wait(PROLONG_EVERY_S if self._held else ASK_AGAIN_S, reason)
         else:
-            reservations = {peer: self._held[peer] for peer in self._members}
+            slots = {peer: self._held[peer] for peer in self._members}
             self._members, self._held = [], {}
-            yield GrantGang(self._queue, job, reservations)
+            yield GrantGang(self._queue, job, slots)
 
     def _find_set(self, job: JobRecord, peers: set[Principal]) -> list[Principal] | str | ChooseSet:
         """Return a set among `peers`, the reason why there is none, or the search that will tell."""
@@ -168,12 +164,12 @@ class GangScheduler:
 
 
 def parts_of(
-    gang: JobRecord, home: Principal, reservations: dict[Principal, Reservation], now: float
+    gang: JobRecord, home: Principal, slots: dict[Principal, Slot], now: float
 ) -> list[tuple[JobRecord, Granted]]:
     """The new record of each part, with its grant. `home` is the agent that first took the gang."""
-    clusters, user_key = tuple(map(str, reservations)), Identity.claimed(gang.proof.certs).key
+    clusters, user_key = tuple(map(str, slots)), Identity.claimed(gang.proof.certs).key
     parts = []
-    for index, (peer, reservation) in enumerate(reservations.items()):
+    for index, (peer, slot) in enumerate(slots.items()):
         part = Part(gang.id, gang.base + gang.grants + 1, index, clusters)
         record = JobRecord(
             job_id(home, user_key.der, part.request_id),
@@ -186,5 +182,5 @@ def parts_of(
             history=(Note(now, f"part {index} of the gang {gang.id}"),),
             part=part,
         )
-        parts.append((record, Granted(peer, reservation, gang.sizes[0], "one of its set", Estimate())))
+        parts.append((record, Granted(peer, slot, gang.sizes[0], "one of its set", Estimate())))
     return parts

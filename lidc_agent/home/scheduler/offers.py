@@ -18,7 +18,7 @@ from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.frameworks import ANSWER, NEXT_OFFER, OFFER_S, VANISHED_S, Answer, Answered, Offered
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import OfJob, Seen, Status
-from lidc_agent.protocol.placement import Reservation
+from lidc_agent.protocol.placement import Slot
 from lidc_agent.rpc.callee import Asked
 
 
@@ -62,11 +62,9 @@ class Offers:
         elif self._heard_at.pop(job.id, None) is not None:
             self._jobs.changes.notify(job.id)
 
-    async def offer(self, job: JobRecord, fit: Fit, reservation: Reservation) -> bool:
+    async def offer(self, job: JobRecord, fit: Fit, slot: Slot) -> bool:
         """Return whether the framework has accepted in time."""
-        self._open[job.id] = offer = _Offer(
-            seen_by_user(fit.description.cluster, fit.node), reservation.nonce
-        )
+        self._open[job.id] = offer = _Offer(seen_by_user(fit.description.cluster, fit.node), slot.nonce)
         changes = self._jobs.changes
         changes.notify(job.id)
         try:

@@ -34,7 +34,7 @@ class Reserver:
     async def reserve(self, action: actions.Reserve) -> events.Reply:
         queue, target = action.queue, action.target
         description, node = queue.matches.fits[target]
-        demand, wire = self._sign_demand(queue, target.option, node.max_runtime_s)
+        demand, wire = self._sign_demand(queue, target.option, node.max_runtime_s, action.jobs)
         refusing = {home_tag(t.cluster): None for t in queue.refusals.targets() if t.option == target.option}
         request = placement.Reserve(
             wire,
@@ -55,7 +55,7 @@ class Reserver:
         except LidcError as error:
             pause_s = AFTER_FAILURE_S if isinstance(error, Unreachable) else ASK_AGAIN_S / 4
             return events.Refused(queue, target, Refusal(str(error)[:1000]), pause_s)
-        return events.Reserved(queue, target, runner, reservation, answer.calls_back)
+        return events.Reserved(queue, target, runner, reservation.slots(), answer.calls_back)
 
     async def refer(self, action: actions.Refer) -> events.Reply:
         queue, tags = action.queue, [tag(cluster.principal) for cluster in action.clusters]
@@ -71,22 +71,23 @@ class Reserver:
                     if answer.reservation:
                         runner, reservation = self._open_reservation(answer.reservation, demand)
                         if tag(runner) in among:
-                            return events.Reserved(queue, Target(runner, option), runner, reservation)
+                            return events.Reserved(queue, Target(runner, option), runner, reservation.slots())
         return events.NotReferred(queue)
 
     async def prolong(self, action: actions.Prolong) -> events.Reply:
         try:
-            await self._rpc.call(action.runner, placement.PROLONG, action.reservation, timeout_s=TIMEOUT_S)
+            await self._rpc.call(action.runner, placement.PROLONG, action.slot, timeout_s=TIMEOUT_S)
         except LidcError:
             return events.Lapsed(action.queue, action.runner)
         return events.Reply(action.queue)
 
     async def release(self, action: actions.Release) -> None:
-        with suppress(LidcError):  # A reservation also expires by itself.
-            await self._rpc.call(action.runner, placement.RELEASE, action.reservation)
+        with suppress(LidcError):  # A slot also expires by itself.
+            slots = placement.Slots(tuple(action.slots[: placement.MAX_BATCH]))
+            await self._rpc.call(action.runner, placement.RELEASE, slots)
 
     def _sign_demand(
-        self, queue: Queue, option: int, default_runtime_s: int | None = None
+        self, queue: Queue, option: int, default_runtime_s: int | None = None, jobs: int = 1
     ) -> tuple[Demand, bytes]:
         size, request = queue.sizes[option], queue.ads[0].request
         demand = Demand(
@@ -99,6 +100,7 @@ class Reserver:
             at_once=queue.queued_at is not None,
             framework=request.framework,
             needs=request.features,
+            jobs=jobs,
         )
         return demand, signed.sign(self._credential, demand, generic(demand.nonce.hex()), with_certs=False)
 

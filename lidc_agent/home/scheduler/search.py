@@ -45,14 +45,14 @@ class Search:
         self._sorted_at = self._referred_at = self._widened_at = -math.inf
 
     def clusters(
-        self, now: float, holders: Sequence[Principal] = (), called_to: Target | None = None
+        self, now: float, holders: Sequence[Principal] = (), held: Sequence[Target] = ()
     ) -> list[Cluster]:
         """`holders` have the job's data, so they are worth a look wherever they are."""
         queue, view = self._queue, self._view
         if view.layout.flat or queue.ads[0].request.gang:
             return view.offering(queue.app)
         self._sort(now)
-        met = [*queue.refusals.targets(), *queue.matches.verdicts, *([called_to] if called_to else [])]
+        met = [*queue.refusals.targets(), *queue.matches.verdicts, *held]
         known = [view.clusters[target.cluster] for target in met if target.cluster in view.clusters]
         holding = (cluster for cluster, _ in self._likely if cluster.principal in holders) if holders else ()
         widened = [*(cluster for cluster, _ in self._likely[: self._width]), *self._unlikely][: self._width]

@@ -80,7 +80,7 @@ class JobStore:
         return job
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
+    def transaction(self, synced: bool = True) -> Iterator[None]:
         """Commit several changes, and any other statements, at once. Memory changes only if the commit succeeds."""
         if self._uncommitted is not None:
             yield
@@ -88,7 +88,7 @@ class JobStore:
         written: dict[str, tuple[_Stored, bool]] = {}
         self._uncommitted = written
         try:
-            with self._database.transaction():
+            with self._database.transaction(synced):
                 yield
         finally:
             self._uncommitted = None
@@ -108,10 +108,11 @@ class JobStore:
                 self._batches.assign(batch_id, job)
             self._written(job, body, was_unfinished=False)
 
-    def apply(self, job_id: str, event: Event) -> JobRecord:
-        """Return the job after the event. That is the very same object if the event was stale."""
-        before = self[job_id]
-        job = step(before, event, self.now())
+    def apply(self, job_id: str, *events: Event) -> JobRecord:
+        """Return the job after the events. That is the very same object if they were all stale."""
+        job = before = self[job_id]
+        for event in events:
+            job = step(job, event, self.now())
         if job is before:
             return job
         body = encode(job)
@@ -121,8 +122,8 @@ class JobStore:
                 f"UPDATE jobs SET settled = ?, state = ?, turn = {turn}, body = ? WHERE id = ?",
                 *(job.settled, job.state, body, job.id),
             )
-            if isinstance(event, Granted):
-                detail = f"job {job.id} to {event.runner}: {job.request.app_label}, {event.size.resources}"
+            if job.attempt and any(isinstance(event, Granted) for event in events):
+                detail = f"job {job.id} to {job.attempt.runner}: {job.request.app_label}, {job.attempt.size.resources}"
                 self.audit.record("granted", job.owner, detail)
             if job.final and job.inputs:
                 self._catalog.release(job.id)

@@ -2,9 +2,11 @@
 
 from lidc_agent.home.job import JobRecord
 from lidc_agent.host.storage import Database
+from lidc_agent.lake.lineage import ShortLog
 from lidc_agent.matching.rules import all_of
 from lidc_agent.protocol.codec import decode
 from lidc_agent.protocol.data import JOBS
+from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.terms import Rule
 
 
@@ -15,6 +17,11 @@ class JobLineage:
     def batches_of(self, job_id: str) -> tuple[str, ...]:
         job = self._job(job_id)
         return job.batches if job else ()
+
+    def short_log(self, path: str, owner: Principal) -> ShortLog | None:
+        job = self._job(path.split("/")[1]) if path.startswith(f"{JOBS}/") and path.endswith(".log") else None
+        is_kept = job and job.log_text and (job.log, job.owner) == (path, owner)
+        return ShortLog(job.log_text, job.inherited) if job and is_kept else None
 
     def require_of(self, path: str) -> Rule | None:
         """Results lie under jobs/JOB/. A batch's are under jobs/BATCH/all/, or for one sample jobs/BATCH/JOB/."""

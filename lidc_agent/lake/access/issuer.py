@@ -31,8 +31,9 @@ from lidc_agent.protocol.lake import (
 )
 from lidc_agent.protocol.request import COMPUTE, read_request
 from lidc_agent.protocol.terms import Rule
-from lidc_agent.rpc.callee import Asked, open_proof
+from lidc_agent.rpc.callee import Asked
 from lidc_agent.rpc.caller import call_prefix
+from lidc_agent.rpc.proofs import open_proof
 from lidc_agent.trust.chain import Credential
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.trust.replay import WINDOW_S
@@ -137,14 +138,14 @@ class PermitServer:
         now = self._host.now()
         name = parse_interest(proof.interest).name
         if name[: len(COMPUTE)] == COMPUTE:
-            signer, interest, submission = open_proof(proof, SUBMIT, COMPUTE, keyring, now)
+            signer, interest, submission = open_proof(proof, SUBMIT.request, COMPUTE, keyring, now)
             params = read_request(name, submission).params if submission.home in ("", agent.uid) else {}
             names = {value for values in params.values() for value in values}
             signed_at = submission.expires_at and submission.expires_at - WINDOW_S
             # The request may be old, because its job may have been waiting for us to come back.
             longest_s = permits.PERMIT_S
         else:
-            signer, interest, opened = open_proof(proof, lake.OPEN, call_prefix(agent), keyring, now)
+            signer, interest, opened = open_proof(proof, lake.OPEN.request, call_prefix(agent), keyring, now)
             names = {opened.name} if name[-2] in generic(lake.OPEN.verb, lake.PIN.verb) else set()
             signed_at, longest_s = None, 2 * WINDOW_S
         assert interest.signature

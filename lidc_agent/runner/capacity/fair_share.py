@@ -1,7 +1,7 @@
 """The fair-share arbiter: decides which home gets free room next. No I/O and no clock.
 
 A home that was refused because the cluster is busy goes on a wait list. When room comes free, the arbiter picks an
-org by fair share, and that org's homes in rotation. One home at a time is called back, and it chooses among its jobs.
+org by fair share, and that org's homes in rotation. That home gets one slot, and chooses among its jobs.
 
 If the job whose turn it is does not fit, smaller jobs are backfilled. That could starve it, so once a backfilled job
 has begun and ended, free room is kept for the large one. This is done only while the large job would fit after the
@@ -11,13 +11,14 @@ Quota is kept for a large job in the same way, from the other jobs that count ag
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import count, takewhile
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from lidc_agent.matching.shares import Shares
 from lidc_agent.protocol.identity import Org, Principal
-from lidc_agent.protocol.placement import MAX_ROOMS, Room, Rooms
+from lidc_agent.protocol.placement import MAX_ROOMS, Room, Wanted
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.runner.capacity.ledger import Claim, Ledger, Limits
 
@@ -30,17 +31,34 @@ class _Waiter:
     room: Room
     since: float
     until: float
+    # How many jobs wait, besides those for which slots have been offered.
+    jobs: int
+    # The arbiter's `mark` when the home last asked for this itself.
+    asked_at: int
     # The longest attempt that has begun and ended while this waited.
     overtaken_s: float = 0.0
     # If room was kept for it and that did not help, none is kept for it again before this time.
     rests_until: float = 0.0
 
 
+class Turn(NamedTuple):
+    """The next slot is this home's."""
+
+    home: Principal
+    # The demand that the home is likeliest to choose.
+    room: Room
+    # All its demands that fit now, and those for which room would be saved up.
+    fitting: tuple[Room, ...]
+    later: tuple[Room, ...]
+
+
 class Arbiter:
     def __init__(self, ledger: Ledger, limits_of: Callable[[Org], Limits | None]) -> None:
         self.shares: Shares[Org] = Shares()
-        # The home whose turn it is. No other gets free room until `pass_turn` is called.
-        self.called: Principal | None = None
+        # Rises with every call, and so tells which of two things happened first.
+        self.mark = count().__next__
+        # By home: the demand that it said it would choose next.
+        self._next_choices: dict[Principal, Room] = {}
         self._ledger = ledger
         self._limits_of = limits_of
         # The wait list. The home that has gone longest without a turn is first.
@@ -75,14 +93,13 @@ class Arbiter:
     def waits(self, home: Principal, room: Room) -> bool:
         return room in self._demands.get(home, ())
 
-    def wait(self, home: Principal, room: Room, now: float, until: float) -> None:
-        if self.waits(home, room):
-            self._demands[home][room].until = until
-        elif (
-            sum(len(rooms) for other, rooms in self._demands.items() if other.org == home.org)
-            < MAX_DEMANDS_PER_ORG
-        ):
-            self._demands.setdefault(home, {})[room] = _Waiter(home, room, now, until)
+    def wait(self, home: Principal, room: Room, jobs: int, now: float, until: float) -> None:
+        if demand := self._demands.get(home, {}).get(room):
+            demand.until, demand.jobs, demand.asked_at = until, max(jobs, demand.jobs), self.mark()
+            return
+        listed = sum(len(rooms) for other, rooms in self._demands.items() if other.org == home.org)
+        if listed < MAX_DEMANDS_PER_ORG:
+            self._demands.setdefault(home, {})[room] = _Waiter(home, room, now, until, jobs, self.mark())
 
     def waiting(self) -> list[tuple[Principal, Room, float]]:
         """Each demand, with when it was first made."""
@@ -102,9 +119,26 @@ class Arbiter:
         else:
             self._awaited = demand
 
-    def pass_turn(self, home: Principal) -> None:
-        if self.called == home:
-            self.called = None
+    def take_turn(self, turn: Turn) -> None:
+        self._demands[turn.home][turn.room].jobs -= 1
+        self._demands[turn.home] = self._demands.pop(turn.home)
+
+    def answered(self, turn: Turn, wanted: Wanted, offered: int, asked_at: int, until: float) -> None:
+        """The home has answered a call back. `asked_at` is the `mark` of that call."""
+        home, demands = turn.home, self._demands.get(turn.home, {})
+        # A home that neither takes a slot nor names another demand would be called again at once, for ever.
+        is_serious = wanted.slots > 0 or wanted.next not in (None, turn.room)
+        waiting = dict(zip((*turn.fitting, *turn.later), wanted.waiting, strict=False)) if is_serious else {}
+        for room in (*turn.fitting, *turn.later):
+            if demand := demands.get(room):
+                if waiting.get(room):
+                    demand.jobs, demand.until = waiting[room], until
+                elif demand.asked_at < asked_at:  # Otherwise the answer was overtaken by a new demand.
+                    del demands[room]
+        if wanted.next in demands:
+            self._next_choices[home] = wanted.next
+            if wanted.next in turn.later and wanted.slots < offered:
+                self.await_room(home, wanted.next)
 
     def obstacle(self, home: Principal, room: Room, now: float) -> str | None:
         """Why the home may not have that room, although it is free."""
@@ -116,15 +150,14 @@ class Arbiter:
             for d in demands.values()
             if (d.home, d.room) != (home, room)
         )
-        contested = self.called or any(
+        contested = any(
             self._is_worth_awaiting(demand, now) or self._deserves_quota(demand, home, [room], now)
             for demand in others
         )
-        return "it is busy, and others wait for their turn" if contested and self.called != home else None
+        return "it is busy, and others wait for their turn" if contested else None
 
-    def next_call(self, now: float) -> tuple[Principal, Rooms] | None:
-        if self.called:
-            return None
+    def next_turn(self, now: float) -> Turn | None:
+        """The caller claims the slot, and calls `take_turn`."""
         contending = self._contending(now)
         if self._owed and (now > self._owed[2] or not self.waits(*self._owed[:2])):
             self._owed = None
@@ -133,8 +166,9 @@ class Arbiter:
             listed = awaited in contending.get(awaited.home, ())
             if listed and not self._ledger.no_room(awaited.room):
                 self._awaited = None
-                return self._call(awaited.home, contending[awaited.home], now)
-            if not (listed and self._is_worth_awaiting(awaited, now)):
+                if self._fits(awaited):
+                    return self._turn(awaited.home, contending[awaited.home], now, awaited.room)
+            elif not (listed and self._is_worth_awaiting(awaited, now)):
                 awaited.rests_until = now + (now - awaited.since)
                 self._awaited = None
         passed: list[_Waiter] = []
@@ -145,7 +179,7 @@ class Arbiter:
                     (demand for demand in passed if self._is_worth_awaiting(demand, now)), None
                 )
             if any(map(self._fits, contending[home])):
-                return self._call(home, contending[home], now)
+                return self._turn(home, contending[home], now)
             passed += contending[home]
         return None
 
@@ -159,6 +193,7 @@ class Arbiter:
             )
             if limits is None or not demands:
                 del self._demands[home]
+                self._next_choices.pop(home, None)
             elif found := [
                 d for d in demands.values() if not self._ledger.over_quota(home.org, d.room, limits)
             ]:
@@ -167,16 +202,22 @@ class Arbiter:
         self.shares.contend(weights, now)
         return contending
 
-    def _call(self, home: Principal, demands: list[_Waiter], now: float) -> tuple[Principal, Rooms]:
-        self.called = home
-        self._demands[home] = self._demands.pop(home)
+    def _turn(
+        self, home: Principal, demands: list[_Waiter], now: float, saved_for: Room | None = None
+    ) -> Turn:
         later = [] if self._awaited else [d.room for d in demands if self._is_worth_awaiting(d, now)]
         fitting = [d.room for d in demands if self._fits(d)]
         later += [d.room for d in self._demands[home].values() if self._deserves_quota(d, home, fitting, now)]
+        kept_for = [d.room for d in self._quota_kept_for if d.home == home and d.room in fitting]
         self._quota_kept_for = [d for d in self._quota_kept_for if d.home != home or d.room not in fitting]
-        return home, Rooms(tuple(fitting[:MAX_ROOMS]), tuple(later[:MAX_ROOMS]))
+        guesses = (saved_for, *kept_for, self._next_choices.get(home), fitting[0])
+        room = next(guess for guess in guesses if guess and guess in fitting)
+        fitting.sort(key=lambda other: other != room)
+        return Turn(home, room, tuple(fitting[:MAX_ROOMS]), tuple(later[:MAX_ROOMS]))
 
     def _fits(self, demand: _Waiter) -> bool:
+        if demand.jobs <= 0:
+            return False
         return not (self._ledger.no_room(demand.room) or self._is_kept_back(demand.home, demand.room))
 
     def _is_kept_back(self, home: Principal, room: Room) -> bool:

@@ -71,6 +71,9 @@ class Ledger:
             return f"it is busy, with no room for {room.resources}"
         return None
 
+    def holds_any(self, org: Org) -> bool:
+        return (org, "") in self._held
+
     def no_room(self, room: Room) -> str | None:
         return self.packing.obstacle(room.resources, may_queue=not room.at_once)
 
