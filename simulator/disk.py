@@ -1,6 +1,7 @@
 """A simulated machine's disk: real files that are never flushed, with an account of what would have been."""
 
 import os
+import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,17 +14,30 @@ class SimStorage(Storage):
     def __init__(self, compact: bool = False) -> None:
         # Called with "write" before a commit, "written" after it, and "sync" before a file is flushed. It may raise.
         self.on_step: Callable[[str], None] = lambda step: None
+        # Keeping what a power cut would leave of the database costs a copy of it, so it is done only on request.
+        self.may_lose_power = False
         self._compact = compact
         self._flushed: set[tuple[int, int]] = set()
         self._named: dict[str, set[str]] = {}
-        self._as_opened: dict[Path, bytes] = {}
+        # By database that has unsynced commits: its content at the last synced one.
+        self._as_synced: dict[Path, bytes] = {}
 
     def database(self, path: Path) -> Database:
-        database = (_CompactDatabase if self._compact else _WatchedDatabase)(path, self)
-        if self.synchronous not in ("FULL", "EXTRA"):  # In WAL mode, a lesser setting flushes no commit.
-            database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-            self._as_opened[path] = path.read_bytes()
-        return database
+        return (_CompactDatabase if self._compact else _WatchedDatabase)(path, self)
+
+    @contextmanager
+    def commit(self, path: Path, connection: sqlite3.Connection, synced: bool) -> Iterator[None]:
+        """A synced commit flushes all earlier ones too, unless it changes nothing."""
+        synced = synced and self.synchronous in (
+            "FULL",
+            "EXTRA",
+        )  # In WAL mode, a lesser setting flushes no commit.
+        if self.may_lose_power and not synced and path not in self._as_synced:
+            self._as_synced[path] = connection.serialize()
+        changes = connection.total_changes
+        yield
+        if synced and connection.total_changes != changes:
+            self._as_synced.pop(path, None)
 
     def free_bytes(self, path: Path) -> int:
         """Not that of the real disk, on which a run from a seed must not depend."""
@@ -38,7 +52,8 @@ class SimStorage(Storage):
 
     def lose_unflushed(self, folder: Path) -> None:
         """What a power cut does to the database, and to the files in that folder."""
-        for path, content in self._as_opened.items():
+        while self._as_synced:
+            path, content = self._as_synced.popitem()
             path.write_bytes(content)
         for path in folder.iterdir():
             if path.name not in self._named.get(str(folder), ()):
@@ -62,17 +77,20 @@ class _WatchedDatabase(Database):
         if self._connection.in_transaction or statement.startswith(("SELECT", "PRAGMA", "BEGIN")):
             return super().execute(statement, *values)
         self._storage.on_step("write")
-        cursor = super().execute(statement, *values)
+        with self._storage.commit(self._path, self._connection, synced=True):
+            cursor = super().execute(statement, *values)
         self._storage.on_step("written")
         return cursor
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
-        step = (lambda step: None) if self._connection.in_transaction else self._storage.on_step
-        with super().transaction():
+    def transaction(self, synced: bool = True) -> Iterator[None]:
+        if self._connection.in_transaction:
             yield
-            step("write")
-        step("written")
+            return
+        with self._storage.commit(self._path, self._connection, synced), super().transaction(synced):
+            yield
+            self._storage.on_step("write")
+        self._storage.on_step("written")
 
 
 class _CompactDatabase(_WatchedDatabase):

@@ -4,6 +4,7 @@ import asyncio
 import shutil
 
 from lidc_agent.admin import backups, restore
+from lidc_agent.errors import LidcError
 from lidc_agent.net.name import generic
 from lidc_agent.net.packet import Data, Interest
 from lidc_agent.protocol import placement
@@ -84,8 +85,16 @@ async def unsent_grant(a, params=None, **options):
     return Grant(AttemptId(job.id, 1), bytes(16), job.proof, size.resources, size.runtime_s, job.inputs)
 
 
+async def send_grant(rpc, runner, grant):
+    grants = placement.Grants((rpc.sign_for(runner, placement.GRANT, grant),))
+    [decision] = (await rpc.call(runner, placement.GRANT, grants)).decisions
+    if decision.error:
+        raise LidcError(decision.error)
+    return decision
+
+
 async def decline(home, runner, grant):
-    decision = await home.agent.overlay.rpc.call(runner.agent.overlay.me, placement.GRANT, grant)
+    decision = await send_grant(home.agent.overlay.rpc, runner.agent.overlay.me, grant)
     return decision.refusal and decision.refusal.reason
 
 

@@ -55,7 +55,7 @@ class Catalog:
         self.short_log_stored: Signal[str] = Signal()
 
     async def store_short_log(self, name: DataName, user: Principal) -> None:
-        """A short log stays in its job's record until its owner names it as a dataset. Call this before using a name."""
+        """A short log stays in its job's record until its owner names it as a dataset. This then stores it."""
         log = self._lineage.short_log(name.path, user)
         if log is None:
             return

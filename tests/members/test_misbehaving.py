@@ -93,7 +93,9 @@ async def test_a_lie_about_capacity_only_delays_a_job(world, then):
         if then == "never confirms":
             raise LidcError("later")
         no = Refusal("it is busy", busy=True)
-        return {"refuses": Reserved(refusal=no), "declines": Decision(no)}.get(then, Decision())
+        return {"refuses": Reserved(refusal=no), "declines": placement.Decisions((Decision(no),))}.get(
+            then, placement.Decisions((Decision(),))
+        )
 
     node(m).rpc.serve(placement.RESERVE if then == "refuses" else placement.GRANT, answer)
     await until(lambda: held(a, m, Capacity).body.fits_now(vast))
@@ -200,7 +202,11 @@ async def test_reserving_and_never_granting_keeps_nobody_out(world, gives_back, 
         if (await reserve(m, b, demand)).reservation:
             nonces.append(signed.unverified(demand, placement.Demand).nonce)
         if gives_back and len(nonces) > 3:
-            await node(m).rpc.call(node(b).me, placement.RELEASE, placement.Reservation(nonces.pop(0)))
+            await node(m).rpc.call(
+                node(b).me,
+                placement.RELEASE,
+                placement.Slots(tuple(placement.Reservation(nonces.pop(0)).slots())),
+            )
 
     async with meanwhile(hoard, 1.1):
         await asyncio.sleep(10)
@@ -216,7 +222,9 @@ async def test_a_result_for_a_job_that_was_granted_to_another_is_ignored(world, 
     for number in range(3):
         for outcome in ("succeeded", "failed", "lost", "withdrawn", "cancelled"):
             report = Report(AttemptId(job.id, number), Ending(outcome, "a lie", 0))
-            assert (await node(m).rpc.call(node(a).me, placement.REPORT, report)).done
+            assert (
+                await node(m).rpc.call(node(a).me, placement.REPORT, placement.Reports((report,)))
+            ).done == (True,)
     assert (await client.status(job)).state == "Running"
     job = await client.wait(job)
     assert (job.state, job.cluster, job.attempts) == ("Completed", "b/main", 1)

@@ -216,7 +216,7 @@ async def test_an_unknown_outcome_fails_the_job_and_does_not_run_it_again(world)
     report = placement.Report(placement.AttemptId(job.id, 1), ending, started=True)
     assert b"outcome\xaateleported" in encode(report)
 
-    await b.agent.overlay.rpc.call(a.agent.overlay.me, placement.REPORT, report)
+    await b.agent.overlay.rpc.call(a.agent.overlay.me, placement.REPORT, placement.Reports((report,)))
 
     ended = await a.client().wait(job)
     assert (ended.state, len(b.backend.launches)) == ("Failed", 1) and "it was teleported" in ended.reason

@@ -140,7 +140,7 @@ async def test_only_the_two_parties_to_an_attempt_can_touch_it(world, tmp_path):
     ):
         with pytest.raises(LidcError, match=r"holds no grant|holds no such attempt|has not heard that job"):
             await third.call(peer, call, request)
-    await third.call(home, placement.REPORT, Report(attempt, Ending("failed", "a lie")))
+    await third.call(home, placement.REPORT, placement.Reports((Report(attempt, Ending("failed", "a lie")),)))
 
     assert (await client.wait(job)).state == "Completed"
     with pytest.raises(LidcError, match="holds no grant"):

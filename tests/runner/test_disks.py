@@ -12,7 +12,7 @@ import pytest
 
 from lidc_agent.errors import Unwritable
 from lidc_agent.protocol import placement
-from lidc_agent.protocol.placement import Grant
+from lidc_agent.protocol.placement import Grants
 from simulator.world import until
 from tests.processes import SHELL_APP, eventually
 from tests.requirements import need_root
@@ -160,7 +160,7 @@ async def test_a_grant_that_was_declined_unwritten_never_starts_even_after_a_res
     grants, call = [], a.agent.overlay.rpc.call
 
     async def noting(peer, verb, body, *more, **options):
-        if isinstance(body, Grant):
+        if isinstance(body, Grants):
             grants.append(body)
         return await call(peer, verb, body, *more, **options)
 
@@ -176,5 +176,5 @@ async def test_a_grant_that_was_declined_unwritten_never_starts_even_after_a_res
     await b.kill()
     await b.start()
     await asyncio.sleep(5)
-    assert (await call(b.agent.overlay.me, placement.GRANT, grants[0])).refusal
+    assert (await call(b.agent.overlay.me, placement.GRANT, grants[0])).decisions[0].refusal
     assert b.backend.launches == []

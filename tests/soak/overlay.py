@@ -74,6 +74,8 @@ class Terms:
 async def start_overlay(world, templates, shape, terms):
     shutil.copytree(templates / "-".join(shape.clusters), world.root)
     machines = {name: Machine(world, name) for name in shape.clusters}
+    for machine in machines.values():
+        machine.disk.may_lose_power = True
     keys = {org: machines[org].folder.keystore.identity("agent").principal.org.key for org in shape.orgs}
     for (name, org), sends in terms.sends.items():
         accept = f"[accept]\nquota.cpu = {terms.quota[name, org]}\n" * terms.accepts[name, org]

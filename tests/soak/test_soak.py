@@ -12,12 +12,14 @@ from lidc_agent.home import events, lifecycle
 from lidc_agent.home.job import JobRecord
 from lidc_agent.home.lookup import Lookup
 from lidc_agent.home.status import Statuses
+from lidc_agent.home.store.jobs import JobStore
 from lidc_agent.host.storage import Storage
 from lidc_agent.overlay.admission import Admission
 from lidc_agent.rpc import pipeline, transfers
 from lidc_agent.runner import workspace
 from lidc_agent.runner.capacity.ledger import Ledger
 from lidc_agent.runner.events import Durability, Staged
+from lidc_agent.runner.store import AttemptStore
 from simulator.disk import SimStorage
 from tests.soak import checkers, trial
 from tests.soak.overlay import SHAPES, make_templates
@@ -74,6 +76,17 @@ def launch_unrecorded(patch):
 def unsynced_database(patch):
     patch.setattr(Storage, "synchronous", "NORMAL")
     patch.setattr(Pairing, "_problem", lambda *_: None)  # Or the agent would refuse to start on what is left.
+
+
+def sends_before_it_syncs(patch):
+    """The home's answer to a submission, and its grants, leave before their commit is on disk."""
+    transaction = JobStore.transaction
+    patch.setattr(JobStore, "transaction", lambda self, synced=True: transaction(self, synced=False))
+
+
+def launches_before_it_syncs(patch):
+    transaction = AttemptStore.transaction
+    patch.setattr(AttemptStore, "transaction", lambda self, synced=True: transaction(self, synced=False))
 
 
 def unsynced_lake(patch):
@@ -144,6 +157,8 @@ BREAKAGES = {
     regrant_on_silence: (checkers.no_second_start, ["cut"]),
     launch_unrecorded: (checkers.no_second_start, ["kill"]),
     unsynced_database: (checkers.one_outcome, ["power"]),
+    sends_before_it_syncs: (checkers.one_outcome, ["power"]),
+    launches_before_it_syncs: (checkers.no_second_start, ["power"]),
     unsynced_lake: (checkers.one_outcome, ["power"]),
     everyone_is_allowed: (checkers.both_sides_agree, []),
     nothing_is_sealed: (checkers.privacy, []),

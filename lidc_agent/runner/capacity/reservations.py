@@ -1,7 +1,5 @@
 """Answers a home that asks for room: reserves it, refuses with a reason, or forwards the demand to a peer."""
 
-
-
 from lidc_agent.errors import LidcError
 from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import monotonic
