@@ -47,12 +47,12 @@ def is_call(packet, verb, kind=Interest):
     return isinstance(packet, kind) and generic(verb)[0] in packet.name
 
 
-def record(world, verb):
-    """The Interests of this verb that cross between machines from now on."""
+def record(world, *verbs):
+    """The Interests of these verbs that cross between machines from now on."""
     seen = []
 
     def tap(sender, receiver, packet):
-        if sender != receiver and is_call(packet, verb):
+        if sender != receiver and any(is_call(packet, verb) for verb in verbs):
             seen.append(packet)
         return [packet]
 

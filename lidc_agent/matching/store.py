@@ -59,10 +59,13 @@ class UsageStore:
         """`peer` is the attempt's home if given, and its runner if received. Harmless to repeat."""
         who = peer.org.key, peer.org.name, str(peer), str(owner), app
         amounts = self._host.now(), held.cpu * ran_s, held.memory_mib * ran_s, held.gpu * ran_s
-        added = self._database.execute(
-            f"INSERT OR IGNORE INTO usage VALUES ({', '.join('?' * 12)})",
-            *(direction, attempt.job, attempt.number, *who, *amounts),
-        )
+        with self._database.transaction(
+            synced=False
+        ):  # The commit of the attempt's end follows, and syncs it.
+            added = self._database.execute(
+                f"INSERT OR IGNORE INTO usage VALUES ({', '.join('?' * 12)})",
+                *(direction, attempt.job, attempt.number, *who, *amounts),
+            )
         for key in self._sums if added.rowcount and direction == "given" else ():
             if key[0] == owner.org and key[1] in ("", owner.name):
                 self._sums[key] += held.cpu * ran_s

@@ -113,9 +113,8 @@ class Refusal(Model, frozen=True):
 
 class Reserved(Model, frozen=True):
     reservation: bytes | None = None
+    # With a reservation, it is for the demand's other jobs.
     refusal: Refusal | None = None
-    # With a reservation: the home is on the wait list, so its other such jobs should wait to be called back.
-    calls_back: bool = False
 
 
 class Room(Model, frozen=True):

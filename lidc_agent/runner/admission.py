@@ -102,7 +102,9 @@ class Admission:
             with self._attempts.transaction():
                 for grant, home, outcome in verdicts:
                     if isinstance(outcome, Work):
-                        self._attempts.accept(grant.attempt, home, outcome)
+                        self._attempts.accept(
+                            grant.attempt, home, outcome, self._check.launches_at_once(outcome)
+                        )
                     else:
                         self._attempts.decline(grant.attempt, home, outcome)
         except BaseException as error:

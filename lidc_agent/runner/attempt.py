@@ -51,6 +51,8 @@ class Attempt(Struct, frozen=True):
     work: Work
     workspace: Workspace
     phase: Phase = "accepted"
+    # It has nothing to fetch or check before its launch, so one commit serves for both its acceptance and its launch.
+    launches_at_once: bool = False
     stopping: bool = False
     # Why this cluster stops it. Empty if its home asked for that.
     stop_cause: str = ""

@@ -99,6 +99,12 @@ class GrantCheck:
         self._inputs.check_room(work, home)
         return work
 
+    def launches_at_once(self, work: Work) -> bool:
+        """An app whose results are cached first has its installation checked, which can take a while."""
+        return not work.inputs and not any(
+            app.offer.cache for app in self._apps() if app.offer.digest == work.digest
+        )
+
     def _users_request(self, grant: Grant, home: Principal) -> tuple[Identity, Request, bytes]:
         user, interest, submission = open_proof(
             grant.request, SUBMIT.request, COMPUTE, self._view.keyring, self._host.now()

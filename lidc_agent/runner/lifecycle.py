@@ -25,7 +25,7 @@ Other events leave the phase as it is:
     ended       FilesLost*          The ending lists only what is left.
 
 Only the events with a * are written to disk. So when the agent restarts, an attempt is back in the phase that
-`STORED_PHASES` gives, and the work of that phase is done again. No attempt comes back as launching: if the agent died
+`stored_phase` gives, and the work of that phase is done again. No attempt comes back as launching: if the agent died
 before the backend had it, FOLLOW finds no trace of it, and it is lost.
 
     launched    Restarted           An executor is stopped, since the pipe to its framework is gone.
@@ -63,7 +63,7 @@ from lidc_agent.runner.events import (
 )
 
 StoredPhase = Literal["accepted", "launched", "ended", "settled"]
-STORED_PHASES: dict[Phase, StoredPhase] = {
+_STORED_PHASES: dict[Phase, StoredPhase] = {
     "accepted": "accepted",
     "aborted": "accepted",
     "launching": "launched",
@@ -132,6 +132,11 @@ def step(attempt: Attempt, event: Event) -> Attempt:
         case _, Stop(cause) if attempt.ending is None:
             return replace(attempt, stopping=True, stop_cause=cause)
     return attempt
+
+
+def stored_phase(attempt: Attempt) -> StoredPhase:
+    phase = _STORED_PHASES[attempt.phase]
+    return "launched" if phase == "accepted" and attempt.launches_at_once else phase
 
 
 def actions(attempt: Attempt) -> list[Action]:

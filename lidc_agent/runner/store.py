@@ -21,8 +21,8 @@ from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.placement import MAX_BATCH, AttemptId, Ending, Moved, Refusal
 from lidc_agent.protocol.request import home_tag
 from lidc_agent.runner.attempt import Attempt, Work
-from lidc_agent.runner.events import Durability, Event, Stop
-from lidc_agent.runner.lifecycle import STORED_PHASES, StoredPhase, step
+from lidc_agent.runner.events import Durability, Event, Staged, Stop
+from lidc_agent.runner.lifecycle import StoredPhase, step, stored_phase
 
 
 class StoredAttempt(Model, frozen=True):
@@ -76,8 +76,8 @@ class AttemptStore:
         for attempt in changed.values():
             self._committed(attempt)
 
-    def accept(self, key: AttemptId, home: Principal, work: Work) -> None:
-        attempt = Attempt(key, home, work, self._workspace(key))
+    def accept(self, key: AttemptId, home: Principal, work: Work, launches_at_once: bool = False) -> None:
+        attempt = Attempt(key, home, work, self._workspace(key), launches_at_once=launches_at_once)
         with self.transaction():
             self._write(_to_store(attempt))
             detail = f"job {key.job} from {home}: {work.app}, {work.resources}"
@@ -95,16 +95,20 @@ class AttemptStore:
             return
         if event.durability is Durability.URGENT and committed:
             self._committed(step(committed, event))
-        if event.durability is not Durability.MEMORY:
+        if self._durability(key, event) is not Durability.MEMORY:
             self._write(_to_store(attempt))
         self._changed(attempt)
 
     async def record(self, key: AttemptId, event: Event) -> None:
         """Like `apply`, but share the commit with other attempts, and wait while the database cannot be written."""
-        if event.durability in (Durability.MEMORY, Durability.URGENT):
+        if self._durability(key, event) in (Durability.MEMORY, Durability.URGENT):
             await insist(lambda: self.apply(key, event))
         else:
             await insist(lambda: self._group_commit.submit(None, (key, event)))
+
+    def _durability(self, key: AttemptId, event: Event) -> Durability:
+        is_written = isinstance(event, Staged) and key in self.live and self.live[key].launches_at_once
+        return Durability.MEMORY if is_written else event.durability
 
     async def _commit_group(self, _: None, group: list[tuple[AttemptId, Event]]) -> list[None]:
         with self.transaction(synced=any(event.durability is Durability.SYNCED for _, event in group)):
@@ -193,7 +197,7 @@ def _to_store(attempt: Attempt) -> StoredAttempt:
     return StoredAttempt(
         attempt.id,
         attempt.home,
-        STORED_PHASES[attempt.phase],
+        stored_phase(attempt),
         attempt.work,
         stopping=attempt.stopping,
         stop_cause=attempt.stop_cause,

@@ -10,7 +10,7 @@ from lidc_agent.protocol.jobs import WHY, OfJob
 from lidc_agent.protocol.resources import Resources
 from simulator.backend import APP
 from simulator.world import sees, until
-from tests.scenes import ONE_SLOT, history, hold_back_gossip, pair, record, settled, texts
+from tests.scenes import ONE_SLOT, history, hold_back_gossip, is_call, pair, record, settled, texts
 
 
 async def test_a_job_runs_at_the_only_org_that_offers_its_app_after_their_introducer_is_killed(
@@ -158,12 +158,12 @@ async def test_waiting_jobs_are_called_back_in_order_and_nobody_polls(world):
     client = a.client()
     jobs = [await client.submit("work", {"seconds": 10, "text": f"job{n}"}) for n in range(4)]
     assert (await settled(client, jobs[3])).reason.startswith("waiting for room. b/main: it is busy")
-    asked = record(world, "compute")
+    asked = record(world, "compute", "call-back")
     await asyncio.sleep(8)
     assert asked == []
 
     await client.wait(jobs[3])
-    assert asked
+    assert [is_call(packet, "call-back") for packet in asked] == [True] * 3
     assert texts(b) == ["job0", "job1", "job2", "job3"]
     starts = [at for at, _ in b.backend.launches]
     assert max(later - earlier for earlier, later in pairwise(starts)) < 10.1

@@ -13,7 +13,7 @@ from lidc_agent.protocol.resources import Resources
 from lidc_agent.runner import events
 from lidc_agent.runner.attempt import Attempt, Work
 from lidc_agent.runner.events import Durability
-from lidc_agent.runner.lifecycle import STORED_PHASES, Action, actions, step
+from lidc_agent.runner.lifecycle import Action, actions, step, stored_phase
 
 ORG = Org("a", "sha256:" + "0" * 64)
 HOME, OWNER = Principal(ORG, "agent", "main"), Principal(ORG, "user", "ada")
@@ -136,7 +136,7 @@ def test_no_order_of_events_and_restarts_launches_twice_or_after_a_stop():
             before = on_disk if isinstance(event, events.Restarted) else attempt
             attempt = step(before, event)
             if attempt is not before and event.durability is not Durability.MEMORY:
-                on_disk = replace(attempt, phase=STORED_PHASES[attempt.phase])
+                on_disk = replace(attempt, phase=stored_phase(attempt))
             if Action.LAUNCH in actions(attempt) and Action.LAUNCH not in actions(before):
                 launches += 1
                 assert launches == 1 and not was_stopped, seed

@@ -58,8 +58,8 @@ class Reserved(Reply):
     # Not the cluster that was asked, if that one forwarded the request.
     runner: Principal
     slots: list[Slot]
-    # The queue is on that cluster's wait list, so it must wait for its turn and not ask again.
-    waits: bool = False
+    # Why the cluster has no room for the queue's other jobs.
+    refusal: Refusal | None = None
 
 
 @dataclass(frozen=True)

@@ -146,8 +146,8 @@ class Placement:
                 self._search.referral_failed(now)
                 self._try = None
             case events.Reserved(asked=asked, runner=runner, slots=slots):
-                if reply.waits:
-                    self.refused(asked, _WAIT_FOR_TURN, now + ASK_AGAIN_S)
+                if reply.refusal:
+                    self.refused(asked, reply.refusal, now + ASK_AGAIN_S)
                 if self.gang:
                     self.gang.reserved(runner, slots[0], now)
                 elif self._try:

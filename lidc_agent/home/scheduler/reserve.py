@@ -55,7 +55,7 @@ class Reserver:
         except LidcError as error:
             pause_s = AFTER_FAILURE_S if isinstance(error, Unreachable) else ASK_AGAIN_S / 4
             return events.Refused(queue, target, Refusal(str(error)[:1000]), pause_s)
-        return events.Reserved(queue, target, runner, reservation.slots(), answer.calls_back)
+        return events.Reserved(queue, target, runner, reservation.slots(), answer.refusal)
 
     async def refer(self, action: actions.Refer) -> events.Reply:
         queue, tags = action.queue, [tag(cluster.principal) for cluster in action.clusters]

@@ -99,21 +99,20 @@ class Reservations:
         """
         allocator, count = self._allocator, 0
         is_newcomer = not allocator.ledger.holds_any(home.org)
-        is_full = False
-        while count < min(demand.jobs, MAX_BATCH) and not is_full:
+        refusal = None
+        while count < min(demand.jobs, MAX_BATCH) and not refusal:
             allocator.hold_slot(home, slot_nonce(demand.nonce, count), room)
             count += 1
-            is_full = count < demand.jobs and allocator.busy(home, room) is not None
-        if is_full and is_newcomer and count > 1:
+            refusal = allocator.busy(home, room) if count < demand.jobs else None
+        if refusal and is_newcomer and count > 1:
             for index in range(count // 2, count):
                 allocator.release_slot(home, slot_nonce(demand.nonce, index), ran=False)
-            count, is_full = count // 2, False
-        calls_back = may_wait and is_full
-        if calls_back:
+            count, refusal = count // 2, None
+        if refusal and may_wait:
             allocator.add_to_wait_list(home, room, demand.jobs - count)
         reservation = Reservation(demand.nonce, allocator.instance, count)
         wire = signed.sign(self._credential, reservation, generic(demand.nonce.hex()), with_certs=False)
-        return Reserved(wire, calls_back=calls_back)
+        return Reserved(wire, refusal if may_wait else None)
 
     async def _prolong(self, asked: Asked[Slot]) -> Nothing:
         claim = self._allocator.ledger.claims.get((asked.by, asked.body.nonce))
