@@ -20,7 +20,8 @@ SET_UP = ("keys", "apps", "policies")
 
 
 def add_mark(tar: tarfile.TarFile) -> None:
-    mark, text = tarfile.TarInfo(MARK), b"%d\n" % FORMAT
+    mark = tarfile.TarInfo(MARK)
+    text = b"%d\n" % FORMAT
     mark.size = len(text)
     tar.addfile(mark, io.BytesIO(text))
 

@@ -98,7 +98,8 @@ def _still_kept(folder: Folder, blobs: set[bytes]) -> set[bytes]:
 
 def _choose_path(folder: Folder, target: Path, snapshot: Path, lacking: set[bytes]) -> tuple[Path, str]:
     """The first of FILE, FILE.new, FILE.new2 and so on where nothing would be lost, and why that is not FILE."""
-    path, reasons = target, list[str]()
+    path = target
+    reasons = list[str]()
     for number in count(1):
         if not path.exists():
             break
@@ -112,7 +113,8 @@ def _choose_path(folder: Folder, target: Path, snapshot: Path, lacking: set[byte
 def _not_ours(folder: Folder, path: Path) -> str:
     """Say why the file is not this agent's backup, if so. Another agent's may hold the last copy of its keys."""
     key = folder.keystore.key_path("agent")
-    ours, name = key.read_bytes(), str(key.relative_to(folder.root))
+    ours = key.read_bytes()
+    name = str(key.relative_to(folder.root))
     with suppress(OSError, EOFError, tarfile.TarError), tarfile.open(path) as tar:
         if (first := tar.next()) and first.name == MARK:
             if backup_file.read_start(tar, first).strip() != b"%d" % FORMAT:

@@ -35,7 +35,8 @@ def issuer_of(folder: Folder, view: View) -> Credential:
 
 def revoke_user(folder: Folder, name: str, host: Host) -> bool:
     """Returns whether this agent has ever certified that name. Another may have, so it is revoked anyway."""
-    view, keystore = stored_view(folder, host), folder.keystore
+    view = stored_view(folder, host)
+    keystore = folder.keystore
     user = Principal(view.org, "user", check_label(name.removesuffix(f"@{view.org.name}"), "a user"))
     with closing(folder.database()) as database:
         invitations = Invitations(database, host)
@@ -63,7 +64,8 @@ def revoke_user(folder: Folder, name: str, host: Host) -> bool:
 def revoke_cluster(folder: Folder, name: str, host: Host) -> list[Principal]:
     """Revoke a cluster. Return our other clusters that it had certified, which are revoked with it."""
     view = stored_view(folder, host)
-    issuer, me = issuer_of(folder, view), folder.keystore.identity("agent")
+    issuer = issuer_of(folder, view)
+    me = folder.keystore.identity("agent")
     cluster = Principal(view.org, "agent", check_label(name.removeprefix(f"{view.org.name}/"), "a cluster"))
     ours = [peer for peer, found in view.clusters.items() if peer.org == view.org and not found.barred]
     if cluster == me.principal:
@@ -95,18 +97,21 @@ def make_issuer(folder: Folder, root_file: Path | None, host: Host) -> Identity:
 
 def rotate(folder: Folder, root_file: Path | None, host: Host) -> list[str]:
     """Replace the root key in its file. Returns the clusters whose issuers stay good. Safe to run again if cut off."""
-    view, keystore = stored_view(folder, host), folder.keystore
+    view = stored_view(folder, host)
+    keystore = folder.keystore
     if root_file is None and keystore.folder.is_symlink():
         raise LidcError(
             "the keys here are a copy, as in a pod, so a new root would be lost; give --root FILE"
         )
     path = root_file or keystore.key_path("root")
-    draft, present = path.with_name(f"{path.name}.new"), view.revocations.root(view.org)
+    draft = path.with_name(f"{path.name}.new")
+    present = view.revocations.root(view.org)
     ours = {
         p.name: c for p, c in view.clusters.items() if p.org == view.org and not (c.barred or c.profile.left)
     }
     if not (draft.exists() and present and read_key(draft).public.der == present.key.der):
-        old, key = _root(folder, view, root_file), PrivateKey.generate(host)
+        old = _root(folder, view, root_file)
+        key = PrivateKey.generate(host)
         if len(old.identity.certs) + 3 > MAX_CHAIN:
             raise LidcError(f"an org's root can be replaced {MAX_CHAIN - 3} times, and ours has been")
         folder.storage.write(draft, key.to_pem())
@@ -141,8 +146,10 @@ def _root(folder: Folder, view: View, root_file: Path | None) -> Credential:
 
 
 def _issuer_under(root: Credential, folder: Folder, view: View, host: Host) -> Credential:
-    me, key = folder.keystore.identity("agent").principal, folder.keystore.ensure_key("issuer", host)
-    subject, start = Principal(view.org, "issuer", me.name), view.revocations.earliest_start(me, host.now())
+    me = folder.keystore.identity("agent").principal
+    key = folder.keystore.ensure_key("issuer", host)
+    subject = Principal(view.org, "issuer", me.name)
+    start = view.revocations.earliest_start(me, host.now())
     certificate = issue(subject, key.public, root.key, root.identity.chain[0], host.now(), start)
     return Credential(verify_chain((certificate, *root.identity.certs)), key)
 

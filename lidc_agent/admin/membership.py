@@ -28,7 +28,8 @@ def stored_view(folder: Folder, host: Host) -> View:
 
 def invite(folder: Folder, kind: Kind, name: str | None, valid_s: int, host: Host) -> InvitationToken:
     folder.require_agent()
-    me, addresses = folder.keystore.identity("agent"), addresses_of(folder)
+    me = folder.keystore.identity("agent")
+    addresses = addresses_of(folder)
     if kind == "user":  # A user's program has no name that NFD could answer to.
         addresses = tuple(filterfalse(is_on_ndn, addresses))
     if not addresses:

@@ -44,7 +44,8 @@ class OrgPolicyStore:
     def held(self) -> StoredOrgPolicy | None:
         wire = store.read_org_policy(self._database)
         if wire and not (self._held and self._held.wire == wire):
-            org_policy, signer = signed.unverified(wire, OrgPolicy), signed.claimed_signer(wire).principal
+            org_policy = signed.unverified(wire, OrgPolicy)
+            signer = signed.claimed_signer(wire).principal
             usable = replace(org_policy, partners=tuple(map(_usable, org_policy.partners)))
             self._held = StoredOrgPolicy(wire, usable, Principal(signer.org, "agent", signer.name))
         return self._held

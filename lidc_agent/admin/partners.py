@@ -88,7 +88,8 @@ def find_org(folder: Folder, view: View, name: str, key: str | None) -> Org:
 
 def allow(folder: Folder, org: Org, allowance: Allowance) -> Path | None:
     """Open the given directions, keeping or restoring their rules. Return where a closed one's rules were saved."""
-    path, kept_in = policy_path(folder, org.name), None
+    path = policy_path(folder, org.name)
+    kept_in = None
     _check_ours(path)
     before = path.with_name(f"{path.name}.before")
     closed = tomlkit.parse(TomlFile(before).text if before.exists() else "")

@@ -24,7 +24,8 @@ def policy_set_of(own: Org, files: Watched[PolicyFile], org_policy: OrgPolicy | 
 
 def stored_policy_set(folder: Folder, host: Host, with_org_policy: bool = True) -> PolicySet:
     """Return the policies that an agent starting now would use. Raises if a file has a mistake."""
-    files, me = policy_files(folder), folder.keystore.identity("agent").principal
+    files = policy_files(folder)
+    me = folder.keystore.identity("agent").principal
     files.refresh(strict=True)
     with closing(folder.database()) as database:
         return policy_set_of(

@@ -47,7 +47,8 @@ async def try_request(
     folder: Folder, user: str, groups: tuple[str, ...], request: Request, minute: int | None, host: Host
 ) -> PolicyTestResult:
     check_constraints(request)
-    policy_set, view = stored_policy_set(folder, host), stored_view(folder, host)
+    policy_set = stored_policy_set(folder, host)
+    view = stored_view(folder, host)
     me = folder.keystore.identity("agent").principal
     name, _, org_name = user.partition("@")
     orgs = {org.name.lower(): org for org in (*view.members, *policy_set.partners, me.org)}
@@ -57,7 +58,8 @@ async def try_request(
         raise UsageError(
             f"our own users' groups come from [groups] in {me.org.name}.toml, so leave --group out"
         )
-    owner, accept = Principal(org, "user", check_label(name, "a user")), policy_set(org).accept
+    owner = Principal(org, "user", check_label(name, "a user"))
+    accept = policy_set(org).accept
     home = (
         me
         if org == me.org
@@ -114,7 +116,8 @@ async def _own_cluster(folder: Folder, host: Host) -> tuple[Profile, tuple[Shape
     backend = make_backend(folder)
     await backend.open(lambda: None)
     try:
-        catalog, supply = Catalog(folder.apps, backend, ShippedApps(folder).read), backend.supply()
+        catalog = Catalog(folder.apps, backend, ShippedApps(folder).read)
+        supply = backend.supply()
         if supply.problem:
             raise LidcError(f"this cluster's size is unknown: {supply.problem}")
         await asyncio.to_thread(catalog.refresh)

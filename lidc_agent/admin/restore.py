@@ -92,7 +92,9 @@ def finish_restore(folder: Folder, host: Host) -> None:
     """Move a staged restore into place, if there is one. No agent may be using the database."""
     if not is_staged(folder):
         return
-    staged, storage, now = folder.state / "restored", folder.storage, host.now()
+    staged = folder.state / "restored"
+    storage = folder.storage
+    now = host.now()
     if (staged / "agent.db").exists():
         _swap_database(folder, staged / "agent.db")
     with closing(storage.database(folder.database_path)) as database:
@@ -229,7 +231,8 @@ def _unpack_lake(
     org: str,
 ) -> tuple[int, list[str]]:
     """Stage only the undamaged files, so that a damaged one cannot replace a good copy."""
-    staging, sound = lake / "restored", set()
+    staging = lake / "restored"
+    sound = set()
     (staging / "blobs").mkdir(mode=0o700, parents=True)
     if LAKE_FORMAT in members:
         unpack(tar, members[LAKE_FORMAT], staging / "format", folder.storage)

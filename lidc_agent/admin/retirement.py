@@ -18,10 +18,8 @@ def lost_cluster(
 ) -> tuple[Principal, int]:
     """Return the named cluster, and how many of its jobs have a copy here. Raises unless it can be retired here."""
     view = stored_view(folder, host)
-    me, lost = (
-        view.me,
-        Principal(view.org, "agent", check_label(name.removeprefix(f"{view.org.name}/"), "a cluster")),
-    )
+    me = view.me
+    lost = Principal(view.org, "agent", check_label(name.removeprefix(f"{view.org.name}/"), "a cluster"))
     if lost == me:
         raise LidcError(f"{lost} is this very cluster; run this at the one that is to take its jobs over")
     for cluster in (me, lost):

@@ -88,7 +88,8 @@ class ShippedApps:
 
     def updated_text(self, file: TomlFile) -> str | None:
         """For an earlier release's definition: this release's, with the file's `version` and [site]."""
-        name, shared = str(file.data.get("name")), _shared_part(file.data)
+        name = str(file.data.get("name"))
+        shared = _shared_part(file.data)
         is_earlier = any(shared == _shared_part(tomllib.loads(text)) for text in self._earlier(name))
         if is_earlier and shared != _shared_part(tomllib.loads(self._text(name))):
             return _with_local_keys(self._text(name), file)

@@ -266,7 +266,8 @@ def _check_command(file: TomlFile, command: Command | None, params: Mapping[str,
 def _check_placeholder(
     found: placeholders.Placeholder, params: Mapping[str, Param], in_inner_list: bool
 ) -> None:
-    name, param = found.name, params.get(found.name)
+    name = found.name
+    param = params.get(found.name)
     if param is None and name not in placeholders.BUILT_IN:
         raise LidcError(
             f"unknown placeholder {{{name}}}; declare it under [params], or write {{{{{name}}}}} for the "

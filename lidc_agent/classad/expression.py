@@ -3,7 +3,10 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from threading import Lock
 from typing import Final, TypeAlias
+
+from cachetools import LRUCache, cached
 
 from lidc_agent.classad.evaluation import Attributes, Datum, Evaluation, Program, Record, Settled, Slot
 from lidc_agent.classad.lexer import error_at
@@ -134,41 +137,24 @@ def as_rank(value: Value) -> float:
     return float(value) if isinstance(value, (int, float)) and not math.isnan(value) else 0.0
 
 
-class _Cache:
-    """Bounded by characters, not entries: compiled code takes a few hundred times its text's size."""
-
-    CAPACITY: Final = 128 * 1024
-
-    def __init__(self) -> None:
-        self.expressions: dict[str, Expression] = {}
-        self._size = 0
-
-    def add(self, expression: Expression) -> None:
-        size = len(expression.text) + 8
-        if self._size + size > self.CAPACITY:
-            self.expressions, self._size = {}, 0
-        self.expressions[expression.text] = expression
-        self._size += size
+# The cache is bounded by characters and not by entries, since compiled code takes a few hundred times its text's size.
+_CACHED_CHARACTERS: Final = 128 * 1024
 
 
-_cache: Final = _Cache()
-
-
+@cached(
+    LRUCache(_CACHED_CHARACTERS, getsizeof=lambda expression: len(expression.text) + 8), key=str, lock=Lock()
+)
 def parse(text: str) -> Expression:
     """Compile `text`, or raise `ExpressionError`."""
     if len(text) > MAX_LENGTH:
         raise error_at(text, MAX_LENGTH, f"it has {len(text)} characters, and the limit is {MAX_LENGTH}.")
-    expression = _cache.expressions.get(text)
-    if expression is None:
-        try:
-            parser = Parser(text)
-            program = parser.program()
-        except RecursionError:
-            raise error_at(text, 0, "nested too deep for the stack that is left.") from None
-        unknown = tuple(name for _, name in _distinct(("", name) for name in parser.unknown_functions))
-        expression = Expression(text, _distinct(parser.references), unknown, program)
-        _cache.add(expression)
-    return expression
+    try:
+        parser = Parser(text)
+        program = parser.program()
+    except RecursionError:
+        raise error_at(text, 0, "nested too deep for the stack that is left.") from None
+    unknown = tuple(name for _, name in _distinct(("", name) for name in parser.unknown_functions))
+    return Expression(text, _distinct(parser.references), unknown, program)
 
 
 def _distinct(names: Iterable[tuple[str, str]]) -> tuple[tuple[str, str], ...]:

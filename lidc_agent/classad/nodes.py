@@ -15,7 +15,7 @@ _BY_KEY: Final = {name.lower(): function for name, function in FUNCTIONS.items()
 _KNOWN: Final = {*_BY_KEY, *(name.lower() for name in LAZY_FUNCTIONS)}
 
 
-class Node(NamedTuple):
+class Compiled(NamedTuple):
     code: Code
     steps: int
     height: int
@@ -26,16 +26,16 @@ class Node(NamedTuple):
         return Program(self.code, self.steps, self.height)
 
 
-def _over(children: Sequence[Node], code: Code, steps: int = 1) -> Node:
+def _over(children: Sequence[Compiled], code: Code, steps: int = 1) -> Compiled:
     height = max((child.height for child in children), default=0)
-    return Node(code, steps + sum(child.steps for child in children), height + 1)
+    return Compiled(code, steps + sum(child.steps for child in children), height + 1)
 
 
-def constant(value: Datum) -> Node:
-    return Node(lambda state: value, weight(value), 1, value)
+def constant(value: Datum) -> Compiled:
+    return Compiled(lambda state: value, weight(value), 1, value)
 
 
-def reference(scope: str, key: bytes) -> Node:
+def reference(scope: str, key: bytes) -> Compiled:
     # Each is `state.read(state.find(scope, key), key)`, spelled out for the ads that are not nested.
     def in_target(state: Evaluation) -> Datum:
         slot = state.target.get(key, UNDEFINED)
@@ -53,16 +53,16 @@ def reference(scope: str, key: bytes) -> Node:
             return state.run(slot, key, state.my, state.target, ())
         return slot
 
-    return Node(in_target if scope == "TARGET" else in_my, weight(key), 1, None, (scope, key))
+    return Compiled(in_target if scope == "TARGET" else in_my, weight(key), 1, None, (scope, key))
 
 
-def whole_ad(scope: str) -> Node:
+def whole_ad(scope: str) -> Compiled:
     if scope == "TARGET":
         return _over((), lambda state: Record(state.target, state.my), 2)
     return _over((), lambda state: Record(state.my, state.target, state.nest), 2)
 
 
-def record(fields: Sequence[tuple[str, Node]]) -> Node:
+def record(fields: Sequence[tuple[str, Compiled]]) -> Compiled:
     attributes = Attributes()
     for name, node in fields:
         attributes[key_of(name)] = node.program()
@@ -75,7 +75,7 @@ def record(fields: Sequence[tuple[str, Node]]) -> Node:
     return _over((), code, 4)
 
 
-def list_of(items: Sequence[Node]) -> Node:
+def list_of(items: Sequence[Compiled]) -> Compiled:
     values = tuple(item.value for item in items if item.value is not None)
     if len(values) == len(items):
         return _over(items, lambda state: values)._replace(value=values)
@@ -83,12 +83,12 @@ def list_of(items: Sequence[Node]) -> Node:
     return _over(items, lambda state: tuple([code(state) for code in codes]), 2)
 
 
-def selection(operand: Node, key: bytes) -> Node:
+def selection(operand: Compiled, key: bytes) -> Compiled:
     code = operand.code
     return _over([operand], lambda state: state.select(code(state), key), weight(key))
 
 
-def subscript(operand: Node, index: Node) -> Node:
+def subscript(operand: Compiled, index: Compiled) -> Compiled:
     operand_code, index_code = operand.code, index.code
 
     def code(state: Evaluation) -> Datum:
@@ -102,14 +102,14 @@ def subscript(operand: Node, index: Node) -> Node:
     return _over([operand, index], code)
 
 
-def unary(symbol: str, operand: Node) -> Node:
+def unary(symbol: str, operand: Compiled) -> Compiled:
     apply, code = UNARY[symbol], operand.code
     if operand.value is not None:
         return constant(apply(operand.value))
     return _over([operand], lambda state: apply(code(state)))
 
 
-def chain(first: Node, rest: Sequence[tuple[str, Node]]) -> Node:
+def chain(first: Compiled, rest: Sequence[tuple[str, Compiled]]) -> Compiled:
     """Operators of one precedence, applied from the left."""
     operands = [first, *(node for _, node in rest)]
     symbol, second = rest[0]
@@ -153,7 +153,7 @@ def _logic(terms: Sequence[Code], decisive: bool) -> Code:
     return code
 
 
-def conditional(branches: Sequence[tuple[Node, Node]], otherwise: Node) -> Node:
+def conditional(branches: Sequence[tuple[Compiled, Compiled]], otherwise: Compiled) -> Compiled:
     pairs = [(condition.code, outcome.code) for condition, outcome in branches]
     last = otherwise.code
 
@@ -167,7 +167,7 @@ def conditional(branches: Sequence[tuple[Node, Node]], otherwise: Node) -> Node:
     return _over([*(node for branch in branches for node in branch), otherwise], code)
 
 
-def first_defined(choices: Sequence[Node]) -> Node:
+def first_defined(choices: Sequence[Compiled]) -> Compiled:
     codes = [choice.code for choice in choices]
 
     def code(state: Evaluation) -> Datum:
@@ -183,7 +183,7 @@ def is_function(name: str) -> bool:
     return name.lower() in _KNOWN
 
 
-def call(name: str, arguments: Sequence[Node]) -> Node:
+def call(name: str, arguments: Sequence[Compiled]) -> Compiled:
     match name.lower(), arguments:
         case "ifthenelse", [condition, outcome, otherwise]:
             return conditional([(condition, outcome)], otherwise)
@@ -204,7 +204,7 @@ def call(name: str, arguments: Sequence[Node]) -> Node:
     return _over(arguments, lambda state: apply(state, *[code(state) for code in codes]), 4)
 
 
-def _in_each_context(body: Node, contexts: Node) -> Node:
+def _in_each_context(body: Compiled, contexts: Compiled) -> Compiled:
     written, attribute, contexts_code = body.program(), body.attribute, contexts.code
 
     def code(state: Evaluation) -> Datum:
@@ -234,7 +234,7 @@ def _in_each_context(body: Node, contexts: Node) -> Node:
     return _over([body, contexts], code, 8)
 
 
-def _count_true(results: Node) -> Node:
+def _count_true(results: Compiled) -> Compiled:
     results_code = results.code
 
     def code(state: Evaluation) -> Datum:

@@ -16,7 +16,7 @@ from lidc_agent.classad import nodes
 from lidc_agent.classad.evaluation import Program
 from lidc_agent.classad.lexer import ExpressionError, Token, error_at, tokenize
 from lidc_agent.classad.limits import MAX_NESTING
-from lidc_agent.classad.nodes import Node
+from lidc_agent.classad.nodes import Compiled
 from lidc_agent.classad.operators import UNARY
 from lidc_agent.classad.values import ERROR, INT_MAX, INT_MIN, decode, key_of
 
@@ -60,7 +60,7 @@ class Parser:
         self._expect("end", "an operator")
         return node.program()
 
-    def _expression(self) -> Node:
+    def _expression(self) -> Compiled:
         branches = []
         node = self._binary(0)
         while self._accept("?"):
@@ -71,7 +71,7 @@ class Parser:
             node = self._binary(0)
         return self._checked(nodes.conditional(branches, node)) if branches else node
 
-    def _binary(self, lowest: int) -> Node:
+    def _binary(self, lowest: int) -> Compiled:
         self._enter()
         node = self._unary()
         while (level := _PRECEDENCE.get(self._next.kind, -1)) >= lowest:
@@ -82,7 +82,7 @@ class Parser:
         self._nesting -= 1
         return node
 
-    def _unary(self) -> Node:
+    def _unary(self) -> Compiled:
         if self._next.kind in UNARY:
             symbol = self._take().kind
             if symbol == "-" and self._next.text == str(-INT_MIN):
@@ -97,7 +97,7 @@ class Parser:
             choices.append(self._unary() if self._next.kind in UNARY else self._postfix())
         return self._checked(nodes.first_defined(choices)) if len(choices) > 1 else choices[0]
 
-    def _postfix(self) -> Node:
+    def _postfix(self) -> Compiled:
         node = self._checked(self._primary())
         while True:
             if self._accept("."):
@@ -108,7 +108,7 @@ class Parser:
             else:
                 return node
 
-    def _primary(self) -> Node:
+    def _primary(self) -> Compiled:
         if self._accept("("):
             node = self._expression()
             self._expect(")")
@@ -125,7 +125,7 @@ class Parser:
             raise error_at(self._text, token.offset, "this integer does not fit in 64 bits. Write a real.")
         return nodes.constant(token.value)
 
-    def _reference(self, name: str) -> Node:
+    def _reference(self, name: str) -> Compiled:
         scope = _SCOPES.get(name.lower(), "")
         if scope and self._accept("."):
             name = self._name()
@@ -139,14 +139,14 @@ class Parser:
         self.references.append((scope, name))
         return nodes.reference(scope, key_of(name))
 
-    def _call(self, name: str) -> Node:
+    def _call(self, name: str) -> Compiled:
         if nodes.is_function(name):
             return nodes.call(name, self._items(")"))
         self.unknown_functions.append(name)
         self._items(")")
         return nodes.constant(ERROR)
 
-    def _items(self, closer: str) -> list[Node]:
+    def _items(self, closer: str) -> list[Compiled]:
         if self._accept(closer):
             return []
         items = [self._expression()]
@@ -155,7 +155,7 @@ class Parser:
         self._expect(closer, f"',' or '{closer}'")
         return items
 
-    def _record(self) -> Node:
+    def _record(self) -> Compiled:
         start = len(self.references)
         fields = []
         while not self._accept("]"):
@@ -208,7 +208,7 @@ class Parser:
         if self._nesting > MAX_NESTING:
             raise error_at(self._text, self._next.offset, _TOO_DEEP)
 
-    def _checked(self, node: Node) -> Node:
+    def _checked(self, node: Compiled) -> Compiled:
         # `x[0][0]...` grows deeper without the parser recursing.
         if node.height > MAX_NESTING:
             raise error_at(self._text, self._next.offset, _TOO_DEEP)

@@ -89,7 +89,8 @@ async def _run(folder: Folder, runs: Backend, app: App) -> list[Finding]:
                 f"no trial job was run, because it needs an app whose settings it can use: {obstacle}",
             )
         ]
-    space, token = Workspace(folder.work / f"doctor-{secrets.token_hex(8)}"), secrets.token_hex(8)
+    space = Workspace(folder.work / f"doctor-{secrets.token_hex(8)}")
+    token = secrets.token_hex(8)
     values = {"input": ("token",), "key": (str(folder.keystore.key_path("agent").resolve()),)}
     owner = str(folder.keystore.identity("user").principal) if folder.keystore.has("user") else "doctor"
     waits = ["it did not say why"]
@@ -108,7 +109,8 @@ async def _run(folder: Folder, runs: Backend, app: App) -> list[Finding]:
                     "trial job", "warning", f"it did not end in {PATIENCE_S:.0f} s ({waits[-1]}); try later"
                 )
             ]
-        ended, copy = ending.result(), space.work / "copy"
+        ended = ending.result()
+        copy = space.work / "copy"
         if '"sh": executable file not found' in ended.reason:
             return []
         if ended.outcome != "succeeded":

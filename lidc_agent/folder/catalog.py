@@ -45,7 +45,8 @@ class Catalog:
             checked[path] = (
                 known if known and known[0] is app and not check_all else (app, self._backend.why_not(app))
             )
-            cause, label = checked[path][1], str(app.offer).lower()
+            cause = checked[path][1]
+            label = str(app.offer).lower()
             if not cause and label in apps:
                 cause = f"{apps[label][0].name} defines {app.offer} too; give one of them another version"
             if not cause and len(apps) == MAX_APPS:

@@ -46,7 +46,8 @@ class Pairing:
     def check(self) -> bool:
         """Raises DamagedDatabase unless the database is this folder's. Returns False if there has never been one."""
         # These two are written after the database, so reading them first is safe beside a first start.
-        record, has_run = self.record(), self.lake_format_path.exists()
+        record = self.record()
+        has_run = self.lake_format_path.exists()
         try:
             counters = self._counters()
             problem = self._problem(counters, record)

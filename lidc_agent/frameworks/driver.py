@@ -16,7 +16,7 @@ from lidc_agent.errors import LidcError
 from lidc_agent.frameworks.bundle import write_bundle
 from lidc_agent.frameworks.events import Offer, Update
 from lidc_agent.frameworks.results import printable
-from lidc_agent.frameworks.slot import Packed, Slot, Terms
+from lidc_agent.frameworks.slot import Packed, Slot, SlotOptions
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Changes, Tasks
 from lidc_agent.matching.explaining import sentence
@@ -35,15 +35,16 @@ class Driver:
     """Submits executor jobs, turns their reservations into offers, and keeps the running slots."""
 
     def __init__(
-        self, session: Session, request: Request, terms: Terms, on_error: Callable[[LidcError], None]
+        self, session: Session, request: Request, terms: SlotOptions, on_error: Callable[[LidcError], None]
     ) -> None:
         """`on_error` is called when there is no executor and none can be had. The driver then stops until the next
         `want`.
         """
         self.slots: dict[str, Slot] = {}
-        self._session, self._terms, self._on_error = session, terms, on_error
+        self._session, self._slot_options, self._on_error = session, terms, on_error
         self._request = replace(request, framework=session.host.secret(8).hex(), retries=0)
-        self._tasks, self._changes = Tasks(), Changes()
+        self._tasks = Tasks()
+        self._changes = Changes()
         self._wanted, self._has_worked = 0, False
         self._offered: Slot | None = None
         self._accepted = False
@@ -68,7 +69,9 @@ class Driver:
             self._changes.notify()
         for task, _ in () if slot else tasks:
             error = LidcError("the offer had expired, or had been answered")
-            self._terms.on_update(Update(task=task, state="lost", executor=offer.executor, error=error))
+            self._slot_options.on_update(
+                Update(task=task, state="lost", executor=offer.executor, error=error)
+            )
 
     def reject(self, offer: Offer) -> None:
         if slot := self._slot_of(offer):
@@ -142,7 +145,9 @@ class Driver:
         )
 
     async def _await_offers(self, job: str) -> None:
-        session, unfit, checked_at = self._session, len(self._unfit), monotonic()
+        session = self._session
+        unfit = len(self._unfit)
+        checked_at = monotonic()
         try:
             while self._wanted > len(self.slots) and len(self._unfit) == unfit:
                 offered = await session.retrying(partial(session.call, NEXT_OFFER, OfJob(job)))
@@ -162,7 +167,9 @@ class Driver:
     async def _offer(self, job: str, offered: Offered) -> bool:
         """Returns whether the job has become an executor."""
         assert offered.slot
-        slot = Slot(self._session, job, offered.slot, self._session.agent_with(offered.certs), self._terms)
+        slot = Slot(
+            self._session, job, offered.slot, self._session.agent_with(offered.certs), self._slot_options
+        )
         self._offered, self._accepted, granted = slot, False, False
         try:
             if self._wanted > len(self.slots):

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self, Unpack
 
 from lidc_agent.errors import LidcError
+from lidc_agent.frameworks.driver_thread import DriverThread, Options, at_exit, pickled
 from lidc_agent.frameworks.events import Offer, Update
-from lidc_agent.frameworks.running import Options, Running, at_exit, pickled
 
 
 class Framework:
@@ -20,7 +20,7 @@ class Framework:
             raise ValueError("slots must be at least 1")
         self._events: queue.SimpleQueue[Offer | Update | LidcError] = queue.SimpleQueue()
         self._slots, put = slots, self._events.put
-        self._running = Running(executor, options, True, put, put, put)
+        self._running = DriverThread(executor, options, True, put, put, put)
         self._soon, self._driver = self._running.looping.soon, self._running.driver
         self._soon(self._driver.want, slots)
         at_exit(self._running.close)

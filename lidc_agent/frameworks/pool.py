@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeVar, Unpack
 
 from lidc_agent.errors import LidcError
+from lidc_agent.frameworks.driver_thread import DriverThread, Options, at_exit, pickled
 from lidc_agent.frameworks.events import Offer, Update
-from lidc_agent.frameworks.running import Options, Running, at_exit, pickled
 from lidc_agent.host.clock import monotonic
 
 P = ParamSpec("P")
@@ -44,7 +44,7 @@ class Pool(Executor):
         self._state = threading.Condition()
         self._unfinished, self._shut, self._woken = 0, False, False
         # A lambda is pickled whole, so the executor needs nothing of ours.
-        self._running = Running(
+        self._running = DriverThread(
             lambda call: call[0](*call[1], **call[2]),
             options,
             False,

@@ -27,7 +27,7 @@ Packed = tuple[object, bytes]
 
 
 @dataclass(frozen=True)
-class Terms:
+class SlotOptions:
     """What all of a framework's executors have in common."""
 
     set_up: bytes
@@ -45,17 +45,19 @@ class _NotStarted(Exception):
 class Slot:
     """Sends tasks to one executor, and reports their results."""
 
-    def __init__(self, session: Session, job: str, seen: Seen, runner: Identity, terms: Terms) -> None:
-        self.job, self.cluster = job, str(runner.principal)
+    def __init__(self, session: Session, job: str, seen: Seen, runner: Identity, terms: SlotOptions) -> None:
+        self.job = job
+        self.cluster = str(runner.principal)
         self.tasks: dict[int, object] = {}
         # The offer that the framework has not answered yet.
         self.offer: Offer | None = None
         self.is_ready = False
         # Why no executor of this framework will ever work at that cluster.
         self.unfit = ""
-        self._session, self._seen, self._runner, self._terms = session, seen, runner, terms
+        self._session, self._seen, self._runner, self._slot_options = session, seen, runner, terms
         self._trusted = runner.principal.org.name.lower() in terms.trust
-        self._numbers, self._frames = count(1), Frames()
+        self._numbers = count(1)
+        self._frames = Frames()
         self._unsent = [frame(Kind.SET_UP, self._trusted, terms.set_up)]
         self._pipe: Pipe | None = None
         self._asked_back = False
@@ -67,12 +69,12 @@ class Slot:
             cluster=self.cluster, executor=self.job, warm=self.is_ready, attributes=self._seen.attributes
         )
         if self.is_ready:
-            self._idle = asyncio.get_running_loop().call_later(self._terms.idle_s, self.give_back)
-        self._terms.on_offer(self.offer)
+            self._idle = asyncio.get_running_loop().call_later(self._slot_options.idle_s, self.give_back)
+        self._slot_options.on_offer(self.offer)
 
     def start(self, tasks: Sequence[Packed]) -> None:
         self._withdraw_offer()
-        kind, frames = Kind.WATCHED_TASK if self._terms.tells_starts else Kind.TASK, []
+        kind, frames = Kind.WATCHED_TASK if self._slot_options.tells_starts else Kind.TASK, []
         for task, body in tasks:
             self.tasks[number := next(self._numbers)] = task
             frames.append(frame(kind, number, body))
@@ -90,7 +92,8 @@ class Slot:
 
     async def run(self) -> str:
         """From the grant until it has ended, or been cancelled. Returns why."""
-        attaching, reason = asyncio.create_task(self._attach()), "its framework has ended"
+        attaching = asyncio.create_task(self._attach())
+        reason = "its framework has ended"
         try:
             firsts: list[asyncio.Future[Any]] = [attaching, self._leaving]
             await asyncio.wait(firsts, return_when=asyncio.FIRST_COMPLETED)
@@ -113,7 +116,7 @@ class Slot:
         self.tasks.clear()
         for task in tasks:
             error = LidcError(printable(f"the executor {self.job} on {self.cluster} was lost: {reason}"))
-            self._terms.on_update(Update(task=task, state="lost", executor=self.job, error=error))
+            self._slot_options.on_update(Update(task=task, state="lost", executor=self.job, error=error))
 
     async def _attach(self) -> Ticket:
         """Connect to the executor. Retry for as long as its home says that the job has not ended."""
@@ -144,7 +147,8 @@ class Slot:
 
     async def _part(self) -> str:
         """Wait for the executor's job to end, and return the reason if it crashed. A clean exit leaves it Completed."""
-        pipe, asked = self._pipe, self._leaving.result() if self._leaving.done() else ""
+        pipe = self._pipe
+        asked = self._leaving.result() if self._leaving.done() else ""
         if pipe is None or (pipe.ended.done() and pipe.ended.result()):
             return asked or (pipe.ended.result() if pipe else "")
         pipe.write(b"", end=True)
@@ -193,7 +197,7 @@ class Slot:
             self.is_ready = True
         elif number in self.tasks:
             task = self.tasks[number] if kind == Kind.RUNNING else self.tasks.pop(number)
-            self._terms.on_update(self._update(kind, task, body))
+            self._slot_options.on_update(self._update(kind, task, body))
         if self.unfit or (self._asked_back and not self.tasks):
             self.give_back(self.unfit or "its slot was asked for")
         elif self.is_ready and not (self.tasks or self.offer or self._leaving.done()):
@@ -205,10 +209,9 @@ class Slot:
             if kind == Kind.FINISHED:
                 result = result_of(body, self._trusted)
             elif kind not in (Kind.RUNNING, Kind.KILLED):
-                kind, error = Kind.FAILED, error_of(body, self._trusted, self.cluster)
+                kind = Kind.FAILED
+                error = error_of(body, self._trusted, self.cluster)
         except Exception as cause:
-            kind, error = (
-                Kind.FAILED,
-                LidcError(printable(f"the answer from {self.cluster} cannot be read: {cause!r}")),
-            )
+            kind = Kind.FAILED
+            error = LidcError(printable(f"the answer from {self.cluster} cannot be read: {cause!r}"))
         return Update(task=task, state=kind.name.lower(), executor=self.job, result=result, error=error)

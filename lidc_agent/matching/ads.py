@@ -119,7 +119,8 @@ class Description:
         group: str | None = None,
         features: Iterable[str] = (),
     ) -> None:
-        self.group, self.features = group, frozenset(features)
+        self.group = group
+        self.features = frozenset(features)
         self.cluster, self.terms, self.minute, self.rtt_ms = cluster, terms, minute, rtt_ms
         self.guard = guard_of(terms.gate) if terms.gate else None
         self.code_apps = frozenset(

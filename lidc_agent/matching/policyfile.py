@@ -83,7 +83,8 @@ class _File(_Table, frozen=True):
 def read_policy(path: Path, own: Org | None) -> PolicyFile:
     """The file's name is the org's. `own` is None for a file that belongs to no agent."""
     file = TomlFile(path)
-    written, name = file.convert(_File), path.name.removesuffix(".denied")[: -len(".toml")]
+    written = file.convert(_File)
+    name = path.name.removesuffix(".denied")[: -len(".toml")]
     org = _org(file, written, name, own)
     if written.groups and (org is None or own not in (None, org)):
         raise file.error(f"our users' groups belong in {own.name if own else 'our own org'}.toml", "groups")

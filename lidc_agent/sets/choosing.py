@@ -27,7 +27,8 @@ def choose(
     query: SetQuery, ads: Sequence[Ad], rtts_ms: Numbers | None, goes_on: Callable[[], bool]
 ) -> Choice:
     """`rtts_ms` is needed only for a query on distances."""
-    conditions, rank = read_conditions(query.such_that), read_rank(query.rank)
+    conditions = read_conditions(query.such_that)
+    rank = read_rank(query.rank)
     aggregates = dict.fromkeys(key for f in (rank, *(c.formula for c in conditions)) for key in f.factors)
     values = {aggregate: _values(aggregate, ads) for aggregate in aggregates}
     lacking = {aggregate: ~(np.abs(numbers) < 1e18) for aggregate, numbers in values.items()}

@@ -53,7 +53,8 @@ def read_conditions(text: str) -> list[Condition]:
     conditions = []
     for clause in clauses(_checked(text)) if text.strip() else ():
         reader = _Reader(clause)
-        left, symbol = reader.formula(), reader.take(">=", ">", "<=", "<", "==")
+        left = reader.formula()
+        symbol = reader.take(">=", ">", "<=", "<", "==")
         excess = left + reader.formula() * -1
         reader.take("end")
         signs = (1, -1) if symbol == "==" else (1,) if ">" in symbol else (-1,)
@@ -93,7 +94,9 @@ class _Reader:
     """Parses a formula. The text is already known to be a valid expression, so its brackets match."""
 
     def __init__(self, text: str) -> None:
-        self._text, self._tokens, self._at = text, list(tokenize(text)), 0
+        self._text = text
+        self._tokens = list(tokenize(text))
+        self._at = 0
 
     def take(self, *kinds: str) -> str:
         if (kind := self._maybe(*kinds)) is None:
@@ -125,7 +128,8 @@ class _Reader:
             self.take(")")
             return inner
         token = self._tokens[self._at]
-        kind, called = token.text.lower(), token.kind == "name" and self._tokens[self._at + 1].kind == "("
+        kind = token.text.lower()
+        called = token.kind == "name" and self._tokens[self._at + 1].kind == "("
         if token.kind == "literal" and isinstance(token.value, int | float) and math.isfinite(token.value):
             self._at += 1
             return Formula({}, float(token.value))

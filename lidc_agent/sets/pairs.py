@@ -19,27 +19,32 @@ class Pairs:
         self._close = within_ms is not None
         self._allowed = rtts_ms <= within_ms if within_ms is not None else rtts_ms > (apart_ms or 0)
         np.fill_diagonal(self._allowed, False)
-        self._mates = _bits(self._allowed)
+        self._compatible = _bits(self._allowed)
 
-    def mates(self, pool: Indices) -> list[int]:
-        """For each of the pool, its mates by their places in the pool."""
+    def compatible(self, pool: Indices) -> list[int]:
+        """For each cluster of the pool, the compatible ones, by their places in the pool."""
         return _bits(self._allowed[pool].take(pool, axis=1))
 
     def core(self, pool: Indices, size: int) -> Indices:
-        """Those that have enough mates among the rest."""
-        kept, before = pool.tolist(), -1
+        """Return the clusters that are compatible with enough of the rest."""
+        kept = pool.tolist()
+        before = -1
         while len(kept) != before:
-            before, among = len(kept), sum(1 << member for member in kept)
-            kept = [member for member in kept if (self._mates[member] & among).bit_count() >= size - 1]
+            before = len(kept)
+            among = sum(1 << member for member in kept)
+            kept = [member for member in kept if (self._compatible[member] & among).bit_count() >= size - 1]
         return np.array(kept, np.intp)
 
     def by_groups(self, pool: Indices) -> Indices:
         """Groups are formed at the query's own bound. Close sets are looked for in one group after another, the
         largest first, and sets that are far apart among one of each group, the smallest first.
         """
-        pool = pool[np.argsort([-self._mates[member].bit_count() for member in pool.tolist()], kind="stable")]
-        near = [mates if self._close else ~mates for mates in self.mates(pool)]
-        groups, left = [], (1 << len(pool)) - 1
+        pool = pool[
+            np.argsort([-self._compatible[member].bit_count() for member in pool.tolist()], kind="stable")
+        ]
+        near = [others if self._close else ~others for others in self.compatible(pool)]
+        groups = []
+        left = (1 << len(pool)) - 1
         while left:
             groups.append(list(_clique(left, near)))
             left -= sum(1 << place for place in groups[-1])
@@ -48,7 +53,7 @@ class Pairs:
         return pool[[place for _, place in sorted(places, key=lambda item: item[0])]]
 
 
-def beyond_rivals(candidates: int, mates: list[int], count: int) -> int:
+def beyond_cliques(candidates: int, compatible: list[int], count: int) -> int:
     """Greedily remove `count` groups of mutually incompatible clusters, and return the rest. A set has at most one
     cluster of each group, so a larger set needs one of the rest.
     """
@@ -57,7 +62,7 @@ def beyond_rivals(candidates: int, mates: list[int], count: int) -> int:
         while band:
             bit = band & -band
             candidates ^= bit
-            band &= ~(mates[bit.bit_length() - 1] | bit)
+            band &= ~(compatible[bit.bit_length() - 1] | bit)
     return candidates
 
 

@@ -13,13 +13,15 @@ MAX_PIVOTS, SMALL = 100, 1e-9
 
 def multipliers(gains: Numbers, weights: Numbers, floors: Numbers, size: int) -> tuple[bool, Numbers]:
     """For the most gain with `weights @ x >= floors`. If that cannot be, they weigh the rows so as to show it."""
-    (rows, count), gain_scale = weights.shape, np.abs(gains).max()
+    (rows, count) = weights.shape
+    gain_scale = np.abs(gains).max()
     scales = np.maximum(np.abs(weights).max(axis=1), SMALL)
     table = np.hstack([np.vstack([-weights / scales[:, None], np.ones(count)]), np.eye(rows + 1)])
     right = np.append(-floors / scales, size)
     upper = np.concatenate([np.ones(count), np.full(rows, np.inf), [0]])
     costs = np.concatenate([gains / gain_scale, np.zeros(rows + 1)])
-    basis, raised = np.arange(count, count + rows + 1), costs > 0
+    basis = np.arange(count, count + rows + 1)
+    raised = costs > 0
     for _ in range(MAX_PIVOTS):
         values = right - table @ raised
         excess = np.maximum(-values, values - upper[basis])

@@ -40,19 +40,20 @@ class Row:
     def value(self, members: Sequence[int] | Indices) -> float:
         return float(self.weights[members].sum() + sum(c * x[members].min() for c, x in self.minima))
 
-    def hope(self, pool: Indices) -> float:
+    def upper_bound(self, pool: Indices) -> float:
         """An upper bound on what the minima can add."""
         return float(sum((factor * numbers[pool]).max() for factor, numbers in self.minima))
 
     def most(self, pool: Indices, size: int) -> float:
-        return float(np.sort(self.weights[pool])[-size:].sum()) + self.hope(pool)
+        return float(np.sort(self.weights[pool])[-size:].sum()) + self.upper_bound(pool)
 
     def negated(self) -> "Row":
         return Row(-self.weights, minima=tuple((-factor, numbers) for factor, numbers in self.minima))
 
     def step(self) -> float:
         """The least by which two values differ. Prices in cents leave no room between them to search."""
-        terms, least = np.concatenate(self._terms), 100 * ROUNDING * self.grain
+        terms = np.concatenate(self._terms)
+        least = 100 * ROUNDING * self.grain
         for unit in (1, 0.1, 0.01, 0.001):
             if unit > least and np.allclose(terms, unit * np.rint(terms / unit), rtol=1e-14, atol=0):
                 return 0.99 * unit
@@ -60,7 +61,8 @@ class Row:
 
 
 def row_of(formula: Formula, values: Mapping[Aggregate, Numbers], count: int) -> Row:
-    weights, minima = np.zeros(count), []
+    weights = np.zeros(count)
+    minima = []
     for aggregate, factor in formula.factors.items():
         if aggregate.kind in ("min", "max"):
             sign = 1 if aggregate.kind == "min" else -1
@@ -89,7 +91,8 @@ def consistent(rows: Sequence[Row], pool: Indices, size: int) -> Indices:
         before = len(pool)
         for row in rows:
             if len(pool) >= size and row.floor > -np.inf:
-                weights, floor = row.weights[pool], row.floor - row.hope(pool)
+                weights = row.weights[pool]
+                floor = row.floor - row.upper_bound(pool)
                 best = np.sort(weights)[-size:]
                 pool = pool[np.minimum(weights, best[0]) + best[1:].sum() >= floor]
     return pool

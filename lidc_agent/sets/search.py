@@ -26,7 +26,8 @@ class Search:
     def __init__(self, conditions: Sequence[Row], rank: Row, pairs: Pairs | None) -> None:
         self._conditions, self._pairs = conditions, pairs
         # Its floor is what a set needs to beat the best so far.
-        self._rank, self._step = replace(rank, floor=-np.inf), rank.step()
+        self._rank = replace(rank, floor=-np.inf)
+        self._step = rank.step()
         self._best: list[int] = []
 
     def run(self, sizes: range, goes_on: Callable[[], bool]) -> tuple[list[int], Verdict]:
@@ -65,7 +66,8 @@ class Search:
             yield from self._explore(guide, pool, size)
             return
         yield (bound := guide.most(pool, size) - offset)
-        ordered, worst = guide.weights[pool], -rank.negated().most(pool, size)
+        ordered = guide.weights[pool]
+        worst = -rank.negated().most(pool, size)
         gap = max(ordered[size - 1] - ordered[: size + FIRST_SPARES][-1], self._step, (bound - worst) / 1e5)
         while True:
             wanted = max(bound - gap, self._rank.floor)
@@ -86,8 +88,8 @@ class Search:
         if tied and (varying := _varying(self._conditions, pool)):
             guides.insert(0, _weighed([*varying, *_varying(guides, pool)], pool, size)[0])
             pool = _ordered(pool, guides[0])
-        mates = self._pairs.mates(pool) if self._pairs else None
-        tree = Tree([*guides, *self._conditions, self._rank], pool, size, mates, bool(guide))
+        compatible = self._pairs.compatible(pool) if self._pairs else None
+        tree = Tree([*guides, *self._conditions, self._rank], pool, size, compatible, bool(guide))
         bound = self._rank.most(pool, size)
         for found in tree.sets():
             if found is None:
@@ -118,10 +120,10 @@ def _weighed(rows: Sequence[Row], pool: Indices, size: int) -> tuple[Row, float 
     """One row that follows from them all, and what its floor adds to the first's: None if the others cannot hold."""
     lead, others = rows[0], rows[1:]
     weights = np.array([row.weights for row in others]).reshape(len(others), len(lead.weights))
-    floors = np.array([row.floor - row.hope(pool) for row in others])
+    floors = np.array([row.floor - row.upper_bound(pool) for row in others])
     possible, worth = multipliers(lead.weights[pool], weights[:, pool], floors, size)
     guide = Row(lead.weights * possible + worth @ weights)
-    offset = float(worth @ floors) - lead.hope(pool) * possible - ROUNDING * size * guide.scale
+    offset = float(worth @ floors) - lead.upper_bound(pool) * possible - ROUNDING * size * guide.scale
     return (
         (replace(guide, floor=offset + lead.floor), offset)
         if possible

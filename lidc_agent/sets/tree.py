@@ -7,13 +7,13 @@ from operator import add, or_
 
 import numpy as np
 
-from lidc_agent.sets.pairs import beyond_rivals
+from lidc_agent.sets.pairs import beyond_cliques
 from lidc_agent.sets.rows import Indices, Numbers, Row
 
 NODES_AT_ONCE = 1000
 
 
-class _Ladder:
+class _ThresholdIndex:
     """Finds in one look-up the clusters whose value is at least a threshold."""
 
     def __init__(self, numbers: Numbers, size: int) -> None:
@@ -29,21 +29,26 @@ class Tree:
     """The search tree for one size."""
 
     def __init__(
-        self, rows: Sequence[Row], pool: Indices, size: int, mates: list[int] | None, guided: bool
+        self, rows: Sequence[Row], pool: Indices, size: int, compatible: list[int] | None, guided: bool
     ) -> None:
         """If `guided`, the pool is in falling order of the first row's weights."""
         # The caller may raise these as it goes.
         self.floors = [row.floor for row in rows]
-        self._pool, self._size, self._mates, self._guided = pool, size, mates, guided
-        self._ladders = [_Ladder(row.weights[pool], size) for row in rows]
-        self._minima = [[(c > 0, _Ladder(c * x[pool], 1)) for c, x in row.minima] for row in rows]
+        self._pool, self._size, self._compatible, self._guided = pool, size, compatible, guided
+        self._ladders = [_ThresholdIndex(row.weights[pool], size) for row in rows]
+        self._minima = [[(c > 0, _ThresholdIndex(c * x[pool], 1)) for c, x in row.minima] for row in rows]
 
     def sets(self) -> Iterator[Indices | None]:
         """Each set that may satisfy the rows, and now and then None, so that the caller can stop."""
-        size, mates, count, floors = self._size, self._mates, len(self._pool), self.floors
+        size = self._size
+        compatible = self._compatible
+        count = len(self._pool)
+        floors = self.floors
         weights = list(zip(*(ladder.numbers for ladder in self._ladders), strict=True))
         before = list(accumulate(self._ladders[0].numbers, initial=0.0))
-        totals, chosen, nodes = [0.0] * len(floors), list[int](), 0
+        totals = [0.0] * len(floors)
+        chosen = list[int]()
+        nodes = 0
         candidates, branches = self._narrowed((1 << count) - 1, totals, chosen)
         stack: list[tuple[int, int, list[float]]] = []
         while branches or stack:
@@ -65,7 +70,7 @@ class Tree:
                 chosen.append(place)
                 totals = list(map(add, totals, weights[place]))
                 candidates, branches = self._narrowed(
-                    candidates & mates[place] if mates else candidates, totals, chosen
+                    candidates & compatible[place] if compatible else candidates, totals, chosen
                 )
             if not (nodes := nodes + 1) % NODES_AT_ONCE:
                 yield None
@@ -78,16 +83,18 @@ class Tree:
         ):
             lacking = floor - total
             if minima:
-                hopes = [
+                upper_bounds = [
                     min((term.numbers[place] for place in chosen if falls), default=term.tops[1])
                     for falls, term in minima
                 ]
-                lacking -= sum(hopes)
-                for (falls, term), hope in zip(minima, hopes, strict=True):
+                lacking -= sum(upper_bounds)
+                for (falls, term), upper_bound in zip(minima, upper_bounds, strict=True):
                     if falls:
-                        candidates &= term.above[bisect_left(term.rungs, lacking + hope - ladder.tops[left])]
+                        candidates &= term.above[
+                            bisect_left(term.rungs, lacking + upper_bound - ladder.tops[left])
+                        ]
             candidates &= ladder.above[bisect_left(ladder.rungs, lacking - ladder.tops[left - 1])]
         if candidates.bit_count() < left:
             return 0, 0
-        needed = beyond_rivals(candidates, self._mates, left - 1) if self._mates else candidates
+        needed = beyond_cliques(candidates, self._compatible, left - 1) if self._compatible else candidates
         return candidates, candidates if needed and self._guided else needed

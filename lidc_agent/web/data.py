@@ -150,7 +150,8 @@ class DataRoutes:
         return models.Dataset(str(manifest.name), manifest.size_bytes, [])
 
     async def _remove(self, asked: Asked) -> web.Response:
-        session, name = asked.caller.session, _name(asked.request)
+        session = asked.caller.session
+        name = _name(asked.request)
         with refused_as(404):
             await datasets.locate(session, name)
         with refused_as(409):

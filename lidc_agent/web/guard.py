@@ -56,7 +56,8 @@ def own_site_only(url: str | None) -> Middleware:
 def told_failures(observe: Callable[[str, int, float], None]) -> Middleware:
     @web.middleware
     async def answer(request: web.Request, handler: Handler) -> web.StreamResponse:
-        began, route = monotonic(), request.match_info.route.name or "other"
+        began = monotonic()
+        route = request.match_info.route.name or "other"
         try:
             response = await handler(request)
         except Exception as error:

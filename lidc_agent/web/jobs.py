@@ -115,7 +115,8 @@ class JobRoutes:
             return _job(await queries.cancel(*_subject(asked)))
 
     async def _logs(self, asked: Asked) -> web.StreamResponse:
-        (session, job_id), request = _subject(asked), asked.request
+        (session, job_id) = _subject(asked)
+        request = asked.request
         response = web.StreamResponse(headers={"Content-Type": "text/plain; charset=utf-8"})
         with refused_as(404):
             await queries.status(session, job_id)

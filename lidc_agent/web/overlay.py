@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import lru_cache
 
+from cachetools import TTLCache
+
 from lidc_agent.client.apps import offered
 from lidc_agent.grouping.survey import estimate
 from lidc_agent.home.pending_reasons import PASSING, Cause
@@ -22,7 +24,7 @@ from lidc_agent.web.refusals import Refusal
 from lidc_agent.web.routes import Asked, Route
 
 # All users get the same overview, so it is cached briefly and many open pages cost as much as one.
-OVERVIEW_STANDS_S = 1.0
+OVERVIEW_CACHED_S = 1.0
 MAX_HOLDUPS, MAX_NAMED = 100, 5
 _STEPS_S = {"minute": 60, "hour": 3600, "day": 86400}
 _REASONS: dict[Cause, str] = {
@@ -43,7 +45,7 @@ _REASONS: dict[Cause, str] = {
 class OverlayRoutes:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
-        self._seen: tuple[float, Overview] | None = None
+        self._cached: TTLCache[str, Overview] = TTLCache(1, OVERVIEW_CACHED_S, monotonic)
         self._one_query = asyncio.Lock()
         self._drawn: Callable[[Layout], list[models.Group]] = lru_cache(maxsize=1)(_drawn)
         self.routes = [
@@ -71,10 +73,10 @@ class OverlayRoutes:
         ]
 
     async def _overview(self, asked: Asked) -> Overview:
-        if self._seen is None or monotonic() - self._seen[0] > OVERVIEW_STANDS_S:
-            found = await asked.caller.session.call(jobs.OVERVIEW, Nothing())
-            self._seen = monotonic(), found
-        return self._seen[1]
+        overview = self._cached.get("overview")
+        if overview is None:
+            overview = self._cached["overview"] = await asked.caller.session.call(jobs.OVERVIEW, Nothing())
+        return overview
 
     async def _peers(self, asked: Asked) -> models.Peers:
         seen = await self._overview(asked)

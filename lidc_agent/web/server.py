@@ -32,7 +32,8 @@ async def serve(
     parts: Parts, api: socket.socket | None, tls: ssl.SSLContext | None, monitor: socket.socket | None
 ) -> None:
     """Until it is cancelled."""
-    monitoring, callers = Monitoring(parts), Callers(parts)
+    monitoring = Monitoring(parts)
+    callers = Callers(parts)
     async with AsyncExitStack() as running:
         running.push_async_callback(callers.close)
         if monitor:
@@ -53,7 +54,8 @@ def _with_probes(monitoring: Monitoring) -> web.Application:
 
 
 async def _api(parts: Parts, monitoring: Monitoring, callers: Callers) -> web.Application:
-    app, data = _with_probes(monitoring), DataRoutes(callers, parts.folder.lake)
+    app = _with_probes(monitoring)
+    data = DataRoutes(callers, parts.folder.lake)
     app.middlewares.append(guard.own_site_only(parts.folder.settings.http.url))
     await asyncio.to_thread(data.delete_leftovers)
     routes = [*JobRoutes(callers).routes, *data.routes, *OverlayRoutes(parts).routes]
@@ -61,7 +63,8 @@ async def _api(parts: Parts, monitoring: Monitoring, callers: Callers) -> web.Ap
         resource = app.router.add_resource(route.pattern, name=route.name)
         for method in (route.method, "HEAD") if "Range" in route.headers else (route.method,):
             resource.add_route(method, partial(route.answer, callers))
-    described, pages = document(routes), await asyncio.to_thread(Pages, parts)
+    described = document(routes)
+    pages = await asyncio.to_thread(Pages, parts)
 
     async def openapi(request: web.Request) -> web.Response:
         return json_response(described)

@@ -8,7 +8,7 @@ import pytest
 from lidc_agent import LidcError
 from lidc_agent.client.jobs import queries
 from lidc_agent.frameworks.driver import Driver
-from lidc_agent.frameworks.slot import Terms
+from lidc_agent.frameworks.slot import SlotOptions
 from lidc_agent.net.packet import Data, Interest
 from lidc_agent.protocol.frameworks import ATTACH, NEXT_OFFER, VANISHED_S
 from lidc_agent.protocol.jobs import OfJob
@@ -27,7 +27,7 @@ class Scheduler:
     def __init__(self, machine, slots=1, seconds=None, idle_s=30):
         self.offers, self.updates, self.errors, self.seconds = [], [], [], seconds
         self.session = machine.session()
-        terms = Terms(b"", frozenset(), idle_s, False, self._offered, self.updates.append)
+        terms = SlotOptions(b"", frozenset(), idle_s, False, self._offered, self.updates.append)
         self.driver = Driver(self.session, Request("python"), terms, self.errors.append)
         self.driver.want(slots)
 

@@ -98,7 +98,7 @@ def test_any_range_of_a_file_is_those_bytes(ada):
             content[start:stop],
             f"bytes {start}-{stop - 1}/{size}",
         )
-    for text in (f"{size}-", "-0"):
+    for text in (f"{size}-", "-0", "5-2", "-", "x-y"):
         assert (
             ada.get(path, headers={"Range": f"bytes={text}"}, status=416).headers["Content-Range"]
             == f"bytes */{size}"

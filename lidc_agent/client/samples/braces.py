@@ -53,7 +53,8 @@ def explain(
 ) -> list[str]:
     """Return the lines of an error about ambiguous mates. It suggests only patterns that pass `works`."""
     matched = {path for pattern in patterns for path in globs.find(pattern)}
-    example, proposals = max(readings, key=lambda path: len(readings[path])), {}
+    example = max(readings, key=lambda path: len(readings[path]))
+    proposals = {}
     for index, reading in enumerate(readings[example]):
         picked = {path: ways[min(index, len(ways) - 1)] for path, ways in readings.items()}
         # With R1, R2 and R3, she may want the pair alone, or all three.
@@ -111,7 +112,8 @@ def _candidates(
 
 def _from_mark(path: str, reading: Reading, most: int, spelt: bool) -> str:
     """The end of a pattern for `wt_R1_1.fq`: `_R{1,2}_*.fq`, or `_R{1,2}_?.fq` if it is spelt out."""
-    name, mark = base_name(path), reading.mark
+    name = base_name(path)
+    mark = reading.mark
     values = {one.number: base_name(other)[one.start : one.end] for other, one in reading.family.items()}
     choices = ",".join(value for number, value in sorted(values.items()) if number <= most)
     rest, extension = name[mark.end : len(stem(path))], name[len(stem(path)) :]

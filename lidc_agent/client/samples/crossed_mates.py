@@ -39,7 +39,8 @@ _Index = dict[tuple[str | None, str, int], _Read]
 
 
 def check_crossed_mates(samples: Sequence[Sample], offer: Offer) -> None:
-    reads, pairs = list[_Read](), list[_Pair]()
+    reads = list[_Read]()
+    pairs = list[_Pair]()
     for sample in samples:
         by_key = _reads(sample, offer)
         reads += chain.from_iterable(by_key.values())

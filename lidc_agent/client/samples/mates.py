@@ -83,7 +83,8 @@ def find_partners(paths: Sequence[str], others: Sequence[str]) -> dict[str, Mark
 
     It must be the same read in all of them. Otherwise the numbers belong to the samples' names.
     """
-    theirs, stems = defaultdict(set), set(map(stem, others))
+    theirs = defaultdict(set)
+    stems = set(map(stem, others))
     for other in others:
         for mark in find_marks(other):
             theirs[mark.template].add((mark.kind is Kind.INDEX, mark.number))

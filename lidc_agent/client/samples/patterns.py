@@ -30,7 +30,8 @@ def read_patterns(
     for key, pattern in (_split(value, offer) for value in each):
         patterns.setdefault(key, []).append(pattern)
     by_folder = all(MAGIC.search(os.path.dirname(one)) and "*" not in os.path.basename(one) for one in each)
-    grouper, tables = _Grouper(offer, Globs(os.getcwd()), by_folder, warn), {}
+    grouper = _Grouper(offer, Globs(os.getcwd()), by_folder, warn)
+    tables = {}
     if unkeyed := patterns.pop("", None):
         taken = {find_param(offer, name) for name in given} | patterns.keys()
         free = [key for key in _file_keys(offer) if key not in taken]
@@ -49,7 +50,8 @@ def _split(value: str, offer: Offer) -> tuple[str, str]:
                 f"--each: there is no file {quote(value)}; give a sheet, or a pattern such as 'reads/*.fa'"
             )
         return "", value
-    keys, key = _file_keys(offer), find_param(offer, found[1])
+    keys = _file_keys(offer)
+    key = find_param(offer, found[1])
     if key is None or key not in keys:
         raise UsageError(
             f"--each: {offer} has no file parameter {quote(found[1])}; it has {', '.join(keys) or 'none'}."

@@ -120,7 +120,8 @@ def read_marks(path: str) -> list[Mark]:
 
 def find_marks(path: str) -> list[Mark]:
     """Return the name's marks from left to right. A file of reads that lost their mates in trimming has none."""
-    name, fastq = stem(path), is_fastq(path)
+    name = stem(path)
+    fastq = is_fastq(path)
     if _UNPAIRED.search(name):
         return []
     marks = sorted(_marks(name, fastq), key=lambda mark: mark.start)

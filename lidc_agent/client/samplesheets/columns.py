@@ -200,7 +200,8 @@ def _listed(titles: Sequence[str]) -> str:
 def _chosen(
     where: str, header: list[str], offer: Offer, choices: Mapping[str, list[str]]
 ) -> dict[str, list[int]]:
-    found, problems = {name: list[int]() for name in choices}, []
+    found = {name: list[int]() for name in choices}
+    problems = []
     for name, titles in choices.items():
         for title in titles:
             exact = [index for index, one in enumerate(header) if one == title]
@@ -223,7 +224,8 @@ def _by_own_name(
     where: str, header: list[str], offer: Offer, chosen: dict[str, list[int]]
 ) -> dict[str, list[int]]:
     """The columns whose headers are names that `--column` has not dealt with."""
-    found, problems = dict[str, list[int]](), []
+    found = dict[str, list[int]]()
+    problems = []
     for index, title in enumerate(header):
         if (name := _name_of(title, offer)) is None or name in chosen:
             continue

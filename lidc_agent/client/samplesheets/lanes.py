@@ -40,7 +40,9 @@ def join_lanes(
     lanes: Sequence[Lane], header: Row, columns: Columns, offer: Offer
 ) -> tuple[dict[str, tuple[str, ...]], dict[str, str]]:
     """Return the job's parameters and sizes. The files stay in the order of the rows, so mates stay in step."""
-    first, params, settings = lanes[0], {}, dict[str, str]()
+    first = lanes[0]
+    params = {}
+    settings = dict[str, str]()
     growing = [key for key in columns.params if _grows(key, lanes, offer)]
     if not growing:
         raise UsageError(

@@ -15,7 +15,8 @@ def shown_number(plain: str, number_format: str) -> str | None:
     """None if the format hides some of the digits, or does more than add zeros and text."""
     if number_format.lower() in ("general", "@"):
         return plain
-    number, sections = Decimal(plain), _LAYOUT.sub(r"\1", number_format).split(";")
+    number = Decimal(plain)
+    sections = _LAYOUT.sub(r"\1", number_format).split(";")
     # Later sections are for negative numbers and for zero.
     has_own_section = (number < 0 and len(sections) > 1) or (number == 0 and len(sections) > 2)
     if has_own_section or not (found := _FORMAT.fullmatch(sections[0])):

@@ -63,7 +63,9 @@ class _RowReader:
     globs: Globs
 
     def lanes_by_name(self, rows: list[Row]) -> dict[str, list[Lane]]:
-        named, taken, problems = dict[str, list[Lane]](), dict[str, str](), []
+        named = dict[str, list[Lane]]()
+        taken = dict[str, str]()
+        problems = []
         # Even an empty cell too many may be the sign of a stray separator, unless every row has it.
         longest = max(len(self.header.cells), min(len(row.cells) for row in rows))
         # Only a name that the user wrote says that two rows are one sample.

@@ -28,7 +28,8 @@ def separators(lines: list[str]) -> str:
 
 def text_rows(path: Path, lines: list[str], separator: str, strict: bool) -> Iterator[Row]:
     """Split lines into cells. Pass `strict=False` when the separator is a guess, so that a bad quote is no error."""
-    reader, done = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    done = 0
     try:
         for cells in reader:
             # A quote left open swallows the rows below. Within one line, loose quoting does no harm.

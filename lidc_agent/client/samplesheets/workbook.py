@@ -49,7 +49,8 @@ def _worksheets(path: Path, content: bytes, archive: ZipFile) -> dict[str, list[
     )
     # A program that writes formulas without working them out saves 0 for each, and asks Excel to calculate.
     uncalculated = b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml")
-    sheets, cell_count = dict[str, list[Row]](), 0
+    sheets = dict[str, list[Row]]()
+    cell_count = 0
     for sheet, written in zip(values.worksheets, formulas.worksheets, strict=True):
         if sheet.sheet_state == "visible":
             rows = sheets[sheet.title] = []
@@ -68,7 +69,10 @@ def _cells(sheet: Any) -> Iterator[tuple[Any, ...]]:
 
 
 def _row(line: int, saved: tuple[Any, ...], written: tuple[Any, ...], uncalculated: bool) -> Row:
-    cells, flaws, numbers, unlike_shown = [], {}, {}, set()
+    cells = []
+    flaws = {}
+    numbers = {}
+    unlike_shown = set()
     for index, (cell, source) in enumerate(zip(saved, written, strict=True)):
         text = "" if cell.value is None else _text(cell.value, cell.number_format).strip()
         # A formula whose result is empty text has the type "str".
@@ -137,7 +141,8 @@ def _fill_merged(rows: list[Row], sheet: Any, archive: ZipFile) -> None:
     ranges = re.findall(rb'mergeCell ref="([A-Z]+)(\d+):[A-Z]+(\d+)"', archive.read(sheet._worksheet_path))
     places = {row.line: place for place, row in enumerate(rows)}
     for letters, first, last in ranges:
-        index, place = column_index_from_string(letters.decode()) - 1, places.get(int(first), len(rows))
+        index = column_index_from_string(letters.decode()) - 1
+        place = places.get(int(first), len(rows))
         for below in range(place + 1, len(rows)):
             if (row := rows[below]).line > int(last) or row.cell(index):
                 break

@@ -18,7 +18,7 @@ from lidc_agent.executor.frames import MAX_FRAME_BYTES
 from lidc_agent.folder.layout import Folder
 from lidc_agent.frameworks.driver import Driver
 from lidc_agent.frameworks.events import Offer, Update
-from lidc_agent.frameworks.slot import Terms
+from lidc_agent.frameworks.slot import SlotOptions
 from lidc_agent.units import parse_duration
 
 
@@ -52,7 +52,7 @@ def at_exit(close: Callable[[], object]) -> None:
     threading._register_atexit(lambda: (method() or bool)())  # type: ignore[attr-defined]
 
 
-class Running:
+class DriverThread:
     """Runs a driver and its session on a background thread."""
 
     def __init__(
@@ -78,7 +78,7 @@ class Running:
         check_limits(request)
         trust = options.get("trust", ())
         orgs = frozenset(map(str.lower, [trust] if isinstance(trust, str) else trust))
-        terms = Terms(
+        terms = SlotOptions(
             pickled(executor),
             orgs,
             parse_duration(str(options.get("idle", "30s"))),
