@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import gc
 import logging
 import resource
 import signal
@@ -33,6 +34,8 @@ async def serve(folder: Folder) -> None:
     ):  # A landmark or a super-peer has a connection from each of many peers.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
+    # Each job makes thousands of short-lived objects, and the default of 700 would collect many times for each.
+    gc.set_threshold(10_000)
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)

@@ -4,6 +4,7 @@ import os
 import secrets
 import sys
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from shlex import quote
 
@@ -51,8 +52,14 @@ def new_alias() -> Path | None:
 
 
 def agents_path() -> dict[str, str]:
-    # A relative entry would otherwise mean the job's own folder.
-    return {"PATH": os.pathsep.join(os.path.abspath(entry) for entry in os.get_exec_path() if entry)}
+    return {"PATH": _absolute(os.environ.get("PATH", os.defpath))}
+
+
+@lru_cache(maxsize=1)
+def _absolute(search_path: str) -> str:
+    """A relative entry would otherwise mean the job's own folder."""
+    entries = filter(None, search_path.split(os.pathsep))
+    return os.pathsep.join(os.path.abspath(entry) for entry in entries)
 
 
 def variables(site: Site, tmp: Path, cpus: int) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -26,21 +27,21 @@ class Workspace:
         """Unique to the attempt. It has only lower-case letters, digits and '-'."""
         return self.root.name
 
-    @property
+    @cached_property
     def inputs(self) -> Path:
         """Staged files, in a folder per parameter."""
         return self.root / "inputs"
 
-    @property
+    @cached_property
     def work(self) -> Path:
         """The program's working folder, where its outputs are looked for."""
         return self.root / "work"
 
-    @property
+    @cached_property
     def tmp(self) -> Path:
         return self.root / "tmp"
 
-    @property
+    @cached_property
     def log(self) -> Path:
         """The program's stderr, and its stdout unless the app makes an output of that."""
         return self.root / "log"

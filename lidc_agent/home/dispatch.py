@@ -60,19 +60,22 @@ class Dispatcher:
     async def _grant(self, job: JobRecord, attempt: Attempt) -> None:
         """Only a signed decline says that the job has not started. So after silence, the same grant is sent again."""
         wire = self._rpc.sign_for(attempt.runner, placement.GRANT, self._grant_for(job, attempt))
-        async for retry in self._rpc.retrying(attempt.runner):
+
+        async def send() -> None:
             current = self._jobs[job.id]
             if current.final or current.attempt != attempt:
                 return
-            with retry:
-                try:
-                    decision = await self._grants.submit(attempt.runner, (attempt, wire), len(wire))
-                    if decision.error:
-                        raise LidcError(decision.error)
-                except LidcError as error:
-                    text = f"granted to {attempt.runner}, which has not confirmed it: {error}"
-                    self._jobs.set_progress(job.id, text)
-                    raise
+            try:
+                decision = await self._grants.submit(attempt.runner, (attempt, wire), len(wire))
+                if decision.error:
+                    raise LidcError(decision.error)
+            except LidcError as error:
+                self._jobs.set_progress(
+                    job.id, f"granted to {attempt.runner}, which has not confirmed it: {error}"
+                )
+                raise
+
+        await self._rpc.keep_trying(attempt.runner, send)
 
     async def _send_grants(
         self, runner: Principal, grants: list[tuple[Attempt, bytes]]

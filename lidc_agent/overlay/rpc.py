@@ -123,6 +123,23 @@ class Rpc:
             self._returns[cluster.principal] += 1
             self._returned.notify(cluster.principal)
 
+    async def keep_trying(
+        self,
+        peer: Principal,
+        work: Callable[[], Awaitable[None]],
+        give_up: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Like `retrying`, for the calls that every job makes. Setting up retries costs more than such a call."""
+        try:
+            return await work()
+        except LidcError as error:
+            failure = error
+        async for retry in self.retrying(peer, give_up=give_up):
+            with retry:
+                if retry.retry_state.attempt_number == 1:
+                    raise failure
+                await work()
+
     def expect(self, holder: Principal, size_bytes: int) -> None:
         """Prepare to fetch that many bytes. A large transfer moves to a link of its own as soon as that is open."""
         if size_bytes >= BULK_BYTES and holder != self.me:

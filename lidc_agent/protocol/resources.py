@@ -1,7 +1,5 @@
 """Amounts of CPU, memory, disk and GPU: what a job asks for, and what a node has."""
 
-from operator import add, le, sub
-
 from lidc_agent.protocol.codec import Count, Model
 from lidc_agent.units import MIB, format_size
 
@@ -15,21 +13,39 @@ class Resources(Model, frozen=True):
     def amounts(self) -> tuple[int, int, int, int]:
         return self.cpu, self.memory_mib, self.disk_mib, self.gpu
 
+    # These are written out field by field, since the scheduler calls them hundreds of times for each job.
+
     def fits(self, room: "Resources") -> bool:
-        return all(map(le, self.amounts(), room.amounts()))
+        return (
+            self.cpu <= room.cpu
+            and self.memory_mib <= room.memory_mib
+            and self.disk_mib <= room.disk_mib
+            and self.gpu <= room.gpu
+        )
 
     def capped(self, most: "Resources") -> "Resources":
-        return Resources(*map(min, self.amounts(), most.amounts()))
+        return self if self.fits(most) else Resources(*map(min, self.amounts(), most.amounts()))
 
     def __add__(self, other: "Resources") -> "Resources":
-        return Resources(*map(add, self.amounts(), other.amounts()))
+        return Resources(
+            self.cpu + other.cpu,
+            self.memory_mib + other.memory_mib,
+            self.disk_mib + other.disk_mib,
+            self.gpu + other.gpu,
+        )
 
     def __mul__(self, times: int) -> "Resources":
         return Resources(*(amount * times for amount in self.amounts()))
 
     def __sub__(self, other: "Resources") -> "Resources":
         """No amount goes below zero."""
-        return Resources(*map(sub, self.amounts(), other.capped(self).amounts()))
+        less = other.capped(self)
+        return Resources(
+            self.cpu - less.cpu,
+            self.memory_mib - less.memory_mib,
+            self.disk_mib - less.disk_mib,
+            self.gpu - less.gpu,
+        )
 
     def __str__(self) -> str:
         parts = [

@@ -71,12 +71,11 @@ class Caller:
         body = encode(request)
         payloads.check_size(len(body), call.request_bytes)
         timeout_s += len(body) / SLOWEST_PATH
-        payload = payloads.pack(body, to.principal, self._transfers)
         shown = self._me.key_locator
-        answer = await self._exchange(to, call.verb, payload, name, timeout_s)
+        answer = await self._exchange(to, call.verb, body, name, timeout_s)
         if answer.code == "unknown-key":
             self._knows_us.pop(to.principal, None)
-            answer = await self._exchange(to, call.verb, payload, name, timeout_s)
+            answer = await self._exchange(to, call.verb, body, name, timeout_s)
         if answer.moved:
             raise Moved(answer.moved)
         if answer.error:
@@ -89,12 +88,12 @@ class Caller:
     def sign_item(self, name: Name, body: Model) -> bytes:
         return sign_request(name, body, self._me, self._host)
 
-    async def _exchange(
-        self, to: Identity, verb: str, payload: Payload, name: Name, timeout_s: float
-    ) -> Payload:
+    async def _exchange(self, to: Identity, verb: str, body: bytes, name: Name, timeout_s: float) -> Payload:
         me, host = self._me, self._host
         salt = host.secret(16)
         certs = () if self._knows_us.get(to.principal) == me.key_locator else me.identity.certs
+        inline_bytes = payloads.INLINE_BYTES if name or certs else payloads.BARE_INLINE_BYTES
+        payload = payloads.pack(body, to.principal, self._transfers, inline_bytes)
         sealed = seal(me.key.message_key(to.key, salt, b"request"), encode(payload), host)
         interest = signed_interest(
             name or call_prefix(to.principal) + generic(verb),

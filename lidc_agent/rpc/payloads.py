@@ -15,6 +15,8 @@ from lidc_agent.units import format_size
 
 # Leaves room for the longest names, a chain of certificates and a signature.
 INLINE_BYTES = 3500
+# For a call with our own short name and no certificates.
+BARE_INLINE_BYTES = 7600
 SLOW_TO_READ_BYTES = 2**18
 
 
@@ -25,8 +27,8 @@ def check_size(size_bytes: int, limit_bytes: int) -> None:
         )
 
 
-def pack(body: bytes, reader: Principal, transfers: Transfers) -> Payload:
-    if len(body) <= INLINE_BYTES:
+def pack(body: bytes, reader: Principal, transfers: Transfers, inline_bytes: int = INLINE_BYTES) -> Payload:
+    if len(body) <= inline_bytes:
         return Payload(body)
     return Payload(ticket=transfers.offer_bytes(reader, body), digest=sha256(body).digest())
 

@@ -63,30 +63,33 @@ class Reporter:
     async def _keep_reporting(self, key: AttemptId) -> None:
         """Also returns once the home has left the overlay, or has been silent for too long."""
         first_home, heard_at = self._attempts.live[key].home, monotonic()
+        is_repeat = False
 
-        def is_silent_for_good() -> bool:
-            return monotonic() - heard_at > KEEP_RESULTS_S
+        async def send() -> None:
+            nonlocal heard_at, is_repeat
+            if is_repeat:
+                await self._check_files(self._attempts.live[key])
+            is_repeat = True
+            home = self._view.successions.granter(first_home)
+            if self._view.has_gone(home):
+                return
+            report = self._attempts.live[key].report
+            is_unwanted = await self._batcher.submit(home, report, len(encode(report)))
+            heard_at = monotonic()
+            if not await self._is_done(report, is_unwanted):
+                raise _NotDone("the home needs another report")
 
         with suppress(LidcError):
-            async for trial in self._rpc.retrying(first_home, give_up=is_silent_for_good):
-                with trial:
-                    if trial.retry_state.attempt_number > 1:
-                        await self._check_files(self._attempts.live[key])
-                    home = self._view.successions.granter(first_home)
-                    if self._view.has_gone(home):
-                        return
-                    report = self._attempts.live[key].report
-                    try:
-                        is_unwanted = await self._batcher.submit(home, report, len(encode(report)))
-                    except LidcError as error:
-                        log.debug("could not report on job %s: %s", key.job, error)
-                        raise
-                    heard_at = monotonic()
-                    if not await self._is_done(report, is_unwanted):
-                        raise _NotDone("the home needs another report")
+            await self._rpc.keep_trying(
+                first_home, send, give_up=lambda: monotonic() - heard_at > KEEP_RESULTS_S
+            )
 
     async def _send_batch(self, home: Principal, reports: list[Report]) -> tuple[bool, ...]:
-        acks = await self._rpc.call(home, placement.REPORT, Reports(tuple(reports)))
+        try:
+            acks = await self._rpc.call(home, placement.REPORT, Reports(tuple(reports)))
+        except LidcError as error:
+            log.debug("could not report to %s: %s", home, error)
+            raise
         if len(acks.done) != len(reports):
             raise LidcError("the home did not answer every report")
         return acks.done

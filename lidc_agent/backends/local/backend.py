@@ -89,10 +89,10 @@ class LocalBackend:
                     return fd
 
                 # The files are made before the first await, so that `wait` and `cancel` always find them.
-                events = held(records.make_fifo(str(root / records.EVENTS)))
-                cancel = held(records.make_fifo(str(root / records.CANCEL)))
+                events = held(records.make_fifo(f"{root}/{records.EVENTS}"))
+                cancel = held(records.make_fifo(f"{root}/{records.CANCEL}"))
                 records.reserve(str(root))
-                records.write(str(root / records.PLAN), _plan(task, self._wrapping))
+                records.write(f"{root}/{records.PLAN}", _plan(task, self._wrapping))
                 await self._launcher.hand_over([held(os.open(root, os.O_RDONLY)), events, cancel])
         except OSError as error:
             self._refusals[task.workspace] = endings.not_launched(error)
@@ -105,20 +105,20 @@ class LocalBackend:
 
         def look() -> None:
             nonlocal has_started
-            if not has_started and (root / records.STARTED).exists():
+            if not has_started and os.path.exists(f"{root}/{records.STARTED}"):
                 has_started = True
                 started()
 
-        await _follow(root / records.EVENTS, look)
-        plan = records.read(str(root / records.PLAN), JobSpec)
-        ending = records.read(str(root / records.ENDING), Ending)
+        await _follow(f"{root}/{records.EVENTS}", look)
+        plan = records.read(f"{root}/{records.PLAN}", JobSpec)
+        ending = records.read(f"{root}/{records.ENDING}", Ending)
         if plan and ending:
             ran_s = endings.between(root / records.STARTED, root / records.ENDING)
             return replace(reasons.explain(plan, ending), ran_s=ran_s)
         if refusal := self._refusals.pop(workspace, None):
             return refusal
         if plan:
-            leader = records.read(str(root / records.LEADER), Leader)
+            leader = records.read(f"{root}/{records.LEADER}", Leader)
             await asyncio.to_thread(tree.end, lambda: tree.marked(plan.tmp, leader))
             records.remove_alias(plan)
         if has_started:
@@ -142,7 +142,9 @@ class LocalBackend:
 
 
 def _plan(task: Task, wrapping: Wrapping) -> JobSpec:
-    space, app = Workspace(task.workspace.root.absolute()), task.app
+    app, space = task.app, task.workspace
+    if not space.root.is_absolute():
+        space = Workspace(space.root.absolute())
     wrapped, has_own_mounts = wrapping.is_needed(app), wrapping.has_own_mounts(app)
     alias = None if has_own_mounts else environment.new_alias()
     tmp = Workspace(alias or space.root).tmp
@@ -168,7 +170,7 @@ def _plan(task: Task, wrapping: Wrapping) -> JobSpec:
     )
 
 
-async def _follow(events: Path, look: Callable[[], None]) -> None:
+async def _follow(events: str, look: Callable[[], None]) -> None:
     """Call `look` at every event, until no supervisor is left or still to come."""
     try:
         fd = os.open(events, os.O_RDONLY | os.O_NONBLOCK)

@@ -62,8 +62,8 @@ class Estimator:
         run = Run(attempt.runner.uid, self._inputs_of(job).bytes_by_param, attempt.size.resources, ran_s)
         self._runs.add(app, run)
         forecast, since = self._forecasts.pop(app, (None, 0))
-        # A fit takes milliseconds, so it is made again only for a long run, a new cluster, or a tenth more runs.
-        if forecast and ran_s < 1 and forecast.has_tried(run.cluster) and 10 * since < forecast.runs:
+        # A fit takes milliseconds. So it is made again only for a long run, a new cluster, or twice as many short runs.
+        if forecast and ran_s < 1 and forecast.has_tried(run.cluster) and since < forecast.runs:
             self._forecasts[app] = forecast, since + 1
 
     def note_transfer(self, cluster: Principal, moved: Moved, final: bool) -> None:

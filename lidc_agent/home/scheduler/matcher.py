@@ -3,10 +3,11 @@
 A cluster may also have private rules. Only the cluster can check those, when it is asked for a reservation.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from hashlib import sha256
 from typing import NamedTuple
 
+from cachetools import FIFOCache
 from msgspec.structs import replace
 
 from lidc_agent.errors import UsageError
@@ -22,11 +23,13 @@ from lidc_agent.overlay.view import Cluster, View
 from lidc_agent.protocol.codec import encode
 from lidc_agent.protocol.gossip import Capacity
 from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.offer import Offer
 from lidc_agent.protocol.request import Request
 from lidc_agent.protocol.terms import Rule
 
 # Smaller inputs move so quickly that their place does not matter.
 LARGE_INPUT_BYTES = 2**20
+REMEMBERED_OBJECTIONS = 4096
 
 
 class Match(NamedTuple):
@@ -39,6 +42,7 @@ class Matcher:
         self.view = view
         self.terms = terms
         self.policies = policies
+        self._app_objections: FIFOCache[Hashable, str] = FIFOCache(REMEMBERED_OBJECTIONS)
 
     def ads(
         self, owner: Principal, request: Request, sizes: Sequence[Size], rules: tuple[Rule, ...]
@@ -57,7 +61,7 @@ class Matcher:
         Parameters count in only two ways: which clusters' definitions of the app refuse them, and where the large
         inputs come from.
         """
-        refusing = sorted(peer.uid for peer in app_objections(job, self.view.offering(job.request.app)))
+        refusing = sorted(peer.uid for peer in self.app_objections(job, self.view.offering(job.request.app)))
         request = replace(
             job.request, params={}, retries=None, no_cache=False, lease_s=None, retry_failed=False
         )
@@ -105,20 +109,21 @@ class Matcher:
         ads = self.ads(job.owner, job.request, job.sizes, job.rules)
         return bool(guards) and any(would_send(ad, description, guards) for ad in ads)
 
+    def app_objections(self, job: JobRecord, clusters: Iterable[Cluster]) -> dict[Principal, str]:
+        """The clusters whose definition of the app refuses the job's parameters, each with the reason."""
+        objections = {
+            cluster.principal: self._app_objection(job, cluster.profile.apps) for cluster in clusters
+        }
+        return {peer: objection for peer, objection in objections.items() if objection}
 
-def app_objections(job: JobRecord, clusters: Iterable[Cluster]) -> dict[Principal, str]:
-    """The clusters whose definition of the app refuses the job's parameters, each with the reason."""
-    inputs = job.manifests
-    objections: dict[Principal, str] = {}
-    by_catalog: dict[tuple[bytes, ...], str] = {}
-    for cluster in clusters:
-        catalog = tuple(offer.digest for offer in cluster.profile.apps)
-        if catalog not in by_catalog:
+    def _app_objection(self, job: JobRecord, offers: tuple[Offer, ...]) -> str:
+        key = job.id, bool(job.awaits), *(offer.digest for offer in offers)
+        objection = self._app_objections.get(key)
+        if objection is None:
             try:
-                choose_offer(cluster.profile.apps, job.request, inputs)
-                by_catalog[catalog] = ""
+                choose_offer(offers, job.request, job.manifests)
+                objection = ""
             except UsageError as error:
-                by_catalog[catalog] = str(error)
-        if by_catalog[catalog]:
-            objections[cluster.principal] = by_catalog[catalog]
-    return objections
+                objection = str(error)
+            self._app_objections[key] = objection
+        return objection

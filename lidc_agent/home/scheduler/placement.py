@@ -29,7 +29,7 @@ from lidc_agent.home.scheduler.actions import ASK_AGAIN_S, Action
 from lidc_agent.home.scheduler.circuit_breaker import CircuitBreaker
 from lidc_agent.home.scheduler.estimates import Estimator, Timing
 from lidc_agent.home.scheduler.gangs import GangScheduler, Wait
-from lidc_agent.home.scheduler.matcher import LARGE_INPUT_BYTES, Match, Matcher, app_objections
+from lidc_agent.home.scheduler.matcher import LARGE_INPUT_BYTES, Match, Matcher
 from lidc_agent.home.scheduler.queue import Fit, Matches, Queue, Refusals, Target
 from lidc_agent.home.scheduler.search import Search
 from lidc_agent.home.scheduler.terms import AFTER_FAILURE_S, stamp
@@ -205,7 +205,7 @@ class Placement:
 
     def _match(self, job: JobRecord, clusters: list[Cluster], now: float) -> tuple[list[Candidate], bool]:
         """Update the queue's matches. Return the targets worth asking, and whether failed clusters are left out."""
-        queue, unfit = self.queue, app_objections(job, clusters)
+        queue, unfit = self.queue, self._facts.matcher.app_objections(job, clusters)
         by_target = {target: c for c in clusters for target in queue.targets_at(c.principal)}
         queue.refusals.keep_only(
             lambda target: (
@@ -354,7 +354,10 @@ class Placement:
             yield actions.OfferToFramework(queue, job, found.fit, current.slots[0])
         else:
             alike = self._alike(job, min(current.most_jobs, len(current.slots)))
-            jobs = [job, *(other for other in alike[1:] if not app_objections(other, [cluster]))]
+            jobs = [
+                job,
+                *(other for other in alike[1:] if not self._facts.matcher.app_objections(other, [cluster])),
+            ]
             pairs = zip(jobs, current.slots, strict=False)
             self._end_try(current, used=len(jobs))
             self._being_granted = len(jobs)
@@ -386,7 +389,11 @@ class Placement:
         if peer in queue.failed_at and peer != current.asked and now < self._avoids_failed_until:
             return None
         found = self._judge(cluster, current.target.option, now)
-        return found if isinstance(found, Match) and not app_objections(current.job, [cluster]) else None
+        return (
+            found
+            if isinstance(found, Match) and not self._facts.matcher.app_objections(current.job, [cluster])
+            else None
+        )
 
     def _grant(self, current: _Try, job: JobRecord, target: Target, slot: Slot) -> Granted:
         why, wait_s = current.why, current.wait_s

@@ -8,6 +8,7 @@ slots come free at once. Each home then hears of all its slots in one call, and 
 """
 
 import asyncio
+import math
 import statistics
 from collections import deque
 from collections.abc import Callable, Container, Hashable
@@ -19,6 +20,7 @@ from msgspec.structs import replace
 
 from lidc_agent.backends.interface import Supply
 from lidc_agent.errors import LidcError
+from lidc_agent.host.batcher import OVERLAP_AFTER_S
 from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.overlay.rpc import Rpc
@@ -63,6 +65,7 @@ class Allocator:
         self._host = host
         self._tasks = Tasks()
         self._due: asyncio.Handle | None = None
+        self._offered_at = -math.inf
         self._queue_waits_s: deque[float] = deque(maxlen=REMEMBERED_WAITS)
         self._expiries: dict[tuple[Principal, bytes], asyncio.TimerHandle] = {}
         # The slots that a grant may still name. A restart forgets them.
@@ -118,8 +121,19 @@ class Allocator:
         return nonce in self._issued
 
     def offer_room(self) -> None:
-        """Soon, and once for all changes until then: give free room to the wait list, and announce what is left."""
-        self._due = self._due or asyncio.get_running_loop().call_soon(self.catch_up)
+        """Soon, and once for all changes until then: give free room to the wait list, and announce what is left.
+
+        While the grants for slots that we have just offered are about to come, this waits for them. Slots that come
+        free meanwhile are then offered together.
+        """
+        loop = asyncio.get_running_loop()
+        is_expecting_grants = bool(self._expiries) and monotonic() < self._offered_at + OVERLAP_AFTER_S
+        if is_expecting_grants:
+            self._due = self._due or loop.call_at(self._offered_at + OVERLAP_AFTER_S, self.catch_up)
+        elif self._due is None or isinstance(self._due, asyncio.TimerHandle):
+            if self._due:
+                self._due.cancel()
+            self._due = loop.call_soon(self.catch_up)
 
     def catch_up(self) -> None:
         """Do now what `offer_room` has left due. The wait list must have had its turn before anyone else is served."""
@@ -167,6 +181,7 @@ class Allocator:
             key = turn.home, turn.room
             if key not in offers or offers[key].count == MAX_BATCH:
                 offers[key] = _Offer(turn, self._host.secret(16))
+                self._offered_at = monotonic()
                 self._tasks.start(self._call_back(offers[key]))
             self.arbiter.take_turn(turn)
             self.hold_slot(turn.home, slot_nonce(offers[key].nonce, offers[key].count), turn.room)

@@ -18,6 +18,7 @@ from lidc_agent.matching.rules import guard_of
 from lidc_agent.overlay.announcer import Announcer
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.calls import Nothing
+from lidc_agent.protocol.codec import encode
 from lidc_agent.protocol.gossip import Capacity, Profile, Shape
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.placement import Refusal, Room
@@ -50,6 +51,8 @@ class OfferedTerms:
         self._profile = profile
         self._unisolated = unisolated
         self._shapes: tuple[Shape, ...] = ()
+        self._nodes: list[tuple[Resources, int]] = []
+        self._last_judged: tuple[Terms, object, NodeAd | Refusal] | None = None
         self._size = Resources()
         self._basis: object = None
         self._edition = 0
@@ -59,6 +62,7 @@ class OfferedTerms:
     def announce(self, capacity: Capacity, size: Resources) -> None:
         self._size = size
         self._shapes = capacity.shapes
+        self._nodes = [(shape.size, shape.nodes) for shape in capacity.shapes]
         policy_set, profile = self._policies(), self._profile()
         basis = (
             policy_set,
@@ -93,43 +97,40 @@ class OfferedTerms:
         if not (job.resources.cpu and job.resources.memory_mib):
             return Refusal("a job must ask for a CPU and some memory")
         view, profile, terms = self._view, self._profile(), self._offer(job.home.org)[0]
+        home = view.clusters.get(job.home)
+        minute = minute_of_week(self._host.now(), profile.utc_offset_s)
+        place = minute, view.rtt_ms(home) if home else None, view.layout.groups.get(view.me)
+        home_group = view.layout.groups.get(job.home)
+        # The jobs of a batch differ only in their parameters, which no policy sees.
+        alike = encode(replace(job.request, params={})), job.owner, job.home, job.resources, job.runtime_s
+        key = *alike, job.groups, job.data, whole, place, home_group
+        if self._last_judged and self._last_judged[0] is terms and self._last_judged[1] == key:
+            return self._last_judged[2]
+        found = self._match(dataclasses.replace(job, group=home_group), terms, whole, *place)
+        self._last_judged = terms, key, found
+        return found
+
+    def _match(
+        self, job: JobAd, terms: Terms, whole: bool, minute: int, rtt_ms: float | None, group: str | None
+    ) -> NodeAd | Refusal:
         if terms.gate and not whole:
             terms = replace(terms, gate=Gate(terms.gate.apps))
-            if (
-                terms.unisolated and terms.unisolated.user
-            ):  # The job may be that user's. Only the grant tells.
+            # The job may be that user's. Only the grant tells.
+            if terms.unisolated and terms.unisolated.user:
                 terms = replace(terms, unisolated=None)
-        home = view.clusters.get(job.home)
-        job = dataclasses.replace(job, group=view.layout.groups.get(job.home))
-        minute = minute_of_week(self._host.now(), profile.utc_offset_s)
-        found = match(
-            job,
-            Description(
-                view.me,
-                terms,
-                profile.apps,
-                minute,
-                view.rtt_ms(home) if home else None,
-                view.layout.groups.get(view.me),
-                profile.features,
-            ),
-            _SENT,
-        )
+        profile = self._profile()
+        description = Description(self._view.me, terms, profile.apps, minute, rtt_ms, group, profile.features)
+        found = match(job, description, _SENT)
         return Refusal(sentence(explain(found))) if isinstance(found, Objection) else found
 
     def _offer(self, org: Org) -> tuple[Terms, Limits | None]:
         policy_set, profile = self._policies(), self._profile()
-        accept = policy_set(org).accept
         # Compare the policy set, which is a new object after each edit. An `Accept` would not do, since 1 == true.
         unisolated = self._unisolated()
-        basis = (
-            policy_set,
-            profile,
-            unisolated,
-            self._size,
-            [(shape.size, shape.nodes) for shape in self._shapes],
-        )
-        if org not in self._offers or self._offers[org][0] != basis:
+        basis = policy_set, profile, unisolated, self._size, self._nodes
+        known = self._offers.get(org)
+        if known is None or known[0] != basis:
+            accept = policy_set(org).accept
             limits = None
             if accept:
                 totals = showing.totals(accept, self._shapes)
@@ -138,8 +139,8 @@ class OfferedTerms:
             if accept and unisolated:
                 is_hers = unisolated.user is not None and unisolated.user.org == org
                 terms = replace(terms, unisolated=unisolated if is_hers else replace(unisolated, user=None))
-            self._offers[org] = basis, terms, limits
-        return self._offers[org][1:]
+            self._offers[org] = known = basis, terms, limits
+        return known[1:]
 
     async def show(self, asked: Asked[Nothing]) -> Terms:
         return showing.announced(self._offer(asked.by.org)[0])
