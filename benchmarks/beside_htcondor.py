@@ -1,10 +1,10 @@
 """Ours beside HTCondor's flocking, tuned: two orgs, eight slots, and `date` as the job. Run it as root, on Debian.
 
-Each side is measured while the other is not running.
+HyperQueue, which trusts its own workers and syncs nothing, shows what the machine could do. Each system is measured
+while the others are not running.
 """
 
 import argparse
-import asyncio
 import compileall
 import json
 import os
@@ -21,22 +21,23 @@ from typing import Any
 import psutil
 
 import lidc_agent
+from benchmarks import job_rate
 from benchmarks.overlay import Overlay, lidc
-from lidc_agent import AsyncClient, Client, Job
+from lidc_agent import Client, Job
 
 APP = 'name = "now"\ncommand = ["date", "+%s.%N"]\n[resources]\nmem = "32MiB"\n'
 HTCONDOR = Path(__file__).with_name("htcondor")
-ACCOUNT, PEERS, IDLE_S, AT_ONCE = 4711, 10, 60, 16
+ACCOUNT, PEERS, IDLE_S = 4711, 10, 60
 
 
-def theirs(folder: Path, runs: int, jobs: int) -> dict[str, Any]:
+def theirs(folder: Path, runs: int, jobs: int, rounds: int) -> dict[str, Any]:
     """In namespaces of its own, so that it reaches nothing and no daemon outlives it."""
     if not (root := folder.absolute() / "root").joinpath("dev/null").exists():
         subprocess.run(["sh", HTCONDOR / "unpack.sh", folder], check=True)
     os.chown(root / "bench", ACCOUNT, ACCOUNT)
     shutil.copytree(HTCONDOR, root / "tmp/bench", dirs_exist_ok=True)
     enter = f"chroot --userspec={ACCOUNT}:{ACCOUNT} $0 env -i PATH=/usr/bin:/usr/sbin HOME=/tmp"
-    script = f"ip link set lo up; mount -t proc proc $0/proc; exec {enter} python3 /tmp/bench/pools.py {runs} {jobs}"
+    script = f"ip link set lo up; mount -t proc proc $0/proc; exec {enter} python3 /tmp/bench/pools.py {runs} {jobs} {rounds}"
     return json.loads(subprocess.check_output(["unshare", "-nmp", "--kill-child", "sh", "-c", script, root]))
 
 
@@ -56,20 +57,11 @@ def latencies(client: Client, runs: int) -> list[float]:
     return samples[1:]
 
 
-async def rate(home: Path, count: int) -> float:
-    """Until the last result is at the home."""
-    async with AsyncClient(home) as client:
-        began, left, jobs = time.time(), iter(range(count)), []
-
-        async def submit() -> None:
-            for _ in left:
-                jobs.append(await client.submit("now"))
-
-        await asyncio.gather(*(submit() for _ in range(AT_ONCE)))
-        for job in jobs:
-            assert (await client.wait(job)).state == "Completed"
-        took_s = time.time() - began
-    return count / took_s
+def hyperqueue(jobs: int, rounds: int) -> float:
+    """In namespaces of its own, since its server listens on every address and goes by the host's name."""
+    script = 'ip link set lo up; hostname localhost; exec "$0" -m benchmarks.hyperqueue_rate "$1" "$2"'
+    command = ["unshare", "-nu", "sh", "-ec", script, sys.executable, str(jobs), str(rounds)]
+    return float(subprocess.check_output(command, stderr=subprocess.DEVNULL).split()[-1])
 
 
 def cpu_s(process: psutil.Process) -> float:
@@ -90,9 +82,9 @@ def command_s(folder: Path, *words: str) -> float:
     return statistics.median(samples)
 
 
-def ours(runs: int, jobs: int) -> dict[str, Any]:
+def ours(runs: int) -> dict[str, Any]:
     with Overlay() as overlay:
-        home, runner = overlay.org("home"), overlay.org("runner", APP)
+        home, runner = overlay.org("home"), overlay.org("runner", APP, {"isolation": "none"})
         agents = [overlay.start(home), overlay.start(runner)]
         overlay.connect(home, runner)
         with Client(home) as client:
@@ -104,13 +96,6 @@ def ours(runs: int, jobs: int) -> dict[str, Any]:
             began = time.time()
             agents.append(overlay.start(runner))
             found = {"join_s": ran_at(client, first) - began, "start_s": latencies(client, runs)}
-        before = [cpu_s(psutil.Process(agent.pid)) for agent in agents] + [cpu_s(psutil.Process())]
-        busy_s = sum(psutil.cpu_times()) - psutil.cpu_times().idle - psutil.cpu_times().iowait
-        found["jobs_per_s"] = asyncio.run(rate(home, jobs))
-        busy_s = sum(psutil.cpu_times()) - psutil.cpu_times().idle - psutil.cpu_times().iowait - busy_s
-        after = [cpu_s(psutil.Process(agent.pid)) for agent in agents] + [cpu_s(psutil.Process())]
-        parts = [now - then for now, then in zip(after, before, strict=True)]
-        found["ms_per_job"] = [1000 * part / jobs for part in (*parts, busy_s - sum(parts))]
         found |= {"status_s": command_s(home, "status", first.id), "help_s": command_s(home, "--help")}
     return found
 
@@ -149,12 +134,20 @@ def main() -> None:
         "--folder", type=Path, default=Path(".tools/htcondor"), help="where HTCondor is unpacked"
     )
     parser.add_argument("--runs", type=int, default=60)
-    parser.add_argument("--jobs", type=int, default=1000)
+    parser.add_argument("--jobs", type=int, default=600)
+    parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     given.folder.mkdir(parents=True, exist_ok=True)
     tempfile.tempdir = str(given.folder.absolute())  # Both sides write to one disk.
     compileall.compile_dir(lidc_agent.__path__[0], quiet=1)  # As pip does.
-    other, own, quiet = theirs(given.folder, given.runs, given.jobs), ours(given.runs, given.jobs), idle()
+    other = theirs(given.folder, given.runs, given.jobs, given.rounds)
+    bare, isolated = (job_rate.rate(given.jobs, given.rounds, 8, isolation) for isolation in ("none", "auto"))
+    hyperqueue_per_s = hyperqueue(given.jobs, given.rounds)
+    own, quiet = ours(given.runs), idle()
+
+    def against_theirs(jobs_per_s: float) -> str:
+        return f"{jobs_per_s:.1f}, {jobs_per_s / other['jobs_per_s']:.2f} times"
+
     rows = (
         ("", "HTCondor, tuned", "lidc-agent"),
         ("Submit to process started", spread(other["start_s"]), spread(own["start_s"])),
@@ -163,7 +156,9 @@ def main() -> None:
             f"{1000 * statistics.median(other['unclaimed_s']):.0f} ms",
             f"{1000 * quiet['cold_s']:.0f} ms",
         ),
-        ("Jobs a second", *(f"{side['jobs_per_s']:.1f}" for side in (other, own))),
+        ("Jobs a second", f"{other['jobs_per_s']:.1f}", against_theirs(bare.jobs_per_s)),
+        ("  with default isolation", "", against_theirs(isolated.jobs_per_s)),
+        ("  HyperQueue", "", against_theirs(hyperqueue_per_s)),
         ("Started to its first job", *(f"{side['join_s']:.2f} s" for side in (other, own))),
         ("Resident, 5 s after a job", f"{other['resident_mb']:.0f} MB", f"{quiet['after_job_mb']:.0f} MB"),
         ("Idle, resident", "", f"{quiet['resident_mb']:.0f} MB"),
@@ -173,11 +168,7 @@ def main() -> None:
     )
     for row in rows:
         print("{:<28}{:<26}{}".format(*row))
-    print(
-        "Processor ms a job: home {:.1f}, runner {:.1f}, client {:.1f}, the rest {:.1f}".format(
-            *own["ms_per_job"]
-        )
-    )
+    print(f"Ours with no isolation: {bare}\nOurs isolated: {isolated}")
 
 
 if __name__ == "__main__":

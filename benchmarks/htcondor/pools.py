@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -71,6 +72,12 @@ def latencies(runs: int, **more: str) -> list[float]:
     return samples[1:]
 
 
+def rate(jobs: int) -> float:
+    began, log = submit(jobs)
+    finish(log, jobs)
+    return jobs / (time.time() - began)
+
+
 def resident_mb(config: str) -> float:
     daemons = (p for p in Path("/proc").glob("[0-9]*") if (p / "comm").read_text().startswith("condor_"))
     ours = (p for p in daemons if config.encode() in (p / "environ").read_bytes())
@@ -78,7 +85,7 @@ def resident_mb(config: str) -> float:
 
 
 if __name__ == "__main__":
-    runs, jobs = map(int, sys.argv[1:])
+    runs, jobs, rounds = map(int, sys.argv[1:])
     os.chdir(WORK)
     home = os.environ["CONDOR_CONFIG"] = configure(
         "a", 9618, "SCHEDD", "FLOCK_TO = 127.0.0.1:9619\nSTART = false\n"
@@ -96,9 +103,7 @@ if __name__ == "__main__":
     found["join_s"] = finish(first, 1)[0] - began
     time.sleep(5)
     found["resident_mb"] = resident_mb(partner)
-    found["unclaimed_s"] = latencies(8)
+    found["unclaimed_s"] = latencies(min(8, runs))
     found["start_s"] = latencies(runs, keep_claim_idle="600")
-    began, log = submit(jobs)
-    finish(log, jobs)
-    found["jobs_per_s"] = jobs / (time.time() - began)
+    found["jobs_per_s"] = statistics.median(rate(jobs) for _ in range(rounds))
     print(json.dumps(found))

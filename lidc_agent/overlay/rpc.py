@@ -131,9 +131,11 @@ class Rpc:
     ) -> None:
         """Like `retrying`, for the calls that every job makes. Setting up retries costs more than such a call."""
         try:
-            return await work()
+            await work()
         except LidcError as error:
             failure = error
+        else:
+            return
         async for retry in self.retrying(peer, give_up=give_up):
             with retry:
                 if retry.retry_state.attempt_number == 1:
