@@ -23,6 +23,7 @@ from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Changes
 from lidc_agent.lake.space import HEADROOM_BYTES
 from lidc_agent.protocol.resources import Resources
+from lidc_agent.runner import deleted_files
 from lidc_agent.runner import workspace as folders
 from lidc_agent.units import MIB, format_size
 
@@ -178,7 +179,7 @@ class Disks:
         return free_bytes
 
     async def _stop_worst(self, candidates: dict[Workspace, _Watched]) -> None:
-        uses = await asyncio.to_thread(lambda: {one: folders.disk_use(one) for one in candidates})
+        uses = await asyncio.to_thread(_measure, list(candidates))
         excess = {
             one: uses[one].size_bytes - candidates[one].reserved_bytes for one in uses if one in self._watched
         }
@@ -206,6 +207,13 @@ class Disks:
             self._had_room_at = now
             self._full = None
         return free_bytes
+
+
+def _measure(workspaces: list[Workspace]) -> dict[Workspace, folders.DiskUse]:
+    uses = {one: folders.disk_use(one) for one in workspaces}
+    for one, size_bytes in deleted_files.bytes_held(workspaces).items():
+        uses[one].size_bytes += size_bytes
+    return uses
 
 
 def _may_have_lost_a_write(workspace: Workspace, ended: Exit, periods: Iterable[_FullPeriod]) -> bool:

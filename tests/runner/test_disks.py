@@ -80,6 +80,7 @@ def free_cpus(a):
         "cat /dev/zero >big.out; true",
         "while :; do cat /dev/zero >>$TMPDIR/big; done 2>/dev/null",
         "cat /dev/zero",
+        "exec 3>$TMPDIR/big; rm $TMPDIR/big; cat /dev/zero >&3; sleep 600",
     ],
 )
 def test_the_job_that_fills_the_disk_fails_and_its_neighbour_runs_once(orgs, disk, hog):
