@@ -1,6 +1,7 @@
 """Finds out, by trying them, which ways to isolate a job work on this machine."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -17,7 +18,9 @@ Setting = Literal["auto", "bubblewrap", "none"]
 Mechanism = Literal["bubblewrap", "landlock", "none"]
 
 TRIAL_TIMEOUT_S = 30.0
-PROC_AND_DEV = ("--proc", "/proc", "--dev", "/dev")
+# Root needs no capability to change the kernel's settings, and some of them name programs that the kernel runs.
+_KERNEL_SETTINGS = ("--ro-bind", "/proc/sys", "/proc/sys") if os.geteuid() == 0 else ()
+PROC_AND_DEV = ("--proc", "/proc", *_KERNEL_SETTINGS, "--dev", "/dev")
 _NOTHING = ["/bin/sh", "-c", ":"]
 
 

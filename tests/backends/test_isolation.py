@@ -67,6 +67,12 @@ def test_a_job_reads_nothing_of_the_agent_and_writes_only_in_its_own_folders(ben
     assert list(tmp_path.rglob("escaped")) == []
 
 
+@only("sandbox")
+def test_the_kernels_settings_are_read_only_even_for_the_job_of_an_agent_that_is_root(bench):
+    script = "cd /proc/sys/kernel; test -r core_pattern && test ! -w core_pattern && echo read-only"
+    assert printed(bench, script) == "read-only\n"
+
+
 @confined
 def test_a_job_reaches_no_socket_of_the_machine(bench, tmp_path):
     kinds = [
