@@ -59,6 +59,7 @@ async def _run(folder: Folder, stopping: asyncio.Event) -> bool:
     backend = make_backend(folder)
     isolation = backend.isolation()
     log.log(logging.INFO if isolation.level == "ok" else logging.WARNING, "%s", isolation.text)
+    folder.remember_isolation(isolation.text)
     async with AsyncExitStack() as running:
         ports = http.bind(folder, running)
         agent = Agent(folder, Host(), network, backend, ports.url)

@@ -14,7 +14,7 @@ from lidc_agent.admin.policy_check import unknown_names
 from lidc_agent.cli.connect import chosen_folder, reload_agent
 from lidc_agent.cli.output import dir_option, show, tell
 from lidc_agent.errors import LidcError, UsageError
-from lidc_agent.folder.backend import make_backend
+from lidc_agent.folder.backend import isolation_in_force, make_backend
 from lidc_agent.folder.layout import Folder
 from lidc_agent.folder.watched import toml_files
 from lidc_agent.host.clock import Host
@@ -65,7 +65,7 @@ def allow(
         )
         cpus = "any number of CPUs" if limit is None else f"up to {limit} CPU{'' if limit == 1 else 's'}"
         show(f"Its users may run {which} here, on {cpus}.")
-        tell(f"Isolation: {make_backend(folder).isolation().text}.")
+        tell(f"Isolation: {isolation_in_force(folder, make_backend(folder)).text}.")
     else:
         show("Its users may run nothing here.")
     tell(f"The terms are in {(path := partners.policy_path(folder, found.name))}.")

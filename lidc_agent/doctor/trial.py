@@ -10,7 +10,7 @@ from lidc_agent.apps import placeholders
 from lidc_agent.apps.definition import App
 from lidc_agent.backends.endings import TELL_THE_ADMIN
 from lidc_agent.backends.interface import Backend, Finding, Task, Workspace
-from lidc_agent.folder.backend import make_backend
+from lidc_agent.folder.backend import isolation_in_force, make_backend
 from lidc_agent.folder.catalog import Catalog
 from lidc_agent.folder.layout import Folder
 from lidc_agent.protocol.offer import Offer, Param
@@ -32,7 +32,7 @@ async def backend(folder: Folder) -> AsyncIterator[Finding]:
         catalog = Catalog(folder.apps, runs, shipped.read)
         await asyncio.to_thread(catalog.refresh)
         outdated = (Finding("apps", "warning", warning) for warning in shipped.warnings())
-        for finding in (*examined, runs.isolation(), *_apps(catalog), *outdated):
+        for finding in (*examined, isolation_in_force(folder, runs), *_apps(catalog), *outdated):
             yield finding
         if not any(finding.level == "problem" for finding in examined):
             for finding in await _try(folder, runs, catalog.apps):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from lidc_agent.backends.interface import Backend
+from lidc_agent.backends.interface import Backend, Finding
 from lidc_agent.backends.isolation import detect
 from lidc_agent.backends.machine import free_disk_mib
 from lidc_agent.backends.visibility import Visibility
@@ -36,6 +36,16 @@ def make_backend(folder: Folder) -> Backend:
 
     size = replace(machine_size(folder.work), **settings.resources.amounts)
     return LocalBackend(size, Wrapping(isolation=isolation, visibility=visibility))
+
+
+def isolation_in_force(folder: Folder, backend: Backend) -> Finding:
+    """A running agent keeps the isolation that it started with, whatever the settings or this shell would give."""
+    here, running = backend.isolation(), folder.last_isolation
+    if running in (None, here.text) or not folder.agent_is_running():
+        return here
+    return Finding(
+        "isolation", "warning", f"in the running agent, {running}. If it is restarted from here, {here.text}"
+    )
 
 
 def _volume(folder: Folder) -> Path:

@@ -115,6 +115,20 @@ class Folder:
             if url != self.http_url:
                 self.storage.write(self.state / "http.url", f"{url}\n".encode())
 
+    @property
+    def last_isolation(self) -> str | None:
+        """What the agent said of its jobs' isolation when it last started."""
+        try:
+            return (self.state / "isolation").read_text()
+        except OSError:
+            return None
+
+    def remember_isolation(self, text: str) -> None:
+        with suppress(OSError):
+            if text != self.last_isolation:
+                (self.state / "isolation").unlink(missing_ok=True)  # The write may fail on a full disk.
+                self.storage.write(self.state / "isolation", text.encode())
+
     def require_agent(self) -> None:
         if self.settings and not self.keystore.has("agent"):
             raise LidcError(f"{self.root} is a user's folder; this command is for an agent's, on its machine")

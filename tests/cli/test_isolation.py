@@ -50,6 +50,19 @@ def test_without_isolation_only_the_folders_own_user_runs_jobs_until_the_admin_s
         site.lidc("wait", job)
 
 
+def test_allow_and_doctor_do_not_call_jobs_isolated_until_the_agent_has_restarted(sites):
+    isolation_by("bubblewrap")
+    a, b = sites.org("a", apps={}), sites.org("b", "--isolation", "none", apps={})
+    sites.connect(a, b)
+    settings = b.dir / "lidc.toml"
+    settings.write_text(settings.read_text().replace('isolation = "none"', 'isolation = "auto"'))
+    for told in (b.lidc("allow", "a").stderr, b.lidc("doctor").stdout):
+        assert "in the running agent, jobs are not isolated" in " ".join(told.split())
+    b.stop()
+    b.start()
+    assert "Isolation: jobs are isolated with bubblewrap." in b.lidc("allow", "a").stderr
+
+
 def test_the_demo_runs_where_no_isolation_exists():
     done = subprocess.run([*NEITHER, *LIDC, "demo"], capture_output=True, text=True)
     assert (done.returncode, "cannot isolate jobs" in done.stdout) == (0, True), done.stderr
