@@ -21,6 +21,7 @@ TRIAL_TIMEOUT_S = 30.0
 # Root needs no capability to change the kernel's settings, and some of them name programs that the kernel runs.
 _KERNEL_SETTINGS = ("--ro-bind", "/proc/sys", "/proc/sys") if os.geteuid() == 0 else ()
 PROC_AND_DEV = ("--proc", "/proc", *_KERNEL_SETTINGS, "--dev", "/dev")
+_NOT_INSTALLED = "bubblewrap is not installed"
 _NOTHING = ["/bin/sh", "-c", ":"]
 
 
@@ -45,10 +46,11 @@ class Isolation:
                 'to isolate them, set isolation = "auto" in lidc.toml'
             )
         elif self.is_owner_only:
+            remedy = "install bubblewrap" if self.obstacle == _NOT_INSTALLED else "get bubblewrap to work"
             text = (
                 f"jobs cannot be isolated ({self.obstacle}, and Landlock does not work), so "
                 f"{f'only {self.owner}' if self.owner else 'nobody'} can run them; "
-                'install bubblewrap and restart the agent, or set isolation = "none" in lidc.toml'
+                f'{remedy} and restart the agent, or set isolation = "none" in lidc.toml'
             )
         elif self.mechanism == "landlock":
             level = "ok"
@@ -65,7 +67,7 @@ def detect(setting: Setting, owner: Principal | None = None) -> Isolation:
     if setting == "none":
         return Isolation(owner=owner)
     if not shutil.which("bwrap"):
-        obstacle = "bubblewrap is not installed"
+        obstacle = _NOT_INSTALLED
     elif failure := _failure_of(trial("bubblewrap")):
         obstacle = f"bubblewrap fails with {failure!r}"
     else:
@@ -107,4 +109,5 @@ def _failure_of(command: list[str]) -> str:
         return str(error)[-200:]
     if done.returncode == 0:
         return ""
-    return "".join(done.stderr.strip().splitlines()[-1:])[:200] or f"status {done.returncode}"
+    last_line = "".join(done.stderr.strip().splitlines()[-1:])
+    return last_line.partition(". ")[0][:200] or f"status {done.returncode}"

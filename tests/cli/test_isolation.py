@@ -1,5 +1,6 @@
 """Real agents with default settings, on machines that have bubblewrap, only Landlock, or neither."""
 
+import shutil
 import subprocess
 
 import pytest
@@ -36,6 +37,7 @@ def test_without_isolation_only_the_folders_own_user_runs_jobs_until_the_admin_s
     a, b = sites.org("a", apps={}), sites.org("b", apps={"sh.toml": SHELL_APP}, prefix=NEITHER)
     sites.connect(a, b)
     b.lidc("run", "sh", "script=echo mine >mine.out")
+    assert ("install bubblewrap" in b.log.read_text().splitlines()[0]) == (not shutil.which("bwrap"))
     colleague = sites.folder("colleague")
     colleague.lidc("join", b.lidc("invite", "--user", "colleague").stdout.strip())
     jobs = {site: site.lidc("submit", "sh", "script=echo >x.out").stdout.strip() for site in (a, colleague)}
