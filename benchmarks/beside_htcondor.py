@@ -37,7 +37,8 @@ def theirs(folder: Path, runs: int, jobs: int, rounds: int) -> dict[str, Any]:
     os.chown(root / "bench", ACCOUNT, ACCOUNT)
     shutil.copytree(HTCONDOR, root / "tmp/bench", dirs_exist_ok=True)
     enter = f"chroot --userspec={ACCOUNT}:{ACCOUNT} $0 env -i PATH=/usr/bin:/usr/sbin HOME=/tmp"
-    script = f"ip link set lo up; mount -t proc proc $0/proc; exec {enter} python3 /tmp/bench/pools.py {runs} {jobs} {rounds}"
+    pools = f"python3 /tmp/bench/pools.py {runs} {jobs} {rounds}"
+    script = f"ip link set lo up; mount -t proc proc $0/proc; exec {enter} {pools}"
     return json.loads(subprocess.check_output(["unshare", "-nmp", "--kill-child", "sh", "-c", script, root]))
 
 

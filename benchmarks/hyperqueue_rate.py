@@ -22,7 +22,7 @@ def rate(cluster: LocalCluster, folder: Path, tasks: int) -> float:
 
 if __name__ == "__main__":
     tasks, rounds = map(int, sys.argv[1:])
-    with tempfile.TemporaryDirectory() as root, LocalCluster(Path(root), WorkerConfig(cores=8)) as cluster:
+    with tempfile.TemporaryDirectory() as root, LocalCluster(root, WorkerConfig(cores=8)) as cluster:
         print(
             statistics.median(rate(cluster, Path(tempfile.mkdtemp(dir=root)), tasks) for _ in range(rounds))
         )
