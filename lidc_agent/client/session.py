@@ -1,6 +1,7 @@
 """A connection to an agent, over which one credential makes calls."""
 
 import asyncio
+import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -11,6 +12,7 @@ from lidc_agent.client.progress import Display
 from lidc_agent.client.retry import retry_unreachable
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.folder.layout import Folder
+from lidc_agent.host.batcher import Batcher
 from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Face, Network, Scope
@@ -19,10 +21,20 @@ from lidc_agent.net.packet import Data, Interest
 from lidc_agent.net.sockets import LoginNetwork, dial_unix
 from lidc_agent.protocol.admin import RENEW, ROUTE, Certified
 from lidc_agent.protocol.calls import A, Call, Nothing, Q
+from lidc_agent.protocol.codec import encode
 from lidc_agent.protocol.identity import Chain, Principal, Role
-from lidc_agent.protocol.jobs import EPOCH
-from lidc_agent.rpc.caller import Caller, Incompatible, Moved, Refused
+from lidc_agent.protocol.jobs import (
+    EPOCH,
+    MAX_SUBMITTED_AT_ONCE,
+    SUBMIT,
+    SUBMIT_MANY,
+    SealedSubmissions,
+    Status,
+)
+from lidc_agent.protocol.request import Submission
+from lidc_agent.rpc.caller import Caller, Incompatible, Moved, Refused, error_of
 from lidc_agent.rpc.handshake import greet
+from lidc_agent.rpc.proofs import seal_request
 from lidc_agent.rpc.transfers import Transfers
 from lidc_agent.trust.chain import Credential, Identity, verify_chain
 from lidc_agent.trust.keys import Untrusted
@@ -34,6 +46,8 @@ LOCK_WAIT_S, START_WAIT_S = 1.5, 30.0
 PATIENCE_S = 600.0
 RETRY_PAUSE_S = 0.5
 MAX_MOVES = 4
+# Submissions share a call up to this size, so that the home can check them all in time.
+SUBMITTED_AT_ONCE_BYTES = 64 * 2**10
 
 T = TypeVar("T")
 Dial = Callable[[Endpoint], Awaitable[tuple[Face, Identity]]]
@@ -70,6 +84,8 @@ class Session:
         self._warned = ""
         self._epoch: tuple[object, int] = None, 0
         self._homes: dict[str, Identity] = {}
+        self._epoch_reads = Batcher(self._read_epoch, sys.maxsize)
+        self._submissions = Batcher(self._send_submissions, MAX_SUBMITTED_AT_ONCE, SUBMITTED_AT_ONCE_BYTES)
 
     @staticmethod
     def of(
@@ -89,6 +105,8 @@ class Session:
         return Session(me, over_socket(folder), host, None, display, settle_s)
 
     async def close(self) -> None:
+        await self._epoch_reads.close()
+        await self._submissions.close()
         await self._endpoint.close()
 
     async def agent(self) -> Identity:
@@ -119,9 +137,31 @@ class Session:
     async def home(self) -> tuple[Identity, int]:
         """Return our agent and its epoch. The epoch is read once per connection, since a restore drops connections."""
         agent, link = await self.agent(), self._link
-        if self._epoch[0] is not link:
-            self._epoch = link, (await self.call(EPOCH, Nothing())).number
-        return agent, self._epoch[1]
+        if self._epoch[0] is link:
+            return agent, self._epoch[1]
+        epoch = await self._epoch_reads.submit(agent, None)
+        self._epoch = link, epoch
+        return agent, epoch
+
+    async def _read_epoch(self, home: Identity, readers: list[None]) -> list[int]:
+        return [(await self.call(EPOCH, Nothing())).number] * len(readers)
+
+    async def submit(self, home: Identity, name: Name, submission: Submission) -> Status:
+        """Send a submission once. Those that are ready at the same moment share a call."""
+        answer = await self._submissions.submit(home, (name, submission), len(encode(submission)))
+        if isinstance(answer, LidcError):
+            raise answer
+        return answer
+
+    async def _send_submissions(
+        self, home: Identity, requests: list[tuple[Name, Submission]]
+    ) -> list[Status | LidcError]:
+        if len(requests) == 1:  # Its compute Interest can be the call, which saves a signature.
+            [(name, submission)] = requests
+            return [await self.call_holder(home, SUBMIT, submission, name)]
+        sealed = tuple(seal_request(name, submission, self.me, self.host) for name, submission in requests)
+        reply = await self.call_holder(home, SUBMIT_MANY, SealedSubmissions(sealed))
+        return [answer.job or error_of(answer.error, answer.code) for answer in reply.answers]
 
     async def call_home(self, job_id: str, call: Call[Q, A], request: Q, name: Name = ()) -> A:
         return (await self.ask_about(job_id, call, request, name))[1]

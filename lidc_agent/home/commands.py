@@ -1,17 +1,31 @@
 """Handles users' requests that change jobs: submit and cancel."""
 
+import asyncio
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
+from lidc_agent.errors import LidcError
 from lidc_agent.home.batches.service import Batches
 from lidc_agent.home.driver import Workers
 from lidc_agent.home.events import Cancelled
+from lidc_agent.home.job import JobRecord
 from lidc_agent.home.lookup import Lookup
 from lidc_agent.home.status import Statuses
 from lidc_agent.home.submit import Submissions
 from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.protocol.calls import HOLD_S
-from lidc_agent.protocol.jobs import CANCEL, SUBMIT, OfJob, Status
-from lidc_agent.protocol.request import Submission
+from lidc_agent.protocol.jobs import (
+    CANCEL,
+    SUBMIT,
+    SUBMIT_MANY,
+    OfJob,
+    SealedSubmissions,
+    Status,
+    Submitted,
+    SubmittedJobs,
+)
+from lidc_agent.protocol.request import COMPUTE, Submission
 from lidc_agent.rpc.callee import Asked
 
 
@@ -25,6 +39,7 @@ class Commands:
         statuses: Statuses,
         workers: Workers,
     ) -> None:
+        self._rpc = rpc
         self._lookup = lookup
         self._jobs = lookup.jobs
         self._submissions = submissions
@@ -32,11 +47,40 @@ class Commands:
         self._statuses = statuses
         self._workers = workers
         rpc.serve(SUBMIT, self._submit)
+        rpc.serve(SUBMIT_MANY, self._submit_many)
         rpc.serve(CANCEL, self._cancel)
 
     async def _submit(self, asked: Asked[Submission]) -> Status:
-        job = await self._submissions.submit(asked)
+        [outcome] = await self._take([asked])
+        if isinstance(outcome, LidcError):
+            raise outcome
+        return outcome
+
+    async def _submit_many(self, asked: Asked[SealedSubmissions]) -> SubmittedJobs:
+        answers: dict[int, Submitted] = {}
+        opened: dict[int, Asked[Submission]] = {}
+
+        def refused(error: LidcError) -> Submitted:
+            refusal = self._rpc.refuse(error, asked.signer)
+            return Submitted(None, refusal.error, refusal.code)
+
+        for place, item in enumerate(asked.body.requests):
+            try:
+                opened[place] = self._rpc.open_item(asked, item, SUBMIT, COMPUTE)
+            except LidcError as error:
+                answers[place] = refused(error)
+        for place, outcome in zip(opened, await self._take(list(opened.values())), strict=True):
+            answers[place] = refused(outcome) if isinstance(outcome, LidcError) else Submitted(outcome)
+        return SubmittedJobs(tuple(answers[place] for place in sorted(answers)))
+
+    async def _take(self, requests: Sequence[Asked[Submission]]) -> list[Status | LidcError]:
+        outcomes = await self._submissions.submit(requests)
         await self._jobs.caught_up()
+        return await asyncio.gather(*map(self._confirm, outcomes))
+
+    async def _confirm(self, job: JobRecord | LidcError) -> Status | LidcError:
+        if isinstance(job, LidcError):
+            return job
         job = await self._workers.result_cache.checked(job)
         status = replace(self._statuses.brief(job), advice=self._statuses.advice(job))
         return await self._workers.replication.confirm(job, status)

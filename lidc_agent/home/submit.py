@@ -1,9 +1,10 @@
-"""Turns a user's compute Interest into a job, or says what is wrong with it."""
+"""Turns users' compute Interests into jobs, or says what is wrong with each."""
 
+import asyncio
 from collections.abc import Sequence
 from pathlib import Path
 
-from lidc_agent.errors import LidcError
+from lidc_agent.errors import LidcError, Unreachable, Unwritable
 from lidc_agent.home.batches.service import Batches
 from lidc_agent.home.failover.epochs import Epochs
 from lidc_agent.home.inputs import Inputs
@@ -13,6 +14,7 @@ from lidc_agent.home.scheduler import decide
 from lidc_agent.home.scheduler.decide import Scheduler
 from lidc_agent.home.store.jobs import JobStore
 from lidc_agent.home.validation import Validator, check_constraints, sizes_of
+from lidc_agent.host.database_check import DamagedDatabase
 from lidc_agent.lake.space import check_disk
 from lidc_agent.net.face import Scope
 from lidc_agent.protocol.identity import Principal
@@ -43,20 +45,25 @@ class Limits:
         me = self._me
         if self._is_leaving:
             raise LidcError(f"{me} is leaving the overlay, and takes no new job until it has")
-        if self._jobs.unfinished >= MAX_UNFINISHED:
-            raise LidcError(
-                f"{me} has {MAX_UNFINISHED:,} unfinished jobs, which is the limit; wait, or cancel some"
-            )
+        self._check_count(0)
         for path in self._disks:
             check_disk(
                 path, 0, f"{me} takes no job until its admin makes room: the disk of its {path.name} folder"
             )
 
-    def check(self, job: JobRecord) -> None:
-        if not self._scheduler.has_place_for(job):
+    def check(self, job: JobRecord, ahead: Sequence[JobRecord]) -> None:
+        """`ahead` are the jobs that go into the same commit before this one."""
+        self._check_count(len(ahead))
+        if not self._scheduler.has_place_for(job, ahead):
             raise LidcError(
                 f"jobs of {decide.MAX_QUEUES:,} different sizes and constraints wait at {self._me}, "
                 "which is the limit; submit this one when some have started"
+            )
+
+    def _check_count(self, uncommitted: int) -> None:
+        if self._jobs.unfinished + uncommitted >= MAX_UNFINISHED:
+            raise LidcError(
+                f"{self._me} has {MAX_UNFINISHED:,} unfinished jobs, which is the limit; wait, or cancel some"
             )
 
 
@@ -78,7 +85,52 @@ class Submissions:
         self._inputs = inputs
         self._batches = batches
 
-    async def submit(self, asked: Asked[Submission]) -> JobRecord:
+    async def submit(self, requests: Sequence[Asked[Submission]]) -> list[JobRecord | LidcError]:
+        """Take the requests in one commit, and return the job or the refusal of each.
+
+        The first refusal of a sample also stops the later samples of its batch, since its cause usually affects all.
+        """
+        checked = await asyncio.gather(*map(self._checked, requests))
+        if all(isinstance(job, LidcError) or self._jobs.get(job.id) for job in checked):
+            return checked
+        outcomes: list[JobRecord | LidcError] = []
+        added: list[JobRecord] = []
+        stopped: dict[str, LidcError] = {}
+        with self._jobs.transaction():
+            for asked, job in zip(requests, checked, strict=True):
+                sample = asked.body.sample
+                outcome = job
+                if isinstance(job, JobRecord):
+                    outcome = self._jobs.get(job.id) or stopped.get(job.batch or "") or self._add(job, added)
+                if sample and isinstance(outcome, LidcError) and not isinstance(outcome, Unreachable):
+                    stopped.setdefault(
+                        sample.batch, LidcError(f"sample {sample.name} was refused: {outcome}")
+                    )
+                outcomes.append(outcome)
+        return outcomes
+
+    def _add(self, job: JobRecord, added: list[JobRecord]) -> JobRecord | LidcError:
+        try:
+            self._limits.check(job, added)
+            if standing := job.sample and self._batches.admit(job.sample, job.request, job.owner):
+                return standing
+            needs = self._inputs.needs(job)
+        except (Unwritable, DamagedDatabase):
+            raise
+        except LidcError as error:
+            return error
+        self._jobs.add(job, needs)
+        added.append(job)
+        return job
+
+    async def _checked(self, asked: Asked[Submission]) -> JobRecord | LidcError:
+        try:
+            return await self._job_for(asked)
+        except LidcError as error:
+            return error
+
+    async def _job_for(self, asked: Asked[Submission]) -> JobRecord:
+        """The job that the request has made before, or a new one that is not stored yet."""
         me, body, signature = self._me, asked.body, asked.interest.signature
         assert signature
         if body.home != me.uid and (body.home or asked.face.scope != Scope.LOCAL):
@@ -93,14 +145,7 @@ class Submissions:
         self._epochs.check_made_since_restore(
             body.epoch, _check_fresh(body.expires_at, signature.time_s, self._jobs.now())
         )
-        job = await self._new_job(new_id, asked)
-        self._limits.check(job)
-        if known := self._jobs.get(new_id):
-            return known
-        if standing := body.sample and self._batches.admit(body.sample, job.request, asked.by):
-            return standing
-        self._jobs.add(job, self._inputs.needs(job))
-        return job
+        return await self._new_job(new_id, asked)
 
     async def _new_job(self, new_id: str, asked: Asked[Submission]) -> JobRecord:
         now, request = self._jobs.now(), read_request(asked.interest.name, asked.body)

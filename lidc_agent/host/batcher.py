@@ -5,6 +5,7 @@ import math
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+from lidc_agent.errors import Unreachable
 from lidc_agent.host.tasks import Tasks
 
 K = TypeVar("K", bound=Hashable)
@@ -35,17 +36,29 @@ class Batcher(Generic[K, Q, A]):
         self._most_bytes = most_bytes
         self._tasks = Tasks()
         self._ready: dict[K, list[_Item[Q, A]]] = {}
+        self._unanswered: dict[asyncio.Future[A], None] = {}
+        self._is_closed = False
 
     async def close(self) -> None:
+        self._is_closed = True
         await self._tasks.close()
+        for answer in self._unanswered:
+            if not answer.done():
+                answer.set_exception(Unreachable("the connection has been closed"))
 
     async def submit(self, key: K, request: Q, size_bytes: int = 0) -> A:
         """If `send` raises, so does this, for every request of that batch."""
+        if self._is_closed:
+            raise Unreachable("the connection has been closed")
         answer: asyncio.Future[A] = asyncio.get_running_loop().create_future()
         self._ready.setdefault(key, []).append(_Item(request, size_bytes, answer))
         if key not in self._tasks:
             self._tasks.start(self._drain(key), key)
-        return await answer
+        self._unanswered[answer] = None
+        try:
+            return await answer
+        finally:
+            del self._unanswered[answer]
 
     async def _drain(self, key: K) -> None:
         while items := self._ready.pop(key, None):

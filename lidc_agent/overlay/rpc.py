@@ -45,6 +45,8 @@ class Rpc:
         self.transfers = transfers
         self.replays = callee.replays
         self.serve_stock_clients = callee.serve_stock_clients
+        self.open_item = callee.open_item
+        self.refuse = callee.refuse
         self._view = view
         self._links = links
         self._prober = prober

@@ -99,6 +99,13 @@ class Proof(Model, frozen=True):
     large_body: bytes = b""
 
 
+class SealedRequest(Model, frozen=True, array_like=True):
+    """One request of a batch: an Interest that is signed by itself, and the key that opens its body."""
+
+    interest: bytes
+    key: Digest
+
+
 class Signed(Model, frozen=True):
     """The content of a signed Data object that is passed on or stored."""
 

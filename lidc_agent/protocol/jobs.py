@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from lidc_agent.protocol.calls import LARGE_BYTES, MEDIUM_BYTES, Call, Nothing
+from lidc_agent.protocol.calls import LARGE_BYTES, MEDIUM_BYTES, Call, Nothing, SealedRequest
 from lidc_agent.protocol.codec import Count, Model, OpenEnum, Scalar, Text, replace_unknown
 from lidc_agent.protocol.gossip import Position
 from lidc_agent.protocol.identity import Principal
@@ -21,6 +21,7 @@ STATES: tuple[State, ...] = ("Pending", "Running", *FINAL)
 ClusterState = Literal["alive", "suspect", "dead", "left"]
 LOG_PAGE_BYTES = 256 * 2**10
 MAX_OUTPUT_NAMES = 1000
+MAX_SUBMITTED_AT_ONCE = 64
 
 
 class Status(Model, frozen=True):
@@ -56,6 +57,25 @@ class Status(Model, frozen=True):
     def __post_init__(self) -> None:
         # A later release may add states, but no final one. The job's `reason` still says what it is doing.
         replace_unknown(self, "state", State, "Pending")
+
+
+class SealedSubmissions(Model, frozen=True):
+    """Several compute Interests of the caller's, which the home takes in one commit."""
+
+    requests: Annotated[tuple[SealedRequest, ...], Meta(max_length=MAX_SUBMITTED_AT_ONCE)]
+
+
+class Submitted(Model, frozen=True):
+    """The job's status, or the error and code that a lone submission would have been answered with."""
+
+    job: Status | None = None
+    error: Text = ""
+    code: Text = ""
+
+
+class SubmittedJobs(Model, frozen=True):
+    # In the order of the requests.
+    answers: tuple[Submitted, ...]
 
 
 class Watch(Model, frozen=True):
@@ -261,6 +281,9 @@ class Overview(Model, frozen=True):
 
 
 SUBMIT = Call("compute", "own user", Submission, Status, MAX_REQUEST_BYTES, MEDIUM_BYTES, replay="own")
+SUBMIT_MANY = Call(
+    "submit", "own user", SealedSubmissions, SubmittedJobs, MEDIUM_BYTES, LARGE_BYTES, replay="own"
+)
 EPOCH = Call("epoch", "own user", Nothing, Epoch)
 WATCH = Call("status", "user", Watch, Status, reply_bytes=LARGE_BYTES)
 CANCEL = Call("cancel", "user", OfJob, Status, reply_bytes=LARGE_BYTES)

@@ -14,16 +14,16 @@ from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.net.endpoint import Endpoint
 from lidc_agent.net.face import Face, Scope
 from lidc_agent.net.forwarder import FIRST_HAND_HOPS
-from lidc_agent.net.name import text_of
+from lidc_agent.net.name import Name, text_of
 from lidc_agent.net.packet import Data, Interest, make_data
-from lidc_agent.protocol.calls import A, Call, Envelope, Payload, Proof, Q
+from lidc_agent.protocol.calls import A, Call, Envelope, Payload, Proof, Q, SealedRequest
 from lidc_agent.protocol.codec import Model, decode, encode, encode_plain, skipped_fields
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.request import COMPUTE, STATUS
 from lidc_agent.protocol.versions import PLAIN_VERSION, PROTOCOL_VERSION, upgrade_advice
 from lidc_agent.rpc import payloads
 from lidc_agent.rpc.caller import Incompatible, Moved, UnknownVerb, call_prefix
-from lidc_agent.rpc.proofs import EMPTY_MAP
+from lidc_agent.rpc.proofs import EMPTY_MAP, verify_proof
 from lidc_agent.rpc.transfers import Transfers
 from lidc_agent.trust.chain import Credential, Identity, verify_chain
 from lidc_agent.trust.keyring import Keyring, UnknownKey
@@ -111,6 +111,24 @@ class Callee:
         """Add a route that is tried before authentication, for a guest's request or one meant for another home."""
         self._interceptors.append(interceptor)
 
+    def open_item(self, batch: Asked[Any], item: SealedRequest, call: Call[Q, A], scope: Name) -> Asked[Q]:
+        """Check one request of a batch as if it had come by itself. The batch's caller must have signed it."""
+        proof = Proof(item.interest, batch.signer.certs, item.key)
+        signer, interest, body = verify_proof(proof, scope, self._members.keyring, self._host.now())
+        if decode(interest.parameters or EMPTY_MAP, Envelope).sealed is None:
+            raise Untrusted("a request in a batch must be sealed")
+        payloads.check_size(len(body), call.request_bytes)
+        request = decode(body, call.request)
+        self._check_fields(call, body, request, sealed=True)
+        return Asked(request, signer, interest, batch.face, item.key, b"")
+
+    def refuse(self, error: LidcError, signer: Identity | None) -> Payload:
+        """Return the answer that tells the caller of an error. If the caller was not trusted, audit that."""
+        code = next((code for kind, code in _CODES if isinstance(error, kind)), "refused")
+        if isinstance(error, Untrusted) and code == "refused":
+            self._audit.refusal(signer.principal if signer else "a caller", str(error))
+        return Payload(error=str(error).encode()[:4000].decode(errors="ignore"), code=code)
+
     async def _answer(self, interest: Interest, face: Face) -> Data | None:
         answer_key, signer, version = b"", None, PROTOCOL_VERSION
         try:
@@ -141,10 +159,7 @@ class Callee:
                 return await self.pass_on(interest, verify_chain(moved.certs).principal)
             answer = Payload(moved=moved.certs)
         except LidcError as error:
-            code = next((code for kind, code in _CODES if isinstance(error, kind)), "refused")
-            if isinstance(error, Untrusted) and code == "refused":
-                self._audit.refusal(signer.principal if signer else "a caller", str(error))
-            answer = Payload(error=str(error).encode()[:4000].decode(errors="ignore"), code=code)
+            answer = self.refuse(error, signer)
         except Exception:
             log.exception("a request could not be handled")
             answer = Payload(error=f"{self._me.principal} had an internal error; see its log", code="again")

@@ -51,6 +51,10 @@ _ERRORS: dict[str, type[LidcError]] = {
 }
 
 
+def error_of(text: str, code: str) -> LidcError:
+    return _ERRORS.get(code, Refused)(text)
+
+
 def call_prefix(agent: Principal) -> Name:
     return agent.prefix + generic("call")
 
@@ -79,7 +83,7 @@ class Caller:
         if answer.moved:
             raise Moved(answer.moved)
         if answer.error:
-            raise _ERRORS.get(answer.code, Refused)(answer.error)
+            raise error_of(answer.error, answer.code)
         self._knows_us[to.principal] = shown
         return await payloads.read(
             await payloads.unpack(answer, to.principal, self._transfers, call.reply_bytes), call.reply

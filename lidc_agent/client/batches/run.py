@@ -21,10 +21,11 @@ from lidc_agent.host.tasks import for_each
 from lidc_agent.protocol.batches import PLAN, REUSE, BatchPlan, Reuse, Row, SampleStatus
 from lidc_agent.protocol.codec import encode
 from lidc_agent.protocol.data import DataName
-from lidc_agent.protocol.jobs import FINAL
+from lidc_agent.protocol.jobs import FINAL, MAX_SUBMITTED_AT_ONCE
 from lidc_agent.protocol.request import Request, SampleRef
 
-AT_ONCE = 4
+# Of samples whose files are being sent or fetched, and of samples on their way to the home.
+AT_ONCE, SUBMITTED_AT_ONCE = 4, 2 * MAX_SUBMITTED_AT_ONCE
 
 
 class BatchRun:
@@ -101,8 +102,14 @@ class BatchRun:
     async def submit(self, changed: Callable[[], None] = lambda: None) -> None:
         """Submit the samples that have no job. Stop at the first refusal, whose cause usually affects all samples."""
 
+        upload_slots = asyncio.Semaphore(AT_ONCE)
+
         async def submit_one(name: str) -> None:
             try:
+                if paths := submission.local_paths(self._batch.offer, self._batch.requests[name]):
+                    async with upload_slots:
+                        if self.error is None:
+                            await self._uploads.send(paths)
                 if self.error is None:
                     self.jobs[name] = await self._submit(name)
                     changed()
@@ -110,7 +117,9 @@ class BatchRun:
                 self.error = self.error or LidcError(f"sample {name}: {error}")
 
         try:
-            await for_each([name for name in self._rows if name not in self.jobs], submit_one, AT_ONCE)
+            await for_each(
+                [name for name in self._rows if name not in self.jobs], submit_one, SUBMITTED_AT_ONCE
+            )
         finally:
             await self._uploads.close()
 
@@ -179,7 +188,6 @@ class BatchRun:
     async def _submit(self, name: str) -> str:
         batch = self._batch
         request, mark = self._rows[name]
-        await self._uploads.send(submission.local_paths(batch.offer, batch.requests[name]))
         headers = batch.samples[name].headers
         columns = {key: header[:200] for key, header in headers.items() if key in ("time", "mem")}
         status = await submission.send(

@@ -101,7 +101,7 @@ async def send(
 
     async def ask() -> Status:
         while True:
-            answer = await session.call_holder(agent, jobs.SUBMIT, submission, request_name(request))
+            answer = await session.submit(agent, request_name(request), submission)
             if not answer.copying:  # Otherwise the home is still copying the job to its standby.
                 session.warn(answer.warning)
                 return answer

@@ -5,7 +5,7 @@ cluster calls back with room, it chooses which queue gets that room.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -118,10 +118,13 @@ class Scheduler:
     def queues(self) -> list[Queue]:
         return [placement.queue for placement in self._placements.values()]
 
-    def has_place_for(self, job: JobRecord) -> bool:
-        if len(self._placements) < MAX_QUEUES:
+    def has_place_for(self, job: JobRecord, ahead: Sequence[JobRecord]) -> bool:
+        """`ahead` are new jobs that we have not been told of yet."""
+        if len(self._placements) + len(ahead) < MAX_QUEUES:
             return True
-        return QueueKey(self._facts.matcher.kind_of(job), None) in self._placements
+        key, *others = (QueueKey(self._facts.matcher.kind_of(one), None) for one in (job, *ahead))
+        new = {other for other in others if other not in self._placements}
+        return key in self._placements or key in new or len(self._placements) + len(new) < MAX_QUEUES
 
     def is_asking(self, peer: Principal) -> bool:
         """Whether a request for a reservation may be on its way to that cluster."""
