@@ -11,13 +11,13 @@ from hyperqueue.cluster import WorkerConfig
 
 
 def rate(cluster: LocalCluster, folder: Path, tasks: int) -> float:
-    client, job, began = cluster.client(), Job(default_workdir=folder), time.monotonic()
+    client, job, began = cluster.client(), Job(default_workdir=folder), time.time()
     for number in range(tasks):
         job.program(["date", "+%s.%N"], stdout=str(folder / f"{number}.out"), stderr=None)
     client.wait_for_jobs([client.submit(job)])
-    took_s = time.monotonic() - began
-    assert all(float((folder / f"{number}.out").read_text()) for number in range(tasks))
-    return tasks / took_s
+    # Its client looks for the end only once a second, so this goes by the time that the last task printed.
+    last_at = max(float((folder / f"{number}.out").read_text()) for number in range(tasks))
+    return tasks / (last_at - began)
 
 
 if __name__ == "__main__":
