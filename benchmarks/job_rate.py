@@ -56,6 +56,9 @@ def two_orgs(slots: int, isolation: str, rtt_ms: int | None = None) -> Iterator[
             site.prefix = internet.host(number, number - 1)
             settings = site.dir / "lidc.toml"
             settings.write_text(settings.read_text().replace(site.address, f"10.201.0.{number}:6464"))
+        runner.env["PATH"] = (
+            "/usr/bin:/usr/sbin"  # As HTCondor's side has. A sandbox mounts each folder on it.
+        )
         sites.connect(home.start(), runner.start())
         eventually(lambda: home.sees(runner) == runner.sees(home) == "alive")
         home.lidc("run", "now", "number=0")

@@ -88,6 +88,9 @@ class Collector:
             progress: Callable[[int], None],
         ) -> Content | None:
             async def pull(spans: Sequence[Span]) -> AsyncGenerator[bytes, None]:
+                if part == "outputs" and outputs and len(ending.output_bytes) == outputs.size_bytes:
+                    yield b"".join(ending.output_bytes[start : start + size] for start, size in spans)
+                    return
                 ticket = await self._rpc.call(attempt.runner, placement.COLLECT, Collect(attempt.id, part))
                 async with aclosing(self._rpc.fetch(attempt.runner, ticket, spans)) as pieces:
                     async for piece in pieces:

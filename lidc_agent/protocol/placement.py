@@ -18,7 +18,7 @@ from lidc_agent.protocol.sets import Part
 from lidc_agent.protocol.versions import Features
 
 RESERVATION_S = 5.0
-SHORT_LOG_BYTES = 1024
+SHORT_LOG_BYTES, SMALL_OUTPUT_BYTES = 1024, 4096
 MAX_NOTE_CHARS = 1000
 # A gang that waits for its other clusters may have a reservation prolonged until it is this old.
 LONGEST_HOLD_S = 600.0
@@ -217,6 +217,8 @@ class Ending(Model, frozen=True):
     # What the user should know about a success, such as the links that were left out of its outputs.
     note: Annotated[str, Meta(max_length=MAX_NOTE_CHARS)] = ""
     app_version: AppVersion = ""
+    # Small outputs are sent here too, end to end in the order of their listing.
+    output_bytes: Annotated[bytes, Meta(max_length=SMALL_OUTPUT_BYTES)] = b""
 
     def __post_init__(self) -> None:
         # The program may have run, so it is not started again unless the user asked to retry failures.

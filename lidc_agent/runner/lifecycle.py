@@ -178,5 +178,5 @@ def _settle(attempt: Attempt) -> Attempt:
     """A settled record is kept for good, so drop all that is large or private."""
     assert attempt.ending
     work = replace(attempt.work, values={}, inputs={}, certs=(), request_id=b"", grant=None)
-    ending = replace(attempt.ending, outputs=None, log=None, log_text=b"")
+    ending = replace(attempt.ending, outputs=None, log=None, log_text=b"", output_bytes=b"")
     return replace(attempt, phase="settled", work=work, ending=ending)

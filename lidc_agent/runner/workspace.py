@@ -27,6 +27,7 @@ from lidc_agent.protocol.placement import (
     MAX_OUTPUT_BYTES,
     REPORT,
     SHORT_LOG_BYTES,
+    SMALL_OUTPUT_BYTES,
     Ending,
 )
 from lidc_agent.protocol.request import JOB_ID
@@ -153,7 +154,8 @@ def describe(workspace: Workspace, patterns: Iterable[str], ended: Exit) -> Step
     try:
         found = outputs.find(workspace, patterns)
         listing = yield from _list_outputs(workspace, found)
-        return replace(ending, outputs=listing, note=_note(ended, found.left_out))
+        note = _note(ended, found.left_out)
+        return replace(ending, outputs=listing, note=note, output_bytes=_small_outputs(workspace, listing))
     except (OSError, LidcError) as error:
         return replace(ending, outcome="failed", reason=f"the program succeeded, but {error}"[:4000])
 
@@ -200,6 +202,14 @@ def _list_outputs(workspace: Workspace, found: outputs.Outputs) -> Steps[Listing
     if len(encode(listing)) > REPORT.request_bytes - 2**20:
         raise LidcError("the names of its outputs are too long to list; pack them into an archive")
     return listing
+
+
+def _small_outputs(workspace: Workspace, listing: Listing) -> bytes:
+    parts = []
+    for entry in listing.entries if listing.size_bytes <= SMALL_OUTPUT_BYTES else ():
+        with source(workspace, "outputs")(entry) as file:
+            parts.append(file.read(entry.size_bytes))
+    return b"".join(parts)
 
 
 def _note(ended: Exit, left_out: Mapping[str, str]) -> str:

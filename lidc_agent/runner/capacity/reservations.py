@@ -97,14 +97,16 @@ class Reservations:
         When an idle cluster appears, several orgs ask at about the same time. So an org that holds nothing here gets
         only half of what it could at first. The others have then had a round trip in which to ask.
         """
-        allocator, count = self._allocator, 0
-        is_newcomer = not allocator.ledger.holds_any(home.org)
-        refusal = None
-        while count < min(demand.jobs, MAX_BATCH) and not refusal:
+        allocator, wanted = self._allocator, min(demand.jobs, MAX_BATCH)
+        gets_half = wanted > 1 and not allocator.ledger.holds_any(home.org)
+        # The only way to learn how many slots there are is to claim them.
+        tried = 2 * wanted if gets_half else wanted
+        count, refusal = 0, None
+        while count < tried and not refusal:
             allocator.hold_slot(home, slot_nonce(demand.nonce, count), room)
             count += 1
-            refusal = allocator.busy(home, room) if count < demand.jobs else None
-        if refusal and is_newcomer and count > 1:
+            refusal = allocator.busy(home, room) if count < max(tried, demand.jobs) else None
+        if gets_half and count > 1:
             for index in range(count // 2, count):
                 allocator.release_slot(home, slot_nonce(demand.nonce, index), ran=False)
             count, refusal = count // 2, None
