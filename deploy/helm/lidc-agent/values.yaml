@@ -1,7 +1,8 @@
-# For a new org. Not needed with a token from `lidc invite --cluster`, and not read once the keys exist.
+# The names of a new org and its cluster. Leave them empty if joinToken is from `lidc invite --cluster`.
+# They are ignored once the keys exist.
 org: ""
 cluster: ""
-# From `lidc invite` at another org, or `lidc invite --cluster NAME` at our own. It is spent once.
+# The token from `lidc invite` at another org, or from `lidc invite --cluster NAME` at your own. It is used once.
 joinToken: ""
 
 # Build it from deploy/Dockerfile, and push it where the cluster can pull it.
@@ -29,11 +30,11 @@ timezone: UTC
 # text, or json for a log collector.
 logFormat: text
 shippedApps: [BLAST, compress]
-# The text of each file, by app and by org: --set-file policies.lab-b=lab-b.toml
+# The text of each app file and each org's policy file. For example: --set-file policies.lab-b=lab-b.toml
 apps: {}
 policies: {}
 
-# The keys are made at the first start, and kept in a Secret that outlasts the release.
+# The agent creates its keys when it first starts, and stores them in a Secret that `helm uninstall` keeps.
 keys:
   existingSecret: ""
 
@@ -58,7 +59,7 @@ networkPolicy:
   # What even an app with `network = true` may not reach: the cluster, the site, and cloud metadata.
   closed: [10.0.0.0/8, 100.64.0.0/10, 169.254.0.0/16, 172.16.0.0/12, 192.168.0.0/16]
 
-# Of the agent's own pod.
+# These apply to the agent's own pod, not to jobs.
 resources:
   requests: {cpu: 100m, memory: 256Mi}
   limits: {cpu: "2", memory: 1Gi}
