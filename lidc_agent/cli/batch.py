@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -67,7 +66,7 @@ def submit_batch(command: Command, as_json: bool) -> None:
             raise LidcError(
                 f"{run.error}. {len(run.jobs):,} samples are in; the same command submits the rest"
             )
-        return await queries.batch(session, run.tracker.batch)
+        return await run.tracker.summary()
 
     found, members = in_session(work)
     show_batch(found, members, as_json) if as_json else show(found.id)
@@ -83,7 +82,7 @@ def run_batch(command: Command, out: Path | None, overwrite: bool, as_json: bool
 
             def changed() -> None:
                 nonlocal told, told_at
-                counts = Counter(_state(run, m) for m in run.tracker.samples.values())
+                counts = run.counts
                 bar.count(
                     sum(counts[state] for state in FINAL), tally(counts) + _wait(run, counts["Running"])
                 )
@@ -92,7 +91,7 @@ def run_batch(command: Command, out: Path | None, overwrite: bool, as_json: bool
                     tell(told)
 
             folders = await run.complete(out or Path(run.tracker.batch), changed, overwrite)
-        found, members = await queries.batch(session, run.tracker.batch)
+        found, members = await run.tracker.summary()
         await _tell_logs(session, members)
         return folders, found, members
 
@@ -209,11 +208,6 @@ async def _tell_logs(session: Session, members: Sequence[SampleStatus]) -> None:
 
 def _and_more(names: Sequence[str], told: int) -> str:
     return f" and {len(names) - told:,} more" if len(names) > told else ""
-
-
-def _state(run: BatchRun, member: SampleStatus) -> str | None:
-    """Return a sample's state. A job from an earlier run counts only once this run has adopted it."""
-    return member.job.state if member.job and run.jobs.get(member.sample) == member.job.id else None
 
 
 def _wait(run: BatchRun, running: int) -> str:

@@ -24,7 +24,6 @@ from lidc_agent.client.results import fetching
 from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
-from lidc_agent.protocol.jobs import Watch
 from lidc_agent.protocol.request import check_job_id
 
 
@@ -107,11 +106,8 @@ class AsyncClient:
 
     async def wait(self, job: Job | str, timeout: float | None = None) -> Job:
         """Return the job once it has ended, or raise TimeoutError after `timeout` seconds."""
-        seen = Watch("Pending", job.reason) if isinstance(job, Job) and job.state == "Pending" else None
         async with asyncio.timeout(timeout):
-            async for status in queries.changes(self._session, _id_of(job), seen):
-                last = status
-        return job_of(last)
+            return job_of(await queries.ended(self._session, _id_of(job)))
 
     async def cancel(self, job: Job | str) -> Job:
         """A job that has already ended stays as it is."""

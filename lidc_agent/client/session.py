@@ -8,6 +8,7 @@ from functools import partial
 from random import Random
 from typing import TypeVar
 
+from lidc_agent.client.feed import Feed
 from lidc_agent.client.progress import Display
 from lidc_agent.client.retry import retry_unreachable
 from lidc_agent.errors import LidcError, Unreachable
@@ -22,6 +23,7 @@ from lidc_agent.net.sockets import LoginNetwork, dial_unix
 from lidc_agent.protocol.admin import RENEW, ROUTE, Certified
 from lidc_agent.protocol.calls import A, Call, Nothing, Q
 from lidc_agent.protocol.codec import encode
+from lidc_agent.protocol.feed import FOLLOW, LONG_HOLD_S, Follow, News, Question
 from lidc_agent.protocol.identity import Chain, Principal, Role
 from lidc_agent.protocol.jobs import (
     EPOCH,
@@ -32,7 +34,7 @@ from lidc_agent.protocol.jobs import (
     Status,
 )
 from lidc_agent.protocol.request import Submission
-from lidc_agent.rpc.caller import Caller, Incompatible, Moved, Refused, error_of
+from lidc_agent.rpc.caller import TIMEOUT_S, Caller, Incompatible, Moved, Refused, error_of
 from lidc_agent.rpc.handshake import greet
 from lidc_agent.rpc.proofs import seal_request
 from lidc_agent.rpc.transfers import Transfers
@@ -84,6 +86,7 @@ class Session:
         self._warned = ""
         self._epoch: tuple[object, int] = None, 0
         self._homes: dict[str, Identity] = {}
+        self._feeds: dict[Principal, Feed] = {}
         self._epoch_reads = Batcher(self._read_epoch, sys.maxsize)
         self._submissions = Batcher(self._send_submissions, MAX_SUBMITTED_AT_ONCE, SUBMITTED_AT_ONCE_BYTES)
 
@@ -105,6 +108,8 @@ class Session:
         return Session(me, over_socket(folder), host, None, display, settle_s)
 
     async def close(self) -> None:
+        for feed in list(self._feeds.values()):
+            await feed.close()
         await self._epoch_reads.close()
         await self._submissions.close()
         await self._endpoint.close()
@@ -179,8 +184,31 @@ class Session:
             else:
                 if agent.principal.org == self.me.principal.org:
                     self._homes[job_id.partition("-")[0]] = agent
+                else:
+                    self._homes.pop(job_id.partition("-")[0], None)
                 return agent, answer
         raise Unreachable(f"the agents do not yet agree on who answers for job {job_id}")
+
+    async def wait_for(self, question: Question) -> Status | None:
+        """Wait for news of a job, in its home's change feed. None means "ask with the usual call"."""
+        ours, home = await self.agent(), (await self.holder(question.job)).principal
+        if home.org != self.me.principal.org:
+            return None
+        if home not in self._feeds:
+            self._feeds[home] = Feed(home, partial(self._follow, home), self._endpoint, self.host)
+        try:
+            return await self._feeds[home].ask(question)
+        except Unreachable:
+            if home == ours.principal:
+                raise
+            return None  # Our own agent may know who answers in place of the home.
+
+    async def _follow(self, home: Principal, request: Follow) -> News:
+        known = (await self.agent(), *self._homes.values())
+        identity = next((agent for agent in known if agent.principal == home), None)
+        if identity is None:
+            raise Unreachable(f"{home} no longer answers for our jobs")
+        return await self._caller.call(identity, FOLLOW, request, timeout_s=LONG_HOLD_S + TIMEOUT_S)
 
     def agent_with(self, certs: Chain) -> Identity:
         identity = verify_chain(certs)

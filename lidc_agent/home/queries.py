@@ -45,7 +45,7 @@ class Queries:
         rpc.serve(jobs.LATEST, self._latest)
         rpc.serve(SAMPLE_STATUSES, self._samples)
 
-    def _status(self, job_id: str, full: bool = False) -> Status:
+    def status(self, job_id: str, full: bool = False) -> Status:
         job = self._jobs.get(job_id)
         if job is None:
             return self._batches.status(job_id)
@@ -58,16 +58,16 @@ class Queries:
         await self._lookup.owned(job_id, asked.by)
 
         def has_ended() -> bool:
-            return self._status(job_id).state in jobs.FINAL
+            return self.status(job_id).state in jobs.FINAL
 
         def has_changed() -> bool:
-            status = self._status(job_id)
+            status = self.status(job_id)
             return status.state in jobs.FINAL or (status.state, status.reason) != (seen.state, seen.reason)
 
         if seen.state:
             await self._jobs.changes.until(has_ended, QUIET_S, job_id)
             await self._jobs.changes.until(has_changed, HOLD_S - QUIET_S, job_id)
-        return self._status(job_id, full=True)
+        return self.status(job_id, full=True)
 
     async def _why(self, asked: Asked[OfJob]) -> Explanation:
         """A batch is explained by the first of its jobs that waits."""
@@ -80,7 +80,7 @@ class Queries:
             if job and queue
             else ()
         )
-        return Explanation(self._status(job_id, full=True), own.history if own else (), verdicts)
+        return Explanation(self.status(job_id, full=True), own.history if own else (), verdicts)
 
     async def _list(self, asked: Asked[jobs.Page]) -> jobs.Statuses:
         page = self._jobs.owned_by(asked.by, asked.body.after, PAGE)

@@ -20,12 +20,14 @@ from lidc_agent.home.failover.reads import FailoverReads, LocalRunner
 from lidc_agent.home.failover.replication import Replication
 from lidc_agent.home.failover.standby import Standby
 from lidc_agent.home.failover.takeover import Takeover
+from lidc_agent.home.feed import Feeds
 from lidc_agent.home.gangs import Gangs
 from lidc_agent.home.inputs import Inputs
 from lidc_agent.home.installations import Installations
 from lidc_agent.home.leases import Leases
 from lidc_agent.home.logs import Logs
 from lidc_agent.home.lookup import Lookup
+from lidc_agent.home.news import NewsWatcher
 from lidc_agent.home.pending_reasons import PendingReason, pending_reasons
 from lidc_agent.home.provenance import Provenances
 from lidc_agent.home.queries import Queries
@@ -140,11 +142,11 @@ class Home:
         self.limits = Limits(view.me, jobs, scheduler, (folder.state, folder.lake))
         submissions = Submissions(jobs, epochs, self.limits, validator, inputs, batches)
         Commands(rpc, lookup, submissions, batches, statuses, self.workers)
-        Queries(rpc, lookup, statuses, batches, Explainer(rpc, matcher, validator), failover_reads)
-        Logs(rpc, lookup, lake, failover_reads)
+        queries = Queries(rpc, lookup, statuses, batches, Explainer(rpc, matcher, validator), failover_reads)
+        feeds = Feeds(rpc, epochs, NewsWatcher(lookup, queries, Logs(rpc, lookup, lake, failover_reads)))
         Provenances(rpc, lookup, lake)
         Reruns(rpc, batches, jobs, upgrades)
-        self._serving = upgrades, installations, failover_reads, standby, terms
+        self._serving = feeds, upgrades, installations, failover_reads, standby, terms
 
         takeover.mark_restored_jobs()
         view.trust_changed.connect(self._trust_changed)

@@ -281,6 +281,12 @@ class LogRange(Model, frozen=True):
     offset: Count
 
 
+class LogGrowth(Model, frozen=True):
+    """Whether the log has gone past the offset. The runner holds its answer until it has, or for LONG_HOLD_S."""
+
+    has_grown: bool = False
+
+
 class LogBytes(Model, frozen=True):
     content: bytes
 
@@ -297,6 +303,7 @@ WITHDRAW = Call("withdraw", "agent", AttemptId, Nothing)
 # Renews the leases of those attempts that the runner still has.
 RENEW_LEASES = Call("roll-call", "agent", LeaseRenewal, RenewedLeases, MEDIUM_BYTES)
 COLLECT = Call("collect", "agent", Collect, Ticket)
+AWAIT_LOG = Call("await-log", "agent", LogRange, LogGrowth)
 TAIL = Call("tail", "agent", LogRange, LogBytes, reply_bytes=MEDIUM_BYTES)
 # Runner to home.
 CALL_BACK = Call("call-back", "agent", CallBack, Wanted, MEDIUM_BYTES)

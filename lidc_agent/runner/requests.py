@@ -15,6 +15,7 @@ from lidc_agent.protocol.placement import (
     Collect,
     LeaseRenewal,
     LogBytes,
+    LogGrowth,
     LogRange,
     Refusal,
     RenewedLeases,
@@ -25,16 +26,21 @@ from lidc_agent.runner.admission import Admission
 from lidc_agent.runner.attempt import Attempt
 from lidc_agent.runner.events import Stop, Withdraw
 from lidc_agent.runner.grant_check import first_home
+from lidc_agent.runner.log_watch import LogWatch
 from lidc_agent.runner.store import AttemptStore
 from lidc_agent.runner.workspace import read_log, source
 
 
 class HomeRequests:
-    def __init__(self, rpc: Rpc, view: View, attempts: AttemptStore, admission: Admission) -> None:
+    def __init__(
+        self, rpc: Rpc, view: View, attempts: AttemptStore, admission: Admission, logs: LogWatch
+    ) -> None:
         self._rpc = rpc
         self._view = view
         self._attempts = attempts
         self._admission = admission
+        self._logs = logs
+        rpc.serve(placement.AWAIT_LOG, self._await_log)
         rpc.serve(placement.GRANT, admission.grant)
         rpc.serve(placement.STOP, self._stop)
         rpc.serve(placement.WITHDRAW, self._withdraw)
@@ -76,6 +82,10 @@ class HomeRequests:
     async def _tail(self, asked: Asked[LogRange]) -> LogBytes:
         workspace = self._live(asked.body.attempt, asked.by).workspace
         return LogBytes(await asyncio.to_thread(read_log, workspace, asked.body.offset, LOG_PAGE_BYTES))
+
+    async def _await_log(self, asked: Asked[LogRange]) -> LogGrowth:
+        workspace = self._live(asked.body.attempt, asked.by).workspace
+        return LogGrowth(await self._logs.grows(workspace, asked.body.offset, asked.by.org))
 
     def _live(self, key: AttemptId, caller: Principal) -> Attempt:
         attempt = self._attempts.live.get(key)

@@ -38,6 +38,7 @@ from lidc_agent.runner.failover_reads import RunnerReads
 from lidc_agent.runner.grant_check import GrantCheck
 from lidc_agent.runner.inputs import Inputs
 from lidc_agent.runner.installations import Installations
+from lidc_agent.runner.log_watch import LogWatch
 from lidc_agent.runner.reporter import Reporter
 from lidc_agent.runner.requests import HomeRequests
 from lidc_agent.runner.results import Results
@@ -86,7 +87,14 @@ class Runner:
 
         inputs = Inputs(rpc, view, lake, folder.work, backend.protects_inputs)
         check = GrantCheck(view, announcer, host, terms, apps, inputs)
-        HomeRequests(rpc, view, attempts, Admission(attempts, check, reservations, allocator, disks, audit))
+        self._log_watch = LogWatch()
+        HomeRequests(
+            rpc,
+            view,
+            attempts,
+            Admission(attempts, check, reservations, allocator, disks, audit),
+            self._log_watch,
+        )
         self.failover_reads = RunnerReads(rpc, view, announcer, host, attempts)
 
         installations = Installations(rpc, credential, backend, policies, current_apps)
@@ -117,6 +125,7 @@ class Runner:
 
     async def close(self) -> None:
         await self._tasks.close()
+        await self._log_watch.close()
         for part in self._parts:
             await part.close()
 

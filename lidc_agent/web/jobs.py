@@ -12,7 +12,7 @@ from lidc_agent.client.jobs import queries, submission
 from lidc_agent.client.jobs.request import build_request
 from lidc_agent.client.session import Session
 from lidc_agent.protocol import jobs
-from lidc_agent.protocol.jobs import FINAL, LOG_PAGE_BYTES, LogPosition, OfJob, Status, Watch
+from lidc_agent.protocol.jobs import FINAL, LOG_PAGE_BYTES, LogPosition, OfJob, Status
 from lidc_agent.protocol.request import check_job_id
 from lidc_agent.web import models
 from lidc_agent.web.callers import Callers
@@ -103,11 +103,8 @@ class JobRoutes:
         session, job_id = _subject(asked)
         with refused_as(404):
             found = await queries.status(session, job_id)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(asked.query.wait):
-                    while asked.query.wait and found.state not in FINAL:
-                        await asyncio.sleep(queries.QUIET_PAUSE_S * found.provisional)
-                        found = await queries.status(session, job_id, Watch(found.state, found.reason))
+            if asked.query.wait and found.state not in FINAL:
+                found = await _ended_within(session, job_id, asked.query.wait)
         return _job(found)
 
     async def _cancel(self, asked: Asked) -> models.Job:
@@ -137,6 +134,16 @@ class JobRoutes:
     async def _list(self, asked: Asked) -> models.Jobs:
         page = await asked.caller.session.call(jobs.LATEST, jobs.Latest(**msgspec.to_builtins(asked.query)))
         return models.Jobs(list(map(_job, page.jobs)), page.counts, page.next)
+
+
+async def _ended_within(session: Session, job_id: str, wait_s: float) -> Status:
+    """The first final status, even a provisional one, or else the status when the time is up."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(wait_s):
+            async for found in queries.changes(session, job_id, only_end=True):
+                if found.state in FINAL:
+                    return found
+    return await queries.status(session, job_id)
 
 
 async def _last(session: Session, job_id: str, size_bytes: int) -> LogPosition:

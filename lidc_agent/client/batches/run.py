@@ -1,10 +1,11 @@
 """Runs a batch: submits each sample once its files are uploaded, and fetches its results when it ends."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from hashlib import sha256
+from itertools import islice
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -17,15 +18,17 @@ from lidc_agent.client.results import fetching
 from lidc_agent.client.results.result_folder import check_room
 from lidc_agent.client.session import Session
 from lidc_agent.errors import InTheWay, LidcError
-from lidc_agent.host.tasks import for_each
+from lidc_agent.host.tasks import Tasks, concurrently, for_each
 from lidc_agent.protocol.batches import PLAN, REUSE, BatchPlan, Reuse, Row, SampleStatus
 from lidc_agent.protocol.codec import encode
 from lidc_agent.protocol.data import DataName
-from lidc_agent.protocol.jobs import FINAL, MAX_SUBMITTED_AT_ONCE
+from lidc_agent.protocol.jobs import FINAL, MAX_SUBMITTED_AT_ONCE, State
 from lidc_agent.protocol.request import Request, SampleRef
 
 # Of samples whose files are being sent or fetched, and of samples on their way to the home.
 AT_ONCE, SUBMITTED_AT_ONCE = 4, 2 * MAX_SUBMITTED_AT_ONCE
+# A batch that has waited this long, with no job running, says why.
+EXPLAIN_AFTER_S = 0.8
 
 
 class BatchRun:
@@ -58,6 +61,12 @@ class BatchRun:
         self.unfetched: dict[str, LidcError] = {}
         # The samples that completed and wrote nothing.
         self.without_outputs: list[str] = []
+        # How many samples are in each state. The state is None until a sample has this run's job.
+        self.counts: Counter[str | None] = Counter({None: len(rows)})
+        self._states: dict[str, State | None] = dict.fromkeys(rows)
+        # The samples whose jobs wait or run, also if another run of the command submitted them.
+        self._unfinished: dict[str, str] = {}
+        self._just_submitted: list[str] = []
 
     @staticmethod
     async def begin(session: Session, batch: Batch) -> "BatchRun":
@@ -112,6 +121,7 @@ class BatchRun:
                             await self._uploads.send(paths)
                 if self.error is None:
                     self.jobs[name] = await self._submit(name)
+                    self._just_submitted.append(name)
                     changed()
             except LidcError as error:
                 self.error = self.error or LidcError(f"sample {name}: {error}")
@@ -140,27 +150,74 @@ class BatchRun:
                 except LidcError as error:
                     self.unfetched[entry.sample] = error
 
+        explaining = Tasks()
+        submitted = False
         try:
             while True:
-                submitted = submitting_task.done()
-                if not await self._session.retrying(
-                    partial(self.tracker.update, not (submitted and self._ended()))
-                ):
-                    await self._ask_why()
-                for name in self.jobs.keys() - fetches.keys():
-                    entry = self.tracker.samples[name]
-                    # Until the tracker shows this run's job, it may show one that failed in an earlier run.
-                    is_current = submitted or (entry.job and entry.job.id == self.jobs[name])
-                    if is_current and entry.job and entry.job.state in FINAL:
-                        fetches[name] = asyncio.create_task(fetch(entry))
+                if submitting_task.done() and not submitted:
+                    submitted = True
+                    await self._session.retrying(self.tracker.update)
+                for name in self._count_changes():
+                    if name not in fetches:
+                        fetches[name] = asyncio.create_task(fetch(self.tracker.samples[name]))
                 changed()
-                if submitted and self._ended():
-                    await asyncio.gather(submitting_task, *fetches.values())
-                    return [out / name for name in self._rows if name in with_outputs]
+                if submitted and not self._unfinished:
+                    break
+                if self._unfinished and not self.counts["Running"]:
+                    explaining.start(self._explain(changed), "reason")
+                else:
+                    explaining.cancel("reason")
+                await self._next_update(None if submitted else submitting_task)
+            # Another run of the command may have replaced a sample's job since we submitted it.
+            for name in [name for name in self.jobs if name not in fetches]:
+                fetches[name] = asyncio.create_task(fetch(self.tracker.samples[name]))
+            await asyncio.gather(submitting_task, *fetches.values())
+            return [out / name for name in self._rows if name in with_outputs]
         finally:
+            await explaining.close()
             for task in (submitting_task, *fetches.values()):
                 task.cancel()
             await asyncio.gather(submitting_task, *fetches.values(), return_exceptions=True)
+
+    async def _next_update(self, submitting: asyncio.Task[None] | None) -> None:
+        """Return after the tracker's next update, or when the last sample has been submitted."""
+        async with concurrently([self._session.retrying(partial(self.tracker.update, True))]) as [updating]:
+            awaited = [updating, submitting] if submitting else [updating]
+            await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
+            if updating.done():
+                updating.result()
+
+    def _count_changes(self) -> list[str]:
+        """Bring the counts up to date, and return the changed samples whose jobs have ended."""
+        names, self._just_submitted = [*self.tracker.take_changed(), *self._just_submitted], []
+        ended = []
+        for name in names:
+            job = self.tracker.samples[name].job
+            self._unfinished.pop(name, None)
+            if job and job.state not in FINAL:
+                self._unfinished[name] = job.id
+            # Until the tracker shows this run's job, it may show one that failed in an earlier run.
+            state = job.state if job and job.id == self.jobs.get(name) else None
+            self.counts[self._states[name]] -= 1
+            self.counts[state] += 1
+            self._states[name] = state
+            if state in FINAL:
+                ended.append(name)
+        return ended
+
+    async def _explain(self, changed: Callable[[], None]) -> None:
+        """Keep `pending_reason` at that of the batch's first waiting job."""
+        try:
+            while self._unfinished:
+                await asyncio.sleep(EXPLAIN_AFTER_S)
+                for job_id in list(islice(self._unfinished.values(), 1)):
+                    async for found in queries.changes(self._session, job_id):
+                        self.pending_reason = found.reason if found.state == "Pending" else ""
+                        changed()
+        except LidcError:
+            pass  # The tracker meets the same error, and reports it.
+        finally:
+            self.pending_reason = ""
 
     async def _reuse(self, nonce: bytes) -> None:
         start: int | None = 0
@@ -172,18 +229,6 @@ class BatchRun:
             if entry.job and not entry.needs_job:
                 self.jobs[name] = entry.job.id
                 self.done_before += entry.job.state == "Completed"
-
-    async def _ask_why(self) -> None:
-        jobs = [
-            entry.job for entry in self.tracker.samples.values() if entry.job and entry.job.state not in FINAL
-        ]
-        self.pending_reason = ""
-        if jobs and all(job.state == "Pending" for job in jobs):
-            with suppress(LidcError):
-                self.pending_reason = (await queries.status(self._session, jobs[0].id)).reason
-
-    def _ended(self) -> bool:
-        return all(entry.job is None or entry.job.state in FINAL for entry in self.tracker.samples.values())
 
     async def _submit(self, name: str) -> str:
         batch = self._batch

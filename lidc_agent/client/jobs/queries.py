@@ -12,13 +12,15 @@ from lidc_agent.host.clock import monotonic
 from lidc_agent.net.name import generic
 from lidc_agent.protocol import jobs
 from lidc_agent.protocol.batches import SAMPLE_STATUSES, SampleStatus, Since
+from lidc_agent.protocol.feed import Question
 from lidc_agent.protocol.jobs import FINAL, LogPosition, Status, Watch
 from lidc_agent.protocol.request import STATUS
 
+# A log that grows all the time is read this often.
 LOG_EVERY_S = 0.2
 TAIL_BYTES = 16 * 2**10
-# Once a job has not changed for a minute, we ask less often.
-QUIET_AFTER_S, QUIET_PAUSE_S = 60.0, 2.0
+# While a job's home is out of touch there is no feed, so we ask this often.
+WITHOUT_HOME_EVERY_S = 2.0
 
 
 async def status(session: Session, job_id: str, seen: Watch | None = None) -> Status:
@@ -26,19 +28,36 @@ async def status(session: Session, job_id: str, seen: Watch | None = None) -> St
     return found if agent.principal.org == session.me.principal.org else replace(found, provisional=True)
 
 
-async def changes(session: Session, job_id: str, seen: Watch | None = None) -> AsyncIterator[Status]:
-    """Yield the job's status each time it differs from `seen`, until its home reports a final state."""
+async def changes(session: Session, job_id: str, only_end: bool = False) -> AsyncIterator[Status]:
+    """Yield the job's status, and again at each change, until its home reports a final state.
+
+    With `only_end`, the statuses before that one may be left out.
+    """
     await session.agent()
-    changed_at = monotonic()
+    seen: Watch | None = None
+    uses_feed = only_end
+
+    async def next_status() -> Status:
+        question = Question(job_id, "end") if only_end else Question(job_id, "change", seen or Watch())
+        news = await session.wait_for(question) if uses_feed else None
+        return news or await status(session, job_id, seen)
+
     while True:
-        found = await session.retrying(partial(status, session, job_id, seen))
-        if seen != (now := Watch(found.state, found.reason)):
-            seen, changed_at = now, monotonic()
+        found = await session.retrying(next_status)
+        if seen != Watch(found.state, found.reason):
+            seen = Watch(found.state, found.reason)
             yield found
         if found.state in FINAL and not found.provisional:
             return
-        if found.provisional or monotonic() - changed_at > QUIET_AFTER_S:
-            await asyncio.sleep(QUIET_PAUSE_S)
+        uses_feed = not found.provisional
+        if found.provisional:
+            await asyncio.sleep(WITHOUT_HOME_EVERY_S)
+
+
+async def ended(session: Session, job_id: str) -> Status:
+    async for found in changes(session, job_id, only_end=True):
+        last = found
+    return last
 
 
 async def cancel(session: Session, job_id: str) -> Status:
@@ -66,7 +85,10 @@ async def logs(
         if page.final or (caught_up and not follow):
             return
         if caught_up:
-            await asyncio.sleep(LOG_EVERY_S)
+            read_at = monotonic()
+            question = Question(job_id, "log", attempt=position.attempt, offset=position.offset)
+            await session.retrying(partial(session.wait_for, question))
+            await asyncio.sleep(max(0, read_at + LOG_EVERY_S - monotonic()))
 
 
 async def log_tail(session: Session, job_id: str, count: int) -> list[str]:
@@ -98,20 +120,34 @@ class SampleTracker:
         self.samples: dict[str, SampleStatus] = {}
         self._session = session
         self._turn = 0
+        self._changed: dict[str, None] = {}
 
-    async def update(self, wait: bool = False) -> bool:
-        """Return whether any sample has changed."""
-        before, more = self._turn, True
+    async def update(self, wait: bool = False) -> None:
+        """With `wait`, first wait for a change. It may still find none."""
+        if wait:
+            await self._session.wait_for(Question(self.batch, "samples", turn=self._turn))
+        more = True
         while more:
             page = await self._session.call_home(
                 self.batch, SAMPLE_STATUSES, Since(self.batch, self._turn, wait)
             )
-            self.samples |= {entry.sample: entry for entry in page.members}
+            for entry in page.members:
+                self.samples[entry.sample] = entry
+                self._changed[entry.sample] = None
             self._turn, more, wait = page.turn, page.more, False
-        return self._turn != before
+
+    def take_changed(self) -> list[str]:
+        """The names of the samples that have changed since this was last called."""
+        changed, self._changed = list(self._changed), {}
+        return changed
+
+    async def summary(self) -> tuple[Status, list[SampleStatus]]:
+        """The batch's status, and its samples in the sheet's order."""
+        await self.update()
+        return await status(self._session, self.batch), sorted(
+            self.samples.values(), key=lambda entry: entry.place
+        )
 
 
 async def batch(session: Session, batch_id: str) -> tuple[Status, list[SampleStatus]]:
-    tracker = SampleTracker(session, batch_id)
-    await tracker.update()
-    return await status(session, batch_id), sorted(tracker.samples.values(), key=lambda entry: entry.place)
+    return await SampleTracker(session, batch_id).summary()

@@ -1,6 +1,7 @@
 """Fetches the results of a job or a batch, and moves aside older results that could be mistaken for them."""
 
 import asyncio
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -55,7 +56,8 @@ async def fetch_job(session: Session, job: Status, folder: Path, overwrite: bool
         )
     if job.provisional or job.state not in FINAL:
         return []
-    has_earlier = any(record.job != job.id for record in await asyncio.to_thread(read_records, folder))
+    records = await asyncio.to_thread(read_records, folder) if os.path.isdir(folder) else []
+    has_earlier = any(record.job != job.id for record in records)
     if not (job.result or has_earlier):
         return []
     record = Record.of(job, await session.call_home(job.id, PROVENANCE, OfJob(job.id)))

@@ -106,6 +106,10 @@ class BatchStore:
         query = "SELECT state, count(*) FROM samples WHERE batch = ? GROUP BY state"
         return dict(self._database.execute(query, batch_id))
 
+    def has_unfinished(self, batch_id: str) -> bool:
+        query = "SELECT 1 FROM samples WHERE batch = ? AND state IN ('Pending', 'Running') LIMIT 1"
+        return bool(self._database.value(query, batch_id))
+
     def changed_since(self, batch_id: str, sequence: int, limit: int) -> list[SampleChange]:
         query = (
             "SELECT turn, name, place, job FROM samples WHERE batch = ? AND turn > ? ORDER BY turn LIMIT ?"
