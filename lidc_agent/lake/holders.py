@@ -19,6 +19,11 @@ class Holders:
         self._view = view
         self._store = store
 
+    @property
+    def version(self) -> int:
+        """What `of` returns stays the same for as long as this does."""
+        return self._store.version
+
     def note(self, origin: Principal, digest: bytes, cluster: Principal) -> None:
         if cluster != origin and cluster in self._view.clusters:
             self._store.add(origin, digest, cluster)

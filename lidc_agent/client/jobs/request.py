@@ -20,7 +20,6 @@ from lidc_agent.protocol.request import (
     with_setting,
 )
 from lidc_agent.protocol.sets import MAX_SET, START_WITHIN_S, Gang, SetQuery
-from lidc_agent.sets.formulas import read_conditions, read_rank
 from lidc_agent.units import parse_duration, parse_ms
 
 Value = str | int | float | bool | os.PathLike[str]
@@ -98,6 +97,8 @@ def build_query(
         raise UsageError(f"a set has at most {MAX_SET} clusters")
     if within is not None and apart is not None:
         raise UsageError("a set's clusters are either within a time or apart by one; give one of the two")
+    from lidc_agent.sets.formulas import read_conditions, read_rank  # Slow to import, and seldom needed.
+
     read_conditions(such_that or "")
     read_rank(rank or "")
     within_ms, apart_ms = (

@@ -20,8 +20,6 @@ from lidc_agent.errors import LidcError, Unreachable, UsageError
 from lidc_agent.lake.access.permits import as_inherited, checked_rules
 from lidc_agent.lake.selection import select
 from lidc_agent.matching.offers import offers_for
-from lidc_agent.matching.rules import expression
-from lidc_agent.matching.vocabulary import find_mistakes, vocabulary
 from lidc_agent.protocol import jobs
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.codec import Malformed, decode, encode
@@ -146,6 +144,10 @@ async def warn_of_mistakes(
 ) -> None:
     """Warn of unknown attributes and wrong types. For a dataset's constraint `attrs` is None: jobs may have any."""
     if require or rank:
+        # The expression language is slow to import, and most jobs do not use it.
+        from lidc_agent.matching.rules import expression
+        from lidc_agent.matching.vocabulary import find_mistakes, vocabulary
+
         declared = (await session.call(jobs.DECLARED, Nothing())).kinds
         own = None if attrs is None else vocabulary([attrs])
         for flag, text in (("--require", require), ("--rank", rank)):

@@ -6,6 +6,7 @@ Everything is learnt from this home's own jobs. Nothing is known of other orgs' 
 import dataclasses
 import math
 import statistics
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from lidc_agent.overlay.view import View
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.placement import Moved
 
-CACHED_APPS, CACHED_JOBS = 256, 10_000
+CACHED_APPS, CACHED_JOBS, CACHED_FILES = 256, 10_000, 50_000
 # Assumed until a transfer has been measured.
 USUAL_BYTES_PER_S = 50e6
 # A transfer that is both smaller and quicker than these shows only the round trips, and not the rate.
@@ -45,6 +46,15 @@ class _Inputs(NamedTuple):
     digests: frozenset[bytes]
 
 
+class _Copies(NamedTuple):
+    """Where a job's inputs are."""
+
+    bytes_by_digest: dict[bytes, int]
+    total_bytes: int
+    digests_at: dict[Principal, set[bytes]]
+    bytes_at: Counter[Principal]
+
+
 class Estimator:
     def __init__(self, runs: RunStore, active: ActiveJobs, holders: Holders, view: View, host: Host) -> None:
         self._runs = runs
@@ -55,7 +65,12 @@ class Estimator:
         self._rates = runs.rates()
         # Each with the number of runs that have ended since it was made.
         self._forecasts: LRUCache[str, tuple[Forecast | None, int]] = LRUCache(CACHED_APPS)
-        self._inputs: LRUCache[str, _Inputs] = LRUCache(CACHED_JOBS)
+        # By the job's id, and whether it still awaits some inputs. Reading a job's permits takes time for each file.
+        self._inputs: LRUCache[tuple[str, bool], _Inputs] = LRUCache(CACHED_JOBS)
+        # Each with the version of `holders` that it was read from.
+        self._copies: LRUCache[tuple[str, bool], tuple[int, _Copies]] = LRUCache(
+            CACHED_FILES, lambda cached: min(10 + len(cached[1].bytes_by_digest), CACHED_FILES)
+        )
 
     def note_run(self, job: JobRecord, attempt: Attempt, ran_s: float) -> None:
         app = self._app(job)
@@ -82,14 +97,10 @@ class Estimator:
 
     def estimates(self, job: JobRecord, targets: Iterable[Target]) -> dict[Target, Estimate]:
         """For a job that need not wait for room."""
-        inputs = {r.manifest.digest: (r.manifest.size_bytes, self._holders.of(r)) for r in job.rights}
         forecast, sizes = self._forecast(self._app(job)), self._inputs_of(job).bytes_by_param
         found = {}
         for target in targets:
-            absent = {
-                d: size_bytes for d, (size_bytes, holders) in inputs.items() if target.cluster not in holders
-            }
-            lacking_bytes, transfer_s = self._transfer(job, target.cluster, absent)
+            lacking_bytes, transfer_s = self._transfer(job, target.cluster)
             size, run_s = job.sizes[target.option], None
             if forecast:
                 run_s = forecast.run_s(target.cluster.uid, sizes, size.resources)
@@ -162,15 +173,21 @@ class Estimator:
             finished[cluster] = max(count, finished.get(cluster, 0))
         return sum(finished.values())
 
-    def _transfer(self, job: JobRecord, cluster: Principal, absent: dict[bytes, int]) -> tuple[int, float]:
+    def _transfer(self, job: JobRecord, cluster: Principal) -> tuple[int, float]:
         """The bytes that only this job would bring to the cluster, and the time until all its inputs are there."""
-        if not absent:
+        if not job.inputs:
+            return 0, 0.0
+        copies = self._copies_of(job)
+        there = copies.digests_at.get(cluster, set())
+        absent_bytes = copies.total_bytes - copies.bytes_at[cluster]
+        if not absent_bytes:
             return 0, 0.0
         staging = [(other, attempt) for other, attempt in self._staging_at(cluster) if other.id != job.id]
         on_their_way = {digest for other, _ in staging for digest in self._inputs_of(other).digests}
-        lacking_bytes = sum(size_bytes for digest, size_bytes in absent.items() if digest not in on_their_way)
+        coming_bytes = sum(copies.bytes_by_digest.get(digest, 0) for digest in on_their_way - there)
+        lacking_bytes = absent_bytes - coming_bytes
         transfer_s = lacking_bytes / self._rate(cluster)
-        if sum(absent.values()) >= MEASURABLE_BYTES:
+        if absent_bytes >= MEASURABLE_BYTES:
             # It waits for the transfers that are under way, or shares the path with them.
             transfer_s += self._staging_s(cluster, [attempt for _, attempt in staging])
         return lacking_bytes, transfer_s
@@ -220,10 +237,25 @@ class Estimator:
     def _inputs_of(self, job: JobRecord) -> _Inputs:
         if not job.inputs:
             return _Inputs({}, frozenset())
-        if job.awaits or job.id not in self._inputs:
+        key = job.id, bool(job.awaits)
+        if key not in self._inputs:
             manifests = job.manifests
-            self._inputs[job.id] = _Inputs(
+            self._inputs[key] = _Inputs(
                 {param.lower(): sum(m.size_bytes for m in found) for param, found in manifests.items()},
                 frozenset(manifest.digest for found in manifests.values() for manifest in found),
             )
-        return self._inputs.pop(job.id) if job.awaits else self._inputs[job.id]
+        return self._inputs[key]
+
+    def _copies_of(self, job: JobRecord) -> _Copies:
+        key, version = (job.id, bool(job.awaits)), self._holders.version
+        if key in self._copies and self._copies[key][0] == version:
+            return self._copies[key][1]
+        rights = {right.manifest.digest: right for right in job.rights}
+        sizes = {digest: right.manifest.size_bytes for digest, right in rights.items()}
+        copies = _Copies(sizes, sum(sizes.values()), {}, Counter())
+        for digest, right in rights.items():
+            for holder in self._holders.of(right):
+                copies.digests_at.setdefault(holder, set()).add(digest)
+                copies.bytes_at[holder] += sizes[digest]
+        self._copies[key] = version, copies
+        return copies
