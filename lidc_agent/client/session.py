@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from random import Random
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 from lidc_agent.client.feed import Feed
 from lidc_agent.client.progress import Display
@@ -87,7 +87,7 @@ class Session:
         self._epoch: tuple[object, int] = None, 0
         self._homes: dict[str, Identity] = {}
         self._feeds: dict[Principal, Feed] = {}
-        self._epoch_reads = Batcher(self._read_epoch, sys.maxsize)
+        self._shared_calls = Batcher(self._call_for_all, sys.maxsize)
         self._submissions = Batcher(self._send_submissions, MAX_SUBMITTED_AT_ONCE, SUBMITTED_AT_ONCE_BYTES)
 
     @staticmethod
@@ -110,7 +110,7 @@ class Session:
     async def close(self) -> None:
         for feed in list(self._feeds.values()):
             await feed.close()
-        await self._epoch_reads.close()
+        await self._shared_calls.close()
         await self._submissions.close()
         await self._endpoint.close()
 
@@ -142,14 +142,16 @@ class Session:
     async def home(self) -> tuple[Identity, int]:
         """Return our agent and its epoch. The epoch is read once per connection, since a restore drops connections."""
         agent, link = await self.agent(), self._link
-        if self._epoch[0] is link:
-            return agent, self._epoch[1]
-        epoch = await self._epoch_reads.submit(agent, None)
-        self._epoch = link, epoch
-        return agent, epoch
+        if self._epoch[0] is not link:
+            self._epoch = link, (await self.call_shared(EPOCH, Nothing())).number
+        return agent, self._epoch[1]
 
-    async def _read_epoch(self, home: Identity, readers: list[None]) -> list[int]:
-        return [(await self.call(EPOCH, Nothing())).number] * len(readers)
+    async def call_shared(self, call: Call[Q, A], request: Q) -> A:
+        """For a call that changes nothing. Tasks that ask the same at the same moment share one call."""
+        return cast(A, await self._shared_calls.submit((call, request), None))
+
+    async def _call_for_all(self, asked: tuple[Call[Any, Any], Any], askers: list[None]) -> list[object]:
+        return [await self.call(*asked)] * len(askers)
 
     async def submit(self, home: Identity, name: Name, submission: Submission) -> Status:
         """Send a submission once. Those that are ready at the same moment share a call."""

@@ -277,7 +277,7 @@ async def _reference(session: Session, value: str) -> str:
 async def _checked_offer(session: Session, request: Request, selection: Selection) -> Offer:
     errors = []
     for offer in offers_for(
-        (await session.call(jobs.OFFERS, jobs.AppQuery(request.app, request.version))).offers, request
+        (await session.call_shared(jobs.OFFERS, jobs.AppQuery(request.app, request.version))).offers, request
     ):
         try:
             await asyncio.to_thread(check_locally, offer, request, selection, set())
