@@ -4,6 +4,10 @@ A job has at most one current attempt. When that attempt's lease expires it beco
 running, and the first result of any attempt is the job's. A final state never changes. Once the job has one, every
 attempt that is left is stopped.
 
+A job is *waiting* while it has no current attempt. It is *awaiting* if it also lacks inputs (`awaits`). The other
+words in the table are the current attempt's `phase`; *unstarted* is any before "started". Users see all these as
+Pending, apart from "started", which is Running.
+
     From        Event             To           Remarks
     awaiting    InputsReady       waiting
     waiting     InputsLost        Failed
@@ -12,7 +16,7 @@ attempt that is left is stopped.
     granted     Accepted          accepted
     granted     Declined          waiting      Costs no retry, since the runner promises not to start it.
     accepted    Queued            queued       In the runner's own queue. It may still move elsewhere.
-    unstarted   Started           started      Users see Running.
+    unstarted   Started           started
     unstarted   Ended(withdrawn)  waiting      Costs no retry.
     any         Ended             Completed    Or Failed, by the program's own outcome.
     any         Ended(lost)       waiting      Or Failed, if no retries are left.
@@ -125,7 +129,8 @@ def step(job: JobRecord, event: Event, now: float) -> JobRecord:
         case Stopped(number) if any(attempt.id.number == number for attempt in job.to_stop):
             return replace(job, to_stop=tuple(a for a in job.to_stop if a.id.number != number))
         case Recovered(reason, epoch) if not job.final:
-            # The epoch counts too, since one backup may be restored more than once.
+            # One backup may be restored twice, and the two must not use the same numbers. Epochs can be huge, so
+            # only a remainder counts. If two agree, the runner answers the new grant as it did the old one.
             job = replace(job, base=job.base + NUMBERS_PER_EPOCH * (1 + epoch % 97))
             job = replace(job, attempt=None, spares=job.unended, recovered=True, missing=not job.parts)
             if job.parts:  # Each part is looked for by itself.

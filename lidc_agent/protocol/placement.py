@@ -292,6 +292,7 @@ class LogBytes(Model, frozen=True):
 
 
 # Home to runner.
+# Like a user's submission, it is a compute Interest. The signer's role tells the two apart.
 RESERVE = Call("compute", "agent", Reserve, Reserved)
 REFER = Call("refer", "agent", Refer, Reserved)
 RELEASE = Call("release", "agent", Slots, Nothing)

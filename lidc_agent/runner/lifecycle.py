@@ -26,7 +26,8 @@ Other events leave the phase as it is:
 
 Only the events with a * are written to disk. So when the agent restarts, an attempt is back in the phase that
 `stored_phase` gives, and the work of that phase is done again. No attempt comes back as launching: if the agent died
-before the backend had it, FOLLOW finds no trace of it, and it is lost.
+before the backend had it, FOLLOW finds no trace of it, and it is lost. An attempt with nothing to stage
+(`launches_at_once`) is stored as launched when it is accepted, which saves a commit.
 
     launched    Restarted           An executor is stopped, since the pipe to its framework is gone.
     accepted    Restored*           It may have been launched after the backup was made, so it counts as launched.

@@ -86,8 +86,8 @@ class _Try:
     target: Target | None = None
     slots: list[Slot] = field(default_factory=list)
     has_terms: bool = False
-    is_withdrawn: bool = False
-    is_accepted: bool = False
+    # The job has been withdrawn from its runner's queue, or its framework has accepted the offer.
+    is_cleared: bool = False
 
 
 class Placement:
@@ -123,7 +123,7 @@ class Placement:
         self._avoids_failed_until = now + AVOID_FAILED_S
 
     def called_back(self, target: Target, slots: list[Slot], now: float) -> None:
-        """The cluster keeps the queue on its wait list only while there are jobs with no slot."""
+        """Take the slots that a cluster has offered. Jobs that are still without one wait for its next call."""
         self.queue.refusals.forget(target)
         if self.gang:
             self.gang.reserved(target.cluster, slots[0], now)
@@ -346,11 +346,11 @@ class Placement:
             if current.asked != target.cluster:
                 self._search.misled_by.add(current.asked or target.cluster)
             yield self._give_up(current)
-        elif job.id not in queue.jobs and not current.is_withdrawn:
+        elif job.id not in queue.jobs and not (job.attempt and current.is_cleared):
             self._end_try(current, used=0)
-        elif job.attempt and not current.is_withdrawn:
+        elif job.attempt and not current.is_cleared:
             yield actions.Withdraw(queue, job.attempt)
-        elif job.request.framework and not current.is_accepted:
+        elif job.request.framework and not current.is_cleared:
             yield actions.OfferToFramework(queue, job, found.fit, current.slots[0])
         else:
             alike = self._alike(job, min(current.most_jobs, len(current.slots)))
@@ -399,7 +399,7 @@ class Placement:
         why, wait_s = current.why, current.wait_s
         if current.asked not in (None, target.cluster):
             why, wait_s = f"{current.asked} could not take it, and forwarded it", 0.0
-        if current.is_withdrawn:
+        if job.attempt:
             why = "it can start the job at once"
         estimate = replace(self._facts.estimator.estimates(job, [target])[target], wait_s=wait_s)
         return Granted(target.cluster, slot, self.queue.sizes[target.option], why, estimate)
@@ -409,8 +409,7 @@ class Placement:
         assert current.target
         current.has_terms = False
         if ok:
-            current.is_withdrawn = current.job.attempt is not None
-            current.is_accepted = True
+            current.is_cleared = True
             return
         if current.job.attempt:
             refusal = Refusal(f"{self.queue.queued_at} has not confirmed the job's withdrawal")

@@ -4,7 +4,7 @@ A thousand such jobs then cost one match and one refusal. Queues are placed inde
 blocks no other. Jobs that wait in a runner's own queue have a queue here too, which looks for a cluster that can
 start them at once.
 
-Only `decide` changes a queue.
+`decide` adds and removes a queue's jobs, and `placement` keeps its matches and refusals. Everything else only reads it.
 """
 
 import math
