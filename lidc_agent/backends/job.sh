@@ -172,7 +172,10 @@ wait_for_leftovers() {
 end_leftovers() {
     for signal in TERM KILL KILL; do
         [ "$pids" ] || return
+        # A shell that outlives its child even briefly runs its next command. So all are frozen until all are signalled.
+        kill -STOP $pids
         kill -"$signal" $pids
+        kill -CONT $pids
         sleep 1
         look
     done

@@ -76,3 +76,16 @@ def test_a_sleep_of_unknown_length_is_waited_for_up_to_a_minute(wakes_at, ending
         if verdict := wait.verdict(Look("python", sleeps=(sleep,)), now):
             break
     assert (now, verdict) == ending
+
+
+def test_a_leftover_shell_does_not_run_its_next_command_when_its_child_is_stopped(tmp_path):
+    task = make_task(tmp_path, ["sh", "-c", "(tail -f /dev/null; echo >ran-on) & exit 1"])
+    job_script.install(task.workspace)
+    # The worst case: the youngest process is signalled first, and its parent has time to notice.
+    slow_kill = (
+        '() { for p in $(printf "%s\\n" "${@:2}" | sort -rn); do builtin kill $1 $p; sleep .2; done; }'
+    )
+    words = ["bash", *job_script.on_host(task.app, task.workspace), *task.app.command]
+    command = ["env", f"BASH_FUNC_kill%%={slow_kill}", *words]
+    status = subprocess.run(command, cwd=task.workspace.work, start_new_session=True).returncode
+    assert (status, (task.workspace.work / "ran-on").exists()) == (1, False)
