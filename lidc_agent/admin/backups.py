@@ -34,17 +34,17 @@ def back_up(folder: Folder, target: Path) -> Backup:
     if target.exists() and (problem := _not_ours(folder, target)):
         raise LidcError(f"{target} exists and {problem}; choose another name")
     with tempfile.TemporaryDirectory(prefix=".lidc-", dir=target.parent) as scratch:
-        snapshot, draft = Path(scratch, "agent.db"), Path(scratch, "backup.tar")
+        snapshot, temporary = Path(scratch, "agent.db"), Path(scratch, "backup.tar")
         _take_snapshot(folder, snapshot)
-        left_out = _write(folder, snapshot, draft)
+        left_out = _write(folder, snapshot, temporary)
         lacking = _still_kept(folder, left_out)
         path, kept_because = _choose_path(folder, target, snapshot, lacking)
         with reading(snapshot) as then:
             damaged = store.datasets_using(
                 then, lacking, folder.keystore.identity("agent").principal.org.name
             )
-        folder.storage.sync(draft)
-        draft.replace(path)
+        folder.storage.sync(temporary)
+        temporary.replace(path)
     folder.storage.sync(target.parent)
     return Backup(path, kept_because, len(lacking), damaged, len(left_out - lacking))
 
@@ -61,11 +61,11 @@ def _take_snapshot(folder: Folder, snapshot: Path) -> None:
         ) from None
 
 
-def _write(folder: Folder, snapshot: Path, draft: Path) -> set[bytes]:
+def _write(folder: Folder, snapshot: Path, temporary: Path) -> set[bytes]:
     """Returns the blobs that were left out."""
     left_out = set()
-    draft.touch(0o600)
-    with tarfile.open(draft, "w", dereference=True) as tar, reading(snapshot) as then:
+    temporary.touch(0o600)
+    with tarfile.open(temporary, "w", dereference=True) as tar, reading(snapshot) as then:
         backup_file.add_mark(tar)
         for path, name in (*_small_files(folder), (snapshot, DATABASE)):
             backup_file.add_with_checksum(tar, path, name)

@@ -104,17 +104,17 @@ def rotate(folder: Folder, root_file: Path | None, host: Host) -> list[str]:
             "the keys here are a copy, as in a pod, so a new root would be lost; give --root FILE"
         )
     path = root_file or keystore.key_path("root")
-    draft = path.with_name(f"{path.name}.new")
+    temporary = path.with_name(f"{path.name}.new")
     present = view.revocations.root(view.org)
     ours = {
         p.name: c for p, c in view.clusters.items() if p.org == view.org and not (c.barred or c.profile.left)
     }
-    if not (draft.exists() and present and read_key(draft).public.der == present.key.der):
+    if not (temporary.exists() and present and read_key(temporary).public.der == present.key.der):
         old = _root(folder, view, root_file)
         key = PrivateKey.generate(host)
         if len(old.identity.certs) + 3 > MAX_CHAIN:
             raise LidcError(f"an org's root can be replaced {MAX_CHAIN - 3} times, and ours has been")
-        folder.storage.write(draft, key.to_pem())
+        folder.storage.write(temporary, key.to_pem())
         certificate = issue(old.principal, key.public, old.key, old.identity.chain[0], host.now())
         root = Credential(verify_chain((certificate, *old.identity.certs)), key)
         issuer = _issuer_under(root, folder, view, host)
@@ -130,7 +130,7 @@ def rotate(folder: Folder, root_file: Path | None, host: Host) -> list[str]:
         present = root.identity
     if root_file is None:
         keystore.save_chain("root", present.certs)
-    draft.replace(path)
+    temporary.replace(path)
     folder.storage.sync(path.parent)
     return sorted({*ours, keystore.identity("agent").principal.name})
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 BUILT_IN = ("cpus", "memory_mib", "tmp", "python")
 
-_TOKEN = re.compile(r"\{(?P<literal>\{[^{}]*\})\}|\{(?P<name>[A-Za-z_][A-Za-z0-9_]*)(?P<switch>\?)?\}")
+_PIECE = re.compile(r"\{(?P<literal>\{[^{}]*\})\}|\{(?P<name>[A-Za-z_][A-Za-z0-9_]*)(?P<switch>\?)?\}")
 
 
 class Placeholder(NamedTuple):
@@ -22,14 +22,14 @@ class Placeholder(NamedTuple):
 
 def find(argument: str) -> list[Placeholder]:
     return [
-        Placeholder(token["name"], bool(token["switch"]), token[0] == argument)
-        for token in _TOKEN.finditer(argument)
-        if token["name"]
+        Placeholder(piece["name"], bool(piece["switch"]), piece[0] == argument)
+        for piece in _PIECE.finditer(argument)
+        if piece["name"]
     ]
 
 
 def fill(argument: str, value_of: Callable[[str], str]) -> str:
     """Replace in one pass, so that braces in a value are never read as a placeholder."""
-    return _TOKEN.sub(
-        lambda token: token["literal"] or ("" if token["switch"] else value_of(token["name"])), argument
+    return _PIECE.sub(
+        lambda piece: piece["literal"] or ("" if piece["switch"] else value_of(piece["name"])), argument
     )

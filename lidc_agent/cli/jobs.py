@@ -68,7 +68,7 @@ out_option = click.option(
 )
 
 
-def _outlook(found: Status) -> list[tuple[str, str | None]]:
+def _estimates(found: Status) -> list[tuple[str, str | None]]:
     finish = "" if found.expected_at is None else f"to finish at {local_time(found.expected_at)} "
     return [("expected", finish + found.estimate or None), ("hint", found.advice or None)]
 
@@ -86,7 +86,7 @@ def show_job(found: Status, as_json: bool) -> None:
     rows = [("job", found.id), ("app", found.app), ("state", state), ("cluster", found.cluster)]
     details = [("reason", found.reason), ("exit code", found.exit_code), ("attempts", found.attempts)]
     details += [("cached", "yes" if found.cached else None), ("batch", found.batch), ("sample", found.sample)]
-    details += [*_outlook(found), *((f"part {index}", part) for index, part in enumerate(found.parts))]
+    details += [*_estimates(found), *((f"part {index}", part) for index, part in enumerate(found.parts))]
     show_table(
         [
             row
@@ -221,7 +221,7 @@ def why(job_id: str, as_json: bool) -> None:
         f"{'Batch' if found.samples else 'Job'} {job_id} is {found.state}"
         + ("." if brief else f": {found.reason}")
     )
-    for label, text in _outlook(found):
+    for label, text in _estimates(found):
         if text:
             show(f"{label.capitalize()}: {text}")
     if told.history:

@@ -90,14 +90,14 @@ async def _run(folder: Folder, runs: Backend, app: App) -> list[Finding]:
             )
         ]
     space = Workspace(folder.work / f"doctor-{secrets.token_hex(8)}")
-    token = secrets.token_hex(8)
+    nonce = secrets.token_hex(8)
     values = {"input": ("token",), "key": (str(folder.keystore.key_path("agent").resolve()),)}
     owner = str(folder.keystore.identity("user").principal) if folder.keystore.has("user") else "doctor"
     waits = ["it did not say why"]
     try:
         folders.create(space)
         (space.inputs / "input").mkdir()
-        (space.inputs / "input/token").write_text(token)
+        (space.inputs / "input/token").write_text(nonce)
         await runs.launch(Task(space, app, values, _SIZE, 60, owner))
         ending = asyncio.create_task(runs.wait(space, lambda: None, waits.append))
         if not (await asyncio.wait([ending], timeout=PATIENCE_S))[0]:
@@ -118,7 +118,7 @@ async def _run(folder: Folder, runs: Backend, app: App) -> list[Finding]:
             return [
                 Finding("trial job", "problem", f"{ended.reason.removesuffix(TELL_THE_ADMIN)} {said}".strip())
             ]
-        if not copy.exists() or copy.read_text() != token:
+        if not copy.exists() or copy.read_text() != nonce:
             advice = "check `claim` and `mounted_at` under [kubernetes], and `work` under [folders]"
             return [
                 Finding("trial job", "problem", f"it ran, but did not share {folder.work} with us; {advice}")

@@ -172,13 +172,13 @@ class Storage:
         import tempfile  # With all that it imports, too slow for a command that only reads.
 
         descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".")
-        draft = Path(name)
+        temporary = Path(name)
         try:
             with open(descriptor, "wb") as file:
                 file.write(content)
-            draft.chmod(mode)
-            self.sync(draft)
-            draft.replace(path)
+            temporary.chmod(mode)
+            self.sync(temporary)
+            temporary.replace(path)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
         self.sync(path.parent)

@@ -84,7 +84,11 @@ class Listener:
         asyncio.get_running_loop().call_later(HANDSHAKE_S, self._turn_away, face)
 
     def serve_through_nfd(self) -> None:
-        for step, handler in ((HELLO, self._say_hello), (LINK, self._knocked), (JOIN, self._knocked)):
+        for step, handler in (
+            (HELLO, self._say_hello),
+            (LINK, self._answer_sealed),
+            (JOIN, self._answer_sealed),
+        ):
             self._endpoint.serve(
                 handshake_name(ndn_address(self._me.principal), step), partial(handler, step)
             )
@@ -128,16 +132,16 @@ class Listener:
         hello = Hello(_common_version(interest.parameters), bytes(16), self._me.identity.certs)
         return make_data(interest.name, encode(hello), self._me)
 
-    async def _knocked(self, step: Name, interest: Interest, face: Face) -> Data | None:
+    async def _answer_sealed(self, step: Name, interest: Interest, face: Face) -> Data | None:
         try:
-            knock = decode(interest.parameters, SealedHandshake)
-            key_for = partial(self._me.key.message_key, PublicKey(knock.key), knock.salt)
-            message = unseal(key_for(b"knock"), knock.sealed)
+            handshake = decode(interest.parameters, SealedHandshake)
+            key_for = partial(self._me.key.message_key, PublicKey(handshake.key), handshake.salt)
+            message = unseal(key_for(b"knock"), handshake.sealed)
         except LidcError:
             return None
         try:
             handler = self._link_back if step == LINK else self._admission.join
-            welcome = self._version_refusal(message) or handler(message, knock.salt)
+            welcome = self._version_refusal(message) or handler(message, handshake.salt)
         except LidcError as error:
             welcome = self._refusal(error)
         return make_data(interest.name, seal(key_for(b"welcome"), encode(welcome), self._host), self._me)

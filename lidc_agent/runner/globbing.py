@@ -12,7 +12,7 @@ _MAX_ALTERNATIVES = 10_000
 _BRACES = re.compile(r"(?<!\\)\{(?:(?P<list>[^{}]*,[^{}]*)|(?P<first>\d{1,9})\.\.(?P<last>\d{1,9}))\}")
 _CLASS = r"\[:[a-z]+:\]"
 # A closing bracket that comes first in a set is one of its members.
-_TOKEN = re.compile(
+_PIECE = re.compile(
     rf"\\(?P<escaped>.)|\[(?P<negated>[!^]?+)(?P<set>(?:{_CLASS}|.)(?:{_CLASS}|[^]])*+)\]|.", re.DOTALL
 )
 _WILDCARDS = {"*": ".*", "?": "."}
@@ -40,11 +40,11 @@ def expand_braces(pattern: str) -> list[str]:
 
 
 def has_wildcard(pattern: str) -> bool:
-    return any(token["set"] or token[0] in _WILDCARDS for token in _TOKEN.finditer(pattern))
+    return any(piece["set"] or piece[0] in _WILDCARDS for piece in _PIECE.finditer(pattern))
 
 
 def unescape(pattern: str) -> str:
-    return _TOKEN.sub(lambda token: token["escaped"] or token[0], pattern)
+    return _PIECE.sub(lambda piece: piece["escaped"] or piece[0], pattern)
 
 
 def name_matcher(pattern: str) -> Callable[[str], bool]:
@@ -52,7 +52,7 @@ def name_matcher(pattern: str) -> Callable[[str], bool]:
     takes_hidden = unescape(pattern).startswith(".")
     try:
         # RE2 knows classes such as [:digit:], and takes linear time whatever the name.
-        expression = re2.compile("(?s)" + "".join(map(_translate, _TOKEN.finditer(pattern))))
+        expression = re2.compile("(?s)" + "".join(map(_translate, _PIECE.finditer(pattern))))
     except re2.error:
         raise LidcError(f"the output pattern {pattern} has a bad range or class between [ and ]") from None
 
@@ -63,8 +63,8 @@ def name_matcher(pattern: str) -> Callable[[str], bool]:
     return matches
 
 
-def _translate(token: re.Match[str]) -> str:
-    if token["set"]:
-        members = re.sub(rf"({_CLASS})|[\[\]\\^]", lambda found: found[1] or "\\" + found[0], token["set"])
-        return f"[^{members}]" if token["negated"] else f"[{members}]"
-    return _WILDCARDS.get(token[0]) or str(re2.escape(token["escaped"] or token[0]))
+def _translate(piece: re.Match[str]) -> str:
+    if piece["set"]:
+        members = re.sub(rf"({_CLASS})|[\[\]\\^]", lambda found: found[1] or "\\" + found[0], piece["set"])
+        return f"[^{members}]" if piece["negated"] else f"[{members}]"
+    return _WILDCARDS.get(piece[0]) or str(re2.escape(piece["escaped"] or piece[0]))

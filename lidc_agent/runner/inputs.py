@@ -106,8 +106,8 @@ class Inputs:
     async def _sources(
         self, home: Principal, wanted: InputId, right: Right
     ) -> tuple[Read, Sequence[Principal]]:
-        lent = await self._rpc.call(self._view.successions.granter(home), placement.INPUT, wanted)
-        return Read(right.wire, lent.delegation), lent.holders
+        delegated = await self._rpc.call(self._view.successions.granter(home), placement.INPUT, wanted)
+        return Read(right.wire, delegated.delegation), delegated.holders
 
 
 def _moved(meters: list[Meter], began_at: float) -> Moved:

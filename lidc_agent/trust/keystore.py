@@ -62,8 +62,8 @@ class Keystore:
     def found_org(self, org: str, cluster: str, user: str, host: Host) -> None:
         """Make a new org's root, and under it this cluster's issuer, agent and first user."""
         root = self.ensure_key("root", host)
-        founder = Principal(Org(org, root.public.fingerprint), "root", "root")
-        self.save_chain("root", (issue(founder, root.public, root, None, host.now()),))
+        principal = Principal(Org(org, root.public.fingerprint), "root", "root")
+        self.save_chain("root", (issue(principal, root.public, root, None, host.now()),))
         holders: tuple[tuple[Role, str], ...] = (("issuer", cluster), ("agent", cluster), ("user", user))
         for role, name in holders:
             key = self.ensure_key(role, host).public

@@ -25,7 +25,7 @@ from lidc_agent.web.routes import Asked, Route
 
 # All users get the same overview, so it is cached briefly and many open pages cost as much as one.
 OVERVIEW_CACHED_S = 1.0
-MAX_HOLDUPS, MAX_NAMED = 100, 5
+MAX_PENDING_REASONS, MAX_NAMED = 100, 5
 _STEPS_S = {"minute": 60, "hour": 3600, "day": 86400}
 _REASONS: dict[Cause, str] = {
     "busy": "every cluster that matches is full",
@@ -104,12 +104,12 @@ class OverlayRoutes:
         if not asked.caller.token.admin:
             raise Refusal(403, "this takes an admin's token, from `lidc token create --admin`")
         seen = await self._overview(asked)
-        holdups = [
+        pending_reasons = [
             models.Holdup(
                 *(one.cause, _REASONS[one.cause], one.cause not in PASSING, one.app, one.jobs, one.since),
                 sorted(map(str, one.clusters))[:MAX_NAMED],
             )
-            for one in self._parts.pending_reasons()[:MAX_HOLDUPS]
+            for one in self._parts.pending_reasons()[:MAX_PENDING_REASONS]
         ]
         held: defaultdict[str, list[Resources]] = defaultdict(list)
         for org, resources in self._parts.held():
@@ -117,7 +117,7 @@ class OverlayRoutes:
         return models.Activity(
             self._parts.jobs.count("Pending"),
             self._parts.jobs.count("Running"),
-            holdups,
+            pending_reasons,
             {str(runner): count for runner, count in self._parts.jobs.active.count_by_runner().items()},
             [
                 models.Load(org, len(each), _amounts(sum(each, Resources())))

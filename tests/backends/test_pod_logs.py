@@ -1,7 +1,7 @@
 import pytest
 
 from lidc_agent.backends.interface import Workspace
-from lidc_agent.backends.kubernetes.logs import Copier
+from lidc_agent.backends.kubernetes.logs import LogWriter
 
 LINES = [b"one\n", b"\n", b"2030-01-01T00:00:00Z looks stamped\n", b"\xff no end"]
 STREAM = b"".join(b"2030-01-01T12:00:00.%09dZ %s" % pair for pair in enumerate(LINES))
@@ -13,8 +13,8 @@ def test_a_log_that_breaks_off_anywhere_and_comes_again_is_whole_and_never_shrin
         workspace, sizes = Workspace(tmp_path / str(cut)), []
         workspace.root.mkdir()
         for stream in (STREAM[:cut], STREAM):
-            copier = Copier(workspace)
+            writer = LogWriter(workspace)
             for start in range(0, len(stream), chunk):
-                copier.write(stream[start : start + chunk])
+                writer.write(stream[start : start + chunk])
                 sizes.append(workspace.log.stat().st_size)
         assert (workspace.log.read_bytes(), sizes) == (b"".join(LINES), sorted(sizes)), cut

@@ -5,7 +5,7 @@ import asyncio
 from simulator.world import until
 
 
-def holdups(machine):
+def pending_reasons(machine):
     return {
         one.cause: (one.jobs, set(map(str, one.clusters))) for one in machine.agent.home.pending_reasons()
     }
@@ -18,7 +18,9 @@ async def test_each_cause_is_told_as_it_comes_and_goes(world):
     jobs = [await client.submit("work", {"seconds": 9000 + n}, cpu=4) for n in range(3)]
 
     async def told(**expected):
-        await until(lambda: holdups(home) == {cause: (n, {"b/main"}) for cause, n in expected.items()})
+        await until(
+            lambda: pending_reasons(home) == {cause: (n, {"b/main"}) for cause, n in expected.items()}
+        )
 
     await told(send=3)
     await home.allow("b")
@@ -32,7 +34,7 @@ async def test_each_cause_is_told_as_it_comes_and_goes(world):
     await told(silent=1, down=2)
     for job in jobs:
         await client.cancel(job)
-    assert (holdups(home), home.agent.home.jobs.active.count_by_runner()) == ({}, {})
+    assert (pending_reasons(home), home.agent.home.jobs.active.count_by_runner()) == ({}, {})
 
 
 async def test_a_job_in_a_clusters_queue_is_counted_once_and_one_whose_app_has_gone_is_stuck(world):
@@ -40,7 +42,7 @@ async def test_a_job_in_a_clusters_queue_is_counted_once_and_one_whose_app_has_g
     home.backend.hold(1)
     await asyncio.sleep(2)
     await home.client().submit("work", {"seconds": 1})
-    await until(lambda: holdups(home) == {"queued": (1, {"a/main"})})
+    await until(lambda: pending_reasons(home) == {"queued": (1, {"a/main"})})
     await home.client().submit("work", {"seconds": 2})
     (home.folder.apps / "work.toml").unlink()
-    await until(lambda: holdups(home) == {"queued": (1, {"a/main"}), "no-cluster": (1, set())})
+    await until(lambda: pending_reasons(home) == {"queued": (1, {"a/main"}), "no-cluster": (1, set())})

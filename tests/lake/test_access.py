@@ -239,11 +239,11 @@ async def test_a_folder_is_published_in_place_only_where_the_admin_allows_and_ne
         await invited(world, a, "user", "bob"),
         write(open_to_all / "db", {"x/one": b"hello", "two": b"2"}),
     )
-    (open_to_all / "door").symlink_to(secret)
+    (open_to_all / "link-to-secret").symlink_to(secret)
     (write(open_to_all / "linked", {"a": b""}) / "key").symlink_to(secret / "key")
     for path, cause in (
         (secret, "only under"),
-        (open_to_all / "door", "only under"),
+        (open_to_all / "link-to-secret", "only under"),
         (open_to_all / "linked", "is a link"),
     ):
         with pytest.raises(LidcError, match=cause):

@@ -117,15 +117,15 @@ async def test_a_relay_is_used_for_our_users_but_never_for_a_peer():
 
 async def test_a_stranger_reaches_only_the_handshake_which_is_never_forwarded():
     forwarder, stranger, up = line(Scope.STRANGER)
-    door, beyond = (
-        Probe(forwarder, Scope.SELF, generic("localhop", "door")),
+    listener, beyond = (
+        Probe(forwarder, Scope.SELF, generic("localhop", "listener")),
         Probe(forwarder, route=rules.LOCALHOP),
     )
     stranger.receive(Interest(NAME, b"1111"))
-    stranger.receive(Interest(generic("localhop", "door"), b"2222", hint=NAME))
+    stranger.receive(Interest(generic("localhop", "listener"), b"2222", hint=NAME))
     stranger.receive(Interest(generic("localhop", "else"), b"3333"))
-    stranger.receive(Interest(generic("localhop", "door"), b"4444"))
-    assert (up.sent, beyond.sent, len(door.sent), len(stranger.nacks)) == ([], [], 1, 3)
+    stranger.receive(Interest(generic("localhop", "listener"), b"4444"))
+    assert (up.sent, beyond.sent, len(listener.sent), len(stranger.nacks)) == ([], [], 1, 3)
 
 
 async def test_a_face_past_its_quota_is_nacked_while_others_are_served_and_recovers_on_expiry():

@@ -29,7 +29,7 @@ class Plan:
     exit: int
     retries: int
     # The org that its constraint rules out.
-    shuns: str | None
+    avoids: str | None
     input: bytes
     # The rest is what became of it, as its owner saw it.
     id: str | None = None
@@ -72,7 +72,7 @@ class Notes:
 
     def may_run(self, plan, cluster):
         within = plan.cpu <= self.terms.most_cpus(cluster, ORG_OF[plan.home])
-        return self.terms.allow(plan.home, cluster) and ORG_OF[cluster] != plan.shuns and within
+        return self.terms.allow(plan.home, cluster) and ORG_OF[cluster] != plan.avoids and within
 
 
 class _Errors(logging.Handler):
@@ -140,7 +140,7 @@ class Trial:
         )
         lasting = set(self.shape.clusters) - {"a"} if "spare" in self.shape.clusters else self.shape.clusters
         if not any(self.notes.may_run(plan, cluster) for cluster in lasting):
-            plan.shuns = None
+            plan.avoids = None
         return plan
 
     def _started(self, cluster, task):
@@ -179,7 +179,7 @@ class Trial:
         if plan.input:
             params["input"] = self.world.root / f"{plan.name}.in"
             params["input"].write_bytes(plan.input)
-        client, require = self._client(plan), plan.shuns and f'TARGET.Org != "{plan.shuns}"'
+        client, require = self._client(plan), plan.avoids and f'TARGET.Org != "{plan.avoids}"'
         options = {
             "cpu": plan.cpu,
             "retries": plan.retries,

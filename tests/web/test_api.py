@@ -167,7 +167,7 @@ def test_jobs_are_listed_newest_first_by_page_and_state(served):
 
 
 def test_the_admin_learns_what_is_stuck_and_busy_but_nothing_that_a_user_wrote(served, ada, admin):
-    def holdups():
+    def pending_reasons():
         return {
             one["cause"]: (one["jobs"], one["stuck"], one["clusters"])
             for one in admin.get("/v1/activity").json["holdups"]
@@ -177,7 +177,7 @@ def test_the_admin_learns_what_is_stuck_and_busy_but_nothing_that_a_user_wrote(s
     jobs += [ada.shell("true", require=NOWHERE), ada.submit("app=sh&cpu=99&script=true").json["id"]]
     jobs += [ada.submit(f"app=compress&input=job:{jobs[0]}/a.out").json["id"]]
     expected = {"busy": (2, False, ["b/main"]), "job": (1, True, ["b/main"]), "size": (1, True, ["b/main"])}
-    eventually(lambda: holdups() == expected | {"inputs": (1, False, [])}, 20)
+    eventually(lambda: pending_reasons() == expected | {"inputs": (1, False, [])}, 20)
     told = admin.get("/v1/activity")
     assert told.json["granted"] == {"b/main": 1}
     assert not [word for word in ("Moon", "ada", *jobs) if word.encode() in told.content]
@@ -186,7 +186,7 @@ def test_the_admin_learns_what_is_stuck_and_busy_but_nothing_that_a_user_wrote(s
     assert "admin's token" in ada.get("/v1/activity", status=403).error
     for job in reversed(jobs):
         ada.cancel(job)
-    assert holdups() == {}
+    assert pending_reasons() == {}
 
 
 def test_peers_apps_groups_and_usage_are_those_of_the_command_line(served, ada, admin):

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 FIRST_ANSWER_S = 5.0
 CREATE_TRIES = 6
-_PLAN = "plan"
+_POD_REQUEST = "plan"
 
 
 class KubernetesBackend:
@@ -150,14 +150,16 @@ class KubernetesBackend:
             del self._requests[workspace]
             return endings.CANCELLED if request.cancelled() else request.result()
         try:
-            plan = decode(await asyncio.to_thread((workspace.root / _PLAN).read_bytes), PodRequest)
+            requested = decode(
+                await asyncio.to_thread((workspace.root / _POD_REQUEST).read_bytes), PodRequest
+            )
         except OSError:
             return endings.NO_TRACE
-        if plan.service:
+        if requested.service:
             return Exit("lost", "the agent restarted while the service was working on it")
         no_job = self._doubts.pop(workspace, DELETED)
         without_shell = partial(self._create_without_shell, task) if task else None
-        following = Following(self._api, workspace, plan, self._patience, no_job, without_shell)
+        following = Following(self._api, workspace, requested, self._patience, no_job, without_shell)
         self._following[workspace.name] = following
         if wish := self._wishes.pop(workspace, None):
             following.wish(wish)
@@ -223,12 +225,12 @@ def _may_yet_be_created(error: BaseException) -> bool:
 def _prepare(task: Task) -> None:
     space, app = task.workspace, task.app
     name = app.service.name if app.service else program(app, "python3")
-    plan = PodRequest(
+    requested = PodRequest(
         name, image_of(app, task.values) or "", task.resources.memory_mib, task.runtime_s, bool(app.service)
     )
-    draft = space.root / f"{_PLAN}.new"
-    draft.write_bytes(encode(plan))
-    draft.replace(space.root / _PLAN)
+    temporary = space.root / f"{_POD_REQUEST}.new"
+    temporary.write_bytes(encode(requested))
+    temporary.replace(space.root / _POD_REQUEST)
     job_script.install(space)
     if app.stdout:
         (space.work / app.stdout).parent.mkdir(parents=True, exist_ok=True)

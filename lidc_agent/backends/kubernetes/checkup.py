@@ -23,7 +23,8 @@ async def findings(api: Api, cluster: Cluster, options: KubernetesOptions) -> As
     if cluster.supply.problem:
         yield Finding("backend", "problem", cluster.supply.problem)
     else:
-        seen = f"{usable} usable node{'s' * (usable != 1)}" if cluster.sees_nodes else "namespace rights only"
+        nodes = "1 usable node" if usable == 1 else f"{usable} usable nodes"
+        seen = nodes if cluster.sees_nodes else "namespace rights only"
         yield Finding("backend", "ok", f"Kubernetes, in the namespace {api.namespace}, with {seen}")
     try:
         lacking = [

@@ -36,7 +36,7 @@ class Following:
         self,
         api: Api,
         workspace: Workspace,
-        plan: PodRequest,
+        requested: PodRequest,
         patience: Patience,
         no_job: Exit,
         create_without_shell: Callable[[], Awaitable[None]] | None = None,
@@ -44,7 +44,7 @@ class Following:
         self._api = api
         self._workspace = workspace
         self._name = job_name(workspace)
-        self._plan = plan
+        self._requested = requested
         self._patience = patience
         self._no_job = no_job
         self._create_without_shell = create_without_shell
@@ -125,9 +125,9 @@ class Following:
         return True
 
     async def _with_pod(self, pod: Pod) -> Exit | None:
-        if ended := pods.ending(pod, self._plan):
+        if ended := pods.ending(pod, self._requested):
             # The node kills a pod at its deadline, and only then says why.
-            killed = ended.exit_code and self._plan.runtime_s and not pod.ended
+            killed = ended.exit_code and self._requested.runtime_s and not pod.ended
             return None if killed and self._lasted("killed") < 10 else self._verdict or ended
         if pod.metadata.deletion_timestamp:
             if not pod.spec.node_name or self._lasted("deleted") > DELETION_PATIENCE_S:
@@ -172,7 +172,7 @@ class Following:
             or failing_s > self._patience.pull_s
             or self._lasted("starting") > self._patience.start_s
         ):
-            self._verdict = pods.unstartable(pod, self._plan, await self._warning(pod))
+            self._verdict = pods.unstartable(pod, self._requested, await self._warning(pod))
 
     async def _without_pod(self, last: Pod | None) -> Exit | None:
         if last:

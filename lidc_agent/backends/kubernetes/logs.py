@@ -19,19 +19,19 @@ _LONGEST_STAMP = 40
 
 
 async def copy(api: Api, pod: str, workspace: Workspace, follow: bool) -> None:
-    copier = await asyncio.to_thread(Copier, workspace)
+    writer = await asyncio.to_thread(LogWriter, workspace)
     query = {"container": CONTAINER, "timestamps": "true", "follow": str(follow).lower()}
-    if copier.since:
-        query["sinceTime"] = copier.since[:19].decode() + "Z"
+    if writer.since:
+        query["sinceTime"] = writer.since[:19].decode() + "Z"
     async with api.stream(
         "GET", api.path("pods", f"{pod}/log"), query, SILENCE_S if follow else 30
     ) as response:
         async for chunk in response.content.iter_any():
-            # Wait even if we are cancelled, or the thread could write after the next copier has begun.
-            await finished(asyncio.get_running_loop().run_in_executor(None, copier.write, chunk))
+            # Wait even if we are cancelled, or the thread could write after the next writer has begun.
+            await finished(asyncio.get_running_loop().run_in_executor(None, writer.write, chunk))
 
 
-class Copier:
+class LogWriter:
     def __init__(self, workspace: Workspace) -> None:
         self._log, self._mark = workspace.log, workspace.root / "log.mark"
         self.since, self._size = b"", 0
@@ -69,6 +69,6 @@ class Copier:
             file.seek(self._size)
             self._size += file.write(kept)
         if mark:
-            draft = self._mark.with_suffix(".new")
-            draft.write_bytes(mark)
-            draft.replace(self._mark)
+            temporary = self._mark.with_suffix(".new")
+            temporary.write_bytes(mark)
+            temporary.replace(self._mark)

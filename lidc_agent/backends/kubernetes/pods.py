@@ -58,7 +58,7 @@ def interference(pod: Pod) -> Exit | None:
     return DELETED if pod.metadata.deletion_timestamp else None
 
 
-def ending(pod: Pod, plan: PodRequest) -> Exit | None:
+def ending(pod: Pod, requested: PodRequest) -> Exit | None:
     """None while the program runs, or has yet to."""
     ended = state_of(pod).terminated
     if not (pod.ended or ended):
@@ -67,29 +67,31 @@ def ending(pod: Pod, plan: PodRequest) -> Exit | None:
         return lost
     if pod.status.reason == "DeadlineExceeded":
         if has_started(pod):
-            return endings.out_of_time(plan.runtime_s)
-        cause = f"the image {plan.image} is slow to pull, or cannot be"
+            return endings.out_of_time(requested.runtime_s)
+        cause = f"the image {requested.image} is slow to pull, or cannot be"
         return Exit("lost", f"its time limit passed before its container started, as when {cause}")
     if ended is None or ended.reason == "ContainerStatusUnknown":
         cause = f"{pod.status.reason}: {pod.status.message}" if pod.status.reason else "its container is gone"
         return Exit("lost", f"its node gave it up ({cause})")
     if ended.reason == "OOMKilled":
-        return endings.out_of_memory(plan.memory_mib)
+        return endings.out_of_memory(requested.memory_mib)
     if ended.reason in _NEVER_RAN:
-        return endings.for_the_admin(f"{plan.program} could not be started in {plan.image}: {ended.message}")
+        return endings.for_the_admin(
+            f"{requested.program} could not be started in {requested.image}: {ended.message}"
+        )
     if ended.reason == "Unknown":
         return Exit("lost", "its node restarted while it ran")
     if ended.message.startswith(STEP_PREFIX):
         step = ended.message.removeprefix(STEP_PREFIX).strip()
-        return endings.for_the_admin(endings.setup_failure(plan.program, step, ended.exit_code))
-    return endings.exited(plan.program, ended.exit_code, ended.message)
+        return endings.for_the_admin(endings.setup_failure(requested.program, step, ended.exit_code))
+    return endings.exited(requested.program, ended.exit_code, ended.message)
 
 
-def unstartable(pod: Pod, plan: PodRequest, warning: str) -> Exit:
+def unstartable(pod: Pod, requested: PodRequest, warning: str) -> Exit:
     waiting = state_of(pod).waiting
     cause = warning or (waiting and (waiting.message or waiting.reason)) or "its node does not say why"
     if waiting and "Image" in waiting.reason:
         return endings.for_the_admin(
-            f"the image {plan.image} could not be pulled: {waiting.message or cause}"
+            f"the image {requested.image} could not be pulled: {waiting.message or cause}"
         )
     return endings.for_the_admin(f"its container did not start: {cause}")

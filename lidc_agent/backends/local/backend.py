@@ -92,7 +92,7 @@ class LocalBackend:
                 events = held(records.make_fifo(f"{root}/{records.EVENTS}"))
                 cancel = held(records.make_fifo(f"{root}/{records.CANCEL}"))
                 records.reserve(str(root))
-                records.write(f"{root}/{records.PLAN}", _plan(task, self._wrapping))
+                records.write(f"{root}/{records.SPEC}", _spec(task, self._wrapping))
                 await self._launcher.hand_over([held(os.open(root, os.O_RDONLY)), events, cancel])
         except OSError as error:
             self._refusals[task.workspace] = endings.not_launched(error)
@@ -110,17 +110,17 @@ class LocalBackend:
                 started()
 
         await _follow(f"{root}/{records.EVENTS}", look)
-        plan = records.read(f"{root}/{records.PLAN}", JobSpec)
+        spec = records.read(f"{root}/{records.SPEC}", JobSpec)
         ending = records.read(f"{root}/{records.ENDING}", Ending)
-        if plan and ending:
+        if spec and ending:
             ran_s = endings.between(root / records.STARTED, root / records.ENDING)
-            return replace(reasons.explain(plan, ending), ran_s=ran_s)
+            return replace(reasons.explain(spec, ending), ran_s=ran_s)
         if refusal := self._refusals.pop(workspace, None):
             return refusal
-        if plan:
+        if spec:
             leader = records.read(f"{root}/{records.LEADER}", Leader)
-            await asyncio.to_thread(tree.end, lambda: tree.marked(plan.tmp, leader))
-            records.remove_alias(plan)
+            await asyncio.to_thread(tree.end, lambda: tree.marked(spec.tmp, leader))
+            records.remove_alias(spec)
         if has_started:
             return Exit("lost", "the job's supervisor was killed, or its machine restarted, while it ran")
         return endings.NO_TRACE
@@ -141,7 +141,7 @@ class LocalBackend:
         """Nothing is kept outside the workspace."""
 
 
-def _plan(task: Task, wrapping: Wrapping) -> JobSpec:
+def _spec(task: Task, wrapping: Wrapping) -> JobSpec:
     app, space = task.app, task.workspace
     if not space.root.is_absolute():
         space = Workspace(space.root.absolute())

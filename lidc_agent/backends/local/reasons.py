@@ -8,25 +8,25 @@ from lidc_agent.backends.interface import Exit
 from lidc_agent.backends.local.records import Ending, JobSpec
 
 
-def explain(plan: JobSpec, ending: Ending) -> Exit:
-    ended = _outcome(plan, ending)
-    return endings.in_sandbox(ended, Path(plan.log), plan.names_unseen_path) if plan.sandboxed else ended
+def explain(spec: JobSpec, ending: Ending) -> Exit:
+    ended = _outcome(spec, ending)
+    return endings.in_sandbox(ended, Path(spec.log), spec.names_unseen_path) if spec.sandboxed else ended
 
 
-def _outcome(plan: JobSpec, ending: Ending) -> Exit:
+def _outcome(spec: JobSpec, ending: Ending) -> Exit:
     match ending.cause:
         case "exited":
-            return endings.exited(plan.program, ending.status, ending.detail)
+            return endings.exited(spec.program, ending.status, ending.detail)
         case "cancelled":
             return endings.CANCELLED
         case "memory":
-            return endings.out_of_memory(plan.memory_mib)
+            return endings.out_of_memory(spec.memory_mib)
         case "time":
-            return endings.out_of_time(plan.runtime_s)
+            return endings.out_of_time(spec.runtime_s)
         case "setup":
-            return endings.for_the_admin(endings.setup_failure(plan.program, ending.detail, ending.status))
+            return endings.for_the_admin(endings.setup_failure(spec.program, ending.detail, ending.status))
         case "unstartable":
             return endings.for_the_admin(
-                f"{os.path.basename(plan.program)} could not be started: {ending.detail}"
+                f"{os.path.basename(spec.program)} could not be started: {ending.detail}"
             )
     return Exit("lost", "stopped from outside, as when the machine shuts down")

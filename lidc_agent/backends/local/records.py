@@ -10,7 +10,7 @@ import os
 from contextlib import suppress
 from typing import Any, BinaryIO, Literal, NamedTuple, TypeVar
 
-PLAN = "plan.json"
+SPEC = "plan.json"
 EVENTS = "events.fifo"  # A byte when the program has started; end of file when the supervisor is gone.
 CANCEL = "cancel.fifo"  # Any byte cancels.
 SETUP = "setup.fifo"  # The wrapping shell tells the supervisor how far it has come.
@@ -76,31 +76,31 @@ Record = TypeVar("Record", JobSpec, Leader, Ending)
 
 
 def reserve(root: str) -> None:
-    """Create the drafts of the supervisor's records, so that it can write them after the disk has filled."""
+    """Create the supervisor's temporary files now, so that it can write its records after the disk has filled."""
     for name, size in ((LEADER, _RECORD_BYTES), (ENDING, _RECORD_BYTES), (STARTED, 0)):
-        with _open_draft(os.path.join(root, name)) as file:
+        with _open_temporary(os.path.join(root, name)) as file:
             file.write(b" " * size)
 
 
 def mark_started() -> None:
-    with _open_draft(STARTED) as file:
+    with _open_temporary(STARTED) as file:
         os.utime(file.fileno())
     os.replace(f"{STARTED}.new", STARTED)
 
 
-def _open_draft(path: str) -> BinaryIO:
+def _open_temporary(path: str) -> BinaryIO:
     """Does not truncate, which would give up the reserved block. JSON may end in spaces."""
-    # Private, since a plan holds the site's environment.
+    # Private, since a spec holds the site's environment.
     return open(os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT, 0o600), "wb")
 
 
 def write(path: str, record: Record, *, durable: bool = False) -> None:
-    draft = f"{path}.new"
-    with _open_draft(path) as file:
+    temporary = f"{path}.new"
+    with _open_temporary(path) as file:
         file.write(json.dumps(record._asdict()).encode())
     if durable:
-        sync(draft)
-    os.replace(draft, path)
+        sync(temporary)
+    os.replace(temporary, path)
     if durable:
         sync(os.path.dirname(path) or ".")
 
@@ -115,10 +115,10 @@ def read(path: str, model: type[Record]) -> Record | None:
         return None
 
 
-def remove_alias(plan: JobSpec) -> None:
-    if plan.alias:
+def remove_alias(spec: JobSpec) -> None:
+    if spec.alias:
         with suppress(OSError):
-            os.unlink(plan.alias)
+            os.unlink(spec.alias)
 
 
 def sync(path: str) -> None:

@@ -39,21 +39,21 @@ _USUAL_LOOK_S = 1.0
 def supervise(root: int, events: int, cancel: int) -> bool:
     """`root` is the open workspace, which becomes the working folder. Returns whether it may take another attempt."""
     os.fchdir(root)
-    plan = records.read(records.PLAN, JobSpec)
-    if plan is None:
+    spec = records.read(records.SPEC, JobSpec)
+    if spec is None:
         return True
     try:
-        log = os.open(plan.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        log = os.open(spec.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         os.dup2(log, 1)
         os.dup2(log, 2)
-        supervisor = _Supervisor(plan, events, cancel, log)
+        supervisor = _Supervisor(spec, events, cancel, log)
     except OSError as error:
         ending = Ending("unstartable", detail=str(error.strerror))
     else:
         ending = supervisor.run()
     finally:
-        records.remove_alias(plan)
-    _record(ending, plan)
+        records.remove_alias(spec)
+    _record(ending, spec)
     os.close(events)
     signal.set_wakeup_fd(-1)
     for number in _STOP_SIGNALS:
@@ -61,15 +61,15 @@ def supervise(root: int, events: int, cancel: int) -> bool:
     return ending.cause != "stopped"
 
 
-def _record(ending: Ending, plan: JobSpec) -> None:
+def _record(ending: Ending, spec: JobSpec) -> None:
     has_succeeded = (ending.cause, ending.status) == ("exited", 0)
     try:
         if has_succeeded:
-            _sync_results(plan.work)
+            _sync_results(spec.work)
         records.write(records.ENDING, ending, durable=True)
     except OSError as error:
-        # A copy-on-write file system needs a new block even for the reserved draft.
-        for folder in (plan.work, "tmp"):
+        # A copy-on-write file system needs a new block even for the reserved temporary file.
+        for folder in (spec.work, "tmp"):
             shutil.rmtree(folder, ignore_errors=True)
         if has_succeeded:
             ending = Ending("exited", 0, f"{records.UNSAVED} {error.strerror}")
@@ -77,14 +77,14 @@ def _record(ending: Ending, plan: JobSpec) -> None:
 
 
 class _Supervisor:
-    def __init__(self, plan: JobSpec, events: int, cancel: int, log: int) -> None:
-        self._plan = plan
+    def __init__(self, spec: JobSpec, events: int, cancel: int, log: int) -> None:
+        self._spec = spec
         self._events = events
         self._cancel = cancel
         self._signals = _catch_signals()
         # Orphans then become our children, so no double fork or setsid leaves the tree.
         self._adopts = _prctl is not None and _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0) == 0
-        self._setup = records.make_fifo(records.SETUP) if plan.has_setup else None
+        self._setup = records.make_fifo(records.SETUP) if spec.has_setup else None
         self._setup_step = ""
         self._leader: Leader | None = None
         self._status: int | None = None
@@ -92,7 +92,7 @@ class _Supervisor:
         self._relays = [Relay(log)]
         self._report = ""
         self._began = time.monotonic()
-        self._deadline = self._began + (plan.runtime_s or math.inf)
+        self._deadline = self._began + (spec.runtime_s or math.inf)
         self._next_sample = self._began + _FIRST_SAMPLE_S
 
     def run(self) -> Ending:
@@ -101,7 +101,7 @@ class _Supervisor:
         try:
             self._program = self._spawn()
         except OSError as error:
-            where = "" if error.filename in (None, self._plan.argv[0]) else f" ({error.filename})"
+            where = "" if error.filename in (None, self._spec.argv[0]) else f" ({error.filename})"
             return Ending("unstartable", detail=f"{error.strerror}{where}")
         except subprocess.SubprocessError:
             return Ending("unstartable", detail="Landlock could not be applied")
@@ -128,20 +128,20 @@ class _Supervisor:
         return Ending("exited", self._status, log_cut + self._report)
 
     def _spawn(self) -> subprocess.Popen[bytes]:
-        if self._plan.alias:
-            os.symlink(os.getcwd(), self._plan.alias)
-        if self._plan.stdout is not None:
-            os.makedirs(os.path.dirname(self._plan.stdout), exist_ok=True)
-            stdout = os.open(self._plan.stdout, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        if self._spec.alias:
+            os.symlink(os.getcwd(), self._spec.alias)
+        if self._spec.stdout is not None:
+            os.makedirs(os.path.dirname(self._spec.stdout), exist_ok=True)
+            stdout = os.open(self._spec.stdout, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
             self._relays.append(Relay(stdout))
         confine = None
-        if self._plan.landlock:
+        if self._spec.landlock:
             landlock.abi_version()  # Loads the binding here, once for all the jobs of this supervisor.
-            confine = partial(landlock.confine, landlock.Rules(*self._plan.landlock))
+            confine = partial(landlock.confine, landlock.Rules(*self._spec.landlock))
         return subprocess.Popen(
-            self._plan.argv,
-            env=self._plan.env,
-            cwd=self._plan.work,
+            self._spec.argv,
+            env=self._spec.env,
+            cwd=self._spec.work,
             stdout=self._relays[-1].writer,
             stderr=self._relays[0].writer,
             start_new_session=True,  # A script's `kill 0` would otherwise reach us.
@@ -158,8 +158,8 @@ class _Supervisor:
         return self._wait_for_leftovers() or "exited"
 
     def _wait_for_leftovers(self) -> Cause | None:
-        plan, exited_at = self._plan, time.monotonic()
-        wait = leftovers.Wait(leftovers.Patience(*plan.patience), exited_at - self._began, exited_at)
+        spec, exited_at = self._spec, time.monotonic()
+        wait = leftovers.Wait(leftovers.Patience(*spec.patience), exited_at - self._began, exited_at)
         next_look = exited_at + _FIRST_LOOK_S
         while self._reap() if self._adopts else self._processes():
             if cause := self._pause(next_look):
@@ -168,9 +168,9 @@ class _Supervisor:
             if self._status != 0 and now - exited_at >= leftovers.AFTER_FAILURE_S:
                 break
             if now >= next_look and (processes := self._processes()):
-                work = plan.work_inside or os.path.realpath(plan.work)
+                work = spec.work_inside or os.path.realpath(spec.work)
                 outputs = (f"{work}/", *(relay.link for relay in self._relays[1:]))
-                if verdict := wait.verdict(leftovers.look_at(processes, plan.work, outputs), now):
+                if verdict := wait.verdict(leftovers.look_at(processes, spec.work, outputs), now):
                     self._report = verdict
                     break
                 next_look = time.monotonic() + min(_USUAL_LOOK_S, now - exited_at)
@@ -203,7 +203,7 @@ class _Supervisor:
 
     def _is_over_memory(self) -> bool:
         cpu_s = time.process_time()
-        limit_bytes = self._plan.memory_mib * 2**20
+        limit_bytes = self._spec.memory_mib * 2**20
         if limit_bytes and tree.uses_more_than(self._processes(), limit_bytes):
             return True
         pause_s = max(_USUAL_SAMPLE_S, (time.process_time() - cpu_s) / _SAMPLING_SHARE)
@@ -245,7 +245,7 @@ class _Supervisor:
         self._copy_output()  # A process that is asked to end could otherwise block on a full pipe.
         if not self._adopts:
             self._reap()
-            return tree.marked(self._plan.tmp, self._leader)
+            return tree.marked(self._spec.tmp, self._leader)
         # The kernel knows whether any is left; a listing can miss one that forks and exits meanwhile.
         while self._reap():
             if found := psutil.Process().children(recursive=True):

@@ -116,10 +116,10 @@ def prepare(
     root, app, wanted = task.workspace.root.absolute(), task.app, task.resources
     choices, sandboxed = mechanisms(app, wrapping), wrapping.uses_sandbox(app)
     unseen = sandboxed and wrapping.view_of(app).names_unseen_path
-    plan = _Submitted(
+    submitted = _Submitted(
         program(app), wanted.memory_mib, task.runtime_s, wrapping.uses_image(app), choices, unseen
     )
-    (root / "plan.new").write_bytes(encode(plan))
+    (root / "plan.new").write_bytes(encode(submitted))
     (root / "plan.new").replace(root / "plan")
     # Each gets its first block now, so that the job can still write its few words after the disk has filled.
     for name in ("progress", "report", "exit.new"):
@@ -201,7 +201,7 @@ def ending(workspace: Workspace, job: Listed | None) -> Exit | None:
         os.listdir(root)  # Makes NFS forget that `exit` was not there.
     if not (root / "plan").exists():
         return endings.NO_TRACE
-    plan, told = decode((root / "plan").read_bytes(), _Submitted), _read(root / "slurm.out")
+    submitted, told = decode((root / "plan").read_bytes(), _Submitted), _read(root / "slurm.out")
     state = next((state for words, state in _TOLD if re.search(words, told)), "")
     state = state if state == "OUT_OF_MEMORY" or job is None else job.state
     if state in _LOSSES:
@@ -214,30 +214,32 @@ def ending(workspace: Workspace, job: Listed | None) -> Exit | None:
             f"Slurm could not start it, or its node cannot see the work folder ({cause})"
         )
     if state == "OUT_OF_MEMORY":
-        return endings.out_of_memory(plan.memory_mib)
+        return endings.out_of_memory(submitted.memory_mib)
     if state == "TIMEOUT":
-        return endings.out_of_time(plan.runtime_s)
+        return endings.out_of_time(submitted.runtime_s)
     if refused := unfit(workspace):
         cause = "".join(told.splitlines()[:1])[-200:]
         return Exit("withdrawn", f"its node {refused.node} cannot isolate jobs ({cause})")
     if not (written := _read(root / "exit").strip()).isdigit():
         return None
-    ended = _exited(workspace, plan, int(written))
-    if plan.mechanisms == ("none",):
+    ended = _exited(workspace, submitted, int(written))
+    if submitted.mechanisms == ("none",):
         return ended
-    return endings.in_sandbox(ended, workspace.log, plan.names_unseen_path)
+    return endings.in_sandbox(ended, workspace.log, submitted.names_unseen_path)
 
 
-def _exited(workspace: Workspace, plan: _Submitted, status: int) -> Exit:
+def _exited(workspace: Workspace, submitted: _Submitted, status: int) -> Exit:
     root = workspace.root
     step = "".join(_read(root / "progress").split()[-1:])
     if step != SETUP_READY:
-        name = "apptainer" if plan.in_apptainer else plan.program
+        name = "apptainer" if submitted.in_apptainer else submitted.program
         return endings.for_the_admin(endings.setup_failure(name, step, status))
-    words = _APPTAINERS_WORDS.get(status) if plan.in_apptainer else None
+    words = _APPTAINERS_WORDS.get(status) if submitted.in_apptainer else None
     if words and (fatal := re.search(words, _read(workspace.log))):
-        return endings.for_the_admin(f"Apptainer could not start {plan.program}: {fatal[1].strip()[:500]}")
-    return endings.exited(plan.program, status, _read(root / "report"))
+        return endings.for_the_admin(
+            f"Apptainer could not start {submitted.program}: {fatal[1].strip()[:500]}"
+        )
+    return endings.exited(submitted.program, status, _read(root / "report"))
 
 
 def _read(path: Path) -> str:
