@@ -35,10 +35,10 @@ def in_sandbox(ended: Exit, log: Path, names_unseen_path: bool) -> Exit:
         file.seek(max(0, os.fstat(file.fileno()).st_size - 4096))
         tail = file.read(4096)
     if _MISSING_NETWORK.search(tail):
-        hint = "the job had no network unless its app has `network = true`"
+        hint = "a job has no network unless its app sets `network = true`"
     elif could_not_start or names_unseen_path or _MISSING_FILE.search(tail):
         hint = (
-            "if a program or database of the cluster's lies outside the sandbox, "
+            "if the job needs a program or database that is outside the sandbox, "
             "its folder must be in `binds` under the app's [site]"
         )
     else:

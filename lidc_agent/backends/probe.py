@@ -38,7 +38,7 @@ def why_not(app: App, wrapping: Wrapping) -> str | None:
     path = (environment.agents_path() | dict(app.site.env))["PATH"]
     if wrapping.uses_sandbox(app):
         if isolation.mechanism == "bubblewrap" and isolation.obstacle:
-            return f'{isolation.obstacle}; mend that and restart the agent, or set isolation = "auto" in lidc.toml'
+            return f'{isolation.obstacle}; fix that and restart the agent, or set isolation = "auto" in lidc.toml'
         if isolation.mechanism == "landlock" and any(source != target for source, target in binds(app)):
             return f"only bubblewrap can show a folder of `binds` at another path, and {isolation.obstacle}"
         wrapping.view_of(app, refresh=True)
@@ -143,5 +143,5 @@ def _try_wrapped(name: str, app: App, space: Workspace, wrapping: Wrapping, *arg
     said = space.log.read_text(errors="replace").strip().splitlines()
     cause = f"{cause}: {said[-1][:200]}" if said else cause
     if wrapping.uses_sandbox(app):
-        cause += "; the sandbox shows a folder of the site's only if it is in `binds` under [site]"
+        cause += "; a folder is visible in the sandbox only if it is in `binds` under [site]"
     return cause

@@ -152,7 +152,7 @@ def parse(text: str) -> Expression:
         parser = Parser(text)
         program = parser.program()
     except RecursionError:
-        raise error_at(text, 0, "nested too deep for the stack that is left.") from None
+        raise error_at(text, 0, "nested too deep to parse here.") from None
     unknown = tuple(name for _, name in _distinct(("", name) for name in parser.unknown_functions))
     return Expression(text, _distinct(parser.references), unknown, program)
 

@@ -40,7 +40,7 @@ def revoke(user: str | None, cluster: str | None) -> None:
         dependants = folder_keys.revoke_cluster(folder, cluster, Host())
         show(f"Revoked the cluster {cluster}. Users whom it has certified need new invitations.")
         if dependants:
-            tell(f"It had certified {', '.join(map(str, dependants))}, which must be invited anew.")
+            tell(f"It had certified {', '.join(map(str, dependants))}, which must be invited again.")
     else:
         raise UsageError("give one of --user and --cluster")
     _spread(folder)

@@ -101,7 +101,9 @@ class Catalog:
         if whole is None or not _may_read(whole, owner, True):
             raise self._not_found(name, owner)
         if whole.manifest.owner != owner:
-            raise LidcError(f"{name.short} belongs to {whole.manifest.owner}, who alone can have it {verb}")
+            raise LidcError(
+                f"{name.short} belongs to {whole.manifest.owner}, and can be {verb} only by its owner"
+            )
         if whole.manifest.path != name.path or name.version is not None:
             raise LidcError(
                 f"only a whole dataset can be {verb}, with all its versions: {name.org}/{whole.manifest.path}"

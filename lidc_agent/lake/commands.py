@@ -70,7 +70,7 @@ class DataCommands:
         except NotFound:
             if any(name.covers(pin.manifest.name) for pin in self._pins.all(asked.by)):
                 raise LidcError(
-                    f"{name.short} is a pinned copy; `lidc data unpin {name.short}` lets it go"
+                    f"{name.short} is a pinned copy; release it with `lidc data unpin {name.short}`"
                 ) from None
             raise
         self._tasks.start(self._cache.discard(contents), contents)

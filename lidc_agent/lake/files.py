@@ -66,7 +66,7 @@ def beneath(root: Path | str) -> Opener:
             return open_file(name, os.O_NOFOLLOW, folder)
         except OSError as error:
             linked = error.errno in (errno.ELOOP, errno.ENOTDIR)
-            cause = "it is a link, or lies in one" if linked else error.strerror
+            cause = "it is a link, or is inside a linked folder" if linked else error.strerror
             raise OSError(error.errno, cause, whole) from None
         finally:
             os.close(folder)

@@ -1,7 +1,7 @@
 """Verifies the files of this agent's own datasets before they are reused or served.
 
 A damaged result or log is removed from the catalog, so that its job is run again. What a user put or pinned is never
-removed. Its readers are told that putting it again repairs it.
+removed. Its readers are told that uploading it again repairs it.
 """
 
 import logging
@@ -102,9 +102,9 @@ class Integrity:
         if isinstance(problem, OSError):
             return f"{self._me} cannot read {name} in its lake: {problem.strerror}"
         advice = {
-            JOBS: "Run the job again, and it will be made anew",
-            UPLOADS: "Submit the job again, which sends the file anew",
-        }.get(top, "Its owner can mend it by putting it again with `lidc data put`")
+            JOBS: "Run the job again to recreate it",
+            UPLOADS: "Submit the job again to send the file again",
+        }.get(top, "Its owner can repair it by uploading it again with `lidc data put`")
         return (
             f"{name} is damaged in the lake of {self._me}: {problem.path or 'the file'} "
             f"is gone or does not match its hash. {advice}"

@@ -23,8 +23,6 @@ class OrgLabels:
             if len(named) == 1:
                 return named[0]
         if any(org.name.lower() == label.lower() for org in members):
-            raise LidcError(
-                f"our admin has not checked which key is {label}'s; `lidc allow {label}` does that"
-            )
+            raise LidcError(f"our admin has not verified the key of {label}; `lidc allow {label}` does that")
         hint = suggestion(label, (org.name for org in members))
         raise NotFound(f"no org named {label!r} is in the overlay.{hint}".rstrip("."))

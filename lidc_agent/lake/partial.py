@@ -125,7 +125,7 @@ async def read_from(
 ) -> tuple[Listing, Pull]:
     opened, opened_at = await ask(), monotonic()
     if (opened.listing.digest, opened.listing.size_bytes) != (manifest.digest, manifest.size_bytes):
-        raise Untrusted(f"what {holder} has for {manifest.name.short} is not what its manifest says")
+        raise Untrusted(f"the copy of {manifest.name.short} at {holder} does not match its manifest")
 
     async def pull(spans: Sequence[Span]) -> AsyncGenerator[bytes, None]:
         # Checking a large partial copy, or waiting for a turn, may have outlasted the ticket.

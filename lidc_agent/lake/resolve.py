@@ -151,7 +151,7 @@ class Resolver:
         if not silent:
             raise _missing(reference, user)
         if last is None:
-            told = f"{_label(reference)} is not in the lake of a cluster that answers; {min(map(str, silent))} does not"
+            told = f"{_label(reference)} was not found, but {min(map(str, silent))} does not answer"
             # An unknown name in the user's own org is more likely a typo, so the job is refused and does not wait.
             if name.org == user.org.name:
                 raise Unreachable(told)
@@ -161,7 +161,7 @@ class Resolver:
             return OriginUnreachable(f"{told}, and only it can say whether {user} may still read that")
         return OriginUnreachable(
             f"{told}, so which version is the newest cannot be known. "
-            f"The one at hand is version {last.manifest.version}; to use it, write {last.manifest.name.short}"
+            f"The newest that was found is version {last.manifest.version}; to use it, write {last.manifest.name.short}"
         )
 
 

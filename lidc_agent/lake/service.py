@@ -140,7 +140,7 @@ class Lake:
                 await self._withdrawal_sync.review()
                 self.withdrawals.tidy()
             except (LidcError, OSError) as error:
-                log.warning("the lake could not be tidied: %s", error)
+                log.warning("could not clean up the lake: %s", error)
 
     def _roots_of(self, user: Identity) -> list[Path]:
         """Whoever holds the key in the agent's own folder can already read all that the agent can."""

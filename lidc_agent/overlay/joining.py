@@ -76,7 +76,7 @@ async def redeem(token: InvitationToken, greeted: Greeted, keystore: Keystore, u
                 issued.principal.org != greeted.listener.principal.org
                 or issued.key.der != keystore.key(role).public.der
             ):
-                raise Untrusted(f"{greeted.listener.principal} certified another key than ours")
+                raise Untrusted(f"{greeted.listener.principal} certified a key that is not ours")
             keystore.save_chain(role, certs)
 
 

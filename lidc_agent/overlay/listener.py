@@ -181,7 +181,7 @@ class Listener:
             _count(self._command_links, who, face, MAX_COMMAND_LINKS_PER_ORG, "programs connected")
             face.scope, face.wide, face.party = Scope.USER, True, party_of(peer, self._me.principal)
         elif peer.role != "agent" or peer == self._me.principal:
-            raise Untrusted(f"{peer} cannot hold a link to this agent")
+            raise Untrusted(f"{peer} may not link to this agent")
         elif self._gossip.left:
             raise LidcError("it has left the overlay")
         else:

@@ -43,7 +43,7 @@ class RateLimit:
         if self._news[record.key] == most:
             self._spent.add(record.key)
             log.warning(
-                "%s has changed its %s %d times in a minute, which is the limit; more must wait for the next",
+                "%s has changed its %s %d times in a minute, which is the limit; further changes wait a minute",
                 record.origin,
                 record.body.KIND,
                 most,

@@ -81,7 +81,9 @@ class Renewal:
     def check_due(self, certs: Chain) -> Identity:
         held = self._view.keyring.member(certs, self._host.now())
         if held.principal.org != self._view.org or not held.is_due(self._host.now()):
-            raise LidcError(f"the certificate of {held.principal} is not ours to renew now")
+            raise LidcError(
+                f"the certificate of {held.principal} belongs to another org, or is not due for renewal"
+            )
         return held
 
 
@@ -112,7 +114,7 @@ class RenewalService:
             if peer.org == self._view.org and cluster.usable and cluster.profile.issuer:
                 with suppress(LidcError):
                     return (await self._rpc.call(peer, RENEW_FOR, Certified(held.certs))).certs
-        raise LidcError(f"none of {self._view.org.name}'s agents that have an issuing key answers")
+        raise LidcError(f"no agent of {self._view.org.name} with an issuing key answers")
 
     async def _user_asked(self, asked: Asked[Certified]) -> Certified:
         held = self._renewal.check_due(asked.body.certs)

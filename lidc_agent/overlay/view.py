@@ -314,7 +314,7 @@ class View:
         if isinstance(body, Rotation):
             self.revocations.rotate(signer, body.kept)
         elif body.through > now:
-            raise Untrusted("a revocation cannot cover certificates that are yet to be made")
+            raise Untrusted("a revocation cannot cover certificates that are issued in the future")
         elif first and self._revoked[org] >= MAX_REVOKED_PER_ORG:
             raise LidcError(f"{org.name} has revoked {MAX_REVOKED_PER_ORG:,} names, which is the limit")
         else:

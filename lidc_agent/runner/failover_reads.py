@@ -117,7 +117,7 @@ class RunnerReads:
             if named.job != seek.job:
                 raise Untrusted("the user asked about another job")
         if not interest.signature or abs(now - (interest.signature.time_s or 0)) > 2 * WINDOW_S:
-            raise Untrusted(f"the request is not a recent one of {user.principal}")
+            raise Untrusted(f"the request is too old, or was not signed by {user.principal}")
         return user.principal
 
     async def _list_attempts(self, asked: Asked[AttemptQuery]) -> ListedAttempts:

@@ -46,7 +46,7 @@ class Keystore:
     def credential(self, role: Role) -> Credential:
         credential = Credential(self.identity(role), self.key(role))
         if credential.key.public.der != credential.identity.key.der:
-            raise LidcError(f"{self._chain_path(role)} certifies another key than {self.key_path(role)}")
+            raise LidcError(f"{self._chain_path(role)} does not certify the key in {self.key_path(role)}")
         return credential
 
     def ensure_key(self, role: Role, host: Host) -> PrivateKey:
@@ -96,7 +96,7 @@ class Keystore:
     def take_renewal(self, role: Role, certs: Chain) -> Identity:
         held, renewed = self.identity(role), verify_chain(certs)
         if renewed.key_name != held.key_name or renewed.key.der != held.key.der:
-            raise Untrusted("the renewed certificate is for another key than ours")
+            raise Untrusted("the renewed certificate is not for our key")
         self.save_chain(role, certs)
         return renewed
 

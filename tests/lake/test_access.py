@@ -99,7 +99,7 @@ async def test_an_agent_cannot_read_in_a_users_name_without_their_request_for_th
     ]
     monkeypatch.setattr(permits, "PERMIT_S", 60)
     await asyncio.sleep(70)
-    with pytest.raises(LidcError, match="not a recent one"):
+    with pytest.raises(LidcError, match="too old, or was not signed"):
         await found(REF, proof)
 
 

@@ -92,7 +92,7 @@ async def test_damage_that_leaves_no_trace_in_the_files_times_is_reported_by_its
     a, _ = await orgs(world, "a", "b")
     overwrite(blob_with(a, await stored(a, MIB)))
     failed = await run_on(a, "b", retries=0)
-    assert (failed.state, "putting it again" in failed.reason) == ("Failed", True)
+    assert (failed.state, "uploading it again" in failed.reason) == ("Failed", True)
 
 
 async def test_a_batch_runs_only_the_sample_whose_result_is_damaged(world, tmp_path):
@@ -118,7 +118,7 @@ async def test_a_resubmission_mends_its_upload(world, tmp_path):
 async def test_a_damaged_dataset_keeps_its_name_and_its_owner_is_told_to_put_it_again(world, tmp_path):
     a = await world.org("a")
     overwrite(blob_with(a, await stored(a, 1000)))
-    with pytest.raises(LidcError, match="putting it again"):
+    with pytest.raises(LidcError, match="uploading it again"):
         await datasets.get(a.session(), REF, tmp_path / "ref")
     assert len(await datasets.listed(a.session())) == 1
 

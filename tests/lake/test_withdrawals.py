@@ -44,7 +44,7 @@ async def test_a_name_without_a_version_waits_for_its_origin_and_then_reads_the_
     await run_on(d, "b")
     newest = await stored(a, 200)
     world.wires.dark.add("a")
-    with pytest.raises(LidcError, match=r"at hand is version 1; to use it, write a/refs/ecoli@1"):
+    with pytest.raises(LidcError, match=r"was found is version 1; to use it, write a/refs/ecoli@1"):
         await datasets.get(d.session(), REF, tmp_path / "copy")
     job = await d.client().submit("work", {"input": f"lake:{REF.short}"})
     await asyncio.sleep(900)

@@ -126,7 +126,7 @@ def test_a_damaged_file_is_not_served_as_sound(served, ada):
         "hash"
         in ada.get("/ndn/k8s/data/a/damaged", headers={"Range": "bytes=4194304-4194305"}, status=502).error
     )
-    assert "putting it again" in ada.get("/ndn/k8s/data/a/damaged", status=502).error
+    assert "uploading it again" in ada.get("/ndn/k8s/data/a/damaged", status=502).error
 
     # Nothing checks a file in place before it is served, so its download breaks off at the bad chunk.
     (in_place := served[0].cwd / "in-place").write_bytes(content)

@@ -184,7 +184,7 @@ class KubernetesBackend:
                 with trial:
                     await self._delete_job(workspace)
         except ApiError as error:
-            log.warning("the Job %s is left behind: %s", manifest.job_name(workspace), error)
+            log.warning("could not delete the Job %s: %s", manifest.job_name(workspace), error)
 
     async def _delete_job(self, workspace: Workspace) -> None:
         if not await delete(self._api, "jobs", manifest.job_name(workspace)):

@@ -68,11 +68,11 @@ def ending(pod: Pod, requested: PodRequest) -> Exit | None:
     if pod.status.reason == "DeadlineExceeded":
         if has_started(pod):
             return endings.out_of_time(requested.runtime_s)
-        cause = f"the image {requested.image} is slow to pull, or cannot be"
+        cause = f"the image {requested.image} is slow to pull, or cannot be pulled"
         return Exit("lost", f"its time limit passed before its container started, as when {cause}")
     if ended is None or ended.reason == "ContainerStatusUnknown":
         cause = f"{pod.status.reason}: {pod.status.message}" if pod.status.reason else "its container is gone"
-        return Exit("lost", f"its node gave it up ({cause})")
+        return Exit("lost", f"its node stopped it ({cause})")
     if ended.reason == "OOMKilled":
         return endings.out_of_memory(requested.memory_mib)
     if ended.reason in _NEVER_RAN:

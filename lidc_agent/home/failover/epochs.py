@@ -59,7 +59,7 @@ class Epochs:
 
         Our own client names the epoch. For other clients we go by time, and allow for a clock that is ahead.
         """
-        advice = "the request may be from before this agent was restored from a backup; make it anew"
+        advice = "the request may be from before this agent was restored from a backup; send a new one"
         if epoch is None and expires_at <= self._restored_at + 2 * WINDOW_S:
             raise Untrusted(f"{advice}, with the agent's epoch")
         if epoch not in (None, self.epoch):

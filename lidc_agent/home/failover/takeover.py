@@ -145,7 +145,7 @@ class Takeover:
         if not self._jobs.get(key.job):
             user, interest, body = open_proof(grant.request, SUBMIT.request, COMPUTE, self._view.keyring, now)
             request = read_request(interest.name, body).needing(grant.needs)
-            note = Note(now, "its record was made anew from a grant")
+            note = Note(now, "its record was rebuilt from a grant")
             job = JobRecord(
                 key.job, user.principal, request, grant.request, (size,), grant.inputs, now, history=(note,)
             )

@@ -151,7 +151,7 @@ class PermitServer:
         assert interest.signature
         age_s = now - (signed_at or interest.signature.time_s or 0)
         if signer.principal != user or not -2 * WINDOW_S <= age_s <= longest_s:
-            raise Untrusted(f"the request is not a recent one of {user}")
+            raise Untrusted(f"the request is too old, or was not signed by {user}")
         return names
 
 

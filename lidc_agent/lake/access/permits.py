@@ -71,7 +71,8 @@ def as_inherited(requires: Iterable[Rule | None]) -> Rule | None:
     makers = list(dict.fromkeys(rule.name[:40] for rule in rules))
     name = ", ".join(makers[:3]) + (" and others" if len(makers) > 3 else "")
     message = (
-        f"This job inherits the --require of {name}, whose outputs it reads. One of its own would replace it"
+        f"This job inherits the --require of {name}, whose outputs it reads. "
+        "To replace that, give this job its own --require"
     )
     return Rule(all_of(rule.expr for rule in rules), name=name, message=message)
 

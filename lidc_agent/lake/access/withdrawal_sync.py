@@ -99,7 +99,11 @@ class WithdrawalSync:
             pin.origin, lake.RENEW_PERMIT, Renew(pin.user, pin.signed_manifest, last.wire if last else b"")
         )
         if not renewed.readable:
-            log.info("dropping %s's pinned copy of %s, which its owner has taken back", pin.user, name.short)
+            log.info(
+                "dropping %s's pinned copy of %s, which its owner has removed or stopped sharing",
+                pin.user,
+                name.short,
+            )
             self._pins.remove(pin.user, name)
         elif renewed.permit:
             right = self._permits.verify(renewed.permit)
