@@ -2,6 +2,7 @@
 
 - An Interest goes to one next hop at a time, and on to the next when that one Nacks or closes.
 - Data is taken only from the face that the Interest was sent to.
+- Data that is too large for the face that asked becomes a Nack, so that the reader asks for less without waiting.
 - A forwarding hint routes an Interest until it reaches the forwarder that the hint names.
 - Each face and each party has a quota of pending Interests; past it, or while it is not reading, it is Nacked.
 """
@@ -163,8 +164,9 @@ class Forwarder:
             if pending and face in pending.tried:
                 claimed = True
                 self._finish(pending)
-                for downstream, (_, token, _) in pending.asked.items():
-                    downstream.send(data, token)
+                for downstream, (interest, token, _) in pending.asked.items():
+                    fits = len(data.wire) <= downstream.most_bytes
+                    downstream.send(data if fits else Nack(interest, Reason.NO_ROUTE), token)
 
     def _routing_name(self, interest: Interest) -> Name:
         hint = interest.hint

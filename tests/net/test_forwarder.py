@@ -192,3 +192,13 @@ async def test_a_hint_cannot_divert_an_interest_that_another_face_waits_for():
         thief.receive(Interest(NAME, hint=generic("elsewhere")))
     up.receive(DATA)
     assert (accomplice.sent, down.sent) == ([], [DATA])
+
+
+async def test_data_that_is_too_large_for_the_face_that_asked_becomes_a_nack():
+    forwarder, narrow, up = line()
+    wide, large = Probe(forwarder), make_data(NAME, bytes(20_000))
+    wide.wide = True
+    narrow.receive(Interest(NAME, b"1111"))
+    wide.receive(Interest(NAME, b"2222"))
+    up.receive(large)
+    assert (narrow.nacks, len(narrow.sent), wide.sent) == ([Reason.NO_ROUTE], 1, [large])
