@@ -17,6 +17,7 @@ from lidc_agent.errors import LidcError
 from lidc_agent.folder.backend import make_backend
 from lidc_agent.folder.layout import Folder, make_private
 from lidc_agent.folder.profile import addresses_of
+from lidc_agent.host.allocator import reuse_buffers
 from lidc_agent.host.clock import Host
 from lidc_agent.host.tasks import concurrently
 from lidc_agent.interop.attachment import NfdAttachment
@@ -36,6 +37,7 @@ async def serve(folder: Folder) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
     # Each job makes thousands of short-lived objects, and the default of 700 would collect many times for each.
     gc.set_threshold(10_000)
+    reuse_buffers()
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)

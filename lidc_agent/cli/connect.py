@@ -9,6 +9,7 @@ import click
 from lidc_agent.cli.progress import Terminal
 from lidc_agent.client.session import Session
 from lidc_agent.folder.layout import Folder
+from lidc_agent.host.allocator import reuse_buffers
 from lidc_agent.protocol.admin import RELOAD
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.identity import Role
@@ -30,6 +31,7 @@ def in_session(work: Callable[[Session], Awaitable[T]], role: Role = "user") -> 
         finally:
             await session.close()
 
+    reuse_buffers()
     return asyncio.run(run())
 
 

@@ -7,6 +7,7 @@ can resume, from the same holder or from another.
 import asyncio
 import inspect
 import os
+import sys
 from collections.abc import (
     AsyncGenerator,
     AsyncIterator,
@@ -17,7 +18,7 @@ from collections.abc import (
     Iterator,
     Sequence,
 )
-from contextlib import aclosing, asynccontextmanager, closing, contextmanager
+from contextlib import aclosing, asynccontextmanager, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import TypeVar
@@ -41,6 +42,7 @@ T = TypeVar("T")
 Pull = Callable[[Sequence[Span]], AsyncGenerator[bytes, None]]
 
 BATCH_BYTES = 2 * 2**20
+WRITEBACK_BYTES = 8 * 2**20
 
 
 @dataclass
@@ -188,6 +190,7 @@ def _writer(incoming: PartialCopy) -> Generator[None, bytes, None]:
         flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
         with open(os.open(path, flags, 0o777 if entry.executable else 0o666), "wb") as file:
             file.seek(start)
+            unflushed = start
             for offset in range(start, entry.size_bytes, CHUNK_BYTES):
                 parts, digest, wanted = [], sha256(), min(CHUNK_BYTES, entry.size_bytes - offset)
                 while wanted:
@@ -201,4 +204,17 @@ def _writer(incoming: PartialCopy) -> Generator[None, bytes, None]:
                         f"{entry.path or 'the file'} does not match its hash, so it has changed or is damaged"
                     )
                 file.writelines(parts)
+                if offset - unflushed >= WRITEBACK_BYTES:
+                    _start_writeback(file.fileno(), unflushed, offset - unflushed)
+                    unflushed = offset
     yield
+
+
+def _start_writeback(descriptor: int, offset: int, size: int) -> None:
+    """Let the disk work while more arrives, so that the sync at the end has little left to wait for.
+
+    Python has no sync_file_range. On Linux this advice also starts writing dirty pages, and leaves them in the cache.
+    """
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)

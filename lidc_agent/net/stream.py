@@ -4,7 +4,9 @@ import asyncio
 import logging
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import groupby
 from typing import cast
 
 from lidc_agent.net import tlv
@@ -19,6 +21,7 @@ DRAINED_BYTES, CONGESTED_BYTES = 2**20, 8 * 2**20
 ABANDONED_BYTES = 32 * 2**20
 # A handshake is a few small packets.
 STRANGER_ABANDONED_BYTES = 2**16
+UNIX_SEND_BUFFER_BYTES = 2 * 2**20
 
 
 class StreamFace(Face, asyncio.Protocol):
@@ -28,11 +31,12 @@ class StreamFace(Face, asyncio.Protocol):
         self.wide = scope == Scope.LOCAL
         self.foreign = scope == Scope.OPEN
         self._connected = connected
-        self._partial: list[bytes] = []
+        self._partial: list[bytes | memoryview] = []
         self._missing_bytes = 0
         # While it waits for its turn: how much of the first of `_partial` has been read.
         self._held_at: int | None = None
         self._outgoing: list[bytes] = []
+        self._sent_wide = False
         self._writable = asyncio.Event()
         self._writable.set()
 
@@ -59,6 +63,9 @@ class StreamFace(Face, asyncio.Protocol):
         wire = wrap(packet, token, self.foreign)
         if self.closed or len(wire) > self.most_bytes:
             return  # The other end would close the face over one oversized packet.
+        if len(wire) > MAX_PACKET_BYTES and not self._sent_wide:
+            self._sent_wide = True
+            self._enlarge_send_buffer()
         if not self._outgoing:
             asyncio.get_running_loop().call_soon(self._flush)
         self._outgoing.append(wire)
@@ -86,6 +93,15 @@ class StreamFace(Face, asyncio.Protocol):
         self._writable.set()
 
     def data_received(self, data: bytes) -> None:
+        # Cut where the unfinished packet ends. Its parts then join into exactly that packet, which saves a copy.
+        cut = self._missing_bytes
+        if 0 < cut < len(data):
+            self._add(memoryview(data)[:cut])
+            self._add(memoryview(data)[cut:])
+        else:
+            self._add(data)
+
+    def _add(self, data: bytes | memoryview) -> None:
         self._partial.append(data)
         self._missing_bytes -= len(data)
         if self._missing_bytes <= 0 and self._held_at is None:
@@ -117,17 +133,36 @@ class StreamFace(Face, asyncio.Protocol):
         except Exception:  # The fair queue may be our caller, and it must go on to the other faces.
             log.exception("a packet could not be handled")
             self.close()
-        self._partial, self._missing_bytes = [buffer[start:]], end - len(buffer)
+        self._partial = [buffer[start:]] if start < len(buffer) else []
+        self._missing_bytes = end - len(buffer) if self._partial else 0
+
+    def _enlarge_send_buffer(self) -> None:
+        """TCP sizes its own buffer, but a Unix socket's holds less than one wide piece."""
+        connection = self._transport.get_extra_info("socket")
+        if connection and connection.family == socket.AF_UNIX:
+            with suppress(OSError):
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, UNIX_SEND_BUFFER_BYTES)
 
     def _flush(self) -> None:
         outgoing, self._outgoing = self._outgoing, []
         if outgoing and not self._transport.is_closing():
-            self._transport.write(b"".join(outgoing))
+            for wire in _coalesced(outgoing):
+                if not self._transport.is_closing():
+                    self._transport.write(
+                        memoryview(wire)
+                    )  # So that the unsent rest is sliced without a copy.
             most_bytes = STRANGER_ABANDONED_BYTES if self.scope == Scope.STRANGER else ABANDONED_BYTES
             if self._transport.get_write_buffer_size() > most_bytes:
                 self._transport.abort()
             elif self.scope != Scope.STRANGER:
                 self.fair_queue.wrote(self.party, self._transport)
+
+
+def _coalesced(wires: list[bytes]) -> Iterator[bytes]:
+    """Join standard packets, which saves system calls. Joining wide ones would cost more than it saves."""
+    for is_wide, group in groupby(wires, lambda wire: len(wire) > MAX_PACKET_BYTES):
+        run = list(group)
+        yield from run if is_wide else [b"".join(run)]
 
 
 def _packet_end(buffer: bytes, start: int, most_bytes: int) -> int:
