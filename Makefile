@@ -28,7 +28,7 @@ bench: .venv/installed-test .venv/installed-bench
 	$(BIN)/python -m benchmarks.job_rate distance
 	$(BIN)/python -m benchmarks.job_rate growth
 	$(BIN)/python -m benchmarks.waiters
-	$(BIN)/python -m benchmarks.transfer speed
+	$(BIN)/python -m benchmarks.transfer speed --rounds 3
 	$(BIN)/python -m benchmarks.transfer far --rounds 3
 	$(BIN)/python -m benchmarks.transfer memory
 	$(BIN)/python -m benchmarks.placement

@@ -1,23 +1,29 @@
-"""A private dataset from one agent to another, beside HTTPS with curl and SHA-256. Both end verified and synced.
+"""The commands that move a private file, timed end to end beside HTTPS with curl and SHA-256.
 
-`speed` runs on loopback. `far` puts 100 ms between the two, and needs root and wirefilter. `memory` takes a 10 GiB file
-and a folder of 100,000 files to a job at another org, and needs 35 GiB of disk.
+Each ends verified and synced. `speed` runs on loopback. `far` puts 100 ms in the path of each, and needs root and
+wirefilter. `memory` takes a 10 GiB file and a folder of 100,000 files to a job at another org, and needs 35 GiB
+of disk.
 """
 
 import argparse
 import os
 import re
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+import psutil
 
 from tests.lab.hosts import Internet
 from tests.lab.namespaces import Lab
-from tests.processes import Site, Sites, eventually
+from tests.processes import LIDC, Site, Sites, eventually
 
 APP = """\
 name = "count"
@@ -26,6 +32,13 @@ stdout = "count.txt"
 params.file = { type = "file", optional = true }
 params.folder = { type = "dir", optional = true }
 """
+RANDOM_APP = """\
+name = "random"
+command = ["head", "-c", "{size}", "/dev/urandom"]
+stdout = "random.bin"
+params.size = { type = "string" }
+"""
+BASELINE = "HTTPS, curl and SHA-256"
 SERVER = """
 import functools, http.server, shutil, ssl, sys
 class Handler(http.server.SimpleHTTPRequestHandler):
@@ -38,21 +51,6 @@ server.socket = context.wrap_socket(server.socket, server_side=True)
 print(server.server_port, flush=True)
 server.serve_forever()
 """
-# Timed inside one program, since starting Python is no part of a transfer.
-PIN = """
-import asyncio, sys, time
-from lidc_agent.client import datasets
-from lidc_agent.client.session import Session
-from lidc_agent.folder.layout import Folder
-from lidc_agent.protocol.data import DataName
-async def main():
-    session = Session.of(Folder())
-    await session.agent()
-    began = time.monotonic()
-    await datasets.pin(session, DataName.parse(sys.argv[1]))
-    print(time.monotonic() - began)
-asyncio.run(main())
-"""
 
 
 def random_file(path: Path, mib: int) -> None:
@@ -61,43 +59,79 @@ def random_file(path: Path, mib: int) -> None:
             file.write(os.urandom(2**20))
 
 
-def speed(sites: Sites, origin: Site, reader: Site, host: str, mib: int, rounds: int) -> None:
-    def run(site: Site, *words: str) -> str:
-        command = [*site.prefix, *words]
-        return subprocess.run(
-            command, cwd=sites.root, env=site.env, check=True, capture_output=True, text=True
-        ).stdout
+def run(site: Site, *words: str) -> str:
+    command = [*site.prefix, *words]
+    return subprocess.run(
+        command, cwd=site.cwd, env=site.env, check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
 
+
+@contextmanager
+def https_server(site: Site, host: str) -> Iterator[str]:
+    """Serve the working folder, and yield its URL."""
     certificate = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem"
-    run(origin, "openssl", *certificate.split(), "-subj", "/CN=bench", "-addext", f"subjectAltName=IP:{host}")
-    command = [*origin.prefix, sys.executable, "-c", SERVER, host]
-    times: dict[str, list[float]] = {"HTTPS, curl and SHA-256": [], "agent to agent": [], "user to agent": []}
-    https, ours, put = times.values()
-    with subprocess.Popen(command, cwd=sites.root, stdout=subprocess.PIPE, text=True) as server:
+    run(site, "openssl", *certificate.split(), "-subj", "/CN=bench", "-addext", f"subjectAltName=IP:{host}")
+    command = [*site.prefix, sys.executable, "-c", SERVER, host]
+    with subprocess.Popen(command, cwd=site.cwd, stdout=subprocess.PIPE, text=True) as server:
         try:
-            url = f"https://{host}:{int(server.stdout.readline())}/file"
-            for number in range(rounds):
-                random_file(sites.root / "file", mib)
-                os.sync()
-                began = time.monotonic()
-                origin.lidc("data", "put", "file", name := f"origin/file-{number}")
-                put.append(time.monotonic() - began)
-                origin.lidc("data", "share", name, "--with", "reader")
-                began = time.monotonic()
-                fetch = f"curl -sS --noproxy '*' --cacert cert.pem {url} | tee copy | openssl dgst -sha256; sync copy"
-                run(reader, "bash", "-eo", "pipefail", "-c", fetch)
-                https.append(time.monotonic() - began)
-                (sites.root / "copy").unlink()
-                os.sync()
-                ours.append(float(run(reader, sys.executable, "-c", PIN, name)))
-                reader.lidc("data", "unpin", name)
-                origin.lidc("data", "rm", name)
+            yield f"https://{host}:{int(server.stdout.readline())}"
         finally:
             server.terminate()
-    for label, seconds in times.items():
+
+
+def cpu_s() -> float:
+    """The processor time of all our children so far, both the running servers and the commands that have ended."""
+    me = psutil.Process()
+    ended = me.cpu_times()
+    return ended.children_user + ended.children_system + sum(sum(c.cpu_times()[:2]) for c in me.children())
+
+
+def speed(origin: Site, owner: Site, reader: Site, host: str, mib: int, rounds: int) -> None:
+    """`owner` is a user of the origin, and `reader` a user of another org, at her own agent."""
+    root = origin.cwd
+    wall: dict[str, list[float]] = defaultdict(list)
+    cpu: dict[str, list[float]] = defaultdict(list)
+
+    def timed(label: str, site: Site, *words: str) -> None:
+        os.sync()
+        began, used_s = time.monotonic(), cpu_s()
+        run(site, *words)
+        wall[label].append(time.monotonic() - began)
+        cpu[label].append(cpu_s() - used_s)
+
+    def discard(copy: Path) -> None:
+        assert copy.stat().st_size == mib * 2**20
+        copy.unlink()
+
+    random_file(root / "file", mib)
+    job = owner.lidc("submit", "random", f"size={mib}M").stdout.strip()
+    owner.lidc("wait", job)
+    with https_server(origin, host) as url:
+        curl = f"curl -sS --noproxy '*' --cacert cert.pem {url}/file | tee copy | openssl dgst -sha256; sync copy"
+        for number in range(rounds):
+            # The lake stores whole files, so with another start all of it is sent again.
+            with open(root / "file", "r+b") as file:
+                file.write(os.urandom(16))
+            name = f"origin/file-{number}"
+            timed(BASELINE, reader, "bash", "-eo", "pipefail", "-c", curl)
+            discard(root / "copy")
+            timed("lidc data put", owner, *LIDC, "data", "put", "file", name)
+            owner.lidc("data", "share", name, "--with", "reader")
+            timed("lidc data get", reader, *LIDC, "data", "get", name, "copy")
+            discard(root / "copy")
+            timed("lidc fetch", owner, *LIDC, "fetch", job, "--out", "out")
+            discard(root / "out/random.bin")
+            shutil.rmtree(root / "out")
+            timed("agent to agent (pin)", reader, *LIDC, "data", "pin", name)
+            reader.lidc("data", "unpin", name)
+            owner.lidc("data", "rm", name)
+    for label, seconds in wall.items():
         rates = sorted(mib * 2**20 / each / 1e6 for each in seconds)
-        print(f"{label:<24} {statistics.median(rates):6.1f} MB/s ({rates[0]:.1f} to {rates[-1]:.1f})")
-    print(f"agent to agent is {statistics.median(https) / statistics.median(ours):.2f} times HTTPS")
+        ratio = statistics.median(wall[BASELINE]) / statistics.median(seconds)
+        print(
+            f"{label:<24} {statistics.median(rates):6.1f} MB/s ({rates[0]:.1f} to {rates[-1]:.1f}), "
+            f"{ratio:.2f} times HTTPS, {statistics.median(cpu[label]):.1f} s of CPU"
+        )
 
 
 def memory(sites: Sites, home: Site, runner: Site) -> None:
@@ -130,7 +164,7 @@ def main() -> None:
         root = Path(running.enter_context(tempfile.TemporaryDirectory(prefix="lidc-bench-")))
         internet = Internet(running.enter_context(Lab()), 100) if options.what == "far" else None
         sites = running.enter_context(Sites(root))
-        origin = sites.org("origin", apps={}, start=False)
+        origin = sites.org("origin", apps={"random.toml": RANDOM_APP}, start=False)
         reader = sites.org("reader", apps={"count.toml": APP}, start=False)
         for number, site in enumerate((origin, reader), 1) if internet else ():
             site.prefix = internet.host(number, number - 1)
@@ -139,10 +173,14 @@ def main() -> None:
         eventually(lambda: origin.sees(reader) == reader.sees(origin) == "alive")
         if options.what == "memory":
             memory(sites, origin, reader)
+        elif internet:
+            # She works at the reader's host, so that her put and her fetch cross the distance too.
+            owner = sites.folder("owner")
+            owner.prefix = reader.prefix
+            owner.lidc("join", origin.lidc("invite", "--user", "owner").stdout.strip())
+            speed(origin, owner, reader, "10.201.0.1", options.mib, options.rounds)
         else:
-            speed(
-                sites, origin, reader, "10.201.0.1" if internet else "127.0.0.1", options.mib, options.rounds
-            )
+            speed(origin, origin, reader, "127.0.0.1", options.mib, options.rounds)
 
 
 if __name__ == "__main__":
