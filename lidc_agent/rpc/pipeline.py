@@ -72,6 +72,7 @@ class Window:
         self.transfers = 0
         self.most_bytes = MOST_WINDOW_BYTES
         self.size_bytes = FIRST_WINDOW_BYTES
+        self.delivered_bytes = 0
         self._least_delay_s = math.inf
         self._cut_at = -math.inf
 
@@ -79,12 +80,16 @@ class Window:
     def each_bytes(self) -> int:
         return max(1, self.size_bytes // self.transfers)
 
-    def came(self, size: int, delay_s: float, may_grow: bool) -> None:
-        self._least_delay_s = min(self._least_delay_s, delay_s)
-        queued_s = delay_s - self._least_delay_s
-        queued_bytes = self.size_bytes * queued_s / delay_s if delay_s else 0
-        if queued_s > max(QUEUE_S, self._least_delay_s / 2) or queued_bytes > QUEUE_BYTES:
-            self.size_bytes -= size // 2
+    def came(self, size: int, delay_s: float, delivered_before: int, may_grow: bool) -> None:
+        """`delivered_before` is what `delivered_bytes` was when the piece was asked for."""
+        self.delivered_bytes += size
+        least_s = self._least_delay_s = min(self._least_delay_s, delay_s)
+        bytes_per_s = (self.delivered_bytes - delivered_before) / delay_s if delay_s else math.inf
+        allowed_s = min(max(QUEUE_S, least_s / 2), QUEUE_BYTES / bytes_per_s)
+        if delay_s > least_s + allowed_s:
+            # Every piece in one long queue is late. Shrinking for each of them would leave the path idle afterwards.
+            enough = int(bytes_per_s * (least_s + allowed_s))
+            self.size_bytes = max(self.size_bytes - size // 2, min(self.size_bytes, enough))
         elif may_grow:
             self.size_bytes += size
         self.size_bytes = max(LEAST_WINDOW_BYTES, min(self.size_bytes, self.most_bytes))
@@ -121,7 +126,8 @@ class Pipeline:
         self._wide_came = False
         # A heap, so that a lost piece is asked for again before any later one.
         self._wanted: list[_Piece] = []
-        self._flying: dict[asyncio.Task[tuple[Data, float]], _Piece] = {}
+        # Each piece, with what the window had delivered when it was asked for.
+        self._flying: dict[asyncio.Task[tuple[Data, float]], tuple[_Piece, int]] = {}
         self._flying_bytes = 0
         self._finished: asyncio.Queue[asyncio.Task[tuple[Data, float]]] = asyncio.Queue()
 
@@ -138,14 +144,15 @@ class Pipeline:
             while position < total:
                 self._fill_window(position)
                 task = await self._finished.get()
-                piece = self._flying.pop(task)
+                piece, delivered_before = self._flying.pop(task)
                 self._flying_bytes -= piece.size
                 try:
                     data, delay_s = task.result()
                 except _WideLost:
                     heapq.heappush(self._wanted, piece)
                     continue
-                self._window.came(piece.size, delay_s, may_grow=len(self._flying) + 1 < MAX_FLYING)
+                may_grow = len(self._flying) + 1 < MAX_FLYING
+                self._window.came(piece.size, delay_s, delivered_before, may_grow)
                 arrived[piece.position] = data, piece
                 while position in arrived:
                     data, piece = arrived.pop(position)
@@ -173,7 +180,7 @@ class Pipeline:
                 piece = _Piece(piece.position, piece.offset, size)
             task = asyncio.create_task(self._ask(piece))
             task.add_done_callback(self._finished.put_nowait)
-            self._flying[task] = piece
+            self._flying[task] = piece, window.delivered_bytes
             self._flying_bytes += piece.size
 
     def _piece_bytes(self) -> int:

@@ -1,14 +1,14 @@
 """How a transfer reacts to congestion, to loss, and to a hop that takes only standard packets."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, deque
 
 import pytest
 
 from lidc_agent.client import datasets
 from lidc_agent.net.packet import MAX_PACKET_BYTES, Data, Interest, Nack, Reason
 from lidc_agent.protocol.calls import WIDE_PIECE_BYTES
-from lidc_agent.rpc.pipeline import QUEUE_BYTES, Window
+from lidc_agent.rpc.pipeline import QUEUE_BYTES, QUEUE_S, Window
 from tests.lake.scenes import MIB, REF, orgs, share, stored
 from tests.scenes import is_call
 
@@ -53,16 +53,24 @@ async def test_a_path_that_silently_drops_wide_pieces_gets_narrow_ones(world, tm
     assert (tmp_path / "copy").read_bytes() == content
 
 
-def test_the_window_keeps_a_fast_path_full_and_its_queue_short():
-    bytes_per_s, round_trip_s, window = 400e6, 0.01, Window()
-    for _ in range(500):
-        window.came(WIDE_PIECE_BYTES, max(round_trip_s, window.size_bytes / bytes_per_s), may_grow=True)
-    assert 0 < window.size_bytes - bytes_per_s * round_trip_s <= QUEUE_BYTES + WIDE_PIECE_BYTES
+@pytest.mark.parametrize(("bytes_per_s", "round_trip_s"), [(400e6, 0.01), (20e6, 0.1)])
+def test_the_window_keeps_a_path_full_and_its_queue_short(bytes_per_s, round_trip_s):
+    window, size, flying, now, arrival, sizes = Window(), 2**17, deque(), 0.0, 0.0, []
+    for _ in range(3000):
+        while len(flying) * size < window.size_bytes:
+            arrival = max(now + round_trip_s, arrival + size / bytes_per_s)
+            flying.append((now, arrival, window.delivered_bytes))
+        asked_at, now, delivered_before = flying.popleft()
+        window.came(size, now - asked_at, delivered_before, may_grow=True)
+        sizes.append(window.size_bytes)
+    queue_bytes = min(QUEUE_BYTES, bytes_per_s * QUEUE_S)
+    assert min(sizes[500:]) > bytes_per_s * round_trip_s + queue_bytes / 2
+    assert max(sizes[500:]) <= 2 * (bytes_per_s * round_trip_s + queue_bytes + size)
 
 
 def test_one_full_queue_halves_the_window_once():
     window = Window()
-    window.came(MIB, 0.01, may_grow=True)
+    window.came(MIB, 0.01, 0, may_grow=True)
     before = window.size_bytes
     for _ in range(5):
         window.congested(asked_at=1.0, now=2.0)
