@@ -22,7 +22,7 @@ from tests.processes import Site, Sites, eventually
 
 APP = """\
 name = "nap"
-command = ["sh", "-c", "sleep 3600", "{number}", "{files}"]
+command = ["sh", "-c", "sleep 3600", "sh", "{number}", ["{files}"]]
 params.number = { type = "int" }
 params.files = { type = "files", optional = true }
 resources.mem = "32MiB"
