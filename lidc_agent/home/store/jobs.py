@@ -28,8 +28,9 @@ from lidc_agent.protocol.jobs import State
 
 log = logging.getLogger(__name__)
 
-# Of encoded records. They are several times as large in memory.
-CACHE_BYTES = 2**20
+# A record counts as its encoded size plus a share, so the cache holds about 600 small ones or several that name 2,000
+# files. A small record is several times as large in memory. A large one is mostly permits, which are not.
+CACHE_BYTES, CACHE_SHARE_BYTES = 16 * 2**20, 24 * 2**10
 # The `turn` column numbers the changes that the standby must hear of.
 _NEXT_TURN = "(SELECT coalesce(max(turn), 0) + 1 FROM jobs)"
 
@@ -53,7 +54,7 @@ class JobStore:
         self._catalog = catalog
         self.unfinished = self.count("Pending") + self.count("Running")
         self._cache: LRUCache[str, _Stored] = LRUCache(
-            CACHE_BYTES, lambda stored: min(stored.size_bytes, CACHE_BYTES)
+            CACHE_BYTES, lambda stored: min(stored.size_bytes + CACHE_SHARE_BYTES, CACHE_BYTES)
         )
         # Within a transaction: the new records, and whether each job was unfinished when it began.
         self._uncommitted: dict[str, tuple[_Stored, bool]] | None = None
