@@ -1,11 +1,11 @@
 """`--each`: many jobs under one id, with one display of progress and a summary of what failed."""
 
+import asyncio
 import os
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from time import monotonic
 
 from lidc_agent.cli.connect import in_session
 from lidc_agent.cli.output import show, show_json, show_table, tell
@@ -13,9 +13,11 @@ from lidc_agent.client.batches.plan import Batch, plan
 from lidc_agent.client.batches.run import BatchRun
 from lidc_agent.client.jobs import queries, submission
 from lidc_agent.client.jobs.job import job_of
+from lidc_agent.client.progress import Bar
 from lidc_agent.client.samples.sample import Sample
 from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError
+from lidc_agent.host.tasks import concurrently
 from lidc_agent.protocol.batches import SampleStatus, tally
 from lidc_agent.protocol.jobs import FINAL, Status, Verdicts
 from lidc_agent.protocol.lake import Selection
@@ -77,20 +79,16 @@ def run_batch(command: Command, out: Path | None, overwrite: bool, as_json: bool
 
     async def work(session: Session) -> tuple[list[Path], Status, list[SampleStatus]]:
         runs.append(run := await _begin(session, command, None if overwrite else out))
-        told, told_at = "", monotonic()
         with session.display.bar("samples", len(run.tracker.samples)) as bar:
 
             def changed() -> None:
-                nonlocal told, told_at
                 counts = run.counts
                 bar.count(
                     sum(counts[state] for state in FINAL), tally(counts) + _wait(run, counts["Running"])
                 )
-                if not sys.stderr.isatty() and bar.text != told and monotonic() - told_at >= LINE_EVERY_S:
-                    told, told_at = bar.text, monotonic()
-                    tell(told)
 
-            folders = await run.complete(out or Path(run.tracker.batch), changed, overwrite)
+            async with concurrently([] if sys.stderr.isatty() else [_tell_progress(bar)]):
+                folders = await run.complete(out or Path(run.tracker.batch), changed, overwrite)
         found, members = await run.tracker.summary()
         await _tell_logs(session, members)
         return folders, found, members
@@ -191,6 +189,16 @@ def _grouping(samples: Sequence[Sample]) -> list[str]:
         words = (f"{key}={text}" for key, text in (own | sample.settings).items())
         lines.append("  ".join([sample.name.ljust(width), *words]).rstrip())
     return lines
+
+
+async def _tell_progress(bar: Bar) -> None:
+    """With no terminal, print the bar's text every LINE_EVERY_S if it has changed."""
+    told = ""
+    while True:
+        await asyncio.sleep(LINE_EVERY_S)
+        if bar.text != told:
+            told = bar.text
+            tell(told)
 
 
 async def _tell_logs(session: Session, members: Sequence[SampleStatus]) -> None:
