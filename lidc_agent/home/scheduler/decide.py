@@ -4,9 +4,10 @@ It sorts waiting jobs into queues, wakes the queues that an event concerns, and 
 cluster calls back with room, it chooses which queue gets that room.
 """
 
+import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -22,7 +23,7 @@ from lidc_agent.home.scheduler.terms import stamp
 from lidc_agent.matching.shares import Shares
 from lidc_agent.overlay.view import Cluster
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.placement import CallBack, Refusal, Room, Slot, Wanted
+from lidc_agent.protocol.placement import MAX_BATCH, CallBack, Refusal, Room, Slot, Wanted
 from lidc_agent.protocol.resources import Resources
 
 MAX_QUEUES = 10_000
@@ -84,8 +85,11 @@ class Scheduler:
             share = self._user_shares.turn(queue.owner)
             return -ranks[choice], share, next_at, choice.room not in call.now, choice.target.option
 
+        # Of thousands of queues, only the first few can get a slot in this call.
+        contenders = heapq.nsmallest(2 * MAX_BATCH, (c for c in choices if left[c.placement] > 0), key=order)
+
         def next_choice() -> _Choice | None:
-            waiting = [choice for choice in choices if left[choice.placement] > 0]
+            waiting = [choice for choice in contenders if left[choice.placement] > 0]
             return min(waiting, key=order) if len(waiting) > 1 else next(iter(waiting), None)
 
         given: dict[_Choice, list[Slot]] = {}
@@ -139,9 +143,10 @@ class Scheduler:
     def waiting_for_app(self, app: str) -> int:
         return sum(len(queue.jobs) for queue in self.queues() if queue.app == app and not queue.queued_at)
 
-    def users_waiting_for(self, peer: Principal) -> int:
-        offered = {offer.name.lower() for offer in self._facts.matcher.view.clusters[peer].profile.apps}
-        return len({q.owner for q in self.queues() if q.jobs and q.app in offered and not q.queued_at})
+    def users_looking(self, besides: Principal) -> int:
+        """How many other users have a queue that is looking for room right now, as opposed to sleeping."""
+        keys = islice(chain(self._unanswered, self._awake), MAX_BATCH)
+        return len({self._placements[key].queue.owner for key in keys} - {besides})
 
     def _apply(self, event: events.Event, now: float) -> Iterator[Action]:
         match event:

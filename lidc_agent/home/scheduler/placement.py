@@ -68,7 +68,7 @@ class OtherQueues(Protocol):
 
     def waiting_for_app(self, app: str) -> int: ...
 
-    def users_waiting_for(self, peer: Principal) -> int: ...
+    def users_looking(self, besides: Principal) -> int: ...
 
 
 @dataclass
@@ -299,7 +299,7 @@ class Placement:
         chosen, why = best(candidates, self._facts.random)
         if why == ONLY_MATCH and self.queue.refusals.busy_clusters():
             why = ONLY_WITH_ROOM
-        users = self._others.users_waiting_for(chosen.cluster)
+        users = 1 + self._others.users_looking(besides=self.queue.owner)
         if users > 1:  # Leave room for our other users. What is left over is asked for next.
             capacity = self._view.clusters[chosen.cluster].capacity
             free = capacity.free_cpus // self.queue.sizes[chosen.option].resources.cpu if capacity else 0
