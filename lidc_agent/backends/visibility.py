@@ -124,7 +124,8 @@ class Visibility:
         mounts = [mount(folder, folder) for folder in SYSTEM]
         resolver = [Path(os.path.realpath("/etc/resolv.conf"))] if app.network else []
         for needed in sorted({*installed.paths, *resolver}):
-            if not _is_shown(needed, mounts):
+            # `access` ignores the agent's capabilities. A job has none, and would fail on a path beyond its reach.
+            if not _is_shown(needed, mounts) and os.access(needed, os.F_OK):
                 mounts.append(mount(needed, needed))
         bound = [(Path(source), Path(target)) for source, target in binds(app)]
         links = [
