@@ -23,8 +23,13 @@ RECORDINGS = sorted(Path(__file__).parent.glob("*.tar.xz"))
 
 
 @pytest.fixture(params=RECORDINGS, ids=lambda path: path.name)
-def recording(request, tmp_path):
-    unpack(request.param, tmp_path / "world")
+def archive(request):
+    return request.param
+
+
+@pytest.fixture
+def recording(archive, tmp_path):
+    unpack(archive, tmp_path / "world")
     return tmp_path / "world"
 
 
@@ -33,7 +38,7 @@ def test_there_is_a_recording():
 
 
 @pytest.mark.parametrize("source", ["folder", "backup"])
-async def test_agents_take_up_their_folders(world, recording, tmp_path, source):
+async def test_agents_take_up_their_folders(world, archive, recording, tmp_path, source):
     facts = json.loads((recording / "facts.json").read_text())
     await asyncio.sleep(60)
     a, b, eve = Machine(world, "a"), Machine(world, "b", ONE_SLOT), Machine(world, "eve")
@@ -59,7 +64,8 @@ async def test_agents_take_up_their_folders(world, recording, tmp_path, source):
     assert [path.read_bytes() for path in await datasets.get(b.session(), REF, tmp_path / "ref")] == [content]
     # Nothing says which program made a result that the first release cached, so it is made once more.
     params = {"text": "a result", "input": f"lake:{REF.short}"}
-    assert [(await client.wait(await client.submit("work", params))).cached for _ in "12"] == [False, True]
+    cached = [(await client.wait(await client.submit("work", params))).cached for _ in "12"]
+    assert cached == [archive.name != "v1.tar.xz", True]
     assert (await eve.client().wait(await eve.client().submit("work"))).state == "Completed"
     with pytest.raises(LidcError, match="revoked"):
         await Machine(world, "gone").client().submit("work")
