@@ -107,8 +107,8 @@ class Ended:
 
 
 @dataclass(frozen=True)
-class LogStored:
-    """The short log in the record has become a dataset in the lake."""
+class ShortLogDropped:
+    """The short log in the record has expired, or has become a dataset in the lake."""
 
     path: str
 
@@ -179,5 +179,5 @@ Event = (
     | SearchEnded
     | Cancelled
     | Stopped
-    | LogStored
+    | ShortLogDropped
 )

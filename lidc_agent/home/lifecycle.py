@@ -59,10 +59,10 @@ from lidc_agent.home.events import (
     InputsLost,
     InputsReady,
     LeaseExpired,
-    LogStored,
     Queued,
     Recovered,
     SearchEnded,
+    ShortLogDropped,
     SpareConfirmed,
     Started,
     Stopped,
@@ -122,7 +122,7 @@ def step(job: JobRecord, event: Event, now: float) -> JobRecord:
             return _note(job, now, "all its parts have started")
         case GangEnded() if job.parts and not job.final:
             return _end_gang(job, event, now)
-        case LogStored(path) if job.log_text and job.log == path:
+        case ShortLogDropped(path) if job.log_text and job.log == path:
             return replace(job, log_text=b"")
         case Cancelled(reason) if not job.final:
             return _finish(job, now, "Cancelled", reason)

@@ -1,7 +1,7 @@
 """Handles requests for a job's log: from its runner while it runs, and afterwards from its record or the lake."""
 
 from lidc_agent.errors import LidcError, Unreachable
-from lidc_agent.home.events import LogStored
+from lidc_agent.home.events import ShortLogDropped
 from lidc_agent.home.failover.reads import FailoverReads
 from lidc_agent.home.job import Attempt, JobRecord
 from lidc_agent.home.lookup import Lookup
@@ -14,7 +14,6 @@ from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import LOG_PAGE_BYTES, LOGS, LogPage, LogPosition
 from lidc_agent.rpc.callee import Asked
 from lidc_agent.rpc.caller import TIMEOUT_S
-from lidc_agent.units import parse_duration
 
 
 class Logs:
@@ -27,11 +26,7 @@ class Logs:
         lake.catalog.short_log_stored.connect(self._short_log_stored)
 
     def _short_log_stored(self, path: str) -> None:
-        self._lookup.jobs.apply(path.split("/")[1], LogStored(path))
-
-    def _has_expired(self, job: JobRecord) -> bool:
-        keep = self._lake.options.keep_results
-        return bool(keep and job.final and self._lake.clock.now() - job.history[-1].at > parse_duration(keep))
+        self._lookup.jobs.apply(path.split("/")[1], ShortLogDropped(path))
 
     async def _logs(self, asked: Asked[LogPosition]) -> LogPage:
         position = asked.body
@@ -77,7 +72,7 @@ class Logs:
         if job.log is None:
             return LogPage(position.attempt, final=job.final)
         stored = None if job.log_text else self._lake.catalog.version(job.log)
-        if stored is None and (not job.log_text or self._has_expired(job)):
+        if stored is None and not job.log_text:
             raise LidcError(f"the log of job {job.id} has been removed, or was damaged and dropped")
         number = int(job.log.rpartition("/")[2].removesuffix(".log"))
         offset = position.offset if position.attempt == number else 0

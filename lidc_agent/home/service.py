@@ -43,6 +43,7 @@ from lidc_agent.home.scheduler.offers import Offers
 from lidc_agent.home.scheduler.placement import Facts
 from lidc_agent.home.scheduler.reserve import Reserver
 from lidc_agent.home.scheduler.terms import TermsCache
+from lidc_agent.home.short_logs import ShortLogExpiry
 from lidc_agent.home.status import Statuses
 from lidc_agent.home.store.batches import BatchStore
 from lidc_agent.home.store.jobs import JobStore
@@ -134,6 +135,7 @@ class Home:
         )
         self._driver = Driver(jobs, self.workers)
         self._collector = collector
+        self._short_logs = ShortLogExpiry(jobs, lake)
 
         # Answering users.
         lookup = Lookup(jobs, batch_store, epochs, rpc, view)
@@ -156,6 +158,7 @@ class Home:
             self._driver.act_on(self.jobs.resume())
         self._review_epoch()
         self._tasks.start(self._driver.run())
+        self._tasks.start(self._short_logs.run())
 
     async def close(self) -> None:
         await self._tasks.close()

@@ -116,6 +116,21 @@ async def test_results_expire_unless_they_are_pinned_or_awaited_and_datasets_nev
         await a.session().call(lake.REMOVE, lake.Named(str(kept)))
 
 
+async def test_a_short_log_is_erased_when_results_expire_also_behind_a_job_that_runs_on(world):
+    a, _ = await orgs(world, "a", "b", a={"lake": {"keep_results": "2m"}})
+    client, records = a.client(), a.agent.home.jobs
+    slow = await client.submit("work", {"seconds": 400})
+    quick = await client.wait(await client.submit("work"))
+    await asyncio.sleep(100)
+    assert await anext(client.logs(quick)) == b"started\nended\n"
+    await client.wait(slow)
+    assert [records[job.id].log_text for job in (quick, slow)] == [b"", b"started\nended\n"]
+    await asyncio.sleep(200)
+    assert records[slow.id].log_text == b""
+    with pytest.raises(LidcError, match="has been removed"):
+        await anext(client.logs(slow))
+
+
 async def test_a_version_number_is_not_used_again_after_a_removal(world):
     a = await world.org("a")
     await stored(a, 100)

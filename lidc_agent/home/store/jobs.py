@@ -194,6 +194,12 @@ class JobStore:
         rows = self._database.execute(query, owner.uid, after, limit)
         return [(number, decode(body, JobRecord)) for number, body in rows]
 
+    def following(self, after: int, limit: int) -> Iterator[tuple[int, JobRecord]]:
+        """Every user's jobs, the oldest first, each with its row number."""
+        query = "SELECT number, body FROM jobs WHERE number > ? ORDER BY number LIMIT ?"
+        rows = self._database.execute(query, after, limit).fetchall()
+        return ((number, decode(body, JobRecord)) for number, body in rows)
+
     def latest(
         self, owner: Principal, state: State | None, before: int | None, limit: int
     ) -> list[tuple[int, JobRecord]]:
