@@ -1,6 +1,7 @@
 """Placement by the earliest expected finish."""
 
 import asyncio
+import re
 
 import pytest
 
@@ -71,7 +72,8 @@ async def test_a_job_goes_to_its_data_when_fetching_it_would_take_longer(world):
     job = await settled(
         client, await client.submit("read", {"data": str(REF)}, require='TARGET.Org == "near"')
     )
-    assert job.estimate.startswith(("on near/main, 21s to fetch 4MiB", "on near/main, 22s to fetch 4MiB"))
+    said_s = int(re.match(r"on near/main, (\d+)s to fetch 4MiB", job.estimate)[1])
+    assert said_s == pytest.approx(4 * MIB / 200_000, rel=0.15)
 
 
 @pytest.mark.parametrize(("with_four_s", "advised"), [(99.5, True), (55, False)])

@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from lidc_agent.net.packet import Data, Interest
+from lidc_agent.runner import workspace
 from simulator.world import until
 from tests.scenes import ONE_SLOT, drop, history, is_call, pair, pass_all, settled
 
@@ -67,8 +68,9 @@ async def test_a_grant_that_gets_no_answer_is_never_given_to_another_cluster(wor
 
     world.wires.tap = silence
     client = a.client()
-    job = await settled(client, await client.submit("work", retries=0), 120)
+    job = await settled(client, await client.submit("work", retries=0), 8)
     assert "has not confirmed it" in job.reason
+    await asyncio.sleep(120)
     pass_all(world)
     assert (await client.wait(job)).state == "Completed"
     assert len(b.backend.launches) + len(c.backend.launches) == 1
@@ -163,7 +165,8 @@ async def test_a_failure_of_the_cluster_is_retried_while_retries_last(world, ret
     assert any("its node went down" in line for line in await history(a, job))
 
 
-async def test_a_job_is_not_completed_until_its_results_are_home(world, tmp_path):
+async def test_a_job_is_not_completed_until_its_results_are_home(world, tmp_path, monkeypatch):
+    monkeypatch.setattr(workspace, "SMALL_OUTPUT_BYTES", 0)  # Small outputs come with the report.
     a, b = await pair(world)
     drop(world, "sealed")
     client = a.client()

@@ -59,7 +59,7 @@ async def test_changed_content_is_a_new_version_and_a_job_keeps_the_one_it_was_g
     [result] = await client.fetch(await client.wait(job), tmp_path / "out")
     assert (versions, result.read_text()) == ([1, 1, 2], "first")
     await session.call(lake.REMOVE, lake.Named(str(REF)))
-    assert set(tree(a.folder.lake / "blobs").values()) == {b"first", b"started\nended\n"}
+    assert set(tree(a.folder.lake / "blobs").values()) == {b"first"}
 
 
 async def test_a_job_can_take_a_folder_and_anothers_output(world, tmp_path):

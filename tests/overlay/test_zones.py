@@ -228,7 +228,7 @@ async def test_a_far_cluster_is_not_taken_for_dead_while_dials_to_it_fail_for_a_
     for other in machines[::3]:
         for there in machines[2::3]:
             world.wires.cut(other.name, there.name)
-    one.agent.home.runners = lambda: {me(far)}
+    one.agent.home.jobs.active.runners = lambda: {me(far)}
     await asyncio.sleep(7)
     assert sees(one, far) == "suspect"
     world.wires.heal()
@@ -239,7 +239,7 @@ async def test_a_far_cluster_is_not_taken_for_dead_while_dials_to_it_fail_for_a_
 async def test_a_far_cluster_is_reached_through_its_relays_when_our_link_to_it_fails(world):
     machines = await regions(world)
     one, far = machines[0], machines[5]
-    one.agent.home.runners = lambda: {me(far)}
+    one.agent.home.jobs.active.runners = lambda: {me(far)}
     await asyncio.sleep(5)
     dead = deaths([one])
     world.wires.cut(one.name, far.name)
