@@ -25,8 +25,9 @@ LONGEST_HOLD_S = 600.0
 DEMAND_S = 60.0
 # The most slots in a reservation, and the most grants or reports in a call.
 MAX_BATCH = 128
-# A batch is cut at this size, unless it has only one item.
-BATCH_BYTES = 2**19
+# A batch is cut at this size, unless it has only one item. It then fits in the call's packet. The callee would have
+# to fetch a larger one, which costs a round trip.
+BATCH_BYTES = 7200
 MAX_HOPS = 2
 MAX_ASKED = 64
 MAX_ROOMS = 256

@@ -12,7 +12,7 @@ from lidc_agent.protocol import lake
 from lidc_agent.protocol.data import DataName
 from lidc_agent.protocol.resources import Resources
 from simulator.world import until
-from tests.scenes import invited, pair, record, texts
+from tests.scenes import invited, is_call, pair, record, texts
 
 SLOTS = 32
 LARGE = (Resources(SLOTS, SLOTS * 1024),)
@@ -28,11 +28,12 @@ async def test_a_far_cluster_gets_many_jobs_for_each_round_trip(world):
     a, b = await pair(world, nodes=LARGE)
     await a.allow("b", "")
     jobs = await submit_all(a, 4 * SLOTS)
-    calls, began = record(world, "compute", "call-back", "grant", "report"), monotonic()
+    calls, began = record(world, "compute", "call-back", "grant", "report", "sealed"), monotonic()
     await a.allow("b")
     await until(lambda: all(a.agent.home.jobs[job.id].state == "Completed" for job in jobs))
     assert monotonic() - began < 4  # One job for each round trip would take 13 s.
-    assert len(b.backend.launches) == len(jobs) > 4 * len(calls)
+    assert len(b.backend.launches) == len(jobs) > len(calls)
+    assert not any(is_call(call, "sealed") for call in calls)  # No batch had to be fetched.
 
 
 async def test_an_org_that_asks_a_moment_sooner_does_not_take_an_idle_cluster(world):
