@@ -18,3 +18,15 @@ def test_a_log_that_breaks_off_anywhere_and_comes_again_is_whole_and_never_shrin
                 writer.write(stream[start : start + chunk])
                 sizes.append(workspace.log.stat().st_size)
         assert (workspace.log.read_bytes(), sizes) == (b"".join(LINES), sorted(sizes)), cut
+
+
+def test_a_log_is_taken_up_at_the_right_instant_whatever_the_nodes_time_zone(tmp_path):
+    summer, winter = (
+        b"2030-10-27T02:59:00.000000001+02:00 one\n",
+        b"2030-10-27T02:01:00.000000002+01:00 two\n",
+    )
+    LogWriter(workspace := Workspace(tmp_path)).write(summer)
+    again = LogWriter(workspace)
+    assert again.since == b"2030-10-27T00:59:00.000000001Z"
+    again.write(summer + winter)
+    assert workspace.log.read_bytes() == b"one\ntwo\n"

@@ -6,6 +6,7 @@ so that a broken connection or a restart neither repeats nor drops a line.
 
 import asyncio
 from contextlib import suppress
+from datetime import UTC, datetime
 
 from lidc_agent.backends.interface import Workspace
 from lidc_agent.backends.kubernetes.api import Api
@@ -14,7 +15,7 @@ from lidc_agent.host.tasks import finished
 
 # A program may be quiet for days, so silence only means connecting again.
 SILENCE_S = 300.0
-# Such as 2030-01-01T12:00:00.000000000Z and a space.
+# Such as 2030-01-01T12:00:00.000000000+09:00 and a space.
 _LONGEST_STAMP = 40
 
 
@@ -37,7 +38,7 @@ class LogWriter:
         self.since, self._size = b"", 0
         with suppress(OSError, ValueError):
             stamp, size = self._mark.read_bytes().split()
-            self.since, self._size = stamp, int(size)
+            self.since, self._size = _in_utc(stamp), int(size)
         self._log.touch()
         # The current line's time stamp. None until all of it has arrived.
         self._stamp: bytes | None = None
@@ -55,7 +56,7 @@ class LogWriter:
                 if not space and len(piece) < _LONGEST_STAMP and not piece.endswith(b"\n"):
                     self._head = piece
                     break
-                self._stamp, piece = (stamp, text) if space and stamp[:1].isdigit() else (b"", piece)
+                self._stamp, piece = (_in_utc(stamp), text) if space and stamp[:1].isdigit() else (b"", piece)
                 self._caught_up = self._caught_up or self._stamp > self.since
             if self._caught_up:
                 kept += piece
@@ -72,3 +73,14 @@ class LogWriter:
             temporary = self._mark.with_suffix(".new")
             temporary.write_bytes(mark)
             temporary.replace(self._mark)
+
+
+def _in_utc(stamp: bytes) -> bytes:
+    """A node stamps lines in its own time zone. In UTC, stamps sort as bytes, also when its clocks are put back."""
+    if stamp.endswith(b"Z"):
+        return stamp
+    try:
+        moment = datetime.fromisoformat(stamp.decode()).astimezone(UTC)
+    except (ValueError, OverflowError):
+        return stamp
+    return f"{moment:%Y-%m-%dT%H:%M:%S}".encode() + stamp[19:-6] + b"Z"
