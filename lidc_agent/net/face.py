@@ -26,6 +26,8 @@ class Face(ABC):
     wide = False
     # It leads to other NDN software, with caches and routes of its own.
     foreign = False
+    # It leads to an NFD on another machine, which ignores names under /localhost.
+    is_remote_nfd = False
     # The key that the other end proved in the TLS handshake, as DER, on faces that we dialled.
     tls_key: bytes | None = None
     # On a login node's socket: who the kernel says has connected, and that account's name once it is let in.

@@ -35,7 +35,8 @@ class NfdClient:
         parameters.cp = nfd_mgmt.ControlParametersValue()
         parameters.cp.name = list(prefix)
         parameters.cp.cost = cost if verb == "register" else None
-        name = (*RIB, *names.generic(verb), tlv.element(names.GENERIC, bytes(parameters.encode())))
+        rib = REMOTE_RIB if face.is_remote_nfd else RIB
+        name = (*rib, *names.generic(verb), tlv.element(names.GENERIC, bytes(parameters.encode())))
         # NFD accepts a command only if it is at least a millisecond later than the last one from the same key.
         self._signed_at = max(self._host.now(), self._signed_at + 0.002)
         interest = signed_interest(name, b"", self._signer, self._signed_at, self._host.secret(8))

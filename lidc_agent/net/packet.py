@@ -84,6 +84,8 @@ class Interest(Struct, frozen=True):
             INTEREST_SIGNATURE_VALUE,
         ):
             return None
+        if self.name[-1][0] != names.PARAMETERS_DIGEST:  # A signature covers no component after the digest.
+            return None
         (_, _, info, info_end), (_, _, value, _) = parts[-2:]
         covered = b"".join(self.name[:-1]) + self.tail[:info_end]
         return Signature(fields(self.tail[info:info_end]), covered, self.tail[value:])
@@ -185,8 +187,8 @@ def parse_interest(wire: bytes) -> Interest:
     found = {kind: wire[value:end] for kind, (_, value, end) in spans.items()}
     name = names.decode(found[names.NAME])
     tail = wire[spans[PARAMETERS][0] :] if PARAMETERS in spans else b""
-    digests = [index for index, part in enumerate(name) if part[0] == names.PARAMETERS_DIGEST]
-    if digests != ([len(name) - 1] if tail else []) or (tail and name[-1] != _digest_component(tail)):
+    digests = [part for part in name if part[0] == names.PARAMETERS_DIGEST]
+    if digests != ([_digest_component(tail)] if tail else []):
         raise BadPacket("an Interest's parameters do not match the digest in its name")
     if len(found.get(NONCE, b"1234")) != 4 or len(found.get(HOP_LIMIT, b"1")) != 1:
         raise BadPacket("an Interest's nonce or hop limit has the wrong length")

@@ -16,7 +16,7 @@ from lidc_agent.host.tasks import Tasks
 from lidc_agent.net.address import is_on_ndn, is_path, plain_address, split_address
 from lidc_agent.net.face import Face, Scope
 from lidc_agent.net.fair_queue import oldest_of_the_largest
-from lidc_agent.net.stream import StreamFace
+from lidc_agent.net.stream import NfdFace, StreamFace
 
 HANDSHAKE_S = 5.0
 # asyncio gives each handshake a buffer of 256 KiB before the first byte has come.
@@ -153,11 +153,11 @@ class LoginNetwork(TlsNetwork):
 async def dial_plain(typed: str) -> Face:
     """Connect to NFD, without TLS."""
     if is_path(address := plain_address(typed)):
-        return await dial_unix(Path(address), Scope.OPEN)
+        return await dial_unix(Path(address), NfdFace)
     try:
         async with asyncio.timeout(HANDSHAKE_S):
             loop = asyncio.get_running_loop()
-            return (await loop.create_connection(lambda: StreamFace(Scope.OPEN), *split_address(address)))[1]
+            return (await loop.create_connection(NfdFace, *split_address(address)))[1]
     except (OSError, UnicodeError) as error:
         raise Unreachable(f"{address}: {_cause(error)}") from None
 
@@ -184,11 +184,9 @@ async def listen_plain(address: str, accept: Callable[[StreamFace], None]) -> Ca
     return partial(_stop_unix, server, Path(address))
 
 
-async def dial_unix(path: Path, scope: Scope = Scope.STRANGER) -> Face:
+async def dial_unix(path: Path, make: Callable[[], StreamFace] = lambda: StreamFace(Scope.STRANGER)) -> Face:
     try:
-        _, face = await asyncio.get_running_loop().create_unix_connection(
-            lambda: StreamFace(scope), str(path)
-        )
+        _, face = await asyncio.get_running_loop().create_unix_connection(make, str(path))
     except OSError as error:
         raise Unreachable(f"{path}: {_cause(error)}") from None
     return face

@@ -6,6 +6,7 @@ import socket
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from ipaddress import ip_address
 from itertools import groupby
 from typing import cast
 
@@ -121,7 +122,7 @@ class StreamFace(Face, asyncio.Protocol):
                     self._partial, self._held_at = [buffer], start
                     self._transport.pause_reading()
                     return
-                packet, token = unwrap(buffer[start:end])
+                packet, token = self._unwrap(buffer[start:end])
                 if end - start > MAX_PACKET_BYTES and isinstance(packet, Interest):
                     raise tlv.BadPacket(f"an Interest is larger than {MAX_PACKET_BYTES} bytes")
                 start = end
@@ -135,6 +136,9 @@ class StreamFace(Face, asyncio.Protocol):
             self.close()
         self._partial = [buffer[start:]] if start < len(buffer) else []
         self._missing_bytes = end - len(buffer) if self._partial else 0
+
+    def _unwrap(self, wire: bytes) -> tuple[Packet | None, bytes]:
+        return unwrap(wire)
 
     def _enlarge_send_buffer(self) -> None:
         """TCP sizes its own buffer, but a Unix socket's holds less than one wide piece."""
@@ -156,6 +160,24 @@ class StreamFace(Face, asyncio.Protocol):
                 self._transport.abort()
             elif self.scope != Scope.STRANGER:
                 self.fair_queue.wrote(self.party, self._transport)
+
+
+class NfdFace(StreamFace):
+    """Our link to NFD. It carries anyone's packets, and NFD forgets our prefixes when it closes."""
+
+    def __init__(self) -> None:
+        super().__init__(Scope.OPEN)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self.is_remote_nfd = bool(host := self.peer_host()) and not ip_address(host).is_loopback
+
+    def _unwrap(self, wire: bytes) -> tuple[Packet | None, bytes]:
+        try:
+            return unwrap(wire)
+        except tlv.BadPacket as error:
+            log.debug("dropping a packet from NFD: %s", error)
+            return None, b""
 
 
 def _coalesced(wires: list[bytes]) -> Iterator[bytes]:

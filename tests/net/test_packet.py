@@ -46,6 +46,19 @@ def test_we_read_what_python_ndn_writes():
     assert (data.name, data.content) == (NAME, b"content")
 
 
+def test_the_parameters_digest_may_stand_anywhere_in_an_unsigned_interests_name():
+    name = [*NAME[:2], element(names.PARAMETERS_DIGEST, bytes(32)), *NAME[2:]]
+    wire = stock.make_interest(name, stock.InterestParam(), b"body")
+    interest = packet.parse_interest(bytes(wire))
+    assert (interest.name[3:], interest.parameters) == (NAME[2:], b"body")
+
+
+def test_a_signature_does_not_count_for_a_name_that_goes_on_after_the_digest(tmp_path):
+    signed = packet.signed_interest(NAME, b"body", make_org(tmp_path, "a").credential("user"), NOW, b"nonce")
+    extended = Interest((*signed.name, *names.generic("more")), tail=signed.tail)
+    assert packet.parse_interest(extended.wire).signature is None
+
+
 def test_nacks_and_pit_tokens_use_the_standard_link_protocol():
     interest = Interest(NAME, b"1234")
     ours = stock.parse_lp_packet_v2(packet.wrap(Nack(interest, Reason.CONGESTION), b"token"))
