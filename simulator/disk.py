@@ -39,6 +39,9 @@ class SimStorage(Storage):
         if synced and connection.total_changes != changes:
             self._as_synced.pop(path, None)
 
+    def sync_commits(self, path: Path) -> None:
+        self._as_synced.pop(path, None)
+
     def free_bytes(self, path: Path) -> int:
         """Not that of the real disk, on which a run from a seed must not depend."""
         return 2**40
@@ -91,6 +94,10 @@ class _WatchedDatabase(Database):
             yield
             self._storage.on_step("write")
         self._storage.on_step("written")
+
+    def _sync_log(self) -> None:
+        if self._storage.synchronous == "FULL":
+            self._storage.sync_commits(self._path)
 
 
 class _CompactDatabase(_WatchedDatabase):

@@ -104,6 +104,8 @@ class Queries:
         if asked.body.wait:
             await store.changes.until(lambda: store.changed_since(batch_id, since, 1), HOLD_S, batch_id)
         changes = store.changed_since(batch_id, since, PAGE)
+        if changes:
+            store.sync_changes()
         samples = tuple(self._sample(batch_id, change) for change in changes)
         return SampleStatuses(samples, changes[-1].sequence if changes else since, len(changes) == PAGE)
 

@@ -52,6 +52,8 @@ class Database:
         self._warned_at = -math.inf
         self._synchronous = synchronous
         self._is_synced = True
+        # At a start too, since the last run may have left such commits.
+        self._may_have_unsynced = True
         try:
             self._connection = sqlite3.connect(path, isolation_level=None, timeout=10)
             self.execute("PRAGMA journal_mode = WAL")
@@ -89,6 +91,7 @@ class Database:
             yield
             return
         self._set_synced(synced)
+        self._may_have_unsynced |= not synced
         try:
             self.execute("BEGIN IMMEDIATE")
             with self._connection:
@@ -97,6 +100,20 @@ class Database:
             raise self._failure(error) from None
         finally:
             self._set_synced(True)
+
+    def sync(self) -> None:
+        """Make the commits so far survive a power cut, also those that were not `synced`."""
+        if self._may_have_unsynced:
+            self._sync_log()
+            self._may_have_unsynced = False
+
+    def _sync_log(self) -> None:
+        """SQLite keeps no lock on its write-ahead log, so closing our descriptor releases none."""
+        if self._synchronous == "FULL":
+            try:
+                _sync(f"{self._path}-wal")
+            except OSError as error:
+                raise _unwritable(error) from None
 
     def _set_synced(self, synced: bool) -> None:
         if synced != self._is_synced and self._synchronous == "FULL":
@@ -140,8 +157,20 @@ def _explained(error: sqlite3.OperationalError) -> Exception:
     if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
         return Unwritable("the disk that holds the agent's state is full; its admin must make room")
     if error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_READONLY):
-        return Unwritable(f"the agent's state cannot be written ({error}); its admin must look at its disk")
+        return _unwritable(error)
     return error
+
+
+def _unwritable(cause: Exception) -> Unwritable:
+    return Unwritable(f"the agent's state cannot be written ({cause}); its admin must look at its disk")
+
+
+def _sync(path: Path | str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 class Storage:
@@ -161,11 +190,7 @@ class Storage:
 
     def sync(self, path: Path | str) -> None:
         """Flush a file, or a folder's list of names, to the disk."""
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        _sync(path)
 
     def write(self, path: Path, content: bytes, mode: int = 0o600) -> None:
         """Replace a file whole. It is never readable beyond `mode`, even for an instant."""

@@ -7,12 +7,13 @@ from functools import partial
 from msgspec.structs import replace
 
 from lidc_agent.client.session import Session
-from lidc_agent.errors import LidcError
+from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.host.clock import monotonic
 from lidc_agent.net.name import generic
 from lidc_agent.protocol import jobs
 from lidc_agent.protocol.batches import SAMPLE_STATUSES, SampleStatus, Since
 from lidc_agent.protocol.feed import Question
+from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import FINAL, LogPosition, Status, Watch
 from lidc_agent.protocol.request import STATUS
 
@@ -119,18 +120,30 @@ class SampleTracker:
         self.batch = batch
         self.samples: dict[str, SampleStatus] = {}
         self._session = session
+        # The last change that we have, and the home that gave it that number. A successor numbers them anew.
         self._turn = 0
+        self._home: Principal | None = None
         self._changed: dict[str, None] = {}
 
     async def update(self, wait: bool = False) -> None:
         """With `wait`, first wait for a change. It may still find none."""
-        if wait:
-            await self._session.wait_for(Question(self.batch, "samples", turn=self._turn))
+        try:
+            if wait and (await self._session.holder(self.batch)).principal == self._home:
+                await self._session.wait_for(Question(self.batch, "samples", turn=self._turn))
+            await self._fetch_changes(wait)
+        except Unreachable:
+            self._turn = 0  # The home may come back from a backup, with lower numbers.
+            raise
+
+    async def _fetch_changes(self, wait: bool) -> None:
         more = True
         while more:
-            page = await self._session.call_home(
-                self.batch, SAMPLE_STATUSES, Since(self.batch, self._turn, wait)
-            )
+            since = Since(self.batch, self._turn, wait)
+            home, page = await self._session.ask_about(self.batch, SAMPLE_STATUSES, since)
+            if since.turn and home.principal != self._home:
+                self._turn = 0
+                continue
+            self._home = home.principal
             for entry in page.members:
                 self.samples[entry.sample] = entry
                 self._changed[entry.sample] = None

@@ -116,6 +116,10 @@ class BatchStore:
         )
         return list(map(SampleChange._make, self._database.execute(query, batch_id, sequence, limit)))
 
+    def sync_changes(self) -> None:
+        """Call this before telling a client a change's number. After a power cut, an unsynced one is used again."""
+        self._database.sync()
+
     def jobs(self, batch_id: str, *states: State) -> list[str]:
         rows = self._database.execute(
             "SELECT job, state FROM samples WHERE batch = ? ORDER BY place", batch_id
