@@ -72,7 +72,7 @@ class ReportHandler:
 
     def _must_sync(self, report: Report, runner: Principal) -> bool:
         job = self._jobs.active.get(report.attempt.job)
-        return bool(report.ending or (job and job.spares))
+        return bool(report.ending or report.queued or (job and job.spares))
 
     def _progress(self, job: JobRecord, attempt: Attempt, report: Report) -> list[events.Event]:
         """Take note of what the report says besides its ending, and return the events for the job's record."""

@@ -1,12 +1,15 @@
 """A home that is lost for good, with and without a standby."""
 
 import asyncio
+from contextlib import closing
 
 import pytest
 
 from lidc_agent import LidcError
 from lidc_agent.admin import restore, retirement
 from lidc_agent.client.jobs import queries
+from lidc_agent.home.events import ShortLogDropped
+from lidc_agent.home.store.replicas import ReplicaStore
 from lidc_agent.net.packet import Data
 from simulator.world import sees, until
 from tests.scenes import ONE_SLOT, backed_up, drop, invited, is_call, pair, pass_all, restored, settled, texts
@@ -207,3 +210,17 @@ async def test_of_two_clusters_that_retire_each_other_the_first_stays(world):
     )
     with pytest.raises(LidcError, match="it was retired"):
         await a.client().submit("work")
+
+
+async def test_the_standbys_copy_of_a_short_log_is_erased_with_the_homes(world):
+    def copied_log():
+        with closing(spare.folder.database()) as database:
+            return ReplicaStore(database).get(job.id).log_text
+
+    a, spare, _ = await with_standby(world)
+    job = await a.client().wait(await a.client().submit("work"))
+    await asyncio.sleep(5)
+    assert copied_log() == b"started\nended\n"
+    a.agent.home.jobs.apply(job.id, ShortLogDropped(f"jobs/{job.id}/1.log"))
+    await asyncio.sleep(5)
+    assert copied_log() == b""

@@ -83,6 +83,18 @@ async def test_a_start_that_a_power_cut_wiped_from_the_record_is_learnt_again(wo
     assert len(b.backend.launches) == 1
 
 
+async def test_that_a_job_waits_in_a_runners_queue_outlasts_a_power_cut(world):
+    a, b = await pair(world)
+    a.disk.may_lose_power = True
+    b.backend.hold(queue_places=4)
+    await asyncio.sleep(5)
+    [job] = await submit_all(a, 1)
+    await until(lambda: a.agent.home.jobs[job.id].queued)
+    await a.cut_power()
+    await a.start()
+    assert a.agent.home.jobs[job.id].queued
+
+
 async def test_a_short_log_is_a_dataset_once_its_owner_names_it(world, tmp_path):
     a, _ = await pair(world)
     client, eve = a.client(), await invited(world, a, "user", "eve")

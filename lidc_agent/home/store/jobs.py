@@ -258,4 +258,5 @@ def count_by_state(database: Database) -> dict[str, int]:
 def _for_standby(job: JobRecord) -> object:
     """What the standby needs to know of a job. Other changes are not copied until one of these is."""
     unended = [attempt.id for attempt in job.unended]
-    return job.final, job.grants, job.attempts, job.awaits, job.parts, job.later_batches, unended
+    progress = job.final, job.grants, job.attempts, unended
+    return progress, job.awaits, job.parts, job.later_batches, job.log_text
