@@ -28,6 +28,7 @@ HERE = {
 }
 ELSEWHERE = {"example": "tests/cli/test_example.py"}
 LEFT_OUT = {
+    "architecture": "runs these tests",
     "backends": "needs Slurm",
     "deploying": "needs Docker and a registry",
     "ndn": "needs ndn-tools and the paper's client",
