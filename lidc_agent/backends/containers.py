@@ -1,7 +1,7 @@
 """The commands that put a program in bubblewrap or Apptainer, where it sees its own folders under /job."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lidc_agent.apps.definition import App
@@ -11,18 +11,6 @@ from lidc_agent.backends.visibility import View, binds
 
 # A workspace as a program sees it in a sandbox, a container or a pod.
 INSIDE = Workspace(Path("/job"))
-
-_GPU_FILES = (
-    "kfd",
-    "dri",
-    "dxg",
-    "nvidiactl",
-    "nvidia-uvm",
-    "nvidia-uvm-tools",
-    "nvidia-modeset",
-    "nvidia-caps",
-)
-GPU_DEVICES = tuple(f"/dev/{name}" for name in (*_GPU_FILES, *(f"nvidia{n}" for n in range(16))))
 
 
 def own_folders(outside: Workspace) -> list[tuple[Path, Path, bool]]:
@@ -35,14 +23,13 @@ def own_folders(outside: Workspace) -> list[tuple[Path, Path, bool]]:
     ]
 
 
-def bubblewrap(app: App, outside: Workspace, progress: Path, gpus: int, view: View) -> list[str]:
-    """The bwrap command. The job sees only its own folders and what is in `view`."""
+def bubblewrap(app: App, outside: Workspace, progress: Path, devices: Sequence[str], view: View) -> list[str]:
+    """The bwrap command. The job sees only its own folders, `view`, and what the `devices` options add."""
     argv = [*bubblewrap_words(app.network), *PROC_AND_DEV]
     argv += ["--bind", str(progress), str(INSIDE.root / progress.name)]
     for folder, inside, writable in own_folders(outside):
         argv += ["--bind" if writable else "--ro-bind", str(folder), str(inside)]
-    for device in GPU_DEVICES if gpus else ():
-        argv += ["--dev-bind-try", device, device]
+    argv += devices
     for mount in view.mounts:
         argv += ["--ro-bind" if mount.is_required else "--ro-bind-try", str(mount.source), str(mount.target)]
         for secret, place in mount.covers:
@@ -64,12 +51,18 @@ def apptainer(app: App, image: str, outside: Workspace, gpus: int) -> list[str]:
     argv += ["--nv"] if gpus else []
     for source, target, writable in (*own_folders(outside), *((*bind, False) for bind in binds(app))):
         fields = [f"src={source}", f"dst={target}"] + ([] if writable else ["ro"])
-        argv += [
-            "--mount",
-            ",".join(['"' + field.replace('"', '""') + '"' for field in ("type=bind", *fields)]),
-        ]
+        argv += ["--mount", _mount(*fields)]
     is_source = app.image_param is None and (image.startswith("/") or "://" in image)
     return [*argv, image if is_source else f"docker://{image}"]
+
+
+def apptainer_cover(empty_file: Path) -> str:
+    """A mount that hides the file whose path is appended to it."""
+    return _mount(f"src={empty_file}", "ro") + ",dst="
+
+
+def _mount(*fields: str) -> str:
+    return ",".join('"' + field.replace('"', '""') + '"' for field in ("type=bind", *fields))
 
 
 def apptainer_variables(inside: Mapping[str, str]) -> dict[str, str]:

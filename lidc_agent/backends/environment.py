@@ -83,11 +83,13 @@ def after_setup(
     work: Path,
     progress: Path,
     dry_run: bool = False,
+    restore: str = "",
 ) -> list[str]:
     """Wrap a command in a shell that runs `setup` first, as a login shell, and writes each step to `progress`.
 
     The command stays in the shell's positional parameters, so it is never parsed. The lines run in a
-    function, which hides those parameters from them and from any script that they source.
+    function, which hides those parameters from them and from any script that they source. `restore` runs before
+    and after them, and sets what they may read but not change.
     """
 
     def tell(step: object) -> str:
@@ -98,6 +100,7 @@ def after_setup(
         f'export PATH={quote(env["PATH"])}"${{PATH:+:$PATH}}"',
         *(f"export {name}={quote(value)}" for name, value in env.items() if name != "PATH"),
         f"cd {quote(str(work))} || exit",
+        restore,
         "lidc_setup() {",
         *(f"{tell(number)}; eval {quote(line)} || exit" for number, line in enumerate(setup, 1)),
         # Shows that the last line was reached. An earlier one may `return`.
@@ -106,6 +109,7 @@ def after_setup(
         # A daemon that a line starts must not keep the program's standard output, or job.sh's report.
         "lidc_setup 7>&- 9>&-",
         '[ "${lidc_setup_done-}" ] || exit',
+        restore,
         f"cd {quote(str(work))} || exit",
         # Ignore a shell function of that name, since `exec` could not run it.
         f'if (unset -f -- "$1" 2>/dev/null; {_CAN_BE_OPENED if dry_run else _IS_FOUND}) >/dev/null; then',

@@ -11,7 +11,6 @@ from lidc_agent.apps.command import image_of, is_pinned, program
 from lidc_agent.apps.definition import App
 from lidc_agent.backends import endings, environment
 from lidc_agent.backends.interface import Task, Workspace
-from lidc_agent.backends.isolation import landlock_words
 from lidc_agent.backends.local import records, tree
 from lidc_agent.backends.software import Software
 from lidc_agent.backends.visibility import binds
@@ -102,9 +101,7 @@ def _try_wrapped(name: str, app: App, space: Workspace, wrapping: Wrapping, *arg
     progress.touch()
     for folder in (space.inputs, space.work, space.tmp):
         folder.mkdir()
-    command = wrapping.around([name, *arguments], task, progress, space.tmp, dry_run=not arguments)
-    if rules := wrapping.landlock_rules(task, progress):
-        command = [*landlock_words(rules), *command]
+    command = wrapping.probe([name, *arguments], task, progress, dry_run=not arguments)
     try:
         # A file and not a pipe, which anything left in the background would hold open.
         with space.log.open("wb") as out:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from lidc_agent.apps.command import image_of, render
 from lidc_agent.apps.definition import App
-from lidc_agent.backends import containers, environment, job_script
+from lidc_agent.backends import containers, environment, gpus, job_script
 from lidc_agent.backends.containers import INSIDE
 from lidc_agent.backends.interface import Exit, Task, Workspace
-from lidc_agent.backends.isolation import Isolation, Mechanism
+from lidc_agent.backends.isolation import Isolation, Mechanism, landlock_words
 from lidc_agent.backends.local.landlock import Rules
 from lidc_agent.backends.visibility import View, Visibility
 from lidc_agent.protocol.terms import Unisolated
@@ -68,7 +68,8 @@ class Wrapping:
         """The wrapped command. Its shell writes each step to `progress`, which must exist when it starts.
 
         `tmp` is the path by which the temporary folder is reached by a job without mounts of its own. Where
-        no supervisor watches the job, it needs the `job_script`. The caller applies `landlock_rules`.
+        no supervisor watches the job, it needs the `job_script`. The caller passes the result to
+        `confined`, or applies `landlock_rules` itself if the job has no GPU.
         """
         app, outside = task.app, Workspace(task.workspace.root.absolute())
         inputs, seen_tmp = (INSIDE.inputs, INSIDE.tmp) if self.has_own_mounts(app) else (outside.inputs, tmp)
@@ -83,10 +84,43 @@ class Wrapping:
                 job_script.isolated(app) if self.has_own_mounts(app) else job_script.on_host(app, outside)
             )
             argv = [environment.HOST_SHELL, *script, *argv]
-        return self.around(argv, task, progress, tmp)
+        has_gpus = task.resources.gpu > 0
+        restore = gpus.restoring_lines(has_gpus, self.uses_image(app))
+        return self._around(
+            argv, task, progress, tmp, [gpus.OWN_DEVICES] if has_gpus else [], restore=restore
+        )
 
-    def around(
-        self, argv: Sequence[str], task: Task, progress: Path, tmp: Path, dry_run: bool = False
+    def confined(self, command: list[str], task: Task, progress: Path) -> list[str]:
+        """Put a `command` under Landlock if it needs that, and hold it to the GPUs that its environment names."""
+        if rules := self.landlock_rules(task, progress):
+            command = [*landlock_words(rules), *command]
+        if not task.resources.gpu:
+            return command
+        if not self.uses_image(task.app):
+            return [*gpus.confining_words(self.isolation.mechanism), *command]
+        empty_file = task.workspace.root.absolute() / "no-gpu"
+        empty_file.touch()
+        return [*gpus.confining_words("apptainer", containers.apptainer_cover(empty_file)), *command]
+
+    def probe(self, argv: Sequence[str], task: Task, progress: Path, dry_run: bool) -> list[str]:
+        """The whole command that tries an app's setup lines. It is no job, so no GPU is assigned or hidden."""
+        devices = gpus.every_device() if task.resources.gpu else []
+        options = [word for device in devices for word in ("--dev-bind-try", device, device)]
+        command = self._around(argv, task, progress, task.workspace.tmp, options, dry_run=dry_run)
+        if rules := self.landlock_rules(task, progress):
+            return [*landlock_words(rules._replace(devices=[*rules.devices, *devices])), *command]
+        return command
+
+    def _around(
+        self,
+        argv: Sequence[str],
+        task: Task,
+        progress: Path,
+        tmp: Path,
+        devices: Sequence[str],
+        *,
+        restore: str = "",
+        dry_run: bool = False,
     ) -> list[str]:
         """Setup lines run inside the sandbox, but outside Apptainer, which they may have to load."""
         app, cpus, outside = task.app, task.resources.cpu, Workspace(task.workspace.root.absolute())
@@ -98,11 +132,17 @@ class Wrapping:
         if self.uses_image(app):
             env |= containers.apptainer_variables(environment.variables(app.site, INSIDE.tmp, cpus))
         shell = environment.after_setup(
-            argv, self.setup_of(app), env, work=seen.work, progress=seen.root / progress.name, dry_run=dry_run
+            argv,
+            self.setup_of(app),
+            env,
+            work=seen.work,
+            progress=seen.root / progress.name,
+            dry_run=dry_run,
+            restore=restore,
         )
         if not in_bubblewrap:
             return shell
-        return [*containers.bubblewrap(app, outside, progress, task.resources.gpu, self.view_of(app)), *shell]
+        return [*containers.bubblewrap(app, outside, progress, devices, self.view_of(app)), *shell]
 
     def landlock_rules(self, task: Task, progress: Path) -> Rules | None:
         """None unless the job runs under Landlock."""
@@ -111,7 +151,6 @@ class Wrapping:
             return None
         devices = [f"/dev/{name}" for name in ("null", "zero", "full", "random", "urandom")]
         if task.resources.gpu:
-            devices += containers.GPU_DEVICES
             # CUDA names its threads through /proc. For root, that would open the kernel's settings too.
             devices += ["/proc"] if os.geteuid() else []
         return Rules(

@@ -72,7 +72,10 @@ def test_the_environment_has_nothing_of_the_agent_but_path(tmp_path, monkeypatch
     assert (env["OMP_NUM_THREADS"], env["MKL_NUM_THREADS"], env["DB"]) == ("3", "1", "/db")
     assert env["BLAST_USAGE_REPORT"] == "false"
     others = {name for name in env if env[name] != "3"}
-    assert others == {"PATH", "HOME", "TMPDIR", "LANG", "MKL_NUM_THREADS", "BLAST_USAGE_REPORT", "DB"}
+    no_gpus = {"CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"}
+    assert (
+        others == {"PATH", "HOME", "TMPDIR", "LANG", "MKL_NUM_THREADS", "BLAST_USAGE_REPORT", "DB"} | no_gpus
+    )
 
 
 @linux_only

@@ -11,11 +11,12 @@ import psutil
 
 from lidc_agent.apps.command import program, render
 from lidc_agent.apps.definition import App
-from lidc_agent.backends import endings, environment, machine, probe
+from lidc_agent.backends import endings, environment, gpus, machine, probe
 from lidc_agent.backends.containers import INSIDE
 from lidc_agent.backends.executor_channel import FolderChannel
 from lidc_agent.backends.interface import ComputeNode, ExecutorChannel, Exit, Finding, Supply, Task, Workspace
 from lidc_agent.backends.local import leftovers, reasons, records, tree
+from lidc_agent.backends.local.gpu_pool import GpuPool
 from lidc_agent.backends.local.launcher import Launcher
 from lidc_agent.backends.local.records import Ending, JobSpec, Leader
 from lidc_agent.backends.software import Software
@@ -33,6 +34,9 @@ def machine_size(work: Path) -> Resources:
 
 class LocalBackend:
     def __init__(self, size: Resources, wrapping: Wrapping) -> None:
+        self._gpus = GpuPool(size.gpu)
+        self._missing_gpus = size.gpu - len(self._gpus.names)
+        size -= Resources(0, 0, 0, self._missing_gpus)
         self._node = ComputeNode(size, size)
         self._wrapping = wrapping
         self._software = Software()
@@ -71,7 +75,14 @@ class LocalBackend:
         await self._launcher.stop()
 
     async def examine(self) -> list[Finding]:
-        return [Finding("backend", "ok", f"local, offering {self._node.size}")]
+        findings = [Finding("backend", "ok", f"local, offering {self._node.size}")]
+        if self._missing_gpus:
+            text = (
+                f"`gpu` under [resources] is {self._missing_gpus} more than the agent can see; "
+                "lower it, or check the driver and the agent's CUDA_VISIBLE_DEVICES"
+            )
+            findings.append(Finding("GPUs", "warning", text))
+        return findings
 
     async def open_channel(self, workspace: Workspace) -> ExecutorChannel:
         return await FolderChannel.open(workspace.tmp)
@@ -82,6 +93,11 @@ class LocalBackend:
             return
         root = task.workspace.root
         try:
+            count = task.resources.gpu
+            visible = self._gpus.assign(task.workspace, count) if count else gpus.NONE_VISIBLE
+            if visible is None:
+                self._refusals[task.workspace] = Exit("withdrawn", "it has too few free GPUs")
+                return
             with ExitStack() as ours:
 
                 def held(fd: int) -> int:
@@ -92,7 +108,7 @@ class LocalBackend:
                 events = held(records.make_fifo(f"{root}/{records.EVENTS}"))
                 cancel = held(records.make_fifo(f"{root}/{records.CANCEL}"))
                 records.reserve(str(root))
-                records.write(f"{root}/{records.SPEC}", _spec(task, self._wrapping))
+                records.write(f"{root}/{records.SPEC}", _spec(task, self._wrapping, visible))
                 await self._launcher.hand_over([held(os.open(root, os.O_RDONLY)), events, cancel])
         except OSError as error:
             self._refusals[task.workspace] = endings.not_launched(error)
@@ -100,6 +116,11 @@ class LocalBackend:
     async def wait(
         self, workspace: Workspace, started: Callable[[], None], queued: Callable[[str], None]
     ) -> Exit:
+        ended = await self._wait(workspace, started)
+        self._gpus.release(workspace)
+        return ended
+
+    async def _wait(self, workspace: Workspace, started: Callable[[], None]) -> Exit:
         root = workspace.root
         has_started = False
 
@@ -141,19 +162,24 @@ class LocalBackend:
         """Nothing is kept outside the workspace."""
 
 
-def _spec(task: Task, wrapping: Wrapping) -> JobSpec:
+def _spec(task: Task, wrapping: Wrapping, visible_gpus: Mapping[str, str]) -> JobSpec:
     app, space = task.app, task.workspace
     if not space.root.is_absolute():
         space = Workspace(space.root.absolute())
-    wrapped, has_own_mounts = wrapping.is_needed(app), wrapping.has_own_mounts(app)
+    has_gpus = task.resources.gpu > 0
+    wrapped, has_own_mounts = has_gpus or wrapping.is_needed(app), wrapping.has_own_mounts(app)
     alias = None if has_own_mounts else environment.new_alias()
     tmp = Workspace(alias or space.root).tmp
+    progress = space.root / records.SETUP
+    if wrapped:
+        argv = wrapping.command(task, progress, tmp)
+    else:
+        argv = render(app, task.values, inputs=space.inputs, tmp=tmp, resources=task.resources)
+    env = environment.agents_path() | environment.variables(app.site, tmp, task.resources.cpu)
     return JobSpec(
         program=program(app),
-        argv=wrapping.command(task, space.root / records.SETUP, tmp)
-        if wrapped
-        else render(app, task.values, inputs=space.inputs, tmp=tmp, resources=task.resources),
-        env=environment.agents_path() | environment.variables(app.site, tmp, task.resources.cpu),
+        argv=wrapping.confined(argv, task, progress) if has_gpus else argv,
+        env={name: value for name, value in env.items() if name not in gpus.VARIABLES} | dict(visible_gpus),
         work=str(space.work),
         tmp=str(tmp),
         log=str(space.log),
@@ -164,7 +190,7 @@ def _spec(task: Task, wrapping: Wrapping) -> JobSpec:
         alias=str(alias) if alias else None,
         work_inside=str(INSIDE.work) if has_own_mounts else None,
         patience=leftovers.PATIENCE,
-        landlock=wrapping.landlock_rules(task, space.root / records.SETUP),
+        landlock=None if has_gpus else wrapping.landlock_rules(task, progress),
         sandboxed=wrapping.uses_sandbox(app),
         names_unseen_path=wrapping.uses_sandbox(app) and wrapping.view_of(app).names_unseen_path,
     )

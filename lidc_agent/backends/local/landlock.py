@@ -4,7 +4,8 @@ Landlock has rules for files on every kernel, but for TCP only since Linux 6.7, 
 on the newest. A job that can reach the login socket or a systemd user bus can act as the agent's account. So a
 seccomp filter refuses to create the sockets that Landlock does not govern on this kernel.
 
-The supervisor calls `confine` between fork and exec. On a Slurm node, this file is run as a program:
+The supervisor calls `confine` between fork and exec. On a Slurm node, and for a job with GPUs, this
+file is run as a program:
 
     python landlock.py LIBRARIES RULES PROGRAM [ARGUMENT...]
 """
@@ -141,6 +142,8 @@ def _copy_linked_inputs(inputs: str) -> None:
 if __name__ == "__main__":
     sys.path.append(sys.argv[1])
     given = Rules(*json.loads(sys.argv[2]))
+    # From gpus.sh, since a job's GPUs are known only on its node.
+    given = given._replace(devices=[*given.devices, *os.environ.pop("LIDC_GPU_FILES", "").split()])
     try:
         _copy_linked_inputs(given.inputs)
         confine(given)

@@ -132,8 +132,7 @@ def prepare(
     for mechanism in choices:
         chosen = wrapping.using(mechanism)
         command = chosen.command(task, root / "progress", Workspace(alias or root).tmp, with_job_script=True)
-        if rules := chosen.landlock_rules(task, root / "progress"):
-            command = [*isolation.landlock_words(rules), *command]
+        command = chosen.confined(command, task, root / "progress")
         for kind, words in (("trial", isolation.trial(mechanism)), ("command", command)):
             (root / f"{mechanism}.{kind}").write_bytes(b"".join(os.fsencode(word) + b"\0" for word in words))
     (root / "command").write_text(" ".join(choices))
