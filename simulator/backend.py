@@ -42,6 +42,7 @@ class SimBackend:
         # While `held`, the nodes are full of other people's work, and attempts wait in `queue`.
         self._held, self._queue_places = False, 0
         self._queue: dict[Workspace, tuple[Task, asyncio.Event]] = {}
+        self._silent: frozenset[str] = frozenset()
         self._changed: Callable[[], None] = lambda: None
         # Every start of the program, counted from outside the agent: (time, task).
         self.launches: list[tuple[float, Task]] = []
@@ -65,6 +66,11 @@ class SimBackend:
         self._queue.clear()
         self._changed()
 
+    def silence(self, workspaces: Sequence[Workspace]) -> None:
+        """From now on, the nodes of exactly these attempts are out of touch."""
+        self._silent = frozenset(workspace.name for workspace in workspaces)
+        self._changed()
+
     def lose_all(self) -> None:
         for workspace in self.running:
             self._ends[workspace].set_result(Exit("lost", "its node went down"))
@@ -74,7 +80,7 @@ class SimBackend:
 
     def supply(self) -> Supply:
         nodes = tuple(ComputeNode(size, Resources() if self._held else size) for size in self._nodes)
-        return Supply(nodes, queue_places=self._queue_places)
+        return Supply(nodes, queue_places=self._queue_places, silent=self._silent)
 
     def why_not(self, app: App) -> str | None:
         return None if app.command[0] == "work" else "the simulator has only the program `work`"

@@ -9,7 +9,7 @@ from typing import Literal, Protocol
 from lidc_agent.apps.definition import App
 from lidc_agent.host.signal import Signal
 from lidc_agent.protocol.placement import Outcome
-from lidc_agent.protocol.resources import Resources
+from lidc_agent.protocol.resources import UNLIMITED, Resources
 from lidc_agent.protocol.terms import Unisolated
 
 # A request to `cancel` that a backend has noted, and not yet carried out.
@@ -101,6 +101,10 @@ class Supply:
     max_runtime_s: int | None = None
     # For the admin: why there is less than there should be.
     problem: str | None = None
+    # The workspace names of the attempts whose node is out of touch. They may still be running.
+    silent: frozenset[str] = frozenset()
+    # The most that one attempt may ask for, however large the nodes are.
+    most_per_attempt: Resources = UNLIMITED
 
 
 @dataclass(frozen=True)

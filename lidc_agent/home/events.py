@@ -122,6 +122,14 @@ class LeaseExpired:
 
 
 @dataclass(frozen=True)
+class NodeSilence:
+    """The runner has lost touch with the attempt's node, or has regained it."""
+
+    number: int
+    silent: bool
+
+
+@dataclass(frozen=True)
 class SpareConfirmed:
     """The runner of a spare attempt says that it still has the attempt."""
 
@@ -164,7 +172,7 @@ class Stopped:
     number: int
 
 
-_News = Accepted | Declined | Queued | Started | Ended | LeaseExpired | SpareConfirmed
+_News = Accepted | Declined | Queued | Started | Ended | LeaseExpired | NodeSilence | SpareConfirmed
 _OfGang = GangGranted | GangStarted | GangEnded
 Event = (
     InputsReady

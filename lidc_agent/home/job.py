@@ -76,6 +76,8 @@ class Attempt(Model, frozen=True):
     since: float = 0.0
     # Which database the runner had when it reserved. See `Reservation.instance`.
     instance: int = 0
+    # Its runner says that its node is out of touch.
+    silent: bool = False
 
 
 class JobRecord(Model, frozen=True):

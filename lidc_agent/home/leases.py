@@ -1,14 +1,15 @@
 """Renews the lease of each attempt that is at a runner, and reports those that expire.
 
 A lease is renewed when the runner says that it has that attempt. It is not enough that the runner is up: it may
-have lost its database, or never have got the grant.
+have lost its database, never have got the grant, or be out of touch with the attempt's node.
 """
 
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress
 
 from lidc_agent.errors import LidcError
-from lidc_agent.home.events import Ended, LeaseExpired, SpareConfirmed, Started
+from lidc_agent.home.events import Ended, LeaseExpired, NodeSilence, SpareConfirmed, Started
 from lidc_agent.home.job import Attempt, JobRecord
 from lidc_agent.home.store.jobs import JobStore
 from lidc_agent.host.clock import monotonic
@@ -92,23 +93,22 @@ class Leases:
         watch, asked_at = self._watches[runner], monotonic()
         try:
             renewal = LeaseRenewal(tuple(attempt.id for attempt in attempts))
-            answers = dict(
-                zip(
-                    renewal.attempts,
-                    (await self._rpc.call(runner, RENEW_LEASES, renewal)).started,
-                    strict=False,
-                )
-            )
+            renewed = await self._rpc.call(runner, RENEW_LEASES, renewal)
+            answers = dict(zip(renewal.attempts, renewed.started, strict=False))
+            on_silent_nodes = set(compress(renewal.attempts, renewed.silent))
             cause = "it has not confirmed the grant"
         except LidcError:
-            answers, cause = {}, "it was out of touch"
+            answers, on_silent_nodes, cause = {}, set(), "it was out of touch"
         for asked in attempts:
             key, job = asked.id, self._jobs[asked.id.job]
             attempt = None if job.final else job.attempt_at(key, runner)
             if attempt is None:
                 continue
             is_spare, started = attempt is not job.attempt, answers.get(key)
-            if started is not None:
+            is_node_silent = key in on_silent_nodes
+            if started is not None and not is_spare and is_node_silent != attempt.silent:
+                self._jobs.apply(job.id, NodeSilence(key.number, is_node_silent))
+            if started is not None and not is_node_silent:
                 watch.silent_s.pop(key, None)
                 if is_spare:
                     self._jobs.apply(job.id, SpareConfirmed(key.number, started))
@@ -117,7 +117,7 @@ class Leases:
                         self._jobs.apply(job.id, Started(key.number))
             elif gone := self._view.has_gone(runner):
                 self._jobs.apply(job.id, Ended(key.number, "lost", gone))
-            elif key in answers and (is_spare or asked.phase != "granted"):
+            elif key in answers and started is None and (is_spare or asked.phase != "granted"):
                 self._jobs.apply(job.id, Ended(key.number, "lost", "it no longer has the attempt"))
             else:
                 passed_s = monotonic() - (last_round_at if key in watch.silent_s else asked_at)
@@ -125,8 +125,9 @@ class Leases:
                     passed_s, watch.pause_s + LONGEST_CALL_S
                 )
                 if watch.silent_s[key] >= job.lease_s and not is_spare:
+                    why = "its node was not ready" if is_node_silent else cause
                     self._jobs.apply(
-                        job.id, LeaseExpired(key.number, f"{cause} for {format_duration(job.lease_s)}")
+                        job.id, LeaseExpired(key.number, f"{why} for {format_duration(job.lease_s)}")
                     )
 
 

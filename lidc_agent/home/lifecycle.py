@@ -21,6 +21,7 @@ Pending, apart from "started", which is Running.
     any         Ended             Completed    Or Failed, by the program's own outcome.
     any         Ended(lost)       waiting      Or Failed, if no retries are left.
     any         LeaseExpired      waiting      The same. The attempt becomes a spare.
+    any         NodeSilence       as before    The runner has lost touch with the attempt's node, or regained it.
     waiting     SpareConfirmed    as before    The spare is the current attempt again.
     not final   Cancelled         Cancelled    The runner is told until it acknowledges (Stopped).
 
@@ -59,6 +60,7 @@ from lidc_agent.home.events import (
     InputsLost,
     InputsReady,
     LeaseExpired,
+    NodeSilence,
     Queued,
     Recovered,
     SearchEnded,
@@ -140,7 +142,16 @@ def step(job: JobRecord, event: Event, now: float) -> JobRecord:
             return _add_found_attempt(job, attempt, now)
         case SearchEnded(runner, ending) if job.missing and not job.final:
             return _end_search(replace(job, missing=False), runner, ending, now)
-        case Accepted() | Declined() | Queued() | Started() | Ended() | LeaseExpired() | SpareConfirmed():
+        case (
+            Accepted()
+            | Declined()
+            | Queued()
+            | Started()
+            | Ended()
+            | LeaseExpired()
+            | SpareConfirmed()
+            | NodeSilence()
+        ):
             for attempt in job.unended:
                 if attempt.id.number == event.number:
                     step_attempt = _step_current if attempt is job.attempt else _step_spare
@@ -207,6 +218,9 @@ def _step_current(job: JobRecord, attempt: Attempt, event: Event, now: float) ->
         case Started() if attempt.phase != "started":
             job = replace(job, attempt=replace(attempt, phase="started", since=now), state="Running")
             return _note(replace(job, reason=f"running on {runner}"), now, f"started on {runner}")
+        case NodeSilence(silent=silent) if silent != attempt.silent:
+            text = f"its node at {runner} is {'not ready' if silent else 'ready again'}"
+            return _note(replace(job, attempt=replace(attempt, silent=silent)), now, text)
         case LeaseExpired(reason=reason) if job.attempts <= job.retries:
             job = replace(job, attempt=None, spares=(*job.spares, attempt), state="Pending")
             job = replace(job, failed_at=(*job.failed_at, runner)[-REMEMBERED_FAILURES:])
@@ -235,7 +249,7 @@ def _step_spare(job: JobRecord, spare: Attempt, event: Event, now: float) -> Job
             # It is stopped as well, since its grant may still be on its way to the runner.
             return _note(replace(without, to_stop=(*job.to_stop, spare)), now, f"over at {runner}: {reason}")
         case SpareConfirmed(started=started) if job.attempt is None:
-            spare = replace(spare, phase="started" if started else "accepted")
+            spare = replace(spare, phase="started" if started else "accepted", silent=False)
             return _note(
                 _resume(replace(without, missing=False, awaits=()), spare), now, f"found at {runner}"
             )

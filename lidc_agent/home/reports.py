@@ -78,7 +78,13 @@ class ReportHandler:
         """Take note of what the report says besides its ending, and return the events for the job's record."""
         number = attempt.id.number
         if attempt is not job.attempt:
-            return [] if report.ending else [events.SpareConfirmed(number, report.started)]
+            return [] if report.ending or report.silent else [events.SpareConfirmed(number, report.started)]
+        if report.silent != attempt.silent and report.ending is None:
+            return [*self._advance(job, attempt, report), events.NodeSilence(number, report.silent)]
+        return self._advance(job, attempt, report)
+
+    def _advance(self, job: JobRecord, attempt: Attempt, report: Report) -> list[events.Event]:
+        number = attempt.id.number
         if report.started:
             if attempt.phase != "started":
                 self._accounting.staged(job, attempt.runner, report.moved)

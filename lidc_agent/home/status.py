@@ -112,4 +112,6 @@ class Statuses:
             return (
                 f"{job.reason}, which is out of touch{why}; the job's lease is {format_duration(job.lease_s)}"
             )
+        if job.attempt.silent:
+            return f"{job.reason}, where its node is not ready; the job's lease is {format_duration(job.lease_s)}"
         return self._jobs.progress(job.id) or job.reason

@@ -240,6 +240,8 @@ class Report(Model, frozen=True):
     # The progress of fetching its inputs, and how much of them has crossed the network.
     staging: Text = ""
     moved: Moved = Moved()
+    # Its node is out of touch, so the runner cannot tell whether it still runs.
+    silent: bool = False
 
 
 class Reports(Model, frozen=True):
@@ -259,6 +261,8 @@ class RenewedLeases(Model, frozen=True):
     """For each attempt in the renewal, whether it has started. None means that the runner does not have it."""
 
     started: Annotated[tuple[bool | None, ...], Meta(max_length=MAX_RENEWALS)]
+    # For each, whether its node is out of touch. Such an attempt's lease is not renewed.
+    silent: Annotated[tuple[bool, ...], Meta(max_length=MAX_RENEWALS)] = ()
 
 
 class InputId(Model, frozen=True):

@@ -65,7 +65,9 @@ class Attempt(Struct, frozen=True):
     # Why it waits in the cluster's own queue.
     queued: str = ""
     started: bool = False
-    # The home has not yet heard the four fields above.
+    # Its node is out of touch.
+    silent: bool = False
+    # The home has not yet heard the five fields above.
     has_news: bool = False
     exit: Exit | None = None
     # The exit, with listings of the log and the outputs.
@@ -73,4 +75,4 @@ class Attempt(Struct, frozen=True):
 
     @property
     def report(self) -> Report:
-        return Report(self.id, self.ending, self.started, self.queued, self.staging, self.moved)
+        return Report(self.id, self.ending, self.started, self.queued, self.staging, self.moved, self.silent)

@@ -55,6 +55,13 @@ class Started(Event):
 
 
 @dataclass(frozen=True)
+class NodeSilence(Event):
+    """The attempt's node has gone out of touch, or is back."""
+
+    silent: bool
+
+
+@dataclass(frozen=True)
 class Exited(Event):
     """Nothing of the attempt runs, and nothing of it can start. It may never have been launched."""
 

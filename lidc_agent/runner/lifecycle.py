@@ -20,6 +20,7 @@ Other events leave the phase as it is:
     In          Event               Effect
     accepted    StagingProgressed   News for the home. REPORT_NEWS is due until NewsHeard.
     launched    Queued, Started     The same.
+    launched    NodeSilence         The same. While its node is silent, its lease is not renewed.
     launched    Withdraw            WITHDRAW takes it out of the backend's queue, unless it has started.
     not ended   Stop*               ABORT or CANCEL. One that is launching is launched first, and then cancelled.
     ended       FilesLost*          The ending lists only what is left.
@@ -52,6 +53,7 @@ from lidc_agent.runner.events import (
     FilesLost,
     Launched,
     NewsHeard,
+    NodeSilence,
     Queued,
     Reported,
     Restarted,
@@ -113,6 +115,8 @@ def step(attempt: Attempt, event: Event) -> Attempt:
             return replace(attempt, queued=reason[:1000], has_news=True)
         case "launched", Started():
             return replace(attempt, started=True, queued="", withdrawing=False, has_news=True)
+        case "launching" | "launched", NodeSilence(silent) if silent != attempt.silent:
+            return replace(attempt, silent=silent, has_news=True)
         case "launching" | "launched", Exited(exit):
             return _exit(attempt, "exited", exit)
         case "launched", Withdraw() if not attempt.started:
@@ -172,7 +176,7 @@ def _exit(attempt: Attempt, phase: Phase, exit: Exit) -> Attempt:
     ran_s = min(max(exit.ran_s, 0), attempt.work.runtime_s or _MAX_RAN_S)
     if ran_s != exit.ran_s:
         exit = dataclasses.replace(exit, ran_s=ran_s)
-    return replace(attempt, phase=phase, exit=exit)
+    return replace(attempt, phase=phase, exit=exit, silent=False)
 
 
 def _settle(attempt: Attempt) -> Attempt:

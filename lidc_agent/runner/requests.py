@@ -63,11 +63,15 @@ class HomeRequests:
         return Nothing()
 
     async def _renew_leases(self, asked: Asked[LeaseRenewal]) -> RenewedLeases:
-        def has_started(key: AttemptId) -> bool | None:
+        def find(key: AttemptId) -> Attempt | None:
             home, attempt = self._home_of(key, asked.by), self._attempts.live.get(key)
-            return attempt.started if attempt and attempt.home == home else None
+            return attempt if attempt and attempt.home == home else None
 
-        return RenewedLeases(tuple(map(has_started, asked.body.attempts)))
+        found = list(map(find, asked.body.attempts))
+        return RenewedLeases(
+            started=tuple(attempt.started if attempt else None for attempt in found),
+            silent=tuple(attempt is not None and attempt.silent for attempt in found),
+        )
 
     async def _collect(self, asked: Asked[Collect]) -> Ticket:
         attempt, part = self._live(asked.body.attempt, asked.by), asked.body.part

@@ -31,7 +31,7 @@ from lidc_agent.runner.capacity.reservations import Reservations
 from lidc_agent.runner.capacity.terms import OfferedTerms
 from lidc_agent.runner.disks import Disks
 from lidc_agent.runner.driver import Driver
-from lidc_agent.runner.events import Restarted, Restored
+from lidc_agent.runner.events import NodeSilence, Restarted, Restored
 from lidc_agent.runner.execution import Execution
 from lidc_agent.runner.executors import Executors
 from lidc_agent.runner.failover_reads import RunnerReads
@@ -136,6 +136,9 @@ class Runner:
         supply = self.supply()
         placed = {a.id for a in self._attempts.live.values() if a.workspace.name in supply.placed}
         self._allocator.resupply(supply, placed)
+        for attempt in list(self._attempts.live.values()):
+            if attempt.silent != (attempt.workspace.name in supply.silent):
+                self._attempts.apply(attempt.id, NodeSilence(not attempt.silent))
 
     def terms_changed(self) -> None:
         self._allocator.offer_room()

@@ -65,6 +65,53 @@ async def test_with_no_retries_the_end_of_the_lease_is_an_unknown_outcome_and_no
     await until(lambda: not b.backend.running, 60)
 
 
+async def test_a_node_that_is_not_ready_is_named_at_once_and_costs_nothing_if_it_returns(world):
+    a, b, c, job = await running_on_b(world, 1000)
+    b.backend.silence(b.backend.running)
+    assert "b/main, where its node is not ready" in (await settled(a.client(), job, 1)).reason
+    for machine in (a, b):
+        await machine.kill()
+        await machine.start()
+    assert "its node is not ready" in (await settled(a.client(), job, 200)).reason
+    b.backend.silence([])
+    assert (await settled(a.client(), job, 1)).reason == "running on b/main"
+    assert ((await a.client().wait(job)).attempts, c.backend.launches) == (1, [])
+
+
+@pytest.mark.parametrize("returns", [False, True])
+async def test_a_node_that_is_not_ready_for_the_lease_is_like_a_silent_runner(world, returns):
+    a, b, c, job = await running_on_b(world, 200, lease="30s")
+    c.backend.speed = 1 if returns else 20
+    b.backend.silence(b.backend.running)
+    await asyncio.sleep(28)
+    assert not c.backend.launches
+    await until(lambda: c.backend.launches, 20)
+    assert b.backend.running
+    if returns:
+        b.backend.silence([])
+    job = await a.client().wait(job)
+    assert (job.state, job.cluster, job.attempts) == ("Completed", "b/main" if returns else "c/main", 2)
+    await until(lambda: not (b.backend.running or c.backend.running), 30)
+
+
+async def test_the_only_cluster_tries_again_on_another_node_after_the_lease(world):
+    a, b = await pair(world)
+    job = await settled(a.client(), await a.client().submit("work", {"seconds": 5000}, lease="30s"))
+    b.backend.speed = 1000
+    b.backend.silence(b.backend.running)
+    job = await settled(a.client(), job, 60)
+    assert (job.state, job.attempts, b.backend.running) == ("Completed", 2, [])
+
+
+async def test_with_no_retries_a_node_that_is_not_ready_leads_to_no_second_start(world):
+    a, b, c, job = await running_on_b(world, 200, lease="30s", retries=0)
+    b.backend.silence(b.backend.running)
+    job = await a.client().wait(job)
+    assert (job.state, "outcome unknown at b/main: its node was not ready" in job.reason) == ("Failed", True)
+    await until(lambda: not b.backend.running, 10)
+    assert (len(b.backend.launches), c.backend.launches) == (1, [])
+
+
 async def test_a_home_that_stood_still_does_not_blame_its_runner(world):
     a, _, c, job = await running_on_b(world, 120, lease="30s")
     a.process.pause()

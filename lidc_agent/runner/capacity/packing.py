@@ -81,12 +81,17 @@ class Packing:
         return f"it is busy, with no room for {wanted}"
 
     def capacity(self) -> Capacity:
-        left = self._left()
+        most = self._supply.most_per_attempt
+        left = self._left().capped(most)
+        # A node that is larger than any attempt may be is announced as the several smaller ones that it holds.
+        counts: Counter[Resources] = Counter()
+        for size, count in self._counts.items():
+            counts[size.capped(most)] += count * _times_in(size.capped(most), size)
         rooms: dict[Resources, set[Resources]] = {}
         for size, free in zip(self._sizes, self._free, strict=True):
-            rooms.setdefault(size, set()).add(free.capped(left))
+            rooms.setdefault(size.capped(most), set()).add(free.capped(left))
         shapes = [
-            Shape(size, self._counts[size], tuple(sorted(free, key=_bulk, reverse=True)[:MAX_FREE_PER_SHAPE]))
+            Shape(size, counts[size], tuple(sorted(free, key=_bulk, reverse=True)[:MAX_FREE_PER_SHAPE]))
             for size, free in rooms.items()
         ]
         if len(shapes) > MAX_SHAPES:
@@ -113,6 +118,10 @@ class Packing:
         """The fullest node that has room, which keeps others whole for large jobs."""
         fitting = [index for index, room in enumerate(self._free) if wanted.fits(room)]
         return min(fitting, key=lambda index: _bulk(self._free[index]), default=None)
+
+
+def _times_in(part: Resources, whole: Resources) -> int:
+    return max(1, min(whole.cpu // max(1, part.cpu), whole.memory_mib // max(1, part.memory_mib)))
 
 
 def _bulk(room: Resources) -> tuple[int, int, int, int]:
