@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import subprocess
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,8 @@ os.environ["PATH"] += (
 )
 
 LAB_IP, NODE_IP = "10.200.0.1", "10.200.0.2"
+# The second Kubernetes node is behind the first.
+GATEWAY_IP, SECOND_IP = "10.201.0.1", "10.201.0.2"
 BUSYBOX = "localhost/busybox:1"
 NOBODY = 65534
 
@@ -69,7 +72,8 @@ class Kubernetes:
         self.folder.mkdir()
         self.kubeconfig = self.folder / "admin.conf"
         self.env = os.environ | {"KUBECONFIG": str(self.kubeconfig), "HOME": str(self.folder)}
-        node = lab.new_network()
+        self._lab = lab
+        self.network = node = lab.new_network()
         sh(
             "nsenter",
             f"--net={lab.network}",
@@ -84,20 +88,48 @@ class Kubernetes:
                 f"ip address add {address}/24 dev {device}; ip link set {device} up",
             )
         sh("nsenter", f"--net={lab.network}", "ip", "route", "add", "10.244.0.0/24", "via", NODE_IP)
-        self.init = lab.machine("kubernetes.sh", node, self.folder, IP=NODE_IP)
+        self.init = lab.machine("kubernetes.sh", node, self.folder, IP=NODE_IP, SECOND_IP=SECOND_IP)
         with lab.inside():
             eventually(
                 lambda: self.kubeconfig.exists() and self.succeeds("get", "serviceaccount", "default"), 200
             )
-            self.load("localhost/pause:1", images.busybox, ["sleep", "2147483647"])
-            self.load(BUSYBOX, images.busybox)
-            eventually(
-                lambda: (
-                    self.succeeds("get", "node", "node")
-                    and not self.get("node", "node")["spec"].get("taints")
-                ),
-                200,
+            self._prepare("node", self.init)
+
+    def _prepare(self, name, init):
+        eventually(lambda: self.succeeds("get", "node", name), 200)
+        self._import(init, "localhost/pause:1", images.busybox, ["sleep", "2147483647"])
+        self._import(init, BUSYBOX, images.busybox)
+        eventually(lambda: not self.get("node", name)["spec"].get("taints"), 200)
+
+    @contextmanager
+    def second_node(self, kubelet=""):
+        """A node called `second`, for as long as a test needs it. `kubelet` has further lines of its settings."""
+        number, network = next(self._numbers), self._lab.new_network()
+        folder = self._lab.root / f"second-{number}"
+        folder.mkdir()
+        node = SecondNode(network)
+        _ip(self.network, f"link add second type veth peer name eth0 netns {network}")
+        _ip(self.network, f"address add {GATEWAY_IP}/24 dev second", "link set second up")
+        _ip(network, f"address add {SECOND_IP}/24 dev eth0", "link set eth0 up")
+        node.reconnect()
+        settings = {"NODE": "second", "IP": SECOND_IP, "PODS": "10.244.1.0/24", "KEYS": str(self.folder)}
+        init = self._lab.machine("kubernetes-worker.sh", network, folder, KUBELET=kubelet, **settings)
+        node.logs = folder / "log" / "pods"
+        try:
+            self._prepare("second", init)
+            yield node
+        finally:
+            init.kill()
+            _ip(self.network, "link delete second")
+            self.kubectl(
+                "delete",
+                "pods",
+                "--all-namespaces",
+                "--field-selector=spec.nodeName=second",
+                "--force",
+                "--wait=false",
             )
+            self.kubectl("delete", "node", "second", "--ignore-not-found")
 
     def kubectl(self, *words, **options):
         return sh("kubectl", *words, env=self.env, **options)
@@ -111,24 +143,15 @@ class Kubernetes:
         )
 
     def load(self, tag, build, command=()):
+        """Put an image on the first node."""
         if tag not in self._loaded:
-            archive = images.pack(build(self.folder / f"image-{next(self._numbers)}"), tag, command)
-            sh(
-                "nsenter",
-                "-t",
-                self.init.pid,
-                "-m",
-                "-n",
-                "-p",
-                "ctr",
-                "-n",
-                "k8s.io",
-                "images",
-                "import",
-                archive,
-            )
+            self._import(self.init, tag, build, command)
             self._loaded.add(tag)
         return tag
+
+    def _import(self, init, tag, build, command=()):
+        archive = images.pack(build(self.folder / f"image-{next(self._numbers)}"), tag, command)
+        sh("nsenter", "-t", init.pid, *["-m", "-n", "-p", "ctr", "-n", "k8s.io", "images", "import"], archive)
 
     def volume(self, namespace, claim):
         """A folder as the volume for a claim, which need not exist yet."""
@@ -158,6 +181,24 @@ class Kubernetes:
     def succeeds(self, *words):
         assert self.init.is_running(), (self.folder / "init.log").read_text()
         return subprocess.run(["kubectl", *words], env=self.env, capture_output=True).returncode == 0
+
+
+def _ip(network, *commands):
+    for command in commands:
+        sh("nsenter", f"--net={network}", "ip", *command.split())
+
+
+@dataclass
+class SecondNode:
+    network: str
+    logs: Path = None
+
+    def cut_off(self):
+        """It cannot reach the control plane. Its pods go on running, and still have the volume."""
+        _ip(self.network, f"route delete {NODE_IP}")
+
+    def reconnect(self):
+        _ip(self.network, f"route add {NODE_IP} via {GATEWAY_IP}")
 
 
 @dataclass

@@ -8,7 +8,10 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import threading
+import time
 import tomllib
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib import metadata
 from pathlib import Path
 
@@ -81,19 +84,76 @@ def pack(root, tag, command=()):
     sh("tar", "--numeric-owner", "-C", root, "-cf", folder / "layer.tar", ".")
     with open(folder / "layer.tar", "rb") as layer:
         digest = hashlib.file_digest(layer, "sha256").hexdigest()
-    config = {
-        "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
-        "os": "linux",
-        "config": {"Cmd": command, "Env": ["PATH=/usr/local/bin:/bin"]},
-        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{digest}"]},
-    }
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(_config(f"sha256:{digest}", command))
     (folder / "manifest.json").write_text(
         json.dumps([{"Config": "config.json", "RepoTags": [tag], "Layers": ["layer.tar"]}])
     )
     sh("tar", "-C", folder, "-cf", root.with_suffix(".tar"), "config.json", "manifest.json", "layer.tar")
     shutil.rmtree(folder)
     return root.with_suffix(".tar")
+
+
+def _config(layer_digest, command=()):
+    config = {
+        "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
+        "os": "linux",
+        "config": {"Cmd": command, "Env": ["PATH=/usr/local/bin:/bin"]},
+        "rootfs": {"type": "layers", "diff_ids": [layer_digest]},
+    }
+    return json.dumps(config)
+
+
+def _digest(content):
+    return f"sha256:{hashlib.sha256(content).hexdigest()}"
+
+
+class Registry(ThreadingHTTPServer):
+    """Serves one image on loopback. The first `failures` pulls fail, and its layer is slow to come."""
+
+    def __init__(self, root, failures, layer_takes_s):
+        super().__init__(("127.0.0.1", 0), _Pull)
+        self.failures, self.layer_takes_s = failures, layer_takes_s
+        self.image = f"127.0.0.1:{self.server_port}/slow:1"
+        (root / "etc/registry").write_text(self.image)  # So that no node has the layer already.
+        self.layer = subprocess.check_output(["tar", "--numeric-owner", "-C", root, "-c", "."])
+        config = _config(_digest(self.layer)).encode()
+
+        def part(kind, content):
+            return {
+                "mediaType": f"application/vnd.oci.image.{kind}",
+                "digest": _digest(content),
+                "size": len(content),
+            }
+
+        parts = {"config": part("config.v1+json", config), "layers": [part("layer.v1.tar", self.layer)]}
+        manifest = json.dumps({"schemaVersion": 2} | parts).encode()
+        self.contents = {"1": manifest} | {_digest(each): each for each in (manifest, config, self.layer)}
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def __exit__(self, *error):
+        self.shutdown()
+        self.server_close()
+
+
+class _Pull(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        content = self.server.contents.get(self.path.rpartition("/")[2])
+        if content is None or self.server.failures:
+            self.server.failures = max(0, self.server.failures - 1)
+            self.send_error(404)
+            return b""
+        self.send_response(200)
+        self.send_header("Content-Type", "application/vnd.oci.image.manifest.v1+json")
+        self.send_header("Content-Length", str(len(content)))
+        self.send_header("Docker-Content-Digest", _digest(content))
+        self.end_headers()
+        return content
+
+    def do_GET(self):
+        content = self.do_HEAD()
+        if content is self.server.layer:
+            time.sleep(self.server.layer_takes_s)
+        self.wfile.write(content)
 
 
 def _needed(requirements, found):

@@ -1,19 +1,7 @@
-# Process 1 of a one-node Kubernetes at the address $IP, whose files are in $D. Images are imported, never pulled.
-[ $$ = 1 ]
-PODS=10.244.0.0/24 SERVICES=10.96.0.0/16
-. "$(dirname "$0")/cgroups.sh"
-hostname node
-mkdir -p "$D"/{log,lib,cni,sysctl}
-mount -t tmpfs tmpfs /run
-mount --bind "$D/lib" /var/lib
-mount --bind "$D/log" /var/log
+# Process 1 of Kubernetes' control plane and first node at the address $IP, whose files are in $D.
+NODE=node KEYS=$D PODS=10.244.0.0/24 SERVICES=10.96.0.0/16
+. "$(dirname "$0")/kubernetes-node.sh"
 ip route add $SERVICES dev eth0
-# The kubelet rewrites these for the whole machine, so it gets copies.
-for name in vm/overcommit_memory vm/panic_on_oom kernel/panic kernel/panic_on_oops kernel/keys/root_max{keys,bytes}; do
-  cat /proc/sys/$name >"$D/sysctl/${name//\//.}"
-  mount --bind "$D/sysctl/${name//\//.}" /proc/sys/$name
-done
-mount --make-rshared /  # unshare made every mount private, so nothing spreads outside.
 
 certify() {
   openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 30 \
@@ -21,7 +9,7 @@ certify() {
 }
 certify ca /CN=ca -addext keyUsage=critical,keyCertSign
 leaf=(-CA "$D/ca.crt" -CAkey "$D/ca.key" -addext basicConstraints=CA:FALSE)
-certify server /CN=server "${leaf[@]}" -addext "subjectAltName=IP:$IP,IP:10.96.0.1,IP:127.0.0.1"
+certify server /CN=server "${leaf[@]}" -addext "subjectAltName=IP:$IP,IP:$SECOND_IP,IP:10.96.0.1,IP:127.0.0.1"
 certify client /O=system:masters/CN=apiserver "${leaf[@]}"
 openssl ecparam -name prime256v1 -genkey -noout -out "$D/sa.key"
 user() {
@@ -37,50 +25,12 @@ END
 user admin admin system:masters
 user controller system:kube-controller-manager
 user scheduler system:kube-scheduler
-user kubelet system:node:node system:nodes
+user node system:node:node system:nodes
+user second system:node:second system:nodes
 user proxy system:kube-proxy
 
-: >"$D/resolv.conf"
 printf 'cluster.local:53 {\n bind %s\n kubernetes cluster.local {\n  kubeconfig %s c\n }\n}\n' "$IP" "$D/admin.conf" >"$D/Corefile"
-cat >"$D/containerd.toml" <<END
-version = 2
-[plugins."io.containerd.internal.v1.opt"]
-path = "/var/lib/containerd-opt"
-[plugins."io.containerd.grpc.v1.cri"]
-sandbox_image = "localhost/pause:1"
-restrict_oom_score_adj = true
-[plugins."io.containerd.grpc.v1.cri".cni]
-bin_dir = "$(dirname "$(readlink -f "$(command -v kubelet)")")/../lib/cni"
-conf_dir = "$D/cni"
-END
-cat >"$D/cni/10-bridge.conflist" <<END
-{"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "bridge", "bridge": "cni0", "isGateway": true,
- "hairpinMode": true, "ipam": {"type": "host-local", "ranges": [[{"subnet": "$PODS"}]], "routes": [{"dst": "0.0.0.0/0"}]}}]}
-END
-cat >"$D/kubelet.yaml" <<END
-apiVersion: kubelet.config.k8s.io/v1beta1
-kind: KubeletConfiguration
-address: $IP
-readOnlyPort: 0
-tlsCertFile: $D/server.crt
-tlsPrivateKeyFile: $D/server.key
-authentication: {x509: {clientCAFile: $D/ca.crt}}
-containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
-cgroupDriver: cgroupfs
-failCgroupV1: false
-oomScoreAdj: 0
-resolvConf: $D/resolv.conf
-clusterDNS: [$IP]
-clusterDomain: cluster.local
-volumePluginDir: /var/lib/kubelet-flex
-# A deadline is checked this often.
-syncFrequency: 5s
-# An imported image cannot be pulled again, and the disk is shared with much else.
-imageGCHighThresholdPercent: 100
-evictionHard: {memory.available: 100Mi, nodefs.available: 200Mi, imagefs.available: 200Mi}
-END
 
-start() { "$@" >"$D/log/$1.log" 2>&1 & }
 etcd=http://127.0.0.1
 start etcd --data-dir /run/etcd --listen-client-urls $etcd:2379 --advertise-client-urls $etcd:2379 \
   --listen-peer-urls $etcd:2380 --initial-advertise-peer-urls $etcd:2380 --initial-cluster default=$etcd:2380
@@ -91,13 +41,12 @@ start kube-apiserver --etcd-servers=$etcd:2379 --bind-address="$IP" --advertise-
   --service-account-signing-key-file="$D/sa.key" --kubelet-client-certificate="$D/client.crt" \
   --kubelet-client-key="$D/client.key" --kubelet-certificate-authority="$D/ca.crt" \
   --kubelet-preferred-address-types=InternalIP
-start containerd --config "$D/containerd.toml"
 until kubectl --kubeconfig "$D/admin.conf" --cache-dir /run/kubectl get --raw /readyz >/dev/null 2>&1; do sleep 0.3; done
 start kube-controller-manager --kubeconfig="$D/controller.conf" --leader-elect=false --secure-port=0 \
   --use-service-account-credentials --service-account-private-key-file="$D/sa.key" --root-ca-file="$D/ca.crt" \
   --flex-volume-plugin-dir=/var/lib/kubelet-flex --pvclaimbinder-sync-period=1s
 start kube-scheduler --kubeconfig="$D/scheduler.conf" --leader-elect=false --secure-port=0
-start kubelet --config="$D/kubelet.yaml" --kubeconfig="$D/kubelet.conf" --node-ip="$IP"
+start_kubelet
 start coredns -conf "$D/Corefile"
 start kube-proxy --kubeconfig="$D/proxy.conf" --proxy-mode=iptables --cluster-cidr=$PODS --conntrack-max-per-core=0 \
   --oom-score-adj=0 --healthz-bind-address=127.0.0.1:10256

@@ -58,9 +58,9 @@ class Lab(ExitStack):
         return f"/proc/{holder.pid}/ns/net"
 
     @contextmanager
-    def inside(self):
-        """Moves this thread, and the threads and processes that it starts, into the lab's network."""
-        with open("/proc/thread-self/ns/net") as outside, open(self.network) as lab:
+    def inside(self, network=None):
+        """Moves this thread, and the threads and processes that it starts, into a network: by default, the lab's."""
+        with open("/proc/thread-self/ns/net") as outside, open(network or self.network) as lab:
             _enter(lab)
             try:
                 yield
