@@ -3,18 +3,21 @@
 import asyncio
 import json
 import os
-from contextlib import contextmanager, suppress
+from contextlib import AsyncExitStack, contextmanager, suppress
 from functools import partial
 
 import pytest
 
-from lidc_agent.backends.kubernetes import mirror
+from lidc_agent.backends.kubernetes import logs, mirror, records
 from lidc_agent.backends.kubernetes.api import Api
+from lidc_agent.backends.kubernetes.manifest import ATTEMPT_LABEL
 from lidc_agent.backends.kubernetes.objects import Object
 from lidc_agent.backends.options import KubernetesOptions, NodeSize, Toleration
 from lidc_agent.protocol.resources import UNLIMITED, Resources
+from lidc_agent.runner.capacity.packing import Packing
 from tests.backends.benches import UNTIL_RELEASED, kubernetes_bench, logged, on_kubernetes, only_seq
 from tests.backends.jobs import until
+from tests.lab import images
 from tests.lab.clusters import BUSYBOX, NODE_IP
 from tests.processes import eventually
 
@@ -279,6 +282,199 @@ def test_a_job_deleted_while_the_agent_is_down_is_lost(space, bench):
     space.kubectl("delete", "jobs", "--all", "--cascade=foreground")
     assert "deleted its Job" in bench.run(task, launch=False).exit.reason
     assert logged(task) == "begun\n"
+
+
+def finished_unwatched(space, bench, *tasks):
+    async def launch():
+        async with bench.opened() as backend:
+            for task in tasks:
+                await backend.launch(task)
+
+    def has_ended(job):
+        return {"Complete", "Failed"} & {c["type"] for c in job["status"].get("conditions", ())}
+
+    asyncio.run(launch())
+    eventually(lambda: all(map(has_ended, space.items("jobs"))))
+
+
+def test_a_job_that_ended_and_was_cleaned_up_while_the_agent_was_down_keeps_its_ending(space, bench):
+    good, bad = bench.task("echo result", 'stdout = "out"'), bench.task("exit 3")
+    finished_unwatched(space, bench, good, bad)
+    space.kubectl("delete", "jobs", "--all", "--cascade=foreground")
+    ran = [bench.run(task, launch=False) for task in (good, bad)]
+    assert [(r.exit.outcome, r.exit.exit_code, r.starts) for r in ran] == [
+        ("succeeded", 0, [1]),
+        ("failed", 3, [1]),
+    ]
+    assert ((good.workspace.work / "out").read_text(), logged(good)) == ("result\n", logs.CUT_SHORT.decode())
+
+
+def test_a_complete_job_that_has_lost_its_pod_succeeded_even_with_no_record(space, bench):
+    task = bench.task("rm /lidc/start; mkfifo /lidc/start")
+    finished_unwatched(space, bench, task)
+    (records.folder(task.workspace) / "exit").unlink()
+    space.kubectl("delete", "pods", "--all")
+    assert bench.run(task, launch=False).exit.outcome == "succeeded"
+
+
+def test_a_job_that_is_suspended_and_resumed_does_not_start_its_program_again(space, bench):
+    task = bench.task("echo once >>starts; echo begun; sleep 600")
+
+    async def begin():
+        async with bench.following(task):
+            await until(lambda: logged(task))
+
+    asyncio.run(begin())
+    patch = partial(space.kubectl, "patch", "job", f"lidc-{task.workspace.name}", "-p")
+    patch('{"spec": {"suspend": true}}')
+    eventually(lambda: not space.items("pods"))
+    patch('{"spec": {"suspend": false}}')
+    eventually(lambda: space.items("pods"))
+    ended = bench.run(task, launch=False).exit
+    assert (ended.outcome, "kept from starting it again" in ended.reason) == ("lost", True), ended
+    assert (task.workspace.work / "starts").read_text() == "once\n"
+    assert logged(task) == "begun\n"
+
+
+def test_a_limit_range_bounds_what_is_announced_and_our_pods_meet_it(space, bench):
+    container = {
+        "type": "Container",
+        "min": {"memory": "200Mi"},
+        "max": {"cpu": "1500m", GPU: "2"},
+        "maxLimitRequestRatio": {"cpu": "1"},
+    }
+    pod = {"type": "Pod", "max": {"memory": "1G", "ephemeral-storage": "100Mi"}}
+    claim = {"type": "PersistentVolumeClaim", "max": {"storage": "1Gi"}}
+    task = bench.task("true")
+
+    async def scenario():
+        async with bench.opened(gpu_resource=GPU) as backend:
+            space.create("LimitRange", "limits", {"limits": [container, pod, claim]})
+            await until(lambda: backend.supply().most_per_attempt != UNLIMITED)
+            packing = Packing(backend.supply())
+            [shape] = packing.capacity().shapes
+            assert (shape.size.cpu, shape.size.memory_mib, shape.nodes) == (1, 953, packing.size.cpu)
+            await backend.launch(task)
+            ended = await backend.wait(task.workspace, lambda: None, print)
+            assert ended.outcome == "succeeded", ended
+            space.create("LimitRange", "tiny", {"limits": [{"type": "Pod", "max": {"cpu": "500m"}}]})
+            await until(lambda: "LimitRange" in (backend.supply().problem or ""))
+
+    asyncio.run(scenario())
+    amounts = {"cpu": "1", "memory": "200Mi", GPU: "0", "ephemeral-storage": "104857600"}
+    assert space.items("pods")[0]["spec"]["containers"][0]["resources"]["limits"] == amounts
+
+
+def test_without_the_right_to_see_limit_ranges_jobs_run_and_the_checkup_warns(space, bench):
+    kubeconfig = account(space, "old")
+    space.kubectl("delete", "rolebinding", "old")
+    space.kubectl("create", "role", "old", "--verb=*", "--resource=jobs,pods,pods/log,events,resourcequotas")
+    space.kubectl("create", "rolebinding", "old", "--role=old", f"--serviceaccount={space.name}:old")
+
+    async def scenario():
+        async with bench.following(bench.task("true"), kubeconfig=kubeconfig, most=Resources(1, 128)) as job:
+            assert ((await job.end).outcome, job.backend.supply().problem) == ("succeeded", None)
+            return [finding for finding in await job.backend.examine() if finding.level != "ok"]
+
+    [finding] = asyncio.run(scenario())
+    assert (finding.level, finding.text.endswith(": list limitranges, watch limitranges")) == (
+        "warning",
+        True,
+    )
+
+
+def test_a_short_image_name_is_given_its_registry(space, bench):
+    space.cluster.load("docker.io/library/short:1", images.busybox)
+    assert bench.run(bench.task("true", image="short:1"), pull_policy="Never").exit.outcome == "succeeded"
+    assert space.items("pods")[0]["spec"]["containers"][0]["image"] == "docker.io/library/short:1"
+
+
+@pytest.mark.long
+def test_a_failed_pull_does_not_doom_a_slow_one_that_follows(space, bench, lab, tmp_path):
+    with lab.inside(space.cluster.network):
+        registry = images.Registry(images.busybox(tmp_path / "image"), failures=1, layer_takes_s=35)
+    with registry:
+        ran = bench.run(bench.task("true", image=registry.image), pull_timeout="30s")
+    assert ran.exit.outcome == "succeeded", ran.exit
+    assert any("Failed to pull image" in event["message"] for event in space.items("events"))
+
+
+ON_SECOND = {"node_selector": {"kubernetes.io/hostname": "second"}}
+
+
+@pytest.mark.long
+def test_what_becomes_of_jobs_on_a_node_that_is_cut_off(space, bench):
+    """One test for all cases, since Kubernetes takes most of a minute to notice."""
+    script = f"echo once >>starts; echo begun; {UNTIL_RELEASED}; echo done"
+    names = "finishes", "survives", "cancelled", "evicted", "unstarted", "guests"
+    tasks = {name: bench.task(script, cpu=0) for name in names}
+    guest = {"kubeconfig": account(space, "guest"), "most": Resources(8, 8000)}
+
+    async def scenario(node):
+        jobs = {}
+        async with AsyncExitStack() as stack:
+
+            async def follow(name, **options):
+                jobs[name] = await stack.enter_async_context(
+                    bench.following(tasks[name], **ON_SECOND, **options)
+                )
+
+            def is_silent(name):
+                return tasks[name].workspace.name in jobs[name].backend.supply().silent
+
+            for name in names[:4]:
+                await follow(name)
+            await follow("guests", **guest)
+            await until(lambda: all(logged(tasks[name]) for name in jobs))
+            assert not any(map(is_silent, jobs))
+            node.cut_off()
+            await follow("unstarted")
+            await asyncio.to_thread(
+                space.kubectl, "wait", "node/second", "--for=condition=Ready=Unknown", "--timeout=200s"
+            )
+            assert (await jobs["unstarted"].end).outcome == "withdrawn"
+            await until(lambda: is_silent("survives") and is_silent("guests"))
+
+            (tasks["finishes"].workspace.work / "release").touch()
+            assert (await jobs["finishes"].end).outcome == "succeeded"
+            await jobs["cancelled"].backend.cancel(tasks["cancelled"].workspace)
+            assert (await jobs["cancelled"].end).outcome == "cancelled"
+            space.kubectl(
+                "delete", "pods", "--wait=false", f"-l{ATTEMPT_LABEL}={tasks['evicted'].workspace.name}"
+            )
+            ended = await jobs["evicted"].end
+            assert (ended.outcome, "its node was not ready" in ended.reason) == ("lost", True), ended
+
+            node.reconnect()
+            for name in ("survives", "guests"):
+                await until(lambda name=name: not is_silent(name))
+                (tasks[name].workspace.work / "release").touch()
+                assert ((await jobs[name].end).outcome, logged(tasks[name])) == ("succeeded", "begun\ndone\n")
+            await until(lambda: len(space.items("pods")) == 2)
+
+    with space.cluster.second_node() as node:
+        asyncio.run(scenario(node))
+    assert os.listdir(tasks.pop("unstarted").workspace.work) == []
+    assert {(task.workspace.work / "starts").read_text() for task in tasks.values()} == {"once\n"}
+
+
+@pytest.mark.long
+def test_a_log_that_was_rotated_while_the_agent_was_down_says_where_lines_are_missing(space, bench):
+    wait = "until [ -e {} ]; do sleep 0.1; done".format
+    task = bench.task(f"echo begun; {wait('flood')}; seq 20000; {wait('release')}; echo done")
+
+    async def begin():
+        async with bench.following(task, **ON_SECOND):
+            await until(lambda: logged(task))
+
+    with space.cluster.second_node("containerLogMaxSize: 64Ki\ncontainerLogMonitorInterval: 3s") as node:
+        asyncio.run(begin())
+        (task.workspace.work / "flood").touch()
+        eventually(lambda: list(node.logs.glob("*/job/0.log.*")) and list(node.logs.glob("*/job/0.log")))
+        (task.workspace.work / "release").touch()
+        assert bench.run(task, launch=False).exit.outcome == "succeeded"
+    assert logged(task).startswith(f"begun\n{logs.ROTATED.decode()}")
+    assert (logged(task).endswith("done\n"), logged(task).count("[lidc")) == (True, 1)
 
 
 @pytest.mark.parametrize("limit", ["pods", "count/jobs.batch"])

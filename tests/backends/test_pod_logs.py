@@ -1,7 +1,8 @@
 import pytest
 
 from lidc_agent.backends.interface import Workspace
-from lidc_agent.backends.kubernetes.logs import LogWriter
+from lidc_agent.backends.kubernetes.logs import ROTATED, LogWriter
+from lidc_agent.backends.kubernetes.manifest import FIRST_LINE
 
 LINES = [b"one\n", b"\n", b"2030-01-01T00:00:00Z looks stamped\n", b"\xff no end"]
 STREAM = b"".join(b"2030-01-01T12:00:00.%09dZ %s" % pair for pair in enumerate(LINES))
@@ -30,3 +31,33 @@ def test_a_log_is_taken_up_at_the_right_instant_whatever_the_nodes_time_zone(tmp
     assert again.since == b"2030-10-27T00:59:00.000000001Z"
     again.write(summer + winter)
     assert workspace.log.read_bytes() == b"one\ntwo\n"
+
+
+def stamped(*lines):
+    return b"".join(b"2030-01-01T12:00:00.%09dZ %s" % line for line in lines)
+
+
+FIRST = (1, f"{FIRST_LINE}\n".encode())
+
+
+@pytest.mark.parametrize("chunk", [1, 1000])
+@pytest.mark.parametrize(
+    ("streams", "log"),
+    [
+        ([[FIRST], [FIRST, (2, b"a\n")], [FIRST, (2, b"a\n"), (3, b"b")]], b"a\nb"),
+        ([[FIRST, (2, b"a\n")], [(2, b"a\n"), (3, b"b\n")]], b"a\nb\n"),
+        ([[], [FIRST]], b""),
+        ([[FIRST, (2, b"a\n")], [(9, b"z\n")], [(9, b"z\n")]], b"a\n" + ROTATED + b"z\n"),
+        ([[FIRST, (2, b"half a line")], [(9, b"z")], [(9, b"z")]], b"half a line\n" + ROTATED + b"z"),
+        ([[(9, b"z")], [(9, b"z\n")]], ROTATED + b"z\n"),
+        ([[FIRST, (2, b"a\n")], []], b"a\n" + ROTATED),
+    ],
+)
+def test_a_gap_is_noted_once_where_a_stream_does_not_join_up_with_the_log(tmp_path, chunk, streams, log):
+    workspace = Workspace(tmp_path)
+    for stream in (stamped(*lines) for lines in streams):
+        writer = LogWriter(workspace, has_first_line=True)
+        for start in range(0, len(stream), chunk):
+            writer.write(stream[start : start + chunk])
+    writer.finish()
+    assert workspace.log.read_bytes() == log

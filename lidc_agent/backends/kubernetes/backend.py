@@ -13,7 +13,7 @@ from lidc_agent.apps.definition import App
 from lidc_agent.backends import endings, job_script, visibility
 from lidc_agent.backends.executor_channel import FolderChannel
 from lidc_agent.backends.interface import ExecutorChannel, Exit, Finding, Supply, Task, Wish, Workspace
-from lidc_agent.backends.kubernetes import checkup, images, manifest, service
+from lidc_agent.backends.kubernetes import checkup, images, manifest, records, service
 from lidc_agent.backends.kubernetes.api import Api, ApiError, is_transient, retrying_if
 from lidc_agent.backends.kubernetes.capacity import is_usable
 from lidc_agent.backends.kubernetes.cluster import Cluster
@@ -102,7 +102,12 @@ class KubernetesBackend:
         return True
 
     async def open(self, changed: Callable[[], None]) -> None:
-        await self._cluster.start(self._pod_changed, changed, FIRST_ANSWER_S)
+        def supply_changed() -> None:
+            for name, following in self._following.items():
+                following.tell_silence(name in self._cluster.supply.silent)
+            changed()
+
+        await self._cluster.start(self._pod_changed, supply_changed, FIRST_ANSWER_S)
 
     async def close(self) -> None:
         for request in self._requests.values():
@@ -119,7 +124,7 @@ class KubernetesBackend:
 
     async def launch(self, task: Task) -> None:
         try:
-            await asyncio.to_thread(_prepare, task)
+            await asyncio.to_thread(_prepare, task, self._cluster.limits.memory_mib(task.resources))
             if wanted := task.app.service:
                 host = service.host_of(wanted, self._api.namespace, self._options.cluster_domain)
                 self._requests[task.workspace] = asyncio.create_task(service.ask(task, wanted, host))
@@ -161,6 +166,7 @@ class KubernetesBackend:
         without_shell = partial(self._create_without_shell, task) if task else None
         following = Following(self._api, workspace, requested, self._patience, no_job, without_shell)
         self._following[workspace.name] = following
+        following.tell_silence(workspace.name in self._cluster.supply.silent)
         if wish := self._wishes.pop(workspace, None):
             following.wish(wish)
         try:
@@ -201,7 +207,7 @@ class KubernetesBackend:
 
     async def _create(self, task: Task, has_shell: bool = True) -> None:
         """A second request for the same name makes no second Job, so one that got no answer is sent again."""
-        job = manifest.job(task, self._options, self._agent, self._volume, has_shell)
+        job = manifest.job(task, self._options, self._agent, self._volume, self._cluster.limits, has_shell)
         async for trial in retrying_if(_may_yet_be_created, CREATE_TRIES):
             with trial:
                 try:
@@ -222,22 +228,23 @@ def _may_yet_be_created(error: BaseException) -> bool:
     return isinstance(error, ApiError) and (error.passing or error.code == 409)
 
 
-def _prepare(task: Task) -> None:
+def _prepare(task: Task, memory_mib: int) -> None:
     space, app = task.workspace, task.app
     name = app.service.name if app.service else program(app, "python3")
     requested = PodRequest(
-        name, image_of(app, task.values) or "", task.resources.memory_mib, task.runtime_s, bool(app.service)
+        name, image_of(app, task.values) or "", memory_mib, task.runtime_s, bool(app.service)
     )
     temporary = space.root / f"{_POD_REQUEST}.new"
     temporary.write_bytes(encode(requested))
     temporary.replace(space.root / _POD_REQUEST)
     job_script.install(space)
+    records.folder(space).mkdir(exist_ok=True)
     if app.stdout:
         (space.work / app.stdout).parent.mkdir(parents=True, exist_ok=True)
     # On NFS, the node's root is nobody, and must get through to mount what is inside.
     space.root.chmod(0o711)
     if os.getuid() == 0:
-        for folder in (space.inputs, space.work, space.tmp):
+        for folder in (space.inputs, space.work, space.tmp, records.folder(space)):
             for path in (folder, *folder.rglob("*")):
                 if path.is_dir() or path.stat().st_nlink == 1:  # A file of the lake's stays the agent's.
                     os.chown(path, *manifest.account())

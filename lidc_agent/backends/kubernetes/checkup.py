@@ -1,6 +1,6 @@
 """The checks of `lidc doctor` for Kubernetes: our permissions, and the volume claim."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 
 from lidc_agent.backends.interface import Finding
 from lidc_agent.backends.kubernetes.api import Api, ApiError
@@ -16,6 +16,8 @@ RIGHTS = {
     "events": ("list",),
     "resourcequotas": ("list", "watch"),
 }
+# Without these the agent works, unless the namespace has a LimitRange that refuses a job.
+LIMIT_RIGHTS = {"limitranges": ("list", "watch")}
 
 
 async def findings(api: Api, cluster: Cluster, options: KubernetesOptions) -> AsyncIterator[Finding]:
@@ -27,18 +29,14 @@ async def findings(api: Api, cluster: Cluster, options: KubernetesOptions) -> As
         seen = nodes if cluster.sees_nodes else "namespace rights only"
         yield Finding("backend", "ok", f"Kubernetes, in the namespace {api.namespace}, with {seen}")
     try:
-        lacking = [
-            f"{verb} {kind}"
-            for kind, verbs in RIGHTS.items()
-            for verb in verbs
-            if not await _may(api, verb, kind)
-        ]
+        lacking, for_limits = await _lacking(api, RIGHTS), await _lacking(api, LIMIT_RIGHTS)
     except ApiError:
         return
+    grant = f"grant the agent's account these in {api.namespace}: {', '.join(lacking + for_limits)}"
     if lacking:
-        yield Finding(
-            "rights", "problem", f"grant the agent's account these in {api.namespace}: {', '.join(lacking)}"
-        )
+        yield Finding("rights", "problem", grant)
+    elif for_limits:
+        yield Finding("rights", "warning", f"the agent may accept jobs that a LimitRange refuses; {grant}")
     else:
         yield Finding("rights", "ok", f"the agent's account has all that it needs in {api.namespace}")
     try:
@@ -52,6 +50,15 @@ async def findings(api: Api, cluster: Cluster, options: KubernetesOptions) -> As
     elif "ReadWriteMany" not in claim.access_modes and usable > 1:
         advice = "use a ReadWriteMany volume, or set `node` under [kubernetes]"
         yield Finding("storage", "problem", f"only one node can mount the claim {options.claim}; {advice}")
+
+
+async def _lacking(api: Api, rights: Mapping[str, tuple[str, ...]]) -> list[str]:
+    return [
+        f"{verb} {kind}"
+        for kind, verbs in rights.items()
+        for verb in verbs
+        if not await _may(api, verb, kind)
+    ]
 
 
 async def _may(api: Api, verb: str, kind: str) -> bool:

@@ -1,4 +1,4 @@
-"""Watches a cluster's nodes, pods and quotas, and keeps its supply up to date."""
+"""Watches a cluster's nodes, pods, quotas and LimitRanges, and keeps its supply up to date."""
 
 import asyncio
 import logging
@@ -9,10 +9,12 @@ from typing import Any
 
 from lidc_agent.backends import machine
 from lidc_agent.backends.interface import Supply
-from lidc_agent.backends.kubernetes import capacity
+from lidc_agent.backends.kubernetes import capacity, pods
 from lidc_agent.backends.kubernetes.api import Api
+from lidc_agent.backends.kubernetes.limits import PodLimits
+from lidc_agent.backends.kubernetes.manifest import AGENT_LABEL, ATTEMPT_LABEL
 from lidc_agent.backends.kubernetes.mirror import Mirror
-from lidc_agent.backends.kubernetes.objects import Node, Object, Pod, Quota
+from lidc_agent.backends.kubernetes.objects import LimitRange, Node, Object, Pod, Quota
 from lidc_agent.backends.options import KubernetesOptions
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Changes, Tasks
@@ -36,6 +38,7 @@ class Cluster:
         self.pods = Mirror(api, api.path("pods"), Pod)
         self.nodes = Mirror(api, "/api/v1/nodes", Node)
         self._quotas = Mirror(api, api.path("resourcequotas"), Quota)
+        self._limit_ranges = Mirror(api, api.path("limitranges"), LimitRange)
         unfinished = "status.phase!=Succeeded,status.phase!=Failed"
         self._all_pods = Mirror(api, "/api/v1/pods", Pod, fieldSelector=unfinished)
         self.supply = _UNASKED
@@ -44,6 +47,10 @@ class Cluster:
     @property
     def sees_nodes(self) -> bool:
         return not (self.nodes.forbidden or self._all_pods.forbidden)
+
+    @property
+    def limits(self) -> PodLimits:
+        return PodLimits(self._limit_ranges.items.values(), self._options.gpu_resource)
 
     async def start(
         self, pod_changed: Callable[[Pod | None], None], changed: Callable[[], None], wait_s: float
@@ -56,7 +63,7 @@ class Cluster:
             pod_changed(pod)
 
         self._tasks.start(self.pods.run(in_namespace))
-        for mirror in (self.nodes, self._quotas, self._all_pods):
+        for mirror in (self.nodes, self._quotas, self._limit_ranges, self._all_pods):
             self._tasks.start(mirror.run(stale))
         self._tasks.start(self._count(changed))
         await self._counts.until(lambda: self.supply is not _UNASKED, wait_s)
@@ -64,8 +71,25 @@ class Cluster:
     async def close(self) -> None:
         await self._tasks.close()
 
+    def _silent_attempts(self) -> frozenset[str]:
+        nodes = (
+            {} if self.nodes.forbidden else {node.metadata.name: node for node in self.nodes.items.values()}
+        )
+        return frozenset(
+            pod.metadata.labels.get(ATTEMPT_LABEL, "")
+            for pod in self.pods.items.values()
+            if pod.metadata.labels.get(AGENT_LABEL) == self._agent
+            and pods.is_silent(pod, nodes.get(pod.spec.node_name))
+        )
+
     async def _count(self, changed: Callable[[], None]) -> None:
-        mirrors: tuple[Mirror[Any], ...] = (self.pods, self.nodes, self._quotas, self._all_pods)
+        mirrors: tuple[Mirror[Any], ...] = (
+            self.pods,
+            self.nodes,
+            self._quotas,
+            self._limit_ranges,
+            self._all_pods,
+        )
         while True:
             await self._stale.wait()
             self._stale.clear()
@@ -82,6 +106,13 @@ class Cluster:
                 list(self.pods.items.values()),
                 list(self._quotas.items.values()),
             )
+            most = self.limits.most
+            supply = replace(supply, most_per_attempt=most, silent=self._silent_attempts())
+            if not (most.cpu and most.memory_mib):
+                problem = (
+                    "the namespace's LimitRange allows a pod less than 1 CPU, or no memory; raise its `max`"
+                )
+                supply = replace(supply, nodes=(), problem=problem)
             if errors := [m.error for m in mirrors if m.error and (m is self.pods or not m.forbidden)]:
                 supply = replace(supply, nodes=(), problem=str(errors[0]))
             if supply.problem not in (None, self.supply.problem):

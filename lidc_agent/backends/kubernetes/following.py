@@ -2,14 +2,13 @@
 
 import asyncio
 import logging
-import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from lidc_agent.backends import endings
 from lidc_agent.backends.interface import Exit, Wish, Workspace
-from lidc_agent.backends.kubernetes import logs, pods
+from lidc_agent.backends.kubernetes import logs, pods, records
 from lidc_agent.backends.kubernetes.api import Api, ApiError, is_transient, retrying_if
 from lidc_agent.backends.kubernetes.manifest import ATTEMPT_LABEL, job_name
 from lidc_agent.backends.kubernetes.objects import Event, Job, Object, Page, Part, Pod
@@ -20,6 +19,8 @@ from lidc_agent.host.tasks import Tasks
 log = logging.getLogger(__name__)
 
 LOOK_EVERY_S = 1.0
+LOOK_AT_PULL_EVERY_S = 5.0
+JOB_LAG_S = 5.0
 # A pod that is still there this long after its deletion is on a node that is out of touch.
 DELETION_PATIENCE_S = 120.0
 
@@ -57,11 +58,18 @@ class Following:
         self._verdict: Exit | None = None
         self._since: dict[str, float] = {}
         self._queued_for = ""
+        self._is_silent = False
 
     def tell(self, pod: Pod | None) -> None:
         """Take the pod's latest state, even if it is deleted. None means that we must ask the server ourselves."""
         if not (pod and pod.metadata.uid == self._replaced_uid):
             self._pod = pod
+            self._news.set()
+
+    def tell_silence(self, is_silent: bool) -> None:
+        """Whether the pod's node is out of touch."""
+        if is_silent != self._is_silent:
+            self._is_silent = is_silent
             self._news.set()
 
     def wish(self, wish: Wish) -> None:
@@ -91,16 +99,37 @@ class Following:
                 quiet = (
                     has_started
                     and self._pod
-                    and not (self._verdict or self._wish or self._since.get("deleted"))
+                    and not (self._verdict or self._wish or self._is_silent or self._since.get("deleted"))
                 )
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._news.wait(), None if quiet else LOOK_EVERY_S)
         finally:
             await self._tasks.close()
-        if last and has_started:
-            await self._finish_log(last)
+        if ended.outcome in ("lost", "withdrawn"):
+            ended = await self._by_records(ended)
+        has_result = ended.exit_code is not None
+        if has_result and not has_started:
+            started()
+        has_whole_log = (
+            last and pods.has_started(last) and not self._is_silent and await self._finish_log(last)
+        )
+        if has_result and not has_whole_log:
+            with suppress(OSError):
+                await asyncio.to_thread(logs.note, self._workspace, logs.CUT_SHORT)
+        if last and has_started and pods.ran_s(last):
             return replace(ended, ran_s=pods.ran_s(last))
         return ended
+
+    async def _by_records(self, ended: Exit) -> Exit:
+        """Kubernetes knows of no result, or of no start. The volume may know better."""
+        if recorded := await self._recorded():
+            return recorded
+        if ended.outcome == "withdrawn" and await asyncio.to_thread(records.has_started, self._workspace):
+            return pods.DELETED
+        return ended
+
+    async def _recorded(self) -> Exit | None:
+        return await asyncio.to_thread(records.ending, self._workspace, self._requested.program)
 
     def _lasted(self, what: str) -> float:
         return monotonic() - self._since.setdefault(what, monotonic())
@@ -129,6 +158,8 @@ class Following:
             # The node kills a pod at its deadline, and only then says why.
             killed = ended.exit_code and self._requested.runtime_s and not pod.ended
             return None if killed and self._lasted("killed") < 10 else self._verdict or ended
+        if self._is_silent:
+            return await self._on_silent_node(pod)
         if pod.metadata.deletion_timestamp:
             if not pod.spec.node_name or self._lasted("deleted") > DELETION_PATIENCE_S:
                 return self._verdict or pods.interference(pod)
@@ -146,6 +177,30 @@ class Following:
             await self._delete("jobs", self._name)
             await self._delete("pods", pod.metadata.name)
         return None
+
+    async def _on_silent_node(self, pod: Pod) -> Exit | None:
+        """The program may be running, so the job's lease decides how long to wait, unless Kubernetes gives up first.
+
+        No one will confirm the pod's deletion. If the node returns, it kills the pod.
+        """
+        self._since.pop("starting", None)
+        ended = endings.CANCELLED if self._wish == "cancel" else self._verdict or await self._recorded()
+        if not ended and await self._forbid_start(pod):
+            ended = Exit("withdrawn", "its node stopped being ready before it started")
+        if not ended and pod.metadata.deletion_timestamp:
+            ended = Exit(
+                "lost", "its node was not ready, and Kubernetes gave up its pod; the outcome is unknown"
+            )
+        if ended:
+            self._verdict = ended
+            await self._delete("jobs", self._name)
+            await self._delete("pods", pod.metadata.name)
+        return ended
+
+    async def _forbid_start(self, pod: Pod) -> bool:
+        if pods.has_started(pod) or not pods.runs_our_script(pod):
+            return False
+        return await asyncio.to_thread(records.forbid_start, self._workspace)
 
     async def _unscheduled(self, pod: Pod) -> Exit | None:
         refused = pod.status.condition("PodScheduled", "False")
@@ -166,26 +221,45 @@ class Following:
     async def _starting(self, pod: Pod) -> None:
         waiting = pods.state_of(pod).waiting
         reason = waiting.reason if waiting else ""
-        failing_s = self._lasted("failing") if reason in pods.FAILING else -math.inf
         if (
             reason in pods.NO_PULL
-            or failing_s > self._patience.pull_s
+            or (reason in pods.PULL_FAILING and await self._keeps_failing_to_pull(pod))
+            or (reason in pods.CREATE_FAILING and self._lasted("failing to create") > self._patience.pull_s)
             or self._lasted("starting") > self._patience.start_s
         ):
             self._verdict = pods.unstartable(pod, self._requested, await self._warning(pod))
 
+    async def _keeps_failing_to_pull(self, pod: Pod) -> bool:
+        """A pull that is under way is left to finish, for as long as the pod may take to start."""
+        if self._lasted("failing to pull") <= self._patience.pull_s:
+            return False
+        if "seen pulling" in self._since and self._lasted("seen pulling") < LOOK_AT_PULL_EVERY_S:
+            return False
+        if not pods.is_pulling(await self._events(pod)):
+            return True
+        self._since["seen pulling"] = monotonic()
+        return False
+
     async def _without_pod(self, last: Pod | None) -> Exit | None:
-        if last:
-            return self._verdict or pods.interference(last) or pods.DELETED
+        if last and (ended := self._verdict or pods.interference(last)):
+            return ended
         try:
             job = await self._api.call("GET", self._api.path("jobs", self._name), Job)
         except ApiError as error:
             if error.code != 404:
                 raise
             # The pod is looked for once more: the Job may have made it just before it went.
-            return None if await self._find_pod() else self._verdict or self._no_job
-        if job.status.condition("Failed") or job.status.condition("Complete"):
+            return (
+                None if await self._find_pod() else self._verdict or (pods.DELETED if last else self._no_job)
+            )
+        if job.status.condition("Complete"):
+            return None if await self._find_pod() else await self._recorded() or self._completed(job)
+        if job.status.condition("Failed"):
             return None if await self._find_pod() else pods.DELETED
+        has_started = await asyncio.to_thread(records.has_started, self._workspace)
+        if last or has_started:
+            # The Job may be about to say how its pod ended.
+            return pods.DELETED if self._lasted("gone") > JOB_LAG_S else None
         refusal = await self._warning(job) if self._lasted("podless") >= LOOK_EVERY_S else ""
         over_quota = "exceeded quota" in refusal
         if over_quota:
@@ -205,6 +279,14 @@ class Following:
             await asyncio.sleep(0.2)
         return None if await self._find_pod() else ending
 
+    def _completed(self, job: Job) -> Exit:
+        ended, began_at, ended_at = (
+            endings.exited(self._requested.program, 0),
+            job.status.start_time,
+            job.status.completion_time,
+        )
+        return replace(ended, ran_s=(ended_at - began_at).total_seconds()) if began_at and ended_at else ended
+
     async def _exists(self) -> bool:
         selector = f"metadata.name={self._name}"
         return bool(
@@ -215,25 +297,35 @@ class Following:
         return await delete(self._api, kind, name, **options)
 
     async def _warning(self, about: Object) -> str:
-        selector = f"involvedObject.uid={about.metadata.uid},type=Warning"
         with suppress(ApiError):
-            events = await self._api.call(
-                "GET", self._api.path("events"), Page[Event], fieldSelector=selector
-            )
-            return "".join(event.message[:1000] for event in events.items[-1:])
+            warnings = [event for event in await self._events(about) if event.type == "Warning"]
+            return warnings[-1].message[:1000] if warnings else ""
         return ""
+
+    async def _events(self, about: Object) -> list[Event]:
+        selector = f"involvedObject.uid={about.metadata.uid}"
+        try:
+            return (
+                await self._api.call("GET", self._api.path("events"), Page[Event], fieldSelector=selector)
+            ).items
+        except ApiError as error:
+            if error.passing:
+                raise
+            return []
 
     async def _copy_log(self, pod: Pod) -> None:
         while True:
             with suppress(ApiError, OSError):
-                await logs.copy(self._api, pod.metadata.name, self._workspace, follow=True)
+                await logs.copy(self._api, pod, self._workspace, follow=True)
             await asyncio.sleep(LOOK_EVERY_S)
 
-    async def _finish_log(self, pod: Pod) -> None:
+    async def _finish_log(self, pod: Pod) -> bool:
         with suppress(ApiError, OSError):
             async for trial in retrying_if(is_transient, tries=3, first_pause_s=LOOK_EVERY_S):
                 with trial:
-                    await logs.copy(self._api, pod.metadata.name, self._workspace, follow=False)
+                    await logs.copy(self._api, pod, self._workspace, follow=False)
+            return True
+        return False
 
 
 async def delete(api: Api, kind: str, name: str, **options: object) -> bool:

@@ -26,11 +26,17 @@ def digest_in(reference: str) -> str:
     return reference.rpartition("@")[2]
 
 
-def _in_full(image: str) -> str:
-    """As a node lists it: `python` is docker.io/library/python:latest."""
+def qualified(image: str) -> str:
+    """With its registry: `python` is docker.io/library/python. containerd assumes that, but CRI-O refuses to."""
     registry, slash, path = image.partition("/")
     if not (slash and ("." in registry or ":" in registry or registry == "localhost")):
         registry, path = "docker.io", image
     if registry == "docker.io" and "/" not in path:
         path = f"library/{path}"
-    return f"{registry}/{path}" if ":" in path else f"{registry}/{path}:latest"
+    return f"{registry}/{path}"
+
+
+def _in_full(image: str) -> str:
+    """As a node lists it: `python` is docker.io/library/python:latest."""
+    name = qualified(image)
+    return name if ":" in name.partition("/")[2] else f"{name}:latest"

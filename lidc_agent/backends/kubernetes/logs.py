@@ -2,6 +2,9 @@
 
 Each line comes with a time stamp. The last stamp copied, with the log's size then, is kept beside the log,
 so that a broken connection or a restart neither repeats nor drops a line.
+
+A node rotates a large log, and serves only the newest file. So if the last line that we copied does not come again,
+lines may have been lost, and we say so in the log. Our script prints a first line, so that there always is such a line.
 """
 
 import asyncio
@@ -10,40 +13,63 @@ from datetime import UTC, datetime
 
 from lidc_agent.backends.interface import Workspace
 from lidc_agent.backends.kubernetes.api import Api
-from lidc_agent.backends.kubernetes.manifest import CONTAINER
+from lidc_agent.backends.kubernetes.manifest import CONTAINER, FIRST_LINE
+from lidc_agent.backends.kubernetes.objects import Pod
+from lidc_agent.backends.kubernetes.pods import runs_our_script
 from lidc_agent.host.tasks import finished
 
 # A program may be quiet for days, so silence only means connecting again.
 SILENCE_S = 300.0
 # Such as 2030-01-01T12:00:00.000000000+09:00 and a space.
 _LONGEST_STAMP = 40
+_FIRST_LINE = f"{FIRST_LINE}\n".encode()
+# Sorts before every stamp.
+_NO_STAMP = b"0"
+ROTATED = b"[lidc: lines may be missing here, because the node rotated this log]\n"
+CUT_SHORT = b"[lidc: the end of this log may be missing, because its pod could no longer be read]\n"
 
 
-async def copy(api: Api, pod: str, workspace: Workspace, follow: bool) -> None:
-    writer = await asyncio.to_thread(LogWriter, workspace)
+async def copy(api: Api, pod: Pod, workspace: Workspace, follow: bool) -> None:
+    writer = await asyncio.to_thread(LogWriter, workspace, runs_our_script(pod))
     query = {"container": CONTAINER, "timestamps": "true", "follow": str(follow).lower()}
-    if writer.since:
+    if writer.since > _NO_STAMP:
         query["sinceTime"] = writer.since[:19].decode() + "Z"
     async with api.stream(
-        "GET", api.path("pods", f"{pod}/log"), query, SILENCE_S if follow else 30
+        "GET", api.path("pods", f"{pod.metadata.name}/log"), query, SILENCE_S if follow else 30
     ) as response:
         async for chunk in response.content.iter_any():
             # Wait even if we are cancelled, or the thread could write after the next writer has begun.
             await finished(asyncio.get_running_loop().run_in_executor(None, writer.write, chunk))
+    if not follow:
+        await asyncio.to_thread(writer.finish)
+
+
+def note(workspace: Workspace, line: bytes) -> int:
+    """Add a line of our own, unless the log ends with it already. Returns the log's size."""
+    with workspace.log.open("a+b") as file:
+        file.seek(max(0, file.tell() - len(line)))
+        tail = file.read()
+        if tail != line:
+            file.write(line if tail[-1:] in (b"", b"\n") else b"\n" + line)
+        return file.tell()
 
 
 class LogWriter:
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, has_first_line: bool = False) -> None:
+        """`has_first_line` says that the log begins with our script's line, which is left out."""
+        self._workspace = workspace
         self._log, self._mark = workspace.log, workspace.root / "log.mark"
-        self.since, self._size = b"", 0
+        self.since, self._size, gap_noted = b"", 0, list[bytes]()
         with suppress(OSError, ValueError):
-            stamp, size = self._mark.read_bytes().split()
+            stamp, size, *gap_noted = self._mark.read_bytes().split()
             self.since, self._size = _in_utc(stamp), int(size)
+        # Whether a line that we know has yet to show that this stream joins up with what we have.
+        self._may_have_gap = bool(self.since or has_first_line) and not gap_noted
         self._log.touch()
         # The current line's time stamp. None until all of it has arrived.
         self._stamp: bytes | None = None
         self._head = b""
-        self._caught_up = not self.since
+        self._caught_up = not (self.since or has_first_line)
 
     def write(self, chunk: bytes) -> None:
         """What follows the mark is written over with the same bytes, so a reader never sees the log shrink."""
@@ -53,10 +79,17 @@ class LogWriter:
         for piece in [*(line + b"\n" for line in ended), rest]:
             if self._stamp is None:
                 stamp, space, text = piece.partition(b" ")
-                if not space and len(piece) < _LONGEST_STAMP and not piece.endswith(b"\n"):
+                may_be_first = self._may_have_gap and not self.since and _FIRST_LINE.startswith(text)
+                if (may_be_first if space else len(piece) < _LONGEST_STAMP) and not piece.endswith(b"\n"):
                     self._head = piece
                     break
                 self._stamp, piece = (_in_utc(stamp), text) if space and stamp[:1].isdigit() else (b"", piece)
+                if self._may_have_gap and self._stamp:
+                    self._may_have_gap = False
+                    if may_be_first and piece == _FIRST_LINE:
+                        self.since, mark = self._stamp, b"%s 0" % self._stamp
+                    elif self._stamp > self.since:
+                        self._note_gap()
                 self._caught_up = self._caught_up or self._stamp > self.since
             if self._caught_up:
                 kept += piece
@@ -70,9 +103,21 @@ class LogWriter:
             file.seek(self._size)
             self._size += file.write(kept)
         if mark:
-            temporary = self._mark.with_suffix(".new")
-            temporary.write_bytes(mark)
-            temporary.replace(self._mark)
+            self._save(mark)
+
+    def finish(self) -> None:
+        """The pod has ended, and all that its node has of the log has come."""
+        if self._may_have_gap:
+            self._note_gap()
+
+    def _note_gap(self) -> None:
+        self._size = note(self._workspace, ROTATED)
+        self._save(b"%s %d gap" % (self.since or _NO_STAMP, self._size))
+
+    def _save(self, mark: bytes) -> None:
+        temporary = self._mark.with_suffix(".new")
+        temporary.write_bytes(mark)
+        temporary.replace(self._mark)
 
 
 def _in_utc(stamp: bytes) -> bytes:

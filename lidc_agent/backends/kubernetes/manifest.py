@@ -12,12 +12,19 @@ from lidc_agent.apps.definition import App
 from lidc_agent.backends import containers, environment, job_script, visibility
 from lidc_agent.backends.containers import INSIDE
 from lidc_agent.backends.interface import Task, Workspace
+from lidc_agent.backends.kubernetes import images, records
+from lidc_agent.backends.kubernetes.limits import PodLimits
 from lidc_agent.backends.options import KubernetesOptions
 
 AGENT_LABEL, ATTEMPT_LABEL, NETWORK_LABEL = "lidc-agent/agent", "lidc-agent/attempt", "lidc-agent/network"
+# On a pod that runs our script, which keeps records on the volume and begins its log with FIRST_LINE.
+SCRIPT_LABEL = "lidc-agent/script"
+FIRST_LINE = "lidc: the job's log begins"
 CONTAINER = "job"
 GRACE_S = 2
 STEP_PREFIX, _MESSAGE = "lidc-step-", "/dev/termination-log"
+# The steps before the setup lines, at which a pod may give up.
+SECOND_START, NO_RECORD = "second-start", "no-record"
 SHELL = "/bin/sh"
 _NOBODY = 65532
 
@@ -37,7 +44,7 @@ def needs_shell(app: App) -> bool:
 
 
 def job(
-    task: Task, options: KubernetesOptions, agent: str, volume: Path, has_shell: bool = True
+    task: Task, options: KubernetesOptions, agent: str, volume: Path, limits: PodLimits, has_shell: bool
 ) -> dict[str, Any]:
     """`volume` is where the claim's root is on this machine. `has_shell` is about the image."""
     app, (user, group) = task.app, account()
@@ -47,6 +54,10 @@ def job(
         ATTEMPT_LABEL: task.workspace.name,
         NETWORK_LABEL: str(app.network).lower(),
     }
+    folders = containers.own_folders(task.workspace)
+    if has_shell:
+        labels[SCRIPT_LABEL] = "true"
+        folders.append((records.folder(task.workspace), records.INSIDE, True))
     annotations = {"lidc-agent/owner": task.owner, "lidc-agent/app": str(app.offer)}
     claims = list(dict.fromkeys([options.claim, *(claim for claim, _ in visibility.binds(app))]))
     mounts = [
@@ -56,7 +67,7 @@ def job(
             "mountPath": str(inside),
             "readOnly": not writable,
         }
-        for folder, inside, writable in containers.own_folders(task.workspace)
+        for folder, inside, writable in folders
     ] + [
         {"name": f"v{claims.index(claim)}", "mountPath": inside, "readOnly": True}
         for claim, inside in visibility.binds(app)
@@ -89,7 +100,7 @@ def job(
         "volumes": [
             {"name": f"v{n}", "persistentVolumeClaim": {"claimName": c}} for n, c in enumerate(claims)
         ],
-        "containers": [_container(task, options, has_shell) | {"volumeMounts": mounts}],
+        "containers": [_container(task, options, limits, has_shell) | {"volumeMounts": mounts}],
     }
     return {
         "apiVersion": "batch/v1",
@@ -108,7 +119,7 @@ def job(
     }
 
 
-def _container(task: Task, options: KubernetesOptions, has_shell: bool) -> dict[str, Any]:
+def _container(task: Task, options: KubernetesOptions, limits: PodLimits, has_shell: bool) -> dict[str, Any]:
     app, wanted = task.app, task.resources
     argv = render(app, task.values, inputs=INSIDE.inputs, tmp=INSIDE.tmp, resources=wanted, python="python3")
     lifecycle = None
@@ -116,15 +127,13 @@ def _container(task: Task, options: KubernetesOptions, has_shell: bool) -> dict[
         argv = [SHELL, "-c", _script(app), "lidc-setup", *argv]
         # The node signals only the first process, which is our shell and not the program.
         lifecycle = {"preStop": {"exec": {"command": [SHELL, "-c", "kill -TERM 1; kill -TERM -1; true"]}}}
-    amounts = {"cpu": str(wanted.cpu), "memory": f"{wanted.memory_mib}Mi"}
-    if wanted.gpu:
-        amounts[options.gpu_resource] = str(wanted.gpu)
+    amounts = limits.amounts(wanted)
     env = environment.variables(app.site, INSIDE.tmp, wanted.cpu) | {
         "LANG": app.site.env.get("LANG", "C.UTF-8")
     }
     return {
         "name": CONTAINER,
-        "image": image_of(app, task.values),
+        "image": images.qualified(image_of(app, task.values) or ""),
         "imagePullPolicy": "Always"
         if app.image_param and options.pull_policy != "Never"
         else options.pull_policy,
@@ -150,13 +159,19 @@ def _script(app: App) -> str:
     def tell(step: object) -> str:
         return f"echo {STEP_PREFIX}{step} >{_MESSAGE}"
 
+    run_job = f'trap {quote(records.exit_trap(_MESSAGE))} EXIT; . "$0"'
     lines = [
+        f"if ! {records.RECORD_START}; then",
+        f"if {records.HAS_START}; then {tell(SECOND_START)}; else {tell(NO_RECORD)}; fi; exit 1",
+        "fi",
+        # With one pipe for both streams, the node stamps the lines in the order in which they were written.
+        f"exec 2>&1; echo {quote(FIRST_LINE)}",
         "lidc_setup() {",
         *(f"{tell(number)}; eval {quote(line)} || exit" for number, line in enumerate(app.site.setup, 1)),
         ":",
         "}",
         f"lidc_setup && cd {INSIDE.work} || exit",
-        f'exec {SHELL} {join(job_script.isolated(app))} "$@" 7>{_MESSAGE}',
+        f'exec {SHELL} -c {quote(run_job)} {join(job_script.isolated(app))} "$@" 7>{_MESSAGE}',
     ]
     return "\n".join(lines)
 

@@ -55,8 +55,13 @@ class Conditions(Part, frozen=True):
         return next((c for c in self.conditions if (c.type, c.status) == (kind, status)), None)
 
 
+class JobStatus(Conditions, frozen=True):
+    start_time: datetime | None = None
+    completion_time: datetime | None = None
+
+
 class Job(Object, frozen=True):
-    status: Conditions = Conditions()
+    status: JobStatus = JobStatus()
 
 
 class Amounts(Part, frozen=True):
@@ -161,7 +166,26 @@ class Quota(Object, frozen=True):
     spec: QuotaSpec = QuotaSpec()
 
 
+class Limit(Part, frozen=True):
+    type: str
+    min: dict[str, str] = {}
+    max: dict[str, str] = {}
+    default: dict[str, str] = {}
+    max_limit_request_ratio: dict[str, str] = {}
+
+
+class LimitRangeSpec(Part, frozen=True):
+    limits: list[Limit] | None = None
+
+
+class LimitRange(Object, frozen=True):
+    spec: LimitRangeSpec = LimitRangeSpec()
+
+
 class Event(Object, frozen=True):
+    type: str = ""
+    # How often it has happened.
+    count: int = 1
     reason: str = ""
     message: str = ""
 

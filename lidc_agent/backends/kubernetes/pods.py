@@ -1,15 +1,33 @@
 """What a pod's status means for its attempt. No I/O."""
 
+from collections.abc import Iterable
+
 from lidc_agent.backends import endings
 from lidc_agent.backends.interface import Exit
-from lidc_agent.backends.kubernetes.manifest import CONTAINER, SHELL, STEP_PREFIX
-from lidc_agent.backends.kubernetes.objects import ContainerState, Pod
+from lidc_agent.backends.kubernetes.manifest import (
+    CONTAINER,
+    NO_RECORD,
+    SCRIPT_LABEL,
+    SECOND_START,
+    SHELL,
+    STEP_PREFIX,
+)
+from lidc_agent.backends.kubernetes.objects import ContainerState, Event, Node, Pod
 from lidc_agent.protocol.codec import Model
 
 DELETED = Exit("lost", "someone at the cluster deleted its Job or its pod")
 NO_PULL = ("ErrImageNeverPull", "InvalidImageName")
-FAILING = ("ErrImagePull", "ImagePullBackOff", "CreateContainerConfigError", "CreateContainerError")
+# Reasons for which a container waits, while its node keeps trying.
+PULL_FAILING = (
+    "ErrImagePull",
+    "ImagePullBackOff",
+    "ImageInspectError",
+    "RegistryUnavailable",
+    "SignatureValidationFailed",
+)
+CREATE_FAILING = ("CreateContainerConfigError", "CreateContainerError")
 _NEVER_RAN = ("StartError", "ContainerCannotRun", "ContainerStatusUnknown")
+_GAVE_UP = (STEP_PREFIX + SECOND_START, STEP_PREFIX + NO_RECORD)
 
 
 class PodRequest(Model, frozen=True):
@@ -29,7 +47,35 @@ def state_of(pod: Pod) -> ContainerState:
 
 def has_started(pod: Pod) -> bool:
     state = state_of(pod)
-    return bool(state.running or (state.terminated and state.terminated.reason not in _NEVER_RAN))
+    if ended := state.terminated:
+        return ended.reason not in _NEVER_RAN and ended.message.strip() not in _GAVE_UP
+    return state.running is not None
+
+
+def runs_our_script(pod: Pod) -> bool:
+    return SCRIPT_LABEL in pod.metadata.labels
+
+
+def is_silent(pod: Pod, node: Node | None) -> bool:
+    """Whether its node is not ready, so that its status may be out of date. `node` is None if we cannot see it."""
+    if pod.ended or not pod.spec.node_name:
+        return False
+    if node:
+        return node.status.condition("Ready") is None
+    # The control plane marks such a node's pods as not ready. Unlike the node itself, it gives no reason.
+    unready = pod.status.condition("Ready", "False")
+    return bool(unready and not unready.reason and pod.status.condition("ContainersReady"))
+
+
+def is_pulling(events: Iterable[Event]) -> bool:
+    """Whether a pull has begun and not failed. Meanwhile the pod's status still shows the previous failure."""
+    unfailed = 0
+    for event in events:
+        if event.reason == "Pulling":
+            unfailed += event.count
+        elif event.reason == "Failed" and "Failed to pull image" in event.message:
+            unfailed -= event.count
+    return unfailed > 0
 
 
 def lacks_shell(pod: Pod) -> bool:
@@ -83,6 +129,12 @@ def ending(pod: Pod, requested: PodRequest) -> Exit | None:
         return Exit("lost", "its node restarted while it ran")
     if ended.message.startswith(STEP_PREFIX):
         step = ended.message.removeprefix(STEP_PREFIX).strip()
+        if step == SECOND_START:
+            return Exit(
+                "lost", "Kubernetes interrupted it, and its second pod was kept from starting it again"
+            )
+        if step == NO_RECORD:
+            return endings.for_the_admin("its pod could not write to the volume")
         return endings.for_the_admin(endings.setup_failure(requested.program, step, ended.exit_code))
     return endings.exited(requested.program, ended.exit_code, ended.message)
 
@@ -90,7 +142,7 @@ def ending(pod: Pod, requested: PodRequest) -> Exit | None:
 def unstartable(pod: Pod, requested: PodRequest, warning: str) -> Exit:
     waiting = state_of(pod).waiting
     cause = warning or (waiting and (waiting.message or waiting.reason)) or "its node does not say why"
-    if waiting and "Image" in waiting.reason:
+    if waiting and waiting.reason in NO_PULL + PULL_FAILING:
         return endings.for_the_admin(
             f"the image {requested.image} could not be pulled: {waiting.message or cause}"
         )

@@ -14,7 +14,7 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [list]}
-  - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [resourcequotas, limitranges], verbs: [list, watch]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [{{ include "lidc.secret" . | quote }}], verbs: [get, patch]}
   - {apiGroups: [""], resources: [services], resourceNames: [{{ quote .Release.Name }}], verbs: [get]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], resourceNames: [{{ include "lidc.lake" . | quote }}], verbs: [get]}

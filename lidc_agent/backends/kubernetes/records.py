@@ -1,0 +1,87 @@
+"""The start record and the exit record that a pod leaves on the volume.
+
+Kubernetes may delete a finished Job or its pod while the agent is down, and a node that is out of touch cannot say
+that a pod has ended. The exit record still tells how the program ended.
+
+Kubernetes may also run a Job's program twice, for example when the Job is suspended and resumed. So a pod starts the
+program only if it is the one to create the start record. By creating that first, the agent stops any pod from starting.
+
+The job can write to these files, so they are read with care. They block, so run them in a thread.
+"""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from lidc_agent.backends import endings
+from lidc_agent.backends.containers import INSIDE as JOB
+from lidc_agent.backends.interface import Exit, Workspace
+
+# Where the pod sees them.
+INSIDE = Path("/lidc")
+_START, _EXIT = "start", "exit"
+_BY_THE_AGENT = b"forbidden"
+_LONGEST_BYTES = 4096
+
+# Shell commands. The first fails if the start record exists, and creating it is atomic even on NFS.
+RECORD_START = f"(set -C; echo started >{INSIDE / _START}) 2>/dev/null"
+HAS_START = f"[ -e {INSIDE / _START} ]"
+
+
+def exit_trap(report: str) -> str:
+    """The shell's EXIT trap for job.sh, whose report is in that file. A program that was stopped leaves no record.
+
+    The outputs are synced first, or a node that loses power could leave the record without them.
+    """
+    return f"""\
+lidc_status=$? lidc_report=
+if [ -z "$lidc_stopped" ]; then
+    [ "$lidc_status" != 0 ] || sync -f {JOB.work}
+    read -r lidc_report <{report}
+    echo "$lidc_status $lidc_report" >{INSIDE / _EXIT}
+fi
+exit "$lidc_status"
+"""
+
+
+def folder(workspace: Workspace) -> Path:
+    return workspace.root / "records"
+
+
+def has_started(workspace: Workspace) -> bool:
+    start = _read(folder(workspace) / _START)
+    return start is not None and start[0] != _BY_THE_AGENT
+
+
+def forbid_start(workspace: Workspace) -> bool:
+    """Whether the program never started, and now never will. Only for a pod that keeps records."""
+    path = folder(workspace) / _START
+    with suppress(OSError), path.open("xb") as file:
+        file.write(_BY_THE_AGENT)
+    start = _read(path)
+    return start is not None and start[0] == _BY_THE_AGENT
+
+
+def ending(workspace: Workspace, program: str) -> Exit | None:
+    """None unless the program ran to its own end."""
+    start, end = _read(folder(workspace) / _START), _read(folder(workspace) / _EXIT)
+    if not (start and end):
+        return None
+    (_, started_at), (text, ended_at) = start, end
+    whole = re.fullmatch(r"([0-9]{1,3}) (.*)\n", text.decode(errors="replace"))
+    if whole is None:
+        return None
+    return replace(endings.exited(program, int(whole[1]), whole[2]), ran_s=max(0.0, ended_at - started_at))
+
+
+def _read(path: Path) -> tuple[bytes, float] | None:
+    """A record's content, and when it was written. The job may have put a link or a FIFO in its place."""
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            return os.read(descriptor, _LONGEST_BYTES), os.fstat(descriptor).st_mtime
+        finally:
+            os.close(descriptor)
+    return None
