@@ -20,6 +20,7 @@ from tests.backends.jobs import until
 from tests.lab import images
 from tests.lab.clusters import BUSYBOX, NODE_IP
 from tests.processes import eventually
+from tests.requirements import need_program
 
 pytestmark = on_kubernetes
 GPU = "example.org/gpu"
@@ -297,8 +298,18 @@ def finished_unwatched(space, bench, *tasks):
     eventually(lambda: all(map(has_ended, space.items("jobs"))))
 
 
+def image_with(space, shell):
+    def build(root):
+        (images.busybox(root) / "bin/sh").unlink()
+        images.add_program(root, need_program(shell), "bin/sh")
+        return root
+
+    return space.cluster.load(f"localhost/{shell}:1", build)
+
+
 def test_a_job_that_ended_and_was_cleaned_up_while_the_agent_was_down_keeps_its_ending(space, bench):
-    good, bad = bench.task("echo result", 'stdout = "out"'), bench.task("exit 3")
+    good = bench.task("echo result", 'stdout = "out"', image=image_with(space, "dash"))
+    bad = bench.task("exit 3", image=image_with(space, "bash"))
     finished_unwatched(space, bench, good, bad)
     space.kubectl("delete", "jobs", "--all", "--cascade=foreground")
     ran = [bench.run(task, launch=False) for task in (good, bad)]

@@ -47,6 +47,8 @@ FIRST = (1, f"{FIRST_LINE}\n".encode())
         ([[FIRST], [FIRST, (2, b"a\n")], [FIRST, (2, b"a\n"), (3, b"b")]], b"a\nb"),
         ([[FIRST, (2, b"a\n")], [(2, b"a\n"), (3, b"b\n")]], b"a\nb\n"),
         ([[], [FIRST]], b""),
+        ([[FIRST, (1, b"a\n")], [FIRST, (1, b"a\n"), (1, b"b\n")]], b"a\nb\n"),
+        ([[FIRST, (2, b"a\n"), (2, b"b")], [FIRST, (2, b"a\n"), (2, b"b\n"), (2, b"c\n")]], b"a\nb\nc\n"),
         ([[FIRST, (2, b"a\n")], [(9, b"z\n")], [(9, b"z\n")]], b"a\n" + ROTATED + b"z\n"),
         ([[FIRST, (2, b"half a line")], [(9, b"z")], [(9, b"z")]], b"half a line\n" + ROTATED + b"z"),
         ([[(9, b"z")], [(9, b"z\n")]], ROTATED + b"z\n"),

@@ -50,3 +50,14 @@ def test_a_queued_claim_takes_the_room_that_comes_free():
 def test_any_mix_of_nodes_is_announced_within_bounds_and_hides_no_job_that_could_run(sizes):
     announced = decode(encode(Packing(Supply(idle(*sizes))).capacity()), Capacity)
     assert all(announced.could_fit(size) for size in sizes)
+
+
+def test_a_limit_on_one_attempt_is_announced_and_still_lets_the_node_fill():
+    most = Resources(4, 1024, 1000)
+    packing = Packing(Supply(idle(LARGE), most_per_attempt=most))
+    assert [(shape.size, shape.nodes) for shape in packing.capacity().shapes] == [(most, 4)]
+    for number in range(4):
+        assert packing.capacity().fits_now(Resources(4, 1024))
+        assert not packing.capacity().fits_now(Resources(5, 1))
+        packing.add(number, Resources(4, 1024))
+    assert not packing.capacity().fits_now(Resources(1, 1))

@@ -8,6 +8,7 @@ lines may have been lost, and we say so in the log. Our script prints a first li
 """
 
 import asyncio
+import sys
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -59,10 +60,14 @@ class LogWriter:
         """`has_first_line` says that the log begins with our script's line, which is left out."""
         self._workspace = workspace
         self._log, self._mark = workspace.log, workspace.root / "log.mark"
-        self.since, self._size, gap_noted = b"", 0, list[bytes]()
+        self.since, self._size, gap_noted = b"", 0, False
+        # How many of the lines that we have bear the stamp `since`. CRI-O gives one stamp to all that it reads at once.
+        self._alike = 0
         with suppress(OSError, ValueError):
-            stamp, size, *gap_noted = self._mark.read_bytes().split()
-            self.since, self._size = _in_utc(stamp), int(size)
+            stamp, size, *more = self._mark.read_bytes().split()
+            self.since, self._size, gap_noted = _in_utc(stamp), int(size), b"gap" in more
+            self._alike = int(more[0]) if more else sys.maxsize
+        self._alike_to_skip = self._alike
         # Whether a line that we know has yet to show that this stream joins up with what we have.
         self._may_have_gap = bool(self.since or has_first_line) and not gap_noted
         self._log.touch()
@@ -87,17 +92,19 @@ class LogWriter:
                 if self._may_have_gap and self._stamp:
                     self._may_have_gap = False
                     if may_be_first and piece == _FIRST_LINE:
-                        self.since, mark = self._stamp, b"%s 0" % self._stamp
+                        self.since, self._alike, self._alike_to_skip = self._stamp, 1, 1
+                        mark = b"%s 0 1" % self.since
                     elif self._stamp > self.since:
                         self._note_gap()
-                self._caught_up = self._caught_up or self._stamp > self.since
+                self._caught_up = self._caught_up or self._is_new(self._stamp)
             if self._caught_up:
                 kept += piece
             if piece.endswith(b"\n"):
                 if self._caught_up and self._stamp > self.since:
-                    self.since = self._stamp
+                    self.since, self._alike = self._stamp, 0
                 if self._caught_up:
-                    mark = b"%s %d" % (self.since, self._size + len(kept))
+                    self._alike += 1 if self._stamp == self.since else 0
+                    mark = b"%s %d %d" % (self.since, self._size + len(kept), self._alike)
                 self._stamp = None
         with self._log.open("r+b") as file:
             file.seek(self._size)
@@ -110,9 +117,15 @@ class LogWriter:
         if self._may_have_gap:
             self._note_gap()
 
+    def _is_new(self, stamp: bytes) -> bool:
+        if stamp != self.since or not stamp:
+            return stamp > self.since
+        self._alike_to_skip -= 1
+        return self._alike_to_skip < 0
+
     def _note_gap(self) -> None:
         self._size = note(self._workspace, ROTATED)
-        self._save(b"%s %d gap" % (self.since or _NO_STAMP, self._size))
+        self._save(b"%s %d 0 gap" % (self.since or _NO_STAMP, self._size))
 
     def _save(self, mark: bytes) -> None:
         temporary = self._mark.with_suffix(".new")
