@@ -22,6 +22,7 @@ from benchmarks.samples import summary
 from lidc_agent import Client
 from lidc_agent.backends.kubernetes import manifest
 from lidc_agent.backends.kubernetes.api import Api
+from lidc_agent.backends.kubernetes.limits import PodLimits
 from lidc_agent.backends.kubernetes.objects import Part
 from lidc_agent.backends.options import KubernetesOptions
 from lidc_agent.runner import workspace
@@ -111,7 +112,9 @@ def on_kubernetes(lab: Lab, runs: int) -> None:
         def bare() -> float:
             task = kubernetes_bench(space).task(COMMAND, image=IMAGE)
             job, name = (
-                manifest.job(task, KubernetesOptions(), "bare", space.lake),
+                manifest.job(
+                    task, KubernetesOptions(), "bare", space.lake, PodLimits((), ""), has_shell=False
+                ),
                 manifest.job_name(task.workspace),
             )
             began = time.time()

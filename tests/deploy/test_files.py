@@ -10,7 +10,7 @@ import yaml
 
 import tests.lab.clusters  # noqa: F401  It puts helm on PATH.
 from lidc_agent.apps.catalog import shipped
-from lidc_agent.backends.kubernetes.checkup import RIGHTS
+from lidc_agent.backends.kubernetes.checkup import LIMIT_RIGHTS, RIGHTS
 from tests.requirements import need_program
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -32,7 +32,8 @@ def rendered(**values):
 
 def test_the_role_has_what_the_backend_needs_and_otherwise_only_named_objects():
     rules = rendered()["Role", "lidc"]["rules"]
-    assert {r["resources"][0]: tuple(r["verbs"]) for r in rules if "resourceNames" not in r} == RIGHTS
+    granted = {kind: tuple(r["verbs"]) for r in rules if "resourceNames" not in r for kind in r["resources"]}
+    assert granted == RIGHTS | LIMIT_RIGHTS
     assert not [kind for kind, _ in rendered(rbac={"clusterWide": False}) if kind.startswith("Cluster")]
 
 
