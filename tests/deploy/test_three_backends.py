@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import tomlkit
 
 from lidc_agent import Pool
 from lidc_agent.apps.catalog import shipped
@@ -218,3 +219,36 @@ def test_keys_reach_the_secret_after_a_failed_write_and_outlast_an_upgrade(space
 
     cloud.install(org="cloud", cluster="k8s", attributes={"Region": "EU"})
     assert (cloud.info(), keys()) == (before, saved)
+
+
+@pytest.mark.long
+def test_a_user_is_told_of_a_limit_range_and_of_a_dead_node_and_her_job_moves(space, sites):
+    space.create("LimitRange", "limits", {"limits": [{"type": "Container", "max": {"memory": "1Gi"}}]})
+    site = sites.org("cloud", "--backend", "kubernetes", apps={"held.toml": HELD_APP}, start=False)
+    settings = tomlkit.parse((site.dir / "lidc.toml").read_text())
+    settings["kubernetes"] = {"kubeconfig": str(space.cluster.kubeconfig), "namespace": space.name}
+    settings["folders"] = {"work": str(space.lake)}
+    (site.dir / "lidc.toml").write_text(tomlkit.dumps(settings))
+
+    def submit(*options):
+        job = site.lidc("submit", "held", "--lease", "20s", *options).stdout.strip()
+        eventually(lambda: site.lidc("logs", job).stdout == "before\n")
+        return job
+
+    with space.cluster.second_node() as node:
+        site.start()
+        space.kubectl("cordon", "node")
+        try:
+            moving, once = submit(), submit("--retries", 0)
+        finally:
+            space.kubectl("uncordon", "node")
+        node.cut_off()
+        too_large = site.lidc("submit", "held", "--mem", "2GiB").stdout.strip()
+        assert "mem 2GiB to 1GiB would fit" in site.lidc("why", too_large).stdout
+        eventually(lambda: "its node is not ready" in site.json("status", moving)["reason"], 200)
+        ended = site.json("wait", once, status=1)
+        assert (ended["attempts"], "outcome unknown" in ended["reason"]) == (1, True), ended
+        eventually((space.lake / f"{moving}-2/work/starts").exists)
+        (space.lake / f"{moving}-2/work/release").touch()
+        assert site.json("wait", moving)["attempts"] == 2
+        eventually(lambda: not space.items("jobs"))
