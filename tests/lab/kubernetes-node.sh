@@ -56,4 +56,8 @@ END
 
 start() { "$@" >"$D/log/$1.log" 2>&1 & }
 start containerd --config "$D/containerd.toml"
-start_kubelet() { start kubelet --config="$D/kubelet.yaml" --kubeconfig="$KEYS/$NODE.conf" --node-ip="$IP"; }
+start_kubelet() {
+  # It exits if containerd does not answer.
+  until [ -S /run/containerd/containerd.sock ] && ctr version >/dev/null 2>&1; do sleep 0.1; done
+  start kubelet --config="$D/kubelet.yaml" --kubeconfig="$KEYS/$NODE.conf" --node-ip="$IP"
+}
