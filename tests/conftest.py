@@ -1,3 +1,4 @@
+import gc
 import inspect
 import logging
 import os
@@ -27,6 +28,13 @@ settings.load_profile("repeatable")
 def pytest_xdist_auto_num_workers():
     """One more than there are processors, as the tests on real clusters mostly wait."""
     return os.cpu_count() + 1
+
+
+def pytest_collection_finish():
+    """The garbage collector would otherwise walk every module and test again and again."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture

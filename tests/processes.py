@@ -11,10 +11,12 @@ from itertools import pairwise, permutations
 from pathlib import Path
 
 from lidc_agent.apps.catalog import shipped
+from tests import fork_server
 from tests.isolation import works
 from tests.requirements import missing, need_program
 
 LIDC = [sys.executable, "-m", "lidc_agent"]
+COMMAND_TIMEOUT_S = 200
 # The right to read lets it reach a Python that is installed in root's own folders. Its jobs do not get it.
 AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 AS_NOBODY += [f"--{kind}-caps=+dac_read_search" for kind in ("inh", "ambient")]
@@ -73,20 +75,33 @@ class Site:
         )
 
     def lidc(self, *words, status=0):
+        if self._can_fork():
+            ended, out, err = fork_server.run(words, self.env, self.cwd, COMMAND_TIMEOUT_S)
+        else:
+            ended, out, err = self._run_afresh(words)
+        assert (ended, "Traceback" in err) == (status, False), f"{words}: {out}{err}"
+        return subprocess.CompletedProcess(words, status, out, err)
+
+    def _can_fork(self):
+        return not self.prefix and fork_server.can_run(self.env)
+
+    def _run_afresh(self, words):
         with self.popen(*words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
             try:
-                out, err = process.communicate(timeout=200)
+                out, err = process.communicate(timeout=COMMAND_TIMEOUT_S)
             finally:
                 process.kill()
-        assert (process.returncode, "Traceback" in err) == (status, False), f"{words}: {out}{err}"
-        return subprocess.CompletedProcess(words, status, out, err)
+        return process.returncode, out, err
 
     def json(self, *words, status=0):
         return json.loads(self.lidc(*words, "--json", status=status).stdout)
 
-    def start(self):
+    def start(self, afresh=False):
         with open(self.log, "ab") as log:
-            self.process = self.popen("agent", stdout=log, stderr=log)
+            if self._can_fork() and not afresh:
+                self.process = fork_server.Fork(["agent"], self.env, self.cwd, log, log)
+            else:
+                self.process = self.popen("agent", stdout=log, stderr=log)
         return self
 
     def stop(self, kill=False):

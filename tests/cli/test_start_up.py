@@ -1,8 +1,13 @@
 """The commands that people type most load only what they use, which is most of their time."""
 
+import pkgutil
 import re
+import subprocess
+import sys
 
 import pytest
+
+from lidc_agent import cli
 
 
 def imported(site, *words):
@@ -24,6 +29,12 @@ def test_help_loads_no_command(sites):
         "lidc_agent.cli.output",
         "lidc_agent.errors",
     }
+
+
+def test_each_commands_module_can_be_the_first_that_is_imported():
+    """Most tests fork from a process that has them all, which would hide a cycle of imports."""
+    for module in pkgutil.iter_modules(cli.__path__):
+        subprocess.run([sys.executable, "-c", f"import lidc_agent.cli.{module.name}"], check=True)
 
 
 def test_status_loads_nothing_for_data_placement_or_completion(partners):

@@ -1,5 +1,7 @@
 """Release 0.1.0, taken from git's history, beside this code: real processes on loopback."""
 
+import compileall
+import os
 import subprocess
 import tempfile
 from importlib import metadata
@@ -31,12 +33,17 @@ def release(tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
     (folder / "release.tar").write_bytes(archive.stdout)
     unpack(folder / "release.tar", folder)
+    compileall.compile_dir(
+        folder, quiet=1
+    )  # As an install would. Otherwise each command may compile it again.
     return folder
 
 
 def install(site, release=None):
     """From now on the site's commands run the release, or else this code."""
-    site.env["PYTHONPATH"] = str(release or Path(__file__).parents[2])
+    site.env.pop("PYTHONPATH", None)
+    if path := release or os.environ.get("PYTHONPATH"):
+        site.env["PYTHONPATH"] = str(path)
     return site
 
 

@@ -47,7 +47,8 @@ def overlay(tmp_path_factory):
     files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(files[0], min(files[1], 4096)), files[1]))
     with Sites(tmp_path_factory.mktemp("limits")) as sites:
-        b, m = sites.org("b", apps={"sh.toml": SHELL_APP}), sites.org("m", apps={}, start=False)
+        b, m = sites.org("b", apps={"sh.toml": SHELL_APP}, start=False), sites.org("m", apps={}, start=False)
+        b.start(afresh=True)  # Its memory is measured, and it needs our limit on files.
         resource.prlimit(b.process.pid, resource.RLIMIT_AS, (ADDRESS_SPACE_BYTES,) * 2)
         m.lidc("join", b.lidc("invite").stdout.strip())
         yield b, m
