@@ -37,8 +37,16 @@ KINDS = {
 }
 
 
-def only(*kinds):
-    return pytest.mark.parametrize("bench", [KINDS[kind] for kind in kinds], indirect=True)
+def only(*kinds, long=()):
+    """Run a test on these kinds of bench, and in `make soak` on the `long` ones too."""
+    later = [
+        pytest.param(kind, marks=[*getattr(KINDS[kind], "marks", ()), pytest.mark.long]) for kind in long
+    ]
+    return pytest.mark.parametrize("bench", [*(KINDS[kind] for kind in kinds), *later], indirect=True)
+
+
+def soak_every_but(*kinds):
+    return only(*kinds, long=[kind for kind in KINDS if kind not in kinds])
 
 
 every = only(*KINDS)

@@ -8,6 +8,7 @@ import time
 import psutil
 import pytest
 
+from lidc_agent.backends.slurm import batch
 from tests.backends.benches import UNTIL_RELEASED, bench_of_kind, every, logged, only
 from tests.backends.jobs import until
 
@@ -117,12 +118,22 @@ def test_running_out_of_memory_is_named_with_the_limit(bench):
     )
 
 
-@only("local", "sandbox", "slurm", "kubernetes")
+@only("local", "sandbox", "kubernetes", long=["slurm"])
 def test_running_out_of_time_is_named_and_keeps_the_log(bench):
     task = bench.task("echo begun; sleep 600", runtime_s=8)
     ended = bench.run(task).exit
     assert (ended.outcome, "time limit of 8s" in ended.reason) == ("failed", True), ended
     assert logged(task).startswith("begun\n")
+
+
+@only("slurm")
+def test_slurms_word_that_the_time_ran_out_is_understood(bench):
+    """Slurm takes over a minute to end a job itself, so this one writes Slurm's line, and then dies as it would."""
+    line = "slurmstepd: error: *** JOB 1 ON node CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***"
+    task = bench.task(f"echo '{line}' >>../slurm.out; exit 143", runtime_s=8)
+    bench.run(task)
+    ended = batch.ending(task.workspace, None)
+    assert (ended.outcome, "time limit of 8s" in ended.reason) == ("failed", True), ended
 
 
 @only("local", "slurm", "kubernetes")

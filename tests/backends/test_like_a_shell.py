@@ -15,8 +15,12 @@ from lidc_agent.apps.definition import read_app
 from lidc_agent.backends.local import leftovers
 from lidc_agent.lake.steps import at_once
 from lidc_agent.runner import workspace as folders
-from tests.backends.benches import UNTIL_RELEASED, bench_of_kind, every, logged, only
+from tests.backends.benches import UNTIL_RELEASED, bench_of_kind, every, logged, only, soak_every_but
 from tests.backends.jobs import until
+
+# Background processes are watched by the supervisor, by job.sh on a node, or by job.sh in a container. The first
+# test of them runs on every kind of bench. The slow ones run once for each of these three.
+each_watcher = soak_every_but("sandbox", "slurm", "apptainer")
 
 
 @pytest.fixture
@@ -77,7 +81,7 @@ def test_helpers_that_sleep_or_wait_on_a_pipe_finish_and_an_idle_sleep_holds_not
     assert (logged(task), running("sleep", seconds)) == ("to the log\n", [])
 
 
-@every
+@soak_every_but("local", "apptainer")
 def test_a_helper_that_computes_or_has_set_its_alarm_outlasts_the_patience_for_idle_ones(bench, patience):
     patience(idle_s=2)
     compute = (
@@ -88,7 +92,7 @@ def test_a_helper_that_computes_or_has_set_its_alarm_outlasts_the_patience_for_i
         assert (succeed(bench, task).note, written(task, "result")) == ("", "done\n")
 
 
-@every
+@each_watcher
 def test_an_idle_daemon_is_stopped_and_the_user_is_told(bench, patience):
     patience(idle_s=1)
     name = f"watched-{random.randrange(10**9)}"
@@ -99,7 +103,7 @@ def test_an_idle_daemon_is_stopped_and_the_user_is_told(bench, patience):
     assert running("tail", "-f", name) == []
 
 
-@every
+@each_watcher
 @pytest.mark.parametrize(
     ("script", "more"),
     [
@@ -118,14 +122,14 @@ def test_a_job_whose_output_is_cut_short_fails(bench, patience, script, more):
     )
 
 
-@every
+@each_watcher
 def test_a_failed_program_keeps_its_status_and_its_helpers_last_words(bench, patience):
     patience(idle_s=600, holding_s=600)
     task = bench.task("(sleep 0.1; echo why >&2) & (sleep 600; :) >result & exit 3")
     assert (bench.run(task).exit.exit_code, logged(task)) == (3, "why\n")
 
 
-@every
+@each_watcher
 def test_a_job_can_be_cancelled_while_its_helpers_are_waited_for(bench, patience):
     patience(idle_s=600, holding_s=600)
     wait_for_parent = "while kill -0 $$ 2>/dev/null; do sleep 0.1; done"

@@ -196,8 +196,11 @@ def test_a_small_file_that_is_still_being_written_is_refused(ada, tmp_path):
         writer.join()
 
 
-def test_one_parameter_takes_two_thousand_files(ada, tmp_path):
-    parts = {f"in/a_rather_long_name_as_sequencers_write_them_{n:04}.txt": b"%d\n" % n for n in range(2000)}
+@pytest.mark.parametrize(("count", "repeats"), [(300, 5), pytest.param(2000, 1, marks=pytest.mark.long)])
+def test_one_parameter_takes_very_many_files(ada, tmp_path, count, repeats):
+    """In both cases the names alone come to more than 64 KiB."""
+    stem = "a_rather_long_name_as_sequencers_write_them_" * repeats
+    parts = {f"in/{stem}{n:04}.txt": b"%d\n" % n for n in range(count)}
     write(tmp_path, parts)
     ada.lidc("run", "many", *(f"parts={path}" for path in parts), "--out", "r")
     assert (tmp_path / "r/all.txt").read_bytes() == b"".join(parts.values())

@@ -98,7 +98,7 @@ def from_git(repository, tmp_path):
     return Home(tmp_path).install(f"git+{repository.as_uri()}")
 
 
-@pytest.mark.parametrize("source", ["from_wheel", "from_git"])
+@pytest.mark.parametrize("source", ["from_wheel", pytest.param("from_git", marks=pytest.mark.long)])
 def test_an_install_has_every_file_and_runs_the_demo(source, request):
     home = request.getfixturevalue(source)
     installed = files(home.packages / "lidc_agent")

@@ -97,7 +97,9 @@ async def test_pinning_a_copy_that_a_partners_job_brought_counts_against_our_own
         await datasets.pin(b.session(), NAMES[1])
 
 
-async def test_results_expire_unless_they_are_pinned_or_awaited_and_datasets_never(world, tmp_path):
+async def test_results_expire_unless_they_are_pinned_or_awaited_and_datasets_never(
+    world, seldom_probing, tmp_path
+):
     a, _ = await orgs(world, "a", "b", a={"lake": {"keep_results": "2m"}})
     await stored(a, 100)
     client = a.client()
@@ -116,7 +118,9 @@ async def test_results_expire_unless_they_are_pinned_or_awaited_and_datasets_nev
         await a.session().call(lake.REMOVE, lake.Named(str(kept)))
 
 
-async def test_a_short_log_is_erased_when_results_expire_also_behind_a_job_that_runs_on(world):
+async def test_a_short_log_is_erased_when_results_expire_also_behind_a_job_that_runs_on(
+    world, seldom_probing
+):
     a, _ = await orgs(world, "a", "b", a={"lake": {"keep_results": "2m"}})
     client, records = a.client(), a.agent.home.jobs
     slow = await client.submit("work", {"seconds": 400})

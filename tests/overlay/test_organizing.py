@@ -46,12 +46,13 @@ async def test_all_name_the_same_groups_which_rules_and_placement_use(world):
     ] == [True] * 3
 
 
-async def test_jitter_changes_no_announcement_and_a_new_route_regroups_within_a_minute(world):
+@pytest.mark.parametrize("jitter_s", [120, pytest.param(600, marks=pytest.mark.long)])
+async def test_jitter_changes_no_announcement_and_a_new_route_regroups_within_a_minute(world, jitter_s):
     machines, cities = await two_cities(world, allow=False)
     steady, rng = world.wires.rtt_ms, random.Random(0)
     world.wires.rtt_ms = lambda one, other: steady(one, other) + rng.expovariate(1 / 4)
     before = machines[0].agent.overlay.view.summary.everyone
-    await asyncio.sleep(600)
+    await asyncio.sleep(jitter_s)
     assert machines[0].agent.overlay.view.summary.everyone == before
     cities["c"] = 60
     await asyncio.sleep(60)

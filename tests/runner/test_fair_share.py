@@ -142,7 +142,7 @@ async def test_small_jobs_that_keep_a_quota_full_do_not_starve_a_large_one(world
 
 
 @pytest.mark.parametrize("terms", ["quota.gpu = 1", "user_quota.gpu = 1"])
-async def test_a_full_quota_holds_back_no_job_that_does_not_count_against_it(world, terms):
+async def test_a_full_quota_holds_back_no_job_that_does_not_count_against_it(world, seldom_probing, terms):
     a, b = await pair(world, nodes=(Resources(4, 65536, 0, 4),))
     await b.allow("a", f"[accept]\n{terms}")
     await flood(a, 20, "gpu", 15, gpu=1)
@@ -182,7 +182,9 @@ async def test_quotas_hold_for_two_homes_at_once_and_across_a_restart(world):
     await until(lambda: len(texts(b)) == 18)
 
 
-async def test_cpu_hours_count_running_jobs_to_their_limit_survive_a_restart_and_come_back(world):
+async def test_cpu_hours_count_running_jobs_to_their_limit_survive_a_restart_and_come_back(
+    world, seldom_probing
+):
     a, b = await pair(world)
     await b.allow("a", "[accept]\nquota = { cpu_hours = 0.1, per = '30m' }")
     assert "give --time" in (await settled(a.client(), await a.client().submit("work"))).reason

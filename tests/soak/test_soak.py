@@ -1,4 +1,4 @@
-"""A minute's worth of seeds, and proof that each checker notices what it is there for."""
+"""A few of the soak's seeds, and proof that each checker notices what it is there for."""
 
 import os
 import subprocess
@@ -31,7 +31,7 @@ def templates(tmp_path_factory):
     return make_templates(tmp_path_factory.mktemp("soak") / "templates")
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(20))
 def test_the_promises_hold(seed, templates, tmp_path):
     assert checkers.violations(run_trial(seed, templates, tmp_path / "world")) == []
 
