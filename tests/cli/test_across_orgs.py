@@ -128,7 +128,7 @@ def test_invited_users_and_clusters_need_no_init(sites):
     assert token not in a.log.read_text()
 
 
-@pytest.mark.parametrize("app", ["BLAST", "compress"])
+@pytest.mark.parametrize("app", [pytest.param("BLAST", marks=pytest.mark.long), "compress"])
 def test_the_demo_runs_across_orgs_and_cleans_up(tmp_path, app):
     if app == "BLAST":
         need_program("blastn")

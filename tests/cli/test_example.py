@@ -20,6 +20,7 @@ def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
 
 
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_the_worked_example_equals_a_direct_run_and_moves_the_database_once(sites, tmp_path):
     need_program("makeblastdb")
