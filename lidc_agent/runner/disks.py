@@ -131,6 +131,8 @@ class Disks:
             ended = dataclasses.replace(_WRITE_FAILED, ran_s=ended.ran_s)
         if is_culprit or ended.outcome in ("failed", "cancelled"):
             await asyncio.to_thread(folders.empty, workspace)
+            # Now, or a job that writes before our next look would seem to have written to a full disk.
+            self._note_room()
         del self._watched[workspace]
         return ended
 

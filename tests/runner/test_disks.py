@@ -1,6 +1,7 @@
 """A runner whose whole folder is on a small real file system, in a mount namespace of its own."""
 
 import asyncio
+import os
 import re
 import subprocess
 import time
@@ -86,7 +87,9 @@ def free_cpus(a):
 def test_the_job_that_fills_the_disk_fails_and_its_neighbour_runs_once(orgs, disk, hog):
     a, _ = orgs
     within = running(a, "echo fine >n.out", "--disk", "60MiB")
-    (disk.seen / f"work/{within}-1/work/scratch").write_bytes(bytes(50 * 2**20))
+    scratch = disk.seen / f"work/{within}-1/work/scratch"
+    scratch.write_bytes(bytes(50 * 2**20))
+    os.utime(scratch, (0, 0))  # A write just before the disk fills cannot be told from one that failed.
     job = running(a, hog, "--disk", "10MiB")
     disk.release(job)
     ended = a.json("wait", job, status=1)
