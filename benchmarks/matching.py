@@ -13,6 +13,7 @@ from lidc_agent.matching.ads import Description, JobAd, NodeAd
 from lidc_agent.matching.match import match
 from lidc_agent.matching.rules import guard_of
 from lidc_agent.protocol.identity import Org, Principal
+from lidc_agent.protocol.partitions import NodeGroup, Partition
 from lidc_agent.protocol.request import Request
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.terms import Gate, Rule, Shown, Terms
@@ -36,7 +37,7 @@ def describe(number: int, rng: random.Random) -> Description:
         "Price": rng.random(),
     }
     rule = Rule(rng.choice(RULES).format(most=rng.randrange(1, 33)))
-    terms = Terms(Gate(rules=(rule,)), (Shown(attributes, (size,)),))
+    terms = Terms(Gate(rules=(rule,)), (Shown(attributes, Partition((NodeGroup(size),))),))
     return Description(
         Principal(Org(f"org{number}", KEY), "agent", "c"), terms, (), rng.randrange(10080), 20.0
     )

@@ -2,6 +2,7 @@
 
 import math
 import re
+from datetime import UTC, datetime
 from fractions import Fraction
 
 from lidc_agent.errors import UsageError
@@ -90,6 +91,11 @@ def format_size(size_bytes: int) -> str:
         if size_bytes >= unit:
             return f"{size_bytes / unit:.1f}".removesuffix(".0") + name
     return f"{size_bytes}B"
+
+
+def format_moment(seconds: float) -> str:
+    """For a text that crosses time zones."""
+    return datetime.fromtimestamp(min(max(seconds, 0), 2**37), UTC).strftime("%Y-%m-%d %H:%M UTC")
 
 
 def format_duration(seconds: float) -> str:

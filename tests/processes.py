@@ -111,6 +111,12 @@ class Site:
         process.kill() if kill else process.terminate()
         return process.wait(timeout=30)
 
+    def configure(self, table, text):
+        """Add lines to a table of lidc.toml."""
+        path, header = self.dir / "lidc.toml", f"\n[{table}]\n"
+        before, _, after = path.read_text().partition(header)
+        path.write_text(f"{before}{header}{text}\n{after}")
+
     def sees(self, other):
         return {peer["cluster"].split("/")[0]: peer["state"] for peer in self.json("peers")}.get(other.name)
 

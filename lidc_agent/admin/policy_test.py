@@ -1,7 +1,7 @@
 """`lidc policy test`: tries a request against the folder's policies, with no running agent."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -10,6 +10,7 @@ from lidc_agent.admin.membership import stored_view
 from lidc_agent.admin.policies import stored_policy_set
 from lidc_agent.admin.shipped_apps import ShippedApps
 from lidc_agent.apps.catalog import select
+from lidc_agent.backends.interface import partitions_by_app
 from lidc_agent.errors import LidcError, UsageError, suggestion
 from lidc_agent.folder.backend import make_backend
 from lidc_agent.folder.catalog import Catalog
@@ -28,7 +29,8 @@ from lidc_agent.matching.rules import Guard, guard_of
 from lidc_agent.protocol.gossip import Profile, Shape
 from lidc_agent.protocol.identity import Principal, check_label
 from lidc_agent.protocol.jobs import Verdict
-from lidc_agent.protocol.request import Request
+from lidc_agent.protocol.partitions import NodeGroup, Partition
+from lidc_agent.protocol.request import MAX_NODES, Request
 from lidc_agent.protocol.resources import UNLIMITED
 from lidc_agent.protocol.terms import Gate
 from lidc_agent.runner.capacity.packing import Packing
@@ -65,7 +67,7 @@ async def try_request(
         if org == me.org
         else next((p for p in view.clusters if p.org == org), replace(owner, role="agent"))
     )
-    profile, shapes = await _own_cluster(folder, host)
+    profile, shapes, partitions = await _own_cluster(folder, host)
     others = [c for c in view.offering(request.app) if c.principal != me] if org == me.org else []
     offers = select(
         [*profile.apps, *(o for c in others for o in c.profile.apps)], request.app, request.version
@@ -87,11 +89,12 @@ async def try_request(
         )
         seen = Description(
             peer,
-            showing.terms_of(terms, its, nodes),
+            showing.terms_of(terms, its, nodes, partitions=partitions if peer == me else _anywhere(its)),
             its.apps,
             then,
             0 if peer == home else None,
             features=its.features,
+            now=host.now(),
         )
         send = policy_set(peer.org).guards if org == me.org else (guard_of(Gate()),)
         for size in sizes if select(its.apps, request.app, request.version) else ():
@@ -105,6 +108,12 @@ async def try_request(
     return PolicyTestResult(found, accept)
 
 
+def _anywhere(profile: Profile) -> dict[str, Mapping[str, Partition]]:
+    """Another cluster's nodes are not known here, and [send] does not depend on them."""
+    boundless = Partition((NodeGroup(UNLIMITED, MAX_NODES),), max_nodes=MAX_NODES)
+    return {offer.name.lower(): {"": boundless} for offer in profile.apps}
+
+
 def _verdict(job: JobAd, seen: Description, send: tuple[Guard, ...], yes: str) -> Verdict:
     found = match(job, seen, send)
     if isinstance(found, Objection):
@@ -112,17 +121,23 @@ def _verdict(job: JobAd, seen: Description, send: tuple[Guard, ...], yes: str) -
     return Verdict(str(seen.cluster), yes)
 
 
-async def _own_cluster(folder: Folder, host: Host) -> tuple[Profile, tuple[Shape, ...]]:
+async def _own_cluster(
+    folder: Folder, host: Host
+) -> tuple[Profile, tuple[Shape, ...], dict[str, Mapping[str, Partition]] | None]:
     backend = make_backend(folder)
     await backend.open(lambda: None)
     try:
         catalog = Catalog(folder.apps, backend, ShippedApps(folder).read)
         supply = backend.supply()
-        if supply.problem:
+        if supply.problem and not supply.nodes:
             raise LidcError(f"this cluster's size is unknown: {supply.problem}")
         await asyncio.to_thread(catalog.refresh)
         profile = completed(base_profile(folder), backend, zone_of(folder), host)
         offers = tuple(app.offer for app in catalog.apps)
-        return replace(profile, apps=offers), Packing(supply).capacity().shapes
+        return (
+            replace(profile, apps=offers),
+            Packing(supply).capacity().shapes,
+            partitions_by_app(catalog.apps, supply.limits),
+        )
     finally:
         await backend.close()

@@ -72,6 +72,7 @@ def serve_on_demand(bound: Ports, folder: Folder, agent: Agent, running: AsyncEx
                 agent.home.epochs,
                 agent.home.pending_reasons,
                 agent.runner.held,
+                agent.runner.supply,
                 agent.tokens.bearers,
             )
             await server.serve(given, api, bound.tls, monitor)

@@ -41,6 +41,8 @@ class Site:
     setup: tuple[str, ...] = ()
     # In place of the app's own, as for a mirror or a file on disk.
     image: str | None = None
+    # Users' own code may run on several nodes, although it can then reach whatever those nodes can.
+    mpi: bool = False
 
 
 class Service(Struct, frozen=True, forbid_unknown_fields=True):
@@ -98,6 +100,7 @@ class _SiteTable(Struct, frozen=True, forbid_unknown_fields=True):
     partition: str | None = None
     setup: tuple[str, ...] = ()
     image: str | None = None
+    mpi: bool = False
 
 
 class _AppFile(Struct, forbid_unknown_fields=True):
@@ -334,4 +337,4 @@ def _read_site(file: TomlFile, table: _SiteTable) -> Site:
         if not re.fullmatch(r"/[^:]*|[^:]+:/[^:]*", bind):
             raise file.error("write a full path, or SOURCE:/PATH", "site", "binds", index)
     env = {name: as_text(value) for name, value in table.env.items()}
-    return Site(env, table.binds, table.partition, table.setup, table.image)
+    return Site(env, table.binds, table.partition, table.setup, table.image, table.mpi)

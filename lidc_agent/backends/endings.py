@@ -77,6 +77,13 @@ def between(first: Path, second: Path) -> float:
         return 0.0
 
 
+def written_at(path: Path, plus_s: float = 0.0) -> float | None:
+    try:
+        return path.stat().st_mtime + plus_s
+    except OSError:
+        return None
+
+
 def exited(program: str, status: int, report: str = "") -> Exit:
     """A negative status is a signal. `report` is from the supervisor or job.sh, and its last line counts."""
     name = os.path.basename(program)

@@ -12,7 +12,7 @@ from lidc_agent.apps.definition import Site
 from lidc_agent.backends.local.records import SETUP_NO_PROGRAM, SETUP_READY
 
 # Left alone, these libraries start a thread for every CPU of the machine.
-_THREAD_COUNTS = (
+THREAD_COUNTS = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -70,7 +70,7 @@ def variables(site: Site, tmp: Path, cpus: int) -> dict[str, str]:
         "LANG": "en_US.UTF-8" if sys.platform == "darwin" else "C.UTF-8",
         # BLAST+ otherwise reports each run to NCBI. This is set for every app, since many of them call it.
         "BLAST_USAGE_REPORT": "false",
-        **dict.fromkeys(_THREAD_COUNTS, str(max(1, cpus))),
+        **dict.fromkeys(THREAD_COUNTS, str(max(1, cpus))),
         **site.env,
     }
 

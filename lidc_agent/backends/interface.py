@@ -8,6 +8,7 @@ from typing import Literal, Protocol
 
 from lidc_agent.apps.definition import App
 from lidc_agent.host.signal import Signal
+from lidc_agent.protocol.partitions import Partition
 from lidc_agent.protocol.placement import Outcome
 from lidc_agent.protocol.resources import UNLIMITED, Resources
 from lidc_agent.protocol.terms import Unisolated
@@ -59,6 +60,8 @@ class Task:
     runtime_s: int | None
     # Such as ada@uni-a, for the cluster's own records.
     owner: str = ""
+    # `resources` is for each of them.
+    nodes: int = 1
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,10 @@ class Exit:
     ran_s: float = field(default=0.0, compare=False)
     # What the user should know about a success.
     note: str = ""
+    # The Unix time at which it ended, by the cluster's own records. None means just now.
+    ended_at: float | None = field(default=None, compare=False)
+    # `ran_s` is what the batch system's accounting says. It stands even beyond the limit, which an admin may raise.
+    is_billed: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -84,6 +91,24 @@ class ComputeNode:
 
     size: Resources
     free: Resources
+    # By the names that `NodeLimits` gives them.
+    partitions: frozenset[str] = frozenset()
+
+
+class NodeLimits(Protocol):
+    """Which nodes a job can get, and for how long. It is a value: an equal one gives the same answers."""
+
+    def partitions(self, app: App) -> Mapping[str, Partition]:
+        """The partitions that a job of the app may go to, by name."""
+
+
+def partitions_by_app(
+    apps: Sequence[App], limits: NodeLimits | None
+) -> dict[str, Mapping[str, Partition]] | None:
+    """By the app's name in lower case. Of an app with several versions, the first in `apps` counts."""
+    if limits is None:
+        return None
+    return {app.offer.name.lower(): limits.partitions(app) for app in reversed(apps)}
 
 
 @dataclass(frozen=True)
@@ -98,13 +123,18 @@ class Supply:
     most_attempts: int | None = None
     # How many attempts may wait in the cluster's own queue, when no node has room.
     queue_places: int = 0
-    max_runtime_s: int | None = None
+    # None if every job can have any one node, for any time.
+    limits: NodeLimits | None = None
     # For the admin: why there is less than there should be.
     problem: str | None = None
     # The workspace names of the attempts whose node is out of touch. They may still be running.
     silent: frozenset[str] = frozenset()
     # The most that one attempt may ask for, however large the nodes are.
     most_per_attempt: Resources = UNLIMITED
+    # The problem keeps every job from running.
+    is_out_of_service: bool = False
+    # One job can run on several nodes.
+    spans_nodes: bool = False
 
 
 @dataclass(frozen=True)

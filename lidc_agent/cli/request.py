@@ -17,6 +17,7 @@ job_options = stacked(
     click.option("--mem", metavar="SIZE", help="Memory, such as 4GiB. Default: the app's."),
     click.option("--disk", metavar="SIZE", help="Scratch disk."),
     click.option("--gpu", metavar="N", help="GPUs."),
+    click.option("--nodes", metavar="N", help="Nodes of one Slurm cluster, for MPI. The size is for each."),
     click.option("--time", metavar="TIME", help="The limit on run time, such as 90m."),
     click.option(
         "--or", "others", metavar="SIZE", multiple=True, help="Another size that will do: cpu=4,mem=32GiB."

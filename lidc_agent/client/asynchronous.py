@@ -60,6 +60,7 @@ class AsyncClient:
         disk: str | None = None,
         gpu: int | None = None,
         time: str | None = None,
+        nodes: int | None = None,
         retries: int | None = None,
         require: str | None = None,
         rank: str | None = None,
@@ -77,7 +78,7 @@ class AsyncClient:
         include: str | Iterable[str] = (),
     ) -> Job:
         """Submit a job, and return once its home has stored it. The options are those of `lidc submit`."""
-        size = {"cpu": cpu, "mem": mem, "disk": disk, "gpu": gpu, "time": time}
+        size = {"cpu": cpu, "mem": mem, "disk": disk, "gpu": gpu, "time": time, "nodes": nodes}
         settings = size | {"retries": retries, "lease": lease}
         request = build_request(
             app, params, settings, require, rank, attrs, alternatives, cache, retry_failed

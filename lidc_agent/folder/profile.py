@@ -18,7 +18,7 @@ from lidc_agent.matching.showing import overlaid
 from lidc_agent.net.address import WILDCARDS, join_address, split_address
 from lidc_agent.protocol.gossip import MAX_ADDRESSES, Attributes, Profile
 from lidc_agent.protocol.links import ndn_address
-from lidc_agent.protocol.versions import FEATURES, PROTOCOL_VERSION
+from lidc_agent.protocol.versions import FEATURES, MULTI_NODE, PROTOCOL_VERSION
 
 
 def addresses_of(folder: Folder) -> tuple[str, ...]:
@@ -66,6 +66,7 @@ def base_profile(folder: Folder) -> Profile:
         protocol=PROTOCOL_VERSION,
         version=_software_version(),
         features=FEATURES,
+        default_runtime_s=settings.resources.default_runtime_s,
     )
 
 
@@ -93,7 +94,7 @@ def completed(base: Profile, backend: Backend, zone: ZoneInfo | None, host: Host
     offset = datetime.fromtimestamp(host.now(), zone).utcoffset() if zone else None
     return replace(
         base,
-        max_runtime_s=min(filter(None, (base.max_runtime_s, backend.supply().max_runtime_s)), default=None),
+        features=(*base.features, MULTI_NODE) if backend.supply().spans_nodes else base.features,
         attributes=overlaid(dict(backend.attributes()), base.attributes),
         utc_offset_s=host.utc_offset_s() if offset is None else int(offset.total_seconds()),
     )

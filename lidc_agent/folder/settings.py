@@ -32,7 +32,7 @@ MIGRATIONS: tuple[Callable[[dict[str, Any]], None], ...] = (lambda first: None, 
 FORMAT = len(MIGRATIONS)
 _WITH_UNITS = (
     *(("resources", key, parse_mib) for key in ("mem", "disk")),
-    ("resources", "time", parse_duration),
+    *(("resources", key, parse_duration) for key in ("time", "default_time")),
     ("lake", "cache", parse_mib),
     ("lake", "keep_results", parse_duration),
     ("slurm", "poll", parse_duration),
@@ -48,6 +48,8 @@ class Offered(Table, frozen=True):
     disk: str | None = None
     gpu: Count | None = None
     time: str | None = None
+    # For a job that names no time. By default `time`, or else whatever the batch system gives.
+    default_time: str | None = None
 
     @property
     def amounts(self) -> dict[str, int]:
@@ -63,6 +65,10 @@ class Offered(Table, frozen=True):
     @property
     def max_runtime_s(self) -> int | None:
         return parse_duration(self.time) if self.time else None
+
+    @property
+    def default_runtime_s(self) -> int | None:
+        return parse_duration(self.default_time) if self.default_time else None
 
 
 class Folders(Table, frozen=True):
@@ -144,6 +150,9 @@ def read_settings(file: TomlFile) -> Settings:
         if (text := getattr(getattr(settings, table), key)) is not None:
             with file.at(table, key):
                 parse(text)
+    offered = settings.resources
+    if offered.max_runtime_s and (offered.default_runtime_s or 0) > offered.max_runtime_s:
+        raise file.error(f"it is longer than `time`, the cap of {offered.time}", "resources", "default_time")
     for index, size in enumerate(settings.kubernetes.scales_to):
         with file.at("kubernetes", "scales_to", index, "mem"):
             parse_mib(size.mem)

@@ -36,8 +36,9 @@ class Accounting:
         # A runner cannot claim more time than has passed.
         ran_s = min(ending.ran_s, max(0, now - job.submitted_at))
         if ran_s:
-            held = attempt.size.resources
-            self._usage.add("received", attempt.id, attempt.runner, job.owner, job.request.app, held, ran_s)
+            ended_at = max(job.submitted_at, min(ending.ended_at or now, now))
+            used = job.owner, job.request.app, attempt.size.total, ran_s, ended_at
+            self._usage.add("received", attempt.id, attempt.runner, *used)
         if is_result and job.request.is_plain:
             self._estimator.note_run(job, attempt, ran_s)
             self._result_cache.remember(job, attempt.runner, ending.app, ending.installation)

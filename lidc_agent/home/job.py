@@ -21,9 +21,16 @@ from lidc_agent.units import format_duration, format_size
 class Size(Model, frozen=True):
     resources: Resources
     runtime_s: int | None
+    nodes: int = 1
+
+    @property
+    def total(self) -> Resources:
+        return self.resources * self.nodes
 
     def __str__(self) -> str:
-        return str(self.resources) + (f", {format_duration(self.runtime_s)}" if self.runtime_s else "")
+        return self.resources.on(self.nodes) + (
+            f", {format_duration(self.runtime_s)}" if self.runtime_s else ""
+        )
 
 
 class Estimate(Model, frozen=True):

@@ -112,6 +112,8 @@ def check_constraints(request: Request) -> None:
     for flag, text in (("--require", request.require), ("--rank", request.rank)):
         if text:
             expression(text, flag)
+    if request.nodes and request.framework:
+        raise UsageError("an executor runs on one node")
     if gang := request.gang:
         read_conditions(gang.query.such_that)
         read_rank(gang.query.rank)
@@ -122,9 +124,10 @@ def check_constraints(request: Request) -> None:
 
 
 def sizes_of(request: Request, offer: Offer) -> tuple[Size, ...]:
-    return tuple(
-        dict.fromkeys(Size(one.resources(offer.resources), one.runtime(offer)) for one in request.options)
+    sizes = (
+        Size(one.resources(offer.resources), one.runtime(offer), one.nodes or 1) for one in request.options
     )
+    return tuple(dict.fromkeys(sizes))
 
 
 def _distinct(offers: Iterable[Offer]) -> list[Offer]:

@@ -1,6 +1,6 @@
 """The attributes by which a job and a cluster see each other."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -21,7 +21,8 @@ from lidc_agent.protocol.terms import Rule, Shown, Terms
 JOB_ATTRIBUTES = {
     **dict.fromkeys(("Owner", "Org", "Cluster", "Group", "App"), "string"),
     **dict.fromkeys(
-        ("RequestCpus", "RequestMemory", "RequestDisk", "RequestGpus", "RequestRuntime"), "number"
+        ("RequestCpus", "RequestMemory", "RequestDisk", "RequestGpus", "RequestRuntime", "RequestNodes"),
+        "number",
     ),
     "OwnerGroups": "list",
 }
@@ -79,6 +80,15 @@ class JobAd:
         return self.request.app.lower()
 
     @cached_property
+    def nodes(self) -> int:
+        return self.request.nodes or 1
+
+    @cached_property
+    def total(self) -> Resources:
+        """On all its nodes together. This is what rules and quotas see."""
+        return self.resources * self.nodes
+
+    @cached_property
     def features(self) -> frozenset[str]:
         return frozenset(self.request.features)
 
@@ -98,10 +108,11 @@ class JobAd:
                 "Org": self.owner.org.name,
                 "Cluster": str(self.home),
                 "App": self.request.app,
-                "RequestCpus": self.resources.cpu,
-                "RequestMemory": self.resources.memory_mib,
-                "RequestDisk": self.resources.disk_mib * 1024,
-                "RequestGpus": self.resources.gpu,
+                "RequestCpus": self.total.cpu,
+                "RequestMemory": self.total.memory_mib,
+                "RequestDisk": self.total.disk_mib * 1024,
+                "RequestGpus": self.total.gpu,
+                "RequestNodes": self.nodes,
             }
         )
 
@@ -118,29 +129,38 @@ class Description:
         rtt_ms: float | None,
         group: str | None = None,
         features: Iterable[str] = (),
+        now: float = 0.0,
     ) -> None:
+        # The end of the minute, so that a job which is taken at any time in it ends before a closure.
+        self.now = now - now % 60 + 60
         self.group = group
         self.features = frozenset(features)
         self.cluster, self.terms, self.minute, self.rtt_ms = cluster, terms, minute, rtt_ms
         self.guard = guard_of(terms.gate) if terms.gate else None
-        self.code_apps = frozenset(
-            offer.name.lower() for offer in apps if offer.user_code and not terms.any_code
-        )
+        self.code_apps = frozenset(offer.name.lower() for offer in apps if offer.user_code)
         self.unisolated_apps = frozenset(map(str.lower, terms.unisolated.apps if terms.unisolated else ()))
         self.quotas = tuple(quota for quota in (terms.quota, terms.user_quota) if quota != NO_QUOTA)
-        self.alternatives = tuple(
-            tuple(
-                NodeAd(self, shown, size) for size in sorted(shown.nodes, key=Resources.amounts, reverse=True)
-            )
-            for shown in terms.alternatives
-        )
+        self.alternatives = tuple(map(self._nodes_of, terms.alternatives))
+        self._depends_on_app = any(shown.apps is not None for shown in terms.alternatives)
+
+    def alternatives_for(self, app: str) -> Sequence[tuple["NodeAd", ...]]:
+        """The nodes that a job of the app can get, in each of the ways in which the cluster shows itself."""
+        if not self._depends_on_app:
+            return self.alternatives
+        pairs = zip(self.terms.alternatives, self.alternatives, strict=True)
+        return [nodes for shown, nodes in pairs if shown.apps is None or app in shown.apps]
+
+    def _nodes_of(self, shown: Shown) -> tuple["NodeAd", ...]:
+        sizes = sorted((group.size for group in shown.partition.groups), key=Resources.amounts, reverse=True)
+        return tuple(NodeAd(self, shown, size) for size in sizes)
 
 
 class NodeAd:
     """The cluster with one size of node. A job sees the largest that it fits on."""
 
     def __init__(self, seen: Description, shown: Shown, size: Resources) -> None:
-        self.size, self.max_runtime_s = size, shown.max_runtime_s
+        self.size, self.partition, self.total = size, shown.partition, shown.total
+        self.max_runtime_s, self.default_runtime_s = shown.partition.max_runtime_s, shown.default_runtime_s
         self._facts = seen.cluster, seen.minute, seen.rtt_ms, seen.group, shown.attributes, shown.total
 
     @cached_property

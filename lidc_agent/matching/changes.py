@@ -64,7 +64,7 @@ def _resized(job: JobAd, seen: Description, send: Sequence[Guard]) -> str:
 
     starts = [(key, min(least, asked[key])) for key, least in _LEAST.items()]
     # Some rules are for large jobs only.
-    for largest in (nodes[0].size for nodes in seen.alternatives if nodes):
+    for largest in (nodes[0].size for nodes in seen.alternatives_for(job.app) if nodes):
         starts += [("cpu", largest.cpu), ("mem", largest.memory_mib), ("gpu", largest.gpu)]
     single = [nearest(asked | {key: n}, key) for key, n in starts if matches(asked | {key: n})]
     found = max(single, key=kept, default=dict(starts[: len(_LEAST)]))

@@ -7,6 +7,7 @@ from lidc_agent.matching.hours import minute_of_week
 from lidc_agent.matching.match import would_send
 from lidc_agent.protocol.gossip import Profile
 from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.partitions import NodeGroup, Partition
 from lidc_agent.protocol.request import Request
 from lidc_agent.protocol.resources import UNLIMITED, Resources
 from lidc_agent.protocol.terms import Gate, Rule, Shown, Terms
@@ -16,9 +17,10 @@ def public_description(
     cluster: Principal, profile: Profile, now: float, rtt_ms: float | None, group: str | None
 ) -> Description:
     """Describe a cluster by its profile alone, as if it accepted any job."""
-    terms = Terms(Gate(), (Shown(profile.attributes, (UNLIMITED,), profile.max_runtime_s),))
+    partition = Partition((NodeGroup(UNLIMITED),), profile.max_runtime_s)
+    terms = Terms(Gate(), (Shown(profile.attributes, partition),))
     minute = minute_of_week(now, profile.utc_offset_s)
-    return Description(cluster, terms, (), minute, rtt_ms, group, profile.features)
+    return Description(cluster, terms, (), minute, rtt_ms, group, profile.features, now)
 
 
 def may_hold_copy(cluster: Description, rules: Iterable[Rule], user: Principal) -> bool:

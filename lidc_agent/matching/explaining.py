@@ -7,14 +7,16 @@ from msgspec.structs import replace
 from lidc_agent.classad import ERROR, Ad, is_true, parse, unparse
 from lidc_agent.classad.limits import MAX_STEPS
 from lidc_agent.classad.outline import clauses
-from lidc_agent.matching.ads import CLUSTER_ATTRIBUTES, JOB_ATTRIBUTES, NodeAd
+from lidc_agent.matching.ads import CLUSTER_ATTRIBUTES, JOB_ATTRIBUTES, JobAd, NodeAd
 from lidc_agent.matching.hours import format_minute
 from lidc_agent.matching.match import Objection
 from lidc_agent.matching.quotas import exceeded
 from lidc_agent.matching.rules import Check
 from lidc_agent.protocol.jobs import Verdict
+from lidc_agent.protocol.partitions import Closure, Partition
 from lidc_agent.protocol.resources import UNLIMITED, Resources
-from lidc_agent.units import MIB, format_duration, format_size
+from lidc_agent.protocol.versions import MULTI_NODE
+from lidc_agent.units import MIB, format_duration, format_moment, format_size
 
 _SHOWN_VALUES = 8
 _WHOSE = {
@@ -83,7 +85,7 @@ def _of_rule(
 def _sentence(objection: Objection) -> str:
     job, seen, guard, ours = objection.job, objection.seen, objection.guard, objection.side == "send"
     org, there = job.owner.org.name, seen.cluster.org.name
-    limit_s = objection.node.max_runtime_s if objection.node else None
+    node = objection.node
     match objection.cause:
         case "closed" if ours:
             return f"{org} does not send jobs to {there}; our admin can run `lidc allow {there}`"
@@ -105,6 +107,10 @@ def _sentence(objection: Objection) -> str:
             )
         case "code":
             return f"{job.request.app} runs the user's own code, and its terms with {org} do not name it in `apps`"
+        case "feature" if MULTI_NODE in job.features - seen.features:
+            return (
+                f"it cannot run one job on several nodes; only Slurm clusters have the feature {MULTI_NODE}"
+            )
         case "feature":
             missing = sorted(job.features - seen.features)
             return (
@@ -117,20 +123,61 @@ def _sentence(objection: Objection) -> str:
                 f"it cannot isolate jobs of {job.request.app}{f', and runs them only for {user}' if user else ''}; "
                 'its admin can install bubblewrap where jobs run, or set isolation = "none" in lidc.toml'
             )
-        case "time":
-            asked, allowed = format_duration(job.runtime_s or 0), format_duration(limit_s or 0)
+        case "nodes" if node:
+            return _wrong_node_count(job, node.partition, job.app in seen.code_apps)
+        case "job size" if node:
+            return _wrong_total(job.total, node)
+        case "closure" if node and node.partition.closure:
+            limit_s = job.runtime_s or node.default_runtime_s or node.partition.default_runtime_s
+            return _closed(node.partition.closure, seen.now, limit_s, is_timed=bool(job.runtime_s))
+        case "time" if node:
+            asked, allowed = format_duration(job.runtime_s or 0), format_duration(node.max_runtime_s or 0)
             return f"the job asks for {asked}, and it allows {allowed}"
         case "untimed":
             return "it has a quota of CPU-hours, so the job needs a limit on its time; give --time"
-        case "quota":
-            cpu_s = job.resources.cpu * (job.runtime_s or limit_s or 0)
+        case "quota" if node:
+            cpu_s = job.total.cpu * (job.runtime_s or node.default_runtime_s or 0)
             whole, each = (
-                exceeded(q, job.resources, 1, cpu_s) for q in (seen.terms.quota, seen.terms.user_quota)
+                exceeded(q, job.total, 1, cpu_s) for q in (seen.terms.quota, seen.terms.user_quota)
             )
             return "the job alone is over " + (
                 f"{org}'s quota of {whole}" if whole else f"a user's quota of {each}"
             )
-    return _too_large(job.resources, [node.size for nodes in seen.alternatives for node in nodes])
+    return _too_large(
+        job.resources, [node.size for nodes in seen.alternatives_for(job.app) for node in nodes]
+    )
+
+
+def _wrong_node_count(job: JobAd, partition: Partition, runs_user_code: bool) -> str:
+    if job.nodes < partition.min_nodes:
+        return f"a job of this size must ask for at least {partition.min_nodes} nodes there"
+    if partition.max_nodes == 1 and runs_user_code:
+        return (
+            f"it runs a job of {job.request.app} on one node only. On several, users' own code would reach the "
+            "nodes' network, which its admin can allow with `mpi = true` under the app's [site]"
+        )
+    most = min(partition.max_nodes, partition.nodes_with(job.resources))
+    return f"the job asks for {job.resources.on(job.nodes)}, and it allows {most} of that size"
+
+
+def _wrong_total(total: Resources, node: NodeAd) -> str:
+    least = node.partition.least
+    if least and not least.fits(total):
+        enough = Resources(*map(max, total.amounts(), least.amounts()))
+        return f"the job asks for {total}, and it takes no job below {enough}"
+    most = total.capped(node.partition.most or total).capped(node.total or total)
+    return f"the job asks for {total} in all, and it allows {most}"
+
+
+def _closed(closure: Closure, now: float, limit_s: int | None, is_timed: bool) -> str:
+    until = f" until {format_moment(closure.ends_at)}" if closure.ends_at else ""
+    if closure.starts_at <= now:
+        return f"its nodes are {closure.state}{until}"
+    runs = f"may run for {format_duration(limit_s)}" if limit_s else "may run for ever"
+    return (
+        f"its nodes are {closure.state} from {format_moment(closure.starts_at)}{until}, and the job {runs}"
+        + ("" if is_timed else ", since it has no --time")
+    )
 
 
 def _too_large(wanted: Resources, sizes: list[Resources]) -> str:

@@ -8,11 +8,10 @@ from msgspec import Struct
 from lidc_agent.matching.ads import Description, JobAd, NodeAd
 from lidc_agent.matching.quotas import exceeded
 from lidc_agent.matching.rules import Check, Guard
+from lidc_agent.protocol.partitions import Obstacle
 
 Side = Literal["job", "data", "send", "accept", "cluster"]
-Cause = Literal[
-    "closed", "app", "code", "feature", "isolation", "user", "size", "time", "untimed", "quota", "rule"
-]
+Cause = Literal["closed", "app", "code", "feature", "isolation", "user", "untimed", "quota", "rule", Obstacle]
 
 
 class Objection(Struct, frozen=True, gc=False):
@@ -39,7 +38,7 @@ def match(job: JobAd, seen: Description, send: Sequence[Guard]) -> NodeAd | Obje
         return Objection(job, seen, "accept", "closed")
     if (accept.apps is not None or accept.personal) and (cause := _barred(job, accept)):
         return Objection(job, seen, "accept", cause, None, accept)
-    if accept.apps is None and job.app in seen.code_apps:
+    if accept.apps is None and job.app in seen.code_apps and not seen.terms.any_code:
         return Objection(job, seen, "accept", "code")
     if job.features and not job.features <= seen.features:
         return Objection(job, seen, "cluster", "feature")
@@ -47,7 +46,7 @@ def match(job: JobAd, seen: Description, send: Sequence[Guard]) -> NodeAd | Obje
         return Objection(job, seen, "cluster", "isolation")
 
     wanted, objection = job.resources, None
-    for nodes in seen.alternatives:
+    for nodes in seen.alternatives_for(job.app):
         for node in nodes:
             size = node.size
             if (
@@ -59,7 +58,9 @@ def match(job: JobAd, seen: Description, send: Sequence[Guard]) -> NodeAd | Obje
                 found = _objection(job, seen, node, send, accept)
                 if found is None:
                     return node
-                objection = objection or found
+                # A closure ends by itself, so it says more than another partition's lasting limit.
+                if objection is None or (found.cause == "closure" and objection.side == "cluster"):
+                    objection = found
                 break
     return objection or Objection(job, seen, "cluster", "size")
 
@@ -81,14 +82,16 @@ def _barred(job: JobAd, guard: Guard) -> Cause | None:
 def _objection(
     job: JobAd, seen: Description, node: NodeAd, send: Sequence[Guard], accept: Guard
 ) -> Objection | None:
-    runtime_s = job.runtime_s or node.max_runtime_s or 0
-    if node.max_runtime_s and runtime_s > node.max_runtime_s:
-        return Objection(job, seen, "cluster", "time", node)
+    runtime_s = job.runtime_s or node.default_runtime_s or 0
+    if obstacle := node.partition.obstacle_besides_size(job.resources, job.nodes, runtime_s, seen.now):
+        return Objection(job, seen, "cluster", obstacle, node)
     for quota in seen.quotas:
-        if exceeded(quota, job.resources, 1, job.resources.cpu * runtime_s):
+        if exceeded(quota, job.total, 1, job.total.cpu * runtime_s):
             return Objection(job, seen, "accept", "quota", node)
         if quota.cpu_s is not None and not runtime_s:
             return Objection(job, seen, "accept", "untimed", node)
+    if job.nodes > 1 and node.total and not job.total.fits(node.total):
+        return Objection(job, seen, "cluster", "job size", node)
     if objection := _our_objection(job, seen, node, send):
         return objection
     for check in accept.checks:

@@ -1,37 +1,77 @@
 """Applies a policy's `show` table, which decides how a cluster appears to one org and to the whole overlay."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from lidc_agent.matching.policy import Accept, Show
 from lidc_agent.protocol.gossip import Attributes, Capacity, Profile, Shape
+from lidc_agent.protocol.partitions import Partition, grouped, shortest
 from lidc_agent.protocol.resources import UNLIMITED, Resources
-from lidc_agent.protocol.terms import Shown, Terms
+from lidc_agent.protocol.terms import MAX_ALTERNATIVES, Shown, Terms
 
 
 def terms_of(
-    accept: Accept | None, profile: Profile, shapes: Sequence[Shape], size: Resources = UNLIMITED
+    accept: Accept | None,
+    profile: Profile,
+    shapes: Sequence[Shape],
+    size: Resources = UNLIMITED,
+    partitions: Mapping[str, Mapping[str, Partition]] | None = None,
 ) -> Terms:
-    """Build the terms for one org, private rules included. `size` limits all the nodes together."""
+    """Build the terms for one org, private rules included. `size` limits all the nodes together.
+
+    `partitions` has those of each app. Without it, every app can use every node.
+    """
     if accept is None:
         return Terms()
+    apps_of: dict[Partition, list[str]] = {}
+    if partitions is None:
+        apps_of[Partition(grouped((shape.size, shape.nodes) for shape in shapes))] = []
+    for app, usable in (partitions or {}).items():
+        for partition in dict.fromkeys(one.capped(size) for one in usable.values()):
+            apps_of.setdefault(partition, []).append(app)
     quota = accept.quota
     size = size.capped(_most([Show(cpu=quota.cpu, memory_mib=quota.memory_mib, gpu=quota.gpu)]))
-    alternatives = tuple(
-        Shown(
-            overlaid(profile.attributes, show.attributes),
-            tuple(dict.fromkeys(shape.size.capped(_most([show])) for shape in shapes)),
-            _shortest(profile.max_runtime_s, show.max_runtime_s),
-            sum((shape.size.capped(_most([show])) * shape.nodes for shape in shapes), Resources()).capped(
-                size
-            ),
-        )
-        for show in accept.show
-    )
+    alternatives = []
+    for show in accept.show:
+        total = sum((shape.size.capped(_most([show])) * shape.nodes for shape in shapes), Resources())
+        shown = [
+            Shown(
+                overlaid(profile.attributes, show.attributes),
+                *_limited(partition, profile, accept, show),
+                total.capped(size),
+                None if len(apps) == len(partitions or ()) else tuple(apps),
+            )
+            for partition, apps in apps_of.items()
+        ]
+        # A job takes the first that suits it, and one with no limit of its own should get the longest.
+        alternatives += sorted(shown, key=_untimed_job_s, reverse=True)
     return Terms(
-        accept.gate, alternatives, accept.quota, accept.user_quota, accept.rank or "", accept.any_code
+        accept.gate,
+        tuple(alternatives[:MAX_ALTERNATIVES]),
+        accept.quota,
+        accept.user_quota,
+        accept.rank or "",
+        accept.any_code,
     )
+
+
+def _limited(
+    partition: Partition, profile: Profile, accept: Accept, show: Show
+) -> tuple[Partition, int | None]:
+    """The partition within the admin's own limits, and the time limit that we give to a job that has none."""
+    cap_s = shortest(profile.max_runtime_s, show.max_runtime_s)
+    longest_s = shortest(partition.max_runtime_s, cap_s)
+    counts_hours = accept.quota.cpu_s is not None or accept.user_quota.cpu_s is not None
+    default_s = None
+    if profile.default_runtime_s or cap_s or counts_hours:
+        default_s = shortest(profile.default_runtime_s or partition.default_runtime_s, longest_s)
+    return replace(partition.capped(_most([show])), max_runtime_s=longest_s), default_s
+
+
+def _untimed_job_s(shown: Shown) -> float:
+    return shown.default_runtime_s or shown.partition.default_runtime_s or math.inf
 
 
 def announced(terms: Terms) -> Terms:
@@ -73,7 +113,3 @@ def _most(shows: Sequence[Show]) -> Resources:
     return Resources(
         *(max(UNLIMITED.cpu if n is None else n for n in kind) for kind in zip(*amounts, strict=True))
     )
-
-
-def _shortest(*limits_s: int | None) -> int | None:
-    return min(filter(None, limits_s), default=None)

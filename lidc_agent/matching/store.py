@@ -55,10 +55,11 @@ class UsageStore:
         app: str,
         held: Resources,
         ran_s: float,
+        ended_at: float,
     ) -> None:
         """`peer` is the attempt's home if given, and its runner if received. Harmless to repeat."""
         who = peer.org.key, peer.org.name, str(peer), str(owner), app
-        amounts = self._host.now(), held.cpu * ran_s, held.memory_mib * ran_s, held.gpu * ran_s
+        amounts = ended_at, held.cpu * ran_s, held.memory_mib * ran_s, held.gpu * ran_s
         with self._database.transaction(
             synced=False
         ):  # The commit of the attempt's end follows, and syncs it.

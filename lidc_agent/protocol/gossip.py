@@ -100,6 +100,8 @@ class Profile(Signable, frozen=True):
     protocol: Count = 1
     version: SoftwareVersion = ""
     features: Features = ()
+    # The limit of a job that has none.
+    default_runtime_s: Count | None = None
 
 
 class Shape(Model, frozen=True):

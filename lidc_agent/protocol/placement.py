@@ -12,7 +12,7 @@ from lidc_agent.protocol.gossip import Tag
 from lidc_agent.protocol.identity import Label
 from lidc_agent.protocol.lake import Holders
 from lidc_agent.protocol.offer import AppName, AppVersion
-from lidc_agent.protocol.request import FrameworkId, JobId
+from lidc_agent.protocol.request import FrameworkId, JobId, NodeCount
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.sets import Part
 from lidc_agent.protocol.versions import Features
@@ -57,6 +57,7 @@ class Demand(Signable, frozen=True):
     needs: Features = ()
     # How many such jobs wait. The runner may reserve for fewer.
     jobs: Annotated[int, Meta(ge=1, le=2**32)] = 1
+    nodes: NodeCount = 1
 
 
 class Reserve(Model, frozen=True):
@@ -127,6 +128,11 @@ class Room(Model, frozen=True):
     at_once: bool = False
     user: Text = ""
     framework: FrameworkId = ""
+    nodes: NodeCount = 1
+
+    @property
+    def total(self) -> Resources:
+        return self.resources if self.nodes == 1 else self.resources * self.nodes
 
 
 class CallBack(Model, frozen=True):
@@ -220,6 +226,8 @@ class Ending(Model, frozen=True):
     app_version: AppVersion = ""
     # Small outputs are sent here too, end to end in the order of their listing.
     output_bytes: Annotated[bytes, Meta(max_length=SMALL_OUTPUT_BYTES)] = b""
+    # When the program ended, by the runner's clock. Its agent may have noticed much later.
+    ended_at: Annotated[float, Meta(ge=0, le=2**37)] | None = None
 
     def __post_init__(self) -> None:
         # The program may have run, so it is not started again unless the user asked to retry failures.

@@ -29,12 +29,15 @@ DEFAULT_LEASE_S, LEAST_LEASE_S = 3600, 10
 MAX_ALTERNATIVES = 7
 MAX_REQUEST_BYTES = 512 * 2**10
 MAX_INPUT_FILES = 2000
+MAX_NODES = 1024
 JOB_ID = r"[a-z2-7]{6}-[a-z2-7]{16}"
 SETTINGS = ("cpu", "mem", "disk", "gpu", "time", "retries", "lease")
 SETTING_FIELDS = {"mem": "memory_mib", "disk": "disk_mib", "time": "runtime_s", "lease": "lease_s"}
 
 JobId = Annotated[str, Meta(pattern=rf"\A{JOB_ID}\Z")]
 FrameworkId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{0,32}\Z")]
+SeveralNodes = Annotated[int, Meta(ge=2, le=MAX_NODES)]
+NodeCount = Annotated[int, Meta(ge=1, le=MAX_NODES)]
 SampleName = Annotated[str, Meta(min_length=1, max_length=255)]
 Values = Annotated[
     dict[Text, Annotated[tuple[Text, ...], Meta(max_length=MAX_INPUT_FILES)]], Meta(max_length=64)
@@ -90,6 +93,7 @@ class Submission(Model, frozen=True):
     framework: FrameworkId = ""
     # Features that the runner must have, besides those that follow from the other fields.
     needs: Features = ()
+    nodes: SeveralNodes | None = None
 
 
 class Request(Model, frozen=True):
@@ -119,6 +123,8 @@ class Request(Model, frozen=True):
     # The job is an executor of this framework, which is offered each reservation before it is granted.
     framework: FrameworkId = ""
     needs: Features = ()
+    # It runs on this many nodes of one cluster, and its size is for each of them. None means one.
+    nodes: SeveralNodes | None = None
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -165,7 +171,7 @@ def app_request(app: str) -> Request:
 
 
 def with_setting(request: Request, key: str, text: str) -> Request:
-    """Set one of SETTINGS from what was typed."""
+    """Set one of SETTINGS, or `nodes`, from what was typed."""
     field = SETTING_FIELDS.get(key, key)
     try:
         if getattr(request, field) is not None:
@@ -178,13 +184,15 @@ def with_setting(request: Request, key: str, text: str) -> Request:
             value = int(text.strip())
         else:
             raise UsageError(f"{text[:100]!r} is not a whole number")
-        if value == 0 and key in ("cpu", "mem"):
+        if value == 0 and key in ("cpu", "mem", "nodes"):
             raise UsageError("it cannot be zero")
         if key == "retries" and value > MAX_RETRIES:
             raise UsageError(f"the most is {MAX_RETRIES}")
+        if key == "nodes" and value > MAX_NODES:
+            raise UsageError(f"the most is {MAX_NODES:,}")
     except UsageError as error:
         raise UsageError(f"{key}: {error}") from None
-    return structs.replace(request, **{field: value})
+    return request if (key, value) == ("nodes", 1) else structs.replace(request, **{field: value})
 
 
 def with_params(request: Request, pairs: Iterable[tuple[str, str]]) -> Request:
@@ -274,6 +282,7 @@ def read_request(name: Name, body: Submission) -> Request:
         gang=body.gang,
         framework=body.framework,
         needs=body.needs,
+        nodes=body.nodes,
     )
     # The whole list is stored, because an older standby could not work it out from fields that it does not know.
     return request.needing()

@@ -58,6 +58,10 @@ class Resources(Model, frozen=True):
             parts.append(f"{self.gpu} GPU{'' if self.gpu == 1 else 's'}")
         return ", ".join(parts)
 
+    def on(self, nodes: int) -> str:
+        """Describe a job that has this much on each of its nodes."""
+        return str(self) if nodes == 1 else f"{nodes} nodes with {self} each"
+
 
 # More than any cluster has, for an amount that has no bound.
 UNLIMITED = Resources(2**48, 2**48, 2**48, 2**48)

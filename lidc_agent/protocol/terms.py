@@ -6,12 +6,14 @@ from msgspec import Meta, field
 
 from lidc_agent.protocol.calls import MEDIUM_BYTES, Call, Nothing
 from lidc_agent.protocol.codec import Count, Model, Signable, Text
-from lidc_agent.protocol.gossip import MAX_SHAPES, Attributes
+from lidc_agent.protocol.gossip import Attributes
 from lidc_agent.protocol.identity import Fingerprint, Label, Org, Principal
+from lidc_agent.protocol.partitions import Partition
 from lidc_agent.protocol.resources import Resources
 
 # The limits for one table of one policy file. The rules of _all.toml count separately.
 MAX_RULES, MAX_SHOWS = 64, 4
+MAX_ALTERNATIVES = 256
 DEFAULT_PERIOD_S = 30 * 86400
 
 Names = Annotated[tuple[Text, ...], Meta(max_length=10_000)]
@@ -51,13 +53,16 @@ class Quota(Model, frozen=True):
 
 
 class Shown(Model, frozen=True):
-    """One set of attributes and node sizes that a cluster shows to an org."""
+    """One set of attributes, nodes and limits that a cluster shows to an org."""
 
     attributes: Attributes = {}
-    nodes: Annotated[tuple[Resources, ...], Meta(max_length=MAX_SHAPES)] = ()
-    max_runtime_s: Count | None = None
+    partition: Partition = Partition()
+    # The limit that the agent gives to a job that has none. None leaves that to the batch system.
+    default_runtime_s: Count | None = None
     # The most that the org may hold there at once.
     total: Resources | None = None
+    # The apps whose jobs can go to this partition, in lower case. None means all.
+    apps: Names | None = None
 
 
 class Unisolated(Model, frozen=True):
@@ -72,7 +77,7 @@ class Terms(Model, frozen=True):
     """What a cluster shows one org. Without a gate, it accepts none of that org's jobs."""
 
     gate: Gate | None = None
-    alternatives: Annotated[tuple[Shown, ...], Meta(max_length=MAX_SHOWS**2)] = ()
+    alternatives: Annotated[tuple[Shown, ...], Meta(max_length=MAX_ALTERNATIVES)] = ()
     quota: Quota = Quota()
     user_quota: Quota = Quota()
     # The expression by which the cluster wants the org's waiting jobs ordered.

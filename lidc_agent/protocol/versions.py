@@ -16,8 +16,10 @@ SIGNED_VERSION = 1
 PLAIN_VERSION = 1
 
 FEATURES = ("executors", "gangs")
+# Only an agent whose backend can run one job on several nodes lists this one.
+MULTI_NODE = "multi-node"
 # A request that sets one of these fields needs the feature.
-FEATURE_OF_FIELD = {"framework": "executors", "gang": "gangs"}
+FEATURE_OF_FIELD = {"framework": "executors", "gang": "gangs", "nodes": MULTI_NODE}
 
 MAX_FEATURES = 128
 Feature = Annotated[str, Meta(pattern=r"\A[a-z][a-z0-9-]{0,31}\Z")]

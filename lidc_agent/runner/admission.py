@@ -118,9 +118,7 @@ class Admission:
             }
         for grant, _, work in verdicts:
             if isinstance(work, Work):
-                log.info(
-                    "accepted job %s of %s: %s, %s", grant.attempt.job, work.owner, work.app, work.resources
-                )
+                log.info("accepted job %s of %s: %s, %s", grant.attempt.job, work.owner, work.app, work.size)
         return {
             grant.attempt: Decision(outcome if isinstance(outcome, Refusal) else None)
             for grant, _, outcome in verdicts

@@ -36,12 +36,23 @@ class Work(Model, frozen=True):
     part: Part | None = None
     framework: str = ""
     app_version: str = ""
+    nodes: int = 1
 
     @property
     def room(self) -> Room:
         return Room(
-            self.app.lower(), self.resources, self.runtime_s, user=self.owner.name, framework=self.framework
+            self.app.lower(),
+            self.resources,
+            self.runtime_s,
+            False,
+            self.owner.name,
+            self.framework,
+            self.nodes,
         )
+
+    @property
+    def size(self) -> str:
+        return self.resources.on(self.nodes)
 
 
 class Attempt(Struct, frozen=True):

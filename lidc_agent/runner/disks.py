@@ -108,7 +108,7 @@ class Disks:
             supply = _with_disk(supply, supply.total, self._pool_mib)
         if self._problem is None:
             return supply
-        nodes = tuple(ComputeNode(node.size, Resources()) for node in supply.nodes)
+        nodes = tuple(dataclasses.replace(node, free=Resources()) for node in supply.nodes)
         return dataclasses.replace(
             supply, nodes=nodes, queue_places=0, problem=supply.problem or self._problem
         )
@@ -241,6 +241,7 @@ def _with_disk(supply: Supply, total: ComputeNode, disk_mib: int) -> Supply:
     def grown(node: ComputeNode) -> ComputeNode:
         if node.size.disk_mib != total.size.disk_mib:
             return node
-        return ComputeNode(replace(node.size, disk_mib=disk_mib), replace(node.free, disk_mib=disk_mib))
+        size, free = replace(node.size, disk_mib=disk_mib), replace(node.free, disk_mib=disk_mib)
+        return dataclasses.replace(node, size=size, free=free)
 
     return dataclasses.replace(supply, nodes=tuple(map(grown, supply.nodes)), total=grown(total))

@@ -52,7 +52,9 @@ class Execution:
                 self._executors.open(attempt, await self._backend.open_channel(attempt.workspace))
             except OSError as error:
                 return Exited(Exit("lost", f"the channel to the executor could not be opened: {error}"))
-        task = Task(attempt.workspace, app, work.values, work.resources, work.runtime_s, str(work.owner))
+        task = Task(
+            attempt.workspace, app, work.values, work.resources, work.runtime_s, str(work.owner), work.nodes
+        )
         try:
             await self._backend.launch(task)
         finally:
@@ -62,7 +64,7 @@ class Execution:
 
     async def follow(self, attempt: Attempt) -> Event:
         workspace = attempt.workspace
-        self._disks.watch(workspace, attempt.work.resources.disk_mib)
+        self._disks.watch(workspace, attempt.work.room.total.disk_mib)
         self._followed[workspace] = None
         self._tasks.start(self._limit_logs(), "logs")
         try:

@@ -79,7 +79,7 @@ class GrantCheck:
         inputs = {param: [right.manifest for right in found] for param, found in rights.items()}
         offer, values = choose_offer([app.offer for app in apps], request, inputs)
         outputs = next(app.outputs for app in apps if app.offer == offer)
-        runtime_s = grant.runtime_s or fit.max_runtime_s
+        runtime_s = grant.runtime_s or fit.default_runtime_s
         work = Work(
             owner,
             offer.name,
@@ -95,6 +95,7 @@ class GrantCheck:
             grant.part,
             request.framework,
             offer.version,
+            job.nodes,
         )
         self._inputs.check_room(work, home)
         return work

@@ -173,7 +173,8 @@ def _exit(attempt: Attempt, phase: Phase, exit: Exit) -> Attempt:
         # The user did not cancel it, so the home may try again. That costs a retry unless it was never launched.
         outcome: Outcome = "withdrawn" if phase == "aborted" else "lost"
         exit = dataclasses.replace(exit, outcome=outcome, reason=attempt.stop_cause)
-    ran_s = min(max(exit.ran_s, 0), attempt.work.runtime_s or _MAX_RAN_S)
+    limit_s = None if exit.is_billed else attempt.work.runtime_s
+    ran_s = min(max(exit.ran_s, 0), limit_s or _MAX_RAN_S)
     if ran_s != exit.ran_s:
         exit = dataclasses.replace(exit, ran_s=ran_s)
     return replace(attempt, phase=phase, exit=exit, silent=False)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from lidc_agent.backends.interface import Backend, Workspace
 from lidc_agent.errors import LidcError
+from lidc_agent.host.clock import Host
 from lidc_agent.host.tasks import insist
 from lidc_agent.lake import files
 from lidc_agent.lake.contents import Contents
@@ -35,6 +36,7 @@ class Results:
     def __init__(
         self,
         me: Principal,
+        host: Host,
         backend: Backend,
         contents: Contents,
         usage: UsageStore,
@@ -42,6 +44,7 @@ class Results:
         installations: Installations,
     ) -> None:
         self._me = me
+        self._host = host
         self._backend = backend
         self._contents = contents
         self._usage = usage
@@ -51,9 +54,11 @@ class Results:
     async def describe(self, attempt: Attempt) -> Event:
         work, exit = attempt.work, attempt.exit
         assert exit
+        now = self._host.now()
+        ended_at = max(0.0, min(exit.ended_at or now, now))
         # The usage is recorded before the room is freed, so that a quota of CPU-hours always counts one of them.
         if exit.ran_s:
-            used = attempt.home, work.owner, work.app, work.resources, exit.ran_s
+            used = attempt.home, work.owner, work.app, work.room.total, exit.ran_s, ended_at
             await insist(partial(self._usage.add, "given", attempt.id, *used))
         self._allocator.release(attempt.id, ran=True)
         ending = await stepwise(folders.describe(attempt.workspace, work.outputs, exit))
@@ -71,6 +76,7 @@ class Results:
                 app_version=work.app_version,
                 installation=installation,
                 cached=cached,
+                ended_at=ended_at,
             )
         )
 

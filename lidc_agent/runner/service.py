@@ -78,9 +78,10 @@ class Runner:
 
         usage = UsageStore(database, host)
         self._disks = disks = Disks(folder, backend, lake.cache.make_room, self.supply_changed)
-        terms = OfferedTerms(view, announcer, host, policies, profile, lambda: backend.unisolated(apps()))
+        terms = OfferedTerms(view, announcer, host, policies, profile, backend, apps)
+        ledger = Ledger(usage.spent_cpu_s, terms.partitions_for)
         self._allocator = allocator = Allocator(
-            rpc, Ledger(usage.spent_cpu_s), terms, disks.problem, host, database.counter("instance")
+            rpc, ledger, terms, disks.problem, host, database.counter("instance")
         )
         demands = Demands(rpc, view, host)
         reservations = Reservations(rpc, demands, allocator, credential, audit)
@@ -101,7 +102,7 @@ class Runner:
         executors = Executors(rpc, Pipes(endpoint, rpc.me, host), attempts, allocator)
         staging = Staging(attempts, apps, inputs, installations, disks)
         execution = Execution(attempts, backend, allocator, disks, executors)
-        self._results = Results(rpc.me, backend, lake.contents, usage, allocator, installations)
+        self._results = Results(rpc.me, host, backend, lake.contents, usage, allocator, installations)
         reporter = Reporter(rpc, view, attempts)
         self._driver = Driver(attempts, staging, execution, self._results, reporter)
         self._parts = self._driver, reporter, execution, installations, executors, allocator, attempts
@@ -150,7 +151,7 @@ class Runner:
     def held(self) -> list[tuple[Org, Resources]]:
         """For each attempt that has not ended: its owner's org, and what it holds."""
         live = self._attempts.live.values()
-        return [(a.work.owner.org, a.work.resources) for a in live if a.ending is None]
+        return [(a.work.owner.org, a.work.room.total) for a in live if a.ending is None]
 
     def hand_back(self) -> None:
         """Stop the attempts of other homes, which will run them elsewhere."""

@@ -80,7 +80,7 @@ class AttemptStore:
         attempt = Attempt(key, home, work, self._workspace(key), launches_at_once=launches_at_once)
         with self.transaction():
             self._write(_to_store(attempt))
-            detail = f"job {key.job} from {home}: {work.app}, {work.resources}"
+            detail = f"job {key.job} from {home}: {work.app}, {work.size}"
             self._audit.record("accepted", work.owner, detail)
             self._changed(attempt)
 

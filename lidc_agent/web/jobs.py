@@ -82,7 +82,7 @@ class JobRoutes:
         request = build_request(
             name,
             given.params,
-            {},
+            {"nodes": given.nodes},
             given.require,
             given.rank,
             given.attrs,

@@ -33,6 +33,7 @@ class Details(RequestModel, frozen=True):
     attrs: dict[str, Value] = {}
     cache: bool = True
     retry_failed: bool = False
+    nodes: Annotated[int, Meta(description="For MPI. The size in the name is for each node.")] = 1
 
 
 class Waiting(RequestModel, frozen=True):

@@ -76,6 +76,8 @@ class Monitoring(Collector):
             self._parts.jobs.last_sequence()
         except LidcError:
             raise Refusal(503, "this agent's database cannot be read") from None
+        if parts.supply().is_out_of_service:
+            raise Refusal(503, "this agent's backend can run no job; `lidc doctor` says why")
         return web.Response(text="ok\n")
 
     async def metrics(self, request: web.Request) -> web.Response:

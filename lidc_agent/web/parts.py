@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import TypeVar
 
+from lidc_agent.backends.interface import Supply
 from lidc_agent.folder.layout import Folder
 from lidc_agent.home.failover.epochs import Epochs
 from lidc_agent.home.pending_reasons import PendingReason
@@ -40,6 +41,7 @@ class Parts:
     pending_reasons: Callable[[], list[PendingReason]]
     # What each attempt on this cluster holds, with its org.
     held: Callable[[], list[tuple[Org, Resources]]]
+    supply: Callable[[], Supply]
     bearers: Bearers
 
     async def read_in_thread(self, read: Callable[[Database], T]) -> T:

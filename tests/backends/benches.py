@@ -76,7 +76,7 @@ class Bench:
     def __init__(self, folder, make, image=None):
         self.folder, self.make, self.image = folder, make, image
 
-    def task(self, command, more="", gpu=0, image=None, **details):
+    def task(self, command, more="", gpu=0, image=None, nodes=1, **details):
         """A string is a script for sh."""
         folder, image = self.folder / secrets.token_hex(4), image or self.image
         command = ["sh", "-c", command] if isinstance(command, str) else command
@@ -84,7 +84,9 @@ class Bench:
         task = stage(folder, app, **{"memory_mib": 128} | details)
         root = task.workspace.root.rename(folder / f"job-{folder.name}-1")
         wanted = type(task.resources)(task.resources.cpu, task.resources.memory_mib, 0, gpu)
-        return dataclasses.replace(task, workspace=Workspace(root), resources=wanted, owner="ada@uni-a")
+        return dataclasses.replace(
+            task, workspace=Workspace(root), resources=wanted, owner="ada@uni-a", nodes=nodes
+        )
 
     @asynccontextmanager
     async def opened(self, **options):

@@ -11,6 +11,7 @@ import pytest
 from lidc_agent.backends.interface import Workspace
 from lidc_agent.backends.local.backend import LocalBackend
 from lidc_agent.backends.slurm import batch
+from lidc_agent.backends.slurm.limits import Route, Target
 from lidc_agent.backends.visibility import Visibility
 from lidc_agent.backends.wrapping import Wrapping
 from lidc_agent.protocol.resources import Resources
@@ -151,7 +152,7 @@ def on_a_node(tmp_path, monkeypatch, mechanism, visible, prepare=lambda: None, *
     if mechanism == "landlock":
         break_bubblewrap(tmp_path, monkeypatch)
     task, backend = bench.task(["sh", "-c", f'{LOOK} "$0"', "--own-gpus"], WIDENING, gpu=1), bench.make()
-    script = batch.prepare(task, backend._options, None, backend._wrapping)[-1]
+    script = batch.prepare(task, Target(), Route(("single",), None), backend._wrapping)[-1]
 
     def run():
         prepare()

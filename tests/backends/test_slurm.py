@@ -6,8 +6,7 @@ import shutil
 
 import pytest
 
-from lidc_agent.backends.slurm import batch, commands
-from lidc_agent.errors import LidcError
+from lidc_agent.backends.slurm import batch
 from tests.backends.benches import UNTIL_RELEASED, logged, on_slurm, only_seq, slurm_bench
 from tests.backends.jobs import until
 from tests.processes import SHELL_APP, eventually
@@ -34,7 +33,7 @@ def test_the_owners_choices_reach_slurm_and_no_parameter_reaches_its_script(slur
 
     async def scenario():
         async with bench.following(
-            task, partition="short", account="guests", setup=("export SITE=ours",)
+            task, partition="short", account="guests", qos="normal", setup=("export SITE=ours",)
         ) as job:
             await until(lambda: logged(task))
             assert listed(slurm, task, "%P %a %k %C %m %l") == "short guests ada@uni-a 3 128M 2:00"
@@ -43,17 +42,12 @@ def test_the_owners_choices_reach_slurm_and_no_parameter_reaches_its_script(slur
             assert slurm.run("scontrol", "write", "batch_script", number, "-").strip() == batch.SCRIPT.strip()
             await until(lambda: [node.free.gpu for node in job.backend.supply().nodes] == [0])
             supply = job.backend.supply()
-            assert (supply.nodes[0].free.amounts()[:2], supply.max_runtime_s) == ((1, 8064), 1800)
+            [short] = supply.limits.partitions(task.app).values()
+            assert (supply.nodes[0].free.amounts()[:2], short.max_runtime_s) == ((1, 8064), 1800)
             assert supply.placed >= {task.workspace.name}
 
     asyncio.run(scenario())
     assert logged(task) == "ours 0,1 \n"
-
-
-def test_the_qos_is_asked_for(bench):
-    """A Slurm with no accounting database takes any QOS and shows none."""
-    backend = bench.make(qos="low")
-    assert "--qos=low" in batch.prepare(bench.task("true"), backend._options, None, backend._wrapping)
 
 
 def test_in_a_full_partition_a_job_waits_and_one_that_is_withdrawn_never_starts(slurm, bench):
@@ -133,59 +127,6 @@ def test_an_ending_is_known_when_slurm_has_forgotten_the_job(bench, script, word
     task = bench.task(script)
     ended = bench.run(task).exit
     assert (batch.ending(task.workspace, None), words in ended.reason) == (ended, True)
-
-
-def test_what_slurm_refuses_or_will_never_start_is_for_the_admin(slurm, bench):
-    async def problem():
-        async with bench.opened(partition="main,gpu") as backend:
-            return backend.supply().problem
-
-    assert "Slurm has no partition gpu" in asyncio.run(problem())
-    for task, words in (
-        (bench.task("true", gpu=3), "could not be submitted"),
-        (bench.task("true", runtime_s=3600), "will never start the job"),
-    ):
-        ended = bench.run(task, partition="short").exit
-        assert (ended.outcome, words in ended.reason) == ("lost", True), ended
-    assert slurm.run("squeue", "--noheader") == ""
-
-
-def test_a_job_too_long_for_one_of_its_partitions_waits_for_the_other(slurm, bench):
-    [theirs] = slurm.fill()
-    task = bench.task("true", runtime_s=3600)
-
-    async def scenario():
-        async with bench.following(task, partition="main,short") as job:
-            await until(lambda: "PartitionTimeLimit" in "".join(job.waits) or job.end.done())
-            slurm.run("scancel", theirs)
-            return await job.end
-
-    ended = asyncio.run(scenario())
-    assert ended.outcome == "succeeded", ended
-
-
-def test_a_drained_node_is_no_capacity(slurm, bench):
-    slurm.run("scontrol", "update", "nodename=node", "state=drain", "reason=test")
-    try:
-        assert asyncio.run(commands.partitions(())).nodes == ()
-    finally:
-        slurm.run("scontrol", "update", "nodename=node", "state=resume")
-    eventually(lambda: asyncio.run(commands.partitions(())).nodes)
-
-
-def test_sinfo_of_a_larger_cluster_is_read():
-    found = commands.read_partitions(
-        "a1|cpu*|up|1-00:00:00|mixed|8/24/0/32|1000|400|(null)|(null)|\n"
-        "a1|gpu|up|infinite|mixed|8/24/0/32|1000|400|(null)|(null)|\n"
-        "a2|cpu*|up|1-00:00:00|idle*|0/32/0/32|1000|0|(null)|(null)|\n"
-        "a3|cpu*|up|1-00:00:00|planned|0/32/0/32|1000|0|(null)|(null)|\n"
-        "g1|gpu|up|infinite|idle~|0/8/0/8|500|0|gpu:a100:2(S:0-1),gpu:v100:1|gpu:a100:1(IDX:0,2),gpu:v100:0|\n",
-        ("cpu", "gpu"),
-    )
-    free = [(node.free.cpu, node.free.memory_mib, node.free.gpu) for node in found.nodes]
-    assert (free, found.max_runtime_s) == ([(24, 600, 0), (0, 0, 0), (8, 500, 2)], None)
-    with pytest.raises(LidcError, match=r"20\.11 or newer"):
-        commands.read_partitions("a1 cpu up\n", ())
 
 
 def test_agents_queue_in_a_partition_that_is_never_idle_and_move_a_job_to_room_elsewhere(slurm, sites):

@@ -91,6 +91,7 @@ def test_systemd_takes_the_unit_and_leaves_jobs_running(kind, tmp_path):
     text = (DEPLOY / f"systemd/{kind}/lidc-agent.service").read_text()
     unit = configparser.RawConfigParser()
     unit.read_string(text)
+    assert "/opt/slurm/bin" in unit["Service"]["Environment"]
     program, word = unit["Service"]["ExecStart"].split()
     (tmp_path / "lidc-agent.service").write_text(text.replace(program, "/bin/true"))
     done = subprocess.run(

@@ -52,7 +52,7 @@ async def test_a_refused_queue_sleeps_until_it_is_called_back(world):
     assert [type(action) for action in asleep] == [actions.ReasonChanged, actions.SetTimer]
 
     room = Room(
-        "work", jobs[0].sizes[0].resources, reserve.queue.matches.fits[reserve.target].node.max_runtime_s
+        "work", jobs[0].sizes[0].resources, reserve.queue.matches.fits[reserve.target].node.default_runtime_s
     )
     call = CallBack((room,), (), room, Reservation(bytes(16), count=2))
     assert scheduler.called_back(cluster, call, monotonic()) == Wanted(slots=2, next=room, waiting=(1,))

@@ -1,4 +1,4 @@
-"""A real Kubernetes and a real Slurm, each of one node, inside a Lab."""
+"""A real Kubernetes and a real Slurm, inside a Lab."""
 
 import itertools
 import json
@@ -26,16 +26,22 @@ NOBODY = 65534
 
 
 class Slurm:
+    """slurm.sh lists its nodes, partitions, accounts and QOS. The default partition has one node."""
+
     def __init__(self, lab):
-        for program in ("slurmctld", "slurmd", "munged", "sbatch"):
+        for program in ("slurmctld", "slurmd", "slurmdbd", "mariadbd", "munged", "sbatch"):
             need_program(program)
-        folder = lab.root / "slurm"
-        folder.mkdir()
-        self.env = {"SLURM_CONF": str(folder / "slurm.conf")}
-        self.init = lab.machine("slurm.sh", lab.network, folder)
-        eventually((folder / "slurmd.pid").exists)
+        self.folder = lab.root / "slurm"
+        self.folder.mkdir()
+        self.env = {"SLURM_CONF": str(self.folder / "slurm.conf")}
+        self.init = lab.machine("slurm.sh", lab.network, self.folder)
+        eventually(lambda: (self.folder / "started").exists() or not self.init.is_running())
+        assert self.init.is_running(), (self.folder / "init.log").read_text()
         with lab.inside():
-            eventually(lambda: self.run("sinfo", "--noheader", "--format=%T").strip() == "idle")
+            eventually(self.is_idle)
+
+    def is_idle(self):
+        return set(self.run("sinfo", "--noheader", "--format=%T").split()) == {"idle"}
 
     def run(self, *argv):
         return sh(*argv, env=os.environ | self.env, cwd="/tmp")
@@ -53,6 +59,38 @@ class Slurm:
         for job in self.run("squeue", "--noheader", "--format=%i").split():
             self.run("scancel", job)
         eventually(lambda: not self.run("squeue", "--noheader"))
+
+    @contextmanager
+    def changed(self, subject, change, undo):
+        """`scontrol update`, for a while."""
+        self.run("scontrol", "update", subject, *change.split())
+        try:
+            yield
+        finally:
+            self.run("scontrol", "update", subject, *undo.split())
+
+    @contextmanager
+    def maintenance(self, start, nodes="ALL"):
+        details = f"starttime={start} duration=60 users=root flags=maint,ignore_jobs nodes={nodes}"
+        self.run("scontrol", "create", "reservation", "reservationname=works", *details.split())
+        try:
+            yield
+        finally:
+            self.run("scontrol", "delete", "reservation=works")
+
+    def restart_controller(self, edit=lambda text: text):
+        """With the edited slurm.conf. With no `edit` function, it stays down."""
+        for process in self.init.children():
+            if process.name() == "slurmctld":
+                process.terminate()
+                eventually(lambda process=process: not process.is_running())
+        if edit:
+            conf = Path(self.env["SLURM_CONF"])
+            conf.write_text(edit(conf.read_text()))
+            self.run("nsenter", "--target", self.init.pid, "--all", "slurmctld")
+            eventually(
+                lambda: "UP" in subprocess.run(["scontrol", "ping"], capture_output=True, text=True).stdout
+            )
 
 
 class Kubernetes:

@@ -29,8 +29,10 @@ def policy_set(folder, own, **texts):
     return PolicySet(own, files)
 
 
-def job(cpu=1, mem=512, gpu=0, time=None, user="ada", groups=(), require="", app="BLAST", **attrs):
-    request = Request(app, require=require, attrs=attrs)
+def job(
+    cpu=1, mem=512, gpu=0, time=None, user="ada", groups=(), require="", app="BLAST", nodes=None, **attrs
+):
+    request = Request(app, require=require, attrs=attrs, nodes=nodes)
     return JobAd(Principal(HOME.org, "user", user), HOME, request, Resources(cpu, mem, 2, gpu), time, groups)
 
 

@@ -16,7 +16,7 @@ from lidc_agent.protocol.calls import Call, Nothing
 from lidc_agent.protocol.codec import Malformed, decode, encode
 from lidc_agent.protocol.gossip import MAX_EXTENSION_BYTES, MAX_EXTENSIONS_PER_CLUSTER, Extension, Revocation
 from lidc_agent.protocol.request import Request, Submission, request_name
-from lidc_agent.protocol.versions import FEATURE_OF_FIELD, FEATURES
+from lidc_agent.protocol.versions import FEATURE_OF_FIELD, FEATURES, MULTI_NODE
 from lidc_agent.rpc.caller import Refused, UnknownVerb
 from lidc_agent.trust import signed
 from lidc_agent.trust.keys import Untrusted
@@ -126,7 +126,7 @@ def test_each_request_field_is_known_to_every_runner_or_has_a_feature():
     understood += " no_cache edition lease_s retry_failed needs"
 
     assert set(Request.__struct_encode_fields__) == {*understood.split(), *FEATURE_OF_FIELD}
-    assert set(FEATURE_OF_FIELD.values()) <= set(FEATURES)
+    assert set(FEATURE_OF_FIELD.values()) <= {*FEATURES, MULTI_NODE}
     assert Request("work", framework="ab", needs=("teleport",)).features == ("executors", "teleport")
 
 

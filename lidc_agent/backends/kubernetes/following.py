@@ -117,7 +117,7 @@ class Following:
             with suppress(OSError):
                 await asyncio.to_thread(logs.note, self._workspace, logs.CUT_SHORT)
         if last and has_started and pods.ran_s(last):
-            return replace(ended, ran_s=pods.ran_s(last))
+            return replace(ended, ran_s=pods.ran_s(last), ended_at=pods.ended_at(last))
         return ended
 
     async def _by_records(self, ended: Exit) -> Exit:
@@ -285,7 +285,9 @@ class Following:
             job.status.start_time,
             job.status.completion_time,
         )
-        return replace(ended, ran_s=(ended_at - began_at).total_seconds()) if began_at and ended_at else ended
+        if not (began_at and ended_at):
+            return ended
+        return replace(ended, ran_s=(ended_at - began_at).total_seconds(), ended_at=ended_at.timestamp())
 
     async def _exists(self) -> bool:
         selector = f"metadata.name={self._name}"

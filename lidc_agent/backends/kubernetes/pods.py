@@ -94,6 +94,11 @@ def ran_s(pod: Pod) -> float:
     return (ended.finished_at - ended.started_at).total_seconds()
 
 
+def ended_at(pod: Pod) -> float | None:
+    ended = state_of(pod).terminated
+    return ended.finished_at.timestamp() if ended and ended.finished_at else None
+
+
 def interference(pod: Pod) -> Exit | None:
     """The exit if the cluster is stopping the pod. The program may then exit with 0, yet has not succeeded."""
     if pod.status.reason == "Evicted":

@@ -73,7 +73,11 @@ def ending(workspace: Workspace, program: str) -> Exit | None:
     whole = re.fullmatch(r"([0-9]{1,3}) (.*)\n", text.decode(errors="replace"))
     if whole is None:
         return None
-    return replace(endings.exited(program, int(whole[1]), whole[2]), ran_s=max(0.0, ended_at - started_at))
+    return replace(
+        endings.exited(program, int(whole[1]), whole[2]),
+        ran_s=max(0.0, ended_at - started_at),
+        ended_at=ended_at,
+    )
 
 
 def _read(path: Path) -> tuple[bytes, float] | None:

@@ -135,7 +135,9 @@ class LocalBackend:
         ending = records.read(f"{root}/{records.ENDING}", Ending)
         if spec and ending:
             ran_s = endings.between(root / records.STARTED, root / records.ENDING)
-            return replace(reasons.explain(spec, ending), ran_s=ran_s)
+            return replace(
+                reasons.explain(spec, ending), ran_s=ran_s, ended_at=endings.written_at(root / records.ENDING)
+            )
         if refusal := self._refusals.pop(workspace, None):
             return refusal
         if spec:

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import math
 import shutil
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
@@ -24,15 +26,18 @@ from lidc_agent.backends.interface import (
 )
 from lidc_agent.backends.isolation import Isolation
 from lidc_agent.backends.options import SlurmOptions
-from lidc_agent.backends.slurm import batch, commands
-from lidc_agent.backends.slurm.commands import Listed
+from lidc_agent.backends.slurm import batch, commands, jobs, pending
+from lidc_agent.backends.slurm.commands import SlurmError
+from lidc_agent.backends.slurm.jobs import Listed
+from lidc_agent.backends.slurm.limits import SlurmLimits, Target
 from lidc_agent.backends.slurm.poller import Poller
 from lidc_agent.backends.slurm.unfit_nodes import UnfitNodes
 from lidc_agent.backends.software import Software
 from lidc_agent.backends.wrapping import Wrapping
-from lidc_agent.errors import LidcError
+from lidc_agent.host.batcher import Batcher
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Tasks
+from lidc_agent.protocol.partitions import Closure
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.terms import Unisolated
 from lidc_agent.units import parse_duration
@@ -42,11 +47,12 @@ log = logging.getLogger(__name__)
 FIRST_ANSWER_S = 5.0
 # NFS can hide a file that another machine has written for a minute.
 RECORD_PATIENCE_S = 120.0
-_WAITS = {"Resources": "its nodes are busy", "Priority": "other jobs come first"}
-# Reasons for waiting that no amount of time in the queue will remove.
-_HOPELESS = (
-    *("PartitionConfig", "PartitionNodeLimit", "PartitionTimeLimit", "BadConstraints"),
-    *("InvalidAccount", "InvalidQOS", "launch failed requeued held"),
+SUBMITTED_AT_ONCE, ACCOUNTED_AT_ONCE = 4, 500
+# After Slurm has turned a job away for a passing reason, we offer no room for this long.
+REST_S = 10.0
+_CONTROLLER_DOWN = Closure("out of reach, because its Slurm controller does not answer")
+_NO_PARTITION = Exit(
+    "withdrawn", "none of its partitions can run the job any more, or not before a reservation"
 )
 
 
@@ -61,8 +67,13 @@ class SlurmBackend:
         self._unfit = UnfitNodes()
         self._changed: Callable[[], None] = lambda: None
         self._software = Software()
-        self._partitions = tuple((options.partition or "").replace(",", " ").split())
-        self._poller = Poller(self._partitions, parse_duration(options.poll))
+        partitions = tuple(dict.fromkeys((options.partition or "").replace(",", " ").split()))
+        self._target = Target(partitions, options.account or "", options.qos or "")
+        self._poller = Poller(self._target, parse_duration(options.poll))
+        self._limits = SlurmLimits(self._poller.site, self._target, _CONTROLLER_DOWN)
+        self._submitting = asyncio.Semaphore(SUBMITTED_AT_ONCE)
+        self._rests_until = -math.inf
+        self._accounted = Batcher(_accounted, ACCOUNTED_AT_ONCE)
         self._tasks = Tasks()
         self._wishes: dict[Workspace, Wish] = {}
         self._refusals: dict[Workspace, Exit] = {}
@@ -71,7 +82,7 @@ class SlurmBackend:
         return machine.attributes()
 
     def supply(self) -> Supply:
-        poller, found = self._poller, self._poller.partitions
+        poller, limits = self._poller, self._limits
         unfit = self._unfit.lacking(("bubblewrap",), monotonic())
         # A node without bubblewrap still counts if it can run some apps.
         useless = self._unfit.lacking(("bubblewrap", "landlock"), monotonic())
@@ -79,23 +90,30 @@ class SlurmBackend:
             useless = unfit
         if self._wrapping.apptainer:
             useless = set()
-        nodes = tuple(
-            node for name, node in zip(found.node_names, found.nodes, strict=True) if name not in useless
-        )
-        advice = f"jobs were handed back by {', '.join(sorted(unfit)[:10])}, where bubblewrap does not work"
+        nodes = [
+            limits.compute_node(name, node) for name, node in poller.site.nodes.items() if name not in useless
+        ]
+        is_resting = monotonic() < self._rests_until
+        problems = [poller.problem] if poller.problem else limits.problems()
+        if unfit:
+            problems.append(
+                f"jobs were handed back by {', '.join(sorted(unfit)[:10])}, where bubblewrap does not work"
+            )
         return Supply(
-            () if poller.problem else nodes,
+            () if poller.problem else tuple(replace(n, free=Resources()) if is_resting else n for n in nodes),
             frozenset(name for name, job in poller.jobs.items() if job.state != "PENDING"),
             self._total,
-            queue_places=self._options.queue,
-            max_runtime_s=poller.partitions.max_runtime_s,
-            problem=poller.problem or (advice if unfit else None),
+            queue_places=0 if is_resting else self._options.queue,
+            limits=limits,
+            problem="; ".join(problems) or None,
+            is_out_of_service=bool(poller.problem) or not limits.is_usable(),
+            spans_nodes=True,
         )
 
     def why_not(self, app: App) -> str | None:
         if not shutil.which("sbatch"):
-            return "sbatch was not found on PATH; run the agent on a login node"
-        if app.site.partition and app.site.partition not in self._partitions:
+            return "sbatch is not on the agent's PATH; use a login node, or add to PATH in the systemd unit"
+        if app.site.partition and app.site.partition not in self._target.partitions:
             return (
                 f"add its partition {app.site.partition} to `partition` under [slurm], so that it is counted"
             )
@@ -124,61 +142,39 @@ class SlurmBackend:
 
     def _has_no_fit_node(self, app: App) -> bool:
         unfit = self._unfit_for(app)
-        return bool(unfit) and unfit.issuperset(self._poller.partitions.node_names)
+        return bool(unfit) and unfit.issuperset(self._poller.site.nodes)
 
     def protects_inputs(self, app: App) -> bool:
         return self._wrapping.has_own_mounts(app)
 
     async def open(self, changed: Callable[[], None]) -> None:
         self._changed = changed
-        self._tasks.start(self._poller.run(changed))
+        self._tasks.start(self._poller.run(self._polled))
         await self._poller.first_answer(FIRST_ANSWER_S)
 
     async def close(self) -> None:
         await self._tasks.close()
+        await self._accounted.close()
 
     async def examine(self) -> list[Finding]:
         if problem := self._poller.problem:
             return [Finding("backend", "problem", problem)]
-        found = self._poller.partitions
-        level: Literal["ok", "problem"] = "ok" if found.nodes else "problem"
+        site = self._poller.site
+        level: Literal["ok", "problem"] = "ok" if site.nodes else "problem"
+        summary = f"Slurm, with {len(site.nodes)} usable nodes in {', '.join(site.named(self._target))}"
         return [
-            Finding(
-                "backend", level, f"Slurm, with {len(found.nodes)} usable nodes in {', '.join(found.names)}"
-            )
+            Finding("backend", level, summary),
+            *(Finding("backend", "problem", problem) for problem in self._limits.problems()),
         ]
 
     async def open_channel(self, workspace: Workspace) -> ExecutorChannel:
         return await FolderChannel.open(workspace.tmp)
 
     async def launch(self, task: Task) -> None:
-        partition = task.app.site.partition or ",".join(self._partitions)
-        refusal = self._wrapping.refusal(task)
-        if self._has_no_fit_node(task.app):
-            refusal = Exit("withdrawn", "none of its nodes can isolate the job")
-        if refusal:
-            self._refusals[task.workspace] = refusal
-            self._wishes.setdefault(task.workspace, "withdraw")
-            return
-        avoided = self._unfit_for(task.app)
-        try:
-            await commands.run(
-                *await asyncio.to_thread(
-                    batch.prepare, task, self._options, partition, self._wrapping, avoided
-                )
-            )
-        except OSError as error:
-            self._refusals[task.workspace] = endings.not_launched(error)
-            self._wishes.setdefault(task.workspace, "withdraw")
-        except LidcError as error:
-            # Slurm may have taken the job anyway, as after a time-out. `wait` finds that out.
-            passing = any(words in str(error) for words in ("SubmitJob", "MaxSubmit", "temporarily"))
-            self._refusals[task.workspace] = (
-                Exit("withdrawn", f"Slurm takes no more jobs from the agent's account now ({error})")
-                if passing
-                else endings.for_the_admin(f"the job could not be submitted ({error})")
-            )
-            self._wishes.setdefault(task.workspace, "withdraw")
+        async with self._submitting:
+            if refusal := await self._submit(task):
+                self._refusals[task.workspace] = refusal
+                self._wishes.setdefault(task.workspace, "withdraw")
 
     async def wait(
         self, workspace: Workspace, started: Callable[[], None], queued: Callable[[str], None]
@@ -200,63 +196,128 @@ class SlurmBackend:
     async def forget(self, workspace: Workspace) -> None:
         self._wishes.pop(workspace, None)
 
+    def _polled(self) -> None:
+        limits = SlurmLimits(
+            self._poller.site, self._target, _CONTROLLER_DOWN if self._poller.problem else None
+        )
+        if limits != self._limits:  # Otherwise keep what has been worked out from them.
+            self._limits = limits
+        self._changed()
+
+    async def _submit(self, task: Task) -> Exit | None:
+        """The job's ending if it was refused. Slurm may have it all the same, as after a time-out."""
+        if self._has_no_fit_node(task.app):
+            return Exit("withdrawn", "none of its nodes can isolate the job")
+        if refusal := self._wrapping.refusal(task):
+            return refusal
+        if self._poller.problem or monotonic() < self._rests_until:
+            return Exit("withdrawn", "its Slurm controller takes no jobs now")
+        target = self._limits.target_of(task.app)
+        route = self._limits.route(target, task.resources, task.nodes, task.runtime_s, time.time())
+        if route is None:
+            return _NO_PARTITION
+        avoided = self._unfit_for(task.app)
+        try:
+            sbatch = await asyncio.to_thread(batch.prepare, task, target, route, self._wrapping, avoided)
+            job_id = (await commands.run(*sbatch)).strip().partition(";")[0]
+        except OSError as error:
+            return endings.not_launched(error)
+        except SlurmError as error:
+            if not error.is_passing:
+                self._poller.doubt()
+                return endings.for_the_admin(f"the job could not be submitted ({error})")
+            self._rests_until = monotonic() + REST_S
+            self._changed()
+            return Exit("withdrawn", f"Slurm takes no jobs from the agent now ({error})")
+        await asyncio.to_thread(batch.note_job_id, task.workspace, job_id)
+        return None
+
     async def _follow(
         self, workspace: Workspace, started: Callable[[], None], queued: Callable[[str], None]
     ) -> Exit:
+        poller, patience = self._poller, pending.Patience()
+        asked = await asyncio.to_thread(batch.asked, workspace)
         seen_at = monotonic()
         has_started = False
         reason = "None"
         verdict: Exit | None = None
         ended_at: float | None = None
         while True:
-            await self._poller.next_after(seen_at)
-            seen_at, job = self._poller.jobs_at, self._poller.jobs.get(workspace.name)
+            cannot_wait = workspace in self._refusals or poller.problem
+            if cannot_wait and (left := await self._leave_unstarted(workspace, verdict)):
+                return left
+            await poller.next_round()
+            if poller.jobs_at <= seen_at:
+                continue
+            seen_at, job = poller.jobs_at, poller.jobs.get(workspace.name)
             waiting = job is not None and job.state == "PENDING"
             if not (has_started or waiting) and await asyncio.to_thread(batch.has_started, workspace):
                 has_started = True
                 started()
-            verdict = verdict or await self._verdict(workspace, job)
+            hopeless = patience.verdict(job, seen_at) if job else None
+            if waiting:
+                hopeless = self._outruled(asked) or hopeless
+            if patience.hopeless_since:
+                poller.doubt()
+            verdict = verdict or await self._verdict(workspace, job, hopeless)
             if job is None or job.final:
                 ended_at = ended_at or seen_at
-                if ended := verdict or await asyncio.to_thread(batch.ending, workspace, job):
-                    if unfit := await asyncio.to_thread(batch.unfit, workspace):
-                        log.warning("a job was handed back: %s", ended.reason)
-                        self._unfit.failed(unfit.node, unfit.mechanisms, monotonic())
-                        self._changed()
-                    return replace(ended, ran_s=await asyncio.to_thread(batch.ran_s, workspace))
+                if ended := await self._ending(workspace, job, verdict):
+                    return ended
                 if seen_at - ended_at > RECORD_PATIENCE_S:
                     return Exit("lost", "its batch job ended and left no result, as when its node fails")
             elif verdict:
-                await self._scancel(job)
+                poller.cancel(workspace.name)
             elif waiting and job.reason != reason:
                 reason = job.reason
-                queued(f"{_WAITS.get(reason, 'Slurm keeps it waiting')} ({reason})")
+                queued(pending.in_words(reason))
 
-    async def _verdict(self, workspace: Workspace, job: Listed | None) -> Exit | None:
+    async def _leave_unstarted(self, workspace: Workspace, verdict: Exit | None) -> Exit | None:
+        """End an unwanted job without waiting for the controller, if we can make sure that it never starts."""
+        wish = self._wishes.get(workspace)
+        if (wish is None and verdict is None) or not await asyncio.to_thread(batch.forestall, workspace):
+            return None
+        self._poller.cancel(workspace.name)
+        if wish == "cancel":
+            return endings.CANCELLED
+        return verdict or self._refusals.get(workspace, endings.WITHDRAWN)
+
+    def _outruled(self, asked: batch.Asked | None) -> Exit | None:
+        """A job may have waited until it can no longer end before maintenance, or its partition may have changed."""
+        if asked is None or self._poller.problem:
+            return None
+        route = self._limits.route(asked.target, asked.size, asked.nodes, asked.runtime_s, time.time())
+        return None if route else _NO_PARTITION
+
+    async def _verdict(self, workspace: Workspace, job: Listed | None, hopeless: Exit | None) -> Exit | None:
         """The outcome if we must end the job ourselves, or else None."""
         wish = self._wishes.pop(workspace, None)
-        hopeless = job and _is_hopeless(job)
         if not (wish or hopeless):
             return None
         unstarted = await asyncio.to_thread(batch.forestall, workspace)
         if wish == "cancel" and (unstarted or (job and not job.final)):
             return endings.CANCELLED
-        if job and hopeless:
-            return endings.for_the_admin(f"Slurm will never start the job as it was submitted ({job.reason})")
-        return self._refusals.get(workspace, endings.WITHDRAWN) if unstarted else None
+        return hopeless or self._refusals.get(workspace, endings.WITHDRAWN) if unstarted else None
 
-    async def _scancel(self, job: Listed) -> None:
-        if job.state != "COMPLETING":
-            try:
-                await commands.run("scancel", job.id)
-            except LidcError as error:
-                log.warning("%s", error)  # The next poll tries again.
-            else:
-                self._poller.nudge()
+    async def _ending(self, workspace: Workspace, job: Listed | None, verdict: Exit | None) -> Exit | None:
+        is_forgotten = job is None and self._poller.site.settings.has_accounting
+        if is_forgotten and (job_id := await asyncio.to_thread(batch.job_id, workspace)):
+            job = await self._accounted.submit(None, (workspace.name, job_id))
+        ended = verdict or await asyncio.to_thread(batch.ending, workspace, job)
+        if ended is None:
+            return None
+        if unfit := await asyncio.to_thread(batch.unfit, workspace):
+            log.warning("a job was handed back: %s", ended.reason)
+            self._unfit.failed(unfit.node, unfit.mechanisms, monotonic())
+            self._changed()
+        return await asyncio.to_thread(batch.timed, workspace, ended, job)
 
 
-def _is_hopeless(job: Listed) -> bool:
-    # Slurm gives the reason of the last partition that it tried, and another may take the job.
-    if "," in job.partition and job.reason.startswith("Partition"):
-        return False
-    return job.state == "PENDING" and (job.reason in _HOPELESS or "PerJob" in job.reason)
+async def _accounted(_: None, wanted: list[tuple[str, str]]) -> list[Listed | None]:
+    """Look up ended jobs by workspace name and id. Without the database, their files must do."""
+    try:
+        found = await jobs.accounted([job_id for _, job_id in wanted])
+    except SlurmError as error:
+        log.warning("%s", error)
+        found = {}
+    return [found[name] if name in found and found[name].final else None for name, _ in wanted]

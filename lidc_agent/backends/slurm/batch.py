@@ -11,41 +11,62 @@ import os
 import re
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from lidc_agent.apps.command import program
 from lidc_agent.apps.definition import App
 from lidc_agent.backends import endings, environment, isolation, job_script
+from lidc_agent.backends.containers import INSIDE
 from lidc_agent.backends.interface import Exit, Task, Workspace
 from lidc_agent.backends.isolation import Mechanism
 from lidc_agent.backends.local.records import SETUP_READY
-from lidc_agent.backends.options import SlurmOptions
-from lidc_agent.backends.slurm.commands import JOB_PREFIX, Listed
+from lidc_agent.backends.slurm import mpi
+from lidc_agent.backends.slurm.jobs import JOB_PREFIX, Listed
+from lidc_agent.backends.slurm.limits import Route, Target
 from lidc_agent.backends.visibility import binds
 from lidc_agent.backends.wrapping import Wrapping
 from lidc_agent.protocol.codec import Model, decode, encode
+from lidc_agent.protocol.resources import Resources
 
 SCRIPT = """\
 #!/bin/bash
-[ -e command ] && ln -s job claim || exit
 load() {
     command=()
     while IFS= read -r -d '' word; do command+=("$word"); done <"$1"
 }
-# Use the first mechanism that works on this node. The job cannot write to `exit`, so it cannot fake a refusal.
+# Into the block that the agent reserved, since the disk may be full by now. The job cannot write to `exit`.
+finish() {
+    echo "$1" 1<>exit.new && mv exit.new exit
+    exit "$2"
+}
+works() {
+    load "$1.trial" && "${command[@]}" </dev/null
+}
+link_alias() {
+    if read -r alias <alias; then
+        ln -sn "$PWD" "$alias" && trap 'rm -f "$alias"' EXIT
+    fi
+}
+# With an argument, this is one of the other nodes of an MPI job.
+if [ "$1" ]; then
+    works "$1" || { echo lidc-unfit; exit 1; }
+    link_alias
+    load "$1.serve"
+    HOME=$PWD/tmp "${command[@]}" 2>&1 7>/dev/null
+    exit
+fi
+[ -e command ] && ln -s job claim || exit
+# Use the first mechanism that works on this node.
 chosen=
 for mechanism in $(<command); do
-    load "$mechanism.trial" && "${command[@]}" </dev/null && chosen=$mechanism && break
+    works "$mechanism" && chosen=$mechanism && break
 done
-if [ -z "$chosen" ]; then
-    echo "unfit $SLURMD_NODENAME" 1<>exit.new && mv exit.new exit
-    exit 1
-fi
+[ "$chosen" ] || finish "unfit $SLURMD_NODENAME" 1
+link_alias
+[ ! -e nodes.sh ] || . ./nodes.sh
 load "$chosen.command"
-if read -r alias <alias; then
-    ln -sn "$PWD" "$alias" && trap 'rm -f "$alias"' EXIT
-fi
 # Through a pipe, or a program that opens /dev/stdout by name would empty the log.
 # If the log cannot be written, the rest is dropped and the program goes on.
 exec 3> >(trap '' TERM; cat >>log || { echo log-cut >>report; exec cat >/dev/null; })
@@ -55,9 +76,7 @@ status=$?
 exec 3>&-
 # A daemon from a setup line may keep the pipe open for ever.
 for ((tries = 0; tries < 500; tries++)); do kill -0 $relay 2>/dev/null && sleep 0.01 || break; done
-# Into the block that the agent reserved, since the disk may be full by now.
-echo $status 1<>exit.new && mv exit.new exit
-exit $status
+finish $status $status
 """
 # Slurm's own words in slurm.out, for when it no longer lists the job.
 _TOLD = (
@@ -77,6 +96,15 @@ _LOSSES = {
 }
 
 
+class Asked(Model, frozen=True):
+    """What a job was submitted for."""
+
+    target: Target
+    size: Resources
+    nodes: int
+    runtime_s: int | None
+
+
 class _Submitted(Model, frozen=True):
     program: str
     memory_mib: int
@@ -84,6 +112,7 @@ class _Submitted(Model, frozen=True):
     in_apptainer: bool
     mechanisms: tuple[Mechanism, ...] = ("none",)
     names_unseen_path: bool = False
+    asked: Asked | None = None
 
 
 class Unfit(NamedTuple):
@@ -107,8 +136,8 @@ def mechanisms(app: App, wrapping: Wrapping) -> tuple[Mechanism, ...]:
 
 def prepare(
     task: Task,
-    options: SlurmOptions,
-    partition: str | None,
+    target: Target,
+    route: Route,
     wrapping: Wrapping,
     avoided: Collection[str] = (),
 ) -> list[str]:
@@ -116,8 +145,9 @@ def prepare(
     root, app, wanted = task.workspace.root.absolute(), task.app, task.resources
     choices, sandboxed = mechanisms(app, wrapping), wrapping.uses_sandbox(app)
     unseen = sandboxed and wrapping.view_of(app).names_unseen_path
+    asked = Asked(Target(route.partitions, target.account, target.qos), wanted, task.nodes, route.runtime_s)
     submitted = _Submitted(
-        program(app), wanted.memory_mib, task.runtime_s, wrapping.uses_image(app), choices, unseen
+        program(app), wanted.memory_mib, task.runtime_s, wrapping.uses_image(app), choices, unseen, asked
     )
     (root / "plan.new").write_bytes(encode(submitted))
     (root / "plan.new").replace(root / "plan")
@@ -126,14 +156,13 @@ def prepare(
         (root / name).write_text("\n")
     (root / "job.sh").write_text(SCRIPT)
     job_script.install(task.workspace)
+    if task.nodes > 1:
+        mpi.install(task.workspace)
     needs_alias = not all(wrapping.using(mechanism).has_own_mounts(app) for mechanism in choices)
     alias = environment.new_alias() if needs_alias else None
     (root / "alias").write_text(f"{alias}\n" if alias else "")
     for mechanism in choices:
-        chosen = wrapping.using(mechanism)
-        command = chosen.command(task, root / "progress", Workspace(alias or root).tmp, with_job_script=True)
-        command = chosen.confined(command, task, root / "progress")
-        for kind, words in (("trial", isolation.trial(mechanism)), ("command", command)):
+        for kind, words in _commands(task, wrapping.using(mechanism), Workspace(alias or root)).items():
             (root / f"{mechanism}.{kind}").write_bytes(b"".join(os.fsencode(word) + b"\0" for word in words))
     (root / "command").write_text(" ".join(choices))
     if app.stdout:
@@ -144,19 +173,53 @@ def prepare(
         "chdir": root,
         "output": "slurm.out",
         "export": "ALL",
-        "nodes": 1,
-        "ntasks": 1,
+        "nodes": task.nodes,
+        "ntasks": task.nodes,
+        "ntasks-per-node": 1 if task.nodes > 1 else None,
         "cpus-per-task": wanted.cpu,
-        "mem": f"{wanted.memory_mib}M",
+        "mem": route.asks_for_memory and f"{wanted.memory_mib}M",
         "gres": wanted.gpu and f"gpu:{wanted.gpu}",
-        "time": task.runtime_s and -(-task.runtime_s // 60),
-        "partition": partition,
+        "time": route.runtime_s and -(-route.runtime_s // 60),
+        "partition": ",".join(route.partitions),
         "exclude": ",".join(sorted(avoided)),
-        "account": options.account,
-        "qos": options.qos,
+        "account": target.account,
+        "qos": target.qos,
     }
     given = [f"--{flag}={value}" for flag, value in flags.items() if value]
     return ["sbatch", "--parsable", "--no-requeue", "--open-mode=append", *given, str(root / "job.sh")]
+
+
+def _commands(task: Task, wrapping: Wrapping, aliased: Workspace) -> dict[str, list[str]]:
+    """For one mechanism: its trial, the job's command, and what the other nodes of an MPI job run."""
+
+    def wrapped(one: Task, progress_name: str, with_job_script: bool) -> list[str]:
+        progress = task.workspace.root.absolute() / progress_name
+        return wrapping.confined(wrapping.command(one, progress, aliased.tmp, with_job_script), one, progress)
+
+    found = {"trial": isolation.trial(wrapping.isolation.mechanism)}
+    if task.nodes > 1:
+        seen = INSIDE if wrapping.has_own_mounts(task.app) else aliased
+        task = mpi.on_first_node(task, seen)
+        found["serve"] = wrapped(mpi.on_other_nodes(task, seen), "progress.nodes", with_job_script=False)
+    return found | {"command": wrapped(task, "progress", with_job_script=True)}
+
+
+def note_job_id(workspace: Workspace, job_id: str) -> None:
+    """Only the id lets sacct find the job quickly, once squeue has forgotten it."""
+    with suppress(OSError):
+        (workspace.root / "slurm.id").write_text(job_id)
+
+
+def job_id(workspace: Workspace) -> str:
+    written = _read(workspace.root / "slurm.id")
+    return written if written.isdigit() else ""
+
+
+def asked(workspace: Workspace) -> Asked | None:
+    try:
+        return decode((workspace.root / "plan").read_bytes(), _Submitted).asked
+    except OSError:
+        return None
 
 
 def forestall(workspace: Workspace) -> bool:
@@ -178,12 +241,16 @@ def has_started(workspace: Workspace) -> bool:
     return SETUP_READY in _read(workspace.root / "progress").split()
 
 
-def ran_s(workspace: Workspace) -> float:
-    """Slurm writes to slurm.out when it ends a job itself."""
+def timed(workspace: Workspace, ended: Exit, job: Listed | None) -> Exit:
+    """Add how long the job ran and when it ended: by Slurm's own count, or else by the times of its files."""
     if not has_started(workspace):
-        return 0.0
-    ends = (workspace.root / name for name in ("exit", "slurm.out"))
-    return max(endings.between(workspace.root / "progress", end) for end in ends)
+        return ended
+    if job and job.final and job.used_s:
+        return replace(ended, ran_s=job.used_s, ended_at=job.ends_at, is_billed=True)
+    # Slurm writes to slurm.out when it ends a job itself.
+    progress = workspace.root / "progress"
+    ran_s = max(endings.between(progress, workspace.root / name) for name in ("exit", "slurm.out"))
+    return replace(ended, ran_s=ran_s, ended_at=endings.written_at(progress, ran_s))
 
 
 def unfit(workspace: Workspace) -> Unfit | None:
@@ -215,13 +282,21 @@ def ending(workspace: Workspace, job: Listed | None) -> Exit | None:
     if state == "OUT_OF_MEMORY":
         return endings.out_of_memory(submitted.memory_mib)
     if state == "TIMEOUT":
-        return endings.out_of_time(submitted.runtime_s)
+        return endings.out_of_time((job and job.limit_s) or submitted.runtime_s)
     if refused := unfit(workspace):
         cause = "".join(told.splitlines()[:1])[-200:]
         return Exit("withdrawn", f"its node {refused.node} cannot isolate jobs ({cause})")
-    if not (written := _read(root / "exit").strip()).isdigit():
+    written = _read(root / "exit").strip()
+    if written.startswith("unstarted"):
+        cause = "".join((told or _read(workspace.log)).splitlines()[-1:])[:300]
+        return endings.for_the_admin(f"the job could not be started on one of its other nodes ({cause})")
+    if not written.isdigit():
         return None
     ended = _exited(workspace, submitted, int(written))
+    is_mpi = submitted.asked is not None and submitted.asked.nodes > 1
+    if is_mpi and ended.outcome == "succeeded" and not mpi.has_launched(root):
+        unused = "it started nothing on its other nodes; the command runs once, so begin it with mpirun"
+        ended = replace(ended, note="; ".join(filter(None, (ended.note, unused))))
     if submitted.mechanisms == ("none",):
         return ended
     return endings.in_sandbox(ended, workspace.log, submitted.names_unseen_path)

@@ -1,76 +1,151 @@
-"""Polls squeue and sinfo for all our jobs at once: soon after a change, and less often while nothing changes."""
+"""Polls Slurm for all our jobs at once: soon after a change, and less often while nothing changes.
+
+A round calls squeue, and then whatever else is due. The admin's `poll` is the longest pause between two rounds, and
+also bounds our load on the controller, since every other period is a multiple of it.
+"""
 
 import asyncio
+import grp
 import logging
 import math
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 
-from lidc_agent.backends.slurm import commands
-from lidc_agent.backends.slurm.commands import Listed, Partitions
-from lidc_agent.errors import LidcError
+from lidc_agent.backends.slurm import accounting, commands, configuration, jobs, nodes
+from lidc_agent.backends.slurm.commands import SlurmError
+from lidc_agent.backends.slurm.jobs import Listed
+from lidc_agent.backends.slurm.limits import Site, Target
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Changes
 
 log = logging.getLogger(__name__)
 
 SHORTEST_PAUSE_S = 0.5
-# While our own jobs do not change, sinfo runs once in this many of the longest pauses.
-NODES_EVERY = 3
+# The most rounds in each `poll` on average, which is also the most that can follow each other quickly.
+ROUNDS = 5
+# In `poll`s: how often the partitions, reservations and nodes are read, and how often the settings and accounts.
+PARTITIONS_EVERY, ACCOUNTING_EVERY = 3, 30
 _UNASKED = "Slurm has not answered yet"
 
 
 class Poller:
-    def __init__(self, partitions: Sequence[str], longest_pause_s: float) -> None:
-        self._wanted = partitions
-        self._longest_s = longest_pause_s
-        self._polls, self._nudges = Changes(), Changes()
+    def __init__(self, target: Target, poll_s: float) -> None:
+        self._target = target
+        self._poll_s = poll_s
+        self._rounds, self._nudges = Changes(), Changes()
         self._nudged = False
-        self._nodes_at = -math.inf
+        self._partitions_at = self._accounting_at = -math.inf
+        self._doubts_accounting = False
+        # By workspace name: since when its job has been unwanted.
+        self._unwanted: dict[str, float] = {}
         self.followers = 0
         self.jobs: dict[str, Listed] = {}
         # When the squeue that gave `jobs` began. It lists every job that was submitted before then.
         self.jobs_at = -math.inf
-        self.partitions = Partitions()
+        self.site = Site(groups=_our_groups())
+        # Why the last round failed.
         self.problem: str | None = _UNASKED
 
     def nudge(self) -> None:
         self._nudged = True
         self._nudges.notify()
 
-    async def first_answer(self, timeout_s: float) -> None:
-        await self._polls.until(lambda: self.problem != _UNASKED, timeout_s)
+    def doubt(self) -> None:
+        """Slurm has refused a job that we thought it would take, so read its accounting again soon."""
+        self._doubts_accounting = True
 
-    async def next_after(self, when: float) -> None:
-        """Return once there is a list of jobs from after then, however long Slurm is down."""
-        while self.jobs_at <= when:
-            await self._polls.until(lambda: self.jobs_at > when, 3600)
+    def cancel(self, name: str) -> None:
+        """Cancel that workspace's job, now or whenever the controller answers again."""
+        if name not in self._unwanted:
+            self._unwanted[name] = monotonic()
+            self.nudge()
+
+    async def first_answer(self, timeout_s: float) -> None:
+        await self._rounds.until(lambda: self.problem != _UNASKED, timeout_s)
+
+    async def next_round(self) -> None:
+        await self._rounds.next(None)
 
     async def run(self, changed: Callable[[], None]) -> None:
-        pause_s = SHORTEST_PAUSE_S
+        pause_s, gap_s, allowed_at = SHORTEST_PAUSE_S, self._poll_s / ROUNDS, -math.inf
         while True:
             hurry, self._nudged = self._nudged, False
-            if await self._poll():
+            if self.followers or self._unwanted or self.problem:
+                # A token bucket: each such round puts off the next by one gap, and idle time gives that back.
+                allowed_at = max(allowed_at, monotonic() - (ROUNDS - 1) * gap_s) + gap_s
+            if await self._round():
                 hurry = True
             changed()
-            self._polls.notify()
-            pause_s = SHORTEST_PAUSE_S if hurry else min(1.5 * pause_s, self._longest_s)
-            await asyncio.sleep(SHORTEST_PAUSE_S)
-            await self._nudges.until(lambda: self._nudged, pause_s - SHORTEST_PAUSE_S)
+            self._rounds.notify()
+            pause_s = SHORTEST_PAUSE_S if hurry else min(1.5 * pause_s, self._poll_s)
+            next_at = monotonic() + pause_s
+            await asyncio.sleep(max(SHORTEST_PAUSE_S, allowed_at - monotonic()))
+            await self._nudges.until(lambda: self._nudged, max(0, next_at - monotonic()))
 
-    async def _poll(self) -> bool:
+    async def _round(self) -> bool:
         """Whether our jobs have changed."""
-        began = monotonic()
-        moved = False
+        began, moved = monotonic(), False
         try:
-            if self.followers:
-                jobs = await commands.our_jobs()
-                moved = jobs != self.jobs
-                self.jobs, self.jobs_at = jobs, began
-            if moved or self.problem or began - self._nodes_at >= NODES_EVERY * self._longest_s:
-                self.partitions, self._nodes_at = await commands.partitions(self._wanted), began
+            if self.followers or self._unwanted:
+                await self._cancel_unwanted()
+                listed = await jobs.ours()
+                moved = listed != self.jobs
+                self.jobs, self.jobs_at = listed, began
+                self._forget_cancelled()
+            await self._read_site(began, moved)
             self.problem = None
-        except LidcError as error:
+        except SlurmError as error:
             if str(error) != self.problem:
                 log.warning("%s", error)
             self.problem = str(error)
         return moved
+
+    async def _read_site(self, now: float, moved: bool) -> None:
+        def is_due(last_at: float, every: int) -> bool:
+            return now - last_at >= every * self._poll_s
+
+        if is_due(self._accounting_at, PARTITIONS_EVERY if self._doubts_accounting else ACCOUNTING_EVERY):
+            self.site = await _with_accounting(self.site)
+            self._accounting_at, self._doubts_accounting = now, False
+        if is_due(self._partitions_at, PARTITIONS_EVERY):
+            partitions, reservations = await configuration.partitions(), await configuration.reservations()
+            self.site = replace(self.site, partitions=partitions, reservations=reservations)
+            self._partitions_at, moved = now, True
+        if moved or self.problem:
+            names = [name for name in self.site.named(self._target) if name in self.site.partitions]
+            found = await nodes.read(names, self.site.nodes) if names else {}
+            self.site = replace(self.site, nodes=found)
+
+    async def _cancel_unwanted(self) -> None:
+        listed = (self.jobs.get(name) for name in self._unwanted)
+        if ids := [job.id for job in listed if job and not job.final and job.state != "COMPLETING"]:
+            # A job that has just ended is an error to scancel. If one is left, the next round tries again.
+            with suppress(SlurmError):
+                await commands.run("scancel", *ids)
+
+    def _forget_cancelled(self) -> None:
+        for name, since in list(self._unwanted.items()):
+            if since < self.jobs_at and (name not in self.jobs or self.jobs[name].final):
+                del self._unwanted[name]
+
+
+async def _with_accounting(site: Site) -> Site:
+    settings = await configuration.cluster()
+    if "associations" not in settings.enforced:
+        return replace(site, settings=settings, accounting=None)
+    try:
+        return replace(site, settings=settings, accounting=await accounting.read(settings.name))
+    except SlurmError as error:
+        # The controller goes on without its database, and so do we.
+        log.warning("the limits of accounts and QOS could not be read: %s", error)
+        return replace(site, settings=settings)
+
+
+def _our_groups() -> frozenset[str]:
+    names = {"root"} if os.getuid() == 0 else set()
+    for number in {os.getgid(), *os.getgroups()}:
+        with suppress(KeyError):
+            names.add(grp.getgrgid(number).gr_name.lower())
+    return frozenset(names)

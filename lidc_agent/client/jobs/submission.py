@@ -95,6 +95,7 @@ async def send(
         request.gang,
         request.framework,
         request.features,
+        request.nodes,
     )
 
     async def ask() -> Status:

@@ -141,10 +141,13 @@ class Takeover:
             self._jobs.audit.refusal(runner, f"its claim to job {key.job}: {error}")
 
     def _take_up(self, grant: Grant, runner: Principal) -> None:
-        key, size, now = grant.attempt, Size(grant.resources, grant.runtime_s), self._jobs.now()
-        if not self._jobs.get(key.job):
+        key, now, known = grant.attempt, self._jobs.now(), self._jobs.get(grant.attempt.job)
+        if known:
+            size = Size(grant.resources, grant.runtime_s, known.request.nodes or 1)
+        else:
             user, interest, body = open_proof(grant.request, SUBMIT.request, COMPUTE, self._view.keyring, now)
             request = read_request(interest.name, body).needing(grant.needs)
+            size = Size(grant.resources, grant.runtime_s, request.nodes or 1)
             note = Note(now, "its record was rebuilt from a grant")
             job = JobRecord(
                 key.job, user.principal, request, grant.request, (size,), grant.inputs, now, history=(note,)

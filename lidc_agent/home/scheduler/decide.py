@@ -101,7 +101,7 @@ class Scheduler:
                 break
             given.setdefault(chosen, []).append(slot)
             left[chosen.placement] -= 1
-            self._user_shares.hold(slot, chosen.placement.queue.owner, chosen.room.resources, now)
+            self._user_shares.hold(slot, chosen.placement.queue.owner, chosen.room.total, now)
         following = next_choice()
         for choice, slots in given.items():
             for slot in slots:
@@ -197,7 +197,7 @@ class Scheduler:
 
     def _job_changed(self, job: JobRecord, place: bool, now: float) -> None:
         if job.attempt and not job.final:
-            self._user_shares.hold(job.id, job.owner, job.attempt.size.resources, now)
+            self._user_shares.hold(job.id, job.owner, job.attempt.size.total, now)
         else:
             self._user_shares.release(job.id, now)
         queued_at = job.attempt.runner if job.attempt else None

@@ -74,7 +74,7 @@ class Estimator:
 
     def note_run(self, job: JobRecord, attempt: Attempt, ran_s: float) -> None:
         app = self._app(job)
-        run = Run(attempt.runner.uid, self._inputs_of(job).bytes_by_param, attempt.size.resources, ran_s)
+        run = Run(attempt.runner.uid, self._inputs_of(job).bytes_by_param, attempt.size.total, ran_s)
         self._runs.add(app, run)
         forecast, since = self._forecasts.pop(app, (None, 0))
         # A fit takes milliseconds. So it is made again only for a long run, a new cluster, or twice as many short runs.
@@ -103,7 +103,7 @@ class Estimator:
             lacking_bytes, transfer_s = self._transfer(job, target.cluster)
             size, run_s = job.sizes[target.option], None
             if forecast:
-                run_s = forecast.run_s(target.cluster.uid, sizes, size.resources)
+                run_s = forecast.run_s(target.cluster.uid, sizes, size.total)
                 run_s = min(run_s, size.runtime_s or math.inf)
             found[target] = Estimate(0.0, lacking_bytes, transfer_s, run_s, forecast.runs if forecast else 0)
         return found

@@ -302,7 +302,7 @@ class Placement:
         users = 1 + self._others.users_looking(besides=self.queue.owner)
         if users > 1:  # Leave room for our other users. What is left over is asked for next.
             capacity = self._view.clusters[chosen.cluster].capacity
-            free = capacity.free_cpus // self.queue.sizes[chosen.option].resources.cpu if capacity else 0
+            free = capacity.free_cpus // self.queue.sizes[chosen.option].total.cpu if capacity else 0
             most_jobs = min(most_jobs, max(1, free // users))
         if self._has_large_inputs(job):
             most_jobs = len(self._alike(job, min(most_jobs, MAX_BATCH)))

@@ -147,7 +147,8 @@ class Queue:
         job, node = self.ads[target.option], self.matches.fits[target].node
         return (
             (room.app, room.resources, room.framework) == (job.app, job.resources, job.request.framework)
-            and room.runtime_s == (job.runtime_s or node.max_runtime_s)
+            and room.nodes == job.nodes
+            and room.runtime_s == (job.runtime_s or node.default_runtime_s)
             and room.at_once == (self.queued_at is not None)
             and room.user in ("", job.owner.name)
         )

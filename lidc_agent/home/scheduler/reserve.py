@@ -34,7 +34,7 @@ class Reserver:
     async def reserve(self, action: actions.Reserve) -> events.Reply:
         queue, target = action.queue, action.target
         description, node = queue.matches.fits[target]
-        demand, wire = self._sign_demand(queue, target.option, node.max_runtime_s, action.jobs)
+        demand, wire = self._sign_demand(queue, target.option, node.default_runtime_s, action.jobs)
         refusing = {home_tag(t.cluster): None for t in queue.refusals.targets() if t.option == target.option}
         request = placement.Reserve(
             wire,
@@ -101,6 +101,7 @@ class Reserver:
             framework=request.framework,
             needs=request.features,
             jobs=jobs,
+            nodes=size.nodes,
         )
         return demand, signed.sign(self._credential, demand, generic(demand.nonce.hex()), with_certs=False)
 

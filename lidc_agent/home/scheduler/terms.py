@@ -78,14 +78,13 @@ class TermsCache:
         entry = self._entries.get(peer)
         if entry is None or entry.stamp != stamp(cluster):
             return "its terms have not come yet"
-        minute, last = minute_of_week(self._host.now(), cluster.profile.utc_offset_s), entry.description
-        if isinstance(last, Description) and (last.minute, last.rtt_ms, last.group) != (
-            minute,
-            rtt_ms,
-            group,
+        now, last = self._host.now(), entry.description
+        minute = minute_of_week(now, cluster.profile.utc_offset_s)
+        if isinstance(last, Description) and (
+            (last.minute, last.rtt_ms, last.group) != (minute, rtt_ms, group) or now > last.now
         ):
             entry.description = Description(
-                peer, last.terms, cluster.profile.apps, minute, rtt_ms, group, cluster.profile.features
+                peer, last.terms, cluster.profile.apps, minute, rtt_ms, group, cluster.profile.features, now
             )
         return entry.description
 

@@ -124,7 +124,8 @@ class JobStore:
                 *(job.settled, job.state, body, job.id),
             )
             if job.attempt and any(isinstance(event, Granted) for event in events):
-                detail = f"job {job.id} to {job.attempt.runner}: {job.request.app_label}, {job.attempt.size.resources}"
+                size = job.attempt.size.resources.on(job.attempt.size.nodes)
+                detail = f"job {job.id} to {job.attempt.runner}: {job.request.app_label}, {size}"
                 self.audit.record("granted", job.owner, detail)
             if job.final and job.inputs:
                 self._catalog.release(job.id)

@@ -82,6 +82,7 @@ class Allocator:
         self.offer_room()
 
     def resupply(self, supply: Supply, placed: Container[Hashable]) -> None:
+        self.terms.resupply(supply.limits)
         self.ledger.resupply(supply, placed)
         self.arbiter.resize()
         self.offer_room()
@@ -156,7 +157,7 @@ class Allocator:
             self._disk_problem()
             or self.ledger.over_quota(home.org, room, limits)
             or self.preemption.obstacle(home.org, room, monotonic())
-            or self.ledger.no_room(room)
+            or self.ledger.no_room(home.org, room)
             or (None if had_turn else self.arbiter.obstacle(home, room, monotonic()))
         )
         return Refusal(obstacle, busy=True) if obstacle else None

@@ -19,7 +19,6 @@ from msgspec.structs import replace
 from lidc_agent.matching.shares import Shares
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.placement import MAX_ROOMS, Room, Wanted
-from lidc_agent.protocol.resources import Resources
 from lidc_agent.runner.capacity.ledger import Claim, Ledger, Limits
 
 MAX_DEMANDS_PER_ORG = 1024
@@ -78,7 +77,7 @@ class Arbiter:
         if self._owed and (self._owed[0].org, self._owed[1]) == (org, room):
             self._owed = None
         limits = self._limits_of(org)
-        self.shares.hold(key, org, room.resources, now, limits.share if limits else 1)
+        self.shares.hold(key, org, room.total, now, limits.share if limits else 1)
 
     def release(self, key: Hashable, now: float, ran: bool) -> None:
         claim = self._ledger.release(key)
@@ -164,7 +163,7 @@ class Arbiter:
         self._review_kept_quotas(now)
         if awaited := self._awaited:
             listed = awaited in contending.get(awaited.home, ())
-            if listed and not self._ledger.no_room(awaited.room):
+            if listed and not self._ledger.no_room(awaited.home.org, awaited.room):
                 self._awaited = None
                 if self._fits(awaited):
                     return self._turn(awaited.home, contending[awaited.home], now, awaited.room)
@@ -218,14 +217,13 @@ class Arbiter:
     def _fits(self, demand: _Waiter) -> bool:
         if demand.jobs <= 0:
             return False
-        return not (self._ledger.no_room(demand.room) or self._is_kept_back(demand.home, demand.room))
+        return not (
+            self._ledger.no_room(demand.home.org, demand.room) or self._is_kept_back(demand.home, demand.room)
+        )
 
     def _is_kept_back(self, home: Principal, room: Room) -> bool:
         if self._owed:
-            owed = self._owed[1]
-            return (home, room) != self._owed[:2] and self._ledger.packing.competes(
-                room.resources, owed.resources
-            )
+            return (home, room) != self._owed[:2] and self._competes(home, room, *self._owed[:2])
         for demand in self._quota_kept_for:  # In order, so that two never block each other.
             if (demand.home, demand.room) == (home, room):
                 break
@@ -234,7 +232,11 @@ class Arbiter:
         awaited = self._awaited
         if awaited is None or (awaited.home, awaited.room) == (home, room):
             return False
-        return self._ledger.packing.competes(room.resources, awaited.room.resources)
+        return self._competes(home, room, awaited.home, awaited.room)
+
+    def _competes(self, home: Principal, room: Room, other: Principal, awaited: Room) -> bool:
+        ledger = self._ledger
+        return ledger.packing.competes(ledger.need(home.org, room), ledger.need(other.org, awaited))
 
     def _is_worth_awaiting(self, demand: _Waiter, now: float) -> bool:
         room, limits = demand.room, self._limits_of(demand.home.org)
@@ -242,13 +244,14 @@ class Arbiter:
             not demand.overtaken_s
             or room.at_once
             or now < demand.rests_until
-            or not self._ledger.no_room(room)
+            or not self._ledger.no_room(demand.home.org, room)
         ):
             return False
         if limits is None or self._ledger.over_quota(demand.home.org, room, limits):
             return False
-        short = (claim.room.resources for claim in self._short_claims(demand, now))
-        return room.resources.fits(sum(short, Resources()) + self._ledger.packing.closest(room.resources))
+        short = (claim.room.total for claim in self._short_claims(demand, now))
+        free = self._ledger.packing.closest(self._ledger.need(demand.home.org, room))
+        return room.total.fits(sum(short, free))
 
     def _short_claims(self, demand: _Waiter, now: float) -> list[Claim]:
         return [c for c in self._ledger.claims.values() if now - c.since <= 2 * demand.overtaken_s]
@@ -261,10 +264,12 @@ class Arbiter:
         """Whether `room` counts against a quota that has too little left for both it and `demand`."""
         if home.org != demand.home.org or (home, room) == (demand.home, demand.room):
             return False
-        both = room.resources + demand.room.resources
+        both = room.total + demand.room.total
         both = both if room.resources.gpu else replace(both, gpu=0)
         user = room.user if room.user == demand.room.user else ""
-        return self._is_over_quota(home.org, replace(room, resources=both, runtime_s=None, user=user))
+        return self._is_over_quota(
+            home.org, replace(room, resources=both, nodes=1, runtime_s=None, user=user)
+        )
 
     def _deserves_quota(self, demand: _Waiter, home: Principal, rooms: Sequence[Room], now: float) -> bool:
         """Whether quota should be kept for `demand`, because one of `rooms` would otherwise overtake it again."""
@@ -291,7 +296,7 @@ class Arbiter:
             if self._is_over_quota(org, room):
                 hopeful = not self._is_over_quota(org, room, self._short_claims(demand, now))
             else:
-                hopeful = not self._ledger.no_room(room) or self._is_worth_awaiting(demand, now)
+                hopeful = not self._ledger.no_room(org, room) or self._is_worth_awaiting(demand, now)
             if not (hopeful and self._demands.get(demand.home, {}).get(room) is demand):
                 demand.rests_until = now + (now - demand.since)
                 self._quota_kept_for.remove(demand)

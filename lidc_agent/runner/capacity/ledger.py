@@ -14,7 +14,7 @@ from lidc_agent.protocol.identity import Org
 from lidc_agent.protocol.placement import Room
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.terms import Quota
-from lidc_agent.runner.capacity.packing import Packing
+from lidc_agent.runner.capacity.packing import Need, Packing
 
 # An org and one of its users. An empty user stands for the whole org.
 _Holder = tuple[Org, str]
@@ -37,7 +37,12 @@ class Claim:
 
 
 class Ledger:
-    def __init__(self, spent_cpu_s: Callable[[Org, str, int], float]) -> None:
+    def __init__(
+        self,
+        spent_cpu_s: Callable[[Org, str, int], float],
+        partitions_for: Callable[[Org, Room], frozenset[str] | None],
+    ) -> None:
+        self._partitions_for = partitions_for
         self.packing = Packing(Supply())
         self.claims: dict[Hashable, Claim] = {}
         self._spent_cpu_s = spent_cpu_s
@@ -49,15 +54,15 @@ class Ledger:
         """`placed` are the claims that the backend has already subtracted from its nodes' free room."""
         self.packing = Packing(supply)
         for key, claim in self.claims.items():
-            self.packing.add(key, claim.room.resources, key in placed)
+            self.packing.add(key, self.need(claim.org, claim.room), key in placed)
 
     def over_quota(self, org: Org, room: Room, limits: Limits, ended: Sequence[Claim] = ()) -> str | None:
         """Why the quotas do not allow that room, if the claims in `ended` had run to their time limits and gone."""
 
         def then_held(user: str) -> tuple[Resources, int]:
-            gone = [c.room.resources for c in ended if c.org == org and user in ("", c.room.user)]
+            gone = [c.room.total for c in ended if c.org == org and user in ("", c.room.user)]
             held = self._held.get((org, user), Resources()) - sum(gone, Resources())
-            return held + room.resources, self._jobs[org, user] - len(gone) + 1
+            return held + room.total, self._jobs[org, user] - len(gone) + 1
 
         for user, quota in {room.user: limits.user_quota, "": limits.quota}.items():
             holder = org, user
@@ -68,29 +73,32 @@ class Ledger:
                 how = ", counting each job up to its time limit" if "hours" in limit else ""
                 return f"{who} quota of {limit}{how}"
         if not any(then_held("")[0].fits(total) for total in limits.totals):
-            return f"it is busy, with no room for {room.resources}"
+            return f"it is busy, with no room for {room.resources.on(room.nodes)}"
         return None
 
     def holds_any(self, org: Org) -> bool:
         return (org, "") in self._held
 
-    def no_room(self, room: Room) -> str | None:
-        return self.packing.obstacle(room.resources, may_queue=not room.at_once)
+    def need(self, org: Org, room: Room) -> Need:
+        return Need(room.resources, room.nodes, self._partitions_for(org, room))
+
+    def no_room(self, org: Org, room: Room) -> str | None:
+        return self.packing.obstacle(self.need(org, room), may_queue=not room.at_once)
 
     def claim(self, key: Hashable, claim: Claim) -> None:
         """This never refuses, because an attempt from before a restart is running whether or not it fits."""
         self.claims[key] = claim
-        self.packing.add(key, claim.room.resources)
+        self.packing.add(key, self.need(claim.org, claim.room))
         for holder in {(claim.org, ""), (claim.org, claim.room.user)}:
-            self._held[holder] += claim.room.resources
+            self._held[holder] += claim.room.total
             self._jobs[holder] += 1
             self._cpu_s[holder] += _most_cpu_s(claim.room)
 
     def release(self, key: Hashable) -> Claim | None:
         if claim := self.claims.pop(key, None):
-            self.packing.remove(key, claim.room.resources)
+            self.packing.remove(key)
             for holder in {(claim.org, ""), (claim.org, claim.room.user)}:
-                self._held[holder] -= claim.room.resources
+                self._held[holder] -= claim.room.total
                 self._jobs[holder] -= 1
                 self._cpu_s[holder] -= _most_cpu_s(claim.room)
                 if not self._jobs[holder]:
@@ -99,4 +107,4 @@ class Ledger:
 
 
 def _most_cpu_s(room: Room) -> int:
-    return room.resources.cpu * (room.runtime_s or 0)
+    return room.total.cpu * (room.runtime_s or 0)

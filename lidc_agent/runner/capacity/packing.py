@@ -4,7 +4,8 @@ The backend's own scheduler decides in the end, so this is only a forecast.
 """
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
 
 from lidc_agent.backends.interface import ComputeNode, Supply
 from lidc_agent.protocol.gossip import MAX_FREE_PER_SHAPE, MAX_SHAPES, Capacity, Shape
@@ -14,6 +15,18 @@ from lidc_agent.protocol.resources import UNLIMITED, Resources
 TRACKED_PER_SHAPE = 32
 
 
+class Need(NamedTuple):
+    # On each of its nodes.
+    size: Resources
+    nodes: int = 1
+    # The partitions that it can go to. None means any node.
+    partitions: frozenset[str] | None = None
+
+    @property
+    def total(self) -> Resources:
+        return self.size if self.nodes == 1 else self.size * self.nodes
+
+
 class Packing:
     def __init__(self, supply: Supply) -> None:
         self._supply = supply
@@ -21,16 +34,20 @@ class Packing:
         self._counts: Counter[Resources] = Counter()
         self._sizes: list[Resources] = []
         self._free: list[Resources] = []
+        self._partitions: list[frozenset[str]] = []
+        alike: Counter[tuple[Resources, frozenset[str]]] = Counter()
         for node in sorted(supply.nodes, key=lambda node: _bulk(node.free), reverse=True):
             size = node.size.capped(self._total.size)
             self._counts[size] += 1
-            if self._counts[size] <= TRACKED_PER_SHAPE:
+            alike[size, node.partitions] += 1
+            if alike[size, node.partitions] <= TRACKED_PER_SHAPE:
                 self._sizes.append(size)
                 self._free.append(node.free)
-        self._node_of: dict[Hashable, int] = {}
-        self._queued: dict[Hashable, Resources] = {}
+                self._partitions.append(node.partitions)
+        self._needs: dict[Hashable, Need] = {}
+        self._nodes_of: dict[Hashable, list[int]] = {}
+        self._queued: list[Hashable] = []
         self._used = Resources()
-        self._claims = 0
 
     @property
     def size(self) -> Resources:
@@ -39,46 +56,43 @@ class Packing:
             self._total.size
         )
 
-    def closest(self, wanted: Resources) -> Resources:
-        """What is free on the node that is nearest to having room for it."""
-        rooms = (
-            free.capped(self._left())
-            for size, free in zip(self._sizes, self._free, strict=True)
-            if wanted.fits(size)
-        )
-        return min(rooms, key=lambda room: _bulk(wanted - room), default=Resources())
+    def closest(self, need: Need) -> Resources:
+        """What is free on the nodes that are nearest to having room for it."""
+        rooms = [self._free[index].capped(self._left()) for index in self._suitable(need)]
+        rooms.sort(key=lambda room: _bulk(need.size - room))
+        if need.nodes == 1:
+            return rooms[0] if rooms else Resources()
+        return sum((room.capped(need.size) for room in rooms[: need.nodes]), Resources())
 
-    def competes(self, wanted: Resources, awaited: Resources) -> bool:
-        """Whether `wanted` could take room that `awaited` needs. The backend may put it on any node where it fits."""
-        spare = self.closest(awaited) - awaited
-        elsewhere = not any(
-            wanted.fits(free)
-            for size, free in zip(self._sizes, self._free, strict=True)
-            if awaited.fits(size)
-        )
-        return not (wanted.fits(spare) or (elsewhere and (wanted + awaited).fits(self._left())))
+    def competes(self, need: Need, awaited: Need) -> bool:
+        """Whether `need` could take room that `awaited` needs. The backend may put it on any node where it fits."""
+        spare = self.closest(awaited) - awaited.total
+        elsewhere = set(self._with_room(need)).isdisjoint(self._suitable(awaited))
+        return not (need.total.fits(spare) or (elsewhere and (need.total + awaited.total).fits(self._left())))
 
-    def add(self, key: Hashable, wanted: Resources, placed: bool = False) -> None:
-        self._used += wanted
-        self._claims += 1
-        if not placed and not self._place(key, wanted):
-            self._queued[key] = wanted
+    def add(self, key: Hashable, need: Need, placed: bool = False) -> None:
+        self._needs[key] = need
+        self._used += need.total
+        if not placed and not self._place(key):
+            self._queued.append(key)
 
-    def remove(self, key: Hashable, wanted: Resources) -> None:
-        self._used -= wanted
-        self._claims -= 1
-        self._queued.pop(key, None)
-        if key in self._node_of:
-            self._free[self._node_of.pop(key)] += wanted
-            self._queued = {key: size for key, size in self._queued.items() if not self._place(key, size)}
+    def remove(self, key: Hashable) -> None:
+        need = self._needs.pop(key)
+        self._used -= need.total
+        if key in self._nodes_of:
+            for node in self._nodes_of.pop(key):
+                self._free[node] += need.size
+            self._queued = [other for other in self._queued if not self._place(other)]
+        elif key in self._queued:
+            self._queued.remove(key)
 
-    def obstacle(self, wanted: Resources, may_queue: bool) -> str | None:
-        if wanted.fits(self._left()):
-            if self._node_for(wanted) is not None or (may_queue and self._free_queue_places()):
+    def obstacle(self, need: Need, may_queue: bool) -> str | None:
+        if need.total.fits(self._left()):
+            if self._nodes_for(need) or (may_queue and self._free_queue_places()):
                 return None
             if may_queue and self._supply.queue_places:
                 return f"it is busy, and all {self._supply.queue_places} places in its queue are taken"
-        return f"it is busy, with no room for {wanted}"
+        return f"it is busy, with no room for {need.size.on(need.nodes)}"
 
     def capacity(self) -> Capacity:
         most = self._supply.most_per_attempt
@@ -102,22 +116,34 @@ class Packing:
 
     def _left(self) -> Resources:
         most = self._supply.most_attempts
-        return Resources() if most is not None and self._claims >= most else self._total.free - self._used
+        return Resources() if most is not None and len(self._needs) >= most else self._total.free - self._used
 
     def _free_queue_places(self) -> int:
         return max(0, self._supply.queue_places - len(self._queued))
 
-    def _place(self, key: Hashable, wanted: Resources) -> bool:
-        node = self._node_for(wanted)
-        if node is not None:
-            self._node_of[key] = node
-            self._free[node] -= wanted
-        return node is not None
+    def _place(self, key: Hashable) -> bool:
+        need = self._needs[key]
+        if nodes := self._nodes_for(need):
+            self._nodes_of[key] = nodes
+            for node in nodes:
+                self._free[node] -= need.size
+        return bool(nodes)
 
-    def _node_for(self, wanted: Resources) -> int | None:
-        """The fullest node that has room, which keeps others whole for large jobs."""
-        fitting = [index for index, room in enumerate(self._free) if wanted.fits(room)]
-        return min(fitting, key=lambda index: _bulk(self._free[index]), default=None)
+    def _nodes_for(self, need: Need) -> list[int]:
+        """The fullest nodes that have room, which keeps others whole for large jobs. Empty if there are too few."""
+        fitting = sorted(self._with_room(need), key=lambda index: _bulk(self._free[index]))
+        return fitting[: need.nodes] if len(fitting) >= min(need.nodes, TRACKED_PER_SHAPE) else []
+
+    def _with_room(self, need: Need) -> list[int]:
+        return [index for index in self._allowed(need) if need.size.fits(self._free[index])]
+
+    def _suitable(self, need: Need) -> list[int]:
+        return [index for index in self._allowed(need) if need.size.fits(self._sizes[index])]
+
+    def _allowed(self, need: Need) -> Iterable[int]:
+        if need.partitions is None:
+            return range(len(self._sizes))
+        return (index for index, names in enumerate(self._partitions) if names & need.partitions)
 
 
 def _times_in(part: Resources, whole: Resources) -> int:

@@ -78,7 +78,7 @@ class Preemption:
             return {}
         beyond: dict[Hashable, bool] = {}
         eligible = [key for key in executors if key in claims and now - claims[key].since >= TENURE_S]
-        free = self._ledger.packing.closest(room.resources)
+        free = self._ledger.packing.closest(self._ledger.need(org, room))
         sizes = Counter((claim.org, claim.room.framework) for claim in claims.values())
         # Begin with the largest framework. Take an idle executor, or else the youngest, which has least in memory.
         eligible.sort(
@@ -91,7 +91,7 @@ class Preemption:
         )
         for key in (*eligible, None):
             over_quota = self._ledger.over_quota(org, room, limits, list(taken.values()))
-            if not over_quota and room.resources.fits(free + _held(taken.values())):
+            if not over_quota and room.total.fits(free + _held(taken.values())):
                 return beyond
             helps = key is not None and (not over_quota or claims[key].org == org)
             if helps and (owed := self._how_owed(org, room, claims[key], claims.values())):
@@ -112,7 +112,7 @@ class Preemption:
         has, keeps = (_held(c for c in claims if party(c.org, c.room) == one) for one in (waiter, holder))
         if waiter == holder:
             return None
-        if share(org, has + room.resources) <= share(slot.org, keeps - slot.room.resources):
+        if share(org, has + room.total) <= share(slot.org, keeps - slot.room.total):
             return "by share"
         turn = self._arbiter.shares.turn
         return "in turn" if not has.cpu and turn(org) <= turn(slot.org) else None
@@ -125,4 +125,4 @@ class Preemption:
 
 
 def _held(claims: Iterable[Claim]) -> Resources:
-    return sum((claim.room.resources for claim in claims), Resources())
+    return sum((claim.room.total for claim in claims), Resources())

@@ -54,7 +54,7 @@ class Reservations:
         if grant.instance and not allocator.has_issued(grant.reservation):
             refusal = Refusal("its reservation was lost, as when its agent restarts", busy=True)
         else:
-            had_turn = slot is not None and room.resources.fits(slot.room.resources)
+            had_turn = slot is not None and room.nodes == slot.room.nodes and room.total.fits(slot.room.total)
             refusal = allocator.busy(home, room, had_turn)
         if refusal:
             allocator.add_to_wait_list(home, room, jobs=1)
@@ -81,10 +81,18 @@ class Reservations:
         return Reserved(refusal=refusal)
 
     def _judge(self, home: Principal, demand: Demand, user: str) -> tuple[Room, Refusal | None]:
-        job = JobAd(home, home, Request(demand.app, needs=demand.needs), demand.resources, demand.runtime_s)
-        fit = self._terms.judge(job, whole=False)
-        limit_s = demand.runtime_s or (None if isinstance(fit, Refusal) else fit.max_runtime_s)
-        room = Room(demand.app.lower(), demand.resources, limit_s, demand.at_once, user, demand.framework)
+        request = Request(demand.app, needs=demand.needs, nodes=demand.nodes if demand.nodes > 1 else None)
+        fit = self._terms.judge(JobAd(home, home, request, demand.resources, demand.runtime_s), whole=False)
+        limit_s = demand.runtime_s or (None if isinstance(fit, Refusal) else fit.default_runtime_s)
+        room = Room(
+            demand.app.lower(),
+            demand.resources,
+            limit_s,
+            demand.at_once,
+            user,
+            demand.framework,
+            demand.nodes,
+        )
         if isinstance(fit, Refusal):
             return room, fit
         if not self._terms.offers(demand.app, demand.version):

@@ -1,12 +1,14 @@
 """What this cluster offers each org: the terms that it shows, and the limits that enforce them."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 from cachetools import LRUCache
 from msgspec.structs import replace
 
 from lidc_agent.apps.catalog import select
+from lidc_agent.apps.definition import App
+from lidc_agent.backends.interface import Backend, NodeLimits, partitions_by_app
 from lidc_agent.host.clock import Host
 from lidc_agent.matching import showing
 from lidc_agent.matching.ads import Description, JobAd, NodeAd
@@ -21,6 +23,7 @@ from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.codec import encode
 from lidc_agent.protocol.gossip import Capacity, Profile, Shape
 from lidc_agent.protocol.identity import Org, Principal
+from lidc_agent.protocol.partitions import Partition
 from lidc_agent.protocol.placement import Refusal, Room
 from lidc_agent.protocol.request import Request
 from lidc_agent.protocol.resources import Resources
@@ -41,7 +44,8 @@ class OfferedTerms:
         host: Host,
         policies: Callable[[], PolicySet],
         profile: Callable[[], Profile],
-        unisolated: Callable[[], Unisolated | None],
+        backend: Backend,
+        apps: Callable[[], Sequence[App]],
     ) -> None:
         """`profile` gives the whole cluster, before the policy hides any of it."""
         self._view = view
@@ -49,7 +53,12 @@ class OfferedTerms:
         self._host = host
         self._policies = policies
         self._profile = profile
-        self._unisolated = unisolated
+        self._backend = backend
+        self._apps = apps
+        # By app, in lower case. None if the backend has no partitions.
+        self._partitions: dict[str, Mapping[str, Partition]] | None = None
+        self._node_limits: NodeLimits | None = None
+        self._reviewed: object = None
         self._shapes: tuple[Shape, ...] = ()
         self._nodes: list[tuple[Resources, int]] = []
         self._last_judged: tuple[Terms, object, NodeAd | Refusal] | None = None
@@ -59,7 +68,27 @@ class OfferedTerms:
         # Computed once for each org that asks, and again when anything that they depend on changes.
         self._offers: LRUCache[Org, tuple[object, Terms, Limits | None]] = LRUCache(REMEMBERED_ORGS)
 
+    def resupply(self, limits: NodeLimits | None) -> None:
+        self._node_limits = limits
+        self._review()
+
+    def _review(self) -> None:
+        """Work out again what each app can get, if that may have changed."""
+        basis = apps, limits = self._apps(), self._node_limits
+        if basis != self._reviewed:
+            self._reviewed = basis
+            self._partitions = partitions_by_app(apps, limits)
+
+    def partitions_for(self, org: Org, room: Room) -> frozenset[str] | None:
+        """The names of the partitions that could take such a job. None if it can have any node."""
+        if self._partitions is None:
+            return None
+        job = room.resources, room.nodes, room.runtime_s, self._host.now()
+        partitions = self._partitions.get(room.app, {})
+        return frozenset(name for name, partition in partitions.items() if not partition.obstacle(*job))
+
     def announce(self, capacity: Capacity, size: Resources) -> None:
+        self._review()
         self._size = size
         self._shapes = capacity.shapes
         self._nodes = [(shape.size, shape.nodes) for shape in capacity.shapes]
@@ -68,6 +97,8 @@ class OfferedTerms:
             policy_set,
             profile.attributes,
             profile.max_runtime_s,
+            profile.default_runtime_s,
+            self._partitions,
             size,
             self._unisolated(),
             {shape.size for shape in capacity.shapes},
@@ -87,7 +118,8 @@ class OfferedTerms:
 
     def would_refuse(self, home: Principal, room: Room) -> bool:
         """Whether the policy now in force would refuse room that was given earlier."""
-        job = JobAd(home, home, Request(room.app), room.resources, room.runtime_s)
+        request = Request(room.app, nodes=room.nodes if room.nodes > 1 else None)
+        job = JobAd(home, home, request, room.resources, room.runtime_s)
         return isinstance(self.judge(job, whole=False), Refusal)
 
     def judge(self, job: JobAd, whole: bool) -> NodeAd | Refusal:
@@ -119,7 +151,9 @@ class OfferedTerms:
             if terms.unisolated and terms.unisolated.user:
                 terms = replace(terms, unisolated=None)
         profile = self._profile()
-        description = Description(self._view.me, terms, profile.apps, minute, rtt_ms, group, profile.features)
+        description = Description(
+            self._view.me, terms, profile.apps, minute, rtt_ms, group, profile.features, self._host.now()
+        )
         found = match(job, description, _SENT)
         return Refusal(sentence(explain(found))) if isinstance(found, Objection) else found
 
@@ -127,7 +161,7 @@ class OfferedTerms:
         policy_set, profile = self._policies(), self._profile()
         # Compare the policy set, which is a new object after each edit. An `Accept` would not do, since 1 == true.
         unisolated = self._unisolated()
-        basis = policy_set, profile, unisolated, self._size, self._nodes
+        basis = policy_set, profile, unisolated, self._size, self._nodes, self._partitions
         known = self._offers.get(org)
         if known is None or known[0] != basis:
             accept = policy_set(org).accept
@@ -135,12 +169,15 @@ class OfferedTerms:
             if accept:
                 totals = showing.totals(accept, self._shapes)
                 limits = Limits(accept.quota, accept.user_quota, accept.share or 1, totals)
-            terms = showing.terms_of(accept, profile, self._shapes, self._size)
+            terms = showing.terms_of(accept, profile, self._shapes, self._size, self._partitions)
             if accept and unisolated:
                 is_hers = unisolated.user is not None and unisolated.user.org == org
                 terms = replace(terms, unisolated=unisolated if is_hers else replace(unisolated, user=None))
             self._offers[org] = known = basis, terms, limits
         return known[1:]
+
+    def _unisolated(self) -> Unisolated | None:
+        return self._backend.unisolated(self._apps())
 
     async def show(self, asked: Asked[Nothing]) -> Terms:
         return showing.announced(self._offer(asked.by.org)[0])
