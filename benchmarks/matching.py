@@ -9,6 +9,7 @@ import random
 import time
 from collections.abc import Callable
 
+from lidc_agent.classad import AbsTime
 from lidc_agent.matching.ads import Description, JobAd, NodeAd
 from lidc_agent.matching.match import match
 from lidc_agent.matching.rules import guard_of
@@ -39,7 +40,7 @@ def describe(number: int, rng: random.Random) -> Description:
     rule = Rule(rng.choice(RULES).format(most=rng.randrange(1, 33)))
     terms = Terms(Gate(rules=(rule,)), (Shown(attributes, Partition((NodeGroup(size),))),))
     return Description(
-        Principal(Org(f"org{number}", KEY), "agent", "c"), terms, (), rng.randrange(10080), 20.0
+        Principal(Org(f"org{number}", KEY), "agent", "c"), terms, (), AbsTime(60 * rng.randrange(10080)), 20.0
     )
 
 

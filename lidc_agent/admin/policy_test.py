@@ -22,7 +22,7 @@ from lidc_agent.matching import showing
 from lidc_agent.matching.ads import Description, JobAd
 from lidc_agent.matching.changes import smallest_change
 from lidc_agent.matching.explaining import explain
-from lidc_agent.matching.hours import minute_of_week
+from lidc_agent.matching.hours import cluster_time, read_time
 from lidc_agent.matching.match import Objection, match
 from lidc_agent.matching.policy import Accept
 from lidc_agent.matching.rules import Guard, guard_of
@@ -46,7 +46,7 @@ class PolicyTestResult:
 
 
 async def try_request(
-    folder: Folder, user: str, groups: tuple[str, ...], request: Request, minute: int | None, host: Host
+    folder: Folder, user: str, groups: tuple[str, ...], request: Request, at: str | None, host: Host
 ) -> PolicyTestResult:
     check_constraints(request)
     policy_set = stored_policy_set(folder, host)
@@ -68,6 +68,8 @@ async def try_request(
         else next((p for p in view.clusters if p.org == org), replace(owner, role="agent"))
     )
     profile, shapes, partitions = await _own_cluster(folder, host)
+    now = cluster_time(host.now(), profile.utc_offset_s)
+    time = now if at is None else read_time(at, now, zone_of(folder))
     others = [c for c in view.offering(request.app) if c.principal != me] if org == me.org else []
     offers = select(
         [*profile.apps, *(o for c in others for o in c.profile.apps)], request.app, request.version
@@ -81,20 +83,15 @@ async def try_request(
     def verdicts(
         peer: Principal, its: Profile, terms: Accept | None, nodes: tuple[Shape, ...], yes: str
     ) -> Iterator[Verdict]:
-        now = minute_of_week(host.now(), its.utc_offset_s)
-        then = (
-            now
-            if minute is None
-            else (minute + (its.utc_offset_s - profile.utc_offset_s) // 60) % (7 * 24 * 60)
-        )
+        # A cluster that has our offset now is taken to change to summer time with us.
+        offset_s = time.offset_s if its.utc_offset_s == profile.utc_offset_s else its.utc_offset_s
         seen = Description(
             peer,
             showing.terms_of(terms, its, nodes, partitions=partitions if peer == me else _anywhere(its)),
             its.apps,
-            then,
+            cluster_time(time.seconds, offset_s),
             0 if peer == home else None,
             features=its.features,
-            now=host.now(),
         )
         send = policy_set(peer.org).guards if org == me.org else (guard_of(Gate()),)
         for size in sizes if select(its.apps, request.app, request.version) else ():

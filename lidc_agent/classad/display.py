@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from lidc_agent.classad.expression import Ad, Attribute, Expression
 from lidc_agent.classad.lexer import is_name
+from lidc_agent.classad.times import AbsTime, RelTime
 from lidc_agent.classad.values import Special, encode, escape
 
 
@@ -18,6 +19,10 @@ def unparse(value: Attribute) -> str:
         return f'real("{value}")'
     if isinstance(value, str):
         return _quoted(value)
+    if isinstance(value, AbsTime):
+        return f'absTime("{value}")'
+    if isinstance(value, RelTime):
+        return f'relTime("{value}")' if value.seconds.is_integer() else f"relTime({value.seconds})"
     if isinstance(value, Ad):
         fields = (f"{name if is_name(name) else _quoted(name)} = {unparse(value[name])}" for name in value)
         return "[" + "; ".join(fields) + "]"
@@ -44,6 +49,10 @@ def to_json(value: Attribute) -> dict[str, object]:
         return {"type": "real", "value": value if math.isfinite(value) else str(value)}
     if isinstance(value, str):
         return {"type": "string", "value": value}
+    if isinstance(value, AbsTime):
+        return {"type": "abstime", "value": str(value)}
+    if isinstance(value, RelTime):
+        return {"type": "reltime", "value": value.seconds}
     if isinstance(value, Expression):
         return {"type": "expression", "value": value.text}
     if isinstance(value, Ad):

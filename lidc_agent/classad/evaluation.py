@@ -10,13 +10,16 @@ from dataclasses import dataclass
 from typing import TypeAlias, final
 
 from lidc_agent.classad.limits import BYTES_PER_STEP, MAX_DEPTH, MAX_STEPS, LimitExceeded
+from lidc_agent.classad.times import AbsTime, RelTime
 from lidc_agent.classad.values import ERROR, UNDEFINED, Special, weight
 
-Datum: TypeAlias = "bool | int | float | bytes | Special | tuple[Datum, ...] | Record"
+Datum: TypeAlias = "bool | int | float | bytes | AbsTime | RelTime | Special | tuple[Datum, ...] | Record"
 Code: TypeAlias = Callable[["Evaluation"], Datum]
 
 # A value with nothing left to evaluate: each ad in it has become a dict.
-Settled: TypeAlias = "bool | int | float | bytes | Special | tuple[Settled, ...] | dict[str, Settled]"
+Settled: TypeAlias = (
+    "bool | int | float | bytes | AbsTime | RelTime | Special | tuple[Settled, ...] | dict[str, Settled]"
+)
 
 
 @final
@@ -62,9 +65,10 @@ class Record:
 
 
 class Evaluation:
-    __slots__ = ("context", "depth", "my", "nest", "reading", "steps", "target")
+    __slots__ = ("context", "depth", "my", "nest", "now", "reading", "steps", "target")
 
-    def __init__(self, my: Attributes, target: Attributes, program: Program) -> None:
+    def __init__(self, my: Attributes, target: Attributes, program: Program, now: AbsTime | None) -> None:
+        self.now = now
         self.my = my
         self.target = target
         self.nest: tuple[Attributes, ...] = ()

@@ -12,9 +12,10 @@ from lidc_agent.classad.evaluation import Attributes, Datum, Evaluation, Program
 from lidc_agent.classad.lexer import error_at
 from lidc_agent.classad.limits import MAX_LENGTH, MAX_STEPS, LimitExceeded, check_string_size
 from lidc_agent.classad.parser import Parser
+from lidc_agent.classad.times import AbsTime, RelTime
 from lidc_agent.classad.values import ERROR, INT_MAX, INT_MIN, Special, decode, encode, key_of, truth, weight
 
-Value: TypeAlias = "bool | int | float | str | Special | tuple[Value, ...] | Ad"
+Value: TypeAlias = "bool | int | float | str | AbsTime | RelTime | Special | tuple[Value, ...] | Ad"
 Attribute: TypeAlias = "Value | Expression | Sequence[Value]"
 
 _NO_ATTRIBUTES: Final = Attributes()
@@ -29,23 +30,26 @@ class Expression:
 
     `references` holds (scope, name) for each attribute that the text names, once, in order of
     appearance. The scope is "MY", "TARGET" or "". A computed name, as in `TARGET[x]`, is not among them.
+    `functions` holds the name of each function that it calls, in lower case.
     """
 
     text: str
     references: tuple[tuple[str, str], ...] = field(compare=False, repr=False)
     unknown_functions: tuple[str, ...] = field(compare=False, repr=False)
+    functions: frozenset[str] = field(compare=False, repr=False)
     _program: Program = field(compare=False, repr=False)
 
     def __str__(self) -> str:
         return self.text
 
     def evaluate(self, my: "Ad | None" = None, target: "Ad | None" = None) -> Value:
-        """Never raises: past a limit, the value is `ERROR`."""
+        """Never raises: past a limit, the value is `ERROR`. The time is the `now` of whichever ad has one."""
         program = self._program
         state = Evaluation(
             _NO_ATTRIBUTES if my is None else my._slots,
             _NO_ATTRIBUTES if target is None else target._slots,
             program,
+            (None if my is None else my.now) or (None if target is None else target.now),
         )
         try:
             value = program.code(state)
@@ -58,11 +62,15 @@ class Expression:
 
 
 class Ad(Mapping[str, Attribute]):
-    """Attributes by name, in any case. A `str` is a string value; source text goes through `parse`."""
+    """Attributes by name, in any case. A `str` is a string value; source text goes through `parse`.
 
-    __slots__ = ("_given", "_slots")
+    `now` is the time and the local zone for the expressions that are evaluated with this ad.
+    """
 
-    def __init__(self, attributes: Mapping[str, Attribute]) -> None:
+    __slots__ = ("_given", "_slots", "now")
+
+    def __init__(self, attributes: Mapping[str, Attribute], now: AbsTime | None = None) -> None:
+        self.now = now
         self._given: dict[bytes, Attribute] = {}
         self._slots = Attributes()
         for name, value in attributes.items():
@@ -104,7 +112,7 @@ def _import(value: Attribute) -> Datum:
         data = encode(value)
         check_string_size(len(data))
         return data
-    if isinstance(value, (bool, Special)):
+    if isinstance(value, (bool, Special, AbsTime, RelTime)):
         return value
     if isinstance(value, int):
         return int(value) if INT_MIN <= value <= INT_MAX else ERROR
@@ -154,7 +162,7 @@ def parse(text: str) -> Expression:
     except RecursionError:
         raise error_at(text, 0, "nested too deep to parse here.") from None
     unknown = tuple(name for _, name in _distinct(("", name) for name in parser.unknown_functions))
-    return Expression(text, _distinct(parser.references), unknown, program)
+    return Expression(text, _distinct(parser.references), unknown, frozenset(parser.functions), program)
 
 
 def _distinct(names: Iterable[tuple[str, str]]) -> tuple[tuple[str, str], ...]:

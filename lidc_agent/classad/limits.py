@@ -13,6 +13,10 @@ MAX_NESTING: Final = 64
 # the 1,000 that the interpreter allows.
 MAX_DEPTH: Final = 200
 
+# The parser takes up to seven frames for a level of nesting, so `eval` must leave it half of the stack.
+MAX_DEPTH_OF_EVAL: Final = 100
+STEPS_PER_PARSED_BYTE: Final = 16
+
 MAX_STEPS: Final = 100_000
 BYTES_PER_STEP: Final = 32
 MAX_STRING_BYTES: Final = 65_536

@@ -1,15 +1,17 @@
 """One closure for each construct of the language, with the steps it costs and how deep it calls."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Final, NamedTuple
 
 from lidc_agent.classad.evaluation import Attributes, Code, Datum, Evaluation, Program, Record
 from lidc_agent.classad.functions import FUNCTIONS
+from lidc_agent.classad.functions.conversions import to_string
+from lidc_agent.classad.limits import MAX_DEPTH_OF_EVAL, MAX_LENGTH, STEPS_PER_PARSED_BYTE, LimitExceeded
 from lidc_agent.classad.operators import BINARY, UNARY
-from lidc_agent.classad.values import ERROR, UNDEFINED, failure, key_of, truth, weight
+from lidc_agent.classad.values import ERROR, UNDEFINED, decode, failure, key_of, truth, weight
 
 # These decide for themselves whether, and where, to evaluate their arguments.
-LAZY_FUNCTIONS: Final = ("ifThenElse", "evalInEachContext", "countMatches")
+LAZY_FUNCTIONS: Final = ("ifThenElse", "evalInEachContext", "countMatches", "eval")
 
 _BY_KEY: Final = {name.lower(): function for name, function in FUNCTIONS.items()}
 _KNOWN: Final = {*_BY_KEY, *(name.lower() for name in LAZY_FUNCTIONS)}
@@ -202,6 +204,24 @@ def call(name: str, arguments: Sequence[Compiled]) -> Compiled:
         first, second = codes
         return _over(arguments, lambda state: apply(state, first(state), second(state)), 4)
     return _over(arguments, lambda state: apply(state, *[code(state) for code in codes]), 4)
+
+
+def evaluated(source: Compiled, compile_text: Callable[[str], Program | None]) -> Compiled:
+    """`eval`. Parsing is paid for in steps, and the program runs on the steps and the depth that are left."""
+    source_code = source.code
+
+    def code(state: Evaluation) -> Datum:
+        text = to_string(state, source_code(state))
+        if not isinstance(text, bytes) or len(text) > MAX_LENGTH:
+            return ERROR
+        if state.depth > MAX_DEPTH_OF_EVAL:
+            raise LimitExceeded
+        state.charge(STEPS_PER_PARSED_BYTE * (4 + len(text)))
+        if (program := compile_text(decode(text))) is None:
+            return ERROR
+        return state.run(program, b"ANONYMOUS%d" % state.depth, state.my, state.target, state.nest)
+
+    return _over([source], code, 4)
 
 
 def _in_each_context(body: Compiled, contexts: Compiled) -> Compiled:

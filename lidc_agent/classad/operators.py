@@ -5,7 +5,9 @@ import operator
 from collections.abc import Callable
 from typing import Any, Final, TypeAlias
 
+from lidc_agent.classad import times
 from lidc_agent.classad.evaluation import Datum, Record
+from lidc_agent.classad.times import AbsTime, RelTime
 from lidc_agent.classad.values import ERROR, INT_MAX, UNDEFINED, Special, failure, truth, wrap
 
 Binary: TypeAlias = Callable[[Datum, Datum], Datum]
@@ -22,6 +24,8 @@ def _comparison(test: Callable[[Any, Any], bool]) -> Binary:
                 # Python compares an int with a float exactly; HTCondor rounds the int first.
                 return test(float(left), float(right))
             return test(left, right)
+        if isinstance(left, (AbsTime, RelTime)) and type(right) is type(left):
+            return test(left.seconds, right.seconds)
         return failure(left, right)
 
     return compare
@@ -39,7 +43,9 @@ def _not_identical(left: Datum, right: Datum) -> Datum:
 
 
 def _arithmetic(
-    on_ints: Callable[[int, int], int | Special], on_reals: Callable[[float, float], float | Special]
+    symbol: str,
+    on_ints: Callable[[int, int], int | Special],
+    on_reals: Callable[[float, float], float | Special],
 ) -> Binary:
     def calculate(left: Datum, right: Datum) -> Datum:
         if isinstance(left, int) and isinstance(right, int):
@@ -49,7 +55,7 @@ def _arithmetic(
             real = on_reals(float(left), float(right))
             # HTCondor lets minus infinity and NaN through.
             return ERROR if real == math.inf else real
-        return failure(left, right)
+        return times.calculate(symbol, left, right)
 
     return calculate
 
@@ -105,11 +111,11 @@ BINARY: Final[dict[str, Binary]] = {
     "is": identical,
     "=!=": _not_identical,
     "isnt": _not_identical,
-    "+": _arithmetic(operator.add, operator.add),
-    "-": _arithmetic(operator.sub, operator.sub),
-    "*": _arithmetic(operator.mul, operator.mul),
-    "/": _arithmetic(_divide_ints, _divide_reals),
-    "%": _arithmetic(_remainder, lambda left, right: ERROR),
+    "+": _arithmetic("+", operator.add, operator.add),
+    "-": _arithmetic("-", operator.sub, operator.sub),
+    "*": _arithmetic("*", operator.mul, operator.mul),
+    "/": _arithmetic("/", _divide_ints, _divide_reals),
+    "%": _arithmetic("%", _remainder, lambda left, right: ERROR),
     "&": _bitwise(operator.and_),
     "|": _bitwise(operator.or_),
     "^": _bitwise(operator.xor),
@@ -122,11 +128,13 @@ BINARY: Final[dict[str, Binary]] = {
 def _minus(value: Datum) -> Datum:
     if type(value) is int:
         return wrap(-value)
+    if type(value) is RelTime:
+        return RelTime(-value.seconds)
     return -value if type(value) is float else failure(value)
 
 
 def _plus(value: Datum) -> Datum:
-    return value if type(value) in (int, float) or value is UNDEFINED else ERROR
+    return value if type(value) in (int, float, RelTime) or value is UNDEFINED else ERROR
 
 
 def _not(value: Datum) -> Datum:

@@ -18,6 +18,7 @@ from lidc_agent.classad.lexer import ExpressionError, Token, error_at, tokenize
 from lidc_agent.classad.limits import MAX_NESTING
 from lidc_agent.classad.nodes import Compiled
 from lidc_agent.classad.operators import UNARY
+from lidc_agent.classad.times import read_abs_time, read_rel_time
 from lidc_agent.classad.values import ERROR, INT_MAX, INT_MIN, decode, key_of
 
 _LEVELS: Final = (
@@ -43,6 +44,8 @@ _HINTS: Final = {
     "in": "Write member(x, {1, 2}) for 'in'.",
     **dict.fromkeys(("kb", "mb", "gb", "tb", "kib", "mib", "gib", "tib"), "Numbers take no unit."),
 }
+_NO_DATE: Final = 'this is not a date. Write it like "2030-06-30" or "2030-06-30T18:00:00+02:00".'
+_NO_LENGTH: Final = 'this is not a length of time. Write it like "1d 12h" or "1+12:00:00".'
 _TOO_DEEP: Final = f"nested more than {MAX_NESTING} deep. Move a part of it into an attribute."
 
 
@@ -50,6 +53,7 @@ class Parser:
     def __init__(self, text: str) -> None:
         self.references: list[tuple[str, str]] = []
         self.unknown_functions: list[str] = []
+        self.functions: set[str] = set()
         self._text = text
         self._tokens = list(tokenize(text))
         self._position = 0
@@ -129,6 +133,10 @@ class Parser:
         scope = _SCOPES.get(name.lower(), "")
         if scope and self._accept("."):
             name = self._name()
+        elif name.lower() == "currenttime":
+            # In HTCondor an attribute can hide it. Here a job could then choose the time that a policy sees.
+            self.functions.add("time")
+            return nodes.call("time", ())
         elif name.upper() == scope:
             match self._tokens[self._position : self._position + 3]:
                 case [Token("["), Token(value=bytes(quoted)), Token("]")]:
@@ -140,11 +148,20 @@ class Parser:
         return nodes.reference(scope, key_of(name))
 
     def _call(self, name: str) -> Compiled:
-        if nodes.is_function(name):
-            return nodes.call(name, self._items(")"))
-        self.unknown_functions.append(name)
-        self._items(")")
-        return nodes.constant(ERROR)
+        if not nodes.is_function(name):
+            self.unknown_functions.append(name)
+            self._items(")")
+            return nodes.constant(ERROR)
+        self.functions.add(name.lower())
+        offset, arguments = self._next.offset, self._items(")")
+        match name.lower(), arguments:
+            case "eval", [source]:
+                return nodes.evaluated(source, _compile)
+            case "abstime", [Compiled(value=bytes(text))] if read_abs_time(text, 0) is ERROR:
+                raise error_at(self._text, offset, _NO_DATE)
+            case "reltime", [Compiled(value=bytes(text))] if read_rel_time(text) is ERROR:
+                raise error_at(self._text, offset, _NO_LENGTH)
+        return nodes.call(name, arguments)
 
     def _items(self, closer: str) -> list[Compiled]:
         if self._accept(closer):
@@ -213,3 +230,10 @@ class Parser:
         if node.height > MAX_NESTING:
             raise error_at(self._text, self._next.offset, _TOO_DEEP)
         return node
+
+
+def _compile(text: str) -> Program | None:
+    try:
+        return Parser(text).program()
+    except ExpressionError:
+        return None

@@ -78,7 +78,7 @@ def check(as_json: bool) -> None:
     "--group", metavar="NAME", multiple=True, help="A group that the other org has put the user in."
 )
 @click.option(
-    "--at", metavar="'DAY HH:MM'", help="A time of the week here, such as 'Sat 14:30'. Default: now."
+    "--at", metavar="WHEN", help="A time here, such as 'Sat 14:30' or '2030-06-30 14:30'. Default: now."
 )
 def test(user: str, group: tuple[str, ...], at: str | None, as_json: bool, **typed: Any) -> None:
     """Say what a user's request would get at this cluster if it were idle. Needs no running agent.
@@ -86,11 +86,10 @@ def test(user: str, group: tuple[str, ...], at: str | None, as_json: bool, **typ
     For one of our own users, it also says where [send] lets the job go. Exits 1 if everything says no.
     """
     from lidc_agent.admin.policy_test import try_request
-    from lidc_agent.matching.hours import read_moment
     from lidc_agent.matching.quotas import bounds
 
-    folder, minute = chosen_folder(), None if at is None else read_moment(at)
-    found = asyncio.run(try_request(folder, user, group, read_job(**typed), minute, Host()))
+    folder = chosen_folder()
+    found = asyncio.run(try_request(folder, user, group, read_job(**typed), at, Host()))
     accept = found.accept
     terms = accept and {"quota": bounds(accept.quota), "user_quota": bounds(accept.user_quota)}
     if as_json:
@@ -161,4 +160,5 @@ def _ad(flag: str, pairs: tuple[str, ...]) -> classad.Ad:
             attributes[key.strip()] = classad.parse(text)
         except UsageError as error:
             raise UsageError(f"{flag} {key}: {error}") from None
-    return classad.Ad(attributes)
+    host = Host()
+    return classad.Ad(attributes, classad.AbsTime(int(host.now()), host.utc_offset_s()))

@@ -6,9 +6,9 @@ from functools import cached_property
 
 from msgspec import structs
 
-from lidc_agent.classad import Ad, parse
+from lidc_agent.classad import AbsTime, Ad, parse
 from lidc_agent.errors import UsageError
-from lidc_agent.matching.hours import DAY
+from lidc_agent.matching.hours import DAY, minute_of_week
 from lidc_agent.matching.quotas import NO_QUOTA
 from lidc_agent.matching.rules import Check, guard_of
 from lidc_agent.protocol.identity import Principal
@@ -70,6 +70,8 @@ class JobAd:
         """The ad for a dataset's rule, without the job's own attributes. Otherwise `--attr Region=EU` would satisfy
         `Region == "EU"` on any cluster, since a bare name is looked up in the job first.
         """
+        if any("eval" in parse(rule.expr).functions for rule in self.data):  # It could read any name.
+            return replace(self, request=structs.replace(self.request, attrs={}))
         references = (reference for rule in self.data for reference in parse(rule.expr).references)
         bare = {name.lower() for scope, name in references if not scope}
         attrs = {name: value for name, value in self.request.attrs.items() if name.lower() not in bare}
@@ -118,24 +120,24 @@ class JobAd:
 
 
 class Description:
-    """A cluster as one org sees it, in one minute of the cluster's week. Made once, for any number of jobs."""
+    """A cluster as one org sees it, in one minute. Made once, for any number of jobs."""
 
     def __init__(
         self,
         cluster: Principal,
         terms: Terms,
         apps: Iterable[Offer],
-        minute: int,
+        time: AbsTime,
         rtt_ms: float | None,
         group: str | None = None,
         features: Iterable[str] = (),
-        now: float = 0.0,
     ) -> None:
         # The end of the minute, so that a job which is taken at any time in it ends before a closure.
-        self.now = now - now % 60 + 60
+        self.now = time.seconds - time.seconds % 60 + 60
         self.group = group
         self.features = frozenset(features)
-        self.cluster, self.terms, self.minute, self.rtt_ms = cluster, terms, minute, rtt_ms
+        self.cluster, self.terms, self.rtt_ms = cluster, terms, rtt_ms
+        self.time, self.minute = time, minute_of_week(time)
         self.guard = guard_of(terms.gate) if terms.gate else None
         self.code_apps = frozenset(offer.name.lower() for offer in apps if offer.user_code)
         self.unisolated_apps = frozenset(map(str.lower, terms.unisolated.apps if terms.unisolated else ()))
@@ -161,11 +163,12 @@ class NodeAd:
     def __init__(self, seen: Description, shown: Shown, size: Resources) -> None:
         self.size, self.partition, self.total = size, shown.partition, shown.total
         self.max_runtime_s, self.default_runtime_s = shown.partition.max_runtime_s, shown.default_runtime_s
-        self._facts = seen.cluster, seen.minute, seen.rtt_ms, seen.group, shown.attributes, shown.total
+        self._facts = seen.cluster, seen.time, seen.rtt_ms, seen.group, shown.attributes, shown.total
 
     @cached_property
     def ad(self) -> Ad:
-        cluster, minute, rtt_ms, group, attributes, total = self._facts
+        cluster, now, rtt_ms, group, attributes, total = self._facts
+        minute = minute_of_week(now)
         return Ad(
             {name: value for name, value in attributes.items() if name.lower() not in _CLUSTER_FIXED}
             | ({"Group": group} if group else {})
@@ -185,5 +188,6 @@ class NodeAd:
                 "Memory": self.size.memory_mib,
                 "Disk": self.size.disk_mib * 1024,
                 "Gpus": self.size.gpu,
-            }
+            },
+            now,
         )

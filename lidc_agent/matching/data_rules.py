@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from lidc_agent.matching.ads import Description, JobAd
-from lidc_agent.matching.hours import minute_of_week
+from lidc_agent.matching.hours import cluster_time
 from lidc_agent.matching.match import would_send
 from lidc_agent.protocol.gossip import Profile
 from lidc_agent.protocol.identity import Principal
@@ -19,8 +19,8 @@ def public_description(
     """Describe a cluster by its profile alone, as if it accepted any job."""
     partition = Partition((NodeGroup(UNLIMITED),), profile.max_runtime_s)
     terms = Terms(Gate(), (Shown(profile.attributes, partition),))
-    minute = minute_of_week(now, profile.utc_offset_s)
-    return Description(cluster, terms, (), minute, rtt_ms, group, profile.features, now)
+    time = cluster_time(now, profile.utc_offset_s)
+    return Description(cluster, terms, (), time, rtt_ms, group, profile.features)
 
 
 def may_hold_copy(cluster: Description, rules: Iterable[Rule], user: Principal) -> bool:

@@ -19,6 +19,7 @@ from lidc_agent.protocol.versions import MULTI_NODE
 from lidc_agent.units import MIB, format_duration, format_moment, format_size
 
 _SHOWN_VALUES = 8
+_READ_THE_CLOCK = {"time", "currenttime", "daytime", "abstime", "formattime", "eval"}
 _WHOSE = {
     "job": "the job's --require",
     "data": "the constraint of the dataset",
@@ -65,6 +66,9 @@ def _of_rule(
         if parse(clause).evaluate(my, target) is ERROR:
             values["its value"] = f"error, from a wrong type or from over {MAX_STEPS:,} steps"
     for text in filter(None, (clause if check.expr else "", rule.when)):
+        if parse(text).functions & _READ_THE_CLOCK:
+            now = objection.seen.time
+            values["the cluster's date"] = f"{now.local:%Y-%m-%d %H:%M} {now.zone if now.offset_s else 'UTC'}"
         for scope, name in parse(text).references:
             if name.isidentifier() and name.isascii() and len(values) < _SHOWN_VALUES:
                 # A bare name that neither side has is shown as the other side's, unless only a job could have it.

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterable
+from datetime import datetime, timedelta, tzinfo
 
+from lidc_agent.classad import AbsTime
 from lidc_agent.errors import UsageError
 
 DAY, WEEK = 24 * 60, 7 * 24 * 60
@@ -13,8 +15,13 @@ _TIME = r"(\d\d?)(?::([0-5]\d))?"
 Windows = tuple[tuple[int, int], ...]
 
 
-def minute_of_week(now: float, utc_offset_s: int) -> int:
-    return (int(now + utc_offset_s) // 60 + 3 * DAY) % WEEK  # The epoch was a Thursday.
+def cluster_time(now: float, utc_offset_s: int) -> AbsTime:
+    """The time that rules see. It moves once a minute, so that a verdict can be reused until then."""
+    return AbsTime(int(now) // 60 * 60, utc_offset_s)
+
+
+def minute_of_week(time: AbsTime) -> int:
+    return ((time.seconds + time.offset_s) // 60 + 3 * DAY) % WEEK  # The epoch was a Thursday.
 
 
 def format_minute(minute: int) -> str:
@@ -26,6 +33,19 @@ def read_moment(text: str) -> int:
     if not found or int(found[2]) > 23:
         raise UsageError(f'{text[:60]!r} is not a time of the week; write it like "Sat 14:30"')
     return _day(found[1]) * DAY + int(found[2]) * 60 + int(found[3] or 0)
+
+
+def read_time(text: str, now: AbsTime, zone: tzinfo | None) -> AbsTime:
+    """A date and time in `zone`, which by default is this machine's; or the next such time of the week."""
+    if not text.strip()[:1].isdigit():
+        minutes = (read_moment(text) - minute_of_week(now)) % WEEK
+        return AbsTime(now.seconds + 60 * minutes, now.offset_s)
+    try:
+        typed = datetime.fromisoformat(text.strip())
+        local = (typed if typed.tzinfo else typed.replace(tzinfo=zone)).astimezone(zone)
+    except (ValueError, OverflowError):
+        raise UsageError(f'{text[:60]!r} is not a date; write it like "2030-06-30 14:30"') from None
+    return cluster_time(local.timestamp(), int((local.utcoffset() or timedelta()).total_seconds()))
 
 
 def read_windows(texts: Iterable[str]) -> Windows:

@@ -1,5 +1,6 @@
 """Finds attributes that nothing declares, or that are compared with a value of another kind."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from lidc_agent.classad import parse
@@ -8,6 +9,11 @@ from lidc_agent.errors import suggestion
 from lidc_agent.matching.ads import CLUSTER_ATTRIBUTES, JOB_ATTRIBUTES
 
 _KINDS = {bytes: "string", str: "string", bool: "boolean", int: "number", float: "number", tuple: "list"}
+
+_SECONDS, _DATE = r"(\btime\(\)|\bCurrentTime\b(?!\())", r'\babsTime\("[^"]*"\)'
+_SECONDS_AGAINST_DATE = re.compile(
+    rf"{_SECONDS}\s*[<>]=?\s*{_DATE}(?!\s*-)|{_DATE}\s*[<>]=?\s*{_SECONDS}", re.IGNORECASE
+)
 
 # By name, the kinds of value that it has somewhere.
 Vocabulary = dict[str, tuple[str, ...]]
@@ -49,6 +55,8 @@ def find_mistakes(
             hint and abs(len(hint) - len(f" Did you mean {name!r}?")) < 2
         ):
             yield f"no job has the attribute {name}, unless by --attr.{hint}"
+    if _SECONDS_AGAINST_DATE.search(text):
+        yield "time() is a number, and is compared with a date; write currentTime()"
     for scope, name, literal in comparisons(text):
         _, kinds = known[scope].get(name.lower(), (name, set()))
         if kinds and literal in _KINDS and _KINDS[literal] not in kinds:

@@ -70,6 +70,14 @@ LEAVES = {
     + quoted("x", "2")
     + ['{1,"b\\n",0.5,{}}', "[bb=1;C=2;a=true]"],
     "operator": words("|| && | ^ & == != =?= =!= is isnt < <= > >= << >> >>> + - * / %"),
+    "moment": calls("absTime", "0", "86399.9", "-5, 3600", "1709611628, -19800")
+    + calls("absTime", *quoted("2024-02-29", "20301231", "2024-03-05 06:07", "2024-03-05T23:07:08+02:00"))
+    + calls("absTime", *quoted("1999-12-31T23:59:59Z", "2024-03-05T06:07:08-0530")),
+    "length": calls("relTime", "0", "5", "-65", "3600", "93784.5", "-90000", "Cpus"),
+    "layout": quoted("", "%F %T", "%a %A %b %B %c", "%C %d %D %e %g %G %h", "%H %I %j %k %l %m %M %n %p %P")
+    + quoted("%r %R %S %t %u %U %V %w %W", "%x %X %y %Y %% %q %-d é"),
+    "source": quoted("1 + 2", "Cpus", "Memory", "TARGET.Both", "1 +", "", "[a = Cpus].a", "Fits", "Missing"),
+    "timed": ["<moment>", "<length>"],
     "sign": ["", "", "", "-", "!", "~", "+"],
 }
 LEAVES["scalar"] = LEAVES["any"] = ["<bool>", "<small>", "<number>", "<string>"]
@@ -141,6 +149,34 @@ RULES = {
         *["<scalar>"] * 4,
         *("<list>", "<ad>", "(<list>)[<small>]", "(<ad>).<field>", '(<ad>)["size"]', 'TARGET["both"]'),
         *("ifThenElse(<any>, <any>, <any>)", "(<any> ? <any> : <bool> ? <any> : <any>)", "size(1, 2)"),
+    ],
+    "moment": [
+        "(<moment> + <length>)",
+        "(<length> + <moment>)",
+        "(<moment> - <length>)",
+        "absTime(<moment>)",
+    ],
+    "length": [
+        *(
+            "(<length> + <length>)",
+            "(<length> - <length>)",
+            "(-<length>)",
+            "(+<length>)",
+            "relTime(<length>)",
+        ),
+        *("(<length> * 2)", "(1.5 * <length>)", "(<length> / 4)", "(<length> / 2.5)"),
+    ],
+    "timed": [
+        *("<moment>", "<length>", "(<moment> - <moment>)", "absTime(<length>)", "relTime(<moment>)"),
+        *(f"(<{k}> {s} <{k}>)" for k in ("moment", "length") for s in words("== != < <= > >= =?= =!=")),
+        *("(<moment> < <length>)", "(<moment> + 1)", "(<length> > 1)", "(<moment> && true)", "(-<moment>)"),
+        *calls("string int real floor isAbstime isReltime splitTime", "<moment>", "<length>"),
+        *calls("getYear getMonth getDayOfYear getDayOfMonth getDayOfWeek", "<moment>", "<length>"),
+        *calls("getDays getHours getMinutes getSeconds", "<moment>", "<length>"),
+        *("string(splitTime(<moment>))", "string(splitTime(<length>))", "interval(<length>)"),
+        *calls("formatTime", "<moment>", "<moment>, <layout>", "splitTime(<moment>), <layout>"),
+        *("member(<moment>, {<moment>, <moment>})", "eval(<source>)", "eval(<small>)"),
+        *("isInteger(time())", "isAbstime(currentTime())", "isReltime(dayTime())", "timeZoneOffset()"),
     ],
     "flat": ["<flat> <operator> <flat>"] * 6 + ["<flat> ? <flat> : <flat>"],
 }

@@ -30,6 +30,10 @@ def main():
             return {"type": "list", "value": items}
         if evaluate(f"isClassAd({text})") is True:
             return {"type": "classad", "value": None}
+        if evaluate(f"isAbstime({text})") is True:
+            return {"type": "abstime", "value": evaluate(f"string({text})")}
+        if evaluate(f"isReltime({text})") is True:
+            return {"type": "reltime", "value": evaluate(f"real({text})")}
         try:
             value = evaluate(text)
         except UnicodeDecodeError as error:

@@ -13,30 +13,41 @@ from random import Random
 
 import pytest
 
-from lidc_agent.classad import Ad, ExpressionError, parse, to_json
+from lidc_agent.classad import AbsTime, Ad, ExpressionError, parse, to_json
 from lidc_agent.classad.functions import FUNCTIONS
 from lidc_agent.classad.nodes import LAZY_FUNCTIONS
 from tests.classad import grammar
 from tests.requirements import missing
 
 SAMPLES = int(os.environ.get("CLASSAD_SAMPLES", "2000"))
-MY, TARGET = (Ad({name: parse(text) for name, text in ad.items()}) for ad in (grammar.MY, grammar.TARGET))
+MY, TARGET = (
+    Ad({name: parse(text) for name, text in ad.items()}, AbsTime(0)) for ad in (grammar.MY, grammar.TARGET)
+)
 
 
-def htcondor_values(expressions):
+def htcondor_values(expressions, zone="UTC"):
     if find_spec("htcondor2") is None:
         missing("htcondor")
     request = {"expressions": expressions}
     for side, ad in (("my", grammar.MY), ("target", grammar.TARGET)):
         request[side] = "[" + "; ".join(f"{name} = {text}" for name, text in ad.items()) + "]"
     oracle = [sys.executable, Path(__file__).with_name("oracle.py")]
-    done = subprocess.run(oracle, input=json.dumps(request), capture_output=True, text=True, timeout=280)
+    done = subprocess.run(
+        oracle,
+        input=json.dumps(request),
+        capture_output=True,
+        text=True,
+        env=os.environ | {"TZ": zone},
+        timeout=280,
+    )
     values = done.stdout.splitlines()
     assert len(values) == len(expressions), f"HTCondor died on {expressions[len(values)]}\n{done.stderr}"
     return values
 
 
 def without_fields(value):
+    if value["type"] == "reltime":  # HTCondor shows only its whole seconds.
+        return {"type": "reltime", "value": float(int(value["value"]))}
     if value["type"] == "list":
         return {"type": "list", "value": list(map(without_fields, value["value"]))}
     return {"type": "classad", "value": None} if value["type"] == "classad" else value
@@ -55,7 +66,7 @@ def differences(expressions):
     return [f"{text} is {ours} here, {theirs} there" for text, ours, theirs in pairs if ours != theirs]
 
 
-@pytest.mark.parametrize("kind", ["bool", "number", "string", "list", "any", "flat"])
+@pytest.mark.parametrize("kind", ["bool", "number", "string", "list", "any", "flat", "timed"])
 def test_generated_expressions_have_htcondors_value(kind):
     random = Random(kind)
     found = differences(grammar.generate(random, kind, random.randint(1, 4)) for _ in range(SAMPLES))

@@ -159,9 +159,13 @@ AWKWARD_AD = Ad({"Nul": "a\0b", "Surrogate": "\ud800", "\udfff": 1})
 def test_no_arguments_make_a_function_raise(name):
     random = Random(name)
     strings = [text for text in AWKWARD if text[0] in '"NS']
+    # The parser refuses a literal that is no time, so these are computed.
+    form = "(true ? {} : 0)" if name in ("absTime", "relTime") else "{}"
     for count in range(6):
         for pool in [AWKWARD] * 100 + [strings] * 30:
-            evaluate_and_show(f"{name}({', '.join(random.choices(pool, k=count))})", AWKWARD_AD)
+            evaluate_and_show(
+                f"{name}({', '.join(map(form.format, random.choices(pool, k=count)))})", AWKWARD_AD
+            )
 
 
 @pytest.mark.parametrize(

@@ -78,8 +78,8 @@ def test_a_nested_ads_own_names_are_not_references():
 
 
 def test_unknown_functions_are_listed_and_evaluate_to_error():
-    expression = parse("time() + SIZE(Eval(1)) + TIME() + ifThenElse(1, 2, 3)")
-    assert expression.unknown_functions == ("time", "Eval")
+    expression = parse("random() + SIZE(Debug(1)) + RANDOM() + ifThenElse(1, 2, 3)")
+    assert expression.unknown_functions == ("random", "Debug")
     assert expression.evaluate() is ERROR
 
 

@@ -1,9 +1,12 @@
 """The match with no agent: ada@uni-a's job at lab-b/k8s, under policies given as text."""
 
+from datetime import UTC
+
+from lidc_agent.classad import AbsTime
 from lidc_agent.matching.ads import Description, JobAd
 from lidc_agent.matching.changes import smallest_change
 from lidc_agent.matching.explaining import explain
-from lidc_agent.matching.hours import read_moment
+from lidc_agent.matching.hours import read_time
 from lidc_agent.matching.match import Objection, match
 from lidc_agent.matching.policy import PolicySet
 from lidc_agent.matching.policyfile import read_policy
@@ -43,7 +46,7 @@ class Pair:
         self.terms = terms_of(self.accept, Profile(attributes=attributes), [Shape(NODE, 1, ())])
 
     def match(self, job, at="Wed 12:00"):
-        return match(job, Description(RUNNER, self.terms, (), read_moment(at), 7.5), self.send)
+        return match(job, Description(RUNNER, self.terms, (), read_time(at, AbsTime(0), UTC), 7.5), self.send)
 
     def takes(self, job, at="Wed 12:00"):
         return not isinstance(self.match(job, at), Objection)

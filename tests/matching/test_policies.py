@@ -5,7 +5,13 @@ import pytest
 
 from lidc_agent import LidcError
 from lidc_agent.classad import parse
-from lidc_agent.matching.hours import minute_of_week, minutes_until_open, read_moment, read_windows
+from lidc_agent.matching.hours import (
+    cluster_time,
+    minute_of_week,
+    minutes_until_open,
+    read_moment,
+    read_windows,
+)
 from lidc_agent.matching.policy import PolicySet
 from lidc_agent.matching.policy_digest import policy_digest
 from lidc_agent.matching.policyfile import read_policy
@@ -147,7 +153,7 @@ def test_a_window_passes_the_end_of_the_week():
     assert [
         minutes_until_open(windows, read_moment(at)) for at in ("Sun 21:00", "Mon 01:59", "Mon 02:00")
     ] == [60, 0, 9840]
-    assert minute_of_week(1_893_499_200, 3600) == read_moment("Tue 13:00")
+    assert minute_of_week(cluster_time(1_893_499_200, 3600)) == read_moment("Tue 13:00")
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from typing import Final
 
 from lidc_agent.classad.functions import (
     conversions,
+    dates,
     lists,
     numbers,
     patterns,
@@ -15,6 +16,7 @@ from lidc_agent.classad.functions.signature import Function
 
 FUNCTIONS: Final[dict[str, Function]] = {
     **conversions.FUNCTIONS,
+    **dates.FUNCTIONS,
     **lists.FUNCTIONS,
     **numbers.FUNCTIONS,
     **patterns.FUNCTIONS,

@@ -8,6 +8,7 @@ from typing import Final
 from lidc_agent.classad.evaluation import Datum, Evaluation, Record, Settled
 from lidc_agent.classad.functions.signature import Function
 from lidc_agent.classad.limits import check_string_size
+from lidc_agent.classad.times import AbsTime, RelTime
 from lidc_agent.classad.values import (
     ERROR,
     INT_MAX,
@@ -37,6 +38,8 @@ _IN_QUOTES: Final = [
 def to_real(state: Evaluation, value: Datum) -> float | Special:
     if isinstance(value, (int, float)):
         return float(value)
+    if isinstance(value, (AbsTime, RelTime)):
+        return float(int(value.seconds))
     if not isinstance(value, bytes):
         return failure(value)
     state.charge(3 + len(value) // 8)
@@ -63,6 +66,9 @@ def to_int(state: Evaluation, value: Datum) -> int | Special:
 def to_string(state: Evaluation, value: Datum) -> bytes | Special:
     if isinstance(value, (bytes, Special)):
         return value
+    if isinstance(value, (AbsTime, RelTime)):
+        state.charge(12)
+        return str(value).encode()
     return _written(state, state.settle(value))
 
 
@@ -80,6 +86,9 @@ def _written(state: Evaluation, value: Settled) -> bytes:
         )
     elif isinstance(value, Special):
         text = value.value.encode()
+    elif isinstance(value, (AbsTime, RelTime)):
+        state.charge(12)
+        text = f'{"absTime" if isinstance(value, AbsTime) else "relTime"}("{value}")'.encode()
     elif isinstance(value, float):
         text = _written_real(value)
     else:
@@ -100,7 +109,7 @@ def _written_real(real: float) -> bytes:
 def _to_bool(state: Evaluation, value: Datum) -> Datum:
     if isinstance(value, bytes):
         return {b"true": True, b"false": False}.get(value.lower(), UNDEFINED)
-    return truth(value)
+    return value.seconds != 0 if isinstance(value, RelTime) else truth(value)
 
 
 def _has_type(kind: type, state: Evaluation, value: Datum) -> bool:
@@ -116,9 +125,8 @@ FUNCTIONS: Final = {
     "isString": Function(partial(_has_type, bytes), 1, 1),
     "isList": Function(partial(_has_type, tuple), 1, 1),
     "isClassAd": Function(partial(_has_type, Record), 1, 1),
-    # Nothing here makes a time value.
-    "isAbstime": Function(lambda state, value: False, 1, 1),
-    "isReltime": Function(lambda state, value: False, 1, 1),
+    "isAbstime": Function(partial(_has_type, AbsTime), 1, 1),
+    "isReltime": Function(partial(_has_type, RelTime), 1, 1),
     "bool": Function(_to_bool, 1, 1),
     "int": Function(to_int, 1, 1),
     "real": Function(to_real, 1, 1),

@@ -7,6 +7,7 @@ from typing import Final
 from lidc_agent.classad.evaluation import Datum, Evaluation, Record
 from lidc_agent.classad.functions.signature import Function
 from lidc_agent.classad.operators import BINARY, identical
+from lidc_agent.classad.times import AbsTime, RelTime
 from lidc_agent.classad.values import ERROR, UNDEFINED, failure, weight
 
 _COMPARISONS: Final = {
@@ -28,7 +29,7 @@ def _member(state: Evaluation, wanted: Datum, items: Datum) -> Datum:
         return ERROR
     if isinstance(wanted, bytes):
         return wanted.lower() in [item.lower() for item in items if type(item) is bytes]
-    if isinstance(wanted, (int, float)):
+    if isinstance(wanted, (int, float, AbsTime, RelTime)):
         state.charge(len(items))
         return any(_EQUAL(item, wanted) is True for item in items)
     return ERROR

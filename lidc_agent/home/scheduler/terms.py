@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import cast
 
+from lidc_agent.classad import AbsTime
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import Host, monotonic
 from lidc_agent.host.signal import Signal
 from lidc_agent.host.tasks import Tasks
 from lidc_agent.matching.ads import Description, NodeAd
 from lidc_agent.matching.data_rules import public_description
-from lidc_agent.matching.hours import minute_of_week
+from lidc_agent.matching.hours import cluster_time
 from lidc_agent.matching.policy import PolicySet
 from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.overlay.view import Cluster, View
@@ -73,18 +74,18 @@ class TermsCache:
             return view.has_gone(peer) or self._rpc.refusal(peer) or "it is not answering"
         if cluster.profile.leaving and peer != view.me:
             return "it is leaving the overlay"
+        now = cluster_time(self._host.now(), cluster.profile.utc_offset_s)
         if not self._policies()(peer.org).send:
-            return Description(peer, Terms(), (), 0, rtt_ms)
+            return Description(peer, Terms(), (), now, rtt_ms)
         entry = self._entries.get(peer)
         if entry is None or entry.stamp != stamp(cluster):
             return "its terms have not come yet"
-        now, last = self._host.now(), entry.description
-        minute = minute_of_week(now, cluster.profile.utc_offset_s)
+        last = entry.description
         if isinstance(last, Description) and (
-            (last.minute, last.rtt_ms, last.group) != (minute, rtt_ms, group) or now > last.now
+            (last.time, last.time.offset_s, last.rtt_ms, last.group) != (now, now.offset_s, rtt_ms, group)
         ):
             entry.description = Description(
-                peer, last.terms, cluster.profile.apps, minute, rtt_ms, group, cluster.profile.features, now
+                peer, last.terms, cluster.profile.apps, now, rtt_ms, group, cluster.profile.features
             )
         return entry.description
 
@@ -101,7 +102,7 @@ class TermsCache:
             return public
         terms = entry.description.terms
         return Description(
-            cluster.principal, terms, (), public.minute, public.rtt_ms, public.group, public.features
+            cluster.principal, terms, (), public.time, public.rtt_ms, public.group, public.features
         )
 
     def is_any_missing(self, peers: Iterable[Principal]) -> bool:
@@ -153,7 +154,7 @@ class TermsCache:
             try:
                 async with self._fetching:
                     terms = await self._rpc.call(cluster.principal, TERMS, Nothing())
-                description = Description(cluster.principal, terms, cluster.profile.apps, -1, None)
+                description = Description(cluster.principal, terms, cluster.profile.apps, AbsTime(0), None)
             except LidcError as error:
                 description = f"its terms could not be read: {str(error)[:1000]}"
         self._entries[cluster.principal] = _Entry(asked_at, description, monotonic())

@@ -9,11 +9,12 @@ from msgspec.structs import replace
 from lidc_agent.apps.catalog import select
 from lidc_agent.apps.definition import App
 from lidc_agent.backends.interface import Backend, NodeLimits, partitions_by_app
+from lidc_agent.classad import AbsTime
 from lidc_agent.host.clock import Host
 from lidc_agent.matching import showing
 from lidc_agent.matching.ads import Description, JobAd, NodeAd
 from lidc_agent.matching.explaining import explain, sentence
-from lidc_agent.matching.hours import minute_of_week
+from lidc_agent.matching.hours import cluster_time
 from lidc_agent.matching.match import Objection, match
 from lidc_agent.matching.policy import PolicySet
 from lidc_agent.matching.rules import guard_of
@@ -130,12 +131,12 @@ class OfferedTerms:
             return Refusal("a job must ask for a CPU and some memory")
         view, profile, terms = self._view, self._profile(), self._offer(job.home.org)[0]
         home = view.clusters.get(job.home)
-        minute = minute_of_week(self._host.now(), profile.utc_offset_s)
-        place = minute, view.rtt_ms(home) if home else None, view.layout.groups.get(view.me)
+        now = cluster_time(self._host.now(), profile.utc_offset_s)
+        place = now, view.rtt_ms(home) if home else None, view.layout.groups.get(view.me)
         home_group = view.layout.groups.get(job.home)
         # The jobs of a batch differ only in their parameters, which no policy sees.
         alike = encode(replace(job.request, params={})), job.owner, job.home, job.resources, job.runtime_s
-        key = *alike, job.groups, job.data, whole, place, home_group
+        key = *alike, job.groups, job.data, whole, place, now.offset_s, home_group
         if self._last_judged and self._last_judged[0] is terms and self._last_judged[1] == key:
             return self._last_judged[2]
         found = self._match(dataclasses.replace(job, group=home_group), terms, whole, *place)
@@ -143,7 +144,7 @@ class OfferedTerms:
         return found
 
     def _match(
-        self, job: JobAd, terms: Terms, whole: bool, minute: int, rtt_ms: float | None, group: str | None
+        self, job: JobAd, terms: Terms, whole: bool, now: AbsTime, rtt_ms: float | None, group: str | None
     ) -> NodeAd | Refusal:
         if terms.gate and not whole:
             terms = replace(terms, gate=Gate(terms.gate.apps))
@@ -151,9 +152,7 @@ class OfferedTerms:
             if terms.unisolated and terms.unisolated.user:
                 terms = replace(terms, unisolated=None)
         profile = self._profile()
-        description = Description(
-            self._view.me, terms, profile.apps, minute, rtt_ms, group, profile.features, self._host.now()
-        )
+        description = Description(self._view.me, terms, profile.apps, now, rtt_ms, group, profile.features)
         found = match(job, description, _SENT)
         return Refusal(sentence(explain(found))) if isinstance(found, Objection) else found
 
