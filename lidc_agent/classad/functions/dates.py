@@ -93,9 +93,10 @@ def _split_time(state: Evaluation, value: Datum) -> Datum:
 def _joined_time(state: Evaluation, split: Record) -> AbsTime | Special:
     """The moment that `splitTime` made this ad of."""
     *parts, offset_s = (state.read(split, key_of(name)) for name in (*_DATE_FIELDS, "Offset"))
-    if type(offset_s) is not int or any(type(part) is not int for part in parts):
+    numbers = tuple(part for part in parts if type(part) is int)
+    if type(offset_s) is not int or len(numbers) < len(parts):
         return ERROR
-    return read_abs_time(b"%04d-%02d-%02dT%02d:%02d:%02d" % tuple(parts), offset_s)
+    return read_abs_time(b"%04d-%02d-%02dT%02d:%02d:%02d" % numbers, offset_s)
 
 
 def _format_time(state: Evaluation, value: "Datum | None" = None, template: Datum = b"%c") -> Datum:
