@@ -2,6 +2,7 @@
 
 import pytest
 
+from lidc_agent.classad import AbsTime
 from lidc_agent.matching.ads import Description
 from lidc_agent.matching.explaining import explain
 from lidc_agent.matching.match import Objection, match
@@ -24,7 +25,7 @@ def matched(tmp_path):
         pair = Pair(tmp_path, f"[accept]\n{accept}")
         partitions = {"blast": {"short": SHORT, "main": main}, "quick": {"short": SHORT}}
         terms = terms_of(pair.accept, Profile(**profile), [Shape(NODE, 3, ())], partitions=partitions)
-        found = match(one, Description(RUNNER, terms, (), 0, 1, features=[MULTI_NODE]), pair.send)
+        found = match(one, Description(RUNNER, terms, (), AbsTime(0), 1, features=[MULTI_NODE]), pair.send)
         return explain(found).text if isinstance(found, Objection) else found
 
     return matched
