@@ -18,6 +18,7 @@ from lidc_agent.agent.overview import Notices, Overviews
 from lidc_agent.agent.own_profile import OwnProfile
 from lidc_agent.agent.policies import Policies
 from lidc_agent.agent.reloading import Reloader
+from lidc_agent.agent.retention import Retention
 from lidc_agent.agent.tokens import TokenService
 from lidc_agent.backends.interface import Backend
 from lidc_agent.errors import LidcError
@@ -28,6 +29,7 @@ from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database
 from lidc_agent.lake.service import Lake
 from lidc_agent.matching.showing import public_profile
+from lidc_agent.matching.store import UsageStore
 from lidc_agent.net.face import Network
 from lidc_agent.overlay.service import Overlay
 from lidc_agent.protocol.gossip import Profile
@@ -57,6 +59,8 @@ class Agent:
             await asyncio.to_thread(restore.finish_restore, self._folder, self._host)
             database = self._folder.database()
             running.callback(database.close)
+            if self._folder.settings.lake.keep_jobs:
+                database.make_shrinkable()
             database_watch = DatabaseWatch(self._folder, database, self._fail)
             running.push_async_callback(database_watch.close)
             self.overlay = Overlay(self._folder.keystore, database, self._network, self._host, self._runners)
@@ -68,7 +72,15 @@ class Agent:
 
             self._build_job_path(database)
             self._build_admin_services(database)
-            for part in (self._policies, self._lake, self.runner, self.home, self._leaving, self._reloader):
+            for part in (
+                self._policies,
+                self._lake,
+                self.runner,
+                self.home,
+                self._leaving,
+                self._reloader,
+                self.retention,
+            ):
                 running.push_async_callback(part.close)
             await self._policies.refresh()
             self._connect_signals()
@@ -84,6 +96,7 @@ class Agent:
             self._leaving.start()
             self.overlay.review_trust()
             self._reloader.start()
+            self.retention.start()
             self._running = running.pop_all()
 
     async def stop(self) -> None:
@@ -151,6 +164,13 @@ class Agent:
         self._reloader = Reloader(
             rpc, folder, self._profile, policies, self._reload_trust, lambda: self._end("")
         )
+        removers = (
+            self.home.retention.remove_ended,
+            self.runner.remove_settled,
+            UsageStore(database, self._host).fold,
+            overlay.audit.remove_job_entries,
+        )
+        self.retention = Retention(folder, database, self._lake.clock, removers)
         self.tokens = TokenService(rpc, view, folder.keystore, database, self._host, self._http_url)
         Overviews(rpc, view, overlay.super_peer, policies, self.home.terms, self._notices)
         serve_app_definitions(rpc, self._profile.catalog, policies)

@@ -30,11 +30,12 @@ def _sandbox_to_isolation(data: dict[str, Any]) -> None:
 # Migrations change the settings as read, and never the admin's file. A file with no `format` has format 1.
 MIGRATIONS: tuple[Callable[[dict[str, Any]], None], ...] = (lambda first: None, _sandbox_to_isolation)
 FORMAT = len(MIGRATIONS)
+SHORTEST_KEEP_JOBS_S = 3600
 _WITH_UNITS = (
     *(("resources", key, parse_mib) for key in ("mem", "disk")),
     *(("resources", key, parse_duration) for key in ("time", "default_time")),
     ("lake", "cache", parse_mib),
-    ("lake", "keep_results", parse_duration),
+    *(("lake", key, parse_duration) for key in ("keep_results", "keep_jobs")),
     ("slurm", "poll", parse_duration),
     *(("kubernetes", f"{step}_timeout", parse_duration) for step in ("schedule", "pull", "start")),
 )
@@ -82,10 +83,16 @@ class LakeOptions(Table, frozen=True):
     cache: str | None = None
     # How long jobs' uploads, outputs and logs stay after their last use. By default, until they are removed.
     keep_results: str | None = None
+    # How long the records of ended jobs stay. By default, for ever.
+    keep_jobs: str | None = None
     # A job may be answered with the cached result of another user of this agent.
     share_results: bool = False
     # Any of our users may publish what lies under these, and so read it.
     in_place: tuple[str, ...] = ()
+
+    @property
+    def keep_jobs_s(self) -> int | None:
+        return parse_duration(self.keep_jobs) if self.keep_jobs else None
 
 
 class Login(Table, frozen=True):
@@ -153,6 +160,8 @@ def read_settings(file: TomlFile) -> Settings:
     offered = settings.resources
     if offered.max_runtime_s and (offered.default_runtime_s or 0) > offered.max_runtime_s:
         raise file.error(f"it is longer than `time`, the cap of {offered.time}", "resources", "default_time")
+    if settings.lake.keep_jobs_s is not None and settings.lake.keep_jobs_s < SHORTEST_KEEP_JOBS_S:
+        raise file.error("give at least 1h, so that users can see how their jobs ended", "lake", "keep_jobs")
     for index, size in enumerate(settings.kubernetes.scales_to):
         with file.at("kubernetes", "scales_to", index, "mem"):
             parse_mib(size.mem)

@@ -212,6 +212,7 @@ class Inputs:
             status = self._batches.status(earlier)
             what, state, reason = "batch", status.state, status.reason
         else:
+            self._jobs.check_not_removed(earlier)
             raise LidcError(f"{user} has no job {earlier} at {self._view.me}; `lidc jobs` lists yours")
         if state in ("Failed", "Cancelled"):
             raise LidcError(f"{what} {earlier} is {state}, and has no outputs to read: {reason[:1000]}")

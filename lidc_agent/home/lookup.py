@@ -26,6 +26,7 @@ class Lookup:
             job = self.jobs.get(job_id)
             if (job and job.owner == user) or (not job and self.batches.get(job_id, user)):
                 return job
+            self.jobs.check_not_removed(job_id)
         elif home := self._view.home_of(job_id, user.org):
             if home.principal == me:
                 raise Unreachable(self._epochs.loss)

@@ -33,6 +33,7 @@ from lidc_agent.home.provenance import Provenances
 from lidc_agent.home.queries import Queries
 from lidc_agent.home.reports import ReportHandler
 from lidc_agent.home.result_cache import ResultCache
+from lidc_agent.home.retention import JobRetention
 from lidc_agent.home.scheduler.decide import Scheduler
 from lidc_agent.home.scheduler.driver import SchedulerDriver
 from lidc_agent.home.scheduler.estimates import Estimator
@@ -100,9 +101,8 @@ class Home:
         matcher = Matcher(view, terms, policies)
         self.estimator = estimator = Estimator(RunStore(database), jobs.active, lake.holders, view, host)
         installations = Installations(rpc, view, database, host)
-        result_cache = ResultCache(
-            ResultStore(database, lake.options.share_results), jobs, matcher, installations, lake
-        )
+        results = ResultStore(database, lake.options.share_results)
+        result_cache = ResultCache(results, jobs, matcher, installations, lake)
         facts = Facts(matcher, estimator, jobs.get, inputs.problem, result_cache.keys_of, host.random)
         self._scheduler = scheduler = Scheduler(facts)
         statuses = Statuses(jobs, scheduler, result_cache, estimator, rpc, view)
@@ -135,6 +135,7 @@ class Home:
         )
         self._driver = Driver(jobs, self.workers)
         self._collector = collector
+        self.retention = JobRetention(jobs, batches, results, lake.catalog, self.replication.send)
         self._short_logs = ShortLogExpiry(jobs, lake)
 
         # Answering users.

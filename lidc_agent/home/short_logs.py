@@ -49,7 +49,7 @@ class ShortLogExpiry:
         """Returns the jobs that must be looked at again."""
         later = []
         with self._jobs.transaction():
-            for job in (self._jobs[job_id] for job_id in job_ids):
+            for job in filter(None, map(self._jobs.get, job_ids)):
                 if not job.final or job.history[-1].at >= before:
                     later.append(job.id)
                 elif job.log and job.log_text:

@@ -141,6 +141,7 @@ class Submissions:
         new_id = job_id(me, asked.signer.key.der, request_id(body, signature.covered))
         if known := self._jobs.get(new_id):
             return known
+        self._jobs.check_not_removed(new_id)
         self._limits.check_any_job()
         self._epochs.check_made_since_restore(
             body.epoch, _check_fresh(body.expires_at, signature.time_s, self._jobs.now())

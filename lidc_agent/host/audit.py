@@ -14,6 +14,8 @@ from lidc_agent.host.storage import Database
 # written once a second, and the oldest are deleted.
 MAX_REFUSALS, MAX_NEW_REFUSALS, SHARING_S = 100_000, 1000, 3600
 
+_REMOVED_AT_ONCE = 500
+
 
 class Entry(NamedTuple):
     at: float
@@ -27,6 +29,7 @@ class Audit:
     def __init__(self, database: Database, host: Host) -> None:
         self._database = database
         self._host = host
+        self.now = host.now
         self._refusals: Counter[tuple[str, str]] = Counter()
         self._timer: asyncio.TimerHandle | None = None
 
@@ -85,6 +88,14 @@ class Audit:
                 oldest = "SELECT number FROM audit WHERE event = 'refused' ORDER BY number LIMIT ?"
                 execute(f"DELETE FROM audit WHERE number IN ({oldest})", over)
                 self._database.set_counter("refusals", MAX_REFUSALS)
+
+    def remove_job_entries(self, before: float) -> Iterator[None]:
+        """Remove the old entries of which each job has its own. Yields after each small step."""
+        oldest = "SELECT number FROM audit WHERE event = ? ORDER BY number LIMIT ?"
+        statement = f"DELETE FROM audit WHERE number IN ({oldest}) AND at < ?"
+        for event in ("accepted", "granted"):
+            while self._database.execute(statement, event, _REMOVED_AT_ONCE, before).rowcount:
+                yield
 
     def entries(self, since: float = 0) -> Iterator[Entry]:
         rows = self._database.execute(

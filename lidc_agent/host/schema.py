@@ -84,4 +84,19 @@ MIGRATIONS = (
     CREATE INDEX permits_by_keeper ON permits (keeper);
     CREATE INDEX results_by_job ON results (job)
     """,
+    """
+    CREATE TABLE removed_jobs (turn INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE);
+    CREATE TABLE removed_attempts (digest BLOB PRIMARY KEY, declined INTEGER NOT NULL) WITHOUT ROWID;
+    ALTER TABLE attempts ADD COLUMN written_at REAL NOT NULL DEFAULT 0;
+    UPDATE attempts SET written_at = coalesce(
+        (SELECT max(ended_at) FROM usage WHERE usage.job = attempts.job),
+        (SELECT at FROM audit ORDER BY number DESC LIMIT 1), 0);
+    CREATE INDEX attempts_settled ON attempts (written_at) WHERE settled;
+    CREATE INDEX samples_by_place ON samples (batch, place);
+    CREATE TABLE usage_totals (
+        direction TEXT NOT NULL, key TEXT NOT NULL, hour INTEGER NOT NULL,
+        org TEXT NOT NULL, cluster TEXT NOT NULL, user TEXT NOT NULL, app TEXT NOT NULL,
+        ended_at REAL NOT NULL, jobs INTEGER NOT NULL, cpu_s REAL NOT NULL, memory_mib_s REAL NOT NULL,
+        gpu_s REAL NOT NULL, PRIMARY KEY (direction, key, hour, org, cluster, user, app)) WITHOUT ROWID
+    """,
 )

@@ -19,6 +19,7 @@ from lidc_agent.host.signal import Signal
 log = logging.getLogger(__name__)
 
 _FEWEST_FREE_FILES = 100
+_PAGES_FREED_AT_ONCE = 256
 
 
 class _Cursor(sqlite3.Cursor):
@@ -56,6 +57,8 @@ class Database:
         self._may_have_unsynced = True
         try:
             self._connection = sqlite3.connect(path, isolation_level=None, timeout=10)
+            if not self.value("PRAGMA page_count"):
+                self.execute("PRAGMA auto_vacuum = INCREMENTAL")
             self.execute("PRAGMA journal_mode = WAL")
             self.execute(f"PRAGMA synchronous = {synchronous}")
             if self.value("PRAGMA user_version") != len(MIGRATIONS):
@@ -125,6 +128,27 @@ class Database:
 
     def set_counter(self, name: str, value: int) -> None:
         self.execute("REPLACE INTO counters VALUES (?, ?)", name, value)
+
+    def make_shrinkable(self) -> None:
+        """Rewrite a database that 0.1.0 made, whose file cannot shrink. That is slow, so do it before serving."""
+        if not self.value("PRAGMA auto_vacuum"):
+            log.info("rewriting %s once, so that it can give back disk space", self._path)
+            try:
+                self.execute("PRAGMA auto_vacuum = INCREMENTAL")
+                self.execute("VACUUM")
+                self.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+            except Unwritable as error:
+                log.warning("%s will reuse its free space, but not shrink: %s", self._path, error)
+
+    def shrink(self) -> Iterator[None]:
+        """Give the file's free pages back to the disk. Yields after each small step."""
+        while self.value("PRAGMA auto_vacuum") and (free := self.value("PRAGMA freelist_count")):
+            with self.transaction(synced=False):
+                # Python's sqlite3 runs only the first step of this pragma, which frees one page.
+                for _ in range(min(free, _PAGES_FREED_AT_ONCE)):
+                    self.execute("PRAGMA incremental_vacuum(1)").close()
+            yield
+        self.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def close(self) -> None:
         self._connection.close()

@@ -153,6 +153,11 @@ class Catalog:
         for path in paths:
             self._store.need(job, path)
 
+    def uses_job(self, job: str) -> bool:
+        """Whether results or logs of that job or batch are here, or another job waits for them."""
+        path = f"{JOBS}/{job}"
+        return self._store.has_any_under(path) or bool(self._store.needed_by(path))
+
     def hold(self, job: str, content: int) -> None:
         """Keep a copy of another agent's data until `release`."""
         self._store.hold(job, content)

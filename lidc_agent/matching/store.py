@@ -1,6 +1,9 @@
-"""The usage table, with a row for each ended attempt: "given" if it ran here, "received" if it was our user's."""
+"""The usage table, with a row for each ended attempt: "given" if it ran here, "received" if it was our user's.
 
-from collections.abc import Sequence
+`keep_jobs` folds old rows into `usage_totals`, which has a row for each hour. Every sum reads both tables.
+"""
+
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from lidc_agent.host.clock import Host
@@ -9,9 +12,20 @@ from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.placement import AttemptId
 from lidc_agent.protocol.resources import Resources
 
+# The counter that has the time before which rows may have been folded.
+FOLDED_BEFORE = "usage folded before"
 GROUPINGS = ("org", "user", "app", "cluster")
 # How long a quota's sum is cached. New use is added to it at once, so a stale sum can only be too high.
 _SUM_CACHED_S = 60
+_FOLDED_AT_ONCE = 200
+_COLUMNS = "direction, key, org, cluster, user, app, ended_at, cpu_s, memory_mib_s, gpu_s"
+# An hour's total counts as ending with its last attempt, so a quota never forgets any of it early.
+_ALL_USAGE = f"(SELECT {_COLUMNS}, job, 0 AS jobs FROM usage UNION ALL SELECT {_COLUMNS}, NULL, jobs FROM usage_totals)"
+# A job with several attempts keeps its rows. Folded, it would count as several jobs.
+_FOLDABLE = (
+    "rowid > ?1 AND rowid <= ?2 AND ended_at < ?3 "
+    "AND (SELECT count(*) FROM usage AS other WHERE other.job = usage.job AND other.direction = usage.direction) = 1"
+)
 
 
 class Period(NamedTuple):
@@ -71,6 +85,31 @@ class UsageStore:
             if key[0] == owner.org and key[1] in ("", owner.name):
                 self._sums[key] += held.cpu * ran_s
 
+    def fold(self, before: float) -> Iterator[None]:
+        """Replace the rows of old attempts with totals for each hour. Yields after each small step."""
+        database, row = self._database, 0
+        page = (
+            "SELECT max(n), min(ended_at) "
+            "FROM (SELECT rowid AS n, ended_at FROM usage WHERE n > ? ORDER BY n LIMIT ?)"
+        )
+        while True:
+            last_row, earliest = database.execute(page, row, _FOLDED_AT_ONCE).fetchone()
+            if last_row is None or earliest >= before:
+                return
+            with database.transaction(synced=False):
+                database.execute(
+                    f"INSERT INTO usage_totals ({_COLUMNS}, hour, jobs) "
+                    f"SELECT {_COLUMNS}, CAST(ended_at / 3600 AS INTEGER), 1 FROM usage WHERE {_FOLDABLE} "
+                    "ON CONFLICT DO UPDATE SET ended_at = max(ended_at, excluded.ended_at), jobs = jobs + 1, "
+                    "cpu_s = cpu_s + excluded.cpu_s, memory_mib_s = memory_mib_s + excluded.memory_mib_s, "
+                    "gpu_s = gpu_s + excluded.gpu_s",
+                    *(row, last_row, before),
+                )
+                database.execute(f"DELETE FROM usage WHERE {_FOLDABLE}", row, last_row, before)
+                database.set_counter(FOLDED_BEFORE, max(database.counter(FOLDED_BEFORE), int(before) + 1))
+            row = last_row
+            yield
+
     def spent_cpu_s(self, org: Org, user: str, period_s: int) -> float:
         """Sum the attempts that ended here within the period, for one user or, if `user` is "", for the whole org."""
         now = self._host.now()
@@ -78,7 +117,7 @@ class UsageStore:
             self._sums, self._summed_at = {}, now
         if (org, user, period_s) not in self._sums:
             self._sums[org, user, period_s] = self._database.value(
-                "SELECT total(cpu_s) FROM usage WHERE direction = 'given' AND key = ? AND ended_at > ? "
+                f"SELECT total(cpu_s) FROM {_ALL_USAGE} WHERE direction = 'given' AND key = ? AND ended_at > ? "
                 "AND (? OR user = ?)",
                 *(org.key, now - period_s, not user, f"{user}@{org.name}"),
             )
@@ -87,8 +126,9 @@ class UsageStore:
     def over_time(self, since: float, step_s: int, user: str | None) -> list[Period]:
         """With a `user`, only what their jobs have received."""
         rows = self._database.execute(
-            "SELECT ?1 + ?2 * CAST((ended_at - ?1) / ?2 AS INTEGER) AS start, direction, org, count(DISTINCT job), "
-            "total(cpu_s) / 3600, total(memory_mib_s) / 1024 / 3600, total(gpu_s) / 3600 FROM usage "
+            "SELECT ?1 + ?2 * CAST((ended_at - ?1) / ?2 AS INTEGER) AS start, direction, org, "
+            "count(DISTINCT job) + coalesce(sum(jobs), 0), "
+            f"total(cpu_s) / 3600, total(memory_mib_s) / 1024 / 3600, total(gpu_s) / 3600 FROM {_ALL_USAGE} "
             "WHERE ended_at >= ?1 AND (?3 IS NULL OR direction = 'received' AND user = ?3) "
             "GROUP BY start, direction, org ORDER BY start, direction, org",
             *(since, step_s, user),
@@ -100,9 +140,9 @@ class UsageStore:
         columns = ["direction", *grouped]
         listed = ", ".join(f"{column} COLLATE NOCASE" if column == "app" else column for column in columns)
         rows = self._database.execute(
-            f"SELECT {', '.join(columns)}, count(DISTINCT job), "
+            f"SELECT {', '.join(columns)}, count(DISTINCT job) + coalesce(sum(jobs), 0), "
             "total(cpu_s) / 3600, total(memory_mib_s) / 1024 / 3600, total(gpu_s) / 3600 "
-            f"FROM usage WHERE ended_at >= ? AND ended_at < ? GROUP BY {listed} ORDER BY {listed}",
+            f"FROM {_ALL_USAGE} WHERE ended_at >= ? AND ended_at < ? GROUP BY {listed} ORDER BY {listed}",
             *(since, until),
         )
         return [

@@ -17,6 +17,7 @@ from lidc_agent.protocol.request import JobId
 ATTEMPTS_AT_ONCE, JOBS_AT_ONCE = 1000, 200
 
 _Records = Annotated[tuple[bytes, ...], Meta(max_length=256)]
+_Ids = Annotated[tuple[JobId, ...], Meta(max_length=256)]
 
 
 class JobChanges(Model, frozen=True):
@@ -28,22 +29,28 @@ class JobChanges(Model, frozen=True):
     jobs: _Records = ()
     # Identifies the home's database. A new or restored database starts its sequence numbers again.
     instance: Count = 0
+    # The jobs whose records `keep_jobs` has removed.
+    removed: _Ids = ()
 
 
 class Replicas(Model, frozen=True):
     jobs: _Records = ()
     # Where the next page begins; 0 if there is none.
     through: Count = 0
+    removed: _Ids = ()
 
 
-def page_of(rows: Iterable[tuple[int, bytes]]) -> tuple[tuple[bytes, ...], int]:
-    """As many records as one message holds, and the number of the last."""
-    bodies, through, size = list[bytes](), 0, 0
-    for through, body in islice(rows, JOBS_AT_ONCE):  # noqa: B007
-        bodies.append(body)
+def page_of(rows: Iterable[tuple[int, str, bytes]]) -> Replicas:
+    """As many rows as one message holds. Each has a number, an id, and a record that is empty if it was removed."""
+    bodies, removed, through, size = list[bytes](), list[str](), 0, 0
+    for through, job_id, body in islice(rows, JOBS_AT_ONCE):  # noqa: B007
+        if body:
+            bodies.append(body)
+        else:
+            removed.append(job_id)
         if (size := size + len(body)) > MEDIUM_BYTES:
             break
-    return tuple(bodies), through
+    return Replicas(tuple(bodies), through, tuple(removed))
 
 
 class Replicated(Model, frozen=True):

@@ -73,6 +73,7 @@ class Runner:
         self._work_folder = folder.work
         self._tasks = Tasks()
         self._attempts = attempts = AttemptStore(database, audit, folder.work)
+        self.remove_settled = attempts.remove_settled
         if not database.counter("instance"):
             self._begin_instance(host)
 

@@ -7,6 +7,7 @@ Unsettled attempts are also kept in memory. A commit calls nobody. It puts the a
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
+from hashlib import sha256
 from pathlib import Path
 
 from msgspec import field
@@ -23,6 +24,9 @@ from lidc_agent.protocol.request import home_tag
 from lidc_agent.runner.attempt import Attempt, Work
 from lidc_agent.runner.events import Durability, Event, Staged, Stop
 from lidc_agent.runner.lifecycle import StoredPhase, step, stored_phase
+
+REMOVED_AT_ONCE = 100
+_DECLINED_EARLIER = Refusal("it declined this grant earlier, and has since removed the reason")
 
 
 class StoredAttempt(Model, frozen=True):
@@ -132,7 +136,25 @@ class AttemptStore:
     def stored(self, home: Principal, key: AttemptId) -> StoredAttempt | None:
         query = "SELECT body FROM attempts WHERE job = ? AND home = ? AND attempt = ?"
         body = self._database.value(query, key.job, home.uid, key.number)
-        return decode(body, StoredAttempt) if body else None
+        if body:
+            return decode(body, StoredAttempt)
+        query = "SELECT declined FROM removed_attempts WHERE digest = ?"
+        if (declined := self._database.value(query, _digest(home, key))) is None:
+            return None
+        return StoredAttempt(key, home, "settled", refusal=_DECLINED_EARLIER if declined else None)
+
+    def remove_settled(self, before: float) -> Iterator[None]:
+        """Replace old records with a digest, by which a repeated grant is known. Yields after each small step."""
+        execute = self._database.execute
+        query = "SELECT rowid, body FROM attempts WHERE settled AND written_at < ? LIMIT ?"
+        while rows := execute(query, before, REMOVED_AT_ONCE).fetchall():
+            with self.transaction(synced=False):
+                for row, body in rows:
+                    stored = decode(body, StoredAttempt)
+                    digest = _digest(stored.home, stored.id)
+                    execute("REPLACE INTO removed_attempts VALUES (?, ?)", digest, stored.refusal is not None)
+                    execute("DELETE FROM attempts WHERE rowid = ?", row)
+            yield
 
     def of_home(self, home: Principal, after: AttemptId | None, limit: int) -> list[StoredAttempt]:
         start = (after.job, after.number) if after else (f"{home_tag(home)}-", 0)
@@ -174,8 +196,9 @@ class AttemptStore:
 
     def _write(self, stored: StoredAttempt) -> None:
         self._database.execute(
-            "REPLACE INTO attempts VALUES (?, ?, ?, ?, ?)",
+            "REPLACE INTO attempts VALUES (?, ?, ?, ?, ?, ?)",
             *(stored.home.uid, stored.id.job, stored.id.number, stored.phase == "settled", encode(stored)),
+            self._audit.now(),
         )
 
     def _changed(self, attempt: Attempt) -> None:
@@ -191,6 +214,10 @@ class AttemptStore:
         self.live[attempt.id] = attempt
         self._outbox[attempt.id] = None
         self._outbox_filled.set()
+
+
+def _digest(home: Principal, key: AttemptId) -> bytes:
+    return sha256(f"{home.uid} {key.job} {key.number}".encode()).digest()[:16]
 
 
 def _to_store(attempt: Attempt) -> StoredAttempt:

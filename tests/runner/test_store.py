@@ -87,6 +87,12 @@ def test_a_stop_takes_effect_unwritten_and_is_written_when_it_is_repeated(store,
 )
 def test_a_row_as_the_release_wrote_it_is_taken_up(reopen, database, fields, due):
     body = msgspec.msgpack.encode({"id": KEY, "home": HOME, "work": WORK} | fields)
-    database.execute("INSERT INTO attempts VALUES (?, ?, ?, 0, ?)", HOME.uid, KEY.job, KEY.number, body)
+    database.execute(
+        "INSERT INTO attempts (home, job, attempt, settled, body) VALUES (?, ?, ?, 0, ?)",
+        HOME.uid,
+        KEY.job,
+        KEY.number,
+        body,
+    )
     [attempt] = reopen().take_changes()
     assert (actions(attempt), attempt.stop_cause) == (due, fields.get("cause", ""))

@@ -158,8 +158,10 @@ class Replication:
         if self._copied_through is None:
             return JobChanges(epoch, 0, 0, (), instance)
         with closing(self._jobs.changed_since(self._copied_through, JOBS_AT_ONCE)) as rows:
-            bodies, through = page_of(rows)
-        return JobChanges(epoch, self._copied_through, through, bodies, instance) if bodies else None
+            page = page_of(rows)
+        if not page.through:
+            return None
+        return JobChanges(epoch, self._copied_through, page.through, page.jobs, instance, page.removed)
 
     async def _delegate_upload(self, asked: Asked[InputId]) -> Delegated:
         wanted, job = asked.body, self._jobs.get(asked.body.attempt.job)

@@ -75,12 +75,15 @@ class Standby:
             raise Untrusted(f"those are not jobs of {home}")
         with replicas.transaction():
             replicas.note_database(home, changed.instance, changed.epoch)
-            if changed.after == replicas.copied_through(home) and jobs:
+            if changed.after == replicas.copied_through(home) and (jobs or changed.removed):
                 for job, body in zip(jobs, changed.jobs, strict=True):
                     replicas.save(home, job, body)
                     if job.final:
                         self._problems.pop(job.id, None)
                         self._lake.catalog.release(job.id)
+                for job_id in changed.removed:
+                    replicas.mark_removed(home, job_id)
+                    self._lake.catalog.release(job_id)
                 replicas.set_copied_through(home, changed.through)
         if any(job.uploads for job in jobs) and home in self._view.clusters:
             self._cluster_changed(self._view.clusters[home])

@@ -101,9 +101,13 @@ class Takeover:
         while self._database.counter("reclaimed") != epoch:
             page = await self._rpc.call(standby, recovery.FETCH_REPLICAS, Page(after))
             for job in (decode(body, JobRecord) for body in page.jobs):
-                if self.epochs.covers(job.id) and not self._jobs.get(job.id):
+                if self.epochs.covers(job.id) and self._is_unknown(job.id):
                     self._add(job, f"{self._view.me} was restored, and took the job back from {standby}")
                     self._tasks.start(insist(self._recover), "recover")
+            with self._jobs.transaction():
+                for job_id in page.removed:
+                    if self.epochs.covers(job_id) and self._is_unknown(job_id):
+                        self._jobs.remove(job_id)
             if (after := page.through) == 0:
                 self._database.set_counter("reclaimed", epoch)
 
@@ -119,7 +123,7 @@ class Takeover:
             return
         if set(self.epochs.predecessors()) - self._taken_over:
             raise Unreachable(f"{self._view.me} is still taking its predecessor's jobs over")
-        if job and job.final:
+        if (job and job.final) or self._jobs.was_removed(key.job):
             return
         try:
             proof = await self._rpc.call(runner, recovery.SHOW_GRANT, key)
@@ -160,17 +164,23 @@ class Takeover:
             key.job, GrantFound(Attempt(key, runner, grant.reservation, size, "accepted", since=now))
         )
 
+    def _is_unknown(self, job_id: str) -> bool:
+        return not (self._jobs.get(job_id) or self._jobs.was_removed(job_id))
+
     def _add(self, job: JobRecord, reason: str) -> None:
         self.watch(self._adoption.adopt(job, reason))
 
     async def _take_over(self, home: Principal) -> None:
         """Turn our copies of that home's jobs into our own. The files that are held for them stay."""
         replicas = self._adoption.replicas
-        for number, job in enumerate(filter(None, map(replicas.get, replicas.ids(home))), 1):
+        for number, job_id in enumerate(replicas.ids(home), 1):
             with self._jobs.transaction():
-                replicas.delete(job.id)
-                if not self._jobs.get(job.id):
+                job, is_unknown = replicas.get(job_id), self._is_unknown(job_id)
+                if job and is_unknown:
                     self._add(job, f"{home} was retired, and {self._view.me} took the job over")
+                elif is_unknown:
+                    self._jobs.remove(job_id)
+                replicas.delete(job_id)
             if not number % 50:
                 await asyncio.sleep(0)
 

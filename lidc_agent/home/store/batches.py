@@ -1,6 +1,6 @@
 """Batches, and which job each of their samples has now."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from lidc_agent.home.job import JobRecord
@@ -151,6 +151,34 @@ class BatchStore:
             "AND NOT EXISTS (SELECT 1 FROM samples WHERE batch = ? AND name = own.name AND job = own.job)"
         )
         return int(self._database.value(query, batch_id, other_id))
+
+    def next_id(self, after: str) -> str | None:
+        batch_id: str | None = self._database.value("SELECT min(id) FROM batches WHERE id > ?", after)
+        return batch_id
+
+    def version(self, batch_id: str) -> object:
+        """A value that changes whenever the batch or one of its samples does."""
+        return self[batch_id], self._database.value("SELECT max(turn) FROM samples WHERE batch = ?", batch_id)
+
+    def jobs_after(self, batch_id: str, place: int, limit: int) -> list[tuple[int, str]]:
+        """Each with its sample's place."""
+        query = "SELECT place, job FROM samples WHERE batch = ? AND place > ? AND job NOT NULL ORDER BY place LIMIT ?"
+        return self._database.execute(query, batch_id, place, limit).fetchall()
+
+    def delete(self, batch_id: str) -> None:
+        """Its samples may be many, so they are left to `delete_orphaned_samples`."""
+        self._database.execute("DELETE FROM batches WHERE id = ?", batch_id)
+
+    def delete_orphaned_samples(self, at_once: int) -> Iterator[None]:
+        """Yields after each small step."""
+        batch_id = ""
+        orphans = "SELECT rowid FROM samples WHERE batch = ?1 AND ?1 NOT IN (SELECT id FROM batches) LIMIT ?2"
+        while batch_id := self._database.value("SELECT min(batch) FROM samples WHERE batch > ?", batch_id):
+            while self._database.execute(
+                f"DELETE FROM samples WHERE rowid IN ({orphans})", batch_id, at_once
+            ).rowcount:
+                yield
+            yield
 
     def _set(self, batch_id: str, sample: str, job_id: str | None, state: str) -> None:
         self._database.execute(

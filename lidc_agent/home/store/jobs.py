@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
+from lidc_agent.errors import LidcError
 from lidc_agent.home.events import Event, GangGranted, Granted
 from lidc_agent.home.job import JobRecord
 from lidc_agent.home.lifecycle import step
@@ -31,8 +32,16 @@ log = logging.getLogger(__name__)
 # A record counts as its encoded size plus a share, so the cache holds about 600 small ones or several that name 2,000
 # files. A small record is several times as large in memory. A large one is mostly permits, which are not.
 CACHE_BYTES, CACHE_SHARE_BYTES = 16 * 2**20, 24 * 2**10
-# The `turn` column numbers the changes that the standby must hear of.
-_NEXT_TURN = "(SELECT coalesce(max(turn), 0) + 1 FROM jobs)"
+# The `turn` column numbers the changes that the standby must hear of. A removal is one.
+_LAST_TURN = (
+    "max((SELECT coalesce(max(turn), 0) FROM jobs), (SELECT coalesce(max(turn), 0) FROM removed_jobs))"
+)
+_NEXT_TURN = f"{_LAST_TURN} + 1"
+# Readers go on from the last row number that they saw, so that of a removed job is not used again.
+_NEXT_NUMBER = (
+    "1 + max((SELECT coalesce(max(number), 0) FROM jobs), "
+    "(SELECT coalesce(max(value), 0) FROM counters WHERE name = 'last removed job'))"
+)
 
 
 class _Stored(NamedTuple):
@@ -101,7 +110,7 @@ class JobStore:
         body = encode(job)
         with self.transaction():
             self._database.execute(
-                f"INSERT INTO jobs VALUES (NULL, ?, ?, ?, ?, {_NEXT_TURN}, ?)",
+                f"INSERT INTO jobs VALUES ({_NEXT_NUMBER}, ?, ?, ?, ?, {_NEXT_TURN}, ?)",
                 *(job.id, job.owner.uid, job.settled, job.state, body),
             )
             self._catalog.need(job.id, needs)
@@ -143,6 +152,31 @@ class JobStore:
                 for part, granted in parts:
                     self.add(part)
                     self.apply(part.id, granted)
+
+    def remove(self, job_id: str) -> None:
+        """Replace a settled job's record with its bare id, by which a repeated request is known. Also for a batch."""
+        database = self._database
+        with self.transaction():
+            database.execute(f"INSERT OR IGNORE INTO removed_jobs VALUES ({_NEXT_TURN}, ?)", job_id)
+            number = database.value("SELECT number FROM jobs WHERE id = ?", job_id) or 0
+            database.set_counter("last removed job", max(number, database.counter("last removed job")))
+            database.execute("DELETE FROM jobs WHERE id = ?", job_id)
+        self._cache.pop(job_id, None)
+        self._outbox.pop(job_id, None)
+
+    def was_removed(self, job_id: str) -> bool:
+        return bool(self._database.value("SELECT 1 FROM removed_jobs WHERE id = ?", job_id))
+
+    def check_not_removed(self, job_id: str) -> None:
+        if self.was_removed(job_id):
+            raise LidcError(
+                f"job {job_id} has ended, and its record has since been removed by the admin's `keep_jobs`"
+            )
+
+    def settled_after(self, row: int, limit: int) -> list[tuple[int, str]]:
+        """The oldest first, each id with its row number."""
+        query = "SELECT number, id FROM jobs WHERE number > ? AND settled ORDER BY number LIMIT ?"
+        return self._database.execute(query, row, limit).fetchall()
 
     def progress(self, job_id: str) -> str:
         """What a granted job is waiting for, if its record does not say."""
@@ -220,12 +254,15 @@ class JobStore:
         return int(self._database.value(query, state))
 
     def changed_since(self, sequence: int, limit: int) -> sqlite3.Cursor:
-        """For the standby: rows of a sequence number and an encoded record."""
-        query = "SELECT turn, body FROM jobs WHERE turn > ? ORDER BY turn LIMIT ?"
+        """For the standby: rows of a sequence number, a job's id, and its encoded record, which is empty if removed."""
+        query = (
+            "SELECT turn, id, body FROM jobs WHERE turn > ?1 "
+            "UNION ALL SELECT turn, id, x'' FROM removed_jobs WHERE turn > ?1 ORDER BY turn LIMIT ?2"
+        )
         return self._database.execute(query, sequence, limit)
 
     def last_sequence(self) -> int:
-        return int(self._database.value("SELECT max(turn) FROM jobs") or 0)
+        return int(self._database.value(f"SELECT {_LAST_TURN}"))
 
     def sequence_of(self, job_id: str) -> int:
         return int(self._database.value("SELECT turn FROM jobs WHERE id = ?", job_id) or 0)

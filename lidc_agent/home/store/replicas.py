@@ -1,4 +1,4 @@
-"""A standby's copies of other homes' job records."""
+"""A standby's copies of other homes' job records. A job that its home has removed has an empty one."""
 
 from contextlib import AbstractContextManager, closing
 
@@ -29,9 +29,9 @@ class ReplicaStore:
         return [job_id for (job_id,) in rows]
 
     def page(self, home: Principal, after: int) -> Replicas:
-        query = "SELECT rowid, body FROM copies WHERE home = ? AND rowid > ? ORDER BY rowid"
+        query = "SELECT rowid, id, body FROM copies WHERE home = ? AND rowid > ? ORDER BY rowid"
         with closing(self._database.execute(query, home.uid, after)) as rows:
-            return Replicas(*page_of(rows))
+            return page_of(rows)
 
     def save(self, home: Principal, job: JobRecord, body: bytes) -> None:
         self._database.execute(
@@ -39,6 +39,9 @@ class ReplicaStore:
             "ON CONFLICT DO UPDATE SET home = ?2, lacks_inputs = lacks_inputs AND ?3, body = ?4",
             *(job.id, home.uid, bool(job.uploads) and not job.final, body),
         )
+
+    def mark_removed(self, home: Principal, job_id: str) -> None:
+        self._database.execute("REPLACE INTO copies VALUES (?, ?, 0, x'')", job_id, home.uid)
 
     def lacks_inputs(self, job_id: str) -> bool:
         return bool(self._database.value("SELECT lacks_inputs FROM copies WHERE id = ?", job_id))
