@@ -6,6 +6,7 @@ from contextvars import Context
 
 from lidc_agent.apps.definition import App
 from lidc_agent.backends.interface import ComputeNode, ExecutorChannel, Exit, Finding, Supply, Task, Workspace
+from lidc_agent.backends.options import KubernetesOptions, SlurmOptions
 from lidc_agent.host.clock import monotonic
 from lidc_agent.protocol.resources import Resources
 from simulator.executor import SimChannel
@@ -53,6 +54,9 @@ class SimBackend:
         return [
             workspace for workspace, end in self._ends.items() if not (end.done() or workspace in self._queue)
         ]
+
+    def reconfigure(self, most: Resources, slurm: SlurmOptions, kubernetes: KubernetesOptions) -> None:
+        """Its nodes are given by the scenario, and not by the settings."""
 
     def hold(self, queue_places: int) -> None:
         self._held, self._queue_places = True, queue_places

@@ -44,6 +44,10 @@ class OwnProfile:
                 self._base = await asyncio.to_thread(base_profile, self._folder)
             self.refreshed.emit(None)
 
+    async def settings_changed(self) -> None:
+        self._zone = await asyncio.to_thread(zone_of, self._folder)
+        await self.refresh(check_all=True)
+
     async def current_apps(self) -> tuple[App, ...]:
         """Return the apps, including an edit that was saved a moment ago."""
         if self.catalog.is_edited():

@@ -19,7 +19,7 @@ from lidc_agent.folder.layout import Folder, make_private
 from lidc_agent.folder.profile import addresses_of
 from lidc_agent.host.allocator import reuse_buffers
 from lidc_agent.host.clock import Host
-from lidc_agent.host.tasks import concurrently
+from lidc_agent.host.tasks import Tasks, concurrently
 from lidc_agent.interop.attachment import NfdAttachment
 from lidc_agent.interop.guests import Guests
 from lidc_agent.interop.service import Interop
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 async def serve(folder: Folder) -> None:
-    """Run until SIGTERM or SIGINT. The caller holds the folder's lock."""
+    """Run until SIGTERM or SIGINT. SIGHUP reloads the settings. The caller holds the folder's lock."""
     with suppress(
         ValueError, OSError
     ):  # A landmark or a super-peer has a connection from each of many peers.
@@ -38,13 +38,14 @@ async def serve(folder: Folder) -> None:
     # Each job makes thousands of short-lived objects, and the default of 700 would collect many times for each.
     gc.set_threshold(10_000)
     reuse_buffers()
-    stopping = asyncio.Event()
+    stopping, reloading = asyncio.Event(), asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloading.set)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     (spare := SpareRoom(folder.state)).release_if_full()
     async with concurrently([spare.keep()]):
         try:
-            while await _run(folder, stopping):
+            while await _run(folder, stopping, reloading):
                 log.info("starting again")
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
@@ -53,7 +54,7 @@ async def serve(folder: Folder) -> None:
     log.info("stopped; running jobs go on, and the next start resumes watching them")
 
 
-async def _run(folder: Folder, stopping: asyncio.Event) -> bool:
+async def _run(folder: Folder, stopping: asyncio.Event, reloading: asyncio.Event) -> bool:
     """Returns whether to start again."""
     certificate = folder.state / "tls.pem"
     folder.keystore.write_tls_certificate(certificate)
@@ -62,6 +63,7 @@ async def _run(folder: Folder, stopping: asyncio.Event) -> bool:
     isolation = backend.isolation()
     log.log(logging.INFO if isolation.level == "ok" else logging.WARNING, "%s", isolation.text)
     folder.remember_isolation(isolation.text)
+    folder.remember_settings()
     async with AsyncExitStack() as running:
         ports = http.bind(folder, running)
         agent = Agent(folder, Host(), network, backend, ports.url)
@@ -84,6 +86,9 @@ async def _run(folder: Folder, stopping: asyncio.Event) -> bool:
         apps = ", ".join(map(str, agent.overlay.announcer.profile.apps)) or "no apps"
         where = ", ".join(addresses_of(folder)) or "no address (it only dials out)"
         log.info("%s is running at %s, and offers %s", agent.overlay.me, where, apps)
+        tasks = Tasks()
+        running.push_async_callback(tasks.close)
+        tasks.start(_reload_when_asked(agent, reloading))
         signalled = asyncio.create_task(stopping.wait())
         running.callback(signalled.cancel)
         endings: list[asyncio.Future[Any]] = [signalled, agent.ended]
@@ -91,3 +96,13 @@ async def _run(folder: Folder, stopping: asyncio.Event) -> bool:
     if agent.ended.done() and (reason := agent.ended.result()):
         raise LidcError(f"{reason}; to use this one instead, stop the other, and run `lidc restore` here")
     return not stopping.is_set()
+
+
+async def _reload_when_asked(agent: Agent, asked: asyncio.Event) -> None:
+    while True:
+        await asked.wait()
+        asked.clear()
+        try:
+            await agent.reload_settings()
+        except (LidcError, OSError) as error:
+            log.warning("lidc.toml was reloaded only in part: %s", error)

@@ -19,9 +19,11 @@ from lidc_agent.agent.own_profile import OwnProfile
 from lidc_agent.agent.policies import Policies
 from lidc_agent.agent.reloading import Reloader
 from lidc_agent.agent.retention import Retention
+from lidc_agent.agent.settings_reload import reload_settings
 from lidc_agent.agent.tokens import TokenService
 from lidc_agent.backends.interface import Backend
 from lidc_agent.errors import LidcError
+from lidc_agent.folder.backend import most_offered
 from lidc_agent.folder.layout import Folder
 from lidc_agent.home.service import Home
 from lidc_agent.home.store.lineage import JobLineage
@@ -103,6 +105,15 @@ class Agent:
         """Stop the agent. Its jobs keep running, and the next start resumes watching them."""
         self._serving = False
         await self._running.aclose()
+
+    async def reload_settings(self) -> None:
+        await reload_settings(self._folder, self.overlay.audit, self._apply_settings)
+
+    async def _apply_settings(self) -> None:
+        settings = self._folder.settings
+        self._backend.reconfigure(most_offered(self._folder), settings.slurm, settings.kubernetes)
+        self._supply_changed()
+        await self._profile.settings_changed()
 
     def unfinished_of(self, user: Principal) -> int:
         return self.home.jobs.unsettled_of(user)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 from lidc_agent.apps.definition import App
+from lidc_agent.backends.options import KubernetesOptions, SlurmOptions
 from lidc_agent.host.signal import Signal
 from lidc_agent.protocol.partitions import Partition
 from lidc_agent.protocol.placement import Outcome
@@ -170,6 +171,9 @@ class Backend(Protocol):
         """`Arch` and `OpSys`, spelt as HTCondor does."""
 
     def supply(self) -> Supply: ...
+
+    def reconfigure(self, most: Resources, slurm: SlurmOptions, kubernetes: KubernetesOptions) -> None:
+        """Take up reloaded settings. They hold for new attempts, and those that were launched go on as they are."""
 
     def why_not(self, app: App) -> str | None:
         """Why this backend cannot run the app, or None if it can. May block, and needs no `open`."""

@@ -47,7 +47,9 @@ def demo(keep: bool) -> None:
 
     The job is BLAST if blastn is installed, and otherwise compress.
     """
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Agents take SIGHUP for a reload, so when the terminal closes, it is we who must stop them.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
     with ExitStack() as cleanup:
         root = Path(tempfile.mkdtemp(prefix="lidc-demo-"))
         cleanup.callback(shutil.rmtree, root, ignore_errors=True)

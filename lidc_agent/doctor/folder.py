@@ -11,6 +11,7 @@ from lidc_agent.backends.machine import free_disk_mib
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
 from lidc_agent.folder.profile import base_profile
+from lidc_agent.folder.settings_changes import changed_keys, flattened, is_reloadable
 from lidc_agent.folder.watched import toml_files
 from lidc_agent.host.clock import Host
 from lidc_agent.matching.policyfile import read_policy
@@ -33,6 +34,12 @@ def settings(folder: Folder) -> Iterator[Finding]:
         except LidcError as error:
             problems.append(Finding("policies", "problem", str(error)))
     yield from problems or [Finding("settings", "ok", "lidc.toml and the policies have no mistakes")]
+    in_force = folder.last_settings if folder.agent_is_running() else None
+    if in_force and (keys := changed_keys(in_force, flattened(folder.settings))):
+        step = (
+            "reload it with SIGHUP or `systemctl reload`" if all(map(is_reloadable, keys)) else "restart it"
+        )
+        yield Finding("settings", "warning", f"not in force in the running agent: {', '.join(keys)}; {step}")
 
 
 def certificates(folder: Folder, now: float) -> Iterator[Finding]:

@@ -11,12 +11,12 @@ from lidc_agent.backends.visibility import Visibility
 from lidc_agent.backends.wrapping import Wrapping
 from lidc_agent.folder.layout import Folder
 from lidc_agent.protocol.request import home_tag
-from lidc_agent.protocol.resources import UNLIMITED
+from lidc_agent.protocol.resources import UNLIMITED, Resources
 
 
 def make_backend(folder: Folder) -> Backend:
     settings = folder.settings
-    most = replace(UNLIMITED, **{"disk_mib": free_disk_mib(folder.work)} | settings.resources.amounts)
+    most = most_offered(folder)
     if settings.backend == "kubernetes":
         from lidc_agent.backends.kubernetes.backend import KubernetesBackend
 
@@ -32,10 +32,20 @@ def make_backend(folder: Folder) -> Backend:
 
         slurm = settings.slurm
         return SlurmBackend(slurm, most, Wrapping(slurm.setup, isolation, visibility, slurm.apptainer))
-    from lidc_agent.backends.local.backend import LocalBackend, machine_size
+    from lidc_agent.backends.local.backend import LocalBackend
 
-    size = replace(machine_size(folder.work), **settings.resources.amounts)
-    return LocalBackend(size, Wrapping(isolation=isolation, visibility=visibility))
+    return LocalBackend(most, Wrapping(isolation=isolation, visibility=visibility))
+
+
+def most_offered(folder: Folder) -> Resources:
+    """What all jobs may use together."""
+    if folder.settings.backend == "local":
+        from lidc_agent.backends.local.backend import machine_size
+
+        whole = machine_size(folder.work)
+    else:
+        whole = replace(UNLIMITED, disk_mib=free_disk_mib(folder.work))
+    return replace(whole, **folder.settings.resources.amounts)
 
 
 def isolation_in_force(folder: Folder, backend: Backend) -> Finding:

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import json
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,6 +13,7 @@ from pathlib import Path
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.pairing import Pairing
 from lidc_agent.folder.settings import Settings, read_settings
+from lidc_agent.folder.settings_changes import flattened
 from lidc_agent.host.database_check import DamagedDatabase, check_pages, size_of
 from lidc_agent.host.storage import Database, Storage
 from lidc_agent.net.address import is_address
@@ -128,6 +130,20 @@ class Folder:
             if text != self.last_isolation:
                 (self.state / "isolation").unlink(missing_ok=True)  # The write may fail on a full disk.
                 self.storage.write(self.state / "isolation", text.encode())
+
+    @property
+    def last_settings(self) -> dict[str, str] | None:
+        """The settings that are in force in the running agent, or were in its last run."""
+        try:
+            return dict(json.loads((self.state / "settings.json").read_bytes()))
+        except (OSError, ValueError):
+            return None
+
+    def remember_settings(self) -> None:
+        with suppress(OSError):
+            if (in_force := flattened(self.settings)) != self.last_settings:
+                (self.state / "settings.json").unlink(missing_ok=True)  # The write may fail on a full disk.
+                self.storage.write(self.state / "settings.json", json.dumps(in_force).encode())
 
     def require_agent(self) -> None:
         if self.settings and not self.keystore.has("agent"):

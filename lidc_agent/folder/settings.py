@@ -14,7 +14,7 @@ from lidc_agent.protocol.codec import Count
 from lidc_agent.protocol.gossip import Addresses
 from lidc_agent.protocol.identity import Label
 from lidc_agent.tomlfile import TomlFile
-from lidc_agent.units import parse_duration, parse_mib
+from lidc_agent.units import parse_duration, parse_mib, parse_size
 
 
 def _sandbox_to_isolation(data: dict[str, Any]) -> None:
@@ -89,6 +89,10 @@ class LakeOptions(Table, frozen=True):
     share_results: bool = False
     # Any of our users may publish what lies under these, and so read it.
     in_place: tuple[str, ...] = ()
+
+    @property
+    def cache_bytes(self) -> int | None:
+        return parse_size(self.cache) if self.cache else None
 
     @property
     def keep_jobs_s(self) -> int | None:

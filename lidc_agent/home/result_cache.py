@@ -171,6 +171,7 @@ class ResultCache:
         maker = earlier.cluster
         return (
             earlier.state == "Completed"
+            and (earlier.owner == job.owner or self._store.shared)
             and not (earlier.result and not self._catalog.version(earlier.result))
             and maker is not None
             and self._matcher.would_send(job, maker)

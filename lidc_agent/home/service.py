@@ -101,7 +101,7 @@ class Home:
         matcher = Matcher(view, terms, policies)
         self.estimator = estimator = Estimator(RunStore(database), jobs.active, lake.holders, view, host)
         installations = Installations(rpc, view, database, host)
-        results = ResultStore(database, lake.options.share_results)
+        results = ResultStore(database, lambda: lake.options.share_results)
         result_cache = ResultCache(results, jobs, matcher, installations, lake)
         facts = Facts(matcher, estimator, jobs.get, inputs.problem, result_cache.keys_of, host.random)
         self._scheduler = scheduler = Scheduler(facts)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
+from lidc_agent.folder.settings import LakeOptions
 from lidc_agent.host.clock import Host
 from lidc_agent.host.steady import SteadyClock
 from lidc_agent.host.storage import Database
@@ -46,7 +47,7 @@ from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol import lake
 from lidc_agent.trust.chain import Credential, Identity
-from lidc_agent.units import parse_duration, parse_size
+from lidc_agent.units import parse_duration
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,6 @@ class Lake:
         lineage: Lineage,
     ) -> None:
         """`announce` is called when `withdrawals.latest` has changed."""
-        self.options = options = folder.settings.lake
         self.lineage = lineage
         self.clock = SteadyClock(database, host)
         self._folder = folder
@@ -76,7 +76,7 @@ class Lake:
 
         # What is stored here.
         blobs = Blobs(folder.lake, folder.storage)
-        space = Space(folder.lake, view.me, parse_size(options.cache) if options.cache else None, policies)
+        space = Space(folder.lake, view.me, lambda: self.options.cache_bytes, policies)
         content_store = ContentStore(database, host)
         datasets = DatasetStore(database, content_store)
         pins = PinStore(database, content_store)
@@ -110,6 +110,10 @@ class Lake:
         self._operations = Operations(rpc)
         self._operations.serve(lake.PIN, Pinning(view, catalog, self.resolver, self.fetcher, pins, host).pin)
         Uploads(rpc, self._operations, catalog, contents, self._roots_of)
+
+    @property
+    def options(self) -> LakeOptions:
+        return self._folder.settings.lake
 
     def start(self) -> None:
         self.clock.save()

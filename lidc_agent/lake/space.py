@@ -45,7 +45,11 @@ class Excess:
 
 class Space:
     def __init__(
-        self, root: Path, me: Principal, cache_bytes: int | None, policies: Callable[[], PolicySet]
+        self,
+        root: Path,
+        me: Principal,
+        cache_bytes: Callable[[], int | None],
+        policies: Callable[[], PolicySet],
     ) -> None:
         self._root = root
         self._me = me
@@ -62,7 +66,8 @@ class Space:
 
     @property
     def cache_bytes(self) -> int:
-        return shutil.disk_usage(self._root).total // 4 if self._cache_bytes is None else self._cache_bytes
+        limit = self._cache_bytes()
+        return shutil.disk_usage(self._root).total // 4 if limit is None else limit
 
     def count(self, org: str, user: str, size_bytes: int) -> None:
         self._used[org, None] += size_bytes

@@ -78,9 +78,7 @@ class Disks:
         self._failure = ""
         self._failed_until = 0.0
         self._problem: str | None = None
-        # Unless the admin has set a size, jobs share what was free at the agent's start. If the disk was full then,
-        # that is next to nothing, so we let the pool grow.
-        self._pool_is_fixed = "disk_mib" in folder.settings.resources.amounts
+        self._folder = folder
         self._pool_mib = 0
         self._had_room_at: float | None = None
         self._full: _FullPeriod | None = None
@@ -104,7 +102,10 @@ class Disks:
 
     def adjusted(self, supply: Supply) -> Supply:
         """The backend's supply, as far as the disks allow it."""
-        if supply.total and not self._pool_is_fixed and self._pool_mib > supply.total.size.disk_mib:
+        # Unless the admin has set a size, jobs share what was free at the agent's start. If the disk was full then,
+        # that is next to nothing, so we let the pool grow.
+        is_fixed = self._folder.settings.resources.disk is not None
+        if supply.total and not is_fixed and self._pool_mib > supply.total.size.disk_mib:
             supply = _with_disk(supply, supply.total, self._pool_mib)
         if self._problem is None:
             return supply

@@ -92,6 +92,7 @@ def test_systemd_takes_the_unit_and_leaves_jobs_running(kind, tmp_path):
     unit = configparser.RawConfigParser()
     unit.read_string(text)
     assert "/opt/slurm/bin" in unit["Service"]["Environment"]
+    assert "kill -HUP $MAINPID" in unit["Service"]["ExecReload"]
     program, word = unit["Service"]["ExecStart"].split()
     (tmp_path / "lidc-agent.service").write_text(text.replace(program, "/bin/true"))
     done = subprocess.run(

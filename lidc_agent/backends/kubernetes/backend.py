@@ -20,7 +20,7 @@ from lidc_agent.backends.kubernetes.cluster import Cluster
 from lidc_agent.backends.kubernetes.following import Following, Patience, delete
 from lidc_agent.backends.kubernetes.objects import Page, Part, Pod
 from lidc_agent.backends.kubernetes.pods import DELETED, PodRequest
-from lidc_agent.backends.options import KubernetesOptions
+from lidc_agent.backends.options import KubernetesOptions, SlurmOptions
 from lidc_agent.protocol.codec import decode, encode
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.units import parse_duration
@@ -32,6 +32,12 @@ CREATE_TRIES = 6
 _POD_REQUEST = "plan"
 
 
+def _patience_of(options: KubernetesOptions) -> Patience:
+    # A cluster that scales up needs minutes to bring a node.
+    schedule = options.schedule_timeout or ("20m" if options.queue else "1m")
+    return Patience(*map(parse_duration, (schedule, options.pull_timeout, options.start_timeout)))
+
+
 class KubernetesBackend:
     def __init__(self, options: KubernetesOptions, most: Resources, agent: str, volume: Path) -> None:
         """`agent` labels our Jobs, and `volume` is where the claim's root is on this machine."""
@@ -40,11 +46,7 @@ class KubernetesBackend:
         self._volume = volume
         self._api = Api(options)
         self._cluster = Cluster(self._api, options, most, agent)
-        # A cluster that scales up needs minutes to bring a node.
-        schedule = options.schedule_timeout or ("20m" if options.queue else "1m")
-        self._patience = Patience(
-            *map(parse_duration, (schedule, options.pull_timeout, options.start_timeout))
-        )
+        self._patience = _patience_of(options)
         self._following: dict[str, Following] = {}
         self._wishes: dict[Workspace, Wish] = {}
         self._refusals: dict[Workspace, Exit] = {}
@@ -54,6 +56,10 @@ class KubernetesBackend:
         # Attempts whose image may turn out to lack a shell, and the apps' images that are known to lack one.
         self._may_lack_shell: dict[Workspace, Task] = {}
         self._images_without_shell: set[str | None] = set()
+
+    def reconfigure(self, most: Resources, slurm: SlurmOptions, kubernetes: KubernetesOptions) -> None:
+        self._options, self._patience = kubernetes, _patience_of(kubernetes)
+        self._cluster.reconfigure(kubernetes, most)
 
     def attributes(self) -> Mapping[str, str]:
         return self._cluster.attributes

@@ -52,6 +52,10 @@ class Cluster:
     def limits(self) -> PodLimits:
         return PodLimits(self._limit_ranges.items.values(), self._options.gpu_resource)
 
+    def reconfigure(self, options: KubernetesOptions, most: Resources) -> None:
+        self._options, self._most = options, most
+        self._stale.set()
+
     async def start(
         self, pod_changed: Callable[[Pod | None], None], changed: Callable[[], None], wait_s: float
     ) -> None:

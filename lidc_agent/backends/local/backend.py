@@ -19,6 +19,7 @@ from lidc_agent.backends.local import leftovers, reasons, records, tree
 from lidc_agent.backends.local.gpu_pool import GpuPool
 from lidc_agent.backends.local.launcher import Launcher
 from lidc_agent.backends.local.records import Ending, JobSpec, Leader
+from lidc_agent.backends.options import KubernetesOptions, SlurmOptions
 from lidc_agent.backends.software import Software
 from lidc_agent.backends.wrapping import Wrapping
 from lidc_agent.protocol.resources import Resources
@@ -34,15 +35,21 @@ def machine_size(work: Path) -> Resources:
 
 class LocalBackend:
     def __init__(self, size: Resources, wrapping: Wrapping) -> None:
-        self._gpus = GpuPool(size.gpu)
-        self._missing_gpus = size.gpu - len(self._gpus.names)
-        size -= Resources(0, 0, 0, self._missing_gpus)
-        self._node = ComputeNode(size, size)
+        self._resize(size)
         self._wrapping = wrapping
         self._software = Software()
         self._launcher = Launcher()
         # Why a launch failed. This is kept in memory, since a full or broken disk is the likeliest cause.
         self._refusals: dict[Workspace, Exit] = {}
+
+    def reconfigure(self, most: Resources, slurm: SlurmOptions, kubernetes: KubernetesOptions) -> None:
+        self._resize(most)
+
+    def _resize(self, size: Resources) -> None:
+        self._gpus = GpuPool(size.gpu)
+        self._missing_gpus = size.gpu - len(self._gpus.names)
+        size -= Resources(0, 0, 0, self._missing_gpus)
+        self._node = ComputeNode(size, size)
 
     def attributes(self) -> Mapping[str, str]:
         return machine.attributes()
@@ -69,7 +76,7 @@ class LocalBackend:
         return self._wrapping.has_own_mounts(app)
 
     async def open(self, changed: Callable[[], None]) -> None:
-        """Its supply never changes."""
+        """Its supply changes only with the settings."""
 
     async def close(self) -> None:
         await self._launcher.stop()

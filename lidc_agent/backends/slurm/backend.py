@@ -25,7 +25,7 @@ from lidc_agent.backends.interface import (
     Workspace,
 )
 from lidc_agent.backends.isolation import Isolation
-from lidc_agent.backends.options import SlurmOptions
+from lidc_agent.backends.options import KubernetesOptions, SlurmOptions
 from lidc_agent.backends.slurm import batch, commands, jobs, pending
 from lidc_agent.backends.slurm.commands import SlurmError
 from lidc_agent.backends.slurm.jobs import Listed
@@ -56,6 +56,11 @@ _NO_PARTITION = Exit(
 )
 
 
+def _target_of(options: SlurmOptions) -> Target:
+    partitions = tuple(dict.fromkeys((options.partition or "").replace(",", " ").split()))
+    return Target(partitions, options.account or "", options.qos or "")
+
+
 class SlurmBackend:
     def __init__(self, options: SlurmOptions, most: Resources, wrapping: Wrapping) -> None:
         self._options = options
@@ -67,8 +72,7 @@ class SlurmBackend:
         self._unfit = UnfitNodes()
         self._changed: Callable[[], None] = lambda: None
         self._software = Software()
-        partitions = tuple(dict.fromkeys((options.partition or "").replace(",", " ").split()))
-        self._target = Target(partitions, options.account or "", options.qos or "")
+        self._target = _target_of(options)
         self._poller = Poller(self._target, parse_duration(options.poll))
         self._limits = SlurmLimits(self._poller.site, self._target, _CONTROLLER_DOWN)
         self._submitting = asyncio.Semaphore(SUBMITTED_AT_ONCE)
@@ -77,6 +81,10 @@ class SlurmBackend:
         self._tasks = Tasks()
         self._wishes: dict[Workspace, Wish] = {}
         self._refusals: dict[Workspace, Exit] = {}
+
+    def reconfigure(self, most: Resources, slurm: SlurmOptions, kubernetes: KubernetesOptions) -> None:
+        self._options, self._total, self._target = slurm, ComputeNode(most, most), _target_of(slurm)
+        self._poller.reconfigure(self._target, parse_duration(slurm.poll))
 
     def attributes(self) -> Mapping[str, str]:
         return machine.attributes()

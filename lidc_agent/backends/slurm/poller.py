@@ -35,7 +35,7 @@ class Poller:
         self._target = target
         self._poll_s = poll_s
         self._rounds, self._nudges = Changes(), Changes()
-        self._nudged = False
+        self._nudged = self._is_reconfigured = False
         self._partitions_at = self._accounting_at = -math.inf
         self._doubts_accounting = False
         # By workspace name: since when its job has been unwanted.
@@ -47,6 +47,12 @@ class Poller:
         self.site = Site(groups=_our_groups())
         # Why the last round failed.
         self.problem: str | None = _UNASKED
+
+    def reconfigure(self, target: Target, poll_s: float) -> None:
+        """The next round, which comes at once, reads everything again."""
+        self._target, self._poll_s = target, poll_s
+        self._is_reconfigured = True
+        self.nudge()
 
     def nudge(self) -> None:
         self._nudged = True
@@ -69,8 +75,12 @@ class Poller:
         await self._rounds.next(None)
 
     async def run(self, changed: Callable[[], None]) -> None:
-        pause_s, gap_s, allowed_at = SHORTEST_PAUSE_S, self._poll_s / ROUNDS, -math.inf
+        pause_s, allowed_at = SHORTEST_PAUSE_S, -math.inf
         while True:
+            gap_s = self._poll_s / ROUNDS
+            if self._is_reconfigured:
+                self._partitions_at = self._accounting_at = -math.inf
+                self._is_reconfigured = False
             hurry, self._nudged = self._nudged, False
             if self.followers or self._unwanted or self.problem:
                 # A token bucket: each such round puts off the next by one gap, and idle time gives that back.

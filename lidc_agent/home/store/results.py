@@ -3,16 +3,22 @@
 A row's key is the request's key, followed by the installation digest of the cluster that made the result.
 """
 
+from collections.abc import Callable
+
 from lidc_agent.home.job import JobRecord
 from lidc_agent.host.storage import Database
 from lidc_agent.protocol.identity import Principal
 
 
 class ResultStore:
-    def __init__(self, database: Database, shared: bool) -> None:
-        # Whether one user's results may answer another's request.
-        self.shared = shared
+    def __init__(self, database: Database, is_shared: Callable[[], bool]) -> None:
+        self._is_shared = is_shared
         self._database = database
+
+    @property
+    def shared(self) -> bool:
+        """Whether one user's results may answer another's request."""
+        return self._is_shared()
 
     def find(self, key: bytes, owner: Principal) -> list[tuple[bytes, str]]:
         """Pairs of an installation digest and a job id. The owner's own jobs come first."""
