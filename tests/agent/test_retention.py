@@ -198,3 +198,30 @@ async def test_the_file_shrinks_also_if_it_was_made_without_that_ability(world):
     full = a.folder.database_path.stat().st_size
     await sweep(a)
     assert a.folder.database_path.stat().st_size - empty < (full - empty) / 4
+
+
+async def test_a_restore_over_the_present_database_keeps_its_removals(world):
+    a = await world.org("a")
+    await a.client().submit("work", require="false")
+    backup = backed_up(a)
+    await a.client().wait((job := await keyed(a)).id)
+    await sweep(a)
+    await a.kill()
+    restore.stage_restore(a.folder, backup)
+    await a.start()
+    with pytest.raises(LidcError, match=REMOVED):
+        await keyed(a)
+    assert a.agent.home.jobs.was_removed(job.id)
+    assert (rows(a, "removed_attempts"), len(a.backend.launches)) == (1, 1)
+
+
+async def test_a_gang_goes_with_its_parts(world):
+    a, b = await world.org("a"), await world.org("b")
+    await world.connect(a, b)
+    client = a.client()
+    gang = await client.wait(await client.submit("work", {"text": "x"}, count=2))
+    await sweep(a, results=False)
+    assert (gang.state, rows(a, "jobs")) == ("Completed", 3)
+    await sweep(a)
+    await sweep(a)
+    assert rows(a, "jobs") == 0

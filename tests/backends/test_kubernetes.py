@@ -12,7 +12,7 @@ from lidc_agent.backends.kubernetes import logs, mirror, records
 from lidc_agent.backends.kubernetes.api import Api
 from lidc_agent.backends.kubernetes.manifest import ATTEMPT_LABEL
 from lidc_agent.backends.kubernetes.objects import Object
-from lidc_agent.backends.options import KubernetesOptions, NodeSize, Toleration
+from lidc_agent.backends.options import KubernetesOptions, NodeSize, SlurmOptions, Toleration
 from lidc_agent.protocol.resources import UNLIMITED, Resources
 from lidc_agent.runner.capacity.packing import Packing
 from tests.backends.benches import UNTIL_RELEASED, kubernetes_bench, logged, on_kubernetes, only_seq
@@ -143,6 +143,8 @@ def test_capacity_leaves_out_other_pods_and_nodes_that_we_cannot_use(space, benc
             assert free() == [(2, 428)]
         async with bench.opened(node_selector={"disk": "fast"}) as backend:
             assert backend.supply().nodes == ()
+            backend.reconfigure(UNLIMITED, SlurmOptions(), KubernetesOptions(queue=3))
+            await until(lambda: backend.supply().nodes and backend.supply().queue_places == 3)
 
     asyncio.run(scenario())
 

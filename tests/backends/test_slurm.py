@@ -6,7 +6,9 @@ import shutil
 
 import pytest
 
+from lidc_agent.backends.options import KubernetesOptions, SlurmOptions
 from lidc_agent.backends.slurm import batch
+from lidc_agent.protocol.resources import UNLIMITED
 from tests.backends.benches import UNTIL_RELEASED, logged, on_slurm, only_seq, slurm_bench
 from tests.backends.jobs import until
 from tests.processes import SHELL_APP, eventually
@@ -159,3 +161,20 @@ def test_an_apptainer_image_with_no_shell_runs_its_program_once_and_keeps_its_ou
     ended = bench.run(task).exit
     assert (ended.outcome, logged(task)) == ("succeeded", ""), ended
     assert (task.workspace.work / "out").read_text() == "1\n2\n"
+
+
+def test_reloaded_settings_hold_for_the_supply_and_the_next_job(slurm, bench):
+    task = bench.task(UNTIL_RELEASED, runtime_s=61)
+
+    async def scenario():
+        async with bench.opened() as backend:
+            options = SlurmOptions(partition="short", account="guests", queue=3, poll="1s")
+            backend.reconfigure(UNLIMITED, options, KubernetesOptions())
+            await until(lambda: list(backend.supply().limits.partitions(task.app)) == ["short"])
+            assert backend.supply().queue_places == 3
+            await backend.launch(task)
+            assert listed(slurm, task, "%P %a") == "short guests"
+            await backend.cancel(task.workspace)
+            await backend.wait(task.workspace, lambda: None, lambda reason: None)
+
+    asyncio.run(scenario())
