@@ -5,9 +5,19 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import Context
 
 from lidc_agent.apps.definition import App
-from lidc_agent.backends.interface import ComputeNode, ExecutorChannel, Exit, Finding, Supply, Task, Workspace
+from lidc_agent.backends.interface import (
+    ComputeNode,
+    ExecutorChannel,
+    Exit,
+    Finding,
+    Located,
+    Supply,
+    Task,
+    Workspace,
+)
 from lidc_agent.backends.options import KubernetesOptions, SlurmOptions
 from lidc_agent.host.clock import monotonic
+from lidc_agent.protocol.partitions import Booking
 from lidc_agent.protocol.resources import Resources
 from simulator.executor import SimChannel
 
@@ -86,6 +96,12 @@ class SimBackend:
         nodes = tuple(ComputeNode(size, Resources() if self._held else size) for size in self._nodes)
         return Supply(nodes, queue_places=self._queue_places, silent=self._silent)
 
+    def expect(self, bookings: frozenset[Booking]) -> None:
+        pass
+
+    def locate(self, workspace: Workspace) -> Located:
+        return Located()
+
     def why_not(self, app: App) -> str | None:
         return None if app.command[0] == "work" else "the simulator has only the program `work`"
 
@@ -144,9 +160,7 @@ class SimBackend:
     async def cancel(self, workspace: Workspace, unless_started: bool = False) -> None:
         if workspace in self._queue:
             self._queue.pop(workspace)[1].set()
-            self._ends[workspace].set_result(
-                Exit("withdrawn" if unless_started else "cancelled", "on request")
-            )
+            self._ends[workspace].set_result(Exit("withdrawn", "on request"))
         elif workspace in self.running and not unless_started:
             self._ends[workspace].set_result(Exit("cancelled", "cancelled"))
 

@@ -33,11 +33,16 @@ def issuer_of(folder: Folder, view: View) -> Credential:
     return issuer
 
 
-def revoke_user(folder: Folder, name: str, host: Host) -> bool:
-    """Returns whether this agent has ever certified that name. Another may have, so it is revoked anyway."""
+def revoke_user(folder: Folder, name: str, host: Host, force: bool = False) -> None:
+    """With `force`, even a name that this agent does not know. Another of our agents may have certified it."""
     view = stored_view(folder, host)
     keystore = folder.keystore
-    user = Principal(view.org, "user", check_label(name.removesuffix(f"@{view.org.name}"), "a user"))
+    name = name.removesuffix(f"@{view.org.name}")
+    if "@" in name:
+        raise LidcError(
+            f"only our own users can be revoked; to bar a partner's, run `lidc deny {name[:130]}`"
+        )
+    user = Principal(view.org, "user", check_label(name, "a user"))
     with closing(folder.database()) as database:
         invitations = Invitations(database, host)
         known = {
@@ -46,8 +51,15 @@ def revoke_user(folder: Folder, name: str, host: Host) -> bool:
             if identity.principal.role == "user"
         }
         known |= {bearer.token.user for bearer in Bearers(database, host).of(None)}
+        known |= invitations.invited("user")
+        known |= {keystore.identity("user").principal.name} if keystore.has("user") else set()
         if user.name not in known and (other := [k for k in known if k.lower() == user.name.lower()]):
             raise LidcError(f"a user's name is taken as it is written.{suggestion(user.name, other)}")
+        if not (user.name in known or force):
+            raise LidcError(
+                f"this agent has never certified a user {name}. To bar a partner's user, run `lidc deny {name}@ORG`. "
+                f"If another cluster of {view.org.name} certified that name, add --force"
+            )
         invitations.withdraw("user", user.name)
     keep_record(
         folder, view, declare(issuer_of(folder, view), view.revocations.revocation_of(user, host.now())), host
@@ -58,7 +70,6 @@ def revoke_user(folder: Folder, name: str, host: Host) -> bool:
         keystore.save_chain(
             "user", keystore.certify("user", user.name, first.key, host.now(), start, first.chain[0].mark)
         )
-    return user.name in known
 
 
 def revoke_cluster(folder: Folder, name: str, host: Host) -> list[Principal]:

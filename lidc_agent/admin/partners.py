@@ -1,14 +1,17 @@
 """`lidc allow` and `lidc deny`. They edit the files in policies/, and keep what the admin has written there."""
 
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import tomlkit
 
-from lidc_agent.errors import LidcError, suggestion
+from lidc_agent.errors import LidcError, UsageError, suggestion
 from lidc_agent.folder.layout import Folder
 from lidc_agent.folder.watched import toml_files
+from lidc_agent.host.audit import Audit
+from lidc_agent.host.clock import Host
 from lidc_agent.matching.policy import ALL
 from lidc_agent.matching.policyfile import read_policy
 from lidc_agent.overlay.view import View
@@ -155,3 +158,53 @@ def deny(folder: Folder, name: str) -> Path | None:
             aside = path.replace(_set_aside(path.with_suffix(".toml")))
             folder.storage.sync(folder.policies)
     return aside
+
+
+def set_barred(folder: Folder, name: str, barred: bool, by: str, host: Host) -> str:
+    """Bar `USER@ORG` or lift that, or deny a whole org. Returns a sentence that says what was done."""
+    user, at, org = name.strip().rpartition("@")
+    if at:
+        return _set_user_barred(
+            folder, check_label(user, "a user"), check_label(org, "an org"), barred, by, host
+        )
+    if not barred:
+        raise UsageError("only a user can be allowed here; for an org, run `lidc allow` and check its key")
+    if deny(folder, org) is None:
+        raise LidcError(f"no org named {org!r} is allowed here")
+    _audit(folder, host, "denied", org, by)
+    return f"No new job goes to {org}, or comes from it."
+
+
+def _set_user_barred(folder: Folder, user: str, org: str, barred: bool, by: str, host: Host) -> str:
+    """The name is kept outside [accept], so that it holds when that table is closed and opened again."""
+    own = _own(folder)
+    in_force = (path for path in toml_files(folder.policies) if path.stem.lower() == org.lower())
+    denied = (
+        path for path in folder.policies.glob("*.denied") if path.name.lower() == f"{org.lower()}.toml.denied"
+    )
+    path = next(in_force, None) or next(denied, None)
+    if path is None and org.lower() != own.name.lower():
+        allowed = [found.stem for found in toml_files(folder.policies) if found.stem.lower() != ALL]
+        raise LidcError(
+            f"no org named {org!r} is allowed here, so none of its users is.{suggestion(org, allowed)}"
+        )
+    path = path or policy_path(folder, own.name)
+    listed = read_policy(path, own).barred_users if path.exists() else ()
+    others = [other for other in listed if other.lower() != user.lower()]
+    if barred == (len(others) < len(listed)):
+        return f"{user}@{org} was {'already' if barred else 'not'} barred, so nothing has changed."
+    _check_ours(path)
+    document = tomlkit.parse(TomlFile(path).text if path.exists() else "")
+    if barred or others:
+        document["barred_users"] = [*others, user] if barred else others
+    else:
+        del document["barred_users"]
+    folder.policies.mkdir(exist_ok=True)
+    folder.storage.write(path, document.as_string().encode(), 0o644)
+    _audit(folder, host, "denied" if barred else "allowed", f"{user}@{org}", by)
+    return f"{user}@{org} {'can start no job here' if barred else 'is no longer barred'}."
+
+
+def _audit(folder: Folder, host: Host, event: str, subject: str, by: str) -> None:
+    with closing(folder.database()) as database:
+        Audit(database, host).record(event, subject, f"by {by}")

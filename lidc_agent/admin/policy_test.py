@@ -29,7 +29,7 @@ from lidc_agent.matching.rules import Guard, guard_of
 from lidc_agent.protocol.gossip import Profile, Shape
 from lidc_agent.protocol.identity import Principal, check_label
 from lidc_agent.protocol.jobs import Verdict
-from lidc_agent.protocol.partitions import NodeGroup, Partition
+from lidc_agent.protocol.partitions import NO_BOOKING, Booking, NodeGroup, Partition
 from lidc_agent.protocol.request import MAX_NODES, Request
 from lidc_agent.protocol.resources import UNLIMITED
 from lidc_agent.protocol.terms import Gate
@@ -67,7 +67,7 @@ async def try_request(
         if org == me.org
         else next((p for p in view.clusters if p.org == org), replace(owner, role="agent"))
     )
-    profile, shapes, partitions = await _own_cluster(folder, host)
+    profile, shapes, partitions = await _own_cluster(folder, host, accept.booking if accept else NO_BOOKING)
     now = cluster_time(host.now(), profile.utc_offset_s)
     time = now if at is None else read_time(at, now, zone_of(folder))
     others = [c for c in view.offering(request.app) if c.principal != me] if org == me.org else []
@@ -119,9 +119,10 @@ def _verdict(job: JobAd, seen: Description, send: tuple[Guard, ...], yes: str) -
 
 
 async def _own_cluster(
-    folder: Folder, host: Host
+    folder: Folder, host: Host, booking: Booking
 ) -> tuple[Profile, tuple[Shape, ...], dict[str, Mapping[str, Partition]] | None]:
     backend = make_backend(folder)
+    backend.expect(frozenset([booking]))
     await backend.open(lambda: None)
     try:
         catalog = Catalog(folder.apps, backend, ShippedApps(folder).read)
@@ -134,7 +135,7 @@ async def _own_cluster(
         return (
             replace(profile, apps=offers),
             Packing(supply).capacity().shapes,
-            partitions_by_app(catalog.apps, supply.limits),
+            partitions_by_app(catalog.apps, supply.limits, booking),
         )
     finally:
         await backend.close()

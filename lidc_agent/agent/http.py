@@ -74,6 +74,9 @@ def serve_on_demand(bound: Ports, folder: Folder, agent: Agent, running: AsyncEx
                 agent.runner.held,
                 agent.runner.supply,
                 agent.tokens.bearers,
+                agent.runner.oversight,
+                agent.runner.pausing,
+                agent.set_barred,
             )
             await server.serve(given, api, bound.tls, monitor)
 

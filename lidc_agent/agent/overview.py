@@ -91,6 +91,7 @@ class Overviews:
             protocol=cluster.profile.protocol,
             version=cluster.profile.version,
             features=cluster.profile.features,
+            pause=cluster.profile.pause,
         )
 
     async def _groups(self, asked: Asked[Within]) -> Groups:

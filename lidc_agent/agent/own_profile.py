@@ -13,6 +13,7 @@ from lidc_agent.folder.profile import base_profile, completed, zone_of
 from lidc_agent.host.clock import Host
 from lidc_agent.host.signal import Signal
 from lidc_agent.protocol.gossip import Profile
+from lidc_agent.protocol.partitions import Closure
 
 
 class OwnProfile:
@@ -54,7 +55,9 @@ class OwnProfile:
             await self.refresh()
         return self.catalog.apps
 
-    def rebuild(self) -> Profile:
+    def rebuild(self, pause: Closure | None) -> Profile:
         apps = tuple(app.offer for app in self.catalog.apps)
-        self.latest = replace(completed(self._base, self._backend, self._zone, self._host), apps=apps)
+        self.latest = replace(
+            completed(self._base, self._backend, self._zone, self._host), apps=apps, pause=pause
+        )
         return self.latest

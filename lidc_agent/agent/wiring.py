@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, suppress
 
 from msgspec.structs import replace
 
-from lidc_agent.admin import restore
+from lidc_agent.admin import partners, restore
 from lidc_agent.admin.org_policy import OrgPolicyStore
 from lidc_agent.agent.app_definitions import serve_app_definitions
 from lidc_agent.agent.database_watch import DatabaseWatch
@@ -16,6 +16,7 @@ from lidc_agent.agent.leaving import Leaving
 from lidc_agent.agent.org_policy_sync import OrgPolicySync
 from lidc_agent.agent.overview import Notices, Overviews
 from lidc_agent.agent.own_profile import OwnProfile
+from lidc_agent.agent.own_usage import serve_own_usage
 from lidc_agent.agent.policies import Policies
 from lidc_agent.agent.reloading import Reloader
 from lidc_agent.agent.retention import Retention
@@ -118,6 +119,12 @@ class Agent:
     def unfinished_of(self, user: Principal) -> int:
         return self.home.jobs.unsettled_of(user)
 
+    async def set_barred(self, name: str, barred: bool, by: str) -> str:
+        """`lidc deny` of an org or a user, or `lidc allow` of a user. Returns what was done."""
+        done = await asyncio.to_thread(partners.set_barred, self._folder, name, barred, by, self._host)
+        await self._policies.refresh()
+        return done
+
     def _build_job_path(self, database: Database) -> None:
         overlay, folder, profile = self.overlay, self._folder, self._profile
         self._org_policy = OrgPolicyStore(database, self._host)
@@ -184,10 +191,13 @@ class Agent:
         self.retention = Retention(folder, database, self._lake.clock, removers)
         self.tokens = TokenService(rpc, view, folder.keystore, database, self._host, self._http_url)
         Overviews(rpc, view, overlay.super_peer, policies, self.home.terms, self._notices)
+        serve_own_usage(rpc, folder, self._host)
         serve_app_definitions(rpc, self._profile.catalog, policies)
 
     def _connect_signals(self) -> None:
         self._profile.refreshed.connect(lambda _: self._announce())
+        self._profile.refreshed.connect(lambda _: self.runner.pausing.end_if_over())
+        self.runner.pausing.changed.connect(lambda _: self._announce())
         self._policies.changed.connect(lambda _: self._announce())
         self._policies.changed.connect(lambda _: self.home.policies_changed())
 
@@ -201,7 +211,7 @@ class Agent:
     def _public_profile(self) -> Profile:
         standby = self.home.replication.standby
         return replace(
-            public_profile(self._profile.rebuild(), self._policies().public),
+            public_profile(self._profile.rebuild(self.runner.pausing.closure), self._policies().public),
             issuer=self._issuer and self._issuer.key.fingerprint,
             leaving=self._leaving.under_way,
             org_policy_version=self._org_policy.version,

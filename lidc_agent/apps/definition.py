@@ -33,7 +33,10 @@ _DnsLabel = Annotated[str, Meta(pattern=r"\A[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?\Z
 
 @dataclass(frozen=True)
 class Site:
-    """What only this cluster needs to know. It is never announced, and is outside the app's digest."""
+    """What only this cluster needs to know. It is never announced, and is outside the app's digest.
+
+    It is part of the digest under which results are cached, so a new field empties every cache.
+    """
 
     env: Mapping[str, str] = field(default_factory=dict)
     binds: tuple[str, ...] = ()
@@ -41,8 +44,6 @@ class Site:
     setup: tuple[str, ...] = ()
     # In place of the app's own, as for a mirror or a file on disk.
     image: str | None = None
-    # Users' own code may run on several nodes, although it can then reach whatever those nodes can.
-    mpi: bool = False
 
 
 class Service(Struct, frozen=True, forbid_unknown_fields=True):
@@ -71,6 +72,8 @@ class App:
     shared: Mapping[str, Any] = field(default_factory=dict)
     # The program that does the work, if the command is a script around it.
     wraps: str | None = None
+    # `mpi` under [site]: users' own code may run on several nodes, and so reach whatever those can.
+    allows_mpi: bool = False
 
     def definition(self) -> str:
         """The app as a file, without this site's table and comments."""
@@ -179,6 +182,7 @@ def read_app(path: Path) -> App:
         written.service,
         shared,
         written.wraps,
+        written.site.mpi,
     )
 
 
@@ -337,4 +341,4 @@ def _read_site(file: TomlFile, table: _SiteTable) -> Site:
         if not re.fullmatch(r"/[^:]*|[^:]+:/[^:]*", bind):
             raise file.error("write a full path, or SOURCE:/PATH", "site", "binds", index)
     env = {name: as_text(value) for name, value in table.env.items()}
-    return Site(env, table.binds, table.partition, table.setup, table.image, table.mpi)
+    return Site(env, table.binds, table.partition, table.setup, table.image)

@@ -9,7 +9,7 @@ from typing import Literal, Protocol
 from lidc_agent.apps.definition import App
 from lidc_agent.backends.options import KubernetesOptions, SlurmOptions
 from lidc_agent.host.signal import Signal
-from lidc_agent.protocol.partitions import Partition
+from lidc_agent.protocol.partitions import NO_BOOKING, Booking, Partition
 from lidc_agent.protocol.placement import Outcome
 from lidc_agent.protocol.resources import UNLIMITED, Resources
 from lidc_agent.protocol.terms import Unisolated
@@ -63,6 +63,7 @@ class Task:
     owner: str = ""
     # `resources` is for each of them.
     nodes: int = 1
+    booking: Booking = NO_BOOKING
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,18 @@ class Exit:
     ended_at: float | None = field(default=None, compare=False)
     # `ran_s` is what the batch system's accounting says. It stands even beyond the limit, which an admin may raise.
     is_billed: bool = field(default=False, compare=False)
+    # Someone at the cluster ended it by hand, as with scancel. Its job then does not come back.
+    by_admin: bool = False
+    backend_id: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
+class Located:
+    """What the cluster's own records say of a launched attempt."""
+
+    # The Slurm job's id, or the pod's name.
+    backend_id: str = ""
+    started_at: float | None = None
 
 
 @dataclass(frozen=True)
@@ -99,17 +112,17 @@ class ComputeNode:
 class NodeLimits(Protocol):
     """Which nodes a job can get, and for how long. It is a value: an equal one gives the same answers."""
 
-    def partitions(self, app: App) -> Mapping[str, Partition]:
+    def partitions(self, app: App, booking: Booking) -> Mapping[str, Partition]:
         """The partitions that a job of the app may go to, by name."""
 
 
 def partitions_by_app(
-    apps: Sequence[App], limits: NodeLimits | None
+    apps: Sequence[App], limits: NodeLimits | None, booking: Booking
 ) -> dict[str, Mapping[str, Partition]] | None:
     """By the app's name in lower case. Of an app with several versions, the first in `apps` counts."""
     if limits is None:
         return None
-    return {app.offer.name.lower(): limits.partitions(app) for app in reversed(apps)}
+    return {app.offer.name.lower(): limits.partitions(app, booking) for app in reversed(apps)}
 
 
 @dataclass(frozen=True)
@@ -174,6 +187,12 @@ class Backend(Protocol):
 
     def reconfigure(self, most: Resources, slurm: SlurmOptions, kubernetes: KubernetesOptions) -> None:
         """Take up reloaded settings. They hold for new attempts, and those that were launched go on as they are."""
+
+    def expect(self, bookings: frozenset[Booking]) -> None:
+        """The policies have these bookings, so count their nodes in the supply too."""
+
+    def locate(self, workspace: Workspace) -> Located:
+        """May block."""
 
     def why_not(self, app: App) -> str | None:
         """Why this backend cannot run the app, or None if it can. May block, and needs no `open`."""

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from lidc_agent.protocol.codec import Count
+from lidc_agent.protocol.partitions import Booking
 from lidc_agent.protocol.resources import UNLIMITED, Resources
 from lidc_agent.units import parse_mib
 
@@ -65,3 +66,11 @@ class KubernetesOptions(Table, frozen=True):
     schedule_timeout: str | None = None
     pull_timeout: str = "1m"
     start_timeout: str = "30m"
+
+    def under(self, booking: Booking) -> "KubernetesOptions":
+        """With what one org's policy sets."""
+        return structs.replace(
+            self,
+            node_selector=self.node_selector | dict(booking.node_selector),
+            priority_class=booking.priority_class or self.priority_class,
+        )

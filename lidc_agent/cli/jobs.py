@@ -8,11 +8,12 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from lidc_agent.cli.connect import in_session
+from lidc_agent.cli.filters import Filters, filter_options
 from lidc_agent.cli.output import (
     dir_option,
     json_option,
@@ -29,7 +30,7 @@ from lidc_agent.cli.verdicts import show_verdicts, verdict_json
 from lidc_agent.client.jobs import queries
 from lidc_agent.client.jobs.job import job_of
 from lidc_agent.client.session import Session
-from lidc_agent.errors import LidcError
+from lidc_agent.errors import LidcError, UsageError
 from lidc_agent.protocol.jobs import FINAL, WHY, OfJob, Status
 from lidc_agent.protocol.request import check_job_id
 
@@ -142,12 +143,27 @@ def wait(job_id: str, as_json: bool) -> None:
 
 
 @click.command()
-@id_argument
+@click.argument("ids", nargs=-1, metavar="[ID]...", shell_complete=_job_ids)
+@filter_options
+@click.option("--reason", metavar="TEXT", help="With --here: what the jobs' owners read in `lidc why`.")
+@click.option("--yes", is_flag=True, help="With a filter: do not ask first.")
 @json_option
 @via_option
 @dir_option
-def cancel(job_id: str, as_json: bool) -> None:
-    """Cancel a job or a batch, and end its processes. Exits 1 if it had already completed or failed."""
+def cancel(ids: tuple[str, ...], reason: str | None, yes: bool, as_json: bool, **given: Any) -> None:
+    """Cancel a job or a batch, and end its processes. Exits 1 if it had already completed or failed.
+
+    With --here, the admin ends any org's jobs on this cluster. They may run elsewhere, but do not come back.
+    """
+    filters = Filters(**given)
+    if filters.here:
+        from lidc_agent.cli.here import cancel_here
+
+        cancel_here(filters.of_cluster(ids), reason, yes, as_json)
+        return
+    if len(ids) != 1 or reason or filters != Filters():
+        raise UsageError("give one job's id; filters and --reason go with --here")
+    job_id = check_job_id(ids[0])
     found = in_session(lambda session: queries.cancel(session, job_id))
     show_job(found, as_json)
     if found.state != "Cancelled":
@@ -233,10 +249,23 @@ def why(job_id: str, as_json: bool) -> None:
 
 
 @click.command()
+@filter_options
+@click.option("--limit", type=click.IntRange(1), metavar="N", help="Only the newest N.")
 @json_option
 @dir_option
-def jobs(as_json: bool) -> None:
-    """List the jobs that you have submitted at this agent, the newest last."""
+def jobs(limit: int | None, as_json: bool, **given: Any) -> None:
+    """List the jobs that you have submitted at this agent, the newest last.
+
+    With --here, the admin sees what runs, waits and ran on this cluster, for every org.
+    """
+    filters = Filters(**given)
+    if filters.here:
+        from lidc_agent.cli.here import list_here
+
+        list_here(filters.of_cluster(), limit, as_json)
+        return
+    if limit or filters != Filters():
+        raise UsageError("filters go with --here")
     found = in_session(queries.all_jobs)
     if as_json:
         show_json([asdict(job_of(job)) for job in found])

@@ -24,18 +24,17 @@ _root_option = click.option(
 @click.command()
 @click.option("--user", metavar="NAME", help="One of our users. Their unfinished jobs are cancelled.")
 @click.option("--cluster", metavar="NAME", help="One of our clusters, with the users that it has certified.")
+@click.option("--force", is_flag=True, help="For a user whom another of our clusters has certified.")
 @dir_option
-def revoke(user: str | None, cluster: str | None) -> None:
+def revoke(user: str | None, cluster: str | None, force: bool) -> None:
     """Take back every certificate of a user or cluster of our org, throughout the overlay.
 
-    Only a new invitation lets that name back in. To shut out another org, use `lidc deny ORG --block`.
+    Only a new invitation lets that name back in. For another org or its users, use `lidc deny`.
     """
     folder = chosen_folder()
     if user is not None and cluster is None:
-        known = folder_keys.revoke_user(folder, user, Host())
+        folder_keys.revoke_user(folder, user, Host(), force)
         show(f"Revoked the user {user}.")
-        if not known:
-            tell("This agent has never certified that name; unless another of ours has, check its spelling.")
     elif cluster is not None and user is None:
         dependants = folder_keys.revoke_cluster(folder, cluster, Host())
         show(f"Revoked the cluster {cluster}. Users whom it has certified need new invitations.")

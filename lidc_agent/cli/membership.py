@@ -10,7 +10,7 @@ import click
 from lidc_agent.admin import init, membership
 from lidc_agent.cli import setup
 from lidc_agent.cli.connect import chosen_folder, in_session, reload_agent
-from lidc_agent.cli.output import dir_option, show, tell
+from lidc_agent.cli.output import confirm, dir_option, show, tell
 from lidc_agent.client.retry import retry_unreachable
 from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError, UsageError
@@ -112,15 +112,20 @@ def _read_token(text: str) -> InvitationToken:
     "--now", is_flag=True, help="Cancel our unfinished jobs, and give the others back to their homes."
 )
 @click.option("--stay", is_flag=True, help="Call off a leave that is under way.")
+@click.option("--yes", is_flag=True, help="Do not ask first.")
 @dir_option
-def leave(now: bool, stay: bool) -> None:
+def leave(now: bool, stay: bool, yes: bool) -> None:
     """Take no new job, wait until those that run or were submitted here have ended, and leave the overlay.
 
     It goes on after Ctrl-C. Afterwards the agent serves our own users alone; coming back takes a new invitation.
+    For maintenance, use `lidc pause`.
     """
     if now and stay:
         raise UsageError("give one of --now and --stay")
     chosen_folder().require_agent()
+    if not (stay or yes) and sys.stdin.isatty() and sys.stderr.isatty():
+        tell("To stop taking jobs for a while, use `lidc pause`.")
+        confirm("This cluster leaves the overlay for good, and coming back takes a new invitation")
 
     async def see_through(session: Session) -> None:
         found, told = await session.call(LEAVE, Leave("stay" if stay else "now" if now else "drain")), 0

@@ -1,10 +1,13 @@
 """Prints results on stdout, and progress and hints on stderr. It escapes control codes, which peers could send."""
 
 import re
+import sys
 from collections.abc import Callable, Sequence
 from datetime import datetime
 
 import click
+
+from lidc_agent.errors import LidcError, UsageError
 
 _CONTROLS = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -71,6 +74,14 @@ def show(text: object = "") -> None:
 
 def tell(text: object = "") -> None:
     click.echo(plain(text), err=True)
+
+
+def confirm(what: str) -> None:
+    """Ask before a command that touches many jobs. With no terminal, it needs --yes."""
+    if not (sys.stdin.isatty() and sys.stderr.isatty()):
+        raise UsageError(f"{what[0].lower()}{what[1:]}; add --yes to go ahead")
+    if not click.confirm(plain(f"{what}. Go ahead?"), err=True):
+        raise LidcError("nothing was changed")
 
 
 def show_json(value: object) -> None:

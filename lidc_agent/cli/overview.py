@@ -1,5 +1,7 @@
 """`lidc info` and `lidc peers`: the overlay as this agent sees it."""
 
+import time
+
 import click
 
 from lidc_agent.cli.connect import chosen_folder, in_session
@@ -82,7 +84,14 @@ def _peer_json(view: ClusterView) -> dict[str, object]:
         "caution": view.caution or None,
         "version": view.version or None,
         "features": list(view.features),
+        "takes_our_jobs": _takes_our_jobs(view),
+        "paused": view.pause and view.pause.describe(time.time()),
     }
+
+
+def _takes_our_jobs(view: ClusterView) -> bool:
+    is_paused = view.pause is not None and view.pause.starts_at <= time.time()
+    return view.send and view.state in ("alive", "suspect") and not (view.shut or view.caution or is_paused)
 
 
 def _peer_row(view: ClusterView) -> tuple[object, ...]:
@@ -96,6 +105,7 @@ def _peer_row(view: ClusterView) -> tuple[object, ...]:
         ",".join(view.features) or None,
         f"{view.free.cpu} of {view.size.cpu}" if up and view.size.cpu else None,
         view.caution
+        or (view.pause and view.pause.describe(time.time()))
         or ", ".join(word for word, is_open in ((send, view.send), ("accept", view.accept)) if is_open)
         or "not allowed",
         ", ".join(map(str, view.apps)) or None,

@@ -43,7 +43,13 @@ NEWS_PATIENCE_S = 2.0
 def allow(
     org: str, key: str | None, send: bool, accept: bool, apps: tuple[str, ...], cpu: int | None
 ) -> None:
-    """Pin a member's key, and let jobs go both ways. Its admin must allow our org too."""
+    """Pin a member's key, and let jobs go both ways. Its admin must allow our org too.
+
+    With USER@ORG, lift `lidc deny USER@ORG`.
+    """
+    if "@" in org:
+        _set_barred(org, barred=False, has_options=bool(key or send or accept or apps or cpu))
+        return
     names = tuple(name for listed in apps for name in listed.replace(",", " ").split())
     allowance = partners.Allowance(send or not accept, accept or not send, names if apps else None, cpu)
     if not allowance.accept and (apps or cpu):
@@ -81,6 +87,16 @@ def allow(
         tell(f"We did not introduce {found.name} ourselves: check that key with its admin.")
 
 
+def _set_barred(user: str, barred: bool, has_options: bool) -> None:
+    if has_options:
+        raise UsageError("those options are for a whole org, and not for one user")
+    folder = chosen_folder()
+    folder.require_agent()
+    done = partners.set_barred(folder, user, barred, "the admin", Host())
+    reload_agent(folder)
+    show(done)
+
+
 def _in_force(folder: Folder, org: Org) -> tuple[Policy, Principal | None]:
     """Return the policies in force, and the agent that published them if it is not this one."""
     files, me = policy_files(folder), folder.keystore.identity("agent").principal
@@ -112,7 +128,14 @@ def _member(folder: Folder, name: str, key: str | None) -> tuple[Org, View]:
 @click.option("--key", metavar="FINGERPRINT", help="With --block: which, if two orgs have that name.")
 @dir_option
 def deny(org: str, block: bool, key: str | None) -> None:
-    """Stop new jobs in both directions with an org. `lidc allow` undoes it."""
+    """Stop new jobs in both directions with an org or, with USER@ORG, bar one user from this cluster.
+
+    Their jobs that are queued here are handed back. `lidc allow` undoes it.
+    """
+    if "@" in org:
+        _set_barred(org, barred=True, has_options=bool(block or key))
+        tell(f"Jobs that are running go on; `lidc cancel --here --user {org}` ends them.")
+        return
     folder = chosen_folder()
     folder.require_agent()
     if key and not block:
@@ -142,5 +165,5 @@ def deny(org: str, block: bool, key: str | None) -> None:
         return
     reload_agent(folder)
     show(f"No new job goes to {org}, or comes from it.")
-    tell(f"Jobs that are running go on; `lidc deny {org} --block` stops its jobs here.")
+    tell(f"Its queued jobs are handed back. Running ones go on; `lidc cancel --here --org {org}` ends them.")
     tell(f"Its terms are kept in {aside}; `lidc allow {org}` brings them back.")

@@ -144,7 +144,9 @@ class Collector:
                 if is_result or path == ended.log:
                     self._lake.catalog.record(path, job.owner, content, job.inherited)
             self._accounting.ended(before, attempt, ending, is_result, self._jobs.now())
-        self._scheduler.tell(AttemptEnded(job, attempt, ended.outcome, ended.reason))
+        # An admin's cancel says nothing of how the cluster treats other jobs.
+        outcome = "cancelled" if ended.bars_job else ended.outcome
+        self._scheduler.tell(AttemptEnded(job, attempt, outcome, ended.reason))
 
 
 def _ended(
@@ -167,6 +169,7 @@ def _ended(
         app_version=ending.app_version,
         app_digest=ending.app,
         installation=ending.installation or b"",
+        bars_job=ending.bars_job,
     )
     return ended, {path: content for path, content in ((log_path, log), (result_path, result)) if content}
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lidc_agent.home.job import Attempt, Estimate, JobRecord, Size
+from lidc_agent.home.job import Attempt, Bar, Estimate, JobRecord, Size
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.placement import Ending, Outcome, Slot
 
@@ -37,6 +37,7 @@ class GangEnded:
     result: str | None = None
     outputs: tuple[str, ...] = ()
     failed_at: tuple[Principal, ...] = ()
+    bars: tuple[Bar, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,8 @@ class Ended:
     app_digest: bytes = b""
     installation: bytes = b""
     log_text: bytes = b""
+    # The runner's admin ended it, and the job must not go back there.
+    bars_job: bool = False
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,13 @@ class Gangs:
                 outcome: Outcome = (
                     "failed" if part.by_program else "lost" if part.attempt or not runners else "withdrawn"
                 )
-                return GangEnded(outcome, f"{where}: {part.reason[:2000]}", part.exit_code, failed_at=runners)
+                return GangEnded(
+                    outcome,
+                    f"{where}: {part.reason[:2000]}",
+                    part.exit_code,
+                    failed_at=runners,
+                    bars=part.bars,
+                )
             if late_s and part.state == "Pending":
                 reason = f"{where}, had not started within {format_duration(late_s)}: {part.reason[:2000]}"
                 return GangEnded("lost", reason, failed_at=runners)

@@ -87,6 +87,13 @@ class Attempt(Model, frozen=True):
     silent: bool = False
 
 
+class Bar(Model, frozen=True):
+    """A cluster whose admin has ended the job, with what she said."""
+
+    cluster: Principal
+    reason: str
+
+
 class JobRecord(Model, frozen=True):
     id: str
     owner: Principal
@@ -140,6 +147,7 @@ class JobRecord(Model, frozen=True):
     note: str = ""
     # A short log is kept here until someone opens `log` as a dataset, which saves every job several writes.
     log_text: bytes = b""
+    bars: tuple[Bar, ...] = ()
 
     @property
     def retries(self) -> int:

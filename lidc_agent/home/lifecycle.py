@@ -69,7 +69,7 @@ from lidc_agent.home.events import (
     Started,
     Stopped,
 )
-from lidc_agent.home.job import Attempt, JobRecord
+from lidc_agent.home.job import Attempt, Bar, JobRecord
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import Note, State
 from lidc_agent.protocol.placement import AttemptId, Ending
@@ -79,6 +79,8 @@ MAX_HISTORY = 40
 # A job that has come back this often no longer moves out of a runner's queue, and loses its place in ours.
 MAX_RETURNS = 3
 REMEMBERED_FAILURES = 8
+# A cluster that a job has forgotten still declines it.
+REMEMBERED_BARS = 32
 NUMBERS_PER_EPOCH = 1000
 
 
@@ -154,6 +156,8 @@ def step(job: JobRecord, event: Event, now: float) -> JobRecord:
         ):
             for attempt in job.unended:
                 if attempt.id.number == event.number:
+                    if isinstance(event, Ended) and event.bars_job:
+                        job = _barred(job, (Bar(attempt.runner, event.reason[:500]),))
                     step_attempt = _step_current if attempt is job.attempt else _step_spare
                     return step_attempt(job, attempt, event, now)
     return job
@@ -234,7 +238,8 @@ def _step_current(job: JobRecord, attempt: Attempt, event: Event, now: float) ->
             return _retry(_with_log(job, event), attempt, now, f"it failed on {runner}: {reason}")
         case Ended(reason=reason):
             job = replace(_with_log(job, event), failed_at=(*job.failed_at, runner)[-REMEMBERED_FAILURES:])
-            return _retry(job, attempt, now, f"{runner} failed: {reason}")
+            verb = "stopped it" if event.bars_job else "failed"
+            return _retry(job, attempt, now, f"{runner} {verb}: {reason}")
     return job
 
 
@@ -259,7 +264,12 @@ def _step_spare(job: JobRecord, spare: Attempt, event: Event, now: float) -> Job
     return job
 
 
+def _barred(job: JobRecord, bars: tuple[Bar, ...]) -> JobRecord:
+    return replace(job, bars=(*job.bars, *bars)[-REMEMBERED_BARS:]) if bars else job
+
+
 def _end_gang(job: JobRecord, event: GangEnded, now: float) -> JobRecord:
+    job = _barred(job, event.bars)
     if event.outcome == "succeeded":
         job = replace(job, exit_code=0, result=event.result, outputs=event.outputs)
         return _finish(job, now, "Completed", event.reason)

@@ -97,6 +97,10 @@ MIGRATIONS = (
         direction TEXT NOT NULL, key TEXT NOT NULL, hour INTEGER NOT NULL,
         org TEXT NOT NULL, cluster TEXT NOT NULL, user TEXT NOT NULL, app TEXT NOT NULL,
         ended_at REAL NOT NULL, jobs INTEGER NOT NULL, cpu_s REAL NOT NULL, memory_mib_s REAL NOT NULL,
-        gpu_s REAL NOT NULL, PRIMARY KEY (direction, key, hour, org, cluster, user, app)) WITHOUT ROWID
+        gpu_s REAL NOT NULL, PRIMARY KEY (direction, key, hour, org, cluster, user, app)) WITHOUT ROWID;
+    ALTER TABLE attempts ADD COLUMN backend_id TEXT;
+    CREATE INDEX attempts_by_backend_id ON attempts (backend_id) WHERE backend_id IS NOT NULL;
+    ALTER TABLE usage ADD COLUMN backend_id TEXT;
+    CREATE TABLE pause (only INTEGER PRIMARY KEY CHECK (only = 0), body BLOB NOT NULL)
     """,
 )

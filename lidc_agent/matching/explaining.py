@@ -16,7 +16,7 @@ from lidc_agent.protocol.jobs import Verdict
 from lidc_agent.protocol.partitions import Closure, Partition
 from lidc_agent.protocol.resources import UNLIMITED, Resources
 from lidc_agent.protocol.versions import MULTI_NODE
-from lidc_agent.units import MIB, format_duration, format_moment, format_size
+from lidc_agent.units import MIB, format_duration, format_size
 
 _SHOWN_VALUES = 8
 _READ_THE_CLOCK = {"time", "currenttime", "daytime", "abstime", "formattime", "eval"}
@@ -102,6 +102,8 @@ def _sentence(objection: Objection) -> str:
                 if ours
                 else f"it lets {org} run only {apps}"
             )
+        case "user" if guard and job.owner.name.lower() in guard.barred:
+            return f"its admin has barred {job.owner}"
         case "user" if guard:
             named = ["some users by name"] if guard.users else []
             named += [f"the group {g}" for g in guard.gate.groups or ()]
@@ -174,14 +176,11 @@ def _wrong_total(total: Resources, node: NodeAd) -> str:
 
 
 def _closed(closure: Closure, now: float, limit_s: int | None, is_timed: bool) -> str:
-    until = f" until {format_moment(closure.ends_at)}" if closure.ends_at else ""
+    text = f"its nodes are {closure.describe(now)}"
     if closure.starts_at <= now:
-        return f"its nodes are {closure.state}{until}"
+        return text
     runs = f"may run for {format_duration(limit_s)}" if limit_s else "may run for ever"
-    return (
-        f"its nodes are {closure.state} from {format_moment(closure.starts_at)}{until}, and the job {runs}"
-        + ("" if is_timed else ", since it has no --time")
-    )
+    return f"{text}, and the job {runs}" + ("" if is_timed else ", since it has no --time")
 
 
 def _too_large(wanted: Resources, sizes: list[Resources]) -> str:

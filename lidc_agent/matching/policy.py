@@ -11,6 +11,7 @@ from msgspec.structs import asdict, replace
 from lidc_agent.matching.rules import Guard, guard_of
 from lidc_agent.protocol.gossip import Attributes
 from lidc_agent.protocol.identity import Org
+from lidc_agent.protocol.partitions import NO_BOOKING, Booking
 from lidc_agent.protocol.terms import Gate, OrgPolicy, Partner, Quota
 
 # No org can have this name.
@@ -40,6 +41,7 @@ class Accept(Struct, frozen=True):
     # Alternatives, of which a job must suit one.
     show: tuple[Show, ...] = (Show(),)
     any_code: bool = False
+    booking: Booking = NO_BOOKING
 
 
 class PolicyFile(Struct, frozen=True):
@@ -52,6 +54,8 @@ class PolicyFile(Struct, frozen=True):
     exempt: tuple[str, ...] = ()
     groups: Mapping[str, tuple[str, ...]] = {}
     blocked: tuple[str, ...] = ()
+    # The org's users who may run nothing here.
+    barred_users: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -105,6 +109,10 @@ class PolicySet:
     def partners(self) -> list[Org]:
         return [org for org in self._policies if org != self.own]
 
+    @cached_property
+    def bookings(self) -> frozenset[Booking]:
+        return frozenset(policy.accept.booking for policy in self._policies.values() if policy.accept)
+
     def groups_of(self, user: str) -> tuple[str, ...]:
         return tuple(self._members.get(user.lower(), ()))
 
@@ -124,7 +132,9 @@ class PolicySet:
         if published is not None:
             send = (bound, local) if (bound := published[file.org]) else ()
         accept = _accept_over(under_accept, file.accept or Accept()) if own or file.accept else None
-        return Policy(send, accept and replace(accept, any_code=own))
+        if accept:
+            accept = replace(accept, gate=replace(accept.gate, barred=file.barred_users), any_code=own)
+        return Policy(send, accept)
 
 
 def _over(under: S, over: S) -> S:
@@ -142,6 +152,9 @@ def _accept_over(under: Accept, over: Accept) -> Accept:
     return replace(
         _over(under, over),
         gate=_gate_over(under.gate, over.gate),
+        booking=replace(
+            under.booking, **{key: value for key, value in asdict(over.booking).items() if value}
+        ),
         quota=_over(under.quota, over.quota),
         user_quota=_over(under.user_quota, over.user_quota),
         show=tuple(

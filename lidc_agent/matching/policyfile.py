@@ -16,6 +16,7 @@ from lidc_agent.matching.rules import expression
 from lidc_agent.protocol.codec import Count, Text
 from lidc_agent.protocol.gossip import Attributes
 from lidc_agent.protocol.identity import Org, check_label
+from lidc_agent.protocol.partitions import Booking
 from lidc_agent.protocol.terms import MAX_RULES, MAX_SHOWS, Gate, Names, Quota, Rule
 from lidc_agent.tomlfile import Key, TomlFile
 from lidc_agent.units import parse_duration, parse_mib
@@ -29,6 +30,7 @@ _CAPS = {
     "disk": "disk_mib",
     "maxruntime": "max_runtime_s",
 }
+_SlurmName = Annotated[str, Meta(max_length=200)]
 
 
 class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -62,7 +64,20 @@ class _Quota(_Table, frozen=True):
     storage: str | int | None = None
 
 
+class _Slurm(_Table, frozen=True):
+    account: _SlurmName = ""
+    partition: Annotated[str, Meta(max_length=1000)] = ""
+    qos: _SlurmName = ""
+
+
+class _Kubernetes(_Table, frozen=True):
+    priority_class: Annotated[str, Meta(max_length=253)] = ""
+    node_selector: Annotated[dict[str, str], Meta(max_length=32)] = {}
+
+
 class _Accept(_Send, frozen=True):
+    slurm: _Slurm = _Slurm()
+    kubernetes: _Kubernetes = _Kubernetes()
     quota: _Quota = _Quota()
     user_quota: _Quota = _Quota()
     share: Annotated[float, Meta(ge=0.001, le=1e6)] | None = None
@@ -78,6 +93,7 @@ class _File(_Table, frozen=True):
     accept: _Accept | None = None
     groups: Annotated[dict[str, Any], Meta(max_length=MAX_GROUPS)] = {}
     blocked: tuple[str, ...] = ()
+    barred_users: Names = ()
 
 
 def read_policy(path: Path, own: Org | None) -> PolicyFile:
@@ -101,6 +117,10 @@ def read_policy(path: Path, own: Org | None) -> PolicyFile:
         users = file.convert(Names, "groups", group)
         with file.at("groups", group):
             groups[check_label(group, "a group")] = _users(users, org)
+    with file.at("barred_users"):
+        if written.barred_users and org is None:
+            raise LidcError("a user is barred in the file of their own org; `lidc deny USER@ORG` does that")
+        barred_users = _users(written.barred_users, org)
     tables = {"send": written.send, "accept": written.accept}
     return PolicyFile(
         org,
@@ -109,6 +129,7 @@ def read_policy(path: Path, own: Org | None) -> PolicyFile:
         tuple(key for key, table in tables.items() if table and not table.inherit),
         groups,
         tuple(blocked),
+        barred_users,
     )
 
 
@@ -212,6 +233,13 @@ def _accept(file: TomlFile, written: _Accept, org: Org | None) -> Accept:
         written.share,
         written.rank,
         tuple(show),
+        booking=Booking(
+            tuple(dict.fromkeys(written.slurm.partition.replace(",", " ").split())),
+            written.slurm.account.strip(),
+            written.slurm.qos.strip(),
+            written.kubernetes.priority_class.strip(),
+            tuple(sorted(written.kubernetes.node_selector.items())),
+        ),
     )
 
 

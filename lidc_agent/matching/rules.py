@@ -54,18 +54,22 @@ class Check:
 class Guard:
     """A gate, compiled. Names are compared without regard to case."""
 
-    __slots__ = ("apps", "checks", "gate", "groups", "personal", "users")
+    __slots__ = ("apps", "barred", "checks", "gate", "groups", "personal", "users")
 
     def __init__(self, gate: Gate) -> None:
         self.gate = gate
         self.apps = None if gate.apps is None else frozenset(map(str.lower, gate.apps))
-        self.personal = gate.users is not None or gate.groups is not None
-        self.users, self.groups = (
-            frozenset(map(str.lower, names or ())) for names in (gate.users, gate.groups)
+        self.personal = gate.users is not None or gate.groups is not None or bool(gate.barred)
+        self.users, self.groups, self.barred = (
+            frozenset(map(str.lower, names or ())) for names in (gate.users, gate.groups, gate.barred)
         )
         self.checks = tuple(map(Check, gate.rules))
 
     def admits(self, user: str, groups: tuple[str, ...]) -> bool:
+        if user.lower() in self.barred:
+            return False
+        if self.gate.users is None and self.gate.groups is None:
+            return True
         return user.lower() in self.users or not self.groups.isdisjoint(map(str.lower, groups))
 
 

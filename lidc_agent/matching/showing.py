@@ -65,9 +65,9 @@ def _limited(
     longest_s = shortest(partition.max_runtime_s, cap_s)
     counts_hours = accept.quota.cpu_s is not None or accept.user_quota.cpu_s is not None
     default_s = None
-    if profile.default_runtime_s or cap_s or counts_hours:
+    if profile.default_runtime_s or cap_s or counts_hours or profile.pause:
         default_s = shortest(profile.default_runtime_s or partition.default_runtime_s, longest_s)
-    return replace(partition.capped(_most([show])), max_runtime_s=longest_s), default_s
+    return replace(partition.capped(_most([show])).closed(profile.pause), max_runtime_s=longest_s), default_s
 
 
 def _untimed_job_s(shown: Shown) -> float:

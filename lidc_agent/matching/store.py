@@ -3,11 +3,12 @@
 `keep_jobs` folds old rows into `usage_totals`, which has a row for each hour. Every sum reads both tables.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database
+from lidc_agent.protocol.control import AttemptUsage, AttemptUsages, UsageQuery, UsageTotal
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.placement import AttemptId
 from lidc_agent.protocol.resources import Resources
@@ -26,6 +27,8 @@ _FOLDABLE = (
     "rowid > ?1 AND rowid <= ?2 AND ended_at < ?3 "
     "AND (SELECT count(*) FROM usage AS other WHERE other.job = usage.job AND other.direction = usage.direction) = 1"
 )
+ATTEMPTS_PER_PAGE = 5000
+_WANTED = "ended_at >= ?1 AND (?2 IS NULL OR ended_at < ?2) AND (?3 IS NULL OR direction = 'received' AND user = ?3)"
 
 
 class Period(NamedTuple):
@@ -34,17 +37,6 @@ class Period(NamedTuple):
     start: float
     direction: Literal["given", "received"]
     org: str
-    jobs: int
-    cpu_hours: float
-    memory_gib_hours: float
-    gpu_hours: float
-
-
-class Total(NamedTuple):
-    """One row of a report. `group` has the value of each column that the report is grouped by."""
-
-    direction: Literal["given", "received"]
-    group: dict[str, str]
     jobs: int
     cpu_hours: float
     memory_gib_hours: float
@@ -70,6 +62,7 @@ class UsageStore:
         held: Resources,
         ran_s: float,
         ended_at: float,
+        backend_id: str | None = None,
     ) -> None:
         """`peer` is the attempt's home if given, and its runner if received. Harmless to repeat."""
         who = peer.org.key, peer.org.name, str(peer), str(owner), app
@@ -78,8 +71,8 @@ class UsageStore:
             synced=False
         ):  # The commit of the attempt's end follows, and syncs it.
             added = self._database.execute(
-                f"INSERT OR IGNORE INTO usage VALUES ({', '.join('?' * 12)})",
-                *(direction, attempt.job, attempt.number, *who, *amounts),
+                f"INSERT OR IGNORE INTO usage VALUES ({', '.join('?' * 13)})",
+                *(direction, attempt.job, attempt.number, *who, *amounts, backend_id),
             )
         for key in self._sums if added.rowcount and direction == "given" else ():
             if key[0] == owner.org and key[1] in ("", owner.name):
@@ -135,17 +128,29 @@ class UsageStore:
         )
         return list(map(Period._make, rows))
 
-    def report(self, by: Sequence[str], since: float, until: float) -> list[Total]:
-        grouped = [column for column in by if column in GROUPINGS]
+    def report(self, query: UsageQuery, user: str | None = None) -> list[UsageTotal]:
+        """With a `user`, only what their jobs have received."""
+        grouped = [column for column in query.by if column in GROUPINGS]
         columns = ["direction", *grouped]
         listed = ", ".join(f"{column} COLLATE NOCASE" if column == "app" else column for column in columns)
         rows = self._database.execute(
             f"SELECT {', '.join(columns)}, count(DISTINCT job) + coalesce(sum(jobs), 0), "
             "total(cpu_s) / 3600, total(memory_mib_s) / 1024 / 3600, total(gpu_s) / 3600 "
-            f"FROM {_ALL_USAGE} WHERE ended_at >= ? AND ended_at < ? GROUP BY {listed} ORDER BY {listed}",
-            *(since, until),
+            f"FROM {_ALL_USAGE} WHERE {_WANTED} GROUP BY {listed} ORDER BY {listed}",
+            *(query.since, query.until, user),
         )
         return [
-            Total(direction, dict(zip(grouped, group, strict=True)), jobs, cpu, memory, gpu)
+            UsageTotal(direction, dict(zip(grouped, group, strict=True)), jobs, cpu, memory, gpu)
             for direction, *group, jobs, cpu, memory, gpu in rows
         ]
+
+    def attempts(self, query: UsageQuery, user: str | None = None) -> AttemptUsages:
+        """A page of single attempts, in the order in which they were recorded."""
+        rows = self._database.execute(
+            "SELECT rowid, direction, job, attempt, org, cluster, user, app, backend_id, ended_at, "
+            "cpu_s / 3600, memory_mib_s / 1024 / 3600, gpu_s / 3600 "
+            f"FROM usage WHERE {_WANTED} AND rowid > ?4 ORDER BY rowid LIMIT ?5",
+            *(query.since, query.until, user, query.after, ATTEMPTS_PER_PAGE),
+        ).fetchall()
+        last = rows[-1][0] if len(rows) == ATTEMPTS_PER_PAGE else None
+        return AttemptUsages(tuple(AttemptUsage(*row[1:]) for row in rows), last)

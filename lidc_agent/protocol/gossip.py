@@ -8,13 +8,14 @@ from lidc_agent.protocol.calls import MEDIUM_BYTES, Call, Nothing
 from lidc_agent.protocol.codec import Count, Model, OpenEnum, Scalar, Signable, Text, Word
 from lidc_agent.protocol.identity import Fingerprint, Label, Org, Principal
 from lidc_agent.protocol.offer import Offer
+from lidc_agent.protocol.partitions import MAX_SHAPES, Closure
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.versions import Features, SoftwareVersion
 
 MAX_RECORD_BYTES = 256 * 2**10
 MAX_EXTENSION_BYTES, MAX_EXTENSIONS_PER_CLUSTER = 16 * 2**10, 32
 MAX_APPS, MAX_ADDRESSES = 256, 8
-MAX_SHAPES, MAX_FREE_PER_SHAPE = 32, 8
+MAX_FREE_PER_SHAPE = 8
 
 BUCKETS = 65
 
@@ -102,6 +103,8 @@ class Profile(Signable, frozen=True):
     features: Features = ()
     # The limit of a job that has none.
     default_runtime_s: Count | None = None
+    # Its admin has paused it, or plans to.
+    pause: Closure | None = None
 
 
 class Shape(Model, frozen=True):

@@ -9,6 +9,7 @@ from lidc_agent.protocol.codec import Count, Model, OpenEnum, Scalar, Text, repl
 from lidc_agent.protocol.gossip import Position
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.offer import AppName, AppVersion, Offer
+from lidc_agent.protocol.partitions import Closure
 from lidc_agent.protocol.request import MAX_REQUEST_BYTES, JobId, Request, Submission
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.sets import MAX_PARTS
@@ -254,6 +255,7 @@ class ClusterView(Model, frozen=True):
     protocol: Count = PROTOCOL_VERSION
     version: SoftwareVersion = ""
     features: Features = ()
+    pause: Closure | None = None
 
     def __post_init__(self) -> None:
         replace_unknown(self, "state", ClusterState, "suspect")

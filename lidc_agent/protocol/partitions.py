@@ -8,9 +8,10 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from lidc_agent.protocol.codec import Count, Model, Text
-from lidc_agent.protocol.gossip import MAX_SHAPES
 from lidc_agent.protocol.resources import Resources
+from lidc_agent.units import format_moment
 
+MAX_SHAPES = 32
 Obstacle = Literal["size", "nodes", "job size", "time", "closure"]
 # A Unix time, up to the year 9999.
 Moment = Annotated[int, Meta(ge=0, le=253_000_000_000)]
@@ -23,6 +24,25 @@ class Closure(Model, frozen=True):
     state: Text
     starts_at: Moment = 0
     ends_at: Moment | None = None
+
+    def describe(self, now: float) -> str:
+        begin = "" if self.starts_at <= now else f" from {format_moment(self.starts_at)}"
+        return self.state + begin + (f" until {format_moment(self.ends_at)}" if self.ends_at else "")
+
+
+class Booking(Model, frozen=True):
+    """Where and under what name one org's jobs run, by its policy. It is never sent to that org."""
+
+    # For Slurm. Whatever is empty is taken from lidc.toml.
+    partitions: tuple[str, ...] = ()
+    account: str = ""
+    qos: str = ""
+    # For Kubernetes.
+    priority_class: str = ""
+    node_selector: tuple[tuple[str, str], ...] = ()
+
+
+NO_BOOKING = Booking()
 
 
 class NodeGroup(Model, frozen=True):

@@ -228,6 +228,8 @@ class Ending(Model, frozen=True):
     output_bytes: Annotated[bytes, Meta(max_length=SMALL_OUTPUT_BYTES)] = b""
     # When the program ended, by the runner's clock. Its agent may have noticed much later.
     ended_at: Annotated[float, Meta(ge=0, le=2**37)] | None = None
+    # The cluster's admin ended it, and the job must not come back there.
+    bars_job: bool = False
 
     def __post_init__(self) -> None:
         # The program may have run, so it is not started again unless the user asked to retry failures.

@@ -37,6 +37,8 @@ class Gate(Model, frozen=True, cache_hash=True):
     users: Names | None = None
     groups: Names | None = None
     rules: Annotated[tuple[Rule, ...], Meta(max_length=2 * MAX_RULES)] = ()
+    # Users who are refused whatever the lists above say.
+    barred: Names = ()
 
 
 class Quota(Model, frozen=True):

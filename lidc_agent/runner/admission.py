@@ -85,6 +85,8 @@ class Admission:
             # home's next lease renewal finds it missing.
             return Decision()
         try:
+            if grant.attempt.number > 1 and (cause := self._attempts.bar_on(grant.attempt.job, home)):
+                raise LidcError(cause)
             work = self._check.examine(grant, granter, home, proof)
         except LidcError as error:
             self._allocator.release_slot(granter, grant.reservation)

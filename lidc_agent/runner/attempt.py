@@ -9,6 +9,7 @@ from lidc_agent.backends.interface import Exit, Workspace
 from lidc_agent.protocol.calls import Proof
 from lidc_agent.protocol.codec import Model
 from lidc_agent.protocol.identity import Chain, Principal
+from lidc_agent.protocol.partitions import NO_BOOKING, Booking
 from lidc_agent.protocol.placement import AttemptId, Ending, Moved, Report, Room
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.sets import Part
@@ -37,6 +38,8 @@ class Work(Model, frozen=True):
     framework: str = ""
     app_version: str = ""
     nodes: int = 1
+    booking: Booking = NO_BOOKING
+    accepted_at: float | None = None
 
     @property
     def room(self) -> Room:
@@ -67,6 +70,8 @@ class Attempt(Struct, frozen=True):
     stopping: bool = False
     # Why this cluster stops it. Empty if its home asked for that.
     stop_cause: str = ""
+    # The admin has ended it, so its job must not come back.
+    bars_job: bool = False
     withdrawing: bool = False
     # The app as it was defined when the inputs were staged. It is launched with that definition.
     app: App | None = None
@@ -83,6 +88,8 @@ class Attempt(Struct, frozen=True):
     exit: Exit | None = None
     # The exit, with listings of the log and the outputs.
     ending: Ending | None = None
+    # Once it has exited: the Slurm job's id, or the pod's name.
+    backend_id: str = ""
 
     @property
     def report(self) -> Report:

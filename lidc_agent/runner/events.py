@@ -106,6 +106,14 @@ class Stop(Event):
     durability = Durability.URGENT
     # Why this cluster stops it. Empty if its home asked for that.
     cause: str = ""
+    bars_job: bool = False
+
+
+@dataclass(frozen=True)
+class HandBack(Event):
+    """This cluster no longer wants it, unless it has started. A restarted agent comes to that conclusion again."""
+
+    cause: str
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,7 @@ from lidc_agent.runner.store import AttemptStore
 from lidc_agent.runner.workspace import has_overlong_log
 from lidc_agent.units import format_size
 
-_LOG_TOO_LONG = Exit(
-    "failed", f"it was stopped for a log of over {format_size(MAX_LOG_BYTES)}; write to an output"
-)
+_LOG_TOO_LONG = f"it was stopped for a log of over {format_size(MAX_LOG_BYTES)}; write to an output"
 CHECK_LOGS_EVERY_S = 2.0
 
 
@@ -53,7 +51,14 @@ class Execution:
             except OSError as error:
                 return Exited(Exit("lost", f"the channel to the executor could not be opened: {error}"))
         task = Task(
-            attempt.workspace, app, work.values, work.resources, work.runtime_s, str(work.owner), work.nodes
+            attempt.workspace,
+            app,
+            work.values,
+            work.resources,
+            work.runtime_s,
+            str(work.owner),
+            work.nodes,
+            work.booking,
         )
         try:
             await self._backend.launch(task)
@@ -73,7 +78,7 @@ class Execution:
             del self._followed[workspace]
         is_unexplained = exit.outcome == "cancelled" and not self._attempts.live[attempt.id].stopping
         if is_unexplained and await asyncio.to_thread(has_overlong_log, workspace):
-            exit = replace(_LOG_TOO_LONG, ran_s=exit.ran_s)
+            exit = replace(exit, outcome="failed", reason=_LOG_TOO_LONG)
         exit = await self._disks.judge(workspace, exit)
         self._executors.ended(attempt.id)
         return Exited(exit)

@@ -96,6 +96,8 @@ class GrantCheck:
             request.framework,
             offer.version,
             job.nodes,
+            self._terms.booking(granter.org),
+            self._host.now(),
         )
         self._inputs.check_room(work, home)
         return work

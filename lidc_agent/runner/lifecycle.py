@@ -22,6 +22,7 @@ Other events leave the phase as it is:
     launched    Queued, Started     The same.
     launched    NodeSilence         The same. While its node is silent, its lease is not renewed.
     launched    Withdraw            WITHDRAW takes it out of the backend's queue, unless it has started.
+    unstarted   HandBack            Like Withdraw, or like Stop before the launch. The ending gives the cause.
     not ended   Stop*               ABORT or CANCEL. One that is launching is launched first, and then cancelled.
     ended       FilesLost*          The ending lists only what is left.
 
@@ -42,7 +43,9 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from lidc_agent.backends.endings import CANCELLED
 from lidc_agent.backends.interface import Exit
+from lidc_agent.protocol.partitions import NO_BOOKING
 from lidc_agent.protocol.placement import Outcome
 from lidc_agent.runner.attempt import Attempt, Phase
 from lidc_agent.runner.events import (
@@ -51,6 +54,7 @@ from lidc_agent.runner.events import (
     Event,
     Exited,
     FilesLost,
+    HandBack,
     Launched,
     NewsHeard,
     NodeSilence,
@@ -121,6 +125,12 @@ def step(attempt: Attempt, event: Event) -> Attempt:
             return _exit(attempt, "exited", exit)
         case "launched", Withdraw() if not attempt.started:
             return replace(attempt, withdrawing=True)
+        case "accepted", HandBack(cause) if not attempt.stopping:
+            return replace(attempt, stopping=True, stop_cause=cause)
+        case "launching" | "launched", HandBack(cause) if not (
+            attempt.started or attempt.stopping or attempt.stop_cause
+        ):
+            return replace(attempt, withdrawing=True, stop_cause=cause)
         case "launched", Restarted() if attempt.work.framework:
             return step(attempt, Stop("its agent restarted, which broke the connection to its framework"))
         case "aborted" | "exited", Described(ending):
@@ -134,8 +144,8 @@ def step(attempt: Attempt, event: Event) -> Attempt:
         case _, NewsHeard(report) if report == attempt.report:
             return replace(attempt, has_news=False)
         # A repeated Stop is not stale, since the first may not have reached the disk.
-        case _, Stop(cause) if attempt.ending is None:
-            return replace(attempt, stopping=True, stop_cause=cause)
+        case _, Stop(cause, bars_job) if attempt.ending is None:
+            return replace(attempt, stopping=True, stop_cause=cause, bars_job=bars_job or attempt.bars_job)
     return attempt
 
 
@@ -169,20 +179,30 @@ def actions(attempt: Attempt) -> list[Action]:
 
 
 def _exit(attempt: Attempt, phase: Phase, exit: Exit) -> Attempt:
-    if attempt.stop_cause and exit.outcome == "cancelled":
-        # The user did not cancel it, so the home may try again. That costs a retry unless it was never launched.
-        outcome: Outcome = "withdrawn" if phase == "aborted" else "lost"
-        exit = dataclasses.replace(exit, outcome=outcome, reason=attempt.stop_cause)
+    is_unstarted = exit.outcome == "withdrawn" or (phase == "aborted" and exit.outcome == "cancelled")
+    # After a restart, the backend takes our own cancel for someone else's.
+    is_stopped = attempt.stopping and (exit.outcome == "cancelled" or exit.by_admin)
+    if attempt.stop_cause and (is_unstarted or is_stopped):
+        # The user did not cancel it, so the home may try again. That costs a retry unless it never started.
+        outcome: Outcome = "withdrawn" if is_unstarted else "lost"
+        by_admin = attempt.bars_job or (exit.by_admin and not attempt.stopping)
+        exit = dataclasses.replace(exit, outcome=outcome, reason=attempt.stop_cause, by_admin=by_admin)
+    elif attempt.stopping and (exit.outcome == "withdrawn" or exit.by_admin):
+        exit = dataclasses.replace(exit, outcome="cancelled", reason=CANCELLED.reason, by_admin=False)
+    elif attempt.bars_job and exit.outcome != "succeeded":
+        exit = dataclasses.replace(exit, by_admin=True)
     limit_s = None if exit.is_billed else attempt.work.runtime_s
     ran_s = min(max(exit.ran_s, 0), limit_s or _MAX_RAN_S)
     if ran_s != exit.ran_s:
         exit = dataclasses.replace(exit, ran_s=ran_s)
-    return replace(attempt, phase=phase, exit=exit, silent=False)
+    return replace(attempt, phase=phase, exit=exit, backend_id=exit.backend_id, silent=False)
 
 
 def _settle(attempt: Attempt) -> Attempt:
     """A settled record is kept for good, so drop all that is large or private."""
     assert attempt.ending
-    work = replace(attempt.work, values={}, inputs={}, certs=(), request_id=b"", grant=None)
+    work = replace(
+        attempt.work, values={}, inputs={}, certs=(), request_id=b"", grant=None, booking=NO_BOOKING
+    )
     ending = replace(attempt.ending, outputs=None, log=None, log_text=b"", output_bytes=b"")
     return replace(attempt, phase="settled", work=work, ending=ending)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from lidc_agent.backends.interface import Backend, Workspace
 from lidc_agent.errors import LidcError
+from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host
 from lidc_agent.host.tasks import insist
 from lidc_agent.lake import files
@@ -37,6 +38,7 @@ class Results:
         self,
         me: Principal,
         host: Host,
+        audit: Audit,
         backend: Backend,
         contents: Contents,
         usage: UsageStore,
@@ -45,6 +47,7 @@ class Results:
     ) -> None:
         self._me = me
         self._host = host
+        self._audit = audit
         self._backend = backend
         self._contents = contents
         self._usage = usage
@@ -58,8 +61,20 @@ class Results:
         ended_at = max(0.0, min(exit.ended_at or now, now))
         # The usage is recorded before the room is freed, so that a quota of CPU-hours always counts one of them.
         if exit.ran_s:
-            used = attempt.home, work.owner, work.app, work.room.total, exit.ran_s, ended_at
+            used = (
+                attempt.home,
+                work.owner,
+                work.app,
+                work.room.total,
+                exit.ran_s,
+                ended_at,
+                exit.backend_id or None,
+            )
             await insist(partial(self._usage.add, "given", attempt.id, *used))
+        if exit.by_admin and not attempt.bars_job:
+            await insist(
+                partial(self._audit.record, "cancelled", work.owner, f"job {attempt.id.job}: {exit.reason}")
+            )
         self._allocator.release(attempt.id, ran=True)
         ending = await stepwise(folders.describe(attempt.workspace, work.outputs, exit))
         cached = ending.outputs is not None and await self._cache_outputs(attempt, ending.outputs)
@@ -77,6 +92,7 @@ class Results:
                 installation=installation,
                 cached=cached,
                 ended_at=ended_at,
+                bars_job=exit.by_admin,
             )
         )
 

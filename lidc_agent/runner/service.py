@@ -31,7 +31,7 @@ from lidc_agent.runner.capacity.reservations import Reservations
 from lidc_agent.runner.capacity.terms import OfferedTerms
 from lidc_agent.runner.disks import Disks
 from lidc_agent.runner.driver import Driver
-from lidc_agent.runner.events import NodeSilence, Restarted, Restored
+from lidc_agent.runner.events import HandBack, NodeSilence, Restarted, Restored
 from lidc_agent.runner.execution import Execution
 from lidc_agent.runner.executors import Executors
 from lidc_agent.runner.failover_reads import RunnerReads
@@ -39,11 +39,13 @@ from lidc_agent.runner.grant_check import GrantCheck
 from lidc_agent.runner.inputs import Inputs
 from lidc_agent.runner.installations import Installations
 from lidc_agent.runner.log_watch import LogWatch
+from lidc_agent.runner.oversight import Oversight
+from lidc_agent.runner.pausing import Pausing
 from lidc_agent.runner.reporter import Reporter
 from lidc_agent.runner.requests import HomeRequests
 from lidc_agent.runner.results import Results
 from lidc_agent.runner.staging import Staging
-from lidc_agent.runner.store import AttemptStore
+from lidc_agent.runner.store import AttemptStore, PauseStore
 from lidc_agent.trust.chain import Credential
 
 
@@ -103,7 +105,9 @@ class Runner:
         executors = Executors(rpc, Pipes(endpoint, rpc.me, host), attempts, allocator)
         staging = Staging(attempts, apps, inputs, installations, disks)
         execution = Execution(attempts, backend, allocator, disks, executors)
-        self._results = Results(rpc.me, host, backend, lake.contents, usage, allocator, installations)
+        self._results = Results(rpc.me, host, audit, backend, lake.contents, usage, allocator, installations)
+        self.oversight = Oversight(rpc, attempts, backend, audit)
+        self.pausing = Pausing(rpc, PauseStore(database), attempts, audit, host)
         reporter = Reporter(rpc, view, attempts)
         self._driver = Driver(attempts, staging, execution, self._results, reporter)
         self._parts = self._driver, reporter, execution, installations, executors, allocator, attempts
@@ -115,6 +119,7 @@ class Runner:
             self._attempts.apply(attempt.id, Restarted())
             if attempt.ending is None:
                 self._allocator.claim(attempt.id, attempt.home.org, attempt.work.room)
+        self.terms_changed()
         self._driver.start()
         for cluster in self._view.clusters.values():
             self._stop_orphans(cluster)
@@ -143,7 +148,11 @@ class Runner:
                 self._attempts.apply(attempt.id, NodeSilence(not attempt.silent))
 
     def terms_changed(self) -> None:
+        """Called every second, and at once after a change of the policies or of the pause."""
         self._allocator.offer_room()
+        for attempt in [a for a in self._attempts.live.values() if not (a.started or a.exit or a.ending)]:
+            if cause := self._allocator.terms.no_longer_takes(attempt.work):
+                self._attempts.apply(attempt.id, HandBack(cause))
 
     def jobs(self) -> list[str]:
         """The ids of the jobs that run here, or whose results wait here."""

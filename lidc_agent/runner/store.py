@@ -18,6 +18,7 @@ from lidc_agent.host.batcher import Batcher
 from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import insist
 from lidc_agent.protocol.codec import Model, decode, encode
+from lidc_agent.protocol.control import Pause
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.placement import MAX_BATCH, AttemptId, Ending, Moved, Refusal
 from lidc_agent.protocol.request import home_tag
@@ -44,6 +45,8 @@ class StoredAttempt(Model, frozen=True):
     ending: Ending | None = None
     staging: str = ""
     moved: Moved = Moved()
+    bars_job: bool = False
+    backend_id: str = ""
 
 
 class AttemptStore:
@@ -165,6 +168,38 @@ class AttemptStore:
         )
         return [decode(body, StoredAttempt) for (body,) in rows]
 
+    def bar_on(self, job: str, home: Principal) -> str | None:
+        """The reason, if the admin has ended an attempt of that job here."""
+        rows = self._database.execute("SELECT body FROM attempts WHERE job = ? AND home = ?", job, home.uid)
+        for stored in (decode(body, StoredAttempt) for (body,) in rows.fetchall()):
+            if stored.bars_job or (stored.ending and stored.ending.bars_job):
+                return stored.ending.reason if stored.ending else stored.stop_cause
+        return None
+
+    def accepted(
+        self, before: int | None, limit: int, only_unsettled: bool, backend_id: str
+    ) -> list[tuple[int, Attempt | None]]:
+        """Rows with their numbers, the newest first. A declined grant is None.
+
+        With a `backend_id`, settled attempts whose own does not begin with it are left out.
+        """
+        narrowed = ""
+        if only_unsettled or backend_id:
+            narrowed = (
+                "AND rowid IN (SELECT rowid FROM attempts WHERE NOT settled "
+                "UNION SELECT rowid FROM attempts WHERE ?3 != '' AND backend_id >= ?3 AND backend_id < ?3 || '.')"
+            )
+        rows = self._database.execute(
+            f"SELECT rowid, body, ?3 FROM attempts WHERE rowid < ?1 {narrowed} ORDER BY rowid DESC LIMIT ?2",
+            *(before or 2**62, limit, backend_id),
+        )
+        found = ((number, decode(body, StoredAttempt)) for number, body, _ in rows.fetchall())
+        return [(number, self._current(stored) if stored.work else None) for number, stored in found]
+
+    def _current(self, stored: StoredAttempt) -> Attempt:
+        live = self.live.get(stored.id)
+        return live if live and live.home == stored.home else self._load(stored)
+
     def latest(self, job: str, owner: Principal) -> Attempt | None:
         """The last attempt that was accepted for that user's job."""
         rows = self._database.execute("SELECT body FROM attempts WHERE job = ? ORDER BY attempt DESC", job)
@@ -192,12 +227,17 @@ class AttemptStore:
             queued=stored.queued,
             started=stored.started,
             ending=stored.ending,
+            bars_job=stored.bars_job,
+            backend_id=stored.backend_id,
         )
 
     def _write(self, stored: StoredAttempt) -> None:
         self._database.execute(
-            "REPLACE INTO attempts VALUES (?, ?, ?, ?, ?, ?)",
+            # An update keeps the row's number, by which attempts are listed.
+            "INSERT INTO attempts (home, job, attempt, settled, body, backend_id, written_at) VALUES (?, ?, ?, ?, ?, ?, ?) "
+            "ON CONFLICT DO UPDATE SET settled = ?4, body = ?5, backend_id = ?6, written_at = ?7",
             *(stored.home.uid, stored.id.job, stored.id.number, stored.phase == "settled", encode(stored)),
+            stored.backend_id or None,
             self._audit.now(),
         )
 
@@ -220,6 +260,21 @@ def _digest(home: Principal, key: AttemptId) -> bytes:
     return sha256(f"{home.uid} {key.job} {key.number}".encode()).digest()[:16]
 
 
+class PauseStore:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def read(self) -> Pause | None:
+        body = self._database.value("SELECT body FROM pause")
+        return decode(body, Pause) if body else None
+
+    def write(self, pause: Pause | None) -> None:
+        if pause:
+            self._database.execute("REPLACE INTO pause VALUES (0, ?)", encode(pause))
+        else:
+            self._database.execute("DELETE FROM pause")
+
+
 def _to_store(attempt: Attempt) -> StoredAttempt:
     return StoredAttempt(
         attempt.id,
@@ -233,4 +288,6 @@ def _to_store(attempt: Attempt) -> StoredAttempt:
         ending=attempt.ending,
         staging=attempt.staging,
         moved=attempt.moved,
+        bars_job=attempt.bars_job,
+        backend_id=attempt.backend_id,
     )

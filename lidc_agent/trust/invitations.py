@@ -113,6 +113,11 @@ class Invitations:
             if (invitation := decode(body, Invitation)).kind == kind and invitation.name == name:
                 self._store.delete(digest)
 
+    def invited(self, kind: Kind) -> set[str]:
+        """The names for which there is an invitation, used or not."""
+        found = (decode(body, Invitation) for body in self._store.by_digest().values())
+        return {invitation.name for invitation in found if invitation.kind == kind and invitation.name}
+
     def all_issued(self) -> list[Identity]:
         return [Identity.claimed(decode(body, _Issued).certs) for body in self._store.chains()]
 

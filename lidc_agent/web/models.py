@@ -151,6 +151,7 @@ class Peer(ResponseModel, frozen=True):
     nodes: int | None
     size: Amounts | None
     free: Amounts | None
+    paused: str | None
 
 
 class Peers(ResponseModel, frozen=True):

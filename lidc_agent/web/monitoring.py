@@ -21,7 +21,8 @@ from lidc_agent.errors import LidcError
 from lidc_agent.home.pending_reasons import Cause
 from lidc_agent.home.store.jobs import count_by_state
 from lidc_agent.host.storage import Database
-from lidc_agent.matching.store import Total, UsageStore
+from lidc_agent.matching.store import UsageStore
+from lidc_agent.protocol.control import UsageQuery, UsageTotal
 from lidc_agent.protocol.jobs import STATES
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.units import MIB
@@ -39,7 +40,7 @@ class Monitoring(Collector):
         self._version = release()
         self._one_scrape = asyncio.Lock()
         self._states: Mapping[str, float] = {}
-        self._totals: dict[str, Total] = {}
+        self._totals: dict[str, UsageTotal] = {}
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -91,7 +92,7 @@ class Monitoring(Collector):
     def _count(self, database: Database) -> None:
         self._states = count_by_state(database)
         self._totals = {
-            total.direction: total for total in UsageStore(database, self._parts.host).report((), 0, 2**53)
+            total.direction: total for total in UsageStore(database, self._parts.host).report(UsageQuery())
         }
 
     def collect(self) -> Iterator[Metric]:

@@ -1,6 +1,7 @@
 """Routes for the overlay: peers, apps and groups; and for this agent: activity, usage and whose token it is."""
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import lru_cache
@@ -19,8 +20,8 @@ from lidc_agent.protocol.jobs import ClusterView, Overview
 from lidc_agent.protocol.offer import Offer
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.web import models
+from lidc_agent.web.control import require_admin
 from lidc_agent.web.parts import Parts
-from lidc_agent.web.refusals import Refusal
 from lidc_agent.web.routes import Asked, Route
 
 # All users get the same overview, so it is cached briefly and many open pages cost as much as one.
@@ -101,8 +102,7 @@ class OverlayRoutes:
         return models.Usage(since, step_s, [models.Period(*period) for period in periods])
 
     async def _activity(self, asked: Asked) -> models.Activity:
-        if not asked.caller.token.admin:
-            raise Refusal(403, "this takes an admin's token, from `lidc token create --admin`")
+        require_admin(asked)
         seen = await self._overview(asked)
         pending_reasons = [
             models.Holdup(
@@ -160,6 +160,7 @@ def _peer(view: ClusterView) -> models.Peer:
         view.nodes if heard else None,
         _amounts(view.size) if heard else None,
         _amounts(view.free) if heard else None,
+        view.pause.describe(time.time()) if view.pause else None,
     )
 
 

@@ -1,7 +1,7 @@
 """The parts of the agent that the web layer reads. Whatever it does for a user goes through that user's session."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import closing
 from dataclasses import dataclass
 from importlib import metadata
@@ -17,6 +17,8 @@ from lidc_agent.host.storage import Database
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.identity import Org
 from lidc_agent.protocol.resources import Resources
+from lidc_agent.runner.oversight import Oversight
+from lidc_agent.runner.pausing import Pausing
 from lidc_agent.trust.bearers import Bearers
 from lidc_agent.trust.chain import Credential
 
@@ -43,6 +45,10 @@ class Parts:
     held: Callable[[], list[tuple[Org, Resources]]]
     supply: Callable[[], Supply]
     bearers: Bearers
+    oversight: Oversight
+    pausing: Pausing
+    # Takes `USER@ORG` or an org, whether to bar it, and who asks. Returns what was done.
+    set_barred: Callable[[str, bool, str], Awaitable[str]]
 
     async def read_in_thread(self, read: Callable[[Database], T]) -> T:
         """Run a slow query in a thread, on a connection of its own."""

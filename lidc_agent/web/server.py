@@ -13,6 +13,7 @@ from aiohttp import web
 
 from lidc_agent.web import guard
 from lidc_agent.web.callers import Callers
+from lidc_agent.web.control import ControlRoutes
 from lidc_agent.web.data import DataRoutes
 from lidc_agent.web.jobs import JobRoutes
 from lidc_agent.web.monitoring import Monitoring
@@ -58,7 +59,12 @@ async def _api(parts: Parts, monitoring: Monitoring, callers: Callers) -> web.Ap
     data = DataRoutes(callers, parts.folder.lake)
     app.middlewares.append(guard.own_site_only(parts.folder.settings.http.url))
     await asyncio.to_thread(data.delete_leftovers)
-    routes = [*JobRoutes(callers).routes, *data.routes, *OverlayRoutes(parts).routes]
+    routes = [
+        *JobRoutes(callers).routes,
+        *data.routes,
+        *OverlayRoutes(parts).routes,
+        *ControlRoutes(parts).routes,
+    ]
     for route in routes:
         resource = app.router.add_resource(route.pattern, name=route.name)
         for method in (route.method, "HEAD") if "Range" in route.headers else (route.method,):

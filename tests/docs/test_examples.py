@@ -10,7 +10,7 @@ import pytest
 from tests.docs.pages import DOCS, blocks, filled, quoted, script, shell
 from tests.isolation import isolation_by
 from tests.lake.scenes import tree
-from tests.processes import Sites, eventually, unpack_genomes
+from tests.processes import SHELL_APP, Sites, eventually, unpack_genomes
 from tests.requirements import need_program
 
 # Pages with shell or Python blocks. Those of policies.md, and more of admins.md, are in tables and prose.
@@ -182,7 +182,7 @@ def test_an_admin_opts_in_to_executors(overlay, sites):
 
 def test_an_admin_sets_up_invites_backs_up_and_retires(sites):
     hpc, gpu, ada = map(sites.folder, ("hpc", "gpu", "ada"))
-    *setting_up, start = filled(script("admins"), {"0.0.0.0:6464": sites.address()}).splitlines()
+    *setting_up, start = filled(blocks("admins", "sh")[0], {"0.0.0.0:6464": sites.address()}).splitlines()
     shell(hpc, "\n".join(setting_up))
     assert start == "lidc agent"
     hpc.start()
@@ -210,3 +210,22 @@ def test_an_admin_sets_up_invites_backs_up_and_retires(sites):
     eventually(lambda: "uni-a/hpc" in [peer["cluster"] for peer in gpu.json("peers")])
     hpc.stop()
     assert "Retired uni-a/hpc" in shell(gpu, retire)
+
+
+def test_the_admins_chores(sites):
+    hpc, lab = sites.org("uni-a", apps={"sh.toml": SHELL_APP}), sites.org("lab-b", apps={})
+    sites.connect(hpc, lab)
+    bob = sites.folder("bob")
+    bob.lidc("join", lab.lidc("invite", "--user", "bob").stdout.strip())
+    job = bob.lidc("submit", "sh", "script=sleep 600").stdout.strip()
+    eventually(lambda: bob.json("status", job)["state"] == "Running")
+    _, seeing, stopping, pausing, *_ = blocks("admins", "sh")
+
+    assert re.search(f"{job} +lab-b +bob +sh +Running", shell(hpc, seeing))
+    assert job in shell(hpc, stopping)
+    eventually(lambda: "it fills /scratch" in bob.json("status", job)["reason"])
+    assert [row["job"] for row in bob.json("usage", "--jobs")] == [job]
+    assert "No job runs or waits here" in shell(hpc, pausing)
+    with open(hpc.dir / "policies/lab-b.toml", "a") as policy:
+        policy.write(blocks("admins", "toml")[0])
+    hpc.lidc("policy", "check")

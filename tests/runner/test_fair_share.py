@@ -11,6 +11,7 @@ from lidc_agent.client.jobs.request import build_request
 from lidc_agent.client.jobs.submission import dry_run
 from lidc_agent.matching.store import UsageStore
 from lidc_agent.protocol.calls import Nothing
+from lidc_agent.protocol.control import UsageQuery
 from lidc_agent.protocol.jobs import OVERVIEW
 from lidc_agent.protocol.resources import Resources
 from simulator.world import until
@@ -269,7 +270,7 @@ async def test_usage_agrees_on_both_sides_and_counts_failed_and_cancelled_jobs(w
     await client.cancel(await settled(client, await client.submit("work", {"seconds": 999}, mem="1GiB"), 180))
     for machine, direction, org in ((a, "received", "b"), (b, "given", "a")):
         with closing(machine.folder.database()) as database:
-            [row] = UsageStore(database, machine.host).report(["org", "user", "app"], 0, 2**40)
+            [row] = UsageStore(database, machine.host).report(UsageQuery(("org", "user", "app")))
         assert (row.direction, row.group["org"], row.group["user"], row.jobs) == (direction, org, "ada@a", 2)
         assert (row.cpu_hours, row.memory_gib_hours) == pytest.approx((0.15, 0.25), rel=0.01)
 

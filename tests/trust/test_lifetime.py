@@ -89,7 +89,7 @@ async def test_a_revoked_user_is_out_everywhere_also_on_open_links_after_restart
     job = await settled(client, await client.submit("work", {"seconds": 999}))
     await away.kill()
 
-    keys.revoke_user(a.folder, "bo", a.host)
+    keys.revoke_user(a.folder, "bo", a.host, force=True)
     await a.reload()
     await asyncio.sleep(1)
     with pytest.raises(LidcError, match="bo@a was revoked"):
@@ -138,7 +138,7 @@ async def test_a_revoked_cluster_loses_its_links_jobs_users_and_powers_and_spare
     assert ["a/main was revoked" in await refusal(who, gpu) for who in (a, bo)] == [True, True]
 
     await a.kill()
-    keys.revoke_user(a.folder, "cy", a.host)
+    keys.revoke_user(a.folder, "cy", a.host, force=True)
     wires = [record.wire for record in stored_view(a.folder, a.host).records.values()]
     await restart(b)
     assert b.agent.overlay.view.accept_all(wires, b.host.now()) == []
@@ -331,7 +331,7 @@ async def test_a_revocation_outlasts_that_of_its_signer_and_a_restart(world, rot
         await gpu.start()
     await a.reload()
     await asyncio.sleep(3)
-    keys.revoke_user(gpu.folder, "bo", gpu.host)
+    keys.revoke_user(gpu.folder, "bo", gpu.host, force=True)
     await gpu.reload()
     await asyncio.sleep(3)
     keys.revoke_cluster(a.folder, "gpu", a.host)

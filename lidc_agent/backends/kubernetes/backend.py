@@ -12,16 +12,26 @@ from lidc_agent.apps.command import image_of, is_pinned, program
 from lidc_agent.apps.definition import App
 from lidc_agent.backends import endings, job_script, visibility
 from lidc_agent.backends.executor_channel import FolderChannel
-from lidc_agent.backends.interface import ExecutorChannel, Exit, Finding, Supply, Task, Wish, Workspace
+from lidc_agent.backends.interface import (
+    ExecutorChannel,
+    Exit,
+    Finding,
+    Located,
+    Supply,
+    Task,
+    Wish,
+    Workspace,
+)
 from lidc_agent.backends.kubernetes import checkup, images, manifest, records, service
 from lidc_agent.backends.kubernetes.api import Api, ApiError, is_transient, retrying_if
 from lidc_agent.backends.kubernetes.capacity import is_usable
 from lidc_agent.backends.kubernetes.cluster import Cluster
 from lidc_agent.backends.kubernetes.following import Following, Patience, delete
 from lidc_agent.backends.kubernetes.objects import Page, Part, Pod
-from lidc_agent.backends.kubernetes.pods import DELETED, PodRequest
+from lidc_agent.backends.kubernetes.pods import DELETED, PodRequest, started_at
 from lidc_agent.backends.options import KubernetesOptions, SlurmOptions
 from lidc_agent.protocol.codec import decode, encode
+from lidc_agent.protocol.partitions import Booking
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.units import parse_duration
 
@@ -66,6 +76,14 @@ class KubernetesBackend:
 
     def supply(self) -> Supply:
         return self._cluster.supply
+
+    def expect(self, bookings: frozenset[Booking]) -> None:
+        self._cluster.expect(bookings)
+
+    def locate(self, workspace: Workspace) -> Located:
+        following = self._following.get(workspace.name)
+        pod = following and following.pod
+        return Located(pod.metadata.name, started_at(pod)) if pod else Located()
 
     def why_not(self, app: App) -> str | None:
         if app.service:

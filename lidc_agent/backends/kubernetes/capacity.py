@@ -3,17 +3,20 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
 
 from kubernetes.utils.quantity import parse_quantity
 from msgspec.structs import replace
 
+from lidc_agent.apps.definition import App
 from lidc_agent.backends.interface import ComputeNode, Supply
 from lidc_agent.backends.kubernetes import objects
 from lidc_agent.backends.kubernetes.manifest import AGENT_LABEL, ATTEMPT_LABEL
 from lidc_agent.backends.kubernetes.objects import Amounts, Pod, Quota, Scope, Taint
 from lidc_agent.backends.options import KubernetesOptions, Toleration
+from lidc_agent.protocol.partitions import NO_BOOKING, Booking, Partition, grouped
 from lidc_agent.protocol.resources import UNLIMITED, Resources
 from lidc_agent.units import MIB
 
@@ -29,14 +32,17 @@ def supply(
     all_pods: Iterable[Pod],
     namespace_pods: Iterable[Pod],
     quotas: Iterable[Quota],
+    bookings: Iterable[Booking] = (),
 ) -> Supply:
     """`nodes` is None without the right to see them: then the quota or `most` counts as one node."""
     others = [
         pod for pod in namespace_pods if not pod.ended and pod.metadata.labels.get(AGENT_LABEL) != agent
     ]
     total, most_attempts = _total(options, most, quotas, others)
+    pools = {_pool(booking): options.under(booking) for booking in (NO_BOOKING, *bookings)}
+    every_pool = frozenset(pools)
     found, placed, problem = (
-        [ComputeNode(size.resources, Resources()) for size in options.scales_to],
+        [ComputeNode(size.resources, Resources(), every_pool) for size in options.scales_to],
         set(),
         None,
     )
@@ -46,25 +52,45 @@ def supply(
             taken[pod.spec.node_name].update(_of_pod(pod, "requests"))
             if pod.metadata.labels.get(AGENT_LABEL) == agent:
                 placed.add(pod.metadata.labels.get(ATTEMPT_LABEL, ""))
-        for node in (node for node in nodes if is_usable(node, options)):
-            whole = _milli(node.status.allocatable)
-            free = whole - taken[node.metadata.name]
-            found.append(
-                ComputeNode(
-                    _resources(whole, options), _resources(free, options) if free["pods"] else Resources()
-                )
-            )
+        for node in nodes:
+            if in_pools := frozenset(name for name, its in pools.items() if is_usable(node, its)):
+                whole = _milli(node.status.allocatable)
+                free = whole - taken[node.metadata.name]
+                room = _resources(free, options) if free["pods"] else Resources()
+                found.append(ComputeNode(_resources(whole, options), room, in_pools))
         if not found:
             problem = "no node is ready, schedulable and matched by `node_selector` and `tolerations`"
     elif total.size.cpu < UNLIMITED.cpu and total.size.memory_mib < UNLIMITED.memory_mib:
         size = total.size if total.size.gpu < UNLIMITED.gpu else replace(total.size, gpu=0)
-        found.append(ComputeNode(size, size))
+        found.append(ComputeNode(size, size, every_pool))
     else:
         problem = (
             "the agent may not list nodes and pods, and no ResourceQuota bounds CPU and memory; "
             "set `cpu` and `mem` under [resources]"
         )
     return Supply(tuple(found), frozenset(placed), total, most_attempts, options.queue, problem=problem)
+
+
+@dataclass(frozen=True)
+class Pools:
+    """The nodes that each policy's `node_selector` leaves to its org."""
+
+    by_selector: Mapping[str, Partition]
+
+    @staticmethod
+    def of(supply: Supply) -> "Pools":
+        names = frozenset[str]().union(*(node.partitions for node in supply.nodes))
+        sized = [(node.size.capped(supply.most_per_attempt), node.partitions) for node in supply.nodes]
+        return Pools(
+            {name: Partition(grouped((size, 1) for size, its in sized if name in its)) for name in names}
+        )
+
+    def partitions(self, app: App, booking: Booking) -> Mapping[str, Partition]:
+        return {_pool(booking): self.by_selector.get(_pool(booking), Partition())}
+
+
+def _pool(booking: Booking) -> str:
+    return ",".join(f"{key}={value}" for key, value in booking.node_selector)
 
 
 def is_usable(node: objects.Node, options: KubernetesOptions) -> bool:

@@ -18,6 +18,7 @@ from lidc_agent.backends.kubernetes.objects import LimitRange, Node, Object, Pod
 from lidc_agent.backends.options import KubernetesOptions
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Changes, Tasks
+from lidc_agent.protocol.partitions import Booking
 from lidc_agent.protocol.resources import Resources
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,8 @@ class Cluster:
         self._limit_ranges = Mirror(api, api.path("limitranges"), LimitRange)
         unfinished = "status.phase!=Succeeded,status.phase!=Failed"
         self._all_pods = Mirror(api, "/api/v1/pods", Pod, fieldSelector=unfinished)
+        # Those of the policies that choose nodes.
+        self._bookings: frozenset[Booking] = frozenset()
         self.supply = _UNASKED
         self.attributes = machine.attributes(system="Linux")
 
@@ -71,6 +74,10 @@ class Cluster:
             self._tasks.start(mirror.run(stale))
         self._tasks.start(self._count(changed))
         await self._counts.until(lambda: self.supply is not _UNASKED, wait_s)
+
+    def expect(self, bookings: frozenset[Booking]) -> None:
+        self._bookings = frozenset(booking for booking in bookings if booking.node_selector)
+        self._stale.set()
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -109,9 +116,12 @@ class Cluster:
                 list(self._all_pods.items.values()),
                 list(self.pods.items.values()),
                 list(self._quotas.items.values()),
+                bookings := self._bookings,
             )
             most = self.limits.most
             supply = replace(supply, most_per_attempt=most, silent=self._silent_attempts())
+            if bookings:
+                supply = replace(supply, limits=capacity.Pools.of(supply))
             if not (most.cpu and most.memory_mib):
                 problem = (
                     "the namespace's LimitRange allows a pod less than 1 CPU, or no memory; raise its `max`"

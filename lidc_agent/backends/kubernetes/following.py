@@ -60,6 +60,10 @@ class Following:
         self._queued_for = ""
         self._is_silent = False
 
+    @property
+    def pod(self) -> Pod | None:
+        return self._pod
+
     def tell(self, pod: Pod | None) -> None:
         """Take the pod's latest state, even if it is deleted. None means that we must ask the server ourselves."""
         if not (pod and pod.metadata.uid == self._replaced_uid):
@@ -116,6 +120,7 @@ class Following:
         if has_result and not has_whole_log:
             with suppress(OSError):
                 await asyncio.to_thread(logs.note, self._workspace, logs.CUT_SHORT)
+        ended = replace(ended, backend_id=last.metadata.name if last else self._name)
         if last and has_started and pods.ran_s(last):
             return replace(ended, ran_s=pods.ran_s(last), ended_at=pods.ended_at(last))
         return ended
@@ -125,8 +130,16 @@ class Following:
         if recorded := await self._recorded():
             return recorded
         if ended.outcome == "withdrawn" and await asyncio.to_thread(records.has_started, self._workspace):
-            return pods.DELETED
+            return pods.DELETED if ended.by_admin else pods.VANISHED
+        if ended.by_admin and await self._is_suspended():
+            return Exit(ended.outcome, "its Job was suspended, as when a queue preempts it")
         return ended
+
+    async def _is_suspended(self) -> bool:
+        """The Job controller then deletes the pod, just as a person would."""
+        with suppress(ApiError):
+            return (await self._api.call("GET", self._api.path("jobs", self._name), Job)).spec.suspend
+        return False
 
     async def _recorded(self) -> Exit | None:
         return await asyncio.to_thread(records.ending, self._workspace, self._requested.program)
@@ -165,8 +178,10 @@ class Following:
                 return self._verdict or pods.interference(pod)
             self._pod = None  # Its removal by force would leave no other trace.
             return None
-        if self._wish == "cancel":
-            self._verdict = endings.CANCELLED
+        if self._wish and not self._verdict and pod.spec.node_name and await self._forbid_start(pod):
+            self._verdict = endings.WITHDRAWN
+        elif self._wish == "cancel" and pod.spec.node_name:
+            self._verdict = self._verdict or endings.CANCELLED
         elif not self._verdict and not pod.spec.node_name:
             return await self._unscheduled(pod)
         elif not self._verdict and not pods.has_started(pod):
@@ -255,11 +270,11 @@ class Following:
         if job.status.condition("Complete"):
             return None if await self._find_pod() else await self._recorded() or self._completed(job)
         if job.status.condition("Failed"):
-            return None if await self._find_pod() else pods.DELETED
+            return None if await self._find_pod() else pods.VANISHED
         has_started = await asyncio.to_thread(records.has_started, self._workspace)
         if last or has_started:
             # The Job may be about to say how its pod ended.
-            return pods.DELETED if self._lasted("gone") > JOB_LAG_S else None
+            return pods.VANISHED if self._lasted("gone") > JOB_LAG_S else None
         refusal = await self._warning(job) if self._lasted("podless") >= LOOK_EVERY_S else ""
         over_quota = "exceeded quota" in refusal
         if over_quota:

@@ -1,6 +1,7 @@
 """Builds an attempt's batch/v1 Job, which passes the `restricted` Pod Security level. No I/O."""
 
 import os
+import re
 from pathlib import Path
 from shlex import join, quote
 from typing import Any
@@ -17,6 +18,7 @@ from lidc_agent.backends.kubernetes.limits import PodLimits
 from lidc_agent.backends.options import KubernetesOptions
 
 AGENT_LABEL, ATTEMPT_LABEL, NETWORK_LABEL = "lidc-agent/agent", "lidc-agent/attempt", "lidc-agent/network"
+ORG_LABEL, USER_LABEL = "lidc-agent/org", "lidc-agent/user"
 # On a pod that runs our script, which keeps records on the volume and begins its log with FIRST_LINE.
 SCRIPT_LABEL = "lidc-agent/script"
 FIRST_LINE = "lidc: the job's log begins"
@@ -47,12 +49,14 @@ def job(
     task: Task, options: KubernetesOptions, agent: str, volume: Path, limits: PodLimits, has_shell: bool
 ) -> dict[str, Any]:
     """`volume` is where the claim's root is on this machine. `has_shell` is about the image."""
-    app, (user, group) = task.app, account()
+    app, (user, group), options = task.app, account(), options.under(task.booking)
     labels = {
         "app.kubernetes.io/managed-by": "lidc-agent",
         AGENT_LABEL: agent,
         ATTEMPT_LABEL: task.workspace.name,
         NETWORK_LABEL: str(app.network).lower(),
+        USER_LABEL: _label_value(task.owner.rpartition("@")[0]),
+        ORG_LABEL: _label_value(task.owner.rpartition("@")[2]),
     }
     folders = containers.own_folders(task.workspace)
     if has_shell:
@@ -174,6 +178,11 @@ def _script(app: App) -> str:
         f'exec {SHELL} -c {quote(run_job)} {join(job_script.isolated(app))} "$@" 7>{_MESSAGE}',
     ]
     return "\n".join(lines)
+
+
+def _label_value(name: str) -> str:
+    """Up to 63 letters, digits and `._-`, with a letter or digit at each end."""
+    return re.sub(r"[^A-Za-z0-9._-]", "_", name)[:63].strip("._-")
 
 
 def _literal(text: str) -> str:

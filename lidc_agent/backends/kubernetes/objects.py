@@ -60,7 +60,12 @@ class JobStatus(Conditions, frozen=True):
     completion_time: datetime | None = None
 
 
+class JobSpec(Part, frozen=True):
+    suspend: bool = False
+
+
 class Job(Object, frozen=True):
+    spec: JobSpec = JobSpec()
     status: JobStatus = JobStatus()
 
 

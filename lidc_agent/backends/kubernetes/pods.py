@@ -1,6 +1,7 @@
 """What a pod's status means for its attempt. No I/O."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from lidc_agent.backends import endings
 from lidc_agent.backends.interface import Exit
@@ -15,7 +16,9 @@ from lidc_agent.backends.kubernetes.manifest import (
 from lidc_agent.backends.kubernetes.objects import ContainerState, Event, Node, Pod
 from lidc_agent.protocol.codec import Model
 
-DELETED = Exit("lost", "someone at the cluster deleted its Job or its pod")
+DELETED = Exit("lost", "its admin deleted its Job or its pod", by_admin=True)
+# Nothing says who removed it. Kubernetes itself does when a node is deleted.
+VANISHED = Exit("lost", "its pod is gone, and left no result")
 NO_PULL = ("ErrImageNeverPull", "InvalidImageName")
 # Reasons for which a container waits, while its node keeps trying.
 PULL_FAILING = (
@@ -94,6 +97,11 @@ def ran_s(pod: Pod) -> float:
     return (ended.finished_at - ended.started_at).total_seconds()
 
 
+def started_at(pod: Pod) -> float | None:
+    phase = state_of(pod).running or state_of(pod).terminated
+    return phase.started_at.timestamp() if phase and phase.started_at else None
+
+
 def ended_at(pod: Pod) -> float | None:
     ended = state_of(pod).terminated
     return ended.finished_at.timestamp() if ended and ended.finished_at else None
@@ -106,7 +114,9 @@ def interference(pod: Pod) -> Exit | None:
     if disruption := pod.status.condition("DisruptionTarget"):
         verb = "preempted for a pod of higher priority" if "Preemption" in disruption.reason else "evicted"
         return Exit("lost", f"it was {verb}, which is no fault of the job ({disruption.message})")
-    return DELETED if pod.metadata.deletion_timestamp else None
+    if not pod.metadata.deletion_timestamp:
+        return None
+    return DELETED if pod.spec.node_name else replace(DELETED, outcome="withdrawn")
 
 
 def ending(pod: Pod, requested: PodRequest) -> Exit | None:

@@ -14,7 +14,16 @@ from lidc_agent.apps.definition import App
 from lidc_agent.backends import endings, environment, gpus, machine, probe
 from lidc_agent.backends.containers import INSIDE
 from lidc_agent.backends.executor_channel import FolderChannel
-from lidc_agent.backends.interface import ComputeNode, ExecutorChannel, Exit, Finding, Supply, Task, Workspace
+from lidc_agent.backends.interface import (
+    ComputeNode,
+    ExecutorChannel,
+    Exit,
+    Finding,
+    Located,
+    Supply,
+    Task,
+    Workspace,
+)
 from lidc_agent.backends.local import leftovers, reasons, records, tree
 from lidc_agent.backends.local.gpu_pool import GpuPool
 from lidc_agent.backends.local.launcher import Launcher
@@ -22,6 +31,7 @@ from lidc_agent.backends.local.records import Ending, JobSpec, Leader
 from lidc_agent.backends.options import KubernetesOptions, SlurmOptions
 from lidc_agent.backends.software import Software
 from lidc_agent.backends.wrapping import Wrapping
+from lidc_agent.protocol.partitions import Booking
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.terms import Unisolated
 from lidc_agent.units import MIB
@@ -56,6 +66,12 @@ class LocalBackend:
 
     def supply(self) -> Supply:
         return Supply((self._node,), total=self._node)
+
+    def expect(self, bookings: frozenset[Booking]) -> None:
+        pass
+
+    def locate(self, workspace: Workspace) -> Located:
+        return Located(started_at=endings.written_at(workspace.root / records.STARTED))
 
     def why_not(self, app: App) -> str | None:
         return probe.why_not(app, self._wrapping)

@@ -19,6 +19,7 @@ from lidc_agent.backends.interface import (
     ExecutorChannel,
     Exit,
     Finding,
+    Located,
     Supply,
     Task,
     Wish,
@@ -37,7 +38,7 @@ from lidc_agent.backends.wrapping import Wrapping
 from lidc_agent.host.batcher import Batcher
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import Tasks
-from lidc_agent.protocol.partitions import Closure
+from lidc_agent.protocol.partitions import NO_BOOKING, Booking, Closure
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.terms import Unisolated
 from lidc_agent.units import parse_duration
@@ -75,6 +76,7 @@ class SlurmBackend:
         self._target = _target_of(options)
         self._poller = Poller(self._target, parse_duration(options.poll))
         self._limits = SlurmLimits(self._poller.site, self._target, _CONTROLLER_DOWN)
+        self._bookings: frozenset[Booking] = frozenset()
         self._submitting = asyncio.Semaphore(SUBMITTED_AT_ONCE)
         self._rests_until = -math.inf
         self._accounted = Batcher(_accounted, ACCOUNTED_AT_ONCE)
@@ -84,7 +86,7 @@ class SlurmBackend:
 
     def reconfigure(self, most: Resources, slurm: SlurmOptions, kubernetes: KubernetesOptions) -> None:
         self._options, self._total, self._target = slurm, ComputeNode(most, most), _target_of(slurm)
-        self._poller.reconfigure(self._target, parse_duration(slurm.poll))
+        self._read_again()
 
     def attributes(self) -> Mapping[str, str]:
         return machine.attributes()
@@ -117,6 +119,15 @@ class SlurmBackend:
             is_out_of_service=bool(poller.problem) or not limits.is_usable(),
             spans_nodes=True,
         )
+
+    def expect(self, bookings: frozenset[Booking]) -> None:
+        if bookings - {NO_BOOKING} != self._bookings:
+            self._bookings = bookings - {NO_BOOKING}
+            self._read_again()
+
+    def locate(self, workspace: Workspace) -> Located:
+        job = self._poller.jobs.get(workspace.name)
+        return Located(job.id if job else batch.job_id(workspace), batch.started_at(workspace))
 
     def why_not(self, app: App) -> str | None:
         if not shutil.which("sbatch"):
@@ -204,9 +215,16 @@ class SlurmBackend:
     async def forget(self, workspace: Workspace) -> None:
         self._wishes.pop(workspace, None)
 
+    def _read_again(self) -> None:
+        targets = frozenset(map(self._target.under, (NO_BOOKING, *self._bookings)))
+        self._poller.reconfigure(targets, parse_duration(self._options.poll))
+
     def _polled(self) -> None:
         limits = SlurmLimits(
-            self._poller.site, self._target, _CONTROLLER_DOWN if self._poller.problem else None
+            self._poller.site,
+            self._target,
+            _CONTROLLER_DOWN if self._poller.problem else None,
+            self._bookings,
         )
         if limits != self._limits:  # Otherwise keep what has been worked out from them.
             self._limits = limits
@@ -220,7 +238,7 @@ class SlurmBackend:
             return refusal
         if self._poller.problem or monotonic() < self._rests_until:
             return Exit("withdrawn", "its Slurm controller takes no jobs now")
-        target = self._limits.target_of(task.app)
+        target = self._limits.target_of(task.app, task.booking)
         route = self._limits.route(target, task.resources, task.nodes, task.runtime_s, time.time())
         if route is None:
             return _NO_PARTITION
@@ -286,8 +304,6 @@ class SlurmBackend:
         if (wish is None and verdict is None) or not await asyncio.to_thread(batch.forestall, workspace):
             return None
         self._poller.cancel(workspace.name)
-        if wish == "cancel":
-            return endings.CANCELLED
         return verdict or self._refusals.get(workspace, endings.WITHDRAWN)
 
     def _outruled(self, asked: batch.Asked | None) -> Exit | None:
@@ -303,7 +319,7 @@ class SlurmBackend:
         if not (wish or hopeless):
             return None
         unstarted = await asyncio.to_thread(batch.forestall, workspace)
-        if wish == "cancel" and (unstarted or (job and not job.final)):
+        if wish == "cancel" and not unstarted and job and not job.final:
             return endings.CANCELLED
         return hopeless or self._refusals.get(workspace, endings.WITHDRAWN) if unstarted else None
 
@@ -318,7 +334,8 @@ class SlurmBackend:
             log.warning("a job was handed back: %s", ended.reason)
             self._unfit.failed(unfit.node, unfit.mechanisms, monotonic())
             self._changed()
-        return await asyncio.to_thread(batch.timed, workspace, ended, job)
+        ended = await asyncio.to_thread(batch.timed, workspace, ended, job)
+        return replace(ended, backend_id=job.id if job else await asyncio.to_thread(batch.job_id, workspace))
 
 
 async def _accounted(_: None, wanted: list[tuple[str, str]]) -> list[Listed | None]:

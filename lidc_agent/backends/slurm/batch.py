@@ -92,8 +92,8 @@ _LOSSES = {
     "PREEMPTED": "Slurm preempted it for another job",
     "NODE_FAIL": "its node failed",
     "BOOT_FAIL": "its node did not boot",
-    "CANCELLED": "someone at the cluster cancelled it in Slurm",
 }
+_BY_SCANCEL = "its admin cancelled the job in Slurm"
 
 
 class Asked(Model, frozen=True):
@@ -234,7 +234,16 @@ def forestall(workspace: Workspace) -> bool:
         with suppress(OSError):
             if not claim.is_symlink():
                 (workspace.root / "command").unlink()
-    return not claim.is_symlink() or os.readlink(claim) == "agent"
+    return not claim.is_symlink() or _is_forestalled(workspace)
+
+
+def _is_forestalled(workspace: Workspace) -> bool:
+    claim = workspace.root / "claim"
+    return claim.is_symlink() and os.readlink(claim) == "agent"
+
+
+def started_at(workspace: Workspace) -> float | None:
+    return endings.written_at(workspace.root / "progress") if has_started(workspace) else None
 
 
 def has_started(workspace: Workspace) -> bool:
@@ -272,6 +281,10 @@ def ending(workspace: Workspace, job: Listed | None) -> Exit | None:
     state = state if state == "OUT_OF_MEMORY" or job is None else job.state
     if state in _LOSSES:
         return Exit("lost", _LOSSES[state])
+    if state == "CANCELLED":
+        if _is_forestalled(workspace):  # It was we, before a restart.
+            return endings.WITHDRAWN
+        return Exit("withdrawn" if forestall(workspace) else "lost", _BY_SCANCEL, by_admin=True)
     if forestall(workspace):
         if job is None:
             return endings.NO_TRACE

@@ -22,7 +22,7 @@ from lidc_agent.backends.slurm.configuration import (
 )
 from lidc_agent.backends.slurm.nodes import Node
 from lidc_agent.protocol.codec import Model
-from lidc_agent.protocol.partitions import Closure, Partition, grouped, shortest
+from lidc_agent.protocol.partitions import NO_BOOKING, Booking, Closure, Partition, grouped, shortest
 from lidc_agent.protocol.request import MAX_NODES
 from lidc_agent.protocol.resources import UNLIMITED, Resources
 
@@ -40,6 +40,11 @@ class Target(Model, frozen=True):
     partitions: tuple[str, ...] = ()
     account: str = ""
     qos: str = ""
+
+    def under(self, booking: Booking) -> "Target":
+        return Target(
+            booking.partitions or self.partitions, booking.account or self.account, booking.qos or self.qos
+        )
 
 
 class Route(NamedTuple):
@@ -74,17 +79,23 @@ class SlurmLimits:
     target: Target
     # Closes every node, as when the controller is down.
     closure: Closure | None = None
+    # Those of the policies.
+    bookings: frozenset[Booking] = frozenset()
     _known: dict[Target, dict[str, Partition]] = field(default_factory=dict, compare=False)
 
-    def partitions(self, app: App) -> Mapping[str, Partition]:
-        found = self._of(self.target_of(app))
+    def partitions(self, app: App, booking: Booking = NO_BOOKING) -> Mapping[str, Partition]:
+        found = self._of(self.target_of(app, booking))
         # The nodes of one job share the nodes' network, which an app for users' own code is not given unasked.
-        if app.offer.user_code and not (app.network or app.site.mpi):
+        if app.offer.user_code and not (app.network or app.allows_mpi):
             return {name: replace(partition, max_nodes=1) for name, partition in found.items()}
         return found
 
-    def target_of(self, app: App) -> Target:
-        return replace(self.target, partitions=(app.site.partition,)) if app.site.partition else self.target
+    def target_of(self, app: App, booking: Booking) -> Target:
+        """An app's own partition never takes a job out of those to which its org's policy confines it."""
+        target, own = self.target.under(booking), app.site.partition
+        if own and (own in booking.partitions or not booking.partitions):
+            return replace(target, partitions=(own,))
+        return target
 
     def route(
         self, target: Target, size: Resources, nodes: int, runtime_s: int | None, now: float
@@ -117,14 +128,21 @@ class SlurmLimits:
         names = self.site.named(self.target)
         if not names:
             return ["Slurm has no default partition; set `partition` under [slurm] to one from `sinfo`"]
-        return [problem for name in names if (problem := self._problem(name, self.target))]
+        own = [self._problem(name, self.target) for name in names]
+        booked = (self.target.under(booking) for booking in self.bookings)
+        others = {self._problem(name, target) for target in booked for name in self.site.named(target)}
+        return [
+            *filter(None, own),
+            *sorted(f"for a policy's [accept.slurm], {text}" for text in others - {"", *own}),
+        ]
 
     def is_usable(self) -> bool:
-        return any(not self._problem(name, self.target) for name in self.site.named(self.target))
+        targets = (self.target.under(booking) for booking in (NO_BOOKING, *self.bookings))
+        return any(not self._problem(name, target) for target in targets for name in self.site.named(target))
 
     def _problem(self, name: str, target: Target) -> str:
         if name not in self.site.partitions:
-            return f"Slurm has no partition {name}; set `partition` under [slurm] to those in `sinfo`"
+            return f"Slurm has no partition {name}; set `partition` to those in `sinfo`"
         if not self.site.partitions[name].is_up:
             return f"Slurm's partition {name} is not up"
         refusal = self._refusal(name, target)

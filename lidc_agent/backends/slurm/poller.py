@@ -32,7 +32,7 @@ _UNASKED = "Slurm has not answered yet"
 
 class Poller:
     def __init__(self, target: Target, poll_s: float) -> None:
-        self._target = target
+        self._targets = frozenset([target])
         self._poll_s = poll_s
         self._rounds, self._nudges = Changes(), Changes()
         self._nudged = self._is_reconfigured = False
@@ -48,9 +48,9 @@ class Poller:
         # Why the last round failed.
         self.problem: str | None = _UNASKED
 
-    def reconfigure(self, target: Target, poll_s: float) -> None:
+    def reconfigure(self, targets: frozenset[Target], poll_s: float) -> None:
         """The next round, which comes at once, reads everything again."""
-        self._target, self._poll_s = target, poll_s
+        self._targets, self._poll_s = targets, poll_s
         self._is_reconfigured = True
         self.nudge()
 
@@ -124,7 +124,8 @@ class Poller:
             self.site = replace(self.site, partitions=partitions, reservations=reservations)
             self._partitions_at, moved = now, True
         if moved or self.problem:
-            names = [name for name in self.site.named(self._target) if name in self.site.partitions]
+            named = {name for target in self._targets for name in self.site.named(target)}
+            names = sorted(named & self.site.partitions.keys())
             found = await nodes.read(names, self.site.nodes) if names else {}
             self.site = replace(self.site, nodes=found)
 

@@ -218,7 +218,9 @@ class Scheduler:
         key = QueueKey(matcher.kind_of(job), queued_at)
         if key not in self._placements:
             ads = matcher.ads(job.owner, job.request, job.sizes, job.rules)
-            queue = Queue(key, job.sizes, ads, frozenset(job.failed_at))
+            queue = Queue(
+                key, job.sizes, ads, frozenset(job.failed_at), {bar.cluster: bar.reason for bar in job.bars}
+            )
             self._placements[key] = Placement(queue, self._facts, self)
             self._wake(queue)
         placement = self._placements[key]

@@ -73,12 +73,15 @@ class Matcher:
             job.rules,
             sorted(origins),
             sorted({peer.uid for peer in job.failed_at}),
+            job.bars,
         )
         return sha256(encode(request) + repr(facts).encode()).digest()
 
     def match(self, queue: Queue, cluster: Cluster, option: int) -> Match | Objection | str:
         """Return the match, or the reason why there is none."""
         job, peer = queue.ads[option], cluster.principal
+        if peer in queue.bars:
+            return queue.bars[peer]
         description = self.terms.of(cluster)
         if isinstance(description, str):
             return description

@@ -117,6 +117,8 @@ class Queue:
     ads: tuple[JobAd, ...]
     # Clusters that have failed these jobs.
     failed_at: frozenset[Principal] = frozenset()
+    # Clusters whose admins have ended them, with the reasons.
+    bars: Mapping[Principal, str] = field(default_factory=dict)
     # Job ids, with the times of their submission. The first is placed next.
     jobs: OrderedDict[str, float] = field(default_factory=OrderedDict)
     matches: Matches = field(default_factory=Matches)

@@ -8,7 +8,8 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from lidc_agent.backends.interface import ComputeNode, Supply
-from lidc_agent.protocol.gossip import MAX_FREE_PER_SHAPE, MAX_SHAPES, Capacity, Shape
+from lidc_agent.protocol.gossip import MAX_FREE_PER_SHAPE, Capacity, Shape
+from lidc_agent.protocol.partitions import MAX_SHAPES
 from lidc_agent.protocol.resources import UNLIMITED, Resources
 
 # Only the emptiest nodes of each size are tracked, so that a decision costs no more on a cluster of thousands.

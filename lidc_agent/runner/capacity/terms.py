@@ -24,12 +24,13 @@ from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.codec import encode
 from lidc_agent.protocol.gossip import Capacity, Profile, Shape
 from lidc_agent.protocol.identity import Org, Principal
-from lidc_agent.protocol.partitions import Partition
+from lidc_agent.protocol.partitions import NO_BOOKING, Booking, Partition
 from lidc_agent.protocol.placement import Refusal, Room
 from lidc_agent.protocol.request import Request
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.terms import Gate, Terms, Unisolated
 from lidc_agent.rpc.callee import Asked
+from lidc_agent.runner.attempt import Work
 from lidc_agent.runner.capacity.ledger import Limits
 
 # The job's home has already checked that the job may leave its org, so our match lets every job leave.
@@ -56,8 +57,8 @@ class OfferedTerms:
         self._profile = profile
         self._backend = backend
         self._apps = apps
-        # By app, in lower case. None if the backend has no partitions.
-        self._partitions: dict[str, Mapping[str, Partition]] | None = None
+        # For each booking and app. Empty if the backend has no partitions.
+        self._partitions: dict[Booking, dict[str, Mapping[str, Partition]] | None] = {}
         self._node_limits: NodeLimits | None = None
         self._reviewed: object = None
         self._shapes: tuple[Shape, ...] = ()
@@ -75,17 +76,42 @@ class OfferedTerms:
 
     def _review(self) -> None:
         """Work out again what each app can get, if that may have changed."""
-        basis = apps, limits = self._apps(), self._node_limits
+        basis = apps, limits, bookings = self._apps(), self._node_limits, self._policies().bookings
         if basis != self._reviewed:
             self._reviewed = basis
-            self._partitions = partitions_by_app(apps, limits)
+            self._backend.expect(bookings)
+            self._partitions = (
+                {one: partitions_by_app(apps, limits, one) for one in bookings} if limits else {}
+            )
+
+    def booking(self, org: Org) -> Booking:
+        accept = self._policies()(org).accept
+        return accept.booking if accept else NO_BOOKING
+
+    def no_longer_takes(self, work: Work) -> str | None:
+        """Why an attempt that has not started should go back, although it was accepted."""
+        accept, owner, pause = self._policies()(work.owner.org).accept, work.owner, self._profile().pause
+        if accept is None:
+            return f"it no longer accepts jobs from {owner.org.name}"
+        guard = guard_of(accept.gate)
+        if owner.name.lower() in guard.barred:
+            return f"its admin has barred {owner}"
+        if guard.apps is not None and work.app.lower() not in guard.apps:
+            return f"it no longer lets {owner.org.name} run {work.app}"
+        if accept.booking != work.booking:
+            return f"its admin has changed where the jobs of {owner.org.name} run"
+        now = self._host.now()
+        if pause and (work.runtime_s is None or now + work.runtime_s > pause.starts_at):
+            return f"its nodes are {pause.describe(now)}"
+        return None
 
     def partitions_for(self, org: Org, room: Room) -> frozenset[str] | None:
         """The names of the partitions that could take such a job. None if it can have any node."""
-        if self._partitions is None:
+        by_app = self._partitions.get(self.booking(org)) if self._partitions else None
+        if by_app is None:
             return None
         job = room.resources, room.nodes, room.runtime_s, self._host.now()
-        partitions = self._partitions.get(room.app, {})
+        partitions = by_app.get(room.app, {})
         return frozenset(name for name, partition in partitions.items() if not partition.obstacle(*job))
 
     def announce(self, capacity: Capacity, size: Resources) -> None:
@@ -100,6 +126,7 @@ class OfferedTerms:
             profile.max_runtime_s,
             profile.default_runtime_s,
             self._partitions,
+            profile.pause,
             size,
             self._unisolated(),
             {shape.size for shape in capacity.shapes},
@@ -107,6 +134,8 @@ class OfferedTerms:
         if basis != self._basis:
             self._basis = basis
             self._edition += 1
+        if profile.pause and profile.pause.starts_at <= self._host.now():
+            capacity = Capacity(tuple(replace(shape, free=()) for shape in capacity.shapes))
         self._announcer.announce(
             replace(showing.public_capacity(capacity, policy_set.public), terms=self._edition)
         )
@@ -159,6 +188,7 @@ class OfferedTerms:
     def _offer(self, org: Org) -> tuple[Terms, Limits | None]:
         policy_set, profile = self._policies(), self._profile()
         # Compare the policy set, which is a new object after each edit. An `Accept` would not do, since 1 == true.
+        self._review()
         unisolated = self._unisolated()
         basis = policy_set, profile, unisolated, self._size, self._nodes, self._partitions
         known = self._offers.get(org)
@@ -168,7 +198,8 @@ class OfferedTerms:
             if accept:
                 totals = showing.totals(accept, self._shapes)
                 limits = Limits(accept.quota, accept.user_quota, accept.share or 1, totals)
-            terms = showing.terms_of(accept, profile, self._shapes, self._size, self._partitions)
+            partitions = self._partitions.get(self.booking(org))
+            terms = showing.terms_of(accept, profile, self._shapes, self._size, partitions)
             if accept and unisolated:
                 is_hers = unisolated.user is not None and unisolated.user.org == org
                 terms = replace(terms, unisolated=unisolated if is_hers else replace(unisolated, user=None))

@@ -1,0 +1,198 @@
+"""An admin sees, stops and pauses what runs on her cluster."""
+
+import asyncio
+
+import pytest
+
+from lidc_agent import LidcError
+from lidc_agent.admin import keys, partners
+from lidc_agent.home import lifecycle
+from lidc_agent.protocol import control
+from lidc_agent.protocol.calls import Nothing
+from lidc_agent.protocol.control import CancelHere, HereFilter, HerePage, Pause, UsageQuery
+from lidc_agent.protocol.jobs import OVERVIEW
+from lidc_agent.runner import oversight
+from simulator.world import until
+from tests.scenes import history, invited, pair, settled
+
+
+async def here(machine, **wanted):
+    found, before = [], None
+    while True:
+        page = await machine.session("agent").call(
+            control.HERE, HerePage(HereFilter(**wanted), before=before)
+        )
+        found += page.attempts
+        if not (before := page.next):
+            return found
+
+
+def admin(machine, call, body=None):
+    return machine.session("agent").call(call, body or Nothing())
+
+
+def audited(machine, event):
+    return [(e.subject, e.detail) for e in machine.agent.overlay.audit.entries() if e.event == event]
+
+
+async def test_the_admin_lists_what_runs_waits_and_ran_for_every_org(world, monkeypatch):
+    monkeypatch.setattr(oversight, "READ_AT_ONCE", 2)
+    a, b = await pair(world)
+    bob = await invited(world, a, "user", "bob")
+    done = await a.client().wait(await a.client().submit("work", {"seconds": 5}))
+    failed = await b.client().wait(await b.client().submit("work", {"exit": 1}))
+    running = await settled(bob.client(), await bob.client().submit("work", {"seconds": 900}, cpu=2))
+    b.backend.hold(queue_places=3)
+    queued = await settled(a.client(), await a.client().submit("work"), 5)
+
+    assert [(row.id, row.org, row.user, row.state) for row in await here(b)] == [
+        (queued.id, "a", "ada", "Pending"),
+        (running.id, "a", "bob", "Running"),
+        (failed.id, "b", "ada", "Failed"),
+        (done.id, "a", "ada", "Completed"),
+    ]
+    [ran] = await here(b, user="ADA@a", states=("Completed",))
+    assert (ran.accepted_at <= ran.started_at, round(ran.ended_at - ran.started_at)) == (True, 5)
+    assert [row.id for row in await here(b, org="b")] == [failed.id]
+    assert [row.resources.cpu for row in await here(b, states=("Running",))] == [2]
+    with pytest.raises(LidcError):
+        await b.session().call(control.HERE, HerePage())
+
+
+@pytest.mark.parametrize("home_remembers", [True, False])
+async def test_a_job_that_the_admin_cancels_runs_elsewhere_and_never_comes_back(
+    world, monkeypatch, home_remembers
+):
+    if not home_remembers:
+        monkeypatch.setattr(lifecycle, "_barred", lambda job, bars: job)
+    a, b = await pair(world)
+    client = a.client()
+    job, other = [await client.submit("work", {"seconds": 2000, "text": text}) for text in "12"]
+    await asyncio.sleep(2)
+    ended = await admin(b, control.CANCEL_HERE, CancelHere(HereFilter((job.id[:15],)), "it fills /scratch"))
+    assert [row.id for row in ended.attempts] == [job.id]
+    await asyncio.sleep(1)
+    assert any("b/main stopped it: its admin" in text for text in await history(a, job))
+    await b.kill()
+    await b.start()
+
+    waiting = await settled(client, job, 900)
+    assert (waiting.state, "its admin cancelled the job: it fills /scratch" in waiting.reason) == (
+        "Pending",
+        True,
+    )
+    assert (len(b.backend.launches), (await client.status(other)).state) == (2, "Running")
+    assert audited(b, "cancelled") == [("ada@a", f"job {job.id}, by the admin: it fills /scratch")]
+    c = await world.org("c")
+    await c.join(a.invite())
+    await asyncio.sleep(5)
+    await a.allow("c")
+    await c.allow("a")
+    assert (await client.wait(job, 3000)).cluster == "c/main"
+
+
+async def test_with_no_retries_a_cancelled_job_fails_if_it_had_started_and_waits_if_not(world):
+    a, b = await pair(world)
+    client = a.client()
+    running = await settled(client, await client.submit("work", {"seconds": 900}, retries=0))
+    b.backend.hold(queue_places=3)
+    queued = await settled(client, await client.submit("work", retries=0), 5)
+    with pytest.raises(LidcError, match="give a filter"):
+        await admin(b, control.CANCEL_HERE, CancelHere(HereFilter()))
+    await admin(b, control.CANCEL_HERE, CancelHere(HereFilter(org="a")))
+    b.backend.let_go()
+    found = [await settled(client, job, 60) for job in (running, queued)]
+    assert [(job.state, job.attempts) for job in found] == [("Failed", 1), ("Pending", 0)]
+
+
+@pytest.mark.parametrize("whom", ["bob@a", "a"])
+async def test_deny_hands_back_what_is_queued_and_leaves_what_runs(world, whom):
+    a, b = await pair(world)
+    bob = (await invited(world, a, "user", "bob")).client()
+    running = await settled(bob, await bob.submit("work", {"seconds": 100}))
+    b.backend.hold(queue_places=5)
+    queued = await settled(bob, await bob.submit("work", {"text": "bob"}, retries=0), 5)
+    adas = await settled(a.client(), await a.client().submit("work", {"text": "ada"}), 5)
+    await b.agent.set_barred(whom, True, "the admin")
+    await asyncio.sleep(1)
+    b.backend.let_go()
+
+    found = await settled(bob, queued, 200)
+    assert (found.state, found.attempts, (await bob.status(running)).state) == ("Pending", 0, "Completed")
+    assert (await a.client().status(adas)).state == ("Pending" if whom == "a" else "Completed")
+    assert audited(b, "denied") == [(whom, "by the admin")]
+    if whom == "bob@a":
+        assert "its admin has barred bob@a" in found.reason
+        await b.allow("a")
+        assert (await settled(bob, queued, 100)).state == "Pending"
+        await b.agent.set_barred("Bob@A", False, "the admin")
+        assert (await bob.wait(queued, 100)).state == "Completed"
+
+
+async def test_barring_a_user_opens_nothing_and_needs_a_known_org(world):
+    a, b = await pair(world)
+    await b.allow("a", "[send]")
+    partners.set_barred(b.folder, "bob@a", True, "the admin", b.host)
+    await b.reload()
+    assert "does not accept" in (await settled(a.client(), await a.client().submit("work"), 5)).reason
+    with pytest.raises(LidcError, match="no org named 'aa'"):
+        partners.set_barred(b.folder, "bob@aa", True, "the admin", b.host)
+    for name in ("bob", "bob@a"):
+        with pytest.raises(LidcError, match="lidc deny bob@"):
+            keys.revoke_user(b.folder, name, b.host)
+
+
+async def test_a_pause_hands_back_the_queue_outlasts_a_restart_and_ends_by_itself(world):
+    a, b = await pair(world)
+    client = a.client()
+    running = await settled(client, await client.submit("work", {"seconds": 100}))
+    b.backend.hold(queue_places=3)
+    queued = await settled(client, await client.submit("work", retries=0), 5)
+    ends_at = int(b.host.now()) + 1000
+    state = await admin(b, control.PAUSE, Pause(None, ends_at, "new disks"))
+    assert state.has_begun
+    await asyncio.sleep(1)
+    b.backend.let_go()
+    await b.kill()
+    await b.start()
+    own = await b.client().submit("work")
+
+    assert "paused by its admin (new disks) until" in (await settled(client, queued, 300)).reason
+    assert ((await client.status(running)).state, len(b.backend.launches)) == ("Completed", 1)
+    assert (await admin(b, control.WATCH_PAUSE)).attempts == 0
+    [seen] = [view for view in (await a.session().call(OVERVIEW, Nothing())).clusters if view.pause]
+    assert (str(seen.cluster), seen.state, seen.free.cpu) == ("b/main", "alive", 0)
+    await until(lambda: len(b.backend.launches) == 3, 1000)
+    assert 0 <= b.host.now() - ends_at < 10
+    assert (await b.client().wait(own)).state == "Completed"
+    assert audited(b, "resumed") == [("b/main", "at the time that was set")]
+
+
+async def test_before_a_planned_pause_only_jobs_that_end_in_time_start(world):
+    a, b = await pair(world)
+    client = a.client()
+    b.backend.hold(queue_places=3)
+    outwaited = await settled(client, await client.submit("work", time="50m"), 5)
+    await admin(b, control.PAUSE, Pause(int(b.host.now()) + 3600))
+    assert "in the queue" in (await settled(client, outwaited, 500)).reason
+    await asyncio.sleep(200)
+    b.backend.let_go()
+    short, long, untimed = [await client.submit("work", time=time) for time in ("30m", "1h", None)]
+    found = [await settled(client, job, 10) for job in (short, long, untimed, outwaited)]
+    assert [job.state for job in found] == ["Completed", "Pending", "Pending", "Pending"]
+    assert found[2].reason.endswith("may run for ever, since it has no --time")
+    assert (await admin(b, control.RESUME)).pause
+    assert (await client.wait(untimed, 10)).state == "Completed"
+    with pytest.raises(LidcError, match="before it has begun"):
+        await admin(b, control.PAUSE, Pause(None, 5))
+
+
+async def test_a_user_sees_only_her_own_usage(world):
+    a, _ = await pair(world)
+    bob = await invited(world, a, "user", "bob")
+    hers = await bob.client().wait(await bob.client().submit("work", {"seconds": 36}))
+    await a.client().wait(await a.client().submit("work", {"seconds": 72}))
+    [total] = (await bob.session().call(control.OWN_USAGE, UsageQuery(("user",)))).rows
+    [row] = (await bob.session().call(control.OWN_ATTEMPTS, UsageQuery())).rows
+    assert (total.group, row.job, row.cluster) == ({"user": "bob@a"}, hers.id, "b/main")
+    assert total.cpu_hours == row.cpu_hours == pytest.approx(0.01, rel=0.01)
