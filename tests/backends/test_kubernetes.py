@@ -102,6 +102,21 @@ def test_the_owners_choices_reach_the_pod_and_the_job_stays_until_it_is_forgotte
     assert logged(task) == "65532\nsh: can't create /x: Read-only file system\n"
 
 
+def test_a_pod_with_no_gpu_is_shown_none_and_an_app_cannot_choose_a_pods_gpus(space, bench):
+    space.kubectl(
+        "patch",
+        "node",
+        "node",
+        "--subresource=status",
+        "-p",
+        json.dumps({"status": {"capacity": {GPU: "2"}}}),
+    )
+    more = 'site.env = { NVIDIA_VISIBLE_DEVICES = "all", CUDA_VISIBLE_DEVICES = "3" }'
+    tasks = [bench.task("env | grep VISIBLE; true", more, gpu=count) for count in (0, 1)]
+    assert [bench.run(task, gpu_resource=GPU).exit.outcome for task in tasks] == ["succeeded"] * 2
+    assert list(map(logged, tasks)) == ["NVIDIA_VISIBLE_DEVICES=void\n", ""]
+
+
 def test_a_users_image_gets_no_pull_secret_and_a_bound_claim_is_read_only(space, bench):
     (space.claim("genomes") / "ecoli").write_text("ACGT\n")
     more = 'user_code = true\nparams.image = {}\nsite.binds = ["genomes:/db"]'

@@ -10,12 +10,13 @@ import msgspec
 
 from lidc_agent.apps.command import image_of, render
 from lidc_agent.apps.definition import App
-from lidc_agent.backends import containers, environment, job_script, visibility
+from lidc_agent.backends import containers, environment, gpus, job_script, visibility
 from lidc_agent.backends.containers import INSIDE
 from lidc_agent.backends.interface import Task, Workspace
 from lidc_agent.backends.kubernetes import images, records
 from lidc_agent.backends.kubernetes.limits import PodLimits
 from lidc_agent.backends.options import KubernetesOptions
+from lidc_agent.protocol.resources import Resources
 
 AGENT_LABEL, ATTEMPT_LABEL, NETWORK_LABEL = "lidc-agent/agent", "lidc-agent/attempt", "lidc-agent/network"
 ORG_LABEL, USER_LABEL = "lidc-agent/org", "lidc-agent/user"
@@ -29,6 +30,7 @@ STEP_PREFIX, _MESSAGE = "lidc-step-", "/dev/termination-log"
 SECOND_START, NO_RECORD = "second-start", "no-record"
 SHELL = "/bin/sh"
 _NOBODY = 65532
+_NVIDIA_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 
 
 def job_name(workspace: Workspace) -> str:
@@ -132,9 +134,7 @@ def _container(task: Task, options: KubernetesOptions, limits: PodLimits, has_sh
         # The node signals only the first process, which is our shell and not the program.
         lifecycle = {"preStop": {"exec": {"command": [SHELL, "-c", "kill -TERM 1; kill -TERM -1; true"]}}}
     amounts = limits.amounts(wanted)
-    env = environment.variables(app.site, INSIDE.tmp, wanted.cpu) | {
-        "LANG": app.site.env.get("LANG", "C.UTF-8")
-    }
+    env = _variables(app, wanted)
     return {
         "name": CONTAINER,
         "image": images.qualified(image_of(app, task.values) or ""),
@@ -152,6 +152,17 @@ def _container(task: Task, options: KubernetesOptions, limits: PodLimits, has_sh
             "capabilities": {"drop": ["ALL"]},
         },
     }
+
+
+def _variables(app: App, wanted: Resources) -> dict[str, str]:
+    """NVIDIA's runtime gives a container the GPUs that a variable names, and CUDA images set that to `all`.
+
+    A device plugin's variables replace the image's, but a pod's replace both. So a GPU job's pod must set none.
+    """
+    env = environment.variables(app.site, INSIDE.tmp, wanted.cpu)
+    env["LANG"] = app.site.env.get("LANG", "C.UTF-8")
+    env = {name: value for name, value in env.items() if name not in (_NVIDIA_DEVICES, *gpus.VARIABLES)}
+    return env if wanted.gpu else env | {_NVIDIA_DEVICES: "void"}
 
 
 def _script(app: App) -> str:
