@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from lidc_agent.backends.slurm import batch
 from tests.backends.benches import bench_of_kind, logged, on_slurm, only
 from tests.processes import SHELL_APP, eventually
 from tests.requirements import need_program
@@ -97,3 +98,13 @@ def test_the_launcher_gives_the_status_from_the_other_node_and_an_unused_node_is
     using = bench.task('$OMPI_MCA_plm_rsh_agent node2 "hostname >host; exit 7"; echo $? $(cat host)', nodes=2)
     assert (bench.run(using, partition="main").exit.note, logged(using)) == ("", "7 node2\n")
     assert "mpirun" in bench.run(bench.task("true", nodes=2), partition="main").exit.note
+
+
+@only("slurm-sandbox")
+def test_a_node_has_a_slot_for_each_cpu_asked_for_and_its_step_ends_before_the_job(slurm, bench):
+    task = bench.task("cat $LIDC_HOSTFILE", nodes=2, memory_mib=300)
+    with slurm.changed("partition=main", "maxmempercpu=100", "maxmempercpu=0"):
+        assert bench.run(task, partition="main").exit.outcome == "succeeded"
+    assert logged(task) == "node slots=1\nnode2 slots=1\n"
+    sacct = "sacct", "-nP", f"--jobs={batch.job_id(task.workspace)}.0", "--format=State,AllocCPUS"
+    assert eventually(lambda: "RUNNING" not in (row := slurm.run(*sacct)) and row) == "COMPLETED|3\n"

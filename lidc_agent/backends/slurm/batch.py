@@ -39,7 +39,15 @@ load() {
 # Into the block that the agent reserved, since the disk may be full by now. The job cannot write to `exit`.
 finish() {
     echo "$1" 1<>exit.new && mv exit.new exit
+    [ "$(type -t end_nodes)" != function ] || end_nodes
     exit "$2"
+}
+# Waits for these processes, but only for some seconds.
+await() {
+    for ((tries = 0; tries < 500; tries++)); do
+        while [ "$1" ] && ! kill -0 "$1" 2>/dev/null; do shift; done
+        [ "$1" ] && sleep 0.01 || break
+    done
 }
 works() {
     load "$1.trial" && "${command[@]}" </dev/null
@@ -75,7 +83,7 @@ HOME=$PWD/tmp "${command[@]}" >&3 2>&3 3>&- 7>>report </dev/null
 status=$?
 exec 3>&-
 # A daemon from a setup line may keep the pipe open for ever.
-for ((tries = 0; tries < 500; tries++)); do kill -0 $relay 2>/dev/null && sleep 0.01 || break; done
+await $relay
 finish $status $status
 """
 # Slurm's own words in slurm.out, for when it no longer lists the job.
@@ -157,7 +165,7 @@ def prepare(
     (root / "job.sh").write_text(SCRIPT)
     job_script.install(task.workspace)
     if task.nodes > 1:
-        mpi.install(task.workspace)
+        mpi.install(task)
     needs_alias = not all(wrapping.using(mechanism).has_own_mounts(app) for mechanism in choices)
     alias = environment.new_alias() if needs_alias else None
     (root / "alias").write_text(f"{alias}\n" if alias else "")
@@ -259,6 +267,8 @@ def timed(workspace: Workspace, ended: Exit, job: Listed | None) -> Exit:
     # Slurm writes to slurm.out when it ends a job itself.
     progress = workspace.root / "progress"
     ran_s = max(endings.between(progress, workspace.root / name) for name in ("exit", "slurm.out"))
+    if job and job.final:  # Slurm counted less than a second, so any more was spent suspended.
+        return replace(ended, ran_s=min(ran_s, 1.0), ended_at=job.ends_at)
     return replace(ended, ran_s=ran_s, ended_at=endings.written_at(progress, ran_s))
 
 

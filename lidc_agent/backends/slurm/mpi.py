@@ -14,12 +14,17 @@ from lidc_agent.backends.interface import Task, Workspace
 
 # The batch script's part. It is run before the job's command, and leaves with status 1 if a node is unfit.
 START_NODES = """\
+# Slurm would kill a step that outlives the script, and then keep its node for seconds while it looks for the srun.
+end_nodes() {
+    for commands in "${fifos[@]}"; do printf '\\nlidc-end\\n' >&$commands & done
+    await "${steps[@]}"
+}
 mkdir tmp/.nodes
-printf '%s slots=%s\\n' "$HOSTNAME" "$SLURM_CPUS_PER_TASK" >tmp/.nodes/hostfile
+printf '%s slots=%s\\n' "$HOSTNAME" "$slots" >tmp/.nodes/hostfile
 exec 4>>tmp/.nodes/replies
 others=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | grep -vxF "$SLURMD_NODENAME")
 for node in $others; do
-    printf '%s slots=%s\\n' "${node%%.*}" "$SLURM_CPUS_PER_TASK" >>tmp/.nodes/hostfile
+    printf '%s slots=%s\\n' "${node%%.*}" "$slots" >>tmp/.nodes/hostfile
     mkfifo "tmp/.nodes/to-${node%%.*}"
     # Opened here, before the job can put anything else at these paths. We keep it open so that it never ends.
     exec {commands}<>"tmp/.nodes/to-${node%%.*}"
@@ -32,6 +37,7 @@ for node in $others; do
             *) printf '%s\\n' "$line" >>log ;;
             esac
         done &
+    fifos+=("$commands") steps+=($!)
 done
 exec 4>&-
 for node in $others; do
@@ -45,7 +51,8 @@ done
 # What runs in the sandbox on each other node. A line is a number and a command.
 _SERVE = """\
 echo lidc-ready
-while read -r number command; do
+while read -r number command && [ "$number" != lidc-end ]; do
+    [ "$number" ] || continue
     { sh -c "$command" </dev/null 2>&1; echo "lidc-reply $number $?"; } &
 done
 """
@@ -64,12 +71,14 @@ exit "${reply#* }"
 _LAUNCHER_NAME, _SERVE_NAME = ".launcher", ".serve.sh"
 
 
-def install(workspace: Workspace) -> None:
-    """They go among the inputs, which a job cannot change."""
+def install(task: Task) -> None:
+    """The job's scripts go among the inputs, which it cannot change."""
+    workspace = task.workspace
     (workspace.inputs / _SERVE_NAME).write_text(_SERVE)
     (workspace.inputs / _LAUNCHER_NAME).write_text(_LAUNCHER)
     (workspace.inputs / _LAUNCHER_NAME).chmod(0o755)
-    (workspace.root / "nodes.sh").write_text(START_NODES)
+    # Not SLURM_CPUS_PER_TASK, which Slurm raises to meet MaxMemPerCPU.
+    (workspace.root / "nodes.sh").write_text(f"slots={task.resources.cpu}\n{START_NODES}")
     (workspace.root / "progress.nodes").write_text("\n")
 
 
