@@ -1,11 +1,15 @@
 """What a job can get from Slurm, for sites that the lab is too small to be."""
 
+import os
 from dataclasses import replace
 
 import pytest
 
-from lidc_agent.backends.slurm import configuration, nodes, pending
+from lidc_agent.backends.interface import Exit, Workspace
+from lidc_agent.backends.local.records import SETUP_READY
+from lidc_agent.backends.slurm import batch, configuration, nodes, pending
 from lidc_agent.backends.slurm.accounting import Accounting, Association, Qos
+from lidc_agent.backends.slurm.commands import SlurmError
 from lidc_agent.backends.slurm.configuration import ClusterSettings, Reservation
 from lidc_agent.backends.slurm.jobs import Listed
 from lidc_agent.backends.slurm.limits import Route, Site, SlurmLimits, Target
@@ -137,3 +141,31 @@ def test_a_hopeless_reason_counts_only_if_it_lasts(reason):
     ]
     assert outcomes("a,b", (1, reason), (70, reason), (700, reason)) == [None, None, "withdrawn"]
     assert outcomes("a", (1, "QOSMaxCpuPerUserLimit"), (9000, "QOSMaxCpuPerUserLimit")) == [None, None]
+
+
+def test_a_node_that_another_job_blocks_still_counts_and_has_no_room():
+    [node] = nodes.parse("a1|cpu*|blocked|0/4/0/4|1000|0|10|(null)|(null)|\n", {}).values()
+    assert (node.size.cpu, node.free) == (4, Resources())
+
+
+@pytest.mark.parametrize(
+    ("words", "passes"),
+    [
+        ("Rate limit exceeded, please retry later", True),
+        ("Unable to create job record, try again", True),
+        ("Message receive failure", True),
+        ("Invalid account or account/partition combination specified", False),
+    ],
+)
+def test_a_busy_controller_is_told_from_a_refusal(words, passes):
+    assert SlurmError(f"sbatch: Batch job submission failed: {words}").is_passing == passes
+
+
+def test_a_job_that_was_suspended_in_its_first_second_is_not_billed_for_that(tmp_path):
+    for name, text, written_at in (("progress", SETUP_READY, 1000), ("exit", "0", 5000)):
+        (tmp_path / name).write_text(text)
+        os.utime(tmp_path / name, (written_at, written_at))
+    ended = batch.timed(
+        Workspace(tmp_path), Exit("succeeded", ""), Listed("1", "COMPLETED", "a", ends_at=5000)
+    )
+    assert (ended.ran_s, ended.ended_at) == (1, 5000)

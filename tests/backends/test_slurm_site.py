@@ -9,6 +9,7 @@ import pytest
 
 from lidc_agent.backends.slurm import backend as slurm_backend
 from lidc_agent.backends.slurm import jobs, pending, poller
+from lidc_agent.backends.slurm.commands import SlurmError
 from lidc_agent.protocol.resources import Resources
 from tests.backends.benches import UNTIL_RELEASED, on_slurm, slurm_bench
 from tests.backends.jobs import until
@@ -129,11 +130,11 @@ def test_a_drained_node_is_no_capacity(slurm, bench):
 
 
 def test_usage_is_what_slurm_counts_also_when_squeue_has_forgotten_the_job(slurm, bench, monkeypatch):
-    task = bench.task(f"sleep 1; {UNTIL_RELEASED}", runtime_s=60)
+    task = bench.task(UNTIL_RELEASED, runtime_s=60)
 
     async def scenario():
         async with bench.following(task) as job:
-            await until(lambda: job.starts)
+            await until(lambda: job.starts and listed(slurm, task, "%M") != "0:00")
             number = listed(slurm, task, "%i")
             slurm.run("scontrol", "suspend", number)
             suspended_at = time.time()
@@ -156,6 +157,20 @@ def test_usage_is_what_slurm_counts_also_when_squeue_has_forgotten_the_job(slurm
     monkeypatch.setattr(jobs, "ours", none)
     again = bench.run(task, launch=False).exit
     assert (again, again.ran_s, again.ended_at) == (ended, ended.ran_s, ended.ended_at)
+
+
+def test_a_start_is_noticed_although_the_controller_has_stopped_answering(bench, monkeypatch):
+    async def silent():
+        raise SlurmError("squeue timed out")
+
+    async def scenario():
+        async with bench.following(bench.task(UNTIL_RELEASED)) as job:
+            monkeypatch.setattr(jobs, "ours", silent)
+            await until(lambda: job.starts)
+            return job.backend.supply()
+
+    supply = asyncio.run(scenario())
+    assert (supply.is_out_of_service, [(n.size.cpu, n.free.cpu) for n in supply.nodes]) == (True, [(4, 0)])
 
 
 def test_calls_to_the_controller_stay_within_the_bound_however_busy_the_agent_is(
@@ -210,8 +225,11 @@ def test_a_controller_that_is_down_or_full_costs_no_attempt(slurm, bench, as_it_
             await backend.cancel(queued.workspace, unless_started=True)
             endings = [await backend.wait(while_down.workspace, lambda: None, print), await job.end]
             assert backend.supply().is_out_of_service
-            slurm.restart_controller(lambda conf: conf + "MaxJobCount=2\n")
-            await until(lambda: backend.supply().nodes and listed(slurm, queued, "%T") == "CANCELLED")
+            slurm.restart_controller(lambda conf: conf + "MinJobAge=0\n")
+            await until(lambda: listed(slurm, queued, "%T") == "CANCELLED")
+            count = len(slurm.run("squeue", "--noheader", "--states=all").splitlines())
+            slurm.restart_controller(lambda conf: conf + f"MaxJobCount={count}\n")
+            await until(lambda: not backend.supply().is_out_of_service)
             await backend.launch(while_full)
             return [*endings, await backend.wait(while_full.workspace, lambda: None, print)]
 
@@ -219,6 +237,18 @@ def test_a_controller_that_is_down_or_full_costs_no_attempt(slurm, bench, as_it_
     slurm.run("scancel", theirs)
     assert [ended.outcome for ended in endings] == ["withdrawn"] * 3, endings
     assert "sleeping and retrying" in endings[2].reason
+
+
+@pytest.mark.long
+def test_why_says_that_the_controller_is_down_and_the_job_then_runs_with_no_retry(slurm, sites, as_it_was):
+    hpc = sites.org("hpc", "--backend", "slurm", apps={"sh.toml": SHELL_APP}, start=False)
+    hpc.configure("slurm", 'poll = "1s"')
+    hpc.start().lidc("run", "sh", "script=true")
+    slurm.restart_controller(None)
+    job = hpc.lidc("submit", "sh", "script=:", "--retries", 0).stdout.strip()
+    eventually(lambda: "its Slurm controller does not answer" in hpc.lidc("why", job).stdout, 30)
+    slurm.restart_controller()
+    assert hpc.json("wait", job)["attempts"] == 1
 
 
 @pytest.mark.long

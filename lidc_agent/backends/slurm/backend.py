@@ -103,14 +103,15 @@ class SlurmBackend:
         nodes = [
             limits.compute_node(name, node) for name, node in poller.site.nodes.items() if name not in useless
         ]
-        is_resting = monotonic() < self._rests_until
+        # While the controller is down, the nodes keep their sizes, or jobs would be told that they are too large.
+        is_resting = bool(poller.problem) or monotonic() < self._rests_until
         problems = [poller.problem] if poller.problem else limits.problems()
         if unfit:
             problems.append(
                 f"jobs were handed back by {', '.join(sorted(unfit)[:10])}, where bubblewrap does not work"
             )
         return Supply(
-            () if poller.problem else tuple(replace(n, free=Resources()) if is_resting else n for n in nodes),
+            tuple(replace(n, free=Resources()) if is_resting else n for n in nodes),
             frozenset(name for name, job in poller.jobs.items() if job.state != "PENDING"),
             self._total,
             queue_places=0 if is_resting else self._options.queue,
@@ -273,13 +274,16 @@ class SlurmBackend:
             if cannot_wait and (left := await self._leave_unstarted(workspace, verdict)):
                 return left
             await poller.next_round()
-            if poller.jobs_at <= seen_at:
-                continue
-            seen_at, job = poller.jobs_at, poller.jobs.get(workspace.name)
+            listed_at, job = poller.jobs_at, poller.jobs.get(workspace.name)
             waiting = job is not None and job.state == "PENDING"
-            if not (has_started or waiting) and await asyncio.to_thread(batch.has_started, workspace):
+            # Its files tell of its start even while the controller is down.
+            may_have_started = not has_started and (poller.problem or not waiting)
+            if may_have_started and await asyncio.to_thread(batch.has_started, workspace):
                 has_started = True
                 started()
+            if listed_at <= seen_at:
+                continue
+            seen_at = listed_at
             hopeless = patience.verdict(job, seen_at) if job else None
             if waiting:
                 hopeless = self._outruled(asked) or hopeless

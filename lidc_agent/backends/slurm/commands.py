@@ -15,7 +15,8 @@ _RETRYING = b"sleeping and retrying"
 # Errors that are no fault of the job or of the settings, and that pass.
 _PASSING = re.compile(
     r"unable to contact|timed out|zero bytes|connection (refused|reset|failure)|standby mode|temporarily|queue full"
-    r"|submissions disabled|protocol authentication|munge|partition not available|SubmitJob|MaxSubmit",
+    r"|submissions disabled|protocol authentication|munge|partition not available|SubmitJob|MaxSubmit"
+    r"|rate limit exceeded|try again|message (send|receive) failure",
     re.IGNORECASE,
 )
 

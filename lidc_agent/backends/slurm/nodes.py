@@ -10,8 +10,10 @@ from lidc_agent.backends.slurm.commands import SlurmError
 from lidc_agent.protocol.resources import UNLIMITED, Resources
 
 _FIELDS = "NodeList Partition StateLong CPUsState Memory AllocMem FreeMem Gres GresUsed"
+# Idle, but kept for other jobs for now.
+_HELD = ("planned", "reserved", "blocked", "perfctrs")
 # A trailing * would mean that it does not respond. $ means that it is in a maintenance reservation.
-_USABLE = re.compile(r"(idle|mixed|allocated|completing|planned|reserved|maint\w*)[~#%!+@^$-]?")
+_USABLE = re.compile(rf"(idle|mixed|allocated|completing|{'|'.join(_HELD)}|maint\w*)[~#%!+@^$-]?")
 # For a node whose memory is neither configured nor reported.
 _ASSUMED_MIB_PER_CPU = 1024
 
@@ -56,7 +58,7 @@ def parse(out: str, earlier: Mapping[str, Node]) -> dict[str, Node]:
         size = Resources(total, memory_mib, UNLIMITED.disk_mib, _gpus(gres))
         free = size - Resources(total - idle, used_mib, 0, _gpus(gres_used))
         in_maintenance = found[1].startswith("maint") or state.endswith("$")
-        if in_maintenance or found[1] in ("planned", "reserved") or state.endswith("-"):
+        if in_maintenance or found[1] in _HELD or state.endswith("-"):
             free = Resources()
         others = nodes[name].partitions if name in nodes else frozenset[str]()
         nodes[name] = Node(size, others | {partition.rstrip("*")}, has_real_memory, in_maintenance, free)
