@@ -1,5 +1,7 @@
 """Records what a home learns from each attempt: its usage, its run time, and which cluster now has which data."""
 
+import math
+
 from lidc_agent.home.job import Attempt, JobRecord
 from lidc_agent.home.result_cache import ResultCache
 from lidc_agent.home.scheduler.estimates import Estimator
@@ -33,8 +35,8 @@ class Accounting:
 
     def ended(self, job: JobRecord, attempt: Attempt, ending: Ending, is_result: bool, now: float) -> None:
         """`is_result` says that this attempt completes the job."""
-        # A runner cannot claim more time than has passed.
-        ran_s = min(ending.ran_s, max(0, now - job.submitted_at))
+        # A runner cannot claim more time than has passed. Slurm and Kubernetes count from one whole second to another.
+        ran_s = min(ending.ran_s, math.ceil(max(0, now - job.submitted_at)))
         if ran_s:
             ended_at = max(job.submitted_at, min(ending.ended_at or now, now))
             used = job.owner, job.request.app, attempt.size.total, ran_s, ended_at

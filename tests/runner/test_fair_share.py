@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 
 from benchmarks.fair_share import CASES, split
+from lidc_agent.backends.interface import Exit
 from lidc_agent.client.jobs.request import build_request
 from lidc_agent.client.jobs.submission import dry_run
 from lidc_agent.matching.store import UsageStore
@@ -273,6 +274,20 @@ async def test_usage_agrees_on_both_sides_and_counts_failed_and_cancelled_jobs(w
             [row] = UsageStore(database, machine.host).report(UsageQuery(("org", "user", "app")))
         assert (row.direction, row.group["org"], row.group["user"], row.jobs) == (direction, org, "ada@a", 2)
         assert (row.cpu_hours, row.memory_gib_hours) == pytest.approx((0.15, 0.25), rel=0.01)
+
+
+@pytest.mark.parametrize("claimed_s", [11, 9000])
+async def test_a_home_counts_no_more_than_the_whole_seconds_that_have_passed(world, claimed_s):
+    a, b = await pair(world, nodes=ONE_SLOT)
+    client = a.client()
+    job = await client.submit("work", {"seconds": 999})
+    await asyncio.sleep(10.3)
+    [workspace] = b.backend.running
+    b.backend._ends[workspace].set_result(Exit("failed", "", 1, ran_s=claimed_s, is_billed=True))
+    await client.wait(job)
+    with closing(a.folder.database()) as database:
+        [row] = UsageStore(database, a.host).report(["org"], 0, 2**40)
+    assert row.cpu_hours * 3600 == pytest.approx(11)
 
 
 async def test_a_job_that_suits_a_later_alternative_is_called_back(world):
