@@ -143,8 +143,9 @@ def test_a_hopeless_reason_counts_only_if_it_lasts(reason):
     assert outcomes("a", (1, "QOSMaxCpuPerUserLimit"), (9000, "QOSMaxCpuPerUserLimit")) == [None, None]
 
 
-def test_a_node_that_another_job_blocks_still_counts_and_has_no_room():
-    [node] = nodes.parse("a1|cpu*|blocked|0/4/0/4|1000|0|10|(null)|(null)|\n", {}).values()
+@pytest.mark.parametrize("state", ["blocked", "unknown", "unknown*"])
+def test_a_node_that_is_blocked_or_has_yet_to_register_still_counts_and_has_no_room(state):
+    [node] = nodes.parse(f"a1|cpu*|{state}|0/4/0/4|1000|0|10|(null)|(null)|\n", {}).values()
     assert (node.size.cpu, node.free) == (4, Resources())
 
 

@@ -10,8 +10,8 @@ from lidc_agent.backends.slurm.commands import SlurmError
 from lidc_agent.protocol.resources import UNLIMITED, Resources
 
 _FIELDS = "NodeList Partition StateLong CPUsState Memory AllocMem FreeMem Gres GresUsed"
-# Idle, but kept for other jobs for now.
-_HELD = ("planned", "reserved", "blocked", "perfctrs")
+# These have no room for now. After the controller restarts, a node is unknown until it registers or is marked down.
+_HELD = ("planned", "reserved", "blocked", "perfctrs", "unknown")
 # A trailing * would mean that it does not respond. $ means that it is in a maintenance reservation.
 _USABLE = re.compile(rf"(idle|mixed|allocated|completing|{'|'.join(_HELD)}|maint\w*)[~#%!+@^$-]?")
 # For a node whose memory is neither configured nor reported.
@@ -47,7 +47,7 @@ def parse(out: str, earlier: Mapping[str, Node]) -> dict[str, Node]:
             memory_mib, used_mib = int(memory), int(used)
         except ValueError:
             raise SlurmError(f"sinfo printed {line[:200]!r}; Slurm 20.11 or newer is needed") from None
-        if not (found := _USABLE.fullmatch(state)):
+        if not (found := _USABLE.fullmatch(state.replace("unknown*", "unknown"))):
             continue
         has_real_memory = memory_mib > 1
         if not has_real_memory:
