@@ -122,7 +122,8 @@ def test_running_out_of_memory_is_named_with_the_limit(bench):
 def test_running_out_of_time_is_named_and_keeps_the_log(bench):
     task = bench.task("echo begun; sleep 600", runtime_s=8)
     ended = bench.run(task).exit
-    assert (ended.outcome, "time limit of 8s" in ended.reason) == ("failed", True), ended
+    limit = "1m" if batch.job_id(task.workspace) else "8s"  # Slurm rounds up to whole minutes.
+    assert (ended.outcome, f"time limit of {limit}" in ended.reason) == ("failed", True), ended
     assert logged(task).startswith("begun\n")
 
 
