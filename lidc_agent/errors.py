@@ -11,12 +11,16 @@ class UsageError(LidcError):
     """What was typed cannot be understood."""
 
 
-class Mistakes(UsageError):
-    """Several at once, a line for each."""
+class ManyLines(LidcError):
+    """A failure that takes several lines to tell. One that is indented is a command to copy."""
 
     def __init__(self, lines: list[str]) -> None:
         super().__init__("\n".join(lines))
         self.lines = lines
+
+
+class Mistakes(ManyLines, UsageError):
+    """Several at once, a line for each."""
 
 
 class Unreachable(LidcError):

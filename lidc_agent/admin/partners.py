@@ -16,6 +16,7 @@ from lidc_agent.matching.policy import ALL
 from lidc_agent.matching.policyfile import read_policy
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.identity import Org, check_label
+from lidc_agent.protocol.terms import ANY_APP
 from lidc_agent.tomlfile import TomlFile
 
 _NEW = """\
@@ -37,6 +38,9 @@ class Allowance:
     accept: bool = True
     apps: tuple[str, ...] | None = None
     cpu: int | None = None
+    added_apps: tuple[str, ...] = ()
+    # Whether our jobs go there stays as it is, unless the org is new.
+    keeps_send: bool = False
 
 
 def policy_path(folder: Folder, org: str) -> Path:
@@ -102,7 +106,8 @@ def allow(folder: Folder, org: Org, allowance: Allowance) -> Path | None:
     text = TomlFile(source).text if source else _NEW.format(org=org.name, key=org.key)
     document = tomlkit.parse(text)
     document["key"] = org.key
-    for table, wanted in (("send", allowance.send), ("accept", allowance.accept)):
+    send = "send" in document if source and allowance.keeps_send else allowance.send
+    for table, wanted in (("send", send), ("accept", allowance.accept)):
         if wanted and table not in document:
             document.add(tomlkit.nl()).add(table, closed.get(table, tomlkit.table()))
         elif not wanted and table in document:
@@ -112,6 +117,9 @@ def allow(folder: Folder, org: Org, allowance: Allowance) -> Path | None:
     accept: Any = document.get("accept")
     if allowance.apps is not None:
         accept["apps"] = list(allowance.apps)
+    if allowance.added_apps:
+        listed = accept.get("apps", _apps_for_all(folder) if accept.get("inherit", True) else [ANY_APP])
+        accept["apps"] = list(dict.fromkeys([*listed, *allowance.added_apps]))
     if allowance.cpu is not None:
         accept.setdefault("quota", tomlkit.inline_table())["cpu"] = allowance.cpu
     folder.policies.mkdir(exist_ok=True)
@@ -120,6 +128,15 @@ def allow(folder: Folder, org: Org, allowance: Allowance) -> Path | None:
         source.unlink()
     set_blocked(folder, org, False)
     return kept_in
+
+
+def _apps_for_all(folder: Folder) -> list[str]:
+    """What an org's own file inherits if it has no `apps`."""
+    for path in toml_files(folder.policies):
+        accept = read_policy(path, _own(folder)).accept if path.stem.lower() == ALL else None
+        if accept and accept.gate.apps is not None:
+            return list(accept.gate.apps)
+    return [ANY_APP]
 
 
 def set_blocked(folder: Folder, org: Org, blocked: bool) -> None:

@@ -11,6 +11,7 @@ from lidc_agent.folder.watched import Watched
 from lidc_agent.matching.policy import PolicyFile
 from lidc_agent.matching.policyfile import expressions
 from lidc_agent.matching.vocabulary import Vocabulary, find_mistakes, vocabulary
+from lidc_agent.protocol.terms import ANY_APP
 from lidc_agent.tomlfile import TomlFile
 
 
@@ -32,7 +33,7 @@ def unknown_names(folder: Folder, files: dict[Path, PolicyFile]) -> Iterator[str
     groups = [group for file in files.values() for group in file.groups]
     for path, file in files.items():
         for name in (file.accept.gate.apps if file.accept else None) or ():
-            if name.lower() not in map(str.lower, offered):
+            if name != ANY_APP and name.lower() not in map(str.lower, offered):
                 yield f"{path} names the app {name}, which is not in apps/.{suggestion(name, offered)}"
         for name in (file.send.groups if file.send else None) or ():
             if name.lower() not in map(str.lower, groups):

@@ -3,9 +3,10 @@
 import re
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import PurePath
 
-from lidc_agent.apps import placeholders
+from lidc_agent.apps import placeholders, user_command
 from lidc_agent.apps.definition import App
 from lidc_agent.errors import UsageError
 from lidc_agent.protocol.offer import FILE_TYPES
@@ -17,6 +18,20 @@ def program(app: App, python: str = sys.executable) -> str:
     first = app.wraps or app.command[0]
     assert isinstance(first, str)
     return placeholders.fill(first, lambda _: python)
+
+
+def program_name(app: App, python: str = sys.executable) -> str:
+    """For messages only, since the user may have chosen it."""
+    return app.shown_as or program(app, python)
+
+
+def for_job(app: App, values: Mapping[str, tuple[str, ...]]) -> App:
+    """The app as one job runs it. Only a user's own command changes anything."""
+    if not app.offer.runs_commands:
+        return app
+    image = "{image}" if "image" in values else None
+    shown_as = PurePath(values["arg"][0]).name[:100] or "the command"
+    return replace(app, image=image, shown_as=shown_as, mounts=user_command.mounts(values))
 
 
 def image_of(app: App, values: Mapping[str, tuple[str, ...]]) -> str | None:

@@ -20,10 +20,10 @@ MAX_PARAMS = 64
 REQUEST_KEYS = ("app", *SETTINGS)
 
 _TYPES_WITH_KEY = {
-    "accession": FILE_TYPES,
+    "accession": ("file", "files", "dir"),
     "min": ("int", "float"),
     "max": ("int", "float"),
-    "pattern": ("string", *FILE_TYPES),
+    "pattern": ("string", "file", "files", "dir"),
     "choices": ("string", "int", "float"),
     "allow_dash": ("string",),
 }

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from lidc_agent.apps import placeholders
+from lidc_agent.apps import placeholders, user_command
 from lidc_agent.apps.declaration import as_text, read_params
 from lidc_agent.errors import LidcError, suggestion
 from lidc_agent.protocol.codec import Text
@@ -23,6 +23,7 @@ from lidc_agent.protocol.offer import (
     Offer,
     Param,
 )
+from lidc_agent.protocol.request import COMMAND_APP
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.tomlfile import Key, TomlFile
 from lidc_agent.units import parse_duration, parse_mib
@@ -74,6 +75,9 @@ class App:
     wraps: str | None = None
     # `mpi` under [site]: users' own code may run on several nodes, and so reach whatever those can.
     allows_mpi: bool = False
+    # For one job of `command`: its program's name in messages, and `user_command.mounts`.
+    shown_as: str | None = None
+    mounts: tuple[tuple[PurePosixPath, PurePosixPath], ...] = ()
 
     def definition(self) -> str:
         """The app as a file, without this site's table and comments."""
@@ -119,6 +123,7 @@ class _AppFile(Struct, forbid_unknown_fields=True):
     cache: bool = False
     network: bool = False
     user_code: bool = False
+    runs_commands: bool = False
     params: dict[str, Any] = {}
     one_of: Annotated[tuple[Alternatives, ...], Meta(max_length=16)] = ()
     resources: _ResourcesTable = _ResourcesTable()
@@ -134,7 +139,10 @@ def read_app(path: Path) -> App:
     _check_name_and_version(file)
     params = read_params(file)
     outputs, stdout = _read_outputs(file, written)
-    if written.service:
+    if written.runs_commands:
+        _check_runs_commands(file, written)
+        params, written.command = user_command.PARAMS, user_command.COMMAND
+    elif written.service:
         _check_service(file, written, outputs)
     else:
         _check_command(file, written.command, params)
@@ -153,6 +161,7 @@ def read_app(path: Path) -> App:
         written.user_code,
         written.cache,
         written.one_of,
+        runs_commands=written.runs_commands,
     )
     # Taken over what the file means, so that comments, key order and units make no difference.
     meaning = (
@@ -223,6 +232,14 @@ def _check_name_and_version(file: TomlFile) -> None:
             msgspec.convert(file.data.get(key, ""), model)
         except msgspec.ValidationError:
             raise file.error(rule, key) from None
+
+
+def _check_runs_commands(file: TomlFile, written: _AppFile) -> None:
+    if written.name != COMMAND_APP or not written.user_code:
+        raise file.error(f'this goes with name = "{COMMAND_APP}" and user_code = true', "runs_commands")
+    for key in ("command", "service", "wraps", "outputs", "stdout", "params", "one_of", "cache", "image"):
+        if key in file.data:
+            raise file.error("this app takes that from each user; only [site] may name a default image", key)
 
 
 def _check_service(file: TomlFile, written: _AppFile, outputs: tuple[str, ...]) -> None:

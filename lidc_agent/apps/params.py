@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from lidc_agent.apps import checks
+from lidc_agent.apps import checks, user_command
 from lidc_agent.apps.values import check_value, quote
 from lidc_agent.errors import UsageError, suggestion
 from lidc_agent.protocol.data import DataName
@@ -42,6 +42,8 @@ def check_request(offer: Offer, values: Mapping[str, tuple[str, ...]]) -> dict[s
             raise UsageError(f"{offer} needs the parameter {name!r}; add {name}={_example(param)}")
     for group in offer.one_of:
         _check_one_given(offer, group, checked)
+    if offer.runs_commands and "arg" in checked:
+        user_command.check(checked)
     return checked
 
 
@@ -69,6 +71,8 @@ def _own_name(offer: Offer, typed: str) -> str:
 
 def _check_values(param: Param, texts: tuple[str, ...]) -> tuple[str, ...]:
     values = tuple(check_value(param, text) for text in texts)
+    if param.type in ("strings", "paths"):
+        return values
     if len(values) > 1 and param.type != "files":
         raise UsageError(f"given {len(values)} times, but it takes one value")
     commonest, count = Counter(values).most_common(1)[0]

@@ -11,7 +11,8 @@ from lidc_agent.apps import checks
 from lidc_agent.errors import UsageError
 from lidc_agent.protocol.offer import FILE_TYPES, Param
 
-TYPES = ("string", "int", "float", "bool", *FILE_TYPES)
+# Those that an app file may declare.
+TYPES = ("string", "int", "float", "bool", "file", "files", "dir")
 MAX_CHARACTERS = 4096
 MAX_NAME_BYTES = 255
 
@@ -48,7 +49,7 @@ def normalise(param_type: str, text: str) -> str:
     if re.search(r"[\ud800-\udfff]", text):
         raise UsageError(f"{quote(text)} is not valid UTF-8")
     match param_type:
-        case "string":
+        case "string" | "strings":
             return text
         case "int":
             return _int(text.strip())

@@ -13,10 +13,14 @@ from lidc_agent.backends.visibility import View, binds
 INSIDE = Workspace(Path("/job"))
 
 
-def own_folders(outside: Workspace) -> list[tuple[Path, Path, bool]]:
+def own_folders(app: App, outside: Workspace) -> list[tuple[Path, Path, bool]]:
     """For each of the job's folders: its real path, where the program sees it, and whether it is writable."""
+    # A later mount at /tmp takes the place of ours.
+    chosen = {Path("/tmp"): outside.tmp} | {
+        Path(target): outside.root / source for source, target in app.mounts
+    }
     return [
-        (outside.tmp, Path("/tmp"), True),
+        *((source, target, True) for target, source in chosen.items()),
         (outside.tmp, INSIDE.tmp, True),
         (outside.inputs, INSIDE.inputs, False),
         (outside.work, INSIDE.work, True),
@@ -27,7 +31,7 @@ def bubblewrap(app: App, outside: Workspace, progress: Path, devices: Sequence[s
     """The bwrap command. The job sees only its own folders, `view`, and what the `devices` options add."""
     argv = [*bubblewrap_words(app.network), *PROC_AND_DEV]
     argv += ["--bind", str(progress), str(INSIDE.root / progress.name)]
-    for folder, inside, writable in own_folders(outside):
+    for folder, inside, writable in own_folders(app, outside):
         argv += ["--bind" if writable else "--ro-bind", str(folder), str(inside)]
     argv += devices
     for mount in view.mounts:
@@ -49,7 +53,7 @@ def apptainer(app: App, image: str, outside: Workspace, gpus: int) -> list[str]:
     argv += ["--no-mount", "bind-paths,hostfs,home,cwd,tmp"]
     argv += [] if app.network else ["--net", "--network", "none"]
     argv += ["--nv"] if gpus else []
-    for source, target, writable in (*own_folders(outside), *((*bind, False) for bind in binds(app))):
+    for source, target, writable in (*own_folders(app, outside), *((*bind, False) for bind in binds(app))):
         fields = [f"src={source}", f"dst={target}"] + ([] if writable else ["ro"])
         argv += ["--mount", _mount(*fields)]
     is_source = app.image_param is None and (image.startswith("/") or "://" in image)

@@ -149,6 +149,7 @@ class Supply:
     is_out_of_service: bool = False
     # One job can run on several nodes.
     spans_nodes: bool = False
+    runs_images: bool = False
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from lidc_agent.cli.output import dir_option, tell
-from lidc_agent.errors import LidcError, Mistakes, UsageError, suggestion
+from lidc_agent.errors import LidcError, ManyLines, UsageError, suggestion
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _SECTIONS = {
     "Jobs": {
         "run": ("submit", "Submit a job or a sample sheet, follow it, and fetch the outputs."),
+        "exec": ("exec", "Run your own command, with your own files and software."),
         "submit": ("submit", "Submit a job, and print its id."),
         "status": ("jobs", "Show a job."),
         "wait": ("jobs", "Wait until a job has ended."),
@@ -112,8 +113,8 @@ def main() -> None:
     try:
         lidc(prog_name="lidc")
     except LidcError as error:
-        for line in error.lines if isinstance(error, Mistakes) else [str(error)]:
-            tell(f"lidc: {line}")
+        for line in error.lines if isinstance(error, ManyLines) else [str(error)]:
+            tell(line if line.startswith("    ") else f"lidc: {line}")
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except UnicodeEncodeError as error:
         tell(f"lidc: this locale cannot write {error.object[:200]!a}; set LANG=C.UTF-8")

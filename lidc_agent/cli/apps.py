@@ -122,4 +122,4 @@ def add(app: str, source: str | None, yes: bool) -> None:
     reload_agent(folder)
     tell(f"Added {path}." + (f" It is not offered yet: {obstacle}." if obstacle else ""))
     if offer.user_code:
-        tell(f"Another org may use it only if its policy names it: `lidc allow ORG --apps {offer.name}`.")
+        tell(f"Another org may use it only if its policy names it: `lidc allow ORG --add-app {offer.name}`.")

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -31,22 +31,27 @@ MOST_TOLD = 5
 
 
 @dataclass(frozen=True)
-class Command:
-    """What the user typed."""
+class Planner:
+    """What the user typed, and how to make a batch of that."""
 
     request: Request
-    each: Sequence[str]
-    columns: Sequence[str]
     selection: Selection
+    plan: Callable[[Session], Awaitable[Batch]]
+
+    @staticmethod
+    def of_app(
+        request: Request, each: Sequence[str], columns: Sequence[str], selection: Selection
+    ) -> "Planner":
+        return Planner(request, selection, lambda session: plan(session, request, each, columns, selection))
 
 
-def try_batch(command: Command, as_json: bool) -> tuple[Verdicts, dict[str, object]]:
+def try_batch(planner: Planner, as_json: bool) -> tuple[Verdicts, dict[str, object]]:
     """For --dry-run: shows every sample, and returns what the clusters say to the first, with the samples as JSON."""
 
     async def work(session: Session) -> tuple[Batch, Verdicts]:
-        batch = await _plan(session, command)
+        batch = await _plan(session, planner)
         return batch, await submission.dry_run(
-            session, next(iter(batch.requests.values())), command.selection
+            session, next(iter(batch.requests.values())), planner.selection
         )
 
     batch, verdicts = in_session(work)
@@ -58,9 +63,9 @@ def try_batch(command: Command, as_json: bool) -> tuple[Verdicts, dict[str, obje
     }
 
 
-def submit_batch(command: Command, as_json: bool) -> None:
+def submit_batch(planner: Planner, as_json: bool) -> None:
     async def work(session: Session) -> tuple[Status, list[SampleStatus]]:
-        run = await _begin(session, command)
+        run = await _begin(session, planner)
         with session.display.bar("submitting", len(run.tracker.samples)) as bar:
             await run.submit(lambda: bar.count(len(run.jobs), f"{len(run.jobs):,} of {bar.total:,} samples"))
         _tell_hints(run)
@@ -74,11 +79,11 @@ def submit_batch(command: Command, as_json: bool) -> None:
     show_batch(found, members, as_json) if as_json else show(found.id)
 
 
-def run_batch(command: Command, out: Path | None, overwrite: bool, as_json: bool) -> None:
+def run_batch(planner: Planner, out: Path | None, overwrite: bool, as_json: bool) -> None:
     runs: list[BatchRun] = []
 
     async def work(session: Session) -> tuple[list[Path], Status, list[SampleStatus]]:
-        runs.append(run := await _begin(session, command, None if overwrite else out))
+        runs.append(run := await _begin(session, planner, None if overwrite else out))
         with session.display.bar("samples", len(run.tracker.samples)) as bar:
 
             def changed() -> None:
@@ -150,15 +155,15 @@ def show_batch(found: Status, members: Sequence[SampleStatus], as_json: bool) ->
         show_table([("SAMPLE", "JOB", "STATE", "REASON"), *rows])
 
 
-async def _plan(session: Session, command: Command) -> Batch:
-    request = command.request
+async def _plan(session: Session, planner: Planner) -> Batch:
+    request = planner.request
     await submission.warn_of_mistakes(session, request.require, request.rank, request.attrs)
-    return await plan(session, request, command.each, command.columns, command.selection)
+    return await planner.plan(session)
 
 
-async def _begin(session: Session, command: Command, out: Path | None = None) -> BatchRun:
+async def _begin(session: Session, planner: Planner, out: Path | None = None) -> BatchRun:
     """Start a run. With `out`, refuse if its outputs would replace the user's files there."""
-    batch = await _plan(session, command)
+    batch = await _plan(session, planner)
     run, samples = await BatchRun.begin(session, batch), list(batch.samples.values())
     if out:
         await run.check_room(out)
@@ -168,7 +173,10 @@ async def _begin(session: Session, command: Command, out: Path | None = None) ->
     for line in _grouping(samples[:MOST_TOLD]):
         tell(f"  {line}")
     if len(samples) > MOST_TOLD:
-        tell(f"  and {len(samples) - MOST_TOLD:,} more; `lidc submit --dry-run` shows them all")
+        tell(
+            f"  and {len(samples) - MOST_TOLD:,} more"
+            + ("" if samples[0].shown else "; `lidc submit --dry-run` shows them all")
+        )
     for earlier, count in run.unneeded.items():
         tell(
             f"The earlier batch {earlier} goes on, with {count:,} unfinished that this one does not need; "
@@ -184,10 +192,12 @@ def _grouping(samples: Sequence[Sample]) -> list[str]:
     for sample in samples:
         own = {
             key: " ".join(value.removeprefix(here) for value in values)
-            for key, values in sample.params.items()
+            for key, values in ({} if sample.shown else sample.params).items()
         }
         words = (f"{key}={text}" for key, text in (own | sample.settings).items())
-        lines.append("  ".join([sample.name.ljust(width), *words]).rstrip())
+        lines.append(
+            "  ".join([sample.name.ljust(width), *filter(None, [sample.shown[:200]]), *words]).rstrip()
+        )
     return lines
 
 

@@ -104,6 +104,18 @@ class _Demo:
             raise LidcError("the demo's result does not unpack to its input")
         _heading("Where it ran, and why.")
         self._lidc("uni-a", "why", job)
+        if detect("auto").mechanism == "bubblewrap":
+            _heading("inst-c lets uni-a run its own commands, in a sandbox.")
+            self._lidc("inst-c", "apps", "add", "command", "--yes", quiet=True)
+            self._lidc("inst-c", "allow", "uni-a", "--add-app", "command", quiet=True)
+            self._lidc(
+                "uni-a",
+                "exec",
+                "--input",
+                "genome.fa",
+                "--shell",
+                "grep -v '>' genome.fa | tr -cd GC | wc -c",
+            )
 
     def hand_over(self) -> None:
         _heading("lab-b comes back, and offers an app that only counts seconds.")

@@ -44,7 +44,7 @@ def _job_ids(context: click.Context, param: click.Parameter, begun: str) -> "lis
     return job_ids(context, param, begun)
 
 
-def _writable(context: click.Context, param: click.Parameter, out: Path | None) -> Path | None:
+def check_writable(context: click.Context, param: click.Parameter, out: Path | None) -> Path | None:
     """Check the output folder now, so that the user does not find out after the job has run."""
     folder = out or Path()
     nearest = next(path for path in (folder, *folder.parents, Path()) if os.path.exists(path))
@@ -64,7 +64,7 @@ id_argument = click.argument(
 out_option = click.option(
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
-    callback=_writable,
+    callback=check_writable,
     help="Where the outputs go. Default: a folder named by the job's id.",
 )
 

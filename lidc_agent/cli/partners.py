@@ -23,6 +23,7 @@ from lidc_agent.matching.policy import Policy
 from lidc_agent.matching.policyfile import read_fingerprint, read_policy
 from lidc_agent.overlay.view import View
 from lidc_agent.protocol.identity import Org, Principal
+from lidc_agent.protocol.terms import ANY_APP
 
 # News of an org that joined a moment ago may still be on its way.
 NEWS_PATIENCE_S = 2.0
@@ -37,22 +38,38 @@ NEWS_PATIENCE_S = 2.0
 @click.option("--accept", is_flag=True, help="Only accept their jobs here.")
 @click.option("--apps", metavar="A,B", multiple=True, help="Accept only these apps.")
 @click.option(
+    "--add-app", "added", metavar="APP", multiple=True, help="Accept this app too, such as `command`."
+)
+@click.option(
     "--cpu", type=click.IntRange(1, 2**31), metavar="N", help="Let their jobs hold this many CPUs at once."
 )
 @dir_option
 def allow(
-    org: str, key: str | None, send: bool, accept: bool, apps: tuple[str, ...], cpu: int | None
+    org: str,
+    key: str | None,
+    send: bool,
+    accept: bool,
+    apps: tuple[str, ...],
+    added: tuple[str, ...],
+    cpu: int | None,
 ) -> None:
     """Pin a member's key, and let jobs go both ways. Its admin must allow our org too.
 
     With USER@ORG, lift `lidc deny USER@ORG`.
     """
     if "@" in org:
-        _set_barred(org, barred=False, has_options=bool(key or send or accept or apps or cpu))
+        _set_barred(org, barred=False, has_options=bool(key or send or accept or apps or added or cpu))
         return
     names = tuple(name for listed in apps for name in listed.replace(",", " ").split())
-    allowance = partners.Allowance(send or not accept, accept or not send, names if apps else None, cpu)
-    if not allowance.accept and (apps or cpu):
+    allowance = partners.Allowance(
+        send or not accept,
+        accept or not send,
+        names if apps else None,
+        cpu,
+        added,
+        not (send or accept) and bool(added),
+    )
+    if not allowance.accept and (apps or added or cpu):
         raise UsageError("--apps and --cpu limit what we accept, so they cannot go with --send alone")
     folder = chosen_folder()
     found, view = _member(folder, org, key and read_fingerprint(key))
@@ -67,7 +84,7 @@ def allow(
         which = (
             "any app but their own code"
             if opened.accept.gate.apps is None
-            else ", ".join(opened.accept.gate.apps) or "no app"
+            else ", ".join(opened.accept.gate.apps).replace(ANY_APP, "any app but their own code") or "no app"
         )
         cpus = "any number of CPUs" if limit is None else f"up to {limit} CPU{'' if limit == 1 else 's'}"
         show(f"Its users may run {which} here, on {cpus}.")

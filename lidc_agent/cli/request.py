@@ -10,9 +10,7 @@ from lidc_agent.client.jobs.request import as_gang, build_request
 from lidc_agent.errors import UsageError
 from lidc_agent.protocol.request import Request
 
-job_options = stacked(
-    click.argument("app", shell_complete=app_names),
-    click.argument("params", nargs=-1, metavar="[KEY=VALUE]...", shell_complete=parameters),
+size_options = stacked(
     click.option("--cpu", metavar="N", help="CPUs. Default: the app's."),
     click.option("--mem", metavar="SIZE", help="Memory, such as 4GiB. Default: the app's."),
     click.option("--disk", metavar="SIZE", help="Scratch disk."),
@@ -26,6 +24,11 @@ job_options = stacked(
     click.option("--attr", metavar="KEY=VALUE", multiple=True, help="An attribute of the job, for policies."),
     json_option,
     dir_option,
+)
+job_options = stacked(
+    click.argument("app", shell_complete=app_names),
+    click.argument("params", nargs=-1, metavar="[KEY=VALUE]...", shell_complete=parameters),
+    size_options,
 )
 set_options = stacked(
     click.option("--count", metavar="N[..M]", help="How many clusters are in the set."),

@@ -64,7 +64,7 @@ def submit(
     if each:
         from lidc_agent.cli import batch
 
-        command = batch.Command(request, each, columns, selection)
+        command = batch.Planner.of_app(request, each, columns, selection)
         if dry_run:
             _end_dry_run(request, *batch.try_batch(command, as_json), as_json)
         batch.submit_batch(command, as_json)
@@ -110,7 +110,7 @@ def run(
     if each:
         from lidc_agent.cli import batch
 
-        batch.run_batch(batch.Command(request, each, columns, selection), out, overwrite, as_json)
+        batch.run_batch(batch.Planner.of_app(request, each, columns, selection), out, overwrite, as_json)
         return
 
     async def work(session: Session) -> tuple[Status, list[Path]]:

@@ -2,29 +2,29 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Self, Unpack
 
 from lidc_agent.client import cluster_sets
 from lidc_agent.client.cluster_sets import Found
+from lidc_agent.client.commands import submitting
+from lidc_agent.client.commands.command import Command
 from lidc_agent.client.jobs import queries, submission
 from lidc_agent.client.jobs.job import Job, job_of
+from lidc_agent.client.jobs.options import JobOptions, request_of
 from lidc_agent.client.jobs.request import (
-    Attrs,
     Params,
-    Sizes,
-    as_gang,
     build_query,
-    build_request,
-    build_selection,
 )
 from lidc_agent.client.results import fetching
 from lidc_agent.client.session import Session
-from lidc_agent.errors import LidcError
+from lidc_agent.errors import LidcError, UsageError
 from lidc_agent.folder.layout import Folder
-from lidc_agent.protocol.request import check_job_id
+from lidc_agent.protocol.request import COMMAND_APP, check_job_id
+
+Source = str | os.PathLike[str]
 
 
 class AsyncClient:
@@ -50,41 +50,39 @@ class AsyncClient:
         if session := vars(self).pop("_session", None):
             await session.close()
 
-    async def submit(
-        self,
-        app: str,
-        params: Params | None = None,
-        *,
-        cpu: int | None = None,
-        mem: str | None = None,
-        disk: str | None = None,
-        gpu: int | None = None,
-        time: str | None = None,
-        nodes: int | None = None,
-        retries: int | None = None,
-        require: str | None = None,
-        rank: str | None = None,
-        attrs: Attrs | None = None,
-        alternatives: Sizes = (),
-        cache: bool = True,
-        lease: str | None = None,
-        retry_failed: bool = False,
-        count: int | str | None = None,
-        such_that: str | None = None,
-        within: str | None = None,
-        apart: str | None = None,
-        start_within: str | None = None,
-        exclude: str | Iterable[str] = (),
-        include: str | Iterable[str] = (),
-    ) -> Job:
+    async def submit(self, app: str, params: Params | None = None, **options: Unpack[JobOptions]) -> Job:
         """Submit a job, and return once its home has stored it. The options are those of `lidc submit`."""
-        size = {"cpu": cpu, "mem": mem, "disk": disk, "gpu": gpu, "time": time, "nodes": nodes}
-        settings = size | {"retries": retries, "lease": lease}
-        request = build_request(
-            app, params, settings, require, rank, attrs, alternatives, cache, retry_failed
+        return job_of(await submission.submit(self._session, *request_of(app, params, options)))
+
+    async def exec(
+        self,
+        command: Sequence[str | os.PathLike[str]] | None = None,
+        *,
+        shell: str | None = None,
+        inputs: Iterable[Source] | Mapping[str, Source] = (),
+        outputs: Iterable[str | os.PathLike[str]] = (),
+        env: Mapping[str, str] | None = None,
+        image: str | None = None,
+        **options: Unpack[JobOptions],
+    ) -> Job:
+        """Submit your own command, as `lidc exec --detach` does. It takes the options of `submit` too.
+
+        `inputs` lists sources, each at its own path, or maps paths in the job to their sources.
+        """
+        if isinstance(command, str) or isinstance(inputs, str) or isinstance(outputs, str):
+            raise UsageError("`command`, `inputs` and `outputs` are lists; for a line of bash, give `shell`")
+        pairs = inputs.items() if isinstance(inputs, Mapping) else ((None, source) for source in inputs)
+        request, selection = request_of(COMMAND_APP, None, options)
+        typed = Command(
+            [os.fspath(word) for word in command or ()],
+            shell,
+            [(path, os.fspath(source)) for path, source in pairs],
+            [os.fspath(output) for output in outputs],
+            env or {},
+            image,
+            selection.exclude,
         )
-        request = as_gang(request, count, such_that, within, apart, start_within)
-        return job_of(await submission.submit(self._session, request, build_selection(exclude, include)))
+        return job_of(await submitting.submit(self._session, request, typed, selection))
 
     async def find(
         self,

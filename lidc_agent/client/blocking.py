@@ -43,6 +43,7 @@ class Client:
             self._loop_thread.close()
 
     submit = _blocking(AsyncClient.submit)
+    exec = _blocking(AsyncClient.exec)
     status = _blocking(AsyncClient.status)
     wait = _blocking(AsyncClient.wait)
     cancel = _blocking(AsyncClient.cancel)

@@ -18,7 +18,7 @@ from lidc_agent.matching.showing import overlaid
 from lidc_agent.net.address import WILDCARDS, join_address, split_address
 from lidc_agent.protocol.gossip import MAX_ADDRESSES, Attributes, Profile
 from lidc_agent.protocol.links import ndn_address
-from lidc_agent.protocol.versions import FEATURES, MULTI_NODE, PROTOCOL_VERSION
+from lidc_agent.protocol.versions import FEATURES, IMAGES, MULTI_NODE, PROTOCOL_VERSION
 
 
 def addresses_of(folder: Folder) -> tuple[str, ...]:
@@ -91,10 +91,12 @@ def zone_of(folder: Folder) -> ZoneInfo | None:
 
 def completed(base: Profile, backend: Backend, zone: ZoneInfo | None, host: Host) -> Profile:
     """Add the parts of the profile that depend on the backend and on the time of year."""
+    supply = backend.supply()
+    abilities = {MULTI_NODE: supply.spans_nodes, IMAGES: supply.runs_images}
     offset = datetime.fromtimestamp(host.now(), zone).utcoffset() if zone else None
     return replace(
         base,
-        features=(*base.features, MULTI_NODE) if backend.supply().spans_nodes else base.features,
+        features=(*base.features, *(feature for feature, has in abilities.items() if has)),
         attributes=overlaid(dict(backend.attributes()), base.attributes),
         utc_offset_s=host.utc_offset_s() if offset is None else int(offset.total_seconds()),
     )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from lidc_agent.apps.catalog import select
 from lidc_agent.apps.params import check_file, check_request, find_param
 from lidc_agent.apps.references import base_name, references
+from lidc_agent.apps.user_command import how_to_offer_commands
 from lidc_agent.errors import LidcError, UsageError, suggestion
 from lidc_agent.home.inputs import Inputs, Permits
 from lidc_agent.home.job import Awaited, Size
@@ -23,7 +24,7 @@ from lidc_agent.protocol import jobs
 from lidc_agent.protocol.calls import HOLD_S, Proof
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.offer import Offer
-from lidc_agent.protocol.request import Request
+from lidc_agent.protocol.request import COMMAND_APP, Request
 from lidc_agent.protocol.sets import MAX_PARTS
 from lidc_agent.rpc.callee import Asked
 from lidc_agent.sets.formulas import read_conditions, read_rank
@@ -54,6 +55,11 @@ class Validator:
         for group in (partners, clusters):
             if found := _distinct(o for c in group for o in select(c.profile.apps, app, version)):
                 return select(found, app, None)
+        if app.lower() == COMMAND_APP and not clusters:
+            advice, *lines = how_to_offer_commands(self._view.me.org.name)
+            raise LidcError(
+                f"no cluster offers `command`; {advice} {', then '.join(f'`{x.strip()}`' for x in lines)}"
+            )
         known = [o for c in self._view.clusters.values() if not c.profile.left for o in c.profile.apps]
         if clusters:
             versions = sorted({offer.version or "(none)" for offer in select(known, app, None)})

@@ -25,6 +25,8 @@ JOB_ATTRIBUTES = {
         "number",
     ),
     "OwnerGroups": "list",
+    "RequestImage": "string",
+    "RequestConda": "boolean",
 }
 CLUSTER_ATTRIBUTES = {
     **dict.fromkeys(("Org", "Cluster", "Group"), "string"),
@@ -103,6 +105,7 @@ class JobAd:
         return Ad(
             {name: value for name, value in self.request.attrs.items() if name.lower() not in _JOB_FIXED}
             | ({"Group": self.group} if self.group else {})
+            | ({"RequestImage": self.request.image} if self.request.image else {})
             | ({"RequestRuntime": self.runtime_s} if self.runtime_s else {})
             | {
                 "Owner": self.owner.name,
@@ -115,6 +118,7 @@ class JobAd:
                 "RequestDisk": self.total.disk_mib * 1024,
                 "RequestGpus": self.total.gpu,
                 "RequestNodes": self.nodes,
+                "RequestConda": self.request.uses_conda,
             }
         )
 

@@ -15,7 +15,7 @@ from lidc_agent.matching.rules import Check
 from lidc_agent.protocol.jobs import Verdict
 from lidc_agent.protocol.partitions import Closure, Partition
 from lidc_agent.protocol.resources import UNLIMITED, Resources
-from lidc_agent.protocol.versions import MULTI_NODE
+from lidc_agent.protocol.versions import IMAGES, MULTI_NODE
 from lidc_agent.units import MIB, format_duration, format_size
 
 _SHOWN_VALUES = 8
@@ -30,7 +30,7 @@ _JOBS_OWN = {name.lower() for name in JOB_ATTRIBUTES.keys() - CLUSTER_ATTRIBUTES
 
 
 def explain(objection: Objection, show_private: bool = False) -> Verdict:
-    verdict = Verdict(str(objection.seen.cluster), "", side=objection.side)
+    verdict = Verdict(str(objection.seen.cluster), "", side=objection.side, cause=objection.cause)
     if objection.check and objection.node:
         return _of_rule(verdict, objection, objection.check, objection.node, show_private)
     return replace(verdict, text=_sentence(objection)[:3000])
@@ -117,6 +117,8 @@ def _sentence(objection: Objection) -> str:
             return (
                 f"it cannot run one job on several nodes; only Slurm clusters have the feature {MULTI_NODE}"
             )
+        case "feature" if IMAGES in job.features - seen.features:
+            return "it cannot run a container image, which takes Kubernetes, or Slurm with Apptainer"
         case "feature":
             missing = sorted(job.features - seen.features)
             return (

@@ -38,7 +38,7 @@ def match(job: JobAd, seen: Description, send: Sequence[Guard]) -> NodeAd | Obje
         return Objection(job, seen, "accept", "closed")
     if (accept.apps is not None or accept.personal) and (cause := _barred(job, accept)):
         return Objection(job, seen, "accept", cause, None, accept)
-    if accept.apps is None and job.app in seen.code_apps and not seen.terms.any_code:
+    if job.app in seen.code_apps and not (seen.terms.any_code or job.app in accept.named_apps):
         return Objection(job, seen, "accept", "code")
     if job.features and not job.features <= seen.features:
         return Objection(job, seen, "cluster", "feature")

@@ -10,7 +10,7 @@ from lidc_agent.protocol.data import Manifest
 from lidc_agent.protocol.offer import Offer
 from lidc_agent.protocol.request import Request
 
-_KINDS = {"file": "a file", "files": "a file", "dir": "a folder"}
+_KINDS = {"file": "a file", "files": "a file", "dir": "a folder", "paths": "a file or a folder"}
 
 
 def offers_for(offers: Iterable[Offer], request: Request) -> list[Offer]:
@@ -49,7 +49,10 @@ def choose_offer(
 
 def check_kinds(offer: Offer, inputs: Mapping[str, Sequence[Manifest]]) -> None:
     for typed, found in inputs.items():
-        wanted = _KINDS.get(offer.params[find_param(offer, typed) or typed].type, "text")
+        declared = offer.params[find_param(offer, typed) or typed].type
+        if declared == "paths" and found:
+            continue
+        wanted = _KINDS.get(declared, "text")
         for given in ["a folder" if manifest.folder else "a file" for manifest in found] or ["text"]:
             if given != wanted:
                 raise UsageError(f"parameter {typed!r} of {offer} takes {wanted}, not {given}")

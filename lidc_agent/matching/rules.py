@@ -6,7 +6,7 @@ from functools import lru_cache
 from lidc_agent.classad import Ad, Expression, is_true, parse
 from lidc_agent.errors import UsageError
 from lidc_agent.matching.hours import minutes_until_open, read_windows
-from lidc_agent.protocol.terms import Gate, Rule
+from lidc_agent.protocol.terms import ANY_APP, Gate, Rule
 
 
 def expression(text: str, where: str = "") -> Expression:
@@ -54,11 +54,12 @@ class Check:
 class Guard:
     """A gate, compiled. Names are compared without regard to case."""
 
-    __slots__ = ("apps", "barred", "checks", "gate", "groups", "personal", "users")
+    __slots__ = ("apps", "barred", "checks", "gate", "groups", "named_apps", "personal", "users")
 
     def __init__(self, gate: Gate) -> None:
         self.gate = gate
-        self.apps = None if gate.apps is None else frozenset(map(str.lower, gate.apps))
+        self.named_apps = frozenset(map(str.lower, gate.apps or ()))
+        self.apps = None if gate.apps is None or ANY_APP in gate.apps else self.named_apps
         self.personal = gate.users is not None or gate.groups is not None or bool(gate.barred)
         self.users, self.groups, self.barred = (
             frozenset(map(str.lower, names or ())) for names in (gate.users, gate.groups, gate.barred)

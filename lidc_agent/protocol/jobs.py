@@ -158,6 +158,8 @@ class Verdict(Model, frozen=True):
     # For a job with several sizes.
     size: Text = ""
     estimate: Text = ""
+    # The kind of objection, if the home could tell from the cluster's terms. matching/match.py lists them.
+    cause: Text = ""
 
 
 class Verdicts(Model, frozen=True):

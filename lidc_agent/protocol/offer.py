@@ -9,7 +9,7 @@ from lidc_agent.protocol.resources import Resources
 
 AppName = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9._+-]{0,63}\Z")]
 AppVersion = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9._+-]{0,32}\Z")]
-FILE_TYPES = ("file", "files", "dir")
+FILE_TYPES = ("file", "files", "dir", "paths")
 ACCESSION = "{accession}"
 MAX_REPLACED = 4
 MAX_OUTPUTS, MAX_OUTPUT_CHARS = 16, 200
@@ -18,8 +18,8 @@ Alternatives = Annotated[tuple[Word, ...], Meta(min_length=2, max_length=8)]
 
 
 class Param(Model, frozen=True):
-    # string, int, float, bool, file, files or dir. Plain text, so that a type added by a later
-    # release makes one app unusable here, and not a whole profile unreadable.
+    # string, int, float, bool, file, files or dir; and in the app `command`, strings and paths. Plain text, so that a
+    # type added by a later release makes one app unusable here, and not a whole profile unreadable.
     type: Text = "string"
     optional: bool = False
     default: Text | None = None
@@ -52,6 +52,8 @@ class Offer(Model, frozen=True):
     replaces: Annotated[tuple[Digest, ...], Meta(max_length=MAX_REPLACED)] = ()
     # Paths that every job of it writes, so that `run` can tell beforehand that they would replace the user's files.
     outputs: Annotated[tuple[OutputPath, ...], Meta(max_length=MAX_OUTPUTS)] = ()
+    # It is the app of `lidc exec`.
+    runs_commands: bool = False
 
     @property
     def edition(self) -> str:

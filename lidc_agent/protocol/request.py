@@ -17,12 +17,13 @@ from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.offer import AppName, AppVersion, Offer
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.sets import Gang
-from lidc_agent.protocol.versions import FEATURE_OF_FIELD, MAX_FEATURES, Features
+from lidc_agent.protocol.versions import FEATURE_OF_FIELD, IMAGES, MAX_FEATURES, Features
 from lidc_agent.units import parse_duration, parse_mib
 
 COMPUTE = generic("ndn", "k8s", "compute")
 COMPUTE_URI = "/ndn/k8s/compute/"
 STATUS = generic("ndn", "k8s", "status")
+COMMAND_APP = "command"
 DEFAULT_RETRIES = 3
 MAX_RETRIES = 100
 DEFAULT_LEASE_S, LEAST_LEASE_S = 3600, 10
@@ -130,7 +131,23 @@ class Request(Model, frozen=True):
     def features(self) -> tuple[str, ...]:
         """The features that a runner must have: those that are listed, and those that the fields call for."""
         implied = [feature for field, feature in FEATURE_OF_FIELD.items() if getattr(self, field)]
-        return tuple(sorted({*self.needs, *implied}))
+        return tuple(sorted({*self.needs, *implied, *([IMAGES] if self.image else [])}))
+
+    @property
+    def image(self) -> str:
+        """The container image that a user's own command is to run in."""
+        return self._of_command("image")
+
+    @property
+    def uses_conda(self) -> bool:
+        return bool(self._of_command("conda"))
+
+    def _of_command(self, param: str) -> str:
+        if self.app.lower() != COMMAND_APP:
+            return ""
+        return "".join(
+            value for key, values in self.params.items() if key.lower() == param for value in values
+        )
 
     def needing(self, features: Iterable[str] = ()) -> "Request":
         """A copy that lists all its features in `needs`, and these too."""

@@ -14,6 +14,8 @@ from lidc_agent.protocol.resources import Resources
 # The limits for one table of one policy file. The rules of _all.toml count separately.
 MAX_RULES, MAX_SHOWS = 64, 4
 MAX_ALTERNATIVES = 256
+# In a list of apps: every one, except those that run users' own code.
+ANY_APP = "*"
 DEFAULT_PERIOD_S = 30 * 86400
 
 Names = Annotated[tuple[Text, ...], Meta(max_length=10_000)]

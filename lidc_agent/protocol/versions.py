@@ -18,6 +18,8 @@ PLAIN_VERSION = 1
 FEATURES = ("executors", "gangs")
 # Only an agent whose backend can run one job on several nodes lists this one.
 MULTI_NODE = "multi-node"
+# And only one that can run a command in the user's container image lists this.
+IMAGES = "images"
 # A request that sets one of these fields needs the feature.
 FEATURE_OF_FIELD = {"framework": "executors", "gang": "gangs", "nodes": MULTI_NODE}
 

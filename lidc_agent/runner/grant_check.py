@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from lidc_agent.apps import user_command
 from lidc_agent.apps.definition import App
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import Host
@@ -79,6 +80,8 @@ class GrantCheck:
         inputs = {param: [right.manifest for right in found] for param, found in rights.items()}
         offer, values = choose_offer([app.offer for app in apps], request, inputs)
         outputs = next(app.outputs for app in apps if app.offer == offer)
+        if offer.runs_commands:
+            outputs = user_command.outputs_of(values)
         runtime_s = grant.runtime_s or fit.default_runtime_s
         work = Work(
             owner,

@@ -3,13 +3,16 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
+from lidc_agent.apps import user_command
 from lidc_agent.apps.definition import App
 from lidc_agent.apps.params import check_file, find_param
-from lidc_agent.errors import NoRoom, Unreachable
+from lidc_agent.errors import NoRoom, Unreachable, UsageError
 from lidc_agent.host.clock import monotonic
-from lidc_agent.host.tasks import concurrently
+from lidc_agent.host.tasks import concurrently, for_each
 from lidc_agent.lake.access.permits import Right, right_of
 from lidc_agent.lake.service import Lake
 from lidc_agent.lake.space import Account, check_disk
@@ -20,6 +23,7 @@ from lidc_agent.protocol import placement
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.lake import Read
 from lidc_agent.protocol.placement import InputId, Moved
+from lidc_agent.runner import unchanged
 from lidc_agent.runner.attempt import Attempt, Work
 from lidc_agent.units import format_size
 
@@ -29,6 +33,14 @@ PATIENCE_S = 600.0
 SHORT_PATIENCE_S = 30.0
 AT_ONCE = 8
 PROGRESS_EVERY_S = 1.0
+
+
+class _Wanted(NamedTuple):
+    id: InputId
+    right: Right
+    target: Path
+    may_link: bool
+    meter: Meter
 
 
 class Inputs:
@@ -49,38 +61,49 @@ class Inputs:
             self._lake.cache.check_room(Account(largest.origin, home.org), largest.manifest.size_bytes)
 
     async def fetch(self, attempt: Attempt, app: App, progress: Callable[[str, Moved], None]) -> Moved:
-        wanted = [
-            (InputId(attempt.id, typed, index), right_of(wire), Meter())
-            for typed, wires in attempt.work.inputs.items()
-            for index, wire in enumerate(wires)
-        ]
+        wanted = self._wanted(attempt, app)
         if not wanted:
             return Moved()
-        left = iter(wanted)
-        total_bytes = sum(right.manifest.size_bytes for _, right, _ in wanted)
-        meters = [meter for *_, meter in wanted]
+        total_bytes = sum(one.right.manifest.size_bytes for one in wanted)
+        meters = [one.meter for one in wanted]
         began_at = monotonic()
 
-        async def fetch_in_turn() -> None:
-            for input_id, right, meter in left:
-                param = find_param(app.offer, input_id.param) or input_id.param
-                target = attempt.workspace.inputs / param / right.manifest.name.base
-                await self._fetch_one(
-                    attempt.home, input_id, right, meter, target, self._protects_inputs(app)
-                )
-                meter.done_bytes = right.manifest.size_bytes
-                await asyncio.to_thread(check_file, app.offer, param, target.name, target)
+        async def fetch_one(one: _Wanted) -> None:
+            try:
+                await self._fetch_one(attempt.home, one.id, one.right, one.meter, one.target, one.may_link)
+            except (FileExistsError, IsADirectoryError, NotADirectoryError):
+                raise UsageError(f"its inputs have both a file and a folder at {one.target.name!r}") from None
+            one.meter.done_bytes = one.right.manifest.size_bytes
+            await asyncio.to_thread(check_file, app.offer, one.id.param, one.target.name, one.target)
 
-        async with concurrently(fetch_in_turn() for _ in wanted[:AT_ONCE]) as fetchers:
-            while not all(fetcher.done() for fetcher in fetchers):
-                done, pending = await asyncio.wait(
-                    fetchers, timeout=PROGRESS_EVERY_S, return_when=asyncio.FIRST_EXCEPTION
-                )
-                for fetcher in done:
-                    fetcher.result()
-                if pending:
-                    progress(_progress(meters, total_bytes), _moved(meters, began_at))
+        async def fetch_all() -> None:
+            # An input that goes inside another comes after it, and replaces what is there.
+            for _, level in groupby(sorted(wanted, key=_depth), _depth):
+                await for_each(list(level), fetch_one, AT_ONCE)
+
+        async with concurrently([fetch_all()]) as [fetching]:
+            while not (await asyncio.wait([fetching], timeout=PROGRESS_EVERY_S))[0]:
+                progress(_progress(meters, total_bytes), _moved(meters, began_at))
+            fetching.result()
+        if app.offer.runs_commands:
+            await asyncio.to_thread(unchanged.record, attempt.workspace)
         return _moved(meters, began_at)
+
+    def _wanted(self, attempt: Attempt, app: App) -> list[_Wanted]:
+        space, wanted = attempt.workspace, []
+        for typed, wires in attempt.work.inputs.items():
+            param = find_param(app.offer, typed) or typed
+            is_copied = app.offer.runs_commands and param == "input"
+            places = user_command.places(attempt.work.values) if is_copied else []
+            for index, right in enumerate(map(right_of, wires)):
+                target = (
+                    space.root / places[index]
+                    if is_copied
+                    else space.inputs / param / right.manifest.name.base
+                )
+                may_link = self._protects_inputs(app) and not is_copied
+                wanted.append(_Wanted(InputId(attempt.id, typed, index), right, target, may_link, Meter()))
+        return wanted
 
     async def _fetch_one(
         self, home: Principal, wanted: InputId, right: Right, meter: Meter, target: Path, link: bool
@@ -108,6 +131,10 @@ class Inputs:
     ) -> tuple[Read, Sequence[Principal]]:
         delegated = await self._rpc.call(self._view.successions.granter(home), placement.INPUT, wanted)
         return Read(right.wire, delegated.delegation), delegated.holders
+
+
+def _depth(wanted: _Wanted) -> int:
+    return len(wanted.target.parts)
 
 
 def _moved(meters: list[Meter], began_at: float) -> Moved:

@@ -18,6 +18,7 @@ from lidc_agent.backends.interface import Workspace
 from lidc_agent.errors import LidcError
 from lidc_agent.protocol.data import MAX_DEPTH, MAX_FILES, path_problem
 from lidc_agent.runner import globbing
+from lidc_agent.runner.unchanged import Unchanged
 
 # A path below the working folder.
 Parts = tuple[str, ...]
@@ -41,7 +42,10 @@ class Outputs:
 
 
 def find(workspace: Workspace, patterns: Iterable[str]) -> Outputs:
-    """A pattern with no wildcard must match. A folder comes with all that it holds."""
+    """A pattern with no wildcard must match. A folder comes with all that it holds.
+
+    An input that was copied into the working folder, and has not changed, comes only if a pattern is its name.
+    """
     search = _Search(workspace)
     named: list[Parts] = []
     for written in patterns:
@@ -55,7 +59,7 @@ def find(workspace: Workspace, patterns: Iterable[str]) -> Outputs:
                     raise LidcError(f"it did not write the output {pattern}; see `lidc logs`")
                 named += matched
             for path in matched:
-                search.collect(path)
+                search.collect(path, is_named=not globbing.has_wildcard(pattern))
     found = search.found
     for name in ("/".join(path) for path in named):
         if name in found.left_out and not found.files:
@@ -124,6 +128,8 @@ class _Search:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._visits = 0
+        self._unchanged = Unchanged(workspace)
+        self._named: Parts = ()
         self.found = Outputs()
 
     def exists(self, name: str) -> bool:
@@ -141,7 +147,8 @@ class _Search:
         parts = tuple(part for part in pattern.split("/") if part not in ("", "."))
         return self._match(parts, (), ()) if parts else iter(())
 
-    def collect(self, path: Parts) -> None:
+    def collect(self, path: Parts, is_named: bool = False) -> None:
+        self._named = path if is_named else ()
         try:
             real_parent, _ = resolve(self._workspace, path[:-1])
         except LeftOut as reason:
@@ -193,6 +200,8 @@ class _Search:
         except LeftOut as reason:
             self.found.left_out[name] = str(reason)
             return
+        if self._unchanged.has_file(name, found) and path != self._named:
+            return
         if stat.S_ISREG(found.st_mode):
             self.found.files[name] = found.st_size
             if len(self.found.files) > MAX_FILES:
@@ -205,7 +214,8 @@ class _Search:
             entries = self._entries(real, path)
             for entry in entries:
                 self._collect((*path, entry.name), (*folders, real))
-            if all(f"{name}/{entry.name}" in self.found.left_out for entry in entries):
+            is_empty = all(f"{name}/{entry.name}" in self.found.left_out for entry in entries)
+            if is_empty and not self._unchanged.has_folder(name):
                 self.found.empty_folders.add(name)
 
     def _entries(self, real: Parts, path: Parts) -> list[os.DirEntry[str]]:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
-from lidc_agent.apps.command import image_of
+from lidc_agent.apps.command import for_job, image_of
 from lidc_agent.apps.definition import App
 from lidc_agent.backends.interface import Exit
 from lidc_agent.errors import LidcError, UsageError
@@ -53,6 +53,7 @@ class Staging:
             self._attempts.apply(attempt.id, StagingProgressed(text, moved))
 
         try:
+            app = for_job(app, work.values)
             image_of(app, work.values)  # Raises if the user has named an image that is not allowed.
             moved = await self._inputs.fetch(attempt, app, progress)
             await self._installations.before(app, workspace)

@@ -234,7 +234,8 @@ class AttemptStore:
     def _write(self, stored: StoredAttempt) -> None:
         self._database.execute(
             # An update keeps the row's number, by which attempts are listed.
-            "INSERT INTO attempts (home, job, attempt, settled, body, backend_id, written_at) VALUES (?, ?, ?, ?, ?, ?, ?) "
+            "INSERT INTO attempts (home, job, attempt, settled, body, backend_id, written_at) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?) "
             "ON CONFLICT DO UPDATE SET settled = ?4, body = ?5, backend_id = ?6, written_at = ?7",
             *(stored.home.uid, stored.id.job, stored.id.number, stored.phase == "settled", encode(stored)),
             stored.backend_id or None,

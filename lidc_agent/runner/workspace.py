@@ -14,6 +14,7 @@ from typing import BinaryIO, Literal
 
 from msgspec.structs import replace
 
+from lidc_agent.apps.user_command import MOUNTS
 from lidc_agent.backends.interface import Exit, Workspace
 from lidc_agent.errors import LidcError
 from lidc_agent.host.storage import Storage
@@ -86,7 +87,13 @@ def is_discarded(workspace: Workspace) -> bool:
 
 def empty(workspace: Workspace) -> None:
     """Remove the files of an ended attempt whose outputs nobody wants. Keep its records and the start of its log."""
-    for folder in (workspace.work, workspace.root / _DISCARDED, workspace.tmp, workspace.inputs):
+    for folder in (
+        workspace.work,
+        workspace.root / _DISCARDED,
+        workspace.tmp,
+        workspace.inputs,
+        workspace.root / MOUNTS,
+    ):
         with suppress(OSError):
             if not folder.is_symlink():
                 folder.chmod(0o700)
@@ -113,7 +120,7 @@ def disk_use(workspace: Workspace) -> DiskUse:
     use = DiskUse()
     below = (
         os.path.join(parent, name)
-        for top in (workspace.work, workspace.tmp)
+        for top in (workspace.work, workspace.tmp, workspace.root / MOUNTS)
         for parent, folders, names in os.walk(top)
         for name in (*folders, *names)
     )

@@ -26,7 +26,7 @@ HERE = {
     "scientists",
     "sets",
 }
-ELSEWHERE = {"example": "tests/cli/test_example.py"}
+ELSEWHERE = {"commands": "tests/cli/test_exec.py", "example": "tests/cli/test_example.py"}
 LEFT_OUT = {
     "architecture": "runs these tests",
     "backends": "needs Slurm",

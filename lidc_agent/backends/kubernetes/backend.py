@@ -5,10 +5,11 @@ import logging
 import os
 import socket
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from lidc_agent.apps.command import image_of, is_pinned, program
+from lidc_agent.apps.command import image_of, is_pinned, program_name
 from lidc_agent.apps.definition import App
 from lidc_agent.backends import endings, job_script, visibility
 from lidc_agent.backends.executor_channel import FolderChannel
@@ -39,6 +40,8 @@ log = logging.getLogger(__name__)
 
 FIRST_ANSWER_S = 5.0
 CREATE_TRIES = 6
+# For a user's command, if neither she nor the app's [site] names an image.
+IMAGE_FOR_COMMANDS = "python:3.12-slim"
 _POD_REQUEST = "plan"
 
 
@@ -93,7 +96,7 @@ class KubernetesBackend:
             except OSError:
                 return f"the name {host} is not known here; the Service must exist, and the agent run in its cluster"
             return None
-        if not (app.site.image or app.image):
+        if not (app.site.image or app.image or app.offer.runs_commands):
             return "it has no `image`, which Kubernetes needs"
         for claim, _ in visibility.binds(app):
             if claim.startswith("/") or claim == self._options.claim:
@@ -147,6 +150,8 @@ class KubernetesBackend:
         return await FolderChannel.open(workspace.tmp)
 
     async def launch(self, task: Task) -> None:
+        if task.app.offer.runs_commands and not task.app.image:
+            task = replace(task, app=replace(task.app, image=IMAGE_FOR_COMMANDS))
         try:
             await asyncio.to_thread(_prepare, task, self._cluster.limits.memory_mib(task.resources))
             if wanted := task.app.service:
@@ -254,7 +259,7 @@ def _may_yet_be_created(error: BaseException) -> bool:
 
 def _prepare(task: Task, memory_mib: int) -> None:
     space, app = task.workspace, task.app
-    name = app.service.name if app.service else program(app, "python3")
+    name = app.service.name if app.service else program_name(app, "python3")
     requested = PodRequest(
         name, image_of(app, task.values) or "", memory_mib, task.runtime_s, bool(app.service)
     )
@@ -268,7 +273,8 @@ def _prepare(task: Task, memory_mib: int) -> None:
     # On NFS, the node's root is nobody, and must get through to mount what is inside.
     space.root.chmod(0o711)
     if os.getuid() == 0:
-        for folder in (space.inputs, space.work, space.tmp, records.folder(space)):
+        mounted = (space.root / source for source, _ in app.mounts)
+        for folder in (space.inputs, space.work, space.tmp, records.folder(space), *mounted):
             for path in (folder, *folder.rglob("*")):
                 if path.is_dir() or path.stat().st_nlink == 1:  # A file of the lake's stays the agent's.
                     os.chown(path, *manifest.account())

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 # Counting a large cluster's pods takes a while, and gets at most this share of the time.
 COUNTING_SHARE = 0.1
-_UNASKED = Supply(problem="Kubernetes has not answered yet")
+_UNASKED = Supply(problem="Kubernetes has not answered yet", runs_images=True)
 
 
 class Cluster:
@@ -119,7 +119,7 @@ class Cluster:
                 bookings := self._bookings,
             )
             most = self.limits.most
-            supply = replace(supply, most_per_attempt=most, silent=self._silent_attempts())
+            supply = replace(supply, most_per_attempt=most, runs_images=True, silent=self._silent_attempts())
             if bookings:
                 supply = replace(supply, limits=capacity.Pools.of(supply))
             if not (most.cpu and most.memory_mib):

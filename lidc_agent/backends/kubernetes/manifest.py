@@ -60,7 +60,7 @@ def job(
         USER_LABEL: _label_value(task.owner.rpartition("@")[0]),
         ORG_LABEL: _label_value(task.owner.rpartition("@")[2]),
     }
-    folders = containers.own_folders(task.workspace)
+    folders = containers.own_folders(app, task.workspace)
     if has_shell:
         labels[SCRIPT_LABEL] = "true"
         folders.append((records.folder(task.workspace), records.INSIDE, True))

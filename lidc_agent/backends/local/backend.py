@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from lidc_agent.apps.command import program, render
+from lidc_agent.apps.command import program_name, render
 from lidc_agent.apps.definition import App
 from lidc_agent.backends import endings, environment, gpus, machine, probe
 from lidc_agent.backends.containers import INSIDE
@@ -202,7 +202,7 @@ def _spec(task: Task, wrapping: Wrapping, visible_gpus: Mapping[str, str]) -> Jo
         argv = render(app, task.values, inputs=space.inputs, tmp=tmp, resources=task.resources)
     env = environment.agents_path() | environment.variables(app.site, tmp, task.resources.cpu)
     return JobSpec(
-        program=program(app),
+        program=program_name(app),
         argv=wrapping.confined(argv, task, progress) if has_gpus else argv,
         env={name: value for name, value in env.items() if name not in gpus.VARIABLES} | dict(visible_gpus),
         work=str(space.work),

@@ -119,6 +119,7 @@ class SlurmBackend:
             problem="; ".join(problems) or None,
             is_out_of_service=bool(poller.problem) or not limits.is_usable(),
             spans_nodes=True,
+            runs_images=self._wrapping.apptainer,
         )
 
     def expect(self, bookings: frozenset[Booking]) -> None:

@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from lidc_agent.apps.command import program
+from lidc_agent.apps.command import program_name
 from lidc_agent.apps.definition import App
 from lidc_agent.backends import endings, environment, isolation, job_script
 from lidc_agent.backends.containers import INSIDE
@@ -155,7 +155,7 @@ def prepare(
     unseen = sandboxed and wrapping.view_of(app).names_unseen_path
     asked = Asked(Target(route.partitions, target.account, target.qos), wanted, task.nodes, route.runtime_s)
     submitted = _Submitted(
-        program(app), wanted.memory_mib, task.runtime_s, wrapping.uses_image(app), choices, unseen, asked
+        program_name(app), wanted.memory_mib, task.runtime_s, wrapping.uses_image(app), choices, unseen, asked
     )
     (root / "plan.new").write_bytes(encode(submitted))
     (root / "plan.new").replace(root / "plan")

@@ -1,6 +1,7 @@
 """Reads the partitions, the reservations and the cluster-wide settings from scontrol."""
 
 import re
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -102,8 +103,9 @@ async def reservations() -> tuple[Reservation, ...]:
         starts_at, ends_at = number(record.get("StartTime", "")), number(record.get("EndTime", ""))
         flags, hostlist = names(record.get("Flags", "")), record.get("Nodes", "(null)")
         cpus = re.search(r"\bcpu=(\d+)", record.get("TRES", ""))
-        # Slurm may put our jobs into a magnetic one.
-        if starts_at and ends_at and cpus and hostlist not in ("", "(null)") and "magnetic" not in flags:
+        # Slurm may put our jobs into a magnetic one, and goes on listing one that has ended while it has jobs.
+        holds = "magnetic" not in flags and (ends_at or 0) > time.time()
+        if holds and starts_at and ends_at and cpus and hostlist not in ("", "(null)"):
             if "time_float" in flags:  # It moves with the clock. Whole minutes change less often.
                 starts_at, ends_at = starts_at // 60 * 60, ends_at // 60 * 60
             found.append(

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from hashlib import sha256
@@ -16,7 +16,7 @@ from lidc_agent.client.batches.each import read_samples
 from lidc_agent.client.jobs import queries
 from lidc_agent.client.jobs.submission import check_files, check_limits, check_locally, file_values, is_local
 from lidc_agent.client.samples.mate_params import mate_problem
-from lidc_agent.client.samples.sample import Sample, refuse
+from lidc_agent.client.samples.sample import Sample, refuse_by_place
 from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError, Unreachable, UsageError
 from lidc_agent.host.tasks import for_each
@@ -56,18 +56,30 @@ async def plan(
     columns: Sequence[str] = (),
     selection: Selection = WHOLE_FOLDER,
 ) -> Batch:
+    def read(offer: Offer, warn: Callable[[str], None]) -> list[Sample]:
+        return read_samples(each, offer, request.params.keys(), warn, columns)
+
+    return await plan_samples(session, request, partial(_series_key, request, each), read, selection)
+
+
+async def plan_samples(
+    session: Session,
+    request: Request,
+    series_of: Callable[[Sequence[Offer]], bytes],
+    read: Callable[[Offer, Callable[[str], None]], list[Sample]],
+    selection: Selection,
+) -> Batch:
+    """`read` gives the samples for one definition of the app. It may block, and is given a function for warnings."""
     check_limits(request)
     offers = (await session.call(jobs.OFFERS, jobs.AppQuery(request.app, request.version))).offers
-    series = _series_key(request, each, offers)
+    series = series_of(offers)
     errors = []
     latest = LatestBatch() if request.no_cache else await session.call(LATEST_BATCH, Series(series))
     # Only jobs of the same edition can be reused, so the last run's is tried first.
     for offer in sorted(offers, key=lambda offer: offer.edition != latest.edition):
         notes: list[str] = []
         try:
-            samples = await asyncio.to_thread(
-                read_samples, each, offer, request.params.keys(), notes.append, columns
-            )
+            samples = await asyncio.to_thread(read, offer, notes.append)
             rows = await asyncio.to_thread(_rows, offer, request, samples, selection)
         except LidcError as error:
             errors.append((error, notes))
@@ -137,7 +149,7 @@ def _rows(
         except LidcError as error:
             problems.setdefault(str(error), []).append(sample.place)
         rows.append((sample, row))
-    _refuse(problems, len(samples))
+    refuse_by_place(problems, len(samples))
     return rows
 
 
@@ -178,21 +190,8 @@ async def _look_up(
             problems.setdefault(str(error), []).extend(wanted[item])
 
     await for_each(wanted, look, AT_ONCE)
-    _refuse(problems, len(rows))
+    refuse_by_place(problems, len(rows))
     return rights, {
         batch: {m.sample: m.job.id for m in (await queries.batch(session, batch))[1] if m.job}
         for batch in batches
     }
-
-
-def _refuse(problems: dict[str, list[str]], count: int) -> None:
-    """Raise for all problems. One that every row has is shown once, since the command line or the header caused it."""
-    refuse(
-        [
-            line
-            for problem, places in problems.items()
-            for line in (
-                [problem] if len(places) == count > 1 else [f"{place}: {problem}" for place in places]
-            )
-        ]
-    )

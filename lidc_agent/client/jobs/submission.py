@@ -208,7 +208,9 @@ def local_paths(offer: Offer, request: Request) -> list[Path]:
 
 def known_outputs(offer: Offer, request: Request) -> tuple[str, ...]:
     """The paths that the job will write if it completes. A gang's are in a folder for each part."""
-    return () if request.gang else offer.outputs
+    if request.gang:
+        return ()
+    return request.params.get("output", ()) if offer.runs_commands else offer.outputs
 
 
 def check_locally(
@@ -233,6 +235,7 @@ def check_files(offer: Offer, request: Request, selection: Selection, checked: s
                 raise LidcError(
                     f"parameter {param!r}: there is no {'folder' if wants_folder else 'file'} {value!r}{hint}"
                 )
+            wants_folder = path.is_dir() if declared.type == "paths" else wants_folder
             if path.is_dir() != wants_folder:
                 kinds = "a folder, and {} is a file" if wants_folder else "a file, and {} is a folder"
                 raise UsageError(f"parameter {param!r} of {offer} takes {kinds.format(repr(value))}")

@@ -14,6 +14,7 @@ from lidc_agent.host.tasks import for_each
 from lidc_agent.protocol.batches import SampleStatus
 from lidc_agent.protocol.data import DataName, path_problem
 from lidc_agent.protocol.jobs import FINAL, PROVENANCE, OfJob, Status
+from lidc_agent.protocol.request import COMMAND_APP
 from lidc_agent.trust.keys import Untrusted
 
 AT_ONCE = 4
@@ -103,6 +104,8 @@ def _is_stale(old: Record, path: str, new: Record, completed: bool) -> bool:
     if old.outputs[path].checksum in _checksums(new):
         return False
     is_same_command = old.series == new.series if new.sample else _values(old) == _values(new)
+    if not completed and new.app.lower() == COMMAND_APP:
+        return is_same_command
     if not completed:
         # The same input files are enough: had the new job completed, it would have replaced the old one's files.
         return is_same_command or _input_names(old) == _input_names(new)

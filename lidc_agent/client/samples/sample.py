@@ -26,6 +26,8 @@ class Sample:
     settings: dict[str, str]
     # For each setting, the header of the column that it came from.
     headers: dict[str, str] = field(default_factory=dict)
+    # For a user's own command: that command, in place of the parameters.
+    shown: str = ""
 
 
 def stem(path: str) -> str:
@@ -65,3 +67,16 @@ def refuse(problems: Sequence[str]) -> None:
     if problems:
         rest = [f"and {len(problems) - MAX_NAMED:,} more"] if len(problems) > MAX_NAMED else []
         raise Mistakes([*problems[:MAX_NAMED], *rest])
+
+
+def refuse_by_place(problems: dict[str, list[str]], count: int) -> None:
+    """Raise for all problems. One that every row has is shown once, since the command line or the header caused it."""
+    refuse(
+        [
+            line
+            for problem, places in problems.items()
+            for line in (
+                [problem] if len(places) == count > 1 else [f"{place}: {problem}" for place in places]
+            )
+        ]
+    )

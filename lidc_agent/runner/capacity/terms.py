@@ -163,9 +163,19 @@ class OfferedTerms:
         now = cluster_time(self._host.now(), profile.utc_offset_s)
         place = now, view.rtt_ms(home) if home else None, view.layout.groups.get(view.me)
         home_group = view.layout.groups.get(job.home)
-        # The jobs of a batch differ only in their parameters, which no policy sees.
+        # The jobs of a batch differ only in their parameters, of which a policy sees just a command's software.
         alike = encode(replace(job.request, params={})), job.owner, job.home, job.resources, job.runtime_s
-        key = *alike, job.groups, job.data, whole, place, now.offset_s, home_group
+        key = (
+            *alike,
+            job.groups,
+            job.data,
+            job.request.image,
+            job.request.uses_conda,
+            whole,
+            place,
+            now.offset_s,
+            home_group,
+        )
         if self._last_judged and self._last_judged[0] is terms and self._last_judged[1] == key:
             return self._last_judged[2]
         found = self._match(dataclasses.replace(job, group=home_group), terms, whole, *place)

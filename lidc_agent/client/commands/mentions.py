@@ -1,0 +1,62 @@
+"""Finds the local files that a command names. These calls block."""
+
+import glob
+import os
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from lidc_agent.client.commands import placeholders
+from lidc_agent.client.commands.inputs import is_system_path
+
+_BEFORE_A_PROGRAM = ("then", "do", "else", "if", "while", "until", "!", "{", "time", "exec")
+
+
+@dataclass(frozen=True)
+class Word:
+    text: str
+    is_program: bool = False
+    # The shell sends the output there.
+    is_written: bool = False
+
+
+def words_of_argv(argv: Sequence[str]) -> list[Word]:
+    return [Word(text, is_program=index == 0) for index, text in enumerate(argv)]
+
+
+def words_of_script(script: str, values: dict[str, str]) -> Iterator[Word]:
+    """As far as they can be told without running it."""
+    lexer = shlex.shlex(script.replace("\\\n", "").replace("\n", "\n;"), posix=True, punctuation_chars=True)
+    lexer.whitespace_split = True
+    before = ";"
+    with suppress(ValueError):  # A quote is left open, as in a here-document.
+        for token in lexer:
+            is_program = before in _BEFORE_A_PROGRAM or bool(re.fullmatch(r"[;|&()<]*[;|&(]", before))
+            if is_program and re.match(r"\w+=", token):
+                yield Word(placeholders.fill(token, values))
+                continue
+            # A lone `*` is more likely to be in quotes, as in an awk program.
+            matches = sorted(glob.glob(token)) if re.search(r"\*\.|/.*\*", token) else []
+            for text in matches or [placeholders.fill(token, values)]:
+                yield Word(text, is_program, is_written=before in (">", "&>", ">|"))
+            before = token
+
+
+def own_programs(words: Sequence[Word]) -> list[str]:
+    """The programs that are given by a path, as in `./analyse.py`, and are not the system's."""
+    paths = (word.text for word in words if word.is_program and "/" in word.text)
+    return [path for path in paths if os.path.isfile(path) and not is_system_path(path)]
+
+
+def local_paths(words: Sequence[Word]) -> Iterator[tuple[str, Word]]:
+    """Each word that is a file or folder here, also after `--option=`."""
+    for word in words:
+        for text in dict.fromkeys((word.text, word.text.partition("=")[2])):
+            is_on_path = word.is_program and "/" not in text
+            is_plain = (
+                text.strip("./") and not (is_on_path or is_system_path(text)) and text.rstrip("/") != "/tmp"
+            )
+            if is_plain and os.path.exists(text):
+                yield text, word
