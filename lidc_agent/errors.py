@@ -39,6 +39,10 @@ class InTheWay(LidcError):
     """Nothing was written, because a file of the user's would have been lost."""
 
 
+class InexactStream(LidcError):
+    """All that was kept of a job's stdout or stderr has been read, but that is not exactly what the program wrote."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Return ` Did you mean 'x'?` for a near miss, else nothing."""
     from difflib import get_close_matches

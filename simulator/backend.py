@@ -41,6 +41,13 @@ params = { program.type = "file", seconds = { type = "float", default = 1e8 } }
 """
 
 
+def _print(workspace: Workspace, stream: str, text: str) -> None:
+    for path in (workspace.log, workspace.streams / stream):
+        path.parent.mkdir(exist_ok=True)
+        with path.open("a") as file:
+            file.write(text)
+
+
 class SimBackend:
     def __init__(self, nodes: tuple[Resources, ...]) -> None:
         self._nodes = nodes
@@ -170,7 +177,8 @@ class SimBackend:
     def _start(self, task: Task) -> None:
         self.launches.append((monotonic(), task))
         self.on_start(task)
-        task.workspace.log.write_text("started\n")
+        task.workspace.create_streams()
+        _print(task.workspace, "stdout", "started\n")
         takes_s = float(task.values.get("seconds", ("0",))[0]) / self.speed
         asyncio.get_running_loop().call_later(takes_s, self._finish, task, context=Context())
 
@@ -181,8 +189,8 @@ class SimBackend:
         files = sorted(path for path in (space.inputs / "input").rglob("*") if path.is_file())
         text = "".join(task.values.get("text", ())).encode()
         (space.work / "out.txt").write_bytes(text + b"".join(path.read_bytes() for path in files))
-        space.log.write_text("started\nended\n")
         code = int(task.values.get("exit", ("0",))[0])
+        _print(space, "stderr" if code else "stdout", "ended\n")
         self._ends[space].set_result(
             Exit("failed" if code else "succeeded", f"exited with status {code}", code)
         )

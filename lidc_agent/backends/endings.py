@@ -48,7 +48,8 @@ def in_sandbox(ended: Exit, log: Path, names_unseen_path: bool) -> Exit:
 
 def out_of_memory(memory_mib: int) -> Exit:
     limit = format_size(memory_mib * MIB)
-    return Exit("failed", f"killed for using more than its {limit} of memory; ask for more with --mem")
+    reason = f"killed for using more than its {limit} of memory; ask for more with --mem"
+    return Exit("failed", reason, out_of_memory=True)
 
 
 def out_of_time(runtime_s: int | None) -> Exit:
@@ -86,8 +87,12 @@ def written_at(path: Path, plus_s: float = 0.0) -> float | None:
 
 def exited(program: str, status: int, report: str = "") -> Exit:
     """A negative status is a signal. `report` is from the supervisor or job.sh, and its last line counts."""
-    name = os.path.basename(program)
     lines = report.strip().split("\n")
+    return replace(_exited(program, status, lines), is_log_cut=LOG_CUT in lines)
+
+
+def _exited(program: str, status: int, lines: list[str]) -> Exit:
+    name = os.path.basename(program)
     verdict, _, detail = next((line for line in reversed(lines) if line != LOG_CUT), "").partition(" ")
     leftover = f"a background process ({detail[:40]})" if detail else "a background process"
     if verdict == SETUP_NO_PROGRAM:

@@ -9,6 +9,7 @@ from typing import Literal, Protocol
 from lidc_agent.apps.definition import App
 from lidc_agent.backends.options import KubernetesOptions, SlurmOptions
 from lidc_agent.host.signal import Signal
+from lidc_agent.protocol.jobs import STREAMS
 from lidc_agent.protocol.partitions import NO_BOOKING, Booking, Partition
 from lidc_agent.protocol.placement import Outcome
 from lidc_agent.protocol.resources import UNLIMITED, Resources
@@ -48,6 +49,19 @@ class Workspace:
         """The program's stderr, and its stdout unless the app makes an output of that."""
         return self.root / "log"
 
+    @cached_property
+    def streams(self) -> Path:
+        """Has the files `stdout` and `stderr`, which hold the same bytes as the log, but apart.
+
+        If they are missing, or there is a file `merged` too, the backend could not tell the streams apart.
+        """
+        return self.root / "streams"
+
+    def create_streams(self) -> None:
+        self.streams.mkdir(exist_ok=True)
+        for stream in STREAMS:
+            (self.streams / stream).touch()
+
 
 @dataclass(frozen=True)
 class Task:
@@ -85,6 +99,10 @@ class Exit:
     ended_at: float | None = field(default=None, compare=False)
     # `ran_s` is what the batch system's accounting says. It stands even beyond the limit, which an admin may raise.
     is_billed: bool = field(default=False, compare=False)
+    # It was killed for using more memory than it had asked for.
+    out_of_memory: bool = field(default=False, compare=False)
+    # Not all that the program printed could be written down.
+    is_log_cut: bool = field(default=False, compare=False)
     # Someone at the cluster ended it by hand, as with scancel. Its job then does not come back.
     by_admin: bool = False
     backend_id: str = field(default="", compare=False)

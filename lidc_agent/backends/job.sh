@@ -181,14 +181,6 @@ end_leftovers() {
     done
 }
 
-# containerd 1.6 drops the part of a pod's log that it has not read when the first process exits, which can be
-# the last 128 KiB. The count of bytes includes those of the processes that we have waited for.
-let_log_drain() {
-    while read -r counter bytes; do
-        [ "$counter" = wchar: ] && [ "$bytes" -gt 8192 ] && { sleep 0.5 || sleep 1; }
-    done </proc/self/io
-}
-
 # From here on only the program and the relay write to the log.
 exec 8>&2 2>/dev/null
 lidc_relay= lidc_earlier= lidc_stopped=
@@ -239,7 +231,6 @@ wait_for_leftovers
 end_leftovers
 exec 9>&-
 [ -z "$lidc_stopped" ] || exit 143
-[ $$ != 1 ] || let_log_drain
 if [ "$lidc_relay" ] && ! wait "$lidc_relay"; then
     verdict="unsaved its log may say why"
 elif [ "$status" != 0 ]; then

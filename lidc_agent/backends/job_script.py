@@ -39,12 +39,15 @@ def with_apptainer(app: App, workspace: Workspace, apptainer: list[str]) -> list
     Apptainer kills what is left when the program exits, so job.sh has to run inside. If the image has no
     shell, it runs outside, where it can still save the standard output. The first try says through a pipe
     that it has begun. A job cannot take that back, so it cannot have itself started a second time.
+
+    Only three descriptors pass through Apptainer. That pipe takes the place of standard error, which keeps
+    Apptainer's complaint about a missing shell out of the log. The real standard error goes in as standard input.
     """
-    begin = 'exec 7>&2 2>&1; echo lidc-begun >&7; exec /bin/sh "$@"'
+    begin = 'exec 7>&2 2>&0 </dev/null; echo lidc-begun >&7; exec /bin/sh "$@"'
     inside = [*apptainer, "/bin/sh", "-c", begin, "lidc-job", *isolated(app)]
     outside = [HOST_SHELL, *on_host(app, workspace), *apptainer]
     script = f"""\
-{{ report=$({join(inside)} "$@" 2>&1 >&8 7>&- 8>&-); }} 8>&1
+{{ report=$({join(inside)} "$@" 0>&2 2>&1 >&8 7>&- 8>&-); }} 8>&1
 status=$?
 case $report in *lidc-begun*) printf '%s\\n' "$report" >&7; exit $status ;; esac
 exec {join(outside)} "$@"

@@ -31,7 +31,7 @@ from lidc_agent.client.jobs import queries
 from lidc_agent.client.jobs.job import job_of
 from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError, UsageError
-from lidc_agent.protocol.jobs import FINAL, WHY, OfJob, Status
+from lidc_agent.protocol.jobs import FINAL, WHY, OfJob, Status, Stream
 from lidc_agent.protocol.request import check_job_id
 
 if TYPE_CHECKING:
@@ -174,14 +174,25 @@ def cancel(ids: tuple[str, ...], reason: str | None, yes: bool, as_json: bool, *
 @click.command()
 @id_argument
 @click.option("-f", "--follow", "live", is_flag=True, help="Go on until the job ends.")
+@click.option("--stdout", is_flag=True, help="Only its standard output, byte for byte.")
+@click.option("--stderr", is_flag=True, help="Only its standard error.")
+@click.option(
+    "--attempt", type=click.IntRange(1), metavar="N", help="That attempt's, and not the latest one's."
+)
 @via_option
 @dir_option
-def logs(job_id: str, live: bool) -> None:
-    """Print what a job's program has printed. On a terminal, control codes are shown as text."""
+def logs(job_id: str, live: bool, stdout: bool, stderr: bool, attempt: int | None) -> None:
+    """Print what a job's program has printed. On a terminal, control codes are shown as text.
+
+    With --stdout or --stderr, it exits 1 if part of the stream was lost.
+    """
+    if stdout and stderr:
+        raise UsageError("give --stdout or --stderr; with neither, you get both")
+    stream: Stream | None = "stdout" if stdout else "stderr" if stderr else None
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     async def copy(session: Session) -> None:
-        async for page in queries.logs(session, job_id, live):
+        async for page in queries.logs(session, job_id, live, stream=stream, attempt=attempt):
             if sys.stdout.isatty():
                 page = "".join(c if c in "\n\r\t" else plain(c) for c in decoder.decode(page)).encode()
             click.echo(page, nl=False)

@@ -22,6 +22,7 @@ from lidc_agent.client.results import fetching
 from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError, UsageError
 from lidc_agent.folder.layout import Folder
+from lidc_agent.protocol.jobs import Stream
 from lidc_agent.protocol.request import COMMAND_APP, check_job_id
 
 Source = str | os.PathLike[str]
@@ -112,9 +113,20 @@ class AsyncClient:
         """A job that has already ended stays as it is."""
         return job_of(await queries.cancel(self._session, _id_of(job)))
 
-    def logs(self, job: Job | str, *, follow: bool = False) -> AsyncIterator[bytes]:
-        """Yield what the program has printed so far or, with `follow`, until the job ends."""
-        return queries.logs(self._session, _id_of(job), follow)
+    def logs(
+        self,
+        job: Job | str,
+        *,
+        follow: bool = False,
+        stream: Stream | None = None,
+        attempt: int | None = None,
+    ) -> AsyncIterator[bytes]:
+        """Yield what the program has printed so far or, with `follow`, until the job ends.
+
+        `stream` is "stdout" or "stderr". If part of it was lost, LidcError is raised after the rest has been yielded.
+        `attempt` is counted from 1.
+        """
+        return queries.logs(self._session, _id_of(job), follow, stream=stream, attempt=attempt)
 
     async def fetch(
         self, job: Job | str, out: str | os.PathLike[str], *, overwrite: bool = False

@@ -8,6 +8,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from lidc_agent.client.asynchronous import AsyncClient
 from lidc_agent.client.jobs.job import Job
 from lidc_agent.client.loop_thread import LoopThread
+from lidc_agent.protocol.jobs import Stream
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -50,11 +51,18 @@ class Client:
     fetch = _blocking(AsyncClient.fetch)
     find = _blocking(AsyncClient.find)
 
-    def logs(self, job: Job | str, *, follow: bool = False) -> Iterator[bytes]:
+    def logs(
+        self,
+        job: Job | str,
+        *,
+        follow: bool = False,
+        stream: Stream | None = None,
+        attempt: int | None = None,
+    ) -> Iterator[bytes]:
         """Yield what the program has printed so far or, with `follow`, until the job ends."""
 
         async def begin() -> AsyncIterator[bytes]:
-            return self._client.logs(job, follow=follow)
+            return self._client.logs(job, follow=follow, stream=stream, attempt=attempt)
 
         async def advance() -> bytes | None:
             return await anext(pages, None)

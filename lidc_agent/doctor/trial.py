@@ -16,6 +16,7 @@ from lidc_agent.folder.layout import Folder
 from lidc_agent.protocol.offer import Offer, Param
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.runner import workspace as folders
+from lidc_agent.runner.log_files import read_log
 
 PATIENCE_S = 30.0
 _SIZE = Resources(1, 128)
@@ -114,7 +115,7 @@ async def _run(folder: Folder, runs: Backend, app: App) -> list[Finding]:
         if '"sh": executable file not found' in ended.reason:
             return []
         if ended.outcome != "succeeded":
-            said = "".join(folders.read_log(space, 0, 2000).decode(errors="replace").splitlines()[-1:])
+            said = "".join(read_log(space, 0, 2000).decode(errors="replace").splitlines()[-1:])
             return [
                 Finding("trial job", "problem", f"{ended.reason.removesuffix(TELL_THE_ADMIN)} {said}".strip())
             ]

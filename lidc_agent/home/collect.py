@@ -3,12 +3,11 @@
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import ExitStack, aclosing
 from hashlib import sha256
-from typing import Literal
 
 from lidc_agent.errors import LidcError
 from lidc_agent.home.accounting import Accounting
 from lidc_agent.home.events import Ended, Event
-from lidc_agent.home.job import Attempt, JobRecord
+from lidc_agent.home.job import Attempt, AttemptLog, JobRecord
 from lidc_agent.home.scheduler.driver import SchedulerDriver
 from lidc_agent.home.scheduler.events import AttemptEnded
 from lidc_agent.home.store.jobs import JobStore
@@ -22,8 +21,8 @@ from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.data import JOBS, RESULTS, Listing
-from lidc_agent.protocol.jobs import MAX_OUTPUT_NAMES
-from lidc_agent.protocol.placement import MAX_LOG_BYTES, MAX_OUTPUT_BYTES, Collect, Ending
+from lidc_agent.protocol.jobs import MAX_OUTPUT_NAMES, STREAMS, LogFile, Stream
+from lidc_agent.protocol.placement import MAX_LOG_BYTES, MAX_OUTPUT_BYTES, Collect, Collectable, Ending
 from lidc_agent.rpc.pipeline import Span
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.units import format_size
@@ -45,11 +44,10 @@ class Collector:
 
     def end_at_once(self, attempt: Attempt, ending: Ending, progress: Sequence[Event]) -> bool:
         """End an attempt that has nothing to fetch, in the caller's transaction. Return whether it was such."""
-        if _is_filled(_wanted_outputs(self._jobs[attempt.id.job], ending)) or (
-            ending.log and not _short_log(ending)
-        ):
+        job = self._jobs[attempt.id.job]
+        if _wanted(job, ending):
             return False
-        self._commit(attempt, ending, *_ended(attempt, ending, None, None), progress)
+        self._commit(attempt, ending, *_ended(job, attempt, ending, {}), progress)
         return True
 
     async def collect(self, ended: Sequence[tuple[Attempt, Ending]]) -> None:
@@ -65,30 +63,26 @@ class Collector:
         try:
             with ExitStack() as held:
                 try:
-                    log, result = await self._fetch(job, attempt, ending, held)
+                    fetched = await self._fetch(job, attempt, ending, held)
                 except Untrusted as error:
                     damaged = Ended(attempt.id.number, "lost", f"its results were damaged: {error}")
                     self._commit(attempt, ending, damaged, {})
                 else:
-                    self._commit(attempt, ending, *_ended(attempt, ending, log, result))
+                    self._commit(attempt, ending, *_ended(job, attempt, ending, fetched))
         except LidcError as error:
             text = f"ended on {attempt.runner}, but its results are not home yet: {error}"
             self._jobs.set_progress(job.id, text)
 
     async def _fetch(
         self, job: JobRecord, attempt: Attempt, ending: Ending, held: ExitStack
-    ) -> tuple[Content | None, Content | None]:
-        """Return the log and the outputs. `held` keeps the lake from evicting them until they have names."""
-        outputs = _wanted_outputs(job, ending)
-        _check(outputs, ending.log)
+    ) -> dict[Collectable, Content]:
+        """`held` keeps the lake from evicting the files until they have names."""
+        wanted = _wanted(job, ending)
+        _check(wanted)
 
-        async def receive(
-            part: Literal["outputs", "log"],
-            listing: Listing | None,
-            progress: Callable[[int], None],
-        ) -> Content | None:
+        async def receive(part: Collectable, listing: Listing) -> Content:
             async def pull(spans: Sequence[Span]) -> AsyncGenerator[bytes, None]:
-                if part == "outputs" and outputs and len(ending.output_bytes) == outputs.size_bytes:
+                if part == "outputs" and len(ending.output_bytes) == listing.size_bytes:
                     yield b"".join(ending.output_bytes[start : start + size] for start, size in spans)
                     return
                 ticket = await self._rpc.call(attempt.runner, placement.COLLECT, Collect(attempt.id, part))
@@ -96,8 +90,7 @@ class Collector:
                     async for piece in pieces:
                         yield piece
 
-            if not (listing and _is_filled(listing)):
-                return None
+            progress = self._show_progress(attempt, listing.size_bytes) if part == "outputs" else unseen
             # No reuse: a runner that only knew the hashes of one of the owner's files must not get it into a result.
             content = await self._lake.contents.receive(
                 Account.of(job.owner), listing, pull, progress, reuse=False
@@ -105,9 +98,7 @@ class Collector:
             held.enter_context(self._lake.cache.using(content.id))
             return content
 
-        progress = self._show_progress(attempt, outputs.size_bytes) if outputs else unseen
-        log = None if _short_log(ending) else await receive("log", ending.log, unseen)
-        return log, await receive("outputs", outputs, progress)
+        return {part: await receive(part, listing) for part, listing in wanted.items()}
 
     def _show_progress(self, attempt: Attempt, total_bytes: int) -> Callable[[int], None]:
         job_id, text = attempt.id.job, f"ended on {attempt.runner}; bringing its results home"
@@ -141,7 +132,7 @@ class Collector:
             if job is before:
                 return
             for path, content in files.items():
-                if is_result or path == ended.log:
+                if is_result or path != ended.result:
                     self._lake.catalog.record(path, job.owner, content, job.inherited)
             self._accounting.ended(before, attempt, ending, is_result, self._jobs.now())
         # An admin's cancel says nothing of how the cluster treats other jobs.
@@ -150,11 +141,13 @@ class Collector:
 
 
 def _ended(
-    attempt: Attempt, ending: Ending, log: Content | None, result: Content | None
+    job: JobRecord, attempt: Attempt, ending: Ending, fetched: dict[Collectable, Content]
 ) -> tuple[Ended, dict[str, Content]]:
     """The event for the job's record, and the files by their paths in the lake."""
-    folder = f"{JOBS}/{attempt.id.job}/{attempt.id.number}"
-    log_path, result_path = f"{folder}.log", f"{folder}/{RESULTS}"
+    number, result = attempt.id.number, fetched.get("outputs")
+    result_path = f"{JOBS}/{job.id}/{number}/{RESULTS}"
+    texts: dict[LogFile, bytes] = {"log": _short_log(ending)}
+    texts.update({name: copy.text for name, copy in (ending.streams or {}).items()})
     entries = result.listing.entries[:MAX_OUTPUT_NAMES] if result else ()
     ended = Ended(
         attempt.id.number,
@@ -163,23 +156,41 @@ def _ended(
         ending.exit_code,
         result=result_path if result else None,
         outputs=tuple(entry.path for entry in entries),
-        log=log_path if ending.log else None,
-        log_text=_short_log(ending),
+        log=_attempt_log(job, attempt, ending),
+        short_logs={job.log_path(number, name): text for name, text in texts.items() if text},
         note=ending.note,
         app_version=ending.app_version,
         app_digest=ending.app,
         installation=ending.installation or b"",
         bars_job=ending.bars_job,
     )
-    return ended, {path: content for path, content in ((log_path, log), (result_path, result)) if content}
+    return ended, {
+        result_path if part == "outputs" else job.log_path(number, part): content
+        for part, content in fetched.items()
+    }
 
 
-def _wanted_outputs(job: JobRecord, ending: Ending) -> Listing | None:
-    return ending.outputs if ending.outcome == "succeeded" and not job.final else None
+def _attempt_log(job: JobRecord, attempt: Attempt, ending: Ending) -> AttemptLog | None:
+    if not (ending.log or ending.streams or ending.streams_cut):
+        return None
+    streams: dict[Stream, LogFile] | None = None
+    if ending.streams is not None:
+        streams = {
+            name: name if copy.text or copy.listing else "log" for name, copy in ending.streams.items()
+        }
+    ordinal = attempt.ordinal or job.attempts
+    return AttemptLog(attempt.id.number, ordinal, ending.log is not None, streams, ending.streams_cut)
 
 
-def _is_filled(listing: Listing | None) -> bool:
-    return bool(listing and (listing.entries or listing.empty_folders))
+def _wanted(job: JobRecord, ending: Ending) -> dict[Collectable, Listing]:
+    """What must be fetched from the runner."""
+    parts: list[Collectable] = [*STREAMS] if _short_log(ending) else ["log", *STREAMS]
+    if ending.outcome == "succeeded" and not job.final:
+        parts.append("outputs")
+    listings = {part: ending.listing_of(part) for part in parts}
+    return {
+        part: found for part, found in listings.items() if found and (found.entries or found.empty_folders)
+    }
 
 
 def _short_log(ending: Ending) -> bytes:
@@ -190,8 +201,9 @@ def _short_log(ending: Ending) -> bytes:
     return ending.log_text if is_whole else b""
 
 
-def _check(outputs: Listing | None, log: Listing | None) -> None:
-    if (outputs and not outputs.folder) or (log and log.folder):
-        raise Untrusted("it listed them wrongly")
-    if (outputs and outputs.size_bytes > MAX_OUTPUT_BYTES) or (log and log.size_bytes > MAX_LOG_BYTES):
-        raise Untrusted("they are larger than a runner may send")
+def _check(wanted: dict[Collectable, Listing]) -> None:
+    for part, listing in wanted.items():
+        if listing.folder != (part == "outputs"):
+            raise Untrusted("it listed them wrongly")
+        if listing.size_bytes > (MAX_OUTPUT_BYTES if part == "outputs" else MAX_LOG_BYTES):
+            raise Untrusted("they are larger than a runner may send")

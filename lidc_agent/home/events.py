@@ -1,8 +1,8 @@
 """What can happen to a job at its home. `lifecycle` says what each does to its record."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from lidc_agent.home.job import Attempt, Bar, Estimate, JobRecord, Size
+from lidc_agent.home.job import Attempt, AttemptLog, Bar, Estimate, JobRecord, Size
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.placement import Ending, Outcome, Slot
 
@@ -56,9 +56,9 @@ class CacheHit:
     source: str
     # This job's own names for the earlier one's files.
     result: str | None
-    log: str | None
     earlier: JobRecord
-    log_text: bytes = b""
+    log: AttemptLog | None = None
+    short_logs: dict[str, bytes] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -98,20 +98,21 @@ class Ended:
     exit_code: int | None = None
     result: str | None = None
     outputs: tuple[str, ...] = ()
-    log: str | None = None
+    log: AttemptLog | None = None
     # What the user should know about a success.
     note: str = ""
     app_version: str = ""
     app_digest: bytes = b""
     installation: bytes = b""
-    log_text: bytes = b""
+    # By their paths in the lake.
+    short_logs: dict[str, bytes] = field(default_factory=dict)
     # The runner's admin ended it, and the job must not go back there.
     bars_job: bool = False
 
 
 @dataclass(frozen=True)
 class ShortLogDropped:
-    """The short log in the record has expired, or has become a dataset in the lake."""
+    """A short log in the record has expired, or has become a dataset in the lake."""
 
     path: str
 

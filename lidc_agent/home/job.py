@@ -7,9 +7,9 @@ from lidc_agent.lake.access.permits import Right, inherited_require, right_of, r
 from lidc_agent.matching.rules import all_of
 from lidc_agent.protocol.calls import Proof
 from lidc_agent.protocol.codec import Model
-from lidc_agent.protocol.data import UPLOADS, Manifest
+from lidc_agent.protocol.data import JOBS, UPLOADS, Manifest
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.jobs import FINAL, Note, State
+from lidc_agent.protocol.jobs import FINAL, LogFile, Note, State, Stream
 from lidc_agent.protocol.placement import AttemptId
 from lidc_agent.protocol.request import DEFAULT_LEASE_S, DEFAULT_RETRIES, Request, SampleRef
 from lidc_agent.protocol.resources import Resources
@@ -85,6 +85,31 @@ class Attempt(Model, frozen=True):
     instance: int = 0
     # Its runner says that its node is out of touch.
     silent: bool = False
+    # Which attempt it is as users count them, from 1. It is 0 if that is not known.
+    ordinal: int = 0
+
+
+class AttemptLog(Model, frozen=True):
+    """What is kept of all that an ended attempt printed. The files are at `JobRecord.log_path`."""
+
+    number: int
+    ordinal: int = 0
+    has_log: bool = True
+    # The file that holds each stream that is not empty. None if the streams could not be told apart.
+    streams: dict[Stream, LogFile] | None = None
+    # Why the streams lack some of what the program wrote.
+    cut: str = ""
+
+    @property
+    def files(self) -> list[LogFile]:
+        merged: list[LogFile] = ["log"] if self.has_log else []
+        return list(dict.fromkeys([*merged, *(self.streams or {}).values()]))
+
+    def holder_of(self, name: LogFile) -> LogFile | None:
+        """None if there is nothing to read."""
+        if name != "log" and self.streams is not None:
+            return self.streams.get(name)
+        return "log" if self.has_log and name != "stdout" else None
 
 
 class Bar(Model, frozen=True):
@@ -147,6 +172,30 @@ class JobRecord(Model, frozen=True):
     note: str = ""
     # A short log is kept here until someone opens `log` as a dataset, which saves every job several writes.
     log_text: bytes = b""
+    # Of each attempt that printed something. A record of release 0.1.0 has only `log`.
+    attempt_logs: tuple[AttemptLog, ...] = ()
+    # Like `log_text`, for short streams and the short logs of other attempts, by their paths in the lake.
+    other_log_texts: dict[str, bytes] = {}
+
+    def log_path(self, number: int, name: LogFile) -> str:
+        return f"{JOBS}/{self.id}/{number}.{name}"
+
+    @property
+    def short_logs(self) -> dict[str, bytes]:
+        """The logs and streams that are kept here and not in the lake, by their paths."""
+        return self.other_log_texts | ({self.log: self.log_text} if self.log and self.log_text else {})
+
+    @property
+    def latest_log(self) -> AttemptLog | None:
+        """Of the attempt that gave the result, or else of the last one that printed something."""
+        if self.log is None:
+            number = self.attempt.id.number if self.attempt else 0
+            return next((log for log in self.attempt_logs if log.number == number), None)
+        number = int(self.log.rpartition("/")[2].removesuffix(".log"))
+        return next(
+            (log for log in self.attempt_logs if log.number == number), AttemptLog(number, self.attempts)
+        )
+
     bars: tuple[Bar, ...] = ()
 
     @property

@@ -69,7 +69,7 @@ from lidc_agent.home.events import (
     Started,
     Stopped,
 )
-from lidc_agent.home.job import Attempt, Bar, JobRecord
+from lidc_agent.home.job import Attempt, AttemptLog, Bar, JobRecord
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import Note, State
 from lidc_agent.protocol.placement import AttemptId, Ending
@@ -128,6 +128,8 @@ def step(job: JobRecord, event: Event, now: float) -> JobRecord:
             return _end_gang(job, event, now)
         case ShortLogDropped(path) if job.log_text and job.log == path:
             return replace(job, log_text=b"")
+        case ShortLogDropped(path) if path in job.other_log_texts:
+            return replace(job, other_log_texts={k: v for k, v in job.other_log_texts.items() if k != path})
         case Cancelled(reason) if not job.final:
             return _finish(job, now, "Cancelled", reason)
         case Stopped(number) if any(attempt.id.number == number for attempt in job.to_stop):
@@ -193,6 +195,7 @@ def _grant(job: JobRecord, event: Granted, now: float) -> JobRecord:
     runner, slot = event.runner, event.slot
     key = AttemptId(job.id, job.base + job.grants + 1)
     attempt = Attempt(key, runner, slot.nonce, event.size, "granted", event.estimate, now, slot.instance)
+    attempt = replace(attempt, ordinal=job.attempts + 1)
     job = replace(
         job, attempt=attempt, grants=job.grants + 1, attempts=job.attempts + 1, reason=f"granted to {runner}"
     )
@@ -244,6 +247,8 @@ def _step_current(job: JobRecord, attempt: Attempt, event: Event, now: float) ->
 
 
 def _step_spare(job: JobRecord, spare: Attempt, event: Event, now: float) -> JobRecord:
+    if isinstance(event, Ended):
+        job = _keeping_log(job, event.log, event.short_logs, job.log)
     without, runner = replace(job, spares=tuple(a for a in job.spares if a is not spare)), spare.runner
     match event:
         case Ended(outcome="failed", reason=reason) if job.request.retry_failed and job.attempt:
@@ -290,7 +295,21 @@ def _end_gang(job: JobRecord, event: GangEnded, now: float) -> JobRecord:
 
 
 def _with_log(job: JobRecord, ended: Ended) -> JobRecord:
-    return replace(job, log=ended.log, log_text=ended.log_text) if ended.log else job
+    return _keeping_log(job, ended.log, ended.short_logs, _merged_path(job, ended.log) or job.log)
+
+
+def _merged_path(job: JobRecord, log: AttemptLog | None) -> str | None:
+    return job.log_path(log.number, "log") if log and log.has_log else None
+
+
+def _keeping_log(
+    job: JobRecord, log: AttemptLog | None, short_logs: dict[str, bytes], shown: str | None
+) -> JobRecord:
+    """Add an attempt's log to those of the others. `shown` is the path of the one that `lidc logs` prints."""
+    logs = {kept.number: kept for kept in (*job.attempt_logs, job.latest_log, log) if kept}
+    texts = job.short_logs | short_logs
+    text = texts.pop(shown or "", b"")
+    return replace(job, log=shown, log_text=text, attempt_logs=tuple(logs.values()), other_log_texts=texts)
 
 
 def _is_result(job: JobRecord, ended: Ended) -> bool:
@@ -300,7 +319,7 @@ def _is_result(job: JobRecord, ended: Ended) -> bool:
 
 def _conclude(job: JobRecord, attempt: Attempt, ended: Ended, now: float) -> JobRecord:
     job = replace(job, attempt=replace(attempt, phase="ended"), exit_code=ended.exit_code)
-    job = replace(job, log=ended.log, log_text=ended.log_text)
+    job = _keeping_log(job, ended.log, ended.short_logs, _merged_path(job, ended.log))
     if ended.outcome == "failed":
         return _finish(replace(job, by_program=True), now, "Failed", _naming_column(job, ended.reason))
     job = replace(job, result=ended.result, outputs=ended.outputs, note=ended.note)
@@ -312,7 +331,8 @@ def _conclude(job: JobRecord, attempt: Attempt, ended: Ended, now: float) -> Job
 
 def _reuse(job: JobRecord, event: CacheHit, now: float) -> JobRecord:
     earlier = event.earlier
-    job = replace(job, made_by=event.maker, result=event.result, log=event.log, log_text=event.log_text)
+    job = replace(job, made_by=event.maker, result=event.result)
+    job = _keeping_log(job, event.log, event.short_logs, _merged_path(job, event.log))
     job = replace(job, exit_code=earlier.exit_code, outputs=earlier.outputs, note=earlier.note)
     job = replace(
         job, app_version=earlier.app_version, app_digest=earlier.app_digest, installation=earlier.installation

@@ -3,7 +3,7 @@
 from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.home.events import ShortLogDropped
 from lidc_agent.home.failover.reads import FailoverReads
-from lidc_agent.home.job import Attempt, JobRecord
+from lidc_agent.home.job import Attempt, AttemptLog, JobRecord
 from lidc_agent.home.lookup import Lookup
 from lidc_agent.host.clock import monotonic
 from lidc_agent.lake.service import Lake
@@ -11,7 +11,7 @@ from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.feed import LONG_HOLD_S
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.jobs import LOG_PAGE_BYTES, LOGS, LogPage, LogPosition
+from lidc_agent.protocol.jobs import LOG_PAGE_BYTES, LOGS, LogFile, LogPage, LogPosition, stream_problem
 from lidc_agent.rpc.callee import Asked
 from lidc_agent.rpc.caller import TIMEOUT_S
 
@@ -33,14 +33,18 @@ class Logs:
         if page := await self._failover.log(asked):
             return page
         job = await self.job_with_log(position.job, asked.by)
-        if attempt := self.attempt_with_log(job):
+        if position.ordinal > job.attempts:
+            raise LidcError(f"job {job.id} has no attempt {position.ordinal}; it has had {job.attempts}")
+        if attempt := self.attempt_with_log(job, position.ordinal):
             try:
-                return await self._from_runner(attempt, position)
+                return await self._from_runner(job, attempt, position)
             except LidcError as error:
                 job = self._lookup.jobs[job.id]
-                if job.may_be_running:
+                if job.may_be_running and (
+                    self.attempt_with_log(job, position.ordinal) or not position.ordinal
+                ):
                     raise Unreachable(f"the log is still at its runner: {error}") from None
-        return await self.from_home(job, position)
+        return await self._from_home(job, position)
 
     async def job_with_log(self, job_id: str, user: Principal) -> JobRecord:
         job = await self._lookup.owned(job_id, user)
@@ -50,13 +54,29 @@ class Logs:
             raise LidcError(f"{job.id} is a gang, and each part has its own log: {', '.join(job.parts)}")
         return job
 
-    def attempt_with_log(self, job: JobRecord) -> Attempt | None:
+    def attempt_with_log(self, job: JobRecord, ordinal: int = 0) -> Attempt | None:
         """The attempt whose runner has the job's log, if we do not have it."""
-        return job.attempt if job.attempt and job.attempt.phase in ("accepted", "queued", "started") else None
+        attempt = job.attempt
+        if ordinal:
+            attempt = next((a for a in job.unended if (a.ordinal or job.attempts) == ordinal), None)
+        return attempt if attempt and attempt.phase in ("accepted", "queued", "started") else None
 
-    async def wait_at_runner(self, attempt: Attempt, position: LogPosition) -> None:
+    def has_more_at_home(self, job: JobRecord, position: LogPosition, files: tuple[LogFile, ...]) -> bool:
+        """`position.offset` is the sum of what has been read of the files."""
+        if (log := job.latest_log) is None:
+            return False
+        size_bytes = 0
+        for holder in filter(None, map(log.holder_of, files)):
+            path = job.log_path(log.number, holder)
+            stored = self._lake.catalog.version(path)
+            size_bytes += stored.manifest.size_bytes if stored else len(job.short_logs.get(path, b""))
+        return size_bytes > (position.offset if position.attempt == log.number else 0)
+
+    async def wait_at_runner(
+        self, attempt: Attempt, position: LogPosition, files: tuple[LogFile, ...]
+    ) -> None:
         """Return when the log has grown. Raises if the runner cannot tell."""
-        wanted, timeout_s = _range(attempt, position), LONG_HOLD_S + TIMEOUT_S
+        wanted, timeout_s = _range(attempt, position, files), LONG_HOLD_S + TIMEOUT_S
         while True:
             asked_at = monotonic()
             growth = await self._rpc.call(attempt.runner, placement.AWAIT_LOG, wanted, timeout_s=timeout_s)
@@ -64,29 +84,57 @@ class Logs:
             if growth.has_grown or monotonic() - asked_at < LONG_HOLD_S / 2:
                 return
 
-    async def _from_runner(self, attempt: Attempt, position: LogPosition) -> LogPage:
-        tail = await self._rpc.call(attempt.runner, placement.TAIL, _range(attempt, position), timeout_s=2)
-        return LogPage(attempt.id.number, tail.content[:LOG_PAGE_BYTES])
+    async def _from_runner(self, job: JobRecord, attempt: Attempt, position: LogPosition) -> LogPage:
+        wanted = _range(attempt, position, (position.file,))
+        tail = await self._rpc.call(attempt.runner, placement.TAIL, wanted, timeout_s=2)
+        ordinal, problem = attempt.ordinal or job.attempts, stream_problem(tail.is_merged, "")
+        return LogPage(attempt.id.number, tail.content[:LOG_PAGE_BYTES], False, ordinal, problem)
 
-    async def from_home(self, job: JobRecord, position: LogPosition) -> LogPage:
-        if job.log is None:
-            return LogPage(position.attempt, final=job.final)
-        stored = None if job.log_text else self._lake.catalog.version(job.log)
-        if stored is None and not job.log_text:
-            raise LidcError(f"the log of job {job.id} has been removed, or was damaged and dropped")
-        number = int(job.log.rpartition("/")[2].removesuffix(".log"))
-        offset = position.offset if position.attempt == number else 0
-        total_bytes = stored.manifest.size_bytes if stored else len(job.log_text)
-        if position.last_bytes is not None:
-            offset = max(0, total_bytes - position.last_bytes)
+    async def _from_home(self, job: JobRecord, position: LogPosition) -> LogPage:
+        log = _log_of(job, position.ordinal)
+        has_ended = (
+            job.final or (log is not None and position.ordinal > 0) or 0 < position.ordinal < job.attempts
+        )
+        if log is None:
+            return LogPage(position.attempt, final=has_ended)
+        offset = position.offset if position.attempt == log.number else 0
+        content, is_all = b"", True
+        if holder := log.holder_of(position.file):
+            # A user who removes the log expects its streams to be out of reach too.
+            for name in {holder, log.holder_of("log") or holder}:
+                path = job.log_path(log.number, name)
+                if path not in job.short_logs and not self._lake.catalog.version(path):
+                    raise LidcError(f"the log of job {job.id} has been removed, or was damaged and dropped")
+            content, is_all = await self._read(
+                job, job.log_path(log.number, holder), offset, position.last_bytes
+            )
+        problem = stream_problem(log.streams is None and log.has_log, log.cut)
+        return LogPage(log.number, content, has_ended and is_all, log.ordinal, problem)
+
+    async def _read(
+        self, job: JobRecord, path: str, offset: int, last_bytes: int | None
+    ) -> tuple[bytes, bool]:
+        """A page, and whether it is the last."""
+        text = job.short_logs.get(path, b"")
+        stored = None if text else self._lake.catalog.version(path)
+        total_bytes = stored.manifest.size_bytes if stored else len(text)
+        if last_bytes is not None:
+            offset = max(0, total_bytes - last_bytes)
         if stored is None:
-            return LogPage(number, job.log_text[offset:], job.final)
+            return text[offset:], True
         content = await self._lake.contents.load(stored.content)
         await self._lake.integrity.require_sound(stored.manifest, content, wait_s=None)
         size = max(0, min(LOG_PAGE_BYTES, total_bytes - offset))
-        text = await self._lake.contents.reader(content)(offset, size)
-        return LogPage(number, text, job.final and offset + size >= total_bytes)
+        return await self._lake.contents.reader(content)(offset, size), offset + size >= total_bytes
 
 
-def _range(attempt: Attempt, position: LogPosition) -> placement.LogRange:
-    return placement.LogRange(attempt.id, position.offset if position.attempt == attempt.id.number else 0)
+def _log_of(job: JobRecord, ordinal: int) -> AttemptLog | None:
+    if not ordinal:
+        return job.latest_log
+    logs = filter(None, (job.latest_log, *reversed(job.attempt_logs)))
+    return next((log for log in logs if log.ordinal == ordinal), None)
+
+
+def _range(attempt: Attempt, position: LogPosition, files: tuple[LogFile, ...]) -> placement.LogRange:
+    offset = position.offset if position.attempt == attempt.id.number else 0
+    return placement.LogRange(attempt.id, offset, files)

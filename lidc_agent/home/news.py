@@ -11,7 +11,7 @@ from lidc_agent.home.queries import QUIET_S, Queries
 from lidc_agent.host.tasks import Tasks, concurrently
 from lidc_agent.protocol.feed import Question
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.jobs import FINAL, LogPosition, Status, Watch
+from lidc_agent.protocol.jobs import FINAL, LogFile, LogPosition, Status, Watch
 
 # A batch's followers hear of its changes this often at most, and of its end at once.
 BATCH_NEWS_EVERY_S = 0.25
@@ -47,7 +47,9 @@ class NewsWatcher:
             return now.state in FINAL or (question.awaits == "change" and now != question.seen)
 
         if question.awaits == "log":
-            await self._wait_for_log(LogPosition(job_id, question.attempt, question.offset), user)
+            await self._wait_for_log(
+                LogPosition(job_id, question.attempt, question.offset), question.files, user
+            )
         elif question.awaits == "samples":
             await self._pace_batch(job_id)
             await self._until(lambda: self._lookup.batches.changed_since(job_id, question.turn, 1), job_id)
@@ -67,7 +69,7 @@ class NewsWatcher:
         batches = self._lookup.batches
         await self._changes.until(lambda: not batches.has_unfinished(batch_id), BATCH_NEWS_EVERY_S, batch_id)
 
-    async def _wait_for_log(self, position: LogPosition, user: Principal) -> None:
+    async def _wait_for_log(self, position: LogPosition, files: tuple[LogFile, ...], user: Principal) -> None:
         """Any change of the job ends the wait too, since the log may have moved or its runner be out of touch."""
         job = await self._logs.job_with_log(position.job, user)
         seen = self._current(job.id)
@@ -76,11 +78,11 @@ class NewsWatcher:
             return self._jobs[job.id] != job or self._current(job.id) != seen
 
         if attempt := self._logs.attempt_with_log(job):
-            waits = self._until(has_changed, job.id), self._logs.wait_at_runner(attempt, position)
+            waits = self._until(has_changed, job.id), self._logs.wait_at_runner(attempt, position, files)
             with self._reading_reason(job.id, seen):
                 async with concurrently(waits) as waiting:
                     await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
-        elif not (job.final or (await self._logs.from_home(job, position)).content):
+        elif not (job.final or self._logs.has_more_at_home(job, position, files)):
             await self._until(has_changed, job.id)
 
     async def _until(self, ready: Callable[[], object], job_id: str) -> None:

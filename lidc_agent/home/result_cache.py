@@ -15,10 +15,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
 
+from msgspec.structs import replace
+
 from lidc_agent.errors import UsageError
 from lidc_agent.home.events import CacheHit
 from lidc_agent.home.installations import Answer, Installations
-from lidc_agent.home.job import JobRecord
+from lidc_agent.home.job import AttemptLog, JobRecord
 from lidc_agent.home.scheduler.matcher import Matcher
 from lidc_agent.home.store.jobs import JobStore
 from lidc_agent.home.store.results import ResultStore
@@ -203,8 +205,10 @@ class ResultCache:
         """A log that its owner removed, or that expired, does not count against the result."""
         if (earlier := self._jobs.get(entry.job)) is None:
             return False
-        log = earlier.log if earlier.log and self._catalog.version(earlier.log) else None
-        return all([await self._integrity.check(path) for path in (earlier.result, log) if path])
+        log = earlier.latest_log
+        paths = [earlier.log_path(log.number, name) for name in log.files] if log else []
+        stored = filter(self._catalog.version, paths)
+        return all([await self._integrity.check(path) for path in (earlier.result, *stored) if path])
 
     def _holds(self, job: JobRecord, entry: _Entry, answer: Answer) -> bool:
         if not answer.is_down:
@@ -227,18 +231,28 @@ class ResultCache:
             return
         maker, own = entry.maker, earlier.owner == job.owner
         kept = self._catalog.version(earlier.result) if earlier.result else None
-        # Another user's log may show their names for things.
-        logged = self._catalog.version(earlier.log) if earlier.log and own else None
         result = f"{JOBS}/{job.id}/0/{RESULTS}" if kept else None
-        log_text = earlier.log_text if own else b""
-        log = f"{JOBS}/{job.id}/0.log" if logged or log_text else None
         source = f"job {earlier.id}" if own else "an earlier job"
         with self._jobs.transaction():
-            for path, version in ((result, kept), (log, logged)):
-                if path and version:
-                    self._catalog.alias(path, job.owner, version, job.inherited)
+            if result and kept:
+                self._catalog.alias(result, job.owner, kept, job.inherited)
+            # Another user's log may show their names for things.
+            log, short_logs = self._copy_log(earlier, job) if own else (None, {})
             self._store.add(entry.key, entry.installation, maker, job)
-            self._jobs.apply(job.id, CacheHit(maker, source, result, log, earlier, log_text))
+            self._jobs.apply(job.id, CacheHit(maker, source, result, earlier, log, short_logs))
+
+    def _copy_log(self, earlier: JobRecord, job: JobRecord) -> tuple[AttemptLog | None, dict[str, bytes]]:
+        """Give the job names of its own for the earlier one's log and streams."""
+        log, short_logs = earlier.latest_log, {}
+        if log is None or not (earlier.log_text or (earlier.log and self._catalog.version(earlier.log))):
+            return None, {}
+        for name in log.files:
+            old, new = earlier.log_path(log.number, name), job.log_path(0, name)
+            if old in earlier.short_logs:
+                short_logs[new] = earlier.short_logs[old]
+            elif version := self._catalog.version(old):
+                self._catalog.alias(new, job.owner, version, job.inherited)
+        return replace(log, number=0, ordinal=0), short_logs
 
     def _would_run(self, job: JobRecord, key: bytes) -> bool:
         """Whether a cluster that the job accepts would now choose that definition, and not a newer one."""

@@ -52,7 +52,7 @@ class ShortLogExpiry:
             for job in filter(None, map(self._jobs.get, job_ids)):
                 if not job.final or job.history[-1].at >= before:
                     later.append(job.id)
-                elif job.log and job.log_text:
-                    self._jobs.apply(job.id, ShortLogDropped(job.log))
+                else:
+                    self._jobs.apply(job.id, *map(ShortLogDropped, job.short_logs))
         await asyncio.sleep(0)
         return later

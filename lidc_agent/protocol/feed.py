@@ -12,7 +12,7 @@ from lidc_agent.net.name import Name, generic
 from lidc_agent.protocol.calls import LARGE_BYTES, Call, Nonce
 from lidc_agent.protocol.codec import Count, Model
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.jobs import Status, Watch
+from lidc_agent.protocol.jobs import LogFile, Status, Watch
 from lidc_agent.protocol.request import JobId
 
 # The longest that a feed's call, or a wait for a log, is held. A forwarder keeps an Interest for 30 s.
@@ -33,6 +33,8 @@ class Question(Model, frozen=True):
     attempt: Count = 0
     offset: Count = 0
     turn: Count = 0
+    # For "log": `offset` is the sum of the sizes of these.
+    files: Annotated[tuple[LogFile, ...], Meta(max_length=3)] = ("log",)
 
 
 class Follow(Model, frozen=True):

@@ -20,6 +20,10 @@ State = Literal["Pending", "Running", "Completed", "Failed", "Cancelled"]
 FINAL: tuple[State, ...] = ("Completed", "Failed", "Cancelled")
 STATES: tuple[State, ...] = ("Pending", "Running", *FINAL)
 ClusterState = Literal["alive", "suspect", "dead", "left"]
+Stream = Literal["stdout", "stderr"]
+STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
+# An attempt's files: the log has both streams, merged.
+LogFile = Literal["log", "stdout", "stderr"]
 LOG_PAGE_BYTES = 256 * 2**10
 MAX_OUTPUT_NAMES = 1000
 MAX_SUBMITTED_AT_ONCE = 64
@@ -126,6 +130,9 @@ class LogPosition(Model, frozen=True):
     offset: Count = 0
     # If the home already has the whole log, return only this many bytes from its end.
     last_bytes: Count | None = None
+    file: LogFile = "log"
+    # Read only this attempt, counted from 1 as users do. With 0, read the latest.
+    ordinal: Count = 0
 
 
 class LogPage(Model, frozen=True):
@@ -134,6 +141,16 @@ class LogPage(Model, frozen=True):
     attempt: Count
     content: bytes = b""
     final: bool = False
+    # The attempt as users count them. `attempt` also counts the grants that were declined.
+    ordinal: Count = 0
+    # Why the streams are not exactly what the program wrote, as far as is known yet.
+    problem: Text = ""
+
+
+def stream_problem(is_merged: bool, cut: str) -> str:
+    if is_merged:
+        return "stdout and stderr were not kept apart, so all that the program printed counts as stderr"
+    return f"part of what the program printed may be missing, because {cut}" if cut else ""
 
 
 class Note(Model, frozen=True):

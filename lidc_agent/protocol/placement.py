@@ -10,6 +10,7 @@ from lidc_agent.protocol.codec import Count, Digest, Model, OpenEnum, Signable, 
 from lidc_agent.protocol.data import Listing
 from lidc_agent.protocol.gossip import Tag
 from lidc_agent.protocol.identity import Label
+from lidc_agent.protocol.jobs import LogFile, Stream
 from lidc_agent.protocol.lake import Holders
 from lidc_agent.protocol.offer import AppName, AppVersion
 from lidc_agent.protocol.request import FrameworkId, JobId, NodeCount
@@ -37,6 +38,7 @@ REFER_S = 1.5
 MAX_LOG_BYTES, MAX_OUTPUT_BYTES = 2**30, 2**39
 
 Outcome = Literal["succeeded", "failed", "cancelled", "lost", "withdrawn"]
+Collectable = Literal["outputs", "log", "stdout", "stderr"]
 ExitCode = Annotated[int, Meta(ge=-(2**31), le=2**32)]
 
 
@@ -206,6 +208,13 @@ class Decisions(Model, frozen=True):
     decisions: Annotated[tuple[Decision, ...], Meta(max_length=MAX_BATCH)]
 
 
+class StreamCopy(Model, frozen=True):
+    """Where the home gets one of an attempt's streams. With neither field, it is the same as the log."""
+
+    text: Annotated[bytes, Meta(max_length=SHORT_LOG_BYTES)] = b""
+    listing: Listing | None = None
+
+
 class Ending(Model, frozen=True):
     outcome: OpenEnum[Outcome]
     reason: Text
@@ -228,12 +237,23 @@ class Ending(Model, frozen=True):
     output_bytes: Annotated[bytes, Meta(max_length=SMALL_OUTPUT_BYTES)] = b""
     # When the program ended, by the runner's clock. Its agent may have noticed much later.
     ended_at: Annotated[float, Meta(ge=0, le=2**37)] | None = None
+    # The streams that are not empty. None if they could not be told apart.
+    streams: dict[Stream, StreamCopy] | None = None
+    # Why the streams lack some of what the program wrote.
+    streams_cut: Annotated[str, Meta(max_length=200)] = ""
+    # It was killed for using more memory than it had asked for.
+    out_of_memory: bool = False
     # The cluster's admin ended it, and the job must not come back there.
     bars_job: bool = False
 
     def __post_init__(self) -> None:
         # The program may have run, so it is not started again unless the user asked to retry failures.
         replace_unknown(self, "outcome", Outcome, "failed")
+
+    def listing_of(self, part: Collectable) -> Listing | None:
+        if part == "outputs":
+            return self.outputs
+        return self.log if part == "log" else (self.streams or {}).get(part, StreamCopy()).listing
 
 
 class Moved(Model, frozen=True):
@@ -288,12 +308,14 @@ class Delegated(Model, frozen=True):
 
 class Collect(Model, frozen=True):
     attempt: AttemptId
-    part: Literal["outputs", "log"]
+    part: Collectable
 
 
 class LogRange(Model, frozen=True):
     attempt: AttemptId
     offset: Count
+    # `tail` reads the first. For `await-log`, `offset` is the sum of their sizes.
+    files: Annotated[tuple[LogFile, ...], Meta(min_length=1, max_length=3)] = ("log",)
 
 
 class LogGrowth(Model, frozen=True):
@@ -304,6 +326,8 @@ class LogGrowth(Model, frozen=True):
 
 class LogBytes(Model, frozen=True):
     content: bytes
+    # The streams cannot be told apart, so all is served as stderr.
+    is_merged: bool = False
 
 
 # Home to runner.

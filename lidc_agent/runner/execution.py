@@ -12,8 +12,8 @@ from lidc_agent.runner.capacity.allocator import Allocator
 from lidc_agent.runner.disks import Disks
 from lidc_agent.runner.events import Event, Exited, Launched, Queued, Started
 from lidc_agent.runner.executors import Executors
+from lidc_agent.runner.log_files import has_overlong_log
 from lidc_agent.runner.store import AttemptStore
-from lidc_agent.runner.workspace import has_overlong_log
 from lidc_agent.units import format_size
 
 _LOG_TOO_LONG = f"it was stopped for a log of over {format_size(MAX_LOG_BYTES)}; write to an output"

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from lidc_agent.errors import LidcError
+from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.host.clock import Host
 from lidc_agent.lake.files import reader
 from lidc_agent.net.name import generic
@@ -13,9 +13,9 @@ from lidc_agent.overlay.view import View
 from lidc_agent.protocol import jobs, recovery
 from lidc_agent.protocol.calls import Proof
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.jobs import LOG_PAGE_BYTES, LogPage, LogPosition, State, Status
+from lidc_agent.protocol.jobs import LOG_PAGE_BYTES, LogPage, LogPosition, State, Status, stream_problem
 from lidc_agent.protocol.lake import Opened
-from lidc_agent.protocol.placement import MAX_LOG_BYTES, AttemptId, Ending
+from lidc_agent.protocol.placement import AttemptId, Ending
 from lidc_agent.protocol.recovery import (
     ATTEMPTS_AT_ONCE,
     AttemptQuery,
@@ -28,10 +28,11 @@ from lidc_agent.protocol.request import STATUS
 from lidc_agent.rpc.callee import Asked
 from lidc_agent.rpc.caller import call_prefix
 from lidc_agent.rpc.proofs import open_proof
+from lidc_agent.runner import log_files
 from lidc_agent.runner.attempt import Attempt
 from lidc_agent.runner.grant_check import first_home
 from lidc_agent.runner.store import AttemptStore
-from lidc_agent.runner.workspace import read_log, source
+from lidc_agent.runner.workspace import source
 from lidc_agent.trust.chain import Identity
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.trust.replay import WINDOW_S
@@ -79,12 +80,16 @@ class RunnerReads:
 
     async def log(self, position: LogPosition, user: Principal) -> LogPage:
         attempt = self._held(position.job, user)
+        if position.ordinal:
+            raise Unreachable(f"only its home knows a job's attempts, and {attempt.home} is out of touch")
         offset = position.offset if position.attempt == attempt.id.number else 0
-        size = max(0, min(LOG_PAGE_BYTES, MAX_LOG_BYTES - offset))
-        content = await asyncio.to_thread(read_log, attempt.workspace, offset, size)
-        return LogPage(
-            attempt.id.number, content, attempt.ending is not None and len(content) < LOG_PAGE_BYTES
+        tail = await asyncio.to_thread(
+            log_files.tail, attempt.workspace, position.file, offset, LOG_PAGE_BYTES
         )
+        is_final = attempt.ending is not None and len(tail.content) < LOG_PAGE_BYTES
+        cut = attempt.ending.streams_cut if attempt.ending else ""
+        problem = stream_problem(tail.is_merged, cut)
+        return LogPage(attempt.id.number, tail.content, is_final, 1, problem)
 
     def outputs(self, job: str, user: Principal) -> Opened:
         attempt = self._held(job, user)

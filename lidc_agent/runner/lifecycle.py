@@ -204,5 +204,5 @@ def _settle(attempt: Attempt) -> Attempt:
     work = replace(
         attempt.work, values={}, inputs={}, certs=(), request_id=b"", grant=None, booking=NO_BOOKING
     )
-    ending = replace(attempt.ending, outputs=None, log=None, log_text=b"", output_bytes=b"")
+    ending = replace(attempt.ending, outputs=None, log=None, log_text=b"", streams=None, output_bytes=b"")
     return replace(attempt, phase="settled", work=work, ending=ending)

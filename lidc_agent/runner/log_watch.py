@@ -9,7 +9,8 @@ from lidc_agent.errors import Unreachable
 from lidc_agent.host.tasks import Changes, Tasks
 from lidc_agent.protocol.feed import LONG_HOLD_S
 from lidc_agent.protocol.identity import Org
-from lidc_agent.runner.workspace import read_log
+from lidc_agent.protocol.jobs import LogFile
+from lidc_agent.runner.log_files import served_bytes
 
 # Another node may write the log on a shared file system, which sends no notifications. So we look at the files.
 LOOK_EVERY_S = 0.2
@@ -19,6 +20,7 @@ MAX_WAITS_PER_ORG = 512
 @dataclass(eq=False)
 class _Wait:
     workspace: Workspace
+    files: tuple[LogFile, ...]
     offset: int
     has_grown: bool = False
 
@@ -33,11 +35,11 @@ class LogWatch:
     async def close(self) -> None:
         await self._tasks.close()
 
-    async def grows(self, workspace: Workspace, offset: int, org: Org) -> bool:
-        """Return whether the log has gone past `offset` within LONG_HOLD_S."""
+    async def grows(self, workspace: Workspace, files: tuple[LogFile, ...], offset: int, org: Org) -> bool:
+        """Return whether the sum of the files' sizes has gone past `offset` within LONG_HOLD_S."""
         if self._waits_of[org] >= MAX_WAITS_PER_ORG:
             raise Unreachable(f"{org.name} follows {MAX_WAITS_PER_ORG} logs here, which is the limit")
-        wait = _Wait(workspace, offset)
+        wait = _Wait(workspace, files, offset)
         self._waits[wait] = None
         self._waits_of[org] += 1
         self._tasks.start(self._look(), "look")
@@ -57,5 +59,4 @@ class LogWatch:
 
 
 def _grown(waits: list[_Wait]) -> list[_Wait]:
-    """Opens each file, because NFS may answer a `stat` from its cache."""
-    return [wait for wait in waits if read_log(wait.workspace, wait.offset, 1)]
+    return [wait for wait in waits if served_bytes(wait.workspace, wait.files) > wait.offset]

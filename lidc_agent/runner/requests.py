@@ -22,13 +22,14 @@ from lidc_agent.protocol.placement import (
 )
 from lidc_agent.protocol.request import home_tag
 from lidc_agent.rpc.callee import Asked
+from lidc_agent.runner import log_files
 from lidc_agent.runner.admission import Admission
 from lidc_agent.runner.attempt import Attempt
 from lidc_agent.runner.events import Stop, Withdraw
 from lidc_agent.runner.grant_check import first_home
 from lidc_agent.runner.log_watch import LogWatch
 from lidc_agent.runner.store import AttemptStore
-from lidc_agent.runner.workspace import read_log, source
+from lidc_agent.runner.workspace import source
 
 
 class HomeRequests:
@@ -75,9 +76,7 @@ class HomeRequests:
 
     async def _collect(self, asked: Asked[Collect]) -> Ticket:
         attempt, part = self._live(asked.body.attempt, asked.by), asked.body.part
-        listing = None
-        if ending := attempt.ending:
-            listing = ending.log if part == "log" else ending.outputs
+        listing = attempt.ending.listing_of(part) if attempt.ending else None
         if listing is None:
             raise LidcError(f"the attempt has no {part} to collect")
         read = reader(listing, source(attempt.workspace, part))
@@ -85,11 +84,12 @@ class HomeRequests:
 
     async def _tail(self, asked: Asked[LogRange]) -> LogBytes:
         workspace = self._live(asked.body.attempt, asked.by).workspace
-        return LogBytes(await asyncio.to_thread(read_log, workspace, asked.body.offset, LOG_PAGE_BYTES))
+        name, offset = asked.body.files[0], asked.body.offset
+        return await asyncio.to_thread(log_files.tail, workspace, name, offset, LOG_PAGE_BYTES)
 
     async def _await_log(self, asked: Asked[LogRange]) -> LogGrowth:
         workspace = self._live(asked.body.attempt, asked.by).workspace
-        return LogGrowth(await self._logs.grows(workspace, asked.body.offset, asked.by.org))
+        return LogGrowth(await self._logs.grows(workspace, asked.body.files, asked.body.offset, asked.by.org))
 
     def _live(self, key: AttemptId, caller: Principal) -> Attempt:
         attempt = self._attempts.live.get(key)

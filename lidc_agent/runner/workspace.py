@@ -7,10 +7,9 @@ import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from hashlib import sha256
 from itertools import chain
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import BinaryIO
 
 from msgspec.structs import replace
 
@@ -23,16 +22,15 @@ from lidc_agent.lake.steps import Steps
 from lidc_agent.protocol.codec import encode
 from lidc_agent.protocol.data import Listing
 from lidc_agent.protocol.placement import (
-    MAX_LOG_BYTES,
     MAX_NOTE_CHARS,
     MAX_OUTPUT_BYTES,
     REPORT,
-    SHORT_LOG_BYTES,
     SMALL_OUTPUT_BYTES,
+    Collectable,
     Ending,
 )
 from lidc_agent.protocol.request import JOB_ID
-from lidc_agent.runner import outputs
+from lidc_agent.runner import log_files, outputs
 from lidc_agent.units import format_size
 
 _NAMES_IN_NOTE = 5
@@ -51,8 +49,10 @@ def find_all(work_folder: Path) -> list[Workspace]:
     return [Workspace(path) for path in paths if re.fullmatch(rf"{JOB_ID}-\d+", path.name)]
 
 
-def source(workspace: Workspace, part: Literal["outputs", "log"]) -> files.Source:
-    return files.by_path(_opener(workspace, workspace.log) if part == "log" else _output_opener(workspace))
+def source(workspace: Workspace, part: Collectable) -> files.Source:
+    if part == "outputs":
+        return files.by_path(_output_opener(workspace))
+    return lambda entry: log_files.open_log(workspace, part)
 
 
 def remove(workspace: Workspace) -> None:
@@ -102,10 +102,12 @@ def empty(workspace: Workspace) -> None:
                         _remove_tree(path)
                     else:
                         path.unlink()
-    with suppress(OSError):
-        if is_discarded(workspace) and workspace.log.lstat().st_size > _LOG_BYTES_KEPT:
-            with open(os.open(workspace.log, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "wb") as file:
-                file.truncate(_LOG_BYTES_KEPT)
+    for name in log_files.ALL if is_discarded(workspace) else ():
+        path = log_files.path_of(workspace, name)
+        with suppress(OSError):
+            if path.lstat().st_size > _LOG_BYTES_KEPT:
+                with open(os.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "wb") as file:
+                    file.truncate(_LOG_BYTES_KEPT)
 
 
 @dataclass
@@ -118,44 +120,32 @@ class DiskUse:
 def disk_use(workspace: Workspace) -> DiskUse:
     """What the job wrote itself. Every file counts as at least a block, since a disk can also run out of inodes."""
     use = DiskUse()
-    below = (
-        os.path.join(parent, name)
-        for top in (workspace.work, workspace.tmp, workspace.root / MOUNTS)
-        for parent, folders, names in os.walk(top)
-        for name in (*folders, *names)
-    )
-    for path in chain([str(workspace.log)], below):
-        with suppress(OSError):
-            found = os.lstat(path)
-            use.size_bytes += max(found.st_blocks * 512, 4096)
-            use.written_at.append(found.st_ctime)
+
+    def below(*tops: Path) -> Iterable[str]:
+        walks = chain.from_iterable(map(os.walk, tops))
+        return (os.path.join(parent, name) for parent, folders, names in walks for name in (*folders, *names))
+
+    def size_of(paths: Iterable[str], least_bytes: int = 4096) -> int:
+        size_bytes = 0
+        for path in paths:
+            with suppress(OSError):
+                found = os.lstat(path)
+                size_bytes += max(found.st_blocks * 512, least_bytes)
+                use.written_at.append(found.st_ctime)
+        return size_bytes
+
+    # What it prints is kept twice, which is not its doing.
+    printed_bytes = max(size_of([str(workspace.log)]), size_of(below(workspace.streams), 1))
+    use.size_bytes = printed_bytes + size_of(below(workspace.work, workspace.tmp, workspace.root / MOUNTS))
     return use
-
-
-def read_log(workspace: Workspace, offset: int, size: int) -> bytes:
-    try:
-        with open(os.open(workspace.log, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-            return os.pread(file.fileno(), size, offset)
-    except OSError:
-        return b""
-
-
-def has_overlong_log(workspace: Workspace) -> bool:
-    with suppress(OSError):
-        return workspace.log.lstat().st_size > MAX_LOG_BYTES
-    return False
 
 
 def describe(workspace: Workspace, patterns: Iterable[str], ended: Exit) -> Steps[Ending]:
     """Hash the log and, after a success, the outputs. A success without its outputs is a failure."""
-    log, text = None, b""
-    with suppress(OSError, LidcError):
-        if workspace.log.is_file() and workspace.log.stat().st_size:
-            log = yield from files.list_start(_opener(workspace, workspace.log), MAX_LOG_BYTES)
-            if log.size_bytes <= SHORT_LOG_BYTES:
-                text = read_log(workspace, 0, log.size_bytes)
-                text = text if sha256(text).digest() == log.entries[0].chunks else b""
-    ending = Ending(ended.outcome, ended.reason[:4000], ended.exit_code, log=log, log_text=text)
+    ending = Ending(ended.outcome, ended.reason[:4000], ended.exit_code, out_of_memory=ended.out_of_memory)
+    ending = yield from log_files.describe(workspace, ended, ending)
+    if ending.log and ended.outcome != "succeeded" and is_discarded(workspace):
+        ending = replace(ending, streams_cut="the job was stopped for its use of disk")
     if ended.outcome != "succeeded":
         return ending
     try:
@@ -169,14 +159,12 @@ def describe(workspace: Workspace, patterns: Iterable[str], ended: Exit) -> Step
 
 def still_there(workspace: Workspace, ending: Ending) -> Ending:
     """The ending without the files that have gone since it was described, as when a scratch disk is purged."""
-    log = None if ending.log and files.first_missing(ending.log, source(workspace, "log")) else ending.log
+    ending = log_files.still_there(workspace, ending)
     if not (ending.outputs and files.first_missing(ending.outputs, source(workspace, "outputs"))):
-        return replace(ending, log=log)
-    return Ending(
-        "lost",
-        "its outputs were removed from the cluster before they were collected",
-        log=log,
-        ran_s=ending.ran_s,
+        return ending
+    reason = "its outputs were removed from the cluster before they were collected"
+    return replace(
+        ending, outcome="lost", reason=reason, exit_code=None, outputs=None, output_bytes=b"", cached=False
     )
 
 

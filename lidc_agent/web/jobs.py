@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import msgspec
 from aiohttp import web
+from msgspec.structs import replace
 
 from lidc_agent.client.jobs import queries, submission
 from lidc_agent.client.jobs.request import build_request
@@ -118,9 +119,13 @@ class JobRoutes:
         with refused_as(404):
             await queries.status(session, job_id)
         with refused_as(409):
-            start = await _last(session, job_id, asked.query.tail)
+            stream, attempt = asked.query.stream or None, asked.query.attempt
+            start = LogPosition(job_id, file=stream or "log", ordinal=attempt)
+            start = await _last(session, start, asked.query.tail)
             await send_piece(self._callers, request, response, b"")
-            async for page in queries.logs(session, job_id, asked.query.follow, start):
+            async for page in queries.logs(
+                session, job_id, asked.query.follow, start, stream, attempt or None
+            ):
                 await send_piece(self._callers, request, response, page)
         return response
 
@@ -146,9 +151,10 @@ async def _ended_within(session: Session, job_id: str, wait_s: float) -> Status:
     return await queries.status(session, job_id)
 
 
-async def _last(session: Session, job_id: str, size_bytes: int) -> LogPosition:
+async def _last(session: Session, start: LogPosition, size_bytes: int) -> LogPosition:
     """Where a log's last bytes begin; for 0, its start. No message tells a log's size, so it is searched for."""
-    page = await session.call_home(job_id, jobs.LOGS, LogPosition(job_id))
+    job_id = start.job
+    page = await session.call_home(job_id, jobs.LOGS, start)
     attempt, number, full, empty = page.attempt, 0, -1, None
     while size_bytes and (len(page.content) == LOG_PAGE_BYTES or (number and not page.content)):
         full, empty = (number, empty) if page.content else (full, number)
@@ -156,7 +162,7 @@ async def _last(session: Session, job_id: str, size_bytes: int) -> LogPosition:
             return LogPosition(job_id, attempt, (full + 1) * LOG_PAGE_BYTES - size_bytes)
         number = 2 * full + 1 if empty is None else (full + empty) // 2
         page = await session.call_home(
-            job_id, jobs.LOGS, LogPosition(job_id, attempt, number * LOG_PAGE_BYTES)
+            job_id, jobs.LOGS, replace(start, attempt=attempt, offset=number * LOG_PAGE_BYTES)
         )
         if page.attempt != attempt or number > 2**20:
             return LogPosition(job_id)

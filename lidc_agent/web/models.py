@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from lidc_agent.home.pending_reasons import Cause
-from lidc_agent.protocol.jobs import LOG_PAGE_BYTES, State
+from lidc_agent.protocol.jobs import LOG_PAGE_BYTES, State, Stream
 
 Value = str | int | float | bool
 
@@ -45,6 +45,13 @@ class LogPart(RequestModel, frozen=True):
     tail: Annotated[
         int, Meta(ge=0, le=LOG_PAGE_BYTES, description="Only this many bytes from the end; 0 means all.")
     ] = 0
+    stream: (
+        Annotated[
+            Stream, Meta(description="Only this stream. If part of it was lost, the answer is cut off.")
+        ]
+        | UnsetType
+    ) = UNSET
+    attempt: Annotated[int, Meta(ge=0, le=2**31, description="Counted from 1; 0 means the latest.")] = 0
 
 
 class JobPage(RequestModel, frozen=True):

@@ -49,6 +49,22 @@ def test_a_failing_program_is_failed_with_its_code_and_its_log(bench):
 
 
 @every
+def test_stdout_and_stderr_are_kept_apart_byte_for_byte(bench, tmp_path):
+    content = random.Random(1).randbytes(300_000) + b"\r\n\0no newline"
+    (tmp_path / "binary").write_bytes(content)
+    more = 'params.input.type = "file"\nsite.setup = ["echo loading"]'
+    script = 'echo one >&2; cat "$1" - >/dev/stdout; printf two >/dev/stderr'
+    task = bench.task(["sh", "-ec", script, "sh", "{input}"], more, files={"input": tmp_path / "binary"})
+    ended = bench.run(task).exit
+    assert (ended.outcome, ended.is_log_cut) == ("succeeded", False), ended
+    assert (task.workspace.streams / "stdout").read_bytes() == content
+    assert (task.workspace.streams / "stderr").read_bytes().removeprefix(b"loading\n") == b"one\ntwo"
+    # A pod's log does not keep a carriage return before a newline.
+    merged = task.workspace.log.read_bytes().replace(b"\r", b"")
+    assert sorted(merged) == sorted(content.replace(b"\r", b"") + b"loading\none\ntwo")
+
+
+@every
 def test_a_missing_program_is_the_clusters_failure(bench):
     ended = bench.run(bench.task(["no-such-program"])).exit
     assert (ended.outcome, "no-such-program" in ended.reason) == ("lost", True), ended

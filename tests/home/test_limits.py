@@ -6,7 +6,7 @@ from lidc_agent import LidcError
 from lidc_agent.home import submit
 from lidc_agent.home.scheduler import decide
 from lidc_agent.protocol.placement import MAX_OUTPUT_BYTES
-from lidc_agent.runner import workspace
+from lidc_agent.runner import log_files
 from tests.processes import SHELL_APP
 from tests.requirements import need_program
 from tests.scenes import pair, settled
@@ -41,7 +41,7 @@ def test_outputs_over_the_limit_fail_the_job_unread(sites):
 
 
 async def test_a_job_whose_log_passes_the_limit_is_stopped_and_keeps_its_start(world, monkeypatch):
-    monkeypatch.setattr(workspace, "MAX_LOG_BYTES", 5)
+    monkeypatch.setattr(log_files, "MAX_LOG_BYTES", 5)
     a, b = await pair(world)
     client = a.client()
     job = await client.wait(await client.submit("work", {"seconds": 1000}), timeout=10)

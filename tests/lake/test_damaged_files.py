@@ -11,7 +11,7 @@ from lidc_agent.admin import backups, restore
 from lidc_agent.client import datasets
 from lidc_agent.lake import blobs
 from lidc_agent.protocol.data import DataName
-from lidc_agent.runner import workspace
+from lidc_agent.runner import log_files
 from tests.client.test_batches import completed
 from tests.home.test_result_cache import caching, run
 from tests.lake.scenes import MIB, REF, orgs, run_on, stored, tree
@@ -63,7 +63,7 @@ async def test_a_large_result_that_is_untouched_is_not_read_for_a_cache_hit(worl
 
 @pytest.mark.parametrize("read_first", [False, True])
 async def test_a_damaged_log_is_not_shown_and_is_made_again(world, read_first, monkeypatch):
-    monkeypatch.setattr(workspace, "SHORT_LOG_BYTES", 0)  # A short log is not a file.
+    monkeypatch.setattr(log_files, "SHORT_LOG_BYTES", 0)  # A short log is not a file.
     a, _ = await caching(world)
     job = await run(a)
     overwrite(blob_with(a, b"started\nended\n"))

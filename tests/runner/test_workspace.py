@@ -9,6 +9,7 @@ from lidc_agent.protocol.codec import decode, encode
 from lidc_agent.protocol.placement import Ending
 from lidc_agent.runner import outputs
 from lidc_agent.runner import workspace as folders
+from lidc_agent.runner.log_files import read_log
 
 SUCCESS = Exit("succeeded", "exited with status 0", 0)
 
@@ -188,4 +189,4 @@ def test_a_job_that_has_nothing_for_the_output_that_its_app_names_fails(space, t
 def test_a_log_replaced_by_a_link_is_not_read(space, tmp_path):
     (tmp_path / "file").write_text("the agent's key")
     space.log.symlink_to(tmp_path / "file")
-    assert (folders.read_log(space, 0, 100), describe(space, [], SUCCESS).log) == (b"", None)
+    assert (read_log(space, 0, 100), describe(space, [], SUCCESS).log) == (b"", None)

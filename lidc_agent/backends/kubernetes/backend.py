@@ -23,7 +23,7 @@ from lidc_agent.backends.interface import (
     Wish,
     Workspace,
 )
-from lidc_agent.backends.kubernetes import checkup, images, manifest, records, service
+from lidc_agent.backends.kubernetes import checkup, images, manifest, records, service, streams
 from lidc_agent.backends.kubernetes.api import Api, ApiError, is_transient, retrying_if
 from lidc_agent.backends.kubernetes.capacity import is_usable
 from lidc_agent.backends.kubernetes.cluster import Cluster
@@ -236,6 +236,8 @@ class KubernetesBackend:
 
     async def _create(self, task: Task, has_shell: bool = True) -> None:
         """A second request for the same name makes no second Job, so one that got no answer is sent again."""
+        if not has_shell:
+            await asyncio.to_thread(streams.mark_merged, task.workspace)
         job = manifest.job(task, self._options, self._agent, self._volume, self._cluster.limits, has_shell)
         async for trial in retrying_if(_may_yet_be_created, CREATE_TRIES):
             with trial:
@@ -268,13 +270,16 @@ def _prepare(task: Task, memory_mib: int) -> None:
     temporary.replace(space.root / _POD_REQUEST)
     job_script.install(space)
     records.folder(space).mkdir(exist_ok=True)
+    space.create_streams()
+    if app.service:
+        streams.mark_merged(space)
     if app.stdout:
         (space.work / app.stdout).parent.mkdir(parents=True, exist_ok=True)
     # On NFS, the node's root is nobody, and must get through to mount what is inside.
     space.root.chmod(0o711)
     if os.getuid() == 0:
         mounted = (space.root / source for source, _ in app.mounts)
-        for folder in (space.inputs, space.work, space.tmp, records.folder(space), *mounted):
+        for folder in (space.inputs, space.work, space.tmp, space.streams, records.folder(space), *mounted):
             for path in (folder, *folder.rglob("*")):
                 if path.is_dir() or path.stat().st_nlink == 1:  # A file of the lake's stays the agent's.
                     os.chown(path, *manifest.account())

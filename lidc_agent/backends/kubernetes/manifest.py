@@ -13,7 +13,7 @@ from lidc_agent.apps.definition import App
 from lidc_agent.backends import containers, environment, gpus, job_script, visibility
 from lidc_agent.backends.containers import INSIDE
 from lidc_agent.backends.interface import Task, Workspace
-from lidc_agent.backends.kubernetes import images, records
+from lidc_agent.backends.kubernetes import images, records, streams
 from lidc_agent.backends.kubernetes.limits import PodLimits
 from lidc_agent.backends.options import KubernetesOptions
 from lidc_agent.protocol.resources import Resources
@@ -64,6 +64,7 @@ def job(
     if has_shell:
         labels[SCRIPT_LABEL] = "true"
         folders.append((records.folder(task.workspace), records.INSIDE, True))
+        folders.append((task.workspace.streams, streams.INSIDE, True))
     annotations = {"lidc-agent/owner": task.owner, "lidc-agent/app": str(app.offer)}
     claims = list(dict.fromkeys([options.claim, *(claim for claim, _ in visibility.binds(app))]))
     mounts = [
@@ -174,7 +175,7 @@ def _script(app: App) -> str:
     def tell(step: object) -> str:
         return f"echo {STEP_PREFIX}{step} >{_MESSAGE}"
 
-    run_job = f'trap {quote(records.exit_trap(_MESSAGE))} EXIT; . "$0"'
+    run_job = f'{streams.SPLIT}trap {quote(records.exit_trap(_MESSAGE))} EXIT; . "$0"'
     lines = [
         f"if ! {records.RECORD_START}; then",
         f"if {records.HAS_START}; then {tell(SECOND_START)}; else {tell(NO_RECORD)}; fi; exit 1",

@@ -18,6 +18,8 @@ from pathlib import Path
 from lidc_agent.backends import endings
 from lidc_agent.backends.containers import INSIDE as JOB
 from lidc_agent.backends.interface import Exit, Workspace
+from lidc_agent.backends.kubernetes import streams
+from lidc_agent.backends.local.records import LOG_CUT
 
 # Where the pod sees them.
 INSIDE = Path("/lidc")
@@ -37,10 +39,11 @@ def exit_trap(report: str) -> str:
     """
     return f"""\
 lidc_status=$? lidc_report=
+{streams.DRAIN}\
 if [ -z "$lidc_stopped" ]; then
     [ "$lidc_status" != 0 ] || sync -f {JOB.work}
     read -r lidc_report <{report}
-    echo "$lidc_status $lidc_report" >{INSIDE / _EXIT}
+    echo "$lidc_status $lidc_report${{lidc_cut:+;$lidc_cut}}" >{INSIDE / _EXIT}
 fi
 exit "$lidc_status"
 """
@@ -70,11 +73,11 @@ def ending(workspace: Workspace, program: str) -> Exit | None:
     if not (start and end):
         return None
     (_, started_at), (text, ended_at) = start, end
-    whole = re.fullmatch(r"([0-9]{1,3}) (.*)\n", text.decode(errors="replace"))
+    whole = re.fullmatch(rf"([0-9]{{1,3}}) (.*?)(?:;({LOG_CUT}))?\n", text.decode(errors="replace"))
     if whole is None:
         return None
     return replace(
-        endings.exited(program, int(whole[1]), whole[2]),
+        endings.exited(program, int(whole[1]), f"{whole[2]}\n{whole[3] or ''}"),
         ran_s=max(0.0, ended_at - started_at),
         ended_at=ended_at,
     )

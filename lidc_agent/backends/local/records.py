@@ -17,6 +17,7 @@ SETUP = "setup.fifo"  # The wrapping shell tells the supervisor how far it has c
 LEADER = "leader.json"
 STARTED = "started"
 ENDING = "exit.json"
+STREAMS = "streams"  # A folder. See `Workspace.streams`.
 
 # What that shell says, besides the number of each setup line as it begins it.
 SETUP_READY = "ready"

@@ -12,14 +12,14 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 
 import psutil
 
 from . import landlock, leftovers, records, tree
 from .records import Cause, Ending, JobSpec, Leader
-from .relay import Relay
+from .relay import Relay, Relays
 
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
@@ -46,11 +46,13 @@ def supervise(root: int, events: int, cancel: int) -> bool:
         log = os.open(spec.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         os.dup2(log, 1)
         os.dup2(log, 2)
-        supervisor = _Supervisor(spec, events, cancel, log)
+        relays = _open_relays(spec, log)
+        supervisor = _Supervisor(spec, events, cancel, relays)
     except OSError as error:
         ending = Ending("unstartable", detail=str(error.strerror))
     else:
-        ending = supervisor.run()
+        with closing(relays):
+            ending = supervisor.run()
     finally:
         records.remove_alias(spec)
     _record(ending, spec)
@@ -61,11 +63,23 @@ def supervise(root: int, events: int, cancel: int) -> bool:
     return ending.cause != "stopped"
 
 
+def _open_relays(spec: JobSpec, log: int) -> Relays:
+    def create(path: str) -> int:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+
+    stdout, stderr = (create(f"{records.STREAMS}/{name}") for name in ("stdout", "stderr"))
+    return Relays(Relay(create(spec.stdout)) if spec.stdout else Relay(log, stdout), Relay(log, stderr))
+
+
 def _record(ending: Ending, spec: JobSpec) -> None:
     has_succeeded = (ending.cause, ending.status) == ("exited", 0)
     try:
         if has_succeeded:
             _sync_results(spec.work)
+            # What it printed can be a result too, as with `lidc exec -- sort x > y`.
+            if os.path.getsize(stdout := f"{records.STREAMS}/stdout"):
+                records.sync(stdout)
         records.write(records.ENDING, ending, durable=True)
     except OSError as error:
         # A copy-on-write file system needs a new block even for the reserved temporary file.
@@ -77,7 +91,7 @@ def _record(ending: Ending, spec: JobSpec) -> None:
 
 
 class _Supervisor:
-    def __init__(self, spec: JobSpec, events: int, cancel: int, log: int) -> None:
+    def __init__(self, spec: JobSpec, events: int, cancel: int, relays: Relays) -> None:
         self._spec = spec
         self._events = events
         self._cancel = cancel
@@ -88,8 +102,7 @@ class _Supervisor:
         self._setup_step = ""
         self._leader: Leader | None = None
         self._status: int | None = None
-        # The log's, then that of the app's `stdout` file if it has one.
-        self._relays = [Relay(log)]
+        self._relays = relays
         self._report = ""
         self._began = time.monotonic()
         self._deadline = self._began + (spec.runtime_s or math.inf)
@@ -116,7 +129,7 @@ class _Supervisor:
         finally:
             tree.end(self._processes, _MEMORY_GRACE_S if cause == "memory" else tree.GRACE_S)
         self._follow_setup()
-        self._copy_output()
+        self._relays.copy()
         if cause != "exited":
             return Ending(cause)
         assert self._status is not None
@@ -124,16 +137,12 @@ class _Supervisor:
             return Ending("exited", self._status, f"{records.UNSAVED} {unsaved}")
         if self._setup is not None and self._setup_step != records.SETUP_READY:
             return Ending("setup", self._status, self._setup_step)
-        log_cut = f"{records.LOG_CUT}\n" if self._relays[0].error else ""
+        log_cut = f"{records.LOG_CUT}\n" if self._relays.stdout.error or self._relays.stderr.error else ""
         return Ending("exited", self._status, log_cut + self._report)
 
     def _spawn(self) -> subprocess.Popen[bytes]:
         if self._spec.alias:
             os.symlink(os.getcwd(), self._spec.alias)
-        if self._spec.stdout is not None:
-            os.makedirs(os.path.dirname(self._spec.stdout), exist_ok=True)
-            stdout = os.open(self._spec.stdout, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
-            self._relays.append(Relay(stdout))
         confine = None
         if self._spec.landlock:
             landlock.abi_version()  # Loads the binding here, once for all the jobs of this supervisor.
@@ -142,8 +151,8 @@ class _Supervisor:
             self._spec.argv,
             env=self._spec.env,
             cwd=self._spec.work,
-            stdout=self._relays[-1].writer,
-            stderr=self._relays[0].writer,
+            stdout=self._relays.stdout.writer,
+            stderr=self._relays.stderr.writer,
             start_new_session=True,  # A script's `kill 0` would otherwise reach us.
             # Our descriptors close on exec. If `events` closed sooner, it could end before the program exists.
             close_fds=False,
@@ -169,7 +178,7 @@ class _Supervisor:
                 break
             if now >= next_look and (processes := self._processes()):
                 work = spec.work_inside or os.path.realpath(spec.work)
-                outputs = (f"{work}/", *(relay.link for relay in self._relays[1:]))
+                outputs = (f"{work}/", self._relays.stdout.link) if spec.stdout else (f"{work}/",)
                 if verdict := wait.verdict(leftovers.look_at(processes, spec.work, outputs), now):
                     self._report = verdict
                     break
@@ -180,9 +189,9 @@ class _Supervisor:
         """Wait for the next event and handle it. Returns why the job must be ended, if it must."""
         watched = [fd for fd in (self._signals, self._cancel, self._setup) if fd is not None]
         timeout_s = max(0, min(until, self._deadline, self._next_sample) - time.monotonic())
-        select.select(watched + [relay.reader for relay in self._relays], [], [], timeout_s)
+        select.select([*watched, *self._relays.by_reader], [], [], timeout_s)
         self._follow_setup()
-        self._copy_output()
+        self._relays.copy()
         stopped = any(number in _STOP_SIGNALS for number in _drain(self._signals))
         had_exited = self._status is not None
         has_children = self._reap()
@@ -211,12 +220,9 @@ class _Supervisor:
         self._next_sample = now + min(pause_s, (now - self._began) / 2)
         return False
 
-    def _copy_output(self) -> None:
-        for relay in self._relays:
-            relay.copy()
-
     def _stdout_error(self) -> str | None:
-        return next((relay.error for relay in self._relays[1:] if relay.error), None)
+        """Why the output that the app makes of its stdout is incomplete."""
+        return self._relays.stdout.error if self._spec.stdout else None
 
     def _follow_setup(self) -> None:
         if self._setup is not None and (steps := _drain(self._setup).decode(errors="replace").split()):
@@ -242,7 +248,7 @@ class _Supervisor:
                 self._status = self._program.returncode = os.waitstatus_to_exitcode(status)
 
     def _processes(self) -> list[psutil.Process]:
-        self._copy_output()  # A process that is asked to end could otherwise block on a full pipe.
+        self._relays.copy()  # A process that is asked to end could otherwise block on a full pipe.
         if not self._adopts:
             self._reap()
             return tree.marked(self._spec.tmp, self._leader)

@@ -75,15 +75,21 @@ done
 link_alias
 [ ! -e nodes.sh ] || . ./nodes.sh
 load "$chosen.command"
-# Through a pipe, or a program that opens /dev/stdout by name would empty the log.
+# Through pipes, or a program that opens /dev/stdout by name would empty the log.
 # If the log cannot be written, the rest is dropped and the program goes on.
-exec 3> >(trap '' TERM; cat >>log || { echo log-cut >>report; exec cat >/dev/null; })
-relay=$!
-HOME=$PWD/tmp "${command[@]}" >&3 2>&3 3>&- 7>>report </dev/null
+relay() {
+    trap '' TERM
+    tee -a "streams/$1" >>log 2>/dev/null || { echo log-cut >>report; exec cat >/dev/null; }
+}
+exec 3> >(relay stdout)
+stdout_relay=$!
+exec 4> >(exec 3>&-; relay stderr)
+stderr_relay=$!
+HOME=$PWD/tmp "${command[@]}" >&3 2>&4 3>&- 4>&- 7>>report </dev/null
 status=$?
-exec 3>&-
-# A daemon from a setup line may keep the pipe open for ever.
-await $relay
+exec 3>&- 4>&-
+# A daemon from a setup line may keep a pipe open for ever.
+await $stdout_relay $stderr_relay
 finish $status $status
 """
 # Slurm's own words in slurm.out, for when it no longer lists the job.
@@ -164,6 +170,7 @@ def prepare(
         (root / name).write_text("\n")
     (root / "job.sh").write_text(SCRIPT)
     job_script.install(task.workspace)
+    task.workspace.create_streams()
     if task.nodes > 1:
         mpi.install(task)
     needs_alias = not all(wrapping.using(mechanism).has_own_mounts(app) for mechanism in choices)

@@ -34,7 +34,7 @@ for node in $others; do
             case $line in
             *lidc-reply\\ *) echo "${line##*lidc-reply }" >&4 && : >launched ;;
             lidc-ready | lidc-unfit | lidc-gone) [ -e "$node.state" ] || echo "$line" >"$node.state" ;;
-            *) printf '%s\\n' "$line" >>log ;;
+            *) printf '%s\\n' "$line" >>log; printf '%s\\n' "$line" >>streams/stderr ;;
             esac
         done &
     fifos+=("$commands") steps+=($!)

@@ -1,20 +1,22 @@
 """Reads the status and log of a job or a batch, waits for changes, and cancels."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator
 from functools import partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from lidc_agent.client.session import Session
-from lidc_agent.errors import LidcError, Unreachable
+from lidc_agent.errors import InexactStream, LidcError, Unreachable, UsageError
 from lidc_agent.host.clock import monotonic
 from lidc_agent.net.name import generic
 from lidc_agent.protocol import jobs
 from lidc_agent.protocol.batches import SAMPLE_STATUSES, SampleStatus, Since
 from lidc_agent.protocol.feed import Question
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.jobs import FINAL, LogPosition, Status, Watch
+from lidc_agent.protocol.jobs import FINAL, STREAMS, LogFile, LogPage, LogPosition, Status, Stream, Watch
 from lidc_agent.protocol.request import STATUS
 
 # A log that grows all the time is read this often.
@@ -69,38 +71,84 @@ async def cancel(session: Session, job_id: str) -> Status:
             return found
 
 
+class LogPart(NamedTuple):
+    """Some of what a job's program wrote to one stream, in its attempt number `attempt`, counted from 1."""
+
+    attempt: int
+    stream: Stream
+    content: bytes
+
+
 async def logs(
-    session: Session, job_id: str, follow: bool, start: LogPosition | None = None
+    session: Session,
+    job_id: str,
+    follow: bool,
+    start: LogPosition | None = None,
+    stream: Stream | None = None,
+    attempt: int | None = None,
 ) -> AsyncIterator[bytes]:
-    """Yield the log of the job's latest attempt; when following, of each attempt in turn."""
+    """Yield the log, or one stream, of that attempt or else the latest; when following, of each attempt in turn.
+
+    A stream ends with InexactStream if it was cut, or could not be kept apart from the other.
+    """
+    if stream not in (None, *STREAMS):
+        raise UsageError(f"a stream is 'stdout' or 'stderr', not {stream!r}")
+    if attempt is not None and not 1 <= attempt < 2**32:
+        raise UsageError(f"attempts are counted from 1, so there is no attempt {attempt}")
+    start = replace(start or LogPosition(job_id), ordinal=attempt or 0)
+    async for _, page in _pages(session, start, (stream or "log",), follow):
+        yield page.content
+
+
+async def log_parts(session: Session, job_id: str, follow: bool) -> AsyncIterator[LogPart]:
+    """Like `logs`, for both streams. Each is in order, but the order between them is only roughly as written."""
+    async for name, page in _pages(session, LogPosition(job_id), STREAMS, follow):
+        assert name != "log"
+        yield LogPart(page.ordinal, name, page.content)
+
+
+async def _pages(
+    session: Session, start: LogPosition, files: tuple[LogFile, ...], follow: bool
+) -> AsyncIterator[tuple[LogFile, LogPage]]:
     await session.agent()
-    position = start or LogPosition(job_id)
+    # A job can go back to an earlier attempt, so we remember how far we have read each.
+    offsets, number = Counter({(start.attempt, name): start.offset for name in files}), start.attempt
     while True:
-        ask = partial(session.call_home, job_id, jobs.LOGS, position)
-        page = await (session.retrying(ask) if follow else ask())
-        offset = position.offset if page.attempt == position.attempt else 0
-        position = LogPosition(job_id, page.attempt, offset + len(page.content))
-        if page.content:
-            yield page.content
-        caught_up = len(page.content) < jobs.LOG_PAGE_BYTES
-        if page.final or (caught_up and not follow):
-            return
-        if caught_up:
-            read_at = monotonic()
-            question = Question(job_id, "log", attempt=position.attempt, offset=position.offset)
+        is_final, is_caught_up, first_number = True, True, None
+        for name in files:
+            position = replace(start, attempt=number, offset=offsets[number, name], file=name)
+            ask = partial(session.call_home, start.job, jobs.LOGS, position)
+            page = await (session.retrying(ask) if follow else ask())
+            number = page.attempt
+            first_number = number if first_number is None else first_number
+            is_repeat = number != position.attempt and offsets[number, name] > 0
+            if page.content and not is_repeat:
+                offsets[number, name] += len(page.content)
+                yield name, page
+            is_in_step = number == first_number and not is_repeat
+            is_final = is_final and page.final and is_in_step
+            is_caught_up = is_caught_up and len(page.content) < jobs.LOG_PAGE_BYTES and is_in_step
+        if is_final or (is_caught_up and not follow):
+            break
+        if is_caught_up:
+            read_at, offset = monotonic(), sum(offsets[number, name] for name in files)
+            question = Question(start.job, "log", attempt=number, offset=offset, files=files)
             await session.retrying(partial(session.wait_for, question))
             await asyncio.sleep(max(0, read_at + LOG_EVERY_S - monotonic()))
+    if page.problem and files != ("log",):
+        raise InexactStream(f"job {start.job}: {page.problem}")
 
 
-async def log_tail(session: Session, job_id: str, count: int) -> list[str]:
+async def log_tail(session: Session, job_id: str, count: int, file: LogFile = "log") -> list[str]:
     """Return the last lines of an ended job's log, cut to fit a terminal, or no lines if it cannot be read."""
     try:
-        page = await session.call_home(job_id, jobs.LOGS, LogPosition(job_id, last_bytes=TAIL_BYTES))
+        page = await session.call_home(
+            job_id, jobs.LOGS, LogPosition(job_id, last_bytes=TAIL_BYTES, file=file)
+        )
     except LidcError:
         return []
-    return [line[:300] for line in page.content.decode(errors="replace").splitlines() if line.strip()][
-        -count:
-    ]
+    lines = page.content.decode(errors="replace").splitlines()
+    return [line[:300] for line in lines if line.strip()][-count:]
 
 
 async def all_jobs(session: Session) -> list[Status]:

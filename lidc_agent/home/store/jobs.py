@@ -297,4 +297,4 @@ def _for_standby(job: JobRecord) -> object:
     """What the standby needs to know of a job. Other changes are not copied until one of these is."""
     unended = [attempt.id for attempt in job.unended]
     progress = job.final, job.grants, job.attempts, unended
-    return progress, job.awaits, job.parts, job.later_batches, job.log_text
+    return progress, job.awaits, job.parts, job.later_batches, job.short_logs

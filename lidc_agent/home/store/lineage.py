@@ -19,9 +19,10 @@ class JobLineage:
         return job.batches if job else ()
 
     def short_log(self, path: str, owner: Principal) -> ShortLog | None:
-        job = self._job(path.split("/")[1]) if path.startswith(f"{JOBS}/") and path.endswith(".log") else None
-        is_kept = job and job.log_text and (job.log, job.owner) == (path, owner)
-        return ShortLog(job.log_text, job.inherited) if job and is_kept else None
+        is_log = path.startswith(f"{JOBS}/") and path.endswith((".log", ".stdout", ".stderr"))
+        job = self._job(path.split("/")[1]) if is_log else None
+        text = job.short_logs.get(path) if job and job.owner == owner else None
+        return ShortLog(text, job.inherited) if job and text else None
 
     def require_of(self, path: str) -> Rule | None:
         """Results lie under jobs/JOB/. A batch's are under jobs/BATCH/all/, or for one sample jobs/BATCH/JOB/."""
