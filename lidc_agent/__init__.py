@@ -9,19 +9,34 @@ if TYPE_CHECKING:
     from lidc_agent.client.asynchronous import AsyncClient
     from lidc_agent.client.blocking import Client
     from lidc_agent.client.cluster_sets import Found
-    from lidc_agent.client.jobs.job import Job
+    from lidc_agent.client.dataset import Dataset
+    from lidc_agent.client.jobs.job import Job, Why
     from lidc_agent.frameworks.events import Offer, Update
     from lidc_agent.frameworks.framework import Framework
     from lidc_agent.frameworks.pool import Pool
 
-__all__ = ["AsyncClient", "Client", "Found", "Framework", "Job", "LidcError", "Offer", "Pool", "Update"]
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "Dataset",
+    "Found",
+    "Framework",
+    "Job",
+    "LidcError",
+    "Offer",
+    "Pool",
+    "Update",
+    "Why",
+]
 
 # Imported on first use, so that `lidc --help` and a job's supervisor start quickly.
 _HOMES = {
     "AsyncClient": "client.asynchronous",
     "Client": "client.blocking",
+    "Dataset": "client.dataset",
     "Found": "client.cluster_sets",
     "Job": "client.jobs.job",
+    "Why": "client.jobs.job",
     "Framework": "frameworks.framework",
     "Offer": "frameworks.events",
     "Update": "frameworks.events",

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
@@ -49,6 +49,17 @@ def is_pinned(image: str) -> bool:
     return bool(re.search(r"@sha256:[0-9a-f]{64}\Z", image))
 
 
+def staged_paths(base_names: Sequence[str]) -> list[str]:
+    """Where a parameter's files are in its folder. They are side by side, unless two have one name.
+
+    Then each has a numbered folder, so that no program finds one sample's index beside another's file.
+    """
+    if len(set(base_names)) == len(base_names):
+        return list(base_names)
+    width = len(str(len(base_names)))
+    return [f"{number:0{width}}/{name}" for number, name in enumerate(base_names, 1)]
+
+
 def render(
     app: App,
     values: Mapping[str, tuple[str, ...]],
@@ -69,7 +80,7 @@ def render(
     for name, param in app.offer.params.items():
         given = values.get(name, ())
         if param.type in FILE_TYPES:
-            given = tuple(str(inputs / name / base_name) for base_name in given)
+            given = tuple(str(inputs / name / path) for path in staged_paths(given))
         if param.type == "bool" and given == ("false",):
             switched_off.add(name)
         known[name] = given

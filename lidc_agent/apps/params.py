@@ -1,6 +1,5 @@
 """Checks a request's parameters against an offer, which may come from a peer that is not trusted."""
 
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -75,9 +74,6 @@ def _check_values(param: Param, texts: tuple[str, ...]) -> tuple[str, ...]:
         return values
     if len(values) > 1 and param.type != "files":
         raise UsageError(f"given {len(values)} times, but it takes one value")
-    commonest, count = Counter(values).most_common(1)[0]
-    if count > 1:
-        raise UsageError(f"{count} files are named {quote(commonest)}; they share a folder, so rename one")
     return values
 
 

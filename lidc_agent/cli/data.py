@@ -1,6 +1,7 @@
 """`lidc data`."""
 
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 
 import click
@@ -17,12 +18,13 @@ from lidc_agent.cli.output import (
     tell,
 )
 from lidc_agent.client import datasets
+from lidc_agent.client.dataset import dataset_of
 from lidc_agent.client.jobs import submission
 from lidc_agent.client.session import Session
 from lidc_agent.errors import UsageError
 from lidc_agent.lake.steps import stepwise
 from lidc_agent.protocol.data import DataName, Manifest
-from lidc_agent.protocol.lake import REMOVE, SHARE, Access, Change, Described, Named, Selection
+from lidc_agent.protocol.lake import REMOVE, SHARE, Change, Described, Named, Selection
 from lidc_agent.units import format_size
 
 _name = click.argument("name", callback=lambda context, param, text: DataName.parse(text))
@@ -48,26 +50,14 @@ def _manifest_json(manifest: Manifest) -> dict[str, object]:
 
 
 def _json(found: Described) -> dict[str, object]:
-    access = found.access
-    return _manifest_json(found.manifest) | {
-        "public": access.public,
-        "shared_with": _readers(access),
-        "require": access.require or None,
-        "pinned": access.pinned,
-        "in_place": found.root or None,
-        "copy": found.copy,
-    }
-
-
-def _readers(access: Access) -> list[str]:
-    return [*(org.name for org in access.orgs), *map(str, access.users)]
+    return asdict(dataset_of(found))
 
 
 def _notes(found: Described) -> str:
-    access = found.access
+    access, readers = found.access, dataset_of(found).shared_with
     notes = {
         "public": access.public,
-        f"shared with {', '.join(_readers(access))}": _readers(access),
+        f"shared with {', '.join(readers)}": readers,
         f"requires {access.require}": access.require,
         "a pinned copy" if found.copy else "pinned": access.pinned,
         f"in place at {found.root}": found.root,

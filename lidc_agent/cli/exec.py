@@ -134,14 +134,14 @@ async def _submit(
 def _run(
     request: Request, command: Command, selection: Selection, out: Path, overwrite: bool, as_json: bool
 ) -> None:
-    job_id = ""
+    job_id, inexact = "", None
 
     async def work(session: Session) -> tuple[Status, list[Path]]:
-        nonlocal job_id
+        nonlocal job_id, inexact
         job_id = (await _submit(session, request, command, selection, None if overwrite else out)).id
         tell(f"Submitted job {job_id}")
         async with concurrently([_explain_waits(session, job_id)]):
-            await show_streams(session, job_id, stdout_to_stderr=as_json)
+            inexact = await show_streams(session, job_id, stdout_to_stderr=as_json)
         found = await queries.ended(session, job_id)
         return found, await fetching.fetch_job(session, found, out, overwrite)
 
@@ -162,6 +162,8 @@ def _run(
     more = f" and {len(paths) - MOST_PATHS_TOLD:,} more" if len(paths) > MOST_PATHS_TOLD else ""
     fetched = f"; fetched {', '.join(map(str, paths[:MOST_PATHS_TOLD]))}{more}" if paths else ""
     tell(f"C{found.reason[1:]}{fetched}")
+    if inexact:
+        raise LidcError(inexact)
 
 
 async def _explain_waits(session: Session, job_id: str) -> None:

@@ -2,30 +2,43 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self, Unpack
 
-from lidc_agent.client import cluster_sets
+from lidc_agent.client import cluster_sets, datasets
+from lidc_agent.client.batches.plan import plan
+from lidc_agent.client.batches.rows import plan_rows
+from lidc_agent.client.batches.run import submit_all
 from lidc_agent.client.cluster_sets import Found
 from lidc_agent.client.commands import submitting
 from lidc_agent.client.commands.command import Command
+from lidc_agent.client.dataset import Dataset, dataset_of
 from lidc_agent.client.jobs import queries, submission
-from lidc_agent.client.jobs.job import Job, job_of
+from lidc_agent.client.jobs.job import Job, Why, job_of
 from lidc_agent.client.jobs.options import JobOptions, request_of
 from lidc_agent.client.jobs.request import (
     Params,
+    as_text,
     build_query,
+    build_selection,
 )
 from lidc_agent.client.results import fetching
 from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError, UsageError
 from lidc_agent.folder.layout import Folder
-from lidc_agent.protocol.jobs import Stream
+from lidc_agent.host.tasks import concurrently
+from lidc_agent.protocol.data import DataName
+from lidc_agent.protocol.jobs import WHY, OfJob, Stream
+from lidc_agent.protocol.lake import REMOVE, SHARE, Change, Named
 from lidc_agent.protocol.request import COMMAND_APP, check_job_id
 
 Source = str | os.PathLike[str]
+Input = Source | Job | Dataset
+# A sheet, or patterns.
+Each = Source | Sequence[Source]
 
 
 class AsyncClient:
@@ -51,19 +64,41 @@ class AsyncClient:
         if session := vars(self).pop("_session", None):
             await session.close()
 
-    async def submit(self, app: str, params: Params | None = None, **options: Unpack[JobOptions]) -> Job:
-        """Submit a job, and return once its home has stored it. The options are those of `lidc submit`."""
-        return job_of(await submission.submit(self._session, *request_of(app, params, options)))
+    async def submit(
+        self,
+        app: str,
+        params: Params | None = None,
+        *,
+        each: Each | Mapping[str, Params] | None = None,
+        columns: Mapping[str, str] | None = None,
+        **options: Unpack[JobOptions],
+    ) -> Job:
+        """Submit a job, and return once its home has stored it. The options are those of `lidc submit`.
+
+        `each` makes it a batch. It is a sheet, patterns, or each sample's own parameters by its name.
+        """
+        request, selection = request_of(app, params, options)
+        words = _column_words(each, columns)
+        if each is None:
+            return job_of(await submission.submit(self._session, request, selection))
+        if isinstance(each, Mapping):
+            batch = await plan_rows(self._session, request, each, selection)
+        else:
+            batch = await plan(self._session, request, _texts(each), words, selection)
+        return job_of(await submit_all(self._session, batch))
 
     async def exec(
         self,
         command: Sequence[str | os.PathLike[str]] | None = None,
         *,
         shell: str | None = None,
-        inputs: Iterable[Source] | Mapping[str, Source] = (),
+        inputs: Iterable[Input] | Mapping[str, Input] = (),
         outputs: Iterable[str | os.PathLike[str]] = (),
         env: Mapping[str, str] | None = None,
         image: str | None = None,
+        each: Each | None = None,
+        columns: Mapping[str, str] | None = None,
+        sweep: Mapping[str, Iterable[object]] | None = None,
         **options: Unpack[JobOptions],
     ) -> Job:
         """Submit your own command, as `lidc exec --detach` does. It takes the options of `submit` too.
@@ -77,13 +112,22 @@ class AsyncClient:
         typed = Command(
             [os.fspath(word) for word in command or ()],
             shell,
-            [(path, os.fspath(source)) for path, source in pairs],
+            [
+                (path, as_text(source) if isinstance(source, Job | Dataset) else os.fspath(source))
+                for path, source in pairs
+            ],
             [os.fspath(output) for output in outputs],
             env or {},
             image,
             selection.exclude,
         )
-        return job_of(await submitting.submit(self._session, request, typed, selection))
+        words = _column_words(each, columns)
+        if each is None and not sweep:
+            return job_of(await submitting.submit(self._session, request, typed, selection))
+        sweeps = {key.lower(): list(map(str, values)) for key, values in (sweep or {}).items()}
+        sheets = () if each is None else _texts(each)
+        batch = await submitting.plan(self._session, request, typed, sheets, words, sweeps, selection)
+        return job_of(await submit_all(self._session, batch))
 
     async def find(
         self,
@@ -108,6 +152,31 @@ class AsyncClient:
         """Return the job once it has ended, or raise TimeoutError after `timeout` seconds."""
         async with asyncio.timeout(timeout):
             return job_of(await queries.ended(self._session, _id_of(job)))
+
+    async def wait_all(self, jobs: Iterable[Job | str], timeout: float | None = None) -> list[Job]:
+        """Return the jobs in the same order, once all have ended."""
+        async with asyncio.timeout(timeout), concurrently([self.wait(job) for job in jobs]) as waits:
+            return list(await asyncio.gather(*waits))
+
+    async def as_completed(self, jobs: Iterable[Job | str]) -> AsyncGenerator[Job, None]:
+        """Yield each of the jobs when it ends, however it ends."""
+        async with concurrently([self.wait(job) for job in jobs]) as waits:
+            for wait in asyncio.as_completed(waits):
+                yield await wait
+
+    async def samples(self, batch: Job | str) -> dict[str, Job | None]:
+        """Return each sample's job, without its `outputs`. It is None for a sample that has not been submitted."""
+        _, entries = await queries.batch(self._session, _id_of(batch))
+        return {entry.sample: job_of(entry.job) if entry.job else None for entry in entries}
+
+    async def why(self, job: Job | str) -> Why:
+        job_id = _id_of(job)
+        told = await self._session.call_home(job_id, WHY, OfJob(job_id))
+        return Why(
+            job=job_of(told.job),
+            history=tuple((note.at, note.text) for note in told.history),
+            clusters=tuple((verdict.cluster, verdict.text) for verdict in told.clusters),
+        )
 
     async def cancel(self, job: Job | str) -> Job:
         """A job that has already ended stays as it is."""
@@ -139,6 +208,70 @@ class AsyncClient:
         for sample, error in fetched.errors.items():
             raise LidcError(f"sample {sample}: {error}")
         return fetched.paths
+
+    async def put(
+        self,
+        path: Source,
+        name: str,
+        *,
+        require: str | None = None,
+        exclude: str | Iterable[str] = (),
+        include: str | Iterable[str] = (),
+        in_place: bool = False,
+    ) -> str:
+        """Store a file or a folder as ORG/PATH, as `lidc data put` does. Returns its full name, with the version."""
+        session, source, selection = self._session, Path(path).expanduser(), build_selection(exclude, include)
+        (parsed := DataName.parse(name)).check_fit_for(session.me.principal)
+        if in_place:
+            return str((await datasets.publish(session, source, parsed, require, selection)).name)
+        listing = await datasets.read_listing(session, source, selection)
+        return str((await datasets.put(session, source, parsed, listing, require)).name)
+
+    async def get(self, name: Dataset | str, path: Source, *, overwrite: bool = False) -> list[Path]:
+        """Write a dataset, or one file or folder of it, to `path`. Returns the files' paths."""
+        parsed = DataName.parse(as_text(name))
+        policy = datasets.OtherVersions(self._session, parsed, overwrite)
+        return await datasets.get(self._session, parsed, Path(path).expanduser(), policy=policy)
+
+    async def datasets(self, prefix: str = "") -> list[Dataset]:
+        """List your datasets, or those whose paths start with `prefix`, such as "refs/"."""
+        return list(map(dataset_of, await datasets.listed(self._session, prefix)))
+
+    async def share(
+        self,
+        name: Dataset | str,
+        add: str | Iterable[str] = (),
+        *,
+        remove: str | Iterable[str] = (),
+        public: bool = False,
+        private: bool = False,
+        require: str | None = None,
+    ) -> Dataset:
+        """As `lidc data share`, for all its versions. `add` and `remove` are its --with and --without."""
+        change = Change(str(_whole(name)), _texts(add), _texts(remove), public or None, private, require)
+        return dataset_of(await self._session.call(SHARE, change))
+
+    async def pin(self, name: Dataset | str, pinned: bool = True) -> None:
+        """Keep a result from expiring, or keep a copy of another agent's dataset at ours."""
+        await datasets.pin(self._session, _whole(name), pinned)
+
+    async def remove(self, name: Dataset | str) -> None:
+        """Remove a dataset with all its versions."""
+        await self._session.call(REMOVE, Named(str(_whole(name))))
+
+
+def _whole(name: Dataset | str) -> DataName:
+    return DataName.parse(name) if isinstance(name, str) else replace(DataName.parse(name.name), version=None)
+
+
+def _texts(given: Source | Iterable[Source]) -> tuple[str, ...]:
+    return tuple(os.fspath(one) for one in ([given] if isinstance(given, str | os.PathLike) else given))
+
+
+def _column_words(each: object, columns: Mapping[str, str] | None) -> list[str]:
+    if columns and (each is None or isinstance(each, Mapping)):
+        raise UsageError("`columns` names the columns of a sheet; give the sheet as `each`")
+    return [f"{name}={header}" for name, header in (columns or {}).items()]
 
 
 def _id_of(job: Job | str) -> str:

@@ -1,7 +1,8 @@
 """The Python client for ordinary programs: AsyncClient on a thread of its own, so notebooks can use it too."""
 
+import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
@@ -47,9 +48,22 @@ class Client:
     exec = _blocking(AsyncClient.exec)
     status = _blocking(AsyncClient.status)
     wait = _blocking(AsyncClient.wait)
+    wait_all = _blocking(AsyncClient.wait_all)
+    samples = _blocking(AsyncClient.samples)
+    why = _blocking(AsyncClient.why)
     cancel = _blocking(AsyncClient.cancel)
     fetch = _blocking(AsyncClient.fetch)
     find = _blocking(AsyncClient.find)
+    put = _blocking(AsyncClient.put)
+    get = _blocking(AsyncClient.get)
+    datasets = _blocking(AsyncClient.datasets)
+    share = _blocking(AsyncClient.share)
+    pin = _blocking(AsyncClient.pin)
+    remove = _blocking(AsyncClient.remove)
+
+    def as_completed(self, jobs: Iterable[Job | str]) -> Iterator[Job]:
+        """Yield each of the jobs when it ends, however it ends."""
+        return self._iterate(lambda: self._client.as_completed(jobs))
 
     def logs(
         self,
@@ -60,13 +74,23 @@ class Client:
         attempt: int | None = None,
     ) -> Iterator[bytes]:
         """Yield what the program has printed so far or, with `follow`, until the job ends."""
+        return self._iterate(lambda: self._client.logs(job, follow=follow, stream=stream, attempt=attempt))
 
-        async def begin() -> AsyncIterator[bytes]:
-            return self._client.logs(job, follow=follow, stream=stream, attempt=attempt)
+    def _iterate(self, make: Callable[[], AsyncIterator[T]]) -> Iterator[T]:
+        async def begin() -> AsyncIterator[T]:
+            return make()
 
-        async def advance() -> bytes | None:
-            return await anext(pages, None)
+        async def advance() -> T | None:
+            return await anext(items, None)
 
-        pages = self._run(begin())
-        while (page := self._run(advance())) is not None:
-            yield page
+        async def close() -> None:
+            if isinstance(items, AsyncGenerator):
+                await items.aclose()
+
+        items = self._run(begin())
+        try:
+            while (item := self._run(advance())) is not None:
+                yield item
+        finally:
+            if not self._loop_thread.closed:
+                self._loop_thread.soon(lambda: asyncio.create_task(close()))

@@ -45,6 +45,7 @@ from lidc_agent.trust.signed import verify_manifest
 T = TypeVar("T")
 Work = TypeVar("Work", Put, Pin)
 VERSIONS_COMPARED = 10
+_AFTER_EVERY_PATH = "\U0010ffff"
 
 
 async def read_listing(session: Session, path: Path, selection: Selection = WHOLE_FOLDER) -> Listing:
@@ -133,9 +134,7 @@ class OtherVersions:
         newest, _ = await locate(self._session, replace(self._name, version=None))
         for version in range(newest.manifest.version, 0, -1)[:VERSIONS_COMPARED]:
             with suppress(LidcError):  # It may have been removed, or lack this part.
-                right, located = await locate(self._session, replace(self._name, version=version))
-                listing, _ = await from_any(located.holders, partial(_open, self._session, right, located))
-                for entry in listing.entries:
+                for entry in (await listing_of(self._session, replace(self._name, version=version))).entries:
                     known.get(entry.path, set()).add(entry.checksum)
         return known
 
@@ -220,12 +219,21 @@ async def _complete(download: PartialDownload, listing: Listing, pull: Pull, bar
     return await download.finish(listing, copy)
 
 
-async def listed(session: Session) -> list[Described]:
-    page = await session.call(lake.LIST, After())
-    found = list(page.datasets)
-    while page.next:
-        page = await session.call(lake.LIST, After(page.next))
-        found += page.datasets
+async def listing_of(session: Session, name: DataName, agent: Identity | None = None) -> Listing:
+    right, located = await locate(session, name, agent)
+    return (await from_any(located.holders, partial(_open, session, right, located)))[0]
+
+
+async def listed(session: Session, prefix: str = "") -> list[Described]:
+    """The user's datasets and pinned copies whose paths start so."""
+    found: list[Described] = []
+    after: str | None = prefix[:-1]
+    while after is not None:
+        page = await session.call(lake.LIST, After(after))
+        found += (one for one in page.datasets if one.manifest.path.startswith(prefix))
+        is_past = page.next and page.next[: len(prefix)] > prefix
+        # Pinned copies come on the last page.
+        after = _AFTER_EVERY_PATH if is_past else page.next or None
     return found
 
 

@@ -22,7 +22,6 @@ from lidc_agent.overlay.view import View
 from lidc_agent.protocol.calls import Proof
 from lidc_agent.protocol.data import JOBS, DataName
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.jobs import FINAL
 from lidc_agent.protocol.lake import MAX_HOLDERS, Reference
 from lidc_agent.protocol.placement import Delegated, InputId
 from lidc_agent.protocol.terms import Rule
@@ -46,15 +45,15 @@ class Inputs:
         self._credential = credential
         self._host = host
         self._tasks = Tasks()
-        # By the id of a job or batch: the jobs that wait for it.
-        self._waiting: dict[str, dict[str, None]] = {}
+        # The jobs that wait, by the id of a job or batch and then by sample. An empty sample stands for the whole.
+        self._waiting: dict[str, dict[str, dict[str, None]]] = {}
         self._woken: set[str] = set()
 
     async def close(self) -> None:
         await self._tasks.close()
 
     async def resolve(
-        self, references: Mapping[str, tuple[Reference, ...]], user: Principal, proof: Proof
+        self, references: Mapping[str, tuple[Reference, ...]], user: Principal, proof: Proof, in_batch: bool
     ) -> tuple[Permits, tuple[Awaited, ...]]:
         """Return the permits, and the inputs to wait for. Those have empty permits."""
         every = dict.fromkeys(reference for each in references.values() for reference in each)
@@ -62,7 +61,7 @@ class Inputs:
         found = await self._lake.resolver.rights(named, user, proof)
         rights: dict[Reference, Right] = {r: right for r, right in found.items() if isinstance(right, Right)}
         for reference in every:
-            if reference not in found and (right := await self._output(reference.name, user)):
+            if reference not in found and (right := await self._output_now(reference.name, user, in_batch)):
                 rights[reference] = right
         checked_rules(rights.values())
         wires = {
@@ -121,18 +120,22 @@ class Inputs:
         return Delegated(delegate(upload, standby, self._credential, self._host).delegation, (self._view.me,))
 
     def await_inputs(self, job: JobRecord) -> None:
-        for earlier in job.awaited_jobs:
-            self._waiting.setdefault(earlier, {})[job.id] = None
         self._wake([job.id])
 
     def wake_dependents(self, job: JobRecord) -> None:
         self.wake_waiting_for(job.id)
         for batch_id in job.batches:
-            if batch_id in self._waiting and self._batches.status(batch_id).state in FINAL:
-                self.wake_waiting_for(batch_id)
+            if job.sample and (waiting := self._waiting.get(batch_id)) is not None:
+                self._wake(waiting.pop(job.sample.name, ()))
+                if not waiting or self._batches.has_ended(batch_id):
+                    self.wake_waiting_for(batch_id)
 
     def wake_waiting_for(self, awaited: str) -> None:
-        self._wake(self._waiting.pop(awaited, ()))
+        for job_ids in self._waiting.pop(awaited, {}).values():
+            self._wake(job_ids)
+
+    def _register(self, job_id: str, awaited: str, sample: str = "") -> None:
+        self._waiting.setdefault(awaited, {}).setdefault(sample, {})[job_id] = None
 
     def _wake(self, job_ids: Iterable[str]) -> None:
         for job_id in job_ids:
@@ -149,9 +152,18 @@ class Inputs:
         if not job or job.final or job.missing or not job.awaits:
             return
         try:
+            samples: dict[str, list[str]] = {}
+            for awaited in job.awaits:
+                if awaited.job:
+                    samples.setdefault(awaited.job, []).append(awaited.sample)
             # Each is looked at, so that the job fails as soon as any of them has.
-            ended = [self._has_ended(earlier, job.owner) for earlier in job.awaited_jobs]
-            if all(ended):
+            unended = [
+                maker for maker, some in samples.items() if not self._has_ended(maker, some, job.owner)
+            ]
+            for maker in unended:
+                for sample in samples[maker]:
+                    self._register(job_id, maker, sample)
+            if not unended:
                 await self._complete(job)
         except Unwritable:
             raise
@@ -164,7 +176,7 @@ class Inputs:
             awaited: Reference(awaited.text, awaited.by_app) for awaited in job.awaits if not awaited.job
         }
         if (found := await self._find_again(job, list(datasets.values()))) is None:
-            self._waiting.setdefault(_ORIGINS, {})[job.id] = None
+            self._register(job.id, _ORIGINS)
             self._tasks.start(self._ask_origins_again(), _ORIGINS)
             return
         for awaited in job.awaits:
@@ -174,7 +186,7 @@ class Inputs:
                 else await self._output(awaited.text, job.owner)
             )
             if right is None:
-                self._waiting.setdefault(awaited.job, {})[job.id] = None  # Its batch is being run again.
+                self._register(job.id, awaited.job, awaited.sample)  # Its batch is being run again.
                 return
             inputs[awaited.param][awaited.index] = right.wire
         supplied = {param: tuple(wires) for param, wires in inputs.items()}
@@ -200,15 +212,17 @@ class Inputs:
 
     async def _ask_origins_again(self) -> None:
         """The more jobs wait, the longer the pause, so that asking stays a small part of the agent's work."""
-        await asyncio.sleep(ASK_ORIGINS_EVERY_S + len(self._waiting.get(_ORIGINS, ())) / 100)
+        await asyncio.sleep(ASK_ORIGINS_EVERY_S + len(self._waiting.get(_ORIGINS, {}).get("", ())) / 100)
         self.wake_waiting_for(_ORIGINS)
 
-    def _has_ended(self, earlier: str, user: Principal) -> bool:
-        """Whether that job or batch has completed. Raises if it never will."""
+    def _has_ended(self, earlier: str, samples: list[str], user: Principal) -> bool:
+        """Whether that job, or these samples of that batch, have completed. Raises if they never will."""
         job = self._jobs.get(earlier)
         if job and job.owner == user:
             what, state, reason = "job", job.state, job.reason
         elif self._batches.store.get(earlier, user):
+            if all(samples):
+                return self._batches.have_completed(earlier, samples)
             status = self._batches.status(earlier)
             what, state, reason = "batch", status.state, status.reason
         else:
@@ -218,11 +232,24 @@ class Inputs:
             raise LidcError(f"{what} {earlier} is {state}, and has no outputs to read: {reason[:1000]}")
         return state == "Completed"
 
+    async def _output_now(self, text: str, user: Principal, in_batch: bool) -> Right | None:
+        """A batch's job is taken even if its sample of another batch has failed. It then fails, and the rest run."""
+        earlier, inner = output_of(text) or ("", "")
+        try:
+            return await self._output(text, user)
+        except Unwritable:
+            raise
+        except LidcError:
+            store = self._batches.store
+            if in_batch and store.get(earlier, user) and store.mark_of(earlier, inner.partition("/")[0]):
+                return None
+            raise
+
     async def _output(self, text: str, user: Principal) -> Right | None:
         earlier, inner = output_of(text) or ("", "")
-        if not self._has_ended(earlier, user):
-            return None
         job, sample = self._jobs.get(earlier), inner.partition("/")[0]
+        if not self._has_ended(earlier, [sample], user):
+            return None
         if (
             result := job.result if job else await self._batches.combined_results(earlier, user, sample)
         ) is None:
@@ -240,8 +267,10 @@ class Inputs:
                 raise LidcError(
                     f"the outputs of job {earlier} have been removed, or were damaged and dropped; run it again"
                 ) from None
+            maker = self._jobs.get(self._batches.store.job_of(earlier, sample) or "")
+            made = ", ".join(maker.outputs[:10]) if maker else ""
             raise LidcError(
-                f"batch {earlier} has no output {inner!r}; write job:{earlier}/SAMPLE/FILE"
+                f"{earlier}/{sample} has no output {inner.partition('/')[2]!r}; it has {made or 'none'}"
             ) from None
         await self._lake.integrity.require_sound(dataset.manifest, dataset.content)
         return self._lake.issuer.permit(dataset, user, self._view.me)

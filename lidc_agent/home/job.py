@@ -71,6 +71,11 @@ class Awaited(Model, frozen=True):
         """Empty for a dataset."""
         return (output_of(self.text) or ("",))[0]
 
+    @property
+    def sample(self) -> str:
+        """If `job` is a batch, the one sample that is awaited. Empty for all of them."""
+        return (output_of(self.text) or ("", ""))[1].partition("/")[0]
+
 
 class Attempt(Model, frozen=True):
     id: AttemptId

@@ -4,7 +4,7 @@ from operator import indexOf
 
 from msgspec.structs import replace
 
-from lidc_agent.home.job import Estimate, JobRecord
+from lidc_agent.home.job import Awaited, Estimate, JobRecord
 from lidc_agent.home.result_cache import ResultCache
 from lidc_agent.home.scheduler.decide import Scheduler
 from lidc_agent.home.scheduler.estimates import Estimator
@@ -95,12 +95,16 @@ class Statuses:
                 found[target] = replace(estimates[target], wait_s=wait_s)
         return found
 
+    def _maker(self, awaited: Awaited) -> str:
+        is_sample = awaited.sample and not self._jobs.get(awaited.job)
+        return f"{awaited.job}/{awaited.sample}" if is_sample else awaited.job
+
     def _reason(self, job: JobRecord) -> str:
         if job.final or job.missing or job.parts:
             return job.reason
-        if earlier := job.awaited_jobs:
-            others = " and others" if len(earlier) > 3 else ""
-            return f"waiting for the outputs of {', '.join(earlier[:3])}{others}"
+        if outputs := [awaited for awaited in job.awaits if awaited.job]:
+            makers = ", ".join(dict.fromkeys(map(self._maker, outputs[:3])))
+            return f"waiting for the outputs of {makers}{' and others' if outputs[3:] else ''}"
         if job.awaits:
             return f"waiting for an input: {job.awaits[0].cause}"
         if job.attempt is None:

@@ -151,7 +151,9 @@ class Submissions:
     async def _new_job(self, new_id: str, asked: Asked[Submission]) -> JobRecord:
         now, request = self._jobs.now(), read_request(asked.interest.name, asked.body)
         check_constraints(request)
-        offer, inputs, awaits = await self._validator.validate(request, asked.by, asked.proof)
+        offer, inputs, awaits = await self._validator.validate(
+            request, asked.by, asked.proof, asked.body.sample is not None
+        )
         sizes = sizes_of(request, offer)
         note = Note(now, f"submitted by {asked.by} at {self._me}, for {'; or '.join(map(str, sizes))}")
         job = JobRecord(

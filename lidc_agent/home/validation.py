@@ -70,12 +70,12 @@ class Validator:
         listed = f"the known apps are {', '.join(names[:50])}" if names else "no cluster offers any app yet"
         raise LidcError(f"no cluster offers the app {app!r}; {listed}.{suggestion(app, names)}")
 
-    async def validate(self, request: Request, user: Principal, proof: Proof) -> Valid:
+    async def validate(self, request: Request, user: Principal, proof: Proof, in_batch: bool) -> Valid:
         """Find the newest definition that takes the request. If none does, raise the newest one's objection."""
         errors = []
         for offer in offers_for(self.offers(request.app, request.version), request):
             try:
-                valid = await self._validate(offer, request, user, proof)
+                valid = await self._validate(offer, request, user, proof, in_batch)
             except LidcError as error:
                 errors.append(error)
             else:
@@ -85,12 +85,14 @@ class Validator:
             raise errors[0]
         raise LidcError(f"no cluster now offers the {request.app} that the batch began with")
 
-    async def _validate(self, offer: Offer, request: Request, user: Principal, proof: Proof) -> Valid:
+    async def _validate(
+        self, offer: Offer, request: Request, user: Principal, proof: Proof, in_batch: bool
+    ) -> Valid:
         named = references(offer, request.params)
         check_request(
             offer, request.params | {param: tuple(map(base_name, each)) for param, each in named.items()}
         )
-        inputs, awaits = await self._inputs.resolve(named, user, proof)
+        inputs, awaits = await self._inputs.resolve(named, user, proof, in_batch)
         known = {param: [right_of(w).manifest for w in wires if w] for param, wires in inputs.items()}
         check_kinds(offer, {param: manifests for param, manifests in known.items() if manifests})
         return Valid(offer, inputs, awaits)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lidc_agent.apps import user_command
+from lidc_agent.apps.command import staged_paths
 from lidc_agent.apps.definition import App
 from lidc_agent.apps.params import check_file, find_param
 from lidc_agent.errors import NoRoom, Unreachable, UsageError
@@ -94,13 +95,16 @@ class Inputs:
         for typed, wires in attempt.work.inputs.items():
             param = find_param(app.offer, typed) or typed
             is_copied = app.offer.runs_commands and param == "input"
-            places = user_command.places(attempt.work.values) if is_copied else []
-            for index, right in enumerate(map(right_of, wires)):
-                target = (
-                    space.root / places[index]
-                    if is_copied
-                    else space.inputs / param / right.manifest.name.base
-                )
+            rights = list(map(right_of, wires))
+            targets = (
+                [space.root / place for place in user_command.places(attempt.work.values)]
+                if is_copied
+                else [
+                    space.inputs / param / path
+                    for path in staged_paths([right.manifest.name.base for right in rights])
+                ]
+            )
+            for index, (right, target) in enumerate(zip(rights, targets, strict=True)):
                 may_link = self._protects_inputs(app) and not is_copied
                 wanted.append(_Wanted(InputId(attempt.id, typed, index), right, target, may_link, Meter()))
         return wanted

@@ -14,6 +14,8 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from lidc_agent.client import datasets
+from lidc_agent.client.dataset import Dataset as StoredDataset
+from lidc_agent.client.dataset import dataset_of
 from lidc_agent.client.session import Session
 from lidc_agent.lake.partial import Pull, from_any, read_from, reporting_damage
 from lidc_agent.lake.space import check_disk
@@ -71,6 +73,26 @@ class DataRoutes:
                     422: "The name is not yours, or a quota is used up.",
                     507: "The disk is full.",
                 },
+            ),
+            Route(
+                "PATCH",
+                _DATA,
+                "share_data",
+                "Say who may read a dataset and where it may go, or pin it.",
+                self._share,
+                None,
+                body=models.Sharing,
+                status=204,
+                refusals={422: "It is not yours, or a reader is not known."},
+            ),
+            Route(
+                "GET",
+                "/v1/datasets",
+                "datasets",
+                "Your datasets.",
+                self._list,
+                list[StoredDataset],
+                models.Prefix,
             ),
             Route(
                 "DELETE",
@@ -148,6 +170,22 @@ class DataRoutes:
         finally:
             self._promised_bytes -= size
         return models.Dataset(str(manifest.name), manifest.size_bytes, [])
+
+    async def _share(self, asked: Asked) -> web.Response:
+        session, name, given = asked.caller.session, _name(asked.request), asked.body
+        with refused_as(404):
+            await datasets.locate(session, name)
+        change = lake.Change(
+            str(name), given.add, given.remove, given.public or None, given.private, given.require
+        )
+        if change != lake.Change(str(name)):
+            await session.call(lake.SHARE, change)
+        if given.pinned is not None:
+            await datasets.pin(session, name, given.pinned)
+        return web.Response(status=204)
+
+    async def _list(self, asked: Asked) -> list[StoredDataset]:
+        return list(map(dataset_of, await datasets.listed(asked.caller.session, asked.query.prefix)))
 
     async def _remove(self, asked: Asked) -> web.Response:
         session = asked.caller.session

@@ -11,10 +11,11 @@ from msgspec.structs import replace
 
 from lidc_agent.client.jobs import queries, submission
 from lidc_agent.client.jobs.request import build_request
+from lidc_agent.client.lake_patterns import with_matches
 from lidc_agent.client.session import Session
 from lidc_agent.protocol import jobs
 from lidc_agent.protocol.jobs import FINAL, LOG_PAGE_BYTES, LogPosition, OfJob, Status
-from lidc_agent.protocol.request import check_job_id
+from lidc_agent.protocol.request import Request, check_job_id
 from lidc_agent.web import models
 from lidc_agent.web.callers import Callers
 from lidc_agent.web.refusals import json_response, refused_as
@@ -78,27 +79,16 @@ class JobRoutes:
         ]
 
     async def _submit(self, asked: Asked) -> web.Response:
-        given: models.Details = asked.body
-        name = asked.request.rel_url.raw_path
-        request = build_request(
-            name,
-            given.params,
-            {"nodes": given.nodes},
-            given.require,
-            given.rank,
-            given.attrs,
-            (),
-            given.cache,
-            given.retry_failed,
-        )
+        request = request_of(asked.request.rel_url.raw_path, asked.body)
         submission.check_limits(request)
         request_id = b""
         if key := asked.request.headers.get("Idempotency-Key"):
             told = msgspec.json.encode(request, order="sorted")
             request_id = sha256(told + key.encode(errors="surrogateescape")).digest()
+        request = await with_matches(asked.caller.session, request)
         # Never `submit`, which would take a file parameter for a path on this machine's disk.
         found = await submission.send(asked.caller.session, request, request_id=request_id)
-        return json_response(_job(found), 201, {"Location": _JOB.format(id=found.id)})
+        return json_response(job_model(found), 201, {"Location": _JOB.format(id=found.id)})
 
     async def _status(self, asked: Asked) -> models.Job:
         session, job_id = _subject(asked)
@@ -106,11 +96,11 @@ class JobRoutes:
             found = await queries.status(session, job_id)
             if asked.query.wait and found.state not in FINAL:
                 found = await _ended_within(session, job_id, asked.query.wait)
-        return _job(found)
+        return job_model(found)
 
     async def _cancel(self, asked: Asked) -> models.Job:
         with refused_as(404):
-            return _job(await queries.cancel(*_subject(asked)))
+            return job_model(await queries.cancel(*_subject(asked)))
 
     async def _logs(self, asked: Asked) -> web.StreamResponse:
         (session, job_id) = _subject(asked)
@@ -134,11 +124,25 @@ class JobRoutes:
         with refused_as(404):
             told = await session.call_home(job_id, jobs.WHY, OfJob(job_id))
         verdicts = [_like(models.Verdict, verdict, reason=verdict.text) for verdict in told.clusters]
-        return models.Why(_job(told.job), [_like(models.Event, note) for note in told.history], verdicts)
+        return models.Why(job_model(told.job), [_like(models.Event, note) for note in told.history], verdicts)
 
     async def _list(self, asked: Asked) -> models.Jobs:
         page = await asked.caller.session.call(jobs.LATEST, jobs.Latest(**msgspec.to_builtins(asked.query)))
-        return models.Jobs(list(map(_job, page.jobs)), page.counts, page.next)
+        return models.Jobs(list(map(job_model, page.jobs)), page.counts, page.next)
+
+
+def request_of(name: str, given: models.Details) -> Request:
+    return build_request(
+        name,
+        given.params,
+        {"nodes": given.nodes},
+        given.require,
+        given.rank,
+        given.attrs,
+        (),
+        given.cache,
+        given.retry_failed,
+    )
 
 
 async def _ended_within(session: Session, job_id: str, wait_s: float) -> Status:
@@ -178,5 +182,5 @@ def _like(model: type[T], source: msgspec.Struct, **more: object) -> T:
     return msgspec.convert(msgspec.structs.asdict(source) | more, model)
 
 
-def _job(status: Status) -> models.Job:
+def job_model(status: Status) -> models.Job:
     return _like(models.Job, status)

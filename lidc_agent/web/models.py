@@ -2,10 +2,11 @@
 
 from typing import Annotated, Literal
 
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from lidc_agent.home.pending_reasons import Cause
 from lidc_agent.protocol.jobs import LOG_PAGE_BYTES, State, Stream
+from lidc_agent.protocol.lake import Readers
 
 Value = str | int | float | bool
 
@@ -60,6 +61,23 @@ class JobPage(RequestModel, frozen=True):
     before: Annotated[int, Meta(ge=0, le=2**53, description="The `next` of the page before.")] | UnsetType = (
         UNSET
     )
+
+
+class Prefix(RequestModel, frozen=True):
+    prefix: Annotated[
+        str, Meta(max_length=1024, description="Only the paths that start so, as in refs/.")
+    ] = ""
+
+
+class Sharing(RequestModel, frozen=True):
+    """Each is the option of `lidc data share` that has that name."""
+
+    add: Readers = field(default=(), name="with")
+    remove: Readers = field(default=(), name="without")
+    public: bool = False
+    private: bool = False
+    require: Annotated[str, Meta(max_length=4096)] | None = None
+    pinned: bool | None = None
 
 
 class Span(RequestModel, frozen=True):

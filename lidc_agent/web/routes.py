@@ -49,6 +49,7 @@ class Route:
     headers: dict[str, str] = field(default_factory=dict)
     # The media type of an answer that is not JSON.
     stream: str = ""
+    body_bytes: int = MAX_REQUEST_BYTES
 
     @property
     def pattern(self) -> str:
@@ -59,7 +60,9 @@ class Route:
         async with callers.admit(request) as caller:
             _check_encoding(request)
             query = read_query(request, self.query)
-            body = await read_body(request, self.body) if isinstance(self.body, type) else None
+            body = (
+                await read_body(request, self.body, self.body_bytes) if isinstance(self.body, type) else None
+            )
             reply = await self.handler(Asked(request, caller, query, body))
             return reply if isinstance(reply, web.StreamResponse) else json_response(reply, self.status)
 
@@ -84,11 +87,12 @@ def read_query(request: web.Request, model: type[G]) -> G:
         raise Refusal(400, f"the query is wrong: {str(error)[:300]}; this route takes {takes}") from None
 
 
-async def read_body(request: web.Request, model: type[G]) -> G:
-    content = b""
+async def read_body(request: web.Request, model: type[G], most_bytes: int = MAX_REQUEST_BYTES) -> G:
+    content = bytearray()
     while piece := await next_piece(request):
-        if len(content := content + piece) > MAX_REQUEST_BYTES:
-            raise Refusal(413, f"a request's body may have {format_size(MAX_REQUEST_BYTES)}")
+        content += piece
+        if len(content) > most_bytes:
+            raise Refusal(413, f"a request's body may have {format_size(most_bytes)}")
     try:
         return msgspec.json.decode(content or b"{}", type=model)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

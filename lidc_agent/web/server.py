@@ -11,7 +11,7 @@ from itertools import islice
 
 from aiohttp import web
 
-from lidc_agent.web import guard
+from lidc_agent.web import batches, guard
 from lidc_agent.web.callers import Callers
 from lidc_agent.web.control import ControlRoutes
 from lidc_agent.web.data import DataRoutes
@@ -61,6 +61,7 @@ async def _api(parts: Parts, monitoring: Monitoring, callers: Callers) -> web.Ap
     await asyncio.to_thread(data.delete_leftovers)
     routes = [
         *JobRoutes(callers).routes,
+        *batches.ROUTES,
         *data.routes,
         *OverlayRoutes(parts).routes,
         *ControlRoutes(parts).routes,

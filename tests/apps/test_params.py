@@ -83,7 +83,6 @@ def test_a_good_value_gets_its_normal_spelling(param, typed, normal):
         (Param("file"), ["a\nb"], "control character"),
         (Param("file"), ["é" * 200], "255 bytes"),
         (Param("file", pattern=r".*\.bam"), ["a.sam"], "does not match"),
-        (Param("files"), ["a", "b", "a"], "2 files are named 'a'"),
         (Param(pattern="("), ["x"], "not valid RE2"),
         (Param("tensor"), ["x"], "unknown to this release"),
     ],

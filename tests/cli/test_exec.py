@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from lidc_agent.cli.streams import Replay
 from lidc_agent.matching.ads import Description
 from lidc_agent.matching.hours import cluster_time
 from lidc_agent.matching.match import Objection, match
@@ -208,3 +209,28 @@ def test_the_manuals_examples_give_what_local_runs_do(home):
     shutil.copy(folder / "it's; $(id)/it's; $(id).bam", folder / "remote.bam")
     local = "bowtie2 --quiet -x index/ecoli -1 r/b_1.fq -2 r/b_2.fq | samtools sort | samtools view"
     assert shell(home, "samtools view remote.bam | sort") == shell(home, f"{local} | sort") != ""
+
+
+@on_one_pair
+def test_stdout_and_stderr_come_apart_and_commands_chain_by_sample(home):
+    done = home.lidc("exec", "--shell", "echo out; echo err >&2")
+    assert done.stdout == "out\n"
+    assert "\nerr\n" in done.stderr
+    first = home.lidc(
+        "exec", "--detach", "--sweep", "k=1,2", "--shell", "echo {k} > {sample}.txt"
+    ).stdout.strip()
+    each = f"n=job:{first}/*/{{sample}}.txt"
+    second = home.lidc("exec", "--detach", "--each", each, "--input", "{n}", "--shell", "cat {n} {n} > twice")
+    merged = home.lidc("exec", "--input", f"job:{second.stdout.strip()}/*/twice", "--shell", "grep . */twice")
+    assert merged.stdout == "k=1/twice:1\nk=1/twice:1\nk=2/twice:2\nk=2/twice:2\n"
+
+
+@pytest.mark.parametrize(
+    ("again", "passed", "is_exact"),
+    [((b"a", b"bcd"), b"abcd", True), ((b"aXcd", b"e"), b"abc", False), ((b"ab",), b"abc", False)],
+)
+def test_a_second_attempts_stdout_is_passed_on_only_as_far_as_it_continues_the_first(again, passed, is_exact):
+    replay = Replay()
+    first = replay.new_part(b"abc")
+    replay.begin_again()
+    assert (first + b"".join(map(replay.new_part, again)), replay.is_exact) == (passed, is_exact)

@@ -308,7 +308,7 @@ async def test_taking_a_batchs_outputs_reads_none_of_them_and_one_sample_needs_n
     _, [first, _] = await queries.batch(a.session(), batch.id)
     await a.session().call(lake.REMOVE, lake.Named(first.job.result))
     one = await a.client().submit("work", {"input": f"job:{batch.id}/s2/out.txt"})
-    with pytest.raises(LidcError, match="has no output 's3/"):
+    with pytest.raises(LidcError, match="has no sample 's3'"):
         await a.client().submit("work", {"input": f"job:{batch.id}/s3/out.txt"})
     await b.start()
     assert [await merged(a, job, tmp_path / job.id) for job in (merge, one)] == ["xy", "y"]

@@ -12,6 +12,7 @@ def test_the_public_names_are_these_and_no_more():
     assert sorted(getattr(lidc_agent, name).__name__ for name in lidc_agent.__all__) == [
         "AsyncClient",
         "Client",
+        "Dataset",
         "Found",
         "Framework",
         "Job",
@@ -19,6 +20,7 @@ def test_the_public_names_are_these_and_no_more():
         "Offer",
         "Pool",
         "Update",
+        "Why",
     ]
 
 

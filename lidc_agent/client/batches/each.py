@@ -1,11 +1,13 @@
 """Reads the samples that `--each` names: the rows of a sheet, or the matches of file patterns."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from lidc_agent.apps.params import find_param
 from lidc_agent.apps.values import quote
+from lidc_agent.client.lake_patterns import LakeNames, is_pattern
 from lidc_agent.client.samples.crossed_mates import check_crossed_mates
 from lidc_agent.client.samples.globs import MAGIC
 from lidc_agent.client.samples.mate_params import mate_params
@@ -16,12 +18,18 @@ from lidc_agent.errors import UsageError
 from lidc_agent.protocol.offer import Offer
 
 
+def lake_patterns_in(each: Sequence[str]) -> list[str]:
+    """The names that these can match must be listed before `read_samples` is called."""
+    return [pattern for value in each if is_pattern(pattern := re.sub(r"^\w+=", "", value))]
+
+
 def read_samples(
     each: Sequence[str],
     offer: Offer,
     given: Collection[str],
     warn: Callable[[str], None],
     columns: Sequence[str] = (),
+    in_lake: LakeNames | None = None,
 ) -> list[Sample]:
     """Leaves it to the caller to check the values against the app, and that the files exist. Blocks.
 
@@ -39,7 +47,7 @@ def read_samples(
     if sheets:
         samples = read_sheet(Path(os.path.expanduser(sheets[0])), offer, given, warn, columns)
     else:
-        samples = read_patterns(each, offer, given, warn)
+        samples = read_patterns(each, offer, given, warn, in_lake or LakeNames())
     _check_shared_mate(samples, offer, given)
     check_crossed_mates(samples, offer)
     return samples

@@ -12,9 +12,10 @@ from msgspec.structs import replace
 from lidc_agent.apps.params import find_param
 from lidc_agent.apps.references import expand, output_of
 from lidc_agent.client import datasets
-from lidc_agent.client.batches.each import read_samples
+from lidc_agent.client.batches.each import lake_patterns_in, read_samples
 from lidc_agent.client.jobs import queries
 from lidc_agent.client.jobs.submission import check_files, check_limits, check_locally, file_values, is_local
+from lidc_agent.client.lake_patterns import list_names, with_matches
 from lidc_agent.client.samples.mate_params import mate_problem
 from lidc_agent.client.samples.sample import Sample, refuse_by_place
 from lidc_agent.client.session import Session
@@ -56,8 +57,10 @@ async def plan(
     columns: Sequence[str] = (),
     selection: Selection = WHOLE_FOLDER,
 ) -> Batch:
+    in_lake = await list_names(session, lake_patterns_in(each))
+
     def read(offer: Offer, warn: Callable[[str], None]) -> list[Sample]:
-        return read_samples(each, offer, request.params.keys(), warn, columns)
+        return read_samples(each, offer, request.params.keys(), warn, columns, in_lake)
 
     return await plan_samples(session, request, partial(_series_key, request, each), read, selection)
 
@@ -70,7 +73,7 @@ async def plan_samples(
     selection: Selection,
 ) -> Batch:
     """`read` gives the samples for one definition of the app. It may block, and is given a function for warnings."""
-    check_limits(request)
+    check_limits(request := await with_matches(session, request))
     offers = (await session.call(jobs.OFFERS, jobs.AppQuery(request.app, request.version))).offers
     series = series_of(offers)
     errors = []

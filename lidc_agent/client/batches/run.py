@@ -22,7 +22,7 @@ from lidc_agent.host.tasks import Tasks, concurrently, for_each
 from lidc_agent.protocol.batches import PLAN, REUSE, BatchPlan, Reuse, Row, SampleStatus
 from lidc_agent.protocol.codec import encode
 from lidc_agent.protocol.data import DataName
-from lidc_agent.protocol.jobs import FINAL, MAX_SUBMITTED_AT_ONCE, State
+from lidc_agent.protocol.jobs import FINAL, MAX_SUBMITTED_AT_ONCE, State, Status
 from lidc_agent.protocol.request import Request, SampleRef
 
 # Of samples whose files are being sent or fetched, and of samples on their way to the home.
@@ -240,6 +240,17 @@ class BatchRun:
         )
         self.advice = self.advice or status.advice
         return status.id
+
+
+async def submit_all(session: Session, batch: Batch) -> Status:
+    """Submit the samples that have no job yet, and return the batch's status."""
+    run = await BatchRun.begin(session, batch)
+    await run.submit()
+    if run.error:
+        raise LidcError(
+            f"{run.error}. Batch {run.tracker.batch} has {len(run.jobs):,} samples in; the same call submits the rest"
+        )
+    return await queries.status(session, run.tracker.batch)
 
 
 def _with_versions(batch: Batch, request: Request) -> Request:

@@ -11,6 +11,7 @@ from lidc_agent.apps.values import quote
 from lidc_agent.client.batches.each import read_samples
 from lidc_agent.client.commands import inputs, placeholders
 from lidc_agent.client.commands.command import Command
+from lidc_agent.client.lake_patterns import LakeNames
 from lidc_agent.client.samples.sample import Sample, name_problem, refuse_by_place
 from lidc_agent.client.samplesheets.columns import SAMPLE, SIZES
 from lidc_agent.errors import LidcError, Mistakes, UsageError
@@ -35,7 +36,12 @@ def read_sweeps(words: Sequence[str]) -> Sweeps:
 
 
 def command_samples(
-    command: Command, each: Sequence[str], columns: Sequence[str], sweeps: Sweeps, warn: Callable[[str], None]
+    command: Command,
+    each: Sequence[str],
+    columns: Sequence[str],
+    sweeps: Sweeps,
+    warn: Callable[[str], None],
+    in_lake: LakeNames | None = None,
 ) -> list[Sample]:
     """Each has the parameters of its job."""
     used = placeholders.names_in(command.texts)
@@ -47,7 +53,7 @@ def command_samples(
         if not all(listed):
             raise UsageError(f"the sweep of {key} has an empty value")
     offer = _as_offer(command, [name for name in used if name not in sweeps], each)
-    rows = read_samples(each, offer, (), warn, columns) if each else [Sample("", "", {}, {})]
+    rows = read_samples(each, offer, (), warn, columns, in_lake) if each else [Sample("", "", {}, {})]
     if len(rows) * prod(map(len, sweeps.values())) > MAX_SAMPLES:
         raise UsageError(f"that is over the limit of {MAX_SAMPLES:,} jobs in a batch")
     given = {key for row in rows for key in (*row.params, *row.settings)}

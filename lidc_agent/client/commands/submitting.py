@@ -1,7 +1,9 @@
 """Submits a command as one job, or plans it as a batch."""
 
 import asyncio
+import dataclasses
 import os
+import posixpath
 from collections.abc import Callable, Sequence
 from hashlib import sha256
 from pathlib import Path
@@ -9,10 +11,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from lidc_agent.apps.user_command import how_to_offer_commands
+from lidc_agent.client.batches.each import lake_patterns_in
 from lidc_agent.client.batches.plan import Batch, plan_samples
 from lidc_agent.client.commands.command import Command
 from lidc_agent.client.commands.samples import Sweeps, command_samples
 from lidc_agent.client.jobs import submission
+from lidc_agent.client.lake_patterns import fixed_folder, is_value_pattern, list_names
 from lidc_agent.client.samples.sample import Sample
 from lidc_agent.client.session import Session
 from lidc_agent.errors import ManyLines
@@ -32,6 +36,7 @@ async def submit(
     session: Session, request: Request, command: Command, selection: Selection, out: Path | None = None
 ) -> Status:
     """With `out`, refuse now if an output that is named would replace a file of the user's there."""
+    command = await _with_matches(session, command)
     params = await asyncio.to_thread(command.params, {}, session.display.note)
     request = replace(request, params=request.params | params)
     await _check_allowed(session, request)
@@ -47,12 +52,30 @@ async def plan(
     sweeps: Sweeps,
     selection: Selection,
 ) -> Batch:
+    matched = await _with_matches(session, command)
+    in_lake = await list_names(session, lake_patterns_in(each))
+
     def read(offer: Offer, warn: Callable[[str], None]) -> list[Sample]:
-        return command_samples(command, each, columns, sweeps, warn)
+        return command_samples(matched, each, columns, sweeps, warn, in_lake)
 
     series = sha256(ascii((request.app, os.getcwd(), command.texts, each, sorted(sweeps))).encode()).digest()
     await _check_allowed(session, replace(request, params=request.params | {"image": (command.image or "",)}))
     return await plan_samples(session, request, lambda offers: series, read, selection)
+
+
+async def _with_matches(session: Session, command: Command) -> Command:
+    """Replace each input that is a pattern on `job:` or `lake:`. A match keeps its path from the first wildcard on."""
+    names = await list_names(session, [source for _, source in command.inputs if is_value_pattern(source)])
+    found: list[tuple[str | None, str]] = []
+    for path, source in command.inputs:
+        if is_value_pattern(source):
+            for name in names.matches(source, None):
+                found.append(
+                    (posixpath.join(path or "", name.removeprefix(f"{fixed_folder(source)}/")), name)
+                )
+        else:
+            found.append((path, source))
+    return dataclasses.replace(command, inputs=found)
 
 
 async def _check_allowed(session: Session, request: Request) -> None:

@@ -33,6 +33,21 @@ class Job:
     parts: tuple[str, ...]
     """Of a gang that has been granted: the ids of its parts, which are jobs."""
 
+    def output(self, path: str = "") -> str:
+        """The name by which a later job takes one of its outputs. Of a batch, `path` is SAMPLE/FILE or a pattern."""
+        return f"job:{self.id}/{path}".removesuffix("/")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Why:
+    """What `lidc why` shows."""
+
+    job: Job
+    history: tuple[tuple[float, str], ...]
+    """What has happened to it, each with its time in seconds since 1970."""
+    clusters: tuple[tuple[str, str], ...]
+    """While it waits: each cluster that has its app, with what stands in its way there."""
+
 
 def job_of(status: Status) -> Job:
     return Job(**{field: getattr(status, field) for field in Job.__dataclass_fields__})

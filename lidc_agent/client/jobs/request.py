@@ -7,6 +7,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from lidc_agent.client.dataset import Dataset
+from lidc_agent.client.jobs.job import Job
 from lidc_agent.errors import UsageError
 from lidc_agent.protocol.lake import Selection
 from lidc_agent.protocol.request import (
@@ -22,7 +24,7 @@ from lidc_agent.protocol.request import (
 from lidc_agent.protocol.sets import MAX_SET, START_WITHIN_S, Gang, SetQuery
 from lidc_agent.units import parse_duration, parse_ms
 
-Value = str | int | float | bool | os.PathLike[str]
+Value = str | int | float | bool | os.PathLike[str] | Job | Dataset
 Params = Mapping[str, Value | Iterable[Value]]
 Sizes = Iterable[Mapping[str, str | int]]
 Attrs = Mapping[str, str | int | float | bool]
@@ -52,7 +54,7 @@ def build_request(
     if retry_failed and request.retries == 0:
         raise UsageError("--retry-failed uses the job's retries, and it has none; give --retries 1 or more")
     pairs = (
-        (key, _text(value))
+        (key, as_text(value))
         for key, given in (params or {}).items()
         for value in (given if isinstance(given, Iterable) and not isinstance(given, str) else [given])
     )
@@ -74,7 +76,11 @@ def _alternative(settings: Mapping[str, str | int]) -> Alternative:
     return Alternative(sized.cpu, sized.memory_mib, sized.disk_mib, sized.gpu, sized.runtime_s)
 
 
-def _text(value: Value) -> str:
+def as_text(value: Value) -> str:
+    if isinstance(value, Job):
+        return value.output()
+    if isinstance(value, Dataset):
+        return value.name
     if isinstance(value, os.PathLike):
         return str(Path(value).expanduser().absolute())  # So that it is never taken for a lake name.
     return str(value).lower() if isinstance(value, bool) else str(value)

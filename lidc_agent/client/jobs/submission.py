@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import count
 from pathlib import Path
@@ -13,6 +14,7 @@ from lidc_agent.apps.references import base_name, expand, is_accession, output_o
 from lidc_agent.client import datasets
 from lidc_agent.client.jobs.queries import status
 from lidc_agent.client.jobs.uploads import Uploads, sent_name
+from lidc_agent.client.lake_patterns import with_matches
 from lidc_agent.client.results.result_folder import check_room
 from lidc_agent.client.retry import retry_unreachable
 from lidc_agent.client.session import Session
@@ -51,7 +53,7 @@ async def submit(
     session: Session, request: Request, selection: Selection = WHOLE_FOLDER, out: Path | None = None
 ) -> Status:
     """With `out`, refuse now if the job's outputs would replace files of the user's there."""
-    check_limits(request)
+    check_limits(request := await with_matches(session, request))
     if not (request.params or (out and out.exists())):
         return await send(session, request)
     offer = await _checked_offer(session, request, selection)
@@ -118,7 +120,7 @@ async def send(
 
 async def dry_run(session: Session, request: Request, selection: Selection = WHOLE_FOLDER) -> Verdicts:
     """Ask what each cluster would say to the request. Nothing is uploaded."""
-    check_limits(request)
+    check_limits(request := await with_matches(session, request))
     offer = await _checked_offer(session, request, selection)
     rights = []
     makers: dict[str, None] = {}
@@ -223,6 +225,13 @@ def check_locally(
             f"a job may name {MAX_INPUT_FILES:,} files, and this names {files:,}; pass a folder instead"
         )
     check_request(offer, request.params | _base_names(offer, request))
+    given = Counter(
+        (param, os.path.abspath(os.path.expanduser(value)) if is_local(declared, value) else value)
+        for param, declared, value in file_values(offer, request)
+        if declared.type == "files"
+    )
+    for param, value in (key for key, times in given.items() if times > 1):
+        raise UsageError(f"parameter {param!r} of {offer}: {value!r} is given twice")
     check_files(offer, request, selection, checked)
 
 

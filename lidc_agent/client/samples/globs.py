@@ -45,7 +45,7 @@ class Globs:
         return sorted(found, key=natural)
 
     def find(self, pattern: str, folders: bool = False) -> set[str]:
-        found = {path for one in _alternatives(pattern) for path in self._glob(one)}
+        found = {path for one in alternatives(pattern) for path in self._glob(one)}
         return {path for path in found if os.path.isdir(path) == folders}
 
     def _parts(self, path: str) -> tuple[str, ...]:
@@ -118,7 +118,7 @@ def natural(path: str) -> tuple[list[str | int], str]:
     return [int(part) if odd % 2 else part for odd, part in enumerate(re.split("([0-9]+)", path))], path
 
 
-def _alternatives(pattern: str) -> list[str]:
+def alternatives(pattern: str) -> list[str]:
     if len(pattern) > 4096 or "\0" in pattern:
         raise UsageError(f"{quote(pattern)} is too long for a path, or has a NUL character")
     done, left = [], [pattern]

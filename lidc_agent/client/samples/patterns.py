@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from lidc_agent.apps.params import find_param
 from lidc_agent.apps.values import quote
+from lidc_agent.client.lake_patterns import LakeNames, is_pattern
 from lidc_agent.client.samples.braces import explain, pair_ending, sheet_advice, stated_reads
 from lidc_agent.client.samples.globs import MAGIC, Globs, natural
 from lidc_agent.client.samples.mate_params import mate_params, mate_problem
@@ -23,14 +24,30 @@ from lidc_agent.protocol.offer import FILE_TYPES, Offer
 _Table = dict[str, tuple[str, ...]]
 
 
+class _FilesAndNames(Globs):
+    """Also expands patterns on `job:` and `lake:`, among names that have been listed beforehand."""
+
+    def __init__(self, root: str, in_lake: LakeNames) -> None:
+        super().__init__(root)
+        self.in_lake = in_lake
+
+    def matches(self, pattern: str, folders: bool = False) -> list[str]:
+        if is_pattern(pattern):
+            return self.in_lake.matches(pattern, folders)
+        return super().matches(pattern, folders)
+
+    def find(self, pattern: str, folders: bool = False) -> set[str]:
+        return self.in_lake.find(pattern, folders) if is_pattern(pattern) else super().find(pattern, folders)
+
+
 def read_patterns(
-    each: Sequence[str], offer: Offer, given: Collection[str], warn: Callable[[str], None]
+    each: Sequence[str], offer: Offer, given: Collection[str], warn: Callable[[str], None], in_lake: LakeNames
 ) -> list[Sample]:
     patterns: dict[str, list[str]] = {}
     for key, pattern in (_split(value, offer) for value in each):
         patterns.setdefault(key, []).append(pattern)
     by_folder = all(MAGIC.search(os.path.dirname(one)) and "*" not in os.path.basename(one) for one in each)
-    grouper = _Grouper(offer, Globs(os.getcwd()), by_folder, warn)
+    grouper = _Grouper(offer, _FilesAndNames(os.getcwd(), in_lake), by_folder, warn)
     tables = {}
     if unkeyed := patterns.pop("", None):
         taken = {find_param(offer, name) for name in given} | patterns.keys()
@@ -79,7 +96,7 @@ class _Grouper:
     """Groups the files that the patterns match into samples, and names the samples."""
 
     offer: Offer
-    globs: Globs
+    globs: _FilesAndNames
     # As in `runs/*/reads.fq`, where it is the folder that names a sample, even if only one matches.
     by_folder: bool
     warn: Callable[[str], None]
@@ -228,7 +245,10 @@ class _Grouper:
         names = [marks[path].sample if path in marks else stem_of(path) for path in firsts]
         folders = [os.path.dirname(path) for path in firsts]
         alike = len(set(names)) == 1 and len(set(folders)) == len(folders)
-        if alike and (len(names) > 1 or self.by_folder or not names[0]):
+        earlier = [self.globs.in_lake.sample_of(path) for path in firsts]
+        if all(earlier) and len(set(earlier)) == len(earlier):
+            names = earlier
+        elif alike and (len(names) > 1 or self.by_folder or not names[0]):
             names = _differences(folders)
         elif len(set(names)) < len(names):
             names = [marks[path].pair if path in marks else stem_of(path) for path in firsts]

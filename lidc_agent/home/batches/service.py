@@ -1,6 +1,7 @@
 """What a batch comes to as a whole: its state, its results, and cancelling it."""
 
 import asyncio
+from collections.abc import Collection
 
 from cachetools import LRUCache
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from lidc_agent.home.job import JobRecord
 from lidc_agent.home.store.batches import Batch, BatchStore
 from lidc_agent.home.store.jobs import JobStore
 from lidc_agent.lake.service import Lake
-from lidc_agent.protocol.batches import Row, tally
+from lidc_agent.protocol.batches import LEFT, Row, tally
 from lidc_agent.protocol.data import JOBS, RESULTS
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import FINAL, State, Status
@@ -36,6 +37,26 @@ class Batches:
         if state == "Pending" and not counts.keys() & {"Pending", "Running"}:
             reason += "; if the command that submits them has ended, run it again"
         return Status(batch_id, batch.app, state, reason, submitted_at=batch.begun_at, samples=total)
+
+    def has_ended(self, batch_id: str) -> bool:
+        return not self.store.has_unfinished(batch_id) and self.status(batch_id).state in FINAL
+
+    def have_completed(self, batch_id: str, samples: Collection[str]) -> bool:
+        """Whether these samples have. Raises if one of them never will, unless it is run again."""
+        states, is_cancelled = self.store.states_of(batch_id, samples), self.store[batch_id].cancelled
+        for sample in samples:
+            if sample not in states:
+                raise LidcError(
+                    f"batch {batch_id} has no sample {sample!r}; write job:{batch_id}/SAMPLE/FILE"
+                )
+            state, job_id = states[sample]
+            if state in ("Failed", "Cancelled", LEFT) or (state is None and is_cancelled):
+                job = self._jobs.get(job_id) if job_id else None
+                raise LidcError(
+                    f"{batch_id}/{sample} is {job.state if job else 'Cancelled'}, and has no outputs to read"
+                    + (f": {job.reason[:1000]}" if job else "")
+                )
+        return all(state == "Completed" for state, _ in states.values())
 
     def standing_job(self, batch_id: str, row: Row) -> JobRecord | None:
         """The batch's job for that sample, if the job has given or will give the row's results."""
@@ -107,8 +128,6 @@ class Batches:
     async def combined_results(self, batch_id: str, owner: Principal, sample: str) -> str:
         """The path of a dataset with a folder for that sample's results. With no sample, it has one for each."""
         job_id = self.store.job_of(batch_id, sample)
-        if sample and job_id is None:
-            return f"{JOBS}/{batch_id}/none/{RESULTS}"
         jobs = (self._jobs[one] for one in ([job_id] if job_id else self.store.jobs(batch_id, "Completed")))
         results = ((job.sample.name, job.result) for job in jobs if job.sample and job.result)
         path = f"{JOBS}/{batch_id}/{job_id or 'all'}/{RESULTS}"

@@ -1,6 +1,7 @@
 """Batches, and which job each of their samples has now."""
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from lidc_agent.home.job import JobRecord
@@ -130,6 +131,12 @@ class BatchStore:
         query = "SELECT job FROM samples WHERE batch = ? AND name = ?"
         job_id: str | None = self._database.value(query, batch_id, sample)
         return job_id
+
+    def states_of(self, batch_id: str, samples: Collection[str]) -> dict[str, tuple[str | None, str | None]]:
+        """The state and job of each of these samples that the batch has."""
+        query = "SELECT name, state, job FROM samples WHERE batch = ? AND name IN (SELECT value FROM json_each(?))"
+        rows = self._database.execute(query, batch_id, json.dumps(list(samples)))
+        return {name: (state, job_id) for name, state, job_id in rows}
 
     def mark_of(self, batch_id: str, sample: str) -> bytes | None:
         query = "SELECT mark FROM samples WHERE batch = ? AND name = ?"
