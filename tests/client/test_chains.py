@@ -41,7 +41,7 @@ async def test_a_chain_goes_on_over_a_restart_and_ends_when_its_first_batch_is_c
     a, _ = await pair(world)
     first = await a.client().submit("work", each={"x": {"seconds": 100}, "y": {"seconds": 10_000}})
     second = await a.client().submit("work", each=f"input=job:{first.id}/*/out.txt")
-    await a.crash()
+    await a.kill()
     await a.start()
     await asyncio.sleep(200)
     assert await states(a.client(), second) == {"x": "Completed", "y": "Pending"}
