@@ -285,8 +285,57 @@ def test_interference_is_the_clusters_failure_even_if_the_program_exits_cleanly(
             return await job.end
 
     ended = asyncio.run(scenario())
-    assert (ended.outcome, words in ended.reason) == ("lost", True), ended
+    assert (ended.outcome, words in ended.reason, ended.by_admin) == ("lost", True, act != "evict"), ended
     assert (logged(task), (task.workspace.work / "starts").read_text()) == ("begun\n", "once\n")
+
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_a_suspended_job_is_not_taken_for_the_admins_cancel(space, bench, is_resumed):
+    task = bench.task("trap 'touch told' TERM; echo begun; until [ -e release ]; do sleep 0.1; done; exit 1")
+    patch = partial(space.kubectl, "patch", "job", f"lidc-{task.workspace.name}", "-p")
+
+    async def scenario():
+        async with bench.following(task) as job:
+            await until(lambda: logged(task))
+            patch('{"spec": {"suspend": true}}')
+            await until((task.workspace.work / "told").exists)
+            if is_resumed:
+                patch('{"spec": {"suspend": false}}')
+                await until(lambda: "JobResumed" in str(space.items("jobs")[0]["status"]))
+            (task.workspace.work / "release").touch()
+            return await job.end
+
+    ended = asyncio.run(scenario())
+    assert (ended.outcome, ended.by_admin) == ("lost", False), ended
+
+
+def test_preemption_is_not_taken_for_the_admins_cancel(space, bench):
+    cpus = int(space.cluster.get("node", "node")["status"]["allocatable"]["cpu"])
+    task = bench.task("trap 'exit 0' TERM; echo begun; sleep 600 & wait")
+    priority = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "urgent"}}
+    space.cluster.apply(priority | {"value": 1000})
+
+    async def scenario():
+        async with bench.following(task) as job:
+            await until(lambda: logged(task))
+            spec = space.items("pods")[0]["spec"]
+            [container] = spec["containers"]
+            urgent = {
+                "priorityClassName": "urgent",
+                "securityContext": spec["securityContext"],
+                "nodeSelector": {"kubernetes.io/hostname": "node"},
+                "containers": [
+                    {key: container[key] for key in ("name", "image", "imagePullPolicy", "securityContext")}
+                    | {"command": ["true"], "resources": {"requests": {"cpu": f"{1000 * cpus - 500}m"}}}
+                ],
+                "restartPolicy": "Never",
+            }
+            metadata = {"name": "urgent", "namespace": space.name}
+            space.cluster.apply({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": urgent})
+            return await job.end
+
+    ended = asyncio.run(scenario())
+    assert (ended.outcome, "preempted" in ended.reason, ended.by_admin) == ("lost", True, False), ended
 
 
 def test_a_job_deleted_while_the_agent_is_down_is_lost(space, bench):

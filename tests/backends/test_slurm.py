@@ -118,7 +118,7 @@ def test_a_job_cancelled_by_hand_is_lost_also_when_slurm_has_forgotten_it(slurm,
             return await job.end
 
     ended = asyncio.run(scenario())
-    assert (ended.outcome, ended.reason) == ("lost", "someone at the cluster cancelled it in Slurm")
+    assert (ended.outcome, ended.by_admin) == ("lost", True)
     assert batch.ending(task.workspace, None) == ended
 
 

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from lidc_agent.backends.slurm import backend as slurm_backend
-from lidc_agent.backends.slurm import jobs, pending, poller
+from lidc_agent.backends.slurm import batch, jobs, pending, poller
 from lidc_agent.backends.slurm.commands import SlurmError
 from lidc_agent.protocol.resources import Resources
 from tests.backends.benches import UNTIL_RELEASED, on_slurm, slurm_bench
@@ -283,3 +283,37 @@ def test_why_names_the_limit_and_a_job_that_cannot_end_before_maintenance_goes_e
         assert said("sh", "--cpu", 8, status=0).endswith("and the job may run for 1d, since it has no --time")
         assert said("sh", "--cpu", 8, "--time", "1h", status=0).startswith("matches")
         assert hpc.json("run", "sh", "script=true", "--cpu", 8, "--retries", 0)["cluster"] == "other/main"
+
+
+@pytest.mark.parametrize("grace_s", [0, pytest.param(30, marks=pytest.mark.long)])
+def test_preemption_is_not_taken_for_the_admins_cancel(slurm, bench, grace_s):
+    task = bench.task("trap 'exit 0' TERM; sleep 600 & wait")
+
+    async def scenario():
+        async with bench.following(task) as job:
+            await until(lambda: job.starts)
+            slurm.run("sbatch", "-pshort", "-c4", "-t1", "--mem=64M", "-o/dev/null", "--wrap=true")
+            return await job.end
+
+    with (
+        slurm.changed("partitionname=short", "prioritytier=9", "prioritytier=1"),
+        slurm.changed("partitionname=single", f"gracetime={grace_s}", "gracetime=0"),
+    ):
+        ended = asyncio.run(scenario())
+    assert (ended.outcome, "preempted" in ended.reason, ended.by_admin) == ("lost", True, False), ended
+    assert batch.ending(task.workspace, None) in (ended, None)
+
+
+def test_a_failed_node_is_not_taken_for_the_admins_cancel(slurm, bench):
+    task = bench.task("sleep 600")
+
+    async def scenario():
+        async with bench.following(task) as job:
+            await until(lambda: job.starts)
+            with slurm.changed("nodename=node", "state=down reason=test", "state=resume"):
+                return await job.end
+
+    ended = asyncio.run(scenario())
+    eventually(slurm.is_idle)
+    assert (ended.outcome, ended.reason, ended.by_admin) == ("lost", "its node failed", False)
+    assert batch.ending(task.workspace, None) in (ended, None)

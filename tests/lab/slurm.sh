@@ -52,6 +52,8 @@ AccountingStoragePass=$D/munge.sock
 AccountingStorageEnforce=limits,qos
 MessageTimeout=4
 KillWait=2
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
 MpiDefault=none
 GresTypes=gpu
 NodeName=node NodeAddr=10.201.0.1 CPUs=4 RealMemory=8192 Gres=gpu:2

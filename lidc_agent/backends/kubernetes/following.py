@@ -110,7 +110,7 @@ class Following:
         finally:
             await self._tasks.close()
         if ended.outcome in ("lost", "withdrawn"):
-            ended = await self._by_records(ended)
+            ended = await self._by_records(ended, last)
         has_result = ended.exit_code is not None
         if has_result and not has_started:
             started()
@@ -125,20 +125,21 @@ class Following:
             return replace(ended, ran_s=pods.ran_s(last), ended_at=pods.ended_at(last))
         return ended
 
-    async def _by_records(self, ended: Exit) -> Exit:
+    async def _by_records(self, ended: Exit, last: Pod | None) -> Exit:
         """Kubernetes knows of no result, or of no start. The volume may know better."""
         if recorded := await self._recorded():
             return recorded
         if ended.outcome == "withdrawn" and await asyncio.to_thread(records.has_started, self._workspace):
-            return pods.DELETED if ended.by_admin else pods.VANISHED
-        if ended.by_admin and await self._is_suspended():
+            ended = pods.DELETED if ended.by_admin else pods.VANISHED
+        if ended.by_admin and await self._was_suspended(last):
             return Exit(ended.outcome, "its Job was suspended, as when a queue preempts it")
         return ended
 
-    async def _is_suspended(self) -> bool:
+    async def _was_suspended(self, pod: Pod | None) -> bool:
         """The Job controller then deletes the pod, just as a person would."""
         with suppress(ApiError):
-            return (await self._api.call("GET", self._api.path("jobs", self._name), Job)).spec.suspend
+            job = await self._api.call("GET", self._api.path("jobs", self._name), Job)
+            return job.spec.suspend or (pod is not None and pods.is_resumed_since_deletion(job, pod))
         return False
 
     async def _recorded(self) -> Exit | None:

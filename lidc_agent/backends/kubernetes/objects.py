@@ -21,7 +21,9 @@ class Metadata(Part, frozen=True):
     uid: str = ""
     resource_version: str = ""
     labels: dict[str, str] = {}
-    deletion_timestamp: str | None = None
+    # When its grace period ends.
+    deletion_timestamp: datetime | None = None
+    deletion_grace_period_seconds: int = 0
     next_page: str = field(default="", name="continue")
 
 
@@ -46,6 +48,7 @@ class Condition(Part, frozen=True):
     status: str
     reason: str = ""
     message: str = ""
+    last_transition_time: datetime | None = None
 
 
 class Conditions(Part, frozen=True):

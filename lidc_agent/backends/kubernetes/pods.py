@@ -13,7 +13,7 @@ from lidc_agent.backends.kubernetes.manifest import (
     SHELL,
     STEP_PREFIX,
 )
-from lidc_agent.backends.kubernetes.objects import ContainerState, Event, Node, Pod
+from lidc_agent.backends.kubernetes.objects import ContainerState, Event, Job, Node, Pod
 from lidc_agent.protocol.codec import Model
 
 DELETED = Exit("lost", "its admin deleted its Job or its pod", by_admin=True)
@@ -117,6 +117,15 @@ def interference(pod: Pod) -> Exit | None:
     if not pod.metadata.deletion_timestamp:
         return None
     return DELETED if pod.spec.node_name else replace(DELETED, outcome="withdrawn")
+
+
+def is_resumed_since_deletion(job: Job, pod: Pod) -> bool:
+    """A queue may resume a Job while the pod that its suspension deleted is still shutting down."""
+    resumed, metadata = job.status.condition("Suspended", "False"), pod.metadata
+    if not (resumed and resumed.last_transition_time and metadata.deletion_timestamp):
+        return False
+    deleted_at = metadata.deletion_timestamp.timestamp() - metadata.deletion_grace_period_seconds
+    return resumed.last_transition_time.timestamp() >= deleted_at
 
 
 def ending(pod: Pod, requested: PodRequest) -> Exit | None:
