@@ -137,7 +137,9 @@ class Session:
             raise LidcError(
                 f"{agent.principal} is another org's agent, which can only pass on questions about a job"
             )
-        return await self._caller.call(agent, call, request, name)
+        # An admin has her agent's own name, so by name alone she would ask herself for the pieces of an answer.
+        via = self._link[0] if self._link and agent.principal == self.me.principal else None
+        return await self._caller.call(agent, call, request, name, via=via)
 
     async def home(self) -> tuple[Identity, int]:
         """Return our agent and its epoch. The epoch is read once per connection, since a restore drops connections."""

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from lidc_agent.errors import LidcError, Unreachable, UsageError
 from lidc_agent.host.clock import Host
 from lidc_agent.net.endpoint import Endpoint
+from lidc_agent.net.face import Face
 from lidc_agent.net.name import Name, generic
 from lidc_agent.net.packet import signed_interest
 from lidc_agent.protocol.calls import A, Call, Envelope, Payload, Q
@@ -69,9 +70,18 @@ class Caller:
         self._knows_us: dict[Principal, Name] = {}
 
     async def call(
-        self, to: Identity, call: Call[Q, A], request: Q, name: Name = (), timeout_s: float = TIMEOUT_S
+        self,
+        to: Identity,
+        call: Call[Q, A],
+        request: Q,
+        name: Name = (),
+        timeout_s: float = TIMEOUT_S,
+        via: Face | None = None,
     ) -> A:
-        """Ask once. With `name`, the Interest has that name, and the callee's as its forwarding hint."""
+        """Ask once. With `name`, the Interest has that name, and the callee's as its forwarding hint.
+
+        A large answer is fetched `via` that face, if one is given.
+        """
         body = encode(request)
         payloads.check_size(len(body), call.request_bytes)
         timeout_s += len(body) / SLOWEST_PATH
@@ -86,7 +96,7 @@ class Caller:
             raise error_of(answer.error, answer.code)
         self._knows_us[to.principal] = shown
         return await payloads.read(
-            await payloads.unpack(answer, to.principal, self._transfers, call.reply_bytes), call.reply
+            await payloads.unpack(answer, to.principal, self._transfers, call.reply_bytes, via), call.reply
         )
 
     def sign_item(self, name: Name, body: Model) -> bytes:
