@@ -114,6 +114,7 @@ def copy_newer_rows(present: Path, database: Database, me: Principal) -> None:
         ("records",): partial(database.execute, _NEWER_RECORDS),
         ("usage", "usage_totals", "counters"): partial(_copy_usage_totals, database),
         ("removed_jobs",): partial(database.execute, _NEWER_REMOVALS),
+        ("pause",): partial(_copy_pause, database),
         ("datasets", "versions"): partial(carry_over.restrictions, database),
         ("versions",): partial(carry_over.version_numbers, database),
         ("withdrawals",): partial(carry_over.withdrawals, database, me),
@@ -132,6 +133,13 @@ def _copy_table(database: Database, table: str) -> None:
         name for (name,) in database.execute("SELECT name FROM pragma_table_info(?, 'present')", table)
     )
     database.execute(f"REPLACE INTO main.{table} ({columns}) SELECT {columns} FROM present.{table}")
+
+
+def _copy_pause(database: Database) -> None:
+    """A restore during maintenance must not let jobs in, and one after it must not bring an old pause back."""
+    with database.transaction():
+        database.execute("DELETE FROM main.pause")
+        _copy_table(database, "pause")
 
 
 def _copy_usage_totals(database: Database) -> None:

@@ -14,6 +14,8 @@ from lidc_agent.protocol.jobs import STATES, State
 def _states(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> tuple[State, ...]:
     known = {state.lower(): state for state in STATES}
     words = [word for text in given for word in text.lower().replace(",", " ").split()]
+    if given and not words:
+        raise UsageError("--state is empty")
     for word in words:
         if word not in known:
             raise click.BadParameter(f"{word!r} is not one of {', '.join(STATES)}")

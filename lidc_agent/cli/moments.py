@@ -28,6 +28,8 @@ def future(context: click.Context, option: click.Parameter, text: str | None) ->
     moment = _moment(delay, 1, "a time of day, as in 18:00, or a time from now, as in 2h")
     if moment < time.time() - 60:
         raise click.BadParameter(f"{text} has passed")
+    if moment > time.time() + 3650 * 86400:
+        raise click.BadParameter(f"{text} is over ten years away")
     return moment
 
 

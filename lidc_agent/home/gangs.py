@@ -69,6 +69,7 @@ class Gangs:
     ) -> GangEnded | None:
         if len(parts := [part for part in found if part]) < len(found):
             return GangEnded("lost", "the record of a part was lost with its home")
+        bars = tuple(bar for part in parts for bar in part.bars)
         for index, part in enumerate(parts):
             assert part.part
             where = f"part {index}, on {part.part.clusters[index]}"
@@ -84,11 +85,11 @@ class Gangs:
                     f"{where}: {part.reason[:2000]}",
                     part.exit_code,
                     failed_at=runners,
-                    bars=part.bars,
+                    bars=bars,
                 )
             if late_s and part.state == "Pending":
                 reason = f"{where}, had not started within {format_duration(late_s)}: {part.reason[:2000]}"
-                return GangEnded("lost", reason, failed_at=runners)
+                return GangEnded("lost", reason, failed_at=runners, bars=bars)
         if any(part.state != "Completed" for part in parts):
             return None
         path = f"{JOBS}/{gang.id}/{gang.base + gang.grants}/{RESULTS}"

@@ -100,6 +100,12 @@ MIGRATIONS = (
         gpu_s REAL NOT NULL, PRIMARY KEY (direction, key, hour, org, cluster, user, app)) WITHOUT ROWID;
     ALTER TABLE attempts ADD COLUMN backend_id TEXT;
     CREATE INDEX attempts_by_backend_id ON attempts (backend_id) WHERE backend_id IS NOT NULL;
+    ALTER TABLE attempts ADD COLUMN owner TEXT COLLATE NOCASE;
+    ALTER TABLE attempts ADD COLUMN org TEXT COLLATE NOCASE;
+    ALTER TABLE attempts ADD COLUMN app TEXT COLLATE NOCASE;
+    ALTER TABLE attempts ADD COLUMN state TEXT;
+    ALTER TABLE attempts ADD COLUMN barred TEXT;
+    CREATE INDEX attempts_barred ON attempts (barred) WHERE barred IS NOT NULL;
     ALTER TABLE usage ADD COLUMN backend_id TEXT;
     CREATE TABLE pause (only INTEGER PRIMARY KEY CHECK (only = 0), body BLOB NOT NULL)
     """,

@@ -85,7 +85,8 @@ class Admission:
             # home's next lease renewal finds it missing.
             return Decision()
         try:
-            if grant.attempt.number > 1 and (cause := self._attempts.bar_on(grant.attempt.job, home)):
+            job = grant.part.gang if grant.part else grant.attempt.job
+            if (grant.part or grant.attempt.number > 1) and (cause := self._attempts.bar_on(job, home)):
                 raise LidcError(cause)
             work = self._check.examine(grant, granter, home, proof)
         except LidcError as error:

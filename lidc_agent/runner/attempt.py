@@ -9,6 +9,7 @@ from lidc_agent.backends.interface import Exit, Workspace
 from lidc_agent.protocol.calls import Proof
 from lidc_agent.protocol.codec import Model
 from lidc_agent.protocol.identity import Chain, Principal
+from lidc_agent.protocol.jobs import State
 from lidc_agent.protocol.partitions import NO_BOOKING, Booking
 from lidc_agent.protocol.placement import AttemptId, Ending, Moved, Report, Room
 from lidc_agent.protocol.resources import Resources
@@ -94,3 +95,10 @@ class Attempt(Struct, frozen=True):
     @property
     def report(self) -> Report:
         return Report(self.id, self.ending, self.started, self.queued, self.staging, self.moved, self.silent)
+
+
+def final_state(ending: Ending) -> State:
+    """As the admin's list shows it."""
+    if ending.bars_job or ending.outcome in ("cancelled", "withdrawn"):
+        return "Cancelled"
+    return "Completed" if ending.outcome == "succeeded" else "Failed"

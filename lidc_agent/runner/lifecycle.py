@@ -145,7 +145,9 @@ def step(attempt: Attempt, event: Event) -> Attempt:
             return replace(attempt, has_news=False)
         # A repeated Stop is not stale, since the first may not have reached the disk.
         case _, Stop(cause, bars_job) if attempt.ending is None:
-            return replace(attempt, stopping=True, stop_cause=cause, bars_job=bars_job or attempt.bars_job)
+            if attempt.bars_job:  # The admin's reason stands, whoever else wants it stopped.
+                return replace(attempt)
+            return replace(attempt, stopping=True, stop_cause=cause, bars_job=bars_job)
     return attempt
 
 

@@ -3,6 +3,8 @@
 import asyncio
 from itertools import islice
 
+from msgspec.structs import replace
+
 from lidc_agent.backends.interface import Backend, Located
 from lidc_agent.errors import UsageError
 from lidc_agent.host.audit import Audit
@@ -10,15 +12,13 @@ from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.protocol import control
 from lidc_agent.protocol.control import AttemptHere, AttemptsHere, CancelHere, HereFilter, HerePage
 from lidc_agent.protocol.jobs import State
-from lidc_agent.protocol.placement import Outcome
 from lidc_agent.rpc.callee import Asked
-from lidc_agent.runner.attempt import Attempt
+from lidc_agent.runner.attempt import Attempt, final_state
 from lidc_agent.runner.events import Stop
 from lidc_agent.runner.store import AttemptStore
 
 # One call reads this many records at most, so that a search through millions never stalls the agent.
 READ_AT_ONCE = 2000
-_STATES: dict[Outcome, State] = {"succeeded": "Completed", "cancelled": "Cancelled", "withdrawn": "Cancelled"}
 
 
 class Oversight:
@@ -32,28 +32,26 @@ class Oversight:
     async def page(self, page: HerePage) -> AttemptsHere:
         """A page may be empty and yet have a `next`."""
         wanted = page.wanted
-        only_unsettled = bool(wanted.states) and set(wanted.states) <= {"Pending", "Running"}
-        read = self._attempts.accepted(
-            page.before, READ_AT_ONCE, only_unsettled, _without_kind(wanted.backend_id)
-        )
-        rows = await self._rows([attempt for _, attempt in read if attempt])
-        numbers = [number for number, attempt in read if attempt]
-        passing = ((number, row) for number, row in zip(numbers, rows, strict=True) if _passes(row, wanted))
+        bare = replace(wanted, backend_id=_without_kind(wanted.backend_id))
+        read, older = self._attempts.accepted(bare, page.before, READ_AT_ONCE)
+        rows = await self._rows([attempt for _, attempt in read])
+        passing = ((number, row) for (number, _), row in zip(read, rows, strict=True) if _passes(row, wanted))
         found = list(islice(passing, page.limit))
-        last = (
-            found[-1][0] if len(found) == page.limit else read[-1][0] if len(read) == READ_AT_ONCE else None
-        )
+        last = found[-1][0] if len(found) == page.limit else older
         return AttemptsHere(tuple(row for _, row in found), last)
 
     async def cancel(self, order: CancelHere, by: str) -> AttemptsHere:
         """End the attempts that pass the filter, and keep their jobs from coming back. Returns those."""
         if order.wanted == HereFilter():
             raise UsageError("name the jobs, or give a filter; `--state Running --state Pending` means all")
-        unended = [
-            attempt for attempt in self._attempts.live.values() if not (attempt.exit or attempt.ending)
-        ]
+        unended = list(filter(_is_unended, self._attempts.live.values()))
         rows = await self._rows(unended)
-        chosen = {a.id: row for a, row in zip(unended, rows, strict=True) if _passes(row, order.wanted)}
+        chosen = {
+            attempt.id: row
+            for attempt, row in zip(unended, rows, strict=True)
+            # It may have ended while the backend was asked.
+            if _passes(row, order.wanted) and _is_unended(self._attempts.live.get(attempt.id))
+        }
         for begun in order.wanted.jobs:
             if len(named := {row.id for row in rows if row.id.startswith(begun)}) > 1:
                 raise UsageError(f"{len(named)} jobs here begin with {begun[:40]!r}; give more of the id")
@@ -77,13 +75,16 @@ class Oversight:
         return await self.cancel(asked.body, "the admin")
 
 
+def _is_unended(attempt: Attempt | None) -> bool:
+    return attempt is not None and not (attempt.exit or attempt.ending)
+
+
 def _row(attempt: Attempt, located: Located) -> AttemptHere:
     work, ending = attempt.work, attempt.ending
     started_at = located.started_at
     state: State
     if ending:
-        state, reason = _STATES.get(ending.outcome, "Failed"), ending.reason
-        state = "Cancelled" if ending.bars_job else state
+        state, reason = final_state(ending), ending.reason
         started_at = ending.ended_at - ending.ran_s if ending.ended_at and ending.ran_s else None
     elif attempt.started:
         state, reason = "Running", "being stopped" if attempt.stopping else ""
@@ -125,5 +126,5 @@ def _passes(row: AttemptHere, wanted: HereFilter) -> bool:
 
 
 def _without_kind(backend_id: str) -> str:
-    """kubectl prints `pod/NAME`, and sacct `4711.batch`."""
-    return backend_id.strip().rpartition("/")[2].partition(".")[0]
+    """kubectl prints `pod/NAME`, and sacct `4711.batch`. A bare `pod/` is kept, since "" would mean every job."""
+    return backend_id.strip().rpartition("/")[2].partition(".")[0] or backend_id

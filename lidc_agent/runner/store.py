@@ -18,15 +18,27 @@ from lidc_agent.host.batcher import Batcher
 from lidc_agent.host.storage import Database
 from lidc_agent.host.tasks import insist
 from lidc_agent.protocol.codec import Model, decode, encode
-from lidc_agent.protocol.control import Pause
+from lidc_agent.protocol.control import HereFilter, Pause
 from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.jobs import FINAL
 from lidc_agent.protocol.placement import MAX_BATCH, AttemptId, Ending, Moved, Refusal
 from lidc_agent.protocol.request import home_tag
-from lidc_agent.runner.attempt import Attempt, Work
+from lidc_agent.runner.attempt import Attempt, Work, final_state
 from lidc_agent.runner.events import Durability, Event, Staged, Stop
 from lidc_agent.runner.lifecycle import StoredPhase, step, stored_phase
 
 REMOVED_AT_ONCE = 100
+# SQLite passes over this many rows in less time than it takes us to decode one.
+SCANNED_PER_READ = 10
+_MAY_PASS = (
+    "(NOT settled OR written_at >= ?8 AND (state IS NULL OR "
+    "(?4 = '' OR owner = ?4) AND (?5 = '' OR org = ?5) AND (?6 = '' OR app = ?6) AND (?7 = '' OR instr(?7, state))))"
+)
+# A Kubernetes Job's name is the beginning of its pod's. '.' is the character after '-'.
+_UNSETTLED_OR_OF_BACKEND_ID = (
+    "AND rowid IN (SELECT rowid FROM attempts WHERE NOT settled "
+    "UNION SELECT rowid FROM attempts WHERE ?3 != '' AND backend_id >= ?3 AND backend_id < ?3 || '.')"
+)
 _DECLINED_EARLIER = Refusal("it declined this grant earlier, and has since removed the reason")
 
 
@@ -169,32 +181,37 @@ class AttemptStore:
         return [decode(body, StoredAttempt) for (body,) in rows]
 
     def bar_on(self, job: str, home: Principal) -> str | None:
-        """The reason, if the admin has ended an attempt of that job here."""
-        rows = self._database.execute("SELECT body FROM attempts WHERE job = ? AND home = ?", job, home.uid)
-        for stored in (decode(body, StoredAttempt) for (body,) in rows.fetchall()):
-            if stored.bars_job or (stored.ending and stored.ending.bars_job):
-                return stored.ending.reason if stored.ending else stored.stop_cause
-        return None
+        """The reason, if the admin has ended an attempt of that job here, or a part of that gang."""
+        body = self._database.value("SELECT body FROM attempts WHERE barred = ? AND home = ?", job, home.uid)
+        if body is None:
+            return None
+        stored = decode(body, StoredAttempt)
+        return stored.ending.reason if stored.ending and stored.ending.bars_job else stored.stop_cause
 
     def accepted(
-        self, before: int | None, limit: int, only_unsettled: bool, backend_id: str
-    ) -> list[tuple[int, Attempt | None]]:
-        """Rows with their numbers, the newest first. A declined grant is None.
+        self, wanted: HereFilter, before: int | None, limit: int
+    ) -> tuple[list[tuple[int, Attempt]], int | None]:
+        """Attempts that may pass the filter, with their numbers and the newest first; and the next `before`.
 
-        With a `backend_id`, settled attempts whose own does not begin with it are left out.
+        The caller must still apply the filter, since an unsettled attempt or one from 0.1.0 always passes here.
         """
-        narrowed = ""
-        if only_unsettled or backend_id:
-            narrowed = (
-                "AND rowid IN (SELECT rowid FROM attempts WHERE NOT settled "
-                "UNION SELECT rowid FROM attempts WHERE ?3 != '' AND backend_id >= ?3 AND backend_id < ?3 || '.')"
-            )
-        rows = self._database.execute(
-            f"SELECT rowid, body, ?3 FROM attempts WHERE rowid < ?1 {narrowed} ORDER BY rowid DESC LIMIT ?2",
-            *(before or 2**62, limit, backend_id),
-        )
-        found = ((number, decode(body, StoredAttempt)) for number, body, _ in rows.fetchall())
-        return [(number, self._current(stored) if stored.work else None) for number, stored in found]
+        database = self._database
+        top = before or (database.value("SELECT max(rowid) FROM attempts") or 0) + 1
+        is_indexed = bool(wanted.backend_id or (wanted.states and not set(wanted.states) & set(FINAL)))
+        bottom = 0 if is_indexed else top - SCANNED_PER_READ * limit
+        user, at, users_org = wanted.user.partition("@")
+        rows = database.execute(
+            f"SELECT rowid, body FROM attempts WHERE rowid < ?1 AND rowid >= ?2 AND {_MAY_PASS} "
+            f"{_UNSETTLED_OR_OF_BACKEND_ID if is_indexed else ''} ORDER BY rowid DESC LIMIT ?9",
+            *(top, bottom, wanted.backend_id, user, users_org if at else wanted.org, wanted.app),
+            *(",".join(wanted.states), wanted.since or 0, limit),
+        ).fetchall()
+        found = ((number, decode(body, StoredAttempt)) for number, body in rows)
+        attempts = [(number, self._current(stored)) for number, stored in found if stored.work]
+        if len(rows) == limit:
+            return attempts, rows[-1][0]
+        has_older = database.value("SELECT 1 FROM attempts WHERE rowid < ? LIMIT 1", bottom)
+        return attempts, bottom if has_older else None
 
     def _current(self, stored: StoredAttempt) -> Attempt:
         live = self.live.get(stored.id)
@@ -232,14 +249,20 @@ class AttemptStore:
         )
 
     def _write(self, stored: StoredAttempt) -> None:
+        work = stored.work
         self._database.execute(
             # An update keeps the row's number, by which attempts are listed.
-            "INSERT INTO attempts (home, job, attempt, settled, body, backend_id, written_at) "
-            "VALUES (?, ?, ?, ?, ?, ?, ?) "
-            "ON CONFLICT DO UPDATE SET settled = ?4, body = ?5, backend_id = ?6, written_at = ?7",
+            "INSERT INTO attempts "
+            "(home, job, attempt, settled, body, backend_id, written_at, barred, state, owner, org, app) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET "
+            "settled = ?4, body = ?5, backend_id = ?6, written_at = ?7, barred = ?8, "
+            "state = ?9, owner = ?10, org = ?11, app = ?12",
             *(stored.home.uid, stored.id.job, stored.id.number, stored.phase == "settled", encode(stored)),
             stored.backend_id or None,
             self._audit.now(),
+            _barred(stored),
+            final_state(stored.ending) if stored.ending else None,
+            *((work.owner.name, work.owner.org.name, work.app) if work else (None, None, None)),
         )
 
     def _changed(self, attempt: Attempt) -> None:
@@ -255,6 +278,13 @@ class AttemptStore:
         self.live[attempt.id] = attempt
         self._outbox[attempt.id] = None
         self._outbox_filled.set()
+
+
+def _barred(stored: StoredAttempt) -> str | None:
+    """The id of the job that must not come back. For a part that is its gang, whose next parts have new ids."""
+    if not (stored.bars_job or (stored.ending and stored.ending.bars_job)):
+        return None
+    return stored.work.part.gang if stored.work and stored.work.part else stored.id.job
 
 
 def _digest(home: Principal, key: AttemptId) -> bytes:

@@ -5,15 +5,16 @@ import asyncio
 import pytest
 
 from lidc_agent import LidcError
-from lidc_agent.admin import keys, partners
+from lidc_agent.admin import keys, partners, restore
 from lidc_agent.home import lifecycle
 from lidc_agent.protocol import control
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.control import CancelHere, HereFilter, HerePage, Pause, UsageQuery
 from lidc_agent.protocol.jobs import OVERVIEW
-from lidc_agent.runner import oversight
+from lidc_agent.runner import oversight, store
 from simulator.world import until
-from tests.scenes import history, invited, pair, settled
+from tests.lake.scenes import stored
+from tests.scenes import backed_up, history, invited, is_call, pair, pass_all, restored, settled
 
 
 async def here(machine, **wanted):
@@ -37,6 +38,7 @@ def audited(machine, event):
 
 async def test_the_admin_lists_what_runs_waits_and_ran_for_every_org(world, monkeypatch):
     monkeypatch.setattr(oversight, "READ_AT_ONCE", 2)
+    monkeypatch.setattr(store, "SCANNED_PER_READ", 1)
     a, b = await pair(world)
     bob = await invited(world, a, "user", "bob")
     done = await a.client().wait(await a.client().submit("work", {"seconds": 5}))
@@ -54,6 +56,11 @@ async def test_the_admin_lists_what_runs_waits_and_ran_for_every_org(world, monk
     [ran] = await here(b, user="ADA@a", states=("Completed",))
     assert (ran.accepted_at <= ran.started_at, round(ran.ended_at - ran.started_at)) == (True, 5)
     assert [row.id for row in await here(b, org="b")] == [failed.id]
+    assert [row.id for row in await here(b, app="WORK", states=("Failed", "Pending"))] == [
+        queued.id,
+        failed.id,
+    ]
+    assert [row.id for row in await here(b, since=ran.accepted_at + 1, org="A", user="ada")] == [queued.id]
     assert [row.resources.cpu for row in await here(b, states=("Running",))] == [2]
     with pytest.raises(LidcError):
         await b.session().call(control.HERE, HerePage())
@@ -84,6 +91,7 @@ async def test_a_job_that_the_admin_cancels_runs_elsewhere_and_never_comes_back(
     assert (len(b.backend.launches), (await client.status(other)).state) == (2, "Running")
     assert audited(b, "cancelled") == [("ada@a", f"job {job.id}, by the admin: it fills /scratch")]
     c = await world.org("c")
+    c.backend.speed = 1000
     await c.join(a.invite())
     await asyncio.sleep(5)
     await a.allow("c")
@@ -196,3 +204,104 @@ async def test_a_user_sees_only_her_own_usage(world):
     [row] = (await bob.session().call(control.OWN_ATTEMPTS, UsageQuery())).rows
     assert (total.group, row.job, row.cluster) == ({"user": "bob@a"}, hers.id, "b/main")
     assert total.cpu_hours == row.cpu_hours == pytest.approx(0.01, rel=0.01)
+
+
+@pytest.mark.parametrize("backend_id", ["pod/", ".batch", " "])
+async def test_a_backend_id_with_no_name_in_it_means_no_job(world, backend_id):
+    a, b = await pair(world)
+    job = await settled(a.client(), await a.client().submit("work", {"seconds": 900}))
+    ended = await admin(b, control.CANCEL_HERE, CancelHere(HereFilter(backend_id=backend_id)))
+    assert (ended.attempts, await here(b, backend_id=backend_id)) == ((), [])
+    assert (await settled(a.client(), job)).state == "Running"
+
+
+@pytest.mark.parametrize("is_paused_now", [True, False])
+async def test_a_restore_neither_ends_a_pause_nor_brings_back_an_old_one(world, is_paused_now):
+    _, b = await pair(world)
+    steps = [(control.RESUME,), (control.PAUSE, Pause())]
+    first, second = steps if is_paused_now else reversed(steps)
+    await admin(b, *first)
+    backup = backed_up(b)
+    await admin(b, *second)
+    await b.kill()
+    restore.stage_restore(b.folder, backup)
+    await b.start()
+    assert b.agent.runner.pausing.state().has_begun == is_paused_now
+
+
+async def test_a_backup_holds_the_pause_and_the_barred_users(world):
+    a, b = await pair(world)
+    await b.agent.set_barred("ada@a", True, "the admin")
+    await admin(b, control.PAUSE, Pause())
+    await restored(b, backed_up(b))
+    assert (await admin(b, control.RESUME)).has_begun
+    assert "barred ada@a" in (await settled(a.client(), await a.client().submit("work"), 60)).reason
+
+
+async def test_one_of_our_own_users_is_barred_here_alone(world):
+    a, b = await world.org("a"), await world.org("b")
+    await world.connect(a, b)
+    bob = (await invited(world, a, "user", "bob")).client()
+    await a.agent.set_barred("bob@a", True, "the admin")
+    ran = [await client.wait(await client.submit("work"), 60) for client in (bob, a.client())]
+    assert [job.cluster for job in ran] == ["b/main", "a/main"]
+
+
+async def test_a_gang_stays_away_from_every_cluster_whose_admin_has_cancelled_a_part(world):
+    a, *runners = [await world.org(name, offers=name != "a") for name in "abc"]
+    await world.connect(a, *runners)
+    gang = await settled(
+        a.client(), await a.client().submit("work", {"seconds": 900}, count="1..2", rank="count()")
+    )
+    for runner in runners:
+        await runner.agent.runner.oversight.cancel(CancelHere(HereFilter(org="a")), "the admin")
+    assert (await settled(a.client(), gang, 90)).state == "Pending"
+    assert [len(runner.backend.launches) for runner in runners] == [1, 1]
+
+
+async def test_a_gang_stays_away_although_its_home_stopped_it_before_hearing_of_the_cancel(world):
+    a, b, c = [await world.org(name, offers=name != "a") for name in "abc"]
+    await world.connect(a, b, c)
+    await settled(a.client(), await a.client().submit("work", {"seconds": 900}, count="1..2", rank="count()"))
+    world.wires.tap = lambda sender, to, packet: (
+        [] if sender == "c" and is_call(packet, "report") else [packet]
+    )
+    for runner in (c, b):
+        await runner.agent.runner.oversight.cancel(CancelHere(HereFilter(org="a")), "the admin")
+    await asyncio.sleep(2)
+    pass_all(world)
+    await asyncio.sleep(90)
+    assert [len(runner.backend.launches) for runner in (b, c)] == [1, 1]
+
+
+async def test_a_cancel_or_a_pause_while_inputs_are_fetched_launches_nothing(world):
+    a, b = await pair(world)
+    await stored(a, 100_000)
+    world.wires.tap = lambda sender, to, packet: (
+        [] if sender == "b" and is_call(packet, "input") else [packet]
+    )
+    client = a.client()
+    jobs = [
+        await client.submit("work", {"text": text, "input": "lake:a/refs/ecoli"}, retries=0) for text in "12"
+    ]
+    await until(lambda: len(b.agent.runner.held()) == 2, 5)
+    await admin(b, control.CANCEL_HERE, CancelHere(HereFilter((jobs[0].id,))))
+    await admin(b, control.PAUSE, Pause())
+    await b.kill()
+    pass_all(world)
+    await b.start()
+    assert [(await settled(client, job, 100)).state for job in jobs] == ["Pending", "Pending"]
+    assert not b.backend.launches
+    await admin(b, control.RESUME)
+    assert [(await settled(client, job, 100)).state for job in jobs] == ["Pending", "Completed"]
+
+
+async def test_the_admin_lists_and_cancels_more_jobs_than_fit_in_a_packet(world):
+    a, b = await pair(world)
+    b.backend.hold(queue_places=60)
+    jobs = await asyncio.gather(*(a.client().submit("work", {"text": str(number)}) for number in range(60)))
+    await until(lambda: len(b.agent.runner.held()) == 60, 60)
+    ids = sorted(job.id for job in jobs)
+    assert sorted(row.id for row in await here(b)) == ids
+    ended = await admin(b, control.CANCEL_HERE, CancelHere(HereFilter(tuple(ids * 10))))
+    assert sorted(row.id for row in ended.attempts) == ids
