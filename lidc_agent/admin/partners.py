@@ -7,15 +7,18 @@ from typing import Any
 
 import tomlkit
 
+from lidc_agent.admin.membership import stored_view
+from lidc_agent.admin.org_policy import OrgPolicyStore
+from lidc_agent.admin.policies import policy_files, policy_set_of
 from lidc_agent.errors import LidcError, UsageError, suggestion
 from lidc_agent.folder.layout import Folder
 from lidc_agent.folder.watched import toml_files
 from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host
-from lidc_agent.matching.policy import ALL
+from lidc_agent.matching.policy import ALL, Policy
 from lidc_agent.matching.policyfile import read_policy
 from lidc_agent.overlay.view import View
-from lidc_agent.protocol.identity import Org, check_label
+from lidc_agent.protocol.identity import Org, Principal, check_label
 from lidc_agent.protocol.terms import ANY_APP
 from lidc_agent.tomlfile import TomlFile
 
@@ -186,10 +189,36 @@ def set_barred(folder: Folder, name: str, barred: bool, by: str, host: Host) -> 
         )
     if not barred:
         raise UsageError("only a user can be allowed here; for an org, run `lidc allow` and check its key")
-    if deny(folder, org) is None:
-        raise LidcError(f"no org named {org!r} is allowed here")
-    _audit(folder, host, "denied", org, by)
+    if deny_org(folder, org, by, host) is None:
+        return f"{org} was not allowed before, so nothing has changed."
     return f"No new job goes to {org}, or comes from it."
+
+
+def deny_org(folder: Folder, name: str, by: str, host: Host) -> Path | None:
+    """Like `deny`, with an audit entry. Raises if the org is unknown, or if our jobs still go there."""
+    if aside := deny(folder, name):
+        audit(folder, host, "denied", name, by)
+    members = [org for org in stored_view(folder, host).members if org.name.lower() == name.lower()]
+    for member in members:
+        still, publisher = in_force(folder, member, host)
+        if still.send:
+            raise LidcError(
+                f"no job of {name} is accepted here now, but ours still go there; deny it at {publisher}"
+            )
+    if not (aside or members):
+        known = ", ".join(path.stem for path in toml_files(folder.policies)) or "none"
+        raise LidcError(f"there is no org named {name!r}; the orgs that are allowed are: {known}")
+    return aside
+
+
+def in_force(folder: Folder, org: Org, host: Host) -> tuple[Policy, Principal | None]:
+    """Return the policies in force, and the agent that published them if it is not this one."""
+    files, me = policy_files(folder), folder.keystore.identity("agent").principal
+    files.refresh()
+    with closing(folder.database()) as database:
+        store = OrgPolicyStore(database, host)
+        org_policy, held = store.binding(me), store.held
+    return policy_set_of(me.org, files, org_policy)(org), held.publisher if held and org_policy else None
 
 
 def _set_user_barred(folder: Folder, user: str, org: str, barred: bool, by: str, host: Host) -> str:
@@ -218,10 +247,10 @@ def _set_user_barred(folder: Folder, user: str, org: str, barred: bool, by: str,
         del document["barred_users"]
     folder.policies.mkdir(exist_ok=True)
     folder.storage.write(path, document.as_string().encode(), 0o644)
-    _audit(folder, host, "denied" if barred else "allowed", f"{user}@{org}", by)
+    audit(folder, host, "denied" if barred else "allowed", f"{user}@{org}", by)
     return f"{user}@{org} {'can start no job here' if barred else 'is no longer barred'}."
 
 
-def _audit(folder: Folder, host: Host, event: str, subject: str, by: str) -> None:
+def audit(folder: Folder, host: Host, event: str, subject: str, by: str) -> None:
     with closing(folder.database()) as database:
         Audit(database, host).record(event, subject, f"by {by}")

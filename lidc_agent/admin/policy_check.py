@@ -1,4 +1,4 @@
-"""`lidc policy check`: finds names in the policies that match no attribute, app or group."""
+"""`lidc policy check`: finds what in the policies matches no attribute, app, group or backend."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +11,7 @@ from lidc_agent.folder.watched import Watched
 from lidc_agent.matching.policy import PolicyFile
 from lidc_agent.matching.policyfile import expressions
 from lidc_agent.matching.vocabulary import Vocabulary, find_mistakes, vocabulary
+from lidc_agent.protocol.partitions import NO_BOOKING
 from lidc_agent.protocol.terms import ANY_APP
 from lidc_agent.tomlfile import TomlFile
 
@@ -38,6 +39,19 @@ def unknown_names(folder: Folder, files: dict[Path, PolicyFile]) -> Iterator[str
         for name in (file.send.groups if file.send else None) or ():
             if name.lower() not in map(str.lower, groups):
                 yield f"{path} names the group {name}, which is under no [groups] here.{suggestion(name, groups)}"
+
+
+def unused_bookings(folder: Folder, files: dict[Path, PolicyFile]) -> Iterator[str]:
+    """Otherwise the admin believes that a partner is confined, while it has the whole cluster."""
+    backend = folder.settings.backend
+    for path, file in files.items():
+        booking = file.accept.booking if file.accept else NO_BOOKING
+        is_set = {
+            "slurm": booking.partitions or booking.account or booking.qos,
+            "kubernetes": booking.priority_class or booking.node_selector,
+        }
+        for table in (table for table in is_set if is_set[table] and table != backend):
+            yield f"[accept.{table}] in {path} has no effect, since this cluster's backend is {backend}"
 
 
 def own_vocabulary(folder: Folder, files: list[PolicyFile]) -> Vocabulary:

@@ -77,6 +77,7 @@ def serve_on_demand(bound: Ports, folder: Folder, agent: Agent, running: AsyncEx
                 agent.runner.oversight,
                 agent.runner.pausing,
                 agent.set_barred,
+                agent.reload_settings,
             )
             await server.serve(given, api, bound.tls, monitor)
 

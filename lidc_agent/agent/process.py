@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from lidc_agent.agent import http, login
+from lidc_agent.agent.settings_reload import NotReloaded
 from lidc_agent.agent.spare_room import SpareRoom
 from lidc_agent.agent.wiring import Agent
 from lidc_agent.errors import LidcError
@@ -104,5 +105,7 @@ async def _reload_when_asked(agent: Agent, asked: asyncio.Event) -> None:
         asked.clear()
         try:
             await agent.reload_settings()
+        except NotReloaded:
+            pass  # It has been logged.
         except (LidcError, OSError) as error:
             log.warning("lidc.toml was reloaded only in part: %s", error)

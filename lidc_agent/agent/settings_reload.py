@@ -14,16 +14,20 @@ from lidc_agent.host.audit import Audit
 log = logging.getLogger(__name__)
 
 
-async def reload_settings(folder: Folder, audit: Audit, apply: Callable[[], Awaitable[None]]) -> None:
-    """`apply` passes the folder's new settings on to the parts of the agent."""
+class NotReloaded(LidcError):
+    """lidc.toml has a mistake, so the old settings stay."""
+
+
+async def reload_settings(folder: Folder, audit: Audit, apply: Callable[[], Awaitable[None]], by: str) -> str:
+    """`apply` passes the folder's new settings on to the parts of the agent. `by` is empty for a signal."""
     written = Folder(folder.root, folder.storage)
     try:
         await asyncio.to_thread(
             base_profile, written
         )  # It finds the mistakes that reading the settings does not.
     except (LidcError, OSError) as error:
-        _report(audit, logging.WARNING, f"not reloaded, so the old settings stay: {error}")
-        return
+        text = f"not reloaded, so the old settings stay: {error}"
+        raise NotReloaded(_report(audit, logging.WARNING, text, by)) from None
     before = flattened(folder.settings)
     folder.settings, folder.settings_file = reloaded(folder.settings, written.settings), written.settings_file
     await apply()
@@ -33,10 +37,11 @@ async def reload_settings(folder: Folder, audit: Audit, apply: Callable[[], Awai
     text = f"reloaded; {'now in force: ' + ', '.join(applied) if applied else 'nothing new is in force'}"
     if waiting:
         text += f"; restart the agent for: {', '.join(waiting)}"
-    _report(audit, logging.WARNING if waiting else logging.INFO, text)
+    return _report(audit, logging.WARNING if waiting else logging.INFO, text, by)
 
 
-def _report(audit: Audit, level: int, text: str) -> None:
+def _report(audit: Audit, level: int, text: str, by: str) -> str:
     log.log(level, "lidc.toml %s", text)
     with suppress(Unwritable):  # A smaller cache may be the admin's way out of a full disk.
-        audit.record("settings", "lidc.toml", text)
+        audit.record("settings", "lidc.toml", f"{text}; by {by}" if by else text)
+    return f"lidc.toml {text}"

@@ -54,6 +54,8 @@ class Agent:
         self._profile = OwnProfile(folder, backend, host)
         self._running = AsyncExitStack()
         self._serving = False
+        # Each edit reads a file and then acts on it, so of two at once, one would be lost.
+        self._editing = asyncio.Lock()
         # Resolves when the agent must stop: to the reason, or to "" for a restart. Damage is set as its exception.
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
@@ -107,8 +109,10 @@ class Agent:
         self._serving = False
         await self._running.aclose()
 
-    async def reload_settings(self) -> None:
-        await reload_settings(self._folder, self.overlay.audit, self._apply_settings)
+    async def reload_settings(self, by: str = "") -> str:
+        """Returns what is now in force. Raises if lidc.toml has a mistake."""
+        async with self._editing:
+            return await reload_settings(self._folder, self.overlay.audit, self._apply_settings, by)
 
     async def _apply_settings(self) -> None:
         settings = self._folder.settings
@@ -121,9 +125,13 @@ class Agent:
 
     async def set_barred(self, name: str, barred: bool, by: str) -> str:
         """`lidc deny` of an org or a user, or `lidc allow` of a user. Returns what was done."""
-        done = await asyncio.to_thread(partners.set_barred, self._folder, name, barred, by, self._host)
-        await self._policies.refresh()
-        return done
+        async with self._editing:
+            try:
+                return await asyncio.to_thread(
+                    partners.set_barred, self._folder, name, barred, by, self._host
+                )
+            finally:
+                await self._policies.refresh()
 
     def _build_job_path(self, database: Database) -> None:
         overlay, folder, profile = self.overlay, self._folder, self._profile

@@ -2,27 +2,22 @@
 
 import asyncio
 import time
-from contextlib import closing
 
 import click
 
 from lidc_agent.admin import partners
 from lidc_agent.admin.membership import stored_view
-from lidc_agent.admin.org_policy import OrgPolicyStore
-from lidc_agent.admin.policies import policy_files, policy_set_of
 from lidc_agent.admin.policy_check import unknown_names
 from lidc_agent.cli.connect import chosen_folder, reload_agent
 from lidc_agent.cli.output import dir_option, show, tell
-from lidc_agent.errors import LidcError, UsageError
+from lidc_agent.errors import UsageError
 from lidc_agent.folder.backend import isolation_in_force, make_backend
 from lidc_agent.folder.layout import Folder
-from lidc_agent.folder.watched import toml_files
 from lidc_agent.host.clock import Host
 from lidc_agent.host.retry import retrying
-from lidc_agent.matching.policy import Policy
 from lidc_agent.matching.policyfile import read_fingerprint, read_policy
 from lidc_agent.overlay.view import View
-from lidc_agent.protocol.identity import Org, Principal
+from lidc_agent.protocol.identity import Org
 from lidc_agent.protocol.terms import ANY_APP
 
 # News of an org that joined a moment ago may still be on its way.
@@ -74,8 +69,9 @@ def allow(
     folder = chosen_folder()
     found, view = _member(folder, org, key and read_fingerprint(key))
     kept_in = partners.allow(folder, found, allowance)
+    partners.audit(folder, Host(), "allowed", found.name, "the admin")
     reload_agent(folder)
-    opened, publisher = _in_force(folder, found)
+    opened, publisher = partners.in_force(folder, found, Host())
     show(f"{found.name} has the key {found.key}")
     show(f"It was {view.standing_of(found)}.")
     show(f"Our jobs {'may' if opened.send else 'may not'} go to {found.name}.")
@@ -114,16 +110,6 @@ def _set_barred(user: str, barred: bool, has_options: bool) -> None:
     show(done)
 
 
-def _in_force(folder: Folder, org: Org) -> tuple[Policy, Principal | None]:
-    """Return the policies in force, and the agent that published them if it is not this one."""
-    files, me = policy_files(folder), folder.keystore.identity("agent").principal
-    files.refresh()
-    with closing(folder.database()) as database:
-        store = OrgPolicyStore(database, Host())
-        org_policy, held = store.binding(me), store.held
-    return policy_set_of(me.org, files, org_policy)(org), held.publisher if held and org_policy else None
-
-
 def _member(folder: Folder, name: str, key: str | None) -> tuple[Org, View]:
     deadline = time.monotonic() + NEWS_PATIENCE_S
 
@@ -160,27 +146,18 @@ def deny(org: str, block: bool, key: str | None) -> None:
     if block:
         found, _ = _member(folder, org, key and read_fingerprint(key))
         partners.set_blocked(folder, found, True)
+        partners.audit(folder, Host(), "denied", found.name, "the admin, with --block")
         reload_agent(folder)
         show(f"Blocked {found.name}, whose key is {found.key}.")
         tell(f"Its jobs here are stopped, and its calls refused; `lidc allow {found.name}` undoes that.")
         return
-    aside = partners.deny(folder, org)
-    for found in (
-        found for found in stored_view(folder, Host()).members if found.name.lower() == org.lower()
-    ):
-        still, publisher = _in_force(folder, found)
-        if still.send:
-            reload_agent(folder)
-            raise LidcError(
-                f"no job of {org} is accepted here now, but ours still go there; deny it at {publisher}"
-            )
+    try:
+        aside = partners.deny_org(folder, org, "the admin", Host())
+    finally:
+        reload_agent(folder)
     if aside is None:
-        known = ", ".join(path.stem for path in toml_files(folder.policies)) or "none"
-        if not any(member.name.lower() == org.lower() for member in stored_view(folder, Host()).members):
-            raise LidcError(f"there is no org named {org!r}; the orgs that are allowed are: {known}")
         show(f"{org} was not allowed before, so nothing has changed.")
         return
-    reload_agent(folder)
     show(f"No new job goes to {org}, or comes from it.")
     tell(f"Its queued jobs are handed back. Running ones go on; `lidc cancel --here --org {org}` ends them.")
     tell(f"Its terms are kept in {aside}; `lidc allow {org}` brings them back.")

@@ -33,7 +33,12 @@ def check(as_json: bool) -> None:
     Besides wrong syntax and keys, it finds attributes that no cluster declares, or that are of another type.
     """
     from lidc_agent.admin.membership import stored_view
-    from lidc_agent.admin.policy_check import attribute_mistakes, own_vocabulary, unknown_names
+    from lidc_agent.admin.policy_check import (
+        attribute_mistakes,
+        own_vocabulary,
+        unknown_names,
+        unused_bookings,
+    )
     from lidc_agent.folder.watched import toml_files
     from lidc_agent.matching.policy import PolicyFile
     from lidc_agent.matching.policyfile import read_policy
@@ -51,7 +56,7 @@ def check(as_json: bool) -> None:
     # The running agent also knows the attributes that partners show only to us.
     if folder.agent_is_running():
         anywhere |= in_session(lambda session: session.call(DECLARED, Nothing())).kinds
-    for warning in unknown_names(folder, files):
+    for warning in (*unknown_names(folder, files), *unused_bookings(folder, files)):
         tell(f"warning: {warning}")
     for path, file in files.items():
         problems += attribute_mistakes(path, own, anywhere)

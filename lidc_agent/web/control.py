@@ -34,6 +34,7 @@ class ControlRoutes:
             _route("POST /v1/resume", "End the pause.", self._resume, pause),
             _route("POST /v1/deny", "Bar an org or a user.", self._deny, models.Done, body=models.Whom),
             _route("POST /v1/allow", "Lift the bar on a user.", self._allow, models.Done, body=models.Whom),
+            _route("POST /v1/reload", "Read lidc.toml again.", self._reload, models.Done),
             Route(
                 "GET",
                 "/v1/usage/jobs",
@@ -75,6 +76,9 @@ class ControlRoutes:
 
     async def _allow(self, asked: Asked) -> models.Done:
         return models.Done(await self._parts.set_barred(asked.body.name, False, _who(asked)))
+
+    async def _reload(self, asked: Asked) -> models.Done:
+        return models.Done(await self._parts.reload_settings(_who(asked)))
 
     async def _usage(self, asked: Asked) -> models.AttemptUsages:
         page: models.UsagePage = asked.query

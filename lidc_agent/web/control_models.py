@@ -9,7 +9,8 @@ from lidc_agent.protocol.jobs import State
 from lidc_agent.web.models import RequestModel as RequestModel
 from lidc_agent.web.models import ResponseModel
 
-_Name = Annotated[str, Meta(max_length=300)]
+# An empty one is refused, so that a script's unset variable cannot turn a filter into none.
+_Name = Annotated[str, Meta(min_length=1, max_length=300)]
 _Moment = Annotated[float, Meta(ge=0, le=2**37)]
 _Cursor = Annotated[int, Meta(ge=0, le=2**53, description="The `next` of the page before.")]
 

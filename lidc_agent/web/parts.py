@@ -49,6 +49,8 @@ class Parts:
     pausing: Pausing
     # Takes `USER@ORG` or an org, whether to bar it, and who asks. Returns what was done.
     set_barred: Callable[[str, bool, str], Awaitable[str]]
+    # Takes who asks. Returns what is now in force.
+    reload_settings: Callable[[str], Awaitable[str]]
 
     async def read_in_thread(self, read: Callable[[Database], T]) -> T:
         """Run a slow query in a thread, on a connection of its own."""

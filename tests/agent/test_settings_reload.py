@@ -3,10 +3,12 @@
 import asyncio
 import os
 import signal
+from contextlib import suppress
 
 import pytest
 import tomlkit
 
+from lidc_agent.agent.settings_reload import NotReloaded
 from simulator.world import until
 from tests.processes import eventually
 from tests.scenes import pair, settled
@@ -15,7 +17,8 @@ from tests.scenes import pair, settled
 async def reload_with(machine, **settings):
     """Returns the audit log's entry."""
     machine.folder.settings_path.write_text(tomlkit.dumps({"listen": machine.address} | settings))
-    await machine.agent.reload_settings()
+    with suppress(NotReloaded):
+        await machine.agent.reload_settings()
     return machine.agent.overlay.audit.latest("settings")["lidc.toml"]
 
 

@@ -3,6 +3,8 @@
 import os
 import pty
 import subprocess
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.backends.benches import on_kubernetes, on_slurm
 from tests.lab.clusters import BUSYBOX
@@ -107,11 +109,13 @@ def test_over_http_an_admin_sees_cancels_bars_and_pauses_and_a_user_cannot(sites
     job = guest.lidc("submit", "sh", SLEEP).stdout.strip()
     assert running_here(host) == admin.get("/v1/here?org=guest").json["jobs"]
 
-    for path in ("here/cancel", "pause", "resume"):
+    for path in ("here/cancel", "pause", "resume", "reload"):
         user.ask("POST", f"/v1/{path}", {}, status=403)
     user.ask("POST", "/v1/deny", {"name": "guest"}, status=403)
     user.get("/v1/here", status=403)
     admin.ask("POST", "/v1/here/cancel", {}, status=400)
+    admin.ask("POST", "/v1/here/cancel", {"org": "guest", "user": ""}, status=400)
+    host.lidc("cancel", "--here", "--org", "guest", "--state", "", "--yes", status=2)
     admin.ask("POST", "/v1/here/cancel", {"user": "founder@guest", "reason": "too loud"})
     stays_away(guest, job, "too loud")
     assert (len(admin.get("/v1/usage/jobs").json["rows"]), user.get("/v1/usage/jobs").json["rows"]) == (1, [])
@@ -125,10 +129,21 @@ def test_over_http_an_admin_sees_cancels_bars_and_pauses_and_a_user_cannot(sites
     stays_away(guest, later, "barred founder@guest")
     admin.ask("POST", "/v1/allow", {"name": "founder@guest"})
     guest.lidc("wait", later)
+    settings = host.dir.joinpath("lidc.toml").read_text()
+    host.configure("attributes", 'Region = "EU"')
+    assert "now in force: attributes" in admin.ask("POST", "/v1/reload").json["message"]
+    host.configure("attributes", "Region = ")
+    assert "the old settings stay" in str(admin.ask("POST", "/v1/reload", status=422).json)
+    host.dir.joinpath("lidc.toml").write_text(settings)
     by_token = [
         entry["event"] for entry in host.json("audit") if f"token {admin.token_id}" in entry["detail"]
     ]
-    assert by_token == ["cancelled", "paused", "resumed", "denied", "allowed"]
+    assert by_token == ["cancelled", "paused", "resumed", "denied", "allowed", "settings", "settings"]
+
+    users = [f"user{number}" for number in range(8)]
+    with ThreadPoolExecutor(len(users)) as pool:
+        list(pool.map(lambda name: admin.ask("POST", "/v1/deny", {"name": f"{name}@guest"}), users))
+    assert sorted(tomllib.loads((host.dir / "policies/guest.toml").read_text())["barred_users"]) == users
 
 
 def test_on_a_terminal_leave_asks_first_and_names_pause(sites):

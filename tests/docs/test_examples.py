@@ -228,4 +228,8 @@ def test_the_admins_chores(sites):
     assert "No job runs or waits here" in shell(hpc, pausing)
     with open(hpc.dir / "policies/lab-b.toml", "a") as policy:
         policy.write(blocks("admins", "toml")[0])
-    hpc.lidc("policy", "check")
+    warnings = hpc.lidc("policy", "check").stderr
+    assert re.findall(r"\[accept.(\w+)\] in .* has no effect", warnings) == ["slurm", "kubernetes"]
+    hpc.lidc("deny", "lab-b")
+    told = [(e["event"], e["subject"]) for e in hpc.json("audit") if e["detail"] == "by the admin"]
+    assert (told[0], told[-1]) == (("allowed", "lab-b"), ("denied", "lab-b"))
