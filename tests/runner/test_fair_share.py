@@ -286,7 +286,7 @@ async def test_a_home_counts_no_more_than_the_whole_seconds_that_have_passed(wor
     b.backend._ends[workspace].set_result(Exit("failed", "", 1, ran_s=claimed_s, is_billed=True))
     await client.wait(job)
     with closing(a.folder.database()) as database:
-        [row] = UsageStore(database, a.host).report(["org"], 0, 2**40)
+        [row] = UsageStore(database, a.host).report(UsageQuery(("org",)))
     assert row.cpu_hours * 3600 == pytest.approx(11)
 
 
