@@ -351,6 +351,21 @@ def test_a_job_deleted_while_the_agent_is_down_is_lost(space, bench):
     assert logged(task) == "begun\n"
 
 
+def test_our_own_withdrawal_before_a_restart_is_not_taken_for_the_admins_cancel(space, bench):
+    task = bench.task("true")
+
+    async def launch():
+        async with bench.opened() as backend:
+            await backend.launch(task)
+
+    with node_changed(space, "cordon node", "uncordon node"):
+        asyncio.run(launch())
+        assert records.forbid_start(task.workspace)
+        space.kubectl("delete", "jobs", "--all", "--cascade=foreground")
+    ended = bench.run(task, launch=False).exit
+    assert (ended.outcome, ended.by_admin) == ("withdrawn", False), ended
+
+
 def finished_unwatched(space, bench, *tasks):
     async def launch():
         async with bench.opened() as backend:

@@ -131,6 +131,8 @@ class Following:
             return recorded
         if ended.outcome == "withdrawn" and await asyncio.to_thread(records.has_started, self._workspace):
             ended = pods.DELETED if ended.by_admin else pods.VANISHED
+        if ended.by_admin and last is None and await asyncio.to_thread(records.is_forbidden, self._workspace):
+            return endings.WITHDRAWN  # It was we who deleted it, before a restart.
         if ended.by_admin and await self._was_suspended(last):
             return Exit(ended.outcome, "its Job was suspended, as when a queue preempts it")
         return ended

@@ -63,7 +63,11 @@ def forbid_start(workspace: Workspace) -> bool:
     path = folder(workspace) / _START
     with suppress(OSError), path.open("xb") as file:
         file.write(_BY_THE_AGENT)
-    start = _read(path)
+    return is_forbidden(workspace)
+
+
+def is_forbidden(workspace: Workspace) -> bool:
+    start = _read(folder(workspace) / _START)
     return start is not None and start[0] == _BY_THE_AGENT
 
 
