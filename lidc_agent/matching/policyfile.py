@@ -30,7 +30,8 @@ _CAPS = {
     "disk": "disk_mib",
     "maxruntime": "max_runtime_s",
 }
-_SlurmName = Annotated[str, Meta(max_length=200)]
+# An empty name is refused. It would give the partner our own account, partition or priority.
+_SlurmName = Annotated[str, Meta(min_length=1, max_length=200)]
 
 
 class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -66,12 +67,12 @@ class _Quota(_Table, frozen=True):
 
 class _Slurm(_Table, frozen=True):
     account: _SlurmName = ""
-    partition: Annotated[str, Meta(max_length=1000)] = ""
+    partition: Annotated[str, Meta(min_length=1, max_length=1000)] = ""
     qos: _SlurmName = ""
 
 
 class _Kubernetes(_Table, frozen=True):
-    priority_class: Annotated[str, Meta(max_length=253)] = ""
+    priority_class: Annotated[str, Meta(min_length=1, max_length=253)] = ""
     node_selector: Annotated[dict[str, str], Meta(max_length=32)] = {}
 
 

@@ -161,6 +161,7 @@ def test_a_window_passes_the_end_of_the_week():
     [
         ("[send]\n# key =", "the key 'key' is missing"),
         ("key = 'abc'", ":1: key: not an org's key"),
+        ("[accept.slurm]\npartition = ''", ":3: accept.slurm.partition: "),
         ("[Accept]", ":2: Accept: unknown key. Did you mean 'accept'?"),
         ("[accept]\nquota = { mem = 4 }", ":3: accept.quota.mem: the size '4' needs a unit"),
         ("[accept]\nquota = { per = '7d' }", "period of `cpu_hours`"),
