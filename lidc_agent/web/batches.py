@@ -122,7 +122,7 @@ ROUTES = [
         body=NewBatch,
         body_bytes=MAX_BATCH_BYTES,
         status=201,
-        refusals={413: "The body is too large.", 422: "The request is understood, and refused."},
+        refusals={422: "The request is understood, and refused."},
     ),
     Route("GET", "/v1/batches/{id}", "batch", "A batch, and the job of each sample.", _samples, Batch),
     Route("POST", "/v1/wait", "wait", "Wait for several jobs to end.", _wait, Ended, body=Awaited),

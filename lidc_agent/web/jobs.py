@@ -39,7 +39,7 @@ class JobRoutes:
                 models.Job,
                 body=models.Details,
                 status=201,
-                refusals={413: "The body is too large.", 422: "The request is understood, and refused."},
+                refusals={422: "The request is understood, and refused."},
                 headers={"Idempotency-Key": "Repeating a request with the same key gives the same job."},
             ),
             Route(

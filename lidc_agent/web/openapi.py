@@ -71,7 +71,8 @@ def _operation(route: Route, schemas: dict[Any, Json]) -> Json:
     responses = {route.status: {"description": "Done."} | ({"content": content} if content else {})}
     if "Range" in route.headers:
         responses[206] = {"description": "The range that was asked for.", "content": {route.stream: _BYTES}}
-    for status, meaning in sorted((_ANYWHERE | route.refusals).items()):
+    of_body = {413: "The body is too large."} if route.body else {}
+    for status, meaning in sorted((_ANYWHERE | of_body | route.refusals).items()):
         responses[status] = {"description": meaning, "content": as_json(Problem)}
     operation: Json = {
         "operationId": route.name,

@@ -102,6 +102,8 @@ async def _listen(
         access_log=None,
         logger=_UNHEARD,
         auto_decompress=False,
+        # A dataset's path of 1,024 characters takes up to 12 KiB once it is percent-encoded.
+        max_line_size=2**15,
         keepalive_timeout=KEEP_ALIVE_S,
     )
     await runner.setup()

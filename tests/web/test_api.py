@@ -6,6 +6,7 @@ import random
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 from http.client import IncompleteRead
 from urllib.parse import urlsplit
 
@@ -14,7 +15,7 @@ import pytest
 from lidc_agent.protocol.jobs import LOG_PAGE_BYTES
 from lidc_agent.web.callers import MAX_REQUESTS_PER_USER
 from lidc_agent.web.server import MAX_CONNECTIONS
-from tests.processes import eventually
+from tests.processes import eventually, two_partners
 from tests.web.api import Api
 
 pytestmark = pytest.mark.xdist_group("web")
@@ -260,7 +261,14 @@ def test_a_users_many_requests_and_idle_connections_shut_nobody_else_out(ada, bo
     bob.cancel(job)
 
 
-def test_schemathesis_finds_no_fault(served, tmp_path):
+def test_schemathesis_finds_no_fault(tmp_path):
+    # Its own agents, since with an admin's token it may pause one or deny its partner.
+    (tmp_path / "sites").mkdir()
+    with contextmanager(two_partners)(tmp_path / "sites") as served:
+        fuzz(served, tmp_path)
+
+
+def fuzz(served, tmp_path):
     api = Api.of(served[0], "--user", "fuzz", "--admin")
     job = api.wait(api.shell("echo hello | tee a.out"))["id"]
     api.ask("PUT", "/ndn/k8s/data/a/fuzz", b"0123456789")
@@ -269,7 +277,11 @@ def test_schemathesis_finds_no_fault(served, tmp_path):
         f'[parameters]\n"path.id" = "{job}"\n"path.org" = "a"\n'
         '"path.path" = "fuzz"\n"path.name" = "app=sh&script=true"\n'
     )
-    (tmp_path / "plain.toml").write_text("")
+    # A body that breaks the schema by being too long is rightly refused with 413.
+    (tmp_path / "plain.toml").write_text(
+        "[checks.negative_data_rejection]\n"
+        'expected-statuses = [400, 401, 403, 404, 405, 406, 409, 413, 415, 422, 428, 429, "5xx"]\n'
+    )
     for config, phases in (("plain.toml", "examples,coverage,fuzzing"), ("real.toml", "fuzzing")):
         command = [
             sys.executable,
