@@ -11,6 +11,7 @@ from lidc_agent.admin import backups, restore
 from lidc_agent.client.jobs import submission
 from lidc_agent.folder import settings
 from lidc_agent.matching.store import UsageStore
+from lidc_agent.protocol.control import UsageQuery
 from lidc_agent.protocol.placement import AttemptId, Grant
 from lidc_agent.protocol.request import Request
 from simulator.world import until
@@ -39,7 +40,7 @@ def usage(machine, org):
     with closing(machine.folder.database()) as database:
         store = UsageStore(database, machine.host)
         return (
-            [store.report(by, 0, 1e12) for by in ((), ("org", "user", "app", "cluster"))],
+            [store.report(UsageQuery(by)) for by in ((), ("org", "user", "app", "cluster"))],
             store.over_time(0, 3600, None),
             [store.spent_cpu_s(org, user, 86400) for user in ("", "ada")],
         )

@@ -28,7 +28,7 @@ def test_every_command_in_the_manual_exists_with_its_flags():
         for line in re.findall(
             r"(?:^|`)lidc (?:--dir \S+ )?([a-z][^`\n#|;]*)", page.read_text(), re.MULTILINE
         ):
-            words = ("lidc", *re.sub("'.*?'|\".*?\"", "", line).split())
+            words = ("lidc", *re.sub("'.*?'|\".*?\"", "", line).partition(" -- ")[0].split())
             command = known.get(words[:3]) or known.get(words[:2])
             assert command, f"{page.name}: lidc {line}"
             taken = {"--help", *(name for param in command.params for name in param.opts)}
@@ -56,11 +56,13 @@ def test_the_example_files_are_read(page, tmp_path):
         if text.startswith("[params]"):
             text = f'name = "x"\ncommand = ["cat", "{{reference}}", "{{reads}}"]\n{text}'
         text = 'key = "sha256:…"\n[accept]\n' * text.startswith("show") + text
+        if is_booking := text.startswith("[accept.slurm]"):
+            text = f'key = "sha256:…"\n{text}'
         text = text.replace("sha256:…", "sha256:" + "0" * 64)
         path.write_text(text)
         if page == "apps":
             read_app(path)
-        elif page == "policies":
+        elif page == "policies" or is_booking:
             read_policy(path, Org("uni-a", "sha256:" + "1" * 64))
         else:
             read_settings(TomlFile(path))
