@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import Context
 
 from lidc_agent.apps.definition import App
+from lidc_agent.backends import endings
 from lidc_agent.backends.interface import (
     ComputeNode,
     ExecutorChannel,
@@ -53,6 +54,8 @@ class SimBackend:
         self._nodes = nodes
         # How many of a job's `seconds` pass in one.
         self.speed = 1.0
+        # A job that has less is killed at its end.
+        self.needed_mib = 0
         # Stands for the installed program: changing it is an upgrade.
         self.software: str | None = "1"
         self.identifies_in_s = 0.0
@@ -189,6 +192,9 @@ class SimBackend:
         files = sorted(path for path in (space.inputs / "input").rglob("*") if path.is_file())
         text = "".join(task.values.get("text", ())).encode()
         (space.work / "out.txt").write_bytes(text + b"".join(path.read_bytes() for path in files))
+        if task.resources.memory_mib < self.needed_mib:
+            self._ends[space].set_result(endings.out_of_memory(task.resources.memory_mib))
+            return
         code = int(task.values.get("exit", ("0",))[0])
         _print(space, "stderr" if code else "stdout", "ended\n")
         self._ends[space].set_result(

@@ -7,7 +7,7 @@ from lidc_agent.errors import UsageError
 from lidc_agent.protocol.data import JOBS, RESULTS, DataName, Manifest, path_problem
 from lidc_agent.protocol.lake import Reference
 from lidc_agent.protocol.offer import ACCESSION, FILE_TYPES, Offer, Param
-from lidc_agent.protocol.request import MAX_INPUT_FILES, check_job_id
+from lidc_agent.protocol.request import MAX_INPUT_FILES, check_id_prefix
 
 _ACCESSION = re.compile(r"[A-Za-z]{1,6}_?[0-9]{3,12}(\.[0-9]{1,3})?")
 
@@ -17,13 +17,13 @@ def is_accession(param: Param, text: str) -> bool:
 
 
 def output_of(text: str) -> tuple[str, str] | None:
-    """Read `job:ID/FILE` or `job:ID`."""
+    """Read `job:ID/FILE` or `job:ID`. The id may be a prefix, which the client completes before it submits."""
     if not text.startswith("job:"):
         return None
     job, _, inner = text.removeprefix("job:").rstrip("/").partition("/")
     if inner and (problem := path_problem(inner)):
         raise UsageError(f"{text[:200]!r} is not the name of an output: {problem}")
-    return check_job_id(job), inner
+    return check_id_prefix(job), inner
 
 
 def expand(param: Param, text: str) -> list[Reference]:

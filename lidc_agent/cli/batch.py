@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from lidc_agent.cli.connect import in_session
+from lidc_agent.cli.job_tables import name_rows, time_rows
 from lidc_agent.cli.output import show, show_json, show_table, tell
 from lidc_agent.client.batches.plan import Batch, plan
 from lidc_agent.client.batches.run import BatchRun
@@ -142,7 +143,15 @@ def show_batch(found: Status, members: Sequence[SampleStatus], as_json: bool) ->
         samples = {member.sample: member.job and asdict(job_of(member.job)) for member in members}
         show_json(asdict(job_of(found)) | {"samples": samples})
         return
-    show_table([("batch", found.id), ("app", found.app), ("state", found.state), ("reason", found.reason)])
+    details = [("app", found.app), ("state", found.state), ("reason", found.reason), *time_rows(found)]
+    show_table(
+        [
+            ("batch", found.id),
+            *name_rows(found),
+            *details,
+            *([("hint", found.advice)] if found.advice else []),
+        ]
+    )
     rows = [
         (m.sample, m.job.id, m.job.state, m.job.reason[:200])
         if m.job

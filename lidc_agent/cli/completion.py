@@ -1,6 +1,7 @@
 """`lidc completion`, and the words that only a running agent knows: apps, their parameters, and job ids."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
 
@@ -9,19 +10,21 @@ from click.shell_completion import CompletionItem, get_completion_class
 
 from lidc_agent.cli.output import plain
 from lidc_agent.client.apps import offered
+from lidc_agent.client.jobs import queries
 from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError
 from lidc_agent.folder.layout import Folder
 from lidc_agent.protocol import jobs
-from lidc_agent.protocol.calls import Call, Nothing
-from lidc_agent.protocol.codec import Model
+from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.offer import Offer
+from lidc_agent.protocol.request import has_prefix
 
-Q = TypeVar("Q", bound=Model)
-A = TypeVar("A", bound=Model)
+A = TypeVar("A")
 
 # Short, because the user has pressed tab and is waiting.
 PATIENCE_S = 2.0
+MOST_JOBS = 200
+_STATES_FOR: dict[str, tuple[jobs.State, ...]] = {"cancel": ("Pending", "Running"), "retry": jobs.RETRIABLE}
 # Patches for click's scripts: `KEY=` takes no space after it, and a file's name may follow it.
 _AMENDMENTS = {
     "bash": {
@@ -55,11 +58,22 @@ def completion(shell: str) -> None:
 
 
 def job_ids(context: click.Context, param: click.Parameter, begun: str) -> list[CompletionItem]:
-    page = _ask(context, jobs.LATEST, jobs.Latest(200))
+    """The newest jobs that the command applies to, and their batches. After `BATCH/`, its samples."""
+    states = _STATES_FOR.get(context.info_name or "", ())
+    batch, slash, _ = begun.partition("/")
+
+    async def look(session: Session) -> dict[str, str]:
+        wanted = jobs.JobFilter(states, batch=await queries.resolve(session, batch) if slash else None)
+        found = (await queries.all_jobs(session, wanted, None if slash else MOST_JOBS, False))[::-1]
+        if slash:
+            return {f"{batch}/{job.sample}": job.state for job in found}
+        batches = {job.batch: f"{job.name or job.app}, a batch" for job in found if job.batch}
+        return {job.id: f"{job.name or job.app}, {job.state}" for job in found} | batches
+
     return [
-        CompletionItem(job.id, help=plain(f"{job.app}, {job.state}"))
-        for job in (page.jobs if page else ())
-        if job.id.startswith(begun) and not (context.info_name == "cancel" and job.state in jobs.FINAL)
+        CompletionItem(word, help=plain(meaning))
+        for word, meaning in (_ask(context, look) or {}).items()
+        if has_prefix(word, begun)
     ]
 
 
@@ -87,15 +101,15 @@ def parameters(context: click.Context, param: click.Parameter, begun: str) -> li
 
 
 def _offers(context: click.Context) -> list[Offer]:
-    seen = _ask(context, jobs.OVERVIEW, Nothing())
+    seen = _ask(context, lambda session: session.call(jobs.OVERVIEW, Nothing()))
     return [offer for offer, _ in offered(seen)] if seen else []
 
 
-def _ask(context: click.Context, call: Call[Q, A], request: Q) -> A | None:
+def _ask(context: click.Context, work: Callable[[Session], Awaitable[A]]) -> A | None:
     async def ask(folder: Folder) -> A:
         session = Session.of(folder)
         try:
-            return await asyncio.wait_for(session.call(call, request), PATIENCE_S)
+            return await asyncio.wait_for(work(session), PATIENCE_S)
         finally:
             await session.close()
 

@@ -11,6 +11,7 @@ from lidc_agent.errors import LidcError, UsageError
 from lidc_agent.protocol import control
 from lidc_agent.protocol.control import MAX_REASON_CHARS, AttemptHere, CancelHere, HereFilter, HerePage
 from lidc_agent.protocol.jobs import FINAL, STATES
+from lidc_agent.protocol.request import has_prefix
 from lidc_agent.units import format_duration
 
 
@@ -50,7 +51,7 @@ def cancel_here(wanted: HereFilter, reason: str | None, yes: bool, as_json: bool
         tell(
             f"Cancelled {len(ended)} here. They may run on another cluster, and do not come back to this one."
         )
-    missed = [begun for begun in wanted.jobs if not any(row.id.startswith(begun) for row in ended)]
+    missed = [begun for begun in wanted.jobs if not any(has_prefix(row.id, begun) for row in ended)]
     for begun in missed:
         tell(f"lidc: no job {begun} runs or waits here")
     if missed:

@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from lidc_agent.cli.connect import in_session
-from lidc_agent.cli.filters import Filters, filter_options
+from lidc_agent.cli.filters import Filters, filter_options, here_options
+from lidc_agent.cli.job_tables import asked_rows, name_rows, show_jobs, time_rows
 from lidc_agent.cli.output import (
+    confirm,
     dir_option,
     json_option,
     local_time,
@@ -28,11 +30,12 @@ from lidc_agent.cli.output import (
 )
 from lidc_agent.cli.verdicts import show_verdicts, verdict_json
 from lidc_agent.client.jobs import queries
+from lidc_agent.client.jobs.filters import cancel_all, unfinished
 from lidc_agent.client.jobs.job import job_of
 from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError, UsageError
 from lidc_agent.protocol.jobs import FINAL, WHY, OfJob, Status, Stream
-from lidc_agent.protocol.request import check_job_id
+from lidc_agent.protocol.request import is_job_id
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -54,12 +57,17 @@ def check_writable(context: click.Context, param: click.Parameter, out: Path | N
     return out
 
 
-id_argument = click.argument(
-    "job_id",
-    metavar="ID",
-    callback=lambda context, param, text: text if context.resilient_parsing else check_job_id(text),
-    shell_complete=_job_ids,
-)
+def _full_id(context: click.Context, param: click.Parameter, text: str) -> str:
+    """Click reads the options before the arguments, so --dir and --via are known by now."""
+    if context.resilient_parsing or is_job_id(text):
+        return text
+    queries.short_id(text)
+    return in_session(lambda session: queries.resolve(session, text))
+
+
+id_argument = click.argument("job_id", metavar="ID", callback=_full_id, shell_complete=_job_ids)
+ids_argument = click.argument("ids", nargs=-1, metavar="[ID]...", shell_complete=_job_ids)
+yes_option = click.option("--yes", is_flag=True, help="With a filter: do not ask first.")
 # Not the current folder: the cluster chooses the outputs' names, and one could be `.profile`.
 out_option = click.option(
     "--out",
@@ -84,9 +92,17 @@ def show_job(found: Status, as_json: bool) -> None:
         show_json(asdict(job_of(found)))
         return
     state = f"{found.state} (provisional)" if found.provisional else found.state
-    rows = [("job", found.id), ("app", found.app), ("state", state), ("cluster", found.cluster)]
+    rows = [
+        ("job", found.id),
+        *name_rows(found),
+        ("app", found.app),
+        ("state", state),
+        ("cluster", found.cluster),
+    ]
     details = [("reason", found.reason), ("exit code", found.exit_code), ("attempts", found.attempts)]
     details += [("cached", "yes" if found.cached else None), ("batch", found.batch), ("sample", found.sample)]
+    details += [("retry of", found.retry_of), ("retried as", found.retried_as)]
+    details += [*asked_rows(found), *time_rows(found)]
     details += [*_estimates(found), *((f"part {index}", part) for index, part in enumerate(found.parts))]
     show_table(
         [
@@ -143,15 +159,16 @@ def wait(job_id: str, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("ids", nargs=-1, metavar="[ID]...", shell_complete=_job_ids)
+@ids_argument
 @filter_options
+@here_options
 @click.option("--reason", metavar="TEXT", help="With --here: what the jobs' owners read in `lidc why`.")
-@click.option("--yes", is_flag=True, help="With a filter: do not ask first.")
+@yes_option
 @json_option
 @via_option
 @dir_option
 def cancel(ids: tuple[str, ...], reason: str | None, yes: bool, as_json: bool, **given: Any) -> None:
-    """Cancel a job or a batch, and end its processes. Exits 1 if it had already completed or failed.
+    """Cancel jobs or batches, by their ids or by filters. Exits 1 if one that you name had completed or failed.
 
     With --here, the admin ends any org's jobs on this cluster. They may run elsewhere, but do not come back.
     """
@@ -161,14 +178,41 @@ def cancel(ids: tuple[str, ...], reason: str | None, yes: bool, as_json: bool, *
 
         cancel_here(filters.of_cluster(ids), reason, yes, as_json)
         return
-    if len(ids) != 1 or reason or filters != Filters():
-        raise UsageError("give one job's id; filters and --reason go with --here")
-    job_id = check_job_id(ids[0])
-    found = in_session(lambda session: queries.cancel(session, job_id))
-    show_job(found, as_json)
-    if found.state != "Cancelled":
-        tell("lidc: the job had already ended")
-        sys.exit(1)
+    if reason:
+        raise UsageError("--reason goes with --here")
+    if ids and filters != Filters():
+        raise UsageError("give ids or filters, and not both; --batch takes a batch's id")
+    _cancel_named(ids, as_json) if ids else _cancel_matching(filters, yes, as_json)
+
+
+def _cancel_named(texts: tuple[str, ...], as_json: bool) -> None:
+    async def work(session: Session) -> list[Status]:
+        # All are looked up first, so that a mistake in one cancels nothing.
+        job_ids = dict.fromkeys([await queries.resolve(session, text) for text in texts])
+        for job_id in job_ids if len(job_ids) > 1 else ():
+            await queries.status(session, job_id)
+        return [await queries.cancel(session, job_id) for job_id in job_ids]
+
+    for text in texts:
+        queries.short_id(text)
+    found = in_session(work)
+    show_job(found[0], as_json) if len(texts) == 1 else show_jobs(found, as_json)
+    ended = [job for job in found if job.state != "Cancelled"]
+    for job in ended:
+        tell(f"lidc: {'the job' if len(texts) == 1 else job.id} had already ended")
+    sys.exit(bool(ended))
+
+
+def _cancel_matching(filters: Filters, yes: bool, as_json: bool) -> None:
+    if filters == Filters():
+        raise UsageError("name the jobs, or give a filter; `--state Running --state Pending` means all")
+    wanted = in_session(filters.of_user)
+    chosen = in_session(lambda session: unfinished(session, wanted))
+    if chosen and not yes:
+        confirm(f"This cancels {len(chosen):,} job{'' if len(chosen) == 1 else 's'}")
+    cancelled = in_session(lambda session: cancel_all(session, chosen, wanted.batch))
+    show_jobs(cancelled, as_json)
+    tell(f"Cancelled {len(cancelled):,}." if chosen else "No job that runs or waits passes that filter.")
 
 
 @click.command()
@@ -261,6 +305,7 @@ def why(job_id: str, as_json: bool) -> None:
 
 @click.command()
 @filter_options
+@here_options
 @click.option("--limit", type=click.IntRange(1), metavar="N", help="Only the newest N.")
 @json_option
 @dir_option
@@ -275,19 +320,11 @@ def jobs(limit: int | None, as_json: bool, **given: Any) -> None:
 
         list_here(filters.of_cluster(), limit, as_json)
         return
-    if limit or filters != Filters():
-        raise UsageError("filters go with --here")
-    found = in_session(queries.all_jobs)
-    if as_json:
-        show_json([asdict(job_of(job)) for job in found])
-    elif found:
-        rows = [(job.id, job.app, job.state, job.cluster, local_time(job.submitted_at)) for job in found]
-        table = zip(
-            [("ID", "APP", "STATE", "CLUSTER", "SUBMITTED"), *rows],
-            [("BATCH", "SAMPLE"), *((job.batch, job.sample) for job in found)],
-            strict=True,
-        )
-        in_batches = any(job.batch for job in found)
-        show_table([(*row, *more) if in_batches else row for row, more in table])
-    else:
-        tell("You have no jobs yet; `lidc apps` lists what you can run.")
+
+    async def work(session: Session) -> list[Status]:
+        return await queries.all_jobs(session, await filters.of_user(session), limit, with_outputs=as_json)
+
+    show_jobs(found := in_session(work), as_json)
+    if not (found or as_json):
+        no_jobs = "You have no jobs yet; `lidc apps` lists what you can run."
+        tell(no_jobs if filters == Filters() else "No job passes that filter.")

@@ -93,5 +93,5 @@ def show_json(value: object) -> None:
 def show_table(rows: Sequence[Sequence[object]]) -> None:
     cells = [[plain("-" if cell is None else cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    click.echo("".join(f"{line}\n" for line in lines), nl=False)

@@ -10,13 +10,19 @@ from lidc_agent.client.jobs.request import as_gang, build_request
 from lidc_agent.errors import UsageError
 from lidc_agent.protocol.request import Request
 
-size_options = stacked(
-    click.option("--cpu", metavar="N", help="CPUs. Default: the app's."),
-    click.option("--mem", metavar="SIZE", help="Memory, such as 4GiB. Default: the app's."),
+amount_options = stacked(
+    click.option("--cpu", metavar="N", help="CPUs. A new job has the app's by default."),
+    click.option("--mem", metavar="SIZE", help="Memory, such as 4GiB."),
     click.option("--disk", metavar="SIZE", help="Scratch disk."),
     click.option("--gpu", metavar="N", help="GPUs."),
     click.option("--nodes", metavar="N", help="Nodes of one Slurm cluster, for MPI. The size is for each."),
     click.option("--time", metavar="TIME", help="The limit on run time, such as 90m."),
+)
+max_mem_option = click.option(
+    "--max-mem", metavar="SIZE", help="After an out-of-memory kill, try twice the memory, up to this."
+)
+size_options = stacked(
+    amount_options,
     click.option(
         "--or", "others", metavar="SIZE", multiple=True, help="Another size that will do: cpu=4,mem=32GiB."
     ),
@@ -40,6 +46,9 @@ set_options = stacked(
 )
 # These do not bear on whether a cluster takes the job, so `policy test` has none of them.
 submit_options = stacked(
+    click.option("--name", metavar="NAME", help="A name by which `lidc jobs` finds it."),
+    click.option("--label", "labels", metavar="KEY=VALUE", multiple=True, help="A label, for the same."),
+    max_mem_option,
     click.option("--rank", metavar="EXPR", help="Prefer the cluster for which this is highest."),
     click.option("--retries", metavar="N", help="Further attempts after a cluster fails. Default: 3."),
     click.option("--retry-failed", is_flag=True, help="Use the retries also when the program fails."),
@@ -83,6 +92,8 @@ def read_job(
     within: str | None = None,
     apart: str | None = None,
     start_within: str | None = None,
+    name: str | None = None,
+    labels: tuple[str, ...] = (),
     **settings: str | None,
 ) -> Request:
     values: dict[str, list[str]] = {}
@@ -99,8 +110,21 @@ def read_job(
         map(_alternative, others),
         not no_cache,
         retry_failed,
+        name,
+        _labels(labels),
     )
     return as_gang(request, count, all_of(such_that) or None, within, apart, start_within)
+
+
+def _labels(texts: tuple[str, ...]) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for text in texts:
+        key, equals, value = text.partition("=")
+        if not equals:
+            raise UsageError(f"--label {text[:100]!r} is not KEY=VALUE")
+        if labels.setdefault(key, value) != value:
+            raise UsageError(f"--label {key[:100]} is given twice; a label has one value")
+    return labels
 
 
 def _alternative(text: str) -> dict[str, str]:

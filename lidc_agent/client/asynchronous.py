@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
 from dataclasses import replace
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Self, Unpack
@@ -16,14 +17,15 @@ from lidc_agent.client.cluster_sets import Found
 from lidc_agent.client.commands import submitting
 from lidc_agent.client.commands.command import Command
 from lidc_agent.client.dataset import Dataset, dataset_of
-from lidc_agent.client.jobs import queries, submission
+from lidc_agent.client.jobs import filters, queries, retries, submission
 from lidc_agent.client.jobs.job import Job, Why, job_of
-from lidc_agent.client.jobs.options import JobOptions, request_of
+from lidc_agent.client.jobs.options import FilterOptions, JobOptions, RetryOptions, check_options, request_of
 from lidc_agent.client.jobs.request import (
     Params,
     as_text,
     build_query,
     build_selection,
+    label_texts,
 )
 from lidc_agent.client.results import fetching
 from lidc_agent.client.session import Session
@@ -31,9 +33,9 @@ from lidc_agent.errors import LidcError, UsageError
 from lidc_agent.folder.layout import Folder
 from lidc_agent.host.tasks import concurrently
 from lidc_agent.protocol.data import DataName
-from lidc_agent.protocol.jobs import WHY, OfJob, Stream
+from lidc_agent.protocol.jobs import EVERY_JOB, WHY, JobFilter, OfJob, Stream
 from lidc_agent.protocol.lake import REMOVE, SHARE, Change, Named
-from lidc_agent.protocol.request import COMMAND_APP, check_job_id
+from lidc_agent.protocol.request import COMMAND_APP
 
 Source = str | os.PathLike[str]
 Input = Source | Job | Dataset
@@ -146,12 +148,12 @@ class AsyncClient:
         return await cluster_sets.find(self._session, query, cluster_sets.dry_run_of(app, require), timeout)
 
     async def status(self, job: Job | str) -> Job:
-        return job_of(await queries.status(self._session, _id_of(job)))
+        return job_of(await queries.status(self._session, await self._id_of(job)))
 
     async def wait(self, job: Job | str, timeout: float | None = None) -> Job:
         """Return the job once it has ended, or raise TimeoutError after `timeout` seconds."""
         async with asyncio.timeout(timeout):
-            return job_of(await queries.ended(self._session, _id_of(job)))
+            return job_of(await queries.ended(self._session, await self._id_of(job)))
 
     async def wait_all(self, jobs: Iterable[Job | str], timeout: float | None = None) -> list[Job]:
         """Return the jobs in the same order, once all have ended."""
@@ -166,11 +168,11 @@ class AsyncClient:
 
     async def samples(self, batch: Job | str) -> dict[str, Job | None]:
         """Return each sample's job, without its `outputs`. It is None for a sample that has not been submitted."""
-        _, entries = await queries.batch(self._session, _id_of(batch))
+        _, entries = await queries.batch(self._session, await self._id_of(batch))
         return {entry.sample: job_of(entry.job) if entry.job else None for entry in entries}
 
     async def why(self, job: Job | str) -> Why:
-        job_id = _id_of(job)
+        job_id = await self._id_of(job)
         told = await self._session.call_home(job_id, WHY, OfJob(job_id))
         return Why(
             job=job_of(told.job),
@@ -180,9 +182,40 @@ class AsyncClient:
 
     async def cancel(self, job: Job | str) -> Job:
         """A job that has already ended stays as it is."""
-        return job_of(await queries.cancel(self._session, _id_of(job)))
+        return job_of(await queries.cancel(self._session, await self._id_of(job)))
 
-    def logs(
+    async def jobs(self, *, limit: int | None = None, **wanted: Unpack[FilterOptions]) -> list[Job]:
+        """Your jobs at this agent that pass every filter, the newest last. With `limit`, only the newest."""
+        check_options(wanted, FilterOptions, "a filter")
+        return list(map(job_of, await queries.all_jobs(self._session, await self._filter_of(wanted), limit)))
+
+    async def cancel_all(self, **wanted: Unpack[FilterOptions]) -> list[Job]:
+        """Cancel the unfinished jobs that pass every filter, and return them. It needs at least one filter."""
+        check_options(wanted, FilterOptions, "a filter")
+        built = await self._filter_of(wanted)
+        chosen = await filters.unfinished(self._session, built)
+        return list(map(job_of, await filters.cancel_all(self._session, chosen, built.batch)))
+
+    async def retry(self, *jobs: Job | str, **options: Unpack[RetryOptions]) -> list[Job]:
+        """Submit failed or cancelled jobs again, and return the new jobs. Give jobs, batches or filters.
+
+        If some cannot be retried, the others still are, and LidcError is raised afterwards.
+        """
+        check_options(options, RetryOptions, "a retry")
+        size, wanted = retries.read_size(options), await self._filter_of(options)
+        if jobs and wanted != EVERY_JOB:
+            raise UsageError("give jobs or filters, and not both")
+        if jobs:
+            job_ids = await retries.named(self._session, [await self._id_of(job) for job in jobs])
+        else:
+            job_ids = await retries.matching(self._session, wanted)
+        retried = await retries.retry(self._session, job_ids, size)
+        if retried.errors:
+            others = f"; {len(retried.jobs):,} others were retried" if retried.jobs else ""
+            raise LidcError("; ".join(list(retried.errors.values())[:5]) + others)
+        return list(map(job_of, retried.jobs))
+
+    async def logs(
         self,
         job: Job | str,
         *,
@@ -195,7 +228,10 @@ class AsyncClient:
         `stream` is "stdout" or "stderr". If part of it was lost, LidcError is raised after the rest has been yielded.
         `attempt` is counted from 1.
         """
-        return queries.logs(self._session, _id_of(job), follow, stream=stream, attempt=attempt)
+        async for page in queries.logs(
+            self._session, await self._id_of(job), follow, stream=stream, attempt=attempt
+        ):
+            yield page
 
     async def fetch(
         self, job: Job | str, out: str | os.PathLike[str], *, overwrite: bool = False
@@ -204,7 +240,7 @@ class AsyncClient:
 
         Without `overwrite`, it refuses to replace a file that lidc did not write, or that has changed since.
         """
-        fetched = await fetching.fetch(self._session, _id_of(job), Path(out), overwrite)
+        fetched = await fetching.fetch(self._session, await self._id_of(job), Path(out), overwrite)
         for sample, error in fetched.errors.items():
             raise LidcError(f"sample {sample}: {error}")
         return fetched.paths
@@ -259,6 +295,21 @@ class AsyncClient:
         """Remove a dataset with all its versions."""
         await self._session.call(REMOVE, Named(str(_whole(name))))
 
+    async def _id_of(self, job: Job | str) -> str:
+        return await queries.resolve(self._session, job) if isinstance(job, str) else job.id
+
+    async def _filter_of(self, options: FilterOptions) -> JobFilter:
+        state, since = options.get("state"), options.get("since")
+        return await filters.build_filter(
+            self._session,
+            [state] if isinstance(state, str) else state or (),
+            options.get("app"),
+            options.get("name"),
+            [f"{key}={value}" for key, value in label_texts(options.get("labels")).items()],
+            options.get("batch"),
+            since.timestamp() if isinstance(since, datetime) else since,
+        )
+
 
 def _whole(name: Dataset | str) -> DataName:
     return DataName.parse(name) if isinstance(name, str) else replace(DataName.parse(name.name), version=None)
@@ -272,7 +323,3 @@ def _column_words(each: object, columns: Mapping[str, str] | None) -> list[str]:
     if columns and (each is None or isinstance(each, Mapping)):
         raise UsageError("`columns` names the columns of a sheet; give the sheet as `each`")
     return [f"{name}={header}" for name, header in (columns or {}).items()]
-
-
-def _id_of(job: Job | str) -> str:
-    return check_job_id(job if isinstance(job, str) else job.id)

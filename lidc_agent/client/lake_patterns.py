@@ -138,12 +138,12 @@ def is_value_pattern(text: str) -> bool:
 
 
 async def _add_outputs(session: Session, names: LakeNames, maker: str, patterns: Sequence[str]) -> None:
-    root, found = f"job:{maker}", await queries.status(session, maker)
+    root, found = f"job:{maker}", await queries.status(session, await queries.resolve(session, maker))
     if not found.samples:
         await _add_result(session, names, root, found, f"job {maker}", "write the file's name")
         return
     names.batches.add(root)
-    entries = (await queries.batch(session, maker))[1]
+    entries = (await queries.batch(session, found.id))[1]
     unlisted: dict[str, Status | None] = {}
     for pattern, entry in ((pattern, entry) for pattern in patterns for entry in entries):
         first, _, inner = pattern.partition("/")

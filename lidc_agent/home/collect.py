@@ -163,6 +163,9 @@ def _ended(
         app_digest=ending.app,
         installation=ending.installation or b"",
         bars_job=ending.bars_job,
+        ended_at=ending.ended_at,
+        ran_s=ending.ran_s,
+        out_of_memory=ending.out_of_memory,
     )
     return ended, {
         result_path if part == "outputs" else job.log_path(number, part): content

@@ -14,11 +14,14 @@ from lidc_agent.home.lookup import Lookup
 from lidc_agent.home.status import Statuses
 from lidc_agent.home.submit import Submissions
 from lidc_agent.overlay.rpc import Rpc
+from lidc_agent.protocol import jobs
 from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.jobs import (
     CANCEL,
+    CANCEL_MANY,
     SUBMIT,
     SUBMIT_MANY,
+    CancelMany,
     OfJob,
     SealedSubmissions,
     Status,
@@ -49,6 +52,7 @@ class Commands:
         rpc.serve(SUBMIT, self._submit)
         rpc.serve(SUBMIT_MANY, self._submit_many)
         rpc.serve(CANCEL, self._cancel)
+        rpc.serve(CANCEL_MANY, self._cancel_many)
 
     async def _submit(self, asked: Asked[Submission]) -> Status:
         [outcome] = await self._take([asked])
@@ -84,6 +88,26 @@ class Commands:
         job = await self._workers.result_cache.checked(job)
         status = replace(self._statuses.brief(job), advice=self._statuses.advice(job))
         return await self._workers.replication.confirm(job, status)
+
+    async def _cancel_many(self, asked: Asked[CancelMany]) -> jobs.Statuses:
+        """Answers with the jobs that it has cancelled. Those that have ended since they were chosen are left out."""
+        batch_id = asked.body.batch or ""
+        batch = self._batches.store.get(batch_id, asked.by)
+        chosen = [
+            job
+            for job in map(self._jobs.get, asked.body.jobs)
+            if job and job.owner == asked.by and not job.final
+        ]
+        with self._jobs.transaction():
+            for job in chosen:
+                if batch and batch_id in job.batches:
+                    self._batches.cancel_job(job, batch_id, batch)
+                else:
+                    self._jobs.apply(job.id, Cancelled())
+        cancelled = [self._jobs[job.id] for job in chosen if self._jobs[job.id].final]
+        if cancelled:
+            await self._workers.replication.has_copied(cancelled[-1].id)
+        return jobs.Statuses(tuple(self._statuses.brief(job) for job in cancelled))
 
     async def _cancel(self, asked: Asked[OfJob]) -> Status:
         job_id = asked.body.job

@@ -38,6 +38,7 @@ class GangEnded:
     outputs: tuple[str, ...] = ()
     failed_at: tuple[Principal, ...] = ()
     bars: tuple[Bar, ...] = ()
+    out_of_memory: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,13 @@ class AddedToBatch:
     """A later batch has the same row, and takes this job for it."""
 
     batch: str
+
+
+@dataclass(frozen=True)
+class Retried:
+    """Its owner has submitted this job in its place."""
+
+    job: str
 
 
 @dataclass(frozen=True)
@@ -108,6 +116,10 @@ class Ended:
     short_logs: dict[str, bytes] = field(default_factory=dict)
     # The runner's admin ended it, and the job must not go back there.
     bars_job: bool = False
+    # By the runner's clock.
+    ended_at: float | None = None
+    ran_s: float = 0.0
+    out_of_memory: bool = False
 
 
 @dataclass(frozen=True)
@@ -183,6 +195,7 @@ Event = (
     | InputsLost
     | CacheHit
     | AddedToBatch
+    | Retried
     | Granted
     | _News
     | _OfGang

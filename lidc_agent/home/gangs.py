@@ -86,6 +86,7 @@ class Gangs:
                     part.exit_code,
                     failed_at=runners,
                     bars=bars,
+                    out_of_memory=part.out_of_memory,
                 )
             if late_s and part.state == "Pending":
                 reason = f"{where}, had not started within {format_duration(late_s)}: {part.reason[:2000]}"

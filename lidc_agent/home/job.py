@@ -117,6 +117,14 @@ class AttemptLog(Model, frozen=True):
         return "log" if self.has_log and name != "stdout" else None
 
 
+class RunTimes(Model, frozen=True):
+    """When an ended attempt's program ran, by what its runner said."""
+
+    number: int
+    started_at: float
+    ended_at: float
+
+
 class Bar(Model, frozen=True):
     """A cluster whose admin has ended the job, with what she said."""
 
@@ -202,12 +210,64 @@ class JobRecord(Model, frozen=True):
         )
 
     bars: tuple[Bar, ...] = ()
+    ran: RunTimes | None = None
+    # The job that it replaces, the first job of that chain of retries, and the job that has replaced it.
+    retry_of: str | None = None
+    original: str | None = None
+    retried_as: str | None = None
+    # How often `sizes` has been given more memory. Those attempts use no retry.
+    enlargements: int = 0
+    # It failed because its program was killed for using too much memory.
+    out_of_memory: bool = False
 
     @property
     def retries(self) -> int:
         if self.part or self.request.framework:
             return 0
-        return DEFAULT_RETRIES if self.request.retries is None else self.request.retries
+        return self.enlargements + (DEFAULT_RETRIES if self.request.retries is None else self.request.retries)
+
+    @property
+    def size(self) -> Size:
+        return self.attempt.size if self.attempt else self.sizes[0]
+
+    def more_memory_mib(self, size: Size) -> int | None:
+        """What to try after an out-of-memory kill in that size. None if its owner allows no more."""
+        more_mib = min(2 * size.resources.memory_mib, self.request.max_memory_mib or 0)
+        may_start_again = not (self.part or self.request.framework or self.request.retries == 0)
+        return more_mib if may_start_again and more_mib > size.resources.memory_mib else None
+
+    @property
+    def started_at(self) -> float | None:
+        """Of its latest attempt. Until the runner has reported the end, it is when we heard of the start."""
+        if ran := self._last_run:
+            return ran.started_at
+        for note in reversed(self.history) if self.attempt or self.parts else ():
+            if note.text.startswith(("started on ", "all its parts have started")):
+                return note.at
+            if note.text.startswith("granted to "):
+                break
+        return None
+
+    @property
+    def ended_at(self) -> float | None:
+        if not (self.final and self.history):
+            return None
+        return self._last_run.ended_at if self._last_run else self.history[-1].at
+
+    @property
+    def _last_run(self) -> RunTimes | None:
+        return self.ran if self.ran and self.attempt and self.ran.number == self.attempt.id.number else None
+
+    @property
+    def input_names(self) -> dict[str, tuple[str, ...]]:
+        awaited = {(one.param, one.index): one.text for one in self.awaits}
+        return {
+            param: tuple(
+                str(right_of(wire).manifest.name)[:4096] if wire else awaited.get((param, index), "")
+                for index, wire in enumerate(wires)
+            )
+            for param, wires in self.inputs.items()
+        }
 
     @property
     def lease_s(self) -> int:

@@ -20,6 +20,7 @@ Pending, apart from "started", which is Running.
     unstarted   Ended(withdrawn)  waiting      Costs no retry.
     any         Ended             Completed    Or Failed, by the program's own outcome.
     any         Ended(lost)       waiting      Or Failed, if no retries are left.
+    any         Ended(failed)     waiting      With twice the memory, if it ran out and --max-mem allows more.
     any         LeaseExpired      waiting      The same. The attempt becomes a spare.
     any         NodeSilence       as before    The runner has lost touch with the attempt's node, or regained it.
     waiting     SpareConfirmed    as before    The spare is the current attempt again.
@@ -63,17 +64,19 @@ from lidc_agent.home.events import (
     NodeSilence,
     Queued,
     Recovered,
+    Retried,
     SearchEnded,
     ShortLogDropped,
     SpareConfirmed,
     Started,
     Stopped,
 )
-from lidc_agent.home.job import Attempt, AttemptLog, Bar, JobRecord
+from lidc_agent.home.job import Attempt, AttemptLog, Bar, JobRecord, RunTimes
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import Note, State
 from lidc_agent.protocol.placement import AttemptId, Ending
 from lidc_agent.protocol.terms import Rule
+from lidc_agent.units import MIB, format_size
 
 MAX_HISTORY = 40
 # A job that has come back this often no longer moves out of a runner's queue, and loses its place in ours.
@@ -112,6 +115,8 @@ def step(job: JobRecord, event: Event, now: float) -> JobRecord:
             return note_inheritance(job, job.inherited_require, now)
         case AddedToBatch(batch) if batch not in job.batches:
             return replace(job, later_batches=(*job.later_batches, batch))
+        case Retried(retry_id) if job.final and not job.retried_as:
+            return replace(job, retried_as=retry_id)
         case InputsLost(reason) if job.waiting:
             return _finish(job, now, "Failed", reason)
         case CacheHit() if job.waiting:
@@ -160,6 +165,8 @@ def step(job: JobRecord, event: Event, now: float) -> JobRecord:
                 if attempt.id.number == event.number:
                     if isinstance(event, Ended) and event.bars_job:
                         job = _barred(job, (Bar(attempt.runner, event.reason[:500]),))
+                    if isinstance(event, Ended) and event.ran_s:
+                        job = replace(job, ran=_run_times(job, event, now))
                     step_attempt = _step_current if attempt is job.attempt else _step_spare
                     return step_attempt(job, attempt, event, now)
     return job
@@ -235,6 +242,10 @@ def _step_current(job: JobRecord, attempt: Attempt, event: Event, now: float) ->
         case LeaseExpired(reason=reason):
             job = replace(job, to_stop=(*job.to_stop, attempt))
             return _retry(job, attempt, now, f"outcome unknown at {runner}: {reason}")
+        case Ended(outcome="failed", out_of_memory=True) if more_mib := job.more_memory_mib(attempt.size):
+            # Its spares would run out too.
+            job = replace(_with_log(job, event), attempt=None, spares=(), to_stop=(*job.to_stop, *job.spares))
+            return _enlarge(job, now, more_mib, f"it ran out of memory on {runner}")
         case Ended() if _is_result(job, event):
             return _conclude(job, attempt, event, now)
         case Ended(outcome="failed", reason=reason):
@@ -253,6 +264,9 @@ def _step_spare(job: JobRecord, spare: Attempt, event: Event, now: float) -> Job
     match event:
         case Ended(outcome="failed", reason=reason) if job.request.retry_failed and job.attempt:
             return _note(without, now, f"it failed on {runner}: {reason}")
+        case Ended(outcome="failed", out_of_memory=True) if job.more_memory_mib(spare.size):
+            # The job may be about to be granted in its present size, so that changes only with its current attempt.
+            return _note(without, now, f"it ran out of memory on {runner}")
         case Ended() if _is_result(job, event):
             return _conclude(replace(without, spares=without.unended), spare, event, now)
         case Ended(reason=reason):
@@ -269,6 +283,23 @@ def _step_spare(job: JobRecord, spare: Attempt, event: Event, now: float) -> Job
     return job
 
 
+def _enlarge(job: JobRecord, now: float, memory_mib: int, cause: str) -> JobRecord:
+    sizes = dict.fromkeys(
+        replace(
+            size, resources=replace(size.resources, memory_mib=max(size.resources.memory_mib, memory_mib))
+        )
+        for size in job.sizes
+    )
+    job = replace(job, sizes=tuple(sizes), enlargements=job.enlargements + 1, state="Pending")
+    return _note(job, now, f"{cause}; trying again with {format_size(memory_mib * MIB)}")
+
+
+def _run_times(job: JobRecord, ended: Ended, now: float) -> RunTimes:
+    """The runner's clock may be wrong, so the run is moved to lie between the job's submission and now."""
+    ended_at = min(now, max(ended.ended_at or now, job.submitted_at + ended.ran_s))
+    return RunTimes(ended.number, max(job.submitted_at, ended_at - ended.ran_s), ended_at)
+
+
 def _barred(job: JobRecord, bars: tuple[Bar, ...]) -> JobRecord:
     return replace(job, bars=(*job.bars, *bars)[-REMEMBERED_BARS:]) if bars else job
 
@@ -280,6 +311,8 @@ def _end_gang(job: JobRecord, event: GangEnded, now: float) -> JobRecord:
         return _finish(job, now, "Completed", event.reason)
     if event.outcome == "cancelled":
         return _finish(job, now, "Cancelled", event.reason)
+    if event.out_of_memory and (more_mib := job.more_memory_mib(job.size)):
+        return _enlarge(replace(job, parts=()), now, more_mib, "a part ran out of memory")
     if event.outcome == "failed" and not (job.request.retry_failed and job.attempts <= job.retries):
         return _finish(replace(job, exit_code=event.exit_code), now, "Failed", event.reason)
     # A cluster's first decline is free. Other parts may have started, so with no retries even that ends it.
@@ -321,7 +354,8 @@ def _conclude(job: JobRecord, attempt: Attempt, ended: Ended, now: float) -> Job
     job = replace(job, attempt=replace(attempt, phase="ended"), exit_code=ended.exit_code)
     job = _keeping_log(job, ended.log, ended.short_logs, _merged_path(job, ended.log))
     if ended.outcome == "failed":
-        return _finish(replace(job, by_program=True), now, "Failed", _naming_column(job, ended.reason))
+        job = replace(job, by_program=True, out_of_memory=ended.out_of_memory)
+        return _finish(job, now, "Failed", _naming_column(job, ended.reason))
     job = replace(job, result=ended.result, outputs=ended.outputs, note=ended.note)
     job = replace(
         job, app_version=ended.app_version, app_digest=ended.app_digest, installation=ended.installation
@@ -346,6 +380,8 @@ def _complete(job: JobRecord, now: float, reason: str) -> JobRecord:
 
 def _naming_column(job: JobRecord, reason: str) -> str:
     """A runner advises --time or --mem when such a limit ends a job, but a sheet's column overrides the flag."""
+    if job.enlargements:
+        reason = reason.replace("ask for more with --mem", "allow more with --max-mem")
     for key, header in job.sample.columns.items() if job.sample else ():
         reason = reason.replace(
             f"ask for more with --{key}",

@@ -13,7 +13,8 @@ from lidc_agent.net.name import text_of
 from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.protocol import jobs
 from lidc_agent.protocol.batches import SAMPLE_STATUSES, SampleStatus, SampleStatuses, Since
-from lidc_agent.protocol.calls import HOLD_S
+from lidc_agent.protocol.calls import HOLD_S, MEDIUM_BYTES
+from lidc_agent.protocol.codec import encode
 from lidc_agent.protocol.jobs import Explanation, OfJob, Status
 from lidc_agent.protocol.request import STATUS, check_job_id
 from lidc_agent.rpc.callee import Asked
@@ -41,7 +42,7 @@ class Queries:
         self._failover = failover
         rpc.serve(jobs.WATCH, self._watch)
         rpc.serve(jobs.WHY, self._why)
-        rpc.serve(jobs.JOBS, self._list)
+        rpc.serve(jobs.RESOLVE, self._resolve)
         rpc.serve(jobs.LATEST, self._latest)
         rpc.serve(SAMPLE_STATUSES, self._samples)
 
@@ -82,18 +83,20 @@ class Queries:
         )
         return Explanation(self.status(job_id, full=True), own.history if own else (), verdicts)
 
-    async def _list(self, asked: Asked[jobs.Page]) -> jobs.Statuses:
-        page = self._jobs.owned_by(asked.by, asked.body.after, PAGE)
-        found = tuple(self._statuses.brief(job) for _, job in page)
-        return jobs.Statuses(found, page[-1][0] if len(page) == PAGE else None)
+    async def _resolve(self, asked: Asked[jobs.ShortId]) -> OfJob:
+        return OfJob(await self._lookup.resolve(asked.body, asked.by))
 
     async def _latest(self, asked: Asked[jobs.Latest]) -> jobs.LatestJobs:
-        limit = asked.body.limit
-        page = self._jobs.latest(asked.by, asked.body.state, asked.body.before, limit + 1)
+        query, batch_id = asked.body, asked.body.wanted.batch
+        if batch_id and not self._lookup.batches.get(batch_id, asked.by):
+            raise LidcError(f"{asked.by} has no batch {batch_id} at this agent")
+        page, before = self._jobs.latest(asked.by, query.wanted, query.before, query.limit)
         return jobs.LatestJobs(
-            tuple(self._statuses.brief(replace(job, outputs=())) for _, job in page[:limit]),
-            {state: self._jobs.count(state, asked.by) for state in jobs.STATES},
-            page[limit - 1][0] if len(page) > limit else None,
+            tuple(
+                self._statuses.brief(job if query.with_outputs else replace(job, outputs=())) for job in page
+            ),
+            {state: self._jobs.count(state, asked.by) for state in jobs.STATES if query.with_counts},
+            before,
         )
 
     async def _samples(self, asked: Asked[Since]) -> SampleStatuses:
@@ -106,8 +109,14 @@ class Queries:
         changes = store.changed_since(batch_id, since, PAGE)
         if changes:
             store.sync_changes()
-        samples = tuple(self._sample(batch_id, change) for change in changes)
-        return SampleStatuses(samples, changes[-1].sequence if changes else since, len(changes) == PAGE)
+        samples: list[SampleStatus] = []
+        size_bytes = 0
+        for change in changes:
+            if size_bytes > MEDIUM_BYTES:
+                return SampleStatuses(tuple(samples), since, more=True)
+            samples.append(self._sample(batch_id, change))
+            size_bytes, since = size_bytes + len(encode(samples[-1])), change.sequence
+        return SampleStatuses(tuple(samples), since, len(changes) == PAGE)
 
     def _sample(self, batch_id: str, change: SampleChange) -> SampleStatus:
         job = self._jobs.get(change.job) if change.job else None
@@ -115,5 +124,11 @@ class Queries:
             return SampleStatus(change.name, change.place)
         status = replace(self._statuses.brief(replace(job, outputs=())), batch=batch_id)
         return SampleStatus(
-            change.name, change.place, status, self._batches.has_lost_results(job), bool(job.log), job.note
+            change.name,
+            change.place,
+            status,
+            self._batches.has_lost_results(job),
+            bool(job.log),
+            job.note,
+            job.original,
         )

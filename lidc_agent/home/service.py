@@ -34,6 +34,7 @@ from lidc_agent.home.queries import Queries
 from lidc_agent.home.reports import ReportHandler
 from lidc_agent.home.result_cache import ResultCache
 from lidc_agent.home.retention import JobRetention
+from lidc_agent.home.retries import Retries
 from lidc_agent.home.scheduler.decide import Scheduler
 from lidc_agent.home.scheduler.driver import SchedulerDriver
 from lidc_agent.home.scheduler.estimates import Estimator
@@ -143,7 +144,9 @@ class Home:
         validator = Validator(rpc, view, inputs, lake, policies)
         upgrades = Upgrades(view, installations, batch_store, jobs)
         self.limits = Limits(view.me, jobs, scheduler, (folder.state, folder.lake))
-        submissions = Submissions(jobs, epochs, self.limits, validator, inputs, batches)
+        submissions = Submissions(
+            jobs, epochs, self.limits, validator, inputs, batches, Retries(rpc, jobs, batch_store)
+        )
         Commands(rpc, lookup, submissions, batches, statuses, self.workers)
         queries = Queries(rpc, lookup, statuses, batches, Explainer(rpc, matcher, validator), failover_reads)
         feeds = Feeds(rpc, epochs, NewsWatcher(lookup, queries, Logs(rpc, lookup, lake, failover_reads)))

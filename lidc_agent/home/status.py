@@ -35,7 +35,7 @@ class Statuses:
         self._view = view
 
     def brief(self, job: JobRecord) -> Status:
-        org = job.owner.org.name
+        org, request, size = job.owner.org.name, job.request, job.size
         return Status(
             job.id,
             job.request.app_label,
@@ -51,6 +51,21 @@ class Statuses:
             batch=job.batch,
             sample=job.sample.name if job.sample else None,
             parts=job.parts,
+            name=request.name or None,
+            labels=request.labels,
+            params=request.params,
+            inputs=job.input_names,
+            cpu=size.resources.cpu,
+            memory_mib=size.resources.memory_mib,
+            disk_mib=size.resources.disk_mib,
+            gpu=size.resources.gpu,
+            nodes=size.nodes,
+            runtime_s=size.runtime_s,
+            max_memory_mib=request.max_memory_mib,
+            started_at=job.started_at,
+            ended_at=job.ended_at,
+            retry_of=job.retry_of,
+            retried_as=job.retried_as,
         )
 
     def advice(self, job: JobRecord) -> str:

@@ -6,10 +6,12 @@ from pathlib import Path
 
 from lidc_agent.errors import LidcError, Unreachable, Unwritable
 from lidc_agent.home.batches.service import Batches
+from lidc_agent.home.events import Retried
 from lidc_agent.home.failover.epochs import Epochs
 from lidc_agent.home.inputs import Inputs
 from lidc_agent.home.job import JobRecord
 from lidc_agent.home.lifecycle import note_inheritance
+from lidc_agent.home.retries import Retries
 from lidc_agent.home.scheduler import decide
 from lidc_agent.home.scheduler.decide import Scheduler
 from lidc_agent.home.store.jobs import JobStore
@@ -76,6 +78,7 @@ class Submissions:
         validator: Validator,
         inputs: Inputs,
         batches: Batches,
+        retries: Retries,
     ) -> None:
         self._me = epochs.me
         self._jobs = jobs
@@ -84,6 +87,7 @@ class Submissions:
         self._validator = validator
         self._inputs = inputs
         self._batches = batches
+        self._retries = retries
 
     async def submit(self, requests: Sequence[Asked[Submission]]) -> list[JobRecord | LidcError]:
         """Take the requests in one commit, and return the job or the refusal of each.
@@ -98,7 +102,7 @@ class Submissions:
         stopped: dict[str, LidcError] = {}
         with self._jobs.transaction():
             for asked, job in zip(requests, checked, strict=True):
-                sample = asked.body.sample
+                sample = None if asked.body.retry_of else asked.body.sample
                 outcome = job
                 if isinstance(job, JobRecord):
                     outcome = self._jobs.get(job.id) or stopped.get(job.batch or "") or self._add(job, added)
@@ -112,7 +116,11 @@ class Submissions:
     def _add(self, job: JobRecord, added: list[JobRecord]) -> JobRecord | LidcError:
         try:
             self._limits.check(job, added)
-            if standing := job.sample and self._batches.admit(job.sample, job.request, job.owner):
+            if job.retry_of:
+                if (placed := self._retries.in_place(job)).id != job.id:
+                    return placed
+                job = placed
+            elif standing := job.sample and self._batches.admit(job.sample, job.request, job.owner):
                 return standing
             needs = self._inputs.needs(job)
         except (Unwritable, DamagedDatabase):
@@ -120,6 +128,8 @@ class Submissions:
         except LidcError as error:
             return error
         self._jobs.add(job, needs)
+        if job.retry_of:
+            self._jobs.apply(job.retry_of, Retried(job.id))
         added.append(job)
         return job
 
@@ -167,6 +177,7 @@ class Submissions:
             history=(note,),
             awaits=awaits,
             sample=asked.body.sample,
+            retry_of=asked.body.retry_of,
         )
         return note_inheritance(job, self._inputs.inherited_require(job), now)
 

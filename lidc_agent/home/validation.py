@@ -24,7 +24,7 @@ from lidc_agent.protocol import jobs
 from lidc_agent.protocol.calls import HOLD_S, Proof
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.offer import Offer
-from lidc_agent.protocol.request import COMMAND_APP, Request
+from lidc_agent.protocol.request import COMMAND_APP, Request, check_max_memory
 from lidc_agent.protocol.sets import MAX_PARTS
 from lidc_agent.rpc.callee import Asked
 from lidc_agent.sets.formulas import read_conditions, read_rank
@@ -120,6 +120,7 @@ def check_constraints(request: Request) -> None:
     for flag, text in (("--require", request.require), ("--rank", request.rank)):
         if text:
             expression(text, flag)
+    check_max_memory(request)
     if request.nodes and request.framework:
         raise UsageError("an executor runs on one node")
     if gang := request.gang:

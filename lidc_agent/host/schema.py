@@ -107,6 +107,9 @@ MIGRATIONS = (
     ALTER TABLE attempts ADD COLUMN barred TEXT;
     CREATE INDEX attempts_barred ON attempts (barred) WHERE barred IS NOT NULL;
     ALTER TABLE usage ADD COLUMN backend_id TEXT;
+    CREATE TABLE job_summaries (
+        number INTEGER PRIMARY KEY, owner TEXT NOT NULL, app TEXT NOT NULL, name TEXT NOT NULL, labels TEXT NOT NULL,
+        submitted_at REAL NOT NULL, used BLOB);
     CREATE TABLE pause (only INTEGER PRIMARY KEY CHECK (only = 0), body BLOB NOT NULL)
     """,
 )

@@ -8,7 +8,7 @@ from msgspec import Meta
 from lidc_agent.protocol.calls import LARGE_BYTES, Call, Nonce
 from lidc_agent.protocol.codec import Count, Digest, Model, Text
 from lidc_agent.protocol.jobs import Status
-from lidc_agent.protocol.request import JobId, SampleName
+from lidc_agent.protocol.request import JobId, Labels, SampleName
 
 MAX_SAMPLES = 10_000
 # In place of a state: the sample's batch was cancelled, and its job goes on for a later batch that shares it.
@@ -63,6 +63,8 @@ class BatchPlan(Model, frozen=True):
     rows: Annotated[tuple[Row, ...], Meta(min_length=1, max_length=MAX_SAMPLES)]
     # Make a new batch, which reuses no earlier job.
     afresh: bool = False
+    name: Text = ""
+    labels: Labels = {}
 
 
 class PlannedBatch(Model, frozen=True):
@@ -107,6 +109,8 @@ class SampleStatus(Model, frozen=True):
     logged: bool = False
     # What its owner should know about its results.
     note: Text = ""
+    # If `job` is a retry: the job that the retries began with. At most one of them completes, so this names its result.
+    original: JobId | None = None
 
     @property
     def needs_job(self) -> bool:

@@ -1,5 +1,6 @@
 """Calls from a user to an agent, about jobs and about the overlay."""
 
+import shlex
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -10,7 +11,20 @@ from lidc_agent.protocol.gossip import Position
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.offer import AppName, AppVersion, Offer
 from lidc_agent.protocol.partitions import Closure
-from lidc_agent.protocol.request import MAX_REQUEST_BYTES, JobId, Request, Submission
+from lidc_agent.protocol.request import (
+    BASH,
+    COMMAND_APP,
+    ID_PREFIX,
+    MAX_LABELS,
+    MAX_NAME_CHARS,
+    MAX_REQUEST_BYTES,
+    JobId,
+    Labels,
+    Request,
+    SampleRef,
+    Submission,
+    Values,
+)
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.sets import MAX_PARTS
 from lidc_agent.protocol.terms import MAX_RULES, Rule
@@ -18,6 +32,7 @@ from lidc_agent.protocol.versions import PROTOCOL_VERSION, Features, SoftwareVer
 
 State = Literal["Pending", "Running", "Completed", "Failed", "Cancelled"]
 FINAL: tuple[State, ...] = ("Completed", "Failed", "Cancelled")
+RETRIABLE: tuple[State, ...] = ("Failed", "Cancelled")
 STATES: tuple[State, ...] = ("Pending", "Running", *FINAL)
 ClusterState = Literal["alive", "suspect", "dead", "left"]
 Stream = Literal["stdout", "stderr"]
@@ -27,6 +42,7 @@ LogFile = Literal["log", "stdout", "stderr"]
 LOG_PAGE_BYTES = 256 * 2**10
 MAX_OUTPUT_NAMES = 1000
 MAX_SUBMITTED_AT_ONCE = 64
+MAX_LISTED, MAX_NAMED_AT_ONCE = 1000, 250
 
 
 class Status(Model, frozen=True):
@@ -58,6 +74,32 @@ class Status(Model, frozen=True):
     warning: Text = ""
     # Of a gang: the ids of its parts, in order.
     parts: Annotated[tuple[JobId, ...], Meta(max_length=MAX_PARTS)] = ()
+    name: Text | None = None
+    labels: Labels = {}
+    params: Values = {}
+    # By file parameter: the datasets that it reads, with their versions. One that it waits for is as it was named.
+    inputs: dict[Text, tuple[Text, ...]] = {}
+    # The size of its latest attempt, or else its first choice. The amounts are for each node. A batch has none.
+    cpu: Count | None = None
+    memory_mib: Count | None = None
+    disk_mib: Count | None = None
+    gpu: Count | None = None
+    nodes: Count | None = None
+    runtime_s: Count | None = None
+    max_memory_mib: Count | None = None
+    # Of its latest attempt.
+    started_at: float | None = None
+    ended_at: float | None = None
+    retry_of: JobId | None = None
+    retried_as: JobId | None = None
+
+    @property
+    def command(self) -> str | None:
+        """For a job of `lidc exec`: its command, quoted as for a shell, or the text of its --shell."""
+        words = self.params.get("arg") if self.app.partition("@")[0].lower() == COMMAND_APP else None
+        if not words:
+            return None
+        return words[-1] if words[:-1] == BASH else shlex.join(words)
 
     def __post_init__(self) -> None:
         # A later release may add states, but no final one. The job's `reason` still says what it is doing.
@@ -103,21 +145,74 @@ class Page(Model, frozen=True):
     after: Count = 0
 
 
+class ShortId(Model, frozen=True):
+    """The start of the id of a job or batch. With `sample`, it means the job that the batch has for that sample."""
+
+    prefix: Annotated[str, Meta(pattern=rf"\A({ID_PREFIX})\Z")]
+    sample: Text = ""
+
+
+class OfJobs(Model, frozen=True):
+    jobs: Annotated[tuple[JobId, ...], Meta(max_length=MAX_NAMED_AT_ONCE)]
+
+
+class CancelMany(Model, frozen=True):
+    jobs: Annotated[tuple[JobId, ...], Meta(max_length=MAX_NAMED_AT_ONCE)]
+    # They were chosen as this batch's, so those that a later batch shares go on.
+    batch: JobId | None = None
+
+
 class Statuses(Model, frozen=True):
     jobs: tuple[Status, ...]
-    next: Count | None = None
+
+
+class RetryPlan(Model, frozen=True):
+    """What to submit in place of a job that has failed or was cancelled."""
+
+    # The job that was asked about or, if that has been replaced, the last of its replacements.
+    job: JobId
+    # None if it cannot be retried now, and `problem` says why.
+    request: Request | None = None
+    sample: SampleRef | None = None
+    problem: Text = ""
+    # Its only problem is that a job whose outputs it reads must be retried first.
+    is_blocked: bool = False
+
+
+class RetryPlans(Model, frozen=True):
+    # In the order of the question. If the requests are large, only the first few are here.
+    plans: tuple[RetryPlan, ...]
+
+
+class JobFilter(Model, frozen=True):
+    """A job must pass every part that is given."""
+
+    states: Annotated[tuple[State, ...], Meta(max_length=len(STATES))] = ()
+    # APP or APP@VERSION, in any case.
+    app: Text = ""
+    # A glob.
+    name: Annotated[str, Meta(max_length=MAX_NAME_CHARS)] = ""
+    # Each is KEY=VALUE, or KEY for any value.
+    labels: Annotated[tuple[Text, ...], Meta(max_length=MAX_LABELS)] = ()
+    # The jobs that this batch's samples have now.
+    batch: JobId | None = None
+    since: float | None = None
+
+
+EVERY_JOB = JobFilter()
 
 
 class Latest(Model, frozen=True):
-    """Asks for a page of one's jobs, the newest first."""
+    """Asks for a page of one's jobs, the newest first. A page of large jobs is shorter than `limit`."""
 
-    limit: Annotated[int, Meta(ge=1, le=200)] = 50
-    state: State | None = None
+    limit: Annotated[int, Meta(ge=1, le=MAX_LISTED)] = 50
+    wanted: JobFilter = EVERY_JOB
     before: Count | None = None
+    with_outputs: bool = False
+    with_counts: bool = False
 
 
 class LatestJobs(Model, frozen=True):
-    # Without their outputs.
     jobs: tuple[Status, ...]
     # Of all the user's jobs. A reader looks up the states that it knows.
     counts: dict[OpenEnum[State], Count]
@@ -316,7 +411,9 @@ DRY_RUN = Call("dry-run", "own user", DryRun, Verdicts, MAX_REQUEST_BYTES, LARGE
 MATCHING_CLUSTERS = Call("takers", "own user", DryRun, MatchingClusters, MAX_REQUEST_BYTES, LARGE_BYTES)
 DECLARED = Call("declared", "own user", Nothing, Declared, reply_bytes=LARGE_BYTES)
 GROUPS = Call("groups", "own user", Within, Groups, reply_bytes=LARGE_BYTES)
-JOBS = Call("jobs", "own user", Page, Statuses, reply_bytes=LARGE_BYTES)
-LATEST = Call("latest", "own user", Latest, LatestJobs, reply_bytes=LARGE_BYTES)
+RESOLVE = Call("resolve", "user", ShortId, OfJob)
+CANCEL_MANY = Call("cancel-many", "own user", CancelMany, Statuses, reply_bytes=LARGE_BYTES)
+PLAN_RETRIES = Call("plan-retries", "own user", OfJobs, RetryPlans, reply_bytes=LARGE_BYTES)
+LATEST = Call("latest", "own user", Latest, LatestJobs, MEDIUM_BYTES, LARGE_BYTES)
 OFFERS = Call("offers", "own user", AppQuery, Offers, reply_bytes=LARGE_BYTES)
 OVERVIEW = Call("overview", "own user", Nothing, Overview, reply_bytes=LARGE_BYTES)

@@ -2,7 +2,7 @@
 
 import re
 from base64 import b32encode
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from hashlib import sha256
 from typing import Annotated
@@ -24,6 +24,8 @@ COMPUTE = generic("ndn", "k8s", "compute")
 COMPUTE_URI = "/ndn/k8s/compute/"
 STATUS = generic("ndn", "k8s", "status")
 COMMAND_APP = "command"
+# The text of `lidc exec --shell` follows these words.
+BASH = ("bash", "-o", "errexit", "-o", "pipefail", "-c")
 DEFAULT_RETRIES = 3
 MAX_RETRIES = 100
 DEFAULT_LEASE_S, LEAST_LEASE_S = 3600, 10
@@ -31,9 +33,19 @@ MAX_ALTERNATIVES = 7
 MAX_REQUEST_BYTES = 512 * 2**10
 MAX_INPUT_FILES = 2000
 MAX_NODES = 1024
+MAX_LABELS, MAX_NAME_CHARS = 32, 200
 JOB_ID = r"[a-z2-7]{6}-[a-z2-7]{16}"
+# The start of an id, or of the part after its dash. With fewer than four characters, a slip could mean a job.
+ID_PREFIX = r"[a-z2-7]{4,16}|[a-z2-7]{6}-[a-z2-7]{0,16}"
+LABEL_KEY = r"[A-Za-z0-9_][A-Za-z0-9._/-]{0,62}"
 SETTINGS = ("cpu", "mem", "disk", "gpu", "time", "retries", "lease")
-SETTING_FIELDS = {"mem": "memory_mib", "disk": "disk_mib", "time": "runtime_s", "lease": "lease_s"}
+SETTING_FIELDS = {
+    "mem": "memory_mib",
+    "disk": "disk_mib",
+    "time": "runtime_s",
+    "lease": "lease_s",
+    "max_mem": "max_memory_mib",
+}
 
 JobId = Annotated[str, Meta(pattern=rf"\A{JOB_ID}\Z")]
 FrameworkId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{0,32}\Z")]
@@ -43,6 +55,7 @@ SampleName = Annotated[str, Meta(min_length=1, max_length=255)]
 Values = Annotated[
     dict[Text, Annotated[tuple[Text, ...], Meta(max_length=MAX_INPUT_FILES)]], Meta(max_length=64)
 ]
+Labels = Annotated[dict[Text, Text], Meta(max_length=MAX_LABELS)]
 JobAttributes = Annotated[dict[Word, Scalar], Meta(max_length=64)]
 
 
@@ -95,6 +108,11 @@ class Submission(Model, frozen=True):
     # Features that the runner must have, besides those that follow from the other fields.
     needs: Features = ()
     nodes: SeveralNodes | None = None
+    name: Text = ""
+    labels: Labels = {}
+    max_memory_mib: Annotated[int, Meta(ge=1, le=2**53)] | None = None
+    # The failed or cancelled job that this one replaces.
+    retry_of: JobId | None = None
 
 
 class Request(Model, frozen=True):
@@ -126,6 +144,25 @@ class Request(Model, frozen=True):
     needs: Features = ()
     # It runs on this many nodes of one cluster, and its size is for each of them. None means one.
     nodes: SeveralNodes | None = None
+    # These two are for finding the job again. They bear on neither its placement nor its result.
+    name: Text = ""
+    labels: Labels = {}
+    # After an out-of-memory kill it runs again with twice the memory, up to this.
+    max_memory_mib: Count | None = None
+
+    @property
+    def unnamed(self) -> "Request":
+        return structs.replace(self, name="", labels={})
+
+    def allows(self, resources: Resources, runtime_s: int | None) -> bool:
+        """Whether a grant of this size is one that the user asked for."""
+        for option in self.options:
+            asked = option.resources(resources)
+            if asked.memory_mib < resources.memory_mib <= (self.max_memory_mib or 0):
+                asked = structs.replace(asked, memory_mib=resources.memory_mib)
+            if asked == resources and option.runtime_s in (None, runtime_s):
+                return True
+        return False
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -188,12 +225,12 @@ def app_request(app: str) -> Request:
 
 
 def with_setting(request: Request, key: str, text: str) -> Request:
-    """Set one of SETTINGS, or `nodes`, from what was typed."""
+    """Set one of SETTINGS, `nodes` or `max_mem`, from what was typed."""
     field = SETTING_FIELDS.get(key, key)
     try:
         if getattr(request, field) is not None:
             raise UsageError("it is given twice")
-        if key in ("mem", "disk"):
+        if key in ("mem", "disk", "max_mem"):
             value = parse_mib(text)
         elif key in ("time", "lease"):
             value = parse_duration(text, LEAST_LEASE_S if key == "lease" else 1)
@@ -201,15 +238,39 @@ def with_setting(request: Request, key: str, text: str) -> Request:
             value = int(text.strip())
         else:
             raise UsageError(f"{text[:100]!r} is not a whole number")
-        if value == 0 and key in ("cpu", "mem", "nodes"):
+        if value == 0 and key in ("cpu", "mem", "nodes", "max_mem"):
             raise UsageError("it cannot be zero")
         if key == "retries" and value > MAX_RETRIES:
             raise UsageError(f"the most is {MAX_RETRIES}")
         if key == "nodes" and value > MAX_NODES:
             raise UsageError(f"the most is {MAX_NODES:,}")
     except UsageError as error:
-        raise UsageError(f"{key}: {error}") from None
+        raise UsageError(f"{key.replace('_', '-')}: {error}") from None
     return request if (key, value) == ("nodes", 1) else structs.replace(request, **{field: value})
+
+
+def with_name(request: Request, name: str, labels: Mapping[str, str]) -> Request:
+    check_name(name, labels)
+    return structs.replace(request, name=name, labels=dict(labels))
+
+
+def check_name(name: str, labels: Mapping[str, str]) -> None:
+    """Names and labels are shown in many places, so they may hold only printable text."""
+    if len(labels) > MAX_LABELS:
+        raise UsageError(f"a job may have {MAX_LABELS} labels")
+    for key in labels:
+        if not re.fullmatch(LABEL_KEY, key):
+            raise UsageError(
+                f"{key[:100]!r} cannot be a label's key; use up to 63 letters, digits and the signs . _ / -"
+            )
+    for what, text in (("a job's name", name), *((f"the label {k}", v) for k, v in labels.items())):
+        if len(text) > MAX_NAME_CHARS or not text.isprintable():
+            raise UsageError(f"{what} must be one line of up to {MAX_NAME_CHARS} printable characters")
+
+
+def check_max_memory(request: Request) -> None:
+    if request.max_memory_mib and request.retries == 0:
+        raise UsageError("--max-mem starts a job again, which --retries 0 forbids; leave one of them out")
 
 
 def with_params(request: Request, pairs: Iterable[tuple[str, str]]) -> Request:
@@ -300,7 +361,9 @@ def read_request(name: Name, body: Submission) -> Request:
         framework=body.framework,
         needs=body.needs,
         nodes=body.nodes,
+        max_memory_mib=body.max_memory_mib,
     )
+    request = with_name(request, body.name, body.labels)
     # The whole list is stored, because an older standby could not work it out from fields that it does not know.
     return request.needing()
 
@@ -318,6 +381,22 @@ def job_id(home: Principal, user_key: bytes, request_id: bytes) -> str:
 def check_job_id(text: str) -> str:
     if not re.fullmatch(JOB_ID, text.strip().lower()):
         raise UsageError(f"{text[:100]!r} is not a job id; `lidc jobs` lists yours")
+    return text.strip().lower()
+
+
+def is_job_id(text: str) -> bool:
+    return bool(re.fullmatch(JOB_ID, text))
+
+
+def has_prefix(job_id: str, prefix: str) -> bool:
+    """All ids of one home begin alike, so the start of the part after the dash counts too."""
+    return job_id.startswith(prefix) or job_id.partition("-")[2].startswith(prefix)
+
+
+def check_id_prefix(text: str) -> str:
+    if not re.fullmatch(ID_PREFIX, text.strip().lower()):
+        short = ", and a prefix has at least four characters" if 0 < len(text) < 4 else ""
+        raise UsageError(f"{text[:100]!r} is not a job id{short}; `lidc jobs` lists yours")
     return text.strip().lower()
 
 

@@ -15,13 +15,18 @@ SIGNED_VERSION = 1
 # Of the unsealed requests and answers of stock NDN clients.
 PLAIN_VERSION = 1
 
-FEATURES = ("executors", "gangs")
+FEATURES = ("executors", "gangs", "max-mem")
 # Only an agent whose backend can run one job on several nodes lists this one.
 MULTI_NODE = "multi-node"
 # And only one that can run a command in the user's container image lists this.
 IMAGES = "images"
 # A request that sets one of these fields needs the feature.
-FEATURE_OF_FIELD = {"framework": "executors", "gang": "gangs", "nodes": MULTI_NODE}
+FEATURE_OF_FIELD = {
+    "framework": "executors",
+    "gang": "gangs",
+    "max_memory_mib": "max-mem",
+    "nodes": MULTI_NODE,
+}
 
 MAX_FEATURES = 128
 Feature = Annotated[str, Meta(pattern=r"\A[a-z][a-z0-9-]{0,31}\Z")]

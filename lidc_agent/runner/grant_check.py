@@ -132,11 +132,7 @@ class GrantCheck:
         if grant.attempt.job != job_id(home, user.key.der, made_from):
             raise Untrusted("the job's id does not follow from the request")
         request = read_request(interest.name, submission).needing(grant.needs)
-        if not any(
-            option.resources(grant.resources) == grant.resources
-            and option.runtime_s in (None, grant.runtime_s)
-            for option in request.options
-        ):
+        if not request.allows(grant.resources, grant.runtime_s):
             raise Untrusted("the grant is for another size than the user asked for")
         return user, request, made_from
 

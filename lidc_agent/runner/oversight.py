@@ -12,6 +12,7 @@ from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.protocol import control
 from lidc_agent.protocol.control import AttemptHere, AttemptsHere, CancelHere, HereFilter, HerePage
 from lidc_agent.protocol.jobs import State
+from lidc_agent.protocol.request import has_prefix
 from lidc_agent.rpc.callee import Asked
 from lidc_agent.runner.attempt import Attempt, final_state
 from lidc_agent.runner.events import Stop
@@ -53,7 +54,7 @@ class Oversight:
             if _passes(row, order.wanted) and _is_unended(self._attempts.live.get(attempt.id))
         }
         for begun in order.wanted.jobs:
-            if len(named := {row.id for row in rows if row.id.startswith(begun)}) > 1:
+            if len(named := {row.id for row in rows if has_prefix(row.id, begun)}) > 1:
                 raise UsageError(f"{len(named)} jobs here begin with {begun[:40]!r}; give more of the id")
         cause = "its admin cancelled the job" + (f": {order.reason}" if order.reason else "")
         with self._attempts.transaction():
@@ -114,7 +115,7 @@ def _row(attempt: Attempt, located: Located) -> AttemptHere:
 def _passes(row: AttemptHere, wanted: HereFilter) -> bool:
     backend_id = row.backend_id or ""
     return (
-        (not wanted.jobs or row.id.startswith(wanted.jobs))
+        (not wanted.jobs or any(has_prefix(row.id, begun) for begun in wanted.jobs))
         and (not wanted.states or row.state in wanted.states)
         and wanted.app.lower() in ("", row.app.lower())
         and wanted.org.lower() in ("", row.org.lower())

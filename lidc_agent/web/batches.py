@@ -21,7 +21,7 @@ from lidc_agent.host.tasks import concurrently
 from lidc_agent.protocol.batches import MAX_SAMPLES
 from lidc_agent.protocol.lake import WHOLE_FOLDER
 from lidc_agent.protocol.offer import Offer
-from lidc_agent.protocol.request import Request, check_job_id
+from lidc_agent.protocol.request import Request
 from lidc_agent.web import models
 from lidc_agent.web.jobs import job_model, request_of
 from lidc_agent.web.models import RequestModel, ResponseModel, Value
@@ -92,8 +92,9 @@ def _refuse_local_files(offer: Offer, request: Request) -> None:
 
 
 async def _samples(asked: Asked) -> Batch:
+    session = asked.caller.session
     with refused_as(404):
-        return await _batch(asked.caller.session, check_job_id(asked.request.match_info["id"]))
+        return await _batch(session, await queries.resolve(session, asked.request.match_info["id"]))
 
 
 async def _batch(session: Session, batch_id: str) -> Batch:
@@ -103,9 +104,9 @@ async def _batch(session: Session, batch_id: str) -> Batch:
 
 async def _wait(asked: Asked) -> Ended:
     session, given = asked.caller.session, asked.body
-    job_ids = list(map(check_job_id, given.jobs))
     until = asyncio.FIRST_COMPLETED if given.until == "any" else asyncio.FIRST_EXCEPTION
     with refused_as(404):
+        job_ids = [await queries.resolve(session, text) for text in given.jobs]
         async with concurrently([queries.ended(session, job_id) for job_id in job_ids]) as waits:
             await asyncio.wait(waits, timeout=given.wait, return_when=until)
             return Ended([job_model(wait.result()) for wait in waits if wait.done()])

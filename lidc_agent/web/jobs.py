@@ -9,13 +9,14 @@ import msgspec
 from aiohttp import web
 from msgspec.structs import replace
 
-from lidc_agent.client.jobs import queries, submission
+from lidc_agent.client.jobs import filters, queries, retries, submission
 from lidc_agent.client.jobs.request import build_request
 from lidc_agent.client.lake_patterns import with_matches
 from lidc_agent.client.session import Session
+from lidc_agent.errors import UsageError
 from lidc_agent.protocol import jobs
 from lidc_agent.protocol.jobs import FINAL, LOG_PAGE_BYTES, LogPosition, OfJob, Status
-from lidc_agent.protocol.request import Request, check_job_id
+from lidc_agent.protocol.request import Request
 from lidc_agent.web import models
 from lidc_agent.web.callers import Callers
 from lidc_agent.web.refusals import json_response, refused_as
@@ -76,6 +77,26 @@ class JobRoutes:
             Route(
                 "GET", "/v1/jobs", "jobs", "Your jobs at this agent.", self._list, models.Jobs, models.JobPage
             ),
+            Route(
+                "POST",
+                "/v1/jobs/cancel",
+                "cancel_jobs",
+                "Cancel several jobs.",
+                self._cancel_many,
+                models.CancelledJobs,
+                body=models.ChosenJobs,
+                refusals={413: "The body is too large."},
+            ),
+            Route(
+                "POST",
+                "/v1/jobs/retry",
+                "retry",
+                "Submit failed or cancelled jobs again.",
+                self._retry,
+                models.RetriedJobs,
+                body=models.Retry,
+                refusals={413: "The body is too large."},
+            ),
         ]
 
     async def _submit(self, asked: Asked) -> web.Response:
@@ -86,12 +107,13 @@ class JobRoutes:
             told = msgspec.json.encode(request, order="sorted")
             request_id = sha256(told + key.encode(errors="surrogateescape")).digest()
         request = await with_matches(asked.caller.session, request)
+        [request] = await submission.with_full_ids(asked.caller.session, [request])
         # Never `submit`, which would take a file parameter for a path on this machine's disk.
         found = await submission.send(asked.caller.session, request, request_id=request_id)
         return json_response(job_model(found), 201, {"Location": _JOB.format(id=found.id)})
 
     async def _status(self, asked: Asked) -> models.Job:
-        session, job_id = _subject(asked)
+        session, job_id = await _subject(asked)
         with refused_as(404):
             found = await queries.status(session, job_id)
             if asked.query.wait and found.state not in FINAL:
@@ -100,10 +122,10 @@ class JobRoutes:
 
     async def _cancel(self, asked: Asked) -> models.Job:
         with refused_as(404):
-            return job_model(await queries.cancel(*_subject(asked)))
+            return job_model(await queries.cancel(*await _subject(asked)))
 
     async def _logs(self, asked: Asked) -> web.StreamResponse:
-        (session, job_id) = _subject(asked)
+        (session, job_id) = await _subject(asked)
         request = asked.request
         response = web.StreamResponse(headers={"Content-Type": "text/plain; charset=utf-8"})
         with refused_as(404):
@@ -120,29 +142,76 @@ class JobRoutes:
         return response
 
     async def _why(self, asked: Asked) -> models.Why:
-        session, job_id = _subject(asked)
+        session, job_id = await _subject(asked)
         with refused_as(404):
             told = await session.call_home(job_id, jobs.WHY, OfJob(job_id))
         verdicts = [_like(models.Verdict, verdict, reason=verdict.text) for verdict in told.clusters]
         return models.Why(job_model(told.job), [_like(models.Event, note) for note in told.history], verdicts)
 
     async def _list(self, asked: Asked) -> models.Jobs:
-        page = await asked.caller.session.call(jobs.LATEST, jobs.Latest(**msgspec.to_builtins(asked.query)))
+        session, query = asked.caller.session, asked.query
+        before = None if query.before is msgspec.UNSET else query.before
+        with refused_as(404):
+            wanted = await _filter_of(session, query)
+            page = await session.call(jobs.LATEST, jobs.Latest(query.limit, wanted, before, with_counts=True))
         return models.Jobs(list(map(job_model, page.jobs)), page.counts, page.next)
+
+    async def _cancel_many(self, asked: Asked) -> models.CancelledJobs:
+        session = asked.caller.session
+        with refused_as(404):
+            wanted = await _filter_unless_named(session, asked.body)
+            if wanted:
+                found = await filters.cancel_all(
+                    session, await filters.unfinished(session, wanted), wanted.batch
+                )
+            else:
+                named = [
+                    await queries.status(session, await queries.resolve(session, one))
+                    for one in asked.body.ids
+                ]
+                found = [await queries.cancel(session, job.id) for job in named]
+        return models.CancelledJobs(list(map(job_model, found)))
+
+    async def _retry(self, asked: Asked) -> models.RetriedJobs:
+        session, size = asked.caller.session, retries.read_size(msgspec.structs.asdict(asked.body))
+        with refused_as(404):
+            wanted = await _filter_unless_named(session, asked.body)
+            job_ids = await (
+                retries.matching(session, wanted) if wanted else retries.named(session, asked.body.ids)
+            )
+        retried = await retries.retry(session, job_ids, size)
+        return models.RetriedJobs(list(map(job_model, retried.jobs)), retried.errors)
 
 
 def request_of(name: str, given: models.Details) -> Request:
     return build_request(
         name,
         given.params,
-        {"nodes": given.nodes},
+        {"nodes": given.nodes, "max_mem": given.max_mem},
         given.require,
         given.rank,
         given.attrs,
         (),
         given.cache,
         given.retry_failed,
+        given.name,
+        given.labels,
     )
+
+
+async def _filter_of(session: Session, given: models.JobFilters) -> jobs.JobFilter:
+    app, name, batch = (
+        None if text is msgspec.UNSET else text for text in (given.app, given.name, given.batch)
+    )
+    since = None if given.since is msgspec.UNSET else given.since
+    return await filters.build_filter(session, given.state, app, name, given.label, batch, since)
+
+
+async def _filter_unless_named(session: Session, given: models.ChosenJobs) -> jobs.JobFilter | None:
+    wanted = await _filter_of(session, given)
+    if given.ids and wanted != jobs.EVERY_JOB:
+        raise UsageError("give `ids` or filters, and not both")
+    return None if given.ids else wanted
 
 
 async def _ended_within(session: Session, job_id: str, wait_s: float) -> Status:
@@ -174,8 +243,11 @@ async def _last(session: Session, start: LogPosition, size_bytes: int) -> LogPos
     return LogPosition(job_id, attempt, max(0, end - size_bytes) if size_bytes else 0)
 
 
-def _subject(asked: Asked) -> tuple[Session, str]:
-    return asked.caller.session, check_job_id(asked.request.match_info["id"])
+async def _subject(asked: Asked) -> tuple[Session, str]:
+    with refused_as(404):
+        return asked.caller.session, await queries.resolve(
+            asked.caller.session, asked.request.match_info["id"]
+        )
 
 
 def _like(model: type[T], source: msgspec.Struct, **more: object) -> T:
@@ -183,4 +255,4 @@ def _like(model: type[T], source: msgspec.Struct, **more: object) -> T:
 
 
 def job_model(status: Status) -> models.Job:
-    return _like(models.Job, status)
+    return _like(models.Job, status, command=status.command)

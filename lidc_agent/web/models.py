@@ -35,6 +35,9 @@ class Details(RequestModel, frozen=True):
     cache: bool = True
     retry_failed: bool = False
     nodes: Annotated[int, Meta(description="For MPI. The size in the name is for each node.")] = 1
+    name: str = ""
+    labels: dict[str, str] = {}
+    max_mem: Annotated[str, Meta(description="Such as 64GiB. As `--max-mem`.")] | None = None
 
 
 class Waiting(RequestModel, frozen=True):
@@ -55,8 +58,36 @@ class LogPart(RequestModel, frozen=True):
     attempt: Annotated[int, Meta(ge=0, le=2**31, description="Counted from 1; 0 means the latest.")] = 0
 
 
-class JobPage(RequestModel, frozen=True):
-    state: State | UnsetType = UNSET
+class JobFilters(RequestModel, frozen=True):
+    """A job must pass all that are given."""
+
+    state: Annotated[list[State], Meta(description="Any of these.")] = []
+    app: str | UnsetType = UNSET
+    name: Annotated[str, Meta(description="A glob.")] | UnsetType = UNSET
+    label: Annotated[list[str], Meta(description="Each is KEY=VALUE, or KEY for any value.")] = []
+    batch: str | UnsetType = UNSET
+    since: Annotated[float, Meta(description="In seconds since 1970.")] | UnsetType = UNSET
+
+
+class ChosenJobs(JobFilters, frozen=True):
+    """Either `ids`, of jobs or batches, or filters."""
+
+    ids: Annotated[list[str], Meta(max_length=1000)] = []
+
+
+class Retry(ChosenJobs, frozen=True):
+    """Either `ids` or filters, and the amounts that are to change. Sizes and times have units: 8GiB, 90m."""
+
+    cpu: int | None = None
+    mem: str | None = None
+    max_mem: str | None = None
+    disk: str | None = None
+    gpu: int | None = None
+    time: str | None = None
+    nodes: int | None = None
+
+
+class JobPage(JobFilters, frozen=True):
     limit: Annotated[int, Meta(ge=1, le=200)] = 50
     before: Annotated[int, Meta(ge=0, le=2**53, description="The `next` of the page before.")] | UnsetType = (
         UNSET
@@ -107,6 +138,22 @@ class Job(ResponseModel, frozen=True):
     sample: str | None
     warning: str
     parts: tuple[str, ...]
+    name: str | None
+    labels: dict[str, str]
+    params: dict[str, tuple[str, ...]]
+    inputs: dict[str, tuple[str, ...]]
+    command: str | None
+    cpu: int | None
+    memory_mib: int | None
+    disk_mib: int | None
+    gpu: int | None
+    nodes: int | None
+    runtime_s: int | None
+    max_memory_mib: int | None
+    started_at: float | None
+    ended_at: float | None
+    retry_of: str | None
+    retried_as: str | None
 
 
 class Jobs(ResponseModel, frozen=True):
@@ -115,6 +162,19 @@ class Jobs(ResponseModel, frozen=True):
     jobs: list[Job]
     counts: dict[State, int]
     next: int | None
+
+
+class CancelledJobs(ResponseModel, frozen=True):
+    """By a filter, those that it cancelled. By ids, all of them, in the states that they ended in."""
+
+    jobs: list[Job]
+
+
+class RetriedJobs(ResponseModel, frozen=True):
+    """The new jobs, and by id, why others were not retried."""
+
+    jobs: list[Job]
+    errors: dict[str, str]
 
 
 class Event(ResponseModel, frozen=True):

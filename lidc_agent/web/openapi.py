@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from lidc_agent.protocol.identity import LABEL
-from lidc_agent.protocol.request import JOB_ID
+from lidc_agent.protocol.request import ID_PREFIX
 from lidc_agent.web.models import Problem
 from lidc_agent.web.parts import release
 from lidc_agent.web.routes import Route
@@ -21,7 +21,10 @@ _IN_PATH: dict[str, Json] = {
         "schema": {"type": "string", "minLength": 1},
         "example": "app=compress&cpu=1&input=lake:uni-a/genome.fa",
     },
-    "id": {"schema": {"type": "string", "pattern": f"^{JOB_ID}$"}},
+    "id": {
+        "description": "An id, a unique prefix of one, or `BATCH%2FSAMPLE`.",
+        "schema": {"type": "string", "pattern": f"^({ID_PREFIX})(/.+)?$"},
+    },
     "org": {"schema": {"type": "string", "pattern": f"^{LABEL}$"}},
     "path": {
         "description": "May have slashes, and end in `/v=VERSION`.",

@@ -78,8 +78,13 @@ def _check_encoding(request: web.Request) -> None:
 
 
 def read_query(request: web.Request, model: type[G]) -> G:
-    if len(given := dict(request.query)) != len(request.query):
-        raise Refusal(400, "the query gives a key twice")
+    lists = {one.name for one in msgspec.structs.fields(model) if one.default_factory is list}
+    given: dict[str, str | list[str]] = {}
+    for key in dict.fromkeys(request.query):
+        values = request.query.getall(key)
+        if len(values) > 1 and key not in lists:
+            raise Refusal(400, "the query gives a key twice")
+        given[key] = values if key in lists else values[0]
     try:
         return msgspec.convert(given, model, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:

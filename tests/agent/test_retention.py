@@ -103,7 +103,7 @@ async def test_a_backup_replaces_one_from_before_the_removal(world):
     await a.client().wait(await a.client().submit("work", {"seconds": 1}))
     path = backed_up(a)
     await sweep(a)
-    assert rows(a, "jobs") == 0
+    assert rows(a, "jobs") == rows(a, "job_summaries") == 0
     earlier = path.read_bytes()
     backups.back_up(a.folder, path)
     assert path.read_bytes() != earlier

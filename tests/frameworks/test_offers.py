@@ -239,7 +239,7 @@ async def test_the_slots_and_the_waiting_job_of_a_vanished_framework_are_taken_b
     await until(lambda: not b.backend.running, VANISHED_S + 5)
     await asyncio.sleep(2)
     records = a.agent.home.jobs
-    ended = [job.reason for _, job in records.owned_by(framework.session.me.principal, 0, 9)]
+    ended = [job.reason for _, job in records.following(0, 9)]
     assert (records.unfinished, ["has vanished" in reason for reason in ended]) == (0, [True, True])
     world.wires.dark.clear()
     await framework.driver.close()

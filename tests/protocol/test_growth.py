@@ -123,7 +123,7 @@ def test_each_request_field_is_known_to_every_runner_or_has_a_feature():
     understood = (
         "app version params cpu memory_mib disk_mib gpu runtime_s retries require rank attrs alternatives"
     )
-    understood += " no_cache edition lease_s retry_failed needs"
+    understood += " no_cache edition lease_s retry_failed needs name labels"
 
     assert set(Request.__struct_encode_fields__) == {*understood.split(), *FEATURE_OF_FIELD}
     assert set(FEATURE_OF_FIELD.values()) <= {*FEATURES, MULTI_NODE}

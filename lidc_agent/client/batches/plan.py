@@ -14,7 +14,14 @@ from lidc_agent.apps.references import expand, output_of
 from lidc_agent.client import datasets
 from lidc_agent.client.batches.each import lake_patterns_in, read_samples
 from lidc_agent.client.jobs import queries
-from lidc_agent.client.jobs.submission import check_files, check_limits, check_locally, file_values, is_local
+from lidc_agent.client.jobs.submission import (
+    check_files,
+    check_limits,
+    check_locally,
+    file_values,
+    is_local,
+    with_full_ids,
+)
 from lidc_agent.client.lake_patterns import list_names, with_matches
 from lidc_agent.client.samples.mate_params import mate_problem
 from lidc_agent.client.samples.sample import Sample, refuse_by_place
@@ -89,6 +96,8 @@ async def plan_samples(
             continue
         for note in (*notes, *_edition_notes(offer, offers[0], latest)):
             session.display.note(note)
+        request, *requests = await with_full_ids(session, [request, *(row for _, row in rows)])
+        rows = list(zip(samples, requests, strict=True))
         rights, makers = await _look_up(session, offer, request, rows)
         by_name = {sample.name: sample for sample in samples}
         return Batch(series, offer, selection, by_name, {s.name: row for s, row in rows}, rights, makers)
@@ -195,6 +204,6 @@ async def _look_up(
     await for_each(wanted, look, AT_ONCE)
     refuse_by_place(problems, len(rows))
     return rights, {
-        batch: {m.sample: m.job.id for m in (await queries.batch(session, batch))[1] if m.job}
+        batch: {m.sample: m.original or m.job.id for m in (await queries.batch(session, batch))[1] if m.job}
         for batch in batches
     }

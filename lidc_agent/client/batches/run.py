@@ -82,7 +82,17 @@ class BatchRun:
             rows[name] = request, _fingerprint(batch, request, _read_by_name(batch, typed))
         marks = tuple(Row(name, mark) for name, (_, mark) in rows.items())
         afresh = any(request.no_cache for request in batch.requests.values())
-        plan = BatchPlan(batch.series, session.host.secret(16), str(offer), offer.edition, marks, afresh)
+        first = next(iter(batch.requests.values()))
+        plan = BatchPlan(
+            batch.series,
+            session.host.secret(16),
+            str(offer),
+            offer.edition,
+            marks,
+            afresh,
+            first.name,
+            first.labels,
+        )
         planned = await session.call(PLAN, plan)
         while planned.id is None:
             planned = await session.call(PLAN, plan)
@@ -305,5 +315,5 @@ def _fingerprint(batch: Batch, request: Request, read: list[str]) -> bytes:
         for key, values in request.params.items()
     )
     result = sha256(ascii((params, read, request.require, sorted(request.attrs.items()))).encode())
-    rest = sha256(encode(replace(request, params={}, no_cache=False)) + "".join(awaited).encode())
+    rest = sha256(encode(replace(request.unnamed, params={}, no_cache=False)) + "".join(awaited).encode())
     return result.digest()[:16] + rest.digest()[:16]

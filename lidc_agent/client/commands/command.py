@@ -13,8 +13,8 @@ from lidc_agent.client.commands import inputs, mentions, placeholders
 from lidc_agent.client.commands.inputs import Input
 from lidc_agent.client.results.result_folder import read_records
 from lidc_agent.errors import LidcError, Mistakes, UsageError
+from lidc_agent.protocol.request import BASH
 
-BASH = ("bash", "-o", "errexit", "-o", "pipefail", "-c")
 Params = dict[str, tuple[str, ...]]
 
 

@@ -1,6 +1,6 @@
 """A job, as programs and `--json` see it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lidc_agent.protocol.jobs import Status
 
@@ -32,6 +32,27 @@ class Job:
     """From `submit`: why the job has no copy at its home's standby."""
     parts: tuple[str, ...]
     """Of a gang that has been granted: the ids of its parts, which are jobs."""
+    name: str | None
+    labels: dict[str, str] = field(hash=False)
+    params: dict[str, tuple[str, ...]] = field(hash=False)
+    """As they were submitted. A local file has its name in the lake."""
+    inputs: dict[str, tuple[str, ...]] = field(hash=False)
+    """By file parameter: the NDN names of the datasets that it reads, or the `job:` names that it waits for."""
+    command: str | None
+    """Of `exec`: the command, quoted as for a shell, or the text of `shell`."""
+    cpu: int | None
+    """This and the next three are for each node, in the job's latest attempt. A batch has no size."""
+    memory_mib: int | None
+    disk_mib: int | None
+    gpu: int | None
+    nodes: int | None
+    runtime_s: int | None
+    max_memory_mib: int | None
+    submitted_at: float
+    started_at: float | None
+    ended_at: float | None
+    retry_of: str | None
+    retried_as: str | None
 
     def output(self, path: str = "") -> str:
         """The name by which a later job takes one of its outputs. Of a batch, `path` is SAMPLE/FILE or a pattern."""
@@ -50,4 +71,4 @@ class Why:
 
 
 def job_of(status: Status) -> Job:
-    return Job(**{field: getattr(status, field) for field in Job.__dataclass_fields__})
+    return Job(**{key: getattr(status, key) for key in Job.__dataclass_fields__})

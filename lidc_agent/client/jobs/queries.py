@@ -16,14 +16,43 @@ from lidc_agent.protocol import jobs
 from lidc_agent.protocol.batches import SAMPLE_STATUSES, SampleStatus, Since
 from lidc_agent.protocol.feed import Question
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.jobs import FINAL, STREAMS, LogFile, LogPage, LogPosition, Status, Stream, Watch
-from lidc_agent.protocol.request import STATUS
+from lidc_agent.protocol.jobs import (
+    EVERY_JOB,
+    FINAL,
+    MAX_LISTED,
+    STREAMS,
+    JobFilter,
+    LogFile,
+    LogPage,
+    LogPosition,
+    Status,
+    Stream,
+    Watch,
+)
+from lidc_agent.protocol.request import STATUS, check_id_prefix, is_job_id
 
 # A log that grows all the time is read this often.
 LOG_EVERY_S = 0.2
 TAIL_BYTES = 16 * 2**10
 # While a job's home is out of touch there is no feed, so we ask this often.
 WITHOUT_HOME_EVERY_S = 2.0
+
+
+async def resolve(session: Session, text: str) -> str:
+    """The id that `text` stands for: an id, a unique prefix of one or of its part after the dash, or BATCH/SAMPLE."""
+    short = short_id(text)
+    if is_job_id(short.prefix) and not short.sample:
+        return short.prefix
+    return (await session.call_home(short.prefix, jobs.RESOLVE, short)).job
+
+
+def short_id(text: str) -> jobs.ShortId:
+    """A shell completes a sample's folder with a slash, so one may follow."""
+    prefix, slash, sample = text.partition("/")
+    sample = sample.removesuffix("/")
+    if slash and not (0 < len(sample) <= 255 and sample.isprintable()):
+        raise UsageError(f"{text[:300]!r} is not a job id; a sample's job is written BATCH/SAMPLE")
+    return jobs.ShortId(check_id_prefix(prefix), sample)
 
 
 async def status(session: Session, job_id: str, seen: Watch | None = None) -> Status:
@@ -151,14 +180,19 @@ async def log_tail(session: Session, job_id: str, count: int, file: LogFile = "l
     return [line[:300] for line in lines if line.strip()][-count:]
 
 
-async def all_jobs(session: Session) -> list[Status]:
+async def all_jobs(
+    session: Session, wanted: JobFilter = EVERY_JOB, limit: int | None = None, with_outputs: bool = True
+) -> list[Status]:
+    """The newest `limit` of the jobs that pass, the newest last."""
     found: list[Status] = []
-    after: int | None = 0
-    while after is not None:
-        page = await session.call(jobs.JOBS, jobs.Page(after))
+    before = None
+    while limit is None or len(found) < limit:
+        count = MAX_LISTED if limit is None else min(MAX_LISTED, limit - len(found))
+        page = await session.call(jobs.LATEST, jobs.Latest(count, wanted, before, with_outputs))
         found += page.jobs
-        after = page.next
-    return found
+        if (before := page.next) is None:
+            break
+    return found[::-1]
 
 
 class SampleTracker:

@@ -17,7 +17,9 @@ from lidc_agent.protocol.request import (
     Alternative,
     Request,
     app_request,
+    check_max_memory,
     parse_uri,
+    with_name,
     with_params,
     with_setting,
 )
@@ -27,6 +29,7 @@ from lidc_agent.units import parse_duration, parse_ms
 Value = str | int | float | bool | os.PathLike[str] | Job | Dataset
 Params = Mapping[str, Value | Iterable[Value]]
 Sizes = Iterable[Mapping[str, str | int]]
+Labels = Mapping[str, str | int | float | bool]
 Attrs = Mapping[str, str | int | float | bool]
 
 
@@ -40,6 +43,8 @@ def build_request(
     alternatives: Sizes = (),
     cache: bool = True,
     retry_failed: bool = False,
+    job_name: str | None = None,
+    labels: Labels | None = None,
 ) -> Request:
     """`app` is `BLAST`, `BLAST@2.12` or a compute name; `settings` has cpu, mem and the like, or None."""
     name = app.removeprefix("ndn:")
@@ -51,6 +56,8 @@ def build_request(
     for key, value in settings.items():
         if value is not None:
             request = with_setting(request, key, str(value))
+    check_memory_range(request)
+    request = with_name(request, job_name or "", label_texts(labels))
     if retry_failed and request.retries == 0:
         raise UsageError("--retry-failed uses the job's retries, and it has none; give --retries 1 or more")
     pairs = (
@@ -65,6 +72,16 @@ def build_request(
     return replace(
         with_params(request, pairs), require=require or "", rank=rank or "", attrs=dict(attrs or {})
     )
+
+
+def label_texts(labels: Labels | None) -> dict[str, str]:
+    return {key: as_text(value) for key, value in (labels or {}).items()}
+
+
+def check_memory_range(request: Request) -> None:
+    check_max_memory(request)
+    if request.max_memory_mib and request.max_memory_mib < (request.memory_mib or 0):
+        raise UsageError("--max-mem is less than --mem; it is the most that the job's memory may grow to")
 
 
 def _alternative(settings: Mapping[str, str | int]) -> Alternative:

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from lidc_agent.apps.params import check_file, check_request
 from lidc_agent.apps.references import base_name, expand, is_accession, output_of
 from lidc_agent.client import datasets
-from lidc_agent.client.jobs.queries import status
+from lidc_agent.client.jobs.queries import resolve, status
 from lidc_agent.client.jobs.uploads import Uploads, sent_name
 from lidc_agent.client.lake_patterns import with_matches
 from lidc_agent.client.results.result_folder import check_room
@@ -36,6 +36,7 @@ from lidc_agent.protocol.request import (
     SampleRef,
     Submission,
     home_tag,
+    is_job_id,
     job_id,
     request_name,
 )
@@ -56,6 +57,7 @@ async def submit(
     check_limits(request := await with_matches(session, request))
     if not (request.params or (out and out.exists())):
         return await send(session, request)
+    [request] = await with_full_ids(session, [request])
     offer = await _checked_offer(session, request, selection)
     uploads = Uploads(session, selection)
     if out:
@@ -71,7 +73,11 @@ async def submit(
 
 
 async def send(
-    session: Session, request: Request, sample: SampleRef | None = None, request_id: bytes = b""
+    session: Session,
+    request: Request,
+    sample: SampleRef | None = None,
+    request_id: bytes = b"",
+    retry_of: str | None = None,
 ) -> Status:
     """Submit a request whose files are in the lake. Sending the same `request_id` again gives the same job."""
     agent, epoch = await session.home()
@@ -98,6 +104,10 @@ async def send(
         request.framework,
         request.features,
         request.nodes,
+        request.name,
+        request.labels,
+        request.max_memory_mib,
+        retry_of,
     )
 
     async def ask() -> Status:
@@ -121,6 +131,7 @@ async def send(
 async def dry_run(session: Session, request: Request, selection: Selection = WHOLE_FOLDER) -> Verdicts:
     """Ask what each cluster would say to the request. Nothing is uploaded."""
     check_limits(request := await with_matches(session, request))
+    [request] = await with_full_ids(session, [request])
     offer = await _checked_offer(session, request, selection)
     rights = []
     makers: dict[str, None] = {}
@@ -252,6 +263,39 @@ def check_files(offer: Offer, request: Request, selection: Selection, checked: s
                 select(path, selection)
             check_file(offer, param, value, path)
             checked.add((param, value))
+
+
+async def with_full_ids(session: Session, requests: Sequence[Request]) -> list[Request]:
+    """Complete the ids in the `job:` inputs of requests for one app. A signed request must mean one thing for ever."""
+
+    def short_id(value: str) -> str:
+        typed = value.removeprefix("job:").partition("/")[0]
+        return typed if value.startswith("job:") and not is_job_id(typed) else ""
+
+    if not any(short_id(v) for request in requests for values in request.params.values() for v in values):
+        return list(requests)
+    offers = (
+        await session.call_shared(jobs.OFFERS, jobs.AppQuery(requests[0].app, requests[0].version))
+    ).offers
+    files = {
+        key.lower() for offer in offers for key, param in offer.params.items() if param.type in FILE_TYPES
+    }
+    full_ids: dict[str, str] = {}
+
+    async def completed(key: str, value: str) -> str:
+        if not (key.lower() in files and (typed := short_id(value))):
+            return value
+        if typed not in full_ids:
+            full_ids[typed] = await resolve(session, typed)
+        return f"job:{full_ids[typed]}{value.removeprefix(f'job:{typed}')}"
+
+    async def completed_in(request: Request) -> Request:
+        params = {}
+        for key, values in request.params.items():
+            params[key] = tuple([await completed(key, value) for value in values])
+        return replace(request, params=params)
+
+    return [await completed_in(request) for request in requests]
 
 
 async def with_lake_names(session: Session, offer: Offer, request: Request, uploads: Uploads) -> Request:

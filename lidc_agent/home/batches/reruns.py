@@ -33,7 +33,7 @@ from lidc_agent.protocol.batches import (
 from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.data import path_problem
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.request import job_id
+from lidc_agent.protocol.request import check_name, job_id
 from lidc_agent.rpc.callee import Asked
 
 # Rows for each call, so that it is answered in time.
@@ -76,6 +76,7 @@ class Reruns:
             raise LidcError("a sample's name must be fit for a folder")
         if len({row.sample for row in plan.rows}) < len(plan.rows):
             raise LidcError("two samples of the batch have one name")
+        check_name(plan.name, plan.labels)
         earlier = [] if plan.afresh else self._sources(owner, plan.key, plan.edition)
         if (outdated := await self._upgrades.outdated((owner, plan.nonce), plan.edition, earlier)) is None:
             return PlannedBatch()
@@ -88,7 +89,8 @@ class Reruns:
             plan.app, plan.edition, self._jobs.now(), False, plan.key, rows_digest, plan.afresh
         )
         run_number = 1 + max((other.run_number for other in series.values()), default=0)
-        self._store.open(batch_id, owner, replace(batch, cancelled=False, run_number=run_number), plan.rows)
+        batch = replace(batch, cancelled=False, run_number=run_number, name=plan.name, labels=plan.labels)
+        self._store.open(batch_id, owner, batch, plan.rows)
         return PlannedBatch(batch_id, upgraded=any(next(iter(earlier)) in ids for ids in outdated.values()))
 
     def _waits_with_other_size(self, batch_id: str, rows: tuple[Row, ...]) -> bool:

@@ -36,7 +36,16 @@ class Batches:
         reason = f"{total:,} {'sample' if total == 1 else 'samples'}: {tally(counts)}"
         if state == "Pending" and not counts.keys() & {"Pending", "Running"}:
             reason += "; if the command that submits them has ended, run it again"
-        return Status(batch_id, batch.app, state, reason, submitted_at=batch.begun_at, samples=total)
+        return Status(
+            batch_id,
+            batch.app,
+            state,
+            reason,
+            submitted_at=batch.begun_at,
+            samples=total,
+            name=batch.name or None,
+            labels=batch.labels,
+        )
 
     def has_ended(self, batch_id: str) -> bool:
         return not self.store.has_unfinished(batch_id) and self.status(batch_id).state in FINAL
@@ -110,11 +119,11 @@ class Batches:
         for start in range(0, min(len(job_ids), CANCELLED_PER_CALL), CANCELLED_PER_COMMIT):
             with self._jobs.transaction():
                 for job_id in job_ids[start : start + CANCELLED_PER_COMMIT]:
-                    self._cancel_job(self._jobs[job_id], batch_id, batch)
+                    self.cancel_job(self._jobs[job_id], batch_id, batch)
             await asyncio.sleep(0)
         self.store.changes.notify(batch_id)
 
-    def _cancel_job(self, job: JobRecord, batch_id: str, batch: Batch) -> None:
+    def cancel_job(self, job: JobRecord, batch_id: str, batch: Batch) -> None:
         """A user who has corrected her sheet cancels the first batch, and means the corrected one to go on."""
         assert job.sample
         others = filter(None, (self.store.get(other, job.owner) for other in job.batches))

@@ -63,7 +63,13 @@ class Matcher:
         """
         refusing = sorted(peer.uid for peer in self.app_objections(job, self.view.offering(job.request.app)))
         request = replace(
-            job.request, params={}, retries=None, no_cache=False, lease_s=None, retry_failed=False
+            job.request.unnamed,
+            params={},
+            retries=None,
+            no_cache=False,
+            lease_s=None,
+            retry_failed=False,
+            max_memory_mib=None,
         )
         origins = {right.origin.uid for right in job.rights if right.manifest.size_bytes >= LARGE_INPUT_BYTES}
         facts = (

@@ -28,6 +28,9 @@ class Batch(Model, frozen=True):
     afresh: bool = False
     # Within its series, the batch whose command was run last has the highest.
     run_number: int = 0
+    # As the latest run of its command gave them.
+    name: str = ""
+    labels: dict[str, str] = {}
 
 
 class SampleChange(NamedTuple):
@@ -74,7 +77,10 @@ class BatchStore:
         """Make the batches and samples of a job that comes from a lost home."""
         for batch_id in job.batches:
             assert job.sample
-            batch = Batch(job.request.app_label, job.request.edition, job.submitted_at)
+            request = job.request
+            batch = Batch(
+                request.app_label, request.edition, job.submitted_at, name=request.name, labels=request.labels
+            )
             self._database.execute(
                 "INSERT OR IGNORE INTO batches VALUES (?, ?, ?)", batch_id, job.owner.uid, encode(batch)
             )
@@ -126,6 +132,13 @@ class BatchStore:
             "SELECT job, state FROM samples WHERE batch = ? ORDER BY place", batch_id
         )
         return [job for job, state in rows if state in states]
+
+    def first_job(self, batch_id: str, states: Sequence[State]) -> str | None:
+        query = (
+            f"SELECT job FROM samples WHERE batch = ? AND state IN ({', '.join('?' * len(states))}) LIMIT 1"
+        )
+        job_id: str | None = self._database.value(query, batch_id, *states)
+        return job_id
 
     def job_of(self, batch_id: str, sample: str) -> str | None:
         query = "SELECT job FROM samples WHERE batch = ? AND name = ?"

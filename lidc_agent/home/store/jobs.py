@@ -18,6 +18,7 @@ from lidc_agent.home.job import JobRecord
 from lidc_agent.home.lifecycle import step
 from lidc_agent.home.store.active import ActiveJobs
 from lidc_agent.home.store.batches import BatchStore
+from lidc_agent.home.store.summaries import JobSummaries
 from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database
@@ -25,13 +26,15 @@ from lidc_agent.host.tasks import Changes
 from lidc_agent.lake.catalog import Catalog
 from lidc_agent.protocol.codec import decode, encode
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.jobs import State
+from lidc_agent.protocol.jobs import JobFilter, State
 
 log = logging.getLogger(__name__)
 
 # A record counts as its encoded size plus a share, so the cache holds about 600 small ones or several that name 2,000
 # files. A small record is several times as large in memory. A large one is mostly permits, which are not.
 CACHE_BYTES, CACHE_SHARE_BYTES = 16 * 2**20, 24 * 2**10
+# A page of a list ends once its records have this much.
+PAGE_BYTES = 8 * 2**20
 # The `turn` column numbers the changes that the standby must hear of. A removal is one.
 _LAST_TURN = (
     "max((SELECT coalesce(max(turn), 0) FROM jobs), (SELECT coalesce(max(turn), 0) FROM removed_jobs))"
@@ -61,6 +64,8 @@ class JobStore:
         self._database = database
         self._batches = batches
         self._catalog = catalog
+        self.summaries = JobSummaries(database)
+        self.summaries.fill()
         self.unfinished = self.count("Pending") + self.count("Running")
         self._cache: LRUCache[str, _Stored] = LRUCache(
             CACHE_BYTES, lambda stored: min(stored.size_bytes + CACHE_SHARE_BYTES, CACHE_BYTES)
@@ -109,12 +114,15 @@ class JobStore:
         """`needs` are the paths in the lake that must stay until the job ends."""
         body = encode(job)
         with self.transaction():
-            self._database.execute(
+            inserted = self._database.execute(
                 f"INSERT INTO jobs VALUES ({_NEXT_NUMBER}, ?, ?, ?, ?, {_NEXT_TURN}, ?)",
                 *(job.id, job.owner.uid, job.settled, job.state, body),
             )
+            assert inserted.lastrowid
+            self.summaries.add(inserted.lastrowid, job)
             self._catalog.need(job.id, needs)
-            for batch_id in job.batches:
+            # A lost home's jobs come in any order, and one that has been retried must not displace its retry.
+            for batch_id in () if job.retried_as else job.batches:
                 self._batches.assign(batch_id, job)
             self._written(job, body, was_unfinished=False)
 
@@ -161,6 +169,7 @@ class JobStore:
             number = database.value("SELECT number FROM jobs WHERE id = ?", job_id) or 0
             database.set_counter("last removed job", max(number, database.counter("last removed job")))
             database.execute("DELETE FROM jobs WHERE id = ?", job_id)
+            self.summaries.remove(number)
         self._cache.pop(job_id, None)
         self._outbox.pop(job_id, None)
 
@@ -223,12 +232,6 @@ class JobStore:
         query = "SELECT count(*) FROM jobs WHERE owner = ? AND NOT settled"
         return int(self._database.value(query, owner.uid))
 
-    def owned_by(self, owner: Principal, after: int, limit: int) -> list[tuple[int, JobRecord]]:
-        """The oldest first, each with its row number."""
-        query = "SELECT number, body FROM jobs WHERE owner = ? AND number > ? ORDER BY number LIMIT ?"
-        rows = self._database.execute(query, owner.uid, after, limit)
-        return [(number, decode(body, JobRecord)) for number, body in rows]
-
     def following(self, after: int, limit: int) -> Iterator[tuple[int, JobRecord]]:
         """Every user's jobs, the oldest first, each with its row number."""
         query = "SELECT number, body FROM jobs WHERE number > ? ORDER BY number LIMIT ?"
@@ -236,16 +239,19 @@ class JobStore:
         return ((number, decode(body, JobRecord)) for number, body in rows)
 
     def latest(
-        self, owner: Principal, state: State | None, before: int | None, limit: int
-    ) -> list[tuple[int, JobRecord]]:
-        """The newest first, each with its row number."""
-        in_state = "state = ?" if state else "? IS NULL"
-        rows = self._database.execute(
-            f"SELECT number, body FROM jobs WHERE owner = ? AND number < ? AND {in_state} "
-            "ORDER BY number DESC LIMIT ?",
-            *(owner.uid, 2**62 if before is None else before, state, limit),
-        )
-        return [(number, decode(body, JobRecord)) for number, body in rows]
+        self, owner: Principal, wanted: JobFilter, before: int | None, limit: int
+    ) -> tuple[list[JobRecord], int | None]:
+        """A page of the jobs that pass, the newest first, and the `before` of the next page if there is one."""
+        numbers = self.summaries.latest(owner, wanted, before, limit + 1)
+        page: list[JobRecord] = []
+        size_bytes = 0
+        for number in numbers:
+            if len(page) == limit or size_bytes > PAGE_BYTES:
+                return page, number + 1
+            body = self._database.value("SELECT body FROM jobs WHERE number = ?", number)
+            page.append(decode(body, JobRecord))
+            size_bytes += len(body)
+        return page, None
 
     def count(self, state: State, owner: Principal | None = None) -> int:
         query = "SELECT count(*) FROM jobs WHERE state = ?"
@@ -297,4 +303,4 @@ def _for_standby(job: JobRecord) -> object:
     """What the standby needs to know of a job. Other changes are not copied until one of these is."""
     unended = [attempt.id for attempt in job.unended]
     progress = job.final, job.grants, job.attempts, unended
-    return progress, job.awaits, job.parts, job.later_batches, job.short_logs
+    return progress, job.awaits, job.parts, job.later_batches, job.retried_as, job.short_logs

@@ -19,7 +19,7 @@ function row(job, chosen) {
     job.id === chosen ? "tr.pick.chosen" : "tr.pick",
     { onclick: () => getSelection().isCollapsed && (location.hash = `jobs/${job.id}`) },
     h("td", null, link(job.id)),
-    h("td.whole", null, job.app, job.sample && h("span.muted.sample", { title: job.sample }, job.sample)),
+    h("td.whole", null, job.app, job.name && h("span.muted.sample", { title: job.name }, job.name), job.sample && h("span.muted.sample", { title: job.sample }, job.sample)),
     h("td", null, stateBadge(job)),
     h("td.whole.wide", null, job.cluster),
     h("td.muted.clipped.wide", { title: job.reason }, job.reason),
