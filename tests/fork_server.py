@@ -25,6 +25,7 @@ from pathlib import Path
 
 _READ_AT_START = ("PYTHON", "LANG", "LC_", "TZ", "LD_")
 _PRELOADED = ("cli", "client", "admin", "doctor", "folder", "apps", "lake", "agent", "web", "backends.local")
+_IN_ANOTHER_PROCESS = {f"lidc_agent.client.conda.{name}" for name in ("worker", "solver", "wheels")}
 _NUMBER = struct.Struct("i")
 
 
@@ -152,7 +153,8 @@ def _serve(server):
     gc.disable()
     for package in (import_module(f"lidc_agent.{name}") for name in _PRELOADED):
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            import_module(module.name)
+            if module.name not in _IN_ANOTHER_PROCESS:
+                import_module(module.name)
     gc.freeze()
     server.send(b"r")
     while fds := socket.recv_fds(server, 1, 3)[1]:

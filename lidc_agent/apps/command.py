@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from lidc_agent.apps import placeholders, user_command
 from lidc_agent.apps.definition import App
@@ -32,6 +32,12 @@ def for_job(app: App, values: Mapping[str, tuple[str, ...]]) -> App:
     image = "{image}" if "image" in values else None
     shown_as = PurePath(values["arg"][0]).name[:100] or "the command"
     return replace(app, image=image, shown_as=shown_as, mounts=user_command.mounts(values))
+
+
+def in_conda_prefix(app: App, prefix: Path) -> App:
+    """The environment is activated first, so that the user's own variables have the last word."""
+    activate = "/bin/sh", str(user_command.CONDA_PREFIX / ".lidc/activate")
+    return replace(app, command=(*activate, *app.command), conda_prefix=prefix)
 
 
 def image_of(app: App, values: Mapping[str, tuple[str, ...]]) -> str | None:

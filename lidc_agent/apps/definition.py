@@ -78,6 +78,8 @@ class App:
     # For one job of `command`: its program's name in messages, and `user_command.mounts`.
     shown_as: str | None = None
     mounts: tuple[tuple[PurePosixPath, PurePosixPath], ...] = ()
+    # The built conda environment that it sees, read-only, at `user_command.CONDA_PREFIX`.
+    conda_prefix: Path | None = None
 
     def definition(self) -> str:
         """The app as a file, without this site's table and comments."""

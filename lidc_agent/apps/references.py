@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from lidc_agent.errors import UsageError
+from lidc_agent.protocol import conda
 from lidc_agent.protocol.data import JOBS, RESULTS, DataName, Manifest, path_problem
 from lidc_agent.protocol.lake import Reference
 from lidc_agent.protocol.offer import ACCESSION, FILE_TYPES, Offer, Param
@@ -46,6 +47,8 @@ def references(offer: Offer, params: Mapping[str, tuple[str, ...]]) -> dict[str,
                     f"parameter {typed!r}: {values[expanded.index([])][:200]!r} is not in the lake; "
                     "a request names a file as lake:ORG/PATH or /ndn/k8s/data/ORG/PATH"
                 )
+            if offer.runs_commands and typed.lower() == conda.PARAM:
+                conda.platform_named_by("".join(values))
             found[typed] = tuple(reference for each in expanded for reference in each)
     given = set(map(str.lower, params))
     for name, param in offer.params.items():

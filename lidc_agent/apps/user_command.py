@@ -39,6 +39,8 @@ COMMAND = ("/bin/sh", "-c", _LAUNCHER, "lidc", ("LIDC_WORKDIR={workdir}",), ("{e
 EVERYTHING = ("*", ".*")
 # In an attempt's folder.
 WORK, MOUNTS = PurePosixPath("work"), PurePosixPath("mounts")
+# Where a job sees its conda environment. Packages have this path written into them.
+CONDA_PREFIX = PurePosixPath("/job/conda")
 MAX_MOUNTS, MAX_OUTPUTS, MAX_ARGUMENT_BYTES = 64, 1000, 100_000
 # The job's own folders and the kernel's.
 _RESERVED = ("job", "lidc", "proc", "sys", "dev")

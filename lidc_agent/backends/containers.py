@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lidc_agent.apps.definition import App
+from lidc_agent.apps.user_command import CONDA_PREFIX
 from lidc_agent.backends.interface import Workspace
 from lidc_agent.backends.isolation import PROC_AND_DEV, bubblewrap_words
 from lidc_agent.backends.visibility import View, binds
@@ -24,6 +25,7 @@ def own_folders(app: App, outside: Workspace) -> list[tuple[Path, Path, bool]]:
         (outside.tmp, INSIDE.tmp, True),
         (outside.inputs, INSIDE.inputs, False),
         (outside.work, INSIDE.work, True),
+        *([(app.conda_prefix.absolute(), Path(CONDA_PREFIX), False)] if app.conda_prefix else []),
     ]
 
 

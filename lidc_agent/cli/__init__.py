@@ -28,6 +28,7 @@ _SECTIONS = {
         "retry": ("retry", "Submit failed jobs again, in a new size if you like."),
         "why": ("jobs", "Explain why a job waits, or where it ran."),
         "jobs": ("jobs", "List your jobs, or with --here all that run on this cluster."),
+        "conda": ("conda", "Lock a conda environment, or put one in the lake."),
         "data": ("data", "Put, get, share, list and remove datasets."),
     },
     "The overlay": {

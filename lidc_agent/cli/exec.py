@@ -22,6 +22,7 @@ from lidc_agent.client.results import fetching
 from lidc_agent.client.session import Session
 from lidc_agent.errors import InTheWay, LidcError, UsageError
 from lidc_agent.host.tasks import concurrently
+from lidc_agent.protocol.conda import PLATFORMS
 from lidc_agent.protocol.jobs import Status
 from lidc_agent.protocol.lake import Selection
 from lidc_agent.protocol.request import COMMAND_APP, Request
@@ -53,6 +54,13 @@ _HINTS = {
     help="What comes back. Default: all that is new or changed.",
 )
 @click.option("--env", metavar="KEY=VALUE", multiple=True, help="Set a variable.")
+@click.option(
+    "--conda",
+    metavar="SPEC|FILE",
+    multiple=True,
+    help="Bring this software: packages such as samtools=1.21, an environment.yml, or a lock.",
+)
+@click.option("--conda-platform", type=click.Choice(PLATFORMS), help="Default: that of most clusters.")
 @click.option("--image", metavar="REF", help="Run it in this container image.")
 @click.option(
     "--sweep", "sweeps", metavar="KEY=V1,V2", multiple=True, help="A job for each value, which is {KEY}."
@@ -74,6 +82,8 @@ def exec(
     sources: tuple[str, ...],
     outputs: tuple[str, ...],
     env: tuple[str, ...],
+    conda: tuple[str, ...],
+    conda_platform: str | None,
     image: str | None,
     sweeps: tuple[str, ...],
     each: tuple[str, ...],
@@ -92,7 +102,17 @@ def exec(
     After Ctrl-C the job goes on.
     """
     variables = dict(map(_variable, env))
-    command = Command(argv, shell, list(map(inputs.split, sources)), outputs, variables, image, exclude)
+    command = Command(
+        argv,
+        shell,
+        list(map(inputs.split, sources)),
+        outputs,
+        variables,
+        image,
+        exclude,
+        conda,
+        conda_platform,
+    )
     request, selection = read_job(COMMAND_APP, (), **typed), Selection(exclude, include)
     if columns and not each:
         raise UsageError("--column names a column of a sheet; give the sheet with --each")

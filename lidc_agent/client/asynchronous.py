@@ -97,6 +97,8 @@ class AsyncClient:
         inputs: Iterable[Input] | Mapping[str, Input] = (),
         outputs: Iterable[str | os.PathLike[str]] = (),
         env: Mapping[str, str] | None = None,
+        conda: Source | Sequence[Source] = (),
+        conda_platform: str | None = None,
         image: str | None = None,
         each: Each | None = None,
         columns: Mapping[str, str] | None = None,
@@ -106,6 +108,7 @@ class AsyncClient:
         """Submit your own command, as `lidc exec --detach` does. It takes the options of `submit` too.
 
         `inputs` lists sources, each at its own path, or maps paths in the job to their sources.
+        `conda` is what `--conda` takes, or a list of such.
         """
         if isinstance(command, str) or isinstance(inputs, str) or isinstance(outputs, str):
             raise UsageError("`command`, `inputs` and `outputs` are lists; for a line of bash, give `shell`")
@@ -122,6 +125,8 @@ class AsyncClient:
             env or {},
             image,
             selection.exclude,
+            [conda] if isinstance(conda, str | os.PathLike) else conda,
+            conda_platform,
         )
         words = _column_words(each, columns)
         if each is None and not sweep:
@@ -130,6 +135,19 @@ class AsyncClient:
         sheets = () if each is None else _texts(each)
         batch = await submitting.plan(self._session, request, typed, sheets, words, sweeps, selection)
         return job_of(await submit_all(self._session, batch))
+
+    async def put_conda(
+        self,
+        conda: Source | Sequence[Source],
+        *,
+        platform: str | None = None,
+        gpu: bool = False,
+        refresh: bool = False,
+    ) -> str:
+        """Lock a conda environment and put it in the lake, as `lidc conda put` does. Returns a value for `conda=`."""
+        from lidc_agent.client.conda import environments
+
+        return (await environments.put(self._session, conda, platform, gpu, refresh=refresh)).name
 
     async def find(
         self,

@@ -46,6 +46,7 @@ class Client:
 
     submit = _blocking(AsyncClient.submit)
     exec = _blocking(AsyncClient.exec)
+    put_conda = _blocking(AsyncClient.put_conda)
     status = _blocking(AsyncClient.status)
     wait = _blocking(AsyncClient.wait)
     wait_all = _blocking(AsyncClient.wait_all)

@@ -81,6 +81,8 @@ class Session:
         self._caller = Caller(self._endpoint, self.transfers, me, host)
         # Well under what an agent takes from one user at once.
         self.uploads = asyncio.Semaphore(16)
+        # Held while a conda environment is solved or sent.
+        self.environments = asyncio.Lock()
         self._connecting = asyncio.Lock()
         self._link: tuple[Face, Identity] | None = None
         self._warned = ""

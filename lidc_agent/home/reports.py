@@ -93,7 +93,5 @@ class ReportHandler:
             return [events.Queued(number, report.queued[:1000])]
         if report.staging and attempt.phase == "accepted":
             self._accounting.staging(attempt.runner, report.moved)
-            self._jobs.set_progress(
-                job.id, f"{attempt.runner} is fetching its inputs: {report.staging[:300]}"
-            )
+            self._jobs.set_progress(job.id, f"{attempt.runner} is {report.staging[:300]}")
         return []

@@ -6,6 +6,7 @@ Its row is written before its first byte and marked complete after its last, so 
 from dataclasses import dataclass
 from errno import EDQUOT, ENOSPC
 from pathlib import Path
+from secrets import token_bytes
 
 from cachetools import LRUCache
 
@@ -120,6 +121,22 @@ class Contents:
         async with self._receiving.hold((account.authority, digest)):
             number, _ = await self._claim(account, listing, digest)
             return self._mark_complete(number, listing)
+
+    async def reserve(self, account: Account, size_bytes: int) -> int:
+        """Count bytes that are kept outside the lake as a cached copy. Their keeper deletes them on `Cache.deleted`."""
+        async with self._cache.lock:
+            await self._cache.evict(self._space.over_quota(account, size_bytes))
+            await self._cache.trim(size_bytes)
+            usage, listing = Usage(account.org.key, account.user, size_bytes), Listing(True)
+            with self._store.transaction():
+                # No listing has a digest of this length.
+                number = self._store.insert(account.authority.uid, token_bytes(16), usage, listing, "")
+                self._store.mark_complete(number, listing)
+            self._space.count(*usage)
+        return number
+
+    def is_reserved(self, number: int) -> bool:
+        return self._store.is_reserved(number)
 
     def in_place(self, owner: Principal, listing: Listing, root: str) -> Content:
         authority, digest = f"{owner.uid}:{root}", listing.digest

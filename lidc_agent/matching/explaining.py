@@ -12,6 +12,7 @@ from lidc_agent.matching.hours import format_minute
 from lidc_agent.matching.match import Objection
 from lidc_agent.matching.quotas import exceeded
 from lidc_agent.matching.rules import Check
+from lidc_agent.protocol import conda
 from lidc_agent.protocol.jobs import Verdict
 from lidc_agent.protocol.partitions import Closure, Partition
 from lidc_agent.protocol.resources import UNLIMITED, Resources
@@ -86,6 +87,14 @@ def _of_rule(
     )
 
 
+def _foreign_platform(missing: frozenset[str], present: frozenset[str]) -> str | None:
+    """The cluster's conda platform, if the job needs another."""
+    platforms = {conda.feature_of(platform): platform for platform in conda.PLATFORMS}
+    if missing.isdisjoint(platforms):
+        return None
+    return next((platform for feature, platform in platforms.items() if feature in present), None)
+
+
 def _sentence(objection: Objection) -> str:
     job, seen, guard, ours = objection.job, objection.seen, objection.guard, objection.side == "send"
     org, there = job.owner.org.name, seen.cluster.org.name
@@ -119,6 +128,11 @@ def _sentence(objection: Objection) -> str:
             )
         case "feature" if IMAGES in job.features - seen.features:
             return "it cannot run a container image, which takes Kubernetes, or Slurm with Apptainer"
+        case "feature" if platform := _foreign_platform(job.features - seen.features, seen.features):
+            return (
+                f"its platform is {platform}, and the job's conda environment was solved for another; "
+                f"to run there, give --conda-platform {platform}"
+            )
         case "feature":
             missing = sorted(job.features - seen.features)
             return (

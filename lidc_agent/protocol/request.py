@@ -12,6 +12,7 @@ from msgspec import Meta, structs
 
 from lidc_agent.errors import UsageError
 from lidc_agent.net.name import PARAMETERS_DIGEST, Name, generic, text_of, unescaped
+from lidc_agent.protocol import conda
 from lidc_agent.protocol.codec import Count, Model, Scalar, Text, Word
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.offer import AppName, AppVersion, Offer
@@ -168,6 +169,8 @@ class Request(Model, frozen=True):
     def features(self) -> tuple[str, ...]:
         """The features that a runner must have: those that are listed, and those that the fields call for."""
         implied = [feature for field, feature in FEATURE_OF_FIELD.items() if getattr(self, field)]
+        if self.uses_conda and (platform := conda.platform_of_dataset(self._of_command(conda.PARAM))):
+            implied.append(conda.feature_of(platform))
         return tuple(sorted({*self.needs, *implied, *([IMAGES] if self.image else [])}))
 
     @property
@@ -177,7 +180,7 @@ class Request(Model, frozen=True):
 
     @property
     def uses_conda(self) -> bool:
-        return bool(self._of_command("conda"))
+        return bool(self._of_command(conda.PARAM))
 
     def _of_command(self, param: str) -> str:
         if self.app.lower() != COMMAND_APP:

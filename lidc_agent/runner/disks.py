@@ -119,6 +119,10 @@ class Disks:
         if len(self._watched) == 1:
             self._began_to_watch.notify()
 
+    def forget(self, workspace: Workspace) -> None:
+        """In place of `judge`, for what is stopped without waiting for its end."""
+        self._watched.pop(workspace, None)
+
     async def judge(self, workspace: Workspace, ended: Exit) -> Exit:
         """Correct an attempt's exit for what happened to the disk. If it failed, remove all its files but the log."""
         await self._relieve(workspace, ended)

@@ -20,10 +20,11 @@ from lidc_agent.lake.space import Account, check_disk
 from lidc_agent.lake.transfer import Meter
 from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.overlay.view import View
-from lidc_agent.protocol import placement
+from lidc_agent.protocol import conda, placement
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.lake import Read
 from lidc_agent.protocol.placement import InputId, Moved
+from lidc_agent.protocol.request import COMMAND_APP
 from lidc_agent.runner import unchanged
 from lidc_agent.runner.attempt import Attempt, Work
 from lidc_agent.units import format_size
@@ -44,6 +45,14 @@ class _Wanted(NamedTuple):
     meter: Meter
 
 
+def conda_input(attempt: Attempt) -> tuple[InputId, Right] | None:
+    """The dataset with the job's conda environment, if it has one."""
+    for typed, wires in attempt.work.inputs.items() if attempt.work.app == COMMAND_APP else ():
+        if typed.lower() == conda.PARAM and wires:
+            return InputId(attempt.id, typed, 0), right_of(wires[0])
+    return None
+
+
 class Inputs:
     def __init__(
         self, rpc: Rpc, view: View, lake: Lake, work_folder: Path, protects_inputs: Callable[[App], bool]
@@ -62,7 +71,27 @@ class Inputs:
             self._lake.cache.check_room(Account(largest.origin, home.org), largest.manifest.size_bytes)
 
     async def fetch(self, attempt: Attempt, app: App, progress: Callable[[str, Moved], None]) -> Moved:
-        wanted = self._wanted(attempt, app)
+        """All but a conda environment, whose packages are needed only if it has to be built."""
+        moved = await self._fetch_all(attempt, self._wanted(attempt, app), progress, app)
+        if app.offer.runs_commands and attempt.work.inputs:
+            await asyncio.to_thread(unchanged.record, attempt.workspace)
+        return moved
+
+    async def fetch_conda(
+        self, attempt: Attempt, target: Path, progress: Callable[[str, Moved], None]
+    ) -> Moved:
+        found = conda_input(attempt)
+        assert found
+        return await self._fetch_all(attempt, [_Wanted(*found, target, True, Meter())], progress)
+
+    async def _fetch_all(
+        self,
+        attempt: Attempt,
+        wanted: list[_Wanted],
+        progress: Callable[[str, Moved], None],
+        app: App | None = None,
+    ) -> Moved:
+        """With an `app`, each file is checked against its parameter."""
         if not wanted:
             return Moved()
         total_bytes = sum(one.right.manifest.size_bytes for one in wanted)
@@ -75,7 +104,8 @@ class Inputs:
             except (FileExistsError, IsADirectoryError, NotADirectoryError):
                 raise UsageError(f"its inputs have both a file and a folder at {one.target.name!r}") from None
             one.meter.done_bytes = one.right.manifest.size_bytes
-            await asyncio.to_thread(check_file, app.offer, one.id.param, one.target.name, one.target)
+            if app:
+                await asyncio.to_thread(check_file, app.offer, one.id.param, one.target.name, one.target)
 
         async def fetch_all() -> None:
             # An input that goes inside another comes after it, and replaces what is there.
@@ -86,14 +116,14 @@ class Inputs:
             while not (await asyncio.wait([fetching], timeout=PROGRESS_EVERY_S))[0]:
                 progress(_progress(meters, total_bytes), _moved(meters, began_at))
             fetching.result()
-        if app.offer.runs_commands:
-            await asyncio.to_thread(unchanged.record, attempt.workspace)
         return _moved(meters, began_at)
 
     def _wanted(self, attempt: Attempt, app: App) -> list[_Wanted]:
         space, wanted = attempt.workspace, []
         for typed, wires in attempt.work.inputs.items():
             param = find_param(app.offer, typed) or typed
+            if app.offer.runs_commands and param == conda.PARAM:
+                continue
             is_copied = app.offer.runs_commands and param == "input"
             rights = list(map(right_of, wires))
             targets = (
@@ -149,6 +179,6 @@ def _moved(meters: list[Meter], began_at: float) -> Moved:
 
 def _progress(meters: list[Meter], total_bytes: int) -> str:
     done_bytes = min(total_bytes, sum(meter.done_bytes for meter in meters))
-    text = f"{100 * done_bytes // max(total_bytes, 1)} % of {format_size(total_bytes)}"
+    text = f"fetching its inputs: {100 * done_bytes // max(total_bytes, 1)} % of {format_size(total_bytes)}"
     holders = sorted({str(meter.holder) for meter in meters if meter.holder})
     return f"{text}, from {', '.join(holders[:3])}" if holders else text

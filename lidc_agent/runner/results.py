@@ -24,6 +24,7 @@ from lidc_agent.rpc.pipeline import Span
 from lidc_agent.runner import workspace as folders
 from lidc_agent.runner.attempt import Attempt
 from lidc_agent.runner.capacity.allocator import Allocator
+from lidc_agent.runner.conda.environments import Environments
 from lidc_agent.runner.events import CleanedUp, Described, Event
 from lidc_agent.runner.installations import Installations
 
@@ -44,6 +45,7 @@ class Results:
         usage: UsageStore,
         allocator: Allocator,
         installations: Installations,
+        environments: Environments,
     ) -> None:
         self._me = me
         self._host = host
@@ -53,6 +55,7 @@ class Results:
         self._usage = usage
         self._allocator = allocator
         self._installations = installations
+        self._environments = environments
 
     async def describe(self, attempt: Attempt) -> Event:
         work, exit = attempt.work, attempt.exit
@@ -76,7 +79,8 @@ class Results:
                 partial(self._audit.record, "cancelled", work.owner, f"job {attempt.id.job}: {exit.reason}")
             )
         self._allocator.release(attempt.id, ran=True)
-        ending = await stepwise(folders.describe(attempt.workspace, work.outputs, exit))
+        outputs = *work.outputs, *await self._environments.release(attempt)
+        ending = await stepwise(folders.describe(attempt.workspace, outputs, exit))
         cached = ending.outputs is not None and await self._cache_outputs(attempt, ending.outputs)
         # A note says that a background process was stopped. Another run might let it finish, so cache no such result.
         installation = None

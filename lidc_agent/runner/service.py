@@ -29,6 +29,9 @@ from lidc_agent.runner.capacity.demands import Demands
 from lidc_agent.runner.capacity.ledger import Ledger
 from lidc_agent.runner.capacity.reservations import Reservations
 from lidc_agent.runner.capacity.terms import OfferedTerms
+from lidc_agent.runner.conda.build import Builds
+from lidc_agent.runner.conda.environments import Environments
+from lidc_agent.runner.conda.prefixes import Prefixes
 from lidc_agent.runner.disks import Disks
 from lidc_agent.runner.driver import Driver
 from lidc_agent.runner.events import HandBack, NodeSilence, Restarted, Restored
@@ -103,14 +106,29 @@ class Runner:
 
         installations = Installations(rpc, credential, backend, policies, current_apps)
         executors = Executors(rpc, Pipes(endpoint, rpc.me, host), attempts, allocator)
-        staging = Staging(attempts, apps, inputs, installations, disks)
+        prefixes = Prefixes(lake, folder.work, folder.storage)
+        self._environments = environments = Environments(
+            lake, inputs, Builds(backend, disks), prefixes, folder.work, host
+        )
+        staging = Staging(attempts, apps, inputs, installations, disks, environments)
         execution = Execution(attempts, backend, allocator, disks, executors)
-        self._results = Results(rpc.me, host, audit, backend, lake.contents, usage, allocator, installations)
+        self._results = Results(
+            rpc.me, host, audit, backend, lake.contents, usage, allocator, installations, environments
+        )
         self.oversight = Oversight(rpc, attempts, backend, audit)
         self.pausing = Pausing(rpc, PauseStore(database), attempts, audit, host)
         reporter = Reporter(rpc, view, attempts)
         self._driver = Driver(attempts, staging, execution, self._results, reporter)
-        self._parts = self._driver, reporter, execution, installations, executors, allocator, attempts
+        self._parts = (
+            self._driver,
+            reporter,
+            execution,
+            environments,
+            installations,
+            executors,
+            allocator,
+            attempts,
+        )
         view.trust_changed.connect(self._stop_distrusted)
         view.cluster_changed.connect(self._stop_orphans)
 
@@ -120,6 +138,7 @@ class Runner:
             if attempt.ending is None:
                 self._allocator.claim(attempt.id, attempt.home.org, attempt.work.room)
         self.terms_changed()
+        self._environments.start(self._attempts.live.values())
         self._driver.start()
         for cluster in self._view.clusters.values():
             self._stop_orphans(cluster)

@@ -1,15 +1,16 @@
-"""Gets an accepted attempt ready for its launch: finds its app, creates its workspace, and fetches its inputs."""
+"""Gets an accepted attempt ready for its launch: finds its app, creates its workspace, and brings its files."""
 
 import asyncio
 from collections.abc import Callable, Sequence
 
-from lidc_agent.apps.command import for_job, image_of
+from lidc_agent.apps.command import for_job, image_of, in_conda_prefix
 from lidc_agent.apps.definition import App
 from lidc_agent.backends.interface import Exit
 from lidc_agent.errors import LidcError, UsageError
 from lidc_agent.protocol.placement import Moved
 from lidc_agent.runner import workspace as folders
 from lidc_agent.runner.attempt import Attempt
+from lidc_agent.runner.conda.environments import Environments, NotBuilt
 from lidc_agent.runner.disks import Disks
 from lidc_agent.runner.events import Event, Exited, Staged, StagingProgressed
 from lidc_agent.runner.inputs import Inputs
@@ -25,12 +26,14 @@ class Staging:
         inputs: Inputs,
         installations: Installations,
         disks: Disks,
+        environments: Environments,
     ) -> None:
         self._attempts = attempts
         self._apps = apps
         self._inputs = inputs
         self._installations = installations
         self._disks = disks
+        self._environments = environments
 
     async def stage(self, attempt: Attempt) -> Event:
         """An attempt that this cluster cannot even begin is withdrawn, which costs its job no retry."""
@@ -53,10 +56,16 @@ class Staging:
             self._attempts.apply(attempt.id, StagingProgressed(text, moved))
 
         try:
-            app = for_job(app, work.values)
+            offered, app = app, for_job(app, work.values)
             image_of(app, work.values)  # Raises if the user has named an image that is not allowed.
             moved = await self._inputs.fetch(attempt, app, progress)
+            if app.offer.runs_commands and (
+                prefix := await self._environments.provide(attempt, offered, progress)
+            ):
+                app = in_conda_prefix(app, prefix)
             await self._installations.before(app, workspace)
+        except NotBuilt as error:
+            return Exited(error.exit)
         except UsageError as error:
             return Exited(Exit("failed", str(error)))
         except (LidcError, OSError) as error:

@@ -39,22 +39,34 @@ def blast(root):
     return root
 
 
-def agent(root):
-    """This Python, this source, and only the packages that pyproject.toml asks for."""
-    python, library = Path(sys.executable).resolve(), Path(sysconfig.get_path("stdlib"))
+def python(root):
+    """This Python, with no packages."""
+    program, library = Path(sys.executable).resolve(), Path(sysconfig.get_path("stdlib"))
     inside = busybox(root) / "usr/local/lib" / library.name
     skipped = shutil.ignore_patterns(
         "test", "site-packages", "config-*", "*.opt-?.pyc", "idlelib", "ensurepip"
     )
     shutil.copytree(library, inside, ignore=skipped)
-    add_program(root, python, "usr/local/bin/python3")
-    packages = inside / "site-packages"
+    add_program(root, program, "usr/local/bin/python3")
+    for extension in list(inside.rglob("*.so")):
+        add_libraries(root, extension)
+    (root / "usr/bin").mkdir(exist_ok=True)
+    (root / "usr/bin/env").symlink_to("/bin/busybox")
+    # Every image with glibc has these, whether or not its own programs use them.
+    for name in ("libdl.so.2", "libpthread.so.0", "librt.so.1", "libutil.so.1", "libgcc_s.so.1"):
+        shutil.copy(Path("/usr/lib", sysconfig.get_config_var("MULTIARCH"), name), root / "usr/lib")
+    return root
+
+
+def agent(root):
+    """This Python, this source, and only the packages that pyproject.toml asks for."""
+    packages = python(root) / "usr/local/lib" / Path(sysconfig.get_path("stdlib")).name / "site-packages"
     shutil.copytree(Path(lidc_agent.__file__).parent, packages / "lidc_agent")
     for found in _needed(tomllib.loads(PROJECT.read_text())["project"]["dependencies"], {}).values():
         for file in (file for file in found.files if ".." not in file.parts and file.locate().is_file()):
             (packages / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(file.locate(), packages / file)
-    for extension in list(inside.rglob("*.so")):
+    for extension in list(packages.rglob("*.so")):
         add_libraries(root, extension)
     sh(sys.executable, "-m", "compileall", "-q", packages / "lidc_agent")
     (root / "bin/lidc").write_text("#!/usr/local/bin/python3\nfrom lidc_agent.cli import main\nmain()\n")

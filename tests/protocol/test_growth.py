@@ -78,7 +78,8 @@ async def test_a_job_waits_for_a_runner_with_its_feature_and_says_why(world, mon
     assert (await a.client().wait(await a.client().status(status.id))).cluster == "later/main"
     assert not b.backend.launches
     peers = {str(one.cluster): one for one in (await a.session().call(jobs.OVERVIEW, Nothing())).clusters}
-    assert (peers["b/main"].features, peers["later/main"].features) == (FEATURES, (*FEATURES, "teleport"))
+    assert peers["b/main"].features == (*FEATURES, "conda-linux-64")
+    assert peers["later/main"].features == (*FEATURES, "teleport", "conda-linux-64")
 
 
 async def test_a_later_agent_and_this_one_run_each_others_plain_jobs(world, monkeypatch):

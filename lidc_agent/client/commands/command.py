@@ -31,12 +31,17 @@ class Command:
     image: str | None = None
     # Patterns of words that look like local files, and are not to be sent.
     excluded: Sequence[str] = ()
+    # Packages and files that describe a conda environment, or its name in the lake. They have no placeholders.
+    conda: Sequence[str | os.PathLike[str]] = ()
+    conda_platform: str | None = None
 
     def __post_init__(self) -> None:
         if bool(self.argv) == (self.shell is not None):
             raise UsageError("give either a command after `--`, or --shell with a script")
         if self.image == "":
             raise UsageError("the image's name is empty")
+        if self.conda_platform and not self.conda:
+            raise UsageError("--conda-platform goes with --conda")
 
     @property
     def texts(self) -> list[str]:

@@ -20,7 +20,7 @@ from lidc_agent.client.lake_patterns import fixed_folder, is_value_pattern, list
 from lidc_agent.client.samples.sample import Sample
 from lidc_agent.client.session import Session
 from lidc_agent.errors import ManyLines
-from lidc_agent.protocol import jobs
+from lidc_agent.protocol import conda, jobs
 from lidc_agent.protocol.jobs import DryRun, Status
 from lidc_agent.protocol.lake import Selection
 from lidc_agent.protocol.offer import Offer
@@ -40,6 +40,7 @@ async def submit(
     params = await asyncio.to_thread(command.params, {}, session.display.note)
     request = replace(request, params=request.params | params)
     await _check_allowed(session, request)
+    request = await _with_conda(session, request, command)
     return await submission.submit(session, request, selection, out)
 
 
@@ -60,6 +61,7 @@ async def plan(
 
     series = sha256(ascii((request.app, os.getcwd(), command.texts, each, sorted(sweeps))).encode()).digest()
     await _check_allowed(session, replace(request, params=request.params | {"image": (command.image or "",)}))
+    request = await _with_conda(session, request, command)
     return await plan_samples(session, request, lambda offers: series, read, selection)
 
 
@@ -76,6 +78,17 @@ async def _with_matches(session: Session, command: Command) -> Command:
         else:
             found.append((path, source))
     return dataclasses.replace(command, inputs=found)
+
+
+async def _with_conda(session: Session, request: Request, command: Command) -> Request:
+    if not command.conda:
+        return request
+    from lidc_agent.client.conda import environments
+
+    name = await environments.reference_to(session, command.conda, command.conda_platform, bool(request.gpu))
+    request = replace(request, params=request.params | {conda.PARAM: (name,)})
+    await _check_allowed(session, request)
+    return request
 
 
 async def _check_allowed(session: Session, request: Request) -> None:

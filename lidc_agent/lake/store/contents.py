@@ -35,6 +35,11 @@ class ContentStore:
     def has_copies_of(self, origin: Principal) -> bool:
         return bool(self._value("SELECT 1 FROM contents WHERE authority = ?", origin.uid))
 
+    def is_reserved(self, number: int) -> bool:
+        return bool(
+            self._value("SELECT 1 FROM contents WHERE id = ? AND whole AND length(digest) = 16", number)
+        )
+
     def listing(self, number: int) -> tuple[bytes, str] | None:
         """The encoded listing, and the folder if the content is published in place."""
         query = "SELECT body, root FROM listings JOIN contents ON id = content WHERE id = ?"

@@ -1,0 +1,1 @@
+"""Turns the packages that a user names into a locked conda environment in the lake."""
