@@ -14,6 +14,7 @@ from lidc_agent.backends.interface import (
     Located,
     Supply,
     Task,
+    Used,
     Workspace,
 )
 from lidc_agent.backends.options import KubernetesOptions, SlurmOptions
@@ -198,5 +199,5 @@ class SimBackend:
         code = int(task.values.get("exit", ("0",))[0])
         _print(space, "stderr" if code else "stdout", "ended\n")
         self._ends[space].set_result(
-            Exit("failed" if code else "succeeded", f"exited with status {code}", code)
+            Exit("failed" if code else "succeeded", f"exited with status {code}", code, used=Used(2**20, 0.5))
         )

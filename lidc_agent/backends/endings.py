@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lidc_agent.backends.interface import Exit
-from lidc_agent.backends.local.records import IDLE, LOG_CUT, SETUP_NO_PROGRAM, UNFINISHED, UNSAVED
+from lidc_agent.backends.local.records import CPU_TICKS, IDLE, LOG_CUT, SETUP_NO_PROGRAM, UNFINISHED, UNSAVED
 from lidc_agent.units import MIB, format_duration, format_size
 
 TELL_THE_ADMIN = "; tell the cluster's admin"
@@ -87,7 +87,7 @@ def written_at(path: Path, plus_s: float = 0.0) -> float | None:
 
 def exited(program: str, status: int, report: str = "") -> Exit:
     """A negative status is a signal. `report` is from the supervisor or job.sh, and its last line counts."""
-    lines = report.strip().split("\n")
+    lines = [line for line in report.strip().split("\n") if not line.startswith(CPU_TICKS)]
     return replace(_exited(program, status, lines), is_log_cut=LOG_CUT in lines)
 
 

@@ -81,6 +81,14 @@ class Task:
 
 
 @dataclass(frozen=True)
+class Used:
+    """What an attempt's processes used together. None is for what the cluster cannot tell."""
+
+    peak_memory_bytes: int | None = None
+    cpu_seconds: float | None = None
+
+
+@dataclass(frozen=True)
 class Exit:
     """How an attempt ended.
 
@@ -103,6 +111,7 @@ class Exit:
     out_of_memory: bool = field(default=False, compare=False)
     # Not all that the program printed could be written down.
     is_log_cut: bool = field(default=False, compare=False)
+    used: Used = field(default=Used(), compare=False)
     # Someone at the cluster ended it by hand, as with scancel. Its job then does not come back.
     by_admin: bool = False
     backend_id: str = field(default="", compare=False)

@@ -181,6 +181,12 @@ end_leftovers() {
     done
 }
 
+report_cpu_time() {
+    read -r lidc_stat </proc/self/stat || return
+    set -- ${lidc_stat##*") "}
+    echo "cpu-ticks $((${14} + ${15}))" >&7
+}
+
 # From here on only the program and the relay write to the log.
 exec 8>&2 2>/dev/null
 lidc_relay= lidc_earlier= lidc_stopped=
@@ -230,6 +236,7 @@ fi
 wait_for_leftovers
 end_leftovers
 exec 9>&-
+report_cpu_time
 [ -z "$lidc_stopped" ] || exit 143
 if [ "$lidc_relay" ] && ! wait "$lidc_relay"; then
     verdict="unsaved its log may say why"

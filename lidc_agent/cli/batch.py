@@ -82,6 +82,7 @@ def submit_batch(planner: Planner, as_json: bool) -> None:
 
 def run_batch(planner: Planner, out: Path | None, overwrite: bool, as_json: bool) -> None:
     runs: list[BatchRun] = []
+    errors: list[str] = []
 
     async def work(session: Session) -> tuple[list[Path], Status, list[SampleStatus]]:
         runs.append(run := await _begin(session, planner, None if overwrite else out))
@@ -97,6 +98,9 @@ def run_batch(planner: Planner, out: Path | None, overwrite: bool, as_json: bool
                 folders = await run.complete(out or Path(run.tracker.batch), changed, overwrite)
         found, members = await run.tracker.summary()
         await _tell_logs(session, members)
+        for first in _failed(members)[:1]:
+            lines = await queries.last_errors(session, first.job.id, MOST_TOLD) if first.job else []
+            errors.extend(f"  {first.sample} | {line}" for line in lines)
         return folders, found, members
 
     try:
@@ -131,6 +135,10 @@ def run_batch(planner: Planner, out: Path | None, overwrite: bool, as_json: bool
         tell(f"  {line}")
     if len(failures) > MOST_FAILURES_TOLD:
         tell(f"  and {len(failures) - MOST_FAILURES_TOLD:,} more; `lidc status {found.id}` lists them")
+    for line in errors:
+        tell(line)
+    if any(member.job and member.job.partial for member in members):
+        tell(f"`lidc fetch {found.id} --partial` gets the files that the failed samples left.")
     if run.error:
         tell(f"lidc: {run.error}")
     if run.error or run.unfetched or found.state != "Completed":

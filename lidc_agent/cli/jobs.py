@@ -36,6 +36,7 @@ from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError, UsageError
 from lidc_agent.protocol.jobs import FINAL, WHY, OfJob, Status, Stream
 from lidc_agent.protocol.request import is_job_id
+from lidc_agent.units import format_duration, format_size
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -82,6 +83,22 @@ def _estimates(found: Status) -> list[tuple[str, str | None]]:
     return [("expected", finish + found.estimate or None), ("hint", found.advice or None)]
 
 
+def _usage(found: Status) -> list[tuple[str, str | None]]:
+    peak_bytes, cpu_s = found.peak_memory_bytes, found.cpu_seconds
+    return [
+        ("peak memory", None if peak_bytes is None else format_size(peak_bytes)),
+        ("CPU time", None if cpu_s is None else f"{cpu_s:.2f}s" if cpu_s < 60 else format_duration(cpu_s)),
+    ]
+
+
+def next_steps(failed: Status) -> str:
+    """What to type to find out why a job failed."""
+    if not failed.attempts or failed.parts:
+        return f"Next: `lidc why {failed.id}` shows its history."
+    files = f", and `lidc fetch {failed.id} --partial` gets the files that it left" if failed.partial else ""
+    return f"Next: `lidc logs {failed.id}` shows all that it printed{files}."
+
+
 def show_job(found: Status, as_json: bool) -> None:
     if found.samples:
         from lidc_agent.cli.batch import show_batch
@@ -103,6 +120,7 @@ def show_job(found: Status, as_json: bool) -> None:
     details += [("cached", "yes" if found.cached else None), ("batch", found.batch), ("sample", found.sample)]
     details += [("retry of", found.retry_of), ("retried as", found.retried_as)]
     details += [*asked_rows(found), *time_rows(found)]
+    details += _usage(found)
     details += [*_estimates(found), *((f"part {index}", part) for index, part in enumerate(found.parts))]
     show_table(
         [
@@ -248,23 +266,34 @@ def logs(job_id: str, live: bool, stdout: bool, stderr: bool, attempt: int | Non
 @id_argument
 @out_option
 @overwrite_option
+@click.option(
+    "--partial",
+    is_flag=True,
+    help="Get what a failed or cancelled job left, by default into the folder ID.partial.",
+)
 @json_option
 @via_option
 @dir_option
-def fetch(job_id: str, out: Path | None, overwrite: bool, as_json: bool) -> None:
+def fetch(job_id: str, out: Path | None, overwrite: bool, partial: bool, as_json: bool) -> None:
     """Fetch a completed job's outputs into a folder, or a batch's into a folder for each sample.
 
-    Exits 1 unless every sample has completed and was fetched.
+    Without --partial, it exits 1 unless every sample has completed and was fetched.
     """
-    from lidc_agent.client.results import fetching
+    from lidc_agent.client.results import fetching, partial_outputs
 
-    fetched = in_session(lambda session: fetching.fetch(session, job_id, out or Path(job_id), overwrite))
+    get, folder = (partial_outputs.fetch, f"{job_id}.partial") if partial else (fetching.fetch, job_id)
+    fetched = in_session(lambda session: get(session, job_id, out or Path(folder), overwrite))
     if as_json:
         show_json([str(path) for path in fetched.paths])
     for path in () if as_json else fetched.paths:
         show(path)
     for sample, error in fetched.errors.items():
         tell(f"lidc: sample {sample}: {error}")
+    if partial:
+        tell(
+            "These files are not results, and may be incomplete." if fetched.paths else "No files were kept."
+        )
+        sys.exit(bool(fetched.errors))
     if fetched.job.state != "Completed":
         tell(f"lidc: not all have results; {fetched.job.reason}. `lidc status {job_id}` lists the rest")
     if fetched.errors or fetched.job.state != "Completed":

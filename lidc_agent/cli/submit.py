@@ -8,7 +8,7 @@ import click
 from msgspec.structs import replace
 
 from lidc_agent.cli.connect import in_session
-from lidc_agent.cli.jobs import follow, out_option, show_job
+from lidc_agent.cli.jobs import follow, next_steps, out_option, show_job
 from lidc_agent.cli.output import overwrite_option, show, show_json, tell
 from lidc_agent.cli.request import job_options, read_job, submit_options
 from lidc_agent.cli.verdicts import show_verdicts, verdict_json
@@ -106,6 +106,7 @@ def run(
     Takes what `lidc submit` takes. After Ctrl-C the job goes on.
     """
     request, selection, job_id = read_job(**typed), Selection(exclude, include), ""
+    errors: list[str] = []
     _check_columns(each, columns)
     if each:
         from lidc_agent.cli import batch
@@ -120,10 +121,12 @@ def run(
         tell(f"Submitted job {(job_id := submitted.id)}")
         _tell_advice(submitted)
         found = await follow(session, job_id)
-        # A program that succeeds may have warned of something that bears on its results.
-        for line in await queries.log_tail(session, job_id, LOG_TAIL_LINES):
-            tell(f"  | {line}")
-        if found.state == "Completed":
+        if found.state != "Completed":
+            errors.extend(await queries.last_errors(session, job_id, LOG_TAIL_LINES))
+        else:
+            # A program that succeeds may have warned of something that bears on its results.
+            for line in await queries.log_tail(session, job_id, LOG_TAIL_LINES):
+                tell(f"  | {line}")
             tell(f"Completed: {found.reason}" if found.cached else f"C{found.reason[1:]}")
         return found, await fetching.fetch_job(session, found, out or Path(job_id), overwrite)
 
@@ -140,7 +143,10 @@ def run(
     for path in () if as_json else paths:
         show(path)
     if found.state != "Completed":
-        tell(f"lidc: job {job_id} {'failed' if found.state == 'Failed' else 'ended'}: {found.reason}")
+        for line in errors:
+            tell(f"  | {line}")
+        verb = "failed" if found.state == "Failed" else "ended"
+        tell(f"lidc: job {job_id} {verb}: {found.reason}. {next_steps(found)}")
         sys.exit(1)
     if not paths:
         tell("The job made no outputs.")

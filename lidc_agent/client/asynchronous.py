@@ -27,7 +27,7 @@ from lidc_agent.client.jobs.request import (
     build_selection,
     label_texts,
 )
-from lidc_agent.client.results import fetching
+from lidc_agent.client.results import fetching, partial_outputs
 from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError, UsageError
 from lidc_agent.folder.layout import Folder
@@ -252,13 +252,15 @@ class AsyncClient:
             yield page
 
     async def fetch(
-        self, job: Job | str, out: str | os.PathLike[str], *, overwrite: bool = False
+        self, job: Job | str, out: str | os.PathLike[str], *, overwrite: bool = False, partial: bool = False
     ) -> list[Path]:
         """Write a completed job's outputs into the folder `out`, and return their paths.
 
         Without `overwrite`, it refuses to replace a file that lidc did not write, or that has changed since.
+        With `partial`, it fetches what a job that failed or was cancelled left in its working folder.
         """
-        fetched = await fetching.fetch(self._session, await self._id_of(job), Path(out), overwrite)
+        fetch = partial_outputs.fetch if partial else fetching.fetch
+        fetched = await fetch(self._session, await self._id_of(job), Path(out), overwrite)
         for sample, error in fetched.errors.items():
             raise LidcError(f"sample {sample}: {error}")
         return fetched.paths

@@ -4,10 +4,13 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import ExitStack, aclosing
 from hashlib import sha256
 
-from lidc_agent.errors import LidcError
+from msgspec.structs import replace
+
+from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.home.accounting import Accounting
 from lidc_agent.home.events import Ended, Event
 from lidc_agent.home.job import Attempt, AttemptLog, JobRecord
+from lidc_agent.home.lifecycle import step
 from lidc_agent.home.scheduler.driver import SchedulerDriver
 from lidc_agent.home.scheduler.events import AttemptEnded
 from lidc_agent.home.store.jobs import JobStore
@@ -20,9 +23,17 @@ from lidc_agent.lake.steps import unseen
 from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.calls import HOLD_S
-from lidc_agent.protocol.data import JOBS, RESULTS, Listing
+from lidc_agent.protocol.data import JOBS, PARTIAL, RESULTS, Listing
 from lidc_agent.protocol.jobs import MAX_OUTPUT_NAMES, STREAMS, LogFile, Stream
-from lidc_agent.protocol.placement import MAX_LOG_BYTES, MAX_OUTPUT_BYTES, Collect, Collectable, Ending
+from lidc_agent.protocol.placement import (
+    MAX_LOG_BYTES,
+    MAX_OUTPUT_BYTES,
+    MAX_PARTIAL_BYTES,
+    MAX_PARTIAL_FILES,
+    Collect,
+    Collectable,
+    Ending,
+)
 from lidc_agent.rpc.pipeline import Span
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.units import format_size
@@ -45,7 +56,7 @@ class Collector:
     def end_at_once(self, attempt: Attempt, ending: Ending, progress: Sequence[Event]) -> bool:
         """End an attempt that has nothing to fetch, in the caller's transaction. Return whether it was such."""
         job = self._jobs[attempt.id.job]
-        if _wanted(job, ending):
+        if _wanted(job, ending) or _wanted_partial(job, attempt, ending):
             return False
         self._commit(attempt, ending, *_ended(job, attempt, ending, {}), progress)
         return True
@@ -63,7 +74,7 @@ class Collector:
         try:
             with ExitStack() as held:
                 try:
-                    fetched = await self._fetch(job, attempt, ending, held)
+                    ending, fetched = await self._fetch(job, attempt, ending, held)
                 except Untrusted as error:
                     damaged = Ended(attempt.id.number, "lost", f"its results were damaged: {error}")
                     self._commit(attempt, ending, damaged, {})
@@ -75,7 +86,7 @@ class Collector:
 
     async def _fetch(
         self, job: JobRecord, attempt: Attempt, ending: Ending, held: ExitStack
-    ) -> dict[Collectable, Content]:
+    ) -> tuple[Ending, dict[Collectable, Content]]:
         """`held` keeps the lake from evicting the files until they have names."""
         wanted = _wanted(job, ending)
         _check(wanted)
@@ -98,7 +109,16 @@ class Collector:
             held.enter_context(self._lake.cache.using(content.id))
             return content
 
-        return {part: await receive(part, listing) for part, listing in wanted.items()}
+        fetched = {part: await receive(part, listing) for part, listing in wanted.items()}
+        if partial := _wanted_partial(job, attempt, ending):
+            try:
+                _check({"partial": partial})
+                fetched["partial"] = await receive("partial", partial)
+            except Unreachable:
+                raise
+            except LidcError as error:  # The job ends without them, as when its owner's quota is used up.
+                ending = replace(ending, partial_note=f"its files were not kept: {error}"[:1000])
+        return ending, fetched
 
     def _show_progress(self, attempt: Attempt, total_bytes: int) -> Callable[[int], None]:
         job_id, text = attempt.id.job, f"ended on {attempt.runner}; bringing its results home"
@@ -145,7 +165,12 @@ def _ended(
 ) -> tuple[Ended, dict[str, Content]]:
     """The event for the job's record, and the files by their paths in the lake."""
     number, result = attempt.id.number, fetched.get("outputs")
-    result_path = f"{JOBS}/{job.id}/{number}/{RESULTS}"
+
+    def path_of(part: Collectable) -> str:
+        if part == "outputs":
+            return f"{JOBS}/{job.id}/{number}/{RESULTS}"
+        return f"{JOBS}/{job.id}/{number}{PARTIAL}" if part == "partial" else job.log_path(number, part)
+
     texts: dict[LogFile, bytes] = {"log": _short_log(ending)}
     texts.update({name: copy.text for name, copy in (ending.streams or {}).items()})
     entries = result.listing.entries[:MAX_OUTPUT_NAMES] if result else ()
@@ -154,11 +179,15 @@ def _ended(
         ending.outcome,
         ending.reason,
         ending.exit_code,
-        result=result_path if result else None,
+        result=path_of("outputs") if result else None,
         outputs=tuple(entry.path for entry in entries),
         log=_attempt_log(job, attempt, ending),
         short_logs={job.log_path(number, name): text for name, text in texts.items() if text},
         note=ending.note,
+        peak_memory_bytes=ending.peak_memory_bytes,
+        cpu_seconds=ending.cpu_seconds,
+        partial=path_of("partial") if "partial" in fetched else None,
+        partial_note=ending.partial_note,
         app_version=ending.app_version,
         app_digest=ending.app,
         installation=ending.installation or b"",
@@ -167,10 +196,7 @@ def _ended(
         ran_s=ending.ran_s,
         out_of_memory=ending.out_of_memory,
     )
-    return ended, {
-        result_path if part == "outputs" else job.log_path(number, part): content
-        for part, content in fetched.items()
-    }
+    return ended, {path_of(part): content for part, content in fetched.items()}
 
 
 def _attempt_log(job: JobRecord, attempt: Attempt, ending: Ending) -> AttemptLog | None:
@@ -196,6 +222,15 @@ def _wanted(job: JobRecord, ending: Ending) -> dict[Collectable, Listing]:
     }
 
 
+def _wanted_partial(job: JobRecord, attempt: Attempt, ending: Ending) -> Listing | None:
+    """Only the job's last attempt leaves its files: not one that is tried again, nor one that another has replaced."""
+    if not (ending.partial and ending.partial.entries) or ending.outcome not in ("failed", "cancelled"):
+        return None
+    after = step(job, _ended(job, attempt, ending, {})[0], 0.0)
+    is_last = after.final and after.attempt is not None and after.attempt.id == attempt.id
+    return ending.partial if is_last and after.state != "Completed" else None
+
+
 def _short_log(ending: Ending) -> bytes:
     """The whole log, if it came with the report."""
     is_whole = ending.log and [entry.chunks for entry in ending.log.entries] == [
@@ -206,7 +241,11 @@ def _short_log(ending: Ending) -> bytes:
 
 def _check(wanted: dict[Collectable, Listing]) -> None:
     for part, listing in wanted.items():
-        if listing.folder != (part == "outputs"):
+        if listing.folder != (part in ("outputs", "partial")):
             raise Untrusted("it listed them wrongly")
-        if listing.size_bytes > (MAX_OUTPUT_BYTES if part == "outputs" else MAX_LOG_BYTES):
+        most_bytes = {"outputs": MAX_OUTPUT_BYTES, "partial": MAX_PARTIAL_BYTES}.get(part, MAX_LOG_BYTES)
+        is_crowded = (
+            part == "partial" and len(listing.entries) + len(listing.empty_folders) > MAX_PARTIAL_FILES
+        )
+        if listing.size_bytes > most_bytes or is_crowded:
             raise Untrusted("they are larger than a runner may send")

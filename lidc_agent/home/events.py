@@ -112,6 +112,10 @@ class Ended:
     app_version: str = ""
     app_digest: bytes = b""
     installation: bytes = b""
+    peak_memory_bytes: int | None = None
+    cpu_seconds: float | None = None
+    partial: str | None = None
+    partial_note: str = ""
     # By their paths in the lake.
     short_logs: dict[str, bytes] = field(default_factory=dict)
     # The runner's admin ended it, and the job must not go back there.

@@ -189,6 +189,12 @@ class JobRecord(Model, frozen=True):
     attempt_logs: tuple[AttemptLog, ...] = ()
     # Like `log_text`, for short streams and the short logs of other attempts, by their paths in the lake.
     other_log_texts: dict[str, bytes] = {}
+    # What its last attempt used, once that has ended.
+    peak_memory_bytes: int | None = None
+    cpu_seconds: float | None = None
+    # The path in the lake of what it left when it failed or was cancelled, and what that lacks.
+    partial: str | None = None
+    partial_note: str = ""
 
     def log_path(self, number: int, name: LogFile) -> str:
         return f"{JOBS}/{self.id}/{number}.{name}"

@@ -203,6 +203,7 @@ def _grant(job: JobRecord, event: Granted, now: float) -> JobRecord:
     key = AttemptId(job.id, job.base + job.grants + 1)
     attempt = Attempt(key, runner, slot.nonce, event.size, "granted", event.estimate, now, slot.instance)
     attempt = replace(attempt, ordinal=job.attempts + 1)
+    job = replace(job, peak_memory_bytes=None, cpu_seconds=None, partial=None, partial_note="")
     job = replace(
         job, attempt=attempt, grants=job.grants + 1, attempts=job.attempts + 1, reason=f"granted to {runner}"
     )
@@ -215,7 +216,7 @@ def _step_current(job: JobRecord, attempt: Attempt, event: Event, now: float) ->
     runner = attempt.runner
     match event:
         case Ended() if job.final:
-            return _with_log(replace(job, attempt=replace(attempt, phase="ended")), event)
+            return _with_remains(replace(job, attempt=replace(attempt, phase="ended")), event)
         case _ if job.final:
             return job
         case Accepted() if attempt.phase == "granted":
@@ -244,14 +245,18 @@ def _step_current(job: JobRecord, attempt: Attempt, event: Event, now: float) ->
             return _retry(job, attempt, now, f"outcome unknown at {runner}: {reason}")
         case Ended(outcome="failed", out_of_memory=True) if more_mib := job.more_memory_mib(attempt.size):
             # Its spares would run out too.
-            job = replace(_with_log(job, event), attempt=None, spares=(), to_stop=(*job.to_stop, *job.spares))
+            job = replace(
+                _with_remains(job, event), attempt=None, spares=(), to_stop=(*job.to_stop, *job.spares)
+            )
             return _enlarge(job, now, more_mib, f"it ran out of memory on {runner}")
         case Ended() if _is_result(job, event):
             return _conclude(job, attempt, event, now)
         case Ended(outcome="failed", reason=reason):
-            return _retry(_with_log(job, event), attempt, now, f"it failed on {runner}: {reason}")
+            return _retry(_with_remains(job, event), attempt, now, f"it failed on {runner}: {reason}")
         case Ended(reason=reason):
-            job = replace(_with_log(job, event), failed_at=(*job.failed_at, runner)[-REMEMBERED_FAILURES:])
+            job = replace(
+                _with_remains(job, event), failed_at=(*job.failed_at, runner)[-REMEMBERED_FAILURES:]
+            )
             verb = "stopped it" if event.bars_job else "failed"
             return _retry(job, attempt, now, f"{runner} {verb}: {reason}")
     return job
@@ -327,7 +332,10 @@ def _end_gang(job: JobRecord, event: GangEnded, now: float) -> JobRecord:
     )
 
 
-def _with_log(job: JobRecord, ended: Ended) -> JobRecord:
+def _with_remains(job: JobRecord, ended: Ended) -> JobRecord:
+    """Keep what the attempt printed, used and left."""
+    job = replace(job, peak_memory_bytes=ended.peak_memory_bytes, cpu_seconds=ended.cpu_seconds)
+    job = replace(job, partial=ended.partial, partial_note=ended.partial_note)
     return _keeping_log(job, ended.log, ended.short_logs, _merged_path(job, ended.log) or job.log)
 
 
@@ -352,7 +360,8 @@ def _is_result(job: JobRecord, ended: Ended) -> bool:
 
 def _conclude(job: JobRecord, attempt: Attempt, ended: Ended, now: float) -> JobRecord:
     job = replace(job, attempt=replace(attempt, phase="ended"), exit_code=ended.exit_code)
-    job = _keeping_log(job, ended.log, ended.short_logs, _merged_path(job, ended.log))
+    # If this attempt printed nothing, an earlier one's log must not pass for its own.
+    job = _with_remains(_keeping_log(job, None, {}, None), ended)
     if ended.outcome == "failed":
         job = replace(job, by_program=True, out_of_memory=ended.out_of_memory)
         return _finish(job, now, "Failed", _naming_column(job, ended.reason))

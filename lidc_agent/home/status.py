@@ -36,6 +36,7 @@ class Statuses:
 
     def brief(self, job: JobRecord) -> Status:
         org, request, size = job.owner.org.name, job.request, job.size
+        phase = job.attempt and job.attempt.phase
         return Status(
             job.id,
             job.request.app_label,
@@ -66,6 +67,11 @@ class Statuses:
             ended_at=job.ended_at,
             retry_of=job.retry_of,
             retried_as=job.retried_as,
+            peak_memory_bytes=job.peak_memory_bytes,
+            cpu_seconds=job.cpu_seconds,
+            partial=job.partial and str(DataName(org, job.partial)),
+            partial_note=job.partial_note,
+            is_stopping=job.state == "Cancelled" and phase in ("accepted", "queued", "started"),
         )
 
     def advice(self, job: JobRecord) -> str:

@@ -1,5 +1,6 @@
 """The datasets that were put at this agent: their names and versions, who may read them, and when they expire."""
 
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterable
 from dataclasses import dataclass
 from hashlib import sha256
@@ -19,6 +20,9 @@ from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.lake import Access, Described
 from lidc_agent.trust.chain import Credential
 from lidc_agent.trust.signed import sign_manifest
+
+# What failed jobs left is kept this long, and a user's oldest goes sooner if she has more than this.
+KEEP_PARTIAL_S, PARTIAL_BYTES_PER_USER = 7 * 86400, 2 * 2**30
 
 
 class NotFound(LidcError):
@@ -179,6 +183,20 @@ class Catalog:
             # It may have been used while an earlier one was being deleted.
             if self._store.is_unused_since(path, before) and not self._needed_by(path):
                 await self._cache.discard(self._remove(path))
+
+    async def expire_partial_outputs(self) -> None:
+        """Nobody asked for these to be kept, so they expire whatever `keep_results` says."""
+        before, due = self._clock.now() - KEEP_PARTIAL_S, []
+        kept_bytes: Counter[Principal] = Counter()
+        for manifest, used_at in self._store.partial_outputs():
+            kept_bytes[manifest.owner] += manifest.size_bytes
+            is_due = used_at < before or kept_bytes[manifest.owner] > PARTIAL_BYTES_PER_USER
+            if is_due and not self._needed_by(manifest.path):
+                due.append(manifest.path)
+        if due:
+            with self._store.transaction():
+                contents = [content for path in due for content in self._remove(path)]
+            await self._cache.discard(contents)
 
     def drop_results_using(self, blobs: Iterable[bytes], on_drop: Callable[[str], None]) -> list[str]:
         """Remove the results and logs that have one of these files, unless they are pinned. Returns their paths.

@@ -138,6 +138,7 @@ class Lake:
                 self.clock.save()
                 if self.options.keep_results:
                     await self.catalog.expire(parse_duration(self.options.keep_results))
+                await self.catalog.expire_partial_outputs()
                 await self.cache.tidy()
                 self.holders.tidy()
                 self._permits.tidy()

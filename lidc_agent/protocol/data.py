@@ -25,6 +25,8 @@ MAX_DEPTH = 48
 JOBS, UPLOADS = "jobs", "uploads"
 # The last part of the name of a job's results, and so of their folder when another job takes them whole.
 RESULTS = "out"
+# How the name ends of what a failed or cancelled job left: jobs/ID/ATTEMPT.partial.
+PARTIAL = ".partial"
 # Files and folders whose names begin so are lidc's own on a user's disk. They are neither sent nor fetched.
 OWN_PREFIX = ".lidc-"
 _VERSION = "[0-9]{1,15}"

@@ -39,6 +39,8 @@ Stream = Literal["stdout", "stderr"]
 STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
 # An attempt's files: the log has both streams, merged.
 LogFile = Literal["log", "stdout", "stderr"]
+MAX_CPU_SECONDS = 2**40
+CpuSeconds = Annotated[float, Meta(ge=0, le=MAX_CPU_SECONDS)]
 LOG_PAGE_BYTES = 256 * 2**10
 MAX_OUTPUT_NAMES = 1000
 MAX_SUBMITTED_AT_ONCE = 64
@@ -92,6 +94,14 @@ class Status(Model, frozen=True):
     ended_at: float | None = None
     retry_of: JobId | None = None
     retried_as: JobId | None = None
+    # What its last attempt used, once that has ended.
+    peak_memory_bytes: Count | None = None
+    cpu_seconds: CpuSeconds | None = None
+    # The folder that holds what a job left when it failed or was cancelled, and what that lacks.
+    partial: Text | None = None
+    partial_note: Text = ""
+    # It has been cancelled, and its runner has yet to hand over its log and its files.
+    is_stopping: bool = False
 
     @property
     def command(self) -> str | None:

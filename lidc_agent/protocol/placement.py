@@ -10,7 +10,7 @@ from lidc_agent.protocol.codec import Count, Digest, Model, OpenEnum, Signable, 
 from lidc_agent.protocol.data import Listing
 from lidc_agent.protocol.gossip import Tag
 from lidc_agent.protocol.identity import Label
-from lidc_agent.protocol.jobs import LogFile, Stream
+from lidc_agent.protocol.jobs import CpuSeconds, LogFile, Stream
 from lidc_agent.protocol.lake import Holders
 from lidc_agent.protocol.offer import AppName, AppVersion
 from lidc_agent.protocol.request import FrameworkId, JobId, NodeCount
@@ -36,9 +36,10 @@ MAX_AMONG = 128
 MAX_RENEWALS = 2000
 REFER_S = 1.5
 MAX_LOG_BYTES, MAX_OUTPUT_BYTES = 2**30, 2**39
+MAX_PARTIAL_BYTES, MAX_PARTIAL_FILES = 100 * 2**20, 1000
 
 Outcome = Literal["succeeded", "failed", "cancelled", "lost", "withdrawn"]
-Collectable = Literal["outputs", "log", "stdout", "stderr"]
+Collectable = Literal["outputs", "partial", "log", "stdout", "stderr"]
 ExitCode = Annotated[int, Meta(ge=-(2**31), le=2**32)]
 
 
@@ -243,6 +244,12 @@ class Ending(Model, frozen=True):
     streams_cut: Annotated[str, Meta(max_length=200)] = ""
     # It was killed for using more memory than it had asked for.
     out_of_memory: bool = False
+    # What all its processes used together, if the cluster can tell.
+    peak_memory_bytes: Count | None = None
+    cpu_seconds: CpuSeconds | None = None
+    # What it left in its working folder, if it failed or was cancelled, and what was left out of that.
+    partial: Listing | None = None
+    partial_note: Annotated[str, Meta(max_length=MAX_NOTE_CHARS)] = ""
     # The cluster's admin ended it, and the job must not come back there.
     bars_job: bool = False
 
@@ -251,8 +258,8 @@ class Ending(Model, frozen=True):
         replace_unknown(self, "outcome", Outcome, "failed")
 
     def listing_of(self, part: Collectable) -> Listing | None:
-        if part == "outputs":
-            return self.outputs
+        if part == "outputs" or part == "partial":
+            return self.outputs if part == "outputs" else self.partial
         return self.log if part == "log" else (self.streams or {}).get(part, StreamCopy()).listing
 
 

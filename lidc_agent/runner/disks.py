@@ -124,7 +124,7 @@ class Disks:
         self._watched.pop(workspace, None)
 
     async def judge(self, workspace: Workspace, ended: Exit) -> Exit:
-        """Correct an attempt's exit for what happened to the disk. If it failed, remove all its files but the log."""
+        """Correct an attempt's exit for what happened to the disk. If it failed, remove the files that nobody wants."""
         await self._relieve(workspace, ended)
         watched, is_culprit = self._watched[workspace], folders.is_discarded(workspace)
         if is_culprit:
@@ -135,7 +135,8 @@ class Disks:
             # Its files stay: if the agent died now, the next start would find a success, and look for them.
             ended = dataclasses.replace(_WRITE_FAILED, ran_s=ended.ran_s)
         if is_culprit or ended.outcome in ("failed", "cancelled"):
-            await asyncio.to_thread(folders.empty, workspace)
+            has_room = self._free_bytes(self._work) >= NEARLY_FULL_BYTES
+            await asyncio.to_thread(folders.empty, workspace, keep_work=has_room and not is_culprit)
             # Now, or a job that writes before our next look would seem to have written to a full disk.
             self._note_room()
         del self._watched[workspace]

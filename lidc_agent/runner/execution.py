@@ -76,10 +76,11 @@ class Execution:
             exit = await self._wait(attempt)
         finally:
             del self._followed[workspace]
+        used = exit.used
         is_unexplained = exit.outcome == "cancelled" and not self._attempts.live[attempt.id].stopping
         if is_unexplained and await asyncio.to_thread(has_overlong_log, workspace):
             exit = replace(exit, outcome="failed", reason=_LOG_TOO_LONG)
-        exit = await self._disks.judge(workspace, exit)
+        exit = replace(await self._disks.judge(workspace, exit), used=used)
         self._executors.ended(attempt.id)
         return Exited(exit)
 

@@ -207,4 +207,5 @@ def _settle(attempt: Attempt) -> Attempt:
         attempt.work, values={}, inputs={}, certs=(), request_id=b"", grant=None, booking=NO_BOOKING
     )
     ending = replace(attempt.ending, outputs=None, log=None, log_text=b"", streams=None, output_bytes=b"")
+    ending = replace(ending, partial=None, partial_note="")
     return replace(attempt, phase="settled", work=work, ending=ending)

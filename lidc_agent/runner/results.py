@@ -20,6 +20,7 @@ from lidc_agent.lake.steps import stepwise
 from lidc_agent.matching.store import UsageStore
 from lidc_agent.protocol.data import CHUNK_BYTES, Listing
 from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.jobs import MAX_CPU_SECONDS
 from lidc_agent.rpc.pipeline import Span
 from lidc_agent.runner import workspace as folders
 from lidc_agent.runner.attempt import Attempt
@@ -27,6 +28,7 @@ from lidc_agent.runner.capacity.allocator import Allocator
 from lidc_agent.runner.conda.environments import Environments
 from lidc_agent.runner.events import CleanedUp, Described, Event
 from lidc_agent.runner.installations import Installations
+from lidc_agent.units import MIB
 
 log = logging.getLogger(__name__)
 
@@ -81,6 +83,13 @@ class Results:
         self._allocator.release(attempt.id, ran=True)
         outputs = *work.outputs, *await self._environments.release(attempt)
         ending = await stepwise(folders.describe(attempt.workspace, outputs, exit))
+        # An aborted attempt has only some of its inputs, and an executor's folder is of no use to its user.
+        if ending.outcome in ("failed", "cancelled") and attempt.phase == "exited" and not work.framework:
+            ending = await stepwise(folders.describe_partial(attempt.workspace, exit, ending))
+        peak_bytes, cpu_s = exit.used.peak_memory_bytes, exit.used.cpu_seconds
+        # The kill may have come between two samples, or left nothing to read the counters.
+        if exit.out_of_memory:
+            peak_bytes = max(peak_bytes or 0, work.resources.memory_mib * MIB)
         cached = ending.outputs is not None and await self._cache_outputs(attempt, ending.outputs)
         # A note says that a background process was stopped. Another run might let it finish, so cache no such result.
         installation = None
@@ -95,6 +104,8 @@ class Results:
                 app_version=work.app_version,
                 installation=installation,
                 cached=cached,
+                peak_memory_bytes=peak_bytes and min(peak_bytes, 2**53),
+                cpu_seconds=cpu_s and min(round(cpu_s, 3), MAX_CPU_SECONDS),
                 ended_at=ended_at,
                 bars_job=exit.by_admin,
             )

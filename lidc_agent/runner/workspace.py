@@ -30,7 +30,7 @@ from lidc_agent.protocol.placement import (
     Ending,
 )
 from lidc_agent.protocol.request import JOB_ID
-from lidc_agent.runner import log_files, outputs
+from lidc_agent.runner import log_files, outputs, partial_outputs
 from lidc_agent.units import format_size
 
 _NAMES_IN_NOTE = 5
@@ -52,6 +52,8 @@ def find_all(work_folder: Path) -> list[Workspace]:
 def source(workspace: Workspace, part: Collectable) -> files.Source:
     if part == "outputs":
         return files.by_path(_output_opener(workspace))
+    if part == "partial":
+        return files.by_path(_opener(workspace, workspace.work))
     return lambda entry: log_files.open_log(workspace, part)
 
 
@@ -85,15 +87,10 @@ def is_discarded(workspace: Workspace) -> bool:
     return os.path.lexists(workspace.root / _DISCARDED)
 
 
-def empty(workspace: Workspace) -> None:
+def empty(workspace: Workspace, keep_work: bool = False) -> None:
     """Remove the files of an ended attempt whose outputs nobody wants. Keep its records and the start of its log."""
-    for folder in (
-        workspace.work,
-        workspace.root / _DISCARDED,
-        workspace.tmp,
-        workspace.inputs,
-        workspace.root / MOUNTS,
-    ):
+    others = workspace.root / _DISCARDED, workspace.tmp, workspace.inputs, workspace.root / MOUNTS
+    for folder in others if keep_work else (workspace.work, *others):
         with suppress(OSError):
             if not folder.is_symlink():
                 folder.chmod(0o700)
@@ -157,9 +154,22 @@ def describe(workspace: Workspace, patterns: Iterable[str], ended: Exit) -> Step
         return replace(ending, outcome="failed", reason=f"the program succeeded, but {error}"[:4000])
 
 
+def describe_partial(workspace: Workspace, ended: Exit, ending: Ending) -> Steps[Ending]:
+    """Add what an attempt that failed or was cancelled has left in its working folder."""
+    if is_discarded(workspace):
+        return replace(ending, partial_note="its files were removed, because they filled the cluster's disk")
+    ending = yield from partial_outputs.describe(workspace, _opener(workspace, workspace.work), ending)
+    # After a restart, a success is described again. It must not then pass for one with fewer outputs.
+    if ended.outcome != "succeeded":
+        partial_outputs.remove_others(workspace, ending.partial)
+    return ending
+
+
 def still_there(workspace: Workspace, ending: Ending) -> Ending:
     """The ending without the files that have gone since it was described, as when a scratch disk is purged."""
     ending = log_files.still_there(workspace, ending)
+    if ending.partial and files.first_missing(ending.partial, source(workspace, "partial")):
+        ending = replace(ending, partial=None, partial_note="its files were removed from the cluster")
     if not (ending.outputs and files.first_missing(ending.outputs, source(workspace, "outputs"))):
         return ending
     reason = "its outputs were removed from the cluster before they were collected"

@@ -117,7 +117,7 @@ class Span(RequestModel, frozen=True):
 
 
 class Job(ResponseModel, frozen=True):
-    """Times are seconds since 1970. `result` and `outputs` are paths on this server."""
+    """Times are seconds since 1970. `result`, `outputs` and `partial` are paths on this server."""
 
     id: str
     app: str
@@ -154,6 +154,12 @@ class Job(ResponseModel, frozen=True):
     ended_at: float | None
     retry_of: str | None
     retried_as: str | None
+    peak_memory_bytes: int | None
+    cpu_seconds: float | None
+    partial: Annotated[
+        str | None, Meta(description="The folder of what it left, if it failed or was cancelled.")
+    ]
+    partial_note: str
 
 
 class Jobs(ResponseModel, frozen=True):

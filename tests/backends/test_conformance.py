@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from lidc_agent.backends.slurm import batch
-from tests.backends.benches import UNTIL_RELEASED, bench_of_kind, every, logged, only
+from tests.backends.benches import UNTIL_RELEASED, bench_of_kind, every, logged, only, soak_every_but
 from tests.backends.jobs import until
 
 AWKWARD = """a "b" 'c' $(touch x) `d` $HOME $(HOME) $$ \\n ; * é {tmp}\nsecond line """
@@ -62,6 +62,34 @@ def test_stdout_and_stderr_are_kept_apart_byte_for_byte(bench, tmp_path):
     # A pod's log does not keep a carriage return before a newline.
     merged = task.workspace.log.read_bytes().replace(b"\r", b"")
     assert sorted(merged) == sorted(content.replace(b"\r", b"") + b"loading\none\ntwo")
+
+
+# The shell holds 30 MB in a variable, and then counts until it has used a third of a second.
+HUNGRY = """held=$(head -c 30000000 /dev/zero | tr '\\0' x)
+until read -r line </proc/$$/stat; set -- $line; [ $((${14} + ${15})) -ge 33 ]; do :; done"""
+
+
+@soak_every_but("sandbox", "slurm-sandbox", "apptainer", "kubernetes")
+def test_peak_memory_and_cpu_time_are_measured(bench):
+    ended = bench.run(bench.task(f"{HUNGRY}; exit 3", memory_mib=512)).exit
+    assert (ended.exit_code, ended.out_of_memory) == (3, False), ended
+    assert 30e6 < ended.used.peak_memory_bytes < 300e6
+    assert 0.3 < ended.used.cpu_seconds < 10
+
+
+@only("sandbox", "slurm-sandbox", "kubernetes", long=["local", "slurm"])
+def test_a_job_that_is_stopped_is_measured_too(bench):
+    task = bench.task(f"{HUNGRY}; sleep 1; echo fed; sleep 1000", memory_mib=512)
+
+    async def scenario():
+        async with bench.following(task) as follower:
+            await until(lambda: "fed" in logged(task))
+            await follower.backend.cancel(task.workspace)
+            return await follower.end
+
+    ended = asyncio.run(scenario())
+    assert ended.outcome == "cancelled"
+    assert ended.used.peak_memory_bytes > 30e6 and ended.used.cpu_seconds > 0.3
 
 
 @every

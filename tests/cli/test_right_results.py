@@ -204,3 +204,26 @@ def test_one_parameter_takes_very_many_files(ada, tmp_path, count, repeats):
     write(tmp_path, parts)
     ada.lidc("run", "many", *(f"parts={path}" for path in parts), "--out", "r")
     assert (tmp_path / "r/all.txt").read_bytes() == b"".join(parts.values())
+
+
+def test_a_failure_can_be_looked_into(ada, tmp_path):
+    script = "echo working; echo detail >tool.log; echo 'no such' sample >&2; exit 3"
+    *_, error, last = ada.lidc("run", "sh", f"script={script}", status=1).stderr.splitlines()
+    job = last.split()[2]
+    assert error == "  | no such sample"
+    assert f"`lidc logs {job}`" in last and f"`lidc fetch {job} --partial`" in last
+    assert ada.lidc("logs", job, "--stdout", "--attempt", "1").stdout == "working\n"
+    assert ada.lidc("logs", job, "--stderr").stdout == "no such sample\n"
+    assert ada.lidc("fetch", job, "--partial").stdout == f"{job}.partial/tool.log\n"
+    assert (tmp_path / f"{job}.partial/tool.log").read_text() == "detail\n"
+    status = ada.json("status", job)
+    assert status["peak_memory_bytes"] > 2**20 and 0 < status["cpu_seconds"] < 10
+    assert "peak memory" in ada.lidc("status", job).stdout
+
+
+def test_a_batchs_failed_samples_can_be_looked_into(ada, tmp_path):
+    (tmp_path / "s.csv").write_text("sample,script\ngood,touch a.out\nbad,touch log; echo oops >&2; false\n")
+    ran = ada.lidc("run", "sh", "--each", "s.csv", "--json", status=1)
+    batch = json.loads(ran.stdout)["id"]
+    assert "  bad | oops\n" in ran.stderr and f"`lidc fetch {batch} --partial`" in ran.stderr
+    assert ada.lidc("fetch", batch, "--partial", "--out", "left").stdout == "left/bad/log\n"

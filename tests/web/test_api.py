@@ -79,6 +79,16 @@ def test_the_tail_of_a_log_is_its_last_bytes(ada, size):
     assert (len(whole), ada.get(f"/ndn/k8s/status/{job}/logs?tail=100").content) == (size, whole[-100:])
 
 
+def test_a_failed_jobs_streams_files_and_usage_can_be_read(ada):
+    job = ada.wait(ada.shell("printf out; printf error >&2; printf detail >tool.log; false"))
+    logs = f"/ndn/k8s/status/{job['id']}/logs"
+    assert ada.get(f"{logs}?stream=stdout&attempt=1").content == b"out"
+    assert ada.get(f"{logs}?stream=stderr&tail=3").content == b"ror"
+    ada.get(f"{logs}?attempt=2", status=409)
+    assert ada.get(f"{job['partial']}/tool.log").content == b"detail"
+    assert (job["result"], job["peak_memory_bytes"] > 0, job["cpu_seconds"] > 0) == (None, True, True)
+
+
 def test_any_range_of_a_file_is_those_bytes(ada):
     content, path = random.Random(0).randbytes(size := 5 * 2**20 + 3), "/ndn/k8s/data/a/large"
     ada.ask("PUT", path, content)

@@ -120,7 +120,8 @@ class Following:
         if has_result and not has_whole_log:
             with suppress(OSError):
                 await asyncio.to_thread(logs.note, self._workspace, logs.CUT_SHORT)
-        ended = replace(ended, backend_id=last.metadata.name if last else self._name)
+        used = await asyncio.to_thread(records.used, self._workspace)
+        ended = replace(ended, backend_id=last.metadata.name if last else self._name, used=used)
         if last and has_started and pods.ran_s(last):
             return replace(ended, ran_s=pods.ran_s(last), ended_at=pods.ended_at(last))
         return ended

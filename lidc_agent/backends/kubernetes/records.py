@@ -15,15 +15,15 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from lidc_agent.backends import endings
+from lidc_agent.backends import counters, endings
 from lidc_agent.backends.containers import INSIDE as JOB
-from lidc_agent.backends.interface import Exit, Workspace
+from lidc_agent.backends.interface import Exit, Used, Workspace
 from lidc_agent.backends.kubernetes import streams
-from lidc_agent.backends.local.records import LOG_CUT
+from lidc_agent.backends.local.records import CPU_TICKS, LOG_CUT
 
 # Where the pod sees them.
 INSIDE = Path("/lidc")
-_START, _EXIT = "start", "exit"
+_START, _EXIT, _COUNTERS = "start", "exit", "counters"
 _BY_THE_AGENT = b"forbidden"
 _LONGEST_BYTES = 4096
 
@@ -39,10 +39,13 @@ def exit_trap(report: str) -> str:
     """
     return f"""\
 lidc_status=$? lidc_report=
-{streams.DRAIN}\
+{streams.DRAIN}{counters.PRINT_COUNTERS}\
+lidc_print_counters /sys/fs/cgroup /sys/fs/cgroup/memory /sys/fs/cgroup/cpuacct >{INSIDE / _COUNTERS}
 if [ -z "$lidc_stopped" ]; then
     [ "$lidc_status" != 0 ] || sync -f {JOB.work}
-    read -r lidc_report <{report}
+    while read -r lidc_line; do
+        case $lidc_line in {CPU_TICKS}* | {LOG_CUT}) ;; *) lidc_report=$lidc_line ;; esac
+    done <{report}
     echo "$lidc_status $lidc_report${{lidc_cut:+;$lidc_cut}}" >{INSIDE / _EXIT}
 fi
 exit "$lidc_status"
@@ -85,6 +88,11 @@ def ending(workspace: Workspace, program: str) -> Exit | None:
         ran_s=max(0.0, ended_at - started_at),
         ended_at=ended_at,
     )
+
+
+def used(workspace: Workspace) -> Used:
+    text, _ = _read(folder(workspace) / _COUNTERS) or (b"", 0)
+    return counters.used(text.decode(errors="replace"))
 
 
 def _read(path: Path) -> tuple[bytes, float] | None:

@@ -1,15 +1,16 @@
 """Turns a supervisor's record of how a job ended into an `Exit`."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from lidc_agent.backends import endings
-from lidc_agent.backends.interface import Exit
+from lidc_agent.backends.interface import Exit, Used
 from lidc_agent.backends.local.records import Ending, JobSpec
 
 
 def explain(spec: JobSpec, ending: Ending) -> Exit:
-    ended = _outcome(spec, ending)
+    ended = replace(_outcome(spec, ending), used=Used(ending.peak_memory_bytes, ending.cpu_seconds))
     return endings.in_sandbox(ended, Path(spec.log), spec.names_unseen_path) if spec.sandboxed else ended
 
 

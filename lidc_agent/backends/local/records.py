@@ -29,6 +29,8 @@ UNFINISHED = "unfinished"  # Those were ended while they may have been writing a
 UNSAVED = "unsaved"  # Not all that it wrote to its standard output reached the file.
 # A line of its own, anywhere in the report: the log could not be written, and lacks something.
 LOG_CUT = "log-cut"
+# Likewise, from job.sh, with a number: the CPU time of the processes that it has waited for.
+CPU_TICKS = "cpu-ticks"
 
 _RECORD_BYTES = 1024
 
@@ -71,6 +73,8 @@ class Ending(NamedTuple):
     cause: Cause
     status: int = 0  # Negative for a signal.
     detail: str = ""  # After "exited", the report.
+    peak_memory_bytes: int | None = None
+    cpu_seconds: float | None = None
 
 
 Record = TypeVar("Record", JobSpec, Leader, Ending)

@@ -104,6 +104,7 @@ class _Supervisor:
         self._status: int | None = None
         self._relays = relays
         self._report = ""
+        self._meter = tree.Meter()
         self._began = time.monotonic()
         self._deadline = self._began + (spec.runtime_s or math.inf)
         self._next_sample = self._began + _FIRST_SAMPLE_S
@@ -130,6 +131,12 @@ class _Supervisor:
             tree.end(self._processes, _MEMORY_GRACE_S if cause == "memory" else tree.GRACE_S)
         self._follow_setup()
         self._relays.copy()
+        meter = self._meter
+        return self._ending(cause)._replace(
+            peak_memory_bytes=meter.peak_memory_bytes, cpu_seconds=meter.cpu_seconds
+        )
+
+    def _ending(self, cause: Cause) -> Ending:
         if cause != "exited":
             return Ending(cause)
         assert self._status is not None
@@ -213,9 +220,11 @@ class _Supervisor:
     def _is_over_memory(self) -> bool:
         cpu_s = time.process_time()
         limit_bytes = self._spec.memory_mib * 2**20
-        if limit_bytes and tree.uses_more_than(self._processes(), limit_bytes):
+        processes = self._processes()
+        if limit_bytes and tree.uses_more_than(processes, limit_bytes):
             return True
         pause_s = max(_USUAL_SAMPLE_S, (time.process_time() - cpu_s) / _SAMPLING_SHARE)
+        self._meter.sample(processes)
         now = time.monotonic()
         self._next_sample = now + min(pause_s, (now - self._began) / 2)
         return False
@@ -239,11 +248,12 @@ class _Supervisor:
         """Collect the children that have ended, and say whether any is left."""
         while True:
             try:
-                pid, status = os.waitpid(-1, os.WNOHANG)
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
                 return False
             if pid == 0:
                 return True
+            self._meter.add_ended(usage)
             if pid == self._program.pid and self._status is None:
                 self._status = self._program.returncode = os.waitstatus_to_exitcode(status)
 

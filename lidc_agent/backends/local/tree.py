@@ -4,7 +4,9 @@ Signals go through psutil, which makes sure that an id still belongs to the proc
 """
 
 import os
+import resource
 import signal
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -49,6 +51,35 @@ def marked(tmp: str, leader: Leader | None) -> list[psutil.Process]:
         if kin <= found:
             return [everyone[pid][0] for pid in found]
         found |= kin
+
+
+class Meter:
+    """Adds up what a job's processes use, from samples of the living and from the kernel's account of the ended.
+
+    Samples miss short peaks. The kernel's account misses what a sandbox kills, and has only the largest process's peak.
+    """
+
+    def __init__(self) -> None:
+        self.peak_memory_bytes = 0
+        self._ended_cpu_s = self._sampled_cpu_s = 0.0
+        self._resident_bytes = 0
+
+    @property
+    def cpu_seconds(self) -> float:
+        return max(self._ended_cpu_s, self._sampled_cpu_s)
+
+    def add_ended(self, usage: resource.struct_rusage) -> None:
+        self._ended_cpu_s += usage.ru_utime + usage.ru_stime
+        peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        self.peak_memory_bytes = max(self.peak_memory_bytes, peak_bytes)
+
+    def sample(self, processes: list[psutil.Process]) -> None:
+        cpu_s = self._ended_cpu_s + _total(_cpu_ms, processes) / 1000
+        self._sampled_cpu_s = max(self._sampled_cpu_s, cpu_s)
+        # The exact size is slow to read, so that is done only after the job has grown by a tenth.
+        if (resident_bytes := _total(_resident_bytes, processes)) > 1.1 * self._resident_bytes:
+            self._resident_bytes = resident_bytes
+            self.peak_memory_bytes = max(self.peak_memory_bytes, _total(_own_bytes, processes))
 
 
 def uses_more_than(processes: list[psutil.Process], limit_bytes: int) -> bool:
@@ -117,6 +148,12 @@ def _total(measure: Callable[[psutil.Process], int], processes: list[psutil.Proc
         with suppress(psutil.Error):
             total += measure(process)
     return total
+
+
+def _cpu_ms(process: psutil.Process) -> int:
+    """With that of the children that it has waited for."""
+    times = process.cpu_times()
+    return round(1000 * (times.user + times.system + times.children_user + times.children_system))
 
 
 def _resident_bytes(process: psutil.Process) -> int:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from lidc_agent.apps.command import program_name
 from lidc_agent.apps.definition import App
-from lidc_agent.backends import endings, environment, isolation, job_script
+from lidc_agent.backends import counters, endings, environment, isolation, job_script
 from lidc_agent.backends.containers import INSIDE
 from lidc_agent.backends.interface import Exit, Task, Workspace
 from lidc_agent.backends.isolation import Mechanism
@@ -30,8 +30,7 @@ from lidc_agent.backends.wrapping import Wrapping
 from lidc_agent.protocol.codec import Model, decode, encode
 from lidc_agent.protocol.resources import Resources
 
-SCRIPT = """\
-#!/bin/bash
+_BODY = """\
 load() {
     command=()
     while IFS= read -r -d '' word; do command+=("$word"); done <"$1"
@@ -54,9 +53,36 @@ works() {
 }
 link_alias() {
     if read -r alias <alias; then
-        ln -sn "$PWD" "$alias" && trap 'rm -f "$alias"' EXIT
+        ln -sn "$PWD" "$alias" && linked=$alias
     fi
 }
+# A cgroup is the job's own only if Slurm has made one for the script's step inside it.
+note_counters() {
+    local number controllers path folders=()
+    while IFS=: read -r number controllers path; do
+        [[ $path != */step_batch* ]] || folders+=("/sys/fs/cgroup/$controllers${path%%/step_batch*}")
+    done </proc/self/cgroup
+    lidc_print_counters "${folders[@]}" >counters
+}
+add_ticks() {
+    local stat child
+    read -r stat <"/proc/$1/stat" || return
+    set -- "$1" ${stat##*") "}
+    ticks=$((ticks + ${13} + ${14} + ${15} + ${16}))
+    for child in $(cat "/proc/$1/task/"*/children); do add_ticks "$child"; done
+}
+# This also runs when Slurm stops the job. The program is then still there, and job.sh has not reported its CPU time.
+clean_up() {
+    [ -z "$has_run" ] || note_counters
+    if [ "$has_run" ] && [ -z "$status" ] && [ -e "/proc/$$/task/$$/children" ]; then
+        ticks=0
+        add_ticks $$
+        echo "cpu-ticks $ticks" >>counters
+    fi
+    [ -z "$linked" ] || rm -f "$linked"
+}
+linked= has_run= status=
+trap 'clean_up 2>/dev/null' EXIT
 # With an argument, this is one of the other nodes of an MPI job.
 if [ "$1" ]; then
     works "$1" || { echo lidc-unfit; exit 1; }
@@ -75,6 +101,7 @@ done
 link_alias
 [ ! -e nodes.sh ] || . ./nodes.sh
 load "$chosen.command"
+has_run=1
 # Through pipes, or a program that opens /dev/stdout by name would empty the log.
 # If the log cannot be written, the rest is dropped and the program goes on.
 relay() {
@@ -92,6 +119,7 @@ exec 3>&- 4>&-
 await $stdout_relay $stderr_relay
 finish $status $status
 """
+SCRIPT = f"#!/bin/bash\n{counters.PRINT_COUNTERS}{_BODY}"
 # Slurm's own words in slurm.out, for when it no longer lists the job.
 _TOLD = (
     ("oom.kill|Exceeded job memory limit", "OUT_OF_MEMORY"),
@@ -266,9 +294,13 @@ def has_started(workspace: Workspace) -> bool:
 
 
 def timed(workspace: Workspace, ended: Exit, job: Listed | None) -> Exit:
-    """Add how long the job ran and when it ended: by Slurm's own count, or else by the times of its files."""
+    """Add what the job used, how long it ran and when it ended: by Slurm's own count, or else by its files."""
     if not has_started(workspace):
         return ended
+    # The counters are those of one node.
+    if (wanted := asked(workspace)) and wanted.nodes == 1:
+        counted = "\n".join(_read(workspace.root / name) for name in ("report", "counters"))
+        ended = replace(ended, used=counters.used(counted))
     if job and job.final and job.used_s:
         return replace(ended, ran_s=job.used_s, ended_at=job.ends_at, is_billed=True)
     # Slurm writes to slurm.out when it ends a job itself.

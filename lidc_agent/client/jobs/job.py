@@ -53,6 +53,10 @@ class Job:
     ended_at: float | None
     retry_of: str | None
     retried_as: str | None
+    peak_memory_bytes: int | None
+    """The most memory that its last attempt used. None until that has ended, or if its cluster cannot tell."""
+    cpu_seconds: float | None
+    """The CPU time of all that attempt's processes."""
 
     def output(self, path: str = "") -> str:
         """The name by which a later job takes one of its outputs. Of a batch, `path` is SAMPLE/FILE or a pattern."""

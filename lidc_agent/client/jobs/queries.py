@@ -180,6 +180,11 @@ async def log_tail(session: Session, job_id: str, count: int, file: LogFile = "l
     return [line[:300] for line in lines if line.strip()][-count:]
 
 
+async def last_errors(session: Session, job_id: str, count: int) -> list[str]:
+    """The last lines of an ended job's stderr. If it wrote nothing there, it may have complained on stdout."""
+    return await log_tail(session, job_id, count, "stderr") or await log_tail(session, job_id, count)
+
+
 async def all_jobs(
     session: Session, wanted: JobFilter = EVERY_JOB, limit: int | None = None, with_outputs: bool = True
 ) -> list[Status]:

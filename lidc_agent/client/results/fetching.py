@@ -38,7 +38,8 @@ async def fetch(session: Session, job_id: str, out: Path, overwrite: bool = Fals
         return await _fetch_batch(session, job_id, out, overwrite)
     paths = await fetch_job(session, found, out, overwrite)
     if found.state != "Completed":
-        raise LidcError(f"job {job_id} has no results: it is {found.state} ({found.reason})")
+        hint = f"; `lidc fetch {job_id} --partial` gets the files that it left" if found.partial else ""
+        raise LidcError(f"job {job_id} has no results: it is {found.state} ({found.reason}){hint}")
     return Fetched(found, paths)
 
 

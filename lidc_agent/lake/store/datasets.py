@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from lidc_agent.host.storage import Database
 from lidc_agent.lake.store.contents import ContentStore
 from lidc_agent.protocol.codec import decode, encode
-from lidc_agent.protocol.data import JOBS, Manifest
+from lidc_agent.protocol.data import JOBS, PARTIAL, Manifest
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.lake import Access, Described
 from lidc_agent.trust.signed import unverified
@@ -110,6 +110,15 @@ class DatasetStore:
 
     def unused_since(self, time: float) -> list[str]:
         return [path for (path,) in self._execute("SELECT path FROM datasets WHERE used_at < ?", time)]
+
+    def partial_outputs(self) -> list[tuple[Manifest, float]]:
+        """What failed jobs left, unless it is pinned, each with its last use. The newest come first."""
+        rows = self._execute(
+            "SELECT manifest, used_at FROM datasets JOIN versions USING (path) "
+            "WHERE path GLOB ? AND used_at IS NOT NULL ORDER BY used_at DESC",
+            f"{JOBS}/*{PARTIAL}",
+        )
+        return [(unverified(wire, Manifest), used_at) for wire, used_at in rows]
 
     def is_unused_since(self, path: str, time: float) -> bool:
         return bool(self._value("SELECT 1 FROM datasets WHERE path = ? AND used_at < ?", path, time))
