@@ -1,4 +1,4 @@
-"""docs/example.md, run as it stands, with real agents and BLAST."""
+"""docs/example.md, run as it stands, with real agents and Bowtie 2."""
 
 import os
 import re
@@ -20,13 +20,12 @@ def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
 
 
-@pytest.mark.long
-@pytest.mark.timeout(600)
-def test_the_worked_example_equals_a_direct_run_and_moves_the_database_once(sites, tmp_path):
-    need_program("makeblastdb")
-    for path in re.findall(r"/usr/share/\S+", PAGE):
-        if not Path(path).exists():
-            missing(f"{path} (from Debian's bowtie-examples and spades)")
+@pytest.mark.timeout(300)
+def test_the_worked_example_equals_a_direct_run_and_repeats_only_the_failed_sample(sites, tmp_path):
+    need_program("bowtie2")
+    need_program("samtools")
+    if not Path("/usr/share/doc/bowtie2/examples").exists():
+        missing("Debian's bowtie2-examples")
     apps = {text.split()[1]: text for text in blocks("toml")}
     home, clusters = sites.org("uni-a", apps={}), [sites.org(name, "--cpu", 1, apps=apps) for name in "bcd"]
     sites.connect(home, *clusters)
@@ -35,28 +34,31 @@ def test_the_worked_example_equals_a_direct_run_and_moves_the_database_once(site
     def bash(script):
         env = home.env | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
         done = subprocess.run(
-            ["bash", "-euo", "pipefail", "-c", script], cwd=tmp_path, env=env, capture_output=True
+            ["bash", "-euo", "pipefail", "-c", script], cwd=tmp_path, env=env, capture_output=True, text=True
         )
-        assert done.returncode == 0, done.stderr.decode()
+        assert done.returncode == 0, done.stderr
         return done.stdout
 
-    bash("".join(blocks("sh")))
+    assert re.search("a read `(.*)`", PAGE)[1] in bash("".join(blocks("sh")))
     direct = bash(
-        "makeblastdb -in ecoli.fa -dbtype nucl -out db >&2; cat reads/*.fa | blastn -db db -outfmt 6"
+        "for reads in reads/*.fq; do bowtie2 -x index/lambda -U $reads | samtools sort -o $reads.bam; done\n"
+        "samtools merge -o - reads/*.bam | samtools view"
     )
-    assert (tmp_path / "merged/hits.tsv").read_bytes() == direct
-    assert direct.count(b"\n") > 1000
-    assert len(tree(tmp_path / "results")) == 99
-    assert tree(tmp_path / "again") == tree(tmp_path / "results")
-    assert (tmp_path / "mapped/hits.tsv").read_bytes() == bash(
-        "blastn -query reads/s01.fa -subject ecoli.fa -outfmt 6"
-    )
+    assert bash("samtools view merged/all.bam") == direct
+    assert direct.count("\n") == 10_000
+    assert len(tree(tmp_path / "results")) == 12
+    assert bash("samtools sort mapped/out.sam | samtools view") == bash("samtools view results/s1/out.bam")
 
-    made, *later = home.json("jobs")
-    searches = [job for job in later if job["app"] == "search"]
-    assert Counter(job["cached"] for job in searches) == {False: 99, True: 99}
-    assert {job["cluster"] for job in searches} == {"b/main", "c/main", "d/main"}
-    crossings = {
-        f"{site.name}/main": site.log.read_text().count(f"of uni-a/jobs/{made['id']}/") for site in clusters
+    jobs = home.json("jobs")
+    assert Counter((job["app"], job["state"]) for job in jobs) == {
+        ("align", "Completed"): 6,
+        ("sortidx", "Completed"): 6,
+        ("merge", "Completed"): 1,
+        ("map", "Completed"): 1,
+        ("align", "Failed"): 1,
+        ("sortidx", "Failed"): 1,
+        ("merge", "Failed"): 1,
     }
-    assert crossings == {"b/main": 1, "c/main": 1, "d/main": 1} | {made["cluster"]: 0}
+    assert len({job["cluster"] for job in jobs if job["app"] == "align"}) > 1
+    for site in clusters:
+        assert len(re.findall(r"of uni-a/uploads/\S+/index\b", site.log.read_text())) <= 1
