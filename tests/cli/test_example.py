@@ -57,7 +57,6 @@ def test_the_worked_example_equals_a_direct_run_and_repeats_only_the_failed_samp
         ("map", "Completed"): 1,
         ("align", "Failed"): 1,
         ("sortidx", "Failed"): 1,
-        ("merge", "Failed"): 1,
     }
     assert len({job["cluster"] for job in jobs if job["app"] == "align"}) > 1
     for site in clusters:
