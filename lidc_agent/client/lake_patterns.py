@@ -1,5 +1,6 @@
 """Finds what a pattern on `job:` or `lake:` matches. A batch's samples are known before their jobs have run."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -130,6 +131,11 @@ async def with_matches(session: Session, request: Request) -> Request:
 
     params = {key: tuple(one for v in values for one in matched(key, v)) for key, values in files.items()}
     return replace(request, params=request.params | params)
+
+
+def without_maker(text: str) -> str:
+    """What identifies a command's series. A step on a mended batch then reuses its jobs for the unchanged samples."""
+    return re.sub(r"\bjob:[^/]+/", "job:/", text) if "*" in text else text
 
 
 def is_value_pattern(text: str) -> bool:

@@ -79,7 +79,7 @@ async def _submit(asked: Asked) -> Batch:
             _refuse_local_files(offer, Request(request.app, params=params))
         return samples
 
-    series = series_of(request, given.each or sorted(given.samples))
+    series = series_of(request, list(map(lake_patterns.without_maker, given.each)) or sorted(given.samples))
     batch = await plan_samples(session, request, lambda _: series, read, WHOLE_FOLDER)
     return await _batch(session, (await submit_all(session, batch)).id)
 

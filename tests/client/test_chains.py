@@ -7,7 +7,7 @@ import pytest
 from lidc_agent import LidcError
 from lidc_agent.apps.command import staged_paths
 from tests.lake.scenes import tree, write
-from tests.scenes import pair
+from tests.scenes import pair, texts
 
 
 async def states(client, batch):
@@ -47,6 +47,16 @@ async def test_a_chain_goes_on_over_a_restart_and_ends_when_its_first_batch_is_c
     assert await states(a.client(), second) == {"x": "Completed", "y": "Pending"}
     await a.client().cancel(first)
     assert (await a.client().wait(second)).reason == "2 samples: 1 completed, 1 failed"
+
+
+async def test_a_step_on_a_mended_batch_runs_only_the_mended_sample(world):
+    a, b = await pair(world)
+    client = a.client()
+    for code, state in ((1, "Failed"), (0, "Completed")):
+        first = await client.submit("work", each={"good": {"text": "1"}, "bad": {"text": "2", "exit": code}})
+        second = await client.submit("work", {"text": "next"}, each=f"input=job:{first.id}/*/out.txt")
+        assert (await client.wait(second)).state == state
+    assert sorted(texts(b)) == ["1", "2", "2", "next", "next"]
 
 
 async def test_a_merge_takes_files_of_one_name_in_order_and_never_a_part_of_them(world, tmp_path):

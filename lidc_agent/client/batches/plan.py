@@ -22,7 +22,7 @@ from lidc_agent.client.jobs.submission import (
     is_local,
     with_full_ids,
 )
-from lidc_agent.client.lake_patterns import list_names, with_matches
+from lidc_agent.client.lake_patterns import list_names, with_matches, without_maker
 from lidc_agent.client.samples.mate_params import mate_problem
 from lidc_agent.client.samples.sample import Sample, refuse_by_place
 from lidc_agent.client.session import Session
@@ -129,7 +129,8 @@ def _series_key(request: Request, each: Sequence[str], offers: Sequence[Offer]) 
         for key, values in request.params.items()
     )
     sources = [
-        placed(value) if os.path.isfile(os.path.expanduser(value)) else (os.getcwd(), value) for value in each
+        placed(value) if os.path.isfile(os.path.expanduser(value)) else (os.getcwd(), without_maker(value))
+        for value in each
     ]
     return sha256(ascii((request.app_label.lower(), params, sources)).encode()).digest()
 

@@ -16,7 +16,7 @@ from lidc_agent.client.batches.plan import Batch, plan_samples
 from lidc_agent.client.commands.command import Command
 from lidc_agent.client.commands.samples import Sweeps, command_samples
 from lidc_agent.client.jobs import submission
-from lidc_agent.client.lake_patterns import fixed_folder, is_value_pattern, list_names
+from lidc_agent.client.lake_patterns import fixed_folder, is_value_pattern, list_names, without_maker
 from lidc_agent.client.samples.sample import Sample
 from lidc_agent.client.session import Session
 from lidc_agent.errors import ManyLines
@@ -59,7 +59,11 @@ async def plan(
     def read(offer: Offer, warn: Callable[[str], None]) -> list[Sample]:
         return command_samples(matched, each, columns, sweeps, warn, in_lake)
 
-    series = sha256(ascii((request.app, os.getcwd(), command.texts, each, sorted(sweeps))).encode()).digest()
+    series = sha256(
+        ascii(
+            (request.app, os.getcwd(), command.texts, tuple(map(without_maker, each)), sorted(sweeps))
+        ).encode()
+    ).digest()
     await _check_allowed(session, replace(request, params=request.params | {"image": (command.image or "",)}))
     request = await _with_conda(session, request, command)
     return await plan_samples(session, request, lambda offers: series, read, selection)
