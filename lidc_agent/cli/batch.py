@@ -126,6 +126,8 @@ def run_batch(planner: Planner, out: Path | None, overwrite: bool, as_json: bool
         )
     if silent := sorted(run.without_outputs):
         tell(f"Completed with no outputs: {', '.join(silent[:MOST_TOLD])}{_and_more(silent, MOST_TOLD)}")
+    if found.advice:
+        tell(f"hint: {found.advice}")
     tell(found.reason.partition(";")[0])
     failures = [f"{m.sample}: {m.job.reason} (job {m.job.id})" for m in _failed(members) if m.job]
     failures += [

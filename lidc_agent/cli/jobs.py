@@ -351,7 +351,7 @@ def jobs(limit: int | None, as_json: bool, **given: Any) -> None:
         return
 
     async def work(session: Session) -> list[Status]:
-        return await queries.all_jobs(session, await filters.of_user(session), limit, with_outputs=as_json)
+        return await queries.all_jobs(session, await filters.of_user(session), limit, with_files=as_json)
 
     show_jobs(found := in_session(work), as_json)
     if not (found or as_json):

@@ -49,7 +49,7 @@ class Queries:
     def status(self, job_id: str, full: bool = False) -> Status:
         job = self._jobs.get(job_id)
         if job is None:
-            return self._batches.status(job_id)
+            return self._batches.full_status(job_id) if full else self._batches.status(job_id)
         return self._statuses.full(job) if full else self._statuses.brief(job)
 
     async def _watch(self, asked: Asked[jobs.Watch]) -> Status:
@@ -91,10 +91,16 @@ class Queries:
         if batch_id and not self._lookup.batches.get(batch_id, asked.by):
             raise LidcError(f"{asked.by} has no batch {batch_id} at this agent")
         page, before = self._jobs.latest(asked.by, query.wanted, query.before, query.limit)
+        shown = (
+            replace(
+                job,
+                outputs=job.outputs if query.with_outputs else (),
+                inputs=job.inputs if query.with_inputs else {},
+            )
+            for job in page
+        )
         return jobs.LatestJobs(
-            tuple(
-                self._statuses.brief(job if query.with_outputs else replace(job, outputs=())) for job in page
-            ),
+            tuple(map(self._statuses.brief, shown)),
             {state: self._jobs.count(state, asked.by) for state in jobs.STATES if query.with_counts},
             before,
         )

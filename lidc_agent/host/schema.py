@@ -109,7 +109,8 @@ MIGRATIONS = (
     ALTER TABLE usage ADD COLUMN backend_id TEXT;
     CREATE TABLE job_summaries (
         number INTEGER PRIMARY KEY, owner TEXT NOT NULL, app TEXT NOT NULL, name TEXT NOT NULL, labels TEXT NOT NULL,
-        submitted_at REAL NOT NULL, used BLOB);
+        submitted_at REAL NOT NULL,
+        memory_mib INTEGER, cpu INTEGER, runtime_s INTEGER, peak_mib REAL, busy_cpus REAL, ran_s REAL);
     CREATE TABLE pause (only INTEGER PRIMARY KEY CHECK (only = 0), body BLOB NOT NULL)
     """,
 )

@@ -220,6 +220,7 @@ class Latest(Model, frozen=True):
     before: Count | None = None
     with_outputs: bool = False
     with_counts: bool = False
+    with_inputs: bool = True
 
 
 class LatestJobs(Model, frozen=True):

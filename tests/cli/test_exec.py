@@ -147,6 +147,18 @@ def test_a_failure_gives_the_programs_status_and_leaves_earlier_results(home):
 
 
 @on_one_pair
+def test_status_shows_the_command_as_it_was_typed(home):
+    (home.cwd / "my reads").write_text("ACGT")
+    for words, typed in (
+        (("--", "wc", "my reads"), "wc 'my reads'"),
+        (("--shell", "wc my*|cat"), "wc my*|cat"),
+    ):
+        job = home.lidc("exec", "--detach", "--name", "n", "--input", "my reads", *words).stdout.strip()
+        shown = dict(line.split(None, 1) for line in home.lidc("wait", job).stdout.splitlines())
+        assert (shown["command"], shown["name"], home.json("status", job)["command"]) == (typed, "n", typed)
+        assert shown["input"].startswith("my reads=lake:uni-a/")
+
+
 def test_her_own_files_and_secrets_are_safe(home):
     write(home.cwd, {"mine": "mine", "keys/id_rsa": "secret"})
     assert (

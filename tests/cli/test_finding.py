@@ -41,6 +41,27 @@ def test_jobs_are_cancelled_by_ids_or_by_a_confirmed_filter(partners):
     assert [job["id"] for job in a.json("cancel", "--label", "doomed=yes", "--yes")] == [jobs[0], jobs[3]]
 
 
+def test_the_tab_key_completes_short_ids_and_samples(partners, monkeypatch):
+    a, _ = partners
+    (a.cwd / "tab.csv").write_text("sample,script\nliver,exit 1\nlung,true\n")
+    batch = a.lidc("submit", "sh", "--each", "tab.csv").stdout.strip()
+    a.lidc("wait", batch, status=1)
+
+    def completions(line):
+        with monkeypatch.context() as patch:
+            for key, value in (
+                ("_LIDC_COMPLETE", "bash_complete"),
+                ("COMP_WORDS", line),
+                ("COMP_CWORD", "2"),
+            ):
+                patch.setitem(a.env, key, value)
+            return sorted(word.removeprefix("plain,") for word in a.lidc().stdout.split())
+
+    assert completions(f"lidc status {batch[7:13]}") == [batch]
+    assert completions(f"lidc logs {batch}/l") == [f"{batch}/liver", f"{batch}/lung"]
+    assert completions(f"lidc retry {batch[7:13]}/") == [f"{batch[7:13]}/liver"]
+
+
 def test_http_has_the_same_filters_and_short_ids(partners):
     api = Api.of(partners[0])
     body = {

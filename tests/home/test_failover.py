@@ -109,6 +109,22 @@ async def test_a_job_that_was_never_copied_is_made_anew_from_its_grant(world):
     assert ((await a.client(via=spare).wait(job)).state, len(b.backend.launches)) == ("Completed", 1)
 
 
+async def test_a_successor_knows_a_lost_homes_short_ids_and_retries(world):
+    a, spare, b = await with_standby(world)
+    b.backend.needed_mib = 2048
+    batch = await a.client().wait(await a.client().submit("work", each={"x": {}}, mem="512MiB", name="n"))
+    [second] = await a.client().retry(batch, mem="1GiB")
+    await settled(a.client(), second, 10)
+    await a.kill()
+    await retire(spare)
+    client = a.client(via=spare)
+    await client.submit("work")
+    await asyncio.sleep(10)
+    assert (await client.status(f"{batch.id[7:13]}/x")).id == second.id
+    [third] = await client.retry(name="n", mem="2GiB")
+    assert (third.retry_of, (await client.wait(batch, 60)).state) == (second.id, "Completed")
+
+
 async def test_a_retired_home_that_was_only_cut_off_never_grants_again(world):
     a, spare, b = await with_standby(world, nodes=ONE_SLOT)
     jobs = [await a.client().submit("work", {"text": str(n), "seconds": 30}) for n in range(3)]

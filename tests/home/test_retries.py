@@ -163,3 +163,22 @@ async def test_a_runner_takes_no_grant_outside_the_range_that_the_user_signed(wo
     grant = await unsent_grant(a, mem="1GiB", max_mem="4GiB")
     grant = replace(grant, resources=replace(grant.resources, memory_mib=memory_mib))
     assert "another size" in await decline(a, b, grant)
+
+
+async def test_a_finished_batch_says_when_it_asked_for_far_too_much(world):
+    a, b = await pair(world, nodes=LARGE)
+    client, rows = a.client(), {"x": {"seconds": 10}, "y": {"seconds": 300}}
+    batch = await client.submit("work", each=rows, mem="16GiB", cpu=4, time="1d")
+    assert batch.advice == ""
+    assert (await client.wait(batch)).advice == (
+        "its jobs used at most 1MiB of 16GiB of memory, 0.1 of 4 CPUs on average, 5m of 1d; "
+        "with --mem 256MiB --cpu 1 --time 20m, such jobs may start sooner"
+    )
+    assert (await client.wait(await client.submit("work", {"text": "1"}, each=rows, mem="1GiB"))).advice == ""
+    failing = await client.submit("work", {"exit": 1}, each=rows, mem="16GiB")
+    assert (await client.wait(failing)).advice == ""
+    batch = await client.submit("work", {"text": "2"}, each=rows, mem="16GiB")
+    await client.wait(f"{batch.id}/x")
+    b.backend.needed_mib = 20_000
+    batch = await client.wait(batch)
+    assert (batch.reason, batch.advice) == ("2 samples: 1 completed, 1 failed", "")

@@ -60,7 +60,7 @@ async def build_filter(
 async def in_states(session: Session, wanted: JobFilter, states: Iterable[State]) -> list[Status]:
     """The jobs that pass the filter and are in one of these states, the newest last."""
     both = tuple(state for state in states if state in (wanted.states or STATES))
-    return await queries.all_jobs(session, replace(wanted, states=both), with_outputs=False) if both else []
+    return await queries.all_jobs(session, replace(wanted, states=both), with_files=False) if both else []
 
 
 async def unfinished(session: Session, wanted: JobFilter) -> list[Status]:

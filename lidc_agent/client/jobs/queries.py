@@ -186,14 +186,16 @@ async def last_errors(session: Session, job_id: str, count: int) -> list[str]:
 
 
 async def all_jobs(
-    session: Session, wanted: JobFilter = EVERY_JOB, limit: int | None = None, with_outputs: bool = True
+    session: Session, wanted: JobFilter = EVERY_JOB, limit: int | None = None, with_files: bool = True
 ) -> list[Status]:
-    """The newest `limit` of the jobs that pass, the newest last."""
+    """The newest `limit` of the jobs that pass, the newest last. Naming their files takes much of the time."""
     found: list[Status] = []
     before = None
     while limit is None or len(found) < limit:
         count = MAX_LISTED if limit is None else min(MAX_LISTED, limit - len(found))
-        page = await session.call(jobs.LATEST, jobs.Latest(count, wanted, before, with_outputs))
+        page = await session.call(
+            jobs.LATEST, jobs.Latest(count, wanted, before, with_outputs=with_files, with_inputs=with_files)
+        )
         found += page.jobs
         if (before := page.next) is None:
             break

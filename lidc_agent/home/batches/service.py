@@ -7,6 +7,7 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from lidc_agent.errors import LidcError
+from lidc_agent.home.batches import sizing
 from lidc_agent.home.combine import combine_results
 from lidc_agent.home.events import Cancelled
 from lidc_agent.home.job import JobRecord
@@ -66,6 +67,12 @@ class Batches:
                     + (f": {job.reason[:1000]}" if job else "")
                 )
         return all(state == "Completed" for state, _ in states.values())
+
+    def full_status(self, batch_id: str) -> Status:
+        """With advice on its size, once it has finished."""
+        status = self.status(batch_id)
+        use = self._jobs.summaries.use_of_batch(batch_id) if status.state in ("Completed", "Failed") else None
+        return replace(status, advice=sizing.advice(use)) if use else status
 
     def standing_job(self, batch_id: str, row: Row) -> JobRecord | None:
         """The batch's job for that sample, if the job has given or will give the row's results."""

@@ -146,6 +146,8 @@ class JobStore:
                 self.audit.record("granted", job.owner, detail)
             if job.final and job.inputs:
                 self._catalog.release(job.id)
+            if job.sample and job.final and not before.final:
+                self.summaries.note_use(job)
             self._batches.job_changed(job)
             self._written(job, body, was_unfinished=not before.final)
         return job

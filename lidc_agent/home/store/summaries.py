@@ -1,4 +1,4 @@
-"""A narrow row for each job, by which lists are filtered and short ids are looked up.
+"""A narrow row for each job, by which lists are filtered, short ids are looked up and a batch's use is summed up.
 
 A job's record has kilobytes, and decoding 100,000 of them takes many seconds. Scanning this table takes hundredths.
 `JobStore` writes and removes a job's row together with its record.
@@ -6,6 +6,7 @@ A job's record has kilobytes, and decoding 100,000 of them takes many seconds. S
 
 import msgspec
 
+from lidc_agent.home.batches.sizing import Use, use_of
 from lidc_agent.home.job import JobRecord
 from lidc_agent.host.storage import Database
 from lidc_agent.protocol.identity import Principal
@@ -13,7 +14,9 @@ from lidc_agent.protocol.jobs import JobFilter
 from lidc_agent.protocol.request import Request
 
 FILLED_AT_ONCE = 5000
-_INSERT = "INSERT INTO job_summaries VALUES (?, ?, ?, ?, ?, ?, NULL)"
+_INSERT = (
+    "INSERT INTO job_summaries (number, owner, app, name, labels, submitted_at) VALUES (?, ?, ?, ?, ?, ?)"
+)
 
 
 class _RecordHead(msgspec.Struct):
@@ -29,6 +32,26 @@ class JobSummaries:
 
     def add(self, number: int, job: JobRecord) -> None:
         self._database.execute(_INSERT, number, job.owner.uid, *_columns(job.request), job.submitted_at)
+
+    def note_use(self, job: JobRecord) -> None:
+        """For a sample's job, when it ends."""
+        if use := use_of(job):
+            self._database.execute(
+                f"UPDATE job_summaries SET ({', '.join(Use._fields)}) = (?, ?, ?, ?, ?, ?) "
+                "WHERE number = (SELECT number FROM jobs WHERE id = ?)",
+                *use,
+                job.id,
+            )
+
+    def use_of_batch(self, batch_id: str) -> Use | None:
+        """None unless one of its jobs has run and completed."""
+        *use, completed = self._database.execute(
+            "SELECT min(memory_mib), min(cpu), min(runtime_s), max(peak_mib), max(busy_cpus), max(ran_s), "
+            "max(samples.state = 'Completed') FROM samples JOIN jobs ON jobs.id = samples.job "
+            "JOIN job_summaries USING (number) WHERE batch = ? AND ran_s NOT NULL",
+            batch_id,
+        ).fetchone()
+        return Use(*use) if completed else None
 
     def remove(self, number: int) -> None:
         self._database.execute("DELETE FROM job_summaries WHERE number = ?", number)
@@ -49,11 +72,11 @@ class JobSummaries:
 
     def latest(self, owner: Principal, wanted: JobFilter, before: int | None, limit: int) -> list[int]:
         """The row numbers of the newest jobs that pass, the newest first."""
-        conditions = [("owner = ?", (owner.uid,)), *_conditions(wanted)]
+        conditions = _conditions(owner, wanted)
         if before is not None:
             conditions.append(("number < ?", (before,)))
         rows = self._database.execute(
-            f"SELECT number FROM job_summaries AS job WHERE {' AND '.join(text for text, _ in conditions)} "
+            f"SELECT number FROM job_summaries WHERE {' AND '.join(text for text, _ in conditions)} "
             "ORDER BY number DESC LIMIT ?",
             *(value for _, values in conditions for value in values),
             limit,
@@ -90,8 +113,8 @@ def _columns(request: Request) -> tuple[str, str, str]:
     return f"{request.app}@{request.version}".lower(), request.name, labels and labels + "\n"
 
 
-def _conditions(wanted: JobFilter) -> list[tuple[str, tuple[object, ...]]]:
-    found: list[tuple[str, tuple[object, ...]]] = []
+def _conditions(owner: Principal, wanted: JobFilter) -> list[tuple[str, tuple[object, ...]]]:
+    found: list[tuple[str, tuple[object, ...]]] = [("owner = ?", (owner.uid,))]
     if wanted.since is not None:
         found.append(("submitted_at >= ?", (wanted.since,)))
     if "@" in wanted.app:
@@ -109,9 +132,7 @@ def _conditions(wanted: JobFilter) -> list[tuple[str, tuple[object, ...]]]:
         found.append((f"number IN ({members})", (wanted.batch,)))
     if wanted.states:
         # The index has the state, so the wide rows of `jobs` are not read.
-        in_state = (
-            f"SELECT 1 FROM jobs INDEXED BY jobs_by_state WHERE state IN ({', '.join('?' * len(wanted.states))}) "
-            "AND jobs.owner = job.owner AND jobs.number = job.number"
-        )
-        found.append((f"EXISTS ({in_state})", wanted.states))
+        marks = ", ".join("?" * len(wanted.states))
+        in_state = f"SELECT number FROM jobs INDEXED BY jobs_by_state WHERE state IN ({marks}) AND owner = ?"
+        found.append((f"number IN ({in_state})", (*wanted.states, owner.uid)))
     return found
