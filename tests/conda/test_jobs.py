@@ -277,6 +277,7 @@ def test_it_is_built_and_used_on_slurm(slurm, sites, tmp_path, in_apptainer):
     assert builds(hpc) == 1
 
 
+@pytest.mark.long
 @on_kubernetes
 def test_it_is_built_in_the_clusters_image_and_used_in_hers_on_kubernetes(space, sites, tmp_path):
     equip(k8s := kubernetes_cluster(sites, space), tmp_path)

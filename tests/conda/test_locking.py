@@ -12,7 +12,7 @@ import pytest
 from lidc_agent.client.conda import environments, locking
 from lidc_agent.client.progress import Display
 from lidc_agent.errors import LidcError
-from tests.conda.channel import wheel, with_greet
+from tests.conda.channel import Channel, wheel, with_greet
 
 
 class Recorded(Display):
@@ -78,6 +78,14 @@ def test_a_description_keeps_its_versions_without_the_network_until_it_is_refres
         assert names(lock_of("greet", refresh=True).packages) == ["word-3.0", "greet-1.0"]
         assert [path for path in asked if path.endswith(".tar.bz2")] == ["/channel/noarch/word-3.0-0.tar.bz2"]
         server.shutdown()
+
+
+def test_a_later_channel_serves_only_where_an_earlier_one_has_no_solution(channel, tmp_path):
+    later = Channel(tmp_path / "later")
+    later.add("word", "3.0")
+    for spec, expected in (("word", "word-2.0"), ("word>2", "word-3.0"), (f"{later.url}::word", "word-3.0")):
+        (tmp_path / "env.yml").write_text(f"channels: [./channel, ./later]\ndependencies: ['{spec}']")
+        assert names(lock_of(tmp_path / "env.yml").packages) == [expected]
 
 
 def test_a_download_must_have_its_listed_hash(channel, tmp_path):

@@ -45,6 +45,11 @@ def test_an_environment_file_is_read_however_it_was_saved(tmp_path, encoding, ne
     assert (wanted.pip, wanted.variables) == (["humanize==4.9"], {"LEVEL": "1.10"})
 
 
+def test_one_that_was_copied_from_a_web_page_is_read_too(tmp_path):
+    wanted = read(tmp_path, "dependencies:\n  - a\n  - pip:\n    - b\nname: x".replace(" ", "\xa0"))
+    assert (wanted.specs, wanted.pip) == (["a"], ["b"])
+
+
 @pytest.mark.parametrize(
     ("typed", "expected"),
     [

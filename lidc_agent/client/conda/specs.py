@@ -145,6 +145,8 @@ class _Loader(yaml.BaseLoader):
 
 
 def _load_yaml(text: str, path: Path) -> object:
+    # Text that was copied from a web page has no-break spaces where YAML needs plain ones.
+    text = re.sub(r"(?m)(^|[:-])[ \xa0]+", lambda found: found[0].replace("\xa0", " "), text)
     try:
         documents = [one for one in yaml.load_all(io.StringIO(text), _Loader) if one]
     except yaml.MarkedYAMLError as error:

@@ -7,9 +7,12 @@ never shuts down in the usual way, and the client goes by its last message and n
 import asyncio
 import hashlib
 import os
+import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -27,6 +30,7 @@ from lidc_agent.errors import LidcError
 from lidc_agent.host.tasks import for_each
 
 DOWNLOADS_AT_ONCE = 8
+ABANDONED_AFTER_S = 7 * 86400
 PROGRESS_EVERY_BYTES = 2**18
 
 
@@ -95,6 +99,7 @@ class Downloads:
 
 async def carry_out(order: Order) -> Lock:
     cache, wanted, client = Path(order.cache), order.wanted, rattler.Client.default_client()
+    _remove_abandoned(cache)
     downloads = Downloads(cache, client)
     if order.lock:
         lock = order.lock
@@ -121,6 +126,14 @@ async def carry_out(order: Order) -> Lock:
     free_threaded = str(python.build).endswith("t")
     chosen = wheels.resolve(wanted, order.target, str(python.version), free_threaded, installed, cache)
     return Lock(order.target.platform, packages, await downloads.fetch(chosen), wanted.variables)
+
+
+def _remove_abandoned(cache: Path) -> None:
+    """An interrupted download or upload leaves its folder."""
+    for folder in cache.glob("partial-*"):
+        with suppress(OSError):
+            if time.time() - folder.stat().st_mtime > ABANDONED_AFTER_S:
+                shutil.rmtree(folder)
 
 
 def _package_of(record: rattler.RepoDataRecord) -> Package:

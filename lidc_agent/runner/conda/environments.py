@@ -126,20 +126,21 @@ class Environments:
             may_be_running = True
             ended = await self._builds.run(space, attempt, offered, lambda text: progress(text, moved))
             may_be_running = False
+            is_lasting = ended.outcome == "failed"
             if ended.outcome == "succeeded":
                 try:
                     prefix = await self._prefixes.add(
                         key, space.work, packages / LOCK, right, attempt.home.org
                     )
                 except NoRoom as error:
-                    ended = Exit("lost", str(error), ran_s=ended.ran_s)
+                    ended, is_lasting = Exit("lost", str(error), ran_s=ended.ran_s), True
                 else:
                     log.info(
                         "installed the conda environment %s for %s", prefix.root.name, attempt.work.owner
                     )
                     return prefix
             log.info("could not install a conda environment for %s: %r", attempt.work.owner, ended.reason)
-            if ended.outcome != "withdrawn":
+            if is_lasting:
                 self._failures[trial] = replace(ended, ran_s=0, backend_id="")
             raise NotBuilt(ended)
         finally:
