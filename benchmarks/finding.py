@@ -12,6 +12,7 @@ from base64 import b32encode
 from contextlib import closing
 from pathlib import Path
 
+import psutil
 from msgspec.structs import replace
 
 from benchmarks.overlay import Overlay, lidc
@@ -50,6 +51,11 @@ def timed(home: Path, *words: str) -> tuple[float, str]:
     return time.perf_counter() - began, printed
 
 
+def cpu_s(agent: psutil.Process) -> float:
+    """Of the agent, and of the commands that have ended."""
+    return sum(agent.cpu_times()[:2]) + sum(psutil.Process().cpu_times()[2:4])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=100_000)
@@ -60,11 +66,11 @@ def main() -> None:
         lidc(home, "wait", lidc(home, "submit", "nop", f"input={home.parent / 'input'}"))
         overlay.stop(agent)
         oldest = fill(home, count)
-        overlay.start(home)
+        process = psutil.Process(overlay.start(home).pid)
         print(
             f"The first start, which fills in the summaries, takes {timed(home, 'status', oldest)[0]:.1f} s."
         )
-        print(f"{'command':44} {'jobs':>6}   seconds: median, most")
+        print(f"{'command':44} {'jobs':>6}   seconds: median, most   processor seconds")
         for command in (
             f"status {oldest}",
             f"status {oldest[7:15]}",
@@ -76,11 +82,15 @@ def main() -> None:
             "jobs --app nop --state Running",
             "jobs --name align-5?",
         ):
+            before_s = cpu_s(process)
             runs = [timed(home, *command.split()) for _ in range(REPEATS)]
             seconds, printed = [took_s for took_s, _ in runs], runs[0][1]
+            spent_s = (cpu_s(process) - before_s) / REPEATS
             found = len(json.loads(printed)) if "--json" in command else printed.count("\n")
             shown = found if command.startswith("jobs") else 1
-            print(f"{command:44} {shown:6,}   {statistics.median(seconds):.2f}, {max(seconds):.2f}")
+            print(
+                f"{command:44} {shown:6,}   {statistics.median(seconds):.2f}, {max(seconds):.2f} {spent_s:28.2f}"
+            )
 
 
 if __name__ == "__main__":

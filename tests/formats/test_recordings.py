@@ -62,6 +62,11 @@ async def test_agents_take_up_their_folders(world, archive, recording, tmp_path,
         assert [path.read_bytes() for path in await client.fetch(ended[name], tmp_path / name)] == [result]
     assert b"".join([part async for part in client.logs(ended["failed"])]) == b"started\nended\n"
     assert [path.read_bytes() for path in await datasets.get(b.session(), REF, tmp_path / "ref")] == [content]
+    [failed] = await client.jobs(app="work", state="Failed", since=ended["failed"].submitted_at)
+    assert failed == ended["failed"]
+    assert failed.submitted_at <= failed.started_at <= failed.ended_at
+    [retry] = await client.retry(failed.id[7:15], cpu=1)
+    assert (await client.wait(retry, timeout=300)).exit_code == failed.exit_code
     # Nothing says which program made a result that the first release cached, so it is made once more.
     params = {"text": "a result", "input": f"lake:{REF.short}"}
     cached = [(await client.wait(await client.submit("work", params))).cached for _ in "12"]
