@@ -86,6 +86,22 @@ def parse_ms(text: str, what: str) -> float:
     return float(found[1]) * UNITS_MS[found[2]]
 
 
+def parse_mbps(text: str) -> float:
+    """Return the megabits a second in `500Mbit/s`, `1 Gbps` or `100MB/s`. A capital B means bytes."""
+    found = re.fullmatch(rf"{_NUMBER}\s*((?i:[kmgt]i?)?)((?i:bits?|bytes?)|b|B)(?i:/s|ps)?", text.strip())
+    if not found or not float(found[1]):
+        raise UsageError(
+            f"{text!r} is not a bandwidth; write a number and a unit, such as 1Gbit/s or 100MB/s"
+        )
+    number, prefix, unit = found[1], found[2].lower(), found[3]
+    factor = (1024 if "i" in prefix else 1000) ** (" kmgt".index(prefix[:1] or " "))
+    return float(float(number) * factor * (8 if unit == "B" or "y" in unit.lower() else 1) / 1e6)
+
+
+def format_mbps(mbps: float) -> str:
+    return f"{mbps / 1000:g} Gbit/s" if mbps >= 1000 else f"{mbps:g} Mbit/s"
+
+
 def format_size(size_bytes: int) -> str:
     for unit, name in ((TIB, "TiB"), (GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")):
         if size_bytes >= unit:

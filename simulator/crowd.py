@@ -61,7 +61,7 @@ async def crowd(
         )
         wires += [
             announce(key, profile, (1, 1)),
-            announce(key, Position(dict(place.landmarks), dict(place.others)), (1, 2)),
+            announce(key, Position(dict(place.landmarks), dict(place.others), {}, int(now)), (1, 2)),
         ]
     names = {wire: Record(wire).key.hex() for wire in wires}
     for number, machine in enumerate(machines):

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from lidc_agent.agent.policies import Policies
-from lidc_agent.grouping.hierarchy import hierarchy
+from lidc_agent.grouping.bandwidth import divided, pair_rates
+from lidc_agent.grouping.hierarchy import WITHIN_MS, hierarchy
 from lidc_agent.home.scheduler.terms import TermsCache
 from lidc_agent.overlay.layout import tag
 from lidc_agent.overlay.rpc import Rpc
@@ -13,9 +14,12 @@ from lidc_agent.overlay.superpeer import SuperPeer
 from lidc_agent.overlay.view import Cluster, View
 from lidc_agent.protocol import jobs
 from lidc_agent.protocol.calls import Nothing
-from lidc_agent.protocol.jobs import ClusterView, Groups, Overview, Within
+from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.jobs import ClusterView, Groups, Link, Overview, Within
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.rpc.callee import Asked
+
+MOST_LINKS = 10_000
 
 
 class Notices(NamedTuple):
@@ -96,14 +100,31 @@ class Overviews:
 
     async def _groups(self, asked: Asked[Within]) -> Groups:
         view, layout = self._view, self._view.layout
-        tree = layout.tree
-        if asked.body.ms:
-            found = await asyncio.to_thread(hierarchy, layout.places, asked.body.ms)
-            tree = [
-                [[[layout.by_tag[key] for key in site] for site in group] for group in zone] for zone in found
+        within_ms, least_mbps = asked.body.ms, asked.body.least_mbps
+        positions = {
+            tag(peer): view.clusters[peer].position for peer in layout.groups if peer in view.clusters
+        }
+        rates = pair_rates({key: position.rates_mbps for key, position in positions.items() if position})
+
+        def regroup() -> list[list[list[list[Principal]]]]:
+            zones = hierarchy(layout.places, within_ms or WITHIN_MS)
+            if least_mbps:
+                zones = [
+                    [part for group in zone for part in divided(group, rates, least_mbps)] for zone in zones
+                ]
+            return [
+                [[[layout.by_tag[key] for key in site] for site in group] for group in zone] for zone in zones
             ]
+
+        tree = await asyncio.to_thread(regroup) if within_ms or least_mbps else layout.tree
+        slowest = sorted(rates.items(), key=lambda item: item[1])[:MOST_LINKS]
         return Groups(
             tuple(tuple(tuple(tuple(map(str, site)) for site in group) for group in zone) for zone in tree),
             tuple(str(head) for head in map(view.super_peer, layout.zones) if head),
-            tuple(str(peer) for peer in layout.by_tag.values() if peer not in layout.groups),
+            tuple(
+                str(peer)
+                for peer in layout.by_tag.values()
+                if peer not in layout.groups and peer not in layout.aged
+            ),
+            tuple(Link(str(layout.by_tag[a]), str(layout.by_tag[b]), mbps) for (a, b), mbps in slowest),
         )

@@ -16,7 +16,7 @@ from lidc_agent.client.jobs.request import build_query
 from lidc_agent.client.session import Session
 from lidc_agent.errors import UsageError
 from lidc_agent.grouping.matrix import read_matrix
-from lidc_agent.units import parse_ms
+from lidc_agent.units import parse_mbps, parse_ms
 
 _VERDICTS = {
     "optimal": "No set is better",
@@ -28,6 +28,7 @@ _VERDICTS = {
 
 @click.command()
 @set_options
+@click.option("--bandwidth", metavar="RATE", help="The least between any two of them, such as 1Gbit/s.")
 @click.option("--require", metavar="EXPR", multiple=True, help="For each cluster, such as 'TARGET.Gpus > 0'.")
 @click.option("--rank", metavar="EXPR", help="The best set has the most of this, such as '-sum(Price)'.")
 @click.option("--app", metavar="APP", help="Only clusters that would run this app for you. Default: any.")
@@ -40,6 +41,7 @@ def find(
     such_that: tuple[str, ...],
     within: str | None,
     apart: str | None,
+    bandwidth: str | None,
     require: tuple[str, ...],
     rank: str | None,
     app: str | None,
@@ -54,15 +56,16 @@ def find(
     """
     if count is None:
         raise UsageError("say how many clusters, as in --count 3 or --count 2..5")
-    if (app and matrix) or (unit and not matrix):
-        raise UsageError("--unit goes with --matrix, and --app does not")
+    if ((app or bandwidth) and matrix) or (unit and not matrix):
+        raise UsageError("--unit goes with --matrix, and --app and --bandwidth do not")
     query = build_query(count, all_of(such_that), rank, within, apart)
+    least_mbps = None if bandwidth is None else parse_mbps(bandwidth)
     timeout_s = parse_ms(timeout, "--timeout") / 1000
     trial = cluster_sets.dry_run_of(app, all_of(require))
 
     async def live(session: Session) -> cluster_sets.Found:
         await submission.warn_of_mistakes(session, trial.request.require, "", {})
-        return await cluster_sets.find(session, query, trial, timeout_s)
+        return await cluster_sets.find(session, query, trial, timeout_s, least_mbps)
 
     if matrix:
         found = cluster_sets.find_in_matrix(
@@ -78,6 +81,7 @@ def find(
         details = (
             found.rank is not None and f"its rank is {found.rank:g}",
             found.rtts and f"round trips are {found.rtts}",
+            found.bandwidths and f"bandwidths are {found.bandwidths}",
         )
         tell("; ".join(text for text in (_VERDICTS[found.verdict], *details, found.note) if text) + ".")
     sys.exit(not found.clusters)

@@ -5,12 +5,15 @@ from pathlib import Path
 
 import click
 
-from lidc_agent.cli.output import dir_option, json_option, show, show_json, stacked, tell
+from lidc_agent.cli.output import dir_option, json_option, show, show_json, show_table, stacked, tell
 from lidc_agent.errors import UsageError
-from lidc_agent.units import UNITS_MS, parse_ms
+from lidc_agent.units import UNITS_MS, format_mbps, parse_mbps, parse_ms
 
 # Cluster names, nested by zone, group and site.
 Tree = Sequence[Sequence[Sequence[Sequence[str]]]]
+# Two clusters, and the Mbit/s between them.
+Links = Sequence[tuple[str, str, float]]
+MOST_LINKS_SHOWN = 20
 
 matrix_options = stacked(
     click.option(
@@ -26,6 +29,9 @@ matrix_options = stacked(
 @matrix_options
 @click.option("--within", metavar="TIME", help="How close a group's members are. Default: 10ms.")
 @click.option(
+    "--bandwidth", metavar="RATE", help="Part members whose link is slower than this, such as 1Gbit/s."
+)
+@click.option(
     "--method",
     type=click.Choice(["auto", "landmark", "relative", "markov"], case_sensitive=False),
     default="auto",
@@ -33,21 +39,38 @@ matrix_options = stacked(
 )
 @json_option
 @dir_option
-def groups(matrix: Path | None, unit: str | None, within: str | None, method: str, as_json: bool) -> None:
+def groups(
+    matrix: Path | None,
+    unit: str | None,
+    within: str | None,
+    bandwidth: str | None,
+    method: str,
+    as_json: bool,
+) -> None:
     """Draw the overlay's zones, groups and sites, or those of a matrix of round-trip times."""
     if matrix is None and (unit or method != "auto"):
         raise UsageError(
             "--unit and --method go with --matrix; live agents measure too few pairs for the others"
         )
+    if matrix and bandwidth:
+        raise UsageError(
+            "--bandwidth uses the rates that agents have measured, so it cannot go with --matrix"
+        )
     within_ms = None if within is None else parse_ms(within, "--within")
-    tree, roles = (_of_matrix(matrix, unit, within_ms, method), {}) if matrix else _live(within_ms)
+    least_mbps = None if bandwidth is None else parse_mbps(bandwidth)
+    tree, roles, links = (
+        (_of_matrix(matrix, unit, within_ms, method), {}, ()) if matrix else _live(within_ms, least_mbps)
+    )
     if as_json:
         flat = {"groups": [_members(group) for zone in tree for group in zone]}
         sites = [site for zone in tree for group in zone for site in group]
         zones = [[name for group in zone for name in _members(group)] for zone in tree]
-        show_json(flat | ({"zones": zones, "sites": sites} if method == "auto" else {}))
+        levels = {"zones": zones, "sites": sites} if method == "auto" else {}
+        rates = [{"clusters": [one, other], "mbps": mbps} for one, other, mbps in links]
+        show_json(flat | levels | ({} if matrix else {"bandwidths": rates}))
     elif method == "auto":
         _draw(tree, roles)
+        _show_links(links)
     else:
         for group in tree[0]:
             show(", ".join(_members(group)))
@@ -78,14 +101,27 @@ def _of_matrix(path: Path, unit: str | None, within_ms: float | None, method: st
     return [[[[matrix.names[row] for row in site] for site in group] for group in zone] for zone in ordered]
 
 
-def _live(within_ms: float | None) -> tuple[Tree, dict[str, str]]:
+def _live(within_ms: float | None, least_mbps: float | None) -> tuple[Tree, dict[str, str], Links]:
     from lidc_agent.cli.connect import in_session
     from lidc_agent.protocol.jobs import GROUPS, Within
 
-    found = in_session(lambda session: session.call(GROUPS, Within(within_ms)))
+    found = in_session(lambda session: session.call(GROUPS, Within(within_ms, least_mbps)))
     if found.unplaced:
         tell(f"No position yet: {', '.join(found.unplaced[:20])}.")
-    return found.zones, dict.fromkeys(found.super_peers, " (super-peer)")
+    return (
+        found.zones,
+        dict.fromkeys(found.super_peers, " (super-peer)"),
+        [(x.one, x.other, x.mbps) for x in found.links],
+    )
+
+
+def _show_links(links: Links) -> None:
+    if links:
+        show()
+        rows = [(one, other, format_mbps(mbps)) for one, other, mbps in links[:MOST_LINKS_SHOWN]]
+        show_table([("BETWEEN", "AND", "MEASURED"), *rows])
+    if len(links) > MOST_LINKS_SHOWN:
+        tell(f"{len(links) - MOST_LINKS_SHOWN:,} faster links are left out; --json has them.")
 
 
 def _draw(tree: Tree, roles: dict[str, str]) -> None:

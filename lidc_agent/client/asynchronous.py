@@ -36,6 +36,7 @@ from lidc_agent.protocol.data import DataName
 from lidc_agent.protocol.jobs import EVERY_JOB, WHY, JobFilter, OfJob, Stream
 from lidc_agent.protocol.lake import REMOVE, SHARE, Change, Named
 from lidc_agent.protocol.request import COMMAND_APP
+from lidc_agent.units import parse_mbps
 
 Source = str | os.PathLike[str]
 Input = Source | Job | Dataset
@@ -158,12 +159,17 @@ class AsyncClient:
         rank: str | None = None,
         within: str | None = None,
         apart: str | None = None,
+        bandwidth: str | None = None,
         app: str | None = None,
         timeout: float = 5,
     ) -> Found:
         """Return the best set of clusters that `timeout` seconds of search give. It reserves nothing."""
         query = build_query(count, such_that, rank, within, apart)
-        return await cluster_sets.find(self._session, query, cluster_sets.dry_run_of(app, require), timeout)
+        trial, least_mbps = (
+            cluster_sets.dry_run_of(app, require),
+            parse_mbps(bandwidth) if bandwidth else None,
+        )
+        return await cluster_sets.find(self._session, query, trial, timeout, least_mbps)
 
     async def status(self, job: Job | str) -> Job:
         return job_of(await queries.status(self._session, await self._id_of(job)))

@@ -4,11 +4,15 @@ import asyncio
 import time
 from dataclasses import dataclass
 from itertools import combinations
+from math import comb
+
+from msgspec.structs import replace
 
 from lidc_agent.classad import Ad, is_true
 from lidc_agent.client.jobs.request import build_request
 from lidc_agent.client.jobs.submission import check_limits
 from lidc_agent.client.session import Session
+from lidc_agent.grouping.bandwidth import pair_rates, wide_pairs
 from lidc_agent.grouping.matrix import Matrix
 from lidc_agent.grouping.survey import Place, tag_of
 from lidc_agent.host.clock import monotonic
@@ -32,6 +36,8 @@ class Found:
     """For a query on distances: measured, or estimated if any pair's time is."""
     note: str
     """Which clusters were left out, and why."""
+    bandwidths: str | None = None
+    """For a set with a least bandwidth: measured, or estimated if any pair's is."""
 
 
 def dry_run_of(app: str | None, require: str | None) -> DryRun:
@@ -40,9 +46,11 @@ def dry_run_of(app: str | None, require: str | None) -> DryRun:
     return DryRun(request, any_app=not app)
 
 
-async def find(session: Session, query: SetQuery, trial: DryRun, timeout_s: float) -> Found:
+async def find(
+    session: Session, query: SetQuery, trial: DryRun, timeout_s: float, least_mbps: float | None = None
+) -> Found:
     from lidc_agent.sets.choosing import choose
-    from lidc_agent.sets.pairs import estimates
+    from lidc_agent.sets.pairs import estimates, only_between
 
     began = monotonic()
     while (
@@ -55,30 +63,46 @@ async def find(session: Session, query: SetQuery, trial: DryRun, timeout_s: floa
         places = [
             Place(seen.position.landmarks, seen.position.others) if seen.position else None for seen in pool
         ]
-        rtts_ms, measured = (
-            estimates([tag_of(seen.cluster.uid) for seen in pool], places)
-            if query.is_spatial
-            else (None, None)
+        tags = [tag_of(seen.cluster.uid) for seen in pool]
+        rtts_ms, measured = estimates(tags, places) if query.is_spatial else (None, None)
+        rates = pair_rates(
+            {tag: s.position.rates_mbps if s.position else {} for tag, s in zip(tags, pool, strict=True)}
+            | takers.other_rates
         )
+        asked, unmeasured = query, 0
+        if least_mbps:
+            wide = wide_pairs(rates, least_mbps, tags)
+            rtts_ms = only_between(rtts_ms, tags, wide)
+            asked = query if query.is_spatial else replace(query, within_ms=1)
+            unmeasured = comb(len(tags), 2) - len(wide.union(filter(set(tags).issuperset, rates)))
         ends = time.monotonic() + timeout_s
         choice = choose(
-            query, [Ad(seen.attributes) for seen in pool], rtts_ms, lambda: time.monotonic() < ends
+            asked, [Ad(seen.attributes) for seen in pool], rtts_ms, lambda: time.monotonic() < ends
         )
         unplaced = query.is_spatial and len(pool) > 1 and places.count(None)
         notes = (
             choice.note,
             len(pool) < query.least and f"only {len(pool)} would take such a job of yours; see `lidc peers`",
             takers.awaited and f"{takers.awaited} did not tell their terms in time",
+            unmeasured
+            and f"{unmeasured:,} of the pairs have no measured bandwidth, and were not put together",
             unplaced and f"{unplaced} have not yet measured where they are",
         )
         rtts = None
         if measured is not None:
             pairs = combinations(choice.members or range(len(pool)), 2)
             rtts = "measured" if all(measured[pair] for pair in pairs) else "estimated"
+        bandwidths = None
+        if least_mbps and choice.members:
+            members = sorted(tags[place] for place in choice.members)
+            bandwidths = (
+                "measured" if all(pair in rates for pair in combinations(members, 2)) else "estimated"
+            )
         return Found(
+            bandwidths=bandwidths,
             clusters=tuple(str(pool[place].cluster) for place in choice.members),
             verdict=_UNPROVEN.get(choice.verdict, choice.verdict)
-            if takers.awaited or unplaced
+            if takers.awaited or unplaced or unmeasured
             else choice.verdict,
             rank=choice.rank,
             rtts=rtts,

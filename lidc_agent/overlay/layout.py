@@ -38,8 +38,15 @@ class Zone:
 
 
 class Layout:
-    def __init__(self, clusters: Sequence[Listed]) -> None:
-        self.by_tag = dict(sorted((tag(cluster), cluster) for cluster, _, _ in clusters))
+    def __init__(self, clusters: Sequence[Listed], aged: Sequence[Principal] = ()) -> None:
+        """An aged cluster is no landmark, super-peer or member of a group, and does not count for the overlay's size.
+
+        It keeps a place on a ring, so that someone still knocks: it may be on the far side of a long partition.
+        """
+        self.aged = frozenset(aged)
+        self.by_tag = dict(
+            sorted((tag(cluster), cluster) for cluster in (*(c for c, _, _ in clusters), *aged))
+        )
         self.places = {tag(cluster): place for cluster, _, place in clusters if place}
         dialable = {cluster for cluster, listens, _ in clusters if listens}
         self.dialable = [key for key, cluster in self.by_tag.items() if cluster in dialable]

@@ -13,6 +13,7 @@ from lidc_agent.net.name import Name, generic
 from lidc_agent.net.packet import Data, Interest
 from lidc_agent.overlay.links import Links
 from lidc_agent.overlay.prober import Prober
+from lidc_agent.overlay.rate_meter import RateMeter
 from lidc_agent.overlay.view import Cluster, View
 from lidc_agent.protocol import admin
 from lidc_agent.protocol.calls import A, Call, Nothing, Q, Ticket
@@ -43,6 +44,7 @@ class Rpc:
     ) -> None:
         self.me = view.me
         self.transfers = transfers
+        self.rate_meter = RateMeter()
         self.replays = callee.replays
         self.serve_stock_clients = callee.serve_stock_clients
         self.open_item = callee.open_item
@@ -152,10 +154,15 @@ class Rpc:
     async def fetch(
         self, holder: Principal, ticket: Ticket, spans: Sequence[Span]
     ) -> AsyncGenerator[bytes, None]:
-        self.expect(holder, sum(size for _, size in spans))
-        async with aclosing(self.transfers.fetch(holder, ticket, spans)) as pieces:
-            async for piece in pieces:
-                yield piece
+        size_bytes, cluster = sum(size for _, size in spans), self._view.clusters.get(holder)
+        self.expect(holder, size_bytes)
+        with self.rate_meter.measuring(
+            holder, size_bytes, (cluster and self._view.rtt_ms(cluster)) or 0
+        ) as count:
+            async with aclosing(self.transfers.fetch(holder, ticket, spans)) as pieces:
+                async for piece in pieces:
+                    count(len(piece))
+                    yield piece
 
     async def _open_bulk(self, holder: Principal) -> None:
         await self._links.reach(holder, "bulk")

@@ -1,4 +1,4 @@
-"""Measures this agent's RTTs to landmarks and neighbours, and announces them again whenever they change."""
+"""Measures this agent's RTTs to landmarks and neighbours, and announces its position whenever that changes."""
 
 import asyncio
 from itertools import count
@@ -10,9 +10,9 @@ from lidc_agent.overlay.gossip import Gossip
 from lidc_agent.overlay.layout import tag
 from lidc_agent.overlay.links import Links
 from lidc_agent.overlay.prober import Prober
+from lidc_agent.overlay.rate_meter import RateMeter
 from lidc_agent.overlay.view import View
-from lidc_agent.protocol.gossip import Position
-from lidc_agent.protocol.identity import Principal
+from lidc_agent.protocol.gossip import MAX_RATES, Position
 
 # Each step checks one RTT. A whole round must fit well within the time that an idle link stays open.
 STEP_S, ROUND, LANDMARKS_IN_ROUND = 2.0, 12, 3
@@ -23,6 +23,10 @@ SAMPLES = 3
 # So they are sent this far apart, except in an agent's first survey.
 APART_S = 0.01
 FULL_SURVEY_EVERY_S = 3600.0
+# An unchanged position is announced again this often, to show that the cluster still exists.
+RENEW_EVERY_S = 86400
+# An announced rate is replaced only when a new one differs by this factor.
+RATE_CHANGE = 1.5
 
 
 def has_changed(old_ms: float, new_ms: float) -> bool:
@@ -31,13 +35,14 @@ def has_changed(old_ms: float, new_ms: float) -> bool:
 
 class RttSampler:
     def __init__(
-        self, view: View, links: Links, gossip: Gossip, prober: Prober, me: Principal, host: Host
+        self, view: View, links: Links, gossip: Gossip, prober: Prober, rate_meter: RateMeter, host: Host
     ) -> None:
         self._view = view
         self._links = links
         self._gossip = gossip
         self._prober = prober
-        self._me = me
+        self._rate_meter = rate_meter
+        self._me = view.me
         self._host = host
         self._tried: set[str] = set()
         # The RTTs that peers announce to us, where they differ from ours and we have already measured again.
@@ -47,11 +52,34 @@ class RttSampler:
         surveyed_at = monotonic() - self._host.random.uniform(0, FULL_SURVEY_EVERY_S / 2)
         await asyncio.sleep(STEP_S / 4)
         for turn in count(self._host.random.randrange(ROUND)):
+            self._renew()
             place, due = self._view.clusters[self._me].place, monotonic() - surveyed_at > FULL_SURVEY_EVERY_S
             if place is None or due or self._is_lacking(place) or await self._has_moved(place, turn):
                 await self._survey(place, keep_silent=not due)
                 surveyed_at = monotonic()
             await asyncio.sleep(STEP_S)
+
+    def _renew(self) -> None:
+        old = self._view.clusters[self._me].position
+        if old and (
+            self._rates(old) != old.rates_mbps or self._host.now() - old.announced_at > RENEW_EVERY_S
+        ):
+            self._announce(Place(old.landmarks, old.others))
+
+    def _rates(self, old: Position) -> dict[str, float]:
+        rates = dict(old.rates_mbps)
+        for peer, mbps in self._rate_meter.rates_mbps.items():
+            before = rates.pop(tag(peer), 0)
+            is_alike = before / RATE_CHANGE <= mbps <= before * RATE_CHANGE
+            if peer != self._me:
+                rates[tag(peer)] = before if is_alike else float(f"{min(mbps, 1e9):.2g}")
+        return dict(list(rates.items())[-MAX_RATES:])
+
+    def _announce(self, place: Place) -> None:
+        rates = self._rates(self._view.clusters[self._me].position or Position())
+        self._gossip.announce(
+            Position(dict(place.landmarks), dict(place.others), rates, int(self._host.now()))
+        )
 
     def _is_lacking(self, place: Place) -> bool:
         """Whether landmarks have left or been outranked or, in a small overlay, a peer is still unmeasured."""
@@ -112,7 +140,7 @@ class RttSampler:
         except StopIteration as done:
             place: Place = done.value
         if old is None or self._differs(old, place):
-            self._gossip.announce(Position(dict(place.landmarks), dict(place.others)))
+            self._announce(place)
 
     def _was_tried(self, key: str) -> bool:
         """In a small overlay, one that is down is measured when it is back."""

@@ -82,7 +82,7 @@ class Overlay:
         self.rpc = Rpc(view, links, prober, caller, callee, transfers, host)
         self.announcer = Announcer(gossip, view, self._store)
         self.super_peer = SuperPeer(view, self.rpc)
-        self._rtt_sampler = RttSampler(view, links, gossip, prober, self.me, host)
+        self._rtt_sampler = RttSampler(view, links, gossip, prober, self.rpc.rate_meter, host)
         self._renewal_service = RenewalService(self.renewal, self.rpc, view)
         admission = Admission(view, gossip, me, keystore, invitations, audit, host)
         self.listener = Listener(endpoint, view, links, gossip, me, admission, audit, host)

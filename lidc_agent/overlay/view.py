@@ -48,6 +48,8 @@ MAX_MEMBERS = 4096
 MAX_INTRODUCED_PER_ORG = 1024
 MAX_CLUSTERS_PER_ORG = 256
 MAX_REVOKED_PER_ORG = 10_000
+# A cluster that has announced nothing for this long has no part in the layout until it is back.
+AGES_OUT_AFTER_S = 7 * 86400
 
 
 @dataclass(eq=False, slots=True)
@@ -163,8 +165,14 @@ class View:
             if not self.successions.retirement(c.principal)
         ]
 
+        stamps = {c: c.position.announced_at for c in present if c.position and c.position.announced_at}
+        # By the newest record and not by our clock, so that the same records give the same layout.
+        since = min(max(stamps.values(), default=0), self._host.now()) - AGES_OUT_AFTER_S
+
         def work() -> Layout:
-            return Layout([(c.principal, bool(c.profile.addresses), c.place) for c in present])
+            current = [c for c in present if stamps.get(c, since) >= since]
+            aged = [c.principal for c in present if stamps.get(c, since) < since]
+            return Layout([(c.principal, bool(c.profile.addresses), c.place) for c in current], aged)
 
         return partial(self._host.once, ("layout", self.summary.everyone), work)
 

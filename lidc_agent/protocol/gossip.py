@@ -13,6 +13,7 @@ from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.versions import Features, SoftwareVersion
 
 MAX_RECORD_BYTES = 256 * 2**10
+MAX_RATES = 64
 MAX_EXTENSION_BYTES, MAX_EXTENSIONS_PER_CLUSTER = 16 * 2**10, 32
 MAX_APPS, MAX_ADDRESSES = 256, 8
 MAX_FREE_PER_SHAPE = 8
@@ -145,6 +146,10 @@ class Position(Signable, frozen=True):
 
     landmarks: Annotated[dict[Tag, Milliseconds], Meta(max_length=16)] = {}
     others: Annotated[dict[Tag, Milliseconds], Meta(max_length=64)] = {}
+    # How fast data has come from others.
+    rates_mbps: Annotated[dict[Tag, Annotated[float, Meta(ge=0, le=1e9)]], Meta(max_length=MAX_RATES)] = {}
+    # In seconds since 1970. An agent that is up renews it daily. 0 is from one that does not, and so never ages.
+    announced_at: Count = 0
 
 
 class Absence(Signable, frozen=True):

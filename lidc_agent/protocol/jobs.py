@@ -310,6 +310,8 @@ class MatchingClusters(Model, frozen=True):
     clusters: tuple[Seen, ...]
     # How many clusters have not sent their terms yet.
     awaited: Count = 0
+    # The home's own rates by its tag, since it may not be one of the clusters and most transfers involve it.
+    other_rates: dict[Text, dict[Text, float]] = {}
 
 
 class Declared(Model, frozen=True):
@@ -389,6 +391,14 @@ class ClusterView(Model, frozen=True):
 class Within(Model, frozen=True):
     # The round-trip time within which clusters form a group. None means the one that the agents use.
     ms: float | None = None
+    # Divide each group so that no two members are known to have a slower link.
+    least_mbps: float | None = None
+
+
+class Link(Model, frozen=True, array_like=True):
+    one: Text
+    other: Text
+    mbps: float
 
 
 class Groups(Model, frozen=True):
@@ -396,6 +406,8 @@ class Groups(Model, frozen=True):
     zones: tuple[tuple[tuple[tuple[Text, ...], ...], ...], ...]
     super_peers: tuple[Text, ...] = ()
     unplaced: tuple[Text, ...] = ()
+    # The pairs whose transfers have been measured, the slowest first.
+    links: tuple[Link, ...] = ()
 
 
 class Overview(Model, frozen=True):

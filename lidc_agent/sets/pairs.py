@@ -1,6 +1,6 @@
 """Which clusters may be in one set, by the round trips between them. A set of clusters is the bits of an integer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -84,6 +84,14 @@ def estimates(tags: Sequence[str], places: Sequence[Place | None]) -> tuple[Numb
             found[row, row:] = found[row:, row] = np.minimum(np.fmin.reduce(theirs + mine), 1.5 * least + 1)
     direct = np.fmax(measured[: len(tags)], measured[: len(tags)].T)
     return np.where(np.isnan(direct), found, direct), ~np.isnan(direct)
+
+
+def only_between(rtts_ms: Numbers | None, tags: Sequence[str], pairs: Iterable[tuple[str, str]]) -> Numbers:
+    """The round trips of these pairs, or 0 for each if there are none. No other pair can be in a set."""
+    rows, kept = {tag: row for row, tag in enumerate(tags)}, np.full((len(tags), len(tags)), np.nan)
+    for one, other in pairs:
+        kept[rows[one], rows[other]] = kept[rows[other], rows[one]] = 0
+    return kept if rtts_ms is None else kept + rtts_ms
 
 
 def _clique(among: int, near: list[int]) -> Iterator[int]:

@@ -10,7 +10,7 @@ from tests.requirements import need_program
 class Internet:
     """Host n has the address 10.201.0.n, or if `hidden` a private one behind a router with that address."""
 
-    def __init__(self, lab, delay_ms):
+    def __init__(self, lab, delay_ms, bytes_per_s=None):
         for program in ("nft", "vde_switch", "wirefilter"):
             need_program(program)
         self._lab, self._core, self._edges = lab, lab.new_network(), {}
@@ -22,7 +22,10 @@ class Internet:
         quiet = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         lab.start(*inside, "vde_switch", "--hub", "--tap", "tap0", "--sock", hub, **quiet)
         eventually((hub / "ctl").exists)
-        lab.start(*inside, "wirefilter", "-v", f"{hub}:tap://tap1", "-d", str(delay_ms / 2), **quiet)
+        throttle = ("-b", str(bytes_per_s)) if bytes_per_s else ()
+        lab.start(
+            *inside, "wirefilter", "-v", f"{hub}:tap://tap1", "-d", str(delay_ms / 2), *throttle, **quiet
+        )
 
     def host(self, number, side, hidden=False):
         """Returns the words that run a command there."""

@@ -7,6 +7,7 @@ from itertools import permutations
 import pytest
 
 from lidc_agent import LidcError
+from lidc_agent.overlay.layout import tag
 from lidc_agent.overlay.records import Record, announce, key_of, report_absence
 from lidc_agent.protocol.admin import LEAVE, Leave
 from lidc_agent.protocol.gossip import PUSH, Capacity, Records
@@ -190,3 +191,24 @@ async def test_leaving_now_cancels_its_own_jobs_and_gives_the_others_back(world)
         1,
     )
     assert "b/main failed: it is leaving the overlay; trying again" in await history(a, guest)
+
+
+async def test_a_cluster_that_is_silent_for_a_week_ages_out_and_takes_its_place_again_when_it_is_back(world):
+    machines = [await world.org(name) for name in "abcd"]
+    await world.connect(*machines)
+    await asyncio.sleep(10)
+    gone, *others = machines
+    landmark = tag(gone.agent.overlay.me)
+    await gone.kill()
+
+    async def days_pass(days):
+        for machine in machines:
+            machine.host.skew_s += days * 86400
+        await asyncio.sleep(30)
+        return {(landmark in m.agent.overlay.view.layout.dialable, str(await groups_of(m))) for m in others}
+
+    assert await days_pass(6) == {(True, str([list("abcd")]))}
+    assert await days_pass(2) == {(False, str([list("bcd")]))}
+    await gone.start()
+    assert await days_pass(0) == {(True, str([list("abcd")]))}
+    assert await groups_of(gone) == [list("abcd")]

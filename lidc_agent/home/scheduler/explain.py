@@ -22,7 +22,7 @@ from lidc_agent.matching.explaining import explain
 from lidc_agent.matching.match import Objection, match
 from lidc_agent.matching.rules import expression
 from lidc_agent.matching.vocabulary import vocabulary
-from lidc_agent.overlay.layout import FLAT_UP_TO
+from lidc_agent.overlay.layout import FLAT_UP_TO, tag
 from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.protocol import jobs
 from lidc_agent.protocol.calls import Nothing
@@ -132,8 +132,11 @@ class Explainer:
                 fits = (match(ad_for(offer.name), seen, policy_set(peer.org).guards) for offer in offers)
                 if node := next((fit for fit in fits if not isinstance(fit, Objection)), None):
                     matching.append(seen_by_user(peer, node, cluster.position))
+        own = view.clusters[view.me].position
         return MatchingClusters(
-            tuple(matching), sum(self._terms.is_coming(cluster.principal) for cluster in clusters)
+            tuple(matching),
+            sum(self._terms.is_coming(cluster.principal) for cluster in clusters),
+            {tag(view.me): own.rates_mbps} if own else {},
         )
 
     async def _declared(self, asked: Asked[Nothing]) -> Declared:
