@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _FEWEST_FREE_FILES = 100
 _PAGES_FREED_AT_ONCE = 256
+_BUSY_S = 10
 
 
 class _Cursor(sqlite3.Cursor):
@@ -56,10 +57,10 @@ class Database:
         # At a start too, since the last run may have left such commits.
         self._may_have_unsynced = True
         try:
-            self._connection = sqlite3.connect(path, isolation_level=None, timeout=10)
+            self._connection = sqlite3.connect(path, isolation_level=None, timeout=_BUSY_S)
             if not self.value("PRAGMA page_count"):
                 self.execute("PRAGMA auto_vacuum = INCREMENTAL")
-            self.execute("PRAGMA journal_mode = WAL")
+            self._turn_on_wal()
             self.execute(f"PRAGMA synchronous = {synchronous}")
             if self.value("PRAGMA user_version") != len(MIGRATIONS):
                 with self.transaction():
@@ -68,6 +69,19 @@ class Database:
             raise
         except (sqlite3.DatabaseError, Unwritable) as error:
             raise LidcError(f"cannot open the agent's database {path}: {error}") from None
+
+    def _turn_on_wal(self) -> None:
+        """If two programs open a new database together, SQLite refuses one of them here without waiting."""
+        deadline = time.monotonic() + _BUSY_S
+        while True:
+            try:
+                self._connection.execute("PRAGMA journal_mode = WAL")
+            except sqlite3.DatabaseError as error:
+                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise self._failure(error) from None
+                time.sleep(0.01)
+            else:
+                return
 
     def execute(self, statement: str, *values: object) -> sqlite3.Cursor:
         if self._damage:

@@ -119,7 +119,7 @@ def test_allow_narrows_and_deny_closes_and_neither_loses_the_admins_rules(sites)
     assert "sh, BLAST here, on up to 2 CPUs" in opened.stdout
     assert re.findall(r"names the app (\w+), which is not in apps/", opened.stderr) == ["BLAST"]
 
-    assert "`lidc deny a --block` stops its jobs" in b.lidc("deny", "a").stderr
+    assert "`lidc cancel --here --org a` ends them" in b.lidc("deny", "a").stderr
     job_id = a.lidc("submit", "sh", "script=true").stdout.strip()
     eventually(lambda: "does not accept jobs from a" in a.json("status", job_id)["reason"])
 
