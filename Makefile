@@ -8,13 +8,13 @@ demo: .venv/installed
 
 # Compiled first, as an install would be, since the tests start it thousands of times.
 test: .venv/installed-test
-	$(BIN)/python -m compileall -q lidc_agent
+	$(BIN)/python -m compileall -q lidc_agent snakemake_executor_plugin_lidc
 	$(BIN)/pytest -n auto -m 'not long'
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict lidc_agent simulator
+	$(BIN)/mypy --strict lidc_agent simulator snakemake_executor_plugin_lidc
 	$(BIN)/lint-imports
 
 soak: .venv/installed-test .venv/installed-fuzz
@@ -36,6 +36,7 @@ bench: .venv/installed-test .venv/installed-bench
 	$(BIN)/python -m benchmarks.matching
 	$(BIN)/python -m benchmarks.sets
 	$(BIN)/python -m benchmarks.tasks
+	$(BIN)/python -m benchmarks.beside_snakemake
 	$(BIN)/python -m benchmarks.fair_share
 	$(BIN)/python -m benchmarks.backend_overhead slurm
 	$(BIN)/python -m benchmarks.backend_overhead kubernetes

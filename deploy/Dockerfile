@@ -2,6 +2,7 @@
 FROM python:3.12-slim AS build
 COPY pyproject.toml README.md /source/
 COPY lidc_agent /source/lidc_agent
+COPY snakemake_executor_plugin_lidc /source/snakemake_executor_plugin_lidc
 RUN python -m venv /venv && /venv/bin/pip install --no-cache-dir /source
 
 FROM python:3.12-slim

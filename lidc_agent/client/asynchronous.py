@@ -17,7 +17,7 @@ from lidc_agent.client.cluster_sets import Found
 from lidc_agent.client.commands import submitting
 from lidc_agent.client.commands.command import Command
 from lidc_agent.client.dataset import Dataset, dataset_of
-from lidc_agent.client.jobs import filters, queries, retries, submission
+from lidc_agent.client.jobs import filters, queries, retries, submission, uploads
 from lidc_agent.client.jobs.job import Job, Why, job_of
 from lidc_agent.client.jobs.options import FilterOptions, JobOptions, RetryOptions, check_options, request_of
 from lidc_agent.client.jobs.request import (
@@ -288,6 +288,10 @@ class AsyncClient:
             return str((await datasets.publish(session, source, parsed, require, selection)).name)
         listing = await datasets.read_listing(session, source, selection)
         return str((await datasets.put(session, source, parsed, listing, require)).name)
+
+    async def upload(self, path: Source) -> str:
+        """Send a file or a folder as a job's input is sent. Returns a name that many jobs can take in its place."""
+        return str(await uploads.upload(self._session, Path(path).expanduser()))
 
     async def get(self, name: Dataset | str, path: Source, *, overwrite: bool = False) -> list[Path]:
         """Write a dataset, or one file or folder of it, to `path`. Returns the files' paths."""

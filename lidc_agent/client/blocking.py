@@ -59,6 +59,7 @@ class Client:
     fetch = _blocking(AsyncClient.fetch)
     find = _blocking(AsyncClient.find)
     put = _blocking(AsyncClient.put)
+    upload = _blocking(AsyncClient.upload)
     get = _blocking(AsyncClient.get)
     datasets = _blocking(AsyncClient.datasets)
     share = _blocking(AsyncClient.share)

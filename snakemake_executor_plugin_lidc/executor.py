@@ -1,0 +1,76 @@
+"""The executor as Snakemake's scheduler sees it. Its methods are called on Snakemake's main thread."""
+
+import os
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from snakemake_interface_common.exceptions import WorkflowError
+from snakemake_interface_executor_plugins.executors.base import AbstractExecutor, SubmittedJobInfo
+from snakemake_interface_executor_plugins.settings import SharedFSUsage
+
+if TYPE_CHECKING:
+    from snakemake_executor_plugin_lidc.driver import Driver
+    from snakemake_executor_plugin_lidc.planning import Planner
+
+
+class Executor(AbstractExecutor):
+    def __init__(self, workflow: Any, logger: Any) -> None:
+        from snakemake_executor_plugin_lidc.deployment import prepare_local_rules
+
+        super().__init__(workflow, logger)
+        if workflow.remote_execution_settings.immediate_submit:
+            raise WorkflowError("lidc brings each step's files back here, so leave out --immediate-submit")
+        # A step's files are here before it starts and when it has ended. Told so, Snakemake treats them as in a local
+        # run: it checks, touches, protects and stores them.
+        workflow.storage_settings.shared_fs_usage = frozenset(
+            SharedFSUsage.all() - {SharedFSUsage.SOFTWARE_DEPLOYMENT}
+        )
+        prepare_local_rules(workflow)
+
+    @cached_property
+    def _planner(self) -> "Planner":
+        from snakemake_executor_plugin_lidc.planning import Planner
+
+        return Planner(self.workflow)
+
+    @cached_property
+    def _driver(self) -> "Driver":
+        from snakemake_executor_plugin_lidc.driver import Driver
+
+        return Driver(getattr(self.workflow.executor_settings, "dir", None), self.logger)
+
+    def run_job(self, job: Any) -> None:
+        from snakemake.exceptions import RuleException
+
+        info = SubmittedJobInfo(job)
+
+        def report(problem: str | None) -> None:
+            if problem is None:
+                self.report_job_success(info)
+            else:
+                self.logger.error(problem)
+                self.report_job_error(info)
+
+        try:
+            stages = self._planner.plan(job)
+        except (WorkflowError, RuleException, OSError) as error:
+            report(f"{job.name} cannot run through lidc: {error}")
+            return
+        job.register()
+        self.report_job_submission(info)
+        self._driver.start(stages, report)
+
+    def handle_job_success(self, job: Any) -> None:
+        members = job.jobs if job.is_group() else [job]
+        self._driver.ledger.confirm(os.fspath(path) for member in members for path in member.products())
+
+    def handle_job_error(self, job: Any) -> None:
+        pass
+
+    def cancel(self) -> None:
+        self.shutdown()
+
+    def shutdown(self) -> None:
+        """Jobs that have not ended are cancelled."""
+        if driver := vars(self).get("_driver"):
+            driver.close()

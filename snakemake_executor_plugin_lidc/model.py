@@ -1,0 +1,100 @@
+"""What is sent for a step. These are plain values, so that no other thread touches Snakemake's objects."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+# The plugin's own files, both in the user's working folder and in a job's.
+OWN_FOLDER = ".snakemake/lidc"
+# A job sees the cluster's own files in these.
+_SYSTEM_FOLDERS = {"bin", "sbin", "lib", "lib32", "lib64", "usr", "etc", "opt", "dev", "proc", "sys"}
+
+
+@dataclass(frozen=True)
+class Step:
+    """One job of Snakemake's. Its paths are as `normal` gives them."""
+
+    # The words that start a shell, and the text that it runs.
+    shell: Sequence[str]
+    command: str
+    env: Mapping[str, str]
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    logs: Sequence[str]
+    # Files and folders that it names, and does not declare.
+    undeclared: Sequence[str] = ()
+    # Files that were made for it, such as its script with Snakemake's preamble, by their paths in the job.
+    generated: Mapping[str, bytes] = field(default_factory=dict)
+    # Among the outputs: named pipes, and those that Snakemake itself creates.
+    pipes: Sequence[str] = ()
+    touched: Sequence[str] = ()
+    is_service: bool = False
+    # Only its declared outputs are kept.
+    is_shadow: bool = False
+    # It is Python that imports Snakemake.
+    needs_library: bool = False
+    # With `benchmark:`, where its times go in the job, how often it runs, and what takes the times in seconds.
+    times_path: str | None = None
+    repeats: int = 1
+    write_benchmark: Callable[[list[float]], None] | None = None
+
+
+@dataclass(frozen=True)
+class Software:
+    conda_file: str | None = None
+    image: str | None = None
+    # A conda package such as `python=3.12`, and what pip adds to it.
+    python: str | None = None
+    pip: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Task:
+    """One lidc job. Its layers run in order, and the steps of a layer at the same time."""
+
+    layers: Sequence[Sequence[Step]]
+    software: Software
+    # For `exec`: its name, size, requirement and variables.
+    options: Mapping[str, Any]
+    # Temporary files that nothing outside the job reads.
+    unneeded: Sequence[str] = ()
+    keeps_incomplete: bool = False
+    # What to tell the user if it fails.
+    hint: str = ""
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for layer in self.layers for step in layer]
+
+    @property
+    def logs(self) -> list[str]:
+        return [path for step in self.steps for path in step.logs]
+
+    @property
+    def products(self) -> list[str]:
+        """The declared files that come back."""
+        left = {*self.unneeded, *(path for step in self.steps for path in step.pipes)}
+        return [path for step in self.steps for path in (*step.outputs, *step.logs) if path not in left]
+
+
+def normal(path: str | os.PathLike[str]) -> str:
+    """Relative if it is in the working folder, and otherwise absolute."""
+    inner = os.path.relpath(path)
+    return os.path.abspath(path) if inner.partition("/")[0] == ".." else inner
+
+
+def is_system_path(path: str) -> bool:
+    return path.startswith("/") and path.split("/")[1] in _SYSTEM_FOLDERS
+
+
+def sent_back_as(path: str) -> str:
+    """Only a job's working folder comes back, so a product outside it is moved there."""
+    return f"{OWN_FOLDER}/outside{path}" if os.path.isabs(path) else path
+
+
+def ancestors(path: str) -> list[str]:
+    found = []
+    while (path := os.path.dirname(path)) not in ("", "/"):
+        found.append(path)
+    return found

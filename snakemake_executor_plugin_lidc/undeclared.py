@@ -1,0 +1,152 @@
+"""Finds the files that a step would read in a local run, though its rule does not list them as inputs.
+
+Few workflows declare everything: a command names `scripts/count.py`, a parameter is the prefix of an index, and bwa
+looks for `genome.fa.bwt` beside `genome.fa`.
+"""
+
+import ast
+import glob
+import os
+import re
+import shlex
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from fnmatch import fnmatch
+from pathlib import Path
+
+from snakemake_interface_common.exceptions import WorkflowError
+
+from snakemake_executor_plugin_lidc.model import ancestors, is_system_path, normal
+
+_INDEX_ENDINGS = (
+    *("fai", "gzi", "dict", "bai", "crai", "csi", "tbi", "idx"),
+    *("amb", "ann", "bwt", "pac", "sa", "alt", "0123", "bwt.2bit.64"),
+    *(f"{part}.{kind}" for part in (*"1234", "rev.1", "rev.2") for kind in ("bt2", "bt2l", "ebwt")),
+    *(f"{part}.ht2" for part in "12345678"),
+    *(kind + part for kind in "np" for part in ("hr", "in", "sq", "db", "ot", "tf", "to", "js", "og", "os")),
+)
+_SCRIPT_ENDINGS = (".py", ".sh", ".R", ".r", ".pl", ".jl", ".awk")
+# A larger folder is sent only if the rule asks for it, since a word may match its name by chance.
+MAX_FOLDER_BYTES = 2**28
+
+
+def words_of_command(command: str) -> set[str]:
+    words = set(re.split(r"""[\s'"`;|&<>()=,:]+""", command))
+    with suppress(ValueError):  # A quote is left open, as in a here-document.
+        lexer = shlex.shlex(command, posix=True, punctuation_chars=True)
+        lexer.whitespace_split = True
+        words.update(part for word in lexer for part in (word, word.partition("=")[2]))
+    # As in -Iinclude, $PWD/x and @list.
+    return words | {re.sub(r"^(-\w|\$PWD/|\$\{PWD\}/|@)", "", word) for word in words}
+
+
+def words_of_source(source: str) -> set[str]:
+    """For Python, only what is in its strings."""
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError):
+        return words_of_command(re.sub(r"(?m)^\s*#.*", "", source))
+    texts = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+    return words_of_strings(texts)
+
+
+def words_of_strings(texts: Iterable[str]) -> set[str]:
+    """Each may be a path, or a command for shell()."""
+    return {word for text in texts for word in (text, *(words_of_command(text) if " " in text else ()))}
+
+
+def strings_in(value: object, keys: Collection[str] | None = None) -> Iterator[str]:
+    """With `keys`, only the parts of a dict, at any depth, that are under one of them."""
+    if isinstance(value, Mapping):
+        for key, inner in value.items():
+            if keys is None or key in keys:
+                yield from strings_in(inner, keys)
+    elif isinstance(value, list | tuple | set):
+        for inner in value:
+            yield from strings_in(inner, keys)
+    elif isinstance(value, str | Path):
+        yield str(value)
+
+
+class Search:
+    """One step's search. `is_pending` tells whether some step has yet to write a path."""
+
+    def __init__(
+        self,
+        inputs: Collection[str],
+        products: Collection[str],
+        excluded: Collection[str],
+        is_pending: Callable[[str], bool],
+    ) -> None:
+        self._inputs, self._excluded, self._is_pending = inputs, excluded, is_pending
+        self._declared = {*inputs, *products}
+        self._holders = {folder for path in self._declared for folder in ancestors(path)}
+        self._holders |= {".", "/", "/tmp", "/var/tmp", os.path.expanduser("~"), *ancestors(os.getcwd())}
+        self.found: set[str] = set()
+
+    def add_indexes(self) -> None:
+        for path in self._inputs:
+            self._add_indexes(path)
+
+    def add_patterns(self, patterns: Iterable[str]) -> None:
+        """What the rule asks for by name, whatever its size."""
+        for pattern in patterns:
+            if not (matches := glob.glob(os.path.expanduser(pattern), recursive=True)):
+                raise WorkflowError(f"its lidc_include {pattern!r} matches no file")
+            self.found.update(map(normal, matches))
+
+    def add_words(self, words: Iterable[str], folder: str | None = None) -> None:
+        """`folder` is a script's own, from which it may name files too."""
+        for word in words:
+            if not word.strip("./*") or len(word) > 1024 or not word.isprintable():
+                continue
+            for text in (word, os.path.join(folder, word)) if folder else (word,):
+                is_pattern = (
+                    glob.has_magic(text) and re.search(r"\*\.|\.\*|/", word) and not is_system_path(text)
+                )
+                for match in glob.glob(text) if is_pattern else [text]:
+                    self._add(normal(match))
+            if "/" in word and word not in self._declared:
+                self._add_indexes(normal(word))
+
+    def scripts(self) -> list[str]:
+        paths = (*self.found, *self._inputs)
+        return [path for path in paths if path.endswith(_SCRIPT_ENDINGS) and os.path.isfile(path)]
+
+    def _add_indexes(self, path: str) -> None:
+        stem = os.path.splitext(path)[0]
+        for index in (*(f"{path}.{ending}" for ending in _INDEX_ENDINGS), f"{stem}.dict", f"{stem}.bai"):
+            self._add(index)
+
+    def _add(self, path: str) -> None:
+        if not os.path.exists(path) or not self._is_wanted(path):
+            return
+        if os.path.isfile(path):
+            self.found.add(path)
+            self._add_indexes(path)
+        elif os.path.isdir(path) and path not in self._holders:
+            self._add_folder(path)
+
+    def _is_wanted(self, path: str) -> bool:
+        if path in self.found or is_system_path(path) or path.startswith(".snakemake/lidc"):
+            return False
+        names = (path, *ancestors(path))
+        if any(name in self._declared or self._is_pending(name) for name in names):
+            return False
+        return not any(fnmatch(name, pattern) for name in names for pattern in self._excluded)
+
+    def _add_folder(self, folder: str) -> None:
+        size_bytes, wanted, is_whole = 0, [], True
+        for parent, _, names in os.walk(folder, followlinks=True):
+            for path in (os.path.join(parent, name) for name in names):
+                if not (os.path.isfile(path) and self._is_wanted(path)):
+                    is_whole = False
+                    continue
+                wanted.append(path)
+                size_bytes += max(os.path.getsize(path), 4096)
+                if size_bytes > MAX_FOLDER_BYTES:
+                    raise WorkflowError(
+                        f"it names the large folder {folder}, which is not among its inputs. If it reads that, add "
+                        f"`resources: lidc_include={folder!r}`; if not, `lidc_exclude={folder!r}`"
+                    )
+        self.found.update([folder] if is_whole else wanted)
