@@ -30,7 +30,7 @@ def for_job(app: App, values: Mapping[str, tuple[str, ...]]) -> App:
     if not app.offer.runs_commands:
         return app
     image = "{image}" if "image" in values else None
-    shown_as = PurePath(values["arg"][0]).name[:100] or "the command"
+    shown_as = "a step" if "steps" in values else PurePath(values["arg"][0]).name[:100] or "the command"
     return replace(app, image=image, shown_as=shown_as, mounts=user_command.mounts(values))
 
 
@@ -41,13 +41,18 @@ def in_conda_prefix(app: App, prefix: Path) -> App:
 
 
 def image_of(app: App, values: Mapping[str, tuple[str, ...]]) -> str | None:
-    """A user's choice can only be a registry's image, never a path or another kind of source."""
+    """Of a job with steps, the first step's. Raises if the user has named any image that is not allowed."""
     if app.image_param is None:
         return app.site.image or app.image
-    [image] = values[app.image_param]
+    for image in values[app.image_param]:
+        check_image(image)
+    return values[app.image_param][0]
+
+
+def check_image(image: str) -> None:
+    """A user's choice can only be a registry's image, never a path or another kind of source."""
     if not re.fullmatch(r"[A-Za-z0-9][\w.:@-]*(/[\w.:@-]+)*", image, re.ASCII) or len(image) > 512:
         raise UsageError(f"{image[:100]!r} is not the name of an image, such as python:3.12-slim")
-    return image
 
 
 def is_pinned(image: str) -> bool:

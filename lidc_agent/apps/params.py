@@ -41,7 +41,7 @@ def check_request(offer: Offer, values: Mapping[str, tuple[str, ...]]) -> dict[s
             raise UsageError(f"{offer} needs the parameter {name!r}; add {name}={_example(param)}")
     for group in offer.one_of:
         _check_one_given(offer, group, checked)
-    if offer.runs_commands and "arg" in checked:
+    if offer.runs_commands:
         user_command.check(checked)
     return checked
 

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import PurePosixPath
 
+from lidc_agent.apps import steps
 from lidc_agent.apps.values import quote
 from lidc_agent.errors import UsageError
 from lidc_agent.protocol.data import path_problem
@@ -17,7 +18,7 @@ from lidc_agent.protocol.offer import Param
 Values = Mapping[str, tuple[str, ...]]
 
 PARAMS = {
-    "arg": Param("strings", help="The program and its arguments"),
+    "arg": Param("strings", optional=True, help="The program and its arguments"),
     "input": Param("paths", optional=True, help="Files and folders"),
     "at": Param("strings", optional=True, help="The path of each input; by default its base name"),
     "output": Param(
@@ -25,7 +26,11 @@ PARAMS = {
     ),
     "env": Param("strings", optional=True, help="NAME=VALUE"),
     "workdir": Param("string", optional=True, help="Another path at which the job sees its working folder"),
-    "image": Param("string", optional=True, help="A container image, which must have /bin/sh"),
+    "image": Param(
+        "strings", optional=True, help="A container image, which must have /bin/sh; one for each step"
+    ),
+    "steps": Param("strings", optional=True, help="In place of `arg`: a JSON list of commands, in pieces"),
+    "volume": Param("strings", optional=True, help="With `steps`: an absolute path that they share"),
     "conda": Param("dir", optional=True, help="A locked conda environment"),
 }
 # The user's variables are set here, inside the sandbox. Outside it, one such as LD_PRELOAD would run her code.
@@ -42,12 +47,25 @@ WORK, MOUNTS = PurePosixPath("work"), PurePosixPath("mounts")
 # Where a job sees its conda environment. Packages have this path written into them.
 CONDA_PREFIX = PurePosixPath("/job/conda")
 MAX_MOUNTS, MAX_OUTPUTS, MAX_ARGUMENT_BYTES = 64, 1000, 100_000
-# The job's own folders and the kernel's.
-_RESERVED = ("job", "lidc", "proc", "sys", "dev")
+_STEPS_FOLDER = PurePosixPath("/job/work")
 
 
 def check(values: Values) -> None:
     """Check what no single value shows."""
+    if "steps" in values:
+        steps.check(values)
+    else:
+        _check_one_command(values)
+    if len(values.get("output", ())) > MAX_OUTPUTS:
+        raise UsageError(f"a command may name {MAX_OUTPUTS:,} outputs; name their folder")
+    _check_inputs(values)
+
+
+def _check_one_command(values: Values) -> None:
+    if "arg" not in values:
+        raise UsageError("command needs the parameter 'arg'; add arg=VALUE")
+    if "volume" in values or len(values.get("image", ())) > 1:
+        raise UsageError("`volume`, and more than one `image`, go only with `steps`")
     if not values["arg"][0]:
         raise UsageError("the command's program is empty")
     if sum(len(word.encode()) for word in (*values["arg"], *values.get("env", ()))) > MAX_ARGUMENT_BYTES:
@@ -55,11 +73,12 @@ def check(values: Values) -> None:
     for setting in values.get("env", ()):
         if not re.match(r"[A-Za-z_][A-Za-z0-9_]*=", setting):
             raise UsageError(f"the variable {quote(setting)} is not NAME=VALUE")
-    if len(outputs := values.get("output", ())) > MAX_OUTPUTS:
-        raise UsageError(f"a command may name {MAX_OUTPUTS:,} outputs; name their folder")
-    for output in outputs:
+    for output in values.get("output", ()):
         if output.startswith("/") or ".." in output.split("/") or not output:
             raise UsageError(f"the output {quote(output)} is not inside the command's folder")
+
+
+def _check_inputs(values: Values) -> None:
     if len(values.get("at", ())) not in (0, len(values.get("input", ()))):
         raise UsageError("`at` must give a path for each input")
     if len(mounts(values)) > MAX_MOUNTS:
@@ -74,12 +93,16 @@ def check(values: Values) -> None:
 
 
 def outputs_of(values: Values) -> tuple[str, ...]:
+    if "steps" in values:
+        return tuple(output.lstrip("/") for output in values.get("output", ()))
     named = [str(PurePosixPath(output)) for output in values.get("output", ())]
     return (*(one for one in named if one != "."), *(EVERYTHING if "." in named or not named else ()))
 
 
 def places(values: Values) -> list[PurePosixPath]:
     """Where each input goes in the attempt's folder."""
+    if "steps" in values:
+        return [WORK / steps.absolute(path).relative_to("/") for path in _paths(values)]
     workdir, found = _workdir(values), []
     for path in map(_checked, _paths(values)):
         if not path.is_absolute():
@@ -97,6 +120,9 @@ def places(values: Values) -> list[PurePosixPath]:
 
 def mounts(values: Values) -> tuple[tuple[PurePosixPath, PurePosixPath], ...]:
     """Each path in the attempt's folder that the job sees elsewhere too, with that place. Parents come first."""
+    if "steps" in values:
+        volumes = _outermost(steps.volumes_of(values))
+        return (MOUNTS, _STEPS_FOLDER), *((WORK / volume.relative_to("/"), volume) for volume in volumes)
     outside = ("/" / place.relative_to(MOUNTS) for place in places(values) if place.is_relative_to(MOUNTS))
     targets = _outermost(path if len(path.parts) == 2 else path.parent for path in outside)
     found = [(MOUNTS / target.relative_to("/"), target) for target in targets]
@@ -125,7 +151,7 @@ def _checked(text: str) -> PurePosixPath:
     inner = str(path).removeprefix("/")
     if not text or (inner != "." and (problem := path_problem(inner))):
         raise UsageError(f"an input cannot be at {quote(text)}: {problem if text else 'it is empty'}")
-    if path.is_absolute() and path.parts[1] in _RESERVED:
+    if path.is_absolute() and path.parts[1] in steps.RESERVED:
         raise UsageError(
             f"an input cannot be under /{path.parts[1]}; give it another path, as in NAME=SOURCE"
         )

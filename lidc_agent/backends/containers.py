@@ -16,15 +16,16 @@ INSIDE = Workspace(Path("/job"))
 
 def own_folders(app: App, outside: Workspace) -> list[tuple[Path, Path, bool]]:
     """For each of the job's folders: its real path, where the program sees it, and whether it is writable."""
-    # A later mount at /tmp takes the place of ours.
+    # A mount at /tmp, or at the working folder, takes the place of ours.
     chosen = {Path("/tmp"): outside.tmp} | {
         Path(target): outside.root / source for source, target in app.mounts
     }
+    work = chosen.pop(INSIDE.work, outside.work)
     return [
         *((source, target, True) for target, source in chosen.items()),
         (outside.tmp, INSIDE.tmp, True),
         (outside.inputs, INSIDE.inputs, False),
-        (outside.work, INSIDE.work, True),
+        (work, INSIDE.work, True),
         *([(app.conda_prefix.absolute(), Path(CONDA_PREFIX), False)] if app.conda_prefix else []),
     ]
 

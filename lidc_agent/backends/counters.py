@@ -25,11 +25,16 @@ lidc_print_counters() {
 
 
 def used(text: str) -> Used:
-    """Read what that function printed, and the report of job.sh. A job may have written either."""
-    found = {name: int(number) for name, number in re.findall(r"^(.+) ([0-9]{1,18})$", text, re.MULTILINE)}
+    """Read what that function printed, and the report of job.sh. A job may have written either.
+
+    A job with steps has a count for each container.
+    """
+    found: dict[str, list[int]] = {}
+    for name, number in re.findall(r"^(.+) ([0-9]{1,18})$", text, re.MULTILINE):
+        found.setdefault(name, []).append(int(number))
     # Without a cgroup that counts CPU time, we have that of the processes which job.sh has waited for.
     per_s = {"cpu.stat usage_usec": 10**6, "cpuacct.usage": 10**9, CPU_TICKS: _TICKS_PER_S}
     return Used(
-        found.get("memory.peak") or found.get("memory.max_usage_in_bytes"),
-        next((found[name] / unit for name, unit in per_s.items() if name in found), None),
+        max(found.get("memory.peak") or found.get("memory.max_usage_in_bytes", []), default=None),
+        next((sum(found[name]) / unit for name, unit in per_s.items() if name in found), None),
     )

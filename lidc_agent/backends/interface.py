@@ -57,6 +57,11 @@ class Workspace:
         """
         return self.root / "streams"
 
+    @cached_property
+    def mirror_mark(self) -> Path:
+        """Exists if `work` mirrors the job's absolute paths, as it does for a job with steps."""
+        return self.root / "mirror"
+
     def create_streams(self) -> None:
         self.streams.mkdir(exist_ok=True)
         for stream in STREAMS:

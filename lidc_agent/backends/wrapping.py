@@ -4,10 +4,11 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from shlex import join
 
 from lidc_agent.apps.command import image_of, render
 from lidc_agent.apps.definition import App
-from lidc_agent.backends import containers, environment, gpus, job_script
+from lidc_agent.backends import containers, environment, gpus, job_script, steps
 from lidc_agent.backends.containers import INSIDE
 from lidc_agent.backends.interface import Exit, Task, Workspace
 from lidc_agent.backends.isolation import Isolation, Mechanism, landlock_words
@@ -73,13 +74,15 @@ class Wrapping:
         """
         app, outside = task.app, Workspace(task.workspace.root.absolute())
         inputs, seen_tmp = (INSIDE.inputs, INSIDE.tmp) if self.has_own_mounts(app) else (outside.inputs, tmp)
-        python = {"python": "python3"} if self.uses_image(app) else {}
-        argv = render(app, task.values, inputs=inputs, tmp=seen_tmp, resources=task.resources, **python)
-        if self.uses_image(app):
-            image = image_of(app, task.values) or ""
-            apptainer = containers.apptainer(app, image, outside, task.resources.gpu)
-            argv = [*job_script.with_apptainer(app, outside, apptainer), *argv]
-        elif with_job_script:
+        if steps.has_steps(task) and self.uses_image(app):
+            in_turn = 'for lidc_step; do (eval "$lidc_step") || exit; done'
+            commands = (join(_in_apptainer(step, outside)) for step in steps.split(task))
+            argv = [environment.HOST_SHELL, "-c", in_turn, "lidc-steps", *commands]
+        elif self.uses_image(app):
+            argv = _in_apptainer(task, outside)
+        else:
+            argv = render(app, task.values, inputs=inputs, tmp=seen_tmp, resources=task.resources)
+        if with_job_script and not self.uses_image(app):
             script = (
                 job_script.isolated(app) if self.has_own_mounts(app) else job_script.on_host(app, outside)
             )
@@ -160,3 +163,10 @@ class Wrapping:
             network=app.network,
             inputs=str(space.inputs),
         )
+
+
+def _in_apptainer(task: Task, outside: Workspace) -> list[str]:
+    app, wanted = task.app, task.resources
+    argv = render(app, task.values, inputs=INSIDE.inputs, tmp=INSIDE.tmp, resources=wanted, python="python3")
+    apptainer = containers.apptainer(app, image_of(app, task.values) or "", outside, wanted.gpu)
+    return [*job_script.with_apptainer(app, outside, apptainer), *argv]

@@ -19,7 +19,7 @@ from lidc_agent.net.address import WILDCARDS, join_address, split_address
 from lidc_agent.protocol import conda
 from lidc_agent.protocol.gossip import MAX_ADDRESSES, Attributes, Profile
 from lidc_agent.protocol.links import ndn_address
-from lidc_agent.protocol.versions import FEATURES, IMAGES, MULTI_NODE, PROTOCOL_VERSION
+from lidc_agent.protocol.versions import FEATURES, IMAGES, MULTI_NODE, PROTOCOL_VERSION, STEPS
 
 
 def addresses_of(folder: Folder) -> tuple[str, ...]:
@@ -93,7 +93,7 @@ def zone_of(folder: Folder) -> ZoneInfo | None:
 def completed(base: Profile, backend: Backend, zone: ZoneInfo | None, host: Host) -> Profile:
     """Add the parts of the profile that depend on the backend and on the time of year."""
     supply = backend.supply()
-    abilities = {MULTI_NODE: supply.spans_nodes, IMAGES: supply.runs_images}
+    abilities = {MULTI_NODE: supply.spans_nodes, IMAGES: supply.runs_images, STEPS: supply.runs_images}
     if platform := conda.platform_of_cluster(backend.attributes()):
         abilities[conda.feature_of(platform)] = True
     offset = datetime.fromtimestamp(host.now(), zone).utcoffset() if zone else None

@@ -80,6 +80,18 @@ class JobAd:
         return replace(self, request=structs.replace(self.request, attrs=attrs))
 
     @cached_property
+    def per_image(self) -> tuple["JobAd", ...]:
+        """A rule sees one image at a time, and must hold for each. Empty unless the job has several."""
+        request = self.request
+        if len(request.images) < 2:
+            return ()
+        others = {key: values for key, values in request.params.items() if key.lower() != "image"}
+        return tuple(
+            replace(self, request=structs.replace(request, params=others | {"image": (image,)}))
+            for image in request.images
+        )
+
+    @cached_property
     def app(self) -> str:
         return self.request.app.lower()
 
@@ -105,7 +117,7 @@ class JobAd:
         return Ad(
             {name: value for name, value in self.request.attrs.items() if name.lower() not in _JOB_FIXED}
             | ({"Group": self.group} if self.group else {})
-            | ({"RequestImage": self.request.image} if self.request.image else {})
+            | ({"RequestImage": self.request.images[0]} if self.request.images else {})
             | ({"RequestRuntime": self.runtime_s} if self.runtime_s else {})
             | {
                 "Owner": self.owner.name,

@@ -95,12 +95,15 @@ def _objection(
     if objection := _our_objection(job, seen, node, send):
         return objection
     for check in accept.checks:
-        if not check.holds(node.ad, job.ad, seen.minute):
-            return Objection(job, seen, "accept", "rule", node, None, check)
+        for one in job.per_image or (job,):
+            if not check.holds(node.ad, one.ad, seen.minute):
+                return Objection(one, seen, "accept", "rule", node, None, check)
     return None
 
 
 def _our_objection(job: JobAd, seen: Description, node: NodeAd, send: Sequence[Guard]) -> Objection | None:
+    if job.per_image:
+        return next(filter(None, (_our_objection(one, seen, node, send) for one in job.per_image)), None)
     mine, its, minute = job.ad, node.ad, seen.minute
     for bound in job.data_checks:
         if not bound.holds(job.as_data_sees_it.ad, its, minute):

@@ -18,7 +18,7 @@ from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.offer import AppName, AppVersion, Offer
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.sets import Gang
-from lidc_agent.protocol.versions import FEATURE_OF_FIELD, IMAGES, MAX_FEATURES, Features
+from lidc_agent.protocol.versions import FEATURE_OF_FIELD, IMAGES, MAX_FEATURES, STEPS, Features
 from lidc_agent.units import parse_duration, parse_mib
 
 COMPUTE = generic("ndn", "k8s", "compute")
@@ -169,25 +169,28 @@ class Request(Model, frozen=True):
     def features(self) -> tuple[str, ...]:
         """The features that a runner must have: those that are listed, and those that the fields call for."""
         implied = [feature for field, feature in FEATURE_OF_FIELD.items() if getattr(self, field)]
-        if self.uses_conda and (platform := conda.platform_of_dataset(self._of_command(conda.PARAM))):
+        if self.uses_conda and (
+            platform := conda.platform_of_dataset("".join(self._of_command(conda.PARAM)))
+        ):
             implied.append(conda.feature_of(platform))
-        return tuple(sorted({*self.needs, *implied, *([IMAGES] if self.image else [])}))
+        implied += [IMAGES] if self.images else []
+        implied += [STEPS] if self._of_command("steps") else []
+        return tuple(sorted({*self.needs, *implied}))
 
     @property
-    def image(self) -> str:
-        """The container image that a user's own command is to run in."""
-        return self._of_command("image")
+    def images(self) -> tuple[str, ...]:
+        """The container images that a user's own command is to run in, each once."""
+        return tuple(dict.fromkeys(self._of_command("image")))
 
     @property
     def uses_conda(self) -> bool:
         return bool(self._of_command(conda.PARAM))
 
-    def _of_command(self, param: str) -> str:
+    def _of_command(self, param: str) -> list[str]:
         if self.app.lower() != COMMAND_APP:
-            return ""
-        return "".join(
-            value for key, values in self.params.items() if key.lower() == param for value in values
-        )
+            return []
+        given = (values for key, values in self.params.items() if key.lower() == param)
+        return [value for values in given for value in values if value]
 
     def needing(self, features: Iterable[str] = ()) -> "Request":
         """A copy that lists all its features in `needs`, and these too."""

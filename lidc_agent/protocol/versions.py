@@ -20,6 +20,8 @@ FEATURES = ("executors", "gangs", "max-mem")
 MULTI_NODE = "multi-node"
 # And only one that can run a command in the user's container image lists this.
 IMAGES = "images"
+# It also runs a command with several steps, each in its own image.
+STEPS = "steps"
 # A request that sets one of these fields needs the feature.
 FEATURE_OF_FIELD = {
     "framework": "executors",

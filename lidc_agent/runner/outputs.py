@@ -45,6 +45,7 @@ def find(workspace: Workspace, patterns: Iterable[str]) -> Outputs:
     """A pattern with no wildcard must match. A folder comes with all that it holds.
 
     An input that was copied into the working folder, and has not changed, comes only if a pattern is its name.
+    For a job with steps it comes like any other file.
     """
     search = _Search(workspace)
     named: list[Parts] = []
@@ -103,6 +104,8 @@ def resolve(workspace: Workspace, path: Iterable[str], start: Parts = ()) -> tup
 
 
 def _from_workspace(workspace: Workspace, target: PurePosixPath) -> PurePosixPath:
+    if workspace.mirror_mark.exists():
+        return PurePosixPath(workspace.work.name, *target.parts[1:])
     for root in (workspace.root.absolute(), workspace.root.resolve(), INSIDE.root):
         if target.is_relative_to(root):
             return target.relative_to(root)
@@ -129,6 +132,7 @@ class _Search:
         self._workspace = workspace
         self._visits = 0
         self._unchanged = Unchanged(workspace)
+        self._takes_inputs = workspace.mirror_mark.exists()
         self._named: Parts = ()
         self.found = Outputs()
 
@@ -200,7 +204,7 @@ class _Search:
         except LeftOut as reason:
             self.found.left_out[name] = str(reason)
             return
-        if self._unchanged.has_file(name, found) and path != self._named:
+        if self._unchanged.has_file(name, found) and path != self._named and not self._takes_inputs:
             return
         if stat.S_ISREG(found.st_mode):
             self.found.files[name] = found.st_size
@@ -215,7 +219,7 @@ class _Search:
             for entry in entries:
                 self._collect((*path, entry.name), (*folders, real))
             is_empty = all(f"{name}/{entry.name}" in self.found.left_out for entry in entries)
-            if is_empty and not self._unchanged.has_folder(name):
+            if is_empty and (self._takes_inputs or not self._unchanged.has_folder(name)):
                 self.found.empty_folders.add(name)
 
     def _entries(self, real: Parts, path: Parts) -> list[os.DirEntry[str]]:

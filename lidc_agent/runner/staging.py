@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from lidc_agent.apps.command import for_job, image_of, in_conda_prefix
 from lidc_agent.apps.definition import App
+from lidc_agent.backends import steps
 from lidc_agent.backends.interface import Exit
 from lidc_agent.errors import LidcError, UsageError
 from lidc_agent.protocol.placement import Moved
@@ -63,6 +64,8 @@ class Staging:
                 prefix := await self._environments.provide(attempt, offered, progress)
             ):
                 app = in_conda_prefix(app, prefix)
+            if app.offer.runs_commands and "steps" in work.values:
+                await asyncio.to_thread(steps.install, workspace, work.values)
             await self._installations.before(app, workspace)
         except NotBuilt as error:
             return Exited(error.exit)

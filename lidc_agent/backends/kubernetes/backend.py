@@ -11,7 +11,7 @@ from pathlib import Path
 
 from lidc_agent.apps.command import image_of, is_pinned, program_name
 from lidc_agent.apps.definition import App
-from lidc_agent.backends import endings, job_script, visibility
+from lidc_agent.backends import endings, job_script, steps, visibility
 from lidc_agent.backends.executor_channel import FolderChannel
 from lidc_agent.backends.interface import (
     ExecutorChannel,
@@ -157,7 +157,7 @@ class KubernetesBackend:
             if wanted := task.app.service:
                 host = service.host_of(wanted, self._api.namespace, self._options.cluster_domain)
                 self._requests[task.workspace] = asyncio.create_task(service.ask(task, wanted, host))
-            elif manifest.needs_shell(task.app):
+            elif manifest.needs_shell(task.app) or steps.has_steps(task):
                 await self._create(task)
             elif image_of(task.app, task.values) in self._images_without_shell:
                 await self._create(task, has_shell=False)
@@ -262,9 +262,8 @@ def _may_yet_be_created(error: BaseException) -> bool:
 def _prepare(task: Task, memory_mib: int) -> None:
     space, app = task.workspace, task.app
     name = app.service.name if app.service else program_name(app, "python3")
-    requested = PodRequest(
-        name, image_of(app, task.values) or "", memory_mib, task.runtime_s, bool(app.service)
-    )
+    named = " or ".join(dict.fromkeys(image_of(app, step.values) or "" for step in steps.split(task)))
+    requested = PodRequest(name, named, memory_mib, task.runtime_s, bool(app.service))
     temporary = space.root / f"{_POD_REQUEST}.new"
     temporary.write_bytes(encode(requested))
     temporary.replace(space.root / _POD_REQUEST)

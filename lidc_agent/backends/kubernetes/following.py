@@ -57,6 +57,7 @@ class Following:
         # The exit to report, once we have decided to end the attempt.
         self._verdict: Exit | None = None
         self._since: dict[str, float] = {}
+        self._step = 1
         self._queued_for = ""
         self._is_silent = False
 
@@ -103,6 +104,7 @@ class Following:
                 quiet = (
                     has_started
                     and self._pod
+                    and not pods.awaits_container(self._pod)
                     and not (self._verdict or self._wish or self._is_silent or self._since.get("deleted"))
                 )
                 with suppress(TimeoutError):
@@ -188,7 +190,7 @@ class Following:
             self._verdict = self._verdict or endings.CANCELLED
         elif not self._verdict and not pod.spec.node_name:
             return await self._unscheduled(pod)
-        elif not self._verdict and not pods.has_started(pod):
+        elif not self._verdict and pods.awaits_container(pod):
             await self._starting(pod)
         if self._wish == "withdraw":
             self._wish = None
@@ -238,6 +240,10 @@ class Following:
         return Exit("lost", f"it could not be scheduled: {self._queued_for or 'no scheduler took it up'}")
 
     async def _starting(self, pod: Pod) -> None:
+        if (step := len(pods.reached(pod))) != self._step:  # Each step has the whole time to start.
+            self._step = step
+            for what in ("starting", "failing to create", "failing to pull"):
+                self._since.pop(what, None)
         waiting = pods.state_of(pod).waiting
         reason = waiting.reason if waiting else ""
         if (
@@ -337,7 +343,7 @@ class Following:
     async def _copy_log(self, pod: Pod) -> None:
         while True:
             with suppress(ApiError, OSError):
-                await logs.copy(self._api, pod, self._workspace, follow=True)
+                await logs.copy(self._api, self._pod or pod, self._workspace, follow=True)
             await asyncio.sleep(LOOK_EVERY_S)
 
     async def _finish_log(self, pod: Pod) -> bool:

@@ -11,12 +11,13 @@ import asyncio
 import sys
 from contextlib import suppress
 from datetime import UTC, datetime
+from pathlib import Path
 
 from lidc_agent.backends.interface import Workspace
 from lidc_agent.backends.kubernetes.api import Api
 from lidc_agent.backends.kubernetes.manifest import CONTAINER, FIRST_LINE
 from lidc_agent.backends.kubernetes.objects import Pod
-from lidc_agent.backends.kubernetes.pods import runs_our_script
+from lidc_agent.backends.kubernetes.pods import has_run, reached, runs_our_script
 from lidc_agent.host.tasks import finished
 
 # A program may be quiet for days, so silence only means connecting again.
@@ -31,8 +32,24 @@ CUT_SHORT = b"[lidc: the end of this log may be missing, because its pod could n
 
 
 async def copy(api: Api, pod: Pod, workspace: Workspace, follow: bool) -> None:
-    writer = await asyncio.to_thread(LogWriter, workspace, runs_our_script(pod))
-    query = {"container": CONTAINER, "timestamps": "true", "follow": str(follow).lower()}
+    """The logs of a job's steps come one after the other. Once a step's has begun, those before it are whole."""
+    containers = reached(pod)
+    begun = await asyncio.to_thread(lambda: [_mark_of(workspace, one.name).exists() for one in containers])
+    for index, container in enumerate(containers):
+        is_current = index == len(containers) - 1
+        if not any(begun[index + 1 :]) and (index == 0 or has_run(container.state)):
+            await _copy_one(api, pod, workspace, container.name, index > 0, follow and is_current)
+
+
+def _mark_of(workspace: Workspace, container: str) -> Path:
+    return workspace.root / ("log.mark" if container == CONTAINER else f"log-{container}.mark")
+
+
+async def _copy_one(
+    api: Api, pod: Pod, workspace: Workspace, container: str, appends: bool, follow: bool
+) -> None:
+    writer = await asyncio.to_thread(LogWriter, workspace, runs_our_script(pod), container, appends)
+    query = {"container": container, "timestamps": "true", "follow": str(follow).lower()}
     if writer.since > _NO_STAMP:
         query["sinceTime"] = writer.since[:19].decode() + "Z"
     async with api.stream(
@@ -56,11 +73,22 @@ def note(workspace: Workspace, line: bytes) -> int:
 
 
 class LogWriter:
-    def __init__(self, workspace: Workspace, has_first_line: bool = False) -> None:
-        """`has_first_line` says that the log begins with our script's line, which is left out."""
+    def __init__(
+        self,
+        workspace: Workspace,
+        has_first_line: bool = False,
+        container: str = CONTAINER,
+        appends: bool = False,
+    ) -> None:
+        """`has_first_line` says that the log begins with our script's line, which is left out.
+
+        With `appends`, it goes after what earlier containers have written.
+        """
         self._workspace = workspace
-        self._log, self._mark = workspace.log, workspace.root / "log.mark"
+        self._log, self._mark = workspace.log, _mark_of(workspace, container)
         self.since, self._size, gap_noted = b"", 0, False
+        if appends and self._log.exists():
+            self._size = self._log.stat().st_size
         # How many of the lines that we have bear the stamp `since`. CRI-O gives one stamp to all that it reads at once.
         self._alike = 0
         with suppress(OSError, ValueError):
@@ -93,7 +121,7 @@ class LogWriter:
                     self._may_have_gap = False
                     if may_be_first and piece == _FIRST_LINE:
                         self.since, self._alike, self._alike_to_skip = self._stamp, 1, 1
-                        mark = b"%s 0 1" % self.since
+                        mark = b"%s %d 1" % (self.since, self._size)
                     elif self._stamp > self.since:
                         self._note_gap()
                 self._caught_up = self._caught_up or self._is_new(self._stamp)

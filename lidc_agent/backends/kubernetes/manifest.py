@@ -10,7 +10,8 @@ import msgspec
 
 from lidc_agent.apps.command import image_of, render
 from lidc_agent.apps.definition import App
-from lidc_agent.backends import containers, environment, gpus, job_script, visibility
+from lidc_agent.apps.steps import IMAGE_FOLDER
+from lidc_agent.backends import containers, environment, gpus, job_script, steps, visibility
 from lidc_agent.backends.containers import INSIDE
 from lidc_agent.backends.interface import Task, Workspace
 from lidc_agent.backends.kubernetes import images, records, streams
@@ -24,6 +25,8 @@ ORG_LABEL, USER_LABEL = "lidc-agent/org", "lidc-agent/user"
 SCRIPT_LABEL = "lidc-agent/script"
 FIRST_LINE = "lidc: the job's log begins"
 CONTAINER = "job"
+# A job's steps before the last are init containers, with this name and their number.
+EARLIER_STEP = "job-step-"
 GRACE_S = 2
 STEP_PREFIX, _MESSAGE = "lidc-step-", "/dev/termination-log"
 # The steps before the setup lines, at which a pod may give up.
@@ -80,6 +83,10 @@ def job(
         for claim, inside in visibility.binds(app)
     ]
     on_node = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [options.node]}]}
+    *earlier, last = (
+        _container(task, index, options, limits, has_shell) | {"volumeMounts": mounts}
+        for index in range(len(steps.split(task)))
+    )
     pod = {
         "restartPolicy": "Never",
         # The pod's deadline, not the Job's: it leaves out the wait in the queue, and keeps the pod and its log.
@@ -107,7 +114,8 @@ def job(
         "volumes": [
             {"name": f"v{n}", "persistentVolumeClaim": {"claimName": c}} for n, c in enumerate(claims)
         ],
-        "containers": [_container(task, options, limits, has_shell) | {"volumeMounts": mounts}],
+        "initContainers": earlier,
+        "containers": [last],
     }
     return {
         "apiVersion": "batch/v1",
@@ -126,25 +134,35 @@ def job(
     }
 
 
-def _container(task: Task, options: KubernetesOptions, limits: PodLimits, has_shell: bool) -> dict[str, Any]:
+def _container(
+    whole: Task, index: int, options: KubernetesOptions, limits: PodLimits, has_shell: bool
+) -> dict[str, Any]:
+    parts = steps.split(whole)
+    task, is_last = parts[index], index == len(parts) - 1
     app, wanted = task.app, task.resources
     argv = render(app, task.values, inputs=INSIDE.inputs, tmp=INSIDE.tmp, resources=wanted, python="python3")
     lifecycle = None
     if has_shell:
-        argv = [SHELL, "-c", _script(app), "lidc-setup", *argv]
-        # The node signals only the first process, which is our shell and not the program.
+        script = _script(app, index == 0, is_last)
+        if steps.has_steps(whole):
+            # A step starts in its image's folder. An image that names none has /, which cannot be written to.
+            script = f'[ "$PWD" = / ] || export {IMAGE_FOLDER}="$PWD"; cd {INSIDE.work}\n{script}'
+        argv = [SHELL, "-c", script, "lidc-setup", *argv]
+    if has_shell and is_last:
+        # The node signals only the first process, which is our shell and not the program. An init container can have
+        # no such hook.
         lifecycle = {"preStop": {"exec": {"command": [SHELL, "-c", "kill -TERM 1; kill -TERM -1; true"]}}}
     amounts = limits.amounts(wanted)
     env = _variables(app, wanted)
     return {
-        "name": CONTAINER,
+        "name": CONTAINER if is_last else f"{EARLIER_STEP}{index + 1}",
         "image": images.qualified(image_of(app, task.values) or ""),
         "imagePullPolicy": "Always"
         if app.image_param and options.pull_policy != "Never"
         else options.pull_policy,
         "command": list(map(_literal, argv)),
         "lifecycle": lifecycle,
-        "workingDir": str(INSIDE.work),
+        "workingDir": None if steps.has_steps(whole) else str(INSIDE.work),
         "env": [{"name": name, "value": _literal(value)} for name, value in env.items()],
         "resources": {"requests": amounts, "limits": amounts},
         "securityContext": {
@@ -166,7 +184,7 @@ def _variables(app: App, wanted: Resources) -> dict[str, str]:
     return env if wanted.gpu else env | {_NVIDIA_DEVICES: "void"}
 
 
-def _script(app: App) -> str:
+def _script(app: App, is_first: bool, is_last: bool) -> str:
     """Until the program starts, the container's termination message names the step that it has come to.
 
     After that, it is the report of job.sh.
@@ -175,11 +193,14 @@ def _script(app: App) -> str:
     def tell(step: object) -> str:
         return f"echo {STEP_PREFIX}{step} >{_MESSAGE}"
 
-    run_job = f'{streams.SPLIT}trap {quote(records.exit_trap(_MESSAGE))} EXIT; . "$0"'
-    lines = [
+    run_job = f'{streams.SPLIT}trap {quote(records.exit_trap(_MESSAGE, is_last))} EXIT; . "$0"'
+    start_once = [
         f"if ! {records.RECORD_START}; then",
         f"if {records.HAS_START}; then {tell(SECOND_START)}; else {tell(NO_RECORD)}; fi; exit 1",
         "fi",
+    ]
+    lines = [
+        *(start_once if is_first else ()),
         # With one pipe for both streams, the node stamps the lines in the order in which they were written.
         f"exec 2>&1; echo {quote(FIRST_LINE)}",
         "lidc_setup() {",

@@ -117,6 +117,7 @@ class PodStatus(Conditions, frozen=True):
     reason: str = ""
     message: str = ""
     container_statuses: list[ContainerStatus] = []
+    init_container_statuses: list[ContainerStatus] = []
 
 
 class Pod(Object, frozen=True):

@@ -7,13 +7,14 @@ from lidc_agent.backends import endings
 from lidc_agent.backends.interface import Exit
 from lidc_agent.backends.kubernetes.manifest import (
     CONTAINER,
+    EARLIER_STEP,
     NO_RECORD,
     SCRIPT_LABEL,
     SECOND_START,
     SHELL,
     STEP_PREFIX,
 )
-from lidc_agent.backends.kubernetes.objects import ContainerState, Event, Job, Node, Pod
+from lidc_agent.backends.kubernetes.objects import ContainerState, ContainerStatus, Event, Job, Node, Pod
 from lidc_agent.protocol.codec import Model
 
 DELETED = Exit("lost", "its admin deleted its Job or its pod", by_admin=True)
@@ -43,13 +44,32 @@ class PodRequest(Model, frozen=True):
     service: bool = False
 
 
+def reached(pod: Pod) -> list[ContainerStatus]:
+    """Our containers, up to the one that the pod has come to. An admission webhook may have added others."""
+    earlier = [c for c in pod.status.init_container_statuses if c.name.startswith(EARLIER_STEP)]
+    earlier.sort(key=lambda container: (len(container.name), container.name))
+    for count, container in enumerate(earlier, 1):
+        ended = container.state.terminated
+        if not ended or ended.exit_code or ended.reason == "OOMKilled":
+            return earlier[:count]
+    last = (c for c in pod.status.container_statuses if c.name == CONTAINER)
+    return [*earlier, next(last, ContainerStatus(CONTAINER))]
+
+
 def state_of(pod: Pod) -> ContainerState:
-    """An admission webhook may have added other containers."""
-    return next((c.state for c in pod.status.container_statuses if c.name == CONTAINER), ContainerState())
+    return reached(pod)[-1].state
 
 
 def has_started(pod: Pod) -> bool:
-    state = state_of(pod)
+    return has_run(reached(pod)[0].state)
+
+
+def awaits_container(pod: Pod) -> bool:
+    """Whether the job, or its next step, has yet to start."""
+    return not has_run(state_of(pod))
+
+
+def has_run(state: ContainerState) -> bool:
     if ended := state.terminated:
         return ended.reason not in _NEVER_RAN and ended.message.strip() not in _GAVE_UP
     return state.running is not None
@@ -91,14 +111,13 @@ def lacks_shell(pod: Pod) -> bool:
 
 def ran_s(pod: Pod) -> float:
     """How long the program ran, to the second, or 0 if its node has not said."""
-    ended = state_of(pod).terminated
-    if not (ended and ended.started_at and ended.finished_at):
-        return 0.0
-    return (ended.finished_at - ended.started_at).total_seconds()
+    began, ended = started_at(pod), ended_at(pod)
+    return max(0.0, ended - began) if began and ended else 0.0
 
 
 def started_at(pod: Pod) -> float | None:
-    phase = state_of(pod).running or state_of(pod).terminated
+    first = reached(pod)[0].state
+    phase = first.running or first.terminated
     return phase.started_at.timestamp() if phase and phase.started_at else None
 
 

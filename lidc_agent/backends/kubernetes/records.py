@@ -32,16 +32,17 @@ RECORD_START = f"(set -C; echo started >{INSIDE / _START}) 2>/dev/null"
 HAS_START = f"[ -e {INSIDE / _START} ]"
 
 
-def exit_trap(report: str) -> str:
+def exit_trap(report: str, is_last: bool = True) -> str:
     """The shell's EXIT trap for job.sh, whose report is in that file. A program that was stopped leaves no record.
 
-    The outputs are synced first, or a node that loses power could leave the record without them.
+    The outputs are synced first, or a node that loses power could leave the record without them. A step before the
+    last leaves a record only if it fails.
     """
     return f"""\
 lidc_status=$? lidc_report=
 {streams.DRAIN}{counters.PRINT_COUNTERS}\
-lidc_print_counters /sys/fs/cgroup /sys/fs/cgroup/memory /sys/fs/cgroup/cpuacct >{INSIDE / _COUNTERS}
-if [ -z "$lidc_stopped" ]; then
+lidc_print_counters /sys/fs/cgroup /sys/fs/cgroup/memory /sys/fs/cgroup/cpuacct >>{INSIDE / _COUNTERS}
+if [ -z "$lidc_stopped" ]{"" if is_last else ' && [ "$lidc_status" != 0 ]'}; then
     [ "$lidc_status" != 0 ] || sync -f {JOB.work}
     while read -r lidc_line; do
         case $lidc_line in {CPU_TICKS}* | {LOG_CUT}) ;; *) lidc_report=$lidc_line ;; esac

@@ -23,7 +23,7 @@ if (PATH=$PATH:/usr/bin:/bin && command -v tee && mkfifo -m 600 {_FIFO}-stdout {
         (
             trap '' TERM
             PATH=$PATH:/usr/bin:/bin
-            exec tee {INSIDE}/$lidc_stream <{_FIFO}-$lidc_stream 2>/dev/null 7>&-
+            exec tee -a {INSIDE}/$lidc_stream <{_FIFO}-$lidc_stream 2>/dev/null 7>&-
         ) &
         lidc_tees="$lidc_tees $!"
     done

@@ -80,7 +80,7 @@ class Matcher:
             sorted(origins),
             sorted({peer.uid for peer in job.failed_at}),
             job.bars,
-            job.request.image,
+            job.request.images,
             job.request.uses_conda,
         )
         return sha256(encode(request) + repr(facts).encode()).digest()

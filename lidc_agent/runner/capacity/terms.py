@@ -169,7 +169,7 @@ class OfferedTerms:
             *alike,
             job.groups,
             job.data,
-            job.request.image,
+            job.request.images,
             job.request.uses_conda,
             whole,
             place,
