@@ -1,6 +1,7 @@
 """The agent's HTTP ports. They are bound at the start, and the server is loaded when someone first connects.
 
-That saves the server's memory and import time at an agent that nobody asks over HTTP.
+That saves the server's memory and import time at an agent that nobody asks over HTTP. The server also drives TES tasks,
+so it is loaded at once if some are unfinished.
 """
 
 import asyncio
@@ -74,6 +75,7 @@ def serve_on_demand(bound: Ports, folder: Folder, agent: Agent, running: AsyncEx
                 agent.runner.held,
                 agent.runner.supply,
                 agent.tokens.bearers,
+                agent.tes_tasks,
                 agent.runner.oversight,
                 agent.runner.pausing,
                 agent.set_barred,
@@ -89,6 +91,8 @@ def serve_on_demand(bound: Ports, folder: Folder, agent: Agent, running: AsyncEx
     running.callback(stop_watching)
     for port in ports:
         loop.add_reader(port.fileno(), first_connection)
+    if agent.tes_tasks.unfinished():
+        first_connection()
 
 
 def _bind_again(address: str, earlier: str | None) -> socket.socket:

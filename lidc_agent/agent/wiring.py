@@ -38,6 +38,7 @@ from lidc_agent.overlay.service import Overlay
 from lidc_agent.protocol.gossip import Profile
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.runner.service import Runner
+from lidc_agent.tes.store import TaskStore
 
 
 class Agent:
@@ -190,7 +191,9 @@ class Agent:
         self._reloader = Reloader(
             rpc, folder, self._profile, policies, self._reload_trust, lambda: self._end("")
         )
+        self.tes_tasks = TaskStore(database)
         removers = (
+            self.tes_tasks.remove_ended,
             self.home.retention.remove_ended,
             self.runner.remove_settled,
             UsageStore(database, self._host).fold,

@@ -8,6 +8,7 @@ from msgspec import Meta
 from lidc_agent.backends.options import KubernetesOptions, SlurmOptions, Table
 from lidc_agent.folder.http import HttpOptions, check_http
 from lidc_agent.folder.ndn import NdnOptions, check_ndn
+from lidc_agent.folder.tes import TesOptions, check_tes
 from lidc_agent.host.formats import steps_after
 from lidc_agent.net.address import is_path, split_address
 from lidc_agent.protocol.codec import Count
@@ -122,6 +123,7 @@ class Settings(Table, frozen=True):
     folders: Folders = Folders()
     lake: LakeOptions = LakeOptions()
     http: HttpOptions = HttpOptions()
+    tes: TesOptions = TesOptions()
     attributes: dict[str, Any] = {}
     # Such as Europe/Berlin. By default, the machine's.
     timezone: str | None = None
@@ -154,6 +156,7 @@ def read_settings(file: TomlFile) -> Settings:
     if settings.login and not is_path(settings.login.socket):
         raise file.error("give its full path", "login", "socket")
     check_http(settings.http, file)
+    check_tes(settings.tes, file)
     for index, root in enumerate(settings.lake.in_place):
         if not is_path(root):
             raise file.error("give its full path", "lake", "in_place", index)

@@ -11,7 +11,7 @@ S = TypeVar("S", bound=Struct)
 
 # Whole tables, and single keys. Any other setting needs a restart.
 _RELOADABLE = {
-    *("format", "attributes", "timezone", "resources", "lake"),
+    *("format", "attributes", "timezone", "resources", "lake", "tes"),
     *(f"slurm.{key}" for key in ("partition", "account", "qos", "queue", "poll")),
     *(
         f"kubernetes.{key}"

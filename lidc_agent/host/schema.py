@@ -111,6 +111,11 @@ MIGRATIONS = (
         number INTEGER PRIMARY KEY, owner TEXT NOT NULL, app TEXT NOT NULL, name TEXT NOT NULL, labels TEXT NOT NULL,
         submitted_at REAL NOT NULL,
         memory_mib INTEGER, cpu INTEGER, runtime_s INTEGER, peak_mib REAL, busy_cpus REAL, ran_s REAL);
+    CREATE TABLE tes_tasks (
+        number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, user TEXT NOT NULL, name TEXT NOT NULL,
+        tags TEXT NOT NULL, state TEXT NOT NULL, ended_at REAL, record BLOB NOT NULL, document BLOB NOT NULL);
+    CREATE INDEX tes_tasks_by_user ON tes_tasks (user, number);
+    CREATE INDEX tes_tasks_by_end ON tes_tasks (ended_at, user);
     CREATE TABLE pause (only INTEGER PRIMARY KEY CHECK (only = 0), body BLOB NOT NULL)
     """,
 )

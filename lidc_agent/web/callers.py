@@ -5,9 +5,10 @@ The agent and every runner therefore check an HTTP request just as they check on
 
 import asyncio
 import os
+from base64 import b64decode
 from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -15,9 +16,10 @@ from aiohttp import web
 from lidc_agent.client.session import Session, over_socket
 from lidc_agent.errors import LidcError, Unwritable
 from lidc_agent.host.tasks import Tasks
+from lidc_agent.protocol.identity import Chain
 from lidc_agent.protocol.tokens import HttpToken
 from lidc_agent.trust.bearers import Bearer
-from lidc_agent.trust.chain import Credential, Identity
+from lidc_agent.trust.chain import Credential, Identity, verify_chain
 from lidc_agent.trust.keys import Untrusted
 from lidc_agent.web.local_accounts import account_at
 from lidc_agent.web.parts import Parts
@@ -25,6 +27,8 @@ from lidc_agent.web.refusals import Refusal, refused_as
 
 MAX_REQUESTS_PER_USER, MAX_REQUESTS = 32, 256
 IDLE_S = 60.0
+# Some TES clients can send only Basic. We never ask for it, so no browser learns to send a token by itself.
+TES_PREFIX = "/ga4gh/tes/v1/"
 _CHALLENGE = {"WWW-Authenticate": "Bearer"}
 
 
@@ -45,6 +49,7 @@ class Callers:
         self._parts = parts
         self._sessions: dict[tuple[str, float], Session] = {}
         self._requests: Counter[str] = Counter()
+        self._held: Counter[str] = Counter()
         self._used: set[tuple[str, float]] = set()
         self._tasks = Tasks()
 
@@ -57,6 +62,9 @@ class Callers:
         withdrawn.
         """
         scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
+        if scheme.lower() == "basic" and request.path.startswith(TES_PREFIX):
+            with suppress(ValueError):
+                scheme, secret = "bearer", b64decode(secret.strip(), validate=True).decode().partition(":")[2]
         if scheme.lower() != "bearer" or not secret.strip():
             raise Refusal(
                 401, "send `Authorization: Bearer TOKEN`; `lidc token create` makes one", _CHALLENGE
@@ -101,6 +109,22 @@ class Callers:
             self._requests -= Counter([user])
             self.busy.discard(request.protocol)
 
+    @contextmanager
+    def session_of(self, certs: Chain) -> Iterator[Session]:
+        """For work that goes on after its request has been answered."""
+        user = verify_chain(certs)
+        if cause := self._parts.view.revocations.against(user):
+            raise Untrusted(cause)
+        try:
+            session = self._session(user)
+        except Refusal as error:
+            raise LidcError(str(error)) from None
+        self._held[user.principal.name] += 1
+        try:
+            yield session
+        finally:
+            self._held -= Counter([user.principal.name])
+
     def _session(self, user: Identity) -> Session:
         key, parts = (user.principal.name, user.chain[0].not_before), self._parts
         self._used.add(key)
@@ -119,7 +143,7 @@ class Callers:
         return keystore.acting_as(user.principal.name, self._parts.host.now(), user.chain[0].not_before)
 
     async def _close_when_idle(self, key: tuple[str, float]) -> None:
-        while key in self._used or self._requests[key[0]]:
+        while key in self._used or self._requests[key[0]] or self._held[key[0]]:
             self._used.discard(key)
             await asyncio.sleep(IDLE_S)
         await self._sessions.pop(key).close()

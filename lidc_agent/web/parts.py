@@ -19,6 +19,7 @@ from lidc_agent.protocol.identity import Org
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.runner.oversight import Oversight
 from lidc_agent.runner.pausing import Pausing
+from lidc_agent.tes.store import TaskStore
 from lidc_agent.trust.bearers import Bearers
 from lidc_agent.trust.chain import Credential
 
@@ -45,6 +46,7 @@ class Parts:
     held: Callable[[], list[tuple[Org, Resources]]]
     supply: Callable[[], Supply]
     bearers: Bearers
+    tes_tasks: TaskStore
     oversight: Oversight
     pausing: Pausing
     # Takes `USER@ORG` or an org, whether to bar it, and who asks. Returns what was done.

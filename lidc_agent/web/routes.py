@@ -15,7 +15,7 @@ from lidc_agent.web.callers import Caller, Callers
 from lidc_agent.web.models import RequestModel
 from lidc_agent.web.refusals import Refusal, json_response
 
-G = TypeVar("G", bound=RequestModel)
+G = TypeVar("G", bound=msgspec.Struct)
 
 # A client that sends or takes nothing for this long is cut off.
 STALL_S = 60.0
@@ -58,7 +58,7 @@ class Route:
 
     async def answer(self, callers: Callers, request: web.Request) -> web.StreamResponse:
         async with callers.admit(request) as caller:
-            _check_encoding(request)
+            check_encoding(request)
             query = read_query(request, self.query)
             body = (
                 await read_body(request, self.body, self.body_bytes) if isinstance(self.body, type) else None
@@ -67,7 +67,7 @@ class Route:
             return reply if isinstance(reply, web.StreamResponse) else json_response(reply, self.status)
 
 
-def _check_encoding(request: web.Request) -> None:
+def check_encoding(request: web.Request) -> None:
     """Refuse a URL that is not UTF-8. Replacing its bad bytes would change a parameter, or merge
     two datasets' names.
     """

@@ -11,6 +11,7 @@ from itertools import islice
 
 from aiohttp import web
 
+from lidc_agent.tes.service import Tes
 from lidc_agent.web import batches, guard
 from lidc_agent.web.callers import Callers
 from lidc_agent.web.control import ControlRoutes
@@ -22,6 +23,7 @@ from lidc_agent.web.overlay import OverlayRoutes
 from lidc_agent.web.pages import Pages
 from lidc_agent.web.parts import Parts
 from lidc_agent.web.refusals import json_response
+from lidc_agent.web.tes import TesRoutes
 
 MAX_CONNECTIONS = 512
 HANDSHAKE_S, KEEP_ALIVE_S = 5.0, 75.0
@@ -37,12 +39,15 @@ async def serve(
     callers = Callers(parts)
     async with AsyncExitStack() as running:
         running.push_async_callback(callers.close)
+        tes = Tes(parts.tes_tasks, parts.folder, parts.host, callers.session_of)
+        running.push_async_callback(tes.close)
+        await tes.start()
         if monitor:
             app = _with_probes(monitoring)
             app.router.add_get("/metrics", monitoring.metrics, name="metrics")
             await _listen(app, monitor, None, (), running)
         if api:
-            await _listen(await _api(parts, monitoring, callers), api, tls, callers.busy, running)
+            await _listen(await _api(parts, monitoring, callers, tes), api, tls, callers.busy, running)
         await asyncio.Event().wait()
 
 
@@ -54,7 +59,7 @@ def _with_probes(monitoring: Monitoring) -> web.Application:
     return app
 
 
-async def _api(parts: Parts, monitoring: Monitoring, callers: Callers) -> web.Application:
+async def _api(parts: Parts, monitoring: Monitoring, callers: Callers, tes: Tes) -> web.Application:
     app = _with_probes(monitoring)
     data = DataRoutes(callers, parts.folder.lake)
     app.middlewares.append(guard.own_site_only(parts.folder.settings.http.url))
@@ -70,6 +75,7 @@ async def _api(parts: Parts, monitoring: Monitoring, callers: Callers) -> web.Ap
         resource = app.router.add_resource(route.pattern, name=route.name)
         for method in (route.method, "HEAD") if "Range" in route.headers else (route.method,):
             resource.add_route(method, partial(route.answer, callers))
+    TesRoutes(parts, callers, tes).add_to(app)
     described = document(routes)
     pages = await asyncio.to_thread(Pages, parts)
 

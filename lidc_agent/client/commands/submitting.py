@@ -39,7 +39,7 @@ async def submit(
     command = await _with_matches(session, command)
     params = await asyncio.to_thread(command.params, {}, session.display.note)
     request = replace(request, params=request.params | params)
-    await _check_allowed(session, request)
+    await check_allowed(session, request)
     request = await _with_conda(session, request, command)
     return await submission.submit(session, request, selection, out)
 
@@ -64,7 +64,7 @@ async def plan(
             (request.app, os.getcwd(), command.texts, tuple(map(without_maker, each)), sorted(sweeps))
         ).encode()
     ).digest()
-    await _check_allowed(session, replace(request, params=request.params | {"image": (command.image or "",)}))
+    await check_allowed(session, replace(request, params=request.params | {"image": (command.image or "",)}))
     request = await _with_conda(session, request, command)
     return await plan_samples(session, request, lambda offers: series, read, selection)
 
@@ -91,11 +91,11 @@ async def _with_conda(session: Session, request: Request, command: Command) -> R
 
     name = await environments.reference_to(session, command.conda, command.conda_platform, bool(request.gpu))
     request = replace(request, params=request.params | {conda.PARAM: (name,)})
-    await _check_allowed(session, request)
+    await check_allowed(session, request)
     return request
 
 
-async def _check_allowed(session: Session, request: Request) -> None:
+async def check_allowed(session: Session, request: Request) -> None:
     trial = Request(request.app, request.version, {"arg": ("true",)}, needs=request.features)
     advice = how_to_offer_commands(session.me.principal.org.name)
     try:

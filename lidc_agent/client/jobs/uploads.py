@@ -11,6 +11,7 @@ from lidc_agent.errors import LidcError
 from lidc_agent.host.tasks import for_each
 from lidc_agent.lake import files
 from lidc_agent.protocol.data import UPLOADS, DataName, Listing, path_problem
+from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.lake import WHOLE_FOLDER, Selection
 
 READ_AT_ONCE, SENT_AT_ONCE = 4, 8
@@ -19,6 +20,11 @@ READ_AT_ONCE, SENT_AT_ONCE = 4, 8
 def sent_name(path: Path) -> str:
     """The name that a job sees. A link keeps its own name, and `.` or `..` has that of the folder that it means."""
     return os.path.basename(os.path.realpath(path)) if path.name in ("", "..") else path.name
+
+
+def upload_name(user: Principal, listing: Listing, base: str) -> DataName:
+    """The name includes the content's digest, so uploading the same file again gives the same dataset."""
+    return DataName(user.org.name, f"{UPLOADS}/{user.name}/{listing.digest.hex()[:16]}/{base}")
 
 
 class Uploads:
@@ -55,11 +61,9 @@ class Uploads:
         await asyncio.gather(*self._sending.values(), return_exceptions=True)
 
     def _name(self, path: Path, listing: Listing) -> DataName:
-        """The name includes the content's digest, so uploading the same file again gives the same dataset."""
-        base, user = sent_name(path), self._session.me.principal
-        if problem := path_problem(base):
+        if problem := path_problem(base := sent_name(path)):
             raise LidcError(f"cannot send {str(path)!r} under its name: {problem}")
-        return DataName(user.org.name, f"{UPLOADS}/{user.name}/{listing.digest.hex()[:16]}/{base}")
+        return upload_name(self._session.me.principal, listing, base)
 
     async def _send_once(self, path: Path) -> None:
         name = self.name_of(path)
