@@ -1,6 +1,6 @@
 """The documents of TES 1.1. Clients write null for a field that they leave out."""
 
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -19,8 +19,6 @@ State = Literal[
     "PREEMPTED",
     "CANCELING",
 ]
-STATES: tuple[State, ...] = get_args(State)
-FINAL: tuple[State, ...] = ("COMPLETE", "EXECUTOR_ERROR", "SYSTEM_ERROR", "CANCELED")
 
 Line = Annotated[str, Meta(max_length=4096)]
 Url = Annotated[str, Meta(max_length=8192)]

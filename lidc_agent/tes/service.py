@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from lidc_agent.client import datasets
 from lidc_agent.client.commands.submitting import check_allowed
 from lidc_agent.client.jobs import queries, submission
+from lidc_agent.client.results.partial_outputs import ASK_EVERY_S, STOPPING_PATIENCE_S
 from lidc_agent.client.session import Session
 from lidc_agent.errors import LidcError, Unreachable, UsageError
 from lidc_agent.folder.layout import Folder
@@ -31,7 +32,7 @@ from lidc_agent.protocol.jobs import Status
 from lidc_agent.protocol.request import job_id
 from lidc_agent.tes import executor_logs, translation
 from lidc_agent.tes.executor_logs import KILLED, rfc3339
-from lidc_agent.tes.models import FINAL, ExecutorLog, State, Task, TaskLog, View
+from lidc_agent.tes.models import ExecutorLog, State, Task, TaskLog, View
 from lidc_agent.tes.staging import Staging, Written
 from lidc_agent.tes.store import Row, TaskStore
 from lidc_agent.tes.stores.access import Access
@@ -171,7 +172,6 @@ class Tes:
         except Exception:
             log.exception("the TES task %s failed", task_id)
             state, notes = "SYSTEM_ERROR", ["the agent had an internal error; see its log"]
-        assert state in FINAL
 
         def end() -> None:
             now = self._host.now()
@@ -195,7 +195,7 @@ class Tes:
                     task_id, _patiently(partial(self._follow, session, task_id, run))
                 )
             except _Cancelled:
-                run.job = await _patiently(partial(queries.cancel, session, task_id))
+                run.job = await _patiently(partial(_stop, session, task_id))
                 raise
             if job.state == "Cancelled":
                 return "CANCELED", [job.reason]
@@ -286,6 +286,17 @@ async def _job_if_any(session: Session, task_id: str) -> Status | None:
         raise
     except LidcError:
         return None
+
+
+async def _stop(session: Session, task_id: str) -> Status:
+    """A job is Cancelled at once, but a task is CANCELING until its runner has stopped it."""
+    job = await queries.cancel(session, task_id)
+    with suppress(TimeoutError):
+        async with asyncio.timeout(STOPPING_PATIENCE_S):
+            while job.is_stopping:
+                await asyncio.sleep(ASK_EVERY_S)
+                job = await queries.status(session, task_id)
+    return job
 
 
 def _final_state(run: _Run, job: Status) -> State:

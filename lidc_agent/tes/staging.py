@@ -79,7 +79,7 @@ class Staging:
             try:
                 with _explained(f"the output {shown(url)} cannot be written"):
                     if match.is_folder:
-                        await self._transfer(lambda _: access.place(below(url, ""), True).make_folder())
+                        await self._transfer(lambda _: access.place(url, True).make_folder())
                     else:
                         await self._transfer(lambda stop: access.place(url, True).write(source, stop))
                         written.files.append(OutputFileLog(url, f"/{match.path}", str(source.stat().st_size)))
@@ -137,7 +137,7 @@ class Written:
         self.types: dict[int, FileType] = {}
 
     def match(self, task: Task, results: Listing) -> list[tuple[Output, translation.Match]]:
-        found = []
+        found = {}
         for index, output in enumerate(task.outputs or ()):
             matches = list(translation.matches(output, results))
             if not translation.has_wildcards(output):
@@ -145,8 +145,9 @@ class Written:
                     self.types[index] = "DIRECTORY" if matches[0].inner or matches[0].is_folder else "FILE"
                 else:
                     self.problems.append(f"the output {output.path} is missing, or is a link to nothing")
-            found += [(output, match) for match in matches]
-        return found
+            for match in matches:  # Two patterns may match one file, which is then written once.
+                found[match.path, below(output.url, match.inner)] = output, match
+        return list(found.values())
 
 
 def _fetch(access: Access, one: Input, scratch: Path, stop: Stop) -> Fetched:

@@ -250,13 +250,15 @@ def test_py_tes_moves_files_and_folders_through_seaweedfs(service, tmp_path):
     with seaweedfs(tmp_path, "lab") as (s3, endpoint, credentials):
         service.add_store("s3://lab/{user}", endpoint=endpoint, credentials=str(credentials))
         large = os.urandom(20 * 2**20)
-        for key, content in (("ada/large", large), ("ada/ref/a b+%", b"a"), ("ada/ref/sub/b", b"b")):
+        for key, content in (("ada/large", large), ("ada/ref/a b+%", b"a"), ("ada/ref/sub/b", b"")):
             s3.put_object(Bucket="lab", Key=key, Body=content)
         client = tes.HTTPClient(service.api.url, user="ada", password=service.api.token)
         task = client.create_task(
             tes.Task(
                 name="copy",
                 inputs=[
+                    tes.Input(url="s3://lab/ada/ref/sub/b", path="/other/empty"),
+                    tes.Input(url="s3://lab/ada", path="/other/all"),
                     tes.Input(url="s3://lab/ada/large", path="/in/large"),
                     tes.Input(url="s3://lab/ada/ref", path="/in/ref", type="DIRECTORY"),
                 ],
@@ -266,9 +268,11 @@ def test_py_tes_moves_files_and_folders_through_seaweedfs(service, tmp_path):
         )
         service.wait(task)
         assert client.wait(task, timeout=60).state == "COMPLETE"
-        for name, content in (("large", large), ("ref/a b+%", b"a"), ("ref/sub/b", b"b")):
+        for name, content in (("large", large), ("ref/a b+%", b"a"), ("ref/sub/b", b"")):
             assert s3.get_object(Bucket="lab", Key=f"ada/out/{name}")["Body"].read() == content
-        assert len(client.get_task(task, "FULL").logs[0].outputs) == 3
+        full = client.get_task(task, "FULL")
+        assert [one.type for one in full.inputs] == ["FILE", "DIRECTORY"] * 2
+        assert len(full.logs[0].outputs) == 3
         assert [one.name for one in client.list_tasks("BASIC").tasks] == ["copy"]
         assert client.get_service_info().type["artifact"] == "tes"
         client.cancel_task(task)

@@ -38,7 +38,7 @@ def fetch(access, url, tmp_path):
     "url",
     [
         "s3://bucket/ada-2/x",
-        "s3://bucket/ada",
+        "https://data.example/public",
         "s3://bucket/ada/../bob/x",
         "s3://other/ada/x",
         "https://data.example/public-not/x",

@@ -88,6 +88,9 @@ class Access:
             raise LidcError("this agent lacks S3 support; its admin installs lidc-agent with the extra [s3]")
         from lidc_agent.tes.stores.s3 import S3Place
 
+        # In S3 the key `data` is not under `data/`, and could be another user's. So the store's own URL is its folder.
+        is_root = url == store.url.replace("{user}", self._user).rstrip("/")
+        parts += [""] if is_root else []
         return S3Place(
             store, self._file(store.credentials), ca, origin.removeprefix("s3://"), "/".join(parts)
         )
@@ -97,8 +100,7 @@ class Access:
         for root, store in self.stores(writing):
             root_origin, root_parts = _split(root.rstrip("/") + "/" if root != "file:///" else root)
             root_parts.pop()
-            # In S3, `data` is not under `data/`, and could be another user's object.
-            is_inside = len(parts) > len(root_parts) or origin == "file://" or not root_parts
+            is_inside = len(parts) > len(root_parts) or not origin.startswith("https:") or not root_parts
             if origin == root_origin and parts[: len(root_parts)] == root_parts and is_inside:
                 return store
         roots = ", ".join(root for root, _ in self.stores(writing)) or "none"

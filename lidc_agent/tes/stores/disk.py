@@ -5,10 +5,10 @@ time with no link followed.
 """
 
 import os
-import secrets
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from hashlib import sha256
 from pathlib import Path
 from typing import BinaryIO
 
@@ -44,9 +44,12 @@ class DiskPlace:
         """A new file or folder gets the permissions of the folder that it is in, so that its user can work with it."""
         name = self._path.name
         target = self._resolve(self._resolve(self._path.parent) / name)
-        temporary = f"{OWN_PREFIX}{secrets.token_hex(8)}"
+        # After a crash the task writes from the same source again, and so finds what it left.
+        temporary = OWN_PREFIX + sha256(os.fsencode(source / name)).hexdigest()[:16]
         with _opened_folder(target.parent) as folder, source.open("rb") as content:
             is_executable = os.fstat(content.fileno()).st_mode & stat.S_IXUSR
+            with suppress(FileNotFoundError):
+                os.unlink(temporary, dir_fd=folder)
             descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
             try:
                 with open(descriptor, "wb") as file:

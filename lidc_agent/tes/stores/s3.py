@@ -1,8 +1,9 @@
 """Stores in S3. Only the store's own credentials are used, never the machine's, and no redirect leads elsewhere."""
 
 import configparser
+import shutil
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -35,19 +36,27 @@ class S3Place:
         self._ca = ca
         self._bucket = bucket
         self._key = key
+        self._prefix = f"{key.rstrip('/')}/" if key else ""
 
     def fetch(self, scratch: Path, stop: Stop) -> Fetched:
-        """The object with this key or, if there is none, all those below it."""
+        """The object with this key, or else all those below it. Some servers give an empty object for a folder."""
+        shutil.rmtree(scratch, ignore_errors=True)  # An earlier try may have left a part.
         with self._client() as client:
+            size_bytes = None
             if self._key and not self._key.endswith("/"):
-                try:
-                    self._download(client, self._key, scratch, stop)
-                    return hashed_file(scratch, stop)
-                except client.exceptions.NoSuchKey:
-                    pass
-            return self._fetch_folder(client, scratch, stop)
+                with suppress(client.exceptions.NoSuchKey):
+                    size_bytes = self._download(client, self._key, scratch, stop)
+            if not size_bytes and (names := self._names_below(client, stop)):
+                if size_bytes == 0:
+                    scratch.unlink()
+                return self._fetch_folder(client, names, scratch, stop)
+            if size_bytes is None:
+                raise LidcError("there is no such object")
+            return hashed_file(scratch, stop)
 
     def write(self, source: Path, stop: Stop) -> None:
+        if self._key == self._prefix:
+            raise LidcError("that URL names a folder")
         with self._client() as client:
             client.upload_file(
                 str(source),
@@ -59,32 +68,33 @@ class S3Place:
 
     def make_folder(self) -> None:
         with self._client() as client:
-            client.put_object(Bucket=self._bucket, Key=f"{self._key.rstrip('/')}/", Body=b"")
+            client.put_object(Bucket=self._bucket, Key=self._prefix, Body=b"")
 
-    def _fetch_folder(self, client: "S3Client", scratch: Path, stop: Stop) -> Fetched:
-        prefix = f"{self._key.rstrip('/')}/" if self._key else ""
+    def _names_below(self, client: "S3Client", stop: Stop) -> list[str]:
+        prefix = self._prefix
         names: list[str] = []
         for page in client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix):
             stop.check()
             names += (one["Key"].removeprefix(prefix) for one in page.get("Contents", ()))
             if len(names) > MAX_FILES:
                 raise LidcError(f"it has over {MAX_FILES:,} objects")
-        if not names:
-            raise LidcError("there is no such object")
+        return names
+
+    def _fetch_folder(self, client: "S3Client", names: list[str], scratch: Path, stop: Stop) -> Fetched:
         for name in filter(None, names):
             if problem := path_problem(name.removesuffix("/")):
                 raise LidcError(f"its object {name[:200]!r} cannot be a file: {problem}")
         paths = [name for name in names if name and not name.endswith("/")]
         scratch.mkdir(parents=True, exist_ok=True)
         for path in paths:
-            self._download(client, prefix + path, scratch / path, stop)
+            self._download(client, self._prefix + path, scratch / path, stop)
         marked = (name[:-1] for name in names if name.endswith("/"))
         empty = [path for path in marked if not (scratch / path).exists()]
         return Fetched(scratch, stop.run(files.list_files(paths, files.following(scratch), empty)))
 
-    def _download(self, client: "S3Client", key: str, target: Path, stop: Stop) -> None:
+    def _download(self, client: "S3Client", key: str, target: Path, stop: Stop) -> int:
         with closing(client.get_object(Bucket=self._bucket, Key=key)["Body"]) as body:
-            save(body, target, stop)
+            return save(body, target, stop)
 
     @contextmanager
     def _client(self) -> Iterator["S3Client"]:
