@@ -9,17 +9,21 @@ not once a second.
 import argparse
 import asyncio
 import gc
+import itertools
 import logging
 import random
 import resource
 import statistics
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from lidc_agent.agent import reloading
 from lidc_agent.errors import LidcError
+from lidc_agent.grouping.hierarchy import WITHIN_MS, hierarchy
 from lidc_agent.grouping.matrix import Matrix, read_matrix
+from lidc_agent.grouping.methods import surveyed
 from lidc_agent.host.clock import monotonic
 from lidc_agent.protocol.jobs import WHY, OfJob
 from simulator.backend import APP
@@ -47,10 +51,19 @@ class Bench:
         self.machines = await crowd(
             self.world, self.count, min(20, self.count // 2), lambda n: ["work", *["rare"] * (n % 100 == 7)]
         )
+        self.founders = [machine.agent.overlay.me for machine in self.machines[:20]]
+        self.inviting: set[Machine] = set()
         gc.freeze()
         await asyncio.sleep(30)
         zones = self.machines[0].agent.overlay.view.layout.zones
         print(f"{self.count} agents in {len(zones)} zones of up to {max(len(zone.ring) for zone in zones)}")
+
+    def layout(self) -> None:
+        names = list(map(name_of, range(self.count)))
+        places = surveyed(names, lambda a, b: self.world.wires.rtt_ms(names[a], names[b]), WITHIN_MS).places
+        began = time.process_time()
+        zones = hierarchy(places)
+        print(f"{len(zones)} zones in {time.process_time() - began:.2f} s of processor time")
 
     def up(self) -> list[Machine]:
         return [machine for machine in self.machines if machine.agent]
@@ -104,13 +117,7 @@ class Bench:
     async def newcomers(self) -> None:
         known, given = [], []
         for number in range(self.count, self.count + 5):
-            new, inviter = (
-                Machine(self.world, name_of(number)),
-                self.machines[number % min(20, self.count // 2)],
-            )
-            await new.join(inviter.invite("cluster", new.name))
-            allow_all(new, [m.agent.overlay.me for m in self.up()[:20]])
-            (new.folder.apps / "new.toml").write_text(APP.replace('"work"\n', f'"{new.name}"\n', 1))
+            new = await self.enrol(number)
             others, began = self.up(), monotonic()
             await new.start()
 
@@ -129,6 +136,17 @@ class Bench:
         print(f"from a newcomer's start until every agent knows its app: {spread(known)}")
         print(f"and until a job from an agent at random is granted to it: {spread(given)}")
 
+    async def enrol(self, number: int) -> Machine:
+        """A new cluster with an app of its own. It has joined, and is not started."""
+        new = Machine(self.world, name_of(number))
+        inviter = self.random.choice([m for m in self.machines[: min(20, self.count // 2)] if m.agent])
+        self.inviting.add(inviter)
+        await new.join(inviter.invite("cluster", new.name))
+        self.inviting.discard(inviter)
+        allow_all(new, self.founders)
+        (new.folder.apps / "new.toml").write_text(APP.replace('"work"\n', f'"{new.name}"\n', 1))
+        return new
+
     async def granted(self, home: Machine, app: str, seconds: int, require: str = "") -> float:
         job, session = await home.client().submit(app, {"seconds": seconds}, require=require), home.session()
         while True:
@@ -138,12 +156,18 @@ class Bench:
             await asyncio.sleep(0.5)
 
     async def churn(self, seconds: int) -> None:
-        """Each minute a tenth crash, and those that crashed a minute before start again."""
+        """Each minute a tenth crash, and start again a minute later. One in five is gone, and a new cluster joins."""
+        numbers = itertools.count(len(self.machines))
 
         async def come_and_go(machine: Machine) -> None:
             await self.crash(machine)
-            await asyncio.sleep(60)
-            await self.revive(machine)
+            if machine in rare or self.random.random() < 0.8:
+                await asyncio.sleep(60)
+                return await self.revive(machine)
+            new = await self.enrol(next(numbers))
+            (new.folder.apps / "work.toml").write_text(APP)
+            await new.start()
+            return self.machines.append(new)
 
         async def job(home: Machine, app: str) -> None:
             try:
@@ -161,7 +185,7 @@ class Bench:
         for step in range(seconds * 5):
             if (step * self.count) // 3000 != ((step + 1) * self.count) // 3000:
                 last = rare if sum(bool(machine.agent) for machine in rare) == 1 else set()
-                victim = self.random.choice([m for m in self.up() if m not in homes and m not in last])
+                victim = self.random.choice([m for m in self.up() if m not in homes | last | self.inviting])
                 tasks.append(asyncio.create_task(come_and_go(victim)))
             await asyncio.sleep(0.2)
             home = self.random.choice([m for m in self.up() if m not in homes])
@@ -171,7 +195,8 @@ class Bench:
                 tasks.append(asyncio.create_task(job(home, app)))
         await until(lambda: not homes)
         for task in tasks:
-            task.cancel()
+            task.result() if task.done() else task.cancel()
+        print(f"churn: {len(self.machines) - self.count - 5} agents left for good, and as many joined")
         for label, samples in (
             ("all jobs", times["work"] + times["rare"]),
             ("jobs of the rare app", times["rare"]),
@@ -202,6 +227,8 @@ def main() -> None:
     parser.add_argument("--agents", type=int, default=100)
     parser.add_argument("--churn", type=int, default=120, metavar="SECONDS")
     parser.add_argument("--loss", type=int, metavar="SECONDS", help="measure only this")
+    parser.add_argument("--layout", action="store_true", help="measure only the time to compute the layout")
+    parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
     logging.disable(logging.WARNING)
     reloading.WATCH_EVERY_S = 60
@@ -209,6 +236,8 @@ def main() -> None:
 
     async def scenario(world: World) -> None:
         bench = Bench(world, read_matrix(given.matrix, given.unit), given.agents)
+        if given.layout:
+            return bench.layout()
         await bench.start()
         if given.loss:
             return await bench.loss(given.loss)
@@ -217,7 +246,7 @@ def main() -> None:
         return await bench.churn(given.churn)
 
     with tempfile.TemporaryDirectory() as folder:
-        simulate(scenario, Path(folder))
+        simulate(scenario, Path(folder), given.seed)
 
 
 if __name__ == "__main__":
