@@ -41,6 +41,8 @@ class Work(Model, frozen=True):
     nodes: int = 1
     booking: Booking = NO_BOOKING
     accepted_at: float | None = None
+    # The user brought the program, so all that it writes is hers.
+    user_code: bool = False
 
     @property
     def room(self) -> Room:

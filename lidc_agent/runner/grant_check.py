@@ -101,6 +101,7 @@ class GrantCheck:
             job.nodes,
             self._terms.booking(granter.org),
             self._host.now(),
+            offer.user_code,
         )
         self._inputs.check_room(work, home)
         return work

@@ -10,6 +10,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
@@ -73,6 +74,15 @@ def find(workspace: Workspace, patterns: Iterable[str]) -> Outputs:
                 f"the name of its output {shown[:1200]} cannot be used: {problem}; "
                 "have the job rename that file, or pack it into an archive with tar"
             )
+    return found
+
+
+def matches(workspace: Workspace, patterns: Iterable[str]) -> set[Parts]:
+    """The files and folders that these patterns name so far. A pattern that cannot be matched gives none."""
+    search, found = _Search(workspace), set[Parts]()
+    for pattern in patterns:
+        with suppress(LidcError, OSError):
+            found.update(path for one in globbing.expand_braces(pattern) for path in search.match(one))
     return found
 
 

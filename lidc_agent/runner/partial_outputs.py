@@ -4,8 +4,9 @@ They are for finding out what went wrong, as from a tool's own log. So small fil
 """
 
 import os
+import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate, islice
 from typing import NamedTuple
@@ -18,10 +19,13 @@ from lidc_agent.lake import files
 from lidc_agent.lake.steps import Steps
 from lidc_agent.protocol.data import MAX_DEPTH, MAX_FILES, OWN_PREFIX, Entry, Listing, path_problem
 from lidc_agent.protocol.placement import MAX_PARTIAL_BYTES, MAX_PARTIAL_FILES, Ending
+from lidc_agent.runner import outputs
 from lidc_agent.runner.unchanged import Unchanged
 from lidc_agent.units import format_size
 
 _NAMES_IN_NOTE = 5
+# Such as tool.log, slurm-7.out, stderr.txt, log_2.txt and logs/align.
+_LOG = re.compile(r"(^|[/._-])(logs?|std(out|err))($|[/._-])|\.(out|err)$", re.I)
 
 
 class _File(NamedTuple):
@@ -31,23 +35,40 @@ class _File(NamedTuple):
     folder: int
 
 
-def describe(workspace: Workspace, opener: files.Opener, ending: Ending) -> Steps[Ending]:
-    """Add the files to the ending. Links and unchanged inputs are passed over."""
+def describe(
+    workspace: Workspace, opener: files.Opener, ending: Ending, patterns: Sequence[str] | None
+) -> Steps[Ending]:
+    """Add the files to the ending. Links and unchanged inputs are passed over.
+
+    With `patterns`, only those outputs and the logs go. An admin's app may keep a licence or a database in its folder.
+    """
     unchanged = Unchanged(workspace)
     sizes = {
         file.path: file.found.st_size
         for file in _walk(workspace)
         if not unchanged.has_file(file.path, file.found)
     }
+    withheld = 0
+    if patterns is not None:
+        named = outputs.matches(workspace, patterns)
+        shown = {path: size for path, size in sizes.items() if _LOG.search(path) or _is_among(path, named)}
+        sizes, withheld = shown, len(sizes) - len(shown)
     entries: list[Entry] = []
     for path in sorted(_chosen(sizes)):
         with suppress(OSError, LidcError):
             entries += (yield from files.list_files([path], opener)).entries
     listing = Listing(True, tuple(entries)) if entries else None
     left_out = sizes.keys() - {entry.path for entry in entries}
-    return replace(
-        ending, partial=listing, partial_note=_note(sorted(left_out, key=lambda p: (-sizes[p], p)))
+    notes = (
+        _note(sorted(left_out, key=lambda p: (-sizes[p], p))),
+        withheld and f"files that are neither the app's outputs nor logs stay at the cluster: {withheld:,}",
     )
+    return replace(ending, partial=listing, partial_note="; ".join(note for note in notes if note))
+
+
+def _is_among(path: str, named: set[outputs.Parts]) -> bool:
+    parts = tuple(path.split("/"))
+    return any(parts[:depth] in named for depth in range(len(parts) + 1))
 
 
 def remove_others(workspace: Workspace, kept: Listing | None) -> None:

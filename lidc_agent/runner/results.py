@@ -85,7 +85,8 @@ class Results:
         ending = await stepwise(folders.describe(attempt.workspace, outputs, exit))
         # An aborted attempt has only some of its inputs, and an executor's folder is of no use to its user.
         if ending.outcome in ("failed", "cancelled") and attempt.phase == "exited" and not work.framework:
-            ending = await stepwise(folders.describe_partial(attempt.workspace, exit, ending))
+            only = None if work.user_code else work.outputs
+            ending = await stepwise(folders.describe_partial(attempt.workspace, exit, ending, only))
         peak_bytes, cpu_s = exit.used.peak_memory_bytes, exit.used.cpu_seconds
         # The kill may have come between two samples, or left nothing to read the counters.
         if exit.out_of_memory:

@@ -4,7 +4,7 @@ import errno
 import os
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
@@ -154,11 +154,15 @@ def describe(workspace: Workspace, patterns: Iterable[str], ended: Exit) -> Step
         return replace(ending, outcome="failed", reason=f"the program succeeded, but {error}"[:4000])
 
 
-def describe_partial(workspace: Workspace, ended: Exit, ending: Ending) -> Steps[Ending]:
+def describe_partial(
+    workspace: Workspace, ended: Exit, ending: Ending, outputs: Sequence[str] | None
+) -> Steps[Ending]:
     """Add what an attempt that failed or was cancelled has left in its working folder."""
     if is_discarded(workspace):
         return replace(ending, partial_note="its files were removed, because they filled the cluster's disk")
-    ending = yield from partial_outputs.describe(workspace, _opener(workspace, workspace.work), ending)
+    ending = yield from partial_outputs.describe(
+        workspace, _opener(workspace, workspace.work), ending, outputs
+    )
     # After a restart, a success is described again. It must not then pass for one with fewer outputs.
     if ended.outcome != "succeeded":
         partial_outputs.remove_others(workspace, ending.partial)

@@ -30,14 +30,18 @@ async def kept(a):
     return [d.manifest.path for d in await datasets.listed(a.session()) if "partial" in d.manifest.path]
 
 
-async def test_a_failed_job_leaves_its_files_but_no_links_or_unchanged_inputs(world, tmp_path):
+async def test_a_failed_job_leaves_its_files_but_no_links_or_unchanged_inputs_or_the_sites_own(
+    world, tmp_path
+):
     _, client, job, workspace = await running(world)
-    for name in ("input", "edited"):
+    for name in ("input.log", "edited.log"):
         (workspace.work / name).write_text("as sent")
     unchanged.record(workspace)
-    (workspace.work / "edited").write_text("changed by the job")
+    (workspace.work / "edited.log").write_text("changed by the job")
     (workspace.work / "logs").mkdir()
     (workspace.work / "logs/tool.log").write_text("out of luck")
+    (workspace.work / "licence.key").write_text("the site's own")
+    (workspace.work / "catalog.db").write_text("the site's own")
     (workspace.work / "link").symlink_to(workspace.log)
     (workspace.work / "outside").symlink_to(workspace.root)
     with pytest.raises(LidcError, match="only after it has ended"):
@@ -45,7 +49,7 @@ async def test_a_failed_job_leaves_its_files_but_no_links_or_unchanged_inputs(wo
     job = await client.wait(job)
     assert (job.state, job.outputs, job.peak_memory_bytes, job.cpu_seconds) == ("Failed", (), 2**20, 0.5)
     await client.fetch(job, tmp_path / "left", partial=True)
-    left = {"edited": b"changed by the job", "logs/tool.log": b"out of luck", "out.txt": b"half"}
+    left = {"edited.log": b"changed by the job", "logs/tool.log": b"out of luck", "out.txt": b"half"}
     assert files_in(tmp_path / "left") == left
 
 
@@ -60,11 +64,11 @@ async def test_the_files_of_a_job_that_was_just_cancelled_are_waited_for(world, 
 async def test_small_files_are_kept_first_and_the_rest_is_named(world, tmp_path, monkeypatch):
     monkeypatch.setattr(partial_outputs, "MAX_PARTIAL_BYTES", 100)
     a, client, job, workspace = await running(world)
-    for name, size in {"a.bam": 95, "huge": 1000, "tool.log": 20, "bad\nname": 1}.items():
+    for name, size in {"a.err": 95, "huge.log": 1000, "tool.log": 20, "bad\n.log": 1}.items():
         (workspace.work / name).write_bytes(bytes(size))
     await client.fetch(await client.wait(job), tmp_path / "left", partial=True)
     assert files_in(tmp_path / "left").keys() == {"out.txt", "tool.log"}
-    assert a.agent.home.jobs[job.id].partial_note.startswith("not kept: huge, a.bam, bad\\nname;")
+    assert a.agent.home.jobs[job.id].partial_note.startswith("not kept: huge.log, a.err, bad\\n.log;")
 
 
 async def test_they_never_pass_for_results(world, tmp_path):
