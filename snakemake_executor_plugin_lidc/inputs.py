@@ -29,9 +29,9 @@ class Inputs:
         declared, origins = await asyncio.to_thread(self._survey, task, trusts_earlier_runs)
         sources: dict[str, str] = {}
         if len(declared) > MAX_NAMED_INPUTS:
-            inside = [path for path in declared if not os.path.isabs(path)]
+            inside = {path for path in declared if not os.path.isabs(path) and os.path.isfile(path)}
             sources["."] = await self._upload_links({path: path for path in inside})
-            declared = {path: known for path, known in declared.items() if os.path.isabs(path)}
+            declared = {path: known for path, known in declared.items() if path not in inside}
         names = await asyncio.gather(
             *(self._name(path, is_declared, origins.get(path)) for path, is_declared in declared.items())
         )
@@ -84,17 +84,18 @@ class Inputs:
         return await self._once((path, mark), lambda: upload(os.path.abspath(path)))
 
     async def _upload_undeclared(self, path: str) -> str:
-        """It goes in a folder, since lidc refuses a folder that holds a secret, and sends any file that is named."""
+        """A file goes in a folder, since lidc looks for secrets only in folders."""
         shown, base = os.path.relpath(path), os.path.basename(path)
         try:
-            name = await self._upload_links({base: path})
+            is_folder = os.path.isdir(path)
+            name = await (self._client.upload(path) if is_folder else self._upload_links({base: path}))
         except LidcError as error:
             raise LidcError(
                 f"it names {shown}, which is not among its inputs, and was not sent. If it reads that, add it to "
                 f"`input:`; if not, add `resources: lidc_exclude={shown!r}`. The reason: {error}"
             ) from None
         self._note(f"lidc: sent {shown}, which a step seems to read and does not declare")
-        return f"{name}/{base}"
+        return name if is_folder else f"{name}/{base}"
 
     async def _upload_links(self, targets: Mapping[str, str]) -> str:
         with tempfile.TemporaryDirectory(dir=self._scratch) as parent:

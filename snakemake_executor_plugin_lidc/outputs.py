@@ -10,12 +10,16 @@ from lidc_agent import Job, LidcError
 from snakemake_executor_plugin_lidc.ledger import Ledger
 from snakemake_executor_plugin_lidc.model import Task, sent_back_as
 
+# lidc adds this to the outputs of a job that has an environment.
+_CONDA_LOCK = "lidc-conda.lock"
+
 
 def place(
     task: Task, job: Job, fetched: Path, began_ns: int, ledger: Ledger, warn: Callable[[str], None]
 ) -> None:
     """`began_ns` is when the job's inputs were read."""
     placed = move_in(task.products, fetched)
+    (fetched / _CONDA_LOCK).unlink(missing_ok=True)
     side_files = []
     if not all(step.is_shadow for step in task.steps):
         side_files = [

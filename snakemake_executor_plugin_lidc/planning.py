@@ -98,13 +98,16 @@ def _plan_step(job: Any, is_pending: _Pending) -> tuple[Step, Software]:
         words |= undeclared.words_of_strings(undeclared.strings_in(action.values, keys=()))
         tables = [*action.values, job.rule.run_func.__globals__["config"]]
         keys = {*job.wildcards, *(key for word in words for key in re.findall(r"[\w.-]+", word))}
-        values = [*undeclared.strings_in(list(job.params)), *undeclared.strings_in(tables, keys)]
-        search.add_words({*words, *values}, action.folder)
+        settings = [table for table in tables if not isinstance(table, str | tuple)]
+        values = [*undeclared.strings_in(list(job.params)), *undeclared.strings_in(settings, keys)]
+        search.add_words({*undeclared.without_bare_folders(words, action.folder), *values}, action.folder)
     needs = [python.needs_of(frozenset(action.imports or ()), action.folder)]
     for path in search.scripts():
         if os.path.getsize(path) < _MAX_SCRIPT_BYTES:
             source, folder = Path(path).read_text(errors="replace"), os.path.dirname(os.path.abspath(path))
-            search.add_words(undeclared.words_of_source(source), folder)
+            search.add_words(
+                undeclared.without_bare_folders(undeclared.words_of_source(source), folder), folder
+            )
             needs.append(python.needs_of(frozenset(python.imports_of(source)), folder))
     search.found.update(normal(path) for one in needs for path in one.sources)
 

@@ -26,33 +26,58 @@ _INDEX_ENDINGS = (
     *(kind + part for kind in "np" for part in ("hr", "in", "sq", "db", "ot", "tf", "to", "js", "og", "os")),
 )
 _SCRIPT_ENDINGS = (".py", ".sh", ".R", ".r", ".pl", ".jl", ".awk")
+_READ_NOTHING = ("echo", "printf", "mkdir")
+_TAKE_A_FOLDER = ("join", "Path", "listdir", "scandir", "walk", "chdir", "copytree")
 # A larger folder is sent only if the rule asks for it, since a word may match its name by chance.
 MAX_FOLDER_BYTES = 2**28
 
 
 def words_of_command(command: str) -> set[str]:
-    words = set(re.split(r"""[\s'"`;|&<>()=,:]+""", command))
+    words = _pieces_like_paths(command)
     with suppress(ValueError):  # A quote is left open, as in a here-document.
-        lexer = shlex.shlex(command, posix=True, punctuation_chars=True)
+        lexer = shlex.shlex(
+            command.replace("\\\n", "").replace("\n", "\n;"), posix=True, punctuation_chars=True
+        )
         lexer.whitespace_split = True
-        words.update(part for word in lexer for part in (word, word.partition("=")[2]))
+        is_read = True
+        for word in lexer:
+            is_read = word not in _READ_NOTHING and (is_read or not word.strip(";|&<>()"))
+            words.update((word, word.partition("=")[2]) if is_read else ())
     # As in -Iinclude, $PWD/x and @list.
     return words | {re.sub(r"^(-\w|\$PWD/|\$\{PWD\}/|@)", "", word) for word in words}
 
 
 def words_of_source(source: str) -> set[str]:
-    """For Python, only what is in its strings."""
+    """Of Python, only what is in its strings. One that it uses as a folder gets a slash."""
     try:
         nodes = list(ast.walk(ast.parse(source)))
     except (SyntaxError, ValueError):
-        return words_of_command(re.sub(r"(?m)^\s*#.*", "", source))
-    texts = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
-    return words_of_strings(texts)
+        code = re.sub(r"(?m)^\s*#.*", "", source)
+        return _pieces_like_paths(code) | set(re.findall(r"\w+", code))
+    calls = (node for node in nodes if isinstance(node, ast.Call) and node.args)
+    folders = (call.args[0] for call in calls if ast.unparse(call.func).rpartition(".")[2] in _TAKE_A_FOLDER)
+    return words_of_strings(_texts(nodes)) | {f"{text}/" for text in _texts(folders)}
 
 
 def words_of_strings(texts: Iterable[str]) -> set[str]:
     """Each may be a path, or a command for shell()."""
-    return {word for text in texts for word in (text, *(words_of_command(text) if " " in text else ()))}
+    return {word for text in texts for word in (text, *_pieces_like_paths(text))}
+
+
+def without_bare_folders(words: Iterable[str], folder: str | None = None) -> set[str]:
+    """In a program, "data" is more often a key or a label than the folder of that name."""
+    places = ("", folder or "")
+    return {
+        one for one in words if "/" in one or not any(os.path.isdir(os.path.join(at, one)) for at in places)
+    }
+
+
+def _pieces_like_paths(text: str) -> set[str]:
+    return {piece for piece in re.split(r"""[\s'"`;|&<>()=,:]+""", text) if "/" in piece or "." in piece}
+
+
+def _texts(nodes: Iterable[ast.AST]) -> list[str]:
+    return [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
 
 
 def strings_in(value: object, keys: Collection[str] | None = None) -> Iterator[str]:
