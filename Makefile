@@ -19,8 +19,8 @@ lint: .venv/installed-lint
 
 soak: .venv/installed-test .venv/installed-fuzz
 	$(BIN)/pytest -n auto -m long
-	$(BIN)/python -m tests.soak --seeds 10000
-	$(BIN)/python -m tests.chaos --jobs 2000
+	$(BIN)/python -m tests.soak --seeds 20000
+	$(BIN)/python -m tests.chaos --jobs 10000
 	$(BIN)/python -m tests.fuzz --seconds 60
 
 bench: .venv/installed-test .venv/installed-bench

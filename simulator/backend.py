@@ -21,6 +21,7 @@ from lidc_agent.backends.options import KubernetesOptions, SlurmOptions
 from lidc_agent.host.clock import monotonic
 from lidc_agent.protocol.partitions import Booking
 from lidc_agent.protocol.resources import Resources
+from simulator.durability import Durability
 from simulator.executor import SimChannel
 
 # The program logs its start and its end, and writes `text` and then the files of `input` to out.txt.
@@ -69,6 +70,7 @@ class SimBackend:
         # Every start of the program, counted from outside the agent: (time, task).
         self.launches: list[tuple[float, Task]] = []
         self.on_start: Callable[[Task], None] = lambda task: None
+        self.files: Durability | None = None
 
     @property
     def running(self) -> list[Workspace]:
@@ -154,7 +156,7 @@ class SimBackend:
         if self._held:
             self._queue[task.workspace] = task, asyncio.Event()
         else:
-            self._start(task)
+            Context().run(self._start, task)  # The program is no part of the agent's process.
 
     async def wait(
         self, workspace: Workspace, started: Callable[[], None], queued: Callable[[str], None]
@@ -198,6 +200,10 @@ class SimBackend:
             return
         code = int(task.values.get("exit", ("0",))[0])
         _print(space, "stderr" if code else "stdout", "ended\n")
+        if self.files:  # As the local backend's supervisor does, before it records the exit.
+            if not code:
+                self.files.flush_all(space.work)
+            self.files.flush(space.root)
         self._ends[space].set_result(
             Exit("failed" if code else "succeeded", f"exited with status {code}", code, used=Used(2**20, 0.5))
         )

@@ -1,6 +1,5 @@
 """A simulated machine's disk: real files that are never flushed, with an account of what would have been."""
 
-import os
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,17 +7,20 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from lidc_agent.host.storage import Database, Storage
+from simulator.durability import Durability
+
+PLENTY_BYTES = 2**40
 
 
 class SimStorage(Storage):
     def __init__(self, compact: bool = False) -> None:
         # Called with "write" before a commit, "written" after it, and "sync" before a file is flushed. It may raise.
         self.on_step: Callable[[str], None] = lambda step: None
-        # Keeping what a power cut would leave of the database costs a copy of it, so it is done only on request.
-        self.may_lose_power = False
+        # Keeping account of what a power cut would leave is costly, so it is done only once this is set.
+        self.files: Durability | None = None
+        # Not that of the real disk, on which a run from a seed must not depend.
+        self.room_bytes = PLENTY_BYTES
         self._compact = compact
-        self._flushed: set[tuple[int, int]] = set()
-        self._named: dict[str, set[str]] = {}
         # By database that has unsynced commits: its content at the last synced one.
         self._as_synced: dict[Path, bytes] = {}
 
@@ -32,7 +34,7 @@ class SimStorage(Storage):
             "FULL",
             "EXTRA",
         )  # In WAL mode, a lesser setting flushes no commit.
-        if self.may_lose_power and not synced and path not in self._as_synced:
+        if self.files and not synced and path not in self._as_synced:
             self._as_synced[path] = connection.serialize()
         changes = connection.total_changes
         yield
@@ -43,32 +45,20 @@ class SimStorage(Storage):
         self._as_synced.pop(path, None)
 
     def free_bytes(self, path: Path) -> int:
-        """Not that of the real disk, on which a run from a seed must not depend."""
-        return 2**40
+        return self.room_bytes
 
     def sync(self, path: Path | str) -> None:
         self.on_step("sync")
-        if os.path.isdir(path):
-            self._named[str(path)] = set(os.listdir(path))
-        else:
-            self._flushed.add(_mark(path))
+        if self.files:
+            self.files.flush(path)
 
-    def lose_unflushed(self, folder: Path) -> None:
-        """What a power cut does to the database, and to the files in that folder."""
+    def lose_unflushed(self) -> None:
+        """What a power cut does to the database and to the files."""
         while self._as_synced:
             path, content = self._as_synced.popitem()
             path.write_bytes(content)
-        for path in folder.iterdir():
-            if path.name not in self._named.get(str(folder), ()):
-                path.unlink()
-            elif _mark(path) not in self._flushed:
-                path.unlink()
-                path.touch()
-
-
-def _mark(path: Path | str) -> tuple[int, int]:
-    found = os.stat(path)
-    return found.st_ino, found.st_mtime_ns
+        if self.files:
+            self.files.cut_power()
 
 
 class _WatchedDatabase(Database):

@@ -28,6 +28,10 @@ class Process:
         self.context.run(_PROCESS.set, self)
         self.held: list[Callable[[], object]] | None = None
 
+    @staticmethod
+    def current() -> "Process | None":
+        return _PROCESS.get(None)
+
     def pause(self) -> None:
         self.held = self.held or []
 

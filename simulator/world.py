@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from itertools import pairwise, permutations
 from pathlib import Path
+from random import Random
 from typing import Any, TypeVar
 
 import tomlkit
@@ -25,6 +26,7 @@ from lidc_agent.trust.chain import Identity
 from lidc_agent.trust.invitations import InvitationToken, Kind
 from simulator.backend import APP, SimBackend
 from simulator.disk import SimStorage
+from simulator.durability import Durability
 from simulator.host import SimHost
 from simulator.loop import Process, VirtualLoop
 from simulator.network import SimNetwork, Wires
@@ -69,12 +71,18 @@ class Machine:
             self.process.resume()
             await agent.stop()
 
+    def may_lose_power(self) -> None:
+        """From now on, `cut_power` damages whatever is written and not flushed."""
+        self.disk.files = self.backend.files = Durability(
+            self.root, Random(f"{self._world.seed}/{self.name}")
+        )
+
     async def cut_power(self) -> None:
         """Also ends its jobs, and says nothing to its peers."""
         self._world.wires.dark.add(self.name)
         await self.kill()
         self.backend.lose_all()
-        self.disk.lose_unflushed(self.folder.lake / "blobs")
+        self.disk.lose_unflushed()
         self._world.wires.dark.remove(self.name)
 
     def invite(self, kind: Kind = "org", name: str | None = None, valid_s: int = 3600) -> InvitationToken:

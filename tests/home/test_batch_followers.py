@@ -22,7 +22,7 @@ def sheet(tmp_path):
 
 async def test_a_follower_misses_no_change_after_a_power_cut_of_the_home(world, sheet):
     a, b = await pair(world)
-    a.disk.may_lose_power = True
+    a.may_lose_power()
     run = await begun(a, sheet)
     await run.submit()
     await until(lambda: a.agent.home.jobs.count("Running") == SAMPLES)

@@ -73,7 +73,7 @@ async def test_a_reservation_for_many_jobs_stops_at_the_quota(world):
 
 async def test_a_start_that_a_power_cut_wiped_from_the_record_is_learnt_again(world):
     a, b = await pair(world)
-    a.disk.may_lose_power = True
+    a.may_lose_power()
     [job] = await submit_all(a, 1, seconds=1000, retries=0, lease="20s")
     await until(lambda: a.agent.home.jobs[job.id].state == "Running")
     await a.cut_power()
@@ -85,7 +85,7 @@ async def test_a_start_that_a_power_cut_wiped_from_the_record_is_learnt_again(wo
 
 async def test_that_a_job_waits_in_a_runners_queue_outlasts_a_power_cut(world):
     a, b = await pair(world)
-    a.disk.may_lose_power = True
+    a.may_lose_power()
     b.backend.hold(queue_places=4)
     await asyncio.sleep(5)
     [job] = await submit_all(a, 1)

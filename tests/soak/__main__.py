@@ -38,7 +38,7 @@ def stamp(record):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
     parser.add_argument("--first", type=int, default=0)
-    parser.add_argument("--seeds", type=int, default=10_000)
+    parser.add_argument("--seeds", type=int, default=20_000)
     parser.add_argument("--processes", type=int, default=os.cpu_count())
     parser.add_argument("-v", "--verbose", action="store_true")
     given, began, counts, broken = parser.parse_args(), time.monotonic(), Counter(), 0

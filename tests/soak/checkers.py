@@ -6,6 +6,10 @@ from lidc_agent.protocol.jobs import FINAL
 from tests.soak.overlay import CPUS, ORG_OF
 
 
+def restarts(notes):
+    yield from (f"an agent did not start again: {text}" for text in notes.unstartable)
+
+
 def no_controller(notes):
     if notes.newcomer not in (None, "Completed"):
         yield f"with one agent gone, a newcomer's job did not complete: {notes.newcomer}"
@@ -15,6 +19,16 @@ def both_sides_agree(notes):
     for start in notes.starts:
         if not notes.may_run(notes.plans[start.name], start.cluster):
             yield f"{start.name} started on {start.cluster}"
+
+
+def admins_are_obeyed(notes):
+    for closed in notes.closed:
+        if notes.recovered.get(closed.cluster) is not None:
+            continue  # Its backup may be older than the order.
+        for start in notes.starts:
+            is_meant = start.cluster == closed.cluster and closed.job in (None, start.job)
+            if is_meant and closed.since < start.at < closed.until:
+                yield f"{start.name} started at {start.at:.2f} s, despite {closed}"
 
 
 def one_outcome(notes):
@@ -31,7 +45,11 @@ def one_outcome(notes):
             yield f"{plan.name} completed, though its program fails"
         elif told[-1].state == "Cancelled" and not plan.cancelled:
             yield f"{plan.name} was cancelled by nobody"
-        elif told[-1].state == "Failed" and not (plan.exit or _has_spent_retries(notes, plan, told[-1])):
+        elif told[-1].state == "Completed" and plan.after and plan.after.exit:
+            yield f"{plan.name} completed, though the step before it fails"
+        elif told[-1].state == "Failed" and not (
+            plan.exit or _lacks_its_input(plan) or _has_spent_retries(notes, plan, told[-1])
+        ):
             yield f"{plan.name} failed with retries left: {told[-1].reason}"
         if plan.taken_at <= notes.recovered_until.get(plan.home, -1):
             continue  # The last word of a lost home may be lost with it.
@@ -44,10 +62,14 @@ def one_outcome(notes):
             yield f"{plan.name} has a wrong result"
 
 
+def _lacks_its_input(plan):
+    return plan.after and not any(job.state == "Completed" for job in plan.after.seen)
+
+
 def _has_spent_retries(notes, plan, job):
     """Or lost with its home what it needed: its input, or the knowledge of what had become of it."""
     bereft = plan.home in notes.recovered and (
-        plan.input or not plan.retries or "had it stopped" in job.reason
+        plan.input or plan.after or not plan.retries or "had it stopped" in job.reason
     )
     return bereft or job.attempts > plan.retries
 
@@ -64,9 +86,10 @@ def no_second_start(notes):
         starts = [start for start in notes.starts if start.name == plan.name]
         # A lost home may have granted attempts that its successor cannot count.
         most = (1 + plan.retries) * (2 if plan.retries and plan.home in notes.recovered else 1)
-        if len(starts) > most:
-            yield f"{plan.name}, with {plan.retries} retries, started {len(starts)} times"
-        if len({start.attempt.rpartition("-")[0] for start in starts}) > 1:
+        by_job = Counter(start.job for start in starts)
+        if (count := max(by_job.values(), default=0)) > most:
+            yield f"{plan.name}, with {plan.retries} retries, started {count} times"
+        if len(by_job) > 1 + (plan.retry_of or plan).retried:
             yield f"one request made several jobs of {plan.name}"
         if len({(start.cluster, start.attempt) for start in starts}) < len(starts):
             yield f"an attempt of {plan.name} was launched twice"
@@ -114,6 +137,7 @@ def calm(notes):
 CHECKERS = (
     no_controller,
     both_sides_agree,
+    admins_are_obeyed,
     one_outcome,
     no_second_start,
     privacy,
@@ -125,4 +149,5 @@ CHECKERS = (
 
 
 def violations(notes):
-    return [f"{checker.__name__}: {text}" for checker in CHECKERS for text in checker(notes)]
+    checkers = (restarts,) if notes.unstartable else CHECKERS  # That trial was cut short.
+    return [f"{checker.__name__}: {text}" for checker in checkers for text in checker(notes)]

@@ -5,20 +5,33 @@ import logging
 import math
 from collections import Counter
 from contextlib import suppress
-from errno import EIO
+from errno import EIO, ENOSPC
 
 from lidc_agent.admin import backups, restore, retirement
 from lidc_agent.errors import LidcError, Unwritable
 from lidc_agent.host.clock import monotonic
 from lidc_agent.net.packet import Interest
+from simulator.disk import PLENTY_BYTES
+from simulator.full_disk import creating_fails
 from simulator.loop import Crash
 
 log = logging.getLogger(__name__)
 
 # From a hiccup to well past the shortest lease.
 LONGEST_S = (0.3, 1.0, 5.0, 12.0)
-OF_MACHINES = ("kill", "crash", "crash", "power", "pause", "disk", "skew", "node")
+OF_MACHINES = ("kill", "crash", "crash", "power", "power", "power", "freeze", "disk", "full", "skew", "node")
 OF_LINKS = ("cut", "cut_one_way", "loss", "duplication", "reordering")
+
+
+class WillNotStart(Exception):
+    pass
+
+
+async def _start(machine):
+    try:
+        await machine.start()
+    except LidcError as error:
+        raise WillNotStart(f"{machine.name}: {error}") from error
 
 
 class Faults:
@@ -33,9 +46,9 @@ class Faults:
 
     async def storm(self, shape, only=None):
         random = self._random
-        kinds = random.choices(OF_MACHINES + OF_LINKS, k=random.randint(2, shape.most_faults))
+        kinds = random.choices(OF_MACHINES + OF_LINKS, k=random.randint(*shape.faults))
         kinds += random.choices([[], ["retire"], ["restore"]], [6, 3 * ("spare" in shape.clusters), 2])[0]
-        kinds = kinds if only is None else only * shape.most_faults
+        kinds = kinds if only is None else only * shape.faults[1]
         async with asyncio.TaskGroup() as group:
             for kind in kinds:
                 name, other = random.sample(list(self._machines), 2)
@@ -58,7 +71,7 @@ class Faults:
     async def kill(self, machine, for_s):
         await machine.kill()
         await asyncio.sleep(for_s)
-        await machine.start()
+        await _start(machine)
 
     async def crash(self, machine, for_s, stop=None):
         """Just before or just after one of its next writes."""
@@ -83,12 +96,14 @@ class Faults:
         await (stop or machine.kill)()
         machine.disk.on_step = lambda step: None
         await asyncio.sleep(for_s)
-        await machine.start()
+        await _start(machine)
 
     async def power(self, machine, for_s):
+        if self._random.random() < 0.5:  # The kernel writes out by itself, in its own time.
+            machine.disk.files.flush_all()
         await self.crash(machine, for_s, machine.cut_power)
 
-    async def pause(self, machine, for_s):
+    async def freeze(self, machine, for_s):
         machine.process.pause()
         await asyncio.sleep(for_s)
         machine.process.resume()
@@ -105,6 +120,22 @@ class Faults:
         machine.disk.on_step = step
         await asyncio.sleep(for_s)
         machine.disk.on_step = lambda step: None
+
+    async def full(self, machine, for_s):
+        """Free space may not show it, as under a quota. The database may be on another disk, or have pages to spare."""
+        random = self._random
+        odds, stops_commits = random.choice((0.3, 1)), random.random() < 0.5
+
+        def step(step):
+            if step == "write" and stops_commits and random.random() < odds:
+                raise Unwritable("the disk is full")
+            if step == "sync" and random.random() < odds:
+                raise OSError(ENOSPC, "No space left on device")
+
+        machine.disk.on_step, machine.disk.room_bytes = step, random.choice((2 * 2**20, PLENTY_BYTES))
+        with creating_fails(machine.process, lambda: random.random() < odds):
+            await asyncio.sleep(for_s)
+        machine.disk.on_step, machine.disk.room_bytes = lambda step: None, PLENTY_BYTES
 
     async def skew(self, machine, for_s):
         machine.host.skew_s = self._random.choice((-1, 1)) * self._random.choice((100, 600, 86400, 4e7))
@@ -137,7 +168,7 @@ class Faults:
             (machine.folder.state / "agent.db").unlink()
         restore.stage_restore(machine.folder, backup)
         self.recovered_until[machine.name] = monotonic()
-        await machine.start()
+        await _start(machine)
 
     async def _reload(self, machine):
         while True:

@@ -1,7 +1,7 @@
 """The overlays that seeds start from, and who allows whom in them."""
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import permutations
 
@@ -15,21 +15,23 @@ CPUS = NODE.cpu
 @dataclass(frozen=True)
 class Shape:
     clusters: tuple
-    most_jobs: int
-    most_faults: int
+    # The least and the most. A submission is one job, a batch, or a batch and a second step on it.
+    submissions: tuple
+    faults: tuple
     storm_s: float
+    # At the end, one agent stops for good and a new org joins.
+    has_newcomer: bool = False
 
     @property
     def orgs(self):
         return [name for name in self.clusters if ORG_OF[name] == name]
 
 
-# A seed's last digit chooses. Small ones are cheap, and what they find is easy to read.
-LARGE = Shape(("a", "spare", "b", "c"), 10, 10, 8)
-SHAPES = (
-    LARGE,
-    *[Shape(names, 4, 4, 2) for names in [("a", "b"), ("a", "spare", "b")] * 4 + [("a", "b", "c")]],
-)
+# A seed's last digit chooses. The small one is cheap, and what it finds is easy to read.
+LARGE = Shape(("a", "spare", "b", "c"), (10, 20), (8, 20), 12)
+SMALL = Shape(("a", "b"), (2, 4), (2, 4), 2)
+_NO_STANDBY = replace(LARGE, clusters=("a", "b", "c"))
+SHAPES = (replace(LARGE, has_newcomer=True), *[_NO_STANDBY, LARGE, LARGE] * 2, _NO_STANDBY, LARGE, SMALL)
 
 
 def make_templates(root):
@@ -47,7 +49,7 @@ def make_templates(root):
         await until(lambda: all(sees(x, y) == "alive" for x, y in permutations(world.machines.values(), 2)))
         await Machine(world, "eve").join(a.invite("user", "eve"))
 
-    for shape in set(SHAPES):
+    for shape in {shape.clusters: shape for shape in SHAPES}.values():
         simulate(partial(found, shape), root / "-".join(shape.clusters), seed=-1)
     return root
 
@@ -74,13 +76,12 @@ class Terms:
 async def start_overlay(world, templates, shape, terms):
     shutil.copytree(templates / "-".join(shape.clusters), world.root)
     machines = {name: Machine(world, name) for name in shape.clusters}
-    for machine in machines.values():
-        machine.disk.may_lose_power = True
     keys = {org: machines[org].folder.keystore.identity("agent").principal.org.key for org in shape.orgs}
     for (name, org), sends in terms.sends.items():
         accept = f"[accept]\nquota.cpu = {terms.quota[name, org]}\n" * terms.accepts[name, org]
         text = f'key = "{keys[org]}"\n' + "[send]\n" * sends + accept
         (machines[name].folder.policies / f"{org}.toml").write_text(text)
     for machine in machines.values():
+        machine.may_lose_power()
         await machine.start()
     return machines

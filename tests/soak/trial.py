@@ -2,22 +2,27 @@
 
 import asyncio
 import logging
+import math
 import random
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from unittest.mock import patch
 
 from lidc_agent.errors import LidcError
 from lidc_agent.host.clock import monotonic
 from lidc_agent.net.packet import Nack
+from lidc_agent.protocol import control
+from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.jobs import FINAL
 from simulator.world import Machine, simulate, until
-from tests.soak.faults import Faults
-from tests.soak.overlay import LARGE, ORG_OF, SHAPES, Terms, start_overlay
+from tests.soak.faults import Faults, WillNotStart
+from tests.soak.overlay import ORG_OF, SHAPES, Terms, start_overlay
 
 CALM_S = 200
 SECRET = b"secret of "
+# The text of a chain's second step, whose program writes that and then the first step's output.
+NEXT = "after "
 
 
 @dataclass
@@ -30,7 +35,10 @@ class Plan:
     retries: int
     # The org that its constraint rules out.
     avoids: str | None
-    input: bytes
+    input: bytes = field(repr=False)
+    # The plan whose output it reads, and the one that it is a retry of.
+    after: "Plan | None" = field(default=None, repr=False)
+    retry_of: "Plan | None" = field(default=None, repr=False)
     # The rest is what became of it, as its owner saw it.
     id: str | None = None
     # Its id came back with a warning that the standby has no copy.
@@ -39,8 +47,13 @@ class Plan:
     forgotten: bool = False
     seen: list = field(default_factory=list)
     cancelled: bool = False
-    output: bytes | None = None
+    retried: bool = False
+    refusal: str = ""
+    output: bytes | None = field(default=None, repr=False)
     results: list = field(default_factory=list)
+
+
+_REQUEST = ("name", "home", "cpu", "seconds", "exit", "retries", "avoids", "input")
 
 
 @dataclass(frozen=True)
@@ -52,18 +65,36 @@ class Start:
     # The CPUs then in use there, this job's among them, by the name of each job.
     busy: tuple
 
+    @property
+    def job(self):
+        return self.attempt.rpartition("-")[0]
+
+
+@dataclass(frozen=True)
+class Closed:
+    """A time in which a cluster's admin had its word that it would not start this job, or with None any job."""
+
+    cluster: str
+    job: str | None
+    since: float
+    until: float = math.inf
+
 
 @dataclass
 class Notes:
     terms: Terms
     plans: dict = field(default_factory=dict)
     starts: list = field(default_factory=list)
+    closed: list = field(default_factory=list)
+    # The jobs that an admin has tried to cancel.
+    barred: set = field(default_factory=set)
     refusals: list = field(default_factory=list)
     overheard: list = field(default_factory=list)
     pried: list = field(default_factory=list)
     # By cluster, the jobs whose input is on its disk at the end.
     holds: dict = field(default_factory=dict)
     leftovers: list = field(default_factory=list)
+    unstartable: list = field(default_factory=list)
     errors: list = field(default_factory=list)
     newcomer: str | None = None
     recovered: dict = field(default_factory=dict)
@@ -84,15 +115,17 @@ class _Errors(logging.Handler):
         self._errors.append(self.format(record))
 
 
-def run_trial(seed, templates, root, only=None):
+def run_trial(seed, templates, root, only=None, shape=None):
     """`only` lists the kinds of fault, in place of all."""
-    chance, shape = random.Random(seed), SHAPES[seed % len(SHAPES)]
+    chance, shape = random.Random(seed), shape or SHAPES[seed % len(SHAPES)]
     notes = Notes(Terms(shape, chance))
     logging.getLogger().addHandler(handler := _Errors(notes.errors))
     try:
         # Leases shorter than a user may set run out in many more of the seeds.
         with patch("lidc_agent.protocol.request.LEAST_LEASE_S", 1):
             simulate(lambda world: Trial(world, shape, notes, chance).run(templates, only), root, seed)
+    except* WillNotStart as errors:
+        notes.unstartable += map(str, errors.exceptions)
     finally:
         logging.getLogger().removeHandler(handler)
         shutil.rmtree(root, ignore_errors=True)
@@ -104,6 +137,7 @@ class Trial:
         self.world, self.shape, self.notes, self.random = world, shape, notes, chance
         # Half of the jobs come at one instant, so that they contend.
         self.rush_at = chance.uniform(0, shape.storm_s / 2)
+        self._names, self._to_resume = {}, []
 
     async def run(self, templates, only):
         world, notes = self.world, self.notes
@@ -115,24 +149,28 @@ class Trial:
         faults = Faults(world, self.machines, self.random, self._overhear)
         notes.recovered, notes.recovered_until = faults.recovered, faults.recovered_until
         notes.faults = faults.counts
-        plans = [self._plan(f"job{number}") for number in range(self.random.randint(2, self.shape.most_jobs))]
-        notes.plans = {plan.name: plan for plan in plans}
         self.retired = lambda: bool(faults.counts["retire"])
-        await asyncio.gather(faults.storm(self.shape, only), *map(self._use, plans))
-        await self._calm([plan for plan in plans if plan.id])
+        self.counts = faults.counts
+        users = [self._submit() for _ in range(self.random.randint(*self.shape.submissions))]
+        admins = [self._pause(name) for name in self.machines if self.random.random() < 0.3]
+        admins += [self._cancel_here() for _ in range(self.random.randint(0, self.shape.faults[0] // 2))]
+        await asyncio.gather(faults.storm(self.shape, only), *users, *admins)
+        plans = [plan for plan in notes.plans.values() if plan.id]
+        await self._calm(plans)
         await self._pry([plan for plan in plans if plan.output is not None][:1])
         self._look_at_disks()
-        if self.shape is LARGE:
+        if self.shape.has_newcomer:
             await self._welcome_newcomer()
 
-    def _plan(self, name):
-        choice = self.random.choice
+    def _plan(self, like=None):
+        """The samples of a batch are `like` each other in all but their parameters."""
+        choice, name = self.random.choice, f"job{len(self.notes.plans):03}"
         home = choice(("a", *self.shape.orgs))
         plan = Plan(
             name,
             home,
-            choice((1, 2, 3)),
-            self.random.uniform(0, self.shape.storm_s * choice((0.02, 1, 2))),
+            choice((1, 1, 2, 3)),
+            self.random.uniform(0, self.shape.storm_s * choice((0.02, 0.02, 0.2, 1))),
             choice((0, 0, 0, 0, 3)),
             choice((0, 0, 1, 3)),
             choice((None, ORG_OF[home], ORG_OF[home], choice(self.shape.orgs))),
@@ -141,15 +179,28 @@ class Trial:
         lasting = set(self.shape.clusters) - {"a"} if "spare" in self.shape.clusters else self.shape.clusters
         if not any(self.notes.may_run(plan, cluster) for cluster in lasting):
             plan.avoids = None
+        if like:
+            plan = replace(plan, home=like.home, cpu=like.cpu, retries=like.retries, avoids=like.avoids)
+        self.notes.plans[name] = plan
         return plan
 
     def _started(self, cluster, task):
         backend = self.machines[cluster].backend
         running = [other for _, other in backend.launches if other.workspace in backend.running]
-        busy = tuple((other.values["text"][0], other.resources.cpu) for other in running)
+        busy = tuple((self._name_of(other), other.resources.cpu) for other in running)
         self.notes.starts.append(
-            Start(monotonic(), cluster, task.values["text"][0], task.workspace.root.name, busy)
+            Start(monotonic(), cluster, self._name_of(task), task.workspace.root.name, busy)
         )
+
+    def _name_of(self, task):
+        """The jobs of a second step have the same parameters, and differ only in their input."""
+        if task.workspace not in self._names:
+            name = task.values["text"][0]
+            if name == NEXT:
+                [path] = (path for path in task.workspace.inputs.rglob("*") if path.is_file())
+                name += path.read_bytes()[: len("job000")].decode()
+            self._names[task.workspace] = name
+        return self._names[task.workspace]
 
     def _overhear(self, packet):
         if SECRET in (packet.interest if isinstance(packet, Nack) else packet).wire:
@@ -171,33 +222,127 @@ class Trial:
     async def _look(self, plan, client):
         if job := await self._noting(client.status(plan.id)):
             plan.seen.append(job)
+        else:
+            plan.refusal = "".join(self.notes.refusals[-1:])
         return job
 
-    async def _use(self, plan):
-        await asyncio.sleep(self.random.choice((self.rush_at, self.random.uniform(0, self.shape.storm_s))))
+    def _params(self, plan):
         params = {"seconds": plan.seconds, "exit": plan.exit, "text": plan.name}
         if plan.input:
             params["input"] = self.world.root / f"{plan.name}.in"
             params["input"].write_bytes(plan.input)
-        client, require = self._client(plan), plan.avoids and f'TARGET.Org != "{plan.avoids}"'
+        return params
+
+    async def _submit(self):
+        random, plan = self.random, self._plan()
+        await asyncio.sleep(random.choice((self.rush_at, random.uniform(0, self.shape.storm_s))))
         options = {
             "cpu": plan.cpu,
             "retries": plan.retries,
-            "lease": self.random.choice(("2s", "2s", "10s")),
-            "require": require,
+            "lease": random.choice(("2s", "2s", "10s")),
+            "require": plan.avoids and f'TARGET.Org != "{plan.avoids}"',
         }
-        if not (job := await self._noting(client.submit("work", params, **options))):
+        client = self._client(plan)
+        if random.random() < 0.3:
+            await self._submit_batch(
+                [plan, *(self._plan(plan) for _ in range(random.randint(1, 5)))], options
+            )
+        elif job := await self._noting(client.submit("work", self._params(plan), **options)):
+            await self._follow(plan, job, bool(job.warning), monotonic())
+
+    async def _submit_batch(self, plans, options):
+        client, rows = self._client(plans[0]), {plan.name: self._params(plan) for plan in plans}
+        if not (first := await self._noting(client.submit("work", each=rows, **options))):
             return
-        plan.id, plan.uncopied, plan.taken_at = job.id, bool(job.warning), monotonic()
-        plan.seen.append(job)
+        self.counts["batches"] += 1
+        following = asyncio.create_task(self._follow_batch(first, {plan.name: plan for plan in plans}))
+        if self.random.random() < 0.5:
+            steps = {
+                plan.name: Plan(
+                    NEXT + plan.name, plan.home, plan.cpu, 0, 0, plan.retries, plan.avoids, plan.input, plan
+                )
+                for plan in plans
+            }
+            self.notes.plans |= {step.name: step for step in steps.values()}
+            await asyncio.sleep(self.random.uniform(0, 2))
+            each = f"input={first.output('*/out.txt')}"
+            if second := await self._noting(client.submit("work", {"text": NEXT}, each=each, **options)):
+                self.counts["chains"] += 1
+                await self._follow_batch(second, steps)
+        await following
+
+    async def _follow_batch(self, batch, plans):
+        """A batch's id stands for the ids of all its samples."""
+        taken_at, first, jobs = monotonic(), next(iter(plans.values())), None
+        while monotonic() - taken_at < CALM_S / 4:
+            if jobs := await self._noting(self._client(first).samples(batch)):
+                break
+            await asyncio.sleep(2)
+        async with asyncio.TaskGroup() as group:
+            for sample, plan in plans.items():
+                if job := (jobs or {}).get(sample):
+                    group.create_task(self._follow(plan, job, bool(batch.warning), taken_at))
+                else:
+                    plan.id, plan.uncopied, plan.taken_at = (
+                        f"{batch.id}/{sample}",
+                        bool(batch.warning),
+                        taken_at,
+                    )
+                    plan.seen.append(replace(batch, state="Pending"))
+
+    async def _follow(self, plan, job, uncopied, taken_at):
+        plan.id, plan.uncopied, plan.taken_at = job.id, uncopied, taken_at
+        # A batch lists its samples without their outputs.
+        plan.seen.append(
+            replace(job, state="Pending") if job.state == "Completed" and not job.outputs else job
+        )
+        client = self._client(plan)
         for _ in range(2):
             await asyncio.sleep(self.random.uniform(0, self.random.choice((0.3, self.shape.storm_s))))
-            if self.random.random() < 0.08:
+            if self.random.random() < 0.05:
                 plan.cancelled = True
                 plan.seen += filter(None, [await self._noting(client.cancel(plan.id))])
             await self._look(plan, client)
+        if plan.seen[-1].state in ("Failed", "Cancelled") and not (plan.retry_of or plan.after):
+            await self._retry(plan, client)
+
+    async def _retry(self, plan, client):
+        plan.retried = True
+        again = Plan(*(getattr(plan, name) for name in _REQUEST), retry_of=plan)
+        self.notes.plans[f"{plan.name} again"] = again
+        for job in await self._noting(client.retry(plan.id)) or ():
+            self.counts["retries"] += 1
+            await self._follow(again, job, bool(job.warning), monotonic())
+
+    async def _as_admin(self, name, call, body):
+        return await self._noting(self.machines[name].session("agent").call(call, body))
+
+    async def _pause(self, name):
+        await asyncio.sleep(self.random.uniform(0, self.shape.storm_s))
+        paused, since = await self._as_admin(name, control.PAUSE, control.Pause()), monotonic()
+        await asyncio.sleep(self.random.uniform(0, self.shape.storm_s))
+        if paused:
+            self.counts["pauses"] += 1
+            self.notes.closed.append(Closed(name, None, since, monotonic()))
+        # Again at the end, since a restore may bring the pause back.
+        self._to_resume.append(name)
+        await self._as_admin(name, control.RESUME, Nothing())
+
+    async def _cancel_here(self):
+        await asyncio.sleep(self.random.uniform(0, self.shape.storm_s))
+        running = [(name, space.name) for name, one in self.machines.items() for space in one.backend.running]
+        if not running:
+            return
+        name, attempt = self.random.choice(running)
+        self.notes.barred.add(job := attempt.rpartition("-")[0])
+        order = control.CancelHere(control.HereFilter((job,)))
+        if (ended := await self._as_admin(name, control.CANCEL_HERE, order)) and ended.attempts:
+            self.counts["admin's cancels"] += 1
+            self.notes.closed.append(Closed(name, job, monotonic()))
 
     async def _calm(self, plans):
+        for name in self._to_resume:
+            await self._as_admin(name, control.RESUME, Nothing())
         await asyncio.gather(*map(self._see_through, plans))
         up = [machine for machine in self.machines.values() if machine.agent]
         with suppress(TimeoutError):
@@ -212,12 +357,16 @@ class Trial:
             job = await self._look(plan, client)
             if job and job.state in FINAL and not job.provisional:
                 break
-            if job is None and "has no job" in self.notes.refusals[-1] and monotonic() - began > 8:
+            # It waits for another cluster, and there may be none.
+            if job and job.id in self.notes.barred and "admin cancelled" in job.reason:
+                plan.cancelled = True
+                await self._noting(client.cancel(plan.id))
+            if job is None and "has no " in plan.refusal and monotonic() - began > 8:
                 plan.forgotten = True
                 return
             await asyncio.sleep(1 + (monotonic() - began) / 8)
         if job and job.state == "Completed":
-            paths = await self._noting(client.fetch(plan.id, self.world.root / plan.name))
+            paths = await self._noting(client.fetch(plan.id, self.world.root / "out" / job.id))
             plan.output = paths[0].read_bytes() if paths else None
 
     async def _pry(self, plans):

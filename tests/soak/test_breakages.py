@@ -1,0 +1,205 @@
+"""Switches off each sync and each guard that a promise rests on, and shows a seed in which the soak notices."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+
+from lidc_agent.folder.pairing import Pairing
+from lidc_agent.home import events, lifecycle
+from lidc_agent.home.failover.replication import Replication
+from lidc_agent.home.job import JobRecord
+from lidc_agent.home.lookup import Lookup
+from lidc_agent.home.status import Statuses
+from lidc_agent.home.store.jobs import JobStore
+from lidc_agent.host.storage import Storage
+from lidc_agent.overlay.admission import Admission
+from lidc_agent.rpc import pipeline, transfers
+from lidc_agent.runner import workspace
+from lidc_agent.runner.capacity.ledger import Ledger
+from lidc_agent.runner.events import Durability, Staged
+from lidc_agent.runner.store import AttemptStore, PauseStore
+from simulator.disk import SimStorage
+from tests.soak import checkers
+from tests.soak.overlay import LARGE, SMALL, Shape
+from tests.soak.trial import run_trial
+
+pytestmark = pytest.mark.long
+
+
+def regrant_on_silence(patch):
+    """The home takes silence for a decline."""
+    step = lifecycle._step_current
+
+    def careless(job, attempt, event, now):
+        if isinstance(event, events.LeaseExpired):
+            return lifecycle._take_back(job, now, "it was silent")
+        return step(job, attempt, event, now)
+
+    patch.setattr(lifecycle, "_step_current", careless)
+
+
+def launch_unrecorded(patch):
+    patch.setattr(Staged, "durability", Durability.MEMORY)
+
+
+def unsynced_database(patch):
+    patch.setattr(Storage, "synchronous", "NORMAL")
+    patch.setattr(Pairing, "_problem", lambda *_: None)  # Or the agent would refuse to start on what is left.
+
+
+def sends_before_it_syncs(patch):
+    """The home's answer to a submission, and its grants, leave before their commit is on disk."""
+    transaction = JobStore.transaction
+    patch.setattr(JobStore, "transaction", lambda self, synced=True: transaction(self, synced=False))
+
+
+def launches_before_it_syncs(patch):
+    transaction = AttemptStore.transaction
+    patch.setattr(AttemptStore, "transaction", lambda self, synced=True: transaction(self, synced=False))
+
+
+def unsynced_lake(patch):
+    sync = SimStorage.sync
+    patch.setattr(SimStorage, "sync", lambda self, path: "/incoming/" in str(path) or sync(self, path))
+
+
+def everyone_is_allowed(patch):
+    write = Path.write_text
+
+    def opened(path, text):
+        return write(
+            path, text.splitlines()[0] + "\n[send]\n[accept]" if path.parent.name == "policies" else text
+        )
+
+    patch.setattr(Path, "write_text", opened)
+
+
+def nothing_is_sealed(patch):
+    class Transparent:
+        def __init__(self, key):
+            self.encrypt = self.decrypt = lambda nonce, content, name: content
+
+    for module in (transfers, pipeline):
+        patch.setattr(module, "AESGCM", Transparent)
+
+
+def anyone_may_ask(patch):
+    async def owned(self, job_id, user):
+        return self.jobs.get(job_id)
+
+    patch.setattr(Lookup, "owned", owned)
+
+
+def never_retries(patch):
+    patch.setattr(JobRecord, "retries", 0)
+
+
+def nothing_is_cleared_away(patch):
+    patch.setattr(workspace, "remove", lambda space: None)
+
+
+def no_reasons(patch):
+    patch.setattr(Statuses, "_reason", lambda self, job: "")
+
+
+def no_quotas(patch):
+    patch.setattr(Ledger, "over_quota", lambda *_: None)
+
+
+def room_is_never_taken(patch):
+    no_quotas(patch)
+    patch.setattr(Ledger, "no_room", lambda *_: None)
+
+
+def only_the_founder_admits(patch):
+    join = Admission.join
+    patch.setattr(
+        Admission,
+        "join",
+        lambda self, *rest: (
+            join(self, *rest) if self._me.principal.org.name == "a" else join(self, b"", rest[1])
+        ),
+    )
+
+
+def unsynced_lake_folder(patch):
+    sync = SimStorage.sync
+    patch.setattr(SimStorage, "sync", lambda self, path: Path(path).name == "blobs" or sync(self, path))
+
+
+def files_are_written_in_place(patch):
+    patch.setattr(Storage, "write", lambda self, path, content, mode=0: path.write_bytes(content))
+
+
+def settled_workspaces_stay(patch):
+    patch.setattr(AttemptStore, "has_settled", lambda self, workspace: False)
+
+
+def pause_is_not_stored(patch):
+    patch.setattr(PauseStore, "write", lambda self, pause: None)
+
+
+def bars_are_forgotten(patch):
+    patch.setattr(lifecycle, "_barred", lambda job, bars: job)
+    patch.setattr(AttemptStore, "bar_on", lambda self, job, home: None)
+
+
+def standby_is_not_awaited(patch):
+    async def confirm(self, job, status):
+        return status
+
+    patch.setattr(Replication, "confirm", confirm)
+
+
+@dataclass(frozen=True)
+class Noticed:
+    by: object
+    faults: list
+    # A seed that shows it. A change to the agent may move that, so the test goes on to later ones.
+    seed: int = 0
+    shape: Shape = SMALL
+
+
+BUSY = replace(SMALL, submissions=(6, 8), faults=(6, 6), storm_s=4)
+WITH_STANDBY = replace(LARGE, submissions=(6, 6), faults=(1, 1), storm_s=2)
+BREAKAGES = {
+    unsynced_database: Noticed(checkers.one_outcome, ["power"]),
+    sends_before_it_syncs: Noticed(checkers.one_outcome, ["power"]),
+    launches_before_it_syncs: Noticed(checkers.no_second_start, ["power"]),
+    unsynced_lake: Noticed(checkers.one_outcome, ["power"]),
+    unsynced_lake_folder: Noticed(checkers.one_outcome, ["power"]),
+    files_are_written_in_place: Noticed(checkers.restarts, ["power"]),
+    everyone_is_allowed: Noticed(checkers.both_sides_agree, []),
+    nothing_is_sealed: Noticed(checkers.privacy, []),
+    anyone_may_ask: Noticed(checkers.privacy, []),
+    never_retries: Noticed(checkers.one_outcome, ["node"]),
+    nothing_is_cleared_away: Noticed(checkers.calm, []),
+    no_reasons: Noticed(checkers.reasons, []),
+    no_quotas: Noticed(checkers.quotas, []),
+    room_is_never_taken: Noticed(checkers.capacity, []),
+    only_the_founder_admits: Noticed(
+        checkers.no_controller, [], shape=replace(WITH_STANDBY, submissions=(1, 1), has_newcomer=True)
+    ),
+    launch_unrecorded: Noticed(checkers.no_second_start, ["kill"]),
+    settled_workspaces_stay: Noticed(checkers.calm, ["power"], shape=BUSY),
+    pause_is_not_stored: Noticed(checkers.admins_are_obeyed, ["kill"], shape=BUSY),
+    bars_are_forgotten: Noticed(checkers.admins_are_obeyed, [], shape=BUSY),
+    standby_is_not_awaited: Noticed(checkers.one_outcome, ["retire"], shape=WITH_STANDBY),
+    regrant_on_silence: Noticed(checkers.no_second_start, ["cut"], shape=BUSY),
+}
+
+
+@pytest.mark.parametrize("breakage", BREAKAGES, ids=lambda function: function.__name__)
+def test_the_soak_fails_without_it(breakage, templates, tmp_path, monkeypatch, caplog):
+    noticed = BREAKAGES[breakage]
+
+    def findings(seed):
+        return list(noticed.by(run_trial(seed, templates, tmp_path / "world", noticed.faults, noticed.shape)))
+
+    with monkeypatch.context() as patch:
+        breakage(patch)
+        seed = next(filter(findings, range(noticed.seed, noticed.seed + 200)), None)
+    caplog.clear()
+    assert seed is not None
+    assert findings(seed) == []

@@ -1,0 +1,56 @@
+"""The simulated disk keeps what fsync promises, and no more."""
+
+import os
+from random import Random
+
+import pytest
+
+from simulator.disk import SimStorage
+from simulator.durability import Durability
+from simulator.full_disk import creating_fails
+from simulator.loop import Process
+
+
+def outcomes(root, change):
+    """All that 60 power cuts leave of a file that held `old`."""
+    found, path = set(), root / "file"
+    for seed in range(60):
+        path.write_bytes(b"old")
+        storage = SimStorage()
+        storage.files = Durability(root, Random(seed))
+        change(storage, path)
+        storage.lose_unflushed()
+        found.add(path.read_bytes() if path.exists() else None)
+    return found
+
+
+def replacing(syncs):
+    def change(storage, path):
+        (temporary := path.with_name("temporary")).write_bytes(b"new")
+        if "file" in syncs:
+            storage.sync(temporary)
+        temporary.replace(path)
+        if "folder" in syncs:
+            storage.sync(path.parent)
+
+    return change
+
+
+def test_a_file_is_replaced_whole_only_with_both_syncs(tmp_path):
+    assert outcomes(tmp_path, lambda storage, path: storage.write(path, b"new")) == {b"new"}
+    assert outcomes(tmp_path, replacing(["file"])) == {b"old", b"new"}
+    assert outcomes(tmp_path, replacing(["folder"])) > {b"", b"new", b"n\0\0"}
+
+
+def test_a_removed_file_can_come_back(tmp_path):
+    assert outcomes(tmp_path, lambda storage, path: path.unlink()) == {b"old", None}
+
+
+def test_only_the_process_whose_disk_is_full_cannot_create_files(tmp_path):
+    process, mkdir = Process(), os.mkdir
+    with creating_fails(process, lambda: True):
+        for create in ((tmp_path / "x").mkdir, (tmp_path / "x").touch):
+            with pytest.raises(OSError, match="No space left"):
+                process.context.run(create)
+        (tmp_path / "other").touch()
+    assert (os.listdir(tmp_path), os.mkdir) == (["other"], mkdir)
