@@ -12,6 +12,7 @@ from lidc_agent.apps.command import staged_paths
 from lidc_agent.apps.definition import App
 from lidc_agent.apps.params import check_file, find_param
 from lidc_agent.errors import NoRoom, Unreachable, UsageError
+from lidc_agent.folder.layout import Folder
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.tasks import concurrently, for_each
 from lidc_agent.lake.access.permits import Right, right_of
@@ -55,12 +56,13 @@ def conda_input(attempt: Attempt) -> tuple[InputId, Right] | None:
 
 class Inputs:
     def __init__(
-        self, rpc: Rpc, view: View, lake: Lake, work_folder: Path, protects_inputs: Callable[[App], bool]
+        self, rpc: Rpc, view: View, lake: Lake, folder: Folder, protects_inputs: Callable[[App], bool]
     ) -> None:
         self._rpc = rpc
         self._view = view
         self._lake = lake
-        self._work_folder = work_folder
+        self._work_folder = folder.work
+        self._storage = folder.storage
         self._protects_inputs = protects_inputs
 
     def check_room(self, work: Work, home: Principal) -> None:
@@ -74,7 +76,7 @@ class Inputs:
         """All but a conda environment, whose packages are needed only if it has to be built."""
         moved = await self._fetch_all(attempt, self._wanted(attempt, app), progress, app)
         if app.offer.runs_commands and attempt.work.inputs:
-            await asyncio.to_thread(unchanged.record, attempt.workspace)
+            await asyncio.to_thread(unchanged.record, attempt.workspace, self._storage)
         return moved
 
     async def fetch_conda(

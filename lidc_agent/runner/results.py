@@ -113,16 +113,16 @@ class Results:
         )
 
     async def clean_up(self, attempt: Attempt) -> Event:
-        await self._remove(attempt.workspace)
+        await self.remove(attempt.workspace)
         return CleanedUp()
 
     async def remove_stray(self, workspace: Workspace) -> None:
         """Stop and remove an attempt that has no record, because it began after the backup that was restored."""
         await self._backend.cancel(workspace)
         await self._backend.wait(workspace, lambda: None, lambda reason: None)
-        await self._remove(workspace)
+        await self.remove(workspace)
 
-    async def _remove(self, workspace: Workspace) -> None:
+    async def remove(self, workspace: Workspace) -> None:
         await self._backend.forget(workspace)
         await asyncio.to_thread(folders.remove, workspace)
 

@@ -92,7 +92,7 @@ class Runner:
         demands = Demands(rpc, view, host)
         reservations = Reservations(rpc, demands, allocator, credential, audit)
 
-        inputs = Inputs(rpc, view, lake, folder.work, backend.protects_inputs)
+        inputs = Inputs(rpc, view, lake, folder, backend.protects_inputs)
         check = GrantCheck(view, announcer, host, terms, apps, inputs)
         self._log_watch = LogWatch()
         HomeRequests(
@@ -108,7 +108,7 @@ class Runner:
         executors = Executors(rpc, Pipes(endpoint, rpc.me, host), attempts, allocator)
         prefixes = Prefixes(lake, folder.work, folder.storage)
         self._environments = environments = Environments(
-            lake, inputs, Builds(backend, disks), prefixes, folder.work, host
+            lake, inputs, Builds(backend, disks), prefixes, folder, host
         )
         staging = Staging(attempts, apps, inputs, installations, disks, environments)
         execution = Execution(attempts, backend, allocator, disks, executors)
@@ -142,10 +142,14 @@ class Runner:
         self._driver.start()
         for cluster in self._view.clusters.values():
             self._stop_orphans(cluster)
+        known = {attempt.workspace for attempt in self._attempts.live.values()}
+        strays = [found for found in folders.find_all(self._work_folder) if found not in known]
         if self._database.counter("strays"):
-            known = {attempt.workspace for attempt in self._attempts.live.values()}
-            strays = [found for found in folders.find_all(self._work_folder) if found not in known]
             self._tasks.start(self._remove_strays(strays))
+        else:
+            # Removing a workspace is not synced, so a power cut can bring one back, with its user's files.
+            for workspace in filter(self._attempts.has_settled, strays):
+                self._tasks.start(self._results.remove(workspace))
         self._tasks.start(self._disks.run())
         self.supply_changed()
 

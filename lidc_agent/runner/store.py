@@ -158,6 +158,11 @@ class AttemptStore:
             return None
         return StoredAttempt(key, home, "settled", refusal=_DECLINED_EARLIER if declined else None)
 
+    def has_settled(self, workspace: Workspace) -> bool:
+        job, _, number = workspace.name.rpartition("-")
+        query = "SELECT 1 FROM attempts WHERE job = ? AND CAST(attempt AS TEXT) = ? AND settled"
+        return bool(self._database.value(query, job, number))
+
     def remove_settled(self, before: float) -> Iterator[None]:
         """Replace old records with a digest, by which a repeated grant is known. Yields after each small step."""
         execute = self._database.execute

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import msgspec
 
 from lidc_agent.backends.interface import Workspace
+from lidc_agent.host.storage import Storage
 
 # Outside the folders that the job can write to.
 _RECORD = "staged"
@@ -13,8 +14,8 @@ _Mark = tuple[int, int, int]
 _FOLDER: _Mark = 0, 0, 0
 
 
-def record(workspace: Workspace) -> None:
-    """Call this before the launch."""
+def record(workspace: Workspace, storage: Storage) -> None:
+    """Call this before the launch. It is synced, since the outputs may be listed only after a power cut."""
     marks = {}
     for parent, folders, files in os.walk(workspace.work):
         inner = os.path.relpath(parent, workspace.work)
@@ -22,7 +23,7 @@ def record(workspace: Workspace) -> None:
             marks[os.path.normpath(f"{inner}/{name}")] = _FOLDER
         for name in files:
             marks[os.path.normpath(f"{inner}/{name}")] = _mark(os.lstat(f"{parent}/{name}"))
-    (workspace.root / _RECORD).write_bytes(msgspec.msgpack.encode(marks))
+    storage.write(workspace.root / _RECORD, msgspec.msgpack.encode(marks))
 
 
 class Unchanged:

@@ -12,6 +12,7 @@ from lidc_agent.lake.contents import Contents
 from lidc_agent.lake.service import TIDY_EVERY_S
 from lidc_agent.protocol.data import DataName
 from lidc_agent.runner import partial_outputs, unchanged
+from simulator.disk import SimStorage
 from tests.scenes import invited, pair, settled
 
 
@@ -36,7 +37,7 @@ async def test_a_failed_job_leaves_its_files_but_no_links_or_unchanged_inputs_or
     _, client, job, workspace = await running(world)
     for name in ("input.log", "edited.log"):
         (workspace.work / name).write_text("as sent")
-    unchanged.record(workspace)
+    unchanged.record(workspace, SimStorage())
     (workspace.work / "edited.log").write_text("changed by the job")
     (workspace.work / "logs").mkdir()
     (workspace.work / "logs/tool.log").write_text("out of luck")

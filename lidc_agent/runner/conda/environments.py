@@ -19,7 +19,9 @@ from cachetools import TTLCache
 from lidc_agent.apps.definition import App
 from lidc_agent.backends.interface import Exit, Workspace
 from lidc_agent.errors import NoRoom
+from lidc_agent.folder.layout import Folder
 from lidc_agent.host.clock import Host, monotonic
+from lidc_agent.host.storage import Storage
 from lidc_agent.host.tasks import KeyedLocks, Tasks
 from lidc_agent.lake.access.permits import Right
 from lidc_agent.lake.service import Lake
@@ -49,13 +51,14 @@ class NotBuilt(Exception):
 
 class Environments:
     def __init__(
-        self, lake: Lake, inputs: Inputs, builds: Builds, prefixes: Prefixes, work_folder: Path, host: Host
+        self, lake: Lake, inputs: Inputs, builds: Builds, prefixes: Prefixes, folder: Folder, host: Host
     ) -> None:
         self._lake = lake
         self._inputs = inputs
         self._builds = builds
         self._prefixes = prefixes
-        self._work_folder = work_folder
+        self._work_folder = folder.work
+        self._storage = folder.storage
         self._host = host
         self._tasks = Tasks()
         self._turns = KeyedLocks()
@@ -95,7 +98,7 @@ class Environments:
                 key, attempt, offered, right, progress
             )
             self._hold(attempt, prefix)
-        await asyncio.to_thread(_note_held, attempt.workspace, prefix)
+        await asyncio.to_thread(_note_held, attempt.workspace, prefix, self._storage)
         return prefix.files
 
     async def release(self, attempt: Attempt) -> tuple[str, ...]:
@@ -152,9 +155,12 @@ def _key(org: Org, right: Right) -> str:
     return sha256(f"{org.key} {right.origin.org.key} {right.manifest.digest.hex()}".encode()).hexdigest()[:32]
 
 
-def _note_held(space: Workspace, prefix: Prefix) -> None:
+def _note_held(space: Workspace, prefix: Prefix, storage: Storage) -> None:
+    """The lock becomes an output, so a power cut must not tear it. The job may outlive that cut, on another node."""
     (space.root / _HELD).write_text(prefix.root.name)
     shutil.copyfile(prefix.lock, space.root / LOCK)
+    for path in (space.root / _HELD, space.root / LOCK, space.root):
+        storage.sync(path)
 
 
 def _add_lock_to_outputs(space: Workspace) -> None:
