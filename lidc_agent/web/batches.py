@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Annotated, Literal
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from lidc_agent.apps.values import quote
 from lidc_agent.client import lake_patterns
@@ -81,7 +82,8 @@ async def _submit(asked: Asked) -> Batch:
 
     series = series_of(request, list(map(lake_patterns.without_maker, given.each)) or sorted(given.samples))
     batch = await plan_samples(session, request, lambda _: series, read, WHOLE_FOLDER)
-    return await _batch(session, (await submit_all(session, batch)).id)
+    submitted = await submit_all(session, batch)
+    return await _batch(session, submitted.id, submitted.warning)
 
 
 def _refuse_local_files(offer: Offer, request: Request) -> None:
@@ -97,9 +99,10 @@ async def _samples(asked: Asked) -> Batch:
         return await _batch(session, await queries.resolve(session, asked.request.match_info["id"]))
 
 
-async def _batch(session: Session, batch_id: str) -> Batch:
+async def _batch(session: Session, batch_id: str, warning: str = "") -> Batch:
     found, entries = await queries.batch(session, batch_id)
-    return Batch(job_model(found), {e.sample: job_model(e.job) if e.job else None for e in entries})
+    samples = {entry.sample: job_model(entry.job) if entry.job else None for entry in entries}
+    return Batch(job_model(replace(found, warning=warning)), samples)
 
 
 async def _wait(asked: Asked) -> Ended:

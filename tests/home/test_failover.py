@@ -67,6 +67,13 @@ async def test_a_job_and_its_upload_are_at_the_standby_when_its_id_is_returned(w
     assert await text_of(client, job, tmp_path / "out") == ["x" * 3_000_000]
 
 
+async def test_a_batch_that_the_standby_lacks_says_so_too(world):
+    a, spare, _ = await with_standby(world)
+    await spare.kill()
+    batch = await a.client().submit("work", each={"x": {"seconds": 900}})
+    assert "its standby a/spare has none" in batch.warning
+
+
 async def test_with_the_standby_down_submitting_works_says_so_and_is_copied_later(world):
     a, spare, _ = await with_standby(world)
     await a.allow("b", "")

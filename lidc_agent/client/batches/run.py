@@ -54,6 +54,8 @@ class BatchRun:
         # For each earlier batch of this command: how many of its unfinished jobs this batch does not need.
         self.unneeded: dict[str, int] = {}
         self.advice = ""
+        # Why some sample's job has no copy at the home's standby.
+        self.warning = ""
         # The pending reason of the batch's first job, while none of its jobs is running.
         self.pending_reason = ""
         # The error that stopped submission, and for each sample, the error that stopped its fetch.
@@ -249,6 +251,7 @@ class BatchRun:
             self._session, request, SampleRef(self.tracker.batch, name, mark, columns)
         )
         self.advice = self.advice or status.advice
+        self.warning = self.warning or status.warning
         return status.id
 
 
@@ -260,7 +263,7 @@ async def submit_all(session: Session, batch: Batch) -> Status:
         raise LidcError(
             f"{run.error}. Batch {run.tracker.batch} has {len(run.jobs):,} samples in; the same call submits the rest"
         )
-    return await queries.status(session, run.tracker.batch)
+    return replace(await queries.status(session, run.tracker.batch), warning=run.warning)
 
 
 def _with_versions(batch: Batch, request: Request) -> Request:
