@@ -282,7 +282,11 @@ class AsyncClient:
         in_place: bool = False,
     ) -> str:
         """Store a file or a folder as ORG/PATH, as `lidc data put` does. Returns its full name, with the version."""
-        session, source, selection = self._session, Path(path).expanduser(), build_selection(exclude, include)
+        session, source, selection = (
+            self._session,
+            Path(os.path.expanduser(path)),
+            build_selection(exclude, include),
+        )
         (parsed := DataName.parse(name)).check_fit_for(session.me.principal)
         if in_place:
             return str((await datasets.publish(session, source, parsed, require, selection)).name)
@@ -291,13 +295,13 @@ class AsyncClient:
 
     async def upload(self, path: Source) -> str:
         """Send a file or a folder as a job's input is sent. Returns a name that many jobs can take in its place."""
-        return str(await uploads.upload(self._session, Path(path).expanduser()))
+        return str(await uploads.upload(self._session, Path(os.path.expanduser(path))))
 
     async def get(self, name: Dataset | str, path: Source, *, overwrite: bool = False) -> list[Path]:
         """Write a dataset, or one file or folder of it, to `path`. Returns the files' paths."""
         parsed = DataName.parse(as_text(name))
         policy = datasets.OtherVersions(self._session, parsed, overwrite)
-        return await datasets.get(self._session, parsed, Path(path).expanduser(), policy=policy)
+        return await datasets.get(self._session, parsed, Path(os.path.expanduser(path)), policy=policy)
 
     async def datasets(self, prefix: str = "") -> list[Dataset]:
         """List your datasets, or those whose paths start with `prefix`, such as "refs/"."""

@@ -29,7 +29,7 @@ from lidc_agent.trust.chain import verify_chain
 from lidc_agent.trust.invitations import PREFIX, InvitationToken
 from lidc_agent.trust.keyring import Keyring
 from tests.classad import grammar
-from tests.fuzz import seeds
+from tests.fuzz import seeds, texts
 from tests.fuzz.models import MODELS
 from tests.orgs import NOW
 
@@ -39,6 +39,8 @@ class Target:
     seeds: Callable[[], list[bytes]]
     read: Callable[[bytes], object]
     check: Callable[[object, bytes], None]
+    # How many examples `make test` draws, of 25 inputs each.
+    examples: int = 100
 
     def __call__(self, data):
         """Returns whether the bytes were accepted."""
@@ -225,6 +227,10 @@ def check_token(token, data):
     assert InvitationToken.parse(token.to_text()) == token
 
 
+def of_text(examples, read, check):
+    return Target(lambda: [text.encode() for text in examples], lambda data: read(typed(data)), check, 15)
+
+
 TARGETS = {
     "packets": Target(seeds.packets, packet.unwrap, check_packet),
     "streams": Target(seeds.streams, read_stream, check_stream),
@@ -238,4 +244,12 @@ TARGETS = {
     "manifests": Target(seeds.manifests, lambda data: signed.unverified(data, Manifest), check_manifest),
     "listings": Target(seeds.listings, lambda data: decode(data, Listing), check_listing),
     "tokens": Target(seeds.tokens, read_token, check_token),
+    "environments": of_text(texts.ENVIRONMENTS, texts.read_environment, texts.check_environment),
+    "locks": of_text(texts.LOCKS, texts.read_lock, texts.check_lock),
+    "patterns": of_text(texts.PATTERNS, texts.read_pattern, texts.check_matches),
+    "scripts": of_text(texts.SCRIPTS, texts.read_script, texts.check_script),
+    "quantities": of_text(texts.QUANTITIES, texts.read_quantity, texts.check_quantity),
+    "dates": of_text(texts.DATES, texts.read_date, texts.check_date),
+    "filters": of_text(texts.FILTERS, texts.read_filter, texts.check_filter),
+    "slurm": of_text(texts.SLURM, texts.read_slurm, texts.check_slurm),
 }

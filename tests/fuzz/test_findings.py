@@ -14,6 +14,7 @@ from lidc_agent.trust.certificate import Certificate, issue
 from lidc_agent.trust.keys import Untrusted
 from tests.fuzz.models import example
 from tests.fuzz.seeds import credential
+from tests.fuzz.targets import TARGETS
 from tests.orgs import NOW
 
 
@@ -57,3 +58,26 @@ def test_a_message_that_is_nested_too_deep_is_refused():
 
 def test_a_number_may_follow_a_space_that_int_does_not_know():
     assert parse_uri("/ndn/k8s/compute/app=x&cpu=\x1f6").cpu == 6
+
+
+@pytest.mark.parametrize(
+    ("target", "text", "is_accepted"),
+    [
+        ("environments", "channels: [~nobody-here/x]\ndependencies: [a]", True),
+        ("environments", 'channels: ["./a\\0"]\ndependencies: [a]', False),
+        ("environments", 'dependencies: [a]\nvariables: {A: "\\ud800"}', False),
+        ("locks", 'https://example.org/noarch/a.conda\n# variable A="\\u0000"', False),
+        ("slurm", "jlidc-x-1|17|RUNNING|main|1-02:|-|\u00b2|None", True),
+        ("slurm", "nn1|main|idle|0/4/0/4|1|0|N/A|gpu:\u00b2|gpu:0|", True),
+    ],
+)
+def test_a_text_that_once_raised_is_read_or_refused(target, text, is_accepted):
+    assert TARGETS[target](text.encode()) is is_accepted
+
+
+async def test_a_file_whose_name_begins_with_a_tilde_can_be_an_input(world, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "~draft.txt").write_text("kept")
+    client = (await world.org("a")).client()
+    job = await client.wait(await client.submit("work", {"input": "~draft.txt"}))
+    assert [path.read_text() for path in await client.fetch(job, tmp_path / "out")] == ["kept"]

@@ -31,7 +31,7 @@ def test_damaged_input_is_refused_with_a_reason_or_round_trips(name):
     accepted = set()
 
     # Drawing costs Hypothesis more than a parse costs us, so one example is many inputs.
-    @settings(max_examples=100)
+    @settings(max_examples=TARGETS[name].examples)
     @given(st.randoms(use_true_random=True), st.binary(max_size=16))
     def holds(random, noise):
         TARGETS[name](noise)

@@ -81,7 +81,7 @@ def _limits(row: Mapping[str, str]) -> JobLimits:
     for kind in _OF_QOS:
         for tres, _, amount in (item.partition("=") for item in row.get(kind, "").split(",")):
             if tres == "mem":
-                limits[kind, tres] = int(amount) if amount.isdigit() else parse_mib(amount)
-            elif amount.isdigit():
+                limits[kind, tres] = int(amount) if amount.isdecimal() else parse_mib(amount)
+            elif amount.isdecimal():
                 limits[kind, tres] = int(amount)
     return limits

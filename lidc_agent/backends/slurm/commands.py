@@ -66,7 +66,7 @@ async def _errors(process: asyncio.subprocess.Process) -> bytes:
 
 def seconds(text: str) -> int | None:
     """Parse `[[days-]hours:]minutes:seconds`. Slurm has many words for no limit."""
-    if not re.fullmatch(r"[\d:-]+", text):
+    if not re.fullmatch(r"[0-9]{1,18}([-:][0-9]{1,18})*", text):
         return None
     parts = reversed(re.split("[-:]", text))
     return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
@@ -74,7 +74,7 @@ def seconds(text: str) -> int | None:
 
 def number(text: str) -> int | None:
     """None for UNLIMITED, N/A and the like."""
-    return int(text) if text.isdigit() else None
+    return int(text) if re.fullmatch("[0-9]{1,20}", text) else None
 
 
 def names(text: str) -> frozenset[str]:

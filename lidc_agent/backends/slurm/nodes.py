@@ -68,4 +68,5 @@ def parse(out: str, earlier: Mapping[str, Node]) -> dict[str, Node]:
 def _gpus(gres: str) -> int:
     """Count the GPUs in `gpu:4` or `gpu:a100:2(S:0-1),gpu:v100:1(IDX:0,2)`."""
     items = [item.split(":") for item in re.sub(r"\([^)]*\)", "", gres).split(",")]
-    return sum(int(item[-1]) if item[-1].isdigit() else 1 for item in items if item[0] == "gpu")
+    counts = (commands.number(item[-1]) for item in items if item[0] == "gpu")
+    return sum(1 if count is None else count for count in counts)

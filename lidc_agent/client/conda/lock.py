@@ -16,6 +16,8 @@ from lidc_agent.protocol.data import path_problem
 
 EXPLICIT = "@EXPLICIT"
 VARIABLE_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+# An escape in YAML or JSON can spell these, and no path or variable can hold them.
+NOT_TEXT = re.compile(r"[\0\ud800-\udfff]")
 _ADDRESS = r"(?P<url>[a-z][a-z0-9+]*://[^#]+?)(#((sha256[:=])?(?P<sha256>[0-9a-f]{64})|(md5=)?(?P<md5>[0-9a-f]{32})))?"
 
 
@@ -89,6 +91,8 @@ def parse_lock(text: str, source: str) -> Lock:
                 variables[found[1]] = json.loads(found[2])
             except ValueError:
                 raise UsageError(f"{where}: the value of {found[1]} is damaged") from None
+            if NOT_TEXT.search(variables[found[1]]):
+                raise UsageError(f"{where}: the value of {found[1]} is not text")
         elif line and line != EXPLICIT and not line.startswith("#"):
             packages.append(
                 _package(line, (".conda", ".tar.bz2"), f"{where} is not the URL of a conda package")

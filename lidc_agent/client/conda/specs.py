@@ -12,7 +12,7 @@ import yaml
 from bs4 import UnicodeDammit
 from msgspec import Struct, field
 
-from lidc_agent.client.conda.lock import VARIABLE_NAME, Lock, is_lock, parse_lock, without_secrets
+from lidc_agent.client.conda.lock import NOT_TEXT, VARIABLE_NAME, Lock, is_lock, parse_lock, without_secrets
 from lidc_agent.errors import UsageError, suggestion
 
 Source = str | os.PathLike[str]
@@ -64,7 +64,7 @@ def read(sources: Sequence[Source]) -> Wanted | Lock:
         if not _is_file(source):
             wanted.specs += _split(str(source))
             continue
-        path = Path(source).expanduser()
+        path = Path(os.path.expanduser(source))
         text = _text_of(path)
         if is_lock(text):
             if len(sources) > 1:
@@ -106,7 +106,7 @@ def _text_of(path: Path) -> str:
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup if content else ""
-    if len(content) > MAX_FILE_BYTES or text is None:
+    if len(content) > MAX_FILE_BYTES or text is None or NOT_TEXT.search(text):
         raise UsageError(f"{path} is not an environment.yml, a list of packages or a lock")
     return text
 
@@ -131,6 +131,11 @@ def _add_list(wanted: Wanted, text: str, path: Path) -> None:
 
 class _Loader(yaml.BaseLoader):
     """Reads every value as text, so 3.10 stays 3.10. Of two equal keys, YAML would silently drop the first."""
+
+    def construct_scalar(self, node: Any) -> str:
+        if NOT_TEXT.search(text := str(super().construct_scalar(node))):
+            raise yaml.MarkedYAMLError(problem=f"{text[:100]!a} is not text", problem_mark=node.start_mark)
+        return text
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
@@ -183,7 +188,7 @@ def _add_environment_file(wanted: Wanted, text: str, path: Path) -> None:
     if not isinstance(variables, dict):
         raise UsageError(f"{path}: write `variables` as lines of `NAME: VALUE`")
     for name, value in variables.items():
-        if not (re.fullmatch(VARIABLE_NAME, name) and isinstance(value, str)) or "\0" in value:
+        if not (re.fullmatch(VARIABLE_NAME, name) and isinstance(value, str)):
             raise UsageError(f"{path}: {name!r} under `variables` is not a variable with one value")
         wanted.variables[name] = value
 
@@ -225,7 +230,7 @@ def _channel(wanted: Wanted, name: str, folder: Path) -> str:
     name = os.path.expandvars(name)
     if not name.startswith((".", "/", "~", "file://")):
         return name
-    local = (folder / Path(name.removeprefix("file://")).expanduser()).resolve()
+    local = (folder / Path(os.path.expanduser(name.removeprefix("file://")))).resolve()
     wanted.local_paths += sorted(map(str, local.glob("*/repodata.json")))
     return local.as_uri()
 
@@ -271,7 +276,7 @@ def _requirement(wanted: Wanted, line: str, path: Path) -> str:
         raise _not_a_wheel(line, path)
     if "://" in place and not place.startswith("file://"):
         return line
-    local = (path.parent / Path(place.removeprefix("file://")).expanduser()).resolve()
+    local = (path.parent / Path(os.path.expanduser(place.removeprefix("file://")))).resolve()
     wanted.local_paths.append(str(local))
     return line.replace(place, local.as_uri())
 
@@ -285,7 +290,7 @@ def _not_a_wheel(line: str, path: Path) -> UsageError:
 
 def _add_conda_settings(wanted: Wanted) -> None:
     """The user's own conda settings give the mirror, and the channels if the environment names none."""
-    path = Path(os.environ.get("CONDARC") or "~/.condarc").expanduser()
+    path = Path(os.path.expanduser(os.environ.get("CONDARC") or "~/.condarc"))
     found = _load_yaml(_text_of(path), path) if path.is_file() else {}
     settings = found if isinstance(found, dict) else {}
     wanted.channel_alias = os.environ.get("CONDA_CHANNEL_ALIAS") or str(settings.get("channel_alias", ""))

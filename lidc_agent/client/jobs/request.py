@@ -99,7 +99,7 @@ def as_text(value: Value) -> str:
     if isinstance(value, Dataset):
         return value.name
     if isinstance(value, os.PathLike):
-        return str(Path(value).expanduser().absolute())  # So that it is never taken for a lake name.
+        return str(Path(os.path.expanduser(value)).absolute())  # So that it is never taken for a lake name.
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 

@@ -216,7 +216,7 @@ def is_local(declared: Param, value: str) -> bool:
 
 def local_paths(offer: Offer, request: Request) -> list[Path]:
     values = file_values(offer, request)
-    return [Path(value).expanduser() for _, declared, value in values if is_local(declared, value)]
+    return [Path(os.path.expanduser(value)) for _, declared, value in values if is_local(declared, value)]
 
 
 def known_outputs(offer: Offer, request: Request) -> tuple[str, ...]:
@@ -249,7 +249,7 @@ def check_locally(
 def check_files(offer: Offer, request: Request, selection: Selection, checked: set[tuple[str, str]]) -> None:
     for param, declared, value in file_values(offer, request):
         if is_local(declared, value) and (param, value) not in checked:
-            path, wants_folder = Path(value).expanduser(), declared.type == "dir"
+            path, wants_folder = Path(os.path.expanduser(value)), declared.type == "dir"
             if not path.exists():
                 hint = ", and that is not an accession" if declared.accession else ""
                 raise LidcError(
@@ -305,7 +305,9 @@ async def with_lake_names(session: Session, offer: Offer, request: Request, uplo
         if param in request.params:
             local = is_local(declared, value)
             name = (
-                str(uploads.name_of(Path(value).expanduser())) if local else await _reference(session, value)
+                str(uploads.name_of(Path(os.path.expanduser(value))))
+                if local
+                else await _reference(session, value)
             )
             params.setdefault(param, []).append(name)
     request = replace(
@@ -350,6 +352,6 @@ def _base_names(offer: Offer, request: Request) -> dict[str, tuple[str, ...]]:
         if not value:
             raise UsageError(f"parameter {param!r} is empty; it needs a file's name")
         if param in request.params:
-            local = [sent_name(Path(value).expanduser())] if is_local(declared, value) else []
+            local = [sent_name(Path(os.path.expanduser(value)))] if is_local(declared, value) else []
             names[param] = (*names.get(param, ()), *(local or map(base_name, expand(declared, value))))
     return names
