@@ -1,4 +1,4 @@
-# From the top of the repository: docker build -f deploy/Dockerfile -t lidc-agent:0.1.0 .
+# From the top of the repository: docker build -f deploy/Dockerfile -t lidc-agent:0.2.0 .
 FROM python:3.12-slim AS build
 COPY pyproject.toml README.md /source/
 COPY lidc_agent /source/lidc_agent

@@ -50,7 +50,7 @@ http.server.HTTPServer(("", 8000), Handler).serve_forever()
 class Release:
     def __init__(self, space, name="lidc"):
         self.space, self.name = space, name
-        self.image = space.cluster.load("localhost/lidc-agent:0.1.0", images.agent)
+        self.image = space.cluster.load("localhost/lidc-agent:0.2.0", images.agent)
         self.state, self.lake = (space.cluster.volume(space.name, f"{name}-{v}") for v in ("state", "lake"))
 
     def helm(self, *words, **options):

@@ -1,6 +1,6 @@
 apiVersion: v2
 name: lidc-agent
 description: Run named computations on any partner's cluster, with no central controller
-version: 0.1.0
-appVersion: "0.1.0"
+version: 0.2.0
+appVersion: "0.2.0"
 kubeVersion: ">=1.27.0-0"
