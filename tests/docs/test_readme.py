@@ -18,7 +18,7 @@ import pytest
 from tests.requirements import need_program
 
 ROOT = Path(__file__).parents[2]
-INSTALL, TWO_ORGS = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+INSTALL, OWN_WORK, TWO_ORGS = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
 # The build tool and the dependencies are borrowed from the tests' own environment.
 OFFLINE = ("--quiet", "--no-deps", "--no-index", "--no-build-isolation")
 pytestmark = pytest.mark.xdist_group("readme")
@@ -107,6 +107,11 @@ def test_an_install_has_every_file_and_runs_the_demo(source, request):
     install, demo = INSTALL.splitlines()
     assert install.endswith("pip install .")
     assert "completed on inst-c/bio" in home.bash(demo)
+
+
+def test_the_first_commands_are_ones_that_the_manuals_tests_run():
+    pages = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("commands", "snakemake"))
+    assert set(OWN_WORK.splitlines()) <= set(pages.splitlines())
 
 
 def test_two_orgs_run_a_job_as_the_readme_says(from_wheel):
