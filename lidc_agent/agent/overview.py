@@ -7,7 +7,12 @@ from typing import NamedTuple
 from lidc_agent.agent.policies import Policies
 from lidc_agent.grouping.bandwidth import divided, pair_rates
 from lidc_agent.grouping.hierarchy import WITHIN_MS, hierarchy
-from lidc_agent.home.scheduler.terms import TermsCache
+from lidc_agent.home.allowances import Allowances
+from lidc_agent.home.scheduler.matcher import Matcher
+from lidc_agent.home.validation import sizes_of
+from lidc_agent.matching.ads import JobAd
+from lidc_agent.matching.explaining import explain, sentence
+from lidc_agent.matching.match import Objection, match
 from lidc_agent.overlay.layout import tag
 from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.overlay.superpeer import SuperPeer
@@ -16,10 +21,14 @@ from lidc_agent.protocol import jobs
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import ClusterView, Groups, Link, Overview, Within
+from lidc_agent.protocol.offer import Offer
+from lidc_agent.protocol.request import Request
 from lidc_agent.protocol.resources import Resources
+from lidc_agent.protocol.terms import Allowance
 from lidc_agent.rpc.callee import Asked
 
 MOST_LINKS = 10_000
+MAX_REFUSAL_CHARS = 300
 
 
 class Notices(NamedTuple):
@@ -38,14 +47,16 @@ class Overviews:
         view: View,
         super_peer: SuperPeer,
         policies: Policies,
-        descriptions: TermsCache,
+        matcher: Matcher,
         notices: Callable[[], Notices],
     ) -> None:
         self._rpc = rpc
         self._view = view
         self._super_peer = super_peer
         self._policies = policies
-        self._descriptions = descriptions
+        self._matcher = matcher
+        self._descriptions = matcher.terms
+        self._allowances = Allowances(rpc, matcher.terms)
         self._notices = notices
         rpc.serve(jobs.OVERVIEW, self._overview)
         rpc.serve(jobs.GROUPS, self._groups)
@@ -54,13 +65,31 @@ class Overviews:
         view = self._view
         near = [cluster for peer, cluster in view.clusters.items() if view.is_near(peer)]
         up, _ = await asyncio.gather(self._super_peer.reported_liveness(), self._descriptions.refresh(near))
+        allowances = await self._allowances.of(near, asked.by)
+        ads: dict[bytes, JobAd] = {}
+
+        def default_job(offer: Offer) -> JobAd:
+            if offer.digest not in ads:
+                request = Request(offer.name, offer.version)
+                [ads[offer.digest]] = self._matcher.ads(asked.by, request, sizes_of(request, offer), ())
+            return ads[offer.digest]
+
         return Overview(
             view.me,
-            tuple(self._describe(cluster, up.get(tag(peer))) for peer, cluster in view.clusters.items()),
+            tuple(
+                self._describe(cluster, up.get(tag(peer)), allowances.get(peer), default_job)
+                for peer, cluster in view.clusters.items()
+            ),
             *(tuple(text[:4000] for text in texts if text) for texts in self._notices()),
         )
 
-    def _describe(self, cluster: Cluster, said_to_be_up: bool | None) -> ClusterView:
+    def _describe(
+        self,
+        cluster: Cluster,
+        said_to_be_up: bool | None,
+        allowance: Allowance | None,
+        default_job: Callable[[Offer], JobAd],
+    ) -> ClusterView:
         view = self._view
         peer = cluster.principal
         seen = self._descriptions.of(cluster)
@@ -81,7 +110,7 @@ class Overviews:
             cluster.profile.apps,
             view.rtt_ms(cluster),
             size if cluster.capacity else Resources(),
-            free.capped(size),
+            free.capped(size).capped(allowance.left if allowance else size),
             bool(policy.send),
             policy.accept is not None,
             cluster.barred
@@ -96,7 +125,26 @@ class Overviews:
             version=cluster.profile.version,
             features=cluster.profile.features,
             pause=cluster.profile.pause,
+            used_quota=allowance.used_quota if allowance else "",
+            refusals=self._refusals(cluster, state != "dead", default_job),
         )
+
+    def _refusals(
+        self, cluster: Cluster, is_up: bool, default_job: Callable[[Offer], JobAd]
+    ) -> dict[str, str] | None:
+        """What `submit --dry-run` would say of each app that the cluster would not run."""
+        seen, offers, peer = self._descriptions.of(cluster), cluster.profile.apps, cluster.principal
+        if isinstance(seen, str):
+            # We fetch the terms of a cluster in another zone only when a job may go there.
+            is_unasked = is_up and not (self._view.is_near(peer) or self._view.has_gone(peer))
+            return None if is_unasked else {str(offer): seen[:MAX_REFUSAL_CHARS] for offer in offers}
+        guards = self._policies()(peer.org).guards
+        answers = {str(offer): match(default_job(offer), seen, guards) for offer in offers}
+        return {
+            app: sentence(explain(answer))[:MAX_REFUSAL_CHARS]
+            for app, answer in answers.items()
+            if isinstance(answer, Objection)
+        }
 
     async def _groups(self, asked: Asked[Within]) -> Groups:
         view, layout = self._view, self._view.layout

@@ -201,7 +201,7 @@ class Agent:
         )
         self.retention = Retention(folder, database, self._lake.clock, removers)
         self.tokens = TokenService(rpc, view, folder.keystore, database, self._host, self._http_url)
-        Overviews(rpc, view, overlay.super_peer, policies, self.home.terms, self._notices)
+        Overviews(rpc, view, overlay.super_peer, policies, self.home.matcher, self._notices)
         serve_own_usage(rpc, folder, self._host)
         serve_app_definitions(rpc, self._profile.catalog, policies)
 

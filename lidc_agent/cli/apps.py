@@ -10,6 +10,7 @@ from lidc_agent.cli.connect import chosen_folder, in_session, reload_agent
 from lidc_agent.cli.output import dir_option, json_option, show, show_json, show_table, tell
 from lidc_agent.cli.overview import overview
 from lidc_agent.client.apps import offered
+from lidc_agent.client.peers import refusal
 from lidc_agent.errors import LidcError
 from lidc_agent.protocol.jobs import ClusterView
 from lidc_agent.protocol.offer import Offer
@@ -27,7 +28,12 @@ def apps(as_json: bool) -> None:
         show_json([_app_json(offer, clusters) for offer, clusters in found])
     elif found:
         rows = [
-            (offer, _usage(offer), ", ".join(map(_where, clusters)), shorten(offer.description, 80) or None)
+            (
+                offer,
+                _usage(offer),
+                ", ".join(_where(view, offer) for view in clusters),
+                shorten(offer.description, 80) or None,
+            )
             for offer, clusters in found
         ]
         show_table([("APP", "PARAMETERS", "CLUSTERS", "DESCRIPTION"), *rows])
@@ -67,12 +73,14 @@ def _usage(offer: Offer) -> str | None:
     return " ".join(words) or None
 
 
-def _where(view: ClusterView) -> str:
+def _where(view: ClusterView, offer: Offer) -> str:
     if view.state == "dead":
         return f"{view.cluster} (dead)"
-    return (
-        f"{view.cluster}{' (takes none of our jobs)' if view.shut else '' if view.send else ' (not allowed)'}"
-    )
+    if view.shut:
+        return f"{view.cluster} (takes none of our jobs)"
+    if not view.send:
+        return f"{view.cluster} (not allowed)"
+    return f"{view.cluster} (would refuse it)" if refusal(view, offer) else str(view.cluster)
 
 
 @apps.command()

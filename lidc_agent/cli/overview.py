@@ -6,6 +6,7 @@ import click
 
 from lidc_agent.cli.connect import chosen_folder, in_session
 from lidc_agent.cli.output import dir_option, json_option, show_json, show_table, tell
+from lidc_agent.client.peers import is_up, peer_json, sharing
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.jobs import OVERVIEW, ClusterView, Overview
 from lidc_agent.trust.chain import format_time
@@ -59,7 +60,7 @@ def peers(as_json: bool) -> None:
     seen = overview()
     others = sorted((c for c in seen.clusters if c.cluster != seen.agent), key=lambda c: str(c.cluster))
     if as_json:
-        show_json([_peer_json(cluster) for cluster in others])
+        show_json([peer_json(cluster, time.time()) for cluster in others])
     elif others:
         show_table(
             [
@@ -71,31 +72,8 @@ def peers(as_json: bool) -> None:
         tell("This agent has no peers yet; use `lidc invite` or `lidc join TOKEN`.")
 
 
-def _peer_json(view: ClusterView) -> dict[str, object]:
-    return {
-        "cluster": str(view.cluster),
-        "key": view.cluster.org.key,
-        "state": view.state,
-        "rtt_ms": None if view.rtt_ms is None else round(view.rtt_ms, 3),
-        "group": view.group,
-        "apps": sorted({offer.name for offer in view.apps}),
-        "send": view.send,
-        "accept": view.accept,
-        "caution": view.caution or None,
-        "version": view.version or None,
-        "features": list(view.features),
-        "takes_our_jobs": _takes_our_jobs(view),
-        "paused": view.pause and view.pause.describe(time.time()),
-    }
-
-
-def _takes_our_jobs(view: ClusterView) -> bool:
-    is_paused = view.pause is not None and view.pause.starts_at <= time.time()
-    return view.send and view.state in ("alive", "suspect") and not (view.shut or view.caution or is_paused)
-
-
 def _peer_row(view: ClusterView) -> tuple[object, ...]:
-    up, send = view.state in ("alive", "suspect"), "send (it takes none)" if view.shut else "send"
+    up = is_up(view)
     return (
         view.cluster,
         view.state,
@@ -104,9 +82,6 @@ def _peer_row(view: ClusterView) -> tuple[object, ...]:
         view.version or None,
         ",".join(view.features) or None,
         f"{view.free.cpu} of {view.size.cpu}" if up and view.size.cpu else None,
-        view.caution
-        or (view.pause and view.pause.describe(time.time()))
-        or ", ".join(word for word, is_open in ((send, view.send), ("accept", view.accept)) if is_open)
-        or "not allowed",
+        sharing(view, time.time()),
         ", ".join(map(str, view.apps)) or None,
     )

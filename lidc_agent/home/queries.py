@@ -99,10 +99,23 @@ class Queries:
             )
             for job in page
         )
+        counts = {state: self._jobs.count(state, asked.by) for state in jobs.STATES if query.with_counts}
+        matching = newer = 0
+        if query.with_counts:
+            wanted, count = query.wanted, self._jobs.summaries.count
+            is_by_state = replace(wanted, states=()) == jobs.EVERY_JOB
+            matching = (
+                sum(counts[s] for s in set(wanted.states or counts))
+                if is_by_state
+                else count(asked.by, wanted)
+            )
+            newer = 0 if query.before is None else count(asked.by, wanted, query.before)
         return jobs.LatestJobs(
             tuple(map(self._statuses.brief, shown)),
-            {state: self._jobs.count(state, asked.by) for state in jobs.STATES if query.with_counts},
+            counts,
             before,
+            matching,
+            newer,
         )
 
     async def _samples(self, asked: Asked[Since]) -> SampleStatuses:

@@ -28,7 +28,7 @@ from lidc_agent.home.leases import Leases
 from lidc_agent.home.logs import Logs
 from lidc_agent.home.lookup import Lookup
 from lidc_agent.home.news import NewsWatcher
-from lidc_agent.home.pending_reasons import PendingReason, pending_reasons
+from lidc_agent.home.pending_reasons import PendingReasons
 from lidc_agent.home.provenance import Provenances
 from lidc_agent.home.queries import Queries
 from lidc_agent.home.reports import ReportHandler
@@ -99,13 +99,14 @@ class Home:
 
         # Placing jobs.
         self.terms = terms = TermsCache(rpc, view, policies, host)
-        matcher = Matcher(view, terms, policies)
+        self.matcher = matcher = Matcher(view, terms, policies)
         self.estimator = estimator = Estimator(RunStore(database), jobs.active, lake.holders, view, host)
         installations = Installations(rpc, view, database, host)
         results = ResultStore(database, lambda: lake.options.share_results)
         result_cache = ResultCache(results, jobs, matcher, installations, lake)
         facts = Facts(matcher, estimator, jobs.get, inputs.problem, result_cache.keys_of, host.random)
         self._scheduler = scheduler = Scheduler(facts)
+        self.pending_reasons = PendingReasons(scheduler.queues, jobs.active, matcher)
         statuses = Statuses(jobs, scheduler, result_cache, estimator, rpc, view)
         offers = Offers(rpc, view, jobs, statuses.brief)
         reserver = Reserver(rpc, credential, view.keyring, host)
@@ -173,9 +174,6 @@ class Home:
     def policies_changed(self) -> None:
         self.workers.offers.end_executors(lambda runner: not self._policies()(runner.org).send)
         self.workers.scheduler.tell(PoliciesChanged())
-
-    def pending_reasons(self) -> list[PendingReason]:
-        return pending_reasons(self._scheduler.queues(), self.jobs.active, self._view)
 
     def cancel_all(self, reason: str) -> None:
         for job_id in self.jobs.unsettled_ids():

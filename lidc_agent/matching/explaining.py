@@ -10,6 +10,7 @@ from lidc_agent.classad.outline import clauses
 from lidc_agent.matching.ads import CLUSTER_ATTRIBUTES, JOB_ATTRIBUTES, JobAd, NodeAd
 from lidc_agent.matching.hours import format_minute
 from lidc_agent.matching.match import Objection
+from lidc_agent.matching.opening import CLOCK_FUNCTIONS
 from lidc_agent.matching.quotas import exceeded
 from lidc_agent.matching.rules import Check
 from lidc_agent.protocol import conda
@@ -20,7 +21,6 @@ from lidc_agent.protocol.versions import IMAGES, MULTI_NODE
 from lidc_agent.units import MIB, format_duration, format_size
 
 _SHOWN_VALUES = 8
-_READ_THE_CLOCK = {"time", "currenttime", "daytime", "abstime", "formattime", "eval"}
 _WHOSE = {
     "job": "the job's --require",
     "data": "the constraint of the dataset",
@@ -67,7 +67,7 @@ def _of_rule(
         if parse(clause).evaluate(my, target) is ERROR:
             values["its value"] = f"error, from a wrong type or from over {MAX_STEPS:,} steps"
     for text in filter(None, (clause if check.expr else "", rule.when)):
-        if parse(text).functions & _READ_THE_CLOCK:
+        if parse(text).functions & CLOCK_FUNCTIONS:
             now = objection.seen.time
             values["the cluster's date"] = f"{now.local:%Y-%m-%d %H:%M} {now.zone if now.offset_s else 'UTC'}"
         for scope, name in parse(text).references:

@@ -117,11 +117,20 @@ class UsageStore:
         return self._sums[org, user, period_s]
 
     def over_time(self, since: float, step_s: int, user: str | None) -> list[Period]:
-        """With a `user`, only what their jobs have received."""
+        """With a `user`, only what their jobs have received.
+
+        A job counts in the step of its last attempt with that org, so the steps add up to what `report` says.
+        """
+        # The plus keeps SQLite to the index by job. With the one by direction, it would scan all rows for each row.
+        is_last = (
+            "NOT EXISTS (SELECT 1 FROM usage AS later WHERE later.job = one.job AND +later.direction = one.direction "
+            "AND later.org = one.org AND later.ended_at > one.ended_at)"
+        )
         rows = self._database.execute(
             "SELECT ?1 + ?2 * CAST((ended_at - ?1) / ?2 AS INTEGER) AS start, direction, org, "
-            "count(DISTINCT job) + coalesce(sum(jobs), 0), "
-            f"total(cpu_s) / 3600, total(memory_mib_s) / 1024 / 3600, total(gpu_s) / 3600 FROM {_ALL_USAGE} "
+            f"count(DISTINCT CASE WHEN {is_last} THEN job END) + coalesce(sum(jobs), 0), "
+            f"total(cpu_s) / 3600, total(memory_mib_s) / 1024 / 3600, total(gpu_s) / 3600 "
+            f"FROM {_ALL_USAGE} AS one "
             "WHERE ended_at >= ?1 AND (?3 IS NULL OR direction = 'received' AND user = ?3) "
             "GROUP BY start, direction, org ORDER BY start, direction, org",
             *(since, step_s, user),

@@ -207,6 +207,8 @@ class JobFilter(Model, frozen=True):
     # The jobs that this batch's samples have now.
     batch: JobId | None = None
     since: float | None = None
+    # Some part of its id, its name or its sample's name, in any case.
+    search: Annotated[str, Meta(max_length=MAX_NAME_CHARS)] = ""
 
 
 EVERY_JOB = JobFilter()
@@ -228,6 +230,9 @@ class LatestJobs(Model, frozen=True):
     # Of all the user's jobs. A reader looks up the states that it knows.
     counts: dict[OpenEnum[State], Count]
     next: Count | None = None
+    # Also only `with_counts`: how many jobs pass the filter, and how many of those come before this page.
+    matching: Count = 0
+    newer: Count = 0
 
 
 class LogPosition(Model, frozen=True):
@@ -383,6 +388,10 @@ class ClusterView(Model, frozen=True):
     version: SoftwareVersion = ""
     features: Features = ()
     pause: Closure | None = None
+    # Which of our quotas there allows no further job. `free` is no more than what our quotas leave.
+    used_quota: Text = ""
+    # By APP@VERSION: why the user who asks could not run it there now. None if its terms are not known.
+    refusals: dict[Text, Text] | None = None
 
     def __post_init__(self) -> None:
         replace_unknown(self, "state", ClusterState, "suspect")

@@ -114,6 +114,8 @@ class Refusal(Model, frozen=True):
     reason: Text
     # The cluster would take the job if it had room, and will call the home back when it has.
     busy: bool = False
+    # With `busy`: what is lacking is not room, but quota.
+    over_quota: bool = False
 
 
 class Reserved(Model, frozen=True):

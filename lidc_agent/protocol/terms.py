@@ -93,6 +93,19 @@ class Terms(Model, frozen=True):
     unisolated: Unisolated | None = None
 
 
+class OfUser(Model, frozen=True):
+    # A user of the caller's org. If empty, only the quota of the whole org counts.
+    user: Annotated[str, Meta(max_length=255)] = ""
+
+
+class Allowance(Model, frozen=True):
+    """How much more an org may hold at a cluster now, whatever room the cluster has."""
+
+    left: Resources = Resources()
+    # Says which quota allows no further job, if one does not.
+    used_quota: Text = ""
+
+
 class Partner(Model, frozen=True):
     org: Org
     send: Gate | None = None
@@ -115,4 +128,5 @@ class SignedOrgPolicy(Model, frozen=True):
 
 
 TERMS = Call("terms", "agent", Nothing, Terms, reply_bytes=MEDIUM_BYTES)
+ALLOWANCE = Call("allowance", "agent", OfUser, Allowance)
 ORG_POLICY = Call("charter", "own agent", Nothing, SignedOrgPolicy, reply_bytes=MEDIUM_BYTES)

@@ -153,8 +153,9 @@ class JobRoutes:
         before = None if query.before is msgspec.UNSET else query.before
         with refused_as(404):
             wanted = await _filter_of(session, query)
+            wanted = replace(wanted, search=query.search.strip())
             page = await session.call(jobs.LATEST, jobs.Latest(query.limit, wanted, before, with_counts=True))
-        return models.Jobs(list(map(job_model, page.jobs)), page.counts, page.next)
+        return models.Jobs(list(map(job_model, page.jobs)), page.counts, page.next, page.matching, page.newer)
 
     async def _cancel_many(self, asked: Asked) -> models.CancelledJobs:
         session = asked.caller.session

@@ -4,9 +4,11 @@ from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
+from lidc_agent.client.peers import Standing
 from lidc_agent.home.pending_reasons import Cause
 from lidc_agent.protocol.jobs import LOG_PAGE_BYTES, State, Stream
 from lidc_agent.protocol.lake import Readers
+from lidc_agent.protocol.request import MAX_NAME_CHARS
 
 Value = str | int | float | bool
 
@@ -88,6 +90,9 @@ class Retry(ChosenJobs, frozen=True):
 
 
 class JobPage(JobFilters, frozen=True):
+    search: Annotated[
+        str, Meta(max_length=MAX_NAME_CHARS, description="Part of a job's id, name or sample, in any case.")
+    ] = ""
     limit: Annotated[int, Meta(ge=1, le=200)] = 50
     before: Annotated[int, Meta(ge=0, le=2**53, description="The `next` of the page before.")] | UnsetType = (
         UNSET
@@ -109,6 +114,11 @@ class Sharing(RequestModel, frozen=True):
     private: bool = False
     require: Annotated[str, Meta(max_length=4096)] | None = None
     pinned: bool | None = None
+
+
+class Since(RequestModel, frozen=True):
+    after: Annotated[str, Meta(max_length=100, description="The `cursor` of the answer before.")] = ""
+    wait: Annotated[int, Meta(ge=0, le=60, description="The most seconds to wait for a change.")] = 0
 
 
 class Span(RequestModel, frozen=True):
@@ -136,6 +146,7 @@ class Job(ResponseModel, frozen=True):
     advice: str
     batch: str | None
     sample: str | None
+    samples: Annotated[int, Meta(description="For a batch, how many samples it has.")]
     warning: str
     parts: tuple[str, ...]
     name: str | None
@@ -163,11 +174,16 @@ class Job(ResponseModel, frozen=True):
 
 
 class Jobs(ResponseModel, frozen=True):
-    """The newest first, without their `outputs`. `counts` is of all your jobs."""
+    """The newest first, without their `outputs`. `counts` is of all your jobs.
+
+    `matching` counts those that pass the filters, and `newer` those of them that come before this page.
+    """
 
     jobs: list[Job]
     counts: dict[State, int]
     next: int | None
+    matching: int
+    newer: int
 
 
 class CancelledJobs(ResponseModel, frozen=True):
@@ -227,8 +243,20 @@ class Amounts(ResponseModel, frozen=True):
     gpu: int
 
 
+class PeerApp(ResponseModel, frozen=True):
+    """Whether you could run it there now, in its default size. Null if we have not asked that cluster."""
+
+    name: str
+    version: str | None
+    may_run: bool | None
+    reason: str | None
+
+
 class Peer(ResponseModel, frozen=True):
-    """`size` is of its largest node and `free` of its emptiest. Both are null for a cluster in another zone."""
+    """`size` is of its largest node and `free` of its emptiest, up to what our quotas there leave.
+
+    Both are null for a cluster in another zone. The other fields but `nodes` are those of `lidc peers --json`.
+    """
 
     cluster: str
     key: str
@@ -243,6 +271,13 @@ class Peer(ResponseModel, frozen=True):
     size: Amounts | None
     free: Amounts | None
     paused: str | None
+    version: str | None
+    features: list[str]
+    takes_our_jobs: bool
+    standing: Standing
+    sharing: str
+    used_quota: str | None
+    offers: list[PeerApp]
 
 
 class Peers(ResponseModel, frozen=True):
@@ -303,8 +338,22 @@ class Usage(ResponseModel, frozen=True):
     periods: list[Period]
 
 
+class HoldupCause(ResponseModel, frozen=True):
+    """`clusters` names the first few of `cluster_count`. `example` is what one of them says to a job of yours."""
+
+    cause: Cause
+    reason: str
+    clusters: list[str]
+    cluster_count: int
+    example: str | None
+
+
 class Holdup(ResponseModel, frozen=True):
-    """Jobs of one app that wait for one cause. If they are `stuck`, someone has to act."""
+    """Jobs of one app that wait for the same `causes`. If they are `stuck`, someone has to act.
+
+    `cause`, `reason` and `clusters` repeat the first cause, which is the nearest to a yes. `job_ids` names a few of
+    the jobs that are `yours`.
+    """
 
     cause: Cause
     reason: str
@@ -313,6 +362,9 @@ class Holdup(ResponseModel, frozen=True):
     jobs: int
     since: float
     clusters: list[str]
+    causes: list[HoldupCause]
+    yours: int
+    job_ids: list[str]
 
 
 class Load(ResponseModel, frozen=True):
@@ -330,6 +382,12 @@ class Activity(ResponseModel, frozen=True):
     granted: dict[str, int]
     running_here: list[Load]
     problems: tuple[str, ...]
+
+
+class Cursor(ResponseModel, frozen=True):
+    """It differs from `after` if a job has changed."""
+
+    cursor: str
 
 
 class Me(ResponseModel, frozen=True):

@@ -1,21 +1,25 @@
 """Routes for the overlay: peers, apps and groups; and for this agent: activity, usage and whose token it is."""
 
 import asyncio
+import secrets
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import lru_cache
 
+import msgspec
 from cachetools import TTLCache
 
 from lidc_agent.client.apps import offered
+from lidc_agent.client.peers import peer_json
 from lidc_agent.grouping.survey import estimate
-from lidc_agent.home.pending_reasons import PASSING, Cause
+from lidc_agent.home.pending_reasons import Cause, PendingReason
 from lidc_agent.host.clock import monotonic
 from lidc_agent.matching.store import UsageStore
 from lidc_agent.overlay.layout import Layout, tag
 from lidc_agent.protocol import jobs
 from lidc_agent.protocol.calls import Nothing
+from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import ClusterView, Overview
 from lidc_agent.protocol.offer import Offer
 from lidc_agent.protocol.resources import Resources
@@ -24,21 +28,24 @@ from lidc_agent.web.control import require_admin
 from lidc_agent.web.parts import Parts
 from lidc_agent.web.routes import Asked, Route
 
-# All users get the same overview, so it is cached briefly and many open pages cost as much as one.
+# A user's overview is cached briefly, so that many open pages cost as much as one.
 OVERVIEW_CACHED_S = 1.0
 MAX_PENDING_REASONS, MAX_NAMED = 100, 5
 _STEPS_S = {"minute": 60, "hour": 3600, "day": 86400}
 _REASONS: dict[Cause, str] = {
-    "busy": "every cluster that matches is full",
+    "busy": "no room now",
+    "quota": "our quota is used up for now",
+    "hours": "outside the hours in which it may start",
     "queued": "in a cluster's own queue",
     "inputs": "waiting for another job's outputs",
-    "no-cluster": "no cluster offers the app now",
-    "down": "a cluster that might match is down",
-    "send": "our policy rules out every cluster that has the app",
+    "down": "down, and might match",
+    "paused": "paused, with no end set",
+    "refused": "turned down",
     "accept": "the other side's policy says no",
-    "job": "no cluster meets the job's or its data's requirements",
-    "size": "no cluster has a node large enough, or allows time enough",
-    "refused": "turned down by the clusters that have the app",
+    "size": "no node large enough, or not enough time allowed",
+    "job": "the job's or its data's requirements are not met",
+    "send": "our policy says no",
+    "no-cluster": "no cluster offers the app now",
     "silent": "the runner is out of touch",
 }
 
@@ -46,7 +53,9 @@ _REASONS: dict[Cause, str] = {
 class OverlayRoutes:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
-        self._cached: TTLCache[str, Overview] = TTLCache(1, OVERVIEW_CACHED_S, monotonic)
+        self._cached: TTLCache[Principal, Overview] = TTLCache(32, OVERVIEW_CACHED_S, monotonic)
+        # Revisions are counted anew at each start.
+        self._start = secrets.token_hex(4)
         self._one_query = asyncio.Lock()
         self._drawn: Callable[[Layout], list[models.Group]] = lru_cache(maxsize=1)(_drawn)
         self.routes = [
@@ -70,13 +79,26 @@ class OverlayRoutes:
                 self._activity,
                 models.Activity,
             ),
+            Route(
+                "GET", "/v1/holdups", "holdups", "Why your jobs wait.", self._own_holdups, list[models.Holdup]
+            ),
+            Route(
+                "GET",
+                "/v1/changes",
+                "changes",
+                "Wait until a job changes: one of yours, or for an admin, any user's.",
+                self._changes,
+                models.Cursor,
+                models.Since,
+            ),
             Route("GET", "/v1/me", "me", "Whose token this is.", self._me, models.Me),
         ]
 
     async def _overview(self, asked: Asked) -> Overview:
-        overview = self._cached.get("overview")
+        session = asked.caller.session
+        overview = self._cached.get(session.me.principal)
         if overview is None:
-            overview = self._cached["overview"] = await asked.caller.session.call(jobs.OVERVIEW, Nothing())
+            overview = self._cached[session.me.principal] = await session.call(jobs.OVERVIEW, Nothing())
         return overview
 
     async def _peers(self, asked: Asked) -> models.Peers:
@@ -104,20 +126,13 @@ class OverlayRoutes:
     async def _activity(self, asked: Asked) -> models.Activity:
         require_admin(asked)
         seen = await self._overview(asked)
-        pending_reasons = [
-            models.Holdup(
-                *(one.cause, _REASONS[one.cause], one.cause not in PASSING, one.app, one.jobs, one.since),
-                sorted(map(str, one.clusters))[:MAX_NAMED],
-            )
-            for one in self._parts.pending_reasons()[:MAX_PENDING_REASONS]
-        ]
         held: defaultdict[str, list[Resources]] = defaultdict(list)
         for org, resources in self._parts.held():
             held[org.name].append(resources)
         return models.Activity(
             self._parts.jobs.count("Pending"),
             self._parts.jobs.count("Running"),
-            pending_reasons,
+            self._holdups(asked, only_own=False),
             {str(runner): count for runner, count in self._parts.jobs.active.count_by_runner().items()},
             [
                 models.Load(org, len(each), _amounts(sum(each, Resources())))
@@ -125,6 +140,23 @@ class OverlayRoutes:
             ],
             tuple(filter(None, (self._parts.epochs.loss, *seen.problems, *seen.warnings))),
         )
+
+    async def _own_holdups(self, asked: Asked) -> list[models.Holdup]:
+        return self._holdups(asked, only_own=True)
+
+    def _holdups(self, asked: Asked, only_own: bool) -> list[models.Holdup]:
+        reasons = self._parts.pending_reasons(asked.caller.session.me.principal, only_own)
+        return list(map(_holdup, reasons[:MAX_PENDING_REASONS]))
+
+    async def _changes(self, asked: Asked) -> models.Cursor:
+        store = self._parts.jobs
+        user = None if asked.caller.token.admin else asked.caller.session.me.principal
+
+        def cursor() -> str:
+            return f"{self._start}-{store.revisions[user] if user else store.revisions.total()}"
+
+        await store.changes.until(lambda: cursor() != asked.query.after, asked.query.wait, user)
+        return models.Cursor(cursor())
 
     async def _me(self, asked: Asked) -> models.Me:
         token, user = asked.caller.token, asked.caller.session.me.principal
@@ -147,20 +179,29 @@ def _app(offer: Offer, clusters: list[ClusterView]) -> models.App:
 
 def _peer(view: ClusterView) -> models.Peer:
     heard = view.size != Resources()
-    return models.Peer(
-        str(view.cluster),
-        view.cluster.org.key,
-        view.state,
-        None if view.rtt_ms is None else round(view.rtt_ms, 3),
-        view.group,
-        sorted({offer.name for offer in view.apps}),
-        view.send,
-        view.accept,
-        view.caution or None,
-        view.nodes if heard else None,
-        _amounts(view.size) if heard else None,
-        _amounts(view.free) if heard else None,
-        view.pause.describe(time.time()) if view.pause else None,
+    room = {
+        "nodes": view.nodes if heard else None,
+        "size": msgspec.structs.asdict(_amounts(view.size)) if heard else None,
+        "free": msgspec.structs.asdict(_amounts(view.free)) if heard else None,
+    }
+    return msgspec.convert(peer_json(view, time.time()) | room, models.Peer)
+
+
+def _holdup(one: PendingReason) -> models.Holdup:
+    causes = [
+        models.HoldupCause(
+            cause,
+            _REASONS[cause],
+            sorted(map(str, clusters))[:MAX_NAMED],
+            len(clusters),
+            one.examples.get(cause),
+        )
+        for cause, clusters in one.causes.items()
+    ]
+    first = causes[0]
+    return models.Holdup(
+        *(first.cause, first.reason, one.is_stuck, one.app, one.jobs, one.since, first.clusters),
+        *(causes, one.own_jobs, list(one.own_ids)),
     )
 
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 from lidc_agent.backends.interface import Supply
 from lidc_agent.folder.layout import Folder
 from lidc_agent.home.failover.epochs import Epochs
-from lidc_agent.home.pending_reasons import PendingReason
+from lidc_agent.home.pending_reasons import PendingReasons
 from lidc_agent.home.store.jobs import JobStore
 from lidc_agent.host.clock import Host
 from lidc_agent.host.storage import Database
@@ -41,7 +41,7 @@ class Parts:
     host: Host
     jobs: JobStore
     epochs: Epochs
-    pending_reasons: Callable[[], list[PendingReason]]
+    pending_reasons: PendingReasons
     # What each attempt on this cluster holds, with its org.
     held: Callable[[], list[tuple[Org, Resources]]]
     supply: Callable[[], Supply]

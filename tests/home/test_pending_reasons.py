@@ -46,3 +46,20 @@ async def test_a_job_in_a_clusters_queue_is_counted_once_and_one_whose_app_has_g
     await home.client().submit("work", {"seconds": 2})
     (home.folder.apps / "work.toml").unlink()
     await until(lambda: pending_reasons(home) == {"queued": (1, {"a/main"}), "no-cluster": (1, set())})
+
+
+async def test_a_user_is_given_only_her_own_jobs_ids_and_a_dead_cluster_that_could_never_match_is_not_blamed(
+    world,
+):
+    home, runner = await world.org("a", offers=False), await world.org("b")
+    await world.connect(home, runner)
+    job = await home.client().submit("work", {"seconds": 1}, require='TARGET.Org == "c"')
+    await until(lambda: pending_reasons(home) == {"job": (1, {"b/main"})})
+    await runner.cut_power()
+    await asyncio.sleep(120)
+    assert pending_reasons(home) == {"job": (1, {"b/main"})}
+    reasons = home.agent.home.pending_reasons
+    [own], [others] = reasons(home.agent.home.jobs[job.id].owner), reasons(home.agent.overlay.view.me)
+    assert (own.own_ids, 'TARGET.Org == "c"' in own.examples["job"]) == ((job.id,), True)
+    assert (others.jobs, others.own_ids, others.examples) == (1, (), {})
+    assert reasons(home.agent.overlay.view.me, only_own=True) == []

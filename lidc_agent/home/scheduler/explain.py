@@ -53,6 +53,7 @@ class Explainer:
         for target, verdict in queue.matches.verdicts.items():
             if isinstance(verdict, Objection) and (cluster := self._view.clusters.get(target.cluster)):
                 answers[target] = self._matcher.match(queue, cluster, target.option)
+            answers[target] = self._matcher.objection_while_down(queue, target) or answers[target]
         return await asyncio.to_thread(self._verdicts, queue, answers, estimates)
 
     def _verdicts(

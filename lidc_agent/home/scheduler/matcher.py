@@ -12,11 +12,12 @@ from msgspec.structs import replace
 
 from lidc_agent.errors import UsageError
 from lidc_agent.home.job import JobRecord, Size
-from lidc_agent.home.scheduler.queue import Fit, Queue
+from lidc_agent.home.scheduler.queue import Fit, Queue, Target
 from lidc_agent.home.scheduler.terms import TermsCache
 from lidc_agent.matching.ads import JobAd
 from lidc_agent.matching.match import Objection, match, would_send
 from lidc_agent.matching.offers import choose_offer
+from lidc_agent.matching.opening import reads_the_clock
 from lidc_agent.matching.policy import PolicySet
 from lidc_agent.matching.preference import Candidate, rank_of
 from lidc_agent.overlay.view import Cluster, View
@@ -110,6 +111,18 @@ class Matcher:
             in_our_group=description.group is not None and description.group == job.group,
         )
         return Match(candidate, Fit(description, node))
+
+    def objection_while_down(self, queue: Queue, target: Target) -> Objection | None:
+        """Why a cluster that is down would not take the job if it came back, going by the terms that it last had."""
+        peer = target.cluster
+        if self.view.is_usable(peer) or peer not in self.view.clusters or not self.terms.has_known(peer):
+            return None
+        seen = self.terms.last_known(self.view.clusters[peer])
+        found = match(queue.ads[target.option], seen, self.policies()(peer.org).guards)
+        if not isinstance(found, Objection) or found.cause == "closure":
+            return None
+        # If only the hour is wrong, it could take the job once it is back.
+        return None if found.check and reads_the_clock(found.check) else found
 
     def would_send(self, job: JobRecord, peer: Principal) -> bool:
         """Whether our side would let the job go to that cluster. The cluster need not be up."""

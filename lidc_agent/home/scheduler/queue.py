@@ -99,6 +99,9 @@ class Refusals:
         """Whether it refused only for lack of room. The queue is then on its wait list."""
         return target in self._known and self._known[target].refusal.busy
 
+    def is_over_quota(self, target: Target) -> bool:
+        return self.is_busy(target) and self._known[target].refusal.over_quota
+
     def is_hopeful(self, target: Target) -> bool:
         return target not in self._known or self.is_busy(target)
 

@@ -105,6 +105,10 @@ class TermsCache:
             cluster.principal, terms, (), public.time, public.rtt_ms, public.group, public.features
         )
 
+    def has_known(self, peer: Principal) -> bool:
+        """Whether `last_known` has that cluster's terms, and not just its public profile."""
+        return peer in self._entries and not self._entries[peer].has_failed
+
     def is_any_missing(self, peers: Iterable[Principal]) -> bool:
         """Whether one of these clusters is up, and yet has failed to send its terms."""
         clusters = self._view.clusters

@@ -9,6 +9,7 @@ from lidc_agent.protocol.identity import Principal
 
 
 class AwaitingInputs(NamedTuple):
+    owner: Principal
     app: str
     submitted_at: float
 
@@ -50,4 +51,4 @@ class ActiveJobs:
             self._jobs[job.id] = job
             self._by_runner.setdefault(attempt.runner, {})[job.id] = job
         if job.awaits and not job.attempt:
-            self.awaiting_inputs[job.id] = AwaitingInputs(job.request.app, job.submitted_at)
+            self.awaiting_inputs[job.id] = AwaitingInputs(job.owner, job.request.app, job.submitted_at)

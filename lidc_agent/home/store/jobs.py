@@ -6,6 +6,7 @@ record calls for.
 
 import logging
 import sqlite3
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -61,6 +62,8 @@ class JobStore:
         self.active = ActiveJobs()
         # Wakes those who wait for news of a job or a batch, by its id.
         self.changes = batches.changes
+        # How often each user's jobs have changed since the start. `changes` tells of that by the user, and by None.
+        self.revisions: Counter[Principal] = Counter()
         self._database = database
         self._batches = batches
         self._catalog = catalog
@@ -197,7 +200,7 @@ class JobStore:
         """This is not stored. It lasts until the job's next change."""
         if (job := self.active.get(job_id)) and job.attempt:
             self._progress[job_id] = text[:2000]
-            self.changes.notify(job_id)
+            self._notify(job)
 
     def revisit(self, job_id: str) -> None:
         """Have the driver look at a job again, although its record has not changed."""
@@ -293,7 +296,12 @@ class JobStore:
             self.unfinished += 1
             log.debug("job %s of %s: taken, for %s", job.id, job.owner, job.request.app_label)
         self.revisit(job.id)
-        self.changes.notify(job.id)
+        self._notify(job)
+
+    def _notify(self, job: JobRecord) -> None:
+        self.revisions[job.owner] += 1
+        for subject in (job.id, job.owner, None):
+            self.changes.notify(subject)
 
 
 def count_by_state(database: Database) -> dict[str, int]:

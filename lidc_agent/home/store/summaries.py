@@ -83,6 +83,14 @@ class JobSummaries:
         )
         return [number for (number,) in rows.fetchall()]
 
+    def count(self, owner: Principal, wanted: JobFilter, start: int = 0) -> int:
+        """How many jobs pass, from that row number on."""
+        conditions = [("number >= ?", (start,)), *_conditions(owner, wanted)]
+        query = (
+            f"SELECT count(*) FROM job_summaries AS job WHERE {' AND '.join(text for text, _ in conditions)}"
+        )
+        return int(self._database.value(query, *(value for _, values in conditions for value in values)))
+
     def ids_beginning(self, owner: Principal, prefix: str, limit: int) -> list[str]:
         """The ids of the owner's jobs and batches that begin so, or whose part after the dash does."""
         found: dict[str, None] = {}
@@ -130,6 +138,14 @@ def _conditions(owner: Principal, wanted: JobFilter) -> list[tuple[str, tuple[ob
     if wanted.batch:
         members = "SELECT jobs.number FROM samples JOIN jobs ON jobs.id = samples.job WHERE batch = ?"
         found.append((f"number IN ({members})", (wanted.batch,)))
+    if wanted.search:
+        by_id = "SELECT number FROM jobs WHERE instr(id, lower(?))"
+        by_sample = (
+            "SELECT jobs.number FROM samples CROSS JOIN jobs ON jobs.id = samples.job "
+            "WHERE instr(lower(samples.name), lower(?))"
+        )
+        condition = f"(instr(lower(name), lower(?)) OR number IN ({by_id} UNION ALL {by_sample}))"
+        found.append((condition, (wanted.search,) * 3))
     if wanted.states:
         # The index has the state, so the wide rows of `jobs` are not read.
         marks = ", ".join("?" * len(wanted.states))

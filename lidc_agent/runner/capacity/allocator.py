@@ -160,7 +160,11 @@ class Allocator:
             or self.ledger.no_room(home.org, room)
             or (None if had_turn else self.arbiter.obstacle(home, room, monotonic()))
         )
-        return Refusal(obstacle, busy=True) if obstacle else None
+        if not obstacle:
+            return None
+        return Refusal(
+            obstacle, busy=True, over_quota=obstacle == self.ledger.used_quota(home.org, room, limits)
+        )
 
     def add_to_wait_list(self, home: Principal, room: Room, jobs: int) -> None:
         if not self.preemption.obstacle(home.org, room, monotonic()):

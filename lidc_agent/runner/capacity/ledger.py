@@ -12,8 +12,8 @@ from lidc_agent.backends.interface import Supply
 from lidc_agent.matching.quotas import exceeded, period_s
 from lidc_agent.protocol.identity import Org
 from lidc_agent.protocol.placement import Room
-from lidc_agent.protocol.resources import Resources
-from lidc_agent.protocol.terms import Quota
+from lidc_agent.protocol.resources import UNLIMITED, Resources
+from lidc_agent.protocol.terms import Allowance, Quota
 from lidc_agent.runner.capacity.packing import Need, Packing
 
 # An org and one of its users. An empty user stands for the whole org.
@@ -58,23 +58,41 @@ class Ledger:
 
     def over_quota(self, org: Org, room: Room, limits: Limits, ended: Sequence[Claim] = ()) -> str | None:
         """Why the quotas do not allow that room, if the claims in `ended` had run to their time limits and gone."""
+        if used := self.used_quota(org, room, limits, ended):
+            return used
+        held, _ = self._then_held((org, ""), room, ended)
+        if not any(held.fits(total) for total in limits.totals):
+            return f"it is busy, with no room for {room.resources.on(room.nodes)}"
+        return None
 
-        def then_held(user: str) -> tuple[Resources, int]:
-            gone = [c.room.total for c in ended if c.org == org and user in ("", c.room.user)]
-            held = self._held.get((org, user), Resources()) - sum(gone, Resources())
-            return held + room.total, self._jobs[org, user] - len(gone) + 1
-
+    def used_quota(self, org: Org, room: Room, limits: Limits, ended: Sequence[Claim] = ()) -> str | None:
+        """As `over_quota`, without the size that we show the org, which it takes for that of the cluster."""
         for user, quota in {room.user: limits.user_quota, "": limits.quota}.items():
             holder = org, user
             cpu_s: float = self._cpu_s[holder] + _most_cpu_s(room)
             cpu_s += 0 if quota.cpu_s is None else self._spent_cpu_s(org, user, period_s(quota))
-            if limit := exceeded(quota, *then_held(user), cpu_s):
+            if limit := exceeded(quota, *self._then_held(holder, room, ended), cpu_s):
                 who = f"{user}@{org.name} is using a user's" if user else f"{org.name} is using its"
                 how = ", counting each job up to its time limit" if "hours" in limit else ""
                 return f"{who} quota of {limit}{how}"
-        if not any(then_held("")[0].fits(total) for total in limits.totals):
-            return f"it is busy, with no room for {room.resources.on(room.nodes)}"
         return None
+
+    def allowance(self, org: Org, user: str, limits: Limits) -> Allowance:
+        if used := self.used_quota(org, Room("any", Resources(1, 1), 1, user=user), limits):
+            return Allowance(used_quota=used)
+        largest = max(limits.totals, key=Resources.amounts, default=Resources())
+        left = largest - self._held.get((org, ""), Resources())
+        for holder, quota in {user: limits.user_quota, "": limits.quota}.items():
+            amounts = quota.cpu, quota.memory_mib, None, quota.gpu
+            most = Resources(*(UNLIMITED.cpu if amount is None else amount for amount in amounts))
+            left = left.capped(most - self._held.get((org, holder), Resources()))
+        return Allowance(left)
+
+    def _then_held(self, holder: _Holder, room: Room, ended: Sequence[Claim]) -> tuple[Resources, int]:
+        org, user = holder
+        gone = [c.room.total for c in ended if c.org == org and user in ("", c.room.user)]
+        held = self._held.get(holder, Resources()) - sum(gone, Resources())
+        return held + room.total, self._jobs[holder] - len(gone) + 1
 
     def holds_any(self, org: Org) -> bool:
         return (org, "") in self._held

@@ -23,7 +23,7 @@ from lidc_agent.protocol.placement import (
     slot_nonce,
 )
 from lidc_agent.protocol.request import Request
-from lidc_agent.protocol.terms import TERMS
+from lidc_agent.protocol.terms import ALLOWANCE, TERMS, Allowance, OfUser
 from lidc_agent.rpc.callee import Asked
 from lidc_agent.runner.capacity.allocator import Allocator
 from lidc_agent.runner.capacity.demands import Demands
@@ -41,6 +41,7 @@ class Reservations:
         self._credential = credential
         self._audit = audit
         rpc.serve(TERMS, self._terms.show)
+        rpc.serve(ALLOWANCE, self._allowance)
         rpc.serve(placement.RESERVE, self._reserve)
         rpc.serve(placement.PROLONG, self._prolong)
         rpc.serve(placement.RELEASE, self._release)
@@ -61,6 +62,12 @@ class Reservations:
         else:
             allocator.claim(grant.attempt, home.org, room)
         return refusal
+
+    async def _allowance(self, asked: Asked[OfUser]) -> Allowance:
+        limits = self._terms.limits(asked.by.org)
+        return (
+            self._allocator.ledger.allowance(asked.by.org, asked.body.user, limits) if limits else Allowance()
+        )
 
     async def _reserve(self, asked: Asked[Reserve]) -> Reserved:
         allocator = self._allocator
