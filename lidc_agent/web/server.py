@@ -77,7 +77,7 @@ async def _api(parts: Parts, monitoring: Monitoring, callers: Callers, tes: Tes)
             resource.add_route(method, partial(route.answer, callers))
     TesRoutes(parts, callers, tes).add_to(app)
     described = document(routes)
-    pages = await asyncio.to_thread(Pages, parts)
+    pages = await asyncio.to_thread(Pages, parts, callers)
 
     async def openapi(request: web.Request) -> web.Response:
         return json_response(described)
@@ -90,6 +90,7 @@ async def _api(parts: Parts, monitoring: Monitoring, callers: Callers, tes: Tes)
     app.router.add_get("/metrics", metrics, name="metrics")
     app.router.add_get("/", pages.file, name="dashboard")
     app.router.add_post("/dashboard/sign-in", pages.sign_in, name="sign_in")
+    app.router.add_post("/dashboard/sign-out", pages.sign_out, name="sign_out")
     app.router.add_get("/dashboard/{file}", pages.file, name="dashboard_file")
     return app
 

@@ -66,7 +66,7 @@ def fill(site, spare):
                 cpu_s,
                 4096 * cpu_s,
             )
-            database.execute("INSERT INTO usage VALUES (?, ?, 1, ?, ?, '', '', 'sh', ?, ?, ?, 0)", *row)
+            database.execute("INSERT INTO usage VALUES (?, ?, 1, ?, ?, '', '', 'sh', ?, ?, ?, 0, NULL)", *row)
 
 
 def _records(ours, spare, chance):

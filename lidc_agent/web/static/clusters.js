@@ -1,53 +1,53 @@
 // Every cluster in a table, those in trouble first.
 
 import { get } from "./api.js";
-import { STANDINGS, chips, isUp, matches, meter, sharing, standing, standingBadge } from "./cluster.js";
-import { card, empty, h, paint, table } from "./dom.js";
+import { STANDINGS, appChip, isUp, matches, meter, standingBadge } from "./cluster.js";
+import { card, empty, h, searchBox, table } from "./dom.js";
 import { memory, number, rtt } from "./format.js";
+import { href } from "./route.js";
 
 const MAX_ROWS = 300;
 const MAX_APPS = 5;
-const HEADINGS = ["Cluster", "State", ">Round trip", "Group", ">Nodes", "CPUs", "Memory", "GPUs", "Jobs pass", "Apps"];
-const urgency = (peer) => Object.keys(STANDINGS).indexOf(standing(peer));
+const urgency = (peer) => Object.keys(STANDINGS).indexOf(peer.standing);
+const address = (peer) => href("overview", "", { cluster: peer.cluster });
 
-function row(peer, agent) {
-  const own = peer.cluster === agent;
-  const more = peer.apps.length - MAX_APPS;
-  return h(
-    "tr",
-    null,
-    h("td.whole", null, h("b", { title: peer.key }, peer.cluster), peer.caution && h("div.caution", null, peer.caution)),
-    h("td", null, standingBadge(peer)),
-    h("td.number", null, own ? "this agent" : isUp(peer) && rtt(peer.rtt_ms)),
-    h("td.muted.whole", null, peer.group),
-    h("td.number", null, peer.nodes),
-    h("td", null, meter(peer, "cpu")),
-    h("td", null, meter(peer, "memory_mib", memory)),
-    h("td", null, meter(peer, "gpu")),
-    h("td.muted.whole", null, !own && sharing(peer)),
-    h("td", { title: peer.apps.join(", ") }, chips([...peer.apps.slice(0, MAX_APPS), ...(more > 0 ? [`+${more}`] : [])])),
-  );
+function apps(peer) {
+  const more = peer.offers.length - MAX_APPS;
+  const rest = more > 0 && h("a.chip", { href: address(peer) }, `${number(more)} more`);
+  return peer.offers.length > 0 && h("span.chips", null, peer.offers.slice(0, MAX_APPS).map(appChip), rest);
 }
 
-export function clusters(me) {
-  const list = h("div");
-  const search = h("input", { type: "search", placeholder: "Name, group, state or app", "aria-label": "Filter clusters", oninput: () => draw() });
-  let peers = [];
+function columns(agent) {
+  const isOwn = (peer) => peer.cluster === agent;
+  return [
+    { title: "Cluster", kind: "first.whole", cell: (peer) => h("a", { href: address(peer), title: peer.key }, h("b", null, peer.cluster)) },
+    { title: "State", kind: "state", cell: standingBadge },
+    { title: "Round trip", kind: "number", cell: (peer) => (isOwn(peer) ? "this agent" : isUp(peer) && rtt(peer.rtt_ms)) },
+    { title: "Group", kind: "muted.whole", cell: (peer) => peer.group },
+    { title: "Nodes", kind: "number", cell: (peer) => peer.nodes },
+    { title: "CPUs", cell: (peer) => meter(peer, "cpu") },
+    { title: "Memory", cell: (peer) => meter(peer, "memory_mib", memory) },
+    { title: "GPUs", cell: (peer) => meter(peer, "gpu") },
+    { title: "Jobs", kind: "sharing", cell: (peer) => !isOwn(peer) && h(peer.caution ? "span.caution" : "span.muted", null, peer.sharing) },
+    { title: "Apps", kind: "apps", cell: apps },
+  ];
+}
 
-  function draw() {
-    const found = peers.filter((peer) => matches(peer, search.value)).sort((a, b) => urgency(a) - urgency(b));
-    const note = `${number(Math.min(found.length, MAX_ROWS))} of ${number(peers.length)}. Amounts are of a cluster's emptiest node, and are heard only within a zone.`;
-    paint(list, found, () =>
-      found.length
-        ? [table(HEADINGS, found.slice(0, MAX_ROWS).map((peer) => row(peer, me.agent))), h("p.foot", null, note)]
-        : empty("No cluster matches."),
+export function clusters(page) {
+  function draw(peers, { query: { search = "" } }) {
+    const found = peers.filter((peer) => matches(peer, search)).sort((a, b) => urgency(a) - urgency(b));
+    const shown = found.slice(0, MAX_ROWS);
+    const note =
+      `${number(shown.length)} of ${number(peers.length)}. Jobs says whether we send jobs there, and accept theirs. ` +
+      "A tick marks an app that you may run there; open a cluster for the reasons. " +
+      "Amounts are of its emptiest node, up to our quota, and are heard only within a zone.";
+    const row = (peer) => ({ key: `${peer.cluster} ${peer.key}`, "data-cluster": peer.cluster });
+    return card(
+      "Clusters",
+      searchBox("Name, group, state or app", search, (text) => page.setQuery({ search: text }, { reload: false })),
+      found.length ? [table("stacks", columns(page.me.agent), shown, row), h("p.foot", null, note)] : empty("No cluster matches."),
     );
   }
 
-  async function load() {
-    const seen = await get("/v1/peers");
-    return () => ((peers = seen.clusters), draw());
-  }
-
-  return { element: card("Clusters", search, list), load };
+  return { load: async () => (await get("/v1/peers")).clusters, draw, everyMs: () => 2000 };
 }

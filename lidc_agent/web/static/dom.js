@@ -1,74 +1,72 @@
-// Making elements. A string only ever becomes a text node, so nothing that a user or a peer wrote is markup.
+// Describes elements, which Vue then creates or updates in place. A string only ever becomes text or the value of an
+// attribute, so nothing that a user or a peer wrote is markup.
 
 // Control codes, and the marks that turn the direction of the text around them.
 const HIDDEN = /[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]/g;
 
 function plain(text) {
-  return String(text).replace(HIDDEN, (mark) => `\\u${mark.charCodeAt(0).toString(16).padStart(4, "0")}`);
+  return text.replace(HIDDEN, (mark) => `\\u${mark.charCodeAt(0).toString(16).padStart(4, "0")}`);
 }
 
-function nodes(children) {
-  const kept = [children].flat(Infinity).filter((child) => child !== null && child !== undefined && child !== false);
-  return kept.map((child) => (child instanceof Node ? child : plain(child)));
+// A child that is left out keeps its place as null, so that those after it keep their elements.
+function child(given) {
+  if (Array.isArray(given)) return given.map(child);
+  return typeof given === "string" ? plain(given) || null : given === false ? null : given;
 }
 
-function filled(element, classes, props, children) {
-  if (classes.length) element.setAttribute("class", classes.join(" "));
-  for (const [key, value] of Object.entries(props ?? {})) {
-    if (key.startsWith("on")) element.addEventListener(key.slice(2), value);
-    else if (key === "style") Object.assign(element.style, value);
-    else if (value !== false && value !== null && value !== undefined) element.setAttribute(key, plain(value));
-  }
-  element.append(...nodes(children));
-  return element;
-}
-
-// `kind` is a tag with its classes, as in "div.card.wide".
+// `kind` is an HTML or SVG tag with its classes, as in "div.card.wide". Give each row of a changing list a `key`.
 export function h(kind, props, ...children) {
   const [tag, ...classes] = kind.split(".");
-  return filled(document.createElement(tag), classes, props, children);
-}
-
-export function svg(kind, props, ...children) {
-  const [tag, ...classes] = kind.split(".");
-  return filled(document.createElementNS("http://www.w3.org/2000/svg", tag), classes, props, children);
-}
-
-const shown = new WeakMap();
-
-// Draws anew only if `facts` have changed, and not under a selection, so that text can be copied from a live page.
-export function paint(element, facts, draw) {
-  const key = JSON.stringify(facts);
-  const selection = getSelection();
-  if (shown.get(element) === key) return;
-  if (shown.has(element) && !selection.isCollapsed && element.contains(selection.anchorNode)) return;
-  const focusable = () => [...element.querySelectorAll("a, button")];
-  const focused = focusable().indexOf(document.activeElement);
-  shown.set(element, key);
-  element.replaceChildren(...nodes(draw()));
-  focusable()[focused]?.focus({ preventScroll: true });
+  const title = props?.title ? plain(props.title) : null;
+  return Vue.h(tag, { ...props, title, class: classes.join(" ") || null }, children.map(child));
 }
 
 export function card(title, aside, ...content) {
   return h("section.card", null, h("div.head", null, h("h2", null, title), aside), content);
 }
 
-export function table(headings, rows) {
-  const cell = (text) => (text.startsWith?.(">") ? h("th.number", null, text.slice(1)) : h("th", null, text));
-  const whole = h("table", null, h("thead", null, h("tr", null, headings.map(cell))), h("tbody", null, rows));
-  return h("div.scroll", null, whole);
+// A column is { title, cell, kind }. `cell` takes a row, and `kind` has the classes of the column's cells.
+export function table(kind, columns, rows, propsOf) {
+  const classes = (column) => (column.kind ? `.${column.kind}` : "");
+  const cell = (column, row) => h(`td${classes(column)}`, { "data-label": column.title }, column.cell(row));
+  const line = (row) => h("tr", propsOf(row), ...columns.map((column) => cell(column, row)));
+  const head = h("tr", null, ...columns.map((column) => h(`th${classes(column)}`, { scope: "col" }, column.title)));
+  return h("div.scroll", null, h(`table.${kind}`, null, h("thead", null, head), h("tbody", null, ...rows.map(line))));
 }
 
 export function facts(pairs) {
-  const given = pairs.filter(([, value]) => value || value === 0);
-  return h("dl", null, given.map(([label, value]) => [h("dt", null, label), h("dd", null, value)]));
+  const fact = ([label, value]) => h("div", { key: label }, h("dt", null, label), h("dd", null, value));
+  return h("dl", null, ...pairs.filter(([, value]) => value || value === 0).map(fact));
 }
 
 export function choices(options, chosen, choose) {
   const button = ([value, ...label]) =>
-    h("button", { "aria-pressed": String(value === chosen), onclick: () => choose(value) }, label);
-  return h("div.choices", null, options.map(button));
+    h("button", { key: value, "aria-pressed": String(value === chosen), onClick: () => choose(value) }, label);
+  return h("div.choices", null, ...options.map(button));
+}
+
+export function searchBox(label, value, search) {
+  const onInput = ({ target }) => search(target.value);
+  return h("input", { type: "search", placeholder: label, "aria-label": label, maxlength: 200, value, onInput });
+}
+
+// `back` and `forth` are each a label and an action. A button with no action stays in reach of the keyboard.
+export function pager(text, back, forth) {
+  const turn = ([label, action]) => h("button", { "aria-disabled": String(!action), onClick: () => action && action() }, label);
+  return h("div.foot.line", null, h("span", null, text), (back[1] || forth[1]) && h("span.chips", null, turn(back), turn(forth)));
 }
 
 export const empty = (...text) => h("p.empty", null, text);
 export const badge = (kind, text) => h(`span.badge.${kind}`, null, text);
+
+// Makes a box whose content is drawn for its width in pixels, so that a picture's text keeps its size on a phone.
+export function measured(redraw) {
+  let width = 0;
+  const observer = new ResizeObserver(([{ contentRect }]) => {
+    if (Math.floor(contentRect.width) === width) return;
+    width = Math.floor(contentRect.width);
+    requestAnimationFrame(redraw);
+  });
+  const hooks = { onVnodeMounted: ({ el }) => observer.observe(el), onVnodeBeforeUnmount: ({ el }) => observer.unobserve(el) };
+  return (draw) => h("div", hooks, width > 0 && draw(width));
+}

@@ -17,3 +17,37 @@ export function age(at) {
   if (minutes < 120) return `${minutes} min`;
   return minutes < 2880 ? `${Math.floor(minutes / 60)} h` : `${Math.floor(minutes / 1440)} days`;
 }
+
+export function bytes(size) {
+  return size < 2 ** 20 ? `${rough(size / 1024)} KiB` : memory(Math.round(size / 2 ** 20));
+}
+
+export function duration(seconds) {
+  if (seconds < 120) return `${rough(seconds)} s`;
+  return seconds < 7200 ? `${rough(seconds / 60)} min` : `${rough(seconds / 3600)} h`;
+}
+
+// What a job or an attempt has reserved.
+export function size({ cpu, memory_mib, gpu, nodes }) {
+  const each = [count(cpu, "CPU"), memory(memory_mib), gpu && count(gpu, "GPU")].filter(Boolean).join(", ");
+  return nodes > 1 ? `${number(nodes)} nodes, each with ${each}` : each;
+}
+
+// The first few of `total` names.
+export function some(names, total = names.length, most = 4) {
+  const shown = names.slice(0, most);
+  return shown.join(", ") + (total > shown.length ? ` and ${number(total - shown.length)} more` : "");
+}
+
+// The agent's messages have no full stop. One may begin with a name, so only a plain word gets a capital.
+export function sentence(text) {
+  const begun = /^(an?|it|no|our|the|there|this|that)\b[ ']/.test(text) ? text[0].toUpperCase() + text.slice(1) : text;
+  return /[.?!]$/.test(begun) ? begun : `${begun}.`;
+}
+
+// As Map.groupBy, which the browsers of long-lived Linux releases lack.
+export function grouped(items, keyOf) {
+  const groups = new Map(items.map((item) => [keyOf(item), []]));
+  for (const item of items) groups.get(keyOf(item)).push(item);
+  return groups;
+}
