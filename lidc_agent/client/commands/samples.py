@@ -56,7 +56,7 @@ def command_samples(
     rows = read_samples(each, offer, (), warn, columns, in_lake) if each else [Sample("", "", {}, {})]
     if len(rows) * prod(map(len, sweeps.values())) > MAX_SAMPLES:
         raise UsageError(f"that is over the limit of {MAX_SAMPLES:,} jobs in a batch")
-    given = {key for row in rows for key in (*row.params, *row.settings)}
+    given = {key for row in rows for key in (*row.params, *row.columns)}
     for name in (name for name in used if name not in (*given, *sweeps, SAMPLE)):
         warn(f"warning: nothing gives a value to {{{name}}}, so it stands for itself")
 

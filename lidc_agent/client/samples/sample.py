@@ -28,6 +28,8 @@ class Sample:
     headers: dict[str, str] = field(default_factory=dict)
     # For a user's own command: that command, in place of the parameters.
     shown: str = ""
+    # The parameters and settings for which the sheet has a column, whether or not this row has a value.
+    columns: frozenset[str] = frozenset()
 
 
 def stem(path: str) -> str:

@@ -97,7 +97,8 @@ class _RowReader:
         if problem := mate_problem(self.offer, params):
             raise UsageError(problem)
         headers = {key: self.header.cell(self.columns.sizes[key]) for key in settings}
-        return Sample(name, self.place(name, lanes), params, settings, headers)
+        columns = frozenset((*self.columns.params, *self.columns.sizes))
+        return Sample(name, self.place(name, lanes), params, settings, headers, columns=columns)
 
     def place(self, name: str, lanes: list[Lane]) -> str:
         lines = ", ".join(str(lane.row.line) for lane in lanes[:8]) + (", ..." if len(lanes) > 8 else "")
