@@ -1,6 +1,7 @@
 """`lidc jobs --here` and `lidc cancel --here`: what runs on this cluster, for every org."""
 
 import sys
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -58,6 +59,20 @@ def cancel_here(wanted: HereFilter, reason: str | None, yes: bool, as_json: bool
         sys.exit(1)
     if not ended:
         raise LidcError("no job that runs or waits here passes that filter")
+
+
+def others_jobs(texts: tuple[str, ...]) -> list[str]:
+    """The jobs of these ids that run or wait on this cluster, and are not our own. Only the admin can find any."""
+
+    async def own_name(session: Session) -> tuple[str, str]:
+        return session.me.principal.name, session.me.principal.org.name
+
+    with suppress(LidcError):
+        if chosen_folder().agent_is_running():
+            begun = tuple(text.strip().lower() for text in texts)
+            rows, me = _find(HereFilter(begun, ("Pending", "Running")), None), in_session(own_name)
+            return list(dict.fromkeys(row.id for row in rows if (row.user, row.org) != me))
+    return []
 
 
 def _find(wanted: HereFilter, limit: int | None) -> list[AttemptHere]:

@@ -213,7 +213,15 @@ def _cancel_named(texts: tuple[str, ...], as_json: bool) -> None:
 
     for text in texts:
         queries.short_id(text)
-    found = in_session(work)
+    try:
+        found = in_session(work)
+    except LidcError as error:
+        from lidc_agent.cli.here import others_jobs
+
+        if theirs := others_jobs(texts):
+            hint = f"to end another user's job on this cluster, run `lidc cancel --here {' '.join(theirs)}`"
+            raise LidcError(f"{error}; {hint}") from None
+        raise
     show_job(found[0], as_json) if len(texts) == 1 else show_jobs(found, as_json)
     ended = [job for job in found if job.state != "Cancelled"]
     for job in ended:

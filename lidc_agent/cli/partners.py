@@ -77,11 +77,10 @@ def allow(
     show(f"Our jobs {'may' if opened.send else 'may not'} go to {found.name}.")
     if opened.accept:
         limit = opened.accept.quota.cpu
-        which = (
-            "any app but their own code"
-            if opened.accept.gate.apps is None
-            else ", ".join(opened.accept.gate.apps).replace(ANY_APP, "any app but their own code") or "no app"
-        )
+        allowed = (ANY_APP,) if opened.accept.gate.apps is None else opened.accept.gate.apps
+        which = ", ".join(app for app in allowed if app != ANY_APP) or "no app"
+        if ANY_APP in allowed:
+            which = f"{which} and the installed apps" if len(allowed) > 1 else "any app but their own code"
         cpus = "any number of CPUs" if limit is None else f"up to {limit} CPU{'' if limit == 1 else 's'}"
         show(f"Its users may run {which} here, on {cpus}.")
         tell(f"Isolation: {isolation_in_force(folder, make_backend(folder)).text}.")

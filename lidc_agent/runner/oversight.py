@@ -12,7 +12,7 @@ from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.protocol import control
 from lidc_agent.protocol.control import AttemptHere, AttemptsHere, CancelHere, HereFilter, HerePage
 from lidc_agent.protocol.jobs import State
-from lidc_agent.protocol.request import has_prefix
+from lidc_agent.protocol.request import check_id_prefix, has_prefix
 from lidc_agent.rpc.callee import Asked
 from lidc_agent.runner.attempt import Attempt, final_state
 from lidc_agent.runner.events import Stop
@@ -45,6 +45,8 @@ class Oversight:
         """End the attempts that pass the filter, and keep their jobs from coming back. Returns those."""
         if order.wanted == HereFilter():
             raise UsageError("name the jobs, or give a filter; `--state Running --state Pending` means all")
+        for begun in order.wanted.jobs:
+            check_id_prefix(begun)
         unended = list(filter(_is_unended, self._attempts.live.values()))
         rows = await self._rows(unended)
         chosen = {

@@ -116,6 +116,9 @@ def test_over_http_an_admin_sees_cancels_bars_and_pauses_and_a_user_cannot(sites
     admin.ask("POST", "/v1/here/cancel", {}, status=400)
     admin.ask("POST", "/v1/here/cancel", {"org": "guest", "user": ""}, status=400)
     host.lidc("cancel", "--here", "--org", "guest", "--state", "", "--yes", status=2)
+    for typed in (job, job.partition("-")[2][:6]):
+        assert f"`lidc cancel --here {job}`" in host.lidc("cancel", typed, status=1).stderr
+    assert "at least four characters" in host.lidc("cancel", "--here", job[:3], status=2).stderr
     admin.ask("POST", "/v1/here/cancel", {"user": "founder@guest", "reason": "too loud"})
     stays_away(guest, job, "too loud")
     assert (len(admin.get("/v1/usage/jobs").json["rows"]), user.get("/v1/usage/jobs").json["rows"]) == (1, [])
