@@ -24,6 +24,7 @@ PARAMS = {
     "output": Param(
         "strings", optional=True, help="Paths or patterns; by default all that is new or changed"
     ),
+    "folder": Param("strings", optional=True, help="An empty folder that the command finds in its own"),
     "env": Param("strings", optional=True, help="NAME=VALUE"),
     "workdir": Param("string", optional=True, help="Another path at which the job sees its working folder"),
     "image": Param(
@@ -83,6 +84,7 @@ def _check_inputs(values: Values) -> None:
         raise UsageError("`at` must give a path for each input")
     if len(mounts(values)) > MAX_MOUNTS:
         raise UsageError(f"the inputs are in over {MAX_MOUNTS} folders outside the command's own")
+    folders(values)
     taken = set()
     for typed, place in zip(_paths(values), places(values), strict=True):
         if place in taken:
@@ -97,6 +99,16 @@ def outputs_of(values: Values) -> tuple[str, ...]:
         return tuple(output.lstrip("/") for output in values.get("output", ()))
     named = [str(PurePosixPath(output)) for output in values.get("output", ())]
     return (*(one for one in named if one != "."), *(EVERYTHING if "." in named or not named else ()))
+
+
+def folders(values: Values) -> list[PurePosixPath]:
+    """The folders to make in the attempt's folder, besides those of the inputs."""
+    if len(given := values.get("folder", ())) > MAX_OUTPUTS:
+        raise UsageError(f"a command may name {MAX_OUTPUTS:,} folders")
+    for text in given:
+        if problem := path_problem(text):
+            raise UsageError(f"the folder {quote(text)} cannot be made: {problem}")
+    return [WORK / text for text in given]
 
 
 def places(values: Values) -> list[PurePosixPath]:

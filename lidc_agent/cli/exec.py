@@ -1,8 +1,13 @@
 """`lidc exec`: runs the user's own command on whichever cluster takes it."""
 
 import asyncio
+import fcntl
+import os
 import re
+import stat
 import sys
+import termios
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,6 +35,10 @@ from lidc_agent.protocol.request import COMMAND_APP, Request
 # A job that has not started by then says why.
 EXPLAIN_AFTER_S = 1.5
 MOST_PATHS_TOLD = 10
+_NO_STDIN = (
+    "a job gets no stdin, and there is data on ours. If the command reads it, put it in a file and write "
+    "--input FILE --shell 'COMMAND <FILE'; if not, add </dev/null"
+)
 _HINTS = {
     126: "the program could not be run; check its execute bit and its #! line",
     127: "a program was not found there; bring it with --conda, --image or --input",
@@ -116,6 +125,8 @@ def exec(
     request, selection = read_job(COMMAND_APP, (), **typed), Selection(exclude, include)
     if columns and not each:
         raise UsageError("--column names a column of a sheet; give the sheet with --each")
+    if _has_data_on_stdin():
+        raise UsageError(_NO_STDIN)
     if each or sweeps:
         from lidc_agent.cli import batch
 
@@ -135,6 +146,17 @@ def exec(
         show_job(found, as_json) if as_json else show(found.id)
     else:
         _run(request, command, selection, out, overwrite, as_json)
+
+
+def _has_data_on_stdin() -> bool:
+    """Nothing is read. A file that has been read in part belongs to a loop around us, as in `while read`."""
+    with suppress(OSError):
+        found = os.fstat(0)
+        if stat.S_ISREG(found.st_mode):
+            return found.st_size > 0 and os.lseek(0, 0, os.SEEK_CUR) == 0
+        if stat.S_ISFIFO(found.st_mode):
+            return any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
+    return False
 
 
 def _variable(text: str) -> tuple[str, str]:
@@ -163,6 +185,8 @@ def _run(
         async with concurrently([_explain_waits(session, job_id)]):
             inexact = await show_streams(session, job_id, stdout_to_stderr=as_json)
         found = await queries.ended(session, job_id)
+        if _has_data_on_stdin():  # The program that writes it was slow to start.
+            raise UsageError(_NO_STDIN)
         return found, await fetching.fetch_job(session, found, out, overwrite)
 
     try:
@@ -177,6 +201,8 @@ def _run(
     if as_json:
         show_job(found, as_json)
     if found.state != "Completed":
+        if found.partial:
+            tell(f"`lidc fetch {job_id} --partial` gets the files that it left.")
         tell(f"lidc: job {job_id} {'failed' if found.state == 'Failed' else 'ended'}: {_cause(found)}")
         sys.exit(1)
     more = f" and {len(paths) - MOST_PATHS_TOLD:,} more" if len(paths) > MOST_PATHS_TOLD else ""

@@ -75,7 +75,8 @@ class Inputs:
     async def fetch(self, attempt: Attempt, app: App, progress: Callable[[str, Moved], None]) -> Moved:
         """All but a conda environment, whose packages are needed only if it has to be built."""
         moved = await self._fetch_all(attempt, self._wanted(attempt, app), progress, app)
-        if app.offer.runs_commands and attempt.work.inputs:
+        if app.offer.runs_commands and (attempt.work.inputs or "folder" in attempt.work.values):
+            await asyncio.to_thread(_make_folders, attempt)
             await asyncio.to_thread(unchanged.record, attempt.workspace, self._storage)
         return moved
 
@@ -167,6 +168,14 @@ class Inputs:
     ) -> tuple[Read, Sequence[Principal]]:
         delegated = await self._rpc.call(self._view.successions.granter(home), placement.INPUT, wanted)
         return Read(right.wire, delegated.delegation), delegated.holders
+
+
+def _make_folders(attempt: Attempt) -> None:
+    for folder in user_command.folders(attempt.work.values):
+        try:
+            (attempt.workspace.root / folder).mkdir(parents=True, exist_ok=True)
+        except (FileExistsError, NotADirectoryError):
+            raise UsageError(f"it has both an input and a folder at {folder.name!r}") from None
 
 
 def _depth(wanted: _Wanted) -> int:

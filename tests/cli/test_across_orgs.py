@@ -1,5 +1,6 @@
 import gzip
 import os
+import random
 import signal
 import subprocess
 from urllib.parse import quote
@@ -7,6 +8,7 @@ from urllib.parse import quote
 import psutil
 import pytest
 
+from tests.isolation import works
 from tests.processes import LIDC, SHELL_APP, UNISOLATED, eventually, unpack_genomes
 from tests.requirements import need_program
 
@@ -138,6 +140,9 @@ def test_the_demo_runs_across_orgs_and_cleans_up(tmp_path, app):
     shown = subprocess.run([*LIDC, "demo"], env=env, capture_output=True, text=True, check=True).stdout
     assert f"lidc submit {app}" in shown
     assert "granted to inst-c/bio: the only cluster that matches" in shown
+    if app == "BLAST" and works("bubblewrap"):  # With no PATH, the demo finds no bubblewrap.
+        bases = random.Random(0).choices("ACGT", k=60_000)
+        assert f"wc -c'\n    {bases.count('G') + bases.count('C')}\n" in shown
     assert list((tmp_path / "tmp").iterdir()) == []
 
 

@@ -159,6 +159,25 @@ def test_status_shows_the_command_as_it_was_typed(home):
         assert shown["input"].startswith("my reads=lake:uni-a/")
 
 
+@on_one_pair
+def test_a_command_finds_her_folders_and_not_those_that_it_made_last_time(home):
+    (home.cwd / "res").mkdir()
+    for text in "12":
+        home.lidc("exec", "--shell", f"mkdir made; echo {text} | tee res/a >made/b")
+        assert [(home.cwd / name).read_text() for name in ("res/a", "made/b")] == [f"{text}\n"] * 2
+    assert "Add --input res/a" in home.lidc("exec", "--shell", "echo 3 >>res/a", status=2).stderr
+    sweep = "exec", "--sweep", "k=1", "--shell", "mkdir {sample}; echo {k} >{sample}/c"
+    assert home.json(*sweep)["id"] == home.json(*sweep)["id"]
+
+
+@on_one_pair
+def test_data_on_stdin_is_refused_since_the_job_would_not_get_it(home):
+    write(home.cwd, {"lines": "a\nb\n"})
+    for script in ("lidc exec -- wc <lines", "cat lines | lidc exec -- wc"):
+        assert "a job gets no stdin" in shell(home, f"! {script} 2>&1")
+    assert shell(home, "while read x; do lidc exec -- echo $x; done <lines") == "a\nb\n"
+
+
 def test_her_own_files_and_secrets_are_safe(home):
     write(home.cwd, {"mine": "mine", "keys/id_rsa": "secret"})
     assert (

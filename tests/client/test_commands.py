@@ -77,13 +77,67 @@ def test_inputs_are_at_the_paths_that_were_typed(tmp_path):
 
 @pytest.mark.parametrize(
     "command",
-    [{"argv": ["cat", "notes"]}, {"argv": ["x", "--in=notes"]}, {"shell": "true\nwc -l <notes | cat"}],
+    [
+        {"argv": ["cat", "notes"]},
+        {"argv": ["x", "--in=notes"]},
+        {"shell": "true\nwc -l notes | cat"},
+        {"argv": ["sh", "-ec", "true; cat notes"]},
+        {"argv": ["x"], "env": {"FILE": "notes"}},
+    ],
 )
 def test_a_local_file_that_is_named_and_not_sent_is_refused(command):
     with pytest.raises(LidcError, match="add --input notes"):
         Command(**command).params({}, print)
     for remedy in ({"inputs": [(None, "notes")]}, {"outputs": ["notes"]}, {"excluded": ["notes"]}):
         assert Command(**command, **remedy).params({}, print)["arg"]
+
+
+@pytest.mark.parametrize(
+    "word", ["data/a.csv,data/b.csv", "--in=x,data/b.csv", "@data/b.csv", "-Idata/b.csv"]
+)
+def test_so_is_one_that_is_a_part_of_a_word(word):
+    with pytest.raises(LidcError, match=r"add --input data/b\.csv"):
+        params("x", word, sources=["data/a.csv"])
+
+
+@pytest.mark.parametrize("script", ["echo x >>notes", "sort <notes >sorted; mv sorted notes"])
+def test_an_output_that_the_shell_reads_or_appends_to_must_be_an_input_too(script):
+    with pytest.raises(LidcError, match="Add --input notes"):
+        params(shell=script, outputs=["notes"])
+    assert params(shell=script, outputs=["notes"], sources=["notes"])["at"] == ("notes",)
+    assert "input" not in params(shell=f"echo >notes; {script}")
+
+
+@pytest.mark.parametrize(
+    ("script", "lost"),
+    [
+        ("cp notes ../copy", "../copy"),
+        ("x --out=ROOT/ref/y.bam", "ROOT/ref/y.bam"),
+        ("mkdir -p ROOT/new/deep", "ROOT/new/deep"),
+        ("echo >../ref/x.fa", "../ref/x.fa"),
+        ("echo >~/copy", "ROOT/copy"),
+    ],
+)
+def test_a_command_that_would_write_where_nothing_comes_back_is_refused(tmp_path, monkeypatch, script, lost):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    script, lost = (text.replace("ROOT", str(tmp_path)) for text in (script, lost))
+    with pytest.raises(LidcError, match=f"seems to write {lost},"):
+        params(shell=script, sources=["notes", "../ref"])
+    assert params(shell=script, sources=["notes", "../ref"], excluded=[lost])["arg"]
+
+
+def test_prefixes_patterns_scratch_files_and_an_images_folders_are_not_taken_for_lost_outputs(tmp_path):
+    assert params(shell="x -x ../ref/x >/tmp/scratch; awk '/a/' ../ref/*.fa 2>/dev/null", sources=["../ref"])
+    assert params("x", f"{tmp_path}/db/nt", sources=[f"{tmp_path}/db=lake:uni-a/db"])
+    assert params("sed", "s/../../g")
+    assert params("x", f"{tmp_path}/db/nt", image="blast")
+
+
+def test_the_job_has_the_folders_that_the_command_writes_into():
+    for name in ("res/deep", "logs", "other"):
+        Path(name).mkdir(parents=True)
+    found = params("x", "-o", "res/deep/a", "new/a", "data/c", outputs=["logs"], sources=["data"])
+    assert found["folder"] == ("logs", "res/deep")
 
 
 def test_programs_system_files_and_redirections_are_not_taken_for_inputs():
@@ -103,6 +157,8 @@ def test_programs_system_files_and_redirections_are_not_taken_for_inputs():
         ({"at": ("x", "y")}, "a path for each"),
         ({"input": ("x", "x")}, "two inputs"),
         ({"output": ("../../keys",)}, "not inside"),
+        ({"folder": ("../x",)}, "cannot be made"),
+        ({"folder": ("/x",)}, "cannot be made"),
         ({"env": ("--",)}, "NAME=VALUE"),
     ],
 )
@@ -125,6 +181,7 @@ def test_a_sheet_and_sweeps_give_every_combination():
     ("sheet", "sweep", "words"),
     [
         ("sample,k\na,1\nb,\n", [], "line 3 .b.: it has no value for {k}"),
+        ("sample,k\na,\nb,\n", [], "it has no value for {k}"),
         ("", ["k=1,1"], "is also that of"),
         ("", ["k=1,,2"], "empty value"),
         ("", ["k=1", "j=1,2"], "write {j}"),

@@ -1,9 +1,11 @@
 import asyncio
 import os
+import shutil
 
 import pytest
 
 from lidc_agent import LidcError
+from lidc_agent.apps.catalog import shipped
 from lidc_agent.client import datasets
 from lidc_agent.client.jobs import queries
 from simulator.backend import APP
@@ -54,6 +56,21 @@ async def test_a_job_sees_its_inputs_times_and_empty_folders_also_after_a_touch(
             "same": 5,
         }
     assert set(mibs(moved)) == {("b", "a")}  # Only the result crossed, the second time.
+
+
+async def test_a_second_command_sends_only_the_files_that_changed(world, tmp_path, monkeypatch):
+    a, b = await pair(world)
+    monkeypatch.setattr(b.backend, "why_not", lambda app: None)
+    shutil.copy(next(path for path in shipped() if path.stem == "command"), b.folder.apps)
+    await b.allow("a", '[accept]\napps = ["command"]')
+    await asyncio.sleep(3)
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, {"data/big": a.host.secret(3 * MIB)})
+    for sent_mib in (4, 1):
+        write(tmp_path, {"data/changing": a.host.secret(MIB)})
+        moved, client = traffic(world), a.client()
+        assert (await client.wait(await client.exec(["true"], inputs=["data"]))).state == "Completed"
+        assert (round(moved["a", "a"] / MIB), mibs(moved)) == (sent_mib, {("a", "b"): sent_mib})
 
 
 async def test_a_dataset_comes_back_with_its_times_and_empty_folders_and_a_touch_makes_no_version(

@@ -12,6 +12,8 @@ from lidc_agent.client.commands import placeholders
 from lidc_agent.client.commands.inputs import is_system_path
 
 _BEFORE_A_PROGRAM = ("then", "do", "else", "if", "while", "until", "!", "{", "time", "exec")
+_SHELLS = ("sh", "bash", "dash", "zsh")
+SCRATCH_FOLDERS = ("/tmp", "/var/tmp")
 
 
 @dataclass(frozen=True)
@@ -20,10 +22,16 @@ class Word:
     is_program: bool = False
     # The shell sends the output there.
     is_written: bool = False
+    # The shell reads it or appends to it, so the job needs what it holds now.
+    is_read: bool = False
 
 
 def words_of_argv(argv: Sequence[str]) -> list[Word]:
-    return [Word(text, is_program=index == 0) for index, text in enumerate(argv)]
+    """With those of the script, if all that it says is `sh -c SCRIPT`."""
+    words = [Word(text, is_program=index == 0) for index, text in enumerate(argv)]
+    if len(argv) == 3 and os.path.basename(argv[0]) in _SHELLS and re.fullmatch(r"-[a-z]*c", argv[1]):
+        words += words_of_script(argv[2], {})
+    return words
 
 
 def words_of_script(script: str, values: dict[str, str]) -> Iterator[Word]:
@@ -40,7 +48,8 @@ def words_of_script(script: str, values: dict[str, str]) -> Iterator[Word]:
             # A lone `*` is more likely to be in quotes, as in an awk program.
             matches = sorted(glob.glob(token)) if re.search(r"\*\.|/.*\*", token) else []
             for text in matches or [placeholders.fill(token, values)]:
-                yield Word(text, is_program, is_written=before in (">", "&>", ">|"))
+                is_written, is_read = before in (">", "&>", ">|"), before in ("<", "<>", ">>", "&>>")
+                yield Word(os.path.expanduser(text), is_program, is_written, is_read)
             before = token
 
 
@@ -51,12 +60,18 @@ def own_programs(words: Sequence[Word]) -> list[str]:
 
 
 def local_paths(words: Sequence[Word]) -> Iterator[tuple[str, Word]]:
-    """Each word that is a file or folder here, also after `--option=`."""
+    """The files and folders that the words name, and that exist here."""
+    return ((text, word) for text, word in possible_paths(words) if os.path.exists(text))
+
+
+def possible_paths(words: Sequence[Word]) -> Iterator[tuple[str, Word]]:
+    """Each word, and the parts of `--option=FILE`, `-oFILE.txt`, `@FILE` and `A.fq,B.fq`."""
     for word in words:
-        for text in dict.fromkeys((word.text, word.text.partition("=")[2])):
+        value = word.text.partition("=")[2]
+        listed = () if re.search(r"\s", word.text) else (value or word.text).split(",")
+        parts = (*listed, re.sub(r"^(@|-\w)", "", word.text))
+        for text in dict.fromkeys((word.text, value, *(part for part in parts if re.search("[./]", part)))):
             is_on_path = word.is_program and "/" not in text
-            is_plain = (
-                text.strip("./") and not (is_on_path or is_system_path(text)) and text.rstrip("/") != "/tmp"
-            )
-            if is_plain and os.path.exists(text):
+            is_scratch = text.rstrip("/") in SCRATCH_FOLDERS
+            if text.strip("./") and not (is_on_path or is_scratch or is_system_path(text)):
                 yield text, word
