@@ -181,7 +181,6 @@ def test_a_sheet_and_sweeps_give_every_combination():
     ("sheet", "sweep", "words"),
     [
         ("sample,k\na,1\nb,\n", [], "line 3 .b.: it has no value for {k}"),
-        ("sample,k\na,\nb,\n", [], "it has no value for {k}"),
         ("", ["k=1,1"], "is also that of"),
         ("", ["k=1,,2"], "empty value"),
         ("", ["k=1", "j=1,2"], "write {j}"),
@@ -191,3 +190,9 @@ def test_mistakes_in_a_sheet_or_a_sweep_are_refused(sheet, sweep, words):
     Path("s.csv").write_text(sheet)
     with pytest.raises(LidcError, match=words):
         command_samples(Command(["echo", "{k}"]), ["s.csv"] if sheet else [], (), read_sweeps(sweep), print)
+
+
+def test_a_column_that_is_empty_in_every_row_is_refused_too():
+    Path("s.csv").write_text("sample,k,note\na,1,\nb,2,\n")
+    with pytest.raises(LidcError, match=r"it has no value for \{note\}"):
+        command_samples(Command(["echo", "{k}", "{note}"]), ["s.csv"], (), {}, print)

@@ -29,7 +29,7 @@ class Sample:
     # For a user's own command: that command, in place of the parameters.
     shown: str = ""
     # The parameters and settings for which the sheet has a column, whether or not this row has a value.
-    columns: frozenset[str] = frozenset()
+    columns: frozenset[str] = field(default=frozenset(), compare=False)
 
 
 def stem(path: str) -> str:
