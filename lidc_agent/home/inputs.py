@@ -100,7 +100,13 @@ class Inputs:
 
     def inherited_require(self, job: JobRecord) -> Rule | None:
         """The --require of the jobs whose outputs a new job reads, whether or not they have ended."""
-        awaited = (self._lake.lineage.require_of(f"{JOBS}/{maker}") for maker in job.awaited_jobs)
+        # In a chain by sample, reading the whole earlier batch for each job would take quadratic time.
+        only_sample: dict[str, str] = {}
+        for one in (one for one in job.awaits if one.job):
+            only_sample[one.job] = one.sample if only_sample.get(one.job, one.sample) == one.sample else ""
+        awaited = (
+            self._lake.lineage.require_of(f"{JOBS}/{maker}", only) for maker, only in only_sample.items()
+        )
         return as_inherited([*(right.permit.makers_require for right in job.rights), *awaited])
 
     def delegate(self, job: JobRecord, wanted: InputId, runner: Principal) -> Delegated:

@@ -19,5 +19,8 @@ class Lineage(Protocol):
     def short_log(self, path: str, owner: Principal) -> ShortLog | None:
         """The log at this path, if it is that user's and is still kept in its job's record."""
 
-    def require_of(self, path: str) -> Rule | None:
-        """The --require that a job with none of its own inherits by reading the dataset at this path."""
+    def require_of(self, path: str, sample: str = "") -> Rule | None:
+        """The --require that a job with none of its own inherits by reading the dataset at this path.
+
+        If the path is a batch's, `sample` is the only one that the job reads.
+        """

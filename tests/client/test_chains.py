@@ -6,6 +6,8 @@ import pytest
 
 from lidc_agent import LidcError
 from lidc_agent.apps.command import staged_paths
+from lidc_agent.home.store import lineage
+from lidc_agent.protocol.codec import decode
 from tests.lake.scenes import tree, write
 from tests.scenes import pair, texts
 
@@ -35,6 +37,21 @@ async def test_each_sample_starts_when_its_own_input_is_ready_and_fails_alone(wo
     assert f"{first.id}/bad is Failed" in jobs["bad"].reason
     assert jobs["slow [1]"].reason == f"waiting for the outputs of {first.id}/slow [1]"
     assert (await client.wait(second)).reason == "3 samples: 2 completed, 1 failed"
+
+
+async def test_a_chain_inherits_its_require_without_reading_the_whole_batch_for_each_sample(
+    world, monkeypatch
+):
+    a, _ = await pair(world)
+    client, decoded = a.client(), []
+    first = await client.submit(
+        "work", each={f"s{n}": {"text": n} for n in range(30)}, require="TARGET.Nowhere"
+    )
+    monkeypatch.setattr(lineage, "decode", lambda *args: decoded.append(args) or decode(*args))
+    second = await client.submit("work", each=f"input={first.output('*/out.txt')}")
+    assert 30 <= len(decoded) <= 90
+    told = await client.why((await client.samples(second))["s7"])
+    assert any("TARGET.Nowhere" in text for _, text in told.history)
 
 
 async def test_a_chain_goes_on_over_a_restart_and_ends_when_its_first_batch_is_cancelled(world):

@@ -24,7 +24,7 @@ class JobLineage:
         text = job.short_logs.get(path) if job and job.owner == owner else None
         return ShortLog(text, job.inherited) if job and text else None
 
-    def require_of(self, path: str) -> Rule | None:
+    def require_of(self, path: str, sample: str = "") -> Rule | None:
         """Results lie under jobs/JOB/. A batch's are under jobs/BATCH/all/, or for one sample jobs/BATCH/JOB/."""
         top, maker, inner, *_ = *path.split("/"), "", ""
         if top != JOBS:
@@ -32,6 +32,8 @@ class JobLineage:
         if job := self._job(inner) or self._job(maker):
             # A sample is named by its batch, so that the next step's jobs are alike and share a queue.
             expr, name = _require(job), job.batch or job.id
+        elif job := self._job_of(maker, sample):
+            expr, name = _require(job), maker
         else:
             expr, name = all_of(map(_require, self._samples(maker))), maker
         return Rule(expr, name=f"job:{name}") if expr else None
@@ -39,6 +41,12 @@ class JobLineage:
     def _job(self, job_id: str) -> JobRecord | None:
         body = self._database.value("SELECT body FROM jobs WHERE id = ?", job_id)
         return decode(body, JobRecord) if body else None
+
+    def _job_of(self, batch_id: str, sample: str) -> JobRecord | None:
+        job_id = self._database.value(
+            "SELECT job FROM samples WHERE batch = ? AND name = ?", batch_id, sample
+        )
+        return self._job(job_id) if job_id else None
 
     def _samples(self, batch_id: str) -> list[JobRecord]:
         rows = self._database.execute(
