@@ -30,7 +30,7 @@ def for_job(app: App, values: Mapping[str, tuple[str, ...]]) -> App:
     if not app.offer.runs_commands:
         return app
     image = "{image}" if "image" in values else None
-    shown_as = "a step" if "steps" in values else PurePath(values["arg"][0]).name[:100] or "the command"
+    shown_as = "the command" if "steps" in values else PurePath(values["arg"][0]).name[:100] or "the command"
     return replace(app, image=image, shown_as=shown_as, mounts=user_command.mounts(values))
 
 

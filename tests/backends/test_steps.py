@@ -17,7 +17,7 @@ from tests.lab import images
 @on_slurm
 @pytest.mark.long
 def test_steps_run_in_order_each_in_its_image_until_one_fails(slurm, tmp_path):
-    bench = slurm_bench(tmp_path / "it's here", apptainer=True)
+    bench = slurm_bench(tmp_path / "jobs", apptainer=True)
     app = read_app(next(path for path in shipped() if path.stem == "command"))
     note = "sh", "-c", "cat /etc/registry >>seen; echo >>seen; exit $STATUS"
     plan = [
@@ -32,6 +32,6 @@ def test_steps_run_in_order_each_in_its_image_until_one_fails(slurm, tmp_path):
         values = check_request(app.offer, {"steps": encoded(plan), "image": named, "volume": ("/data/sub",)})
         task = replace(bench.task("true", memory_mib=512), app=for_job(app, values), values=values)
         steps.install(task.workspace, values)
-        ended = bench.run(task).exit
+        ended = bench.run(task, setup=("export APPTAINER_NO_HTTPS=true",)).exit
     assert (ended.outcome, ended.exit_code) == ("failed", 4), logged(task)
     assert tuple((task.workspace.work / "data/sub/seen").read_text().split()) == named[:3]

@@ -47,7 +47,7 @@ def test_every_link_leads_somewhere():
             assert not anchor or anchor in anchors, f"{page.name}: {target}#{anchor}"
 
 
-@pytest.mark.parametrize("page", ["admins", "data", "policies", "apps"])
+@pytest.mark.parametrize("page", ["admins", "data", "policies", "apps", "tes"])
 def test_the_example_files_are_read(page, tmp_path):
     examples = re.findall(r"```toml\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
     assert examples

@@ -139,7 +139,9 @@ class Registry(ThreadingHTTPServer):
 
         parts = {"config": part("config.v1+json", config), "layers": [part("layer.v1.tar", self.layer)]}
         manifest = json.dumps({"schemaVersion": 2} | parts).encode()
-        self.contents = {"1": manifest} | {_digest(each): each for each in (manifest, config, self.layer)}
+        self.contents = {"": b"{}", "1": manifest} | {
+            _digest(each): each for each in (manifest, config, self.layer)
+        }
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def __exit__(self, *error):
