@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -85,7 +86,7 @@ class Driver:
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
             if job.state != "Completed":
                 return await self._explain(task, job, Path(folder))
-            await asyncio.gather(self._client.fetch(job, folder), self._show_streams(job))
+            await asyncio.gather(self._fetch(job, folder), self._show_streams(job))
             await asyncio.to_thread(
                 outputs.place, task, job, Path(folder), began_ns, self.ledger, self._logger.warning
             )
@@ -136,6 +137,15 @@ class Driver:
                 await self._client.cancel(await submitting)
         except (LidcError, TimeoutError):
             self._logger.warning(f"lidc: {name} may still be running; see `lidc jobs`")
+
+    async def _fetch(self, job: Job, folder: str) -> None:
+        """Reading its dataset takes half the calls of `fetch`, which also writes a record that we do not keep."""
+        dataset = re.match(rf".*?/jobs/{job.id}/\d+/out(?=/)", job.outputs[0]) if job.outputs else None
+        # No name is listed for an empty folder.
+        if dataset and not job.provisional:
+            await self._client.get(dataset[0], folder)
+        else:
+            await self._client.fetch(job, folder)
 
     async def _show_streams(self, job: Job) -> None:
         """A stream that was cut short is no reason to fail the step."""

@@ -42,7 +42,11 @@ class Executor(AbstractExecutor):
     def run_job(self, job: Any) -> None:
         from snakemake.exceptions import RuleException
 
-        info = SubmittedJobInfo(job)
+        info, scheduler = SubmittedJobInfo(job), self.workflow.scheduler
+        if not self.workflow.resource_settings.resources:
+            # With --jobs as the only limit there is nothing to pack, yet Snakemake would start an ILP solver each
+            # time that a step ends. That costs more than a short step does.
+            scheduler._job_selector = scheduler.job_selector_greedy
 
         def report(problem: str | None) -> None:
             if problem is None:

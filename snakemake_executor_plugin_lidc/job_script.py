@@ -44,17 +44,21 @@ def _script(task: Task, files: dict[str, bytes]) -> str:
     outside = [path for path in products if os.path.isabs(path)]
     written = [path for step in steps for path in (*step.outputs, *step.logs, step.times_path) if path]
     folders = sorted({os.path.dirname(path) for path in (*written, *map(sent_back_as, outside))} - {""})
-    lines = ["set -e", *_on_each("mkdir -p", folders)]
+    lines = ["set -e", _COPY_LINKS, *_on_each("mkdir -p", folders)]
     lines += _on_each("mkfifo", [path for step in steps for path in step.pipes])
     if outside:
         moves = (f"[ ! -e {quote(path)} ] || mv {join([path, sent_back_as(path)])}" for path in outside)
         lines += ["bring_in() {", *moves, "}", "trap bring_in EXIT"]
-    for layer in task.layers:
+    unneeded = [*task.unneeded, *(path for step in steps for path in (*step.pipes, *step.services))]
+    for number, layer in enumerate(task.layers, 1):
         lines += _layer(layer, files)
-        touched = [path for step in layer for path in step.touched]
-        lines += _on_each("touch", touched) if layer is not task.layers[-1] else ()
-    lines += [_COPY_LINKS, *_on_each("copy_links", products)]
-    lines += _on_each("rm -rf", [*task.unneeded, *(path for step in steps for path in step.pipes)])
+        if later := [step for one in task.layers[number:] for step in one]:
+            lines += _on_each("touch", [path for step in layer for path in step.touched])
+            # As in a local run, a temporary file goes once its last reader has ended.
+            read = {path for step in later for path in (*step.inputs, *step.outputs)}
+            done = [path for path in unneeded if path not in read]
+            lines += _on_each("copy_links", products) + _on_each("rm -rf", done) if done else []
+    lines += [*_on_each("copy_links", products), *_on_each("rm -rf", unneeded)]
     return "\n".join(lines) + "\n"
 
 
@@ -63,9 +67,10 @@ def _layer(steps: Sequence[Step], files: dict[str, bytes]) -> list[str]:
     if len(steps) == 1:
         return [_run(steps[0], files)]
     lines = ["services=()"]
-    for step in steps:
-        if step.is_service:
+    for step in sorted(steps, key=lambda step: not step.services):
+        if step.services:
             lines.append(f"{_run(step, files)} & services+=($!)")
+            lines += (f"until [ -e {quote(path)} ]; do kill -0 $!; sleep 0.1; done" for path in step.services)
         else:
             lines.append(
                 f'{{ {_run(step, files)} || {{ echo "exit status $?" >&2; kill $$; }}; }} & steps+=($!)'

@@ -26,10 +26,10 @@ class Step:
     undeclared: Sequence[str] = ()
     # Files that were made for it, such as its script with Snakemake's preamble, by their paths in the job.
     generated: Mapping[str, bytes] = field(default_factory=dict)
-    # Among the outputs: named pipes, and those that Snakemake itself creates.
+    # Among the outputs: named pipes, those that Snakemake itself creates, and those that last only while it runs.
     pipes: Sequence[str] = ()
     touched: Sequence[str] = ()
-    is_service: bool = False
+    services: Sequence[str] = ()
     # Only its declared outputs are kept.
     is_shadow: bool = False
     # It is Python that imports Snakemake.
@@ -74,7 +74,7 @@ class Task:
     @property
     def products(self) -> list[str]:
         """The declared files that come back."""
-        left = {*self.unneeded, *(path for step in self.steps for path in step.pipes)}
+        left = {*self.unneeded, *(path for step in self.steps for path in (*step.pipes, *step.services))}
         return [path for step in self.steps for path in (*step.outputs, *step.logs) if path not in left]
 
 

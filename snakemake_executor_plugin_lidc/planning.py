@@ -32,7 +32,7 @@ class Planner:
         if software := _shared([one for _, one in planned.values()]):
             steps = [[planned[member][0] for member in layer] for layer in layers]
             return [[self._task(job, members, steps, software)]]
-        if any(step.pipes or step.is_service for step, _ in planned.values()):
+        if any(step.pipes or step.services for step, _ in planned.values()):
             raise WorkflowError(
                 "steps that share a pipe or a service run as one job, so give them one `conda:`"
             )
@@ -95,7 +95,8 @@ def _plan_step(job: Any, is_pending: _Pending) -> tuple[Step, Software]:
         search.add_words(words := undeclared.words_of_command(command))
     else:
         words = undeclared.words_of_source(action.source)
-        words |= undeclared.words_of_strings(undeclared.strings_in(action.values, keys=()))
+        texts = list(undeclared.strings_in(action.values, keys=()))
+        words |= undeclared.words_of_strings(texts).union(*map(undeclared.words_of_command, texts))
         tables = [*action.values, job.rule.run_func.__globals__["config"]]
         keys = {*job.wildcards, *(key for word in words for key in re.findall(r"[\w.-]+", word))}
         settings = [table for table in tables if not isinstance(table, str | tuple)]
@@ -134,7 +135,7 @@ def _plan_step(job: Any, is_pending: _Pending) -> tuple[Step, Software]:
         action.generated,
         _flagged(job, "pipe"),
         _flagged(job, "touch"),
-        job.is_service,
+        _flagged(job, "service"),
         job.is_shadow,
         needs_library=action.imports is not None,
     )

@@ -83,6 +83,8 @@ class Session:
         self.uploads = asyncio.Semaphore(16)
         # Held while a conda environment is solved or sent.
         self.environments = asyncio.Lock()
+        # Until when we take it that some cluster runs commands of a kind.
+        self.allowed_until: dict[tuple[object, ...], float] = {}
         self._connecting = asyncio.Lock()
         self._link: tuple[Face, Identity] | None = None
         self._warned = ""

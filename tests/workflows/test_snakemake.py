@@ -361,6 +361,34 @@ def test_paths_outside_the_folder_long_commands_and_very_many_inputs(project, tm
 
 
 @pytest.mark.long
+def test_a_group_waits_for_its_service_and_removes_a_temporary_file_after_its_last_reader(project):
+    snakefile = """
+        rule last:
+            input: "read"
+            output: "last"
+            group: "one"
+            shell: "test ! -e served -a ! -e early; cp {input} {output}"
+        rule read:
+            input: "served", "early"
+            output: "read"
+            group: "one"
+            shell: "cat {input} >{output}"
+        rule serve:
+            output: service("served")
+            group: "one"
+            shell: "sleep 1; echo served >ready; mv ready {output}; exec sleep 600"
+        rule early:
+            output: temp("early")
+            group: "one"
+            shell: "echo early >{output}"
+        """
+    project.write({"Snakefile": snakefile})
+    project.run()
+    assert project.files().keys() == {"Snakefile", "read", "last"}
+    assert (project.text("last"), len(project.jobs())) == ("served\nearly\n", 1)
+
+
+@pytest.mark.long
 class TestWhatSnakemakeShipsForPlugins(shipped.TestWorkflowsLocalStorageBase):
     __test__ = True
 

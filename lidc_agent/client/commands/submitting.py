@@ -30,6 +30,8 @@ from lidc_agent.rpc.caller import Refused
 # Only an admin can remove these, so a job that meets one at every cluster is refused, and not left to wait.
 _NOT_ALLOWED = ("closed", "app", "code")
 _LASTING = (*_NOT_ALLOWED, "feature", "isolation")
+# A program that submits many commands does not ask again for each.
+_ALLOWED_FOR_S = 5
 
 
 async def submit(
@@ -97,6 +99,9 @@ async def _with_conda(session: Session, request: Request, command: Command) -> R
 
 async def check_allowed(session: Session, request: Request) -> None:
     trial = Request(request.app, request.version, {"arg": ("true",)}, needs=request.features)
+    kind = request.app, request.version, *sorted(request.features)
+    if session.host.now() < session.allowed_until.get(kind, 0):
+        return
     advice = how_to_offer_commands(session.me.principal.org.name)
     try:
         await session.call_shared(jobs.OFFERS, jobs.AppQuery(request.app))
@@ -108,3 +113,4 @@ async def check_allowed(session: Session, request: Request) -> None:
         if all(verdict.cause in _NOT_ALLOWED for verdict in verdicts):
             lines += advice
         raise ManyLines(["no cluster would run this command", *lines])
+    session.allowed_until[kind] = session.host.now() + _ALLOWED_FOR_S
