@@ -22,6 +22,7 @@ from lidc_agent.protocol.codec import decode, encode
 from lidc_agent.protocol.gossip import Position, Profile
 from lidc_agent.protocol.offer import Offer
 from lidc_agent.protocol.resources import Resources
+from lidc_agent.protocol.versions import PROTOCOL_VERSION
 from lidc_agent.trust.chain import Credential, verify_chain
 from lidc_agent.trust.keys import PrivateKey
 from lidc_agent.trust.keystore import Keystore
@@ -89,7 +90,7 @@ def _records(ours, spare, chance):
         apps = tuple(Offer(app, "", bytes(32), {}, Resources(1, 1024)) for app in chance.sample(APPS, 3))
         place = places[tag(key.principal)]
         wires += [
-            announce(key, Profile(apps=apps), (1, 1)),
+            announce(key, Profile(apps=apps, protocol=PROTOCOL_VERSION), (1, 1)),
             announce(key, Position(dict(place.landmarks), dict(place.others)), (1, 2)),
         ]
     return wires

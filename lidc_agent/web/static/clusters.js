@@ -28,7 +28,7 @@ function columns(agent) {
     { title: "CPUs", cell: (peer) => meter(peer, "cpu") },
     { title: "Memory", cell: (peer) => meter(peer, "memory_mib", memory) },
     { title: "GPUs", cell: (peer) => meter(peer, "gpu") },
-    { title: "Jobs", kind: "sharing", cell: (peer) => !isOwn(peer) && h(peer.caution ? "span.caution" : "span.muted", null, peer.sharing) },
+    { title: "Jobs", kind: "sharing", cell: (peer) => !isOwn(peer) && h(peer.caution ? "span.brief.caution" : "span.brief.muted", { title: peer.sharing }, peer.sharing) },
     { title: "Apps", kind: "apps", cell: apps },
   ];
 }

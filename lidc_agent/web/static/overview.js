@@ -30,7 +30,7 @@ function tiles({ peers, mine, activity, holdups }) {
     tile("Busy clusters", number(of("busy", "full", "quota")), busy.filter(Boolean).join(", "), "#clusters"),
     tile("Running", number(activity?.running ?? mine.Running), whose("Running"), jobsIn("Running")),
     tile("Waiting", number(activity?.pending ?? mine.Pending), whose("Pending"), jobsIn("Pending")),
-    tile("Stuck", number(stuck), stuck ? "someone has to act" : "nothing needs you", jobsIn("Pending"), stuck),
+    tile("Stuck", number(stuck), stuck ? "someone has to act" : "no job is stuck", jobsIn("Pending"), stuck),
     !activity && tile("Completed", number(mine.Completed), `and ${number(mine.Failed)} failed`, jobsIn("Completed")),
   ];
 }
