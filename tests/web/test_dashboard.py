@@ -83,6 +83,7 @@ def test_signing_out_withdraws_the_token(served, page):
     assert "withdrawn" in api.get("/v1/me", status=401).error
 
 
+@pytest.mark.long
 def test_a_jobs_details_each_log_and_every_output_can_be_reached(served, page, ada):
     script = "seq 30000; for n in $(seq 60); do echo $n > $n.out; done"
     job = ada.wait(ada.shell(script, name="Long log"))
@@ -195,6 +196,7 @@ def test_on_a_phone_the_map_is_legible_and_keys_reach_clusters_and_jobs(served, 
     assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
 
 
+@pytest.mark.long
 def test_an_admin_ends_a_guests_job_with_a_reason_and_pauses_and_resumes(served, page, ada):
     job = ada.shell("sleep 600")
     open_as(page, Api.of(served[1], "--admin"), "here")
