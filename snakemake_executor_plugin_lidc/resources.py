@@ -1,11 +1,11 @@
 """Maps a job's threads and resources to the options of a lidc job."""
 
+import inspect
 import math
 import os
 from typing import Any
 
 from snakemake.common.tbdstring import TBDString
-from snakemake.resources import Resources
 from snakemake_interface_common.exceptions import WorkflowError
 
 # A local run has no limit, so a step that names no memory is tried again with more, up to this.
@@ -48,8 +48,12 @@ def patterns_of(job: Any, resource: str) -> list[str]:
 
 
 def _is_named(job: Any, kind: str) -> bool:
+    """Any use of --default-resources brings Snakemake's own formulas. Only those have lost their text."""
     resource = job.rule.resources.get(f"{kind}_mb")
-    return resource is not None and resource.raw != Resources.DEFAULTS["full"][kind]
+    default = job.dag.workflow.resource_settings._parsed_default_resources.get(f"{kind}_mb")
+    if resource is None or default is None or default.raw is not None or resource._evaluator is None:
+        return resource is not None
+    return inspect.unwrap(resource._evaluator) is not inspect.unwrap(default._evaluator)
 
 
 def _number(job: Any, resource: str) -> int:

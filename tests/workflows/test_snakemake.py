@@ -389,6 +389,30 @@ def test_a_group_waits_for_its_service_and_removes_a_temporary_file_after_its_la
 
 
 @pytest.mark.long
+def test_snakemakes_own_default_sizes_are_no_limits_and_a_rules_are(project):
+    snakefile = """
+        rule sized:
+            input: "unsized"
+            output: "sized"
+            resources: mem_mb=lambda wildcards: 200, disk_mb=lambda wildcards: 300
+            shell: "touch {output}"
+        rule unsized:
+            output: "unsized"
+            shell: "touch {output}"
+        """
+    project.write({"Snakefile": snakefile})
+    project.run("--default-resources", "runtime=7", "--lidc-require", 'TARGET.Org == "lab-c"')
+    jobs = {job.name: job for job in project.jobs()}
+    assert {(job.runtime_s, job.cluster) for job in jobs.values()} == {(420, "lab-c/main")}
+    assert (jobs["sized"].memory_mib, jobs["sized"].disk_mib, jobs["sized"].max_memory_mib) == (
+        191,
+        287,
+        None,
+    )
+    assert not jobs["unsized"].disk_mib and jobs["unsized"].max_memory_mib == 16384
+
+
+@pytest.mark.long
 class TestWhatSnakemakeShipsForPlugins(shipped.TestWorkflowsLocalStorageBase):
     __test__ = True
 
