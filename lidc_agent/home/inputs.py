@@ -30,6 +30,7 @@ from lidc_agent.units import format_duration
 
 Permits = dict[str, tuple[bytes, ...]]
 ASK_ORIGINS_EVERY_S = 3.0
+MANY_OUTPUTS = 100
 # Among the ids of what jobs wait for, this stands for any dataset's origin.
 _ORIGINS = "origins"
 
@@ -60,8 +61,10 @@ class Inputs:
         named = [reference for reference in every if not output_of(reference.name)]
         found = await self._lake.resolver.rights(named, user, proof)
         rights: dict[Reference, Right] = {r: right for r, right in found.items() if isinstance(right, Right)}
-        for reference in every:
-            if reference not in found and (right := await self._output_now(reference.name, user, in_batch)):
+        outputs = [reference for reference in every if reference not in found]
+        # Finding many would outlast the user's call, so the job is stored first.
+        for reference in outputs[:MANY_OUTPUTS]:
+            if right := await self._output_now(reference.name, user, in_batch):
                 rights[reference] = right
         checked_rules(rights.values())
         wires = {
@@ -171,6 +174,9 @@ class Inputs:
                     self._register(job_id, maker, sample)
             if not unended:
                 await self._complete(job)
+            elif len(job.awaits) > MANY_OUTPUTS:
+                # A merge is woken by each of its inputs, and each look takes time for all of them.
+                await asyncio.sleep(len(job.awaits) / 1000)
         except Unwritable:
             raise
         except LidcError as error:
@@ -186,6 +192,7 @@ class Inputs:
             self._tasks.start(self._ask_origins_again(), _ORIGINS)
             return
         for awaited in job.awaits:
+            await asyncio.sleep(0)
             right = (
                 found[datasets[awaited]]
                 if awaited in datasets

@@ -6,6 +6,7 @@ import pytest
 
 from lidc_agent import LidcError
 from lidc_agent.apps.command import staged_paths
+from lidc_agent.home import inputs
 from lidc_agent.home.store import lineage
 from lidc_agent.protocol.codec import decode
 from tests.lake.scenes import tree, write
@@ -94,6 +95,18 @@ async def test_a_merge_takes_files_of_one_name_in_order_and_never_a_part_of_them
     assert f"{broken.id}/bad is Failed" in (await client.wait(merge)).reason
     with pytest.raises(LidcError, match="sample bad is Failed"):
         await client.submit("work", {"input": broken.output("*/*.txt")})
+
+
+async def test_a_merge_of_many_outputs_is_stored_before_they_are_all_found(world, tmp_path, monkeypatch):
+    monkeypatch.setattr(inputs, "MANY_OUTPUTS", 1)
+    a, _ = await pair(world)
+    client = a.client()
+    batch = await client.submit("work", each={name: {"text": name, "seconds": 5} for name in "xyz"})
+    for _ in ("while the batch runs", "after it has ended"):
+        merge = await client.submit("work", {"input": batch.output("*/out.txt")})
+        assert await results(client, merge, tmp_path / merge.id) == {"out.txt": "xyz"}
+    wrong = await client.submit("work", {"input": [batch.output("x/out.txt"), batch.output("y/none")]})
+    assert "y has no output 'none'" in (await client.wait(wrong)).reason
 
 
 async def test_local_files_may_have_one_name_but_none_may_be_given_twice(world, tmp_path):
