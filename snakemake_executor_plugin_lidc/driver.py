@@ -9,6 +9,7 @@ import tempfile
 import threading
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,13 +18,14 @@ from typing import Any
 from lidc_agent import AsyncClient, Job, LidcError
 from snakemake_executor_plugin_lidc import job_script, outputs
 from snakemake_executor_plugin_lidc.inputs import Inputs
-from snakemake_executor_plugin_lidc.ledger import Ledger
+from snakemake_executor_plugin_lidc.ledger import Ledger, size_of
 from snakemake_executor_plugin_lidc.model import OWN_FOLDER, Task
 
 # How long a job waits before we first say why. Each later look comes after twice as long, up to the second figure.
 FIRST_LOOK_S, LATEST_LOOK_S = 5, 300
 CANCEL_PATIENCE_S = 30
 SHOWN_LOG_BYTES = 8192
+WORTH_FOLLOWING_BYTES = 2**20
 _COMMAND_NOT_FOUND = 127
 
 # Takes None for a success, and otherwise what went wrong.
@@ -38,6 +40,8 @@ class Driver:
         self._scratch = Path(tempfile.mkdtemp(prefix="scratch-", dir=OWN_FOLDER)).absolute()
         self._inputs = Inputs(self._client, self.ledger, self._scratch, logger.info)
         self._running: set[asyncio.Task[None]] = set()
+        # Where this run's jobs ran, by the names of their outputs.
+        self._clusters: dict[str, str | None] = {}
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="lidc", daemon=True).start()
 
@@ -86,6 +90,7 @@ class Driver:
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
             if job.state != "Completed":
                 return await self._explain(task, job, Path(folder))
+            self._clusters[job.output()] = job.cluster
             await asyncio.gather(self._fetch(job, folder), self._show_streams(job))
             await asyncio.to_thread(
                 outputs.place, task, job, Path(folder), began_ns, self.ledger, self._logger.warning
@@ -98,6 +103,7 @@ class Driver:
         conda = await self._inputs.environment(task.software, bool(task.options.get("gpu")))
         options = {**task.options, "conda": conda or (), "image": task.software.image}
         sources = await self._inputs.of(task, files, trusts_earlier_runs=True)
+        options["rank"] = await asyncio.to_thread(self._rank, sources)
         if any(
             name.startswith("job:") and not self.ledger.is_of_this_run(at) for at, name in sources.items()
         ):
@@ -107,6 +113,20 @@ class Driver:
                     return job
             sources = await self._inputs.of(task, files, trusts_earlier_runs=False)
         return await self._exec(command, sources, options)
+
+    def _rank(self, sources: dict[str, str]) -> str | None:
+        """Prefer the cluster that made most of the inputs' bytes, if it has room.
+
+        Left alone, the home weighs the transfer against the run times of earlier commands, which say little here.
+        """
+        held = Counter[str]()
+        for path, name in sources.items():
+            if cluster := self._clusters.get(name.partition("/")[0]):
+                held[cluster] += size_of(path)
+        for cluster, size_bytes in held.most_common(1):
+            if size_bytes >= WORTH_FOLLOWING_BYTES:
+                return f'ifThenElse(TARGET.Cluster == "{cluster}", 1, 0)'
+        return None
 
     async def _exec(self, command: list[str], sources: dict[str, str], options: dict[str, Any]) -> Job:
         submitting = asyncio.create_task(self._client.exec(command, inputs=sources, **options))

@@ -67,6 +67,10 @@ def fingerprint(path: str) -> str:
     return hashlib.sha256(ascii(marks).encode()).hexdigest()[:32]
 
 
+def size_of(path: str) -> int:
+    return sum(found.st_size for _, found in _stats(path))
+
+
 def _origin(path: str, name: str, side_files: Sequence[str]) -> Origin:
     changed_ns = max(found.st_ctime_ns for _, found in _stats(path))
     return Origin(name, fingerprint(path), os.stat(path).st_ino, changed_ns, side_files)

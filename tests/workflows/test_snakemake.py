@@ -298,7 +298,7 @@ def test_the_next_step_goes_to_the_cluster_that_has_its_input(project):
         rule make:
             output: temp("{org}.bin")
             resources: lidc_require=lambda wildcards: f'TARGET.Org == "{wildcards.org}"'
-            shell: "head -c 200M /dev/urandom >{output}"
+            shell: "head -c 2M /dev/urandom >{output}"
         rule read:
             input: "{org}.bin"
             output: "{org}.sum"
