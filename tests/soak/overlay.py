@@ -19,6 +19,10 @@ class Shape:
     submissions: tuple
     faults: tuple
     storm_s: float
+    # The chance that a cluster is paused at some time.
+    pause_odds: float = 0.3
+    # Users hear of a final state the moment that it is told, and do not only look now and then.
+    users_wait: bool = False
     # At the end, one agent stops for good and a new org joins.
     has_newcomer: bool = False
 
@@ -28,9 +32,9 @@ class Shape:
 
 
 # A seed's last digit chooses. The small one is cheap, and what it finds is easy to read.
-LARGE = Shape(("a", "spare", "b", "c"), (10, 20), (8, 20), 12)
+LARGE = Shape(("a", "spare", "b", "c"), (10, 20), (8, 20), 12, users_wait=True)
 SMALL = Shape(("a", "b"), (2, 4), (2, 4), 2)
-_NO_STANDBY = replace(LARGE, clusters=("a", "b", "c"))
+_NO_STANDBY = replace(LARGE, clusters=("a", "b", "c"), users_wait=False)
 SHAPES = (replace(LARGE, has_newcomer=True), *[_NO_STANDBY, LARGE, LARGE] * 2, _NO_STANDBY, LARGE, SMALL)
 
 

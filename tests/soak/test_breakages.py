@@ -21,7 +21,7 @@ from lidc_agent.runner.events import Durability, Staged
 from lidc_agent.runner.store import AttemptStore, PauseStore
 from simulator.disk import SimStorage
 from tests.soak import checkers
-from tests.soak.overlay import LARGE, SMALL, Shape
+from tests.soak.overlay import LARGE, SHAPES, SMALL, Shape
 from tests.soak.trial import run_trial
 
 pytestmark = pytest.mark.long
@@ -152,41 +152,47 @@ def standby_is_not_awaited(patch):
     patch.setattr(Replication, "confirm", confirm)
 
 
+def repeated_grants_are_new(patch):
+    patch.setattr(AttemptStore, "stored", lambda self, home, key: None)
+
+
 @dataclass(frozen=True)
 class Noticed:
     by: object
-    faults: list
+    # None for all kinds.
+    faults: list | None
     # A seed that shows it. A change to the agent may move that, so the test goes on to later ones.
     seed: int = 0
     shape: Shape = SMALL
 
 
 BUSY = replace(SMALL, submissions=(6, 8), faults=(6, 6), storm_s=4)
-WITH_STANDBY = replace(LARGE, submissions=(6, 6), faults=(1, 1), storm_s=2)
+WITH_STANDBY = replace(LARGE, submissions=(6, 6), faults=(1, 1), storm_s=2, users_wait=False)
 BREAKAGES = {
     unsynced_database: Noticed(checkers.one_outcome, ["power"]),
     sends_before_it_syncs: Noticed(checkers.one_outcome, ["power"]),
-    launches_before_it_syncs: Noticed(checkers.no_second_start, ["power"]),
-    unsynced_lake: Noticed(checkers.one_outcome, ["power"]),
-    unsynced_lake_folder: Noticed(checkers.one_outcome, ["power"]),
+    launches_before_it_syncs: Noticed(checkers.no_second_start, ["power"], 5),
+    unsynced_lake: Noticed(checkers.one_outcome, ["power"], 1),
+    unsynced_lake_folder: Noticed(checkers.one_outcome, ["power"], 1),
     files_are_written_in_place: Noticed(checkers.restarts, ["power"]),
-    everyone_is_allowed: Noticed(checkers.both_sides_agree, []),
+    everyone_is_allowed: Noticed(checkers.both_sides_agree, [], 3),
     nothing_is_sealed: Noticed(checkers.privacy, []),
     anyone_may_ask: Noticed(checkers.privacy, []),
-    never_retries: Noticed(checkers.one_outcome, ["node"]),
+    never_retries: Noticed(checkers.one_outcome, ["node"], 1),
     nothing_is_cleared_away: Noticed(checkers.calm, []),
     no_reasons: Noticed(checkers.reasons, []),
-    no_quotas: Noticed(checkers.quotas, []),
+    no_quotas: Noticed(checkers.quotas, [], 7),
     room_is_never_taken: Noticed(checkers.capacity, []),
     only_the_founder_admits: Noticed(
-        checkers.no_controller, [], shape=replace(WITH_STANDBY, submissions=(1, 1), has_newcomer=True)
+        checkers.no_controller, [], 4, shape=replace(WITH_STANDBY, submissions=(1, 1), has_newcomer=True)
     ),
-    launch_unrecorded: Noticed(checkers.no_second_start, ["kill"]),
-    settled_workspaces_stay: Noticed(checkers.calm, ["power"], shape=BUSY),
-    pause_is_not_stored: Noticed(checkers.admins_are_obeyed, ["kill"], shape=BUSY),
-    bars_are_forgotten: Noticed(checkers.admins_are_obeyed, [], shape=BUSY),
+    launch_unrecorded: Noticed(checkers.no_second_start, ["kill"], 1),
+    settled_workspaces_stay: Noticed(checkers.calm, None, 7, SHAPES[7]),
+    pause_is_not_stored: Noticed(checkers.admins_are_obeyed, ["kill"], 16, replace(BUSY, pause_odds=1)),
+    bars_are_forgotten: Noticed(checkers.admins_are_obeyed, [], 8, BUSY),
     standby_is_not_awaited: Noticed(checkers.one_outcome, ["retire"], shape=WITH_STANDBY),
-    regrant_on_silence: Noticed(checkers.no_second_start, ["cut"], shape=BUSY),
+    repeated_grants_are_new: Noticed(checkers.no_second_start, ["power"], 18),
+    regrant_on_silence: Noticed(checkers.no_second_start, ["cut"], 0, SHAPES[1]),
 }
 
 

@@ -152,7 +152,7 @@ class Trial:
         self.retired = lambda: bool(faults.counts["retire"])
         self.counts = faults.counts
         users = [self._submit() for _ in range(self.random.randint(*self.shape.submissions))]
-        admins = [self._pause(name) for name in self.machines if self.random.random() < 0.3]
+        admins = [self._pause(name) for name in self.machines if self.random.random() < self.shape.pause_odds]
         admins += [self._cancel_here() for _ in range(self.random.randint(0, self.shape.faults[0] // 2))]
         await asyncio.gather(faults.storm(self.shape, only), *users, *admins)
         plans = [plan for plan in notes.plans.values() if plan.id]
@@ -297,14 +297,21 @@ class Trial:
             replace(job, state="Pending") if job.state == "Completed" and not job.outputs else job
         )
         client = self._client(plan)
+        waiting = asyncio.create_task(self._wait(plan, client)) if self.shape.users_wait else None
         for _ in range(2):
             await asyncio.sleep(self.random.uniform(0, self.random.choice((0.3, self.shape.storm_s))))
             if self.random.random() < 0.05:
                 plan.cancelled = True
                 plan.seen += filter(None, [await self._noting(client.cancel(plan.id))])
             await self._look(plan, client)
+        if waiting:
+            await waiting
         if plan.seen[-1].state in ("Failed", "Cancelled") and not (plan.retry_of or plan.after):
             await self._retry(plan, client)
+
+    async def _wait(self, plan, client):
+        if job := await self._noting(client.wait(plan.id, self.shape.storm_s)):
+            plan.seen.append(job)
 
     async def _retry(self, plan, client):
         plan.retried = True
