@@ -72,6 +72,11 @@ def _mount(*fields: str) -> str:
     return ",".join('"' + field.replace('"', '""') + '"' for field in ("type=bind", *fields))
 
 
+def apptainer_scratch(outside: Workspace) -> dict[str, str]:
+    """Apptainer builds a pulled image in TMPDIR, and puts that folder's real path between apostrophes in a script."""
+    return {"APPTAINER_TMPDIR": "/tmp"} if "'" in os.path.realpath(outside.tmp) else {}
+
+
 def apptainer_variables(inside: Mapping[str, str]) -> dict[str, str]:
     """Apptainer passes on only variables with this prefix, and HOME has an option of its own."""
     passed = {f"APPTAINERENV_{name}": value for name, value in inside.items() if name != "HOME"}

@@ -133,6 +133,7 @@ class Wrapping:
             app.site, INSIDE.tmp if in_bubblewrap else tmp, cpus
         )
         if self.uses_image(app):
+            env = containers.apptainer_scratch(outside) | env
             env |= containers.apptainer_variables(environment.variables(app.site, INSIDE.tmp, cpus))
         shell = environment.after_setup(
             argv,

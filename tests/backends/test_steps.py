@@ -17,7 +17,7 @@ from tests.lab import images
 @on_slurm
 @pytest.mark.long
 def test_steps_run_in_order_each_in_its_image_until_one_fails(slurm, tmp_path):
-    bench = slurm_bench(tmp_path / "jobs", apptainer=True)
+    bench = slurm_bench(tmp_path / "it's here", apptainer=True)
     app = read_app(next(path for path in shipped() if path.stem == "command"))
     note = "sh", "-c", "cat /etc/registry >>seen; echo >>seen; exit $STATUS"
     plan = [
