@@ -22,13 +22,16 @@ def rfc3339(unix_s: float) -> str:
     return datetime.fromtimestamp(int(unix_s), UTC).isoformat().replace("+00:00", "Z")
 
 
-async def read(session: Session, job_id: str, count: int) -> list[ExecutorLog]:
-    """One for each of the `count` executors that began. One that never reported its end was killed."""
+async def read(session: Session, job_id: str, count: int, has_succeeded: bool) -> list[ExecutorLog]:
+    """One for each of the `count` executors that began.
+
+    One that never reported its end was killed, unless the job has succeeded. Then the log was cut, and we cannot say.
+    """
     stderr, marks = await split(_stream(session, job_id, "stderr"), EXITED, count)
     stdout, _ = await split(_stream(session, job_id, "stdout"), END_OF_STDOUT, count)
     logs = []
     for number in range(1, count + 1):
-        if number not in marks and not stderr[number].began:
+        if number not in marks and (has_succeeded or not stderr[number].began):
             break
         _, status, ended_at = marks.get(number, (b"", b"%d" % KILLED, b""))
         times = (rfc3339(int(at)) if at else None for at in (stderr[number].began_at, ended_at))

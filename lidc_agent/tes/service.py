@@ -36,12 +36,15 @@ from lidc_agent.tes.models import ExecutorLog, State, Task, TaskLog, View
 from lidc_agent.tes.staging import Staging, Written
 from lidc_agent.tes.store import Row, TaskStore
 from lidc_agent.tes.stores.access import Access
+from lidc_agent.units import MIB, format_size
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 MAX_UNFINISHED_PER_USER = 10_000
+# Each unfinished task's document is in memory, also after a restart.
+MAX_UNFINISHED_BYTES_PER_USER = 256 * MIB
 MAX_PROBLEMS = 20
 
 
@@ -105,11 +108,16 @@ class Tes:
         await check_allowed(session, translation.request_of(task, ()))
         request_id = self._host.secret(16)
         task_id = job_id((await session.agent()).principal, session.me.key.public.der, request_id)
-        if self._store.unfinished_of(user) >= MAX_UNFINISHED_PER_USER:
-            raise LidcError(f"you have {MAX_UNFINISHED_PER_USER:,} unfinished tasks, which is the limit")
+        document = msgspec.json.encode(task)
+        count, size_bytes = self._store.unfinished_of(user)
+        if count >= MAX_UNFINISHED_PER_USER or size_bytes + len(document) > MAX_UNFINISHED_BYTES_PER_USER:
+            raise LidcError(
+                f"you may have {MAX_UNFINISHED_PER_USER:,} unfinished tasks, whose documents have "
+                f"{format_size(MAX_UNFINISHED_BYTES_PER_USER)} in all; wait until some have ended"
+            )
         record = Record(certs, request_id, self._host.now(), tuple(warnings))
         tags = {key: value or "" for key, value in (task.tags or {}).items()}
-        self._store.add(task_id, user, task.name or "", tags, encode(record), msgspec.json.encode(task))
+        self._store.add(task_id, user, task.name or "", tags, encode(record), document)
         self._drivers.start(self._drive(task_id), task_id)
         return task_id
 
@@ -201,8 +209,10 @@ class Tes:
                 return "CANCELED", [job.reason]
             if job.attempts:
                 with suppress(LidcError):  # A job that never started has no log.
-                    count = len(run.task.executors)
-                    run.executors = await _patiently(partial(executor_logs.read, session, task_id, count))
+                    count, has_succeeded = len(run.task.executors), job.state == "Completed"
+                    run.executors = await _patiently(
+                        partial(executor_logs.read, session, task_id, count, has_succeeded)
+                    )
             await self._note_input_types(session, run, job)
         results = job.result if job.state == "Completed" else job.partial
         if run.task.outputs and results:

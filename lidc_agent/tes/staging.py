@@ -19,10 +19,10 @@ from lidc_agent.errors import LidcError, Unreachable
 from lidc_agent.host.tasks import KeyedLocks, finished, for_each
 from lidc_agent.lake import files
 from lidc_agent.lake.space import check_disk
-from lidc_agent.protocol.data import DataName, Listing
+from lidc_agent.protocol.data import MAX_FILES, DataName, Listing
 from lidc_agent.tes import translation
 from lidc_agent.tes.models import FileType, Input, Output, OutputFileLog, Task
-from lidc_agent.tes.stores.access import Access, below, shown
+from lidc_agent.tes.stores.access import Access, below, canonical, shown
 from lidc_agent.tes.stores.interface import Fetched, Stop, hashed_file, save
 
 T = TypeVar("T")
@@ -137,7 +137,7 @@ class Written:
         self.types: dict[int, FileType] = {}
 
     def match(self, task: Task, results: Listing) -> list[tuple[Output, translation.Match]]:
-        found = {}
+        found: dict[tuple[str, ...], tuple[Output, translation.Match]] = {}
         for index, output in enumerate(task.outputs or ()):
             matches = list(translation.matches(output, results))
             if not translation.has_wildcards(output):
@@ -146,7 +146,12 @@ class Written:
                 else:
                     self.problems.append(f"the output {output.path} is missing, or is a link to nothing")
             for match in matches:  # Two patterns may match one file, which is then written once.
-                found[match.path, below(output.url, match.inner)] = output, match
+                url = below(output.url, match.inner)
+                _, first = found.setdefault(canonical(url), (output, match))
+                if first.path != match.path and not (first.is_folder and match.is_folder):
+                    self.problems.append(f"/{first.path} and /{match.path} would both be at {shown(url)}")
+            if len(found) > MAX_FILES:
+                raise LidcError(f"they are over {MAX_FILES:,} files; pack them into an archive")
         return list(found.values())
 
 

@@ -57,11 +57,14 @@ class TaskStore:
         rows = self._database.execute("SELECT id FROM tes_tasks WHERE ended_at IS NULL ORDER BY number")
         return [task_id for (task_id,) in rows]
 
-    def unfinished_of(self, user: str) -> int:
+    def unfinished_of(self, user: str) -> tuple[int, int]:
+        """How many, and the bytes of their documents."""
         query = (
-            "SELECT count(*) FROM tes_tasks INDEXED BY tes_tasks_by_end WHERE ended_at IS NULL AND user = ?"
+            "SELECT count(*), coalesce(sum(length(document)), 0) FROM tes_tasks INDEXED BY tes_tasks_by_end "
+            "WHERE ended_at IS NULL AND user = ?"
         )
-        return int(self._database.value(query, user))
+        count, size_bytes = self._database.execute(query, user).fetchone()
+        return count, size_bytes
 
     def latest(
         self, user: str, before: int, count: int, name_prefix: str, state: str, tags: Mapping[str, str]

@@ -42,6 +42,8 @@ def accepted(task: Task) -> tuple[Task, list[str]]:
             raise UsageError(problem)
         warnings += [f"warning: {problem}"] if unknown else []
         known = {key: value for key, value in given.items() if key not in unknown and value is not None}
+        if len({key.lower() for key in known}) < len(known):
+            raise UsageError("a backend parameter is given twice; their names ignore case")
         task = replace(task, resources=replace(resources, backend_parameters=known))
     if resources and resources.preemptible is False:
         warnings.append("warning: `preemptible` has no effect; a job that a cluster preempts starts again")
@@ -137,11 +139,19 @@ def _folder_for(output: Output) -> PurePosixPath:
     fixed = PurePosixPath("/", *map(globbing.unescape, parts[:depth]))
     if output.path_prefix is None:
         raise UsageError(f"the output {quote(output.path)} has wildcards, so it needs a `path_prefix`")
-    if not f"{fixed}/".startswith(output.path_prefix) and not output.path.startswith(output.path_prefix):
+    # Each match must begin with the prefix, so that cannot reach past the first wildcard.
+    lead = re.split(r"[*?[]", globbing.unescape(parts[depth]))[0]
+    start = f"{str(fixed).rstrip('/')}/{lead}"
+    if not start.startswith(_prefix_of(output)):
         raise UsageError(f"the output {quote(output.path)} does not begin with its `path_prefix`")
     for part in parts:
         globbing.name_matcher(part)
     return _folder_of(f"{fixed}/*".replace("//", "/"))
+
+
+def _prefix_of(output: Output) -> str:
+    """Spelt like the paths of the results."""
+    return re.sub(r"/(\.?/)+", "/", output.path_prefix or "")
 
 
 def has_wildcards(output: Output) -> bool:
@@ -180,10 +190,10 @@ def matches(output: Output, results: Listing) -> Iterator[Match]:
             if path == own or path.startswith(f"{own}/"):
                 yield Match(path, path[len(own) + 1 :], is_folder)
         return
-    matchers = list(map(globbing.name_matcher, _pattern(output)))
+    matchers, prefix = list(map(globbing.name_matcher, _pattern(output))), _prefix_of(output)
     for path, is_folder in found:
         parts = path.split("/")
         if len(parts) >= len(matchers) and all(
             fits(part) for fits, part in zip(matchers, parts, strict=False)
         ):
-            yield Match(path, f"/{path}".removeprefix(output.path_prefix or "").lstrip("/"), is_folder)
+            yield Match(path, f"/{path}".removeprefix(prefix).lstrip("/"), is_folder)

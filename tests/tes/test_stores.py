@@ -1,11 +1,14 @@
 """A task's URLs lead only into the stores that the admin has listed for its user."""
 
 import os
+from http.client import HTTPSConnection
+from pathlib import Path
 
 import pytest
 
 from lidc_agent.errors import LidcError, UsageError
 from lidc_agent.folder.layout import Folder
+from lidc_agent.tes.stores import https
 from lidc_agent.tes.stores.access import Access, Forbidden, below
 from lidc_agent.tes.stores.interface import Stop
 from tests.tes.servers import WebStore
@@ -162,3 +165,56 @@ def test_an_s3_server_cannot_redirect_the_agent(tmp_path):
 def test_a_mistake_in_a_store_is_named(tmp_path, text, cause):
     with pytest.raises(LidcError, match=cause):
         access_to(tmp_path, text).stores()
+
+
+@pytest.mark.parametrize("elsewhere", ["s3://localhost/ada/a", "file://localhost/data/ada/a"])
+def test_a_redirect_to_another_kind_of_store_is_not_taken_for_a_web_server(tmp_path, monkeypatch, elsewhere):
+    with WebStore(tmp_path) as web:
+
+        def connection(server, **options):
+            assert f"https://{server}" == web.url
+            return HTTPSConnection(server, **options)
+
+        monkeypatch.setattr(https, "HTTPSConnection", connection)
+        others = store("s3://localhost/ada"), store("file:///data/ada")
+        access = access_to(tmp_path, store(web.url, f'ca = "{web.ca}"'), *others)
+        web.files["/a"] = elsewhere
+        with pytest.raises(Forbidden, match="not an https:// URL"):
+            fetch(access, f"{web.url}/a", tmp_path)
+
+
+def test_a_folders_files_go_below_it_whatever_its_name(tmp_path, disk):
+    for folder in (f"file://{tmp_path}/ada/why?", f"{tmp_path}/ada/no#1?"):
+        disk.place(below(folder, "a?b"), writing=True).write(tmp_path / "ref/file", Stop())
+        assert Path(folder.removeprefix("file://"), "a?b").read_text() == "ref"
+    assert below("https://data.example/d?key=1#part", "a#b") == "https://data.example/d/a%23b?key=1"
+    assert below("https://data.example/d#part", "a") == "https://data.example/d/a"
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "s3://key:se/cret@bucket/a",
+        "https://ada:se/cret@data.example/a",
+        "https://ada:cret?@data.example/a",
+        "https://ada:se@cret@data.example/a",
+        "https://data.example/a?key=cret",
+        "https://data.example/a#key=cret",
+    ],
+)
+def test_a_refusal_does_not_repeat_a_urls_secret(tmp_path, url):
+    with pytest.raises(LidcError) as refusal:
+        access_to(tmp_path).place(url)
+    assert "cret" not in str(refusal.value)
+
+
+def test_no_store_can_replace_what_the_agent_trusts_or_its_socket(tmp_path):
+    home = tmp_path / ("long" * 25)
+    home.mkdir()
+    web = store("https://data.example", f'ca = "{tmp_path}/ca.pem"')
+    access = access_to(home, store("file:///"), web)
+    socket = Folder(home / "agent").socket
+    assert not socket.is_relative_to(home)
+    for path in (socket, tmp_path / "ca.pem"):
+        with pytest.raises(Forbidden, match="the agent's own files"):
+            fetch(access, path, tmp_path)

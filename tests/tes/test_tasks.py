@@ -2,7 +2,9 @@
 
 import asyncio
 import subprocess
+from contextlib import closing, nullcontext
 from dataclasses import replace
+from functools import partial
 
 import msgspec
 import pytest
@@ -15,7 +17,7 @@ from lidc_agent.matching.ads import Description
 from lidc_agent.matching.hours import cluster_time
 from lidc_agent.matching.match import Objection, match
 from lidc_agent.protocol.data import Entry, Listing
-from lidc_agent.tes import executor_logs, translation
+from lidc_agent.tes import executor_logs, service, staging, translation
 from lidc_agent.tes.models import Output, Task
 from lidc_agent.tes.store import TaskStore
 from tests.docs.pages import blocks
@@ -76,6 +78,8 @@ def test_resources_and_backend_parameters_become_the_jobs():
         ({"inputs": [{"path": "/data/a", "content": "x"}] * 2}, "two inputs"),
         ({"outputs": [{"path": "/data/*", "url": "/x"}]}, "needs a `path_prefix`"),
         ({"outputs": [{"path": "/data/*", "url": "/x", "path_prefix": "/other"}]}, "does not begin"),
+        ({"outputs": [{"path": "/data/*/a", "url": "/x", "path_prefix": "/data/*"}]}, "does not begin"),
+        ({"resources": {"backend_parameters": {"rank": "1", "RANK": "2"}}}, "twice"),
         ({"outputs": [{"path": "/out.txt", "url": "/x"}]}, "put it in a folder"),
         ({"volumes": ["/"]}, "cannot have"),
         ({"volumes": ["/proc/1"]}, "reserved"),
@@ -96,6 +100,8 @@ def test_what_cannot_be_honoured_is_refused(fields, cause):
         ("/w/*.txt", "/w", ["a.txt", "a[1].txt", "{a,b}.txt"]),
         ("/w/{a,b}.*", "/w/", ["{a,b}.txt"]),
         ("/w/**/c.txt", "/", ["w/sub/c.txt"]),
+        ("//w/./s?b/c.txt", "//w/./", ["sub/c.txt"]),
+        ("/w/su*/c.txt", "/w/s", ["ub/c.txt"]),
         ("/w/s?b", "/w", ["sub/c.txt", "sub/deep/c.txt"]),
         ("/w/a[1].txt", None, [""]),
         ("/w/sub", None, ["c.txt", "deep/c.txt"]),
@@ -153,3 +159,62 @@ def test_a_task_ends_once_and_only_old_ended_ones_are_removed(tmp_path):
     list(store.remove_ended(20))
     found = store.latest("ada", 100, 10, "", "", {})
     assert [(row.id, row.state) for row in found] == [("running", "QUEUED"), ("new", "COMPLETE")]
+
+
+def written_of(names, *outputs):
+    written = staging.Written()
+    task = msgspec.convert({"executors": [TRUE], "outputs": outputs}, Task)
+    found = written.match(task, Listing(True, tuple(Entry(name, 0, b"") for name in names)))
+    return [match.path for _, match in found], written.problems
+
+
+def test_two_files_for_one_url_are_a_problem_and_one_file_that_matches_twice_is_not():
+    def pattern(folder, url):
+        return {"path": f"{folder}/*", "path_prefix": folder, "url": url}
+
+    names = "a/x", "b/x", "b/y"
+    assert written_of(names, pattern("/a", "/s"), {"path": "/a/x", "url": "file:///s/x"}) == (["a/x"], [])
+    for same in ("/s", "file:///s/", "/s//."):
+        found, [problem] = written_of(names, pattern("/a", "/s"), pattern("/b", same))
+        assert found == ["a/x", "b/y"] and "/a/x and /b/x" in problem
+
+
+def test_a_task_cannot_multiply_its_outputs_without_end(monkeypatch):
+    monkeypatch.setattr(staging, "MAX_FILES", 3)
+    with pytest.raises(LidcError, match="over 3 files"):
+        written_of(("a/x", "a/y"), {"path": "/a", "url": "/s/1"}, {"path": "/a", "url": "/s/2"})
+
+
+@pytest.mark.parametrize(("has_succeeded", "codes"), [(False, [0, 137]), (True, [0])])
+def test_a_log_that_was_cut_gives_a_job_that_succeeded_no_killed_executor(monkeypatch, has_succeeded, codes):
+    runs = [
+        subprocess.run(["sh", "-c", steps.script(Step(("true",)), number)], capture_output=True)
+        for number in (1, 2)
+    ]
+
+    async def logs(session, job_id, follow, stream):
+        yield b"".join(getattr(run, stream) for run in runs)[:-10]
+
+    monkeypatch.setattr(executor_logs.queries, "logs", logs)
+    found = asyncio.run(executor_logs.read(None, "job", 2, has_succeeded))
+    assert [one.exit_code for one in found] == codes
+
+
+async def test_a_users_unfinished_tasks_are_bounded_in_bytes(world, monkeypatch):
+    a = await world.org("a")
+    session = a.session()
+    # It waits for a cluster that runs commands.
+    monkeypatch.setattr(service, "check_allowed", lambda *_: asyncio.sleep(0))
+    monkeypatch.setattr(service.Tes, "_submit", lambda *_: asyncio.Event().wait())
+    monkeypatch.setattr(service, "MAX_UNFINISHED_BYTES_PER_USER", 2500)
+    task = msgspec.convert({"executors": [TRUE], "description": "x" * 1000}, Task)
+    with closing(a.folder.database()) as database:
+        store = TaskStore(database)
+        tes = service.Tes(store, a.folder, a.host, lambda _: nullcontext(session))
+        create = partial(tes.create, session, session.me.identity.certs, task)
+        first, _ = await create(), await create()
+        with pytest.raises(LidcError, match="unfinished tasks"):
+            await create()
+        store.end(first, "COMPLETE", 0, b"", b"")
+        await create()
+        await tes.close()

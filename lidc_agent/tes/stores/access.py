@@ -13,14 +13,18 @@ from lidc_agent.tes.stores.disk import DiskPlace
 from lidc_agent.tes.stores.https import HttpsPlace
 from lidc_agent.tes.stores.interface import Place
 
+# A password may have been pasted with its slashes, so a colon that no port follows begins one.
+_LOGIN = re.compile(r"\A(\w+://)(?:[^/?#:\[]*:(?!\d+(?:[/?#]|\Z)).*@|[^/?#]*@)", re.DOTALL)
+
 
 class Forbidden(LidcError):
     """The URL is in no store that the user may use in that way."""
 
 
 def shown(url: str) -> str:
-    """Without the parts that may hold a secret: a login and a query."""
-    return re.sub(r"//[^/]*@", "//", url if url.startswith(("/", "s3:")) else url.partition("?")[0])[:500]
+    """Without the parts that may hold a secret: a login, a query and a fragment."""
+    url = _LOGIN.sub(r"\1", url)
+    return (url if url.startswith(("/", "file:", "s3:")) else re.split("[?#]", url)[0])[:500]
 
 
 def below(url: str, inner: str) -> str:
@@ -29,8 +33,16 @@ def below(url: str, inner: str) -> str:
         return url
     if url.startswith(("/", "s3:")):
         return f"{url.rstrip('/')}/{inner}"
-    path, mark, query = url.partition("?")
+    # A file's URL has no query or fragment, so there both marks are part of a name.
+    path, mark, query = (url, "", "") if url.startswith("file:") else url.partition("#")[0].partition("?")
     return f"{path.rstrip('/')}/{quote(inner)}{mark}{query}"
+
+
+def canonical(url: str) -> tuple[str, ...]:
+    """Equal for the spellings of one place."""
+    origin, parts = _split(url)
+    query = urlsplit(url).query if origin.startswith("https:") else ""
+    return origin, query, *(part for part in parts if part not in ("", "."))
 
 
 def _split(url: str) -> tuple[str, list[str]]:
@@ -43,9 +55,10 @@ def _split(url: str) -> tuple[str, list[str]]:
         elif found := re.fullmatch(r"(s3://[^/]+)(.*)", url, re.DOTALL):
             origin, path = found[1], found[2]
         elif url.startswith("https://") and re.fullmatch(r"[!-~]+", url):
-            parts = urlsplit(url)
-            if "@" in parts.netloc:
+            # The library's complaint about a port would quote it, and it may be the start of a password.
+            if _LOGIN.match(url):
                 raise ValueError("it has a login")
+            parts = urlsplit(url)
             origin, path = f"https://{parts.hostname}:{parts.port or 443}", unquote(parts.path)
             # Some servers decode twice, take a backslash for a slash, or drop what follows a semicolon.
             if re.search(r"%2f|%5c|%25(25|2e|2f|5c)|\\", parts.path, re.IGNORECASE) or "/..;" in path:
@@ -83,7 +96,7 @@ class Access:
             return DiskPlace(Path("/", *parts), lambda path: self._resolve(path, writing))
         ca = self._file(store.ca)
         if origin.startswith("https:"):
-            return HttpsPlace(url, lambda next_url: self._file(self._store_of(next_url, writing).ca))
+            return HttpsPlace(url, lambda next_url: self._admit_https(next_url, writing))
         if find_spec("boto3") is None:
             raise LidcError("this agent lacks S3 support; its admin installs lidc-agent with the extra [s3]")
         from lidc_agent.tes.stores.s3 import S3Place
@@ -94,6 +107,12 @@ class Access:
         return S3Place(
             store, self._file(store.credentials), ca, origin.removeprefix("s3://"), "/".join(parts)
         )
+
+    def _admit_https(self, url: str, writing: bool) -> Path | None:
+        """A redirect to one of the user's buckets would otherwise lead to the host of that name."""
+        if not url.startswith("https://"):
+            raise Forbidden(f"its server redirects to {shown(url)}, which is not an https:// URL")
+        return self._file(self._store_of(url, writing).ca)
 
     def _store_of(self, url: str, writing: bool) -> Store:
         origin, parts = _split(url)
@@ -117,9 +136,21 @@ class Access:
         )
         if not any(map(real.is_relative_to, roots)):
             raise Forbidden(f"{path} leads out of the stores through a link")
-        secrets = [self._file(store.credentials) for store in folder.settings.tes.stores]
-        own = folder.root, folder.state, folder.lake, folder.work, self._file(folder.settings.http.key)
-        if any(real.is_relative_to(_real(private)) for private in (*own, *secrets) if private):
+        http, stores = folder.settings.http, folder.settings.tes.stores
+        named = (
+            http.key,
+            http.certificate,
+            *(name for store in stores for name in (store.credentials, store.ca)),
+        )
+        own = (
+            folder.root,
+            folder.state,
+            folder.lake,
+            folder.work,
+            folder.socket.parent,
+            *map(self._file, named),
+        )
+        if any(real.is_relative_to(_real(private)) for private in own if private):
             raise Forbidden(f"{path} is one of the agent's own files")
         return real
 
