@@ -33,6 +33,7 @@ def test_no_shipped_app_claims_a_version():
     assert {str(app.offer) for app in APPS.values()} == {
         "BLAST",
         "Magic-BLAST",
+        "command",
         "compress",
         "container",
         "python",
