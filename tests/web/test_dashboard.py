@@ -148,7 +148,14 @@ def test_a_batch_lists_failed_samples_first_and_its_buttons_say_what_they_touch(
     confirm(page, "Retry 2 jobs")
     expect(page.locator(".outcome")).to_contain_text("Retried 2 jobs.")
     agrees_with_the_command_line("Failed", "Running", "Completed")
-    admin.cancel(batch)
+
+    # A job that ends while the question is open was not counted, so it is left alone.
+    page.click("text=Retry 1 job")
+    admin.cancel(admin.get(f"/v1/batches/{batch}").json["samples"]["b"]["id"])
+    agrees_with_the_command_line("Failed", "Cancelled", "Completed")
+    confirm(page, "Retry 1 job")
+    expect(page.locator(".outcome")).to_contain_text("Retried 1 job.")
+    agrees_with_the_command_line("Failed", "Cancelled", "Completed")
 
 
 def test_selection_focus_and_scrolling_survive_changes_and_a_later_page_stays_true(served, page):

@@ -7,6 +7,8 @@ import { JOB_ID, isRetriable, isUnfinished, jobPanel, opening, stateBadge } from
 import { href } from "./route.js";
 
 const PAGE = 100;
+// The most that one request may name.
+const MAX_IDS = 1000;
 // A sample that has not been submitted has no state.
 const ORDER = ["Failed", "Cancelled", "Running", "Pending", undefined, "Completed"];
 const byName = new Intl.Collator("en", { numeric: true }).compare;
@@ -31,10 +33,17 @@ export function batch(page) {
     return { id, ...found, samples, opened };
   }
 
-  function retry(id, jobs) {
+  // The jobs are named, since more samples may fail while the question is open.
+  function retry(ids) {
+    const jobs = ids.length;
     const text = "Each sample that has failed or was cancelled is submitted again. The others stay as they are.";
     page.act({ title: `Retry ${count(jobs, "job")}?`, text, action: `Retry ${count(jobs, "job")}` }, async () => {
-      const done = await post("/v1/jobs/retry", { batch: id });
+      const done = { jobs: [], errors: {} };
+      for (let at = 0; at < jobs; at += MAX_IDS) {
+        const some = await post("/v1/jobs/retry", { ids: ids.slice(at, at + MAX_IDS) });
+        done.jobs.push(...some.jobs);
+        Object.assign(done.errors, some.errors);
+      }
       const told = `Retried ${count(done.jobs.length, "job")}`;
       if (done.jobs.length >= jobs) return `${told}.`;
       throw new Error(`${told} of ${number(jobs)}. ${sentence(Object.values(done.errors)[0] ?? "Retry one of the others by itself to learn why it was left")}`);
@@ -51,8 +60,8 @@ export function batch(page) {
   }
 
   function summary(whole, samples) {
-    const howMany = (test) => samples.filter(({ job }) => job && test(job)).length;
-    const [retriable, unfinished] = [howMany(isRetriable), howMany(isUnfinished)];
+    const idsOf = (test) => samples.filter(({ job }) => job && test(job)).map(({ job }) => job.id);
+    const [retriable, unfinished] = [idsOf(isRetriable), idsOf(isUnfinished).length];
     return h(
       "div.body",
       null,
@@ -63,7 +72,7 @@ export function batch(page) {
         h(
           "span.chips",
           null,
-          retriable > 0 && h("button", { onClick: () => retry(whole.id, retriable) }, `Retry ${count(retriable, "job")}`),
+          retriable.length > 0 && h("button", { onClick: () => retry(retriable) }, `Retry ${count(retriable.length, "job")}`),
           isUnfinished(whole) &&
             h("button.danger", { onClick: () => cancel(whole.id, unfinished) }, unfinished ? `Cancel ${count(unfinished, "job")}` : "Cancel batch"),
         ),
