@@ -98,6 +98,7 @@ def test_partners_rooms_apps_and_causes_are_those_of_the_command_line(page, tmp_
         for job in (impossible, late, over_quota):
             visit(page, f"jobs/{job}")
             expect(page.locator(".detail h2")).to_have_text(job)
+            expect(fact(page, "Asks for")).to_contain_text("1 CPU")
             for verdict in home.json("why", job)["clusters"]:
                 told = page.locator(".verdicts li", has=page.locator("b", has_text=verdict["cluster"]))
                 texts = [verdict[key] for key in ("reason", "clause", "message", "change")]

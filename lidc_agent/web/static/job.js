@@ -81,7 +81,7 @@ export function jobPanel(page) {
         ["Parameters", pairs(params)],
         ["Inputs", pairs(job.inputs)],
         ["Labels", pairs(job.labels)],
-        ["Reserved", job.cpu !== null && size(job) + (job.runtime_s ? `, for up to ${duration(job.runtime_s)}` : "")],
+        [job.cluster ? "Reserved" : "Asks for", job.cpu !== null && size(job) + (job.runtime_s ? `, for up to ${duration(job.runtime_s)}` : "")],
         ["Used", measuredUse(job)],
         ["Ran for", job.started_at && job.ended_at && duration(Math.max(0, job.ended_at - job.started_at))],
         ["Retry of", job.retry_of && jobLink(job.retry_of)],
