@@ -23,7 +23,7 @@ from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.jobs import ClusterView, Groups, Link, Overview, Within
 from lidc_agent.protocol.offer import Offer
 from lidc_agent.protocol.request import Request
-from lidc_agent.protocol.resources import Resources
+from lidc_agent.protocol.resources import Resources, roomiest
 from lidc_agent.protocol.terms import Allowance
 from lidc_agent.rpc.callee import Asked
 
@@ -97,9 +97,10 @@ class Overviews:
         shapes = cluster.capacity.shapes if cluster.capacity else ()
         shown = [] if isinstance(seen, str) else [node.size for nodes in seen.alternatives for node in nodes]
         size = max(shown or (shape.size for shape in shapes), key=Resources.amounts, default=Resources())
-        free = max(
-            (free for shape in shapes for free in shape.free), key=Resources.amounts, default=Resources()
-        )
+        free = roomiest(free for shape in shapes for free in shape.free)
+        known = None if isinstance(seen, str) else seen
+        if not cluster.usable and self._descriptions.has_known(peer):
+            known = self._descriptions.last_known(cluster)
         state = cluster.liveness.state
         if said_to_be_up is not None and not view.is_near(peer):
             state = "alive" if said_to_be_up else "dead"
@@ -119,7 +120,7 @@ class Overviews:
             or ("leaving" if cluster.profile.leaving and not cluster.profile.left else ""),
             view.layout.groups.get(peer),
             estimated=cluster.liveness.rtt_ms is None,
-            shut=bool(policy.send) and not isinstance(seen, str) and seen.terms.gate is None,
+            shut=bool(policy.send and known and known.terms.gate is None),
             nodes=min(sum(shape.nodes for shape in shapes), 2**53),
             protocol=cluster.profile.protocol,
             version=cluster.profile.version,
@@ -127,6 +128,7 @@ class Overviews:
             pause=cluster.profile.pause,
             used_quota=allowance.used_quota if allowance else "",
             refusals=self._refusals(cluster, state != "dead", default_job),
+            has_told_room=cluster.capacity is not None,
         )
 
     def _refusals(

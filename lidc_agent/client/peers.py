@@ -7,9 +7,8 @@ from typing import Literal
 
 from lidc_agent.protocol.jobs import ClusterView
 from lidc_agent.protocol.offer import Offer
-from lidc_agent.protocol.resources import Resources
 
-Standing = Literal["left", "down", "suspect", "paused", "far", "closed", "quota", "full", "busy", "idle"]
+Standing = Literal["left", "down", "suspect", "paused", "closed", "far", "quota", "full", "busy", "idle"]
 
 
 def is_up(view: ClusterView) -> bool:
@@ -26,10 +25,10 @@ def standing(view: ClusterView, now: float) -> Standing:
         return "left" if view.state == "left" else "down" if view.state == "dead" else "suspect"
     if _is_paused(view, now):
         return "paused"
-    if view.size == Resources():
-        return "far"
     if not takes_our_jobs(view, now):
         return "closed"
+    if not view.has_told_room:
+        return "far"
     if view.used_quota:
         return "quota"
     if not (view.free.cpu and view.free.memory_mib):
@@ -45,8 +44,7 @@ def sharing(view: ClusterView, now: float) -> str:
         return "none (it has left)"
     if view.pause:
         return view.pause.describe(now)
-    note = " (it takes none)" if view.shut else " (our quota is used up)" if view.used_quota else ""
-    ways = (f"send{note}", view.send), ("accept", view.accept)
+    ways = (f"send{_sending_note(view)}", view.send), ("accept", view.accept)
     return ", ".join(way for way, is_open in ways if is_open) or "not allowed"
 
 
@@ -83,6 +81,14 @@ def peer_json(view: ClusterView, now: float) -> dict[str, object]:
             for offer in sorted(view.apps, key=str)
         ],
     }
+
+
+def _sending_note(view: ClusterView) -> str:
+    if view.shut:
+        return " (it takes none)"
+    if view.used_quota:
+        return " (our quota is used up)"
+    return " (if it takes ours)" if view.refusals is None else ""
 
 
 def _is_paused(view: ClusterView, now: float) -> bool:

@@ -21,6 +21,8 @@ from lidc_agent.protocol.terms import ALLOWANCE, Allowance, OfUser, Quota
 TIMEOUT_S = 1.0
 # A partner that did not answer is left alone for this long, so that it does not slow every overview.
 AFTER_FAILURE_S = 10.0
+# Meanwhile its last answer stands, up to this age. Otherwise one late answer would show a used-up quota as room.
+ANSWER_STANDS_S = 60.0
 
 
 class Allowances:
@@ -28,6 +30,7 @@ class Allowances:
         self._rpc = rpc
         self._terms = terms
         self._failed: TTLCache[Principal, None] = TTLCache(4096, AFTER_FAILURE_S, monotonic)
+        self._last: TTLCache[tuple[Principal, str], Allowance] = TTLCache(4096, ANSWER_STANDS_S, monotonic)
 
     async def of(self, clusters: Iterable[Cluster], user: Principal) -> dict[Principal, Allowance]:
         """For those of the clusters that set us a ceiling, and answer."""
@@ -36,7 +39,7 @@ class Allowances:
 
     async def _ask(self, cluster: Cluster, user: Principal) -> tuple[Principal, Allowance] | None:
         peer, seen = cluster.principal, self._terms.of(cluster)
-        if isinstance(seen, str) or not cluster.capacity or peer in self._failed:
+        if isinstance(seen, str) or not cluster.capacity:
             return None
         whole = sum((shape.size * shape.nodes for shape in cluster.capacity.shapes), Resources())
         shows_less = any(shown.total and not whole.fits(shown.total) for shown in seen.terms.alternatives)
@@ -44,8 +47,11 @@ class Allowances:
             return None
         # As with a reservation, the cluster learns the user's name only if it has a quota for each user.
         question = OfUser("" if seen.terms.user_quota == Quota() else user.name)
-        try:
-            return peer, await self._rpc.call(peer, ALLOWANCE, question, timeout_s=TIMEOUT_S)
-        except LidcError:
-            self._failed[peer] = None
-            return None
+        key = peer, question.user
+        if peer not in self._failed:
+            try:
+                self._last[key] = await self._rpc.call(peer, ALLOWANCE, question, timeout_s=TIMEOUT_S)
+            except LidcError:
+                self._failed[peer] = None
+        answer = self._last.get(key)
+        return None if answer is None else (peer, answer)

@@ -22,7 +22,7 @@ from lidc_agent.protocol.identity import Principal
 # Clusters may refuse one job for different causes. These are in order, from the one that is nearest to a yes.
 Cause = Literal[
     "busy", "quota", "hours", "queued", "inputs",
-    "down", "paused", "refused", "accept", "size", "job", "send", "no-cluster", "silent",
+    "down", "paused", "refused", "accept", "job", "size", "send", "no-cluster", "silent",
 ]  # fmt: skip
 # These pass by themselves. A job that has none of them is stuck.
 PASSING: tuple[Cause, ...] = ("busy", "quota", "hours", "queued", "inputs")

@@ -18,6 +18,8 @@ FOLDED_BEFORE = "usage folded before"
 GROUPINGS = ("org", "user", "app", "cluster")
 # How long a quota's sum is cached. New use is added to it at once, so a stale sum can only be too high.
 _SUM_CACHED_S = 60
+# A partner chooses the names of the users that it asks about.
+MAX_CACHED_SUMS = 4096
 _FOLDED_AT_ONCE = 200
 _COLUMNS = "direction, key, org, cluster, user, app, ended_at, cpu_s, memory_mib_s, gpu_s"
 # An hour's total counts as ending with its last attempt, so a quota never forgets any of it early.
@@ -106,7 +108,7 @@ class UsageStore:
     def spent_cpu_s(self, org: Org, user: str, period_s: int) -> float:
         """Sum the attempts that ended here within the period, for one user or, if `user` is "", for the whole org."""
         now = self._host.now()
-        if not 0 <= now - self._summed_at < _SUM_CACHED_S:
+        if not 0 <= now - self._summed_at < _SUM_CACHED_S or len(self._sums) >= MAX_CACHED_SUMS:
             self._sums, self._summed_at = {}, now
         if (org, user, period_s) not in self._sums:
             self._sums[org, user, period_s] = self._database.value(

@@ -392,6 +392,8 @@ class ClusterView(Model, frozen=True):
     used_quota: Text = ""
     # By APP@VERSION: why the user who asks could not run it there now. None if its terms are not known.
     refusals: dict[Text, Text] | None = None
+    # We hear of its room, which may be none at all. Only clusters in our zone tell it.
+    has_told_room: bool = False
 
     def __post_init__(self) -> None:
         replace_unknown(self, "state", ClusterState, "suspect")

@@ -1,5 +1,7 @@
 """Amounts of CPU, memory, disk and GPU: what a job asks for, and what a node has."""
 
+from collections.abc import Iterable
+
 from lidc_agent.protocol.codec import Count, Model
 from lidc_agent.units import MIB, format_size
 
@@ -61,6 +63,13 @@ class Resources(Model, frozen=True):
     def on(self, nodes: int) -> str:
         """Describe a job that has this much on each of its nodes."""
         return str(self) if nodes == 1 else f"{nodes} nodes with {self} each"
+
+
+def roomiest(rooms: Iterable[Resources]) -> Resources:
+    """The one with the most CPUs, but any in which a job could start comes before one with no memory."""
+    return max(
+        rooms, key=lambda room: (bool(room.cpu and room.memory_mib), room.amounts()), default=Resources()
+    )
 
 
 # More than any cluster has, for an amount that has no bound.

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from lidc_agent.protocol.resources import Resources
 from simulator.world import until
 
 
@@ -63,3 +64,13 @@ async def test_a_user_is_given_only_her_own_jobs_ids_and_a_dead_cluster_that_cou
     assert (own.own_ids, 'TARGET.Org == "c"' in own.examples["job"]) == ((job.id,), True)
     assert (others.jobs, others.own_ids, others.examples) == (1, (), {})
     assert reasons(home.agent.overlay.view.me, only_own=True) == []
+
+
+async def test_an_impossible_requirement_comes_before_the_size_of_another_clusters_nodes(world):
+    home, small = await world.org("a"), await world.org("b", nodes=(Resources(1, 1024),))
+    await world.connect(home, small)
+    await home.client().submit("work", {"seconds": 1}, cpu=2, require='TARGET.Org == "c"')
+    await asyncio.sleep(5)
+    [one] = home.agent.home.pending_reasons()
+    told = [(cause, set(map(str, clusters))) for cause, clusters in one.causes.items()]
+    assert told == [("job", {"a/main"}), ("size", {"b/main"})]

@@ -5,8 +5,10 @@ import time
 from itertools import permutations
 
 import pytest
+from msgspec.structs import replace
 
 from lidc_agent.admin import keys
+from lidc_agent.client.peers import sharing, standing
 from lidc_agent.overlay import layout
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.calls import Nothing
@@ -76,6 +78,10 @@ async def test_capacity_stays_in_its_zone_and_a_job_is_referred_to_the_far_clust
     assert {(view.state, 100 < view.rtt_ms < 200) for view in seen.clusters if region(view.cluster.name)} == {
         ("alive", True)
     }
+    far = [view for view in seen.clusters if region(view.cluster.name)]
+    assert {standing(view, 0) for view in far} == {"far"}
+    assert {standing(replace(view, shut=True), 0) for view in far} == {"closed"}
+    assert sharing(replace(far[0], refusals=None), 0) == "send (if it takes ours), accept"
 
 
 async def test_a_far_cluster_that_is_full_calls_back(world):

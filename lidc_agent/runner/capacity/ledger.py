@@ -12,7 +12,7 @@ from lidc_agent.backends.interface import Supply
 from lidc_agent.matching.quotas import exceeded, period_s
 from lidc_agent.protocol.identity import Org
 from lidc_agent.protocol.placement import Room
-from lidc_agent.protocol.resources import UNLIMITED, Resources
+from lidc_agent.protocol.resources import UNLIMITED, Resources, roomiest
 from lidc_agent.protocol.terms import Allowance, Quota
 from lidc_agent.runner.capacity.packing import Need, Packing
 
@@ -80,8 +80,7 @@ class Ledger:
     def allowance(self, org: Org, user: str, limits: Limits) -> Allowance:
         if used := self.used_quota(org, Room("any", Resources(1, 1), 1, user=user), limits):
             return Allowance(used_quota=used)
-        largest = max(limits.totals, key=Resources.amounts, default=Resources())
-        left = largest - self._held.get((org, ""), Resources())
+        left = roomiest(total - self._held.get((org, ""), Resources()) for total in limits.totals)
         for holder, quota in {user: limits.user_quota, "": limits.quota}.items():
             amounts = quota.cpu, quota.memory_mib, None, quota.gpu
             most = Resources(*(UNLIMITED.cpu if amount is None else amount for amount in amounts))
