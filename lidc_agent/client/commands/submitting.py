@@ -76,7 +76,8 @@ async def _with_matches(session: Session, command: Command) -> Command:
     names = await list_names(session, [source for _, source in command.inputs if is_value_pattern(source)])
     found: list[tuple[str | None, str]] = []
     for path, source in command.inputs:
-        if is_value_pattern(source):
+        # A file whose own name has a star is not a pattern.
+        if is_value_pattern(source) and source not in names.kinds:
             for name in names.matches(source, None):
                 found.append(
                     (posixpath.join(path or "", name.removeprefix(f"{fixed_folder(source)}/")), name)
