@@ -71,7 +71,10 @@ class Driver:
     async def _run_stages(self, stages: Sequence[Sequence[Task]], report: Report) -> None:
         problems: list[str] = []
         for stage in stages:
-            if problems := list(filter(None, await asyncio.gather(*map(self._try, stage)))):
+            # If this is cancelled, it ends only when every task has cancelled its job.
+            async with asyncio.TaskGroup() as group:
+                tries = [group.create_task(self._try(task)) for task in stage]
+            if problems := list(filter(None, (one.result() for one in tries))):
                 break
         # Snakemake takes a lock here, which it holds while it chooses the next jobs.
         await asyncio.to_thread(report, "\n".join(problems) or None)
@@ -138,6 +141,10 @@ class Driver:
         except asyncio.CancelledError:
             await self._cancel(submitting, options["name"])
             raise
+        except LidcError:
+            if not submitting.exception():  # We can no longer follow it, and the step may be tried again.
+                await self._cancel(submitting, options["name"])
+            raise
 
     async def _wait(self, job: Job) -> Job:
         patience_s, told = FIRST_LOOK_S, ""
@@ -192,7 +199,7 @@ class Driver:
                 await self._client.fetch(job, folder, partial=True)
             except LidcError as error:
                 lines.append(f"Its log files could not be fetched: {error}")
-            await asyncio.to_thread(outputs.move_in, kept, folder)
+            await asyncio.to_thread(outputs.move_in, task, kept, folder)
             texts |= {f"Its log {path}": _tail(path) for path in task.logs if os.path.isfile(path)}
         for title, text in texts.items():
             lines += [f"{title}:", text.decode(errors="replace").rstrip()] if text.strip() else []

@@ -62,9 +62,12 @@ class Inputs:
             made.update(path for step in layer for path in step.outputs if path not in step.inputs)
             paths |= {path: True for step in layer for path in step.inputs if path not in made}
         origins = {path: origin for path in paths if (origin := self._ledger.origin_of(path))}
-        for side_file in {path for origin in origins.values() for path in origin.side_files} - made:
+        left_out = made | task.appended
+        for side_file in {path for origin in origins.values() for path in origin.side_files} - left_out:
             if origin := self._ledger.origin_of(side_file):
                 origins[side_file], paths[side_file] = origin, True
+            elif os.path.exists(side_file):  # It has been changed here.
+                paths.setdefault(side_file, False)
         for path in filter(is_system_path, paths):
             raise LidcError(
                 f"a job sees the cluster's own {path}. Link to yours from the working folder, and name the link"

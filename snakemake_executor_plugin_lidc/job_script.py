@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from shlex import join, quote
 
-from snakemake_executor_plugin_lidc.model import OWN_FOLDER, Step, Task, is_system_path, sent_back_as
+from snakemake_executor_plugin_lidc.model import OWN_FOLDER, Step, Task, is_system_path
 
 # The limits of `exec`. Linux allows one argument 128 KiB.
 _ARGUMENT_CHARS, _COMMAND_BYTES = 4000, 60_000
@@ -41,19 +41,22 @@ def command_of(task: Task) -> tuple[list[str], dict[str, bytes]]:
 
 def _script(task: Task, files: dict[str, bytes]) -> str:
     steps, products = task.steps, task.products
-    outside = [path for path in products if os.path.isabs(path)]
+    moved = {path: to for path in products if (to := task.sent_back_as(path)) != path}
     written = [path for step in steps for path in (*step.outputs, *step.logs, step.times_path) if path]
-    folders = sorted({os.path.dirname(path) for path in (*written, *map(sent_back_as, outside))} - {""})
+    parents = {os.path.dirname(path) for path in (*written, *moved.values(), *task.appended)} - {""}
+    folders = sorted(parents.union(*(step.folders for step in steps)))
     lines = ["set -e", _COPY_LINKS, *_on_each("mkdir -p", folders)]
     lines += _on_each("mkfifo", [path for step in steps for path in step.pipes])
-    if outside:
-        moves = (f"[ ! -e {quote(path)} ] || mv {join([path, sent_back_as(path)])}" for path in outside)
+    if moved:
+        moves = (f"[ ! -e {quote(path)} ] || mv -- {join([path, to])}" for path, to in moved.items())
         lines += ["bring_in() {", *moves, "}", "trap bring_in EXIT"]
     unneeded = [*task.unneeded, *(path for step in steps for path in (*step.pipes, *step.services))]
     for number, layer in enumerate(task.layers, 1):
         lines += _layer(layer, files)
+        # Snakemake would create these only when the whole group has ended, and the lake would not have them.
+        lines += _on_each("mkdir -p", [path for step in layer for path in step.touched_folders])
+        lines += _on_each("touch", [path for step in layer for path in step.touched])
         if later := [step for one in task.layers[number:] for step in one]:
-            lines += _on_each("touch", [path for step in layer for path in step.touched])
             # As in a local run, a temporary file goes once its last reader has ended.
             read = {path for step in later for path in (*step.inputs, *step.outputs)}
             done = [path for path in unneeded if path not in read]

@@ -26,10 +26,18 @@ class Step:
     undeclared: Sequence[str] = ()
     # Files that were made for it, such as its script with Snakemake's preamble, by their paths in the job.
     generated: Mapping[str, bytes] = field(default_factory=dict)
-    # Among the outputs: named pipes, those that Snakemake itself creates, and those that last only while it runs.
+    # Among the outputs: named pipes, those that are flagged `touch`, and those that last only while it runs.
     pipes: Sequence[str] = ()
     touched: Sequence[str] = ()
     services: Sequence[str] = ()
+    # The outputs flagged `touch` that are folders.
+    touched_folders: Sequence[str] = ()
+    # Outputs that are flagged `update`, and exist. They are among its inputs too.
+    updated: Sequence[str] = ()
+    # Undeclared files to which it only adds. It starts with none, and what it writes is added to the user's.
+    appended: Sequence[str] = ()
+    # The user's folders that its paths lead through, such as `workflow` in `workflow/../config/x`.
+    folders: Sequence[str] = ()
     # Only its declared outputs are kept.
     is_shadow: bool = False
     # It is Python that imports Snakemake.
@@ -38,6 +46,10 @@ class Step:
     times_path: str | None = None
     repeats: int = 1
     write_benchmark: Callable[[list[float]], None] | None = None
+
+    def may_use(self, path: str) -> bool:
+        files = {*self.inputs, *self.outputs, *self.logs, *self.undeclared}
+        return os.path.basename(path) in self.command or not files.isdisjoint((path, *ancestors(path)))
 
 
 @dataclass(frozen=True)
@@ -77,6 +89,26 @@ class Task:
         left = {*self.unneeded, *(path for step in self.steps for path in (*step.pipes, *step.services))}
         return [path for step in self.steps for path in (*step.outputs, *step.logs) if path not in left]
 
+    @property
+    def updated(self) -> list[str]:
+        return [path for step in self.steps for path in step.updated]
+
+    @property
+    def appended(self) -> set[str]:
+        """Those that no other step of the job uses in another way."""
+        return {
+            path
+            for step in self.steps
+            for path in step.appended
+            if all(path in one.appended or not one.may_use(path) for one in self.steps)
+        }
+
+    def sent_back_as(self, path: str) -> str:
+        """Only what is new in a job's working folder comes back, so other products move to a new place there."""
+        if os.path.isabs(path):
+            return f"{OWN_FOLDER}/outside{path}"
+        return f"{OWN_FOLDER}/updated/{path}" if path in self.updated else path
+
 
 def normal(path: str | os.PathLike[str]) -> str:
     """Relative if it is in the working folder, and otherwise absolute."""
@@ -86,11 +118,6 @@ def normal(path: str | os.PathLike[str]) -> str:
 
 def is_system_path(path: str) -> bool:
     return path.startswith("/") and path.split("/")[1] in _SYSTEM_FOLDERS
-
-
-def sent_back_as(path: str) -> str:
-    """Only a job's working folder comes back, so a product outside it is moved there."""
-    return f"{OWN_FOLDER}/outside{path}" if os.path.isabs(path) else path
 
 
 def ancestors(path: str) -> list[str]:

@@ -3,35 +3,42 @@
 import filecmp
 import os
 import shutil
+import stat
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from lidc_agent import Job, LidcError
 from snakemake_executor_plugin_lidc.ledger import Ledger
-from snakemake_executor_plugin_lidc.model import Task, sent_back_as
+from snakemake_executor_plugin_lidc.model import Task
 
 # lidc adds this to the outputs of a job that has an environment.
 _CONDA_LOCK = "lidc-conda.lock"
+_APPENDING = threading.Lock()
 
 
 def place(
     task: Task, job: Job, fetched: Path, began_ns: int, ledger: Ledger, warn: Callable[[str], None]
 ) -> None:
     """`began_ns` is when the job's inputs were read."""
-    placed = move_in(task.products, fetched)
+    for path in task.updated:
+        _remove_deleted(Path(path), fetched / task.sent_back_as(path), began_ns)
+    placed = move_in(task, task.products, fetched)
+    for path in task.appended:
+        _append(fetched / path, Path(path))
     (fetched / _CONDA_LOCK).unlink(missing_ok=True)
     side_files = []
     if not all(step.is_shadow for step in task.steps):
         side_files = [
             path for path in _files_in(fetched) if _may_write(path, task, fetched, began_ns, ledger, warn)
         ]
-    move_in([path for path in side_files if not _is_same(path, fetched)], fetched)
+    move_in(task, [path for path in side_files if not _is_same(path, fetched)], fetched)
     for path in side_files:
         ledger.add(path, job.output(path))
     ledger.confirm(side_files)
     for path in placed:
-        ledger.add(path, job.output(sent_back_as(path)), side_files)
-    optional = {*task.logs, *(path for step in task.steps for path in step.touched)}
+        ledger.add(path, job.output(task.sent_back_as(path)), side_files)
+    optional = set(task.logs)
     if missing := [path for path in task.products if path not in optional and not os.path.lexists(path)]:
         raise LidcError(f"job {job.id} ended well, and did not write {', '.join(missing)}")
     for step in task.steps:
@@ -40,17 +47,38 @@ def place(
             step.write_benchmark(list(map(float, times)))
 
 
-def move_in(paths: Iterable[str], fetched: Path) -> list[str]:
+def move_in(task: Task, paths: Iterable[str], fetched: Path) -> list[str]:
     """Returns those that the job had made. A log may be inside a folder that is an output, so folders go first."""
-    made = [path for path in sorted(set(paths)) if os.path.lexists(fetched / sent_back_as(path))]
+    made = [path for path in sorted(set(paths)) if os.path.lexists(fetched / task.sent_back_as(path))]
     for path in made:
-        if os.path.lexists(source := fetched / sent_back_as(path)):
-            _move(source, Path(path))
+        if os.path.lexists(source := fetched / task.sent_back_as(path)):
+            _move(source, Path(path).resolve() if path in task.updated else Path(path))
     return made
 
 
+def _remove_deleted(folder: Path, returned: Path, began_ns: int) -> None:
+    """Remove from an updated folder what the job was sent, and has removed from its own copy."""
+    for path in list(folder.iterdir()) if folder.is_dir() and returned.is_dir() else ():
+        if (returned / path.name).exists():
+            _remove_deleted(path, returned / path.name, began_ns)
+        elif path.lstat().st_ctime_ns > began_ns:
+            continue
+        elif path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def _append(source: Path, target: Path) -> None:
+    if source.is_file():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with _APPENDING, open(source, "rb") as added, open(target, "ab") as file:
+            shutil.copyfileobj(added, file)
+        source.unlink()
+
+
 def _move(source: Path, target: Path) -> None:
-    if source.is_dir() and target.is_dir():  # It is flagged `update`, and only what changed has come back.
+    if source.is_dir() and target.is_dir():  # It is flagged `update`.
         for inner in source.iterdir():
             _move(inner, target / inner.name)
         return
@@ -80,6 +108,8 @@ def _may_write(
     inputs = {one for step in task.steps for one in step.inputs}
     if _is_same(path, fetched):
         return path not in inputs
+    if os.path.exists(path) and not os.stat(path).st_mode & stat.S_IWUSR:
+        raise LidcError(f"it changed {path}, which is write-protected")
     if ledger.origin_of(path):
         if os.stat(path).st_ctime_ns > began_ns:
             warn(

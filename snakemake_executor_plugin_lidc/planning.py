@@ -12,7 +12,15 @@ from snakemake.io import is_flagged
 from snakemake_interface_common.exceptions import WorkflowError
 
 from snakemake_executor_plugin_lidc import deployment, python, rendering, resources, undeclared
-from snakemake_executor_plugin_lidc.model import OWN_FOLDER, Software, Step, Task, is_system_path, normal
+from snakemake_executor_plugin_lidc.model import (
+    OWN_FOLDER,
+    Software,
+    Step,
+    Task,
+    ancestors,
+    is_system_path,
+    normal,
+)
 
 _MAX_SCRIPT_BYTES = 2**20
 
@@ -91,8 +99,11 @@ def _plan_step(job: Any, is_pending: _Pending) -> tuple[Step, Software]:
     search = undeclared.Search(inputs, outputs + logs, resources.patterns_of(job, "lidc_exclude"), is_pending)
     search.add_patterns(resources.patterns_of(job, "lidc_include"))
     search.add_indexes()
+    appended: set[str] = set()
     if job.is_shell:
-        search.add_words(words := undeclared.words_of_command(command))
+        rest, appended = undeclared.split_appends(command)
+        search.add_words(words := undeclared.words_of_command(rest))
+        search.add_input_folders(words)
     else:
         words = undeclared.words_of_source(action.source)
         texts = list(undeclared.strings_in(action.values, keys=()))
@@ -124,6 +135,10 @@ def _plan_step(job: Any, is_pending: _Pending) -> tuple[Step, Software]:
     elif action.imports is not None and software.conda_file and not deployment.is_pinned(software.conda_file):
         software = replace(software, python="python")
 
+    known = {*inputs, *outputs, *logs, *search.found}
+    appended = {path for path in appended if known.isdisjoint((path, *ancestors(path)))}
+    typed = map(os.fspath, (*job.input, *job.output, *job.log, *undeclared.strings_in(list(job.params))))
+    folders = undeclared.folders_on_the_way({*words, *typed})
     step = Step(
         shell,
         command,
@@ -134,9 +149,13 @@ def _plan_step(job: Any, is_pending: _Pending) -> tuple[Step, Software]:
         sorted(path for path in search.found - set(inputs) if not is_system_path(path)),
         action.generated,
         _flagged(job, "pipe"),
-        _flagged(job, "touch"),
+        [path for path in _flagged(job, "touch") if path not in _flagged(job, "directory")],
         _flagged(job, "service"),
-        job.is_shadow,
+        touched_folders=sorted({*_flagged(job, "touch")} & {*_flagged(job, "directory")}),
+        updated=updated,
+        appended=() if job.is_shadow else sorted(appended),
+        folders=sorted(folders),
+        is_shadow=job.is_shadow,
         needs_library=action.imports is not None,
     )
     if job.benchmark:

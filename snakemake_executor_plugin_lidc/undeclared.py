@@ -9,6 +9,7 @@ import glob
 import os
 import re
 import shlex
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from fnmatch import fnmatch
@@ -28,6 +29,7 @@ _INDEX_ENDINGS = (
 _SCRIPT_ENDINGS = (".py", ".sh", ".R", ".r", ".pl", ".jl", ".awk")
 _READ_NOTHING = ("echo", "printf", "mkdir")
 _TAKE_A_FOLDER = ("join", "Path", "listdir", "scandir", "walk", "chdir", "copytree")
+_APPEND = re.compile(r"""(?:>>|\btee +-a )\s*(?P<path>[\w./+=@%,:-]+|'[^'\n]+'|"[^"$`\\\n]+")(?![^\s;|&)])""")
 # A larger folder is sent only if the rule asks for it, since a word may match its name by chance.
 MAX_FOLDER_BYTES = 2**28
 
@@ -45,6 +47,29 @@ def words_of_command(command: str) -> set[str]:
             words.update((word, word.partition("=")[2]) if is_read else ())
     # As in -Iinclude, $PWD/x and @list.
     return words | {re.sub(r"^(-\w|\$PWD/|\$\{PWD\}/|@)", "", word) for word in words}
+
+
+def split_appends(command: str) -> tuple[str, set[str]]:
+    """The command without the files to which it only appends, and those files."""
+    targets = Counter(match["path"].strip("'\"") for match in _APPEND.finditer(command))
+    only = {
+        path
+        for path, count in targets.items()
+        if _mentions(command, os.path.basename(path)) == count and not os.path.isabs(normal(path))
+    }
+    rest = _APPEND.sub(lambda match: " " if match["path"].strip("'\"") in only else match[0], command)
+    return rest, set(map(normal, only))
+
+
+def _mentions(command: str, name: str) -> int:
+    return len(re.findall(rf"(?<![\w.]){re.escape(name)}(?![\w.])", command))
+
+
+def folders_on_the_way(words: Iterable[str]) -> set[str]:
+    """The folders in the working folder that must exist for these paths to be opened."""
+    paths = (word for word in words if len(word) <= 1024 and word.isprintable())
+    folders = {normal(one) for path in paths for one in ancestors(path) if os.path.isdir(one)}
+    return {one for one in folders if one != "." and not os.path.isabs(one)}
 
 
 def words_of_source(source: str) -> set[str]:
@@ -105,7 +130,9 @@ class Search:
     ) -> None:
         self._inputs, self._excluded, self._is_pending = inputs, excluded, is_pending
         self._declared = {*inputs, *products}
-        self._holders = {folder for path in self._declared for folder in ancestors(path)}
+        self._input_holders = {folder for path in inputs for folder in ancestors(path)}
+        # These are never sent whole. A command that names an output's folder most often only writes there.
+        self._holders = {folder for path in products for folder in ancestors(path)}
         self._holders |= {".", "/", "/tmp", "/var/tmp", os.path.expanduser("~"), *ancestors(os.getcwd())}
         self.found: set[str] = set()
 
@@ -134,6 +161,12 @@ class Search:
             if "/" in word and word not in self._declared:
                 self._add_indexes(normal(word))
 
+    def add_input_folders(self, words: Iterable[str]) -> None:
+        """A command that is given the folder of an input, as in `--genomeDir index`, reads more of it."""
+        for path in {normal(word) for word in words if word and word.isprintable()} & self._input_holders:
+            if path not in self._holders and self._is_wanted(path):
+                self._add_folder(path)
+
     def scripts(self) -> list[str]:
         paths = (*self.found, *self._inputs)
         return [path for path in paths if path.endswith(_SCRIPT_ENDINGS) and os.path.isfile(path)]
@@ -149,7 +182,7 @@ class Search:
         if os.path.isfile(path):
             self.found.add(path)
             self._add_indexes(path)
-        elif os.path.isdir(path) and path not in self._holders:
+        elif os.path.isdir(path) and path not in self._holders and path not in self._input_holders:
             self._add_folder(path)
 
     def _is_wanted(self, path: str) -> bool:

@@ -20,6 +20,9 @@ UNTIDY = {
     "data/b c.txt": "three\n",
     "data/a.txt.fai": "an index that no rule declares\n",
     "extra/table.txt": "from a parameter\n",
+    "store/kept": "kept\n",
+    "store/dropped": "dropped\n",
+    "history.txt": "mine\n",
     "tools/shout": "#!/bin/sh\ntr a-z A-Z\n",
     "scripts/count.sh": 'wc -l <"${snakemake_input[0]}" >"${snakemake_output[0]}"\n',
     "rules/split.smk": """
@@ -41,9 +44,10 @@ UNTIDY = {
         configfile: "config.yaml"
         shell.prefix("set -eu; export MARK=prefix; ")
         WORD = "global"
+        os.makedirs("scratch", exist_ok=True)
 
         rule all:
-            input: "out/all.txt", "out/[1]*.txt", "out/done", "out/piped", "out/link"
+            input: "out/all.txt", "out/[1]*.txt", "out/done", "out/piped", "out/link", "out/looked"
 
         include: "rules/split.smk"
 
@@ -56,6 +60,7 @@ UNTIDY = {
             resources: mem_mb=200, disk_mb=300, runtime=5
             shell:
                 "tools/shout <{input:q} | cat - {params.table} >{output:q}; echo $MARK {WORD} $OMP_NUM_THREADS >{log:q}"
+                "; echo shouted >>history.txt"
 
         rule gather:
             input: expand("tmp/{sample}.up", sample=config["samples"]), parts
@@ -86,6 +91,16 @@ UNTIDY = {
             input: "out/all.txt"
             output: "out/link"
             shell: "ln -s $PWD/{input}.si$(echo de) {output}"
+
+        rule renew:
+            input: "out/piped"
+            output: update(directory("store")), touch(directory("marks"))
+            shell: "echo new >{output[0]}/new; rm {output[0]}/dropped"
+
+        rule look:
+            input: "store", "marks", "rules/../data/a.txt", "out/[1]*.txt"
+            output: "out/looked"
+            shell: "ls {input[0]} {input[1]} data >scratch/list; cat scratch/list {input[2]} {input[3]:q} >{output}"
         """,
 }
 PYTHON = {
@@ -166,7 +181,7 @@ def test_an_untidy_workflow_gives_what_a_local_run_does_and_then_runs_only_what_
     assert (project.folder / "parts/empty").is_dir()
 
     jobs = {job.name: job for job in project.jobs()}
-    assert len(jobs) == 9 and "group pair: second" in jobs
+    assert len(jobs) == 11 and "group pair: second" in jobs
     shout = jobs["shout sample=b c"]
     assert (shout.cpu, shout.memory_mib, shout.disk_mib, shout.runtime_s) == (2, 191, 287, 300)
     assert sources_of(jobs["gather"])["tmp/b c.up"] == shout.output("tmp/b c.up")
@@ -186,7 +201,7 @@ def test_an_untidy_workflow_gives_what_a_local_run_does_and_then_runs_only_what_
 def test_each_step_that_fails_or_is_refused_says_why(project):
     snakefile = """
         rule all:
-            input: "broken", "lazy", "leaky", "meddling", "open"
+            input: "broken", "lazy", "leaky", "meddling", "open", "spoiling"
         rule broken:
             output: "broken"
             log: "logs/broken.log"
@@ -199,7 +214,14 @@ def test_each_step_that_fails_or_is_refused_says_why(project):
             shell: "cat .env >{output}"
         rule meddling:
             output: "meddling"
-            shell: "echo more >>notes.txt; touch {output}"
+            shell: "echo more >notes.txt; touch {output}"
+        rule guarded:
+            output: protected("guarded")
+            shell: "echo whole >{output}"
+        rule spoiling:
+            input: "guarded"
+            output: "spoiling"
+            shell: "rm -f {input}; echo spoilt >{input}; touch {output}"
         NOTES = open("notes.txt")
         rule with_open_file:
             output: "open"
@@ -213,13 +235,14 @@ def test_each_step_that_fails_or_is_refused_says_why(project):
         "did not write lazy",
         "lidc_exclude='.env'",
         "it changed notes.txt",
+        "guarded, which is write-protected",
         "cannot be sent (an open file)",
     ):
         assert part in printed
     assert project.text("logs/broken.log") == "in the 2nd log\n"
     assert project.text("notes.txt") == "mine\n"
     assert not (project.folder / "broken").exists()
-    assert {job.name for job in project.jobs()} == {"broken", "lazy", "meddling"}
+    assert {job.name for job in project.jobs()} == {"broken", "lazy", "meddling", "guarded", "spoiling"}
 
 
 def test_ctrl_c_cancels_the_jobs_that_run_and_those_that_wait(project):

@@ -35,13 +35,33 @@ def found(words, inputs=(), excluded=()):
         ("cc -Iinclude", [], {"include"}),
         ("cat data/*.fq", [], {"data/a.fq", "data/b.fq"}),
         ("multiqc results", [], {"results/old"}),
-        ("tool --in data", ["data/a.fq"], set()),
+        ("tool data/a.fq", ["data/a.fq"], set()),
         ("echo reading data; mkdir -p db\ncat 'my file' # db", [], {"my file"}),
         ("tool --title 'my data' . / /usr/bin/env", [], set()),
     ],
 )
 def test_a_command_gets_what_it_names_and_the_indexes_of_that(command, inputs, expected):
     assert found(undeclared.words_of_command(command), inputs) == expected
+
+
+def test_a_command_that_names_the_folder_of_an_input_gets_the_rest_of_it_unless_it_writes_there():
+    search = undeclared.Search(["db/x", "data/a.fq"], ["data/out"], (), "".__eq__)
+    search.add_input_folders(undeclared.words_of_command("tool --db db/ -o data"))
+    assert search.found == {"db/y"}
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("a >> all.txt; b 2>>./logs/err; c | tee -a 'my file'", {"all.txt", "logs/err", "my file"}),
+        ("a >>all.txt; b >>all.txt", {"all.txt"}),
+        ("a >all.txt; b >>all.txt", set()),
+        ("a >>all.txt; wc ./all.txt", set()),
+        ('a >>all.$N; b >>"$F"; c >>/dev/null; d >>../up', set()),
+    ],
+)
+def test_a_file_counts_as_appended_to_only_if_the_command_does_nothing_else_with_it(command, expected):
+    assert undeclared.split_appends(command)[1] == expected
 
 
 def test_a_script_gets_a_folder_only_if_it_uses_the_word_as_one():
