@@ -1,6 +1,9 @@
 """The executor as Snakemake's scheduler sees it. Its methods are called on Snakemake's main thread."""
 
 import os
+import signal
+import sys
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +14,12 @@ from snakemake_interface_executor_plugins.settings import SharedFSUsage
 if TYPE_CHECKING:
     from snakemake_executor_plugin_lidc.driver import Driver
     from snakemake_executor_plugin_lidc.planning import Planner
+
+
+def _exit_once(number: int, frame: object) -> None:
+    """The terminal and the shell may each send the signal, and the second must not interrupt the cancelling."""
+    signal.signal(number, signal.SIG_IGN)
+    sys.exit(128 + number)
 
 
 class Executor(AbstractExecutor):
@@ -26,6 +35,10 @@ class Executor(AbstractExecutor):
             SharedFSUsage.all() - {SharedFSUsage.SOFTWARE_DEPLOYMENT}
         )
         prepare_local_rules(workflow)
+        # Closing the terminal ends a local run's steps. Snakemake would die at once, and leave our jobs running.
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+            with suppress(ValueError):  # Only the main thread may set a handler.
+                signal.signal(signal.SIGHUP, _exit_once)
 
     @cached_property
     def _planner(self) -> "Planner":

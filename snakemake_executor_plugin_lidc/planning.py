@@ -104,6 +104,9 @@ def _plan_step(job: Any, is_pending: _Pending) -> tuple[Step, Software]:
         rest, appended = undeclared.split_appends(command)
         search.add_words(words := undeclared.words_of_command(rest))
         search.add_input_folders(words)
+        for entered in undeclared.folders_entered(rest):
+            search.add_words(words, entered)
+        _check_variables(job, command)
     else:
         words = undeclared.words_of_source(action.source)
         texts = list(undeclared.strings_in(action.values, keys=()))
@@ -162,6 +165,15 @@ def _plan_step(job: Any, is_pending: _Pending) -> tuple[Step, Software]:
         times_path, write = f"{OWN_FOLDER}/times/{job.jobid}", partial(_write_benchmark, job)
         step = replace(step, times_path=times_path, repeats=job.benchmark_repeats or 1, write_benchmark=write)
     return step, software
+
+
+def _check_variables(job: Any, command: str) -> None:
+    """A variable may hold a secret, so it is not sent unasked. Without it, the step might quietly do something else."""
+    sent = {*rendering.variables(job), *resources.declared_variables(job.dag.workflow)}
+    if names := " ".join(sorted(undeclared.variables_read(command) - sent)):
+        raise WorkflowError(
+            f"it reads {names} from your environment. To send that, add `--envvars {names}`; if not, unset it"
+        )
 
 
 def _flagged(job: Any, flag: str) -> list[str]:

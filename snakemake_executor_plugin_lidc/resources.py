@@ -34,8 +34,11 @@ def options_of(job: Any, members: list[Any], name: str) -> dict[str, Any]:
     required = sorted({str(one) for one in (everywhere, *own) if one})
     if required:
         options["require"] = " && ".join(f"({one})" for one in required) if required[1:] else required[0]
-    declared = (*workflow.remote_execution_settings.envvars, *workflow.envvars)
-    return options | {"env": {variable: os.environ[variable] for variable in declared}}
+    return options | {"env": {variable: os.environ[variable] for variable in declared_variables(workflow)}}
+
+
+def declared_variables(workflow: Any) -> list[str]:
+    return [*workflow.remote_execution_settings.envvars, *workflow.envvars]
 
 
 def name_of(job: Any) -> str:

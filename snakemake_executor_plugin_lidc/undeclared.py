@@ -30,6 +30,9 @@ _SCRIPT_ENDINGS = (".py", ".sh", ".R", ".r", ".pl", ".jl", ".awk")
 _READ_NOTHING = ("echo", "printf", "mkdir")
 _TAKE_A_FOLDER = ("join", "Path", "listdir", "scandir", "walk", "chdir", "copytree")
 _APPEND = re.compile(r"""(?:>>|\btee +-a )\s*(?P<path>[\w./+=@%,:-]+|'[^'\n]+'|"[^"$`\\\n]+")(?![^\s;|&)])""")
+_OF_THE_MACHINE = re.compile(
+    r"\w*PATH|HOME|USER|LOGNAME|HOSTNAME|SHELL|SHLVL|TERM|LANG|(OLD)?PWD|TE?MP(DIR)?|(CONDA|CUDA|LC|SLURM|XDG)_\w+"
+)
 # A larger folder is sent only if the rule asks for it, since a word may match its name by chance.
 MAX_FOLDER_BYTES = 2**28
 
@@ -63,6 +66,21 @@ def split_appends(command: str) -> tuple[str, set[str]]:
 
 def _mentions(command: str, name: str) -> int:
     return len(re.findall(rf"(?<![\w.]){re.escape(name)}(?![\w.])", command))
+
+
+def folders_entered(command: str) -> set[str]:
+    return {one for one in re.findall(r"""\b(?:cd|pushd) +["']?([\w./-]+)""", command) if os.path.isdir(one)}
+
+
+def variables_read(command: str) -> set[str]:
+    """Those of the user's environment that the command reads and does not set, and that a cluster does not have."""
+    return {
+        name
+        for name in re.findall(r"(?<!\\)\$\{?([A-Za-z]\w*)", command)
+        if os.environ.get(name)
+        and not _OF_THE_MACHINE.fullmatch(name)
+        and not re.search(rf"(?<![\w{{$]){name}=|\b(for|read( -\w+)*) {name}\b", command)
+    }
 
 
 def folders_on_the_way(words: Iterable[str]) -> set[str]:

@@ -101,6 +101,7 @@ UNTIDY = {
             input: "store", "marks", "rules/../data/a.txt", "out/[1]*.txt"
             output: "out/looked"
             shell: "ls {input[0]} {input[1]} data >scratch/list; cat scratch/list {input[2]} {input[3]:q} >{output}"
+                "; cd rules; cat ../extra/table.txt >>../{output}"
         """,
 }
 PYTHON = {
@@ -201,7 +202,7 @@ def test_an_untidy_workflow_gives_what_a_local_run_does_and_then_runs_only_what_
 def test_each_step_that_fails_or_is_refused_says_why(project):
     snakefile = """
         rule all:
-            input: "broken", "lazy", "leaky", "meddling", "open", "spoiling"
+            input: "broken", "lazy", "leaky", "meddling", "open", "spoiling", "moody"
         rule broken:
             output: "broken"
             log: "logs/broken.log"
@@ -222,6 +223,10 @@ def test_each_step_that_fails_or_is_refused_says_why(project):
             input: "guarded"
             output: "spoiling"
             shell: "rm -f {input}; echo spoilt >{input}; touch {output}"
+        os.environ["MOOD"] = "good"
+        rule moody:
+            output: "moody"
+            shell: "echo ${{MOOD:-none}} >{output}"
         NOTES = open("notes.txt")
         rule with_open_file:
             output: "open"
@@ -236,6 +241,7 @@ def test_each_step_that_fails_or_is_refused_says_why(project):
         "lidc_exclude='.env'",
         "it changed notes.txt",
         "guarded, which is write-protected",
+        "--envvars MOOD",
         "cannot be sent (an open file)",
     ):
         assert part in printed
@@ -245,7 +251,8 @@ def test_each_step_that_fails_or_is_refused_says_why(project):
     assert {job.name for job in project.jobs()} == {"broken", "lazy", "meddling", "guarded", "spoiling"}
 
 
-def test_ctrl_c_cancels_the_jobs_that_run_and_those_that_wait(project):
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGHUP])
+def test_ctrl_c_or_closing_the_terminal_cancels_the_jobs_that_run_and_those_that_wait(project, sent):
     snakefile = """
         rule all:
             input: "slow", "never"
@@ -258,10 +265,13 @@ def test_ctrl_c_cancels_the_jobs_that_run_and_those_that_wait(project):
             shell: "true"
         """
     project.write({"Snakefile": snakefile})
-    with project.start(*THROUGH_LIDC) as process:
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, Snakemake would ignore it too.
+    started = project.start(*THROUGH_LIDC)
+    signal.signal(signal.SIGHUP, inherited)
+    with started as process:
         try:
             eventually(lambda: sorted(job.state for job in project.jobs()) == ["Pending", "Running"])
-            process.send_signal(signal.SIGINT)
+            process.send_signal(sent)
             process.communicate(timeout=60)
         finally:
             process.kill()
@@ -444,9 +454,10 @@ class TestWhatSnakemakeShipsForPlugins(shipped.TestWorkflowsLocalStorageBase):
         monkeypatch.setenv("LIDC_DIR", str(home.dir))
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         monkeypatch.chdir(Path.cwd())  # Snakemake changes it.
-        handler = signal.getsignal(signal.SIGTERM)
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
         yield
-        signal.signal(signal.SIGTERM, handler)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
     def get_executor(self):
         return "lidc"

@@ -64,6 +64,13 @@ def test_a_file_counts_as_appended_to_only_if_the_command_does_nothing_else_with
     assert undeclared.split_appends(command)[1] == expected
 
 
+def test_a_variable_is_needed_only_if_it_is_set_here_and_not_by_the_command_or_the_cluster(monkeypatch):
+    for name in ("MODE", "OWN", "ITEM", "MY_PATH"):
+        monkeypatch.setenv(name, "set")
+    command = "OWN=1; for ITEM in a; do echo ${MODE:=fast} $OWN $ITEM $MY_PATH $NOT_SET_HERE; done"
+    assert undeclared.variables_read(command) == {"MODE"}
+
+
 def test_a_script_gets_a_folder_only_if_it_uses_the_word_as_one():
     source = "# include/x.h\nhelp = 'the data file'\nrow['results']\nos.listdir('db')\nopen('my file')"
     assert found(undeclared.without_bare_folders(undeclared.words_of_source(source))) == {"db", "my file"}
