@@ -365,7 +365,7 @@ class Trial:
             if job and job.state in FINAL and not job.provisional:
                 break
             # It waits for another cluster, and there may be none.
-            if job and job.id in self.notes.barred and "admin cancelled" in job.reason:
+            if job and job.id in self.notes.barred and await self._waits_on_a_bar(job, client):
                 plan.cancelled = True
                 await self._noting(client.cancel(plan.id))
             if job is None and "has no " in plan.refusal and monotonic() - began > 8:
@@ -375,6 +375,11 @@ class Trial:
         if job and job.state == "Completed":
             paths = await self._noting(client.fetch(plan.id, self.world.root / "out" / job.id))
             plan.output = paths[0].read_bytes() if paths else None
+
+    async def _waits_on_a_bar(self, job, client):
+        """A status names only some of the clusters, so it takes `why`."""
+        why = await self._noting(client.why(job)) if job.state == "Pending" else None
+        return why and any("admin cancelled" in text for text in (job.reason, *dict(why.clusters).values()))
 
     async def _pry(self, plans):
         """Another user of the owner's org, or of another, asks at the job's home."""
