@@ -56,7 +56,8 @@ class Executor(AbstractExecutor):
         from snakemake.exceptions import RuleException
 
         info, scheduler = SubmittedJobInfo(job), self.workflow.scheduler
-        if not self.workflow.resource_settings.resources:
+        # Snakemake adds _cores and _nodes to those that the user gave.
+        if all(name.startswith("_") for name in self.workflow.resource_settings.resources):
             # With --jobs as the only limit there is nothing to pack, yet Snakemake would start an ILP solver each
             # time that a step ends. That costs more than a short step does.
             scheduler._job_selector = scheduler.job_selector_greedy

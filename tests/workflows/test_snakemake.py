@@ -282,9 +282,15 @@ def test_ctrl_c_or_closing_the_terminal_cancels_the_jobs_that_run_and_those_that
     }
 
 
-def test_the_manuals_example_runs(project):
-    project.write({"Snakefile": blocks("snakemake", "python")[0]})
-    project.snakemake(*blocks("snakemake", "sh")[0].splitlines()[-1].split()[1:])
+def test_the_manuals_example_runs_and_only_its_first_steps_are_chosen_by_the_ilp_solver(project):
+    counting = """
+import pulp
+solve = pulp.LpProblem.solve
+pulp.LpProblem.solve = lambda *given, **named: print("solving") or solve(*given, **named)
+"""
+    project.write({"Snakefile": blocks("snakemake", "python")[0] + counting})
+    printed = project.snakemake(*blocks("snakemake", "sh")[0].splitlines()[-1].split()[1:])
+    assert printed.count("solving") <= 1
     assert project.text("total.txt").split() == ["10", "20", "30"]
 
 
