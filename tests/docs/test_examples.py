@@ -95,8 +95,9 @@ def test_a_scientist_runs_one_job_many_samples_and_a_program(overlay, tmp_path):
     assert (tmp_path / "files.csv").read_text() == "reads\none.fq\n"
 
     (tmp_path / "results/hits.tsv").unlink()
-    [program] = blocks("scientists", "python")
-    shell(overlay["ada"], f"python -c {shlex.quote(program)}", tmp_path)
+    (tmp_path / "samples.csv").write_text(sheet)
+    program = "".join(blocks("scientists", "python"))
+    assert "kidney-7 Completed" in shell(overlay["ada"], f"python -c {shlex.quote(program)}", tmp_path)
     assert (tmp_path / "results/hits.tsv").read_bytes() == hits
 
 
