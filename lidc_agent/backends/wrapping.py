@@ -65,12 +65,15 @@ class Wrapping:
             )
         return None
 
-    def command(self, task: Task, progress: Path, tmp: Path, with_job_script: bool = False) -> list[str]:
+    def command(
+        self, task: Task, progress: Path, tmp: Path, with_job_script: bool = False, keeps_stdin: bool = False
+    ) -> list[str]:
         """The wrapped command. Its shell writes each step to `progress`, which must exist when it starts.
 
         `tmp` is the path by which the temporary folder is reached by a job without mounts of its own. Where
         no supervisor watches the job, it needs the `job_script`. The caller passes the result to
-        `confined`, or applies `landlock_rules` itself if the job has no GPU.
+        `confined`, or applies `landlock_rules` itself if the job has no GPU. Under Apptainer the job script
+        takes standard input for another use, so a command that `keeps_stdin` runs without it.
         """
         app, outside = task.app, Workspace(task.workspace.root.absolute())
         inputs, seen_tmp = (INSIDE.inputs, INSIDE.tmp) if self.has_own_mounts(app) else (outside.inputs, tmp)
@@ -79,7 +82,7 @@ class Wrapping:
             commands = (join(_in_apptainer(step, outside)) for step in steps.split(task))
             argv = [environment.HOST_SHELL, "-c", in_turn, "lidc-steps", *commands]
         elif self.uses_image(app):
-            argv = _in_apptainer(task, outside)
+            argv = _in_apptainer(task, outside, keeps_stdin)
         else:
             argv = render(app, task.values, inputs=inputs, tmp=seen_tmp, resources=task.resources)
         if with_job_script and not self.uses_image(app):
@@ -166,8 +169,8 @@ class Wrapping:
         )
 
 
-def _in_apptainer(task: Task, outside: Workspace) -> list[str]:
+def _in_apptainer(task: Task, outside: Workspace, keeps_stdin: bool = False) -> list[str]:
     app, wanted = task.app, task.resources
     argv = render(app, task.values, inputs=INSIDE.inputs, tmp=INSIDE.tmp, resources=wanted, python="python3")
     apptainer = containers.apptainer(app, image_of(app, task.values) or "", outside, wanted.gpu)
-    return [*job_script.with_apptainer(app, outside, apptainer), *argv]
+    return [*(apptainer if keeps_stdin else job_script.with_apptainer(app, outside, apptainer)), *argv]

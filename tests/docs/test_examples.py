@@ -26,7 +26,12 @@ HERE = {
     "scientists",
     "sets",
 }
-ELSEWHERE = {"commands": "tests/cli/test_exec.py", "example": "tests/cli/test_example.py"}
+ELSEWHERE = {
+    "commands": "tests/cli/test_exec.py",
+    "example": "tests/cli/test_example.py",
+    "snakemake": "tests/workflows/test_snakemake.py",
+    "tes": "tests/tes/test_service.py",
+}
 LEFT_OUT = {
     "architecture": "runs these tests",
     "backends": "needs Slurm",
@@ -202,8 +207,9 @@ def test_an_admin_sets_up_invites_backs_up_and_retires(sites):
     gpu.start()
     limit, deny = (command for command in rest if re.search("--apps|deny", command))
     assert "BLAST here, on up to 16 CPUs" in shell(hpc, filled(f"{limit}\n{deny}", {"ORG": "lab-b"}))
-    accounts = "\n".join(quoted("admins", "Usage and the audit log"))
-    events = json.loads(shell(hpc, filled(accounts, {"[--since WHEN] [--json]": "--since 1h --json"})))
+    *usage, audit = quoted("admins", "Usage and the audit log")
+    assert "backend_id" in shell(hpc, "\n".join(usage))
+    events = json.loads(shell(hpc, filled(audit, {"[--since WHEN] [--json]": "--since 1h --json"})))
     assert {"invited", "certified", "policy"} <= {entry["event"] for entry in events}
 
     _, retire, back_up_and_restore, _ = blocks("recovery", "sh")

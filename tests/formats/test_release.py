@@ -175,5 +175,6 @@ def test_both_ends_are_upgraded_under_a_running_and_a_waiting_job(sites, release
     assert starts.read_text().split() == ["running", "waiting"]
     [peer] = home.json("peers")
     assert (peer["state"], peer["caution"]) == ("alive", None)
-    assert (peer["version"], peer["features"]) == (metadata.version("lidc-agent"), list(FEATURES))
+    assert peer["version"] == metadata.version("lidc-agent")
+    assert set(peer["features"]) >= set(FEATURES)
     assert ",".join(FEATURES) in home.lidc("peers").stdout

@@ -201,7 +201,7 @@ async def test_a_restart_is_no_news_outside_its_zone_and_a_revocation_is_everywh
     await asyncio.sleep(20)
     assert machines[1].agent.overlay.view.summary.everyone == before
     pushes = record(world, "push")
-    keys.revoke_user(machines[0].folder, "bo", machines[0].host)
+    keys.revoke_user(machines[0].folder, "bo", machines[0].host, force=True)
     await machines[0].reload()
     await until(lambda: all(machine.agent.overlay.view.revocations for machine in machines), 1)
     assert len(pushes) < 4 * len(machines)

@@ -106,7 +106,7 @@ async def test_a_stale_unsigned_or_altered_request_is_refused(world):
         (altered, "altered or forged"),
         (stock.signed(name, v=PROTOCOL_VERSION + 1), "its admin must upgrade"),
         (stock.signed(name, retries="many"), "malformed"),
-        (stock.signed(call_prefix(a.agent.overlay.me) + generic("jobs")), "must be sealed"),
+        (stock.signed(call_prefix(a.agent.overlay.me) + generic("latest")), "must be sealed"),
     ):
         assert cause in (await stock.ask(request))["error"]
     assert await all_jobs(a.session()) == []

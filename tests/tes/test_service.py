@@ -85,7 +85,7 @@ def test_executors_run_in_order_on_shared_volumes_and_the_routes_show_it(service
     store, api = service.store, service.api
     (store / "ref/sub").mkdir(parents=True)
     (store / "ref/sub/b").write_text("b\n")
-    other = space.cluster.load("localhost/bash:1", with_bash)
+    other = space.cluster.load("localhost/busybox-and-bash:1", with_bash)
     task = service.create(
         sh(
             'cat - /in/ref/sub/b /etc/tool.conf; echo "$A $PWD" >&2; exit 3',
@@ -299,13 +299,13 @@ task split {
   input { File text }
   command <<< for word in $(cat ~{text}); do echo $word >$word.part; done >>>
   output { Array[File] parts = glob("*.part") }
-  runtime { docker: "localhost/bash:1"  memory: "128 MB" }
+  runtime { docker: "localhost/busybox-and-bash:1"  memory: "128 MB" }
 }
 task gather {
   input { Array[File] parts }
   command <<< echo $(sort ~{sep=" " parts}) >>>
   output { String all = read_string(stdout()) }
-  runtime { docker: "localhost/bash:1"  memory: "128 MB" }
+  runtime { docker: "localhost/busybox-and-bash:1"  memory: "128 MB" }
 }
 """
 
@@ -313,7 +313,7 @@ task gather {
 @pytest.mark.long
 @pytest.mark.timeout(600)
 def test_cromwell_scatters_and_gathers_with_the_manuals_settings(service, space):
-    space.cluster.load("localhost/bash:1", with_bash)
+    space.cluster.load("localhost/busybox-and-bash:1", with_bash)
     folder, [settings] = service.store, blocks("tes", "hocon")
     for name, text in (("a", "fig date"), ("b", "cherry"), ("c", "apple banana")):
         (folder / name).write_text(text)

@@ -235,16 +235,17 @@ def prepare(
 def _commands(task: Task, wrapping: Wrapping, aliased: Workspace) -> dict[str, list[str]]:
     """For one mechanism: its trial, the job's command, and what the other nodes of an MPI job run."""
 
-    def wrapped(one: Task, progress_name: str, with_job_script: bool) -> list[str]:
+    def wrapped(one: Task, progress_name: str, serves: bool) -> list[str]:
         progress = task.workspace.root.absolute() / progress_name
-        return wrapping.confined(wrapping.command(one, progress, aliased.tmp, with_job_script), one, progress)
+        command = wrapping.command(one, progress, aliased.tmp, with_job_script=not serves, keeps_stdin=serves)
+        return wrapping.confined(command, one, progress)
 
     found = {"trial": isolation.trial(wrapping.isolation.mechanism)}
     if task.nodes > 1:
         seen = INSIDE if wrapping.has_own_mounts(task.app) else aliased
         task = mpi.on_first_node(task, seen)
-        found["serve"] = wrapped(mpi.on_other_nodes(task, seen), "progress.nodes", with_job_script=False)
-    return found | {"command": wrapped(task, "progress", with_job_script=True)}
+        found["serve"] = wrapped(mpi.on_other_nodes(task, seen), "progress.nodes", serves=True)
+    return found | {"command": wrapped(task, "progress", serves=False)}
 
 
 def note_job_id(workspace: Workspace, job_id: str) -> None:
