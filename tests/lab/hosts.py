@@ -1,6 +1,8 @@
 """Hosts in network namespaces of their own, on two networks with a slow link between them, and some behind NAT."""
 
 import subprocess
+import tempfile
+from pathlib import Path
 
 from tests.lab.namespaces import TIED, sh
 from tests.processes import eventually
@@ -18,7 +20,7 @@ class Internet:
             run(self._core, f"ip link add br{side} type bridge", f"ip link set br{side} up")
             run(self._core, f"ip tuntap add tap{side} mode tap", f"ip link set tap{side} master br{side} up")
         # The kernel's own netem is often missing, so frames take a detour through wirefilter.
-        hub, inside = lab.root / "hub", (*TIED, "nsenter", f"--net={self._core}")
+        hub, inside = Path(tempfile.mkdtemp(dir=lab.root), "hub"), (*TIED, "nsenter", f"--net={self._core}")
         quiet = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         lab.start(*inside, "vde_switch", "--hub", "--tap", "tap0", "--sock", hub, **quiet)
         eventually((hub / "ctl").exists)
