@@ -13,6 +13,8 @@ from snakemake_executor_plugin_lidc.ledger import Ledger
 from snakemake_executor_plugin_lidc.model import Task
 
 # lidc adds this to the outputs of a job that has an environment.
+# What a job wrote beside inputs from other folders. Its declared outputs there have come back under other names.
+_OUTSIDE = "lidc-outside"
 _CONDA_LOCK = "lidc-conda.lock"
 _APPENDING = threading.Lock()
 
@@ -27,6 +29,7 @@ def place(
     for path in task.appended:
         _append(fetched / path, Path(path))
     (fetched / _CONDA_LOCK).unlink(missing_ok=True)
+    shutil.rmtree(fetched / _OUTSIDE, ignore_errors=True)
     side_files = []
     if not all(step.is_shadow for step in task.steps):
         side_files = [

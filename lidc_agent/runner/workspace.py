@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 from msgspec.structs import replace
 
-from lidc_agent.apps.user_command import MOUNTS
+from lidc_agent.apps.user_command import EVERYTHING, MOUNTS
 from lidc_agent.backends.interface import Exit, Workspace
 from lidc_agent.errors import LidcError
 from lidc_agent.host.storage import Storage
@@ -30,7 +30,7 @@ from lidc_agent.protocol.placement import (
     Ending,
 )
 from lidc_agent.protocol.request import JOB_ID
-from lidc_agent.runner import log_files, outputs, partial_outputs
+from lidc_agent.runner import log_files, outputs, partial_outputs, unchanged
 from lidc_agent.units import format_size
 
 _NAMES_IN_NOTE = 5
@@ -137,7 +137,7 @@ def disk_use(workspace: Workspace) -> DiskUse:
     return use
 
 
-def describe(workspace: Workspace, patterns: Iterable[str], ended: Exit) -> Steps[Ending]:
+def describe(workspace: Workspace, patterns: Sequence[str], ended: Exit) -> Steps[Ending]:
     """Hash the log and, after a success, the outputs. A success without its outputs is a failure."""
     ending = Ending(ended.outcome, ended.reason[:4000], ended.exit_code, out_of_memory=ended.out_of_memory)
     ending = yield from log_files.describe(workspace, ended, ending)
@@ -146,6 +146,8 @@ def describe(workspace: Workspace, patterns: Iterable[str], ended: Exit) -> Step
     if ended.outcome != "succeeded":
         return ending
     try:
+        if set(patterns) >= set(EVERYTHING):
+            unchanged.bring_in_outside_writes(workspace)
         found = outputs.find(workspace, patterns)
         listing = yield from _list_outputs(workspace, found)
         note = _note(ended, found.left_out)

@@ -243,6 +243,15 @@ def test_the_manuals_examples_give_what_local_runs_do(home):
 
 
 @on_one_pair
+def test_what_is_written_beside_an_input_from_another_folder_comes_back(home):
+    write(home.cwd, {"../ref/x.fa": ">x\n", "index.sh": "#!/bin/sh\necho index >$1.fai\n"})
+    home.lidc("exec", "--input", "../ref/x.fa", "--", "./index.sh", "../ref/x.fa")
+    [made] = (path for path in (home.cwd / "lidc-outside").rglob("*") if path.is_file())
+    assert made == home.cwd / f"lidc-outside{home.cwd.parent}/ref/x.fa.fai"
+    assert made.read_text() == "index\n"
+
+
+@on_one_pair
 def test_stdout_and_stderr_come_apart_and_commands_chain_by_sample(home):
     done = home.lidc("exec", "--shell", "echo out; echo err >&2")
     assert done.stdout == "out\n"
