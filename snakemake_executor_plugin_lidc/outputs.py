@@ -12,9 +12,9 @@ from lidc_agent import Job, LidcError
 from snakemake_executor_plugin_lidc.ledger import Ledger
 from snakemake_executor_plugin_lidc.model import Task
 
-# lidc adds this to the outputs of a job that has an environment.
 # What a job wrote beside inputs from other folders. Its declared outputs there have come back under other names.
 _OUTSIDE = "lidc-outside"
+# lidc adds this to the outputs of a job that has an environment.
 _CONDA_LOCK = "lidc-conda.lock"
 _APPENDING = threading.Lock()
 
