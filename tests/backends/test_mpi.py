@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from lidc_agent.backends.slurm import batch
+from lidc_agent.backends.slurm import batch, commands
 from tests.backends.benches import bench_of_kind, logged, on_slurm, only
 from tests.processes import SHELL_APP, eventually
 from tests.requirements import need_program
@@ -68,16 +68,19 @@ def test_ranks_on_two_nodes_compute_a_sum_and_are_isolated_and_counted(slurm, si
     hpc_only = hpc.json("submit", "code", "script=true", "--nodes", 2, "--dry-run", status=1)
     assert "mpi = true" in hpc_only["clusters"][1]["reason"]
 
-    script = f'script=install "$0" sum && {MPIRUN} ./sum {hpc.dir}/lidc.toml'
+    # Slurm counts whole seconds, and none for a job that starts and ends within the same one.
+    script = f'script=install "$0" sum && {MPIRUN} ./sum {hpc.dir}/lidc.toml && sleep 1'
     size = "--nodes", 2, "--cpu", 2, "--mem", "512MiB"
     home.lidc("run", "sh", script, f"program={program}", *size, "--out", "out")
     lines = sorted((sites.root / "out/sum.txt").read_text().splitlines())
     assert lines == ["500500 from 4 ranks", *["node cannot"] * 2, *["node2 cannot"] * 2]
     [given], [received] = hpc.json("usage"), home.json("usage")
-    elapsed = slurm.run("squeue", "--noheader", "--states=all", "--sort=-i", "--format=%M").split()[0]
-    assert (
-        given["cpu_hours"] == received["cpu_hours"] == pytest.approx(4 * int(elapsed[-2:]) / 3600, abs=1e-4)
+    [attempt] = hpc.json("usage", "--jobs")
+    elapsed = slurm.run(
+        "squeue", "--noheader", "--states=all", f"--jobs={attempt['backend_id']}", "--format=%M"
     )
+    cpu_hours = 4 * commands.seconds(elapsed.strip()) / 3600
+    assert given["cpu_hours"] == received["cpu_hours"] == pytest.approx(cpu_hours)
 
 
 @pytest.mark.long
