@@ -232,6 +232,7 @@ def main() -> None:
     given = parser.parse_args()
     logging.disable(logging.WARNING)
     reloading.WATCH_EVERY_S = 60
+    gc.set_threshold(100_000)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
     async def scenario(world: World) -> None:

@@ -141,7 +141,7 @@ class Links:
         if await self._link(peer, lane, self._dial_wait_s(peer)) or lane != "control":
             return
         self._failed.setdefault((peer, lane), (monotonic(), "its address does not answer", False))
-        relays = list(islice(self._view.layout.zone_of(peer).after(peer, dialable=True), RELAYS))
+        relays = self._relays(peer)
         cluster = self._view.clusters[peer]
         wait_s = 0 if cluster.profile.addresses else DIAL_WAIT_S
         # After a miss, the relay that we have a link to may be the one that is down.
@@ -156,8 +156,14 @@ class Links:
             if (face := self._faces[relay, lane][-1]) not in routed:
                 self._fib.add(peer.prefix, face, relayed=True)
 
+    def _relays(self, peer: Principal) -> list[Principal]:
+        return list(islice(self._view.layout.zone_of(peer).after(peer, dialable=True), RELAYS))
+
     def _dial_wait_s(self, peer: Principal) -> float:
         cluster = self._view.clusters.get(peer)
+        # With nobody to relay, giving up early gains nothing. And the RTT to a lone cluster is often underestimated.
+        if cluster and not self._view.is_near(peer) and not self._relays(peer):
+            return LONGEST_DIAL_WAIT_S
         rtt_ms = (self._view.rtt_ms(cluster) if cluster else None) or UNKNOWN_RTT_MS
         return max(DIAL_WAIT_S, min(DIAL_WAIT_RTTS * rtt_ms / 1000, LONGEST_DIAL_WAIT_S))
 

@@ -17,6 +17,7 @@ from lidc_agent.protocol.jobs import OVERVIEW
 from lidc_agent.protocol.placement import Reserve, Reserved
 from lidc_agent.protocol.request import demand_name
 from lidc_agent.protocol.resources import Resources
+from lidc_agent.protocol.terms import TERMS
 from simulator.backend import APP
 from simulator.crowd import allow_all, crowd
 from simulator.world import Machine, sees, until
@@ -307,3 +308,16 @@ async def test_a_landmark_that_leaves_is_replaced(world):
     assert all(key in place.landmarks for place in view.layout.places.values())
     await gone.agent.overlay.leave()
     await until(lambda: all(len(p.landmarks.keys() - {key}) == 7 for p in view.layout.places.values()), 30)
+
+
+async def test_a_lone_far_cluster_is_reached_though_it_is_farther_than_it_seems(world):
+    """It has no neighbour that could relay, so the call must wait for the dial."""
+    far_ms = 200
+    world.wires.rtt_ms = lambda one, other: far_ms if "m23" in (one, other) else 4
+    *near, lone = await crowd(world, 24, 2)
+    await asyncio.sleep(10)
+    caller = next(m.agent.overlay for m in near if not m.agent.overlay._links.is_direct(me(lone)))
+    assert caller.view.layout.zone_of(me(lone)).ring == (me(lone),)
+
+    far_ms = 450
+    assert await caller.rpc.call(me(lone), TERMS, Nothing())
