@@ -139,6 +139,7 @@ def _move_files(folder: Folder, source: Path, target: Path) -> None:
         path.replace(target / path.name)
     if target.exists():
         folder.storage.sync(target)
+        folder.storage.sync(target.parent)
 
 
 def _forget_what_may_have_changed(database: Database, epoch: int, now: float) -> None:
@@ -186,7 +187,7 @@ def _stage(folder: Folder, tar: tarfile.TarFile, members: dict[str, tarfile.TarI
         except (tarfile.TarError, EOFError, OSError):
             _clear_staging(state, lake)
             raise
-        _commit(folder, state)
+        _commit(folder, state, lake)
         if fresh:
             _move_set_up(theirs, folder)
     return staged
@@ -199,9 +200,13 @@ def _clear_staging(state: Path, lake: Path) -> None:
         shutil.rmtree(leftover, ignore_errors=True)
 
 
-def _commit(folder: Folder, state: Path) -> None:
+def _commit(folder: Folder, state: Path, lake: Path) -> None:
+    """The staged files are synced already. Their names must be too, before the rename makes the restore count."""
     folder.storage.database(state / "restoring" / "agent.db").close()
-    folder.storage.sync(state / "restoring")
+    for staging in (state / "restoring", lake / "restored"):
+        for place, _, _ in os.walk(staging):
+            folder.storage.sync(place)
+    folder.storage.sync(lake)
     (state / "restoring").replace(state / "restored")
     folder.storage.sync(state)
 
@@ -244,7 +249,6 @@ def _unpack_lake(
             else:
                 path.unlink()
     migrate(staging, folder.storage)
-    folder.storage.sync(staging / "blobs")
     with reading(database) as then:
         lacking = {blob for blob in store.kept_blobs(then) if blob not in sound}
         lost = {blob for blob in lacking if not is_sound_blob(lake / "blobs" / blob.hex())}

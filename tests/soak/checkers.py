@@ -51,7 +51,8 @@ def one_outcome(notes):
             plan.exit or _lacks_its_input(plan) or _has_spent_retries(notes, plan, told[-1])
         ):
             yield f"{plan.name} failed with retries left: {told[-1].reason}"
-        if plan.taken_at <= notes.recovered_until.get(plan.home, -1):
+        is_backed_up = plan.ended_by < (notes.recovered.get(plan.home) or -1)
+        if plan.taken_at <= notes.recovered_until.get(plan.home, -1) and not is_backed_up:
             continue  # The last word of a lost home may be lost with it.
         if len(ends) > 1 or len(plan.results) > 1:
             yield f"{plan.name} ended as {ends}, with the results {plan.results}"

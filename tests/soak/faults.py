@@ -3,14 +3,17 @@
 import asyncio
 import logging
 import math
-from collections import Counter
-from contextlib import suppress
+from collections import Counter, defaultdict
+from contextlib import contextmanager, suppress
 from errno import EIO, ENOSPC
 
 from lidc_agent.admin import backups, restore, retirement
 from lidc_agent.errors import LidcError, Unwritable
 from lidc_agent.host.clock import monotonic
+from lidc_agent.net.name import generic
 from lidc_agent.net.packet import Interest
+from lidc_agent.protocol.jobs import SUBMIT_MANY
+from lidc_agent.protocol.request import COMPUTE
 from simulator.disk import PLENTY_BYTES
 from simulator.full_disk import creating_fails
 from simulator.loop import Crash
@@ -19,19 +22,30 @@ log = logging.getLogger(__name__)
 
 # From a hiccup to well past the shortest lease.
 LONGEST_S = (0.3, 1.0, 5.0, 12.0)
-OF_MACHINES = ("kill", "crash", "crash", "power", "power", "power", "freeze", "disk", "full", "skew", "node")
-OF_LINKS = ("cut", "cut_one_way", "loss", "duplication", "reordering")
+OF_MACHINES = (
+    *("kill", "crash", "crash", "power", "power", "power", "power_after_news"),
+    *("freeze", "disk", "full", "skew", "node"),
+)
+OF_LINKS = ("cut", "cut_one_way", "loss", "duplication", "reordering", "replay")
+# Of each kind of request.
+REPLAYED_AT_ONCE = 6
 
 
 class WillNotStart(Exception):
     pass
 
 
-async def _start(machine):
+@contextmanager
+def _needed_to_start(machine):
     try:
-        await machine.start()
+        yield
     except LidcError as error:
         raise WillNotStart(f"{machine.name}: {error}") from error
+
+
+async def _start(machine):
+    with _needed_to_start(machine):
+        await machine.start()
 
 
 class Faults:
@@ -41,7 +55,10 @@ class Faults:
         self.recovered, self.recovered_until = {}, {}
         self._world, self._machines, self._random, self._overheard = world, machines, random, overheard
         self._turns = {name: asyncio.Lock() for name in machines}
+        self._news = {name: asyncio.Event() for name in machines}
         self._cuts, self._odds = [], Counter()
+        # By receiver, and then by kind.
+        self._recorded = defaultdict(lambda: defaultdict(list))
         world.wires.tap, world.wires.late_s = self._tap, self._late_s
 
     async def storm(self, shape, only=None):
@@ -103,6 +120,19 @@ class Faults:
             machine.disk.files.flush_all()
         await self.crash(machine, for_s, machine.cut_power)
 
+    def told(self, home):
+        """A user has just heard from that home that her job has ended."""
+        self._news[home].set()
+
+    async def power_after_news(self, machine, for_s):
+        """What a user has heard must last. A cut at a random write seldom comes in the moment that tests this."""
+        self._news[machine.name].clear()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._news[machine.name].wait(), 3)
+        await machine.cut_power()
+        await asyncio.sleep(for_s)
+        await _start(machine)
+
     async def freeze(self, machine, for_s):
         machine.process.pause()
         await asyncio.sleep(for_s)
@@ -160,15 +190,22 @@ class Faults:
         dark.discard(machine.name)
 
     async def restore(self, machine, for_s):
-        backups.back_up(machine.folder, backup := self._world.root / "backup.tar")
+        """The backup is on the machine's own disk, so a power cut can damage it, and what is unpacked from it."""
+        backups.back_up(machine.folder, backup := machine.root / "backup.tar")
         self.recovered[machine.name] = monotonic()
         await asyncio.sleep(for_s / 2)
-        await machine.kill()
+        stop = self._random.choice((machine.kill, machine.cut_power))
+        await stop()
         if self._random.random() < 0.5:
-            (machine.folder.state / "agent.db").unlink()
-        restore.stage_restore(machine.folder, backup)
+            for path in (machine.folder.database_path, *(machine.folder.lake / "blobs").glob("*")):
+                path.unlink()
+            machine.disk.files.flush_all()
+        with _needed_to_start(machine):
+            restore.stage_restore(machine.folder, backup)
+        await stop()
         self.recovered_until[machine.name] = monotonic()
         await _start(machine)
+        await self.replay(machine.name, None, for_s / 2)
 
     async def _reload(self, machine):
         while True:
@@ -208,6 +245,22 @@ class Faults:
     async def reordering(self, one, other, for_s):
         await self._raise_odds("reordering", for_s)
 
+    async def replay(self, one, other, for_s):
+        """A relay sends old requests again, also those that were lost. The agent may have restarted since."""
+        await asyncio.sleep(for_s)
+        faces = [face for face in self._world.wires.faces if face.remote == one != face.machine]
+        for recorded in list(self._recorded[one].values()) if faces else ():
+            for interest in self._random.sample(recorded, min(len(recorded), REPLAYED_AT_ONCE)):
+                self._random.choice(faces).send(interest.with_nonce(self._random.randbytes(4)))
+
+    def _record(self, sender, receiver, packet):
+        """Users work on their agents' machines here. Elsewhere a relay could see their submissions too."""
+        if isinstance(packet, Interest) and packet.signature:
+            if packet.name[: len(COMPUTE)] == COMPUTE:
+                self._recorded[receiver][COMPUTE].append(packet)
+            elif sender != receiver or packet.name[-2:-1] == generic(SUBMIT_MANY.verb):
+                self._recorded[receiver][packet.name[:-1]].append(packet)
+
     def _happens(self, kind):
         return self._odds[kind] and self._random.randrange(100) < self._odds[kind]
 
@@ -217,6 +270,7 @@ class Faults:
         )
 
     def _tap(self, sender, receiver, packet):
+        self._record(sender, receiver, packet)
         if sender != receiver:
             self._overheard(packet)
             if self._happens("loss"):

@@ -1,21 +1,31 @@
-"""Switches off each sync and each guard that a promise rests on, and shows a seed in which the soak notices."""
+"""Switches off each sync and each guard that a promise rests on, and shows a seed in which the soak notices.
+
+Two guards are not here, since no promise rests on them alone. A runner syncs an attempt's ending so that it tells the
+same one after a power cut, but the home keeps only the first that it hears. A runner refuses a grant from before its
+home's restore, but a restored home counts such a grant as one that may have started.
+"""
 
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 
 import pytest
 
 from lidc_agent.folder.pairing import Pairing
-from lidc_agent.home import events, lifecycle
+from lidc_agent.home import events, lifecycle, submit
+from lidc_agent.home.collect import Collector
+from lidc_agent.home.failover.epochs import Epochs
 from lidc_agent.home.failover.replication import Replication
 from lidc_agent.home.job import JobRecord
 from lidc_agent.home.lookup import Lookup
+from lidc_agent.home.reports import ReportHandler
 from lidc_agent.home.status import Statuses
 from lidc_agent.home.store.jobs import JobStore
 from lidc_agent.host.storage import Storage
 from lidc_agent.overlay.admission import Admission
+from lidc_agent.protocol.request import job_id
 from lidc_agent.rpc import pipeline, transfers
-from lidc_agent.runner import workspace
+from lidc_agent.runner import grant_check, workspace
 from lidc_agent.runner.capacity.ledger import Ledger
 from lidc_agent.runner.events import Durability, Staged
 from lidc_agent.runner.store import AttemptStore, PauseStore
@@ -60,8 +70,7 @@ def launches_before_it_syncs(patch):
 
 
 def unsynced_lake(patch):
-    sync = SimStorage.sync
-    patch.setattr(SimStorage, "sync", lambda self, path: "/incoming/" in str(path) or sync(self, path))
+    _never_synced(patch, lambda path: "incoming" in path.parent.parts)
 
 
 def everyone_is_allowed(patch):
@@ -124,8 +133,7 @@ def only_the_founder_admits(patch):
 
 
 def unsynced_lake_folder(patch):
-    sync = SimStorage.sync
-    patch.setattr(SimStorage, "sync", lambda self, path: Path(path).name == "blobs" or sync(self, path))
+    _never_synced(patch, lambda path: path.name == "blobs")
 
 
 def files_are_written_in_place(patch):
@@ -156,6 +164,51 @@ def repeated_grants_are_new(patch):
     patch.setattr(AttemptStore, "stored", lambda self, home, key: None)
 
 
+def tells_the_end_before_it_syncs(patch):
+    """Only the commit that gives a job its final state is left unsynced."""
+    commit = Collector._commit
+
+    def unsynced(self, *rest):
+        with self._jobs.transaction(synced=False):
+            commit(self, *rest)
+
+    patch.setattr(Collector, "_commit", unsynced)
+    patch.setattr(ReportHandler, "_must_sync", lambda self, report, runner: False)
+
+
+def repeated_requests_are_new(patch):
+    """A job's id no longer follows from its request alone. Runners check that too."""
+    ids, numbers = {}, count()
+
+    def fresh(home, user_key, request_id):
+        ids[new := job_id(home, user_key, request_id + b"%d" % next(numbers))] = None
+        return new
+
+    class AnyId:
+        def __eq__(self, other):
+            return other in ids
+
+    patch.setattr(submit, "job_id", fresh)
+    patch.setattr(grant_check, "job_id", lambda *_: AnyId())
+
+
+def restore_forgets_requests(patch):
+    patch.setattr(Epochs, "check_made_since_restore", lambda *_: None)
+
+
+def _never_synced(patch, is_meant):
+    sync = SimStorage.sync
+    patch.setattr(SimStorage, "sync", lambda self, path: is_meant(Path(path)) or sync(self, path))
+
+
+def unsynced_backup(patch):
+    _never_synced(patch, lambda path: path.name == "backup.tar")
+
+
+def unsynced_restore(patch):
+    _never_synced(patch, lambda path: not {"restored", "restoring"}.isdisjoint(path.parts))
+
+
 @dataclass(frozen=True)
 class Noticed:
     by: object
@@ -168,6 +221,7 @@ class Noticed:
 
 BUSY = replace(SMALL, submissions=(6, 8), faults=(6, 6), storm_s=4)
 WITH_STANDBY = replace(LARGE, submissions=(6, 6), faults=(1, 1), storm_s=2, users_wait=False)
+ONE_FAULT = replace(SMALL, faults=(1, 1), storm_s=4, users_wait=True)
 BREAKAGES = {
     unsynced_database: Noticed(checkers.one_outcome, ["power"]),
     sends_before_it_syncs: Noticed(checkers.one_outcome, ["power"]),
@@ -187,12 +241,19 @@ BREAKAGES = {
         checkers.no_controller, [], 4, shape=replace(WITH_STANDBY, submissions=(1, 1), has_newcomer=True)
     ),
     launch_unrecorded: Noticed(checkers.no_second_start, ["kill"], 1),
-    settled_workspaces_stay: Noticed(checkers.calm, None, 7, SHAPES[7]),
+    settled_workspaces_stay: Noticed(checkers.calm, None, 13, SHAPES[7]),
     pause_is_not_stored: Noticed(checkers.admins_are_obeyed, ["kill"], 16, replace(BUSY, pause_odds=1)),
     bars_are_forgotten: Noticed(checkers.admins_are_obeyed, [], 8, BUSY),
     standby_is_not_awaited: Noticed(checkers.one_outcome, ["retire"], shape=WITH_STANDBY),
     repeated_grants_are_new: Noticed(checkers.no_second_start, ["power"], 18),
     regrant_on_silence: Noticed(checkers.no_second_start, ["cut"], 0, SHAPES[1]),
+    tells_the_end_before_it_syncs: Noticed(
+        checkers.one_outcome, ["power_after_news"], 3, replace(SMALL, users_wait=True)
+    ),
+    repeated_requests_are_new: Noticed(checkers.no_second_start, ["replay"]),
+    restore_forgets_requests: Noticed(checkers.no_second_start, ["restore"], 0, replace(BUSY, faults=(1, 1))),
+    unsynced_backup: Noticed(checkers.restarts, ["restore"], 0, ONE_FAULT),
+    unsynced_restore: Noticed(checkers.one_outcome, ["restore"], 39, ONE_FAULT),
 }
 
 

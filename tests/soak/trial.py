@@ -44,6 +44,8 @@ class Plan:
     # Its id came back with a warning that the standby has no copy.
     uncopied: bool = False
     taken_at: float = 0.0
+    # When its owner first heard that it had ended.
+    ended_by: float = math.inf
     forgotten: bool = False
     seen: list = field(default_factory=list)
     cancelled: bool = False
@@ -150,7 +152,7 @@ class Trial:
         notes.recovered, notes.recovered_until = faults.recovered, faults.recovered_until
         notes.faults = faults.counts
         self.retired = lambda: bool(faults.counts["retire"])
-        self.counts = faults.counts
+        self.counts, self._told = faults.counts, faults.told
         users = [self._submit() for _ in range(self.random.randint(*self.shape.submissions))]
         admins = [self._pause(name) for name in self.machines if self.random.random() < self.shape.pause_odds]
         admins += [self._cancel_here() for _ in range(self.random.randint(0, self.shape.faults[0] // 2))]
@@ -221,10 +223,16 @@ class Trial:
 
     async def _look(self, plan, client):
         if job := await self._noting(client.status(plan.id)):
-            plan.seen.append(job)
+            self._saw(plan, job)
         else:
             plan.refusal = "".join(self.notes.refusals[-1:])
         return job
+
+    def _saw(self, plan, job):
+        plan.seen.append(job)
+        if job.state in FINAL and not job.provisional and plan.ended_by == math.inf:
+            plan.ended_by = monotonic()
+            self._told(plan.home)
 
     def _params(self, plan):
         params = {"seconds": plan.seconds, "exit": plan.exit, "text": plan.name}
@@ -311,7 +319,7 @@ class Trial:
 
     async def _wait(self, plan, client):
         if job := await self._noting(client.wait(plan.id, self.shape.storm_s)):
-            plan.seen.append(job)
+            self._saw(plan, job)
 
     async def _retry(self, plan, client):
         plan.retried = True
