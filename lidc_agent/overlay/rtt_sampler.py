@@ -61,9 +61,11 @@ class RttSampler:
 
     def _renew(self) -> None:
         old = self._view.clusters[self._me].position
-        if old and (
-            self._rates(old) != old.rates_mbps or self._host.now() - old.announced_at > RENEW_EVERY_S
-        ):
+        if old is None:
+            return
+        # A date in the future is from a time when our clock was wrong.
+        is_due = abs(self._host.now() - old.announced_at) > RENEW_EVERY_S
+        if is_due or self._rates(old) != old.rates_mbps:
             self._announce(Place(old.landmarks, old.others))
 
     def _rates(self, old: Position) -> dict[str, float]:
@@ -82,9 +84,9 @@ class RttSampler:
         )
 
     def _is_lacking(self, place: Place) -> bool:
-        """Whether landmarks have left or been outranked or, in a small overlay, a peer is still unmeasured."""
+        """Whether landmarks have left, aged or been outranked or, in a small overlay, a peer is still unmeasured."""
         layout, me = self._view.layout, tag(self._me)
-        if any(key not in layout.by_tag for key in place.landmarks):
+        if any(key not in layout.by_tag or layout.by_tag[key] in layout.aged for key in place.landmarks):
             return True
         if len(layout.dialable) <= BUDGET:
             unmeasured = (key for key in layout.dialable if key != me and place.rtt_ms(key) is None)

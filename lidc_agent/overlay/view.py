@@ -3,6 +3,7 @@
 A member is our own org, or an org that a member has introduced. Only members' records are kept.
 """
 
+import heapq
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -87,6 +88,11 @@ class Cluster:
         return Place(self.position.landmarks, self.position.others) if self.position else None
 
 
+def _last_announced(cluster: Cluster) -> float:
+    """A cluster that has no dated position, such as one that died under 0.1.0, counts from when it was certified."""
+    return (cluster.position and cluster.position.announced_at) or cluster.identity.not_before
+
+
 class View:
     def __init__(
         self, me: Principal, host: Host, issued: Callable[[names.Name], Chain] = lambda name: ()
@@ -164,17 +170,17 @@ class View:
             if not (c.profile.left or self.revocations.against(c.identity))
             if not self.successions.retirement(c.principal)
         ]
-
-        stamps = {c: c.position.announced_at for c in present if c.position and c.position.announced_at}
-        # By the newest record and not by our clock, so that the same records give the same layout.
-        since = min(max(stamps.values(), default=0), self._host.now()) - AGES_OUT_AFTER_S
+        stamps = {cluster: _last_announced(cluster) for cluster in present}
+        # By the records and not by our clock, so that all agents agree. The newest may be from a clock that is wrong.
+        latest = min(heapq.nlargest(2, stamps.values()), default=0)
+        since = min(latest, self._host.now()) - AGES_OUT_AFTER_S
+        aged = tuple(cluster.principal for cluster in present if stamps[cluster] < since)
 
         def work() -> Layout:
-            current = [c for c in present if stamps.get(c, since) >= since]
-            aged = [c.principal for c in present if stamps.get(c, since) < since]
+            current = [cluster for cluster in present if stamps[cluster] >= since]
             return Layout([(c.principal, bool(c.profile.addresses), c.place) for c in current], aged)
 
-        return partial(self._host.once, ("layout", self.summary.everyone), work)
+        return partial(self._host.once, ("layout", self.summary.everyone, frozenset(aged)), work)
 
     def set_layout(self, layout: Layout) -> None:
         self.layout = layout

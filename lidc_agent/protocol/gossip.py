@@ -148,7 +148,7 @@ class Position(Signable, frozen=True):
     others: Annotated[dict[Tag, Milliseconds], Meta(max_length=64)] = {}
     # How fast data has come from others.
     rates_mbps: Annotated[dict[Tag, Annotated[float, Meta(ge=0, le=1e9)]], Meta(max_length=MAX_RATES)] = {}
-    # In seconds since 1970. An agent that is up renews it daily. 0 is from one that does not, and so never ages.
+    # In seconds since 1970. An agent that is up renews it daily. A position that 0.1.0 stored has none.
     announced_at: Count = 0
 
 

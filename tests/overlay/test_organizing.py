@@ -10,7 +10,7 @@ from lidc_agent import LidcError
 from lidc_agent.overlay.layout import tag
 from lidc_agent.overlay.records import Record, announce, key_of, report_absence
 from lidc_agent.protocol.admin import LEAVE, Leave
-from lidc_agent.protocol.gossip import PUSH, Capacity, Records
+from lidc_agent.protocol.gossip import PUSH, Capacity, Position, Records
 from lidc_agent.protocol.jobs import GROUPS, Within
 from simulator.crowd import crowd
 from simulator.world import sees, until
@@ -212,3 +212,33 @@ async def test_a_cluster_that_is_silent_for_a_week_ages_out_and_takes_its_place_
     await gone.start()
     assert await days_pass(0) == {(True, str([list("abcd")]))}
     assert await groups_of(gone) == [list("abcd")]
+
+
+async def test_a_clock_that_was_wrong_for_a_moment_ages_nobody_out(world):
+    machines = [await world.org(name) for name in "abcd"]
+    await world.connect(*machines)
+    await asyncio.sleep(10)
+    wrong = machines[0]
+    for skew_s in (30 * 86400, 0):
+        wrong.host.skew_s = skew_s
+        await asyncio.sleep(10)
+        assert [machine.agent.overlay.view.layout.aged for machine in machines] == [frozenset()] * 4
+    await asyncio.sleep(60)
+    seen = machines[1].agent.overlay.view.clusters[wrong.agent.overlay.me]
+    assert seen.position.announced_at <= wrong.host.now()
+
+
+async def test_a_cluster_that_died_before_positions_were_dated_ages_out_too(world):
+    gone, *others = machines = [await world.org(name) for name in "abc"]
+    await world.connect(*machines)
+    await asyncio.sleep(10)
+    overlay = gone.agent.overlay
+    last = overlay.view.records[key_of(overlay.me, Position)]
+    undated = announce(overlay.credential, Position(last.body.landmarks), (last.version[0] + 1, 1))
+    await overlay.rpc.call(others[0].agent.overlay.me, PUSH, Records((undated,)))
+    await gone.kill()
+    for machine in others:
+        machine.host.skew_s += 8 * 86400
+    await asyncio.sleep(60)
+    for view in (machine.agent.overlay.view for machine in others):
+        assert (view.clusters[overlay.me].position.announced_at, view.layout.aged) == (0, {overlay.me})

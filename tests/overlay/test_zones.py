@@ -321,3 +321,17 @@ async def test_a_lone_far_cluster_is_reached_though_it_is_farther_than_it_seems(
 
     far_ms = 450
     assert await caller.rpc.call(me(lone), TERMS, Nothing())
+
+
+async def test_a_super_peer_and_landmark_that_is_gone_for_a_week_is_neither_any_more(world):
+    machines = await regions(world)
+    first = machines[0].agent.overlay.view.layout
+    gone = next(m for m in machines if me(m) == first.by_tag[first.dialable[0]])
+    assert gone is head_of(gone, machines)
+    await crash(world, gone)
+    for machine in machines:
+        machine.host.skew_s += 8 * 86400
+    await asyncio.sleep(40)
+    for view in (machine.agent.overlay.view for machine in machines if machine is not gone):
+        assert me(gone) not in view.layout.zone_of(me(gone)).heads
+        assert layout.tag(me(gone)) not in view.clusters[view.me].position.landmarks
