@@ -88,7 +88,9 @@ def parse_ms(text: str, what: str) -> float:
 
 def parse_mbps(text: str) -> float:
     """Return the megabits a second in `500Mbit/s`, `1 Gbps` or `100MB/s`. A capital B means bytes."""
-    found = re.fullmatch(rf"{_NUMBER}\s*((?i:[kmgt]i?)?)((?i:bits?|bytes?)|b|B)(?i:/s|ps)?", text.strip())
+    found = re.fullmatch(
+        rf"{_NUMBER}\s*((?i:[kmgt]i?)?)((?i:bits?|bytes?)|b|B)(?i:/s|/sec|ps)?", str(text).strip()
+    )
     if not found or not float(found[1]):
         raise UsageError(
             f"{text!r} is not a bandwidth; write a number and a unit, such as 1Gbit/s or 100MB/s"

@@ -1,6 +1,7 @@
 """`lidc groups`."""
 
 from collections.abc import Callable, Sequence
+from math import comb
 from pathlib import Path
 
 import click
@@ -61,6 +62,8 @@ def groups(
     tree, roles, links = (
         (_of_matrix(matrix, unit, within_ms, method), {}, ()) if matrix else _live(within_ms, least_mbps)
     )
+    if least_mbps:
+        _tell_unmeasured(tree, links)
     if as_json:
         flat = {"groups": [_members(group) for zone in tree for group in zone]}
         sites = [site for zone in tree for group in zone for site in group]
@@ -113,6 +116,16 @@ def _live(within_ms: float | None, least_mbps: float | None) -> tuple[Tree, dict
         dict.fromkeys(found.super_peers, " (super-peer)"),
         [(x.one, x.other, x.mbps) for x in found.links],
     )
+
+
+def _tell_unmeasured(tree: Tree, links: Links) -> None:
+    from lidc_agent.grouping.bandwidth import HOW_MEASURED
+
+    groups = [_members(group) for zone in tree for group in zone]
+    group_of = {name: number for number, names in enumerate(groups) for name in names}
+    measured = sum(one in group_of and group_of[one] == group_of.get(other) for one, other, _ in links)
+    if unmeasured := sum(comb(len(names), 2) for names in groups) - measured:
+        tell(f"Pairs that share a group with no measured bandwidth: {unmeasured:,}; {HOW_MEASURED}.")
 
 
 def _show_links(links: Links) -> None:

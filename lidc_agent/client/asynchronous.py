@@ -165,10 +165,8 @@ class AsyncClient:
     ) -> Found:
         """Return the best set of clusters that `timeout` seconds of search give. It reserves nothing."""
         query = build_query(count, such_that, rank, within, apart)
-        trial, least_mbps = (
-            cluster_sets.dry_run_of(app, require),
-            parse_mbps(bandwidth) if bandwidth else None,
-        )
+        trial = cluster_sets.dry_run_of(app, require)
+        least_mbps = None if bandwidth is None else parse_mbps(bandwidth)
         return await cluster_sets.find(self._session, query, trial, timeout, least_mbps)
 
     async def status(self, job: Job | str) -> Job:

@@ -12,7 +12,7 @@ from lidc_agent.classad import Ad, is_true
 from lidc_agent.client.jobs.request import build_request
 from lidc_agent.client.jobs.submission import check_limits
 from lidc_agent.client.session import Session
-from lidc_agent.grouping.bandwidth import pair_rates, wide_pairs
+from lidc_agent.grouping.bandwidth import HOW_MEASURED, pair_rates, wide_pairs
 from lidc_agent.grouping.matrix import Matrix
 from lidc_agent.grouping.survey import Place, tag_of
 from lidc_agent.host.clock import monotonic
@@ -74,7 +74,8 @@ async def find(
             wide = wide_pairs(rates, least_mbps, tags)
             rtts_ms = only_between(rtts_ms, tags, wide)
             asked = query if query.is_spatial else replace(query, within_ms=1)
-            unmeasured = comb(len(tags), 2) - len(wide.union(filter(set(tags).issuperset, rates)))
+            judged = wide.union(filter(set(tags).issuperset, rates))
+            unmeasured = comb(len(tags), 2) - len(judged) if query.most > 1 else 0
         ends = time.monotonic() + timeout_s
         choice = choose(
             asked, [Ad(seen.attributes) for seen in pool], rtts_ms, lambda: time.monotonic() < ends
@@ -84,8 +85,7 @@ async def find(
             choice.note,
             len(pool) < query.least and f"only {len(pool)} would take such a job of yours; see `lidc peers`",
             takers.awaited and f"{takers.awaited} did not tell their terms in time",
-            unmeasured
-            and f"{unmeasured:,} of the pairs have no measured bandwidth, and were not put together",
+            unmeasured and f"pairs left out for lack of a measurement: {unmeasured:,}; {HOW_MEASURED}",
             unplaced and f"{unplaced} have not yet measured where they are",
         )
         rtts = None
@@ -93,7 +93,7 @@ async def find(
             pairs = combinations(choice.members or range(len(pool)), 2)
             rtts = "measured" if all(measured[pair] for pair in pairs) else "estimated"
         bandwidths = None
-        if least_mbps and choice.members:
+        if least_mbps and len(choice.members) > 1:
             members = sorted(tags[place] for place in choice.members)
             bandwidths = (
                 "measured" if all(pair in rates for pair in combinations(members, 2)) else "estimated"

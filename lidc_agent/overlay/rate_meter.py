@@ -3,7 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from statistics import median_low
 
 from cachetools import LRUCache
 
@@ -13,7 +14,9 @@ from lidc_agent.protocol.identity import Principal
 
 # A smaller or shorter transfer is over before its window has opened, so it shows the round trip and not the link.
 LEAST_BYTES, LEAST_ROUND_TRIPS = 4 * 2**20, 20
-STRETCH_S = 1.0
+# A transfer's rate is the median of its stretches. That leaves out its slow start, and the burst of pieces that had to
+# wait for a lost one, which seems faster than the link.
+STRETCH_S, MOST_STRETCHES = 1.0, 100
 # Other traffic and busy disks only ever slow a transfer, so the best of the latest counts.
 KEPT = 5
 
@@ -27,13 +30,13 @@ class _Spell:
     transfers: int = 0
     total_bytes: int = 0
     stretch_bytes: int = 0
-    best_bytes_per_s: float = 0.0
+    stretches_bytes_per_s: deque[float] = field(default_factory=lambda: deque(maxlen=MOST_STRETCHES))
 
     def add(self, size_bytes: int) -> None:
         self.total_bytes += size_bytes
         self.stretch_bytes += size_bytes
         if (took_s := monotonic() - self.stretch_began_at) >= STRETCH_S:
-            self.best_bytes_per_s = max(self.best_bytes_per_s, self.stretch_bytes / took_s)
+            self.stretches_bytes_per_s.append(self.stretch_bytes / took_s)
             self.stretch_began_at, self.stretch_bytes = monotonic(), 0
 
 
@@ -64,5 +67,5 @@ class RateMeter:
     def _note(self, peer: Principal, spell: _Spell, rtt_ms: float) -> None:
         took_s = monotonic() - spell.began_at
         if spell.total_bytes >= LEAST_BYTES and took_s > LEAST_ROUND_TRIPS * rtt_ms / 1000:
-            bytes_per_s = max(spell.best_bytes_per_s, spell.total_bytes / took_s)
+            bytes_per_s = max(median_low(spell.stretches_bytes_per_s or [0]), spell.total_bytes / took_s)
             self._samples_mbps.setdefault(peer, deque(maxlen=KEPT)).append(bytes_per_s * 8 / 1e6)

@@ -30,7 +30,7 @@ def test_a_bandwidth_is_read_as_people_write_it(text, mbps):
     assert parse_mbps(text) == pytest.approx(mbps)
 
 
-@pytest.mark.parametrize("text", ["", "100", "1G", "0Mbit/s", "fast", "-1Gbps"])
+@pytest.mark.parametrize("text", ["", "100", 100, "1G", "0Mbit/s", "fast", "-1Gbps"])
 def test_a_bandwidth_needs_its_unit(text):
     with pytest.raises(LidcError, match="such as 1Gbit/s"):
         parse_mbps(text)
@@ -58,6 +58,8 @@ async def test_transfers_tell_a_thin_link_from_a_wide_one_and_an_idle_overlay_se
     await asyncio.sleep(10)
     client = a.client()
     assert (await client.find(2, bandwidth="100Mbit/s")).verdict == "unknown"
+    alone = await client.find(1, bandwidth="100Mbit/s")
+    assert (alone.verdict, alone.bandwidths, alone.note) == ("optimal", None, "")
 
     (tmp_path / "big").write_bytes(random.Random(0).randbytes(5 * MIB))
     for org in "bcd":
@@ -83,6 +85,18 @@ async def test_transfers_tell_a_thin_link_from_a_wide_one_and_an_idle_overlay_se
     await a.start()
     await asyncio.sleep(60)
     assert (a.agent.overlay.view.summary.everyone, await groups(100)) == (before, ["abc", "d"])
+
+
+async def test_loss_does_not_make_a_thin_link_seem_wider(world, tmp_path):
+    world.wires.rtt_ms, world.wires.bytes_per_s = lambda one, other: 2, lambda *ends: 1e6
+    a, b = await world.org("a", offers=False), await world.org("b")
+    await world.connect(a, b)
+    chance = random.Random(1)
+    world.wires.tap = lambda one, other, packet: [packet] * (one == other or chance.random() >= 0.02)
+    (tmp_path / "big").write_bytes(chance.randbytes(12 * MIB))
+    await a.client().wait(await a.client().submit("work", {"input": tmp_path / "big"}))
+    rates = [mbps for m in (a, b) for mbps in m.agent.overlay.rpc.rate_meter.rates_mbps.values()]
+    assert len(rates) == 2 and max(rates) <= 8
 
 
 @pytest.mark.long
@@ -113,6 +127,10 @@ def test_real_agents_find_a_throttled_link(lab, sites, tmp_path):
         return sorted(map(sorted, home.json("groups", "--within", "50ms", *options)["groups"]))
 
     eventually(lambda: groups("--bandwidth", "40Mbit/s") == [["a/main", "b/main"], ["c/main"]])
+    assert (
+        "with no measured bandwidth: 1;"
+        in home.lidc("groups", "--within", "50ms", "--bandwidth", "1Mbit/s").stderr
+    )
     assert groups() == [["a/main", "b/main", "c/main"]]
     print(home.lidc("groups").stdout)
     assert home.json("groups")["bandwidths"][0]["mbps"] < 20
