@@ -3,7 +3,7 @@
 import tarfile
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -50,9 +50,13 @@ def back_up(folder: Folder, target: Path) -> Backup:
 
 
 def _take_snapshot(folder: Folder, snapshot: Path) -> None:
-    with closing(folder.database()) as database:
-        folder.check_pages(thorough=True)
-        database.execute("VACUUM INTO ?", str(snapshot))
+    """An older database is not migrated, so that a backup from before an upgrade is a way back."""
+    folder.require_agent()
+    if not folder.pairing.check():
+        folder.database().close()
+    folder.check_pages(thorough=True)
+    with reading(folder.database_path) as database:
+        database.execute("VACUUM INTO ?", (str(snapshot),))
     try:
         check_pages(snapshot)
     except DamagedDatabase as error:

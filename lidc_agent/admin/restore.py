@@ -81,7 +81,7 @@ def stage_empty(folder: Folder) -> None:
     _clear_staging(folder.state, folder.lake)
     (folder.state / "restoring").mkdir(mode=0o700)
     (folder.state / "restoring" / _IS_EMPTY).touch()
-    _commit(folder, folder.state)
+    _commit(folder, folder.state, folder.lake)
 
 
 def is_staged(folder: Folder) -> bool:
@@ -168,6 +168,7 @@ def _stage(folder: Folder, tar: tarfile.TarFile, members: dict[str, tarfile.TarI
             )
         if not fresh:
             folder.require_agent()
+            folder.refuse_under_older_agent()
         places = (theirs if fresh else folder).settings.folders
         state, lake = (folder.root / Path(place).expanduser() for place in (places.state, places.lake))
         if fresh and not state.is_relative_to(folder.root) and (state / "agent.db").exists():

@@ -14,7 +14,9 @@ from lidc_agent.errors import LidcError
 from lidc_agent.folder.pairing import Pairing
 from lidc_agent.folder.settings import Settings, read_settings
 from lidc_agent.folder.settings_changes import flattened
+from lidc_agent.folder.store import read_format
 from lidc_agent.host.database_check import DamagedDatabase, check_pages, size_of
+from lidc_agent.host.schema import MIGRATIONS
 from lidc_agent.host.storage import Database, Storage
 from lidc_agent.net.address import is_address
 from lidc_agent.tomlfile import TomlFile
@@ -54,6 +56,7 @@ class Folder:
         self._learnt = self.root / "known-agents"
         self.keystore = Keystore(self.root / "keys", self.storage)
         self.pages_are_checked = False
+        self._holds_lock = False
         # `state` may be on each machine's own disk. This lock is for all the machines that share the folder.
         self._shared_lock = self.root / "running.lock"
 
@@ -176,6 +179,8 @@ class Folder:
             )
         pairing = self.pairing
         if pairing.check():
+            if read_format(self.database_path) < len(MIGRATIONS):
+                self.refuse_under_older_agent()
             is_quick = size_of(self.database_path) <= CHECKED_AT_OPEN_BYTES
             if self.suspicion_path.exists():
                 self.check_pages(thorough=True)
@@ -188,6 +193,17 @@ class Folder:
                 pairing.save(database)
             opened.pop_all()
         return database
+
+    def refuse_under_older_agent(self) -> None:
+        """An agent that is running cannot use a database that we have migrated."""
+        # Closing the lock's file would also release our own lock.
+        if self._holds_lock or not self.agent_is_running():
+            return
+        if (self.state / "agent.lock").read_text() != str(len(MIGRATIONS)):
+            raise LidcError(
+                f"another version of lidc-agent is running on {self.root}; "
+                "restart the agent from this version, or use that version's `lidc`"
+            )
 
     def check_pages(self, thorough: bool = False) -> None:
         try:
@@ -205,14 +221,23 @@ class Folder:
 
     @contextmanager
     def lock(self) -> Iterator[None]:
+        """The lock's file holds the database format that its holder uses."""
         make_private(self.state)
-        with open(self.state / "agent.lock", "w") as file:
+        with open(self.state / "agent.lock", "a") as file:
             try:
                 fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError:
                 raise LidcError(f"an agent is already running on {self.root}") from None
-            with self.lock_out_other_machines():
-                yield
+            # A full disk must not keep an agent from starting.
+            with suppress(OSError):
+                file.truncate(0)
+                os.write(file.fileno(), b"%d" % len(MIGRATIONS))
+            self._holds_lock = True
+            try:
+                with self.lock_out_other_machines():
+                    yield
+            finally:
+                self._holds_lock = False
 
     @contextmanager
     def lock_out_other_machines(self) -> Iterator[None]:

@@ -1,9 +1,14 @@
-"""Reads the counters that tie a database to its folder, without opening the database for writing."""
+"""Reads a database's format and the counters that tie it to its folder, without opening it for writing."""
 
 from collections.abc import Collection
 from pathlib import Path
 
 from lidc_agent.host.database_check import reading
+
+
+def read_format(path: Path) -> int:
+    with reading(path) as connection:
+        return int(connection.execute("PRAGMA user_version").fetchone()[0])
 
 
 def read_counters(path: Path, names: Collection[str]) -> dict[str, int] | None:

@@ -178,3 +178,23 @@ def test_both_ends_are_upgraded_under_a_running_and_a_waiting_job(sites, release
     assert peer["version"] == metadata.version("lidc-agent")
     assert set(peer["features"]) >= set(FEATURES)
     assert ",".join(FEATURES) in home.lidc("peers").stdout
+
+
+def test_the_new_lidc_leaves_a_running_releases_database_alone_and_backs_it_up_as_it_is(
+    sites, release, tmp_path
+):
+    site, backup = org(sites, "a", release), tmp_path / "backup.tar"
+    first = submit(site, site, "true")
+    site.lidc("wait", first)
+
+    install(site)
+    for _ in range(2):
+        site.lidc("backup", backup)
+    for command in (["audit"], ["usage"], ["invite"], ["restore", backup]):
+        assert "another version of lidc-agent is running" in site.lidc(*command, status=1).stderr
+
+    install(site, release)
+    site.lidc("wait", submit(site, site, "echo later"))
+    site.stop()
+    site.lidc("restore", backup)
+    assert site.start().json("status", first)["state"] == "Completed"
