@@ -30,7 +30,7 @@ typedef Job { Record at[2]; Attempt attempt[NUMBERS]; byte starts };  /* at[1] i
 
 Job job[JOBS];
 byte faults = FAULTS, used[2];
-bool retired, fenced[2];
+bool retired, counted[2];  /* Whether each runner has answered the census. */
 
 #define SIDE(agent) (agent == STANDBY)
 #define KEEPS(agent, j) (agent == STANDBY -> retired && j < OF_FIRST_HOME : agent == (j >= OF_FIRST_HOME))
@@ -102,23 +102,28 @@ end:
 #ifdef LATE_RESULT_COUNTS
   :: d_step { KEEPS(agent, j) && RECORD.state == Cancelled && ATTEMPT.phase == Succeeded -> finish(Completed) }
 #endif
-     /* The census: the runner stores the succession, and shows a grant that the standby may not know of. */
-  :: d_step { agent == STANDBY && retired && RECORD.state == Missing && IS_LIVE ->
-              fenced[ATTEMPT.runner] = true; RECORD.spares = RECORD.spares & ~(1 << n);
-              RECORD.state = Accepted; RECORD.number = n; RECORD.attempts = (RECORD.attempts -> RECORD.attempts : 1) }
   od
 }
 
 /* The steps of a runner for one attempt. A batch of grants is any run of these steps with nothing in between. */
 proctype Runner(byte j, n) {
-#define MAY_GRANT (ATTEMPT.granted && !(fenced[ATTEMPT.runner] && j < OF_FIRST_HOME && n < GRANTS))
+#define IS_OF_OLD_EPOCH (counted[ATTEMPT.runner] && j < OF_FIRST_HOME && n < GRANTS)
+#ifdef OLD_EPOCH_ADMITTED
+#define MAY_GRANT ATTEMPT.granted
+#else
+#define MAY_GRANT (ATTEMPT.granted && !IS_OF_OLD_EPOCH)
+#endif
+#define SUCCESSOR job[j].at[1]
+#define SUCCESSOR_KNOWS (IS_FINAL(SUCCESSOR.state) || SUCCESSOR.number == n || SUCCESSOR.spares >> n & 1)
 end:
   do
   :: d_step { MAY_GRANT && ATTEMPT.phase == Held -> ATTEMPT.phase = Admitted; ATTEMPT.accepted = 1 }
   :: d_step { MAY_GRANT && ATTEMPT.phase == 0 -> ATTEMPT.phase = Declined; ATTEMPT.declined = 1 }
   :: d_step { ATTEMPT.phase == Admitted -> ATTEMPT.phase = Launching }
   :: d_step { ATTEMPT.phase == Launching -> ATTEMPT.phase = Running; job[j].starts++;
-              assert(job[j].starts <= RETRIES + 1 || (RETRIES > 0 && retired && j < OF_FIRST_HOME)) }
+              /* A standby cannot count the attempts that had ended before it heard of them. */
+              assert(job[j].starts <= (RETRIES > 0 && retired && j < OF_FIRST_HOME -> 2 : 1) * (RETRIES + 1));
+              assert(!IS_OF_OLD_EPOCH || SUCCESSOR_KNOWS) }
   :: d_step { ATTEMPT.phase == Running -> ATTEMPT.phase = Succeeded; used[ATTEMPT.runner]-- }
      /* A slot expires, or a crash forgets it. */
   :: d_step { FAULT(ATTEMPT.phase == Held); ATTEMPT.phase = 0; used[ATTEMPT.runner]-- }
@@ -137,9 +142,28 @@ end:
   od
 }
 
+/* The runner stores the succession, and lists the old home's live attempts. The standby takes each up. */
+inline census(r) {
+  counted[r] = true;
+#ifndef CENSUS_IGNORED
+  for (j : 0 .. OF_FIRST_HOME - 1) {
+    for (n : 0 .. GRANTS - 1) {
+      if
+      :: IS_LIVE && ATTEMPT.runner == r && RECORD.state == Missing ->
+         RECORD.spares = RECORD.spares & ~(1 << n); RECORD.state = Accepted; RECORD.number = n;
+         RECORD.attempts = (RECORD.attempts -> RECORD.attempts : 1)
+      :: IS_LIVE && ATTEMPT.runner == r && RECORD.state != Missing && !IS_FINAL(RECORD.state) && !IS_CURRENT ->
+         RECORD.spares = RECORD.spares | 1 << n
+      :: else
+      fi
+    }
+  }
+#endif
+}
+
 /* The standby's copy lags by any amount. The old home may go on after it has been retired. */
 proctype Standby(byte own) {
-  byte j = own, agent = STANDBY;
+  byte j = own, agent = STANDBY, n;
 end:
   do
   :: d_step { !retired && (RECORD.state != job[j].at[0].state || RECORD.number != job[j].at[0].number) ->
@@ -155,6 +179,8 @@ end:
                 fi
               }
               j = own }
+  :: d_step { retired && !counted[0] -> census(0); j = own; n = 0 }
+  :: d_step { retired && !counted[1] -> census(1); j = own; n = 0 }
      /* The search ends, whether or not every runner has answered. */
   :: d_step { retired && RECORD.state == Missing ->
               if

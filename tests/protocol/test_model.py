@@ -59,6 +59,8 @@ def test_no_job_starts_too_often_and_each_gets_one_final_state(tmp_path, setting
         ("SETTLED_ATTEMPT_FORGOTTEN", "starts"),
         ("UNSEEN_MEANS_UNSTARTED", "starts"),
         ("LATE_RESULT_COUNTS", "state"),
+        ("OLD_EPOCH_ADMITTED RETRIES=1", "counted"),
+        ("CENSUS_IGNORED RETRIES=1", "counted"),
     ],
 )
 def test_a_protocol_with_a_flaw_fails(tmp_path, flaw, violated):
