@@ -65,6 +65,7 @@ class SimBackend:
         # While `held`, the nodes are full of other people's work, and attempts wait in `queue`.
         self._held, self._queue_places = False, 0
         self._queue: dict[Workspace, tuple[Task, asyncio.Event]] = {}
+        self.ever_queued: set[Workspace] = set()
         self._silent: frozenset[str] = frozenset()
         self._changed: Callable[[], None] = lambda: None
         # Every start of the program, counted from outside the agent: (time, task).
@@ -86,19 +87,35 @@ class SimBackend:
         self._changed()
 
     def let_go(self) -> None:
+        """From now on, queued attempts start in their order, as its CPUs come free."""
         self._held = False
-        for task, left in self._queue.values():
+        self._start_queued()
+        self._changed()
+
+    def _start_queued(self) -> None:
+        for task, left in list(self._queue.values()):
+            if not self._can_start(task):
+                break
+            del self._queue[task.workspace]
             self._start(task)
             left.set()
-        self._queue.clear()
-        self._changed()
+
+    def _can_start(self, task: Task) -> bool:
+        """Without a queue it starts whatever it is given, so that an agent which overfills it is found out."""
+        if self._held or not self._queue_places:
+            return not self._held
+        running = set(self.running)
+        used = sum(other.resources.cpu for _, other in self.launches if other.workspace in running)
+        return used + task.resources.cpu <= sum(node.cpu for node in self._nodes)
 
     def silence(self, workspaces: Sequence[Workspace]) -> None:
         """From now on, the nodes of exactly these attempts are out of touch."""
         self._silent = frozenset(workspace.name for workspace in workspaces)
         self._changed()
 
-    def lose_all(self) -> None:
+    def lose_all(self, with_queue: bool = False) -> None:
+        while with_queue and self._queue:
+            self._queue.popitem()[1][1].set()
         for workspace in self.running:
             self._ends[workspace].set_result(Exit("lost", "its node went down"))
 
@@ -152,9 +169,11 @@ class SimBackend:
         return SimChannel(exit)
 
     async def launch(self, task: Task) -> None:
-        self._ends[task.workspace] = asyncio.get_running_loop().create_future()
-        if self._held:
+        self._ends[task.workspace] = end = asyncio.get_running_loop().create_future()
+        end.add_done_callback(lambda _: self._start_queued(), context=Context())
+        if self._queue or not self._can_start(task):
             self._queue[task.workspace] = task, asyncio.Event()
+            self.ever_queued.add(task.workspace)
         else:
             Context().run(self._start, task)  # The program is no part of the agent's process.
 

@@ -81,7 +81,7 @@ class Machine:
         """Also ends its jobs, and says nothing to its peers."""
         self._world.wires.dark.add(self.name)
         await self.kill()
-        self.backend.lose_all()
+        self.backend.lose_all(with_queue=True)
         self.disk.lose_unflushed()
         self._world.wires.dark.remove(self.name)
 

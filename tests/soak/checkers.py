@@ -27,7 +27,7 @@ def admins_are_obeyed(notes):
             continue  # Its backup may be older than the order.
         for start in notes.starts:
             is_meant = start.cluster == closed.cluster and closed.job in (None, start.job)
-            if is_meant and closed.since < start.at < closed.until:
+            if is_meant and not start.was_queued and closed.since < start.at < closed.until:
                 yield f"{start.name} started at {start.at:.2f} s, despite {closed}"
 
 

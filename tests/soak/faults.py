@@ -15,7 +15,7 @@ from lidc_agent.net.packet import Interest
 from lidc_agent.protocol.jobs import SUBMIT_MANY
 from lidc_agent.protocol.request import COMPUTE
 from simulator.disk import PLENTY_BYTES
-from simulator.full_disk import creating_fails
+from simulator.full_disk import writing_fails
 from simulator.loop import Crash
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 LONGEST_S = (0.3, 1.0, 5.0, 12.0)
 OF_MACHINES = (
     *("kill", "crash", "crash", "power", "power", "power", "power_after_news"),
-    *("freeze", "disk", "full", "skew", "node"),
+    *("freeze", "disk", "full", "skew", "node", "queue"),
 )
 OF_LINKS = ("cut", "cut_one_way", "loss", "duplication", "reordering", "replay")
 # Of each kind of request.
@@ -163,7 +163,7 @@ class Faults:
                 raise OSError(ENOSPC, "No space left on device")
 
         machine.disk.on_step, machine.disk.room_bytes = step, random.choice((2 * 2**20, PLENTY_BYTES))
-        with creating_fails(machine.process, lambda: random.random() < odds):
+        with writing_fails(machine.process, lambda: random.random() < odds):
             await asyncio.sleep(for_s)
         machine.disk.on_step, machine.disk.room_bytes = lambda step: None, PLENTY_BYTES
 
@@ -174,6 +174,12 @@ class Faults:
 
     async def node(self, machine, for_s):
         machine.backend.lose_all()
+
+    async def queue(self, machine, for_s):
+        """Its nodes fill with other people's work, so jobs wait in its own queue, and homes move them elsewhere."""
+        machine.backend.hold(queue_places=2)
+        await asyncio.sleep(for_s)
+        machine.backend.let_go()
 
     async def retire(self, machine, for_s):
         """The admin may be wrong: half of the time, the home is only cut off, and comes back."""

@@ -7,7 +7,7 @@ import pytest
 
 from simulator.disk import SimStorage
 from simulator.durability import Durability
-from simulator.full_disk import creating_fails
+from simulator.full_disk import writing_fails
 from simulator.loop import Process
 
 
@@ -48,9 +48,16 @@ def test_a_removed_file_can_come_back(tmp_path):
 
 def test_only_the_process_whose_disk_is_full_cannot_create_files(tmp_path):
     process, mkdir = Process(), os.mkdir
-    with creating_fails(process, lambda: True):
+    with writing_fails(process, lambda: True):
         for create in ((tmp_path / "x").mkdir, (tmp_path / "x").touch):
             with pytest.raises(OSError, match="No space left"):
                 process.context.run(create)
         (tmp_path / "other").touch()
     assert (os.listdir(tmp_path), os.mkdir) == (["other"], mkdir)
+
+
+def test_a_full_disk_leaves_a_file_half_written(tmp_path):
+    process, refusals = Process(), iter((False, True))
+    with writing_fails(process, lambda: next(refusals)), pytest.raises(OSError, match="No space left"):
+        process.context.run((tmp_path / "x").write_bytes, b"abcd")
+    assert (tmp_path / "x").read_bytes() == b"ab"

@@ -66,6 +66,8 @@ class Start:
     attempt: str
     # The CPUs then in use there, this job's among them, by the name of each job.
     busy: tuple
+    # The backend chose the moment, and not the agent.
+    was_queued: bool
 
     @property
     def job(self):
@@ -148,11 +150,11 @@ class Trial:
         self.machines = await start_overlay(world, templates, self.shape, notes.terms)
         for name, machine in self.machines.items():
             machine.backend.on_start = lambda task, name=name: self._started(name, task)
-        faults = Faults(world, self.machines, self.random, self._overhear)
+        faults = self._faults = Faults(world, self.machines, self.random, self._overhear)
         notes.recovered, notes.recovered_until = faults.recovered, faults.recovered_until
         notes.faults = faults.counts
         self.retired = lambda: bool(faults.counts["retire"])
-        self.counts, self._told = faults.counts, faults.told
+        self.counts = faults.counts
         users = [self._submit() for _ in range(self.random.randint(*self.shape.submissions))]
         admins = [self._pause(name) for name in self.machines if self.random.random() < self.shape.pause_odds]
         admins += [self._cancel_here() for _ in range(self.random.randint(0, self.shape.faults[0] // 2))]
@@ -191,7 +193,14 @@ class Trial:
         running = [other for _, other in backend.launches if other.workspace in backend.running]
         busy = tuple((self._name_of(other), other.resources.cpu) for other in running)
         self.notes.starts.append(
-            Start(monotonic(), cluster, self._name_of(task), task.workspace.root.name, busy)
+            Start(
+                monotonic(),
+                cluster,
+                self._name_of(task),
+                task.workspace.root.name,
+                busy,
+                task.workspace in backend.ever_queued,
+            )
         )
 
     def _name_of(self, task):
@@ -232,7 +241,7 @@ class Trial:
         plan.seen.append(job)
         if job.state in FINAL and not job.provisional and plan.ended_by == math.inf:
             plan.ended_by = monotonic()
-            self._told(plan.home)
+            self._faults.told(plan.home)
 
     def _params(self, plan):
         params = {"seconds": plan.seconds, "exit": plan.exit, "text": plan.name}
