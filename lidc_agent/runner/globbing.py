@@ -50,9 +50,11 @@ def unescape(pattern: str) -> str:
 def name_matcher(pattern: str) -> Callable[[str], bool]:
     """For one part of a path. Only a dot in the pattern matches the dot that begins a hidden name."""
     takes_hidden = unescape(pattern).startswith(".")
+    options = re2.Options()
+    options.log_errors = False
     try:
         # RE2 knows classes such as [:digit:], and takes linear time whatever the name.
-        expression = re2.compile("(?s)" + "".join(map(_translate, _PIECE.finditer(pattern))))
+        expression = re2.compile("(?s)" + "".join(map(_translate, _PIECE.finditer(pattern))), options)
     except re2.error:
         raise LidcError(f"the output pattern {pattern} has a bad range or class between [ and ]") from None
 

@@ -23,13 +23,14 @@ from lidc_agent.protocol.codec import decode, encode
 from lidc_agent.protocol.data import DataName, Listing, Manifest
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.request import Request, Submission, parse_uri, read_request, request_name
+from lidc_agent.tes.stores.access import canonical
 from lidc_agent.trust import signed
 from lidc_agent.trust.certificate import Certificate
 from lidc_agent.trust.chain import verify_chain
 from lidc_agent.trust.invitations import PREFIX, InvitationToken
 from lidc_agent.trust.keyring import Keyring
 from tests.classad import grammar
-from tests.fuzz import seeds, texts
+from tests.fuzz import seeds, sheets, tes, texts
 from tests.fuzz.models import MODELS
 from tests.orgs import NOW
 
@@ -252,4 +253,8 @@ TARGETS = {
     "dates": of_text(texts.DATES, texts.read_date, texts.check_date),
     "filters": of_text(texts.FILTERS, texts.read_filter, texts.check_filter),
     "slurm": of_text(texts.SLURM, texts.read_slurm, texts.check_slurm),
+    "sheets": Target(sheets.sheets, sheets.read_sheet, sheets.check_sheet, 15),
+    "sweeps": of_text(sheets.SWEEPS, sheets.read_sweeps, sheets.check_sweeps),
+    "tes-tasks": of_text(tes.TASKS, tes.read_task, tes.check_task),
+    "tes-urls": of_text(tes.URLS, canonical, tes.check_place),
 }
