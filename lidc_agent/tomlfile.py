@@ -50,8 +50,7 @@ class TomlFile:
             cause, _, where = str(error).partition(" - at `$")
             inner = [name or int(index) for name, index in re.findall(r"\.(\w+)|\[(\d+)\]", where)]
             if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", cause, re.DOTALL):
-                hint = suggestion(unknown[1], (field.encode_name for field in _fields(model)))
-                raise self.error(f"unknown key.{hint}".rstrip("."), *keys, *inner, unknown[1]) from None
+                raise self.error(_unknown(unknown[1], model, keys), *keys, *inner, unknown[1]) from None
             cause = re.sub(r"Object missing required field `(.*)`", r"the key '\1' is missing", cause)
             cause = cause.replace(" | null", "").replace("`object`", "a table").replace("`", "")
             cause = _mended(cause[0].lower() + cause[1:], model, inner)
@@ -123,6 +122,27 @@ def _mended(cause: str, model: Any, keys: list[Key]) -> str:
 def _choices(kind: Any) -> Iterator[str]:
     for argument in typing.get_args(kind):
         yield from [argument] if isinstance(argument, str) else _choices(argument)
+
+
+def _unknown(key: str, model: type[Model], keys: tuple[Key, ...]) -> str:
+    """A key that was added at the end of a file lands in its last table, so say where it belongs."""
+    tables = [".".join(map(str, (*keys, *table))) for table in _tables_with(key, model)]
+    if not tables:
+        return f"unknown key.{suggestion(key, (field.encode_name for field in _fields(model)))}".rstrip(".")
+    places = (
+        f"under [{table}]" if table else "at the top of the file, above every [table]" for table in tables
+    )
+    return f"unknown key here; it belongs {' or '.join(places)}"
+
+
+def _tables_with(key: str, model: Any) -> Iterator[tuple[str, ...]]:
+    if isinstance(model, type) and issubclass(model, msgspec.Struct):
+        for field in msgspec.structs.fields(model):
+            if field.encode_name == key:
+                yield ()
+            yield from ((field.encode_name, *table) for table in _tables_with(key, field.type))
+    for argument in typing.get_args(model):
+        yield from _tables_with(key, argument)
 
 
 def _fields(model: Any) -> Iterator[msgspec.structs.FieldInfo]:

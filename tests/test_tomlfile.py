@@ -34,6 +34,11 @@ def test_a_file_saved_on_windows_is_read(load):
         ("sizes = []", "f.toml: the key 'name' is missing"),
         ("# note\n\nname = 1", "f.toml:3: name: expected str, got int"),
         ('name = "a"\nsizs = []', "f.toml:2: sizs: unknown key. Did you mean 'sizes'?"),
+        (
+            'name = "a"\n[[rules]]\nexpr = "x"\nsizes = []',
+            "f.toml:4: rules[0].sizes: unknown key here; it belongs at the top of the file",
+        ),
+        ('name = "a"\nexpr = "x"', "f.toml:2: expr: unknown key here; it belongs under [rules]"),
         ('name = "a"\nsizes = [\n1,\n"x",\n]\n', "f.toml:2: sizes[1]: expected int"),
         ('name = """\nsizes = 1\n"""\nsizes = 1', "f.toml:4: sizes: expected array"),
         ('name = "a"\n[[rules]]\nexpr = "x"\n[[rules]]\nexpr = 1', "f.toml:5: rules[1].expr: expected str"),

@@ -26,24 +26,30 @@ def account_of(uid: int, groups: Sequence[str]) -> str:
     return check_label(account.pw_name, "a user")
 
 
-async def listen(folder: Folder, accept: Callable[[Face], None]) -> Callable[[], None]:
+def check_settings(folder: Folder) -> None:
+    """Raises what would keep the agent from starting on this machine."""
     login, file = folder.settings.login, folder.settings_file
-    assert login
+    if login is None:
+        return
     for index, group in enumerate(login.groups):
         if _group_id(group) is None:
             raise file.error(f"this machine has no group {group!r}", "login", "groups", index)
-    path = Path(login.socket)
+    place = Path(login.socket).parent
+    # systemd makes the socket's folder only while the agent runs.
+    if os.path.exists(place) and place.stat().st_mode & 0o022:
+        raise file.error(
+            f"other accounts can write to {place}, and so could pose as the agent", "login", "socket"
+        )
+
+
+async def listen(folder: Folder, accept: Callable[[Face], None]) -> Callable[[], None]:
+    login, file = folder.settings.login, folder.settings_file
+    assert login
     try:
-        if path.parent.stat().st_mode & 0o022:
-            raise file.error(
-                f"other accounts can write to {path.parent}, and so could pose as the agent",
-                "login",
-                "socket",
-            )
-        stop = await listen_unix(path, accept, shared=True)
+        check_settings(folder)
+        return await listen_unix(Path(login.socket), accept, shared=True)
     except OSError as error:
         raise file.error(f"cannot listen there: {error.strerror or error}", "login", "socket") from None
-    return stop
 
 
 def _group_id(name: str) -> int | None:

@@ -26,6 +26,7 @@ from lidc_agent.protocol.control import (
     UsageQuery,
     UsageTotal,
 )
+from lidc_agent.protocol.request import is_job_id
 
 AMOUNTS = ("jobs", "cpu_hours", "memory_gib_hours", "gpu_hours")
 
@@ -114,7 +115,7 @@ def _cell(column: str, value: str | int | float | None) -> str:
     if column == "backend_id" and str(value).isdigit():
         return str(value)
     if isinstance(value, str):
-        return value if value[:1].isalpha() else f"'{value}"
+        return value if value[:1].isalpha() or is_job_id(value) else f"'{value}"
     return f"{value:.6f}" if isinstance(value, float) else str(value)
 
 

@@ -16,14 +16,22 @@ def past(context: click.Context, option: click.Parameter, text: str | None) -> f
 
 
 def future(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
-    if text is None:
-        return None
+    return None if text is None else _future(text, datetime.now())
+
+
+def end(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
+    """A time of day is the first after the command's `begin`, which must be an eager option."""
+    begin = context.params.get("begin")
+    return None if text is None else _future(text, datetime.fromtimestamp(begin or time.time()))
+
+
+def _future(text: str, after: datetime) -> float:
     typed = text.strip().lower()
     if typed == "now":
         return time.time()
     if clock := re.fullmatch(r"([01]?[0-9]|2[0-3]):([0-5][0-9])", typed):
-        today = datetime.now().replace(hour=int(clock[1]), minute=int(clock[2]), second=0, microsecond=0)
-        return (today if today > datetime.now() else today + timedelta(days=1)).timestamp()
+        today = after.replace(hour=int(clock[1]), minute=int(clock[2]), second=0, microsecond=0)
+        return (today if today > after else today + timedelta(days=1)).timestamp()
     delay = re.sub(r"^(now\s*)?\+\s*", "", text.strip(), flags=re.IGNORECASE)
     moment = _moment(delay, 1, "a time of day, as in 18:00, or a time from now, as in 2h")
     if moment < time.time() - 60:

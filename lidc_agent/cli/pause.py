@@ -14,10 +14,15 @@ from lidc_agent.protocol.control import Pause
 
 
 @click.command()
-@click.option("--from", "begin", metavar="WHEN", callback=moments.future, help="Such as 18:00, 2h or a date.")
 @click.option(
-    "--until", metavar="WHEN", callback=moments.future, help="Resume then. Default: at `lidc resume`."
+    "--from",
+    "begin",
+    metavar="WHEN",
+    callback=moments.future,
+    is_eager=True,
+    help="Such as 18:00, 2h or a date.",
 )
+@click.option("--until", metavar="WHEN", callback=moments.end, help="Resume then. Default: at `lidc resume`.")
 @click.option("--reason", metavar="TEXT", help="Every member of the overlay can read it.")
 @click.option("--wait", is_flag=True, help="Return once the pause has begun and no job is left here.")
 @dir_option
@@ -36,7 +41,7 @@ def pause(begin: float | None, until: float | None, reason: str | None, wait: bo
             show(f"Paused {end}.")
         else:
             show(f"Paused from {local_time(wanted.starts_at or 0)} {end}.")
-            tell("Until then, only jobs whose time limit ends before that are taken.")
+            tell("Before it begins, only jobs whose time limit ends before the pause are taken.")
         while wait and (state.attempts or not state.has_begun):
             if state.attempts not in (0, told):
                 tell(f"Waiting for {state.attempts}; `lidc jobs --here --state Running` lists them.")

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 
 from lidc_agent.admin.membership import stored_view
+from lidc_agent.agent import login
 from lidc_agent.backends.interface import Finding
 from lidc_agent.backends.machine import free_disk_mib
 from lidc_agent.errors import LidcError
@@ -27,6 +28,7 @@ _ROLES: tuple[Role, ...] = ("agent", "user", "issuer", "root")
 
 def settings(folder: Folder) -> Iterator[Finding]:
     base_profile(folder)
+    login.check_settings(folder)
     problems = []
     for path in toml_files(folder.policies):
         try:

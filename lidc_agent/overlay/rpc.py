@@ -81,6 +81,8 @@ class Rpc:
         except Unreachable:
             self._links.missed(peer, hop)
             self._prober.probe_soon(peer)  # The link may be half-open, and only missed probes replace it.
+            if refusal := self.refusal(peer):
+                raise Unreachable(f"cannot reach {peer}: {refusal}") from None
             raise
         self._prober.answered(cluster)
         return answer

@@ -145,6 +145,8 @@ def test_usage_leaves_out_the_time_that_the_agent_was_down_and_names_stay_text(s
     )
     cells = list(csv.DictReader(io.StringIO(site.lidc("usage", "--csv", "--by", "Org, app").stdout)))
     assert [(row["org"], row["app"], row["jobs"]) for row in cells] == [("'1e5", "sh", "1")] * 2
+    attempts = csv.DictReader(io.StringIO(site.lidc("usage", "--jobs", "--csv").stdout))
+    assert {row["job"] for row in attempts} == {job["id"] for job in site.json("jobs")}
     assert site.json("usage", "--until", "2020-01-01") == []
 
 

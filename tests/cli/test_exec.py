@@ -36,11 +36,6 @@ data/tool >"res/$NAME"
 ARGUMENTS = "", "$(id)", "-x", "a  b", "{k}", "*", "two\nlines"
 
 
-def offer_commands(host, guest):
-    host.lidc("apps", "add", "command", "--yes")
-    host.lidc("allow", guest.name, "--add-app", "command")
-
-
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
     isolation_by("bubblewrap")

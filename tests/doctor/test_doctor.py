@@ -94,3 +94,10 @@ async def test_a_standby_that_could_not_take_over_is_found_at_both_ends(world):
     await spare.reload()
     await asyncio.sleep(10)
     assert [*folder.standbys(a.folder, a.host), *folder.standbys(spare.folder, spare.host)] == []
+
+
+def test_settings_that_do_not_suit_this_machine_are_named(sites):
+    site = sites.org("a", "--mem", "4000TiB", start=False)
+    assert "more than this machine's" in found(site)["memory", "warning"]
+    site.configure("login", 'groups = ["no-such-group"]\nsocket = "/run/lidc/login.sock"')
+    assert "has no group 'no-such-group'" in found(site, 1)["settings", "problem"]

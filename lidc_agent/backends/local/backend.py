@@ -34,7 +34,7 @@ from lidc_agent.backends.wrapping import Wrapping
 from lidc_agent.protocol.partitions import Booking
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.terms import Unisolated
-from lidc_agent.units import MIB
+from lidc_agent.units import MIB, format_size
 
 
 def machine_size(work: Path) -> Resources:
@@ -99,6 +99,12 @@ class LocalBackend:
 
     async def examine(self) -> list[Finding]:
         findings = [Finding("backend", "ok", f"local, offering {self._node.size}")]
+        if self._node.size.memory_mib > (memory_mib := psutil.virtual_memory().total // MIB):
+            text = (
+                f"`mem` under [resources] is more than this machine's {format_size(memory_mib * MIB)}, "
+                "so jobs that fit may be killed; lower it"
+            )
+            findings.append(Finding("memory", "warning", text))
         if self._missing_gpus:
             text = (
                 f"`gpu` under [resources] is {self._missing_gpus} more than the agent can see; "
