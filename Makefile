@@ -33,6 +33,9 @@ bench: .venv/installed-test .venv/installed-bench
 	$(BIN)/python -m benchmarks.transfer memory
 	$(BIN)/python -m benchmarks.placement
 	$(BIN)/python -m benchmarks.long_queue
+	$(BIN)/python -m benchmarks.finding
+	$(BIN)/python -m benchmarks.retention
+	$(BIN)/python -m benchmarks.conda_start
 	$(BIN)/python -m benchmarks.matching
 	$(BIN)/python -m benchmarks.sets
 	$(BIN)/python -m benchmarks.tasks
