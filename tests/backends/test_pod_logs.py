@@ -63,3 +63,14 @@ def test_a_gap_is_noted_once_where_a_stream_does_not_join_up_with_the_log(tmp_pa
             writer.write(stream[start : start + chunk])
     writer.finish()
     assert workspace.log.read_bytes() == log
+
+
+@pytest.mark.parametrize("chunk", [1, 1000])
+def test_a_nodes_complaint_that_the_container_is_gone_is_no_rotation(tmp_path, chunk):
+    workspace, complaint = Workspace(tmp_path), b"unable to retrieve container logs for containerd://61a9"
+    LogWriter(workspace, has_first_line=True).write(stamped(FIRST, (2, b"a\n")))
+    writer = LogWriter(workspace, has_first_line=True)
+    for start in range(0, len(complaint), chunk):
+        writer.write(complaint[start : start + chunk])
+    writer.finish()
+    assert (workspace.log.read_bytes(), writer.got_error) == (b"a\n", True)

@@ -350,8 +350,7 @@ class Following:
         with suppress(ApiError, OSError):
             async for trial in retrying_if(is_transient, tries=3, first_pause_s=LOOK_EVERY_S):
                 with trial:
-                    await logs.copy(self._api, pod, self._workspace, follow=False)
-            return True
+                    return await logs.copy(self._api, pod, self._workspace, follow=False)
         return False
 
 

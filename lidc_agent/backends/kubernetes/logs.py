@@ -31,14 +31,21 @@ ROTATED = b"[lidc: lines may be missing here, because the node rotated this log]
 CUT_SHORT = b"[lidc: the end of this log may be missing, because its pod could no longer be read]\n"
 
 
-async def copy(api: Api, pod: Pod, workspace: Workspace, follow: bool) -> None:
-    """The logs of a job's steps come one after the other. Once a step's has begun, those before it are whole."""
+async def copy(api: Api, pod: Pod, workspace: Workspace, follow: bool) -> bool:
+    """The logs of a job's steps come one after the other. Once a step's has begun, those before it are whole.
+
+    Returns False if the node no longer has one of them.
+    """
+    were_served = True
     containers = reached(pod)
     begun = await asyncio.to_thread(lambda: [_mark_of(workspace, one.name).exists() for one in containers])
     for index, container in enumerate(containers):
         is_current = index == len(containers) - 1
         if not any(begun[index + 1 :]) and (index == 0 or has_run(container.state)):
-            await _copy_one(api, pod, workspace, container.name, index > 0, follow and is_current)
+            were_served &= await _copy_one(
+                api, pod, workspace, container.name, index > 0, follow and is_current
+            )
+    return were_served
 
 
 def _mark_of(workspace: Workspace, container: str) -> Path:
@@ -47,7 +54,7 @@ def _mark_of(workspace: Workspace, container: str) -> Path:
 
 async def _copy_one(
     api: Api, pod: Pod, workspace: Workspace, container: str, appends: bool, follow: bool
-) -> None:
+) -> bool:
     writer = await asyncio.to_thread(LogWriter, workspace, runs_our_script(pod), container, appends)
     query = {"container": container, "timestamps": "true", "follow": str(follow).lower()}
     if writer.since > _NO_STAMP:
@@ -60,6 +67,7 @@ async def _copy_one(
             await finished(asyncio.get_running_loop().run_in_executor(None, writer.write, chunk))
     if not follow:
         await asyncio.to_thread(writer.finish)
+    return not writer.got_error
 
 
 def note(workspace: Workspace, line: bytes) -> int:
@@ -98,6 +106,8 @@ class LogWriter:
         self._alike_to_skip = self._alike
         # Whether a line that we know has yet to show that this stream joins up with what we have.
         self._may_have_gap = bool(self.since or has_first_line) and not gap_noted
+        # A node that has removed the container still answers 200, with its complaint in place of the stamped lines.
+        self.got_error = False
         self._log.touch()
         # The current line's time stamp. None until all of it has arrived.
         self._stamp: bytes | None = None
@@ -117,6 +127,7 @@ class LogWriter:
                     self._head = piece
                     break
                 self._stamp, piece = (_in_utc(stamp), text) if space and stamp[:1].isdigit() else (b"", piece)
+                self.got_error = self._may_have_gap and not self._stamp
                 if self._may_have_gap and self._stamp:
                     self._may_have_gap = False
                     if may_be_first and piece == _FIRST_LINE:
@@ -142,7 +153,7 @@ class LogWriter:
 
     def finish(self) -> None:
         """The pod has ended, and all that its node has of the log has come."""
-        if self._may_have_gap:
+        if self._may_have_gap and not self.got_error:
             self._note_gap()
 
     def _is_new(self, stamp: bytes) -> bool:
