@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 
 from lidc_agent.apps.definition import App
 from lidc_agent.backends.interface import Backend, Supply, Workspace
+from lidc_agent.errors import Unwritable
 from lidc_agent.folder.layout import Folder
 from lidc_agent.host.audit import Audit
 from lidc_agent.host.clock import Host
@@ -75,6 +77,7 @@ class Runner:
         self._view = view
         self._database = database
         self._backend = backend
+        self._storage = folder.storage
         self._work_folder = folder.work
         self._tasks = Tasks()
         self._attempts = attempts = AttemptStore(database, audit, folder.work)
@@ -201,7 +204,12 @@ class Runner:
 
     async def _remove_strays(self, strays: list[Workspace]) -> None:
         await asyncio.gather(*map(self._results.remove_stray, strays))
-        self._database.set_counter("strays", 0)
+        # No record names them, so nothing would remove one that a power cut brought back.
+        # If the disk fails now, the counter stays, and the next start looks again.
+        with suppress(OSError, Unwritable):
+            if strays:
+                await asyncio.to_thread(self._storage.sync, self._work_folder)
+            self._database.set_counter("strays", 0)
 
     def _stop_distrusted(self, orgs: set[str]) -> None:
         view = self._view
