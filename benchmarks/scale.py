@@ -52,7 +52,8 @@ class Bench:
             self.world, self.count, min(20, self.count // 2), lambda n: ["work", *["rare"] * (n % 100 == 7)]
         )
         self.founders = [machine.agent.overlay.me for machine in self.machines[:20]]
-        self.inviting: set[Machine] = set()
+        # A machine is listed once for each newcomer that it is letting in.
+        self.inviting: list[Machine] = []
         gc.freeze()
         await asyncio.sleep(30)
         zones = self.machines[0].agent.overlay.view.layout.zones
@@ -140,9 +141,9 @@ class Bench:
         """A new cluster with an app of its own. It has joined, and is not started."""
         new = Machine(self.world, name_of(number))
         inviter = self.random.choice([m for m in self.machines[: min(20, self.count // 2)] if m.agent])
-        self.inviting.add(inviter)
+        self.inviting.append(inviter)
         await new.join(inviter.invite("cluster", new.name))
-        self.inviting.discard(inviter)
+        self.inviting.remove(inviter)
         allow_all(new, self.founders)
         (new.folder.apps / "new.toml").write_text(APP.replace('"work"\n', f'"{new.name}"\n', 1))
         return new
@@ -185,7 +186,8 @@ class Bench:
         for step in range(seconds * 5):
             if (step * self.count) // 3000 != ((step + 1) * self.count) // 3000:
                 last = rare if sum(bool(machine.agent) for machine in rare) == 1 else set()
-                victim = self.random.choice([m for m in self.up() if m not in homes | last | self.inviting])
+                spared = {*homes, *last, *self.inviting}
+                victim = self.random.choice([m for m in self.up() if m not in spared])
                 tasks.append(asyncio.create_task(come_and_go(victim)))
             await asyncio.sleep(0.2)
             home = self.random.choice([m for m in self.up() if m not in homes])
@@ -194,8 +196,6 @@ class Bench:
                 homes.add(home)
                 tasks.append(asyncio.create_task(job(home, app)))
         await until(lambda: not homes)
-        for task in tasks:
-            task.result() if task.done() else task.cancel()
         print(f"churn: {len(self.machines) - self.count - 5} agents left for good, and as many joined")
         for label, samples in (
             ("all jobs", times["work"] + times["rare"]),
@@ -204,6 +204,8 @@ class Bench:
             if samples:
                 quick = sum(t <= 2 for t in samples) / len(samples)
                 print(f"churn, {label}: {quick:.1%} granted within 2 s; {spread(samples)}")
+        for task in tasks:
+            task.result() if task.done() else task.cancel()
 
     async def loss(self, seconds: int) -> None:
         evicted = set()
