@@ -75,12 +75,13 @@ class Site:
         )
 
     def lidc(self, *words, status=0):
+        """`status` is the exit status that it must have, or None for any."""
         if self._can_fork():
             ended, out, err = fork_server.run(words, self.env, self.cwd, COMMAND_TIMEOUT_S)
         else:
             ended, out, err = self._run_afresh(words)
-        assert (ended, "Traceback" in err) == (status, False), f"{words}: {out}{err}"
-        return subprocess.CompletedProcess(words, status, out, err)
+        assert status in (ended, None) and "Traceback" not in err, f"{words} gave {ended}: {out}{err}"
+        return subprocess.CompletedProcess(words, ended, out, err)
 
     def _can_fork(self):
         return not self.prefix and fork_server.can_run(self.env)

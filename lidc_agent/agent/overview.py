@@ -64,7 +64,7 @@ class Overviews:
     async def _overview(self, asked: Asked[Nothing]) -> Overview:
         view = self._view
         near = [cluster for peer, cluster in view.clusters.items() if view.is_near(peer)]
-        up, _ = await asyncio.gather(self._super_peer.reported_liveness(), self._descriptions.refresh(near))
+        up, _ = await asyncio.gather(self._super_peer.reported_liveness(), self._descriptions.settle(near))
         allowances = await self._allowances.of(near, asked.by)
         ads: dict[bytes, JobAd] = {}
 

@@ -46,9 +46,8 @@ def test_on_slurm_a_partner_is_booked_to_its_account_and_scancel_keeps_its_job_a
     add_to_policy(hpc, "guest", '[accept.slurm]\naccount = "guests"\npartition = "big"\nqos = "low"')
 
     def refusal():
-        return guest.json("submit", "sh", SLEEP, "--time", "1h", "--dry-run", status=1)["clusters"][0][
-            "reason"
-        ]
+        told = guest.json("submit", "sh", SLEEP, "--time", "1h", "--dry-run", status=None)
+        return told["clusters"][0]["reason"]
 
     eventually(lambda: refusal() == "the job asks for 1h, and it allows 10m")
     theirs, ours = (site.lidc("submit", "sh", SLEEP).stdout.strip() for site in (guest, hpc))

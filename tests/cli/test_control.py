@@ -40,7 +40,9 @@ def test_dry_run_and_why_give_the_change_that_then_works_and_only_the_owner_chec
     a, b = pair
     add_terms(b, "a", NIGHTS)
     b.lidc("allow", "a")
-    eventually(lambda: "private rules" in a.lidc("submit", "sh", "script=true", "--dry-run").stdout)
+    dry_run = "submit", "sh", "script=true", "--dry-run"
+    eventually(lambda: "private rules" in a.lidc(*dry_run, status=None).stdout)
+    a.lidc(*dry_run)
     [tried] = a.json("submit", "sh", "script=true", "--mem", "6GiB", "--dry-run", status=1)["clusters"]
     assert (tried["side"], tried["change"], a.json("jobs")) == (
         "cluster",

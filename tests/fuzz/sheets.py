@@ -1,7 +1,13 @@
-"""Readers, checks and seeds for sample sheets and sweeps."""
+"""Readers, checks and seeds for sample sheets, workbooks and sweeps."""
 
+import io
+from datetime import date, time
+from functools import cache
 from pathlib import Path
 from unittest.mock import patch
+from zipfile import ZipFile
+
+from openpyxl import Workbook
 
 from lidc_agent.client.commands import samples
 from lidc_agent.client.samplesheets import table
@@ -17,15 +23,43 @@ def sheets():
     ]
 
 
-def read_sheet(data):
+def read_sheet(data, name="s.csv"):
     with patch.object(table, "_content", lambda path: data):
-        return table.read_table(Path("s.csv"), lambda title: title.lower() in ("sample", "input"), len)
+        return table.read_table(Path(name), lambda title: title.lower() in ("sample", "input"), len)
 
 
 def check_sheet(found, data):
     lines = [row.line for row in (found.header, *found.rows)]
     assert found.rows and lines == sorted(set(lines))
     assert all(any(row.cells) and len(row.cells) <= len(found.titles) for row in found.rows)
+
+
+WORKSHEET, STYLES = "xl/worksheets/sheet1.xml", "xl/styles.xml"
+
+
+@cache
+def _workbook_parts():
+    book, saved = Workbook(), io.BytesIO()
+    for row in (["Run 7"], ["sample", "input"], [7, 0.25], ["b", date(2030, 1, 2)], [None, time(1, 30)]):
+        book.active.append(row)
+    book.active["A3"].number_format, book.active["B3"].number_format = '"S"000', "#,##0.0%;[Red]-0"
+    book.active.merge_cells("A4:A5")
+    book.save(saved)
+    with ZipFile(saved) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def workbooks():
+    return [_workbook_parts()[WORKSHEET], _workbook_parts()[STYLES]]
+
+
+def read_workbook(data):
+    """It is one part of a workbook, since damage to the whole would hardly ever pass the zip file's checksums."""
+    saved, part = io.BytesIO(), STYLES if b"<styleSheet" in data else WORKSHEET
+    with ZipFile(saved, "w") as archive:
+        for name, content in (_workbook_parts() | {part: data}).items():
+            archive.writestr(name, content)
+    return read_sheet(saved.getvalue(), "s.xlsx")
 
 
 SWEEPS = ("k=11,13,15", "K = a b, c,|mode=x")

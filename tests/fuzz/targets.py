@@ -30,7 +30,7 @@ from lidc_agent.trust.chain import verify_chain
 from lidc_agent.trust.invitations import PREFIX, InvitationToken
 from lidc_agent.trust.keyring import Keyring
 from tests.classad import grammar
-from tests.fuzz import seeds, sheets, tes, texts
+from tests.fuzz import backups, seeds, sheets, tes, texts
 from tests.fuzz.models import MODELS
 from tests.orgs import NOW
 
@@ -253,8 +253,11 @@ TARGETS = {
     "dates": of_text(texts.DATES, texts.read_date, texts.check_date),
     "filters": of_text(texts.FILTERS, texts.read_filter, texts.check_filter),
     "slurm": of_text(texts.SLURM, texts.read_slurm, texts.check_slurm),
+    "accounts": of_text(texts.ACCOUNTS, texts.read_accounts, texts.check_accounts),
     "sheets": Target(sheets.sheets, sheets.read_sheet, sheets.check_sheet, 15),
+    "workbooks": Target(sheets.workbooks, sheets.read_workbook, sheets.check_sheet, 6),
     "sweeps": of_text(sheets.SWEEPS, sheets.read_sweeps, sheets.check_sweeps),
     "tes-tasks": of_text(tes.TASKS, tes.read_task, tes.check_task),
     "tes-urls": of_text(tes.URLS, canonical, tes.check_place),
+    "backups": Target(backups.undamaged, backups.read_backup, backups.check_restored, 3),
 }

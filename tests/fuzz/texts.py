@@ -1,16 +1,17 @@
 """Readers, checks and seeds for what people type and what Slurm prints. Each reader takes a text."""
 
+import asyncio
 import math
 import re
 from datetime import UTC
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import AsyncMock, patch
 
 import click
 
 from lidc_agent import units
 from lidc_agent.apps.references import output_of
-from lidc_agent.backends.slurm import configuration, jobs, nodes
+from lidc_agent.backends.slurm import accounting, commands, configuration, jobs, nodes
 from lidc_agent.classad import AbsTime
 from lidc_agent.cli import moments
 from lidc_agent.client import lake_patterns
@@ -179,3 +180,21 @@ def check_slurm(found, data):
             assert one.min_nodes >= 1 and (one.max_time_s or 0) >= 0
         else:
             assert one.partitions and one.size.gpu >= 0
+
+
+# What sacctmgr prints of the associations, the QOS, the default account and the accounts, with a ~ between them.
+ACCOUNTS = (
+    "physics||low,normal|normal|1-00:00:00|cpu=8,mem=1.50G,gres/gpu=1||node=2\n~"
+    "low|DenyOnLimit|10:00|mem=500M||||cpu=4|cpu=2\nnormal||||||||\n~physics\n~root|\nphysics|root\n",
+)
+
+
+def read_accounts(text):
+    with patch.object(commands, "run", AsyncMock(side_effect=[*text.split("~"), "", "", ""])):
+        return asyncio.run(accounting.read("main"))
+
+
+def check_accounts(found, data):
+    for one in (*found.associations.values(), *found.qoses.values()):
+        assert all(limit >= 0 for limit in one.limits.values())
+    assert all(account in found.lineage(account) for account in found.parents if account)

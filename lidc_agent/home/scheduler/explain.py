@@ -103,7 +103,7 @@ class Explainer:
         sizes = sizes_of(request, next((o for o in offers if not _refusal([o], request)), offers[0]))
         queue = Queue(QueueKey(b"", None), sizes, self._matcher.ads(asked.by, request, sizes, rules))
         clusters = Search(queue, self._matcher, width=FLAT_UP_TO).clusters(monotonic())
-        await self._terms.refresh(clusters)
+        await self._terms.settle(clusters)
         answers = {}
         for cluster in clusters:
             refusal = _refusal(select(cluster.profile.apps, request.app, request.version), request)
@@ -118,7 +118,7 @@ class Explainer:
         if not asked.body.any_app:
             self._validator.offers(request.app, request.version)
         clusters = [cluster for peer, cluster in view.clusters.items() if policy_set(peer.org).send]
-        await self._terms.refresh(clusters)
+        await self._terms.settle(clusters)
 
         @cache
         def ad_for(app: str) -> JobAd:
@@ -142,7 +142,7 @@ class Explainer:
 
     async def _declared(self, asked: Asked[Nothing]) -> Declared:
         clusters = [cluster for cluster in self._view.clusters.values() if not cluster.profile.left]
-        await self._terms.refresh(c for c in clusters if self._view.is_near(c.principal))
+        await self._terms.settle([c for c in clusters if self._view.is_near(c.principal)])
         seen = (found for found in map(self._terms.of, clusters) if not isinstance(found, str))
         shown = [alternative.attributes for one in seen for alternative in one.terms.alternatives]
         return Declared(vocabulary([*(cluster.profile.attributes for cluster in clusters), *shown]))

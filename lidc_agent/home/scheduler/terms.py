@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import cast
 
@@ -42,6 +42,7 @@ def seen_by_user(cluster: Principal, node: NodeAd, position: Position | None = N
 
 @dataclass
 class _Entry:
+    # None while a slow fetch is still under way.
     stamp: object
     # Or why the terms could not be had.
     description: Description | str
@@ -78,7 +79,7 @@ class TermsCache:
         if not self._policies()(peer.org).send:
             return Description(peer, Terms(), (), now, rtt_ms)
         entry = self._entries.get(peer)
-        if entry is None or entry.stamp != stamp(cluster):
+        if entry is None or self._has_changed(cluster):
             return "its terms have not come yet"
         last = entry.description
         if isinstance(last, Description) and (
@@ -138,6 +139,15 @@ class TermsCache:
                 self._entries[peer] = _Entry(None, "it is slow to tell its terms", monotonic())
         if extra_wait_s:
             await asyncio.gather(*(self._tasks.join(cluster.principal, extra_wait_s) for cluster in stale))
+
+    async def settle(self, clusters: Collection[Cluster]) -> None:
+        """For a question that is answered once: refresh, and wait for the terms that have changed meanwhile too."""
+        await self.refresh(clusters)
+        await self.refresh(filter(self._has_changed, clusters), HOLD_S)
+
+    def _has_changed(self, cluster: Cluster) -> bool:
+        entry = self._entries.get(cluster.principal)
+        return entry is not None and entry.stamp not in (None, stamp(cluster))
 
     def _is_up(self, cluster: Cluster) -> bool:
         return cluster.usable and (cluster.capacity is not None or not self._view.layout.flat)
