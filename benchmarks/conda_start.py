@@ -30,7 +30,7 @@ def start_s(user: Site, *options: str) -> float:
 
 
 def one_round(root: Path, times: dict[str, list[float]]) -> None:
-    with Sites(Path(tempfile.mkdtemp(dir=root))) as sites:
+    with Sites(Path(tempfile.mkdtemp(dir=root)), forks=False) as sites:
         home, lab = sites.org("home", apps={}), sites.org("lab", apps={})
         sites.connect(home, lab)
         lab.lidc("apps", "add", "command", "--yes")

@@ -48,7 +48,7 @@ def two_orgs(slots: int, isolation: str, rtt_ms: int | None = None) -> Iterator[
     with ExitStack() as running:
         root = Path(running.enter_context(tempfile.TemporaryDirectory(prefix="lidc-bench-")))
         internet = None if rtt_ms is None else Internet(running.enter_context(Lab()), rtt_ms)
-        sites = running.enter_context(Sites(root))
+        sites = running.enter_context(Sites(root, forks=False))
         home = sites.org("home", apps={}, start=False)
         options = "--cpu", slots, "--isolation", isolation
         runner = sites.org("runner", *options, apps={"now.toml": APP}, start=False)

@@ -111,7 +111,11 @@ class Real:
 
 def main() -> None:
     logging.disable(logging.WARNING)
-    with tempfile.TemporaryDirectory(prefix="lidc-") as folder, Lab() as lab, Sites(Path(folder)) as sites:
+    with (
+        tempfile.TemporaryDirectory(prefix="lidc-") as folder,
+        Lab() as lab,
+        Sites(Path(folder), forks=False) as sites,
+    ):
         found = {"simulated": simulate(simulated, Path(folder, "world")), "real": Real(lab, sites).measure()}
     for name, figures in found.items():
         print(f"{name}: groups {figures.groups}; {figures.far_rtt_ms:.1f} ms between the sites;")

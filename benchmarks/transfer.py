@@ -163,7 +163,7 @@ def main() -> None:
     with ExitStack() as running:
         root = Path(running.enter_context(tempfile.TemporaryDirectory(prefix="lidc-bench-")))
         internet = Internet(running.enter_context(Lab()), 100) if options.what == "far" else None
-        sites = running.enter_context(Sites(root))
+        sites = running.enter_context(Sites(root, forks=False))
         origin = sites.org("origin", apps={"random.toml": RANDOM_APP}, start=False)
         reader = sites.org("reader", apps={"count.toml": APP}, start=False)
         for number, site in enumerate((origin, reader), 1) if internet else ():

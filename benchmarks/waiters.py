@@ -33,7 +33,7 @@ SETTLE_S, STATUSES = 3, 100
 
 @contextmanager
 def two_orgs() -> Iterator[tuple[Site, Site]]:
-    with tempfile.TemporaryDirectory(prefix="lidc-bench-") as root, Sites(Path(root)) as sites:
+    with tempfile.TemporaryDirectory(prefix="lidc-bench-") as root, Sites(Path(root), forks=False) as sites:
         home = sites.org("home", apps={})
         runner = sites.org("runner", "--cpu", SLOTS, "--isolation", "none", apps={"nap.toml": APP})
         sites.connect(home, runner)

@@ -61,7 +61,8 @@ def unpack_genomes(folder):
 class Site:
     """One folder, and its agent if it runs one."""
 
-    def __init__(self, root, name):
+    def __init__(self, root, name, forks=True):
+        self._forks = forks
         self.name, self.cwd, self.dir = name, root, root / name
         self.log = root / f"{name}.log"
         self.process = None
@@ -84,7 +85,7 @@ class Site:
         return subprocess.CompletedProcess(words, ended, out, err)
 
     def _can_fork(self):
-        return not self.prefix and fork_server.can_run(self.env)
+        return self._forks and not self.prefix and fork_server.can_run(self.env)
 
     def _run_afresh(self, words):
         with self.popen(*words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
@@ -123,12 +124,14 @@ class Site:
 
 
 class Sites:
-    def __init__(self, root):
-        self.root, self.all = root, []
+    """A benchmark passes `forks=False`, so that commands and agents start as they do for a user."""
+
+    def __init__(self, root, forks=True):
+        self.root, self.all, self._forks = root, [], forks
         self._ports = []
 
     def folder(self, name):
-        self.all.append(Site(self.root, name))
+        self.all.append(Site(self.root, name, self._forks))
         return self.all[-1]
 
     def address(self):
