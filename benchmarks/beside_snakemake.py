@@ -40,7 +40,7 @@ def main() -> None:
     times: dict[str, list[float]] = {"local": [], "lidc": []}
     with (
         tempfile.TemporaryDirectory(prefix="lidc-bench-") as root,
-        home_with_partners(Path(root), "lab", options=("--cpu", given.jobs)) as home,
+        home_with_partners(Path(root), "lab", options=("--cpu", given.jobs), forks=False) as home,
     ):
         for number in range(given.rounds):
             for executor, found in times.items():

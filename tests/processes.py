@@ -99,12 +99,19 @@ class Site:
         return json.loads(self.lidc(*words, "--json", status=status).stdout)
 
     def start(self, afresh=False):
+        """Returns when the agent has logged a line or ended. Before that, a command would take it for stopped."""
+        self.log.touch()
+        logged = self.log.stat().st_size
+        self.spawn(afresh)
+        eventually(lambda: self.log.stat().st_size > logged or self.process.poll() is not None)
+        return self
+
+    def spawn(self, afresh=False):
         with open(self.log, "ab") as log:
             if self._can_fork() and not afresh:
                 self.process = fork_server.Fork(["agent"], self.env, self.cwd, log, log)
             else:
                 self.process = self.popen("agent", stdout=log, stderr=log)
-        return self
 
     def stop(self, kill=False):
         process, self.process = self.process, None

@@ -73,7 +73,7 @@ class Overlay(ExitStack):
         try:
             yield
         finally:
-            site.start()
+            site.spawn()
 
     @contextmanager
     def crashed(self, site):

@@ -11,10 +11,15 @@ from lidc_agent import cli
 
 
 def imported(site, *words):
-    """By the interpreter's own account."""
+    """By the interpreter's own account, less what it loads for any program, as a `.pth` file may have it do."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(site.env, "PYTHONPROFILEIMPORTTIME", "1")
-        return set(re.findall(r"\| +(\S+)$", site.lidc(*words).stderr, re.MULTILINE))
+        bare = subprocess.run([sys.executable, "-c", ""], env=site.env, capture_output=True, text=True)
+        return listed(site.lidc(*words).stderr) - listed(bare.stderr)
+
+
+def listed(profile):
+    return set(re.findall(r"\| +(\S+)$", profile, re.MULTILINE))
 
 
 def among(modules, *packages):

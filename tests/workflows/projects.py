@@ -16,10 +16,10 @@ THROUGH_LIDC = ("--executor", "lidc", "--jobs", "50")
 
 
 @contextmanager
-def home_with_partners(root, *names, options=()):
+def home_with_partners(root, *names, options=(), forks=True):
     """The home runs nothing itself."""
     isolation_by("bubblewrap")
-    with Sites(root) as sites:
+    with Sites(root, forks) as sites:
         home, partners = sites.org("uni-a", apps={}), [sites.org(name, *options, apps={}) for name in names]
         sites.connect(home, *partners)
         for partner in partners:
