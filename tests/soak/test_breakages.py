@@ -3,8 +3,13 @@
 Two guards are not here, since no promise rests on them alone. A runner syncs an attempt's ending so that it tells the
 same one after a power cut, but the home keeps only the first that it hears. A runner refuses a grant from before its
 home's restore, but a restored home counts such a grant as one that may have started.
+
+Three syncs are shown by power cuts of their own instead: the folder's in `Storage.write` and `deny`'s in
+tests/soak/test_disk.py, and that of a batch's change numbers in tests/home/test_batch_followers.py. The local backend's
+syncs are shown nowhere, since the simulator has its own backend.
 """
 
+import asyncio
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -28,6 +33,7 @@ from lidc_agent.rpc import pipeline, transfers
 from lidc_agent.runner import grant_check, workspace
 from lidc_agent.runner.capacity.ledger import Ledger
 from lidc_agent.runner.events import Durability, Staged
+from lidc_agent.runner.service import Runner
 from lidc_agent.runner.store import AttemptStore, PauseStore
 from simulator.disk import SimStorage
 from tests.soak import checkers
@@ -140,6 +146,19 @@ def files_are_written_in_place(patch):
     patch.setattr(Storage, "write", lambda self, path, content, mode=0: path.write_bytes(content))
 
 
+def unsynced_file_content(patch):
+    """`Storage.write` renames its temporary file, and syncs only the folder."""
+    _never_synced(patch, lambda path: path.name.startswith(".") and path.is_file())
+
+
+def unsynced_removal_of_strays(patch):
+    async def remove(self, strays):
+        await asyncio.gather(*map(self._results.remove_stray, strays))
+        self._database.set_counter("strays", 0)
+
+    patch.setattr(Runner, "_remove_strays", remove)
+
+
 def settled_workspaces_stay(patch):
     patch.setattr(AttemptStore, "has_settled", lambda self, workspace: False)
 
@@ -229,6 +248,8 @@ BREAKAGES = {
     unsynced_lake: Noticed(checkers.one_outcome, ["power"], 1),
     unsynced_lake_folder: Noticed(checkers.one_outcome, ["power"], 1),
     files_are_written_in_place: Noticed(checkers.restarts, ["power"]),
+    unsynced_file_content: Noticed(checkers.restarts, ["power"]),
+    unsynced_removal_of_strays: Noticed(checkers.calm, None, 178, SHAPES[8]),
     everyone_is_allowed: Noticed(checkers.both_sides_agree, [], 3),
     nothing_is_sealed: Noticed(checkers.privacy, []),
     anyone_may_ask: Noticed(checkers.privacy, []),

@@ -5,6 +5,7 @@ from random import Random
 
 import pytest
 
+from lidc_agent.admin import partners
 from simulator.disk import SimStorage
 from simulator.durability import Durability
 from simulator.full_disk import writing_fails
@@ -61,3 +62,16 @@ def test_a_full_disk_leaves_a_file_half_written(tmp_path):
     with writing_fails(process, lambda: next(refusals)), pytest.raises(OSError, match="No space left"):
         process.context.run((tmp_path / "x").write_bytes, b"abcd")
     assert (tmp_path / "x").read_bytes() == b"ab"
+
+
+async def test_a_denied_org_stays_denied_after_a_power_cut(world):
+    a, b = await world.org("a"), await world.org("b")
+    await world.connect(a, b)
+    await a.kill()
+    policy = partners.policy_path(a.folder, "b")
+    for seed in range(20):
+        policy.write_text("[accept]")
+        a.disk.files = Durability(a.folder.root, Random(seed))
+        partners.deny(a.folder, "b")
+        a.disk.lose_unflushed()
+        assert not policy.exists()
