@@ -1,6 +1,7 @@
 """Readers, checks and seeds for sample sheets, workbooks and sweeps."""
 
 import io
+import traceback
 from datetime import date, time
 from functools import cache
 from pathlib import Path
@@ -11,6 +12,7 @@ from openpyxl import Workbook
 
 from lidc_agent.client.commands import samples
 from lidc_agent.client.samplesheets import table
+from lidc_agent.errors import UsageError
 
 
 def sheets():
@@ -59,7 +61,14 @@ def read_workbook(data):
     with ZipFile(saved, "w") as archive:
         for name, content in (_workbook_parts() | {part: data}).items():
             archive.writestr(name, content)
-    return read_sheet(saved.getvalue(), "s.xlsx")
+    try:
+        return read_sheet(saved.getvalue(), "s.xlsx")
+    except UsageError as refusal:
+        # Any error is made a refusal, since openpyxl has none of its own. One in our code is still a finding.
+        cause = refusal.__context__
+        if cause and "lidc_agent" in Path(traceback.extract_tb(cause.__traceback__)[-1].filename).parts:
+            raise cause from None
+        raise
 
 
 SWEEPS = ("k=11,13,15", "K = a b, c,|mode=x")

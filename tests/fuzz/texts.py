@@ -195,6 +195,10 @@ def read_accounts(text):
 
 
 def check_accounts(found, data):
+    for account, parent in found.parents.items():
+        assert not account or found.lineage(account) == {account} | found.lineage(parent)
+    text = data.decode(errors="surrogateescape").lower()
     for one in (*found.associations.values(), *found.qoses.values()):
-        assert all(limit >= 0 for limit in one.limits.values())
-    assert all(account in found.lineage(account) for account in found.parents if account)
+        for (_, tres), limit in one.limits.items():
+            if tres not in ("", "mem"):
+                assert limit in map(int, re.findall(rf"(?={re.escape(tres)}=(\d+))", text))
