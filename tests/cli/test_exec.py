@@ -47,6 +47,7 @@ def pair(tmp_path_factory):
         lab.lidc("apps", "add", "command", "--yes")
         eventually(lambda: "do not name it" in home.lidc("exec", "--", "true", status=1).stderr)
         shell(lab, blocks("commands", "sh")[-1])
+        eventually(lambda: home.lidc("exec", "--", "true", status=None).returncode == 0)
         yield home, lab
 
 

@@ -1,25 +1,20 @@
 """The commands that people type most load only what they use, which is most of their time."""
 
+import os
 import pkgutil
 import re
 import subprocess
 import sys
 
-import pytest
-
 from lidc_agent import cli
 
 
 def imported(site, *words):
-    """By the interpreter's own account, less what it loads for any program, as a `.pth` file may have it do."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(site.env, "PYTHONPROFILEIMPORTTIME", "1")
-        bare = subprocess.run([sys.executable, "-c", ""], env=site.env, capture_output=True, text=True)
-        return listed(site.lidc(*words).stderr) - listed(bare.stderr)
-
-
-def listed(profile):
-    return set(re.findall(r"\| +(\S+)$", profile, re.MULTILINE))
+    """By the interpreter's own account. With -S, it leaves out what other packages' `.pth` files load."""
+    command = [sys.executable, "-S", "-X", "importtime", "-m", "lidc_agent", *words]
+    env = site.env | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
+    return set(re.findall(r"\| +(\S+)$", done.stderr, re.MULTILINE))
 
 
 def among(modules, *packages):

@@ -78,9 +78,9 @@ class TermsCache:
         now = cluster_time(self._host.now(), cluster.profile.utc_offset_s)
         if not self._policies()(peer.org).send:
             return Description(peer, Terms(), (), now, rtt_ms)
-        entry = self._entries.get(peer)
-        if entry is None or self._has_changed(cluster):
+        if self._is_lacking(cluster):
             return "its terms have not come yet"
+        entry = self._entries[peer]
         last = entry.description
         if isinstance(last, Description) and (
             (last.time, last.time.offset_s, last.rtt_ms, last.group) != (now, now.offset_s, rtt_ms, group)
@@ -141,13 +141,19 @@ class TermsCache:
             await asyncio.gather(*(self._tasks.join(cluster.principal, extra_wait_s) for cluster in stale))
 
     async def settle(self, clusters: Collection[Cluster]) -> None:
-        """For a question that is answered once: refresh, and wait for the terms that have changed meanwhile too."""
+        """For a question that is answered once: refresh, and use the rest of the moment for terms that changed."""
+        deadline = monotonic() + HOLD_S
         await self.refresh(clusters)
-        await self.refresh(filter(self._has_changed, clusters), HOLD_S)
+        changed = [cluster for cluster in self.stale(clusters, monotonic()) if self._is_lacking(cluster)]
+        for cluster in changed:
+            self._tasks.start(self._fetch(cluster), cluster.principal)
+        left_s = max(0, deadline - monotonic())
+        await asyncio.gather(*(self._tasks.join(cluster.principal, left_s) for cluster in changed))
 
-    def _has_changed(self, cluster: Cluster) -> bool:
+    def _is_lacking(self, cluster: Cluster) -> bool:
+        """Whether we have neither its present terms, nor a reason why not."""
         entry = self._entries.get(cluster.principal)
-        return entry is not None and entry.stamp not in (None, stamp(cluster))
+        return entry is None or entry.stamp not in (None, stamp(cluster))
 
     def _is_up(self, cluster: Cluster) -> bool:
         return cluster.usable and (cluster.capacity is not None or not self._view.layout.flat)
