@@ -29,7 +29,7 @@ bench: .venv/installed-test .venv/installed-bench
 	$(BIN)/python -m benchmarks.job_rate growth
 	$(BIN)/python -m benchmarks.waiters
 	$(BIN)/python -m benchmarks.transfer speed --rounds 3
-	$(BIN)/python -m benchmarks.transfer far --rounds 3
+	$(BIN)/python -m benchmarks.transfer far --rounds 1
 	$(BIN)/python -m benchmarks.transfer memory
 	$(BIN)/python -m benchmarks.placement
 	$(BIN)/python -m benchmarks.long_queue
@@ -41,7 +41,7 @@ bench: .venv/installed-test .venv/installed-bench
 	$(BIN)/python -m benchmarks.tasks
 	$(BIN)/python -m benchmarks.beside_snakemake
 	$(BIN)/python -m benchmarks.fair_share
-	$(BIN)/python -m benchmarks.backend_overhead slurm
+	$(BIN)/python -m benchmarks.backend_overhead slurm --runs 20
 	$(BIN)/python -m benchmarks.backend_overhead kubernetes
 	$(BIN)/python -m benchmarks.real_network
 

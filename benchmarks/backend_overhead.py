@@ -134,7 +134,7 @@ def on_kubernetes(lab: Lab, runs: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cluster", choices=["kubernetes", "slurm"])
-    parser.add_argument("--runs", type=int, default=60)
+    parser.add_argument("--runs", type=int, default=30)
     arguments = parser.parse_args()
     with Lab() as lab:
         (on_slurm if arguments.cluster == "slurm" else on_kubernetes)(lab, arguments.runs)

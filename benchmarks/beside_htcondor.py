@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -42,18 +43,18 @@ def theirs(folder: Path, runs: int, jobs: int, rounds: int) -> dict[str, Any]:
     return json.loads(subprocess.check_output(["unshare", "-nmp", "--kill-child", "sh", "-c", script, root]))
 
 
-def ran_at(client: Client, job: Job) -> float:
+def ran_at(client: Client, job: Job | str) -> float:
     """The program prints the instant at which it really ran."""
     job = client.wait(job)
     assert (job.state, job.cluster) == ("Completed", "runner/c"), job
     return float(b"".join(client.logs(job)))
 
 
-def latencies(client: Client, runs: int) -> list[float]:
+def latencies(client: Client, runs: int, submit: Callable[[], Job | str]) -> list[float]:
     samples = []
     for _ in range(runs + 1):
         began = time.time()
-        samples.append(ran_at(client, client.submit("now")) - began)
+        samples.append(ran_at(client, submit()) - began)
         time.sleep(random.uniform(1, 3))
     return samples[1:]
 
@@ -73,12 +74,16 @@ def resident_mb(agent: psutil.Process) -> float:
     return sum(process.memory_info().rss for process in (agent, *agent.children(recursive=True))) / 1e6
 
 
+def command(folder: Path, *words: str) -> str:
+    program, env = Path(sys.executable).with_name("lidc"), os.environ | {"LIDC_DIR": str(folder)}
+    return subprocess.run([program, *words], env=env, check=True, capture_output=True, text=True).stdout
+
+
 def command_s(folder: Path, *words: str) -> float:
     samples = []
     for _ in range(21):
         began = time.perf_counter()
-        command = Path(sys.executable).with_name("lidc"), *words
-        subprocess.run(command, env=os.environ | {"LIDC_DIR": str(folder)}, check=True, capture_output=True)
+        command(folder, *words)
         samples.append(time.perf_counter() - began)
     return statistics.median(samples)
 
@@ -96,14 +101,18 @@ def ours(runs: int) -> dict[str, Any]:
             time.sleep(5)
             began = time.time()
             agents.append(overlay.start(runner))
-            found = {"join_s": ran_at(client, first) - began, "start_s": latencies(client, runs)}
+            found = {
+                "join_s": ran_at(client, first) - began,
+                "start_s": latencies(client, runs, lambda: client.submit("now")),
+                "typed_s": latencies(client, runs, lambda: command(home, "submit", "now").strip()),
+            }
         found |= {"status_s": command_s(home, "status", first.id), "help_s": command_s(home, "--help")}
     return found
 
 
 def idle() -> dict[str, Any]:
     with Overlay() as overlay:
-        folders = [overlay.org(f"org{number}", APP) for number in range(PEERS + 1)]
+        folders = [overlay.org(f"org{number}", APP, {"isolation": "none"}) for number in range(PEERS + 1)]
         agent = psutil.Process(overlay.start(folders[0]).pid)
         for folder in folders[1:]:
             overlay.start(folder)
@@ -134,7 +143,7 @@ def main() -> None:
     parser.add_argument(
         "--folder", type=Path, default=Path(".tools/htcondor"), help="where HTCondor is unpacked"
     )
-    parser.add_argument("--runs", type=int, default=60)
+    parser.add_argument("--runs", type=int, default=20)
     parser.add_argument("--jobs", type=int, default=600)
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
@@ -152,6 +161,7 @@ def main() -> None:
     rows = (
         ("", "HTCondor, tuned", "lidc-agent"),
         ("Submit to process started", spread(other["start_s"]), spread(own["start_s"])),
+        ("  from the command line", spread(other["typed_s"]), spread(own["typed_s"])),
         (
             "  no kept claim; first job",
             f"{1000 * statistics.median(other['unclaimed_s']):.0f} ms",

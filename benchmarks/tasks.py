@@ -2,10 +2,15 @@
 
 import argparse
 import logging
+import os
+import re
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor
+from pathlib import Path
 
 from distributed import Client, LocalCluster
 
@@ -15,6 +20,7 @@ from lidc_agent import Pool
 from lidc_agent.apps.catalog import shipped
 
 WORKERS = 2
+REGRESSION = Path(__file__).parents[1] / "docs/examples/logistic_regression.py"
 
 
 def round_trips(submit: Callable[..., object], count: int) -> list[float]:
@@ -34,6 +40,13 @@ def rate(run: Callable[[range], list[int]], count: int) -> float:
 
 def warm_up(pool: Executor) -> None:
     list(pool.map(time.sleep, [0.1] * 60))
+
+
+def regression_s(home: Path) -> list[float]:
+    """The example's own times: on warm executors, and as one job per iteration."""
+    env = os.environ | {"LIDC_DIR": str(home)}
+    printed = subprocess.check_output([sys.executable, REGRESSION], env=env, text=True)
+    return list(map(float, re.findall(r"([\d.]+) s  ", printed)))
 
 
 def main() -> None:
@@ -68,6 +81,10 @@ def main() -> None:
                     trips[label] += round_trips(submit, 320)[20:]
                     rates[label].append(rate(run, 5000))
                     time.sleep(3)  # Dask forgets its tasks in the background.
+        warm_s, jobs_s = map(
+            statistics.median, zip(*(regression_s(home) for _ in range(rounds)), strict=True)
+        )
+    print(f"Logistic regression: {warm_s:.1f} s on warm executors, {jobs_s:.1f} s as one job per iteration")
     for label in sides:
         print(f"{summary(label, trips[label])}   {statistics.median(rates[label]):8,.0f} tasks a second")
 

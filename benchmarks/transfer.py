@@ -141,6 +141,9 @@ def memory(sites: Sites, home: Site, runner: Site) -> None:
         (folder := sites.root / "folder" / f"{number // 1000:03}").mkdir(parents=True, exist_ok=True)
         (folder / f"read-{number}.fa").write_bytes(os.urandom(1000))
     for kind, count in (("file", 1), ("folder", 100_000)):
+        for site in (home, runner):  # A peak lasts as long as its process.
+            site.stop()
+            site.start()
         began = time.monotonic()
         assert (
             home.popen("run", "count", f"{kind}={kind}", "--out", "out", stdout=subprocess.DEVNULL).wait()

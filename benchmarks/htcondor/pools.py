@@ -46,10 +46,15 @@ def wait_for(probe: Callable[[], object]) -> None:
     sys.exit("a pool did not come up")
 
 
-def submit(count: int, **more: str) -> tuple[float, Path]:
+def submit(count: int, typed: bool = False, **more: str) -> tuple[float, Path]:
     log = Path(tempfile.mkstemp(dir=WORK)[1])
     job, began = htcondor.Submit(JOB | {"output": f"{log}.$(Process)", "log": str(log)} | more), time.time()
-    schedd.submit(job, count=count)
+    if typed:
+        subprocess.run(
+            ["condor_submit"], input=f"{job}\nqueue {count}\n", text=True, check=True, stdout=sys.stderr
+        )
+    else:
+        schedd.submit(job, count=count)
     return began, log
 
 
@@ -63,10 +68,10 @@ def finish(log: Path, count: int) -> list[float]:
     return [float(Path(f"{log}.{number}").read_text()) for number in range(count)]
 
 
-def latencies(runs: int, **more: str) -> list[float]:
+def latencies(runs: int, typed: bool = False, **more: str) -> list[float]:
     samples = []
     for _ in range(runs + 1):
-        began, log = submit(1, **more)
+        began, log = submit(1, typed, **more)
         samples.append(finish(log, 1)[0] - began)
         time.sleep(random.uniform(1, 3))
     return samples[1:]
@@ -105,5 +110,6 @@ if __name__ == "__main__":
     found["resident_mb"] = resident_mb(partner)
     found["unclaimed_s"] = latencies(min(8, runs))
     found["start_s"] = latencies(runs, keep_claim_idle="600")
+    found["typed_s"] = latencies(runs, typed=True, keep_claim_idle="600")
     found["jobs_per_s"] = statistics.median(rate(jobs) for _ in range(rounds))
     print(json.dumps(found))
