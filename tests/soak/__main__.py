@@ -18,6 +18,9 @@ from tests.soak.checkers import violations
 from tests.soak.overlay import make_templates
 from tests.soak.trial import run_trial
 
+# A whole run takes hours, so one that is stopped early still tells what it covered.
+TOTALS_EVERY = 50
+
 
 def run(seed, root, verbose):
     try:
@@ -58,6 +61,10 @@ if __name__ == "__main__":
                 counts, broken = counts + counted, broken + bool(found)
                 for text in found:
                     print(f"seed {seed}: {text}", flush=True)
-    print(f"{given.seeds:,} seeds in {time.monotonic() - began:.0f} s; {broken} broke a promise.")
-    print(", ".join(f"{name} {count:,}" for name, count in sorted(counts.items())))
+                if seed == seeds[-1] or (seed + 1) % TOTALS_EVERY == 0:
+                    took_s = time.monotonic() - began
+                    print(f"Seeds {given.first:,} to {seed:,} in {took_s:.0f} s; {broken} broke a promise.")
+                    print(
+                        ", ".join(f"{name} {count:,}" for name, count in sorted(counts.items())), flush=True
+                    )
     sys.exit(bool(broken))
