@@ -41,5 +41,5 @@ if arguments.seconds < 1:
 root = Path(tempfile.mkdtemp(prefix="lidc-fuzz-"))
 passed = [fuzz(name, arguments.seconds, arguments.seed, root) for name in dict.fromkeys(arguments.only)]
 if not all(passed):
-    sys.exit(f"The inputs are in {root}. Replay one with: python -m tests.fuzz.guided TARGET FILE")
+    sys.exit(f"The logs in {root} name the inputs that failed.")
 shutil.rmtree(root)

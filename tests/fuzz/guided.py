@@ -15,9 +15,14 @@ def mutate(data, most_bytes, seed):
 
 
 def run(data):
-    target(data)
+    try:
+        TARGETS[name](data)
+    except Exception:
+        # libFuzzer does not always save the input that failed.
+        print(f"To replay it: TARGETS[{name!r}]({data!r})", file=sys.stderr, flush=True)
+        raise
 
 
-target = TARGETS[sys.argv.pop(1)]
+name = sys.argv.pop(1)
 atheris.Setup(sys.argv, run, custom_mutator=mutate)
 atheris.Fuzz()
