@@ -20,7 +20,8 @@ def unparse(value: Attribute) -> str:
     if isinstance(value, str):
         return _quoted(value)
     if isinstance(value, AbsTime):
-        return f'absTime("{value}")'
+        # A date's text has the zone only to the minute.
+        return f"absTime({value.seconds}, {value.offset_s})" if value.offset_s % 60 else f'absTime("{value}")'
     if isinstance(value, RelTime):
         return f'relTime("{value}")' if value.seconds.is_integer() else f"relTime({value.seconds})"
     if isinstance(value, Ad):

@@ -129,7 +129,7 @@ def _minus(value: Datum) -> Datum:
     if type(value) is int:
         return wrap(-value)
     if type(value) is RelTime:
-        return RelTime(-value.seconds)
+        return times.rel_time(-value.seconds)
     return -value if type(value) is float else failure(value)
 
 

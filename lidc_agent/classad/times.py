@@ -20,7 +20,7 @@ _DATE: Final = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _LENGTH: Final = re.compile(
-    rb"(-)?(?:(\d{1,9})[+d])?(?:(\d{1,9})(?:h|:(?=\d+[:m])))?(?:(\d{1,9})[:m])?(?:(\d{1,15}(?:\.\d*+)?)s?)?",
+    rb"(-)?(?:(\d{1,12})[+d])?(?:(\d{1,9})(?:h|:(?=\d+[:m])))?(?:(\d{1,9})[:m])?(?:(\d{1,15}(?:\.\d*+)?)s?)?",
     re.IGNORECASE,
 )
 
@@ -71,7 +71,8 @@ def abs_time(seconds: float, offset_s: float) -> AbsTime | Special:
 
 
 def rel_time(seconds: float) -> RelTime | Special:
-    return RelTime(float(seconds)) if abs(seconds) <= _LONGEST_S else ERROR
+    """There is no negative zero, as its text could not show one."""
+    return RelTime(float(seconds) or 0.0) if abs(seconds) <= _LONGEST_S else ERROR
 
 
 def read_abs_time(text: bytes, offset_s: float) -> AbsTime | Special:

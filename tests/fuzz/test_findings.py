@@ -81,3 +81,8 @@ async def test_a_file_whose_name_begins_with_a_tilde_can_be_an_input(world, tmp_
     client = (await world.org("a")).client()
     job = await client.wait(await client.submit("work", {"input": "~draft.txt"}))
     assert [path.read_text() for path in await client.fetch(job, tmp_path / "out")] == ["kept"]
+
+
+@pytest.mark.parametrize("text", ["-relTime(0)", "relTime(0) * -1", "relTime(1e15)", "absTime(0, 59)"])
+def test_a_time_is_printed_as_text_that_gives_it_back(text):
+    assert TARGETS["classads"](text.encode())
