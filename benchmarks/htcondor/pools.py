@@ -51,7 +51,11 @@ def submit(count: int, typed: bool = False, **more: str) -> tuple[float, Path]:
     job, began = htcondor.Submit(JOB | {"output": f"{log}.$(Process)", "log": str(log)} | more), time.time()
     if typed:
         subprocess.run(
-            ["condor_submit"], input=f"{job}\nqueue {count}\n", text=True, check=True, stdout=subprocess.DEVNULL
+            ["condor_submit"],
+            input=f"{job}\nqueue {count}\n",
+            text=True,
+            check=True,
+            stdout=subprocess.DEVNULL,
         )
     else:
         schedd.submit(job, count=count)

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from lidc_agent.apps.references import output_of
-from lidc_agent.lake.access.permits import Right, inherited_require, right_of, rules_of
+from lidc_agent.lake.access.permits import Right, inherited_require, name_in, right_of, rules_of
 from lidc_agent.matching.rules import all_of
 from lidc_agent.protocol.calls import Proof
 from lidc_agent.protocol.codec import Model
@@ -269,7 +269,7 @@ class JobRecord(Model, frozen=True):
         awaited = {(one.param, one.index): one.text for one in self.awaits}
         return {
             param: tuple(
-                str(right_of(wire).manifest.name)[:4096] if wire else awaited.get((param, index), "")
+                name_in(wire)[:4096] if wire else awaited.get((param, index), "")
                 for index, wire in enumerate(wires)
             )
             for param, wires in self.inputs.items()

@@ -54,6 +54,12 @@ def right_of(wire: bytes) -> Right:
     return Right(wire, permit, signed.unverified(permit.manifest, Manifest))
 
 
+@lru_cache(maxsize=8 * MAX_INPUT_FILES)  # Each status of a job names all its inputs.
+def name_in(wire: bytes) -> str:
+    """The name of the data that a permit is for."""
+    return str(right_of(wire).manifest.name)
+
+
 def rules_of(rights: Iterable[Right]) -> tuple[Rule, ...]:
     return tuple(dict.fromkeys(rule for right in rights for rule in right.permit.rules))
 
