@@ -192,7 +192,8 @@ def _exit(attempt: Attempt, phase: Phase, exit: Exit) -> Attempt:
     elif attempt.stopping and (exit.outcome == "withdrawn" or exit.by_admin):
         exit = dataclasses.replace(exit, outcome="cancelled", reason=CANCELLED.reason, by_admin=False)
     elif attempt.bars_job and exit.outcome != "succeeded":
-        exit = dataclasses.replace(exit, by_admin=True)
+        # It ended otherwise first. Its owner must still learn why it may not come back.
+        exit = dataclasses.replace(exit, reason=f"{attempt.stop_cause}; {exit.reason}", by_admin=True)
     limit_s = None if exit.is_billed else attempt.work.runtime_s
     ran_s = min(max(exit.ran_s, 0), limit_s or _MAX_RAN_S)
     if ran_s != exit.ran_s:

@@ -10,7 +10,7 @@ from tests.soak import checkers
 from tests.soak.trial import run_trial
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, 9, 19, 29, 178])
+@pytest.mark.parametrize("seed", [0, 1, 2, 9, 19, 29, 178, 1225])
 def test_the_promises_hold(seed, templates, tmp_path):
     assert checkers.violations(run_trial(seed, templates, tmp_path / "world")) == []
 
