@@ -17,7 +17,7 @@ import statistics
 import tempfile
 from functools import partial
 from itertools import product
-from multiprocessing import Pool
+from multiprocessing import get_context
 from pathlib import Path
 
 from lidc_agent.client import datasets
@@ -98,7 +98,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     options = parser.parse_args()
     logging.disable(logging.WARNING)
-    with Pool() as pool:
+    with get_context("fork").Pool() as pool:
         for workload, load in product(options.workloads, options.loads):
             times = pool.starmap(run, product([workload], [load], options.seeds, (False, True)), 1)
             nearest, ours = times[::2], times[1::2]

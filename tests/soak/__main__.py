@@ -10,7 +10,7 @@ import time
 import traceback
 from collections import Counter
 from functools import partial
-from multiprocessing import Pool
+from multiprocessing import get_context
 from pathlib import Path
 
 from lidc_agent.host.clock import monotonic
@@ -54,7 +54,7 @@ if __name__ == "__main__":
         seeds = range(given.first, given.first + given.seeds)
         gc.freeze()
         gc.set_threshold(100_000)
-        with Pool(given.processes, maxtasksperchild=200) as pool:
+        with get_context("fork").Pool(given.processes, maxtasksperchild=200) as pool:
             for seed, found, counted in pool.imap(
                 partial(run, root=Path(root), verbose=given.verbose), seeds
             ):
