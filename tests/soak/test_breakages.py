@@ -5,8 +5,8 @@ same one after a power cut, but the home keeps only the first that it hears. A r
 home's restore, but a restored home counts such a grant as one that may have started.
 
 Three syncs are shown by power cuts of their own instead: the folder's in `Storage.write` and `deny`'s in
-tests/soak/test_disk.py, and that of a batch's change numbers in tests/home/test_batch_followers.py. The local backend's
-syncs are shown nowhere, since the simulator has its own backend.
+tests/soak/test_disk.py, and that of a batch's change numbers in tests/home/test_batch_followers.py. The simulator has
+its own backend, so the real ones' syncs are shown in tests/backends/test_power_cuts.py.
 """
 
 import asyncio

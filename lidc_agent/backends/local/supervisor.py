@@ -80,6 +80,7 @@ def _record(ending: Ending, spec: JobSpec) -> None:
             # What it printed can be a result too, as with `lidc exec -- sort x > y`.
             if os.path.getsize(stdout := f"{records.STREAMS}/stdout"):
                 records.sync(stdout)
+                records.sync(records.STREAMS)
         records.write(records.ENDING, ending, durable=True)
     except OSError as error:
         # A copy-on-write file system needs a new block even for the reserved temporary file.

@@ -81,6 +81,12 @@ clean_up() {
     fi
     [ -z "$linked" ] || rm -f "$linked"
 }
+# A node that loses power could otherwise leave a success beside truncated files. Not every file can be synced, so
+# only a failed, full or over-quota disk counts against the job.
+sync_results() {
+    LC_ALL=C find work streams \\( -type f -o -type d \\) -exec sync {} + 2>&1 |
+        sed -En 's/^sync: .*: (.* error|.* on device|.* exceeded)$/unsaved \\1/p' >>report
+}
 linked= has_run= status=
 trap 'clean_up 2>/dev/null' EXIT
 # With an argument, this is one of the other nodes of an MPI job.
@@ -92,6 +98,7 @@ if [ "$1" ]; then
     exit
 fi
 [ -e command ] && ln -s job claim || exit
+sync . 2>/dev/null
 # Use the first mechanism that works on this node.
 chosen=
 for mechanism in $(<command); do
@@ -117,6 +124,7 @@ status=$?
 exec 3>&- 4>&-
 # A daemon from a setup line may keep a pipe open for ever.
 await $stdout_relay $stderr_relay
+[ $status != 0 ] || sync_results
 finish $status $status
 """
 SCRIPT = f"#!/bin/bash\n{counters.PRINT_COUNTERS}{_BODY}"
