@@ -1,14 +1,16 @@
 """What a backend's records say after the worst power cut. A start must stay a start, and a success have its results."""
 
 import os
+import shlex
 import subprocess
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
 from lidc_agent.backends import endings
+from lidc_agent.backends.containers import INSIDE
 from lidc_agent.backends.kubernetes import records as pod_records
+from lidc_agent.backends.kubernetes import streams
 from lidc_agent.backends.local import records, supervisor
 from lidc_agent.backends.local.backend import _spec
 from lidc_agent.backends.slurm import batch
@@ -16,23 +18,10 @@ from lidc_agent.backends.slurm.limits import Route, Target
 from lidc_agent.backends.wrapping import Wrapping
 from simulator.durability import Durability
 from tests.backends.jobs import make_task
+from tests.power import WorstLuck, opened_path
+from tests.requirements import need_program
 
 PROGRAM = ["sh", "-c", "mkdir -p a/b; echo written >a/b/out; echo printed"]
-
-
-class WorstLuck:
-    """Whatever was not synced is lost."""
-
-    def random(self):
-        return 0
-
-    def choice(self, options):
-        return options[-1]
-
-
-def assert_results_are_whole(workspace):
-    assert (workspace.work / "a/b/out").read_text() == "written\n"
-    assert (workspace.streams / "stdout").read_text() == "printed\n"
 
 
 @pytest.fixture
@@ -59,7 +48,7 @@ def synced_while(with_sync, tmp_path):
     (log := tmp_path / "synced").touch()
 
     def watch(condition):
-        with_sync(f'if {condition}; then realpath "$@" >>{log}; fi')
+        with_sync(f'if {condition}; then echo "$@" >>{log}; fi')
         return lambda: log.read_text().splitlines()
 
     return watch
@@ -68,7 +57,7 @@ def synced_while(with_sync, tmp_path):
 def prepare_for_slurm(task):
     """Returns a function that runs the batch script as slurmd would."""
     script = batch.prepare(task, Target(), Route((), None), Wrapping())[-1]
-    return lambda: subprocess.run(["bash", script], cwd=task.workspace.root, check=True)
+    return lambda: subprocess.run(["bash", script], cwd=task.workspace.root)
 
 
 def test_a_local_success_outlasts_a_power_cut_with_its_results(task, monkeypatch):
@@ -77,7 +66,7 @@ def test_a_local_success_outlasts_a_power_cut_with_its_results(task, monkeypatch
 
     def fsync(descriptor):
         # Once the record is in place, the kernel may write it out before anything else.
-        path = Path(os.readlink(f"/proc/self/fd/{descriptor}"))
+        path = opened_path(descriptor)
         if path == space.root or not os.path.exists(records.ENDING):
             files.flush(path)
 
@@ -89,25 +78,14 @@ def test_a_local_success_outlasts_a_power_cut_with_its_results(task, monkeypatch
     supervisor._record(records.Ending("exited"), spec)
     files.cut_power()
     assert records.read(records.ENDING, records.Ending) == records.Ending("exited")
-    assert_results_are_whole(space)
-
-
-def test_a_slurm_job_syncs_its_results_before_it_records_success(task, synced_while):
-    space, run = task.workspace, prepare_for_slurm(task)
-    synced = synced_while("[ -s streams/stdout ] && [ ! -e exit ]")
-    files = Durability(space.root, WorstLuck())
-    run()
-    assert batch.ending(space, None).outcome == "succeeded"
-    for path in synced():
-        files.flush(path)
-    files.cut_power()
-    assert_results_are_whole(space)
+    assert (space.work / "a/b/out").read_text() == "written\n"
+    assert (space.streams / "stdout").read_text() == "printed\n"
 
 
 def test_a_slurm_job_syncs_its_claim_before_it_starts(task, synced_while):
     run, synced = prepare_for_slurm(task), synced_while("[ -L claim ] && [ ! -e work/a ]")
     run()
-    assert synced() == [str(task.workspace.root)]
+    assert synced() == ["."]
 
 
 def test_a_pod_syncs_its_start_record_before_it_starts(tmp_path, synced_while):
@@ -118,31 +96,86 @@ def test_a_pod_syncs_its_start_record_before_it_starts(tmp_path, synced_while):
     assert synced() == [str(folder)]
 
 
+@pytest.mark.parametrize(
+    ("forbid", "record"), [(batch.forestall, "claim"), (pod_records.forbid_start, "records/start")]
+)
+def test_the_agent_syncs_the_record_with_which_it_forbids_a_start(task, forbid, record, monkeypatch):
+    pod_records.folder(task.workspace).mkdir()
+    path, synced = task.workspace.root / record, []
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.append((opened_path(fd), os.path.lexists(path))))
+    assert forbid(task.workspace)
+    assert (path.parent, True) in synced
+
+
 def end_on_slurm(task):
     prepare_for_slurm(task)()
     return batch.ending(task.workspace, None)
 
 
-def end_in_a_pod(task):
-    (folder := pod_records.folder(task.workspace)).mkdir()
-    script = f"exec 7>message; {pod_records.RECORD_START}\n{pod_records.exit_trap('message')}"
-    subprocess.run(["sh", "-c", script.replace(f"{pod_records.INSIDE}", ".")], cwd=folder, check=True)
-    by_status = endings.exited("sh", 0, (folder / "message").read_text())
-    assert pod_records.ending(task.workspace, "sh").reason == by_status.reason
+def end_in_a_pod(task, shell=("sh",)):
+    """Runs the pod's shell lines here, with the workspace in the place of its mounts."""
+    space = task.workspace
+    space.create_streams()
+    pod_records.folder(space).mkdir()
+    program = f"(cd work && {shlex.join(PROGRAM)}) >streams/stdout"
+    script = f"exec 7>message; trap : TERM; {pod_records.RECORD_START}; {program}\n{pod_records.exit_trap('message')}"
+    for inside, here in {
+        INSIDE.work: "work",
+        streams.INSIDE: "streams",
+        pod_records.INSIDE: "records",
+    }.items():
+        script = script.replace(str(inside), here)
+    status = subprocess.run([*shell, "-c", script], cwd=space.root, start_new_session=True).returncode
+    by_status = endings.exited("sh", status, (space.root / "message").read_text())
+    assert pod_records.ending(space, "sh").reason == by_status.reason
     return by_status
 
 
-@pytest.mark.parametrize("end", [end_on_slurm, end_in_a_pod])
-@pytest.mark.parametrize("cause", ["Disk quota exceeded", "Input/output error", "No space left on device"])
-def test_a_job_whose_results_do_not_reach_the_disk_is_no_success(task, with_sync, end, cause):
-    with_sync(f"""echo "sync: error syncing 'work': {cause}" >&2; exit 1""")
+each_way_to_end = pytest.mark.parametrize("end", [end_on_slurm, end_in_a_pod])
+
+
+@each_way_to_end
+def test_a_job_syncs_its_results_before_it_records_success(task, synced_while, end):
+    synced = synced_while("[ -s streams/stdout ] && [ ! -e exit ] && [ ! -e records/exit ]")
+    assert end(task).outcome == "succeeded"
+    assert synced() == ["-f work"]
+
+
+def failing_for(name, cause):
+    """Like GNU's `sync` on a file system that cannot write that file."""
+    return f"""case " $* " in *" -f "* | *" {name} "*) echo "sync: error syncing '{name}': {cause}" >&2; exit 1 ;; esac"""
+
+
+@each_way_to_end
+@pytest.mark.parametrize(
+    ("name", "cause"), [("work/a/b/out", "Disk quota exceeded"), ("streams/stdout", "Stale file handle")]
+)
+def test_a_job_whose_results_do_not_reach_the_disk_is_no_success(task, with_sync, end, name, cause):
+    with_sync(failing_for(name, cause))
     ended = end(task)
     assert ended.outcome == "lost"
     assert f"what sh wrote could not be saved: {cause};" in ended.reason
 
 
-@pytest.mark.parametrize("end", [end_on_slurm, end_in_a_pod])
-@pytest.mark.parametrize("cause", ["Invalid argument", "Permission denied"])
-def test_a_job_succeeds_though_something_cannot_be_synced_at_all(task, with_sync, end, cause):
-    with_sync(f"""echo "sync: error syncing 'work': {cause}" >&2; exit 1""")
+@each_way_to_end
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("work/a/b/out", "Invalid argument"),
+        ("work/a/b/out", "Permission denied"),
+        ("streams/stderr", "Input/output error"),
+        ("/another/job", "Disk quota exceeded"),
+    ],
+)
+def test_a_failed_sync_that_harms_no_result_leaves_the_success(task, with_sync, end, name, cause):
+    with_sync(failing_for(name, cause))
     assert end(task).outcome == "succeeded"
+
+
+def test_a_pod_that_is_stopped_while_it_syncs_is_no_success(task, with_sync):
+    with_sync('[ "$1" != -f ] || kill -TERM 0')
+    assert end_in_a_pod(task).outcome == "lost"
+
+
+def test_a_pod_whose_shell_is_busybox_succeeds(task):
+    assert end_in_a_pod(task, (need_program("busybox"), "sh")).outcome == "succeeded"

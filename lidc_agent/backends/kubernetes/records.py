@@ -17,37 +17,34 @@ from pathlib import Path
 
 from lidc_agent.backends import counters, endings
 from lidc_agent.backends.containers import INSIDE as JOB
+from lidc_agent.backends.flushing import FLUSH_RESULTS
 from lidc_agent.backends.interface import Exit, Used, Workspace
 from lidc_agent.backends.kubernetes import streams
-from lidc_agent.backends.local.records import CPU_TICKS, LOG_CUT, UNSAVED
+from lidc_agent.backends.local.records import CPU_TICKS, LOG_CUT, sync
 
 # Where the pod sees them.
 INSIDE = Path("/lidc")
 _START, _EXIT, _COUNTERS = "start", "exit", "counters"
 _BY_THE_AGENT = b"forbidden"
 _LONGEST_BYTES = 4096
-_SYNC = "LC_ALL=C PATH=$PATH:/usr/bin:/bin sync"
+_SYNC = f"PATH=$PATH:/usr/bin:/bin sync {INSIDE}"
 
 # Shell commands. The first fails if the start record exists, and creating it is atomic even on NFS.
-RECORD_START = f"(set -C; echo started >{INSIDE / _START} && {{ {_SYNC} {INSIDE} || :; }}) 2>/dev/null"
+RECORD_START = f"(set -C; echo started >{INSIDE / _START} && {{ {_SYNC} || :; }}) 2>/dev/null"
 HAS_START = f"[ -e {INSIDE / _START} ]"
 
 
 def exit_trap(report: str, is_last: bool = True) -> str:
     """The shell's EXIT trap for job.sh, whose report is in that file. A program that was stopped leaves no record.
 
-    The outputs are synced first, or a node that loses power could leave the record without them. An image may have
-    no `sync`, so only a failed, full or over-quota disk counts against the job. A step before the last leaves a
-    record only if it fails.
+    A step before the last leaves a record only if it fails.
     """
     return f"""\
 lidc_status=$? lidc_report=
-{streams.DRAIN}{counters.PRINT_COUNTERS}\
+{streams.DRAIN}{counters.PRINT_COUNTERS}{FLUSH_RESULTS}\
 lidc_print_counters /sys/fs/cgroup /sys/fs/cgroup/memory /sys/fs/cgroup/cpuacct >>{INSIDE / _COUNTERS}
 if [ -z "$lidc_stopped" ]{"" if is_last else ' && [ "$lidc_status" != 0 ]'}; then
-    if [ "$lidc_status" = 0 ] && ! lidc_line=$({_SYNC} -f {JOB.work} 2>&1); then
-        case $lidc_line in *' error' | *' on device' | *' exceeded') echo "{UNSAVED} ${{lidc_line##*: }}" >&7 ;; esac
-    fi
+    [ "$lidc_status" != 0 ] || lidc_flush_results {JOB.work} {streams.INSIDE}/stdout >&7 || lidc_status=1
     while read -r lidc_line; do
         case $lidc_line in {CPU_TICKS}* | {LOG_CUT}) ;; *) lidc_report=$lidc_line ;; esac
     done <{report}
@@ -69,8 +66,10 @@ def has_started(workspace: Workspace) -> bool:
 def forbid_start(workspace: Workspace) -> bool:
     """Whether the program never started, and now never will. Only for a pod that keeps records."""
     path = folder(workspace) / _START
-    with suppress(OSError), path.open("xb") as file:
-        file.write(_BY_THE_AGENT)
+    with suppress(OSError):
+        with path.open("xb") as file:
+            file.write(_BY_THE_AGENT)
+        sync(str(path.parent))
     return is_forbidden(workspace)
 
 

@@ -26,7 +26,7 @@ SETUP_NO_PROGRAM = "no-program"
 # The first word of a report on what happened after the program had exited. The rest of the line is a detail.
 IDLE = "idle"  # Processes that it had left were ended, and were writing nothing.
 UNFINISHED = "unfinished"  # Those were ended while they may have been writing an output.
-UNSAVED = "unsaved"  # Not all that it wrote to its standard output reached the file.
+UNSAVED = "unsaved"  # Not all that it wrote reached the disk.
 # A line of its own, anywhere in the report: the log could not be written, and lacks something.
 LOG_CUT = "log-cut"
 # Likewise, from job.sh, with a number: the CPU time of the processes that it has waited for.

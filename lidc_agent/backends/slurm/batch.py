@@ -19,9 +19,10 @@ from lidc_agent.apps.command import program_name
 from lidc_agent.apps.definition import App
 from lidc_agent.backends import counters, endings, environment, isolation, job_script
 from lidc_agent.backends.containers import INSIDE
+from lidc_agent.backends.flushing import FLUSH_RESULTS
 from lidc_agent.backends.interface import Exit, Task, Workspace
 from lidc_agent.backends.isolation import Mechanism
-from lidc_agent.backends.local.records import SETUP_READY
+from lidc_agent.backends.local.records import SETUP_READY, sync
 from lidc_agent.backends.slurm import mpi
 from lidc_agent.backends.slurm.jobs import JOB_PREFIX, Listed
 from lidc_agent.backends.slurm.limits import Route, Target
@@ -81,12 +82,6 @@ clean_up() {
     fi
     [ -z "$linked" ] || rm -f "$linked"
 }
-# A node that loses power could otherwise leave a success beside truncated files. Not every file can be synced, so
-# only a failed, full or over-quota disk counts against the job.
-sync_results() {
-    LC_ALL=C find work streams \\( -type f -o -type d \\) -exec sync {} + 2>&1 |
-        sed -En 's/^sync: .*: (.* error|.* on device|.* exceeded)$/unsaved \\1/p' >>report
-}
 linked= has_run= status=
 trap 'clean_up 2>/dev/null' EXIT
 # With an argument, this is one of the other nodes of an MPI job.
@@ -124,10 +119,10 @@ status=$?
 exec 3>&- 4>&-
 # A daemon from a setup line may keep a pipe open for ever.
 await $stdout_relay $stderr_relay
-[ $status != 0 ] || sync_results
+[ $status != 0 ] || lidc_flush_results work streams/stdout >>report || status=1
 finish $status $status
 """
-SCRIPT = f"#!/bin/bash\n{counters.PRINT_COUNTERS}{_BODY}"
+SCRIPT = f"#!/bin/bash\n{counters.PRINT_COUNTERS}{FLUSH_RESULTS}{_BODY}"
 # Slurm's own words in slurm.out, for when it no longer lists the job.
 _TOLD = (
     ("oom.kill|Exceeded job memory limit", "OUT_OF_MEMORY"),
@@ -286,7 +281,11 @@ def forestall(workspace: Workspace) -> bool:
         with suppress(OSError):
             if not claim.is_symlink():
                 (workspace.root / "command").unlink()
-    return not claim.is_symlink() or _is_forestalled(workspace)
+    if claim.is_symlink() and not _is_forestalled(workspace):
+        return False
+    with suppress(OSError):
+        sync(str(workspace.root))
+    return True
 
 
 def _is_forestalled(workspace: Workspace) -> bool:
