@@ -4,9 +4,11 @@ Two guards are not here, since no promise rests on them alone. A runner syncs an
 same one after a power cut, but the home keeps only the first that it hears. A runner refuses a grant from before its
 home's restore, but a restored home counts such a grant as one that may have started.
 
-Three syncs are shown by power cuts of their own instead: the folder's in `Storage.write` and `deny`'s in
-tests/soak/test_disk.py, and that of a batch's change numbers in tests/home/test_batch_followers.py. The simulator has
-its own backend, so the real ones' syncs are shown in tests/backends/test_power_cuts.py.
+Other syncs are shown by power cuts of their own: the folder's in `Storage.write` and `deny`'s in
+tests/soak/test_disk.py, that of a batch's change numbers in tests/home/test_batch_followers.py, and those of TES in
+tests/tes/test_stores.py. The real backends, the work folder and the admin's commands each have a test_power_cuts.py.
+Two syncs of a restore are shown nowhere: that of the database's new name, which the simulated disk does not track, and
+that of the folder which holds the shipped apps' history.
 """
 
 import asyncio

@@ -10,7 +10,9 @@ from lidc_agent.errors import LidcError, UsageError
 from lidc_agent.folder.layout import Folder
 from lidc_agent.tes.stores import https
 from lidc_agent.tes.stores.access import Access, Forbidden, below
+from lidc_agent.tes.stores.disk import DiskPlace
 from lidc_agent.tes.stores.interface import Stop
+from tests.power import power_cut_after
 from tests.tes.servers import WebStore
 
 
@@ -218,3 +220,11 @@ def test_no_store_can_replace_what_the_agent_trusts_or_its_socket(tmp_path):
     for path in (socket, tmp_path / "ca.pem"):
         with pytest.raises(Forbidden, match="the agent's own files"):
             fetch(access, path, tmp_path)
+
+
+def test_an_output_on_disk_outlasts_a_power_cut(tmp_path):
+    (source := tmp_path / "source").write_text("result")
+    (share := tmp_path.resolve() / "share").mkdir()
+    with power_cut_after(share):
+        DiskPlace(share / "new/folder/out", Path.resolve).write(source, Stop())
+    assert (share / "new/folder/out").read_text() == "result"
