@@ -1,6 +1,7 @@
 """An event loop whose clock jumps to the next timer instead of waiting for it, and whose processes can be paused."""
 
 import asyncio
+import math
 import selectors
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +15,10 @@ Arguments = TypeVarTuple("Arguments")
 
 class Stalled(Exception):
     """Everything waits, and no timer is set: in real time this would hang."""
+
+
+class Spinning(Exception):
+    """Work goes on and on while no time passes: in real time this would take a whole processor."""
 
 
 class Crash(asyncio.CancelledError):
@@ -63,10 +68,16 @@ class _Gate:
 
 class _Jumping(selectors.SelectSelector):
     now = 0.0
+    turns_at_this_instant = 0
+    most_turns_at_an_instant = math.inf
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         if timeout is None:
             raise Stalled
+        self.turns_at_this_instant = 0 if timeout else self.turns_at_this_instant + 1
+        if self.turns_at_this_instant > self.most_turns_at_an_instant:
+            self.turns_at_this_instant = 0
+            raise Spinning(f"at {self.now:.3f} s")
         self.now += timeout
         return []
 
@@ -75,6 +86,9 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def __init__(self) -> None:
         self._jumping = _Jumping()
         super().__init__(self._jumping)
+
+    def take_for_spinning(self, turns_at_an_instant: int) -> None:
+        self._jumping.most_turns_at_an_instant = turns_at_an_instant
 
     def time(self) -> float:
         return self._jumping.now

@@ -1,6 +1,7 @@
 """Quotas, what is shown, and fair turns, with real agents on virtual time."""
 
 import asyncio
+import math
 from collections import Counter
 from contextlib import closing
 
@@ -10,11 +11,16 @@ from benchmarks.fair_share import CASES, split
 from lidc_agent.backends.interface import Exit
 from lidc_agent.client.jobs.request import build_request
 from lidc_agent.client.jobs.submission import dry_run
+from lidc_agent.home.scheduler.decide import Scheduler
 from lidc_agent.matching.store import UsageStore
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.control import UsageQuery
+from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.jobs import OVERVIEW
+from lidc_agent.protocol.placement import Room, Wanted
 from lidc_agent.protocol.resources import Resources
+from lidc_agent.runner.capacity import fair_share
+from lidc_agent.runner.capacity.ledger import Ledger
 from simulator.world import until
 from tests.scenes import ONE_SLOT, decline, invited, pair, record, settled, texts, unsent_grant
 
@@ -295,3 +301,50 @@ async def test_a_job_that_suits_a_later_alternative_is_called_back(world):
     await b.allow("a", "[accept]\nshow = [{ Tier = 1, MaxRuntime = '1h' }, { Tier = 2, MaxRuntime = '2h' }]")
     await flood(a, 5, "x", 5, require="TARGET.Tier == 2")
     await until(lambda: len(texts(b)) == 5, 25)
+
+
+async def test_a_home_that_prefers_another_job_to_the_one_that_room_was_kept_for_gets_its_way(
+    world, seldom_probing, monkeypatch
+):
+    monkeypatch.setattr(fair_share, "MOST_TURNS_DECLINED", math.inf)
+    a, b, c = await world.org("a", offers=False), await world.org("b", offers=False), await world.org("c")
+    await world.connect(a, b, c)
+    await c.allow("a", "[accept]\nshare = 100")
+    await flood(b, 1, "first", 10, cpu=4)
+    await asyncio.sleep(1)
+    for number, cpu in enumerate((3, 2, 3)):
+        await flood(a, 1, f"a{number}", 10, cpu=cpu)
+        await asyncio.sleep(1)
+    await flood(b, 20, "small", 9)
+    await until(lambda: "a2" in texts(c), 40)
+    assert [text for text in texts(c) if text.startswith("a")] == ["a0", "a1", "a2"]
+
+
+async def test_a_home_that_keeps_naming_another_job_and_takes_no_slot_loses_its_turn(
+    world, seldom_probing, monkeypatch
+):
+    a, b = await pair(world)
+    await flood(a, 1, "first", 10, cpu=4)
+    await asyncio.sleep(1)
+    for cpu in (3, 4):
+        await flood(a, 1, "waits", 1, cpu=cpu)
+    calls = []
+
+    def fickle(self, cluster, call, now):
+        calls.append(call)
+        return Wanted(0, next((room for room in call.now if room != call.room), None), (1,) * len(call.now))
+
+    monkeypatch.setattr(Scheduler, "called_back", fickle)
+    await asyncio.sleep(15)
+    assert 2 < len(calls) < 20
+
+
+def test_offers_that_were_under_way_together_count_as_one_declined_turn():
+    arbiter = fair_share.Arbiter(Ledger(lambda *_: 0, lambda *_: None), lambda org: None)
+    home = Principal(Org("a", "sha256:" + "0" * 64), "agent", "main")
+    offered, named = rooms = Room("work", Resources(1, 1)), Room("work", Resources(2, 1))
+    for room in rooms:
+        arbiter.wait(home, room, 1, 0, 60)
+    for asked_at in [arbiter.mark() for _ in range(3 * fair_share.MOST_TURNS_DECLINED)]:
+        arbiter.answered(fair_share.Turn(home, offered, rooms, ()), Wanted(0, named, (1, 1)), 1, asked_at, 60)
+    assert arbiter.waits(home, named)

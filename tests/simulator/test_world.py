@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from simulator.loop import Stalled
+from simulator.loop import Spinning, Stalled
 from simulator.world import simulate
 from tests.scenes import ONE_SLOT
 
@@ -28,3 +28,13 @@ def test_a_run_follows_from_its_seed(tmp_path):
 def test_a_hang_is_an_error_and_not_a_wait(tmp_path):
     with pytest.raises(Stalled):
         simulate(lambda world: asyncio.Event().wait(), tmp_path)
+
+
+def test_endless_work_at_one_instant_is_an_error_and_not_a_wait(tmp_path):
+    async def spin(world):
+        asyncio.get_running_loop().take_for_spinning(100)
+        while True:
+            await asyncio.sleep(0)
+
+    with pytest.raises(Spinning):
+        simulate(spin, tmp_path)

@@ -20,6 +20,8 @@ from tests.soak.faults import Faults, WillNotStart
 from tests.soak.overlay import ORG_OF, SHAPES, Terms, start_overlay
 
 CALM_S = 200
+# Turns of the event loop at one instant.
+SPINNING_TURNS = 10_000
 SECRET = b"secret of "
 # The text of a chain's second step, whose program writes that and then the first step's output.
 NEXT = "after "
@@ -126,7 +128,11 @@ def run_trial(seed, templates, root, only=None, shape=None):
     logging.getLogger().addHandler(handler := _Errors(notes.errors))
     try:
         # Leases shorter than a user may set run out in many more of the seeds.
-        with patch("lidc_agent.protocol.request.LEAST_LEASE_S", 1):
+        # And no home here is fickle, so the limit on that would only hide a runner that guesses wrong for ever.
+        with (
+            patch("lidc_agent.protocol.request.LEAST_LEASE_S", 1),
+            patch("lidc_agent.runner.capacity.fair_share.MOST_TURNS_DECLINED", math.inf),
+        ):
             simulate(lambda world: Trial(world, shape, notes, chance).run(templates, only), root, seed)
     except* WillNotStart as errors:
         notes.unstartable += map(str, errors.exceptions)
@@ -145,6 +151,7 @@ class Trial:
 
     async def run(self, templates, only):
         world, notes = self.world, self.notes
+        asyncio.get_running_loop().take_for_spinning(SPINNING_TURNS)
         rtts = {frozenset((x, y)): self.random.choice((1, 20, 150)) for x in ORG_OF for y in ORG_OF}
         world.wires.rtt_ms = lambda x, y: rtts.get(frozenset((x, y)), 10) * (x != y)
         self.machines = await start_overlay(world, templates, self.shape, notes.terms)

@@ -22,6 +22,8 @@ from lidc_agent.protocol.placement import MAX_ROOMS, Room, Wanted
 from lidc_agent.runner.capacity.ledger import Claim, Ledger, Limits
 
 MAX_DEMANDS_PER_ORG = 1024
+# A home that declines more turns in a row leaves the wait list, since each is followed by another at once.
+MOST_TURNS_DECLINED = 8
 
 
 @dataclass(eq=False)
@@ -58,6 +60,8 @@ class Arbiter:
         self.mark = count().__next__
         # By home: the demand that it said it would choose next.
         self._next_choices: dict[Principal, Room] = {}
+        # By home: how many turns it has declined since it last took a slot, and the `mark` of the last of them.
+        self._declined: dict[Principal, tuple[int, int]] = {}
         self._ledger = ledger
         self._limits_of = limits_of
         # The wait list. The home that has gone longest without a turn is first.
@@ -125,8 +129,14 @@ class Arbiter:
     def answered(self, turn: Turn, wanted: Wanted, offered: int, asked_at: int, until: float) -> None:
         """The home has answered a call back. `asked_at` is the `mark` of that call."""
         home, demands = turn.home, self._demands.get(turn.home, {})
+        declined, declined_at = self._declined.pop(home, (0, -1))
+        if asked_at > declined_at:  # Calls that were under way together count as one turn.
+            declined, declined_at = declined + 1, self.mark()
         # A home that neither takes a slot nor names another demand would be called again at once, for ever.
-        is_serious = wanted.slots > 0 or wanted.next not in (None, turn.room)
+        names_another = wanted.next not in (None, turn.room) and declined <= MOST_TURNS_DECLINED
+        is_serious = wanted.slots > 0 or names_another
+        if demands and names_another and not wanted.slots:
+            self._declined[home] = declined, declined_at
         waiting = dict(zip((*turn.fitting, *turn.later), wanted.waiting, strict=False)) if is_serious else {}
         for room in (*turn.fitting, *turn.later):
             if demand := demands.get(room):
@@ -193,6 +203,7 @@ class Arbiter:
             if limits is None or not demands:
                 del self._demands[home]
                 self._next_choices.pop(home, None)
+                self._declined.pop(home, None)
             elif found := [
                 d for d in demands.values() if not self._ledger.over_quota(home.org, d.room, limits)
             ]:
@@ -209,7 +220,9 @@ class Arbiter:
         later += [d.room for d in self._demands[home].values() if self._deserves_quota(d, home, fitting, now)]
         kept_for = [d.room for d in self._quota_kept_for if d.home == home and d.room in fitting]
         self._quota_kept_for = [d for d in self._quota_kept_for if d.home != home or d.room not in fitting]
-        guesses = (saved_for, *kept_for, self._next_choices.get(home), fitting[0])
+        named = self._next_choices.get(home)
+        # A home that has just declined our guess would decline it again, even if room was kept for that.
+        guesses = (named if home in self._declined else None, saved_for, *kept_for, named, fitting[0])
         room = next(guess for guess in guesses if guess and guess in fitting)
         fitting.sort(key=lambda other: other != room)
         return Turn(home, room, tuple(fitting[:MAX_ROOMS]), tuple(later[:MAX_ROOMS]))
