@@ -17,6 +17,8 @@ from tests.lake.scenes import REF, stored
 from tests.power import WorstLuck
 from tests.scenes import backed_up
 
+DATA_BYTES = 100_000
+
 
 def set_up_of(machine):
     paths = (path for name in SET_UP for path in (machine.root / name).iterdir())
@@ -43,15 +45,16 @@ def is_interrupted(machine, command, after_steps, luck):
 
 async def with_a_job_and_data(world):
     a = await world.org("a")
-    await stored(a, 100_000)
+    await stored(a, DATA_BYTES)
     return a, await a.client().wait(await a.client().submit("work"))
 
 
 async def assert_has(machine, job):
     await machine.start()
     assert (await machine.client().status(job)).state == "Completed"
-    assert len(await datasets.get(machine.session(), REF, out := machine.root.with_name("ref"))) == 1
-    shutil.rmtree(out) if out.is_dir() else out.unlink()
+    [path] = await datasets.get(machine.session(), REF, machine.root.with_name("ref"))
+    assert path.stat().st_size == DATA_BYTES
+    path.unlink()
     await machine.kill()
 
 

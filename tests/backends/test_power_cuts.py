@@ -143,7 +143,8 @@ def test_a_job_syncs_its_results_before_it_records_success(task, synced_while, e
 
 def failing_for(name, cause):
     """Like GNU's `sync` on a file system that cannot write that file."""
-    return f"""case " $* " in *" -f "* | *" {name} "*) echo "sync: error syncing '{name}': {cause}" >&2; exit 1 ;; esac"""
+    complaint = f"sync: error syncing '{name}': {cause}"
+    return f'case " $* " in *" -f "* | *" {name} "*) echo "{complaint}" >&2; exit 1 ;; esac'
 
 
 @each_way_to_end

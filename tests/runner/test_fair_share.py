@@ -323,7 +323,7 @@ async def test_a_home_that_prefers_another_job_to_the_one_that_room_was_kept_for
 async def test_a_home_that_keeps_naming_another_job_and_takes_no_slot_loses_its_turn(
     world, seldom_probing, monkeypatch
 ):
-    a, b = await pair(world)
+    a, _ = await pair(world)
     await flood(a, 1, "first", 10, cpu=4)
     await asyncio.sleep(1)
     for cpu in (3, 4):
