@@ -5,6 +5,9 @@ from collections import Counter
 from lidc_agent.protocol.jobs import FINAL
 from tests.soak.overlay import CPUS, ORG_OF
 
+# Of one kind, to one agent. Only probes go on for as long as a seed lasts.
+MOST_CALLS = 600
+
 
 def restarts(notes):
     yield from (f"an agent did not start again: {text}" for text in notes.unstartable)
@@ -130,6 +133,12 @@ def capacity(notes):
             yield f"{start.cluster} ran {cpus} CPUs at {start.at:.2f} s"
 
 
+def no_endless_exchange(notes):
+    for (receiver, kind), count in notes.calls.items():
+        if count > MOST_CALLS and not kind.endswith("/probe"):
+            yield f"{receiver} was sent {kind} {count} times"
+
+
 def calm(notes):
     yield from (f"left behind at {place}" for place in notes.leftovers)
     yield from (f"an agent logged: {text}" for text in notes.errors)
@@ -145,6 +154,7 @@ CHECKERS = (
     reasons,
     quotas,
     capacity,
+    no_endless_exchange,
     calm,
 )
 

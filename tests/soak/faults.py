@@ -10,7 +10,7 @@ from errno import EIO, ENOSPC
 from lidc_agent.admin import backups, restore, retirement
 from lidc_agent.errors import LidcError, Unwritable
 from lidc_agent.host.clock import monotonic
-from lidc_agent.net.name import generic
+from lidc_agent.net.name import generic, to_uri
 from lidc_agent.net.packet import Interest
 from lidc_agent.protocol.jobs import SUBMIT_MANY
 from lidc_agent.protocol.request import COMPUTE
@@ -266,6 +266,14 @@ class Faults:
                 self._recorded[receiver][COMPUTE].append(packet)
             elif sender != receiver or packet.name[-2:-1] == generic(SUBMIT_MANY.verb):
                 self._recorded[receiver][packet.name[:-1]].append(packet)
+
+    def calls(self):
+        """How often each agent was sent each kind of request."""
+        return {
+            (receiver, to_uri(kind)): len(recorded)
+            for receiver, kinds in self._recorded.items()
+            for kind, recorded in kinds.items()
+        }
 
     def _happens(self, kind):
         return self._odds[kind] and self._random.randrange(100) < self._odds[kind]

@@ -28,11 +28,13 @@ from lidc_agent.home.lookup import Lookup
 from lidc_agent.home.reports import ReportHandler
 from lidc_agent.home.status import Statuses
 from lidc_agent.home.store.jobs import JobStore
+from lidc_agent.host.clock import monotonic
 from lidc_agent.host.storage import Storage
 from lidc_agent.overlay.admission import Admission
 from lidc_agent.protocol.request import job_id
 from lidc_agent.rpc import pipeline, transfers
 from lidc_agent.runner import grant_check, workspace
+from lidc_agent.runner.capacity.allocator import Allocator
 from lidc_agent.runner.capacity.ledger import Ledger
 from lidc_agent.runner.events import Durability, Staged
 from lidc_agent.runner.service import Runner
@@ -217,6 +219,18 @@ def restore_forgets_requests(patch):
     patch.setattr(Epochs, "check_made_since_restore", lambda *_: None)
 
 
+def homes_are_called_back_for_ever(patch):
+    call_back = Allocator._call_back
+
+    async def again_and_again(self, offer):
+        while monotonic() < 15:
+            await asyncio.sleep(0.001)
+            await self.is_wanted(offer.first_turn.home, offer.first_turn.room)
+        await call_back(self, offer)
+
+    patch.setattr(Allocator, "_call_back", again_and_again)
+
+
 def _never_synced(patch, is_meant):
     sync = SimStorage.sync
     patch.setattr(SimStorage, "sync", lambda self, path: is_meant(Path(path)) or sync(self, path))
@@ -275,6 +289,7 @@ BREAKAGES = {
     ),
     repeated_requests_are_new: Noticed(checkers.no_second_start, ["replay"]),
     restore_forgets_requests: Noticed(checkers.no_second_start, ["restore"], 0, replace(BUSY, faults=(1, 1))),
+    homes_are_called_back_for_ever: Noticed(checkers.no_endless_exchange, [], 0, BUSY),
     unsynced_backup: Noticed(checkers.restarts, ["restore"], 0, ONE_FAULT),
     unsynced_restore: Noticed(checkers.one_outcome, ["restore"], 39, ONE_FAULT),
 }

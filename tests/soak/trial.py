@@ -106,6 +106,7 @@ class Notes:
     recovered: dict = field(default_factory=dict)
     recovered_until: dict = field(default_factory=dict)
     faults: dict = field(default_factory=dict)
+    calls: dict = field(default_factory=dict)
 
     def may_run(self, plan, cluster):
         within = plan.cpu <= self.terms.most_cpus(cluster, ORG_OF[plan.home])
@@ -170,6 +171,7 @@ class Trial:
         await self._calm(plans)
         await self._pry([plan for plan in plans if plan.output is not None][:1])
         self._look_at_disks()
+        notes.calls = faults.calls()
         if self.shape.has_newcomer:
             await self._welcome_newcomer()
 
