@@ -8,7 +8,7 @@ from lidc_agent.home.job import Awaited, Estimate, JobRecord
 from lidc_agent.home.result_cache import ResultCache
 from lidc_agent.home.scheduler.decide import Scheduler
 from lidc_agent.home.scheduler.estimates import Estimator
-from lidc_agent.home.scheduler.queue import Queue, Target
+from lidc_agent.home.scheduler.queue import LOOKING, Queue, Target
 from lidc_agent.home.store.jobs import JobStore
 from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.overlay.view import View
@@ -130,7 +130,7 @@ class Statuses:
             return f"waiting for an input: {job.awaits[0].cause}"
         if job.attempt is None:
             queue = self.queue_of(job)
-            return queue.reason if queue else self._result_cache.reason_to_wait(job) or job.reason
+            return queue.reason if queue else self._result_cache.reason_to_wait(job) or job.reason or LOOKING
         if not self._view.is_usable(job.attempt.runner):
             refusal = self._rpc.refusal(job.attempt.runner)
             why = f" ({refusal})" if refusal else ""

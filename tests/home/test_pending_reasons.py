@@ -1,7 +1,8 @@
-"""What the admin is told of jobs that are held up."""
+"""What is told of jobs that are held up."""
 
 import asyncio
 
+from lidc_agent.home.result_cache import ResultCache
 from lidc_agent.protocol.resources import Resources
 from simulator.world import until
 
@@ -74,3 +75,17 @@ async def test_an_impossible_requirement_comes_before_the_size_of_another_cluste
     [one] = home.agent.home.pending_reasons()
     told = [(cause, set(map(str, clusters))) for cause, clusters in one.causes.items()]
     assert told == [("job", {"a/main"}), ("size", {"b/main"})]
+
+
+async def test_the_answer_to_a_submission_has_a_reason_though_the_job_was_granted_meanwhile(
+    world, monkeypatch
+):
+    async def slowly_checked(self, job):
+        await asyncio.sleep(0.5)
+        return job
+
+    monkeypatch.setattr(ResultCache, "checked", slowly_checked)
+    home = await world.org("a")
+    await asyncio.sleep(2)
+    job = await home.client().submit("work", {"seconds": 60})
+    assert (len(home.backend.launches), job.reason) == (1, "looking for a cluster")

@@ -24,6 +24,7 @@ from lidc_agent.protocol.placement import Refusal, Room
 # A queue joins the wait lists of this many full clusters. Others are asked only when they announce room.
 MAX_WAIT_LISTS = 8
 _CLUSTERS_IN_SUMMARY = 3
+LOOKING = "looking for a cluster"
 
 
 class QueueKey(NamedTuple):
@@ -126,7 +127,7 @@ class Queue:
     jobs: OrderedDict[str, float] = field(default_factory=OrderedDict)
     matches: Matches = field(default_factory=Matches)
     refusals: Refusals = field(default_factory=Refusals)
-    reason: str = "looking for a cluster"
+    reason: str = LOOKING
 
     @property
     def queued_at(self) -> Principal | None:
