@@ -147,8 +147,9 @@ def step(job: JobRecord, event: Event, now: float) -> JobRecord:
             if job.parts:  # Each part is looked for by itself.
                 return job
             return _note(replace(job, reason=f"{reason}; looking for the job at the runners"), now, reason)
-        case GrantFound(attempt) if not job.final:
-            return _add_found_attempt(job, attempt, now)
+        case GrantFound(attempt, inputs) if not job.final:
+            # It keeps `awaits`, so that a later attempt gets the inputs anew. These may have been lost with the home.
+            return _add_found_attempt(job, attempt, inputs if job.awaits else job.inputs, now)
         case SearchEnded(runner, ending) if job.missing and not job.final:
             return _end_search(replace(job, missing=False), runner, ending, now)
         case (
@@ -175,9 +176,9 @@ def step(job: JobRecord, event: Event, now: float) -> JobRecord:
 def actions(job: JobRecord) -> list[Action]:
     """What the record calls for. That is the same after a restart, and each action is safe to repeat."""
     is_placeable = job.waiting and not (job.awaits or job.missing or job.part)
-    may_move = job.queued and job.request.is_plain and job.returns < MAX_RETURNS
+    may_move = job.queued and job.request.is_plain and job.returns < MAX_RETURNS and not job.awaits
     due = {
-        Action.AWAIT_INPUTS: job.awaits and not job.final,
+        Action.AWAIT_INPUTS: job.awaits and job.waiting,
         Action.PLACE: is_placeable or (may_move and not _may_have_had_its_start(job)),
         Action.SEND_GRANT: job.attempt and job.attempt.phase == "granted" and not job.final,
         Action.RENEW_LEASES: job.unended and not job.final,
@@ -279,9 +280,7 @@ def _step_spare(job: JobRecord, spare: Attempt, event: Event, now: float) -> Job
             return _note(replace(without, to_stop=(*job.to_stop, spare)), now, f"over at {runner}: {reason}")
         case SpareConfirmed(started=started) if job.attempt is None:
             spare = replace(spare, phase="started" if started else "accepted", silent=False)
-            return _note(
-                _resume(replace(without, missing=False, awaits=()), spare), now, f"found at {runner}"
-            )
+            return _note(_resume(replace(without, missing=False), spare), now, f"found at {runner}")
         case SpareConfirmed(started=False):
             text = f"{runner} is back, and has not started it; stopping it there"
             return _note(replace(without, to_stop=(*job.to_stop, spare)), now, text)
@@ -424,14 +423,16 @@ def _take_back(job: JobRecord, now: float, text: str) -> JobRecord:
     return _unknown(job, now) if _may_have_had_its_start(job) else job
 
 
-def _add_found_attempt(job: JobRecord, attempt: Attempt, now: float) -> JobRecord:
+def _add_found_attempt(
+    job: JobRecord, attempt: Attempt, inputs: dict[str, tuple[bytes, ...]], now: float
+) -> JobRecord:
     number = attempt.id.number
     if any(known and known.id.number == number for known in (job.attempt, *job.spares, *job.to_stop)):
         return job
     grants = max(job.grants, number % NUMBERS_PER_EPOCH)
     job = replace(job, attempts=job.attempts + (grants > job.grants), grants=grants)
     sizes = tuple(dict.fromkeys((*job.sizes, attempt.size)))
-    job = replace(job, spares=(*job.spares, attempt), sizes=sizes)
+    job = replace(job, spares=(*job.spares, attempt), sizes=sizes, inputs=inputs)
     return _note(job, now, f"{attempt.runner} has shown an earlier grant")
 
 

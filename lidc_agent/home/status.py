@@ -123,12 +123,12 @@ class Statuses:
     def _reason(self, job: JobRecord) -> str:
         if job.final or job.missing or job.parts:
             return job.reason
-        if outputs := [awaited for awaited in job.awaits if awaited.job]:
-            makers = ", ".join(dict.fromkeys(map(self._maker, outputs[:3])))
-            return f"waiting for the outputs of {makers}{' and others' if outputs[3:] else ''}"
-        if job.awaits:
-            return f"waiting for an input: {job.awaits[0].cause}"
         if job.attempt is None:
+            if outputs := [awaited for awaited in job.awaits if awaited.job]:
+                makers = ", ".join(dict.fromkeys(map(self._maker, outputs[:3])))
+                return f"waiting for the outputs of {makers}{' and others' if outputs[3:] else ''}"
+            if job.awaits:
+                return f"waiting for an input: {job.awaits[0].cause}"
             queue = self.queue_of(job)
             return queue.reason if queue else self._result_cache.reason_to_wait(job) or job.reason or LOOKING
         if not self._view.is_usable(job.attempt.runner):

@@ -293,3 +293,32 @@ async def test_a_cluster_that_was_down_hears_after_a_restore_what_was_taken_back
 
     await b.start()
     await until(lambda: not blobs(b))
+
+
+async def restored_while_its_second_step_runs(world):
+    """In the backup, that step still waits for the first one's output."""
+    a, b = await pair(world)
+    client = a.client()
+    first = await client.submit("work", {"text": "first", "seconds": 5}, require='TARGET.Org == "b"')
+    second = await client.submit("work", {"text": "then ", "seconds": 100, "input": first.output("out.txt")})
+    backup = backed_up(a)
+    await until(lambda: "then " in texts(b))
+    await restored(a, backup)
+    await until(lambda: a.agent.home.jobs[second.id].state == "Running")
+    return a, b, second
+
+
+async def test_a_step_that_is_found_running_after_a_restore_has_the_inputs_of_its_grant(world):
+    a, _, second = await restored_while_its_second_step_runs(world)
+    assert (await a.client().status(second)).reason == "running on b/main"
+    assert (await a.client().wait(second, timeout=200)).state == "Completed"
+    assert a.agent.home.jobs[second.id].inherited_require.expr == 'TARGET.Org == "b"'
+
+
+async def test_a_step_that_is_found_after_a_restore_and_then_lost_waits_for_its_inputs_again(world, tmp_path):
+    a, b, second = await restored_while_its_second_step_runs(world)
+    await asyncio.sleep(60)
+    b.backend.lose_all()
+    assert (await a.client().wait(second, timeout=1000)).state == "Completed"
+    [output] = await a.client().fetch(second, tmp_path / "out")
+    assert output.read_text() == "then first"
