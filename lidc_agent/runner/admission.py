@@ -86,7 +86,7 @@ class Admission:
             return Decision()
         try:
             job = grant.part.gang if grant.part else grant.attempt.job
-            if (grant.part or grant.attempt.number > 1) and (cause := self._attempts.bar_on(job, home)):
+            if cause := self._attempts.bar_on(job, home):
                 raise LidcError(cause)
             work = self._check.examine(grant, granter, home, proof)
         except LidcError as error:

@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from msgspec.structs import replace
 
 from lidc_agent import LidcError
 from lidc_agent.admin import keys, partners, restore
@@ -14,7 +15,18 @@ from lidc_agent.protocol.jobs import OVERVIEW
 from lidc_agent.runner import oversight, store
 from simulator.world import until
 from tests.lake.scenes import stored
-from tests.scenes import backed_up, history, invited, is_call, pair, pass_all, restored, settled
+from tests.scenes import (
+    backed_up,
+    decline,
+    history,
+    invited,
+    is_call,
+    pair,
+    pass_all,
+    restored,
+    settled,
+    unsent_grant,
+)
 
 
 async def here(machine, **wanted):
@@ -305,3 +317,11 @@ async def test_the_admin_lists_and_cancels_more_jobs_than_fit_in_a_packet(world)
     assert sorted(row.id for row in await here(b)) == ids
     ended = await admin(b, control.CANCEL_HERE, CancelHere(HereFilter(tuple(ids * 10))))
     assert sorted(row.id for row in ended.attempts) == ids
+
+
+async def test_a_first_grant_that_comes_after_the_admin_has_cancelled_the_second_is_declined(world):
+    a, b = await pair(world)
+    first = await unsent_grant(a, {"seconds": 100})
+    assert await decline(a, b, replace(first, attempt=replace(first.attempt, number=2))) is None
+    await admin(b, control.CANCEL_HERE, CancelHere(HereFilter((first.attempt.job,))))
+    assert await decline(a, b, first) == "its admin cancelled the job"
