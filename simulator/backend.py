@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from contextvars import Context
+from contextvars import Context, copy_context
 
 from lidc_agent.apps.definition import App
 from lidc_agent.backends import endings
@@ -153,7 +153,9 @@ class SimBackend:
         return True
 
     async def open(self, changed: Callable[[], None]) -> None:
-        self._changed = changed
+        # Whoever changes the backend, what the agent then does belongs to the agent's process.
+        agents = copy_context()
+        self._changed = lambda: agents.copy().run(changed)
 
     async def close(self) -> None:
         pass
