@@ -348,3 +348,24 @@ def test_offers_that_were_under_way_together_count_as_one_declined_turn():
     for asked_at in [arbiter.mark() for _ in range(3 * fair_share.MOST_TURNS_DECLINED)]:
         arbiter.answered(fair_share.Turn(home, offered, rooms, ()), Wanted(0, named, (1, 1)), 1, asked_at, 60)
     assert arbiter.waits(home, named)
+
+
+async def test_two_offers_that_a_home_keeps_declining_do_not_keep_it_from_the_room_of_both(
+    world, seldom_probing, monkeypatch
+):
+    a, _ = await pair(world, nodes=(Resources(3, 16384),))
+    await flood(a, 1, "first", 10, cpu=3)
+    await asyncio.sleep(1)
+    for cpu in (2, 3, 1):
+        await flood(a, 1, "waits", 1, cpu=cpu)
+    offered, rooms = [], {}
+
+    def wants_the_largest(self, cluster, call, now):
+        rooms.update({room.resources.cpu: room for room in call.now})
+        offered.append(call.room.resources.cpu)
+        return Wanted(0, rooms[3] if rooms[3] in call.now else rooms[2], (1,) * len(call.now))
+
+    monkeypatch.setattr(Scheduler, "called_back", wants_the_largest)
+    await asyncio.sleep(15)
+    assert offered[:2] == [2, 1]
+    assert 3 in offered[:8]

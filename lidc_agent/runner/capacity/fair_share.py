@@ -9,6 +9,7 @@ end of jobs about as short as the backfilled ones. So one that waits for a week-
 Quota is kept for a large job in the same way, from the other jobs that count against that quota.
 """
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import count, takewhile
@@ -24,6 +25,8 @@ from lidc_agent.runner.capacity.ledger import Claim, Ledger, Limits
 MAX_DEMANDS_PER_ORG = 1024
 # A home that declines more turns in a row leaves the wait list, since each is followed by another at once.
 MOST_TURNS_DECLINED = 8
+# After this many, it is offered one slot at a time. Two offers could each hold part of the room that it wants.
+CAREFUL_AFTER_DECLINED = 2
 
 
 @dataclass(eq=False)
@@ -62,6 +65,7 @@ class Arbiter:
         self._next_choices: dict[Principal, Room] = {}
         # By home: how many turns it has declined since it last took a slot, and the `mark` of the last of them.
         self._declined: dict[Principal, tuple[int, int]] = {}
+        self._unanswered_slots: Counter[Principal] = Counter()
         self._ledger = ledger
         self._limits_of = limits_of
         # The wait list. The home that has gone longest without a turn is first.
@@ -124,11 +128,13 @@ class Arbiter:
 
     def take_turn(self, turn: Turn) -> None:
         self._demands[turn.home][turn.room].jobs -= 1
+        self._unanswered_slots[turn.home] += 1
         self._demands[turn.home] = self._demands.pop(turn.home)
 
     def answered(self, turn: Turn, wanted: Wanted, offered: int, asked_at: int, until: float) -> None:
         """The home has answered a call back. `asked_at` is the `mark` of that call."""
         home, demands = turn.home, self._demands.get(turn.home, {})
+        self._unanswered_slots -= Counter({home: offered})
         declined, declined_at = self._declined.pop(home, (0, -1))
         if asked_at > declined_at:  # Calls that were under way together count as one turn.
             declined, declined_at = declined + 1, self.mark()
@@ -228,7 +234,8 @@ class Arbiter:
         return Turn(home, room, tuple(fitting[:MAX_ROOMS]), tuple(later[:MAX_ROOMS]))
 
     def _fits(self, demand: _Waiter) -> bool:
-        if demand.jobs <= 0:
+        declined, _ = self._declined.get(demand.home, (0, 0))
+        if demand.jobs <= 0 or (declined >= CAREFUL_AFTER_DECLINED and self._unanswered_slots[demand.home]):
             return False
         return not (
             self._ledger.no_room(demand.home.org, demand.room) or self._is_kept_back(demand.home, demand.room)
