@@ -336,7 +336,7 @@ async def test_a_home_that_keeps_naming_another_job_and_takes_no_slot_loses_its_
 
     monkeypatch.setattr(Scheduler, "called_back", fickle)
     await asyncio.sleep(15)
-    assert 2 < len(calls) < 20
+    assert fair_share.MOST_TURNS_DECLINED < len(calls) < 3 * fair_share.MOST_TURNS_DECLINED
 
 
 def test_offers_that_were_under_way_together_count_as_one_declined_turn():
