@@ -101,10 +101,13 @@ class Reservation(Signable, frozen=True):
 
     KIND = "reservation"
 
+    # The runner chooses it, so that a demand which is replayed after a restart cannot bring a voided slot back.
     nonce: Nonce
     # Identifies the runner's database. It changes after a restore, when the runner no longer knows what it started.
     instance: Count = 0
     count: Annotated[int, Meta(ge=1, le=MAX_BATCH)] = 1
+    # The nonce of the demand that it answers. A call-back answers none.
+    demand: Nonce | None = None
 
     def slots(self) -> list[Slot]:
         return [Slot(slot_nonce(self.nonce, index), self.instance) for index in range(self.count)]

@@ -199,8 +199,8 @@ async def test_reserving_and_never_granting_keeps_nobody_out(world, gives_back, 
 
     async def hoard():
         demand = demand_by(node(m).credential, m.host)
-        if (await reserve(m, b, demand)).reservation:
-            nonces.append(signed.unverified(demand, placement.Demand).nonce)
+        if wire := (await reserve(m, b, demand)).reservation:
+            nonces.append(signed.unverified(wire, placement.Reservation).nonce)
         if gives_back and len(nonces) > 3:
             await node(m).rpc.call(
                 node(b).me,

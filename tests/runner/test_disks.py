@@ -159,13 +159,18 @@ def test_a_runner_that_cannot_write_announces_no_room_and_costs_no_attempt(orgs,
     assert a.json("wait", job)["attempts"] == 1
 
 
-async def test_a_grant_that_was_declined_unwritten_never_starts_even_after_a_restart(world):
+@pytest.mark.parametrize("demand_is_replayed", [False, True])
+async def test_a_grant_that_was_declined_unwritten_never_starts_even_after_a_restart(
+    world, demand_is_replayed
+):
     a, b = await pair(world)
-    grants, call = [], a.agent.overlay.rpc.call
+    grants, demands, call = [], [], a.agent.overlay.rpc.call
 
     async def noting(peer, verb, body, *more, **options):
         if isinstance(body, Grants):
             grants.append(body)
+        if verb is placement.RESERVE:
+            demands.append((body, *more))
         return await call(peer, verb, body, *more, **options)
 
     def full(step):
@@ -180,5 +185,7 @@ async def test_a_grant_that_was_declined_unwritten_never_starts_even_after_a_res
     await b.kill()
     await b.start()
     await asyncio.sleep(5)
+    if demand_is_replayed:
+        assert (await call(b.agent.overlay.me, placement.RESERVE, *demands[0])).reservation
     assert (await call(b.agent.overlay.me, placement.GRANT, grants[0])).decisions[0].refusal
     assert b.backend.launches == []

@@ -107,6 +107,6 @@ class Reserver:
 
     def _open_reservation(self, wire: bytes, demand: Demand) -> tuple[Principal, Reservation]:
         signer, reservation = signed.verify(wire, Reservation, self._keyring, self._host.now())
-        if reservation.nonce != demand.nonce:
+        if reservation.demand != demand.nonce:
             raise LidcError("it answered with a reservation for another request")
         return signer.principal, reservation

@@ -97,6 +97,9 @@ class Allocator:
         self.arbiter.release(key, monotonic(), ran)
         self.offer_room()
 
+    def new_nonce(self) -> bytes:
+        return self._host.secret(16)
+
     def hold_slot(self, home: Principal, nonce: bytes, room: Room) -> None:
         self.claim((home, nonce), home.org, room)
         self._issued[nonce] = None
@@ -185,7 +188,7 @@ class Allocator:
         while (turn := self.arbiter.next_turn(monotonic())) and not self._disk_problem():
             key = turn.home, turn.room
             if key not in offers or offers[key].count == MAX_BATCH:
-                offers[key] = _Offer(turn, self._host.secret(16))
+                offers[key] = _Offer(turn, self.new_nonce())
                 self._offered_at = monotonic()
                 self._tasks.start(self._call_back(offers[key]))
             self.arbiter.take_turn(turn)

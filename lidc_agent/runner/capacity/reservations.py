@@ -116,18 +116,18 @@ class Reservations:
         gets_half = wanted > 1 and not allocator.ledger.holds_any(home.org)
         # The only way to learn how many slots there are is to claim them.
         tried = 2 * wanted if gets_half else wanted
-        count, refusal = 0, None
+        nonce, count, refusal = allocator.new_nonce(), 0, None
         while count < tried and not refusal:
-            allocator.hold_slot(home, slot_nonce(demand.nonce, count), room)
+            allocator.hold_slot(home, slot_nonce(nonce, count), room)
             count += 1
             refusal = allocator.busy(home, room) if count < max(tried, demand.jobs) else None
         if gets_half and count > 1:
             for index in range(count // 2, count):
-                allocator.release_slot(home, slot_nonce(demand.nonce, index), ran=False)
+                allocator.release_slot(home, slot_nonce(nonce, index), ran=False)
             count, refusal = count // 2, None
         if refusal and may_wait:
             allocator.add_to_wait_list(home, room, demand.jobs - count)
-        reservation = Reservation(demand.nonce, allocator.instance, count)
+        reservation = Reservation(nonce, allocator.instance, count, demand.nonce)
         wire = signed.sign(self._credential, reservation, generic(demand.nonce.hex()), with_certs=False)
         return Reserved(wire, refusal if may_wait else None)
 
