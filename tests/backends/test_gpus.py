@@ -157,7 +157,7 @@ def on_a_node(tmp_path, monkeypatch, mechanism, visible, prepare=lambda: None, *
     def run():
         prepare()
         env = {"PATH": os.environ["PATH"], "CUDA_VISIBLE_DEVICES": visible}
-        subprocess.run(["bash", script], cwd=task.workspace.root, env=env)
+        subprocess.run(["bash", script], cwd=task.workspace.root, env=env, start_new_session=True)
 
     with_gpus(tmp_path, run, **machine)
     return logged(task).removesuffix(" --own-gpus\n")

@@ -76,7 +76,9 @@ def test_the_owners_choices_reach_the_pod_and_the_job_stays_until_it_is_forgotte
         "priority_class": "guests",
         "pull_secrets": ("registry",),
     }
-    task = bench.task("id -u; ls /var/run/secrets 2>/dev/null; echo x >/x || true", gpu=1, runtime_s=500)
+    task = bench.task(
+        "id -u; ls /var/run/secrets 2>/dev/null; { echo x >/x; } 2>&1 || true", gpu=1, runtime_s=500
+    )
 
     async def scenario():
         async with bench.opened(**options) as backend:

@@ -55,9 +55,9 @@ def synced_while(with_sync, tmp_path):
 
 
 def prepare_for_slurm(task):
-    """Returns a function that runs the batch script as slurmd would."""
+    """Returns a function that runs the batch script as slurmd would. A job ends all that is left in its group."""
     script = batch.prepare(task, Target(), Route((), None), Wrapping())[-1]
-    return lambda: subprocess.run(["bash", script], cwd=task.workspace.root)
+    return lambda: subprocess.run(["bash", script], cwd=task.workspace.root, start_new_session=True)
 
 
 def test_a_local_success_outlasts_a_power_cut_with_its_results(task, monkeypatch):
