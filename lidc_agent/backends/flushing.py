@@ -6,7 +6,8 @@ from lidc_agent.backends.local.records import UNSAVED
 # the disk, it prints one line for the job's report, and fails.
 #
 # One flush of the whole file system is much faster than one for each file. But its error may be about another
-# job's file, so then the files are asked one by one. Some cannot be flushed at all, and an image may lack the programs.
+# job's file, so after an error each of this job's files is flushed by itself. It is no failure if a file does not
+# support that, or if the image lacks `sync` or `find`.
 FLUSH_RESULTS = f"""\
 lidc_flush_results() {{
     lidc_cause=$(

@@ -148,7 +148,7 @@ def step(job: JobRecord, event: Event, now: float) -> JobRecord:
                 return job
             return _note(replace(job, reason=f"{reason}; looking for the job at the runners"), now, reason)
         case GrantFound(attempt, inputs) if not job.final:
-            # It keeps `awaits`, so that a later attempt gets the inputs anew. These may have been lost with the home.
+            # The grant's inputs may have been lost with the home, so `awaits` stays, and a retry finds them again.
             return _add_found_attempt(job, attempt, inputs if job.awaits else job.inputs, now)
         case SearchEnded(runner, ending) if job.missing and not job.final:
             return _end_search(replace(job, missing=False), runner, ending, now)

@@ -23,7 +23,7 @@ from lidc_agent.protocol.placement import MAX_ROOMS, Room, Wanted
 from lidc_agent.runner.capacity.ledger import Claim, Ledger, Limits
 
 MAX_DEMANDS_PER_ORG = 1024
-# A home that declines more turns in a row leaves the wait list, since each is followed by another at once.
+# A declined turn is followed by another at once. So a home that declines more in a row leaves the wait list.
 MOST_TURNS_DECLINED = 16
 # After this many, it is offered one slot at a time. Two offers could each hold part of the room that it wants.
 CAREFUL_AFTER_DECLINED = 2
