@@ -5,17 +5,26 @@ from lidc_agent.backends.local.records import UNSAVED
 # A shell function. Its arguments are the working folder and the file of the standard output. If they did not reach
 # the disk, it prints one line for the job's report, and fails.
 #
-# One flush of the whole file system is much faster than one for each file. But its error may be about another
-# job's file, so after an error each of this job's files is flushed by itself. It is no failure if a file does not
-# support that, or if the image lacks `sync` or `find`.
+# One flush of the whole file system is much faster than one for each file. But its error may be about another job's
+# file, and BusyBox and Linux before 5.8 report none. In those cases each file is flushed again, for its own error.
+# It is no failure if a file does not support that, or if `sync` is missing or too old to take arguments.
 FLUSH_RESULTS = f"""\
 lidc_flush_results() {{
     lidc_cause=$(
         export LC_ALL=C PATH="$PATH:/usr/bin:/bin"
-        sync -f "$1" 2>/dev/null || find "$@" -type f -exec sync {{}} + 2>&1 | while read -r line; do
+        if command -v find >/dev/null; then
+            sync -f "$1" 2>/dev/null && case $(uname -r; sync --version) in
+            [1-4].* | 5.[0-7].*) ;;
+            *GNU*) exit ;;
+            esac 2>/dev/null
+            find "$@" -type f -exec sync {{}} +
+        else
+            sync "$@"
+            sync -f "$1"
+        fi 2>&1 | while read -r line; do
             case $line in
             *'Invalid argument' | *'not supported' | *'not implemented' | *'Permission denied') ;;
-            *'No such file or directory' | *'not found' | *'ignoring all arguments') ;;
+            *'No such file or directory' | *'not found' | *'ignoring all arguments' | *'invalid option'* | Try*) ;;
             *) printf '%s' "${{line##*: }}" && break ;;
             esac
         done

@@ -16,6 +16,7 @@ from lidc_agent.folder.settings import Settings, read_settings
 from lidc_agent.folder.settings_changes import flattened
 from lidc_agent.folder.store import read_format
 from lidc_agent.host.database_check import DamagedDatabase, check_pages, size_of
+from lidc_agent.host.mounts import network_filesystem
 from lidc_agent.host.schema import MIGRATIONS
 from lidc_agent.host.storage import Database, Storage
 from lidc_agent.net.address import is_address
@@ -26,18 +27,6 @@ from lidc_agent.trust.keystore import Keystore
 _LONGEST_SOCKET = 100
 # Up to this size, the database's pages are checked before it is used. The agent checks a larger one as it runs.
 CHECKED_AT_OPEN_BYTES = 128 * 2**20
-_NETWORK_FILESYSTEMS = (
-    "nfs",
-    "cifs",
-    "smb",
-    "lustre",
-    "gpfs",
-    "beegfs",
-    "ceph",
-    "afs",
-    "fuse.sshfs",
-    "fuse.gluster",
-)
 
 
 class Folder:
@@ -172,7 +161,7 @@ class Folder:
         """Raises DamagedDatabase. A new database is made only for a folder that has never had one."""
         self.require_agent()
         make_private(self.state)
-        if kind := _network_filesystem(self.state):
+        if kind := network_filesystem(self.state):
             raise LidcError(
                 f"{self.state} is on {kind}, where the agent's database is not safe; "
                 f"in {self.settings_path}, set `state` under [folders] to a place on a local disk"
@@ -280,13 +269,3 @@ def make_private(folder: Path) -> None:
         raise LidcError(f"{folder} belongs to another account; run the agent as its owner")
     if found.st_mode & 0o077:
         folder.chmod(0o700)
-
-
-def _network_filesystem(path: Path) -> str | None:
-    import psutil
-
-    mounts = [
-        mount for mount in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(mount.mountpoint)
-    ]
-    kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
-    return kind if kind.startswith(_NETWORK_FILESYSTEMS) else None

@@ -20,6 +20,7 @@ from tests.backends.jobs import SIZE, make_app, stage
 from tests.isolation import break_bubblewrap, isolation_by
 from tests.lab import images
 from tests.lab.clusters import BUSYBOX
+from tests.processes import eventually
 from tests.requirements import need_program
 
 # Tests of one cluster share it, and so run in one process, one after another.
@@ -151,6 +152,19 @@ def kubernetes_bench(space):
         return KubernetesBackend(KubernetesOptions(**given), most, "tested", space.lake)
 
     return Bench(space.lake, make, BUSYBOX)
+
+
+def finished_unwatched(space, bench, *tasks):
+    async def launch():
+        async with bench.opened() as backend:
+            for task in tasks:
+                await backend.launch(task)
+
+    def has_ended(job):
+        return {"Complete", "Failed"} & {c["type"] for c in job["status"].get("conditions", ())}
+
+    asyncio.run(launch())
+    eventually(lambda: all(map(has_ended, space.items("jobs"))))
 
 
 def only_seq(root):

@@ -15,7 +15,14 @@ from lidc_agent.backends.kubernetes.objects import Object
 from lidc_agent.backends.options import KubernetesOptions, NodeSize, SlurmOptions, Toleration
 from lidc_agent.protocol.resources import UNLIMITED, Resources
 from lidc_agent.runner.capacity.packing import Packing
-from tests.backends.benches import UNTIL_RELEASED, kubernetes_bench, logged, on_kubernetes, only_seq
+from tests.backends.benches import (
+    UNTIL_RELEASED,
+    finished_unwatched,
+    kubernetes_bench,
+    logged,
+    on_kubernetes,
+    only_seq,
+)
 from tests.backends.jobs import until
 from tests.lab import images
 from tests.lab.clusters import BUSYBOX, NODE_IP
@@ -366,19 +373,6 @@ def test_our_own_withdrawal_before_a_restart_is_not_taken_for_the_admins_cancel(
         space.kubectl("delete", "jobs", "--all", "--cascade=foreground")
     ended = bench.run(task, launch=False).exit
     assert (ended.outcome, ended.by_admin) == ("withdrawn", False), ended
-
-
-def finished_unwatched(space, bench, *tasks):
-    async def launch():
-        async with bench.opened() as backend:
-            for task in tasks:
-                await backend.launch(task)
-
-    def has_ended(job):
-        return {"Complete", "Failed"} & {c["type"] for c in job["status"].get("conditions", ())}
-
-    asyncio.run(launch())
-    eventually(lambda: all(map(has_ended, space.items("jobs"))))
 
 
 def image_with(space, shell):

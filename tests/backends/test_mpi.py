@@ -111,3 +111,25 @@ def test_a_node_has_a_slot_for_each_cpu_asked_for_and_its_step_ends_before_the_j
     assert logged(task) == "node slots=1\nnode2 slots=1\n"
     sacct = "sacct", "-nP", f"--jobs={batch.job_id(task.workspace)}.0", "--format=State,AllocCPUS"
     assert eventually(lambda: "RUNNING" not in (row := slurm.run(*sacct)) and row) == "COMPLETED|3\n"
+
+
+@only("slurm-sandbox")
+@pytest.mark.parametrize(
+    ("on_node2", "cause"),
+    [
+        ("true", None),
+        ("echo 'sync: out: Disk quota exceeded' >&2", "Disk quota exceeded"),
+        ("kill -KILL 0", "one of its other nodes did not confirm the flush"),
+    ],
+)
+def test_a_job_succeeds_only_once_each_node_has_flushed(bench, tmp_path, monkeypatch, on_node2, cause):
+    (tmp_path / "bin").mkdir()
+    note = f'[ "$1" != -f ] || [ -e exit ] || [ ! -s work/out ] || echo $SLURMD_NODENAME >>{tmp_path}/flushed'
+    (tmp_path / "bin/sync").write_text(f"#!/bin/sh\n{note}\n[ $SLURMD_NODENAME != node2 ] || {on_node2}\n")
+    (tmp_path / "bin/sync").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=":")
+    task = bench.task('$OMPI_MCA_plm_rsh_agent node2 "hostname >out"', nodes=2)
+    ended = bench.run(task, partition="main").exit
+    assert (tmp_path / "flushed").read_text().split() == ["node", "node2"]
+    assert ended.outcome == ("lost" if cause else "succeeded")
+    assert not cause or f"could not be saved: {cause};" in ended.reason

@@ -138,7 +138,7 @@ each_way_to_end = pytest.mark.parametrize("end", [end_on_slurm, end_in_a_pod])
 def test_a_job_syncs_its_results_before_it_records_success(task, synced_while, end):
     synced = synced_while("[ -s streams/stdout ] && [ ! -e exit ] && [ ! -e records/exit ]")
     assert end(task).outcome == "succeeded"
-    assert synced() == ["-f work"]
+    assert synced() == ["-f work", "--version", "work/a/b/out streams/stdout"]
 
 
 def failing_for(name, cause):
@@ -156,6 +156,26 @@ def test_a_job_whose_results_do_not_reach_the_disk_is_no_success(task, with_sync
     ended = end(task)
     assert ended.outcome == "lost"
     assert f"what sh wrote could not be saved: {cause};" in ended.reason
+
+
+@each_way_to_end
+@pytest.mark.parametrize(
+    ("linux", "maker", "looks_at_each_file"),
+    [
+        ("6.1.0", "BusyBox", True),
+        ("4.18.0-553.el8", "GNU", True),
+        ("5.4.0", "GNU", True),
+        ("5.14.0", "GNU", False),
+    ],
+)
+def test_each_file_is_synced_if_the_sync_of_a_file_system_could_hide_a_refusal(
+    task, with_sync, tmp_path, end, linux, maker, looks_at_each_file
+):
+    refusal = failing_for("work/a/b/out", "Input/output error")
+    with_sync(f"case $1 in -f) ;; --version) echo {maker} ;; *) {refusal} ;; esac")
+    (tmp_path / "bin/uname").write_text(f"#!/bin/sh\necho {linux}\n")
+    (tmp_path / "bin/uname").chmod(0o755)
+    assert ("could not be saved: Input/output error;" in end(task).reason) == looks_at_each_file
 
 
 @each_way_to_end
@@ -180,3 +200,27 @@ def test_a_pod_that_is_stopped_while_it_syncs_is_no_success(task, with_sync):
 
 def test_a_pod_whose_shell_is_busybox_succeeds(task):
     assert end_in_a_pod(task, (need_program("busybox"), "sh")).outcome == "succeeded"
+
+
+def lacking(program):
+    """A shell to which the program seems to be missing."""
+    hide = f'command() {{ [ "$2" != {program} ] && builtin command "$@"; }}; {program}() {{ return 127; }}; eval "$2"'
+    return "bash", "-c", hide, "bash"
+
+
+@pytest.mark.parametrize(
+    ("said", "outcome"),
+    [
+        ("sync: error syncing 'work': No space left on device", "lost"),
+        ("sync: invalid option -- 'f'\nTry 'sync --help' for more information.", "succeeded"),
+    ],
+)
+def test_a_pod_without_find_goes_by_the_sync_of_the_file_system(task, with_sync, said, outcome):
+    with_sync(f'[ "$1" != -f ] || {{ echo "{said}" >&2; exit 1; }}')
+    assert end_in_a_pod(task, lacking("find")).outcome == outcome
+
+
+@pytest.mark.parametrize(("missing", "has_flushed"), [("find", True), ("sync", False)])
+def test_a_pod_says_whether_it_could_flush(task, missing, has_flushed):
+    assert end_in_a_pod(task, lacking(missing)).outcome == "succeeded"
+    assert pod_records.has_flushed(task.workspace) == has_flushed

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from lidc_agent.backends import endings
 from lidc_agent.backends.interface import Exit, Wish, Workspace
-from lidc_agent.backends.kubernetes import logs, pods, records
+from lidc_agent.backends.kubernetes import logs, pods, records, unflushed
 from lidc_agent.backends.kubernetes.api import Api, ApiError, is_transient, retrying_if
 from lidc_agent.backends.kubernetes.manifest import ATTEMPT_LABEL, job_name
 from lidc_agent.backends.kubernetes.objects import Event, Job, Object, Page, Part, Pod
@@ -125,8 +125,10 @@ class Following:
         used = await asyncio.to_thread(records.used, self._workspace)
         ended = replace(ended, backend_id=last.metadata.name if last else self._name, used=used)
         if last and has_started and pods.ran_s(last):
-            return replace(ended, ran_s=pods.ran_s(last), ended_at=pods.ended_at(last))
-        return ended
+            ended = replace(ended, ran_s=pods.ran_s(last), ended_at=pods.ended_at(last))
+        if ended.outcome != "succeeded" or await asyncio.to_thread(records.has_flushed, self._workspace):
+            return ended
+        return await unflushed.confirm(self._api, self._workspace, self._requested.program, ended, last)
 
     async def _by_records(self, ended: Exit, last: Pod | None) -> Exit:
         """Kubernetes knows of no result, or of no start. The volume may know better."""

@@ -25,6 +25,8 @@ from lidc_agent.backends.local.records import CPU_TICKS, LOG_CUT, sync
 # Where the pod sees them.
 INSIDE = Path("/lidc")
 _START, _EXIT, _COUNTERS = "start", "exit", "counters"
+# Says that the image has `sync`. It is written before the flush, so that it reaches the disk with the results.
+_CAN_FLUSH = "can-flush"
 _BY_THE_AGENT = b"forbidden"
 _LONGEST_BYTES = 4096
 _SYNC = f"PATH=$PATH:/usr/bin:/bin sync {INSIDE}"
@@ -44,7 +46,10 @@ lidc_status=$? lidc_report=
 {streams.DRAIN}{counters.PRINT_COUNTERS}{FLUSH_RESULTS}\
 lidc_print_counters /sys/fs/cgroup /sys/fs/cgroup/memory /sys/fs/cgroup/cpuacct >>{INSIDE / _COUNTERS}
 if [ -z "$lidc_stopped" ]{"" if is_last else ' && [ "$lidc_status" != 0 ]'}; then
-    [ "$lidc_status" != 0 ] || lidc_flush_results {JOB.work} {streams.INSIDE}/stdout >&7 || lidc_status=1
+    if [ "$lidc_status" = 0 ]; then
+        (PATH=$PATH:/usr/bin:/bin && command -v sync >/dev/null && : >{INSIDE / _CAN_FLUSH})
+        lidc_flush_results {JOB.work} {streams.INSIDE}/stdout >&7 || lidc_status=1
+    fi
     while read -r lidc_line; do
         case $lidc_line in {CPU_TICKS}* | {LOG_CUT}) ;; *) lidc_report=$lidc_line ;; esac
     done <{report}
@@ -92,6 +97,11 @@ def ending(workspace: Workspace, program: str) -> Exit | None:
         ran_s=max(0.0, ended_at - started_at),
         ended_at=ended_at,
     )
+
+
+def has_flushed(workspace: Workspace) -> bool:
+    """Whether a pod that succeeded has flushed its results by itself."""
+    return _read(folder(workspace) / _CAN_FLUSH) is not None
 
 
 def used(workspace: Workspace) -> Used:

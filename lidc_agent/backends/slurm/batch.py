@@ -85,6 +85,10 @@ clean_up() {
 linked= has_run= status=
 trap 'clean_up 2>/dev/null' EXIT
 # With an argument, this is one of the other nodes of an MPI job.
+if [ "$1" = flush ]; then
+    lidc_flush_results work streams/stdout
+    exit
+fi
 if [ "$1" ]; then
     works "$1" || { echo lidc-unfit; exit 1; }
     link_alias
@@ -120,6 +124,7 @@ exec 3>&- 4>&-
 # A daemon from a setup line may keep a pipe open for ever.
 await $stdout_relay $stderr_relay
 [ $status != 0 ] || lidc_flush_results work streams/stdout >>report || status=1
+[ $status != 0 ] || [ ! -e nodes.sh ] || flush_nodes >>report || status=1
 finish $status $status
 """
 SCRIPT = f"#!/bin/bash\n{counters.PRINT_COUNTERS}{FLUSH_RESULTS}{_BODY}"

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from lidc_agent.backends import environment
 from lidc_agent.backends.interface import Task, Workspace
+from lidc_agent.backends.local.records import UNSAVED
 
 # The batch script's part. It is run before the job's command, and leaves with status 1 if a node is unfit.
 START_NODES = """\
@@ -18,6 +19,15 @@ START_NODES = """\
 end_nodes() {
     for commands in "${fifos[@]}"; do printf '\\nlidc-end\\n' >&$commands & done
     await "${steps[@]}"
+}
+# Each node has its own cache of what its ranks wrote. Like `lidc_flush_results`, this prints the cause of a failure.
+flush_nodes() {
+    local said list=${others//$'\\n'/,}
+    said=$(srun --quiet --overlap --mpi=none --nodes=${#steps[@]} --ntasks=${#steps[@]} --nodelist="$list" \\
+        --export=ALL --cpus-per-task="$SLURM_CPUS_PER_TASK" /bin/bash job.sh flush </dev/null) && return
+    said=${said%%$'\\n'*}
+    echo "${said:-$unsaved one of its other nodes did not confirm the flush}"
+    return 1
 }
 mkdir tmp/.nodes
 printf '%s slots=%s\\n' "$HOSTNAME" "$slots" >tmp/.nodes/hostfile
@@ -78,7 +88,7 @@ def install(task: Task) -> None:
     (workspace.inputs / _LAUNCHER_NAME).write_text(_LAUNCHER)
     (workspace.inputs / _LAUNCHER_NAME).chmod(0o755)
     # Not SLURM_CPUS_PER_TASK, which Slurm raises to meet MaxMemPerCPU.
-    (workspace.root / "nodes.sh").write_text(f"slots={task.resources.cpu}\n{START_NODES}")
+    (workspace.root / "nodes.sh").write_text(f"slots={task.resources.cpu} unsaved={UNSAVED}\n{START_NODES}")
     (workspace.root / "progress.nodes").write_text("\n")
 
 

@@ -1,0 +1,89 @@
+"""A pod whose image cannot flush its results, on a real Kubernetes."""
+
+import errno
+import json
+import os
+import time
+from datetime import UTC, datetime
+
+import psutil
+import pytest
+
+from lidc_agent.backends.kubernetes import unflushed
+from tests.backends.benches import finished_unwatched, kubernetes_bench, on_kubernetes
+from tests.lab import images
+from tests.power import opened_path
+from tests.requirements import need_program
+
+pytestmark = on_kubernetes
+
+
+def without_sync(root):
+    (images.busybox(root) / "bin/sync").unlink()
+    (root / "bin/sh").unlink()  # BusyBox's own shell would still find its `sync`.
+    images.add_program(root, need_program("dash"), "bin/sh")
+    return root
+
+
+@pytest.fixture
+def bench(space):
+    return kubernetes_bench(space)
+
+
+@pytest.fixture
+def task(space, bench):
+    """It has succeeded while the agent was down."""
+    task = bench.task(
+        "echo result >out; mkfifo fifo", image=space.cluster.load("localhost/no-sync:1", without_sync)
+    )
+    finished_unwatched(space, bench, task)
+    return task
+
+
+def outcome(bench, task):
+    return bench.run(task, launch=False).exit.outcome
+
+
+def test_the_agent_flushes_in_its_place_and_sees_a_refusal(bench, task, monkeypatch):
+    assert outcome(bench, task) == "succeeded"
+
+    def fsync(descriptor):
+        if opened_path(descriptor) == task.workspace.work / "out":
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    ended = bench.run(task, launch=False).exit
+    assert (ended.outcome, "could not be saved: Input/output error" in ended.reason) == ("lost", True), ended
+
+
+def test_it_is_lost_if_the_machine_with_its_disk_has_restarted_since(space, bench, task, monkeypatch):
+    flushing = bench.task("echo result >out")
+    finished_unwatched(space, bench, flushing)
+    monkeypatch.setattr(psutil, "boot_time", time.time)
+    assert (outcome(bench, task), outcome(bench, flushing)) == ("lost", "succeeded")
+    monkeypatch.setattr(unflushed, "network_filesystem", lambda path: "ceph")
+    assert outcome(bench, task) == "succeeded"
+
+
+def test_it_is_lost_if_its_node_has_not_been_ready_ever_since(space, bench, task):
+    def date_readiness(moment):
+        ready = {"type": "Ready", "lastTransitionTime": moment}
+        patch = json.dumps({"status": {"conditions": [ready]}})
+        space.kubectl("patch", "node", "node", "--subresource=status", "-p", patch)
+
+    [node] = space.items("nodes")
+    [before] = (c["lastTransitionTime"] for c in node["status"]["conditions"] if c["type"] == "Ready")
+    date_readiness(datetime.fromtimestamp(int(time.time()) + 1, UTC).isoformat())
+    try:
+        assert outcome(bench, task) == "lost"
+    finally:
+        date_readiness(before)
+
+
+def test_with_its_pod_gone_it_succeeds_only_if_no_other_machine_could_cache_its_results(
+    space, bench, task, monkeypatch
+):
+    space.kubectl("delete", "pods", "--all")
+    for kind, expected in ((None, "succeeded"), ("nfs4", "succeeded"), ("lustre", "lost")):
+        monkeypatch.setattr(unflushed, "network_filesystem", lambda path, kind=kind: kind)
+        assert outcome(bench, task) == expected, kind
