@@ -369,3 +369,25 @@ async def test_two_offers_that_a_home_keeps_declining_do_not_keep_it_from_the_ro
     await asyncio.sleep(15)
     assert offered[:2] == [2, 1]
     assert 3 in offered[:8]
+
+
+async def test_a_home_that_is_offered_one_slot_at_a_time_keeps_its_share(world, seldom_probing, monkeypatch):
+    a, b = await world.org("a", offers=False), await world.org("b", offers=False)
+    c = await world.org("c", nodes=(Resources(16, 10**6),))
+    await world.connect(a, b, c)
+    await c.allow("a", "[accept]\nshare = 100")
+    await flood(b, 1, "first", 60, cpu=16)
+    await asyncio.sleep(1)
+    for cpu in (1, 2):
+        await flood(a, 20, "a", 1000, cpu=cpu)
+    await flood(b, 20, "b", 1000)
+    called_back, declines = Scheduler.called_back, iter(range(fair_share.CAREFUL_AFTER_DECLINED))
+
+    def declines_at_first(self, cluster, call, now):
+        if len(call.now) > 1 and next(declines, None) is not None:
+            return Wanted(0, next(room for room in call.now if room != call.room), (20,) * len(call.now))
+        return called_back(self, cluster, call, now)
+
+    monkeypatch.setattr(Scheduler, "called_back", declines_at_first)
+    await asyncio.sleep(90)
+    assert sum(task.resources.cpu for _, task in c.backend.launches if task.values["text"][0][0] == "a") >= 14

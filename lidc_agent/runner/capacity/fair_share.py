@@ -180,6 +180,8 @@ class Arbiter:
         if awaited := self._awaited:
             listed = awaited in contending.get(awaited.home, ())
             if listed and not self._ledger.no_room(awaited.home.org, awaited.room):
+                if self._must_answer_first(awaited.home):
+                    return None
                 self._awaited = None
                 if self._fits(awaited):
                     return self._turn(awaited.home, contending[awaited.home], now, awaited.room)
@@ -194,7 +196,7 @@ class Arbiter:
                     (demand for demand in passed if self._is_worth_awaiting(demand, now)), None
                 )
             if any(map(self._fits, contending[home])):
-                return self._turn(home, contending[home], now)
+                return None if self._must_answer_first(home) else self._turn(home, contending[home], now)
             passed += contending[home]
         return None
 
@@ -233,9 +235,13 @@ class Arbiter:
         fitting.sort(key=lambda other: other != room)
         return Turn(home, room, tuple(fitting[:MAX_ROOMS]), tuple(later[:MAX_ROOMS]))
 
+    def _must_answer_first(self, home: Principal) -> bool:
+        """It is offered one slot at a time. The homes behind it wait meanwhile, or they would take its share."""
+        declined, _ = self._declined.get(home, (0, 0))
+        return declined >= CAREFUL_AFTER_DECLINED and self._unanswered_slots[home] > 0
+
     def _fits(self, demand: _Waiter) -> bool:
-        declined, _ = self._declined.get(demand.home, (0, 0))
-        if demand.jobs <= 0 or (declined >= CAREFUL_AFTER_DECLINED and self._unanswered_slots[demand.home]):
+        if demand.jobs <= 0:
             return False
         return not (
             self._ledger.no_room(demand.home.org, demand.room) or self._is_kept_back(demand.home, demand.room)
