@@ -92,10 +92,8 @@ def _row(attempt: Attempt, located: Located) -> AttemptHere:
     elif attempt.started:
         state, reason = "Running", "being stopped" if attempt.stopping else ""
     else:
-        state, reason = (
-            "Pending",
-            attempt.queued or (attempt.staging and f"fetching inputs: {attempt.staging}"),
-        )
+        fetching = attempt.staging and f"fetching inputs: {attempt.staging}"
+        state, reason = "Pending", attempt.queued or fetching or "starting"
     return AttemptHere(
         attempt.id.job,
         attempt.id.number,

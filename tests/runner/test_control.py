@@ -14,6 +14,7 @@ from lidc_agent.protocol.control import CancelHere, HereFilter, HerePage, Pause,
 from lidc_agent.protocol.jobs import OVERVIEW
 from lidc_agent.runner import oversight, store
 from simulator.world import until
+from tests.home.test_result_cache import caching
 from tests.lake.scenes import stored
 from tests.scenes import (
     backed_up,
@@ -325,3 +326,11 @@ async def test_a_first_grant_that_comes_after_the_admin_has_cancelled_the_second
     assert await decline(a, b, replace(first, attempt=replace(first.attempt, number=2))) is None
     await admin(b, control.CANCEL_HERE, CancelHere(HereFilter((first.attempt.job,))))
     assert await decline(a, b, first) == "its admin cancelled the job"
+
+
+async def test_an_attempt_that_is_neither_queued_nor_fetching_has_a_reason(world):
+    a, b = await caching(world)
+    b.backend.identifies_in_s = 20
+    await a.client().submit("work", {"seconds": 100})
+    await asyncio.sleep(3)
+    assert [(row.state, row.reason) for row in await here(b)] == [("Pending", "starting")]
