@@ -9,7 +9,7 @@ from functools import partial
 from itertools import compress
 
 from lidc_agent.errors import LidcError
-from lidc_agent.home.events import Ended, LeaseExpired, NodeSilence, SpareConfirmed, Started
+from lidc_agent.home.events import Ended, LeaseExpired, NodeSilence, Queued, SpareConfirmed, Started
 from lidc_agent.home.job import Attempt, JobRecord
 from lidc_agent.home.store.jobs import JobStore
 from lidc_agent.host.clock import monotonic
@@ -96,9 +96,10 @@ class Leases:
             renewed = await self._rpc.call(runner, RENEW_LEASES, renewal)
             answers = dict(zip(renewal.attempts, renewed.started, strict=False))
             on_silent_nodes = set(compress(renewal.attempts, renewed.silent))
+            queued = set(compress(renewal.attempts, renewed.queued))
             cause = "it has not confirmed the grant"
         except LidcError:
-            answers, on_silent_nodes, cause = {}, set(), "it was out of touch"
+            answers, on_silent_nodes, queued, cause = {}, set(), set(), "it was out of touch"
         for asked in attempts:
             key, job = asked.id, self._jobs[asked.id.job]
             attempt = None if job.final else job.attempt_at(key, runner)
@@ -115,6 +116,8 @@ class Leases:
                 elif started and asked.phase != "started":  # We may have lost that news in a power cut.
                     with self._jobs.transaction(synced=False):
                         self._jobs.apply(job.id, Started(key.number))
+                elif key in queued and attempt.phase == "accepted":  # It was a spare when that news came.
+                    self._jobs.apply(job.id, Queued(key.number, "it has yet to get a node"))
             elif gone := self._view.has_gone(runner):
                 self._jobs.apply(job.id, Ended(key.number, "lost", gone))
             elif key in answers and started is None and (is_spare or asked.phase != "granted"):

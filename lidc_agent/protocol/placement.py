@@ -305,6 +305,8 @@ class RenewedLeases(Model, frozen=True):
     started: Annotated[tuple[bool | None, ...], Meta(max_length=MAX_RENEWALS)]
     # For each, whether its node is out of touch. Such an attempt's lease is not renewed.
     silent: Annotated[tuple[bool, ...], Meta(max_length=MAX_RENEWALS)] = ()
+    # For each, whether it waits in the runner's own queue.
+    queued: Annotated[tuple[bool, ...], Meta(max_length=MAX_RENEWALS)] = ()
 
 
 class InputId(Model, frozen=True):

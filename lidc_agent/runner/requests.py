@@ -72,6 +72,7 @@ class HomeRequests:
         return RenewedLeases(
             started=tuple(attempt.started if attempt else None for attempt in found),
             silent=tuple(attempt is not None and attempt.silent for attempt in found),
+            queued=tuple(attempt is not None and bool(attempt.queued) for attempt in found),
         )
 
     async def _collect(self, asked: Asked[Collect]) -> Ticket:
