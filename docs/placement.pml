@@ -133,6 +133,15 @@ end:
      /* A crash. The attempt was written down as launched, so it is never launched again. */
   :: d_step { FAULT(ATTEMPT.phase == Launching || ATTEMPT.phase == Running);
               ATTEMPT.phase = Lost; used[ATTEMPT.runner]-- }
+     /* The disk is full, so the runner declines by forgetting the slot. */
+  :: d_step { FAULT(MAY_GRANT && ATTEMPT.phase == Held);
+              ATTEMPT.phase = 0; ATTEMPT.declined = 1; used[ATTEMPT.runner]-- }
+#ifdef SLOT_ISSUED_AGAIN
+  :: d_step { FAULT(ATTEMPT.offered && ATTEMPT.phase == 0); ATTEMPT.phase = Held; used[ATTEMPT.runner]++ }
+#endif
+#ifdef FAILED_SYNC_DECLINED
+  :: d_step { FAULT(MAY_GRANT && ATTEMPT.phase == Held); ATTEMPT.phase = Admitted; ATTEMPT.declined = 1 }
+#endif
 #ifdef LAUNCH_NOT_WRITTEN_FIRST
   :: d_step { FAULT(ATTEMPT.phase == Running); ATTEMPT.phase = Admitted }
 #endif

@@ -35,6 +35,10 @@ class Unwritable(NoRoom):
     """The agent's database took no write. Nothing was changed, and the same may work later."""
 
 
+class WriteInDoubt(Unwritable):
+    """A commit failed at its sync. This run does not see it, but the next may, unless another commit succeeds first."""
+
+
 class InTheWay(LidcError):
     """Nothing was written, because a file of the user's would have been lost."""
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
+from lidc_agent.errors import Unwritable, WriteInDoubt
 from lidc_agent.host.storage import Database, Storage
 from simulator.durability import Durability
 
@@ -20,7 +21,11 @@ class SimStorage(Storage):
         self.files: Durability | None = None
         # Not that of the real disk, on which a run from a seed must not depend.
         self.room_bytes = PLENTY_BYTES
+        # Asked at each synced commit. Once it says yes, the database takes no more writes until `mend`.
+        self.fails_sync: Callable[[], bool] = lambda: False
         self._compact = compact
+        # By database whose sync has failed: its content with that commit.
+        self._in_doubt: dict[Path, bytes] = {}
         # By database that has unsynced commits: its content at the last synced one.
         self._as_synced: dict[Path, bytes] = {}
 
@@ -39,6 +44,21 @@ class SimStorage(Storage):
         changes = connection.total_changes
         yield
         if synced and connection.total_changes != changes:
+            self._as_synced.pop(path, None)
+
+    def may_fail_commit(self, path: Path, connection: sqlite3.Connection, is_synced: bool) -> None:
+        if path in self._in_doubt:
+            raise Unwritable("the disk has failed")
+        if is_synced and self.fails_sync():
+            self._in_doubt[path] = connection.serialize()
+            raise WriteInDoubt("the disk has failed at a sync")
+
+    def mend(self) -> None:
+        """For a stopped agent. As with SQLite, its next run finds the commit whose sync failed."""
+        self.fails_sync = lambda: False
+        while self._in_doubt:
+            path, content = self._in_doubt.popitem()
+            path.write_bytes(content)
             self._as_synced.pop(path, None)
 
     def sync_commits(self, path: Path) -> None:
@@ -70,6 +90,7 @@ class _WatchedDatabase(Database):
         if self._connection.in_transaction or statement.startswith(("SELECT", "PRAGMA", "BEGIN")):
             return super().execute(statement, *values)
         self._storage.on_step("write")
+        self._storage.may_fail_commit(self._path, self._connection, is_synced=False)
         with self._storage.commit(self._path, self._connection, synced=True):
             cursor = super().execute(statement, *values)
         self._storage.on_step("written")
@@ -83,6 +104,7 @@ class _WatchedDatabase(Database):
         with self._storage.commit(self._path, self._connection, synced), super().transaction(synced):
             yield
             self._storage.on_step("write")
+            self._storage.may_fail_commit(self._path, self._connection, synced)
         self._storage.on_step("written")
 
     def _sync_log(self) -> None:

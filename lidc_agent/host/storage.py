@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lidc_agent.errors import LidcError, Unwritable
+from lidc_agent.errors import LidcError, Unwritable, WriteInDoubt
 from lidc_agent.host.database_check import DamagedDatabase, as_damage
 from lidc_agent.host.formats import steps_after
 from lidc_agent.host.schema import MIGRATIONS
@@ -194,7 +194,11 @@ class Database:
 def _explained(error: sqlite3.OperationalError) -> Exception:
     if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
         return Unwritable("the disk that holds the agent's state is full; its admin must make room")
-    if error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_READONLY):
+    kind = error.sqlite_errorcode & 0xFF
+    # A failed write leaves no whole commit in the log. Any other I/O error may have come after the last write.
+    if kind == sqlite3.SQLITE_IOERR and error.sqlite_errorcode != sqlite3.SQLITE_IOERR_WRITE:
+        return WriteInDoubt(str(_unwritable(error)))
+    if kind in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_READONLY):
         return _unwritable(error)
     return error
 

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from typing import NamedTuple
 
-from lidc_agent.errors import LidcError, Unwritable
+from lidc_agent.errors import LidcError, Unwritable, WriteInDoubt
 from lidc_agent.host.audit import Audit
 from lidc_agent.protocol.calls import Proof
 from lidc_agent.protocol.identity import Org, Principal
@@ -50,6 +50,8 @@ class Admission:
         self._disks = disks
         self._audit = audit
         self._declines_of_outsiders: Counter[Org] = Counter()
+        # Their acceptance failed, but a restart may yet find it in the database, and launch them.
+        self._in_doubt: set[AttemptId] = set()
 
     async def grant(self, asked: Asked[Grants]) -> Decisions:
         grants = [read_request_body(wire, Grant) for wire in asked.body.grants]
@@ -116,9 +118,12 @@ class Admission:
             if not isinstance(error, Unwritable):
                 raise
             self._disks.failed("its database cannot be written")
+            if isinstance(error, WriteInDoubt):
+                self._in_doubt.update(grant.attempt for grant, _, work in verdicts if isinstance(work, Work))
             return {
                 verdict.grant.attempt: self._decline_unwritten(verdict.grant, error) for verdict in verdicts
             }
+        self._in_doubt.clear()
         for grant, _, work in verdicts:
             if isinstance(work, Work):
                 log.info("accepted job %s of %s: %s, %s", grant.attempt.job, work.owner, work.app, work.size)
@@ -129,7 +134,7 @@ class Admission:
 
     def _decline_unwritten(self, grant: Grant, error: Unwritable) -> Decision:
         """A decline promises that the grant will never start. We cannot write that down, so we void its slot."""
-        if not grant.instance:
+        if not grant.instance or grant.attempt in self._in_doubt:
             return Decision(error=str(error))
         self._allocator.void_slot(grant.reservation)
         return Decision(Refusal(str(error), busy=True))

@@ -57,6 +57,8 @@ def test_no_job_starts_too_often_and_each_gets_one_final_state(tmp_path, setting
         ("GRANT_NOT_WRITTEN_FIRST", "starts"),
         ("LAUNCH_NOT_WRITTEN_FIRST", "starts"),
         ("SETTLED_ATTEMPT_FORGOTTEN", "starts"),
+        ("SLOT_ISSUED_AGAIN", "starts"),
+        ("FAILED_SYNC_DECLINED", "starts"),
         ("UNSEEN_MEANS_UNSTARTED", "starts"),
         ("LATE_RESULT_COUNTS", "state"),
         ("OLD_EPOCH_ADMITTED RETRIES=1", "counted"),

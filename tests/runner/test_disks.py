@@ -15,6 +15,7 @@ from lidc_agent.errors import Unwritable
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.placement import Grants
 from simulator.world import until
+from tests.home.test_result_cache import caching
 from tests.processes import SHELL_APP, eventually
 from tests.requirements import need_root
 from tests.scenes import pair
@@ -189,3 +190,15 @@ async def test_a_grant_that_was_declined_unwritten_never_starts_even_after_a_res
         assert (await call(b.agent.overlay.me, placement.RESERVE, *demands[0])).reservation
     assert (await call(b.agent.overlay.me, placement.GRANT, grants[0])).decisions[0].refusal
     assert b.backend.launches == []
+
+
+async def test_a_grant_whose_acceptance_failed_at_the_sync_is_not_declined(world):
+    a, b, c = await caching(world, "c")
+    job = await a.client().submit("work", {"seconds": 10}, retries=0, rank='TARGET.Org == "b"')
+    b.disk.fails_sync = lambda: a.agent.home.jobs[job.id].attempt is not None
+    await asyncio.sleep(20)
+    await b.kill()
+    b.disk.mend()
+    await b.start()
+    assert (await a.client().wait(job, timeout=100)).state == "Completed"
+    assert (len(b.backend.launches), len(c.backend.launches)) == (1, 0)

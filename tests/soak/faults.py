@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 LONGEST_S = (0.3, 1.0, 5.0, 12.0)
 OF_MACHINES = (
     *("kill", "crash", "crash", "power", "power", "power", "power_after_news"),
-    *("freeze", "disk", "full", "skew", "node", "queue"),
+    *("freeze", "disk", "failed_sync", "full", "skew", "node", "queue"),
 )
 OF_LINKS = ("cut", "cut_one_way", "loss", "duplication", "reordering", "replay")
 # Of each kind of request.
@@ -150,6 +150,15 @@ class Faults:
         machine.disk.on_step = step
         await asyncio.sleep(for_s)
         machine.disk.on_step = lambda step: None
+
+    async def failed_sync(self, machine, for_s):
+        """One of its next commits fails at the sync, and then all do. After a restart, that commit is there."""
+        left = iter(range(self._random.randint(0, 5), -1, -1))
+        machine.disk.fails_sync = lambda: not next(left)
+        await asyncio.sleep(1.5 + for_s)
+        await machine.kill()
+        machine.disk.mend()
+        await _start(machine)
 
     async def full(self, machine, for_s):
         """Free space may not show it, as under a quota. The database may be on another disk, or have pages to spare."""
