@@ -33,7 +33,7 @@ from lidc_agent.host.storage import Storage
 from lidc_agent.overlay.admission import Admission
 from lidc_agent.protocol.request import job_id
 from lidc_agent.rpc import pipeline, transfers
-from lidc_agent.runner import grant_check, workspace
+from lidc_agent.runner import admission, grant_check, workspace
 from lidc_agent.runner.capacity.allocator import Allocator
 from lidc_agent.runner.capacity.ledger import Ledger
 from lidc_agent.runner.events import Durability, Staged
@@ -187,6 +187,10 @@ def repeated_grants_are_new(patch):
     patch.setattr(AttemptStore, "stored", lambda self, home, key: None)
 
 
+def failed_syncs_are_taken_for_failed_writes(patch):
+    patch.setattr(admission, "WriteInDoubt", ())
+
+
 def tells_the_end_before_it_syncs(patch):
     """Only the commit that gives a job its final state is left unsynced."""
     commit = Collector._commit
@@ -283,6 +287,9 @@ BREAKAGES = {
     bars_are_forgotten: Noticed(checkers.admins_are_obeyed, [], 8, BUSY),
     standby_is_not_awaited: Noticed(checkers.one_outcome, ["retire"], shape=WITH_STANDBY),
     repeated_grants_are_new: Noticed(checkers.no_second_start, ["power"], 18),
+    failed_syncs_are_taken_for_failed_writes: Noticed(
+        checkers.no_second_start, ["failed_sync"], 65, SHAPES[5]
+    ),
     regrant_on_silence: Noticed(checkers.no_second_start, ["cut"], 0, SHAPES[1]),
     tells_the_end_before_it_syncs: Noticed(
         checkers.one_outcome, ["power_after_news"], 3, replace(SMALL, users_wait=True)
