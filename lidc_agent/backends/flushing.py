@@ -7,7 +7,8 @@ from lidc_agent.backends.local.records import UNSAVED
 #
 # One flush of the whole file system is much faster than one for each file. But its error may be about another job's
 # file, and BusyBox and Linux before 5.8 report none. In those cases each file is flushed again, for its own error.
-# It is no failure if a file does not support that, or if `sync` is missing or too old to take arguments.
+# Without `find`, any error of the file system counts. It is no failure if a file does not support a flush, or if
+# `sync` is missing or too old to take arguments.
 FLUSH_RESULTS = f"""\
 lidc_flush_results() {{
     lidc_cause=$(
@@ -23,9 +24,9 @@ lidc_flush_results() {{
             sync -f "$1"
         fi 2>&1 | while read -r line; do
             case $line in
-            *'Invalid argument' | *'not supported' | *'not implemented' | *'Permission denied') ;;
-            *'No such file or directory' | *'not found' | *'ignoring all arguments' | *'invalid option'* | Try*) ;;
-            *) printf '%s' "${{line##*: }}" && break ;;
+            *'Invalid argument' | *[Nn]'ot supported' | *'not implemented' | *'Permission denied' | *'too long') ;;
+            *'No such file or directory' | *'not found' | *'ignoring all arguments' | *'invalid option'*) ;;
+            sync:*) printf '%s' "${{line##*: }}" && break ;;
             esac
         done
     ) || lidc_cause='the job was stopped meanwhile'

@@ -16,7 +16,7 @@ from lidc_agent.folder.settings import Settings, read_settings
 from lidc_agent.folder.settings_changes import flattened
 from lidc_agent.folder.store import read_format
 from lidc_agent.host.database_check import DamagedDatabase, check_pages, size_of
-from lidc_agent.host.mounts import network_filesystem
+from lidc_agent.host.mounts import NETWORK_FILESYSTEMS, filesystem_of
 from lidc_agent.host.schema import MIGRATIONS
 from lidc_agent.host.storage import Database, Storage
 from lidc_agent.net.address import is_address
@@ -161,7 +161,7 @@ class Folder:
         """Raises DamagedDatabase. A new database is made only for a folder that has never had one."""
         self.require_agent()
         make_private(self.state)
-        if kind := network_filesystem(self.state):
+        if (kind := filesystem_of(self.state)).startswith(NETWORK_FILESYSTEMS):
             raise LidcError(
                 f"{self.state} is on {kind}, where the agent's database is not safe; "
                 f"in {self.settings_path}, set `state` under [folders] to a place on a local disk"

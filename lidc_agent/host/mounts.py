@@ -1,8 +1,8 @@
-"""Tells a network file system from a disk of this machine."""
+"""Tells a network file system from a disk of this machine. A type that is in neither list could be either."""
 
 from pathlib import Path
 
-_NETWORK_FILESYSTEMS = (
+NETWORK_FILESYSTEMS = (
     "nfs",
     "cifs",
     "smb",
@@ -14,14 +14,14 @@ _NETWORK_FILESYSTEMS = (
     "fuse.sshfs",
     "fuse.gluster",
 )
+LOCAL_FILESYSTEMS = ("ext", "xfs", "btrfs", "zfs", "f2fs", "overlay", "tmpfs")
 
 
-def network_filesystem(path: Path) -> str | None:
-    """The type of the file system that holds the path, or None if it is local."""
+def filesystem_of(path: Path) -> str:
+    """Its type, which may go on after one of the names above, as `nfs4` does."""
     import psutil
 
     mounts = [
         mount for mount in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(mount.mountpoint)
     ]
-    kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
-    return kind if kind.startswith(_NETWORK_FILESYSTEMS) else None
+    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""

@@ -184,12 +184,20 @@ def test_each_file_is_synced_if_the_sync_of_a_file_system_could_hide_a_refusal(
     [
         ("work/a/b/out", "Invalid argument"),
         ("work/a/b/out", "Permission denied"),
+        ("work/a/b/out", "Not supported"),
+        ("work/a/b/out", "File name too long"),
         ("streams/stderr", "Input/output error"),
         ("/another/job", "Disk quota exceeded"),
     ],
 )
 def test_a_failed_sync_that_harms_no_result_leaves_the_success(task, with_sync, end, name, cause):
     with_sync(failing_for(name, cause))
+    assert end(task).outcome == "succeeded"
+
+
+@each_way_to_end
+def test_a_warning_of_the_loader_is_no_refusal(task, with_sync, end):
+    with_sync("echo 'ERROR: ld.so: object x.so cannot be preloaded: ignored.' >&2")
     assert end(task).outcome == "succeeded"
 
 

@@ -45,12 +45,16 @@ def outcome(bench, task):
 
 
 def test_the_agent_flushes_in_its_place_and_sees_a_refusal(bench, task, monkeypatch):
-    assert outcome(bench, task) == "succeeded"
 
     def fsync(descriptor):
         if opened_path(descriptor) == task.workspace.work / "out":
             raise OSError(errno.EIO, os.strerror(errno.EIO))
 
+    def unsupported(descriptor):
+        raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+
+    monkeypatch.setattr(os, "fsync", unsupported)
+    assert outcome(bench, task) == "succeeded"
     monkeypatch.setattr(os, "fsync", fsync)
     ended = bench.run(task, launch=False).exit
     assert (ended.outcome, "could not be saved: Input/output error" in ended.reason) == ("lost", True), ended
@@ -61,7 +65,7 @@ def test_it_is_lost_if_the_machine_with_its_disk_has_restarted_since(space, benc
     finished_unwatched(space, bench, flushing)
     monkeypatch.setattr(psutil, "boot_time", time.time)
     assert (outcome(bench, task), outcome(bench, flushing)) == ("lost", "succeeded")
-    monkeypatch.setattr(unflushed, "network_filesystem", lambda path: "ceph")
+    monkeypatch.setattr(unflushed, "filesystem_of", lambda path: "ceph")
     assert outcome(bench, task) == "succeeded"
 
 
@@ -84,6 +88,6 @@ def test_with_its_pod_gone_it_succeeds_only_if_no_other_machine_could_cache_its_
     space, bench, task, monkeypatch
 ):
     space.kubectl("delete", "pods", "--all")
-    for kind, expected in ((None, "succeeded"), ("nfs4", "succeeded"), ("lustre", "lost")):
-        monkeypatch.setattr(unflushed, "network_filesystem", lambda path, kind=kind: kind)
+    for kind, expected in (("xfs", "succeeded"), ("nfs4", "succeeded"), ("fuse.juicefs", "lost")):
+        monkeypatch.setattr(unflushed, "filesystem_of", lambda path, kind=kind: kind)
         assert outcome(bench, task) == expected, kind

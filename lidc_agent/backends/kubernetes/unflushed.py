@@ -5,9 +5,10 @@ its own mount, and then makes sure that the node has been up since the pod ended
 """
 
 import asyncio
+import errno
 import os
-import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import psutil
@@ -17,10 +18,15 @@ from lidc_agent.backends.interface import Exit, Workspace
 from lidc_agent.backends.kubernetes import pods
 from lidc_agent.backends.kubernetes.api import Api, ApiError, is_transient, retrying_if
 from lidc_agent.backends.kubernetes.objects import Node, Page, Pod
-from lidc_agent.backends.local.records import UNSAVED
-from lidc_agent.host.mounts import network_filesystem
+from lidc_agent.backends.local.records import UNSAVED, sync
+from lidc_agent.host.mounts import LOCAL_FILESYSTEMS, NETWORK_FILESYSTEMS, filesystem_of
 
-_IN_DOUBT = "its node may have lost power before the outputs were flushed; an image with a shell and `sync` avoids that"
+_IN_DOUBT = (
+    "its pod could not flush the outputs to disk, as in an image with no shell or `sync`, "
+    "and its node has since restarted or gone"
+)
+# The file cannot be reached, or its file system has no such thing as a flush.
+_HARMLESS = (errno.EACCES, errno.ENOENT, errno.ENAMETOOLONG, errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 
 
 async def confirm(api: Api, workspace: Workspace, program: str, success: Exit, pod: Pod | None) -> Exit:
@@ -37,41 +43,51 @@ async def confirm(api: Api, workspace: Workspace, program: str, success: Exit, p
 
 
 def _flush(workspace: Workspace) -> None:
-    for top in (workspace.work, workspace.streams):
-        for _, _, names, folder in os.fwalk(top):
-            for name in names:
-                with suppress(PermissionError):
-                    if stat.S_ISREG(os.stat(name, dir_fd=folder, follow_symlinks=False).st_mode):
-                        _flush_file(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder))
-            os.fsync(folder)
+    folders = [str(workspace.work), str(workspace.streams)]
+    while folders:
+        with _ignoring_harmless_errors(), os.scandir(folder := folders.pop()) as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(entry.path)
+                elif entry.is_file(follow_symlinks=False):
+                    _flush_file(entry.path)
+            sync(folder)
 
 
-def _flush_file(descriptor: int) -> None:
+def _flush_file(path: str) -> None:
+    with _ignoring_harmless_errors(), open(path, "rb", buffering=0) as file:
+        # A read makes a file system such as CephFS fetch what another machine still caches.
+        os.pread(file.fileno(), 1, max(0, os.fstat(file.fileno()).st_size - 1))
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def _ignoring_harmless_errors() -> Iterator[None]:
     try:
-        # A read makes a shared file system fetch what another machine still caches.
-        os.pread(descriptor, 1, max(0, os.fstat(descriptor).st_size - 1))
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        yield
+    except OSError as error:
+        if error.errno not in _HARMLESS:
+            raise
 
 
 async def _has_stayed_up(api: Api, workspace: Workspace, node: str | None, since: float) -> bool:
-    shared_by = await asyncio.to_thread(network_filesystem, workspace.root)
-    # On a local disk, the node is this machine. Kubernetes may not have noticed a quick restart.
-    if shared_by is None and psutil.boot_time() > since:
+    filesystem = await asyncio.to_thread(filesystem_of, workspace.root)
+    # The results may have been in this machine's memory, and Kubernetes does not notice a quick restart.
+    if not filesystem.startswith(NETWORK_FILESYSTEMS) and psutil.boot_time() > since:
         return False
-    if node is None:
-        # The pod is gone, perhaps with its node. Only NFS flushes a file as soon as it is closed.
-        return shared_by is None or shared_by.startswith("nfs")
     try:
-        async for trial in retrying_if(is_transient):
-            with trial:
-                found = await api.call(
-                    "GET", "/api/v1/nodes", Page[Node], fieldSelector=f"metadata.name={node}"
-                )
+        found = await _find_node(api, node) if node else None
     except ApiError:
         return True  # We may not list nodes.
-    return any(_is_ready_since(each, since) for each in found.items)
+    # Of the shared file systems, only NFS flushes a file as soon as it is closed.
+    return _is_ready_since(found, since) if found else filesystem.startswith(("nfs", *LOCAL_FILESYSTEMS))
+
+
+async def _find_node(api: Api, name: str) -> Node | None:
+    async for trial in retrying_if(is_transient):
+        with trial:
+            found = await api.call("GET", "/api/v1/nodes", Page[Node], fieldSelector=f"metadata.name={name}")
+    return next(iter(found.items), None)
 
 
 def _is_ready_since(node: Node, since: float) -> bool:

@@ -23,10 +23,11 @@ end_nodes() {
 # Each node has its own cache of what its ranks wrote. Like `lidc_flush_results`, this prints the cause of a failure.
 flush_nodes() {
     local said list=${others//$'\\n'/,}
+    # Before Slurm 22.05, a step waits for the memory and GPUs that another holds.
+    end_nodes
     said=$(srun --quiet --overlap --mpi=none --nodes=${#steps[@]} --ntasks=${#steps[@]} --nodelist="$list" \\
         --export=ALL --cpus-per-task="$SLURM_CPUS_PER_TASK" /bin/bash job.sh flush </dev/null) && return
-    said=${said%%$'\\n'*}
-    echo "${said:-$unsaved one of its other nodes did not confirm the flush}"
+    grep -m 1 "^$unsaved " <<<"$said" || echo "$unsaved one of its other nodes did not confirm the flush"
     return 1
 }
 mkdir tmp/.nodes
