@@ -17,7 +17,7 @@ from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.control import UsageQuery
 from lidc_agent.protocol.identity import Org, Principal
 from lidc_agent.protocol.jobs import OVERVIEW
-from lidc_agent.protocol.placement import Room, Wanted
+from lidc_agent.protocol.placement import CALL_BACK, Room, Wanted
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.runner.capacity import fair_share
 from lidc_agent.runner.capacity.ledger import Ledger
@@ -381,13 +381,18 @@ async def test_a_home_that_is_offered_one_slot_at_a_time_keeps_its_share(world, 
     for cpu in (1, 2):
         await flood(a, 20, "a", 1000, cpu=cpu)
     await flood(b, 20, "b", 1000)
-    called_back, declines = Scheduler.called_back, iter(range(fair_share.CAREFUL_AFTER_DECLINED))
+    call, offers = c.agent.overlay.rpc.call, []
 
-    def declines_at_first(self, cluster, call, now):
-        if len(call.now) > 1 and next(declines, None) is not None:
-            return Wanted(0, next(room for room in call.now if room != call.room), (20,) * len(call.now))
-        return called_back(self, cluster, call, now)
+    async def declines_at_first(peer, verb, body, *more, **options):
+        if verb is CALL_BACK and peer == a.agent.overlay.me:
+            offers.append(body)
+            if len(offers) <= fair_share.CAREFUL_AFTER_DECLINED:
+                return Wanted(0, next(room for room in body.now if room != body.room), (20,) * len(body.now))
+            await asyncio.sleep(1)
+        return await call(peer, verb, body, *more, **options)
 
-    monkeypatch.setattr(Scheduler, "called_back", declines_at_first)
-    await asyncio.sleep(90)
+    monkeypatch.setattr(c.agent.overlay.rpc, "call", declines_at_first)
+    await until(lambda: len(offers) > fair_share.CAREFUL_AFTER_DECLINED, 100)
+    await flood(b, 1, "new", 1000, cpu=14)
+    await asyncio.sleep(30)
     assert sum(task.resources.cpu for _, task in c.backend.launches if task.values["text"][0][0] == "a") >= 14

@@ -166,7 +166,9 @@ class Arbiter:
             if (d.home, d.room) != (home, room)
         )
         contested = any(
-            self._is_worth_awaiting(demand, now) or self._deserves_quota(demand, home, [room], now)
+            self._is_worth_awaiting(demand, now)
+            or self._deserves_quota(demand, home, [room], now)
+            or (self._must_answer_first(demand.home) and self._fits(demand))
             for demand in others
         )
         return "it is busy, and others wait for their turn" if contested else None
