@@ -43,8 +43,8 @@ class Accounting:
             self._usage.add("received", attempt.id, attempt.runner, *used)
         if is_result and job.request.is_plain:
             self._estimator.note_run(job, attempt, ran_s)
-            # An attempt from before a recovery may have read other inputs than those that the job has found since.
-            if not job.recovered or job.base < attempt.id.number <= job.base + job.grants:
-                self._result_cache.remember(job, attempt.runner, ending.app, ending.installation)
+            self._result_cache.remember(
+                job.as_read_by(attempt), attempt.runner, ending.app, ending.installation
+            )
             if ending.cached and ending.outputs:
                 self._holders.note(self._me, ending.outputs.digest, attempt.runner)

@@ -170,7 +170,6 @@ class GrantFound:
     """A runner has shown a grant that the record lacks."""
 
     attempt: Attempt
-    inputs: dict[str, tuple[bytes, ...]]
 
 
 @dataclass(frozen=True)

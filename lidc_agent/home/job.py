@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from msgspec.structs import replace
+
 from lidc_agent.apps.references import output_of
 from lidc_agent.lake.access.permits import Right, inherited_require, name_in, right_of, rules_of
 from lidc_agent.matching.rules import all_of
@@ -92,6 +94,8 @@ class Attempt(Model, frozen=True):
     silent: bool = False
     # Which attempt it is as users count them, from 1. It is 0 if that is not known.
     ordinal: int = 0
+    # For one that was found at its runner, what its grant had. The job's own inputs may have been made again since.
+    inputs: dict[str, tuple[bytes, ...]] | None = None
 
 
 class AttemptLog(Model, frozen=True):
@@ -311,6 +315,10 @@ class JobRecord(Model, frozen=True):
     @property
     def rights(self) -> list[Right]:
         return [right_of(wire) for wires in self.inputs.values() for wire in wires if wire]
+
+    def as_read_by(self, attempt: Attempt) -> "JobRecord":
+        """The job with the inputs that this attempt was given."""
+        return replace(self, inputs=attempt.inputs) if attempt.inputs else self
 
     @property
     def uploads(self) -> list[Right]:

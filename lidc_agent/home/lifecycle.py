@@ -147,9 +147,9 @@ def step(job: JobRecord, event: Event, now: float) -> JobRecord:
             if job.parts:  # Each part is looked for by itself.
                 return job
             return _note(replace(job, reason=f"{reason}; looking for the job at the runners"), now, reason)
-        case GrantFound(attempt, inputs) if not job.final:
+        case GrantFound(attempt) if not job.final:
             # The grant's inputs may have been lost with the home, so `awaits` stays, and a retry finds them again.
-            return _add_found_attempt(job, attempt, inputs if job.awaits else job.inputs, now)
+            return _add_found_attempt(job, attempt, now)
         case SearchEnded(runner, ending) if job.missing and not job.final:
             return _end_search(replace(job, missing=False), runner, ending, now)
         case (
@@ -358,7 +358,7 @@ def _is_result(job: JobRecord, ended: Ended) -> bool:
 
 
 def _conclude(job: JobRecord, attempt: Attempt, ended: Ended, now: float) -> JobRecord:
-    job = replace(job, attempt=replace(attempt, phase="ended"), exit_code=ended.exit_code)
+    job = replace(job.as_read_by(attempt), attempt=replace(attempt, phase="ended"), exit_code=ended.exit_code)
     # If this attempt printed nothing, an earlier one's log must not pass for its own.
     job = _with_remains(_keeping_log(job, None, {}, None), ended)
     if ended.outcome == "failed":
@@ -423,16 +423,14 @@ def _take_back(job: JobRecord, now: float, text: str) -> JobRecord:
     return _unknown(job, now) if _may_have_had_its_start(job) else job
 
 
-def _add_found_attempt(
-    job: JobRecord, attempt: Attempt, inputs: dict[str, tuple[bytes, ...]], now: float
-) -> JobRecord:
+def _add_found_attempt(job: JobRecord, attempt: Attempt, now: float) -> JobRecord:
     number = attempt.id.number
     if any(known and known.id.number == number for known in (job.attempt, *job.spares, *job.to_stop)):
         return job
     grants = max(job.grants, number % NUMBERS_PER_EPOCH)
     job = replace(job, attempts=job.attempts + (grants > job.grants), grants=grants)
     sizes = tuple(dict.fromkeys((*job.sizes, attempt.size)))
-    job = replace(job, spares=(*job.spares, attempt), sizes=sizes, inputs=inputs)
+    job = replace(job.as_read_by(attempt) if job.awaits else job, spares=(*job.spares, attempt), sizes=sizes)
     return _note(job, now, f"{attempt.runner} has shown an earlier grant")
 
 

@@ -7,7 +7,7 @@ from tests.home.test_result_cache import CACHED
 from tests.scenes import backed_up, restored, texts
 
 
-async def test_its_result_is_not_cached_under_inputs_that_it_never_read(world, seldom_probing, tmp_path):
+async def test_its_result_is_not_put_down_to_inputs_that_it_never_read(world, seldom_probing, tmp_path):
     a, b, c = await world.org("a", offers=False), await world.org("b"), await world.org("c")
     for runner in (b, c):
         (runner.folder.apps / "step.toml").write_text(CACHED.replace('name = "work"', 'name = "step"'))
@@ -34,6 +34,8 @@ async def test_its_result_is_not_cached_under_inputs_that_it_never_read(world, s
     again = await a.client().wait(await a.client().submit("step", params, require="true"), timeout=4000)
     outputs = [(await a.client().fetch(job, tmp_path / job.id))[0].read_text() for job in (second, again)]
     assert outputs == ["then old", "then new"]
+    [old], [new] = (a.agent.home.jobs[job.id].rights for job in (second, again))
+    assert old.manifest.digest != new.manifest.digest
 
 
 async def test_one_that_waits_in_a_runners_queue_still_moves_to_free_room(world):

@@ -160,8 +160,8 @@ class Takeover:
                 replace(job, sample=None if grant.part else body.sample, part=grant.part),
                 "its home had lost its record",
             )
-        attempt = Attempt(key, runner, grant.reservation, size, "accepted", since=now)
-        self._jobs.apply(key.job, GrantFound(attempt, grant.inputs))
+        attempt = Attempt(key, runner, grant.reservation, size, "accepted", since=now, inputs=grant.inputs)
+        self._jobs.apply(key.job, GrantFound(attempt))
 
     def _is_unknown(self, job_id: str) -> bool:
         return not (self._jobs.get(job_id) or self._jobs.was_removed(job_id))
