@@ -269,7 +269,9 @@ BREAKAGES = {
     unsynced_lake_folder: Noticed(checkers.one_outcome, ["power"], 1),
     files_are_written_in_place: Noticed(checkers.restarts, ["power"]),
     unsynced_file_content: Noticed(checkers.restarts, ["power"]),
-    unsynced_removal_of_strays: Noticed(checkers.calm, None, 178, SHAPES[8]),
+    unsynced_removal_of_strays: Noticed(
+        checkers.calm, ["restore", *["power"] * 4], 56, replace(BUSY, faults=(1, 1))
+    ),
     everyone_is_allowed: Noticed(checkers.both_sides_agree, [], 3),
     nothing_is_sealed: Noticed(checkers.privacy, []),
     anyone_may_ask: Noticed(checkers.privacy, []),
