@@ -94,7 +94,8 @@ class Attempt(Model, frozen=True):
     silent: bool = False
     # Which attempt it is as users count them, from 1. It is 0 if that is not known.
     ordinal: int = 0
-    # For one that was found at its runner, what its grant had. The job's own inputs may have been made again since.
+    # Set if the attempt was found at its runner after a recovery: the inputs in its grant. An earlier step may have
+    # run again since, so these can differ from the job's.
     inputs: dict[str, tuple[bytes, ...]] | None = None
 
 

@@ -18,7 +18,7 @@ LOCAL_FILESYSTEMS = ("ext", "xfs", "btrfs", "zfs", "f2fs", "overlay", "tmpfs")
 
 
 def filesystem_of(path: Path) -> str:
-    """Its type, which may go on after one of the names above, as `nfs4` does."""
+    """The type of the file system that holds the path. Compare it by prefix, since NFS may be `nfs4`."""
     import psutil
 
     mounts = [

@@ -50,7 +50,7 @@ class Admission:
         self._disks = disks
         self._audit = audit
         self._declines_of_outsiders: Counter[Org] = Counter()
-        # Their acceptance failed, but a restart may yet find it in the database, and launch them.
+        # Attempts whose acceptance failed at the sync. A restart may still find them in the database and launch them.
         self._in_doubt: set[AttemptId] = set()
 
     async def grant(self, asked: Asked[Grants]) -> Decisions:

@@ -78,7 +78,7 @@ async def _has_stayed_up(api: Api, workspace: Workspace, node: str | None, since
     try:
         found = await _find_node(api, node) if node else None
     except ApiError:
-        return True  # We may not list nodes.
+        return True  # The agent lacks the right to list nodes, so it cannot tell.
     # Of the shared file systems, only NFS flushes a file as soon as it is closed.
     return _is_ready_since(found, since) if found else filesystem.startswith(("nfs", *LOCAL_FILESYSTEMS))
 

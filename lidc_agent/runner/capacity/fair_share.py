@@ -238,7 +238,7 @@ class Arbiter:
         return Turn(home, room, tuple(fitting[:MAX_ROOMS]), tuple(later[:MAX_ROOMS]))
 
     def _must_answer_first(self, home: Principal) -> bool:
-        """It is offered one slot at a time. The homes behind it wait meanwhile, or they would take its share."""
+        """Whether it gets one slot at a time, and has yet to answer. Other homes wait, or they would take its share."""
         declined, _ = self._declined.get(home, (0, 0))
         return declined >= CAREFUL_AFTER_DECLINED and self._unanswered_slots[home] > 0
 
