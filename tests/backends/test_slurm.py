@@ -8,6 +8,7 @@ import pytest
 
 from lidc_agent.backends.options import KubernetesOptions, SlurmOptions
 from lidc_agent.backends.slurm import batch
+from lidc_agent.backends.slurm.script import SCRIPT
 from lidc_agent.protocol.resources import UNLIMITED
 from tests.backends.benches import UNTIL_RELEASED, logged, on_slurm, only_seq, slurm_bench
 from tests.backends.jobs import until
@@ -41,7 +42,7 @@ def test_the_owners_choices_reach_slurm_and_no_parameter_reaches_its_script(slur
             assert listed(slurm, task, "%P %a %k %C %m %l") == "short guests ada@uni-a 3 128M 2:00"
             number = listed(slurm, task, "%i")
             assert "Requeue=0" in slurm.run("scontrol", "show", "job", number)
-            assert slurm.run("scontrol", "write", "batch_script", number, "-").strip() == batch.SCRIPT.strip()
+            assert slurm.run("scontrol", "write", "batch_script", number, "-").strip() == SCRIPT.strip()
             await until(lambda: [node.free.gpu for node in job.backend.supply().nodes] == [0])
             supply = job.backend.supply()
             [short] = supply.limits.partitions(task.app).values()
