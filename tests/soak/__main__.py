@@ -16,6 +16,7 @@ from pathlib import Path
 from lidc_agent.host.clock import monotonic
 from tests.soak.checkers import violations
 from tests.soak.overlay import make_templates
+from tests.soak.signatures import remembering_signatures
 from tests.soak.trial import run_trial
 
 # A whole run takes hours, so one that is stopped early still tells what it covered.
@@ -24,7 +25,8 @@ TOTALS_EVERY = 50
 
 def run(seed, root, verbose):
     try:
-        notes = run_trial(seed, root / "templates", root / str(seed))
+        with remembering_signatures():
+            notes = run_trial(seed, root / "templates", root / str(seed))
     except Exception:
         return seed, [traceback.format_exc(limit=-4)], Counter()
     for item in (*notes.plans.values(), *notes.starts, *notes.refusals) if verbose else ():
