@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Mapping
-from itertools import pairwise, permutations
+from itertools import count, pairwise, permutations
 from pathlib import Path
 from random import Random
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import tomlkit
 
@@ -27,7 +28,7 @@ from lidc_agent.trust.invitations import InvitationToken, Kind
 from simulator.backend import APP, SimBackend
 from simulator.disk import SimStorage
 from simulator.durability import Durability
-from simulator.host import SimHost
+from simulator.host import EPOCH, SimHost
 from simulator.loop import Process, VirtualLoop
 from simulator.network import SimNetwork, Wires
 
@@ -198,5 +199,11 @@ def simulate(scenario: Callable[[World], Awaitable[T]], root: Path, seed: int = 
             for machine in world.machines.values():
                 await machine.kill()
 
-    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+    # python-ndn takes a certificate's version from the real clock. That would change the length of its signature from
+    # run to run, and with it the size of packets.
+    versions = count(EPOCH * 1000)
+    with (
+        patch("ndn.app_support.security_v2.timestamp", lambda: next(versions)),
+        asyncio.Runner(loop_factory=VirtualLoop) as runner,
+    ):
         return runner.run(run())

@@ -5,7 +5,7 @@ import logging
 import math
 import random
 import shutil
-from contextlib import suppress
+from contextlib import chdir, suppress
 from dataclasses import dataclass, field, replace
 from unittest.mock import patch
 
@@ -133,6 +133,8 @@ def run_trial(seed, templates, root, only=None, shape=None):
         with (
             patch("lidc_agent.protocol.request.LEAST_LEASE_S", 1),
             patch("lidc_agent.runner.capacity.fair_share.MOST_TURNS_DECLINED", math.inf),
+            # A batch's id depends on the user's working folder, and a seed must replay from any checkout.
+            chdir("/"),
         ):
             simulate(lambda world: Trial(world, shape, notes, chance).run(templates, only), root, seed)
     except* WillNotStart as errors:
