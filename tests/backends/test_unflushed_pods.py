@@ -96,7 +96,7 @@ def test_with_its_pod_gone_it_succeeds_only_if_no_other_machine_could_cache_its_
         assert outcome(bench, task) == expected, kind
 
 
-def test_it_is_lost_if_its_node_has_restarted_and_yet_stayed_ready(space, bench):
+def test_it_is_lost_if_its_node_has_restarted_and_yet_stayed_ready(space, bench, monkeypatch):
     def set_boot_id(boot_id):
         patch = json.dumps({"status": {"nodeInfo": {"bootID": boot_id}}})
         space.kubectl("patch", "node", "node", "--subresource=status", "-p", patch)
@@ -108,14 +108,34 @@ def test_it_is_lost_if_its_node_has_restarted_and_yet_stayed_ready(space, bench)
             assert (await follower.end).outcome == "succeeded"
 
     image = space.cluster.load("localhost/no-sync:1", without_sync)
-    task = bench.task("until [ -e go ]; do sleep 0.1; done", image=image)
+    # Kubernetes gives a pod's end in whole seconds.
+    task = bench.task("until [ -e go ]; do sleep 0.1; done; sleep 1", image=image)
     asyncio.run(run_under_the_old_boot_id())
+    monkeypatch.setattr(unflushed, "time", SimpleNamespace(time=lambda: time.time() + 60))
+    monkeypatch.setattr(unflushed, "filesystem_of", lambda path: "ceph")
+    assert outcome(bench, task) == "succeeded"
     [node] = space.items("nodes")
     set_boot_id("another")
     try:
         assert outcome(bench, task) == "lost"
     finally:
         set_boot_id(node["status"]["nodeInfo"]["bootID"])
+
+
+@pytest.mark.parametrize("noted", ["after the end", "but lost at a power cut"])
+def test_without_a_boot_id_from_before_its_end_a_late_flush_is_not_trusted(bench, task, monkeypatch, noted):
+    """The node may have restarted while the agent was down, and so have had its new boot id when it was noted."""
+    boot_id = task.workspace.root / "boot-id"
+    boot_id.unlink(missing_ok=True)
+    if noted == "but lost at a power cut":
+        boot_id.touch()
+        os.utime(boot_id, (0, 0))
+    monkeypatch.setattr(unflushed, "time", SimpleNamespace(time=lambda: time.time() + 60))
+    for kind, expected in (("xfs", "succeeded"), ("nfs4", "succeeded"), ("ceph", "lost")):
+        monkeypatch.setattr(unflushed, "filesystem_of", lambda path, kind=kind: kind)
+        ended = bench.run(task, launch=False).exit
+        assert ended.outcome == expected, (kind, ended)
+    assert "cannot tell whether its node restarted" in ended.reason
 
 
 def test_a_file_system_that_locks_ranges_is_read_whole(bench, task, monkeypatch):

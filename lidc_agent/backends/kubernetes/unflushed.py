@@ -36,7 +36,8 @@ CHUNK_BYTES = 16 << 20
 _BOOT_ID = "boot-id"
 _NOT_FLUSHED = "its pod could not flush the outputs to disk, as in an image with no shell or `sync`"
 _NODE_FAILED = "its node has since restarted or gone"
-_TOO_LATE = "the agent flushed them too late to be sure of them without the right to list nodes"
+_MAY_NOT_LIST = "the agent flushed them too late to be sure of them without the right to list nodes"
+_DID_NOT_WATCH = "the agent saw the pod too late and cannot tell whether its node restarted"
 _TOO_LARGE = "the agent would have to read over 1 TiB to flush them"
 # The file cannot be reached, or its file system has no such thing as a flush.
 _HARMLESS = (errno.EACCES, errno.ENOENT, errno.ENAMETOOLONG, errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
@@ -117,16 +118,22 @@ async def _has_stayed_up(
     # The results may have been in this machine's memory.
     if not filesystem.startswith(NETWORK_FILESYSTEMS) and psutil.boot_time() > since:
         return False
-    was_prompt = time.time() - since < PROMPT_HANDOVER_S
+    is_safe_anyway = filesystem.startswith(_UNCACHED_BY_OTHERS) or time.time() - since < PROMPT_HANDOVER_S
     try:
         found = await _find_node(api, node) if node else None
     except ApiError:
-        if was_prompt or filesystem.startswith(_UNCACHED_BY_OTHERS):
+        if is_safe_anyway:
             return True
-        raise _InDoubt(_TOO_LATE) from None
+        raise _InDoubt(_MAY_NOT_LIST) from None
     if found is None:
         return filesystem.startswith(_UNCACHED_BY_OTHERS)
-    return _is_ready_since(found, since) and not await asyncio.to_thread(_has_restarted, found, workspace)
+    boot_id, noted_at = await asyncio.to_thread(_noted_boot_id, workspace)
+    if not _is_ready_since(found, since) or boot_id not in ("", found.status.node_info.boot_id):
+        return False
+    # An id that was noted after the pod's end may already be that of the restarted node.
+    if is_safe_anyway or (boot_id and noted_at <= since):
+        return True
+    raise _InDoubt(_DID_NOT_WATCH)
 
 
 async def _find_node(api: Api, name: str) -> Node | None:
@@ -141,9 +148,10 @@ def _is_ready_since(node: Node, since: float) -> bool:
     return bool(ready and ready.last_transition_time and ready.last_transition_time.timestamp() <= since)
 
 
-def _has_restarted(node: Node, workspace: Workspace) -> bool:
+def _noted_boot_id(workspace: Workspace) -> tuple[str, float]:
+    """The id and when it was noted. It is empty if it never was, or if a power cut has lost it."""
+    path = workspace.root / _BOOT_ID
     try:
-        noted = (workspace.root / _BOOT_ID).read_text()
+        return path.read_text(), path.stat().st_mtime
     except FileNotFoundError:
-        return False
-    return noted not in ("", node.status.node_info.boot_id)
+        return "", 0.0
