@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import time
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from types import SimpleNamespace
 
@@ -13,9 +14,9 @@ import pytest
 
 from lidc_agent.backends.kubernetes import unflushed
 from tests.backends.benches import account, finished_unwatched, kubernetes_bench, on_kubernetes
-from tests.backends.jobs import until
 from tests.lab import images
 from tests.power import opened_path
+from tests.processes import eventually
 from tests.requirements import need_program
 
 pytestmark = on_kubernetes
@@ -43,8 +44,52 @@ def task(space, bench):
     return task
 
 
+@pytest.fixture(autouse=True)
+def no_wait_for_dead_nodes(monkeypatch):
+    monkeypatch.setattr(unflushed, "NOTICE_DEAD_NODE_S", 0)
+
+
+@pytest.fixture
+def late(monkeypatch):
+    """The agent's flush on CephFS ends a minute after the pod."""
+    monkeypatch.setattr(unflushed, "time", SimpleNamespace(time=lambda: time.time() + 60))
+    monkeypatch.setattr(unflushed, "filesystem_of", lambda path: "ceph")
+
+
 def outcome(bench, task):
     return bench.run(task, launch=False).exit.outcome
+
+
+async def launch(bench, task):
+    async with bench.opened() as backend:
+        await backend.launch(task)
+
+
+def running_pods(space):
+    return [pod for pod in space.items("pods") if pod["status"]["phase"] == "Running"]
+
+
+def start_lasting_pod(space, bench):
+    task, before = bench.task("until [ -e go ]; do sleep 0.1; done"), len(running_pods(space))
+    asyncio.run(launch(bench, task))
+    eventually(lambda: len(running_pods(space)) > before)
+    return task
+
+
+@contextmanager
+def readiness_changed_now(space):
+    def date_readiness(moment):
+        ready = {"type": "Ready", "lastTransitionTime": moment}
+        patch = json.dumps({"status": {"conditions": [ready]}})
+        space.kubectl("patch", "node", "node", "--subresource=status", "-p", patch)
+
+    [node] = space.items("nodes")
+    [before] = (c["lastTransitionTime"] for c in node["status"]["conditions"] if c["type"] == "Ready")
+    date_readiness(datetime.fromtimestamp(int(time.time()) + 1, UTC).isoformat())
+    try:
+        yield
+    finally:
+        date_readiness(before)
 
 
 def test_the_agent_flushes_in_its_place_and_sees_a_refusal(bench, task, monkeypatch):
@@ -73,18 +118,8 @@ def test_it_is_lost_if_the_machine_with_its_disk_has_restarted_since(space, benc
 
 
 def test_it_is_lost_if_its_node_has_not_been_ready_ever_since(space, bench, task):
-    def date_readiness(moment):
-        ready = {"type": "Ready", "lastTransitionTime": moment}
-        patch = json.dumps({"status": {"conditions": [ready]}})
-        space.kubectl("patch", "node", "node", "--subresource=status", "-p", patch)
-
-    [node] = space.items("nodes")
-    [before] = (c["lastTransitionTime"] for c in node["status"]["conditions"] if c["type"] == "Ready")
-    date_readiness(datetime.fromtimestamp(int(time.time()) + 1, UTC).isoformat())
-    try:
+    with readiness_changed_now(space):
         assert outcome(bench, task) == "lost"
-    finally:
-        date_readiness(before)
 
 
 def test_with_its_pod_gone_it_succeeds_only_if_no_other_machine_could_cache_its_results(
@@ -96,46 +131,47 @@ def test_with_its_pod_gone_it_succeeds_only_if_no_other_machine_could_cache_its_
         assert outcome(bench, task) == expected, kind
 
 
-def test_it_is_lost_if_its_node_has_restarted_and_yet_stayed_ready(space, bench, monkeypatch):
-    def set_boot_id(boot_id):
-        patch = json.dumps({"status": {"nodeInfo": {"bootID": boot_id}}})
-        space.kubectl("patch", "node", "node", "--subresource=status", "-p", patch)
-
-    async def run_under_the_old_boot_id():
-        async with bench.following(task) as follower:
-            await until(lambda: follower.starts)
-            (task.workspace.work / "go").touch()
-            assert (await follower.end).outcome == "succeeded"
-
-    image = space.cluster.load("localhost/no-sync:1", without_sync)
-    # Kubernetes gives a pod's end in whole seconds.
-    task = bench.task("until [ -e go ]; do sleep 0.1; done; sleep 1", image=image)
-    asyncio.run(run_under_the_old_boot_id())
-    monkeypatch.setattr(unflushed, "time", SimpleNamespace(time=lambda: time.time() + 60))
-    monkeypatch.setattr(unflushed, "filesystem_of", lambda path: "ceph")
-    assert outcome(bench, task) == "succeeded"
-    [node] = space.items("nodes")
-    set_boot_id("another")
-    try:
-        assert outcome(bench, task) == "lost"
-    finally:
-        set_boot_id(node["status"]["nodeInfo"]["bootID"])
-
-
-@pytest.mark.parametrize("noted", ["after the end", "but lost at a power cut"])
-def test_without_a_boot_id_from_before_its_end_a_late_flush_is_not_trusted(bench, task, monkeypatch, noted):
-    """The node may have restarted while the agent was down, and so have had its new boot id when it was noted."""
-    boot_id = task.workspace.root / "boot-id"
-    boot_id.unlink(missing_ok=True)
-    if noted == "but lost at a power cut":
-        boot_id.touch()
-        os.utime(boot_id, (0, 0))
-    monkeypatch.setattr(unflushed, "time", SimpleNamespace(time=lambda: time.time() + 60))
-    for kind, expected in (("xfs", "succeeded"), ("nfs4", "succeeded"), ("ceph", "lost")):
+def test_it_is_lost_if_its_disk_has_moved_to_another_machine(space, bench, task, monkeypatch):
+    space.kubectl("delete", "pods", "--all")
+    monkeypatch.setattr(unflushed, "boot_id", lambda: "another")
+    for kind, expected in (("ext4", "lost"), ("nfs4", "succeeded")):
         monkeypatch.setattr(unflushed, "filesystem_of", lambda path, kind=kind: kind)
+        assert outcome(bench, task) == expected, kind
+
+
+def test_a_late_flush_is_trusted_only_if_a_container_on_its_node_has_run_ever_since(space, bench, late):
+    """A node that restarts quickly stays Ready, but all its containers start anew."""
+    older = start_lasting_pod(space, bench)
+    task = bench.task("echo result >out", image=space.cluster.load("localhost/no-sync:1", without_sync))
+    asyncio.run(launch(bench, task))
+    eventually(lambda: any(pod["status"]["phase"] == "Succeeded" for pod in space.items("pods")))
+    assert outcome(bench, task) == "succeeded"
+
+    time.sleep(1)  # Kubernetes gives times in whole seconds.
+    start_lasting_pod(space, bench)
+    (older.workspace.work / "go").touch()
+    eventually(lambda: len(running_pods(space)) == 1)
+    ended = bench.run(task, launch=False).exit
+    assert (ended.outcome, "its node may have restarted" in ended.reason) == ("lost", True), ended
+
+
+def test_after_a_late_flush_kubernetes_is_given_time_to_notice_a_dead_node(
+    space, bench, task, late, monkeypatch
+):
+    async def sleep_while_it_notices(seconds):
+        slept.append(seconds)
+        stack.enter_context(readiness_changed_now(space))
+
+    slept = []
+    monkeypatch.setattr(unflushed, "NOTICE_DEAD_NODE_S", 60)
+    monkeypatch.setattr(
+        unflushed, "asyncio", SimpleNamespace(sleep=sleep_while_it_notices, to_thread=asyncio.to_thread)
+    )
+    with ExitStack() as stack:
         ended = bench.run(task, launch=False).exit
-        assert ended.outcome == expected, (kind, ended)
-    assert "cannot tell whether its node restarted" in ended.reason
+    assert (slept, ended.outcome, "has since restarted or gone" in ended.reason) == ([60], "lost", True), (
+        ended
+    )
 
 
 def test_a_file_system_that_locks_ranges_is_read_whole(bench, task, monkeypatch):

@@ -23,7 +23,7 @@ from lidc_agent.backends.interface import (
     Wish,
     Workspace,
 )
-from lidc_agent.backends.kubernetes import checkup, images, manifest, records, service, streams
+from lidc_agent.backends.kubernetes import checkup, images, manifest, records, service, streams, unflushed
 from lidc_agent.backends.kubernetes.api import Api, ApiError, is_transient, retrying_if
 from lidc_agent.backends.kubernetes.capacity import is_usable
 from lidc_agent.backends.kubernetes.cluster import Cluster
@@ -193,9 +193,7 @@ class KubernetesBackend:
             return Exit("lost", "the agent restarted while the service was working on it")
         no_job = self._doubts.pop(workspace, DELETED)
         without_shell = partial(self._create_without_shell, task) if task else None
-        following = Following(
-            self._api, workspace, requested, self._patience, no_job, self._cluster.boot_id, without_shell
-        )
+        following = Following(self._api, workspace, requested, self._patience, no_job, without_shell)
         self._following[workspace.name] = following
         following.tell_silence(workspace.name in self._cluster.supply.silent)
         if wish := self._wishes.pop(workspace, None):
@@ -265,7 +263,7 @@ def _prepare(task: Task, memory_mib: int) -> None:
     space, app = task.workspace, task.app
     name = app.service.name if app.service else program_name(app, "python3")
     named = " or ".join(dict.fromkeys(image_of(app, step.values) or "" for step in steps.split(task)))
-    requested = PodRequest(name, named, memory_mib, task.runtime_s, bool(app.service))
+    requested = PodRequest(name, named, memory_mib, task.runtime_s, bool(app.service), unflushed.boot_id())
     temporary = space.root / f"{_POD_REQUEST}.new"
     temporary.write_bytes(encode(requested))
     temporary.replace(space.root / _POD_REQUEST)

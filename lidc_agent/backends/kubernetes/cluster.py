@@ -55,11 +55,6 @@ class Cluster:
     def limits(self) -> PodLimits:
         return PodLimits(self._limit_ranges.items.values(), self._options.gpu_resource)
 
-    def boot_id(self, name: str) -> str:
-        """The node's, or empty if it is not known."""
-        nodes = (node for node in self.nodes.items.values() if node.metadata.name == name)
-        return next((node.status.node_info.boot_id for node in nodes), "")
-
     def reconfigure(self, options: KubernetesOptions, most: Resources) -> None:
         self._options, self._most = options, most
         self._stale.set()

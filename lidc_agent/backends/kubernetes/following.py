@@ -40,7 +40,6 @@ class Following:
         requested: PodRequest,
         patience: Patience,
         no_job: Exit,
-        boot_id_of: Callable[[str], str],
         create_without_shell: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         self._api = api
@@ -49,8 +48,6 @@ class Following:
         self._requested = requested
         self._patience = patience
         self._no_job = no_job
-        self._boot_id_of = boot_id_of
-        self._has_noted_boot_id = False
         self._create_without_shell = create_without_shell
         self._replaced_uid: str | None = None
         self._tasks = Tasks()
@@ -94,8 +91,6 @@ class Following:
                     if pod and await self._replace_if_without_shell(pod):
                         last = None
                         continue
-                    if pod and pod.spec.node_name:
-                        self._note_boot_id(pod.spec.node_name)
                     if pod and not has_started and pods.has_started(pod):
                         has_started = True
                         started()
@@ -133,12 +128,7 @@ class Following:
             ended = replace(ended, ran_s=pods.ran_s(last), ended_at=pods.ended_at(last))
         if ended.outcome != "succeeded" or await asyncio.to_thread(records.has_flushed, self._workspace):
             return ended
-        return await unflushed.confirm(self._api, self._workspace, self._requested.program, ended, last)
-
-    def _note_boot_id(self, node: str) -> None:
-        if not self._has_noted_boot_id and (boot_id := self._boot_id_of(node)):
-            self._has_noted_boot_id = True
-            self._tasks.start(asyncio.to_thread(unflushed.note_boot_id, self._workspace, boot_id))
+        return await unflushed.confirm(self._api, self._workspace, self._requested, ended, last)
 
     async def _by_records(self, ended: Exit, last: Pod | None) -> Exit:
         """Kubernetes knows of no result, or of no start. The volume may know better."""

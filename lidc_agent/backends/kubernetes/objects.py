@@ -145,12 +145,7 @@ class Image(Part, frozen=True):
     names: list[str] | None = None
 
 
-class NodeInfo(Part, frozen=True):
-    boot_id: str = field(default="", name="bootID")
-
-
 class NodeStatus(Conditions, frozen=True):
-    node_info: NodeInfo = NodeInfo()
     images: list[Image] = []
     allocatable: dict[str, str] = {}
 

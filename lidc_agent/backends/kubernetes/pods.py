@@ -42,6 +42,8 @@ class PodRequest(Model, frozen=True):
     memory_mib: int
     runtime_s: int | None
     service: bool = False
+    # That of the agent's machine at the launch, or empty if it is not known.
+    boot_id: str = ""
 
 
 def reached(pod: Pod) -> list[ContainerStatus]:
@@ -124,6 +126,12 @@ def started_at(pod: Pod) -> float | None:
 def ended_at(pod: Pod) -> float | None:
     ended = state_of(pod).terminated
     return ended.finished_at.timestamp() if ended and ended.finished_at else None
+
+
+def has_run_since(pod: Pod, since: float) -> bool:
+    """Whether one of its containers has been running ever since then. None does so through a restart of its node."""
+    running = (status.state.running for status in pod.status.container_statuses)
+    return any(phase and phase.started_at and phase.started_at.timestamp() <= since for phase in running)
 
 
 def interference(pod: Pod) -> Exit | None:

@@ -11,6 +11,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
 
 import psutil
 
@@ -18,26 +21,29 @@ from lidc_agent.backends import endings
 from lidc_agent.backends.interface import Exit, Workspace
 from lidc_agent.backends.kubernetes import pods
 from lidc_agent.backends.kubernetes.api import Api, ApiError, is_transient, retrying_if
-from lidc_agent.backends.kubernetes.objects import Node, Page, Pod
+from lidc_agent.backends.kubernetes.objects import Node, Object, Page, Pod
 from lidc_agent.backends.local.records import UNSAVED, sync
 from lidc_agent.host.mounts import LOCAL_FILESYSTEMS, NETWORK_FILESYSTEMS, filesystem_of
+
+T = TypeVar("T", bound=Object)
 
 # On other file systems than these, a closed file may be only in another node's memory. A read makes that node hand it
 # over. If the node is dead, the read waits until the file system gives it up, and then finds the file cut short.
 _UNCACHED_BY_OTHERS = ("nfs", *LOCAL_FILESYSTEMS)
 # CephFS and its like wait longer than this for a dead node.
 PROMPT_HANDOVER_S = 30.0
+# By default, Kubernetes shows a dead node as Ready for up to 55 s.
+NOTICE_DEAD_NODE_S = 60.0
 # These have the node hand over only the part of a file that is read.
 _LOCKED_BY_RANGE = ("lustre", "gpfs")
 # A sparse file can be of any size, and would take forever to read.
 MOST_READ_BYTES = 1 << 40
 CHUNK_BYTES = 16 << 20
 
-_BOOT_ID = "boot-id"
 _NOT_FLUSHED = "its pod could not flush the outputs to disk, as in an image with no shell or `sync`"
 _NODE_FAILED = "its node has since restarted or gone"
-_MAY_NOT_LIST = "the agent flushed them too late to be sure of them without the right to list nodes"
-_DID_NOT_WATCH = "the agent saw the pod too late and cannot tell whether its node restarted"
+_MAY_NOT_LIST = "the agent flushed them too late to be sure of them without the right to list nodes and pods"
+_MAY_HAVE_RESTARTED = "its node may have restarted, since no container there has been running ever since"
 _TOO_LARGE = "the agent would have to read over 1 TiB to flush them"
 # The file cannot be reached, or its file system has no such thing as a flush.
 _HARMLESS = (errno.EACCES, errno.ENOENT, errno.ENAMETOOLONG, errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
@@ -47,13 +53,17 @@ class _InDoubt(Exception):
     """Says why the results may be cut short."""
 
 
-def note_boot_id(workspace: Workspace, boot_id: str) -> None:
-    """Store the node's boot id, once. A node that restarts quickly stays Ready, but its boot id changes."""
-    with suppress(OSError), (workspace.root / _BOOT_ID).open("x") as file:
-        file.write(boot_id)
+@cache
+def boot_id() -> str:
+    """Differs between machines, and after a restart. It is empty on other systems than Linux."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return ""
 
 
-async def confirm(api: Api, workspace: Workspace, program: str, success: Exit, pod: Pod | None) -> Exit:
+async def confirm(
+    api: Api, workspace: Workspace, requested: pods.PodRequest, success: Exit, pod: Pod | None
+) -> Exit:
     """The success itself, or a loss in its place."""
     ended_at = (pod and pods.ended_at(pod)) or success.ended_at
     node = pod.spec.node_name if pod else None
@@ -62,10 +72,11 @@ async def confirm(api: Api, workspace: Workspace, program: str, success: Exit, p
         sizes = await asyncio.to_thread(_flush, workspace)
         if filesystem.startswith(_LOCKED_BY_RANGE):
             await _read_whole(sizes)
-        if not ended_at or not await _has_stayed_up(api, workspace, filesystem, node, ended_at):
+        if not ended_at or _has_lost_own_cache(filesystem, requested, ended_at):
             raise _InDoubt(_NODE_FAILED)
+        await _check_node(api, filesystem, node, ended_at)
     except OSError as error:
-        reason = endings.exited(program, 0, f"{UNSAVED} {error.strerror}").reason
+        reason = endings.exited(requested.program, 0, f"{UNSAVED} {error.strerror}").reason
     except _InDoubt as doubt:
         reason = f"{_NOT_FLUSHED}, and {doubt}"
     else:
@@ -112,46 +123,41 @@ def _ignoring_harmless_errors() -> Iterator[None]:
             raise
 
 
-async def _has_stayed_up(
-    api: Api, workspace: Workspace, filesystem: str, node: str | None, since: float
-) -> bool:
-    # The results may have been in this machine's memory.
-    if not filesystem.startswith(NETWORK_FILESYSTEMS) and psutil.boot_time() > since:
-        return False
-    is_safe_anyway = filesystem.startswith(_UNCACHED_BY_OTHERS) or time.time() - since < PROMPT_HANDOVER_S
-    try:
-        found = await _find_node(api, node) if node else None
-    except ApiError:
-        if is_safe_anyway:
-            return True
-        raise _InDoubt(_MAY_NOT_LIST) from None
-    if found is None:
-        return filesystem.startswith(_UNCACHED_BY_OTHERS)
-    boot_id, noted_at = await asyncio.to_thread(_noted_boot_id, workspace)
-    if not _is_ready_since(found, since) or boot_id not in ("", found.status.node_info.boot_id):
-        return False
-    # An id that was noted after the pod's end may already be that of the restarted node.
-    if is_safe_anyway or (boot_id and noted_at <= since):
+def _has_lost_own_cache(filesystem: str, requested: pods.PodRequest, since: float) -> bool:
+    """Whether the results may have been in the memory of the agent's machine, and that has restarted or is another."""
+    # A cloud's disk can move with the agent, from a dead node to one that has long been up.
+    if filesystem.startswith(LOCAL_FILESYSTEMS) and requested.boot_id not in ("", boot_id()):
         return True
-    raise _InDoubt(_DID_NOT_WATCH)
+    return not filesystem.startswith(NETWORK_FILESYSTEMS) and psutil.boot_time() > since
 
 
-async def _find_node(api: Api, name: str) -> Node | None:
+async def _check_node(api: Api, filesystem: str, name: str | None, since: float) -> None:
+    """Raises `_InDoubt` if the node may have died with results in its memory."""
+    may_cache = not filesystem.startswith(_UNCACHED_BY_OTHERS)
+    is_late = may_cache and time.time() - since >= PROMPT_HANDOVER_S
+    if is_late:
+        await asyncio.sleep(NOTICE_DEAD_NODE_S)
+    try:
+        nodes = await _list(api, "nodes", Page[Node], f"metadata.name={name}") if name else []
+        if (may_cache and not nodes) or not all(_is_ready_since(node, since) for node in nodes):
+            raise _InDoubt(_NODE_FAILED)
+        if is_late:
+            # A node that restarts quickly stays Ready. Most nodes run something lasting, such as the volume's driver.
+            others = await _list(api, "pods", Page[Pod], f"spec.nodeName={name},status.phase=Running")
+            if not any(pods.has_run_since(other, since) for other in others):
+                raise _InDoubt(_MAY_HAVE_RESTARTED)
+    except ApiError:
+        if is_late:
+            raise _InDoubt(_MAY_NOT_LIST) from None
+
+
+async def _list(api: Api, kind: str, page: type[Page[T]], selector: str) -> list[T]:
     async for trial in retrying_if(is_transient):
         with trial:
-            found = await api.call("GET", "/api/v1/nodes", Page[Node], fieldSelector=f"metadata.name={name}")
-    return next(iter(found.items), None)
+            found = await api.call("GET", f"/api/v1/{kind}", page, fieldSelector=selector)
+    return found.items
 
 
 def _is_ready_since(node: Node, since: float) -> bool:
     ready = node.status.condition("Ready")
     return bool(ready and ready.last_transition_time and ready.last_transition_time.timestamp() <= since)
-
-
-def _noted_boot_id(workspace: Workspace) -> tuple[str, float]:
-    """The id and when it was noted. It is empty if it never was, or if a power cut has lost it."""
-    path = workspace.root / _BOOT_ID
-    try:
-        return path.read_text(), path.stat().st_mtime
-    except FileNotFoundError:
-        return "", 0.0
