@@ -9,10 +9,12 @@ from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from types import SimpleNamespace
 
+import msgpack
 import psutil
 import pytest
 
 from lidc_agent.backends.kubernetes import unflushed
+from lidc_agent.backends.kubernetes.unflushed import NOTICE_DEAD_NODE_S
 from tests.backends.benches import account, finished_unwatched, kubernetes_bench, on_kubernetes
 from tests.lab import images
 from tests.power import opened_path
@@ -45,12 +47,14 @@ def task(space, bench):
 
 
 @pytest.fixture(autouse=True)
-def no_wait_for_dead_nodes(monkeypatch):
+def prompt(monkeypatch):
+    """Unless a test sets another clock, the agent's flush is never late, however slow this machine is."""
+    monkeypatch.setattr(unflushed, "time", SimpleNamespace(time=lambda: 0))
     monkeypatch.setattr(unflushed, "NOTICE_DEAD_NODE_S", 0)
 
 
 @pytest.fixture
-def late(monkeypatch):
+def late(prompt, monkeypatch):
     """The agent's flush on CephFS ends a minute after the pod."""
     monkeypatch.setattr(unflushed, "time", SimpleNamespace(time=lambda: time.time() + 60))
     monkeypatch.setattr(unflushed, "filesystem_of", lambda path: "ceph")
@@ -74,6 +78,22 @@ def start_lasting_pod(space, bench):
     asyncio.run(launch(bench, task))
     eventually(lambda: len(running_pods(space)) > before)
     return task
+
+
+def finish_pod_without_sync(space, bench):
+    task = bench.task("echo result >out", image=space.cluster.load("localhost/no-sync:1", without_sync))
+    asyncio.run(launch(bench, task))
+    eventually(lambda: any(pod["status"]["phase"] == "Succeeded" for pod in space.items("pods")))
+    return task
+
+
+def show_old_pod_on_another_node(space):
+    [model] = running_pods(space)
+    metadata = {"name": "elsewhere", "namespace": space.name}
+    space.cluster.apply(model | {"metadata": metadata, "spec": model["spec"] | {"nodeName": "another"}})
+    model["status"]["containerStatuses"][0]["state"]["running"]["startedAt"] = "2020-01-01T00:00:00Z"
+    status = {key: model["status"][key] for key in ("phase", "containerStatuses")}
+    space.kubectl("patch", "pod", "elsewhere", "--subresource=status", "-p", json.dumps({"status": status}))
 
 
 @contextmanager
@@ -139,39 +159,54 @@ def test_it_is_lost_if_its_disk_has_moved_to_another_machine(space, bench, task,
         assert outcome(bench, task) == expected, kind
 
 
+def test_a_plan_with_no_boot_id_is_not_taken_for_a_move(space, bench, task, monkeypatch):
+    """Version 0.1.0 wrote such plans."""
+    space.kubectl("delete", "pods", "--all")
+    monkeypatch.setattr(unflushed, "filesystem_of", lambda path: "ext4")
+    plan = task.workspace.root / "plan"
+    fields = msgpack.unpackb(plan.read_bytes())
+    assert fields.pop("boot_id")
+    plan.write_bytes(msgpack.packb(fields))
+    assert outcome(bench, task) == "succeeded"
+
+
+def test_a_pod_that_ran_after_its_machine_restarted_succeeds(space, bench, monkeypatch):
+    start_lasting_pod(space, bench)
+    task = finish_pod_without_sync(space, bench)
+    monkeypatch.setattr(unflushed, "boot_id", lambda: "another")
+    monkeypatch.setattr(unflushed, "filesystem_of", lambda path: "ext4")
+    assert outcome(bench, task) == "succeeded"
+
+
 def test_a_late_flush_is_trusted_only_if_a_container_on_its_node_has_run_ever_since(space, bench, late):
     """A node that restarts quickly stays Ready, but all its containers start anew."""
     older = start_lasting_pod(space, bench)
-    task = bench.task("echo result >out", image=space.cluster.load("localhost/no-sync:1", without_sync))
-    asyncio.run(launch(bench, task))
-    eventually(lambda: any(pod["status"]["phase"] == "Succeeded" for pod in space.items("pods")))
+    task = finish_pod_without_sync(space, bench)
     assert outcome(bench, task) == "succeeded"
 
     time.sleep(1)  # Kubernetes gives times in whole seconds.
     start_lasting_pod(space, bench)
     (older.workspace.work / "go").touch()
     eventually(lambda: len(running_pods(space)) == 1)
+    show_old_pod_on_another_node(space)
     ended = bench.run(task, launch=False).exit
     assert (ended.outcome, "its node may have restarted" in ended.reason) == ("lost", True), ended
 
 
-def test_after_a_late_flush_kubernetes_is_given_time_to_notice_a_dead_node(
-    space, bench, task, late, monkeypatch
-):
+def test_after_a_late_flush_kubernetes_is_given_time_to_notice_a_dead_node(space, bench, late, monkeypatch):
     async def sleep_while_it_notices(seconds):
-        slept.append(seconds)
-        stack.enter_context(readiness_changed_now(space))
+        if seconds >= 55:  # The default grace period, and the time between two looks at a node.
+            stack.enter_context(readiness_changed_now(space))
 
-    slept = []
-    monkeypatch.setattr(unflushed, "NOTICE_DEAD_NODE_S", 60)
+    start_lasting_pod(space, bench)
+    task = finish_pod_without_sync(space, bench)
+    monkeypatch.setattr(unflushed, "NOTICE_DEAD_NODE_S", NOTICE_DEAD_NODE_S)
     monkeypatch.setattr(
         unflushed, "asyncio", SimpleNamespace(sleep=sleep_while_it_notices, to_thread=asyncio.to_thread)
     )
     with ExitStack() as stack:
         ended = bench.run(task, launch=False).exit
-    assert (slept, ended.outcome, "has since restarted or gone" in ended.reason) == ([60], "lost", True), (
-        ended
-    )
+    assert (ended.outcome, "has since restarted or gone" in ended.reason) == ("lost", True), ended
 
 
 def test_a_file_system_that_locks_ranges_is_read_whole(bench, task, monkeypatch):

@@ -42,7 +42,7 @@ CHUNK_BYTES = 16 << 20
 
 _NOT_FLUSHED = "its pod could not flush the outputs to disk, as in an image with no shell or `sync`"
 _NODE_FAILED = "its node has since restarted or gone"
-_MAY_NOT_LIST = "the agent flushed them too late to be sure of them without the right to list nodes and pods"
+_MAY_NOT_LIST = "without the right to list nodes and pods the agent cannot tell whether its node stayed up"
 _MAY_HAVE_RESTARTED = "its node may have restarted, since no container there has been running ever since"
 _TOO_LARGE = "the agent would have to read over 1 TiB to flush them"
 # The file cannot be reached, or its file system has no such thing as a flush.
@@ -72,9 +72,12 @@ async def confirm(
         sizes = await asyncio.to_thread(_flush, workspace)
         if filesystem.startswith(_LOCKED_BY_RANGE):
             await _read_whole(sizes)
-        if not ended_at or _has_lost_own_cache(filesystem, requested, ended_at):
+        if not ended_at or _has_lost_own_cache(filesystem, ended_at):
             raise _InDoubt(_NODE_FAILED)
-        await _check_node(api, filesystem, node, ended_at)
+        if _may_have_outlived_node(filesystem, requested, ended_at):
+            await _prove_node_stayed_up(api, node, ended_at)
+        else:
+            await _look_for_trouble(api, filesystem, node, ended_at)
     except OSError as error:
         reason = endings.exited(requested.program, 0, f"{UNSAVED} {error.strerror}").reason
     except _InDoubt as doubt:
@@ -123,32 +126,46 @@ def _ignoring_harmless_errors() -> Iterator[None]:
             raise
 
 
-def _has_lost_own_cache(filesystem: str, requested: pods.PodRequest, since: float) -> bool:
-    """Whether the results may have been in the memory of the agent's machine, and that has restarted or is another."""
-    # A cloud's disk can move with the agent, from a dead node to one that has long been up.
-    if filesystem.startswith(LOCAL_FILESYSTEMS) and requested.boot_id not in ("", boot_id()):
-        return True
+def _has_lost_own_cache(filesystem: str, since: float) -> bool:
+    """Whether the results may have been in the memory of the agent's machine, and that has restarted."""
     return not filesystem.startswith(NETWORK_FILESYSTEMS) and psutil.boot_time() > since
 
 
-async def _check_node(api: Api, filesystem: str, name: str | None, since: float) -> None:
-    """Raises `_InDoubt` if the node may have died with results in its memory."""
-    may_cache = not filesystem.startswith(_UNCACHED_BY_OTHERS)
-    is_late = may_cache and time.time() - since >= PROMPT_HANDOVER_S
-    if is_late:
-        await asyncio.sleep(NOTICE_DEAD_NODE_S)
-    try:
-        nodes = await _list(api, "nodes", Page[Node], f"metadata.name={name}") if name else []
-        if (may_cache and not nodes) or not all(_is_ready_since(node, since) for node in nodes):
-            raise _InDoubt(_NODE_FAILED)
-        if is_late:
-            # A node that restarts quickly stays Ready. Most nodes run something lasting, such as the volume's driver.
+def _may_have_outlived_node(filesystem: str, requested: pods.PodRequest, since: float) -> bool:
+    """Whether the agent's flush would have succeeded even if the node had died with the results in its memory."""
+    if filesystem.startswith(LOCAL_FILESYSTEMS):
+        # A cloud's disk can move with the agent, from a dead node to one that has long been up.
+        return requested.boot_id not in ("", boot_id())
+    return not filesystem.startswith(_UNCACHED_BY_OTHERS) and time.time() - since >= PROMPT_HANDOVER_S
+
+
+async def _prove_node_stayed_up(api: Api, name: str | None, since: float) -> None:
+    for pause_s in (0, NOTICE_DEAD_NODE_S):
+        await asyncio.sleep(pause_s)
+        try:
+            if not ((node := await _find_node(api, name)) and _is_ready_since(node, since)):
+                raise _InDoubt(_NODE_FAILED)
             others = await _list(api, "pods", Page[Pod], f"spec.nodeName={name},status.phase=Running")
-            if not any(pods.has_run_since(other, since) for other in others):
-                raise _InDoubt(_MAY_HAVE_RESTARTED)
-    except ApiError:
-        if is_late:
+        except ApiError:
             raise _InDoubt(_MAY_NOT_LIST) from None
+        # A node that restarts quickly stays Ready. Most nodes run something lasting, such as the volume's driver.
+        if not any(pods.has_run_since(other, since) for other in others):
+            raise _InDoubt(_MAY_HAVE_RESTARTED)
+
+
+async def _look_for_trouble(api: Api, filesystem: str, name: str | None, since: float) -> None:
+    try:
+        node = await _find_node(api, name)
+    except ApiError:
+        return
+    is_fine = _is_ready_since(node, since) if node else filesystem.startswith(_UNCACHED_BY_OTHERS)
+    if not is_fine:
+        raise _InDoubt(_NODE_FAILED)
+
+
+async def _find_node(api: Api, name: str | None) -> Node | None:
+    found = await _list(api, "nodes", Page[Node], f"metadata.name={name}") if name else []
+    return next(iter(found), None)
 
 
 async def _list(api: Api, kind: str, page: type[Page[T]], selector: str) -> list[T]:
