@@ -21,6 +21,7 @@ from lidc_agent.lake.service import Lake
 from lidc_agent.lake.space import Account
 from lidc_agent.lake.steps import unseen
 from lidc_agent.overlay.rpc import Rpc
+from lidc_agent.overlay.view import View
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.calls import HOLD_S
 from lidc_agent.protocol.data import JOBS, PARTIAL, RESULTS, Listing
@@ -41,9 +42,16 @@ from lidc_agent.units import format_size
 
 class Collector:
     def __init__(
-        self, rpc: Rpc, jobs: JobStore, lake: Lake, accounting: Accounting, scheduler: SchedulerDriver
+        self,
+        rpc: Rpc,
+        view: View,
+        jobs: JobStore,
+        lake: Lake,
+        accounting: Accounting,
+        scheduler: SchedulerDriver,
     ) -> None:
         self._rpc = rpc
+        self._view = view
         self._jobs = jobs
         self._lake = lake
         self._accounting = accounting
@@ -78,6 +86,11 @@ class Collector:
                 except Untrusted as error:
                     damaged = Ended(attempt.id.number, "lost", f"its results were damaged: {error}")
                     self._commit(attempt, ending, damaged, {})
+                except Unreachable:
+                    # A retired runner can still report, but is never called. It would report for ever.
+                    if not (cause := self._view.has_barred(attempt.runner)):
+                        raise
+                    self._commit(attempt, ending, Ended(attempt.id.number, "lost", cause), {})
                 else:
                     self._commit(attempt, ending, *_ended(job, attempt, ending, fetched))
         except LidcError as error:

@@ -122,7 +122,7 @@ class Home:
 
         # Seeing granted jobs through.
         accounting = Accounting(view.me, UsageStore(database, host), estimator, result_cache, lake.holders)
-        collector = Collector(rpc, jobs, lake, accounting, scheduling)
+        collector = Collector(rpc, view, jobs, lake, accounting, scheduling)
         ReportHandler(rpc, jobs, takeover, inputs, collector, accounting)
         self.workers = Workers(
             inputs=inputs,

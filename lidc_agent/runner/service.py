@@ -133,6 +133,7 @@ class Runner:
             attempts,
         )
         view.trust_changed.connect(self._stop_distrusted)
+        view.trust_changed.connect(lambda orgs: self._stop_all_if_retired())
         view.cluster_changed.connect(self._stop_orphans)
 
     def start(self) -> None:
@@ -145,6 +146,7 @@ class Runner:
         self._driver.start()
         for cluster in self._view.clusters.values():
             self._stop_orphans(cluster)
+        self._stop_all_if_retired()
         known = {attempt.workspace for attempt in self._attempts.live.values()}
         strays = [found for found in folders.find_all(self._work_folder) if found not in known]
         if self._database.counter("strays"):
@@ -218,6 +220,13 @@ class Runner:
                 continue
             if view.has_barred(self._granter(attempt)) or view.revocations.covers(attempt.work.certs):
                 self._stop(attempt)
+
+    def _stop_all_if_retired(self) -> None:
+        """Every home counts a retired cluster's attempts as lost, and never calls it again, even to stop them."""
+        if cause := self._view.successions.retirement(self._view.me):
+            for attempt in self._attempts.live.values():
+                if not attempt.stopping:
+                    self._stop(attempt, cause)
 
     def _stop_orphans(self, home: Cluster) -> None:
         """A home cancels its jobs before it leaves, but we may have missed that."""

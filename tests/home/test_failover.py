@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import closing
+from unittest.mock import patch
 
 import pytest
 
@@ -11,6 +12,7 @@ from lidc_agent.client.jobs import queries
 from lidc_agent.home.events import ShortLogDropped
 from lidc_agent.home.store.replicas import ReplicaStore
 from lidc_agent.net.packet import Data
+from lidc_agent.runner.service import Runner
 from simulator.world import sees, until
 from tests.scenes import ONE_SLOT, backed_up, drop, invited, is_call, pair, pass_all, restored, settled, texts
 
@@ -145,6 +147,47 @@ async def test_a_retired_home_that_was_only_cut_off_never_grants_again(world):
     await a.start()
     with pytest.raises(LidcError, match="it was retired, and a/spare took over its jobs"):
         await a.client().submit("work")
+
+
+async def running_at_the_cluster_to_retire(world, seconds):
+    """The job is of the partner `b`, which has no cluster to run it but `a`."""
+    a, b = await world.org("a"), await world.org("b", offers=False)
+    await world.connect(a, b)
+    spare = await invited(world, a, "cluster", "spare")
+    await spare.start()
+    await until(lambda: sees(spare, b) == sees(b, spare) == sees(a, spare) == "alive")
+    job = await b.client().submit("work", {"seconds": seconds, "exit": 3, "text": "private"}, retries=0)
+    assert (await settled(b.client(), job, 5)).state == "Running"
+    return a, spare, b, job
+
+
+@pytest.mark.parametrize("is_restarted", [False, True])
+async def test_a_retired_cluster_stops_the_jobs_that_it_runs(world, is_restarted):
+    a, spare, b, job = await running_at_the_cluster_to_retire(world, 9000)
+    if is_restarted:
+        with patch.object(Runner, "_stop"):  # It dies between hearing and acting.
+            await retire(spare)
+            await until(lambda: a.agent.overlay.view.has_barred(a.agent.overlay.me))
+            await a.kill()
+        await a.start()
+    else:
+        await retire(spare)
+    await until(lambda: not a.backend.running and not any(a.folder.work.iterdir()), 60)
+    ended = await b.client().wait(job, timeout=60)
+    assert (ended.state, "it was retired" in ended.reason) == ("Failed", True)
+
+
+async def test_a_cancelled_jobs_files_do_not_stay_at_a_runner_that_was_retired(world):
+    a, spare, b, job = await running_at_the_cluster_to_retire(world, 10)
+    world.wires.dark.add("a")
+    await b.client().cancel(job)
+    await asyncio.sleep(20)
+    await retire(spare)
+    await asyncio.sleep(5)
+    assert list(a.folder.work.rglob("out.txt"))
+    world.wires.dark.clear()
+    await until(lambda: not any(a.folder.work.iterdir()))
+    assert (await b.client().status(job)).state == "Cancelled"
 
 
 async def test_a_runner_that_has_heard_of_no_retirement_learns_it_from_the_successor(world):
