@@ -34,6 +34,11 @@ async def settled(client, job, after_s=1):
     return await client.status(job)
 
 
+def is_clear(machine):
+    """It runs no job, and has no job's files."""
+    return not (machine.backend.running or any(machine.folder.work.iterdir()))
+
+
 async def history(machine, job):
     told = await machine.session().call_home(job.id, WHY, OfJob(job.id))
     return [note.text for note in told.history]

@@ -78,7 +78,11 @@ def revoke_cluster(folder: Folder, name: str, host: Host) -> list[Principal]:
     issuer = issuer_of(folder, view)
     me = folder.keystore.identity("agent")
     cluster = Principal(view.org, "agent", check_label(name.removeprefix(f"{view.org.name}/"), "a cluster"))
-    ours = [peer for peer, found in view.clusters.items() if peer.org == view.org and not found.barred]
+    ours = {
+        peer: found.identity
+        for peer, found in view.clusters.items()
+        if peer.org == view.org and not view.revocations.against(found.identity)
+    }
     if cluster == me.principal:
         raise LidcError(f"{cluster} is this very cluster; revoke it from another, or use `lidc leave`")
     if me.chain[1].subject.name == cluster.name:
@@ -94,7 +98,7 @@ def revoke_cluster(folder: Folder, name: str, host: Host) -> list[Principal]:
             )
         invitations.withdraw("cluster", cluster.name)
     keep_record(folder, view, declare(issuer, view.revocations.revocation_of(cluster, host.now())), host)
-    return [peer for peer in ours if peer != cluster and view.clusters[peer].barred]
+    return [peer for peer, identity in ours.items() if peer != cluster and view.revocations.against(identity)]
 
 
 def make_issuer(folder: Folder, root_file: Path | None, host: Host) -> Identity:

@@ -90,7 +90,7 @@ class Collector:
                     # A retired runner can still report, but is never called. It would report for ever.
                     if not (cause := self._view.has_barred(attempt.runner)):
                         raise
-                    self._commit(attempt, ending, Ended(attempt.id.number, "lost", cause), {})
+                    self._commit(attempt, ending, *_ended(job, attempt, _without_files(ending, cause), {}))
                 else:
                     self._commit(attempt, ending, *_ended(job, attempt, ending, fetched))
         except LidcError as error:
@@ -210,6 +210,17 @@ def _ended(
         out_of_memory=ending.out_of_memory,
     )
     return ended, {path_of(part): content for part, content in fetched.items()}
+
+
+def _without_files(ending: Ending, cause: str) -> Ending:
+    """The attempt as lost, with only the logs that came with its report."""
+    log = ending.log if _short_log(ending) else None
+    streams = {
+        name: copy for name, copy in (ending.streams or {}).items() if copy.text or (log and not copy.listing)
+    }
+    note = f"its files were not kept: {cause}"[:1000] if ending.partial else ""
+    ending = replace(ending, outcome="lost", reason=cause, exit_code=None, partial_note=note)
+    return replace(ending, log=log, streams=None if ending.streams is None else streams)
 
 
 def _attempt_log(job: JobRecord, attempt: Attempt, ending: Ending) -> AttemptLog | None:

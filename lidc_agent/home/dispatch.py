@@ -120,9 +120,14 @@ class Dispatcher:
         )
 
     async def _stop(self, attempt: Attempt) -> None:
+        """A runner that we give up on asks by itself, if it is ever in touch again."""
         runner = attempt.runner
+
+        def is_no_use() -> bool:
+            return self._rpc.has_gone(runner) or bool(self._rpc.refusal(runner))
+
         with suppress(LidcError):
-            async for retry in self._rpc.retrying(runner, give_up=lambda: self._rpc.has_gone(runner)):
+            async for retry in self._rpc.retrying(runner, give_up=is_no_use):
                 with retry:
                     await self._rpc.call(runner, placement.STOP, attempt.id)
         self._jobs.apply(attempt.id.job, events.Stopped(attempt.id.number))

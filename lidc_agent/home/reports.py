@@ -68,7 +68,12 @@ class ReportHandler:
                     if report.ending:
                         slow.append((attempt, report.ending))
         await self._collector.collect(slow)
-        return ReportAcks(tuple(self._attempt(report.attempt, runner) is None for report in reports))
+        return ReportAcks(tuple(self._is_unwanted(report, runner) for report in reports))
+
+    def _is_unwanted(self, report: Report, runner: Principal) -> bool:
+        """Of a final job's attempt, only the log and the files are still wanted."""
+        job, _ = self._attempt(report.attempt, runner) or (None, None)
+        return job is None or (job.final and report.ending is None)
 
     def _must_sync(self, report: Report, runner: Principal) -> bool:
         job = self._jobs.active.get(report.attempt.job)

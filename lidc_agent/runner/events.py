@@ -85,6 +85,11 @@ class FilesLost(Event):
 
 
 @dataclass(frozen=True)
+class LeftOut(Event):
+    """Its home is up, but has not asked after it for a while."""
+
+
+@dataclass(frozen=True)
 class NewsHeard(Event):
     report: Report
 

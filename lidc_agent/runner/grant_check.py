@@ -62,6 +62,8 @@ class GrantCheck:
 
     def examine(self, grant: Grant, granter: Principal, home: Principal, proof: Proof) -> Work:
         """Return the work to do, or raise the reason to decline."""
+        if retirement := self._view.successions.retirement(self._view.me):
+            raise LidcError(retirement)
         apps = self._apps()
         user, request, made_from = self._users_request(grant, home)
         owner = user.principal

@@ -28,19 +28,27 @@ from lidc_agent.runner.attempt import Attempt
 from lidc_agent.runner.events import Stop, Withdraw
 from lidc_agent.runner.grant_check import first_home
 from lidc_agent.runner.log_watch import LogWatch
+from lidc_agent.runner.roll_calls import RollCalls
 from lidc_agent.runner.store import AttemptStore
 from lidc_agent.runner.workspace import source
 
 
 class HomeRequests:
     def __init__(
-        self, rpc: Rpc, view: View, attempts: AttemptStore, admission: Admission, logs: LogWatch
+        self,
+        rpc: Rpc,
+        view: View,
+        attempts: AttemptStore,
+        admission: Admission,
+        logs: LogWatch,
+        roll_calls: RollCalls,
     ) -> None:
         self._rpc = rpc
         self._view = view
         self._attempts = attempts
         self._admission = admission
         self._logs = logs
+        self._roll_calls = roll_calls
         rpc.serve(placement.AWAIT_LOG, self._await_log)
         rpc.serve(placement.GRANT, admission.grant)
         rpc.serve(placement.STOP, self._stop)
@@ -69,6 +77,7 @@ class HomeRequests:
             return attempt if attempt and attempt.home == home else None
 
         found = list(map(find, asked.body.attempts))
+        self._roll_calls.heard(attempt.id for attempt in found if attempt)
         return RenewedLeases(
             started=tuple(attempt.started if attempt else None for attempt in found),
             silent=tuple(attempt is not None and attempt.silent for attempt in found),

@@ -49,6 +49,7 @@ from lidc_agent.runner.pausing import Pausing
 from lidc_agent.runner.reporter import Reporter
 from lidc_agent.runner.requests import HomeRequests
 from lidc_agent.runner.results import Results
+from lidc_agent.runner.roll_calls import RollCalls
 from lidc_agent.runner.staging import Staging
 from lidc_agent.runner.store import AttemptStore, PauseStore
 from lidc_agent.trust.chain import Credential
@@ -98,12 +99,14 @@ class Runner:
         inputs = Inputs(rpc, view, lake, folder, backend.protects_inputs)
         check = GrantCheck(view, announcer, host, terms, apps, inputs)
         self._log_watch = LogWatch()
+        self._roll_calls = RollCalls(view, attempts)
         HomeRequests(
             rpc,
             view,
             attempts,
             Admission(attempts, check, reservations, allocator, disks, audit),
             self._log_watch,
+            self._roll_calls,
         )
         self.failover_reads = RunnerReads(rpc, view, announcer, host, attempts)
 
@@ -133,7 +136,6 @@ class Runner:
             attempts,
         )
         view.trust_changed.connect(self._stop_distrusted)
-        view.trust_changed.connect(lambda orgs: self._stop_all_if_retired())
         view.cluster_changed.connect(self._stop_orphans)
 
     def start(self) -> None:
@@ -146,7 +148,6 @@ class Runner:
         self._driver.start()
         for cluster in self._view.clusters.values():
             self._stop_orphans(cluster)
-        self._stop_all_if_retired()
         known = {attempt.workspace for attempt in self._attempts.live.values()}
         strays = [found for found in folders.find_all(self._work_folder) if found not in known]
         if self._database.counter("strays"):
@@ -156,6 +157,7 @@ class Runner:
             for workspace in filter(self._attempts.has_settled, strays):
                 self._tasks.start(self._results.remove(workspace))
         self._tasks.start(self._disks.run())
+        self._tasks.start(self._roll_calls.run())
         self.supply_changed()
 
     async def close(self) -> None:
@@ -220,13 +222,6 @@ class Runner:
                 continue
             if view.has_barred(self._granter(attempt)) or view.revocations.covers(attempt.work.certs):
                 self._stop(attempt)
-
-    def _stop_all_if_retired(self) -> None:
-        """Every home counts a retired cluster's attempts as lost, and never calls it again, even to stop them."""
-        if cause := self._view.successions.retirement(self._view.me):
-            for attempt in self._attempts.live.values():
-                if not attempt.stopping:
-                    self._stop(attempt, cause)
 
     def _stop_orphans(self, home: Cluster) -> None:
         """A home cancels its jobs before it leaves, but we may have missed that."""

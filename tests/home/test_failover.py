@@ -2,19 +2,31 @@
 
 import asyncio
 from contextlib import closing
-from unittest.mock import patch
 
 import pytest
 
 from lidc_agent import LidcError
-from lidc_agent.admin import restore, retirement
+from lidc_agent.admin import keys, restore, retirement
 from lidc_agent.client.jobs import queries
 from lidc_agent.home.events import ShortLogDropped
 from lidc_agent.home.store.replicas import ReplicaStore
 from lidc_agent.net.packet import Data
-from lidc_agent.runner.service import Runner
 from simulator.world import sees, until
-from tests.scenes import ONE_SLOT, backed_up, drop, invited, is_call, pair, pass_all, restored, settled, texts
+from tests.scenes import (
+    ONE_SLOT,
+    backed_up,
+    drop,
+    history,
+    hold_back_gossip,
+    invited,
+    is_call,
+    is_clear,
+    pair,
+    pass_all,
+    restored,
+    settled,
+    texts,
+)
 
 
 async def with_standby(world, **runner):
@@ -161,20 +173,48 @@ async def running_at_the_cluster_to_retire(world, seconds):
     return a, spare, b, job
 
 
-@pytest.mark.parametrize("is_restarted", [False, True])
-async def test_a_retired_cluster_stops_the_jobs_that_it_runs(world, is_restarted):
+async def test_a_retired_cluster_declines_the_grant_of_a_home_that_has_not_heard(world):
+    a, spare, b, _ = await running_at_the_cluster_to_retire(world, 10)
+    hold_back_gossip(world, "b")
+    world.wires.cut("spare", "b")
+    await retire(spare)
+    await until(lambda: a.agent.overlay.view.has_barred(a.agent.overlay.me))
+    job = await settled(b.client(), await b.client().submit("work", retries=0), 5)
+    assert (job.state, job.attempts, len(a.backend.launches)) == ("Pending", 0, 1)
+    assert any("declined: it was retired" in note for note in await history(b, job))
+
+
+async def test_a_retired_cluster_can_be_revoked_by_its_successor(world):
+    a, spare, b = await with_standby(world)
+    await a.kill()
+    await retire(spare)
+    assert keys.revoke_cluster(spare.folder, "main", spare.host) == []
+    await spare.reload()
+    await until(lambda: b.agent.overlay.view.revocations.against(a.folder.keystore.identity("agent")))
+
+
+async def test_a_retired_cluster_stops_the_jobs_that_it_runs(world):
     a, spare, b, job = await running_at_the_cluster_to_retire(world, 9000)
-    if is_restarted:
-        with patch.object(Runner, "_stop"):  # It dies between hearing and acting.
-            await retire(spare)
-            await until(lambda: a.agent.overlay.view.has_barred(a.agent.overlay.me))
-            await a.kill()
-        await a.start()
-    else:
-        await retire(spare)
-    await until(lambda: not a.backend.running and not any(a.folder.work.iterdir()), 60)
-    ended = await b.client().wait(job, timeout=60)
+    await retire(spare)
+    await until(lambda: is_clear(a), 250)
+    ended = await b.client().status(job)
     assert (ended.state, "it was retired" in ended.reason) == ("Failed", True)
+
+
+async def test_a_job_that_the_successor_gave_up_without_knowing_of_its_attempt_is_stopped(world):
+    a, spare, b = await with_standby(world)
+    await a.allow("b", "")
+    job = await a.client().submit("work", {"seconds": 9000}, retries=0, lease="60s")
+    drop(world, "copy")
+    await a.allow("b", "[send]\n")
+    assert (await settled(a.client(), job, 10)).state == "Running"
+    world.wires.dark.add("b")
+    await a.kill()
+    pass_all(world)
+    await retire(spare)
+    assert (await settled(a.client(via=spare), job, 200)).state == "Failed"
+    world.wires.dark.clear()
+    await until(lambda: is_clear(b), 250)
 
 
 async def test_a_cancelled_jobs_files_do_not_stay_at_a_runner_that_was_retired(world):
@@ -186,8 +226,9 @@ async def test_a_cancelled_jobs_files_do_not_stay_at_a_runner_that_was_retired(w
     await asyncio.sleep(5)
     assert list(a.folder.work.rglob("out.txt"))
     world.wires.dark.clear()
-    await until(lambda: not any(a.folder.work.iterdir()))
+    await until(lambda: is_clear(a))
     assert (await b.client().status(job)).state == "Cancelled"
+    assert b"".join([part async for part in b.client().logs(job)]) == b"started\nended\n"
 
 
 async def test_a_runner_that_has_heard_of_no_retirement_learns_it_from_the_successor(world):

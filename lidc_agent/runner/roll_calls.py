@@ -1,0 +1,35 @@
+"""Has an attempt report to its home once the home no longer asks after it.
+
+A home may write an attempt off without telling its runner: this cluster was retired or blocked, or the home was
+restored and knows nothing of the attempt. Its answer to the report then stops the attempt.
+"""
+
+import asyncio
+from collections.abc import Iterable
+
+from lidc_agent.overlay.view import View
+from lidc_agent.protocol.placement import AttemptId
+from lidc_agent.runner.events import LeftOut
+from lidc_agent.runner.store import AttemptStore
+
+# A home asks at least once a minute.
+PATIENCE_S = 120.0
+
+
+class RollCalls:
+    def __init__(self, view: View, attempts: AttemptStore) -> None:
+        self._view = view
+        self._attempts = attempts
+        self._unasked: set[AttemptId] = set()
+
+    def heard(self, keys: Iterable[AttemptId]) -> None:
+        self._unasked.difference_update(keys)
+
+    async def run(self) -> None:
+        live, view = self._attempts.live, self._view
+        while True:
+            self._unasked = set(live)
+            await asyncio.sleep(PATIENCE_S)
+            for key in [key for key in live if key in self._unasked]:
+                if view.is_usable(view.successions.granter(live[key].home)):
+                    self._attempts.apply(key, LeftOut())
