@@ -220,7 +220,10 @@ def _without_files(ending: Ending, cause: str) -> Ending:
     }
     note = f"its files were not kept: {cause}"[:1000] if ending.partial else ""
     ending = replace(ending, outcome="lost", reason=cause, exit_code=None, partial_note=note)
-    return replace(ending, log=log, streams=None if ending.streams is None else streams)
+    if log == ending.log and len(streams) == len(ending.streams or ()):
+        return ending
+    streams_cut = f"it could not be fetched from its cluster: {cause}"[:200]
+    return replace(ending, log=log, streams=streams, streams_cut=streams_cut)
 
 
 def _attempt_log(job: JobRecord, attempt: Attempt, ending: Ending) -> AttemptLog | None:

@@ -71,9 +71,13 @@ class ReportHandler:
         return ReportAcks(tuple(self._is_unwanted(report, runner) for report in reports))
 
     def _is_unwanted(self, report: Report, runner: Principal) -> bool:
-        """Of a final job's attempt, only the log and the files are still wanted."""
-        job, _ = self._attempt(report.attempt, runner) or (None, None)
-        return job is None or (job.final and report.ending is None)
+        key, is_running = report.attempt, report.ending is None
+        job = self._jobs.get(key.job)
+        if job is None:
+            # Our folder may have been put back from a snapshot. A restore can still find the job while it runs.
+            return not is_running or self._jobs.was_removed(key.job)
+        # Of a final job's attempt, only the log and the files are still wanted.
+        return job.attempt_at(key, runner) is None or (job.final and is_running)
 
     def _must_sync(self, report: Report, runner: Principal) -> bool:
         job = self._jobs.active.get(report.attempt.job)

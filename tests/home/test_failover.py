@@ -231,6 +231,20 @@ async def test_a_cancelled_jobs_files_do_not_stay_at_a_runner_that_was_retired(w
     assert b"".join([part async for part in b.client().logs(job)]) == b"started\nended\n"
 
 
+async def test_a_long_log_that_stayed_at_a_retired_runner_is_said_to_be_missing(world):
+    a, spare, b, job = await running_at_the_cluster_to_retire(world, 10)
+    [workspace] = a.backend.running
+    for path in (workspace.log, workspace.streams / "stdout"):
+        path.write_text("x" * 100_000)
+    world.wires.dark.add("a")
+    await b.client().cancel(job)
+    await retire(spare)
+    await asyncio.sleep(20)
+    world.wires.dark.clear()
+    await until(lambda: is_clear(a))
+    assert "it was retired" in b.agent.home.jobs[job.id].latest_log.cut
+
+
 async def test_a_runner_that_has_heard_of_no_retirement_learns_it_from_the_successor(world):
     a, spare, b = await with_standby(world)
     job = await settled(a.client(), await a.client().submit("work", {"seconds": 30}, retries=0))

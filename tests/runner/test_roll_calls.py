@@ -1,13 +1,14 @@
 """Attempts that their home has written off without being able to say so."""
 
 import asyncio
+import shutil
 
 import pytest
 
 from lidc_agent.admin import membership, partners
 from lidc_agent.protocol.placement import REPORT
 from simulator.world import until
-from tests.scenes import is_clear, pair, record, settled
+from tests.scenes import backed_up, is_clear, pair, record, restored, settled
 
 
 async def set_blocked(machine, org, is_blocked):
@@ -36,6 +37,21 @@ async def test_an_attempt_outlasts_its_homes_long_absence(world):
     await asyncio.sleep(600)
     await a.start()
     assert ((await settled(a.client(), job, 300)).state, len(b.backend.running)) == ("Running", 1)
+
+
+async def test_a_job_that_a_snapshot_of_its_home_lacks_runs_on_until_a_restore_finds_it(world, tmp_path):
+    a, b = await pair(world)
+    await a.kill()
+    shutil.copytree(a.root, tmp_path / "snapshot")
+    await a.start()
+    job = await settled(a.client(), await a.client().submit("work", {"seconds": 9000}, retries=0), 10)
+    await a.kill()
+    shutil.rmtree(a.root)
+    shutil.copytree(tmp_path / "snapshot", a.root)
+    await a.start()
+    await asyncio.sleep(300)
+    await restored(a, backed_up(a))
+    assert ((await settled(a.client(), job, 20)).state, len(b.backend.running)) == ("Running", 1)
 
 
 @pytest.mark.parametrize("is_cancelled", [False, True])
