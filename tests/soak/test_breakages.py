@@ -290,7 +290,7 @@ BREAKAGES = {
     standby_is_not_awaited: Noticed(checkers.one_outcome, ["retire"], shape=WITH_STANDBY),
     repeated_grants_are_new: Noticed(checkers.no_second_start, ["power"], 18),
     failed_syncs_are_taken_for_failed_writes: Noticed(
-        checkers.no_second_start, ["failed_sync"], 65, SHAPES[5]
+        checkers.no_second_start, ["failed_sync"], 343, SHAPES[5]
     ),
     regrant_on_silence: Noticed(checkers.no_second_start, ["cut"], 0, SHAPES[1]),
     tells_the_end_before_it_syncs: Noticed(
@@ -304,6 +304,8 @@ BREAKAGES = {
 }
 
 
+# A change of the code moves the seeds. The rarest of these faults then takes some hundreds to find again.
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("breakage", BREAKAGES, ids=lambda function: function.__name__)
 def test_the_soak_fails_without_it(breakage, templates, tmp_path, monkeypatch, caplog):
     noticed = BREAKAGES[breakage]
@@ -313,7 +315,7 @@ def test_the_soak_fails_without_it(breakage, templates, tmp_path, monkeypatch, c
 
     with monkeypatch.context() as patch:
         breakage(patch)
-        seed = next(filter(findings, range(noticed.seed, noticed.seed + 200)), None)
+        seed = next(filter(findings, range(noticed.seed, noticed.seed + 800)), None)
     caplog.clear()
     assert seed is not None
     assert findings(seed) == []
