@@ -187,9 +187,13 @@ class SimBackend:
         if workspace in self._queue:
             queued("its nodes are full")
             await self._queue[workspace][1].wait()
+        end = self._ends[workspace]
         if workspace.log.exists():
             started()
-        return await asyncio.shield(self._ends[workspace])
+        elif end.done() and end.result().exit_code is not None:
+            # A power cut has brought back the folder of an earlier staging. Real backends keep the exit beside the log.
+            return Exit("lost", "it left no trace")
+        return await asyncio.shield(end)
 
     async def cancel(self, workspace: Workspace, unless_started: bool = False) -> None:
         if workspace in self._queue:

@@ -14,7 +14,7 @@ from tests.soak.trial import run_trial
 CHECKOUT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, 9, 19, 29, 178, 1225])
+@pytest.mark.parametrize("seed", [0, 1, 2, 9, 19, 29, 178, 1225, 22022])
 def test_the_promises_hold(seed, templates, tmp_path):
     assert checkers.violations(run_trial(seed, templates, tmp_path / "world")) == []
 
