@@ -120,7 +120,7 @@ class Dispatcher:
         )
 
     async def _stop(self, attempt: Attempt) -> None:
-        """A runner that we give up on asks by itself, if it is ever in touch again."""
+        """It is safe to give up: a runner that comes back reports the attempt, and our answer stops it."""
         runner = attempt.runner
 
         def is_no_use() -> bool:

@@ -86,7 +86,7 @@ class FilesLost(Event):
 
 @dataclass(frozen=True)
 class LeftOut(Event):
-    """Its home is up, but has not asked after it for a while."""
+    """Its home is up, but has not renewed its lease for a while."""
 
 
 @dataclass(frozen=True)

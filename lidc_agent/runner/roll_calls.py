@@ -1,7 +1,7 @@
-"""Has an attempt report to its home once the home no longer asks after it.
+"""Finds the attempts whose leases their home has stopped renewing, and reports them to that home.
 
-A home may write an attempt off without telling its runner: this cluster was retired or blocked, or the home was
-restored and knows nothing of the attempt. Its answer to the report then stops the attempt.
+A home cannot always tell a runner that it has given up on an attempt: the runner may be retired or blocked, or a
+restore may have lost the attempt's record. If the home answers that the attempt is unwanted, the runner stops it.
 """
 
 import asyncio
@@ -12,7 +12,7 @@ from lidc_agent.protocol.placement import AttemptId
 from lidc_agent.runner.events import LeftOut
 from lidc_agent.runner.store import AttemptStore
 
-# A home asks at least once a minute.
+# A home renews each lease at least once a minute.
 PATIENCE_S = 120.0
 
 
