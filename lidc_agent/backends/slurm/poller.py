@@ -104,6 +104,7 @@ class Poller:
                 moved = listed != self.jobs
                 self.jobs, self.jobs_at = listed, began
                 self._forget_cancelled()
+            # The nodes come second, so a job that starts in between counts twice for a round, not zero times.
             await self._read_site(began, moved)
             self.problem = None
         except SlurmError as error:
