@@ -43,7 +43,7 @@ def test_the_owners_choices_reach_slurm_and_no_parameter_reaches_its_script(slur
             number = listed(slurm, task, "%i")
             assert "Requeue=0" in slurm.run("scontrol", "show", "job", number)
             assert slurm.run("scontrol", "write", "batch_script", number, "-").strip() == SCRIPT.strip()
-            # squeue tells of the one and sinfo of the other, and either may show the start first.
+            # Placed jobs come from squeue and free GPUs from sinfo. Either may show the start first.
             await until(lambda: task.workspace.name in job.backend.supply().placed)
             await until(lambda: [node.free.gpu for node in job.backend.supply().nodes] == [0])
             supply = job.backend.supply()

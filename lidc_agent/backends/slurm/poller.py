@@ -104,7 +104,8 @@ class Poller:
                 moved = listed != self.jobs
                 self.jobs, self.jobs_at = listed, began
                 self._forget_cancelled()
-            # The nodes come second, so a job that starts in between counts twice for a round, not zero times.
+            # Nodes are read after jobs. If a job starts between the two reads, its resources are then
+            # subtracted twice until the next round. The other order would offer them as free.
             await self._read_site(began, moved)
             self.problem = None
         except SlurmError as error:
