@@ -14,7 +14,7 @@ from pathlib import Path
 from lidc_agent.client.session import Session
 from lidc_agent.folder.layout import Folder
 from lidc_agent.protocol.calls import Nothing
-from lidc_agent.protocol.jobs import OVERVIEW
+from lidc_agent.protocol.overview import OVERVIEW
 from simulator.world import World, sees, simulate, until
 from tests.lab.hosts import Internet
 from tests.lab.namespaces import Lab

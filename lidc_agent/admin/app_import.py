@@ -13,8 +13,8 @@ from lidc_agent.folder.layout import Folder
 from lidc_agent.folder.watched import toml_files
 from lidc_agent.protocol.admin import DEFINE, OfApp
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.jobs import Overview
 from lidc_agent.protocol.offer import Offer
+from lidc_agent.protocol.overview import Overview
 from lidc_agent.protocol.request import app_request
 from lidc_agent.tomlfile import TomlFile
 from lidc_agent.trust.keys import Untrusted

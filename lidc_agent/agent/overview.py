@@ -17,11 +17,10 @@ from lidc_agent.overlay.layout import tag
 from lidc_agent.overlay.rpc import Rpc
 from lidc_agent.overlay.superpeer import SuperPeer
 from lidc_agent.overlay.view import Cluster, View
-from lidc_agent.protocol import jobs
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.jobs import ClusterView, Groups, Link, Overview, Within
 from lidc_agent.protocol.offer import Offer
+from lidc_agent.protocol.overview import GROUPS, OVERVIEW, ClusterView, Groups, Link, Overview, Within
 from lidc_agent.protocol.request import Request
 from lidc_agent.protocol.resources import Resources, roomiest
 from lidc_agent.protocol.terms import Allowance
@@ -58,8 +57,8 @@ class Overviews:
         self._descriptions = matcher.terms
         self._allowances = Allowances(rpc, matcher.terms)
         self._notices = notices
-        rpc.serve(jobs.OVERVIEW, self._overview)
-        rpc.serve(jobs.GROUPS, self._groups)
+        rpc.serve(OVERVIEW, self._overview)
+        rpc.serve(GROUPS, self._groups)
 
     async def _overview(self, asked: Asked[Nothing]) -> Overview:
         view = self._view

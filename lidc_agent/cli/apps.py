@@ -12,8 +12,8 @@ from lidc_agent.cli.overview import overview
 from lidc_agent.client.apps import offered
 from lidc_agent.client.peers import refusal
 from lidc_agent.errors import LidcError
-from lidc_agent.protocol.jobs import ClusterView
 from lidc_agent.protocol.offer import Offer
+from lidc_agent.protocol.overview import ClusterView
 
 
 @click.group(invoke_without_command=True)

@@ -17,6 +17,7 @@ from lidc_agent.folder.layout import Folder
 from lidc_agent.protocol import jobs
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.offer import Offer
+from lidc_agent.protocol.overview import OVERVIEW
 from lidc_agent.protocol.request import has_prefix
 
 A = TypeVar("A")
@@ -101,7 +102,7 @@ def parameters(context: click.Context, param: click.Parameter, begun: str) -> li
 
 
 def _offers(context: click.Context) -> list[Offer]:
-    seen = _ask(context, lambda session: session.call(jobs.OVERVIEW, Nothing()))
+    seen = _ask(context, lambda session: session.call(OVERVIEW, Nothing()))
     return [offer for offer, _ in offered(seen)] if seen else []
 
 

@@ -106,7 +106,7 @@ def _of_matrix(path: Path, unit: str | None, within_ms: float | None, method: st
 
 def _live(within_ms: float | None, least_mbps: float | None) -> tuple[Tree, dict[str, str], Links]:
     from lidc_agent.cli.connect import in_session
-    from lidc_agent.protocol.jobs import GROUPS, Within
+    from lidc_agent.protocol.overview import GROUPS, Within
 
     found = in_session(lambda session: session.call(GROUPS, Within(within_ms, least_mbps)))
     if found.unplaced:

@@ -8,7 +8,7 @@ from lidc_agent.cli.connect import chosen_folder, in_session
 from lidc_agent.cli.output import dir_option, json_option, show_json, show_table, tell
 from lidc_agent.client.peers import is_up, peer_json, sharing
 from lidc_agent.protocol.calls import Nothing
-from lidc_agent.protocol.jobs import OVERVIEW, ClusterView, Overview
+from lidc_agent.protocol.overview import OVERVIEW, ClusterView, Overview
 from lidc_agent.trust.chain import format_time
 
 

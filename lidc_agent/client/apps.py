@@ -1,7 +1,7 @@
 """The apps of an overlay, each with the clusters that have it."""
 
-from lidc_agent.protocol.jobs import ClusterView, Overview
 from lidc_agent.protocol.offer import Offer
+from lidc_agent.protocol.overview import ClusterView, Overview
 
 
 def offered(seen: Overview) -> list[tuple[Offer, list[ClusterView]]]:

@@ -5,8 +5,8 @@
 
 from typing import Literal
 
-from lidc_agent.protocol.jobs import ClusterView
 from lidc_agent.protocol.offer import Offer
+from lidc_agent.protocol.overview import ClusterView
 
 Standing = Literal["left", "down", "suspect", "paused", "closed", "far", "quota", "full", "busy", "idle"]
 

@@ -14,7 +14,7 @@ from lidc_agent.folder.profile import addresses_of
 from lidc_agent.host.clock import Host
 from lidc_agent.net.sockets import dial_plain
 from lidc_agent.protocol.calls import Nothing
-from lidc_agent.protocol.jobs import OVERVIEW
+from lidc_agent.protocol.overview import OVERVIEW
 
 
 async def findings(folder: Folder) -> AsyncIterator[Finding]:

@@ -9,7 +9,7 @@ from lidc_agent.errors import LidcError
 from lidc_agent.protocol.admin import DIAL_BACK
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.jobs import Overview
+from lidc_agent.protocol.overview import Overview
 from lidc_agent.protocol.versions import PROTOCOL_VERSION, upgrade_advice
 from lidc_agent.trust.replay import WINDOW_S
 from lidc_agent.units import format_duration

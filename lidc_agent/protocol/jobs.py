@@ -1,4 +1,4 @@
-"""Calls from a user to an agent, about jobs and about the overlay."""
+"""Calls from a user to an agent, about jobs."""
 
 import shlex
 from typing import Annotated, Literal
@@ -10,7 +10,6 @@ from lidc_agent.protocol.codec import Count, Model, OpenEnum, Scalar, Text, repl
 from lidc_agent.protocol.gossip import Position
 from lidc_agent.protocol.identity import Principal
 from lidc_agent.protocol.offer import AppName, AppVersion, Offer
-from lidc_agent.protocol.partitions import Closure
 from lidc_agent.protocol.request import (
     BASH,
     COMMAND_APP,
@@ -25,16 +24,13 @@ from lidc_agent.protocol.request import (
     Submission,
     Values,
 )
-from lidc_agent.protocol.resources import Resources
 from lidc_agent.protocol.sets import MAX_PARTS
 from lidc_agent.protocol.terms import MAX_RULES, Rule
-from lidc_agent.protocol.versions import PROTOCOL_VERSION, Features, SoftwareVersion
 
 State = Literal["Pending", "Running", "Completed", "Failed", "Cancelled"]
 FINAL: tuple[State, ...] = ("Completed", "Failed", "Cancelled")
 RETRIABLE: tuple[State, ...] = ("Failed", "Cancelled")
 STATES: tuple[State, ...] = ("Pending", "Running", *FINAL)
-ClusterState = Literal["alive", "suspect", "dead", "left"]
 Stream = Literal["stdout", "stderr"]
 STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
 # An attempt's files: the log has both streams, merged.
@@ -366,70 +362,6 @@ class Offers(Model, frozen=True):
     offers: tuple[Offer, ...]
 
 
-class ClusterView(Model, frozen=True):
-    cluster: Principal
-    state: OpenEnum[ClusterState]
-    apps: tuple[Offer, ...]
-    rtt_ms: float | None = None
-    size: Resources = Resources()
-    free: Resources = Resources()
-    send: bool = False
-    accept: bool = False
-    # What the admin should know, such as that it is revoked, refuses us, or has a partner's name with another key.
-    caution: Text = ""
-    group: Text | None = None
-    # `rtt_ms` is worked out from positions, and not measured from here.
-    estimated: bool = False
-    # The number of nodes. `size` is that of the largest, and `free` is the room on the emptiest.
-    nodes: Count = 0
-    # Our policy allows sending jobs there, but it accepts none of ours.
-    shut: bool = False
-    protocol: Count = PROTOCOL_VERSION
-    version: SoftwareVersion = ""
-    features: Features = ()
-    pause: Closure | None = None
-    # Which of our quotas there allows no further job. `free` is no more than what our quotas leave.
-    used_quota: Text = ""
-    # By APP@VERSION: why the user who asks could not run it there now. None if its terms are not known.
-    refusals: dict[Text, Text] | None = None
-    # We hear of its room, which may be none at all. Only clusters in our zone tell it.
-    has_told_room: bool = False
-
-    def __post_init__(self) -> None:
-        replace_unknown(self, "state", ClusterState, "suspect")
-
-
-class Within(Model, frozen=True):
-    # The round-trip time within which clusters form a group. None means the one that the agents use.
-    ms: float | None = None
-    # Divide each group so that no two members are known to have a slower link.
-    least_mbps: float | None = None
-
-
-class Link(Model, frozen=True, array_like=True):
-    one: Text
-    other: Text
-    mbps: float
-
-
-class Groups(Model, frozen=True):
-    # Each zone is a tuple of groups, each group of sites, and each site of clusters.
-    zones: tuple[tuple[tuple[tuple[Text, ...], ...], ...], ...]
-    super_peers: tuple[Text, ...] = ()
-    unplaced: tuple[Text, ...] = ()
-    # The pairs whose transfers have been measured, the slowest first.
-    links: tuple[Link, ...] = ()
-
-
-class Overview(Model, frozen=True):
-    agent: Principal
-    clusters: tuple[ClusterView, ...]
-    # Files in apps/ and policies/ that are not in force, and why.
-    problems: tuple[Text, ...] = ()
-    # What only a running agent can notice: two orgs with one name, a missing org policy, or its own revocation.
-    warnings: tuple[Text, ...] = ()
-
-
 SUBMIT = Call("compute", "own user", Submission, Status, MAX_REQUEST_BYTES, MEDIUM_BYTES, replay="own")
 SUBMIT_MANY = Call(
     "submit", "own user", SealedSubmissions, SubmittedJobs, MEDIUM_BYTES, LARGE_BYTES, replay="own"
@@ -444,10 +376,8 @@ PASSES_ON = Call("passes-on", "user", OfJob, Passed)
 DRY_RUN = Call("dry-run", "own user", DryRun, Verdicts, MAX_REQUEST_BYTES, LARGE_BYTES)
 MATCHING_CLUSTERS = Call("takers", "own user", DryRun, MatchingClusters, MAX_REQUEST_BYTES, LARGE_BYTES)
 DECLARED = Call("declared", "own user", Nothing, Declared, reply_bytes=LARGE_BYTES)
-GROUPS = Call("groups", "own user", Within, Groups, reply_bytes=LARGE_BYTES)
 RESOLVE = Call("resolve", "user", ShortId, OfJob)
 CANCEL_MANY = Call("cancel-many", "own user", CancelMany, Statuses, reply_bytes=LARGE_BYTES)
 PLAN_RETRIES = Call("plan-retries", "own user", OfJobs, RetryPlans, reply_bytes=LARGE_BYTES)
 LATEST = Call("latest", "own user", Latest, LatestJobs, MEDIUM_BYTES, LARGE_BYTES)
 OFFERS = Call("offers", "own user", AppQuery, Offers, reply_bytes=LARGE_BYTES)
-OVERVIEW = Call("overview", "own user", Nothing, Overview, reply_bytes=LARGE_BYTES)

@@ -17,11 +17,10 @@ from lidc_agent.home.pending_reasons import Cause, PendingReason
 from lidc_agent.host.clock import monotonic
 from lidc_agent.matching.store import UsageStore
 from lidc_agent.overlay.layout import Layout, tag
-from lidc_agent.protocol import jobs
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.identity import Principal
-from lidc_agent.protocol.jobs import ClusterView, Overview
 from lidc_agent.protocol.offer import Offer
+from lidc_agent.protocol.overview import GROUPS, OVERVIEW, ClusterView, Overview, Within
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.web import models
 from lidc_agent.web.control import require_admin
@@ -98,7 +97,7 @@ class OverlayRoutes:
         session = asked.caller.session
         overview = self._cached.get(session.me.principal)
         if overview is None:
-            overview = self._cached[session.me.principal] = await session.call(jobs.OVERVIEW, Nothing())
+            overview = self._cached[session.me.principal] = await session.call(OVERVIEW, Nothing())
         return overview
 
     async def _peers(self, asked: Asked) -> models.Peers:
@@ -109,7 +108,7 @@ class OverlayRoutes:
         return [_app(*found) for found in offered(await self._overview(asked))]
 
     async def _groups(self, asked: Asked) -> models.Groups:
-        told = await asked.caller.session.call(jobs.GROUPS, jobs.Within())
+        told = await asked.caller.session.call(GROUPS, Within())
         drawn = await asyncio.to_thread(self._drawn, self._parts.view.layout)
         return models.Groups(drawn, told.super_peers, told.unplaced)
 

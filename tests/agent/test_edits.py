@@ -8,7 +8,7 @@ import pytest
 
 from lidc_agent import LidcError
 from lidc_agent.protocol.calls import Nothing
-from lidc_agent.protocol.jobs import OVERVIEW
+from lidc_agent.protocol.overview import OVERVIEW
 from simulator.backend import APP
 from simulator.world import until
 from tests.scenes import pair, settled

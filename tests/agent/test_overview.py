@@ -7,7 +7,7 @@ from lidc_agent.client.peers import sharing, standing
 from lidc_agent.home import allowances
 from lidc_agent.matching import store
 from lidc_agent.protocol.calls import Nothing
-from lidc_agent.protocol.jobs import OVERVIEW
+from lidc_agent.protocol.overview import OVERVIEW
 from lidc_agent.protocol.resources import Resources
 from tests.scenes import pair, settled
 

@@ -7,7 +7,7 @@ from lidc_agent.admin import keys
 from lidc_agent.doctor import folder, peers
 from lidc_agent.folder.layout import Folder
 from lidc_agent.protocol.calls import Nothing
-from lidc_agent.protocol.jobs import OVERVIEW
+from lidc_agent.protocol.overview import OVERVIEW
 from tests.isolation import isolation_by
 from tests.processes import SHELL_APP
 from tests.scenes import invited, pair

@@ -7,7 +7,7 @@ import pytest
 
 from lidc_agent import LidcError
 from lidc_agent.grouping.bandwidth import divided, pair_rates, wide_pairs
-from lidc_agent.protocol.jobs import GROUPS, Within
+from lidc_agent.protocol.overview import GROUPS, Within
 from lidc_agent.units import parse_mbps
 from tests.lab.hosts import Internet
 from tests.processes import eventually

@@ -11,7 +11,7 @@ from lidc_agent.admin.policies import stored_policy_set
 from lidc_agent.overlay.links import STANDING_LINKS
 from lidc_agent.protocol.admin import LEAVE, Leave
 from lidc_agent.protocol.calls import Nothing
-from lidc_agent.protocol.jobs import OVERVIEW
+from lidc_agent.protocol.overview import OVERVIEW
 from simulator.backend import APP
 from simulator.network import SimNetwork
 from simulator.world import Machine, sees, until

@@ -11,7 +11,7 @@ from lidc_agent.overlay.layout import tag
 from lidc_agent.overlay.records import Record, announce, key_of, report_absence
 from lidc_agent.protocol.admin import LEAVE, Leave
 from lidc_agent.protocol.gossip import PUSH, Capacity, Position, Records
-from lidc_agent.protocol.jobs import GROUPS, Within
+from lidc_agent.protocol.overview import GROUPS, Within
 from simulator.crowd import crowd
 from simulator.world import sees, until
 from tests.scenes import deaths, history, pair, settled, texts

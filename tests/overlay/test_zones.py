@@ -13,7 +13,7 @@ from lidc_agent.overlay import layout
 from lidc_agent.protocol import placement
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.gossip import SUMMARIES, SUMMARY, Capacity, Summaries, Summary
-from lidc_agent.protocol.jobs import OVERVIEW
+from lidc_agent.protocol.overview import OVERVIEW
 from lidc_agent.protocol.placement import Reserve, Reserved
 from lidc_agent.protocol.request import demand_name
 from lidc_agent.protocol.resources import Resources

@@ -15,6 +15,7 @@ from lidc_agent.protocol import admin, gossip, jobs, placement
 from lidc_agent.protocol.calls import Call, Nothing
 from lidc_agent.protocol.codec import Malformed, decode, encode
 from lidc_agent.protocol.gossip import MAX_EXTENSION_BYTES, MAX_EXTENSIONS_PER_CLUSTER, Extension, Revocation
+from lidc_agent.protocol.overview import OVERVIEW, ClusterView
 from lidc_agent.protocol.request import Request, Submission, request_name
 from lidc_agent.protocol.versions import FEATURE_OF_FIELD, FEATURES, MULTI_NODE
 from lidc_agent.rpc.caller import Refused, UnknownVerb
@@ -77,7 +78,7 @@ async def test_a_job_waits_for_a_runner_with_its_feature_and_says_why(world, mon
 
     assert (await a.client().wait(await a.client().status(status.id))).cluster == "later/main"
     assert not b.backend.launches
-    peers = {str(one.cluster): one for one in (await a.session().call(jobs.OVERVIEW, Nothing())).clusters}
+    peers = {str(one.cluster): one for one in (await a.session().call(OVERVIEW, Nothing())).clusters}
     assert peers["b/main"].features == (*FEATURES, "conda-linux-64")
     assert peers["later/main"].features == (*FEATURES, "teleport", "conda-linux-64")
 
@@ -136,7 +137,7 @@ async def test_an_unknown_verb_has_its_own_error(world):
     with pytest.raises(UnknownVerb, match="b/main does not know the request 'weather'"):
         await a.agent.overlay.rpc.call(b.agent.overlay.me, WEATHER, Nothing())
     with pytest.raises(Refused) as known:
-        await a.agent.overlay.rpc.call(b.agent.overlay.me, jobs.OVERVIEW, Nothing())
+        await a.agent.overlay.rpc.call(b.agent.overlay.me, OVERVIEW, Nothing())
     assert not isinstance(known.value, UnknownVerb)
 
 
@@ -234,7 +235,7 @@ def test_an_unknown_state_is_neither_final_nor_alive():
     peer = {"cluster": {"org": org, "role": "agent", "name": "main"}, "state": "dozing", "apps": []}
 
     assert decode(msgspec.msgpack.encode(status), jobs.Status).state == "Pending"
-    assert decode(msgspec.msgpack.encode(peer), jobs.ClusterView).state == "suspect"
+    assert decode(msgspec.msgpack.encode(peer), ClusterView).state == "suspect"
 
 
 def test_an_unknown_command_is_refused_and_not_guessed_at():

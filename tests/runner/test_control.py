@@ -11,7 +11,7 @@ from lidc_agent.home import lifecycle
 from lidc_agent.protocol import control
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.control import CancelHere, HereFilter, HerePage, Pause, UsageQuery
-from lidc_agent.protocol.jobs import OVERVIEW
+from lidc_agent.protocol.overview import OVERVIEW
 from lidc_agent.runner import oversight, store
 from simulator.world import until
 from tests.home.test_result_cache import caching

@@ -16,7 +16,7 @@ from lidc_agent.matching.store import UsageStore
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.control import UsageQuery
 from lidc_agent.protocol.identity import Org, Principal
-from lidc_agent.protocol.jobs import OVERVIEW
+from lidc_agent.protocol.overview import OVERVIEW
 from lidc_agent.protocol.placement import CALL_BACK, Room, Wanted
 from lidc_agent.protocol.resources import Resources
 from lidc_agent.runner.capacity import fair_share

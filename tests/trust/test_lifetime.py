@@ -14,7 +14,7 @@ from lidc_agent.admin.policies import stored_policy_set
 from lidc_agent.host.audit import Audit
 from lidc_agent.overlay import renewal
 from lidc_agent.protocol.calls import Nothing
-from lidc_agent.protocol.jobs import OVERVIEW
+from lidc_agent.protocol.overview import OVERVIEW
 from lidc_agent.protocol.terms import ORG_POLICY
 from simulator.backend import APP
 from simulator.world import Machine, sees, until

@@ -22,8 +22,8 @@ from lidc_agent.lake.steps import stepwise
 from lidc_agent.protocol import conda
 from lidc_agent.protocol.calls import Nothing
 from lidc_agent.protocol.data import UPLOADS, DataName
-from lidc_agent.protocol.jobs import OVERVIEW, Overview
 from lidc_agent.protocol.lake import Selection
+from lidc_agent.protocol.overview import OVERVIEW, Overview
 from lidc_agent.units import format_size
 
 _FILE_TIME = 10**9
