@@ -85,7 +85,7 @@ class FilesLost(Event):
 
 
 @dataclass(frozen=True)
-class LeftOut(Event):
+class LeaseUnrenewed(Event):
     """Its home is up, but has not renewed its lease for a while."""
 
 

@@ -21,7 +21,7 @@ Other events leave the phase as it is:
     accepted    StagingProgressed   News for the home. REPORT_NEWS is due until NewsHeard.
     launched    Queued, Started     The same.
     launched    NodeSilence         The same. While its node is silent, its lease is not renewed.
-    not ended   LeftOut             REPORT_NEWS is due, so that the home can say whether it still wants the attempt.
+    not ended   LeaseUnrenewed      REPORT_NEWS is due, so that the home can say whether it still wants the attempt.
     launched    Withdraw            WITHDRAW takes it out of the backend's queue, unless it has started.
     unstarted   HandBack            Like Withdraw, or like Stop before the launch. The ending gives the cause.
     not ended   Stop*               ABORT or CANCEL. One that is launching is launched first, and then cancelled.
@@ -57,7 +57,7 @@ from lidc_agent.runner.events import (
     FilesLost,
     HandBack,
     Launched,
-    LeftOut,
+    LeaseUnrenewed,
     NewsHeard,
     NodeSilence,
     Queued,
@@ -143,7 +143,7 @@ def step(attempt: Attempt, event: Event) -> Attempt:
             return replace(attempt, phase="reported")
         case "reported", CleanedUp():
             return _settle(attempt)
-        case _, LeftOut() if attempt.ending is None:
+        case _, LeaseUnrenewed() if attempt.ending is None:
             return replace(attempt, has_news=True)
         case _, NewsHeard(report) if report == attempt.report:
             return replace(attempt, has_news=False)

@@ -27,8 +27,8 @@ from lidc_agent.runner.admission import Admission
 from lidc_agent.runner.attempt import Attempt
 from lidc_agent.runner.events import Stop, Withdraw
 from lidc_agent.runner.grant_check import first_home
+from lidc_agent.runner.lease_watch import LeaseWatch
 from lidc_agent.runner.log_watch import LogWatch
-from lidc_agent.runner.roll_calls import RollCalls
 from lidc_agent.runner.store import AttemptStore
 from lidc_agent.runner.workspace import source
 
@@ -41,14 +41,14 @@ class HomeRequests:
         attempts: AttemptStore,
         admission: Admission,
         logs: LogWatch,
-        roll_calls: RollCalls,
+        lease_watch: LeaseWatch,
     ) -> None:
         self._rpc = rpc
         self._view = view
         self._attempts = attempts
         self._admission = admission
         self._logs = logs
-        self._roll_calls = roll_calls
+        self._lease_watch = lease_watch
         rpc.serve(placement.AWAIT_LOG, self._await_log)
         rpc.serve(placement.GRANT, admission.grant)
         rpc.serve(placement.STOP, self._stop)
@@ -77,7 +77,7 @@ class HomeRequests:
             return attempt if attempt and attempt.home == home else None
 
         found = list(map(find, asked.body.attempts))
-        self._roll_calls.heard(attempt.id for attempt in found if attempt)
+        self._lease_watch.renewed(attempt.id for attempt in found if attempt)
         return RenewedLeases(
             started=tuple(attempt.started if attempt else None for attempt in found),
             silent=tuple(attempt is not None and attempt.silent for attempt in found),

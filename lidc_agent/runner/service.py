@@ -43,13 +43,13 @@ from lidc_agent.runner.failover_reads import RunnerReads
 from lidc_agent.runner.grant_check import GrantCheck
 from lidc_agent.runner.inputs import Inputs
 from lidc_agent.runner.installations import Installations
+from lidc_agent.runner.lease_watch import LeaseWatch
 from lidc_agent.runner.log_watch import LogWatch
 from lidc_agent.runner.oversight import Oversight
 from lidc_agent.runner.pausing import Pausing
 from lidc_agent.runner.reporter import Reporter
 from lidc_agent.runner.requests import HomeRequests
 from lidc_agent.runner.results import Results
-from lidc_agent.runner.roll_calls import RollCalls
 from lidc_agent.runner.staging import Staging
 from lidc_agent.runner.store import AttemptStore, PauseStore
 from lidc_agent.trust.chain import Credential
@@ -99,14 +99,14 @@ class Runner:
         inputs = Inputs(rpc, view, lake, folder, backend.protects_inputs)
         check = GrantCheck(view, announcer, host, terms, apps, inputs)
         self._log_watch = LogWatch()
-        self._roll_calls = RollCalls(view, attempts)
+        self._lease_watch = LeaseWatch(view, attempts)
         HomeRequests(
             rpc,
             view,
             attempts,
             Admission(attempts, check, reservations, allocator, disks, audit),
             self._log_watch,
-            self._roll_calls,
+            self._lease_watch,
         )
         self.failover_reads = RunnerReads(rpc, view, announcer, host, attempts)
 
@@ -157,7 +157,7 @@ class Runner:
             for workspace in filter(self._attempts.has_settled, strays):
                 self._tasks.start(self._results.remove(workspace))
         self._tasks.start(self._disks.run())
-        self._tasks.start(self._roll_calls.run())
+        self._tasks.start(self._lease_watch.run())
         self.supply_changed()
 
     async def close(self) -> None:
