@@ -54,16 +54,38 @@ def one_outcome(notes):
             plan.exit or _lacks_its_input(plan) or _has_spent_retries(notes, plan, told[-1])
         ):
             yield f"{plan.name} failed with retries left: {told[-1].reason}"
-        is_backed_up = plan.ended_by < (notes.recovered.get(plan.home) or -1)
-        if plan.taken_at <= notes.recovered_until.get(plan.home, -1) and not is_backed_up:
-            continue  # The last word of a lost home may be lost with it.
-        if len(ends) > 1 or len(plan.results) > 1:
-            yield f"{plan.name} ended as {ends}, with the results {plan.results}"
+        if _may_end_twice(notes, plan):
+            continue
+        if len(ends) > 1:
+            yield f"{plan.name} ended as {ends}"
         elif told[-1].state == "Completed" and plan.output is None:
             yield f"the result of {plan.name} cannot be fetched"
     for plan in notes.plans.values():
         if plan.output not in (None, plan.name.encode() + plan.input):
             yield f"{plan.name} has a wrong result"
+
+
+def one_result(notes):
+    for plan in (plan for plan in notes.plans.values() if plan.id):
+        counts = [len(paths) for paths in plan.results.values()]
+        if plan.forgotten or _may_end_twice(notes, plan):
+            is_right = all(count == 1 for count in counts)
+        else:
+            is_right = counts == ([1] if plan.seen[-1].state == "Completed" else [])
+        if not is_right:
+            yield f"{plan.name} is {plan.seen[-1].state}, with the results {plan.results}"
+
+
+def _home_was_lost(notes, plan):
+    return plan.home in notes.recovered and not plan.after_takeover
+
+
+def _may_end_twice(notes, plan):
+    """The last word of a lost home may be lost with it."""
+    if not _home_was_lost(notes, plan):
+        return False
+    is_backed_up = plan.ended_by < (notes.recovered[plan.home] or -1)
+    return plan.taken_at <= notes.recovered_until.get(plan.home, -1) and not is_backed_up
 
 
 def _lacks_its_input(plan):
@@ -72,7 +94,7 @@ def _lacks_its_input(plan):
 
 def _has_spent_retries(notes, plan, job):
     """Or lost with its home what it needed: its input, or the knowledge of what had become of it."""
-    bereft = plan.home in notes.recovered and (
+    bereft = _home_was_lost(notes, plan) and (
         plan.input or plan.after or not plan.retries or "had it stopped" in job.reason
     )
     return bereft or job.attempts > plan.retries
@@ -80,7 +102,7 @@ def _has_spent_retries(notes, plan, job):
 
 def _may_be_forgotten(notes, plan):
     """A backup lacks later jobs, and a standby lacks those of which the user was warned."""
-    if plan.home not in notes.recovered:
+    if not _home_was_lost(notes, plan):
         return False
     return plan.uncopied if (backup := notes.recovered[plan.home]) is None else plan.taken_at >= backup
 
@@ -89,7 +111,7 @@ def no_second_start(notes):
     for plan in notes.plans.values():
         starts = [start for start in notes.starts if start.name == plan.name]
         # A lost home may have granted attempts that its successor cannot count.
-        most = (1 + plan.retries) * (2 if plan.retries and plan.home in notes.recovered else 1)
+        most = (1 + plan.retries) * (2 if plan.retries and _home_was_lost(notes, plan) else 1)
         by_job = Counter(start.job for start in starts)
         if (count := max(by_job.values(), default=0)) > most:
             yield f"{plan.name}, with {plan.retries} retries, started {count} times"
@@ -149,6 +171,7 @@ CHECKERS = (
     both_sides_agree,
     admins_are_obeyed,
     one_outcome,
+    one_result,
     no_second_start,
     privacy,
     reasons,

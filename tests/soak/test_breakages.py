@@ -6,7 +6,8 @@ home's restore, but a restored home counts such a grant as one that may have sta
 
 Other syncs are shown by power cuts of their own: the folder's in `Storage.write` and `deny`'s in
 tests/soak/test_disk.py, that of a batch's change numbers in tests/home/test_batch_followers.py, and those of TES in
-tests/tes/test_stores.py. The real backends, the work folder and the admin's commands each have a test_power_cuts.py.
+tests/tes/test_stores.py. The real backends, the work folder, conda's builds and the admin's commands each have a
+test_power_cuts.py.
 Two syncs of a restore are shown nowhere: that of the database's new name, which the simulated disk does not track, and
 that of the folder which holds the shipped apps' history.
 """
@@ -15,11 +16,12 @@ import asyncio
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from lidc_agent.folder.pairing import Pairing
-from lidc_agent.home import events, lifecycle, submit
+from lidc_agent.home import collect, events, lifecycle, submit
 from lidc_agent.home.collect import Collector
 from lidc_agent.home.failover.epochs import Epochs
 from lidc_agent.home.failover.replication import Replication
@@ -30,12 +32,15 @@ from lidc_agent.home.status import Statuses
 from lidc_agent.home.store.jobs import JobStore
 from lidc_agent.host.clock import monotonic
 from lidc_agent.host.storage import Storage
+from lidc_agent.matching.policy import PolicySet
 from lidc_agent.overlay.admission import Admission
 from lidc_agent.protocol.request import job_id
+from lidc_agent.protocol.terms import Gate
 from lidc_agent.rpc import pipeline, transfers
 from lidc_agent.runner import admission, grant_check, workspace
 from lidc_agent.runner.capacity.allocator import Allocator
 from lidc_agent.runner.capacity.ledger import Ledger
+from lidc_agent.runner.capacity.terms import OfferedTerms
 from lidc_agent.runner.events import Durability, Staged
 from lidc_agent.runner.service import Runner
 from lidc_agent.runner.store import AttemptStore, PauseStore
@@ -83,15 +88,29 @@ def unsynced_lake(patch):
     _never_synced(patch, lambda path: "incoming" in path.parent.parts)
 
 
-def everyone_is_allowed(patch):
-    write = Path.write_text
+def homes_send_anywhere(patch):
+    merged = PolicySet._merged
+    patch.setattr(PolicySet, "_merged", lambda *given: replace(merged(*given), send=(Gate(),)))
 
-    def opened(path, text):
-        return write(
-            path, text.splitlines()[0] + "\n[send]\n[accept]" if path.parent.name == "policies" else text
-        )
 
-    patch.setattr(Path, "write_text", opened)
+def runners_take_any_grant(patch):
+    """A runner judges a grant only as it did the reservation. No home can heed a private rule for it."""
+    judge = OfferedTerms.judge
+    patch.setattr(OfferedTerms, "judge", lambda self, job, whole: judge(self, job, whole=False))
+
+
+def late_results_are_kept(patch):
+    """Outputs that come home after the job has ended get a name in the lake too."""
+    commit, wanted = Collector._commit, collect._wanted
+
+    def careless(self, attempt, ending, ended, files, *rest):
+        if (job := self._jobs[attempt.id.job]).final and ended.result:
+            with self._jobs.transaction():
+                self._lake.catalog.record(ended.result, job.owner, files[ended.result], job.inherited)
+        commit(self, attempt, ending, ended, files, *rest)
+
+    patch.setattr(Collector, "_commit", careless)
+    patch.setattr(collect, "_wanted", lambda job, ending: wanted(SimpleNamespace(final=False), ending))
 
 
 def nothing_is_sealed(patch):
@@ -272,7 +291,9 @@ BREAKAGES = {
     unsynced_removal_of_strays: Noticed(
         checkers.calm, ["restore", *["power"] * 4], 56, replace(BUSY, faults=(1, 1))
     ),
-    everyone_is_allowed: Noticed(checkers.both_sides_agree, [], 3),
+    homes_send_anywhere: Noticed(checkers.both_sides_agree, [], 15),
+    runners_take_any_grant: Noticed(checkers.both_sides_agree, [], 5),
+    late_results_are_kept: Noticed(checkers.one_result, ["cut"], 8, BUSY),
     nothing_is_sealed: Noticed(checkers.privacy, []),
     anyone_may_ask: Noticed(checkers.privacy, []),
     never_retries: Noticed(checkers.one_outcome, ["node"], 1),

@@ -14,6 +14,7 @@ from lidc_agent.host.clock import monotonic
 from lidc_agent.net.packet import Nack
 from lidc_agent.protocol import control
 from lidc_agent.protocol.calls import Nothing
+from lidc_agent.protocol.data import JOBS, RESULTS
 from lidc_agent.protocol.jobs import FINAL
 from simulator.world import Machine, simulate, until
 from tests.soak.faults import Faults, WillNotStart
@@ -43,6 +44,8 @@ class Plan:
     retry_of: "Plan | None" = field(default=None, repr=False)
     # The rest is what became of it, as its owner saw it.
     id: str | None = None
+    # It was submitted to the standby after its home's retirement, so that cost it nothing.
+    after_takeover: bool = False
     # Its id came back with a warning that the standby has no copy.
     uncopied: bool = False
     taken_at: float = 0.0
@@ -54,7 +57,8 @@ class Plan:
     retried: bool = False
     refusal: str = ""
     output: bytes | None = field(default=None, repr=False)
-    results: list = field(default_factory=list)
+    # By cluster, the names of its results in that cluster's lake.
+    results: dict = field(default_factory=dict)
 
 
 _REQUEST = ("name", "home", "cpu", "seconds", "exit", "retries", "avoids", "input")
@@ -196,6 +200,7 @@ class Trial:
             plan.avoids = None
         if like:
             plan = replace(plan, home=like.home, cpu=like.cpu, retries=like.retries, avoids=like.avoids)
+            plan.after_takeover = like.after_takeover
         self.notes.plans[name] = plan
         return plan
 
@@ -228,9 +233,11 @@ class Trial:
         if SECRET in (packet.interest if isinstance(packet, Nack) else packet).wire:
             self.notes.overheard.append(packet)
 
+    def _is_taken_over(self, plan):
+        return plan.home == "a" and self.retired()
+
     def _client(self, plan):
-        machine = self.machines[plan.home]
-        return machine.client(self.machines["spare"] if plan.home == "a" and self.retired() else None)
+        return self.machines[plan.home].client(self.machines["spare"] if self._is_taken_over(plan) else None)
 
     async def _noting(self, work):
         try:
@@ -270,7 +277,7 @@ class Trial:
             "lease": random.choice(("2s", "2s", "10s")),
             "require": plan.avoids and f'TARGET.Org != "{plan.avoids}"',
         }
-        client = self._client(plan)
+        client, plan.after_takeover = self._client(plan), self._is_taken_over(plan)
         if random.random() < 0.3:
             await self._submit_batch(
                 [plan, *(self._plan(plan) for _ in range(random.randint(1, 5)))], options
@@ -291,6 +298,8 @@ class Trial:
                 )
                 for plan in plans
             }
+            for step in steps.values():
+                step.after_takeover = step.after.after_takeover
             self.notes.plans |= {step.name: step for step in steps.values()}
             await asyncio.sleep(self.random.uniform(0, 2))
             each = f"input={first.output('*/out.txt')}"
@@ -343,7 +352,9 @@ class Trial:
 
     async def _retry(self, plan, client):
         plan.retried = True
-        again = Plan(*(getattr(plan, name) for name in _REQUEST), retry_of=plan)
+        again = Plan(
+            *(getattr(plan, name) for name in _REQUEST), retry_of=plan, after_takeover=plan.after_takeover
+        )
         self.notes.plans[f"{plan.name} again"] = again
         for job in await self._noting(client.retry(plan.id)) or ():
             self.counts["retries"] += 1
@@ -412,7 +423,7 @@ class Trial:
     async def _pry(self, plans):
         """Another user of the owner's org, or of another, asks at the job's home."""
         for plan in plans:
-            home = self.machines["spare" if plan.home == "a" and self.retired() else plan.home]
+            home = self.machines["spare" if self._is_taken_over(plan) else plan.home]
             client = Machine(self.world, "eve").client(home)
             for ask in (
                 client.status(plan.id),
@@ -433,8 +444,9 @@ class Trial:
             ]
             database = folder.database()
             for plan in self.notes.plans.values():
-                query = "SELECT path FROM datasets WHERE path LIKE ? || '/%/results'"
-                plan.results += [row[0] for row in database.execute(query, f"jobs/{plan.id}")]
+                query = "SELECT path FROM versions WHERE path LIKE ?"
+                if rows := list(database.execute(query, f"{JOBS}/{plan.id}/%/{RESULTS}")):
+                    plan.results[name] = [row[0] for row in rows]
             database.close()
 
     async def _welcome_newcomer(self):
