@@ -30,7 +30,7 @@ from lidc_agent.trust.chain import verify_chain
 from lidc_agent.trust.invitations import PREFIX, InvitationToken
 from lidc_agent.trust.keyring import Keyring
 from tests.classad import grammar
-from tests.fuzz import backups, seeds, sheets, tes, texts
+from tests.fuzz import backups, files, seeds, sheets, tes, texts
 from tests.fuzz.models import MODELS
 from tests.orgs import NOW
 
@@ -259,5 +259,10 @@ TARGETS = {
     "sweeps": of_text(sheets.SWEEPS, sheets.read_sweeps, sheets.check_sweeps),
     "tes-tasks": of_text(tes.TASKS, tes.read_task, tes.check_task),
     "tes-urls": of_text(tes.URLS, canonical, tes.check_place),
+    "formulas": of_text(texts.FORMULAS, texts.read_formulas, texts.check_formulas),
+    "apps": Target(files.apps, files.read_app, files.check_app, 15),
+    "policies": Target(files.policies, files.read_policy, files.check_policy, 15),
+    "settings": Target(files.settings_files, files.read_settings, files.check_settings, 15),
+    "result-records": Target(files.result_records, files.read_result_record, files.check_result_record, 15),
     "backups": Target(backups.undamaged, backups.read_backup, backups.check_restored, 3),
 }

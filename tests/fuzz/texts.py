@@ -18,9 +18,10 @@ from lidc_agent.client import lake_patterns
 from lidc_agent.client.commands import placeholders
 from lidc_agent.client.conda import lock, specs
 from lidc_agent.client.jobs import filters
-from lidc_agent.errors import UsageError
+from lidc_agent.errors import LidcError, UsageError
 from lidc_agent.matching import hours
 from lidc_agent.protocol.codec import decode, encode
+from lidc_agent.sets import formulas
 
 ENVIRONMENTS = (
     "name: x\nchannels: [conda-forge, ./local, ~/more]\ndependencies:\n  - python=3.10\n  - sel(linux): gcc\n",
@@ -202,3 +203,20 @@ def check_accounts(found, data):
         for (_, tres), limit in one.limits.items():
             if tres not in ("", "mem"):
                 assert limit in map(int, re.findall(rf"(?={re.escape(tres)}=(\d+))", text))
+
+
+FORMULAS = ("sum(Cpus) >= 200 && max(Price) < 5", "2 * count(Gpus > 0) - min(RttMs) / 4", "-Price")
+
+
+def read_formulas(text):
+    """As the conditions of a set, or else as its rank."""
+    try:
+        return [condition.formula for condition in formulas.read_conditions(text)]
+    except LidcError:
+        return [formulas.read_rank(text)]
+
+
+def check_formulas(found, data):
+    for formula in found:
+        assert all(map(math.isfinite, (formula.constant, *formula.factors.values())))
+        assert {aggregate.kind for aggregate in formula.factors} <= {"sum", "min", "max", "count"}
