@@ -20,6 +20,7 @@ from tests.requirements import need_program
 ROOT = Path(__file__).parents[2]
 INSTALL, OWN_WORK, TWO_ORGS = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
 # The build tool and the dependencies are borrowed from the tests' own environment.
+PACKAGES = ("lidc_agent", "snakemake_executor_plugin_lidc")
 OFFLINE = ("--quiet", "--no-deps", "--no-index", "--no-build-isolation")
 pytestmark = pytest.mark.xdist_group("readme")
 
@@ -74,7 +75,8 @@ def files(package):
 def repository(tmp_path_factory):
     """Of the files as they are now, committed or not."""
     root, git = tmp_path_factory.mktemp("repository"), need_program("git")
-    shutil.copytree(ROOT / "lidc_agent", root / "lidc_agent")
+    for package in PACKAGES:
+        shutil.copytree(ROOT / package, root / package)
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, root)
     author = ("-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false")
@@ -101,8 +103,9 @@ def from_git(repository, tmp_path):
 @pytest.mark.parametrize("source", ["from_wheel", pytest.param("from_git", marks=pytest.mark.long)])
 def test_an_install_has_every_file_and_runs_the_demo(source, request):
     home = request.getfixturevalue(source)
+    for package in PACKAGES:
+        assert files(home.packages / package) == files(ROOT / package) != set()
     installed = files(home.packages / "lidc_agent")
-    assert installed == files(ROOT / "lidc_agent")
     assert {"apps/shipped/BLAST.toml", "trust/schema.lvs", "web/static/index.html", "py.typed"} <= installed
     install, demo = INSTALL.splitlines()
     assert install.endswith("pip install .")
