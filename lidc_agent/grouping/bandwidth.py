@@ -7,7 +7,7 @@ from lidc_agent.grouping.hierarchy import Group
 
 # By the two tags in ascending order.
 Rates = dict[tuple[str, str], float]
-HOW_MEASURED = "a pair is measured when a job or a dataset moves 4 MiB or more between the two"
+HOW_MEASURED = "a pair is measured when a transfer between the two has 4 MiB or more and lasts 20 round trips"
 
 
 def pair_rates(received: Mapping[str, Mapping[str, float]]) -> Rates:
