@@ -10,6 +10,7 @@ import pytest
 from lidc_agent.admin import backups, keys, restore
 from lidc_agent.admin.backup_file import SET_UP
 from lidc_agent.client import datasets
+from lidc_agent.folder.pairing import Pairing
 from simulator.disk import SimStorage
 from simulator.durability import Durability
 from simulator.loop import Crash
@@ -102,6 +103,35 @@ async def test_a_staged_restore_is_finished_after_a_power_cut(world, luck):
         await assert_has(a, job)
         if not interrupted:
             break
+
+
+async def test_a_restore_keeps_the_shipped_apps_history_through_a_power_cut(world):
+    a = await world.org("a")
+    await a.kill()
+    (history := a.folder.state / "shipped/BLAST/1.toml").parent.mkdir(parents=True, exist_ok=True)
+    history.write_text('name = "BLAST"')
+    backup = backed_up(a)
+    shutil.rmtree(a.root)
+    restore.stage_restore(a.folder, backup)
+    assert not is_interrupted(a, lambda: restore.finish_restore(a.folder, a.host), 1000, WorstLuck())
+    assert history.read_text() == 'name = "BLAST"'
+
+
+async def test_a_restored_database_has_its_name_on_disk_before_it_is_paired(world, monkeypatch):
+    """The simulated disk does not track a database's name, so this looks at the order of the steps."""
+    a = await world.org("a")
+    await a.kill()
+    restore.stage_restore(a.folder, backed_up(a))
+    staged, steps, save = a.folder.state / "restored/agent.db", [], Pairing.save
+
+    def pair(self, database):
+        steps.append("paired")
+        save(self, database)
+
+    monkeypatch.setattr(SimStorage, "sync", lambda self, path: steps.append((path, staged.exists())))
+    monkeypatch.setattr(Pairing, "save", pair)
+    restore.finish_restore(a.folder, a.host)
+    assert (a.folder.state, False) in steps[: steps.index("paired")]
 
 
 async def test_a_new_root_key_outlasts_a_power_cut(world):

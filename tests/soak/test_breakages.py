@@ -8,8 +8,6 @@ Other syncs are shown by power cuts of their own: the folder's in `Storage.write
 tests/soak/test_disk.py, that of a batch's change numbers in tests/home/test_batch_followers.py, and those of TES in
 tests/tes/test_stores.py. The real backends, the work folder, conda's builds and the admin's commands each have a
 test_power_cuts.py.
-Two syncs of a restore are shown nowhere: that of the database's new name, which the simulated disk does not track, and
-that of the folder which holds the shipped apps' history.
 """
 
 import asyncio
