@@ -86,3 +86,8 @@ async def test_a_file_whose_name_begins_with_a_tilde_can_be_an_input(world, tmp_
 @pytest.mark.parametrize("text", ["-relTime(0)", "relTime(0) * -1", "relTime(1e15)", "absTime(0, 59)"])
 def test_a_time_is_printed_as_text_that_gives_it_back(text):
     assert TARGETS["classads"](text.encode())
+
+
+def test_a_deeply_nested_record_beside_results_is_passed_over():
+    [record] = TARGETS["result-records"].seeds()
+    assert not TARGETS["result-records"](record.replace(b'["1"]', b"[" * 100_000 + b"]" * 100_000))

@@ -87,7 +87,7 @@ def read_records(folder: Path) -> list[Record]:
     """A record that cannot be read is passed over, so its files count as the user's. Blocks."""
     records = []
     for path in folder.glob(_RECORD.format("*")):
-        with suppress(OSError, msgspec.DecodeError):
+        with suppress(OSError, msgspec.DecodeError, RecursionError):
             record = msgspec.json.decode(path.read_bytes(), type=Record)
             if path.name == _RECORD.format(record.job) and not any(map(path_problem, record.outputs)):
                 records.append(record)
