@@ -110,8 +110,9 @@ def test_real_agents_find_a_throttled_link(lab, sites, tmp_path):
         orgs[name] = sites.org(name, "--listen", f"10.201.0.{number}:6464", **options)
     home = orgs["a"]
     sites.connect(*orgs.values())
-    (tmp_path / "big").write_bytes(random.Random(0).randbytes(12 * MIB))
     for org in "bc":
+        # Each gets its own, or c might fetch it from b, and that pair would be measured too.
+        (tmp_path / "big").write_bytes(random.Random(org).randbytes(12 * MIB))
         home.lidc(
             "run",
             "compress",
