@@ -81,7 +81,7 @@ def _home_was_lost(notes, plan):
 
 
 def _may_end_twice(notes, plan):
-    """The last word of a lost home may be lost with it."""
+    """A job may end at a home that is then lost, and end again at its successor or after its restore."""
     if not _home_was_lost(notes, plan):
         return False
     is_backed_up = plan.ended_by < (notes.recovered[plan.home] or -1)

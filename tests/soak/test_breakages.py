@@ -92,7 +92,7 @@ def homes_send_anywhere(patch):
 
 
 def runners_take_any_grant(patch):
-    """A runner judges a grant only as it did the reservation. No home can heed a private rule for it."""
+    """A runner checks only a grant's app and size. Homes cannot see its private rules, so nobody applies those."""
     judge = OfferedTerms.judge
     patch.setattr(OfferedTerms, "judge", lambda self, job, whole: judge(self, job, whole=False))
 

@@ -44,7 +44,7 @@ class Plan:
     retry_of: "Plan | None" = field(default=None, repr=False)
     # The rest is what became of it, as its owner saw it.
     id: str | None = None
-    # It was submitted to the standby after its home's retirement, so that cost it nothing.
+    # It was submitted to the standby after its home was retired, so the loss of that home excuses nothing.
     after_takeover: bool = False
     # Its id came back with a warning that the standby has no copy.
     uncopied: bool = False
